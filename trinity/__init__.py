@@ -1,0 +1,20 @@
+"""Trinity makes a frozen model better at its owner's tasks, and proves by how much.
+
+The names in `__all__` are the public Python interface. Every subpackage is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from trinity.core.driver import Axis, Driver, Observation, Receipt, Route, Session
+
+__version__ = "0.1.0"
+__all__ = ["Axis", "Driver", "Observation", "Receipt", "Route", "Session"]
+
+
+def __getattr__(name: str) -> object:
+    # Loaded on use, so that `trinity --help` does not wait for pydantic.
+    if name in __all__:
+        return getattr(import_module("trinity.core.driver"), name)
+    raise AttributeError(f"module 'trinity' has no attribute {name!r}")

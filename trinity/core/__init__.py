@@ -1,0 +1,1 @@
+"""The shared words: observations, drivers, models and sandboxes."""

@@ -1,0 +1,90 @@
+"""JSON as Trinity stores and hashes it, and the base of every record that crosses a boundary."""
+
+import hashlib
+import json
+import math
+from typing import Any, TypeAlias
+
+from pydantic import BaseModel, ConfigDict, JsonValue, ValidationError
+
+JsonObject: TypeAlias = dict[str, JsonValue]
+
+MAX_DEPTH = 64
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, ser_json_bytes="base64", val_json_bytes="base64"
+    )
+
+    def as_json(self) -> JsonObject:
+        return self.model_dump(mode="json")
+
+
+def canonical(value: object) -> str:
+    """The one JSON text of `value`, whatever the order of its keys."""
+    return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
+
+
+def compact(value: object) -> str:
+    """JSON text in the value's own key order, which matters for schemas and prompts."""
+    return json.dumps(value, separators=(",", ":"), allow_nan=False)
+
+
+def sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def digest(value: object) -> str:
+    return sha256(canonical(value).encode())
+
+
+def parse_json(text: str | bytes) -> Any:
+    """Parse untrusted JSON. Raises ValueError for anything that could not be stored and read back."""
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise ValueError(f"nested more than {MAX_DEPTH} deep") from None
+    _require_storable(value, MAX_DEPTH)
+    return value
+
+
+def _require_storable(value: object, depth: int) -> None:
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError("holds a number that is not finite")
+    if isinstance(value, str):
+        value.encode()  # A lone surrogate raises UnicodeEncodeError, which is a ValueError.
+    elif isinstance(value, dict | list):
+        if depth == 0:
+            raise ValueError(f"nested more than {MAX_DEPTH} deep")
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            _require_storable(item, depth - 1)
+
+
+def differences(old: object, new: object, path: str = "") -> list[str]:
+    """Name each place where two JSON values differ, for a message."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        keys = dict.fromkeys([*old, *new])
+        return [line for key in keys for line in differences(old.get(key), new.get(key), f"{path}.{key}".lstrip("."))]
+    if canonical(old) == canonical(new):
+        return []
+    return [f"{path or 'the value'} was {clip(compact(old), 60)} and is now {clip(compact(new), 60)}"]
+
+
+def clip(text: str, limit: int) -> str:
+    """Cut the middle out of a long text: both its start and its end tend to matter."""
+    if len(text) <= limit:
+        return text
+    half = max(limit - 5, 2) // 2
+    return f"{text[:half]} ... {text[-half:]}"
+
+
+def explain(error: Exception) -> str:
+    """One line about an exception, without pydantic's links and echoes of the input."""
+    if not isinstance(error, ValidationError):
+        return f"{type(error).__name__}: {error}"
+    problems = (
+        f"{'.'.join(map(str, item['loc']))}: {item['msg'].removeprefix('Value error, ')}".removeprefix(": ")
+        for item in error.errors()
+    )
+    return f"{error.title}: {'; '.join(problems)}"

@@ -1,0 +1,154 @@
+"""The interface between Trinity and an environment."""
+
+import dataclasses
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, JsonValue, StrictBytes, field_validator, model_validator
+
+from trinity.core.data import JsonObject, Record, canonical, digest
+
+MAX_TEXT_CHARS = 1_000_000
+_PNG, _JPEG = b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff"
+
+
+def media_type(image: bytes) -> Literal["image/png", "image/jpeg"]:
+    if image.startswith(_PNG):
+        return "image/png"
+    if image.startswith(_JPEG):
+        return "image/jpeg"
+    raise ValueError("an image must be the bytes of a PNG or JPEG file")
+
+
+class Observation(Record):
+    """Everything that the actor and its modules may know."""
+
+    text: str = Field(default="", max_length=MAX_TEXT_CHARS)
+    images: Sequence[StrictBytes] = ()
+    data: JsonValue = None
+
+    @field_validator("images")
+    @classmethod
+    def _known_formats(cls, images: Sequence[bytes]) -> tuple[bytes, ...]:
+        for image in images:
+            media_type(image)
+        return tuple(images)
+
+
+@dataclass(kw_only=True)
+class Session:
+    """One episode in progress. `state` is the driver's own, and never leaves its worker."""
+
+    observation: Observation
+    action_schema: dict[str, Any]
+    state: Any = None
+
+
+class Receipt(Record):
+    """What one action led to."""
+
+    observation: Observation
+    done: bool = False
+    success: bool = False
+    cost: float = Field(default=1.0, ge=0)
+    score: float | None = None
+    reward: float | None = None
+    action_schema: JsonObject | None = None
+    feedback: str | None = Field(default=None, max_length=MAX_TEXT_CHARS)
+
+    @model_validator(mode="after")
+    def _success_needs_done(self) -> Self:
+        if self.success and not self.done:
+            raise ValueError("success=True needs done=True")
+        return self
+
+
+class Axis(Record):
+    """One way in which a world gets harder. `levels` run from easy to hard."""
+
+    name: str = Field(min_length=1)
+    levels: Sequence[int | float | str | bool] = Field(min_length=2)
+    description: str = ""
+
+
+class Route(Record):
+    """Actions for an audit to play: a solution and a detour must win, a wrong route must not."""
+
+    kind: Literal["solution", "wrong", "detour"]
+    actions: Sequence[JsonValue] = Field(min_length=1)
+
+
+class Driver:
+    """Subclass this and write `reset` and `step`. A *world* is a task's options, or a variant of them."""
+
+    #: True lets one worker process serve many episodes in turn. All state must then live in the session.
+    shares_process: ClassVar[bool] = False
+
+    def __init__(self, options: Mapping[str, Any] | None = None) -> None:
+        self.options = dict(options or {})
+
+    def reset(self, world: dict[str, Any], instance: dict[str, Any] | None = None) -> Session:
+        raise NotImplementedError(f"{type(self).__name__} must define reset(self, world, instance=None)")
+
+    def step(self, session: Session, action: Any) -> Receipt:
+        raise NotImplementedError(f"{type(self).__name__} must define step(self, session, action)")
+
+    def close(self, session: Session) -> None:
+        """Release what an episode held. Called once for each session, however it ended."""
+
+    def fingerprint(self) -> str:
+        """Names what the behaviour depends on besides the driver's source, such as a data set's version."""
+        return ""
+
+    def instance_manifest(self, world: dict[str, Any], count: int, seed: int) -> Sequence[dict[str, Any]]:
+        """Up to `count` instances, in no meaningful order. Asking for more must keep the first ones."""
+        return [{"seed": int(digest([seed, index])[:7], 16)} for index in range(count)]
+
+    def initial_state(self, world: dict[str, Any], instance: dict[str, Any]) -> JsonValue:
+        """What makes an instance the case that it is. Instances with equal initial states are one case."""
+        session = self.reset(world, instance)
+        try:
+            return [session.observation.as_json(), session.action_schema, _visible(session.state, 12)]
+        finally:
+            self.close(session)
+
+    def design_contract(self, world: dict[str, Any]) -> Sequence[Axis]:
+        """The difficulty axes on which the Creator may tune this world."""
+        return ()
+
+    def validate_design(self, world: dict[str, Any], design: dict[str, Any]) -> Sequence[str]:
+        """Reasons why a design, which holds one level for each axis, cannot be built."""
+        return ()
+
+    def materialize(self, world: dict[str, Any], design: dict[str, Any]) -> dict[str, Any]:
+        """The world that a design stands for."""
+        return {**world, **design}
+
+    def creator_audit_plan(self, world: dict[str, Any], instance: dict[str, Any]) -> Sequence[Route]:
+        """Routes through one instance, which the host plays to audit a world. No model or module sees them."""
+        return ()
+
+
+def _visible(state: Any, depth: int) -> JsonValue:
+    """The part of a driver's state that can be compared across processes."""
+    if state is None or isinstance(state, bool | int | str):
+        return state
+    if isinstance(state, float | bytes):
+        return repr(state)
+    if isinstance(state, random.Random):
+        return digest(state.getstate())
+    if depth == 0:
+        return None
+    if isinstance(state, Mapping):
+        return {canonical(_visible(key, depth - 1)): _visible(item, depth - 1) for key, item in state.items()}
+    if isinstance(state, list | tuple):
+        return [_visible(item, depth - 1) for item in state]
+    if isinstance(state, set | frozenset):
+        return sorted((_visible(item, depth - 1) for item in state), key=canonical)
+    if dataclasses.is_dataclass(state):
+        return [_visible(getattr(state, field.name), depth - 1) for field in dataclasses.fields(state)]
+    if hasattr(state, "tolist"):
+        return _visible(state.tolist(), depth - 1)
+    return type(state).__name__

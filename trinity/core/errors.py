@@ -1,0 +1,23 @@
+"""What can go wrong, sorted by who has to act."""
+
+
+class TrinityError(Exception):
+    """Ends the command. The message is written for the user, and is shown without a traceback."""
+
+    exit_status = 1
+
+
+class BadInput(TrinityError):
+    """The user's files or arguments have to change."""
+
+    exit_status = 2
+
+
+class LimitReached(TrinityError):
+    """A cap stopped the run. The same command goes on once the cap is raised."""
+
+    exit_status = 3
+
+
+class TechnicalFailure(Exception):
+    """A provider or a driver failed on one piece of work. It is counted, and never scored."""

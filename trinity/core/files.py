@@ -1,0 +1,37 @@
+"""Reading the files that people type, and writing files that are never seen half done."""
+
+import codecs
+import os
+from pathlib import Path
+
+from trinity.core.errors import BadInput
+
+MAX_TYPED_BYTES = 1_000_000
+
+
+def read_typed(path: Path) -> str:
+    """A text file as any editor may have saved it, with plain newlines."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_TYPED_BYTES + 1)
+    except OSError as error:
+        raise BadInput(f"{path}: cannot be read ({error.strerror}).") from None
+    if len(data) > MAX_TYPED_BYTES:
+        raise BadInput(f"{path}: is larger than the limit of {MAX_TYPED_BYTES:,} bytes.")
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise BadInput(f"{path}: line {line} is not UTF-8 text. Save the file as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)

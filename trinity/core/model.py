@@ -1,0 +1,77 @@
+"""The interface between Trinity and a model."""
+
+from typing import Any, Literal, Protocol
+
+from pydantic import Field
+
+from trinity.core.data import JsonObject, Record
+from trinity.core.schemas import read_object
+
+Role = Literal["actor", "author", "reviewer"]
+
+
+class Message(Record):
+    role: Literal["user", "assistant"]
+    text: str
+    images: tuple[bytes, ...] = ()
+    #: For an assistant's turn: the `Reply.thinking` that came with it, which has to go back unchanged.
+    thinking: tuple[JsonObject, ...] = ()
+
+
+class Request(Record):
+    system: str
+    messages: tuple[Message, ...]
+    reply_schema: JsonObject | None = None
+    max_tokens: int
+
+
+class Usage(Record):
+    """`input_tokens` includes both cache counts, and `output_tokens` includes thinking."""
+
+    input_tokens: int = Field(ge=0)
+    output_tokens: int = Field(ge=0)
+    cache_read_tokens: int = Field(default=0, ge=0)
+    cache_write_tokens: int = Field(default=0, ge=0)
+    thinking_tokens: int = Field(default=0, ge=0)
+
+
+class Reply(Record):
+    text: str
+    stop: Literal["end", "max_tokens", "refusal"] = "end"
+    #: None when the server did not say.
+    usage: Usage | None = None
+    thinking: tuple[JsonObject, ...] = ()
+
+    def read(self, schema: JsonObject) -> Any:
+        """The JSON object in the reply. Raises ValueError, saying why, unless it is whole and fits `schema`."""
+        if self.stop != "end":
+            raise ValueError("the model refused" if self.stop == "refusal" else "the reply was cut off at max_tokens")
+        return read_object(self.text, schema)
+
+
+class ProviderError(Exception):
+    """One attempt at a call failed.
+
+    `kind` says what may help: "transient" a retry, "throttled" patience, "rejected" another request, and "fatal" only
+    the user. `maybe_billed` is true when the server may have done the work.
+    """
+
+    def __init__(
+        self,
+        kind: Literal["transient", "throttled", "rejected", "fatal"],
+        message: str,
+        *,
+        maybe_billed: bool = False,
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.maybe_billed = maybe_billed
+        self.retry_after = retry_after
+
+
+class Model(Protocol):
+    async def complete(self, request: Request) -> Reply:
+        """Make one attempt. Raises ProviderError; retries belong to the caller."""
+
+    async def close(self) -> None: ...

@@ -1,0 +1,71 @@
+"""A child process that speaks one JSON value a line. Driver workers and sandbox workers are both of this kind."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from trinity.core.data import compact, parse_json
+
+
+class PipeBroken(Exception):
+    """The child died, timed out or spoke nonsense. It has been ended."""
+
+
+class Pipe:
+    def __init__(self, process: asyncio.subprocess.Process, max_line: int) -> None:
+        assert process.stdin and process.stdout and process.stderr
+        self._process, self._max_line = process, max_line
+        self._stdin, self._stdout, self.stderr = process.stdin, process.stdout, process.stderr
+        self.alive = True
+
+    @classmethod
+    async def start(cls, command: Sequence[str], environment: Mapping[str, str], max_line: int) -> Self:
+        pipe = asyncio.subprocess.PIPE
+        process = await asyncio.create_subprocess_exec(
+            *command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, limit=max_line, start_new_session=True
+        )
+        return cls(process, max_line)
+
+    async def exchange(self, message: object, seconds: float) -> dict[str, Any]:
+        """Send one value and read one object back."""
+        line = compact(message).encode() + b"\n"
+        try:
+            async with asyncio.timeout(seconds):
+                self._stdin.write(line)
+                await self._stdin.drain()
+                answer = parse_json(await self._stdout.readuntil())
+            if isinstance(answer, dict):
+                return answer
+            problem = "sent something that is not a JSON object"
+        except TimeoutError:
+            problem = f"gave no answer within {seconds:g} s"
+        except (asyncio.IncompleteReadError, ConnectionError):
+            problem = "died"
+        except asyncio.LimitOverrunError:
+            problem = f"sent more than {self._max_line} bytes at once"
+        except ValueError as error:
+            problem = f"sent unusable JSON ({error})"
+        except asyncio.CancelledError:
+            self.kill()  # Its late answer would be taken for the next question's.
+            raise
+        self.kill()
+        raise PipeBroken(problem)
+
+    def kill(self) -> None:
+        """End the child and all that it started."""
+        if self.alive:
+            self.alive = False
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._stdin.close()
+
+    async def close(self) -> None:
+        self.kill()
+        # A grandchild in a process group of its own may hold the pipes open for ever.
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(2):
+                await self._stdout.read()
+                await self._process.wait()

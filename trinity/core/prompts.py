@@ -1,0 +1,22 @@
+"""Prompt templates. Each lies in `prompts/` beside the code that uses it."""
+
+from functools import cache
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+
+@cache
+def _templates(package: str) -> Environment:
+    return Environment(
+        loader=PackageLoader(package, "prompts"),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+
+
+def render(package: str | None, template: str, /, **values: object) -> str:
+    """Fill a template of the caller's `__package__`. Values stay text: they are never rendered themselves."""
+    assert package is not None
+    return _templates(package).get_template(f"{template}.jinja").render(values).strip()

@@ -1,0 +1,63 @@
+"""JSON Schemas: building the ones that models answer in, and reading the answers."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from jsonschema import Draft202012Validator
+from jsonschema.exceptions import SchemaError, best_match
+from pydantic import JsonValue
+from referencing import Registry
+from referencing.exceptions import Unresolvable
+
+from trinity.core.data import JsonObject, clip, parse_json
+
+
+def object_of(**fields: JsonObject) -> JsonObject:
+    return {"type": "object", "properties": {**fields}, "required": [*fields], "additionalProperties": False}
+
+
+def list_of(items: JsonObject, least: int, most: int) -> JsonObject:
+    return {"type": "array", "items": items, "minItems": least, "maxItems": most}
+
+
+def one_of(choices: Iterable[JsonValue]) -> JsonObject:
+    return {"enum": list(choices)}
+
+
+def text_of(most: int) -> JsonObject:
+    return {"type": "string", "minLength": 1, "maxLength": most}
+
+
+def require_schema(schema: JsonObject) -> None:
+    try:
+        Draft202012Validator.check_schema(schema)
+    except SchemaError as error:
+        raise ValueError(f"is not a JSON Schema: {clip(error.message, 200)}") from None
+
+
+def violation(value: JsonValue, schema: JsonObject) -> str | None:
+    """Why `value` does not fit `schema`, or None."""
+    # The empty registry keeps a `$ref` from being fetched over the network.
+    validator = Draft202012Validator(schema, registry=Registry())
+    try:
+        error = best_match(validator.iter_errors(value))
+    except Unresolvable as unresolvable:
+        return f"the schema's reference {unresolvable.ref!r} points outside it"
+    return None if error is None else clip(error.message, 200)
+
+
+def read_object(text: str, schema: JsonObject) -> Any:
+    """The JSON object in a text. Raises ValueError, saying why, unless it fits `schema`.
+
+    Some servers ignore the schema, so prose or a code fence around the object is allowed.
+    """
+    start, end = text.find("{"), text.rfind("}")
+    if start < 0 or end < start:
+        raise ValueError("the reply holds no JSON object")
+    try:
+        value = parse_json(text[start : end + 1])
+    except ValueError as error:
+        raise ValueError(f"the reply is not valid JSON: {error}") from None
+    if problem := violation(value, schema):
+        raise ValueError(problem)
+    return value
