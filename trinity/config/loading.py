@@ -1,0 +1,98 @@
+"""From a path on the command line to a validated project."""
+
+import difflib
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from trinity.config import project as sections
+from trinity.config.presets import model_from_environment
+from trinity.config.project import AgentConfig, Project
+from trinity.config.toml import read_toml
+from trinity.core.errors import BadInput
+from trinity.core.files import read_typed
+
+FILE_NAME = "trinity.toml"
+
+_TABLES: dict[str, type[sections.Section]] = {
+    "": Project,
+    "models": sections.ModelConfig,
+    "usd_per_mtok": sections.Price,
+    "roles": sections.Roles,
+    "agent": AgentConfig,
+    "limits": sections.Limits,
+    "exploration": sections.Exploration,
+    "authoring": sections.Authoring,
+    "training": sections.Training,
+    "evaluation": sections.Evaluation,
+    "tasks": sections.Task,
+}
+
+
+def load_project(path: Path) -> tuple[Project, Path]:
+    """The project, and the folder that its relative paths start from."""
+    file = path / FILE_NAME if path.is_dir() else path
+    if not file.exists():
+        raise BadInput(f"{file}: there is no such project. Make one with `trinity init DIR`.")
+    table = read_toml(file)
+    from_environment = "models" not in table
+    if from_environment:
+        table["models"] = {"default": model_from_environment()}
+    try:
+        project = Project.model_validate(table)
+    except ValidationError as error:
+        problems = [_describe(item, table, from_environment) for item in error.errors()]
+        raise BadInput("\n".join(f"{file}: {problem}" for problem in problems[:10])) from None
+    tasks = tuple(
+        task.model_copy(update={"agent": _with_prompt(task.agent, file, f"tasks[{task.id}].agent")})
+        for task in project.tasks
+    )
+    project = project.model_copy(update={"agent": _with_prompt(project.agent, file, "agent"), "tasks": tasks})
+    return project, file.resolve().parent
+
+
+def _with_prompt(agent: AgentConfig, file: Path, field: str) -> AgentConfig:
+    if agent.system_prompt_file is None:
+        return agent
+    if agent.system_prompt is not None:
+        raise BadInput(f"{file}: {field}: has both system_prompt and system_prompt_file; keep one.")
+    try:
+        text = read_typed(file.parent / agent.system_prompt_file)
+    except BadInput as error:
+        raise BadInput(f"{file}: {field}.system_prompt_file: {error}") from None
+    return agent.model_copy(update={"system_prompt": text.strip(), "system_prompt_file": None})
+
+
+def _describe(error: ErrorDetails, table: dict[str, Any], from_environment: bool) -> str:
+    """The field and the fix. The value is never repeated, since it may be a key in the wrong place."""
+    place = error["loc"][:6]
+    field = "".join(f"[{_task_name(table, part)}]" if isinstance(part, int) else f".{part}" for part in place)[1:]
+    if from_environment and place[:1] == ("models",):
+        field += " (from the TRINITY_* variables, as there is no [models])"
+    return f"{field}: {_fix(error)}.".removeprefix(": ")
+
+
+def _task_name(table: dict[str, Any], index: int) -> str:
+    try:
+        return str(table["tasks"][index]["id"])[:100]
+    except (LookupError, TypeError):
+        return f"#{index + 1}"
+
+
+def _fix(error: ErrorDetails) -> str:
+    if error["type"] == "missing":
+        return "is missing; add it"
+    if error["type"] == "tuple_type":
+        return "must be a list; start each task with [[tasks]]"
+    if error["type"] == "model_type":
+        return "must be a table"
+    if error["type"] != "extra_forbidden":
+        return error["msg"].removeprefix("Value error, ").replace("Input should", "should")
+    *parents, name = map(str, error["loc"])
+    if name.lower() in ("api_key", "key"):
+        return "keys never sit in a file; put it in an environment variable and name that in api_key_env"
+    known = list(_TABLES[next((part for part in reversed(parents) if part in _TABLES), "")].model_fields)
+    close = difflib.get_close_matches(name.lower(), known, n=1)
+    return f"is not a setting; did you mean {close[0]}" if close else f"is not a setting; use {', '.join(known)}"
