@@ -1,0 +1,1 @@
+"""Hash-chained events and content-addressed artifacts in DuckDB."""

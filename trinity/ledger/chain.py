@@ -1,0 +1,31 @@
+"""The format of a ledger: its tables, and the hash that chains its events."""
+
+import hashlib
+from typing import NamedTuple
+
+VERSION = 1
+FILE_NAME = "ledger.duckdb"
+GENESIS = "0" * 64
+
+TABLES = """
+CREATE TABLE events (seq BIGINT, kind VARCHAR, payload VARCHAR, prev_hash VARCHAR, hash VARCHAR);
+CREATE TABLE artifacts (hash VARCHAR, data BLOB);
+"""
+
+#: Nothing may be fetched from the network on a query's behalf.
+SETTINGS: dict[str, str | bool | int | float | list[str]] = {
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+}
+
+
+class Event(NamedTuple):
+    seq: int
+    kind: str
+    payload: str
+    prev_hash: str
+    hash: str
+
+
+def event_hash(prev_hash: str, seq: int, kind: str, payload: str) -> str:
+    return hashlib.sha256(f"{prev_hash}\n{seq}\n{kind}\n{payload}".encode()).hexdigest()

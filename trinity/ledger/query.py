@@ -1,0 +1,35 @@
+"""SQL over all the ledgers of a run at once."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import duckdb
+
+from trinity.ledger.chain import FILE_NAME, SETTINGS, TABLES
+from trinity.ledger.reader import connect, views_sql
+
+
+@contextlib.contextmanager
+def over(folders: Iterable[Path]) -> Iterator[duckdb.DuckDBPyConnection]:
+    """A connection that sees the given stages read-only, and no other file.
+
+    The views are made anew: those stored in a ledger are not covered by its hashes.
+    """
+    with duckdb.connect(config=SETTINGS) as connection:
+        connection.execute(f"CREATE SCHEMA blank; USE blank; {TABLES} USE main;")
+        sources = [("NULL::VARCHAR", "blank")]
+        for index, folder in enumerate(folders):
+            connect(folder / FILE_NAME, read_only=True).close()  # For its clear errors.
+            connection.execute(f"ATTACH {_quoted(str(folder / FILE_NAME))} AS ledger{index} (READ_ONLY)")
+            sources.append((_quoted(folder.name), f"ledger{index}"))
+        for table in ("events", "artifacts"):
+            union = " UNION ALL ".join(f"SELECT {stage} AS stage, * FROM {name}.{table}" for stage, name in sources)
+            connection.execute(f"CREATE VIEW {table} AS {union}")
+        connection.execute(views_sql())
+        connection.execute("SET enable_external_access = false; SET lock_configuration = true")
+        yield connection
+
+
+def _quoted(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"

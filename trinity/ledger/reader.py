@@ -1,0 +1,67 @@
+"""Reading a ledger."""
+
+import json
+from collections.abc import Iterator
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, Self
+
+import duckdb
+
+from trinity.core.data import clip
+from trinity.core.errors import TrinityError
+from trinity.ledger.chain import FILE_NAME, SETTINGS, Event
+
+
+class LedgerBusy(TrinityError):
+    """Another process is writing the ledger. DuckDB then locks readers out too."""
+
+
+def views_sql() -> str:
+    return files("trinity.ledger").joinpath("views.sql").read_text()
+
+
+def connect(file: Path, *, read_only: bool) -> duckdb.DuckDBPyConnection:
+    try:
+        return duckdb.connect(file, read_only=read_only, config=SETTINGS)
+    except duckdb.Error as error:
+        if "Could not set lock" in str(error):
+            raise LedgerBusy(f"{file} is in use by another process. Try again when that has ended.") from None
+        raise TrinityError(f"{file} cannot be opened: {clip(str(error), 300)}") from None
+
+
+class Reader:
+    def __init__(self, connection: duckdb.DuckDBPyConnection) -> None:
+        self._connection = connection
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        return cls(connect(folder / FILE_NAME, read_only=True))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._connection.close()
+
+    def events(self, *kinds: str) -> Iterator[Event]:
+        """Events in order: all of them, or those of the given kinds."""
+        only = f"WHERE kind IN ({', '.join('?' * len(kinds))})" if kinds else ""
+        query = f"SELECT seq, kind, payload, prev_hash, hash FROM events {only} ORDER BY seq"
+        return map(Event._make, self._rows(query, kinds, 2048))
+
+    def payloads(self, kind: str) -> Iterator[Any]:
+        return (json.loads(event.payload) for event in self.events(kind))
+
+    def artifacts(self) -> Iterator[tuple[str, bytes]]:
+        return self._rows("SELECT hash, data FROM artifacts", (), 64)
+
+    def artifact(self, name: str) -> bytes:
+        data: bytes = next(self._rows("SELECT data FROM artifacts WHERE hash = ?", (name,), 1))[0]
+        return data
+
+    def _rows(self, query: str, parameters: tuple[str, ...], batch: int) -> Iterator[Any]:
+        with self._connection.cursor() as cursor:
+            cursor.execute(query, parameters)
+            while rows := cursor.fetchmany(batch):
+                yield from rows

@@ -1,0 +1,84 @@
+"""A run: a folder of stages, each bound to the stages that it read."""
+
+import contextlib
+import fcntl
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from trinity.core.errors import BadInput, TrinityError
+from trinity.ledger.chain import FILE_NAME
+from trinity.ledger.reader import Reader
+from trinity.ledger.verify import Inspection, inspect
+
+STAGES = ("discover", "explore", "analyse", "train", "explore-unseen", "route")
+_MOST_PROBLEMS = 20
+
+
+class Tampered(TrinityError):
+    def __init__(self, problems: list[str]) -> None:
+        more = [f"... and {len(problems) - _MOST_PROBLEMS} more"] if len(problems) > _MOST_PROBLEMS else []
+        lines = ["The run fails verification:", *problems[:_MOST_PROBLEMS], *more]
+        super().__init__("\n  ".join(lines) + "\nRestore it from a copy, or start a new run with another --out.")
+
+
+def stages_in(run: Path) -> list[str]:
+    return [stage for stage in STAGES if (run / stage).is_dir()]
+
+
+def require_run(run: Path) -> None:
+    if not stages_in(run):
+        raise BadInput(f"{run} is not a run: it has no <stage>/{FILE_NAME}. Give the folder that --out named.")
+
+
+def verified(run: Path) -> dict[str, Inspection]:
+    """Every stage that the run has begun. Raises Tampered unless all hashes and all links hold."""
+    found = {stage: inspect(run / stage) for stage in stages_in(run)}
+    problems = [problem for stage in found.values() for problem in stage.problems]
+    for name, stage in found.items():
+        if stage.begin and stage.begin.stage != name:
+            problems.append(f"{stage.folder}: holds the ledger of the stage {stage.begin.stage}")
+        for link in stage.begin.inputs if stage.begin else ():
+            source = found.get(link.stage)
+            if source is None:
+                problems.append(f"{run / link.stage}: was removed, and {name} was made from it")
+            elif source.head != link.head and not source.problems:
+                problems.append(f"{source.folder / FILE_NAME}: is not the ledger that {name} was made from")
+    if problems:
+        raise Tampered(problems)
+    return {name: stage for name, stage in found.items() if stage.begin}
+
+
+def output_of(stage: Inspection) -> bytes:
+    assert stage.seal is not None
+    with Reader.open(stage.folder) as ledger:
+        return ledger.artifact(stage.seal.output)
+
+
+def adopt(stage: Inspection, run: Path) -> None:
+    """Copy a sealed stage of another run, so that this one stands alone and can be moved."""
+    target = run / stage.folder.name
+    if target.exists():
+        if inspect(target).head != stage.head:
+            raise BadInput(f"{target} differs from {stage.folder}. Choose a new folder for --out.")
+        return
+    partial = run / f".{target.name}.partial"
+    shutil.rmtree(partial, ignore_errors=True)
+    shutil.copytree(stage.folder, partial)
+    partial.rename(target)
+
+
+@contextlib.contextmanager
+def locked(run: Path) -> Iterator[None]:
+    """Hold the run for one writer. The system drops the lock when the process ends, however it ends."""
+    try:
+        run.mkdir(parents=True, exist_ok=True)
+        lock = (run / ".lock").open("w")
+    except OSError as error:
+        raise BadInput(f"{run}: cannot be a run's folder ({error.strerror}). Choose another --out.") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise TrinityError(f"{run} is being written by another trinity process. Wait for it to end.") from None
+        yield

@@ -1,0 +1,55 @@
+"""How a stage's ledger begins and ends, and the files that stand beside it."""
+
+from pathlib import Path
+from typing import Literal
+
+from trinity.core.data import JsonObject, Record
+from trinity.core.files import write_whole
+from trinity.ledger.reader import Reader
+
+HEAD_FILE = "head.json"
+
+
+class Link(Record):
+    stage: str
+    head: str
+
+
+class Begin(Record):
+    """The first event."""
+
+    version: Literal[1] = 1
+    release: str
+    at: str
+    stage: str
+    #: The sealed stages that this one read.
+    inputs: tuple[Link, ...]
+    #: The part of the project that decides this stage's results.
+    settings: JsonObject
+    #: The whole project, for replay.
+    project: JsonObject
+
+
+class Seal(Record):
+    """The last event. It names artifacts: the stage's result, and the readable files by their paths."""
+
+    output: str
+    files: dict[str, str]
+
+
+class Head(Record):
+    """Where the ledger ended when it was last closed. A chain alone cannot show that its end was cut off."""
+
+    version: Literal[1] = 1
+    events: int
+    hash: str
+    sealed: bool
+
+
+def write_head(folder: Path, head: Head) -> None:
+    write_whole(folder / HEAD_FILE, head.model_dump_json(indent=2).encode() + b"\n")
+
+
+def export(folder: Path, ledger: Reader, seal: Seal) -> None:
+    for name, artifact in seal.files.items():
+        write_whole(folder / name, ledger.artifact(artifact))

@@ -1,0 +1,86 @@
+-- Typed views over `events`. An address starts with its stage, so they also serve a union of ledgers.
+
+CREATE VIEW calls AS
+WITH sent AS (
+    SELECT payload->>'address' AS address, (payload->>'attempt')::INTEGER AS attempt, payload
+    FROM events WHERE kind = 'call'
+), settled AS (
+    SELECT payload->>'address' AS address, (payload->>'attempt')::INTEGER AS attempt, kind, payload
+    FROM events WHERE kind IN ('reply', 'error')
+)
+SELECT
+    split_part(address, '/', 1) AS stage,
+    address,
+    attempt,
+    sent.payload->>'role' AS role,
+    sent.payload->>'$.request.model.model' AS model,
+    CASE
+        WHEN settled.kind = 'reply' THEN 'replied'
+        WHEN (settled.payload->>'maybe_billed') = 'false' THEN 'refused'
+        ELSE 'unknown'
+    END AS outcome,
+    (settled.payload->>'$.reply.usage.input_tokens')::BIGINT AS input_tokens,
+    (settled.payload->>'$.reply.usage.output_tokens')::BIGINT AS output_tokens,
+    (settled.payload->>'$.reply.usage.cache_read_tokens')::BIGINT AS cache_read_tokens,
+    (settled.payload->>'$.reply.usage.cache_write_tokens')::BIGINT AS cache_write_tokens,
+    (settled.payload->>'$.reply.usage.thinking_tokens')::BIGINT AS thinking_tokens,
+    (sent.payload->>'reserved_usd')::DOUBLE AS reserved_usd,
+    (settled.payload->>'usd')::DOUBLE AS usd,
+    settled.payload->>'$.reply.text' AS reply,
+    settled.payload->>'message' AS error
+FROM sent LEFT JOIN settled USING (address, attempt);
+
+CREATE VIEW prompts AS
+WITH parts AS (
+    SELECT payload->>'address' AS address, payload->>'$.request.messages[*]' AS hashes
+    FROM events WHERE kind = 'call' AND (payload->>'attempt') = '1'
+), turns AS (
+    SELECT address, generate_subscripts(hashes, 1) AS turn, unnest(hashes) AS hash FROM parts
+), texts AS (
+    SELECT hash, first(data) AS data FROM artifacts WHERE hash IN (SELECT hash FROM turns) GROUP BY hash
+)
+SELECT address, turn, decode(data)->>'role' AS speaker, decode(data)->>'text' AS text
+FROM turns JOIN texts USING (hash);
+
+CREATE VIEW episodes AS
+SELECT
+    split_part(payload->>'address', '/', 1) AS stage,
+    payload->>'address' AS address,
+    payload->>'task' AS task,
+    payload->>'pool' AS pool,
+    payload->>'$.case.id' AS case_id,
+    payload->>'harness' AS harness,
+    payload->>'outcome' AS outcome,
+    payload->>'reason' AS reason,
+    json_array_length(payload, '$.steps')::INTEGER AS steps,
+    (payload->>'calls')::INTEGER AS calls,
+    (payload->>'cost')::DOUBLE AS cost,
+    (payload->>'score')::DOUBLE AS score,
+    payload->'steps' AS trajectory
+FROM events WHERE kind = 'episode'
+QUALIFY row_number() OVER (PARTITION BY payload->>'address' ORDER BY seq DESC) = 1;
+
+CREATE VIEW worlds AS
+SELECT
+    payload->>'address' AS address,
+    payload->>'node' AS node,
+    payload->>'task' AS task,
+    payload->'design' AS design,
+    payload->'audits' AS audits,
+    (payload->>'screening_wins')::INTEGER AS screening_wins,
+    payload->>'problem' AS problem
+FROM events WHERE kind = 'world';
+
+CREATE VIEW gates AS
+SELECT
+    payload->>'address' AS address,
+    payload->>'node' AS node,
+    payload->>'module' AS module,
+    payload->>'change' AS change,
+    (payload->>'kept')::BOOLEAN AS kept,
+    (payload->>'pairs')::INTEGER AS pairs,
+    (payload->>'wins')::INTEGER AS wins,
+    (payload->>'losses')::INTEGER AS losses,
+    (payload->>'left_out')::INTEGER AS left_out,
+    (payload->>'reused')::INTEGER AS reused
+FROM events WHERE kind = 'gate';
