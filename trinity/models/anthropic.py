@@ -1,0 +1,123 @@
+"""The Messages API, through the official SDK."""
+
+import base64
+from typing import Any
+
+import anthropic
+import httpx2
+
+from trinity.config.presets import api_key
+from trinity.config.project import ModelConfig
+from trinity.core.data import JsonObject
+from trinity.core.driver import media_type
+from trinity.core.model import Message, ProviderError, Reply, Request, Usage
+from trinity.models.http import broken_reply, status_error, transport_error
+
+_CACHE = {"type": "ephemeral"}
+_STOPS = {"max_tokens": "max_tokens", "model_context_window_exceeded": "max_tokens", "refusal": "refusal"}
+
+
+class AnthropicModel:
+    def __init__(self, config: ModelConfig) -> None:
+        self._config = config
+        self._key = api_key(config)
+        key = self._key or "none"  # The SDK insists on one, even for a server that does not.
+        bearer = config.auth == "bearer"
+        self._client = anthropic.AsyncAnthropic(
+            api_key=None if bearer else key,
+            auth_token=key if bearer else None,
+            base_url=(config.base_url or "https://api.anthropic.com").rstrip("/").removesuffix("/v1"),
+            default_headers={"anthropic-version": config.api_version} if config.api_version else None,
+            timeout=config.timeout_seconds,
+            max_retries=0,  # Every attempt has to pass the cap and reach the ledger.
+        )
+
+    async def complete(self, request: Request) -> Reply:
+        try:
+            async with self._client.messages.stream(**self._body(request)) as stream:
+                finished = any([event.type == "message_stop" async for event in stream])
+                # The SDK raises nothing for a stream that is closed early.
+                if not finished:
+                    raise broken_reply("the stream ended before message_stop", self._key)
+                return _reply(await stream.get_final_message())
+        except anthropic.APIStatusError as error:
+            if error.status_code == 200:
+                raise broken_reply(f"error in mid-stream: {error.message}", self._key) from None
+            raise status_error(error.status_code, error.response.headers, error.message, self._key) from None
+        except anthropic.APIConnectionError as error:
+            raise transport_error(error.__cause__ or error, self._key) from None
+        except httpx2.HTTPError as error:
+            raise transport_error(error, self._key) from None
+        except (anthropic.AnthropicError, ValueError, LookupError, RuntimeError, TypeError, AttributeError) as error:
+            raise broken_reply(f"unreadable stream: {error!r}", self._key) from None
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    def _body(self, request: Request) -> dict[str, Any]:
+        messages = [{"role": message.role, "content": _content(message)} for message in request.messages]
+        body: dict[str, Any] = {"model": self._config.model, "max_tokens": request.max_tokens, "messages": messages}
+        # Two cache points: the system prompt serves every episode, the last turn serves this episode's next step.
+        body["messages"][-1]["content"][-1]["cache_control"] = _CACHE
+        if request.system:
+            body["system"] = [{"type": "text", "text": request.system, "cache_control": _CACHE}]
+        if self._config.thinking is not None:
+            body["thinking"] = {"type": "adaptive" if self._config.thinking else "disabled"}
+        if self._config.effort:
+            body["output_config"] = {"effort": self._config.effort}
+        if schema := _supported(request.reply_schema):
+            body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": schema}
+        return body
+
+
+def _supported(schema: JsonObject | None) -> dict[str, Any] | None:
+    """The schema in the subset that structured output takes. Without one, the prompt alone states the format."""
+    if schema is None or _has_open_object(schema):
+        return None
+    try:
+        return anthropic.transform_schema(schema)
+    except (ValueError, TypeError, AssertionError):
+        return None
+
+
+def _has_open_object(schema: object) -> bool:
+    """Structured output would force an object without listed properties to be empty."""
+    if isinstance(schema, list):
+        return any(map(_has_open_object, schema))
+    if not isinstance(schema, dict):
+        return False
+    return (schema.get("type") == "object" and "properties" not in schema) or _has_open_object([*schema.values()])
+
+
+def _content(message: Message) -> list[dict[str, Any]]:
+    images = [
+        {
+            "type": "image",
+            "source": {"type": "base64", "media_type": media_type(image), "data": base64.b64encode(image).decode()},
+        }
+        for image in message.images
+    ]
+    # The API refuses a blank text block.
+    return [*message.thinking, *images, {"type": "text", "text": message.text if message.text.strip() else "(empty)"}]
+
+
+def _reply(message: anthropic.types.Message) -> Reply:
+    if message.stop_reason == "pause_turn":
+        raise ProviderError("transient", "the server paused a turn that uses no server tool", maybe_billed=True)
+    usage = message.usage
+    read, written = usage.cache_read_input_tokens or 0, usage.cache_creation_input_tokens or 0
+    thinking = [block for block in message.content if block.type in ("thinking", "redacted_thinking")]
+    return Reply.model_validate(
+        {
+            "text": "".join(block.text for block in message.content if block.type == "text"),
+            "stop": _STOPS.get(message.stop_reason or "", "end"),
+            "thinking": [block.model_dump(mode="json", exclude_none=True) for block in thinking],
+            "usage": Usage(
+                input_tokens=usage.input_tokens + read + written,
+                output_tokens=usage.output_tokens,
+                cache_read_tokens=read,
+                cache_write_tokens=written,
+                thinking_tokens=usage.output_tokens_details.thinking_tokens if usage.output_tokens_details else 0,
+            ),
+        }
+    )

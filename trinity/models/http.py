@@ -1,0 +1,48 @@
+"""What the providers that speak HTTP have in common: reading a failure."""
+
+import math
+import time
+from collections.abc import Mapping
+from email.utils import parsedate_to_datetime
+
+import httpx2
+
+from trinity.core.data import clip
+from trinity.core.model import ProviderError
+
+
+def redact(text: str, key: str | None) -> str:
+    """A server's words, fit for a log: some servers repeat the key that they refuse."""
+    return clip(" ".join((text.replace(key, "[key]") if key else text).split()), 400)
+
+
+def status_error(status: int, headers: Mapping[str, str], body: str, key: str | None) -> ProviderError:
+    message = f"HTTP {status}: {redact(body, key)}"
+    if status == 429:
+        return ProviderError("throttled", message, retry_after=retry_after(headers))
+    if status in (408, 409) or status >= 500:
+        # A gateway that gave up waiting does not know what the model behind it did.
+        return ProviderError("transient", message, retry_after=retry_after(headers), maybe_billed=status == 504)
+    return ProviderError("rejected" if status in (400, 413, 422) else "fatal", message)
+
+
+def transport_error(error: BaseException, key: str | None) -> ProviderError:
+    never_sent = isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.PoolTimeout)
+    return ProviderError("transient", redact(f"{type(error).__name__}: {error}", key), maybe_billed=not never_sent)
+
+
+def broken_reply(problem: str, key: str | None) -> ProviderError:
+    return ProviderError("transient", redact(problem, key), maybe_billed=True)
+
+
+def retry_after(headers: Mapping[str, str]) -> float | None:
+    """Seconds to wait. The header holds either a number of seconds or a date."""
+    value = headers.get("retry-after", "")
+    try:
+        seconds = float(value)
+    except ValueError:
+        try:
+            seconds = parsedate_to_datetime(value).timestamp() - time.time()
+        except ValueError:
+            return None
+    return max(seconds, 0) if math.isfinite(seconds) else None

@@ -1,0 +1,1 @@
+"""The embedded provider: transformers in this process."""

@@ -1,0 +1,101 @@
+"""Attention for many sequences packed in one row, without padding, over one shared store of keys and values."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+NAME = "trinity_packed"
+
+# Short runs of tokens are cheaper to attend together under a mask than one by one, up to about this many scores.
+_GROUP_AREA = 16_384
+
+
+@dataclass
+class Run:
+    """The last `count` slots of `path` are computed in this pass, from `tokens`."""
+
+    path: list[int]
+    tokens: list[int]
+
+    @property
+    def count(self) -> int:
+        return len(self.tokens)
+
+
+class Store:
+    """Keys and values by layer and slot. Untouched slots take no memory on a CPU."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        if layer not in self._layers:
+            self._layers[layer] = (
+                keys.new_empty(self._capacity, *keys.shape[1:]),
+                values.new_empty(self._capacity, *values.shape[1:]),
+            )
+        all_keys, all_values = self._layers[layer]
+        return all_keys.index_copy_(0, slots, keys), all_values.index_copy_(0, slots, values)
+
+
+class Packing:
+    """Where each token of one forward pass is stored, and what it may look at."""
+
+    def __init__(self, runs: list[Run], store: Store, device: torch.device) -> None:
+        self.store = store
+        self.slots = torch.tensor([slot for run in runs for slot in run.path[-run.count :]], device=device)
+        self.groups = [(slots.to(device), mask.to(device)) for slots, mask in map(_mask, _grouped(runs))]
+
+
+def _grouped(runs: list[Run]) -> list[list[Run]]:
+    groups: list[list[Run]] = []
+    rows, columns = 0, set[int]()
+    for run in runs:
+        rows, columns = rows + run.count, columns.union(run.path)
+        if not groups or rows * len(columns) > _GROUP_AREA:
+            groups.append([])
+            rows, columns = run.count, set(run.path)
+        groups[-1].append(run)
+    return groups
+
+
+def _mask(runs: list[Run]) -> tuple[Tensor, Tensor]:
+    column = {slot: index for index, slot in enumerate(dict.fromkeys(slot for run in runs for slot in run.path))}
+    blocks = []
+    for run in runs:
+        block = torch.zeros(run.count, len(column), dtype=torch.bool)
+        causal = torch.ones(run.count, len(run.path), dtype=torch.bool).tril(len(run.path) - run.count)
+        block[:, [column[slot] for slot in run.path]] = causal
+        blocks.append(block)
+    return torch.tensor(list(column)), torch.cat(blocks)
+
+
+def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, _: object, **options: Any) -> tuple[Tensor, None]:
+    if options.get("softcap") is not None or options.get("s_aux") is not None:
+        raise ValueError("its attention is not plain softmax attention")
+    packing: Packing = options["packing"]
+    keys, values = packing.store.write(
+        module.layer_idx, packing.slots, key[0].transpose(0, 1), value[0].transpose(0, 1)
+    )
+    outputs, row = [], 0
+    for slots, mask in packing.groups:
+        outputs.append(
+            scaled_dot_product_attention(
+                query[:, :, row : row + len(mask)],
+                keys.index_select(0, slots).transpose(0, 1)[None],
+                values.index_select(0, slots).transpose(0, 1)[None],
+                attn_mask=mask,
+                scale=options.get("scaling"),
+                enable_gqa=True,
+            )
+        )
+        row += len(mask)
+    return torch.cat(outputs, dim=2).transpose(1, 2), None
+
+
+AttentionInterface.register(NAME, _attend)

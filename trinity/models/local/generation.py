@@ -1,0 +1,97 @@
+"""One reply being written: greedy, and held to its schema token by token."""
+
+from typing import Any
+
+import torch
+from llguidance import LLMatcher, LLTokenizer
+from llguidance.hf import from_tokenizer
+
+from trinity.core.data import JsonObject
+from trinity.core.model import ProviderError, Reply, Request, Usage
+
+
+class Vocabulary:
+    """The tokenizer, as both transformers and the grammar engine see it."""
+
+    def __init__(self, tokenizer: Any, size: int) -> None:
+        self._tokenizer = tokenizer
+        self.guide: LLTokenizer = from_tokenizer(tokenizer, n_vocab=size)
+        self.end: int = tokenizer.eos_token_id
+        added = tokenizer.added_tokens_decoder.values()
+        self._control = [token.content for token in added if token.special and len(token.content) > 1]
+
+    def prompt(self, request: Request) -> list[int]:
+        turns = [("system", request.system)] if request.system else []
+        turns += [(message.role, message.text) for message in request.messages]
+        chat = [{"role": role, "content": self._as_text(text)} for role, text in turns]
+        text = self._tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+        return list(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def _as_text(self, text: str) -> str:
+        """Break up the chat format's control tokens, so that an observation cannot end its own turn."""
+        for token in self._control:
+            text = text.replace(token, f"{token[0]}\u200b{token[1:]}")
+        return text
+
+    def matcher(self, schema: JsonObject) -> LLMatcher:
+        layout: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": True}
+        matcher = LLMatcher(self.guide, LLMatcher.grammar_from_json_schema(schema, defaults=layout), log_level=0)
+        if matcher.is_error():
+            raise ProviderError("rejected", f"the schema cannot guide decoding: {matcher.get_error()}")
+        return matcher
+
+
+class Generation:
+    def __init__(self, request: Request, vocabulary: Vocabulary, context: int) -> None:
+        if any(message.images for message in request.messages):
+            raise ProviderError("fatal", "the local provider reads no images; use anthropic or openai for this task")
+        self._vocabulary = vocabulary
+        self.tokens = vocabulary.prompt(request)
+        self.prompt_length = len(self.tokens)
+        if self.prompt_length >= context:
+            raise ProviderError("rejected", f"a prompt of {self.prompt_length} tokens overflows the context, {context}")
+        self._limit = min(self.prompt_length + request.max_tokens, context)
+        self._matcher = None if request.reply_schema is None else vocabulary.matcher(request.reply_schema)
+        self._ended = False
+        #: The slots of the tokens whose keys and values are known.
+        self.path: list[int] = []
+        self.reused = 0
+        self._take_forced()
+
+    @property
+    def finished(self) -> bool:
+        return self._ended or len(self.tokens) >= self._limit
+
+    def choose(self, logits: torch.Tensor) -> None:
+        """Take the likeliest token that the schema allows."""
+        if self._matcher is not None:
+            allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
+            logits = logits.masked_fill(allowed[: len(logits)] == 0, float("-inf"))
+        token = int(logits.argmax())
+        if token == self._vocabulary.end:
+            self._ended = True
+            return
+        self.tokens.append(token)
+        if self._matcher is not None:
+            self._matcher.consume_token(token)
+            self._take_forced()
+
+    def _take_forced(self) -> None:
+        """Tokens that the schema leaves no choice about need no forward pass of their own."""
+        if self._matcher is not None:
+            forced = self._matcher.compute_ff_tokens()[: self._limit - len(self.tokens)]
+            self._matcher.consume_tokens(forced)
+            self.tokens += forced
+            self._ended = self._matcher.is_stopped()
+
+    def reply(self) -> Reply:
+        written = self.tokens[self.prompt_length :]
+        return Reply(
+            text=self._vocabulary.guide.decode_str(written),
+            stop="end" if self._ended else "max_tokens",
+            usage=Usage(
+                input_tokens=self.prompt_length,
+                output_tokens=len(written),
+                cache_read_tokens=min(self.reused, self.prompt_length),
+            ),
+        )

@@ -1,0 +1,91 @@
+"""Any server that speaks chat completions: vLLM, llama.cpp, Ollama, OpenAI."""
+
+import base64
+from typing import Any
+
+import httpx2
+
+from trinity.config.presets import api_key
+from trinity.config.project import ModelConfig
+from trinity.core.data import parse_json
+from trinity.core.driver import media_type
+from trinity.core.model import Message, Reply, Request, Usage
+from trinity.models.http import broken_reply, status_error, transport_error
+
+_OPENAI = "https://api.openai.com/v1"
+
+
+class OpenAIModel:
+    def __init__(self, config: ModelConfig) -> None:
+        self._config = config
+        self._key = api_key(config)
+        self._base_url = (config.base_url or _OPENAI).rstrip("/")
+        headers = {}
+        if self._key:
+            plain = config.auth == "x-api-key"
+            headers = {"x-api-key": self._key} if plain else {"authorization": f"Bearer {self._key}"}
+        self._client = httpx2.AsyncClient(
+            headers=headers, timeout=config.timeout_seconds, limits=httpx2.Limits(max_connections=None)
+        )
+
+    async def complete(self, request: Request) -> Reply:
+        try:
+            response = await self._client.post(f"{self._base_url}/chat/completions", json=self._body(request))
+        except httpx2.HTTPError as error:
+            raise transport_error(error, self._key) from None
+        if response.status_code != 200:
+            raise status_error(response.status_code, response.headers, response.text, self._key)
+        try:
+            return _reply(parse_json(response.content))
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise broken_reply(f"not a chat completion: {response.text}", self._key) from None
+
+    async def close(self) -> None:
+        await self._client.aclose()
+
+    def _body(self, request: Request) -> dict[str, Any]:
+        system = [{"role": "system", "content": request.system}] if request.system else []
+        body: dict[str, Any] = {
+            "model": self._config.model,
+            "messages": [*system, *map(_message, request.messages)],
+            # OpenAI's reasoning models refuse the older name, and some other servers ignore the newer one.
+            "max_completion_tokens" if self._base_url == _OPENAI else "max_tokens": request.max_tokens,
+        }
+        if request.reply_schema is not None:
+            schema = {"name": "reply", "schema": request.reply_schema}
+            body["response_format"] = {"type": "json_schema", "json_schema": schema}
+        if self._config.temperature is not None:
+            body["temperature"] = self._config.temperature
+        if self._config.effort:
+            body["reasoning_effort"] = self._config.effort
+        return body
+
+
+def _message(message: Message) -> dict[str, Any]:
+    if not message.images:
+        return {"role": message.role, "content": message.text}
+    urls = [f"data:{media_type(image)};base64,{base64.b64encode(image).decode()}" for image in message.images]
+    images = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return {"role": message.role, "content": [*images, {"type": "text", "text": message.text}]}
+
+
+def _reply(completion: dict[str, Any]) -> Reply:
+    choice = completion["choices"][0]
+    message, reason = choice["message"], choice.get("finish_reason")
+    refused = reason == "content_filter" or message.get("refusal")
+    return Reply(
+        text=message.get("content") or "",
+        stop="refusal" if refused else "max_tokens" if reason == "length" else "end",
+        usage=_usage(completion.get("usage") or {}),
+    )
+
+
+def _usage(usage: dict[str, Any]) -> Usage | None:
+    if usage.get("prompt_tokens") is None or usage.get("completion_tokens") is None:
+        return None
+    return Usage(
+        input_tokens=usage["prompt_tokens"],
+        output_tokens=usage["completion_tokens"],
+        cache_read_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
+        thinking_tokens=(usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0,
+    )
