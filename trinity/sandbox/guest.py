@@ -1,0 +1,99 @@
+"""The program inside the sandbox. It imports nothing of Trinity's.
+
+A warm parent forks one child for each cell, so no state passes from one cell to the next. The child answers calls on
+standard input and output. The parent reports each child's end on standard error too, which no child holds.
+"""
+
+import contextlib
+import ctypes
+import importlib
+import json
+import os
+import resource
+import struct
+import sys
+from typing import Any
+
+# The audit architecture, and the system calls that make processes or state that would outlive the child:
+# clone, clone3, fork, vfork, execve, execveat, unshare, socket, io_uring_setup, memfd_create, shmget, msgget,
+# semget, mq_open, add_key, keyctl, ptrace and process_vm_writev.
+_DENIED = {
+    "x86_64": (0xC000003E, (56, 435, 57, 58, 59, 322, 272, 41, 425, 319, 29, 68, 64, 240, 248, 250, 101, 311)),
+    "aarch64": (0xC00000B7, (220, 435, 221, 281, 97, 198, 425, 279, 194, 186, 190, 180, 217, 219, 117, 271)),
+}
+_SET_DUMPABLE, _SET_SECCOMP, _SECCOMP_FILTER = 4, 22, 2
+_libc = ctypes.CDLL(None)
+
+
+def _filter_system_calls() -> None:
+    if os.uname().machine not in _DENIED:
+        return
+    architecture, numbers = _DENIED[os.uname().machine]
+    load, equal, at_least, give = 0x20, 0x15, 0x35, 0x06
+    deny, allow = (give, 0, 0, 0x50001), (give, 0, 0, 0x7FFF0000)
+    program = [(load, 0, 0, 4), (equal, 1, 0, architecture), deny, (load, 0, 0, 0), (at_least, 0, 1, 1 << 30), deny]
+    for number in numbers:
+        program += [(equal, 0, 1, number), deny]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in [*program, allow]))
+    header = struct.pack("HP", len(program) + 1, ctypes.addressof(code))
+    if _libc.prctl(_SET_SECCOMP, _SECCOMP_FILTER, header, 0, 0):
+        raise OSError("the kernel refused the system call filter")
+
+
+def _confine(memory: int) -> None:
+    limits = {resource.RLIMIT_AS: memory, resource.RLIMIT_NOFILE: 64, resource.RLIMIT_NPROC: 0, resource.RLIMIT_CORE: 0}
+    for limit, value in limits.items():
+        resource.setrlimit(limit, (value, value))
+    _filter_system_calls()
+
+
+def _call(request: dict[str, Any], compiled: dict[str, Any]) -> str:
+    try:
+        source = request["source"]
+        if source not in compiled:
+            compiled[source] = compile(source, "module", "exec")
+        # A new namespace for every call: the carry is the only memory that a module has.
+        namespace: dict[str, Any] = {"__name__": "module"}
+        exec(compiled[source], namespace)
+        output, carry = namespace["run"](request["inputs"], request["carry"])
+        return json.dumps({"output": output, "carry": carry}, allow_nan=False)
+    except BaseException as error:
+        return json.dumps({"error": f"{type(error).__name__}: {error}"[:500]})
+
+
+def _serve_cell(memory: int) -> None:
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w")
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    for descriptor in (0, 1, 2):
+        os.dup2(nowhere, descriptor)
+    _confine(memory)
+    compiled: dict[str, Any] = {}
+    for line in requests:
+        request = json.loads(line)
+        if request is None:
+            os._exit(0)
+        print(_call(request, compiled), file=replies, flush=True)
+
+
+def main() -> None:
+    settings = json.loads(sys.argv[1])
+    sys.path += settings["path"]
+    for name in settings["preload"]:
+        with contextlib.redirect_stdout(None), contextlib.redirect_stderr(None):
+            importlib.import_module(name)
+    _libc.prctl(_SET_DUMPABLE, 0, 0, 0, 0)  # Keeps children out of this process's memory.
+    status = 0
+    while status == 0:
+        child = os.fork()
+        if child == 0:
+            try:
+                _serve_cell(settings["memory"])
+            finally:
+                os._exit(1)
+        _, status = os.waitpid(child, 0)
+        os.write(1, b'{"ended": %d}\n' % status)
+        os.write(2, b"ended\n")
+
+
+if __name__ == "__main__":
+    main()

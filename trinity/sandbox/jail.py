@@ -1,0 +1,74 @@
+"""The bubblewrap command line: all that sandboxed code can see."""
+
+import json
+import shutil
+import site
+import sys
+import sysconfig
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from trinity.core.errors import TrinityError
+
+MEMORY_BYTES = 1 << 30
+
+ADVICE = """Trinity runs every module in a bubblewrap sandbox, and never without one.
+  If it is missing:  sudo apt-get install bubblewrap   (or dnf, pacman, zypper; it needs Linux)
+  If it is denied:   allow unprivileged user namespaces.
+    Ubuntu 24.04+:   sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+    Debian:          sudo sysctl kernel.unprivileged_userns_clone=1
+    In a container:  start it with --security-opt seccomp=unconfined --security-opt apparmor=unconfined"""
+
+_ENVIRONMENT = {"PYTHONHASHSEED": "0", "OPENBLAS_NUM_THREADS": "1", "LC_ALL": "C.UTF-8"}
+
+
+def command(preload: Sequence[str]) -> list[str]:
+    """With nothing to preload, the code sees Python, numpy and Pillow, and can write nowhere.
+
+    To preload a package it gets all installed packages and a small scratch folder. That is for scorers, not modules.
+    """
+    bwrap = shutil.which("bwrap")
+    if bwrap is None:
+        raise TrinityError(f"bubblewrap is not installed.\n{ADVICE}")
+    python = Path(sys.executable).resolve()
+    mounts, path = _all_packages() if preload else _module_packages()
+    settings = json.dumps({"path": path, "preload": list(preload), "memory": MEMORY_BYTES * (2 if preload else 1)})
+    return [
+        *(bwrap, "--unshare-all", "--as-pid-1", "--die-with-parent", "--new-session", "--cap-drop", "ALL"),
+        *(word for name, value in _ENVIRONMENT.items() for word in ("--setenv", name, value)),
+        *_python(python),
+        *mounts,
+        *("--ro-bind", str(Path(__file__).with_name("guest.py")), "/guest.py"),
+        *("--dev-bind", "/dev/null", "/dev/null", "--dev-bind", "/dev/urandom", "/dev/urandom"),
+        *("--remount-ro", "/", "--chdir", "/", str(python), "-S", "-B", "-P", "/guest.py", settings),
+    ]
+
+
+def _python(python: Path) -> list[str]:
+    """The interpreter and the libraries that it links to, with its own installed packages hidden."""
+    prefix = Path(sys.base_prefix).resolve()
+    shared = ["/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache", str(prefix / "lib"), str(python)]
+    shared += [str(prefix / "lib64")]
+    words = [word for path in dict.fromkeys(shared) for word in ("--ro-bind-try", path, path)]
+    for folder in map(Path, site.getsitepackages([str(prefix)])):
+        if folder.is_dir() and any(folder.is_relative_to(path) for path in shared):
+            words += ["--tmpfs", str(folder), "--remount-ro", str(folder)]
+    return words
+
+
+def _module_packages() -> tuple[list[str], list[str]]:
+    words = []
+    for package, libraries in (("numpy", "numpy.libs"), ("PIL", "pillow.libs")):
+        if (spec := find_spec(package)) and spec.origin:
+            for name in (package, libraries):
+                words += ["--ro-bind-try", str(Path(spec.origin).parents[1] / name), f"/packages/{name}"]
+    return words, ["/packages"]
+
+
+def _all_packages() -> tuple[list[str], list[str]]:
+    listed = [path for path in sys.path if Path(path).name in ("site-packages", "dist-packages")]
+    folders = list(dict.fromkeys([sysconfig.get_path("purelib"), *listed]))
+    inside = [f"/packages/{index}" for index in range(len(folders))]
+    words = [word for pair in zip(folders, inside, strict=True) for word in ("--ro-bind-try", *pair)]
+    return [*words, "--size", str(64 << 20), "--tmpfs", "/tmp", "--setenv", "HOME", "/tmp"], inside
