@@ -1,0 +1,1 @@
+"""Loading drivers, their worker processes and their conformance check."""

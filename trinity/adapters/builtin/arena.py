@@ -1,0 +1,70 @@
+"""TextArena's one-player games. Options: `env_id`, and any argument of that game."""
+
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import Any
+
+import textarena
+from textarena.envs.registration import ENV_REGISTRY
+
+from trinity.adapters.builtin.arena_games import GAMES, Game
+from trinity.core.driver import Axis, Driver, Observation, Receipt, Route, Session
+from trinity.core.errors import BadInput
+
+
+class TextArena(Driver):
+    # TextArena seeds the `random` module, whose state the worker keeps apart for each episode.
+    shares_process = True
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        super().__init__(options)
+        # The raw variant gives each message once; the others repeat the whole history at every step.
+        self._env_id = f"{str(options.get('env_id')).removesuffix('-raw')}-raw"
+        if self._env_id not in ENV_REGISTRY:
+            raise BadInput('options.env_id must name a TextArena game, such as env_id = "GuessTheNumber-v0"')
+        self._game = GAMES.get(self._env_id.split("-")[0], Game)()
+
+    def fingerprint(self) -> str:
+        return f"textarena {version('textarena')}, driver 1"
+
+    def reset(self, world: dict[str, Any], instance: dict[str, Any] | None = None) -> Session:
+        env = textarena.make(self._env_id, **{name: value for name, value in world.items() if name != "env_id"})
+        try:
+            env.reset(num_players=1, seed=(instance or {"seed": 0})["seed"])
+        except AssertionError as error:
+            raise BadInput(f"{world['env_id']} cannot start with one player ({error}); choose a solo game") from None
+        # The game's state holds its secret, which is what tells two instances with one opening text apart.
+        state = {"env": env, "game": env.state.game_state}
+        return Session(observation=_news(env), action_schema=self._game.action_schema(env), state=state)
+
+    def step(self, session: Session, action: Any) -> Receipt:
+        env = session.state["env"]
+        done, _ = env.step(self._game.move(action))
+        if not done:
+            return Receipt(observation=_news(env))
+        rewards, details = env.close()
+        # A lost game may be paid a share of the reward for its progress.
+        won = rewards[0] >= 1 and not details[0].get("invalid_move")
+        return Receipt(
+            observation=Observation(text="You won." if won else "You lost."),
+            done=True,
+            success=won,
+            reward=rewards[0],
+            feedback=None if won else details[0].get("reason"),
+        )
+
+    def design_contract(self, world: dict[str, Any]) -> list[Axis]:
+        return self._game.axes(self.reset(world).state["env"])
+
+    def creator_audit_plan(self, world: dict[str, Any], instance: dict[str, Any]) -> list[Route]:
+        return self._game.routes(self.reset(world, instance).state["env"])
+
+
+def _news(env: Any) -> Observation:
+    _, messages = env.get_observation()
+    texts = [text.strip() for _, text, kind in messages if kind != textarena.ObservationType.PLAYER_ACTION]
+    return Observation(text="\n".join(texts))
+
+
+def create_driver(options: Mapping[str, Any]) -> Driver:
+    return TextArena(options)

@@ -1,0 +1,114 @@
+"""A task's driver as the host uses it: typed, asynchronous, and in another process."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import JsonValue
+
+from trinity.adapters.pool import Pool, Worker
+from trinity.config.project import Task
+from trinity.core.data import JsonObject, Record, compact, digest
+from trinity.core.driver import Axis, Observation, Receipt, Route
+from trinity.core.errors import TechnicalFailure
+
+
+class Description(Record):
+    fingerprint: str
+    #: For a driver in a file: its text and its siblings', by path from its folder.
+    sources: dict[str, str]
+    shares_process: bool
+
+
+class Case(Record):
+    """An instance, named after its initial state."""
+
+    id: str
+    instance: JsonObject
+
+
+class LiveSession:
+    def __init__(self, worker: Worker, options: JsonObject, opened: dict[str, Any]) -> None:
+        self._worker, self._options, self._handle = worker, options, opened["handle"]
+        self.observation = Observation.model_validate_json(compact(opened["observation"]))
+        self.action_schema: JsonObject = opened["action_schema"]
+
+    async def step(self, action: JsonValue) -> Receipt:
+        answer = await self._worker.ask("step", self._options, self._handle, action)
+        receipt = Receipt.model_validate_json(compact(answer))
+        self.observation = receipt.observation
+        if receipt.action_schema is not None:
+            self.action_schema = receipt.action_schema
+        return receipt
+
+    async def close(self) -> None:
+        # The outcome stands even if the clean-up fails.
+        with contextlib.suppress(TechnicalFailure):
+            if self._worker.pipe.alive:
+                await self._worker.ask("close", self._options, self._handle)
+
+
+class Environment:
+    """Every method raises TechnicalFailure when the driver does."""
+
+    def __init__(self, task: Task, pool: Pool) -> None:
+        self.task, self._pool = task, pool
+
+    @contextlib.asynccontextmanager
+    async def session(self, world: JsonObject, instance: JsonObject) -> AsyncIterator[LiveSession]:
+        options = self.task.options
+        async with self._pool.lease(options) as worker:
+            session = LiveSession(worker, options, await worker.ask("reset", options, world, instance))
+            try:
+                yield session
+            finally:
+                await session.close()
+
+    async def describe(self) -> Description:
+        return Description.model_validate(await self._ask("describe"))
+
+    async def manifest(self, world: JsonObject, count: int, seed: int) -> list[JsonObject]:
+        return list(await self._ask("instance_manifest", world, count, seed))[:count]
+
+    async def case(self, world: JsonObject, instance: JsonObject) -> Case:
+        if not self.task.replayable:
+            return Case(id=digest([self.task.driver, world, instance])[:16], instance=instance)
+        return Case(id=await self._ask("case_id", world, instance), instance=instance)
+
+    async def axes(self) -> list[Axis]:
+        return [Axis.model_validate(axis) for axis in await self._ask("design_contract", self.task.options)]
+
+    async def objections(self, design: JsonObject) -> list[str]:
+        return list(await self._ask("validate_design", self.task.options, design))
+
+    async def materialize(self, design: JsonObject) -> JsonObject:
+        return dict(await self._ask("materialize", self.task.options, design))
+
+    async def routes(self, world: JsonObject, instance: JsonObject) -> list[Route]:
+        return [Route.model_validate(route) for route in await self._ask("creator_audit_plan", world, instance)]
+
+    async def _ask(self, operation: str, *arguments: object) -> Any:
+        async with self._pool.lease(self.task.options) as worker:
+            return await worker.ask(operation, self.task.options, *arguments)
+
+
+class Environments:
+    """All of a project's drivers. Workers start on first use."""
+
+    def __init__(self, folder: Path, seconds: float) -> None:
+        self.folder, self._seconds = folder, seconds
+        self._pools: dict[str, Pool] = {}
+
+    def of(self, task: Task) -> Environment:
+        if task.driver not in self._pools:
+            self._pools[task.driver] = Pool(task.driver, self.folder, self._seconds)
+        return Environment(task, self._pools[task.driver])
+
+    def twin(self) -> "Environments":
+        """The same drivers, in processes of their own."""
+        return Environments(self.folder, self._seconds)
+
+    async def aclose(self) -> None:
+        for pool in self._pools.values():
+            await pool.close()

@@ -1,0 +1,73 @@
+"""Finding a driver's code. This runs in a worker: the host never imports a driver."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from trinity.core.driver import Driver
+from trinity.core.errors import BadInput
+
+ENTRY_POINTS = "trinity.drivers"
+BUILT_IN = {"minigrid": "babyai", "textarena": "arena", "reasoning-gym": "reasoning"}
+
+Factory = Callable[[dict[str, Any]], Driver]
+
+
+def load_factory(name: str, folder: Path) -> Factory:
+    if name.endswith(".py"):
+        found = _load_file(folder / name)
+    elif name in BUILT_IN:
+        found = _load_built_in(name)
+    elif name in (installed := entry_points(group=ENTRY_POINTS)).names:
+        found = installed[name].load()
+    else:
+        known = ", ".join([*BUILT_IN, *sorted(installed.names)])
+        raise BadInput(f'there is no driver {name!r}; use one of {known}, or a file such as "./driver.py"')
+    factory: Factory = getattr(found, "create_driver", found)
+    if not callable(factory):
+        raise BadInput(f"{name} must define create_driver(options), which returns its Driver")
+    return factory
+
+
+def own_sources(name: str, folder: Path) -> dict[str, str]:
+    """The text of a driver's file and of what it has imported from beside it, by path from the driver's folder."""
+    if not name.endswith(".py"):
+        return {}
+    home = (folder / name).resolve().parent
+    files = {Path(file) for module in list(sys.modules.values()) if (file := vars(module).get("__file__"))}
+    return {
+        file.relative_to(home).as_posix(): file.read_text(errors="replace")
+        for file in sorted(files)
+        if file.suffix == ".py" and file.is_relative_to(home) and _is_sibling(file, home)
+    }
+
+
+def _is_sibling(file: Path, home: Path) -> bool:
+    """A virtual environment or Trinity's own checkout may lie in the same folder."""
+    libraries = [
+        Path(entry) for entry in sys.path if entry and Path(entry) != home and Path(entry).is_relative_to(home)
+    ]
+    return not any(file.is_relative_to(library) for library in [*libraries, Path(__file__).parents[1]])
+
+
+def _load_file(path: Path) -> object:
+    path = path.resolve()
+    if not path.is_file():
+        raise BadInput(f"there is no file {path}; a driver's path starts from the project file's folder")
+    sys.path.insert(0, str(path.parent))
+    spec = importlib.util.spec_from_file_location("trinity_user_driver", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _load_built_in(name: str) -> object:
+    try:
+        return importlib.import_module(f"trinity.adapters.builtin.{BUILT_IN[name]}")
+    except ModuleNotFoundError as error:
+        raise BadInput(f"the package {error.name} is not installed; run: pip install {name}") from None

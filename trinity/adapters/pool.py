@@ -1,0 +1,95 @@
+"""The host's side of the driver workers."""
+
+import asyncio
+import contextlib
+import os
+import re
+import sys
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+from trinity.core.data import JsonObject, clip
+from trinity.core.errors import TechnicalFailure
+from trinity.core.pipe import Pipe, PipeBroken
+
+MAX_MESSAGE_BYTES = 64 << 20
+_IMPORT_SECONDS = 120
+_SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD")
+
+
+class Worker:
+    def __init__(self, pipe: Pipe, seconds: float) -> None:
+        self.pipe, self._seconds = pipe, seconds
+        self._turn = asyncio.Lock()
+        self._printed = b""
+        self._listener = asyncio.create_task(self._listen())
+
+    async def ask(self, operation: str, options: JsonObject, *arguments: object) -> Any:
+        """Raises TechnicalFailure when the driver raises, hangs or dies."""
+        seconds = max(self._seconds, _IMPORT_SECONDS) if operation == "describe" else self._seconds
+        async with self._turn:
+            try:
+                reply = await self.pipe.exchange([operation, options, arguments], seconds)
+            except PipeBroken as error:
+                await asyncio.wait([self._listener], timeout=1)
+                last = self._printed.decode(errors="replace").strip().splitlines()[-1:]
+                reply = {"error": f"its process {error}" + "".join(f", after printing: {line}" for line in last)}
+        if "error" in reply:
+            doing = {"describe": "loading", "case_id": "reset"}.get(operation, operation)
+            raise TechnicalFailure(f"the driver failed in {doing}: {clip(_without_secrets(reply['error']), 600)}")
+        return reply["result"]
+
+    async def _listen(self) -> None:
+        while chunk := await self.pipe.stderr.read(65_536):
+            self._printed = (self._printed + chunk)[-2000:]
+
+
+def _without_secrets(text: str) -> str:
+    for name, value in os.environ.items():
+        if len(value) >= 8 and _SECRET_NAME.search(name.upper()):
+            text = text.replace(value, f"[{name}]")
+    return text
+
+
+class Pool:
+    """The workers of one driver: one for each episode in progress, or one for all if the driver allows it."""
+
+    def __init__(self, name: str, folder: Path, seconds: float) -> None:
+        self._command = [sys.executable, "-P", "-B", "-m", "trinity.adapters.worker", name, str(folder)]
+        self._seconds = seconds
+        self._workers: list[Worker] = []
+        self._idle: list[Worker] = []
+        self._shared = False
+        self._starting = asyncio.Lock()
+
+    @contextlib.asynccontextmanager
+    async def lease(self, options: JsonObject) -> AsyncIterator[Worker]:
+        worker = await self._take(options)
+        try:
+            yield worker
+        finally:
+            if not self._shared:
+                self._idle.append(worker)
+
+    async def close(self) -> None:
+        while self._workers:
+            await self._workers.pop().pipe.close()
+
+    async def _take(self, options: JsonObject) -> Worker:
+        # One start at a time: a worker often falls idle sooner than another could be started.
+        async with self._starting:
+            self._idle = [worker for worker in self._idle if worker.pipe.alive]
+            if self._idle:
+                return self._idle[0] if self._shared else self._idle.pop()
+            pipe = await Pipe.start([*self._command, str(os.getpid())], os.environ, MAX_MESSAGE_BYTES)
+            worker = Worker(pipe, self._seconds)
+            self._workers.append(worker)
+            try:
+                self._shared = (await worker.ask("describe", options))["shares_process"]
+            except TechnicalFailure:
+                pipe.kill()
+                raise
+            if self._shared:
+                self._idle.append(worker)
+            return worker

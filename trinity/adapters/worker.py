@@ -1,0 +1,148 @@
+"""The process that a driver runs in. A driver may hang, crash, print or seed the global generators here."""
+
+import contextlib
+import itertools
+import json
+import os
+import random
+import sys
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter
+
+from trinity.adapters.loading import Factory, load_factory, own_sources
+from trinity.core import lifeline
+from trinity.core.data import JsonObject, canonical, compact, digest, explain
+from trinity.core.driver import Axis, Driver, Observation, Receipt, Route, Session
+from trinity.core.errors import TrinityError
+from trinity.core.schemas import require_schema
+
+T = TypeVar("T")
+
+#: The driver's members that take and give plain data, with what each must return.
+_MEMBERS: dict[str, TypeAdapter[Any]] = {
+    "instance_manifest": TypeAdapter(list[JsonObject]),
+    "design_contract": TypeAdapter(list[Axis]),
+    "validate_design": TypeAdapter(list[str]),
+    "materialize": TypeAdapter(JsonObject),
+    "creator_audit_plan": TypeAdapter(list[Route]),
+}
+
+
+@dataclass
+class _Episode:
+    driver: Driver
+    session: Session
+    generator: Any
+
+
+class Service:
+    def __init__(self, name: str, folder: Path) -> None:
+        self._name, self._folder = name, folder
+        self._factory: Factory | None = None
+        self._sources: dict[str, str] = {}
+        self._drivers: dict[str, Driver] = {}
+        self._episodes: dict[int, _Episode] = {}
+        self._handles = itertools.count()
+        self._sound_schemas: set[str] = set()
+
+    def answer(self, operation: str, options: dict[str, Any], arguments: list[Any]) -> object:
+        driver = self._driver(options)
+        if adapter := _MEMBERS.get(operation):
+            result = adapter.validate_python(getattr(driver, operation)(*arguments))
+            return adapter.dump_python(result, mode="json")
+        return getattr(self, operation)(driver, *arguments)
+
+    def describe(self, driver: Driver) -> object:
+        fingerprint = digest([driver.fingerprint(), self._sources])
+        return {"fingerprint": fingerprint, "sources": self._sources, "shares_process": bool(driver.shares_process)}
+
+    def case_id(self, driver: Driver, world: dict[str, Any], instance: dict[str, Any]) -> str:
+        return digest(driver.initial_state(world, instance))[:16]
+
+    def reset(self, driver: Driver, world: dict[str, Any], instance: dict[str, Any]) -> object:
+        session = _expect(driver.reset(world, instance), Session, "reset")
+        observation = _expect(session.observation, Observation, "Session.observation")
+        self._check_schema(session.action_schema)
+        handle = next(self._handles)
+        self._episodes[handle] = _Episode(driver, session, random.getstate())
+        return {"handle": handle, "observation": observation.as_json(), "action_schema": session.action_schema}
+
+    def step(self, _: Driver, handle: int, action: object) -> object:
+        with self._resumed(handle) as episode:
+            receipt = _expect(episode.driver.step(episode.session, action), Receipt, "step")
+        episode.session.observation = receipt.observation
+        if receipt.action_schema is not None:
+            self._check_schema(receipt.action_schema)
+            episode.session.action_schema = receipt.action_schema
+        return receipt.as_json()
+
+    def close(self, _: Driver, handle: int) -> None:
+        episode = self._episodes.pop(handle)
+        episode.driver.close(episode.session)
+
+    @contextlib.contextmanager
+    def _resumed(self, handle: int) -> Iterator[_Episode]:
+        """Episodes that share this process each keep their own state of the `random` module."""
+        episode = self._episodes[handle]
+        random.setstate(episode.generator)
+        yield episode
+        episode.generator = random.getstate()
+
+    def _driver(self, options: dict[str, Any]) -> Driver:
+        if self._factory is None:
+            self._factory = load_factory(self._name, self._folder)
+            self._sources = own_sources(self._name, self._folder)
+        key = canonical(options)
+        if key not in self._drivers:
+            self._drivers[key] = _expect(self._factory(options), Driver, "create_driver")
+        return self._drivers[key]
+
+    def _check_schema(self, schema: JsonObject) -> None:
+        if (key := canonical(_expect(schema, dict, "action_schema"))) not in self._sound_schemas:
+            try:
+                require_schema(schema)
+            except ValueError as error:
+                raise TrinityError(f"action_schema {error}") from None
+            self._sound_schemas.add(key)
+
+
+def _expect(value: Any, kind: type[T], source: str) -> T:
+    if not isinstance(value, kind):
+        raise TrinityError(f"{source} must give a {kind.__name__}, and gave a {type(value).__name__}")
+    return value
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, TrinityError):
+        return str(error)
+    ours = (str(Path(__file__).parents[1]), sys.prefix, sys.base_prefix, "<")
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
+    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    return (explain(error) if isinstance(error, Exception) else repr(error)) + place
+
+
+def main(name: str, folder: str, host: str) -> None:
+    lifeline.follow(int(host))
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    os.chdir(folder)
+    service = Service(name, Path(folder))
+    try:
+        for line in requests:
+            try:
+                reply = compact({"result": service.answer(*json.loads(line))})
+            except BaseException as error:
+                reply = compact({"error": _describe(error).encode(errors="replace").decode()})
+            print(reply, file=replies, flush=True)
+    finally:
+        lifeline.end_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
