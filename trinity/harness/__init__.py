@@ -1,0 +1,1 @@
+"""What a user deploys: modules, the agent loop and the router."""

@@ -1,0 +1,96 @@
+"""The agent: a frozen model inside a harness, asked for one action at a time."""
+
+from collections.abc import Awaitable, Callable
+
+from pydantic import JsonValue
+
+from trinity.config.project import AgentConfig
+from trinity.core.data import JsonObject, Record, compact
+from trinity.core.driver import Observation
+from trinity.core.model import Message, Reply, Request
+from trinity.core.prompts import render
+from trinity.core.schemas import object_of
+from trinity.harness.runner import Note, Runner
+
+DEFAULT_MAX_TOKENS = 4096
+#: How often the actor is asked in one step, when its replies are invalid or vetoed.
+ASKS_PER_STEP = 3
+
+#: Sends the actor a request, as the given ask of the given step.
+Actor = Callable[[Request, int, int], Awaitable[Reply]]
+
+
+class Decision(Record):
+    action: JsonValue = None
+    notes: tuple[Note, ...] = ()
+    vetoes: tuple[Note, ...] = ()
+    #: Why there is no action.
+    problem: str | None = None
+
+
+class Agent:
+    """One episode's conversation. It only ever grows, so every provider can reuse its prefix."""
+
+    def __init__(self, config: AgentConfig, runner: Runner, actor: Actor) -> None:
+        self._runner, self._actor = runner, actor
+        prompts = [module.prompt for module in runner.harness.modules if module.prompt]
+        self._system = render(__package__, "system", own=config.system_prompt, prompts=prompts)
+        self._max_tokens = config.max_tokens or DEFAULT_MAX_TOKENS
+        self._messages: list[Message] = []
+        self._schema: JsonObject | None = None
+        self._step = 0
+        self.calls = 0
+
+    async def act(self, observation: Observation, action_schema: JsonObject) -> Decision:
+        """Raises ModuleFault, and whatever the actor raises."""
+        self._step += 1
+        notes = await self._runner.advise(observation, action_schema)
+        self._show(observation, action_schema, notes)
+        schema, problem = _reply_schema(action_schema), None
+        vetoes: list[Note] = []
+        for ask in range(1, ASKS_PER_STEP + 1):
+            try:
+                action = await self._propose(schema, ask)
+            except ValueError as error:
+                problem = str(error)
+                self._say(render(__package__, "again", reasons=[problem]))
+                continue
+            # The last word is the actor's.
+            reasons = await self._runner.veto(action) if ask < ASKS_PER_STEP else []
+            if not reasons:
+                self._runner.took(action)
+                return Decision(action=action, notes=tuple(notes), vetoes=tuple(vetoes))
+            vetoes += reasons
+            self._say(render(__package__, "again", reasons=[reason.text for reason in reasons]))
+        return Decision(notes=tuple(notes), vetoes=tuple(vetoes), problem=problem)
+
+    def _show(self, observation: Observation, action_schema: JsonObject, notes: list[Note]) -> None:
+        changed, self._schema = action_schema != self._schema, action_schema
+        text = render(
+            __package__,
+            "turn",
+            schema=compact(action_schema) if changed else None,
+            text=observation.text,
+            data=None if observation.data is None else compact(observation.data),
+            notes=notes,
+        )
+        self._say(text, *observation.images)
+
+    def _say(self, text: str, *images: bytes) -> None:
+        self._messages.append(Message(role="user", text=text, images=images))
+
+    async def _propose(self, schema: JsonObject, ask: int) -> JsonValue:
+        request = Request(
+            system=self._system, messages=tuple(self._messages), reply_schema=schema, max_tokens=self._max_tokens
+        )
+        reply = await self._actor(request, self._step, ask)
+        self.calls += 1
+        self._messages.append(Message(role="assistant", text=reply.text, thinking=reply.thinking))
+        action: JsonValue = reply.read(schema)["answer"]
+        return action
+
+
+def _reply_schema(action_schema: JsonObject) -> JsonObject:
+    """Structured output needs an object at the root, which is also where references look for definitions."""
+    hoisted = {key: action_schema[key] for key in ("$defs", "definitions") if key in action_schema}
+    return object_of(answer={key: value for key, value in action_schema.items() if key not in hoisted}) | hoisted

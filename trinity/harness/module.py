@@ -1,0 +1,65 @@
+"""Modules, and the harness that they make together."""
+
+from functools import cached_property
+from typing import Literal
+
+from pydantic import Field, JsonValue
+
+from trinity.core.data import JsonObject, Record, digest
+
+BARE = "bare"
+
+Kind = Literal["perception", "memory", "inference", "planning", "orchestration", "loop"]
+Input = Literal["observation", "action_schema", "last_action", "history", "proposal"]
+
+
+class Example(Record):
+    """A call that the function must get right before the module is tried."""
+
+    inputs: JsonObject
+    carry: JsonValue = None
+    output: JsonValue = None
+
+
+class Module(Record):
+    id: str
+    version: int = 1
+    kind: Kind
+    #: "advise" runs before each action and its output is shown to the actor; "veto" runs on a proposed action, and
+    #: its output is the reason to refuse it; "prompt" has no function. An output of None means nothing to say.
+    hook: Literal["advise", "veto", "prompt"]
+    description: str
+    #: The node that installed it.
+    node: str = ""
+    #: Added to the actor's system prompt.
+    prompt: str = ""
+    inputs: tuple[Input, ...] = ()
+    source: str = ""
+    #: Handed to the function as `inputs["parameters"]`.
+    parameters: JsonObject = Field(default_factory=dict)
+    examples: tuple[Example, ...] = ()
+
+    @cached_property
+    def behaviour(self) -> str:
+        """A hash of what the module does, wherever it was installed."""
+        return digest(self.model_dump(include={"id", "kind", "hook", "prompt", "inputs", "source", "parameters"}))
+
+
+class Harness(Record):
+    modules: tuple[Module, ...] = ()
+
+    @cached_property
+    def id(self) -> str:
+        return digest([module.behaviour for module in self.modules])[:12] if self.modules else BARE
+
+    @property
+    def label(self) -> str:
+        return " + ".join(module.id for module in self.modules) or BARE
+
+    def find(self, module_id: str) -> Module | None:
+        return next((module for module in self.modules if module.id == module_id), None)
+
+    def with_module(self, module: Module) -> "Harness":
+        """This harness with `module` added, or in the place of its earlier version."""
+        others = [each for each in self.modules if each.id != module.id]
+        return Harness(modules=tuple(sorted([*others, module], key=lambda each: each.id)))
