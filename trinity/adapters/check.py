@@ -79,7 +79,7 @@ def example_of(schema: Any, chance: random.Random) -> JsonValue:
         case "array":
             return [example_of(schema.get("items"), chance) for _ in range(schema.get("minItems", 1))]
         case "integer" | "number":
-            low = int(schema.get("minimum", min(schema.get("maximum", 0), 0)))
+            low = int(schema["minimum"] if "minimum" in schema else min(schema.get("maximum", 0), 0))
             return chance.randint(low, max(low, int(schema.get("maximum", low + 9))))
         case "boolean":
             return chance.random() < 0.5

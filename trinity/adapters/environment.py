@@ -99,15 +99,19 @@ class Environments:
     def __init__(self, folder: Path, seconds: float) -> None:
         self.folder, self._seconds = folder, seconds
         self._pools: dict[str, Pool] = {}
+        #: Driver files to load from somewhere else than the project says.
+        self.paths: dict[str, str] = {}
 
     def of(self, task: Task) -> Environment:
         if task.driver not in self._pools:
-            self._pools[task.driver] = Pool(task.driver, self.folder, self._seconds)
+            self._pools[task.driver] = Pool(self.paths.get(task.driver, task.driver), self.folder, self._seconds)
         return Environment(task, self._pools[task.driver])
 
     def twin(self) -> "Environments":
         """The same drivers, in processes of their own."""
-        return Environments(self.folder, self._seconds)
+        twin = Environments(self.folder, self._seconds)
+        twin.paths = self.paths
+        return twin
 
     async def aclose(self) -> None:
         for pool in self._pools.values():

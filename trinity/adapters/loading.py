@@ -18,6 +18,7 @@ Factory = Callable[[dict[str, Any]], Driver]
 
 
 def load_factory(name: str, folder: Path) -> Factory:
+    found: Any
     if name.endswith(".py"):
         found = _load_file(folder / name)
     elif name in BUILT_IN:

@@ -8,8 +8,8 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from trinity.config import project as sections
-from trinity.config.presets import model_from_environment
-from trinity.config.project import AgentConfig, Project
+from trinity.config.presets import table_from_variables
+from trinity.config.project import AgentConfig, ModelConfig, Project
 from trinity.config.toml import read_toml
 from trinity.core.errors import BadInput
 from trinity.core.files import read_typed
@@ -18,7 +18,7 @@ FILE_NAME = "trinity.toml"
 
 _TABLES: dict[str, type[sections.Section]] = {
     "": Project,
-    "models": sections.ModelConfig,
+    "models": ModelConfig,
     "usd_per_mtok": sections.Price,
     "roles": sections.Roles,
     "agent": AgentConfig,
@@ -37,13 +37,12 @@ def load_project(path: Path) -> tuple[Project, Path]:
     if not file.exists():
         raise BadInput(f"{file}: there is no such project. Make one with `trinity init DIR`.")
     table = read_toml(file)
-    from_environment = "models" not in table
-    if from_environment:
-        table["models"] = {"default": model_from_environment()}
+    if "models" not in table:
+        table["models"] = {"default": model_from_variables()}
     try:
         project = Project.model_validate(table)
     except ValidationError as error:
-        problems = [_describe(item, table, from_environment) for item in error.errors()]
+        problems = [_describe(item, table) for item in error.errors()]
         raise BadInput("\n".join(f"{file}: {problem}" for problem in problems[:10])) from None
     tasks = tuple(
         task.model_copy(update={"agent": _with_prompt(task.agent, file, f"tasks[{task.id}].agent")})
@@ -51,6 +50,15 @@ def load_project(path: Path) -> tuple[Project, Path]:
     )
     project = project.model_copy(update={"agent": _with_prompt(project.agent, file, "agent"), "tasks": tasks})
     return project, file.resolve().parent
+
+
+def model_from_variables() -> ModelConfig:
+    try:
+        return ModelConfig.model_validate(table_from_variables())
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = _describe(first | {"loc": ("models", "default", *first["loc"])}, {})
+        raise BadInput(f"With no [models], the TRINITY_* variables choose the model. In them, {problem}") from None
 
 
 def _with_prompt(agent: AgentConfig, file: Path, field: str) -> AgentConfig:
@@ -65,12 +73,10 @@ def _with_prompt(agent: AgentConfig, file: Path, field: str) -> AgentConfig:
     return agent.model_copy(update={"system_prompt": text.strip(), "system_prompt_file": None})
 
 
-def _describe(error: ErrorDetails, table: dict[str, Any], from_environment: bool) -> str:
+def _describe(error: ErrorDetails, table: dict[str, Any]) -> str:
     """The field and the fix. The value is never repeated, since it may be a key in the wrong place."""
     place = error["loc"][:6]
     field = "".join(f"[{_task_name(table, part)}]" if isinstance(part, int) else f".{part}" for part in place)[1:]
-    if from_environment and place[:1] == ("models",):
-        field += " (from the TRINITY_* variables, as there is no [models])"
     return f"{field}: {_fix(error)}.".removeprefix(": ")
 
 

@@ -49,7 +49,7 @@ def api_key(config: ModelConfig) -> str | None:
     return None
 
 
-def model_from_environment() -> dict[str, object]:
+def table_from_variables() -> dict[str, object]:
     """The model table of a project that has no [models]."""
     chosen = os.environ.get("TRINITY_PROVIDER") or None
     settings = {name: os.environ[key] for name, key in _SETTING_VARIABLES.items() if os.environ.get(key)}

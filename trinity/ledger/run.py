@@ -68,6 +68,13 @@ def adopt(stage: Inspection, run: Path) -> None:
     partial.rename(target)
 
 
+def discard(stage: Inspection) -> None:
+    """Remove a stage in one step, as far as a kill could tell."""
+    aside = stage.folder.with_name(f".{stage.folder.name}.discarded")
+    shutil.rmtree(aside, ignore_errors=True)
+    shutil.rmtree(stage.folder.rename(aside))
+
+
 @contextlib.contextmanager
 def locked(run: Path) -> Iterator[None]:
     """Hold the run for one writer. The system drops the lock when the process ends, however it ends."""

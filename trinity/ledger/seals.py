@@ -26,8 +26,6 @@ class Begin(Record):
     inputs: tuple[Link, ...]
     #: The part of the project that decides this stage's results.
     settings: JsonObject
-    #: The whole project, for replay.
-    project: JsonObject
 
 
 class Seal(Record):
@@ -35,6 +33,8 @@ class Seal(Record):
 
     output: str
     files: dict[str, str]
+    #: The whole project as it was then, for replay.
+    project: JsonObject
 
 
 class Head(Record):

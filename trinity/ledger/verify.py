@@ -66,7 +66,7 @@ def _read_head(found: Inspection) -> Head | None:
 
 def _check_events(ledger: Reader, head: Head | None, found: Inspection) -> dict[str, int]:
     """Walk the chain. Returns the artifacts that it names, each with the event that does."""
-    artifacts = {}
+    artifacts: dict[str, int] = {}
     for event in ledger.events():
         if problem := _broken_link(event, found):
             found.report(FILE_NAME, problem)

@@ -75,7 +75,9 @@ CREATE VIEW gates AS
 SELECT
     payload->>'address' AS address,
     payload->>'node' AS node,
+    (payload->>'iteration')::INTEGER AS iteration,
     payload->>'module' AS module,
+    payload->>'$.tasks[*]' AS tasks,
     payload->>'change' AS change,
     (payload->>'kept')::BOOLEAN AS kept,
     (payload->>'pairs')::INTEGER AS pairs,

@@ -9,7 +9,7 @@ from trinity.models.local.attention import Packing, Run, Store
 from trinity.models.local.generation import Generation, Vocabulary
 from trinity.models.local.prefixes import Prefixes
 
-_CPU_SLOTS, _GPU_SLOTS = 6144, 32_768
+_CPU_SLOTS, _GPU_SLOTS = 4096, 32_768
 _CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 384, 4096
 
 
@@ -55,7 +55,8 @@ class Engine:
 
     def _extend(self, generation: Generation, room: int, rows: dict[int, int]) -> Run | None:
         """Walk the known prefix, then give slots to what is new. `rows` maps the slots of this pass to its rows."""
-        path, tokens, fresh = generation.path, generation.tokens, []
+        path, tokens = generation.path, generation.tokens
+        fresh: list[int] = []
         while len(path) < len(tokens) and len(fresh) < room:
             token = tokens[len(path)]
             slot = self._prefixes.child(path, token)

@@ -1,0 +1,62 @@
+import os
+import shutil
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+
+from tests.support.projects import run, write_project
+from tests.support.server import ModelServer
+from trinity.cli.checks import try_sandbox
+from trinity.core.errors import TrinityError
+from trinity.flows.server import Server
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_sessionstart():
+    for name in list(os.environ):
+        if name.startswith(("TRINITY_", "PREFECT_")) or name in ("ANTHROPIC_API_KEY", "OPENAI_API_KEY"):
+            del os.environ[name]
+    try:
+        try_sandbox()
+    except TrinityError as error:
+        pytest.exit(str(error), returncode=1)
+
+
+@pytest.fixture
+def server():
+    with ModelServer() as server:
+        yield server
+
+
+@pytest.fixture
+def project(tmp_path, server):
+    return write_project(tmp_path / "project", server.url)
+
+
+@pytest.fixture(scope="session")
+def reference(tmp_path_factory):
+    """An uninterrupted run of the usual test project. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("reference")
+    with ModelServer() as server:
+        project = write_project(folder / "project", server.url)
+        return SimpleNamespace(project=project, run=run(project, folder / "run"), requests=server.requests)
+
+
+@pytest.fixture
+def finished(reference, tmp_path):
+    """A moved copy of the reference run."""
+    return shutil.copytree(reference.run, tmp_path / "moved")
+
+
+@pytest.fixture(scope="session")
+def prefect():
+    """An environment whose commands share one Prefect server, to spare each the start of its own."""
+    server = Server()
+    try:
+        server.wait()
+        yield os.environ | server.settings
+    finally:
+        server.close()

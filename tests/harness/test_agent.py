@@ -1,0 +1,109 @@
+import asyncio
+import json
+
+import pytest
+
+from trinity import Observation
+from trinity.config.project import AgentConfig
+from trinity.core.model import Reply
+from trinity.harness.agent import Agent
+from trinity.harness.catalogue import starters
+from trinity.harness.module import Harness, Module
+from trinity.harness.runner import ModuleFault, running
+from trinity.sandbox.bubblewrap import Bubblewrap
+
+NUMBER = {"type": "integer"}
+
+
+def starter(name):
+    return next(each.module for each in starters() if each.module.id == name)
+
+
+def written(body, kind="inference", inputs=()):
+    source = f"def run(inputs, carry):\n    {body}"
+    return Module(id="own", kind=kind, hook="advise", description="", source=source, inputs=inputs)
+
+
+def play(modules, texts, replies, schemas=None):
+    """Gives the decisions, and the requests that the actor was sent."""
+    requests, replies = [], iter(replies)
+
+    async def actor(request, step, ask):
+        requests.append(request)
+        reply = next(replies)
+        return Reply(text=reply if isinstance(reply, str) else json.dumps({"answer": reply}))
+
+    async def go():
+        sandbox = Bubblewrap(10)
+        try:
+            async with running(Harness(modules=tuple(modules)), sandbox) as runner:
+                agent = Agent(AgentConfig(system_prompt="Mine: {{ 1 + 1 }}"), runner, actor)
+                steps = zip(texts, schemas or [NUMBER] * len(texts), strict=True)
+                return [await agent.act(Observation(text=text), schema) for text, schema in steps]
+        finally:
+            await sandbox.close()
+
+    return asyncio.run(go()), requests
+
+
+def test_a_harness_adds_its_note_to_the_bare_prompt_and_nothing_else():
+    [bare], [helped] = play([], ["2 + 3?"], [0])[1], play([starter("calculator")], ["2 + 3?"], [0])[1]
+    assert bare.system == helped.system == "Mine: {{ 1 + 1 }}"
+    assert helped.messages[0].text == bare.messages[0].text + "\nNote: 2 + 3 = 5"
+
+
+def test_the_actor_picks_the_action_whatever_the_module_says():
+    [decision], _ = play([starter("calculator")], ["2 + 3?"], [99])
+    assert decision.action == 99
+
+
+def test_the_conversation_only_grows_and_states_the_schema_when_it_changes():
+    _, requests = play([], ["a", "b", "c"], [1, 2, 3], [NUMBER, NUMBER, {"enum": [3]}])
+    assert requests[2].messages[:3] == requests[1].messages
+    assert ["schema" in request.messages[-1].text for request in requests] == [True, False, True]
+
+
+def test_an_invalid_reply_is_asked_again_and_three_lose_the_step():
+    decisions, requests = play([], ["a", "b"], ["junk", 4, "junk", '{"answer": "4"}', "junk"])
+    assert (decisions[0].action, decisions[1].problem) == (4, "the reply holds no JSON object")
+    assert "not of type 'integer'" in requests[4].messages[-1].text
+
+
+def test_a_veto_asks_again_but_the_last_word_is_the_actors():
+    decisions, _ = play([starter("no_repeat")], ["wall"] * 3, [1, 1, 2, 1, 2, 1])
+    assert [(decision.action, len(decision.vetoes)) for decision in decisions] == [(1, 0), (2, 1), (1, 2)]
+
+
+@pytest.mark.parametrize(("kind", "heard"), [("memory", ["1", "2"]), ("inference", ["1", "1"])])
+def test_only_a_memory_module_carries_state(kind, heard):
+    decisions, _ = play([written("n = (carry or 0) + 1; return n, n", kind)], ["a", "b"], [0, 0])
+    assert [decision.notes[0].text for decision in decisions] == heard
+
+
+def test_a_module_sees_only_the_inputs_that_it_declares():
+    [decision], _ = play([written("return sorted(inputs), None", inputs=("last_action",))], ["a"], [0])
+    assert decision.notes[0].text == '["last_action","parameters"]'
+
+
+def test_a_prompt_alone_joins_the_users_own():
+    module = Module(id="care", kind="planning", hook="prompt", description="", prompt="Take care.")
+    assert play([module], ["a"], [0])[1][0].system == "Mine: {{ 1 + 1 }}\n\nTake care."
+
+
+def test_a_crashing_module_is_a_module_fault():
+    with pytest.raises(ModuleFault, match="the module own raised ZeroDivisionError"):
+        play([written("1 / 0")], ["a"], [0])
+
+
+def test_an_action_schema_may_refer_to_its_own_definitions():
+    schema = {"$defs": {"n": NUMBER}, "type": "array", "items": {"$ref": "#/$defs/n"}}
+    [decision], _ = play([], ["a"], [["x"], [1]], [schema])
+    assert decision.action == [1]
+
+
+def test_a_harness_is_named_by_what_it_does():
+    a, b = starter("calculator"), starter("counter")
+    owned = Module.model_validate(a.model_dump() | {"node": "root>x"})
+    retuned = Module.model_validate(a.model_dump() | {"parameters": {"most": 1}})
+    one = Harness().with_module(a).with_module(b)
+    assert one.id == Harness().with_module(b).with_module(owned).id != one.with_module(retuned).id

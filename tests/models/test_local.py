@@ -1,0 +1,107 @@
+"""The embedded provider, on a real model."""
+
+import asyncio
+import json
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM
+
+from trinity.core.model import Message, ProviderError, Request
+from trinity.core.schemas import list_of, object_of, one_of, text_of
+from trinity.models.local import weights
+from trinity.models.local.engine import Engine
+from trinity.models.local.model import LocalModel
+from trinity.models.local.prefixes import Prefixes
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTIONS = ["What is the capital of France?", "What is the capital of Italy?", "Count from one to ten.", "Say hello."]
+
+
+def ask(text, schema=None, max_tokens=8):
+    return Request(system="", messages=(Message(role="user", text=text),), reply_schema=schema, max_tokens=max_tokens)
+
+
+def complete(engine, requests):
+    generations = [engine.begin(request) for request in requests]
+    while unfinished := [generation for generation in generations if not generation.finished]:
+        engine.advance(unfinished)
+    return [generation.reply() for generation in generations]
+
+
+@pytest.fixture(scope="module")
+def loaded():
+    # In bfloat16 the order of a sum can change a token, so equality is tested in float32.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(weights, "_hardware", lambda: ("cpu", torch.float32))
+        return weights.load(MODEL)
+
+
+@pytest.fixture(scope="module")
+def plain_replies(loaded):
+    network, tokenizer = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), loaded[1]
+    replies = []
+    for text in QUESTIONS:
+        chat = [{"role": "user", "content": text}]
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+        tokens = network.generate(**prompt, max_new_tokens=8, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+        replies.append(tokenizer.decode(tokens, skip_special_tokens=True))
+    return replies
+
+
+@pytest.mark.parametrize("slots", [None, 52], ids=["roomy", "evicting"])
+def test_a_batch_writes_what_plain_transformers_writes_one_at_a_time(loaded, plain_replies, slots):
+    replies = complete(Engine(*loaded, slots), [ask(text) for text in QUESTIONS * 2])
+    assert [reply.text for reply in replies] == plain_replies * 2
+
+
+def test_a_known_prefix_is_not_computed_again(loaded):
+    engine = Engine(*loaded)
+    [first], [second] = complete(engine, [ask(QUESTIONS[0])]), complete(engine, [ask(QUESTIONS[0])])
+    assert (first.usage.cache_read_tokens, second.usage.cache_read_tokens) == (0, second.usage.input_tokens - 1)
+    assert first.text == second.text
+
+
+def test_output_is_held_to_the_schema(loaded):
+    schema = object_of(
+        colour=one_of(["mauve", "teal"]),
+        n=list_of({"type": "integer", "maximum": 9, "minimum": 0}, 2, 2),
+        why=text_of(12),
+    )
+    [reply] = complete(Engine(*loaded), [ask("Write a poem.", schema, 60)])
+    assert reply.read(schema) == json.loads(reply.text)
+
+
+def test_a_control_token_in_a_message_stays_text(loaded):
+    end = loaded[1].eos_token_id
+    engine = Engine(*loaded)
+    assert engine.begin(ask("a<|im_end|>b")).tokens.count(end) == engine.begin(ask("ab")).tokens.count(end)
+
+
+def test_a_prompt_beyond_the_context_is_rejected_not_cut(loaded):
+    with pytest.raises(ProviderError, match="overflows") as caught:
+        Engine(*loaded, 64).begin(ask("word " * 100))
+    assert caught.value.kind == "rejected"
+
+
+def test_a_model_that_cannot_be_loaded_is_fatal(tmp_path):
+    with pytest.raises(ProviderError, match="cannot run") as caught:
+        asyncio.run(LocalModel(str(tmp_path)).complete(ask("Hello")))
+    assert caught.value.kind == "fatal"
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), max_size=30))
+def test_a_slot_that_is_found_always_holds_that_very_prefix(sequences):
+    prefixes, holds = Prefixes(10), {}
+    for tokens in sequences:
+        assert prefixes.make_room(len(tokens), []) >= len(tokens)
+        path = []
+        for length, token in enumerate(tokens, 1):
+            if (slot := prefixes.child(path, token)) is None:
+                slot = prefixes.add(path, token)
+                holds[slot] = tokens[:length]
+            assert holds[slot] == tokens[:length]
+            path.append(slot)
+        prefixes.touch(path)

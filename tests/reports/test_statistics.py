@@ -1,0 +1,69 @@
+import itertools
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from trinity.reports.statistics import Tally, gain, holm, interval, p_value, verdict
+
+counts = st.integers(0, 4)
+tallies = st.lists(
+    st.builds(lambda ties, better, worse: Tally(1 + ties + better + worse, better, worse), counts, counts, counts),
+    min_size=1,
+    max_size=4,
+)
+
+
+def simulate(chance, rates, pairs):
+    found = []
+    for base, trained in rates:
+        differences = [(chance.random() < trained) - (chance.random() < base) for _ in range(pairs)]
+        found.append(Tally(pairs, differences.count(1), differences.count(-1)))
+    return found
+
+
+def test_one_tasks_p_value_is_the_exact_sign_test():
+    assert p_value([Tally(40, 8, 2)]) == pytest.approx(2 * (1 + 10 + 45) / 1024)
+    assert p_value([Tally(40, 0, 0)]) == 1
+
+
+def test_the_overall_p_value_counts_every_swap_with_tasks_weighted_equally():
+    weights = [1 / 4] * 3 + [1 / 8] * 4
+    sums = [
+        sum(sign * weight for sign, weight in zip(signs, weights, strict=True))
+        for signs in itertools.product((1, -1), repeat=7)
+    ]
+    assert p_value([Tally(4, 3, 0), Tally(8, 3, 1)]) == pytest.approx(sum(abs(each) >= 1 for each in sums) / 128)
+
+
+def test_holm_multiplies_by_what_is_left_and_never_falls():
+    assert holm([0.04, 0.01, 0.03]) == pytest.approx([0.06, 0.03, 0.06])
+
+
+@given(tallies)
+def test_the_interval_holds_the_gain_and_mirrors_with_the_arms(tallies):
+    low, high = interval(tallies)
+    assert -1 <= low <= gain(tallies) <= high <= 1 and low < high
+    assert interval([Tally(each.pairs, each.worse, each.better) for each in tallies]) == pytest.approx((-high, -low))
+
+
+def test_five_wins_of_five_are_no_claim_but_six_of_six_are():
+    assert [verdict([each], p_value([each])) for each in (Tally(5, 5, 0), Tally(6, 6, 0), Tally(6, 0, 6))] == [
+        "unclear",
+        "better",
+        "worse",
+    ]
+
+
+@pytest.mark.parametrize("rates", [[(0.5, 0.5)], [(0.1, 0.9)], [(0.1, 0.95), (0.5, 0.5), (0.05, 0.05), (0.3, 0.6)]])
+def test_the_interval_covers_the_true_gain_about_as_often_as_it_says(rates):
+    chance, truth = random.Random(0), sum(new - old for old, new in rates) / len(rates)
+    spans = [interval(simulate(chance, rates, 24)) for _ in range(2000)]
+    assert sum(low <= truth <= high for low, high in spans) / 2000 >= 0.935
+
+
+def test_noise_is_rarely_called_a_change():
+    chance = random.Random(0)
+    runs = [simulate(chance, [(0.5, 0.5)] * 4, 24) for _ in range(1000)]
+    assert sum(verdict(each, p_value(each)) != "unclear" for each in runs) <= 50

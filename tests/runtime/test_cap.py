@@ -1,0 +1,62 @@
+import json
+
+import pytest
+
+from tests.support.projects import Heard, rows, run, write_project
+from tests.support.server import INPUT_TOKENS, OUTPUT_TOKENS
+from trinity.core.errors import BadInput, LimitReached
+from trinity.ledger.run import verified
+from trinity.reports.metrics import measure
+
+CALL_USD = (INPUT_TOKENS * 1 + OUTPUT_TOKENS * 5) / 1e6
+
+
+def results(folder):
+    return (folder / "route/test-results.json").read_text()
+
+
+def test_a_run_stops_under_each_cap_on_calls_and_ends_the_same_having_paid_once(reference, server, tmp_path):
+    for cap in (0, 7, 13, 60, 100):
+        with pytest.raises(LimitReached, match="max_calls"):
+            run(write_project(tmp_path / "p", server.url, limits={"max_calls": cap}), tmp_path / "run")
+        assert len(server.requests) <= cap
+    run(write_project(tmp_path / "p", server.url), tmp_path / "run")
+    assert results(tmp_path / "run") == results(reference.run)
+    assert sorted(map(json.dumps, server.requests)) == sorted(map(json.dumps, reference.requests))
+
+
+@pytest.mark.parametrize("cap", [0.002, 0.004, 0.018])
+def test_dollars_never_pass_the_cap_with_many_calls_in_flight(server, tmp_path, cap):
+    with pytest.raises(LimitReached, match="max_usd"):
+        run(write_project(tmp_path / "p", server.url, limits={"max_usd": cap}), tmp_path / "run")
+    assert 0 < len(server.requests) * CALL_USD <= cap
+    assert measure([tmp_path / "run"]).monetary_cost == pytest.approx(len(server.requests) * CALL_USD)
+
+
+def test_training_warns_and_leaves_enough_to_test_what_it_kept(reference, server, tmp_path):
+    [(before_test,)] = rows(reference.run, "SELECT count(*) FROM calls WHERE stage <> 'route'")
+    cap = before_test - 2 + 3 * (2 + 2 * 12)
+    project, heard = write_project(tmp_path / "p", server.url, limits={"max_calls": cap}), Heard()
+    with pytest.raises(LimitReached, match="--finish"):
+        run(project, tmp_path / "run", progress=heard)
+    assert "max_calls is near" in heard.warnings[0] and not verified(tmp_path / "run")["train"].sealed
+    trained = len(server.requests)
+
+    metrics = measure([run(project, tmp_path / "run", finish=True)])
+    assert len(server.requests) <= cap
+    assert rows(tmp_path / "run", "SELECT count(*) FROM calls WHERE stage <> 'route'") == [(trained,)]
+    assert metrics.overall.verdict == "better" and any("--finish" in warning for warning in metrics.warnings)
+
+
+def test_a_cap_in_dollars_alone_is_refused_for_a_model_with_no_price(project, server, tmp_path):
+    file = project / "trinity.toml"
+    text = file.read_text().replace(', "usd_per_mtok" = { "input" = 1, "output" = 5 }', "")
+    file.write_text(text + "limits = { max_usd = 5 }\n")
+    with pytest.raises(BadInput, match=r"cannot cap models.server"):
+        run(project, tmp_path / "run")
+    assert server.requests == []
+
+    file.write_text(text)
+    metrics = measure([run(project, tmp_path / "run", ["discover", "explore"])])
+    assert (metrics.monetary_cost, metrics.accounting_complete) == (None, False)
+    assert "price of m is unknown" in metrics.warnings[0]

@@ -1,0 +1,97 @@
+import asyncio
+import os
+import socket
+import textwrap
+
+import pytest
+
+from trinity.core.errors import TrinityError
+from trinity.core.sandbox import SandboxFault
+from trinity.sandbox.bubblewrap import Bubblewrap
+
+
+def in_cells(*bodies, seconds=20):
+    """Run each body in a new cell of one sandbox. Gives each output, or its fault."""
+
+    async def go():
+        sandbox, results = Bubblewrap(seconds), []
+        for body in bodies:
+            source = f"def run(inputs, carry):\n{textwrap.indent(body, '    ')}"
+            async with sandbox.cell() as cell:
+                try:
+                    results.append((await cell.run(source, {"n": 2}, None))[0])
+                except SandboxFault as fault:
+                    results.append(fault)
+        await sandbox.close()
+        return results
+
+    return asyncio.run(go())
+
+
+def test_a_module_has_numpy_and_pillow_and_may_print():
+    body = "import numpy, PIL.Image\nprint('noise')\nreturn numpy.asarray(PIL.Image.new('L', (inputs['n'], 3))).size, 0"
+    assert in_cells(body) == [6]
+
+
+@pytest.mark.parametrize(
+    ("body", "fault"),
+    [
+        ("raise KeyError('x')", "KeyError"),
+        ("return len(bytearray(2 << 30)), 0", "MemoryError"),
+        ("import os\nreturn os.fork(), 0", "PermissionError|BlockingIOError"),
+        ("return 'x' * 2_000_000, 0", "more than 1000000 bytes"),
+        ("return float('nan'), 0", "ValueError"),
+        ("import os\nos._exit(0)", "died"),
+        ("import ctypes\nctypes.string_at(0)", "died"),
+        ("open('/left-behind', 'w')", "Read-only"),
+        (f"open({__file__!r})", "FileNotFoundError"),
+        ("import trinity", "ModuleNotFoundError"),
+        ("import minigrid", "ModuleNotFoundError"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_a_module_that_breaks_a_limit_is_a_fault_and_the_next_one_runs(body, fault):
+    broken, sound = in_cells(body, "return 1, 0")
+    with pytest.raises(SandboxFault, match=fault):
+        raise broken
+    assert sound == 1
+
+
+def test_a_module_that_loops_is_stopped():
+    [fault] = in_cells("while True: pass", seconds=0.5)
+    assert "no answer within 0.5 s" in str(fault)
+
+
+def test_a_module_reaches_no_listener():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        [fault] = in_cells(f"import socket\nsocket.create_connection({listener.getsockname()})")
+        listener.setblocking(False)
+        assert isinstance(fault, SandboxFault)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+
+
+def test_a_module_sees_no_variable_of_the_hosts(monkeypatch):
+    monkeypatch.setenv("MY_KEY", "secret")
+    [names] = in_cells("import os\nreturn sorted(os.environ), 0")
+    assert names == ["LC_ALL", "OPENBLAS_NUM_THREADS", "PWD", "PYTHONHASHSEED"]
+
+
+def test_a_worker_stays_warm_and_keeps_nothing_between_cells():
+    body = "import os, sys\nseen = hasattr(sys, 'mark')\nsys.mark = 1\nreturn [seen, os.getpid()], 0"
+    (first_seen, first_child), (second_seen, second_child) = in_cells(body, body)
+    assert (first_seen, second_seen, second_child) == (False, False, first_child + 1)
+
+
+def test_missing_bubblewrap_says_how_to_install_it(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(TrinityError, match=r"(?s)not installed.*apt-get install bubblewrap"):
+        in_cells("return 1, 0")
+
+
+def test_denied_bubblewrap_says_how_to_allow_it(monkeypatch, tmp_path):
+    (tmp_path / "bwrap").write_text("#!/bin/sh\necho 'bwrap: setting up uid map: Permission denied' >&2\nexit 1\n")
+    (tmp_path / "bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    with pytest.raises(TrinityError, match=r"(?s)Permission denied.*user namespaces"):
+        in_cells("return 1, 0")

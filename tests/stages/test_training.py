@@ -1,0 +1,129 @@
+import asyncio
+import contextlib
+import json
+import re
+
+import pytest
+
+from tests.support.projects import DRIVER, TASKS, rows, run, write_project
+from tests.support.server import follower, last_text, schema_of
+from trinity.adapters.environment import Environments
+from trinity.config.project import Task
+from trinity.stages.plan import WHOLE_RUN
+from trinity.stages.train.audits import audit
+from trinity.stages.train.designs import Design
+
+TRAIN = WHOLE_RUN[:4]
+AXES = '[Axis(name="top", levels=[2, 3, 50])]'
+CONTRACT = "    def design_contract"
+
+
+def member(text):
+    return DRIVER.replace(CONTRACT, f"    def {text}\n\n{CONTRACT}")
+
+
+def failed_audits(tmp_path, source, level=-1):
+    async def go():
+        async with contextlib.aclosing(Environments(tmp_path, 10)) as environments:
+            environment = environments.of(Task(driver="./driver.py", **TASKS[0]))
+            axes = await environment.axes()
+            return await audit(environment, Design(axes, {axis.name: axis.levels[level] for axis in axes}), 0)
+
+    (tmp_path / "driver.py").write_text(source)
+    return [each.name for each in asyncio.run(go()) if each.problem]
+
+
+@pytest.mark.parametrize(
+    ("source", "audit"),
+    [
+        (DRIVER.replace("action == session.state", "False"), "solution wins"),
+        (DRIVER.replace("action == session.state", "True"), "wrong route loses"),
+        (
+            DRIVER.replace("[right]), ", '[right]), Route(kind="detour", actions=[int(right == 0), right]), '),
+            "detour wins",
+        ),
+        (DRIVER.replace('"Over."', "str(random.SystemRandom().random())"), "stable fingerprint"),
+        (DRIVER.replace("def creator_audit_plan", "def unused"), "routes"),
+        (DRIVER.replace("actions=[right]", "actions=[-1]"), "runs"),
+        (member("materialize(self, world, design): return world"), "one axis at a time"),
+        (member("validate_design(self, world, design): return ['no']"), "valid design"),
+    ],
+    ids=lambda value: value[-20:],
+)
+def test_a_faulty_world_is_refused_by_a_named_audit(tmp_path, source, audit):
+    assert audit in failed_audits(tmp_path, source)
+
+
+def test_a_sound_world_passes_but_the_easiest_has_no_control(tmp_path):
+    assert failed_audits(tmp_path, DRIVER) == []
+    assert failed_audits(tmp_path, DRIVER, level=0) == ["easier control"]
+
+
+def scripted(**answers):
+    """The follower, except for requests whose schema has one of these fields."""
+
+    def policy(body):
+        for field, answer in answers.items():
+            if field in schema_of(body)["properties"] and (value := answer(last_text(body))) is not None:
+                return json.dumps({field: value})
+        return follower(body)
+
+    return policy
+
+
+def test_a_world_that_is_too_hard_is_made_easier_and_trained_in(server, tmp_path):
+    easy_cards = iter([True, False] * 20)
+
+    def answer(text):
+        a, b = map(int, re.search(r"(\d+) \+ (\d+)", text).groups())
+        right = "Note" in text or ('"maximum":4}' in text and next(easy_cards))
+        return a + b if right else int(a + b == 0)
+
+    server.policy = scripted(top=lambda _: 50, answer=answer)
+    run(write_project(tmp_path / "p", server.url, tasks=TASKS[:1]), tmp_path / "run", TRAIN)
+    worlds = rows(tmp_path / "run", "SELECT design->>'top', screening_wins, problem FROM worlds ORDER BY address")
+    assert worlds == [("50", 0, "the agent won 0 of 3 in screening"), ("3", 2, None)]
+    assert rows(tmp_path / "run", "SELECT count(*) FROM episodes WHERE address LIKE '%phase=training%'") == [(5,)]
+
+
+def test_a_node_with_no_world_still_learns_from_practice(server, tmp_path):
+    run(write_project(tmp_path / "p", server.url, driver=DRIVER.replace(AXES, "[]")), tmp_path / "run", TRAIN)
+    assert rows(tmp_path / "run", "SELECT DISTINCT payload->>'reason' FROM events WHERE kind = 'no-world'") == [
+        ("the driver has no difficulty axes",)
+    ]
+    assert ("calculator", True) in rows(tmp_path / "run", "SELECT module, kept FROM gates")
+
+
+def test_a_child_inherits_through_the_gate_and_only_what_speaks_to_its_tasks(server, tmp_path):
+    def behaviours(text):
+        task = re.search(r"Task: (\w+)", text)[1]
+        return [{"step": "1.1", "mistake": word} for word in {"sums": ["all", "own"], "riddles": ["all", "odd"]}[task]]
+
+    server.policy = scripted(
+        behaviours=behaviours,
+        capabilities=lambda _: [{"name": name, "definition": "x"} for name in ("all", "own", "odd")],
+        capability=lambda text: text.split()[-1],
+    )
+    run(write_project(tmp_path / "p", server.url), tmp_path / "run", TRAIN)
+    gates = rows(tmp_path / "run", "SELECT node, change, module, kept FROM gates ORDER BY node")
+    assert gates == [("root>all", "install", "calculator", True), ("root>all>own", "inherit", "calculator", True)]
+    blocks = rows(tmp_path / "run", "SELECT count(*), count(DISTINCT case_id) FROM episodes WHERE pool = 'gate'")
+    assert blocks[0][0] == 2 * blocks[0][1], "each gate takes fresh cases"
+
+
+def test_a_module_that_misleads_is_dropped_and_not_proposed_again(server, tmp_path):
+    def answer(text):
+        a, b = map(int, re.search(r"(\d+) \+ (\d+)", text).groups())
+        return a + b if "Note" not in text and a % 2 else int(a + b == 0)
+
+    server.policy = scripted(answer=answer)
+    run(write_project(tmp_path / "p", server.url, tasks=TASKS[:1]), tmp_path / "run", TRAIN)
+    assert rows(tmp_path / "run", "SELECT module, kept, wins FROM gates") == [("calculator", False, 0)]
+
+
+def test_behaviours_that_the_reviewer_rejects_make_no_capability(project, server, tmp_path):
+    server.policy = scripted(supported=lambda text: [False] * text.count("\nClaim"))
+    run(project, tmp_path / "run", WHOLE_RUN[:3])
+    analysis = json.loads((tmp_path / "run/analyse/capability-tree.json").read_text())
+    assert analysis["behaviours"] and analysis["capabilities"] == []
+    assert [(node["id"], node["tasks"]) for node in analysis["nodes"]] == [("root", ["riddles", "sums"])]

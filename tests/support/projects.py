@@ -1,0 +1,126 @@
+"""Small projects for tests, and ways to run them."""
+
+import asyncio
+import json
+import subprocess
+import sys
+import textwrap
+
+from trinity.config.loading import load_project
+from trinity.ledger import query
+from trinity.ledger.run import stages_in
+from trinity.runtime.context import open_host
+from trinity.runtime.progress import Progress
+from trinity.stages.pipeline import run_stages
+from trinity.stages.plan import WHOLE_RUN
+
+#: Sums that a calculator helps with and riddles that nothing helps with, on one difficulty axis.
+DRIVER = """
+import random
+from trinity import Axis, Driver, Observation, Receipt, Route, Session
+
+class Quiz(Driver):
+    shares_process = True
+
+    def reset(self, world, instance=None):
+        chance = random.Random(instance["seed"])
+        tag, a, b = chance.randrange(10**9), chance.randrange(world["top"]), chance.randrange(world["top"])
+        text = f"What is {a} + {b}?" if world["kind"] == "sum" else "Say what I think of."
+        schema = {"type": "integer", "minimum": 0, "maximum": 2 * world["top"] - 2}
+        return Session(observation=Observation(text=f"Card #{tag}: {text}"), action_schema=schema, state=a + b)
+
+    def step(self, session, action):
+        return Receipt(observation=Observation(text="Over."), done=True, success=action == session.state)
+
+    def design_contract(self, world):
+        return [Axis(name="top", levels=[2, 3, 50])]
+
+    def creator_audit_plan(self, world, instance):
+        right = self.reset(world, instance).state
+        return [Route(kind="solution", actions=[right]), Route(kind="wrong", actions=[int(right == 0)])]
+
+def create_driver(options):
+    return Quiz(options)
+"""
+
+#: The driver of the manual: only `reset` and `step`, and only four distinct cases.
+COUNTDOWN = """
+from trinity import Driver, Observation, Receipt, Session
+
+class Countdown(Driver):
+    def reset(self, world, instance=None):
+        left = 3 + (instance or {"seed": 0})["seed"] % 4
+        return Session(
+            observation=Observation(text=f"Reach exactly 0 from {left}."),
+            action_schema={"type": "string", "enum": ["minus 1", "minus 2"]},
+            state={"left": left},
+        )
+
+    def step(self, session, action):
+        session.state["left"] -= int(action[-1])
+        left = session.state["left"]
+        return Receipt(observation=Observation(text=f"{left} left."), done=left <= 0, success=left == 0, cost=1.0)
+
+def create_driver(options):
+    return Countdown(options)
+"""
+
+TASKS = [
+    {"id": "sums", "options": {"kind": "sum", "top": 50}},
+    {"id": "riddles", "options": {"kind": "riddle", "top": 50}},
+    {"id": "big sums", "options": {"kind": "sum", "top": 500}, "cohort": "unseen"},
+]
+
+
+def toml(value):
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{json.dumps(key)} = {toml(item)}" for key, item in value.items()) + " }"
+    return f"[{', '.join(map(toml, value))}]" if isinstance(value, list) else json.dumps(value)
+
+
+def write_project(folder, url, *, driver=DRIVER, tasks=TASKS, model=None, **tables):
+    folder.mkdir(exist_ok=True)
+    (folder / "driver.py").write_text(textwrap.dedent(driver))
+    server = {"provider": "openai", "model": "m", "base_url": url, "usd_per_mtok": {"input": 1, "output": 5}}
+    project = {
+        "models": {"server": server | (model or {})},
+        "agent": {"max_tokens": 20},
+        "authoring": {"max_tokens": 50},
+        "training": {"iterations": 2, "gate_pairs": 12},
+        "evaluation": {"instances": 12},
+        "tasks": [{"driver": "./driver.py"} | task for task in tasks],
+    } | tables
+    (folder / "trinity.toml").write_text("".join(f"{key} = {toml(value)}\n" for key, value in project.items()))
+    return folder
+
+
+class Heard(Progress):
+    def __init__(self):
+        self.warnings = []
+
+    def warn(self, text):
+        self.warnings.append(text)
+
+
+def run(project, out, names=WHOLE_RUN, progress=None, **options):
+    """The stages in this process, without Prefect."""
+
+    async def go():
+        async with open_host(*load_project(project), progress) as host:
+            await run_stages(host, names, out, **options)
+
+    asyncio.run(go())
+    return out
+
+
+def rows(run, text):
+    with query.over(run / stage for stage in stages_in(run)) as connection:
+        return connection.execute(text).fetchall()
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "trinity", *map(str, arguments)]
+
+
+def trinity(*arguments, **options):
+    return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=300, **options)

@@ -1,0 +1,122 @@
+"""A deterministic model server on loopback. It speaks chat completions and the Messages API, and keeps a tally."""
+
+import json
+import random
+import re
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from trinity.adapters.check import example_of
+
+INPUT_TOKENS, OUTPUT_TOKENS = 100, 10
+
+
+def schema_of(body):
+    if "response_format" in body:
+        return body["response_format"]["json_schema"]["schema"]
+    return body.get("output_config", {}).get("format", {}).get("schema")
+
+
+def last_text(body):
+    content = body["messages"][-1]["content"]
+    return content if isinstance(content, str) else content[-1]["text"]
+
+
+def nonsense(body):
+    """A valid answer to any schema, which depends on the request and has nothing to do with its meaning."""
+    return json.dumps(example_of(schema_of(body), random.Random(json.dumps(body["messages"]))))
+
+
+def follower(body):
+    """An actor that copies a module's last number, and an author that takes the first choice on offer."""
+    fields = schema_of(body)["properties"]
+    if "answer" in fields:
+        notes = re.findall(r"^Note: .*?(-?\d+)\D*$", last_text(body), re.MULTILINE)
+        return json.dumps({"answer": int(notes[-1])}) if notes else nonsense(body)
+    answer = json.loads(nonsense(body))
+    if "supported" in fields:
+        answer["supported"] = [True] * len(answer["supported"])
+    return json.dumps(answer | {name: fields[name]["enum"][0] for name in ("module", "harness") if name in fields})
+
+
+class Refusal(Exception):
+    """Raised by a policy to answer with an HTTP error."""
+
+    def __init__(self, status, text="no", **headers):
+        self.status, self.text = status, text
+        self.headers = {name.replace("_", "-"): value for name, value in headers.items()}
+
+
+class Raw(Exception):
+    """Raised by a policy to answer 200 with exactly this body."""
+
+
+def events(text, stop="end_turn", thinking=None):
+    usage = {"input_tokens": 70, "cache_read_input_tokens": 20, "cache_creation_input_tokens": 10, "output_tokens": 1}
+    message = {"id": "m", "type": "message", "role": "assistant", "model": "m", "content": [], "usage": usage}
+    blocks = [({"type": "text", "text": ""}, [{"type": "text_delta", "text": text}])]
+    if thinking:
+        deltas = [{"type": "thinking_delta", "thinking": thinking}, {"type": "signature_delta", "signature": "sig"}]
+        blocks.insert(0, ({"type": "thinking", "thinking": "", "signature": ""}, deltas))
+    found = [{"type": "message_start", "message": message}]
+    for index, (block, deltas) in enumerate(blocks):
+        found.append({"type": "content_block_start", "index": index, "content_block": block})
+        found += [{"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas]
+        found.append({"type": "content_block_stop", "index": index})
+    ending = {"type": "message_delta", "delta": {"stop_reason": stop}, "usage": {"output_tokens": OUTPUT_TOKENS}}
+    return [*found, ending, {"type": "message_stop"}]
+
+
+def stream(found):
+    return "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in found)
+
+
+def completion(text, reason="stop"):
+    choice = {"message": {"role": "assistant", "content": text}, "finish_reason": reason}
+    return json.dumps(
+        {"choices": [choice], "usage": {"prompt_tokens": INPUT_TOKENS, "completion_tokens": OUTPUT_TOKENS}}
+    )
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        self.server.requests.append(body)
+        self.server.headers.append({name.lower(): value for name, value in self.headers.items()})
+        self.server.times.append(time.monotonic())
+        messages_api = self.path.startswith("/v1/messages")
+        status, headers = 200, {"content-type": "text/event-stream" if messages_api else "application/json"}
+        try:
+            text = self.server.policy(body)
+            text = stream(events(text)) if messages_api else completion(text)
+        except Raw as raw:
+            text = str(raw)
+        except Refusal as refusal:
+            status, headers, text = refusal.status, refusal.headers, refusal.text
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+class ModelServer(ThreadingHTTPServer):
+    request_queue_size = 128
+    daemon_threads = True
+
+    def __init__(self, policy=follower):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.policy, self.requests, self.headers, self.times = policy, [], [], []
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def handle_error(self, *_):
+        """A killed client is no error of the server's."""
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()

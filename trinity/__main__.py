@@ -1,0 +1,3 @@
+from trinity.cli.app import main
+
+main()

@@ -1,0 +1,196 @@
+"""The `trinity` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trinity import __version__
+from trinity.core.errors import TrinityError
+
+app = typer.Typer(
+    help="Make a frozen model better at your tasks, and prove by how much.",
+    epilog="Exit status: 0 complete, 1 failed, 2 bad input, 3 stopped and resumable.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+ProjectPath = Annotated[Path, typer.Argument(metavar="PROJECT", help="A trinity.toml, or its folder.")]
+RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
+Out = Annotated[Path, typer.Option("--out", metavar="RUN", help="The run's folder. The same command again resumes.")]
+Source = Annotated[
+    Path | None, typer.Option("--from", metavar="RUN", help="Take the earlier stages from this run. Default: --out.")
+]
+TrainingRun = Annotated[Path | None, typer.Option(metavar="RUN", help="The run that holds the sealed training.")]
+
+
+class Cohort(StrEnum):
+    train = "train"
+    unseen = "unseen"
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"trinity {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", help="Show the version.", callback=_print_version)] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    template: Annotated[str, typer.Option(metavar="NAME", help="quickstart, or driver.")] = "quickstart",
+) -> None:
+    """Make a project that runs as it is."""
+    from trinity.cli.init import make_project
+
+    make_project(folder, template)
+
+
+@app.command()
+def doctor(project: Annotated[Path | None, typer.Argument(metavar="[PROJECT]")] = None) -> None:
+    """Check the sandbox, models, keys and drivers. Spends nothing."""
+    from trinity.cli.checks import diagnose
+
+    diagnose(project)
+
+
+@app.command()
+def check(project: ProjectPath) -> None:
+    """Check every task's driver against the contract. Calls no model."""
+    from trinity.cli.checks import check_drivers
+
+    check_drivers(project)
+
+
+@app.command()
+def run(
+    project: ProjectPath,
+    out: Out,
+    finish: Annotated[bool, typer.Option("--finish", help="Stop training, and test what was kept so far.")] = False,
+) -> None:
+    """Run all stages, and print what was learnt and gained."""
+    from trinity.cli.launch import launch
+
+    launch(project, "run", out, finish=finish)
+
+
+@app.command()
+def discover(project: ProjectPath, out: Out, source: Source = None) -> None:
+    """Check the listed tasks, and deal their instances into pools."""
+    from trinity.cli.launch import launch
+
+    launch(project, "discover", out, [source])
+
+
+@app.command()
+def explore(
+    project: ProjectPath,
+    out: Out,
+    source: Source = None,
+    handoff: Annotated[Path | None, typer.Option(metavar="FILE", help="A run's discover/handoff.json.")] = None,
+    cohort: Annotated[Cohort, typer.Option(help="Unseen tasks need a sealed training run.")] = Cohort.train,
+    training_run: TrainingRun = None,
+) -> None:
+    """Watch the bare agent on practice instances."""
+    from trinity.cli.launch import launch, run_of
+
+    stage = "explore" if cohort is Cohort.train else "explore-unseen"
+    launch(project, stage, out, [training_run, source, run_of(handoff, "discover/handoff.json")])
+
+
+@app.command()
+def analyse(
+    project: ProjectPath,
+    out: Out,
+    source: Source = None,
+    runs: Annotated[Path | None, typer.Option(metavar="FILE", help="A run's explore/runs.json.")] = None,
+) -> None:
+    """Name the capabilities behind the failures, and build their tree."""
+    from trinity.cli.launch import launch, run_of
+
+    launch(project, "analyse", out, [source, run_of(runs, "explore/runs.json")])
+
+
+@app.command()
+def prepare(
+    project: ProjectPath,
+    source: Annotated[Path, typer.Option("--from", metavar="RUN", help="A run with a sealed analysis.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="A new file.")],
+) -> None:
+    """Write the validated training configuration."""
+    from trinity.cli.launch import write_configuration
+
+    write_configuration(project, source, out)
+
+
+@app.command()
+def train(project: ProjectPath, out: Out, source: Source = None) -> None:
+    """Build worlds, try modules, and keep those that pass the gate."""
+    from trinity.cli.launch import launch
+
+    launch(project, "train", out, [source])
+
+
+@app.command()
+def route(project: ProjectPath, out: Out, source: Source = None, training_run: TrainingRun = None) -> None:
+    """Choose a harness for each task, and take the sealed test."""
+    from trinity.cli.launch import launch
+
+    launch(project, "route", out, [training_run, source])
+
+
+@app.command()
+def metrics(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Report spend, modules and scores."""
+    from trinity.cli.report import print_metrics
+
+    print_metrics(runs, as_json=as_json)
+
+
+@app.command()
+def verify(
+    run: RunPath,
+    replay: Annotated[
+        bool, typer.Option("--replay", help="Also run it again from recorded replies. This runs its drivers' code.")
+    ] = False,
+) -> None:
+    """Check every hash of a run."""
+    from trinity.cli.ledgers import verify_run
+
+    verify_run(run, replay=replay)
+
+
+@app.command()
+def sql(
+    run: RunPath,
+    query: Annotated[str, typer.Argument(metavar="QUERY")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list of rows.")] = False,
+) -> None:
+    """Query a run: events, calls, prompts, episodes, worlds, gates."""
+    from trinity.cli.ledgers import print_query
+
+    print_query(run, query, as_json=as_json)
+
+
+def main() -> None:
+    try:
+        app(prog_name="trinity")
+    except (TrinityError, OSError) as error:
+        from trinity.cli.text import printable
+
+        print(printable(str(error)), file=sys.stderr)
+        sys.exit(error.exit_status if isinstance(error, TrinityError) else 1)

@@ -1,0 +1,70 @@
+"""The commands that run stages."""
+
+import asyncio
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from trinity.cli.progress import ProgressDisplay
+from trinity.cli.report import print_metrics
+from trinity.config.loading import load_project
+from trinity.core.errors import BadInput
+from trinity.flows.server import prefect_server
+from trinity.ledger import run as runs
+from trinity.runtime.context import open_host
+from trinity.stages.plan import WHOLE_RUN, before
+from trinity.stages.prepare import prepare
+
+INTERRUPTED = 130
+
+
+def launch(path: Path, command: str, out: Path, sources: Sequence[Path | None] = (), *, finish: bool = False) -> None:
+    project, folder = load_project(path)
+    source = _one_source(command, [each for each in sources if each is not None])
+    names: Sequence[str] = WHOLE_RUN if command == "run" else [command]
+    if command == "explore" and source is None:
+        names = ["discover", "explore"]  # A listed task's handoff costs nothing.
+    try:
+        with prefect_server() as server, ProgressDisplay() as progress:
+            from trinity.flows import pipeline
+
+            if server is not None:
+                server.wait()
+            asyncio.run(pipeline.launch(project, folder, names, out, progress, source=source, finish=finish))
+    except KeyboardInterrupt:
+        print("Interrupted. Run the same command to go on.", file=sys.stderr)
+        sys.exit(INTERRUPTED)
+    if "route" in names:
+        print_metrics([out])
+    else:
+        print(f"{names[-1]} is sealed in {out / names[-1]}")
+
+
+def run_of(file: Path | None, place: str) -> Path | None:
+    """The run that a readable file belongs to. Only its ledger can vouch for it."""
+    if file is None:
+        return None
+    if not file.is_file() or not file.resolve().match(place):
+        raise BadInput(f"{file} is not the {place} of a run. Name that file where it lies, beside its ledger.")
+    return file.resolve().parents[1]
+
+
+def _one_source(command: str, sources: list[Path]) -> Path | None:
+    """Several options may name the input. They must agree on every stage that they both hold."""
+    for source in sources:
+        runs.require_run(source)
+    for other in sources[1:]:
+        first, second = runs.verified(sources[0]), runs.verified(other)
+        if any(first[name].head != second[name].head for name in before(command) if name in first and name in second):
+            raise BadInput(f"{sources[0]} was not made from {other}. Name one run.")
+    return sources[0] if sources else None
+
+
+def write_configuration(path: Path, source: Path, file: Path) -> None:
+    async def write() -> None:
+        async with open_host(*load_project(path)) as host:
+            await prepare(host, source, file)
+
+    runs.require_run(source)
+    asyncio.run(write())
+    print(f"Wrote {file}")

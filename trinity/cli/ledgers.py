@@ -1,0 +1,57 @@
+"""The commands that look into ledgers: `verify` and `sql`."""
+
+import asyncio
+import json
+from pathlib import Path
+
+import duckdb
+
+from trinity.cli.text import print_table
+from trinity.core.errors import BadInput, TrinityError
+from trinity.ledger import query
+from trinity.ledger import run as runs
+from trinity.ledger.chain import FILE_NAME
+from trinity.ledger.verify import Inspection
+
+
+class Unfinished(TrinityError):
+    exit_status = 3
+
+
+def verify_run(run: Path, *, replay: bool) -> None:
+    runs.require_run(run)
+    stages = runs.verified(run)
+    for name, stage in stages.items():
+        print(f"{name}: {stage.events} events intact, {'sealed' if stage.sealed else 'not sealed'}, head {stage.head}")
+    sealed = {name: stage for name, stage in stages.items() if stage.sealed}
+    if replay and sealed:
+        _replay(sealed)
+        print(f"Replayed {', '.join(sealed)} with no model: the results are the same.")
+    if len(sealed) < len(runs.stages_in(run)):
+        raise Unfinished(f"{run} is intact as far as it goes, but a stage is not sealed. Resume it.")
+
+
+def _replay(stages: dict[str, Inspection]) -> None:
+    from trinity.cli.progress import ProgressDisplay
+    from trinity.stages.replay import replay
+
+    with ProgressDisplay() as progress:
+        asyncio.run(replay(stages, progress))
+
+
+def print_query(run: Path, text: str, *, as_json: bool) -> None:
+    runs.require_run(run)
+    # Not verified first: this is also the tool for looking at a damaged run.
+    folders = [run / stage for stage in runs.stages_in(run) if (run / stage / FILE_NAME).exists()]
+    try:
+        with query.over(folders) as connection:
+            if [statement.type for statement in connection.extract_statements(text)] != [duckdb.StatementType.SELECT]:
+                raise BadInput("QUERY must be one statement that only reads, such as: SELECT * FROM episodes")
+            rows = connection.execute(text).fetchall()
+            columns = [column[0] for column in connection.description]
+    except duckdb.Error as error:
+        raise BadInput(f"The query failed: {error}") from None
+    if as_json:
+        print(json.dumps([dict(zip(columns, row, strict=True)) for row in rows], indent=1, default=str))
+    else:
+        print_table(columns, (["NULL" if cell is None else cell for cell in row] for row in rows))

@@ -1,0 +1,63 @@
+"""Progress on standard error: bars on a terminal, and plain lines in a log."""
+
+import time
+from typing import Self
+
+from rich import progress as bars
+from rich.console import Console
+
+from trinity.cli.text import printable
+from trinity.runtime.progress import Progress
+
+_LINE_SECONDS = 20
+
+
+class ProgressDisplay(Progress):
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bars = bars.Progress(
+            bars.TextColumn("{task.description:<8}"),
+            bars.BarColumn(),
+            bars.MofNCompleteColumn(),
+            bars.TimeElapsedColumn(),
+            bars.TextColumn("{task.fields[spend]}"),
+            console=self._console,
+            disable=not self._console.is_terminal,
+            refresh_per_second=2,
+            redirect_stdout=False,
+        )
+        self._spend = ""
+        self._last_line = 0.0
+
+    def __enter__(self) -> Self:
+        self._bars.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_terminal:
+            self._bars.stop()
+
+    def begin(self, stage: str, total: int) -> None:
+        self._bars.add_task(stage, total=total, spend=self._spend)
+        self._log(force=True)
+
+    def advance(self) -> None:
+        self._bars.advance(self._bars.task_ids[-1])
+        self._log(force=self._bars.tasks[-1].finished)
+
+    def spent(self, calls: int, usd: float | None) -> None:
+        self._spend = f"{calls} calls, " + ("price unknown" if usd is None else f"${usd:.2f}")
+        if self._bars.tasks and not self._bars.tasks[-1].finished:
+            self._bars.update(self._bars.task_ids[-1], spend=self._spend)
+            self._log(force=False)
+
+    def say(self, text: str) -> None:
+        self._console.print(printable(text))
+
+    def warn(self, text: str) -> None:
+        self._console.print(f"Warning: {printable(text)}", style="yellow")
+
+    def _log(self, *, force: bool) -> None:
+        if not self._console.is_terminal and (force or time.monotonic() > self._last_line + _LINE_SECONDS):
+            self._last_line, task = time.monotonic(), self._bars.tasks[-1]
+            self.say(f"{task.description} {task.completed:.0f}/{task.total} ({task.elapsed:.0f} s) {self._spend}")

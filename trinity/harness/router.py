@@ -1,0 +1,137 @@
+"""The router: a prompted model that picks a harness for a task. It sees no capability label and no outcome."""
+
+import re
+import string
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from trinity.core.data import JsonObject, Record, clip
+from trinity.core.driver import Observation
+from trinity.core.prompts import render
+from trinity.core.sandbox import Sandbox
+from trinity.core.schemas import object_of, one_of
+from trinity.harness.module import Harness
+from trinity.harness.runner import ModuleFault, running
+
+MOST_RECORDS, MOST_OFFERS = 10, 20
+
+
+class Candidate(Record):
+    name: str
+    harness: Harness
+
+
+class PastRecord(Record):
+    """How a harness did on a training task's practice instances."""
+
+    task: str
+    #: One of the task's first observations.
+    opening: str
+    harness: str
+    wins: int
+    episodes: int
+    cost: float
+
+
+class PublicTask(Record):
+    id: str
+    description: str
+    #: The first observations of a few practice instances, each with its action schema.
+    openings: tuple[tuple[Observation, JsonObject], ...]
+
+    @property
+    def opening(self) -> str:
+        return self.openings[0][0].text if self.openings else ""
+
+
+class Offer(Record):
+    """A candidate as the router reads of it."""
+
+    candidate: Candidate
+    #: What its modules say about the task's openings.
+    remarks: tuple[str, ...]
+    records: tuple[PastRecord, ...]
+
+
+class Choice(Record):
+    candidate: Candidate
+    #: The router's answer was unusable, so the bare agent stands in.
+    fallback: bool = False
+
+
+#: Puts a prompt to a model, and gives its answer in the schema, or None.
+Ask = Callable[[str, JsonObject], Awaitable[Any]]
+
+
+async def choose(
+    task: PublicTask,
+    candidates: Sequence[Candidate],
+    records: Sequence[PastRecord],
+    sandbox: Sandbox,
+    ask: Ask,
+    chars: int,
+) -> Choice:
+    """`candidates` must include the bare agent. The task's opening is shown in at most `chars` characters."""
+    bare = next(candidate for candidate in candidates if not candidate.harness.modules)
+    if len(candidates) == 1:
+        return Choice(candidate=bare)
+    similar = similar_records(task, records)
+    offers = [
+        Offer(
+            candidate=candidate,
+            remarks=await _remarks(candidate.harness, task, sandbox),
+            records=tuple(record for record in similar if record.harness == candidate.harness.id),
+        )
+        for candidate in candidates
+    ]
+    # Letters, not names: a small model prefers whichever name is shortest.
+    lettered = dict(zip(string.ascii_uppercase, ranked(task, offers), strict=False))
+    prompt = render(__package__, "route", task=task, opening=clip(task.opening, chars), offers=lettered)
+    answer = await ask(prompt, object_of(harness=one_of(lettered)))
+    return Choice(candidate=lettered[answer["harness"]].candidate) if answer else Choice(candidate=bare, fallback=True)
+
+
+def similar_records(task: PublicTask, records: Sequence[PastRecord]) -> list[PastRecord]:
+    """The task's own records if it has any, and else those whose openings share most words with its own."""
+    words = _words(task.opening)
+
+    def distance(record: PastRecord) -> float:
+        theirs = _words(record.opening)
+        return -len(words & theirs) / max(len(words | theirs), 1)
+
+    own = [record for record in records if record.task == task.id]
+    return (own or sorted(records, key=distance))[:MOST_RECORDS]
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"[^\W\d]+|[^\w\s]", text.lower()))
+
+
+def ranked(task: PublicTask, offers: Sequence[Offer]) -> list[Offer]:
+    """By practice success on this very task, then by how often the modules speak. The bare agent is always among them."""
+
+    def own_rate(offer: Offer) -> float | None:
+        return next((record.wins / record.episodes for record in offer.records if record.task == task.id), None)
+
+    bare = next(offer for offer in offers if not offer.candidate.harness.modules)
+    baseline = own_rate(bare)
+
+    def evidence(offer: Offer) -> tuple[float, int, bool]:
+        rate = own_rate(offer)
+        # On a task that was practised, a tie goes to the bare agent. On a new one, modules may yet speak later on.
+        return (baseline or 0) if rate is None else rate, len(offer.remarks), (offer is bare) == (baseline is not None)
+
+    best = sorted(offers, key=evidence, reverse=True)
+    return [offer for place, offer in enumerate(best) if place < MOST_OFFERS or offer is bare]
+
+
+async def _remarks(harness: Harness, task: PublicTask, sandbox: Sandbox) -> tuple[str, ...]:
+    said = []
+    for observation, schema in task.openings:
+        async with running(harness, sandbox) as runner:
+            try:
+                notes = await runner.advise(observation, schema)
+            except ModuleFault:
+                return ()
+        said += [clip(" ".join(note.text for note in notes), 200)] if notes else []
+    return tuple(said)

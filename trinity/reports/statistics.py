@@ -1,0 +1,80 @@
+"""Paired gains, their intervals, and what may be claimed of them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+ALPHA = 0.05
+_Z = 1.959964
+
+Verdict = Literal["better", "worse", "unclear"]
+
+
+class Tally(NamedTuple):
+    """Matched pairs of one task: how many in all, and in how many only the trained or only the bare agent won."""
+
+    pairs: int
+    better: int
+    worse: int
+
+
+def gain(tallies: Sequence[Tally]) -> float:
+    """The mean over tasks, each with the same weight."""
+    return sum((tally.better - tally.worse) / tally.pairs for tally in tallies) / len(tallies)
+
+
+def interval(tallies: Sequence[Tally]) -> tuple[float, float]:
+    """A 95% adjusted Wald interval for `gain`.
+
+    One imagined pair is added in each direction, spread over the tasks. Without them, a task on which all pairs agree
+    would have an interval of no width.
+    """
+    share = 1 / len(tallies)
+    centre = variance = 0.0
+    for tally in tallies:
+        pairs = tally.pairs + 2 * share
+        better, worse = (tally.better + share) / pairs, (tally.worse + share) / pairs
+        centre += share * (better - worse)
+        variance += share**2 * (better + worse - (better - worse) ** 2) / pairs
+    margin, observed = _Z * math.sqrt(variance), gain(tallies)
+    return max(min(centre - margin, observed), -1.0), min(max(centre + margin, observed), 1.0)
+
+
+def p_value(tallies: Sequence[Tally]) -> float:
+    """Exact and two-sided: if training did nothing, each pair's two results could as well have been swapped.
+
+    For one task this is McNemar's exact test. Weights are rounded to keep the sums few; the test stays exact.
+    """
+    most = max(tally.pairs for tally in tallies)
+    splits: dict[int, int] = defaultdict(int)
+    observed = 0
+    for tally in tallies:
+        weight = round(8 * most / tally.pairs)
+        splits[weight] += tally.better + tally.worse
+        observed += weight * (tally.better - tally.worse)
+    chances = {0: 1.0}
+    for weight, count in splits.items():
+        binomial = [math.comb(count, wins) / 2**count for wins in range(count + 1)]
+        spread: dict[int, float] = defaultdict(float)
+        for total, chance in chances.items():
+            for wins, likelihood in enumerate(binomial):
+                spread[total + weight * (2 * wins - count)] += chance * likelihood
+        chances = spread
+    return min(sum(chance for total, chance in chances.items() if abs(total) >= abs(observed)), 1.0)
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """The p-values, corrected for there being many."""
+    corrected, largest = [1.0] * len(p_values), 0.0
+    for rank, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
+        corrected[index] = largest = max(largest, min((len(p_values) - rank) * p_values[index], 1.0))
+    return corrected
+
+
+def verdict(tallies: Sequence[Tally], p: float) -> Verdict:
+    """A claim needs both the test and the interval."""
+    low, high = interval(tallies)
+    if p > ALPHA or low <= 0 <= high:
+        return "unclear"
+    return "better" if low > 0 else "worse"

@@ -1,0 +1,1 @@
+"""Builds a project's models, workers and recorder, and hands them to a stage."""

@@ -1,0 +1,43 @@
+"""Asking the author or the reviewer for an answer in a schema."""
+
+from typing import Any
+
+from trinity.core.data import JsonObject, compact
+from trinity.core.errors import TechnicalFailure
+from trinity.core.model import Message, Request, Role
+from trinity.core.prompts import render
+from trinity.runtime.calls import Calls
+from trinity.runtime.journal import Address, Journal
+
+_ASKS = 2
+
+
+class Authors:
+    def __init__(self, calls: Calls, journal: Journal, max_tokens: int) -> None:
+        self._calls, self._journal, self._max_tokens = calls, journal, max_tokens
+
+    async def ask(self, address: Address, role: Role, prompt: str, schema: JsonObject) -> Any:
+        """The answer, from a fresh context, or None. A reply that cannot be used is a recorded failed attempt."""
+        messages = [Message(role="user", text=prompt)]
+        system = render(__package__, "system")
+        for ask in range(1, _ASKS + 1):
+            here = address.at(role=role, ask=ask)
+            # Later work was built on there being no answer, so a resume must not get one.
+            if self._journal.find("unanswered", here):
+                return None
+            request = Request(system=system, messages=tuple(messages), reply_schema=schema, max_tokens=self._max_tokens)
+            try:
+                reply = await self._calls.call(here, role, request)
+            except TechnicalFailure as failure:
+                await self._journal.record("unanswered", here, {"problem": str(failure)})
+                return None
+            try:
+                return reply.read(schema)
+            except ValueError as error:
+                await self._journal.record("unusable", here, {"problem": str(error)})
+                again = render(__package__, "again", problem=error, schema=compact(schema))
+                messages += [
+                    Message(role="assistant", text=reply.text, thinking=reply.thinking),
+                    Message(role="user", text=again),
+                ]
+        return None

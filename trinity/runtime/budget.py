@@ -1,0 +1,141 @@
+"""The one cap on calls and dollars."""
+
+import asyncio
+from collections.abc import Iterable
+from pathlib import Path
+
+from trinity.config.project import Limits, Price
+from trinity.core.data import Record, compact
+from trinity.core.errors import LimitReached, TrinityError
+from trinity.core.model import Request, Usage
+from trinity.ledger import query
+from trinity.runtime.progress import Progress
+
+# A token is never less than a byte. The rest is what a server adds: its chat template, and the largest image.
+_HIDDEN_TOKENS, _MESSAGE_TOKENS, _IMAGE_TOKENS = 1024, 16, 5000
+
+_SPENT = """
+SELECT count(*), coalesce(sum(coalesce(usd, reserved_usd)), 0), count(*) FILTER (outcome <> 'refused'),
+    coalesce(avg(usd) FILTER (role = 'actor' AND outcome = 'replied'), 0), coalesce(max(reserved_usd), 0)
+FROM calls
+"""
+
+
+class Spend(Record):
+    calls: int = 0
+    usd: float = 0
+
+
+class History(Record):
+    """What some ledgers have spent. A call of unknown outcome stands at its reservation."""
+
+    spent: Spend = Spend()
+    #: Calls that were, or may have been, answered.
+    served: int = 0
+    mean_actor_usd: float = 0
+    largest_reservation: float = 0
+
+
+def history_of(folders: Iterable[Path]) -> History:
+    with query.over(folders) as connection:
+        [(calls, usd, served, mean, largest)] = connection.execute(_SPENT).fetchall()
+    return History(spent=Spend(calls=calls, usd=usd), served=served, mean_actor_usd=mean, largest_reservation=largest)
+
+
+def cost(usage: Usage, price: Price) -> float:
+    read = price.input if price.cache_read is None else price.cache_read
+    write = price.input if price.cache_write is None else price.cache_write
+    plain = max(usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens, 0)
+    total = plain * price.input + usage.cache_read_tokens * read + usage.cache_write_tokens * write
+    return (total + usage.output_tokens * price.output) / 1e6
+
+
+def worst_cost(request: Request, price: Price) -> float:
+    tokens = _HIDDEN_TOKENS + len(request.system.encode()) + len(compact(request.reply_schema))
+    for message in request.messages:
+        tokens += _MESSAGE_TOKENS + len(message.text.encode()) + _IMAGE_TOKENS * len(message.images)
+        tokens += len(compact(message.thinking))
+    dearest = max(price.input, price.cache_read or 0, price.cache_write or 0)
+    return (tokens * dearest + request.max_tokens * price.output) / 1e6
+
+
+class Budget:
+    def __init__(self, limits: Limits, history: History, progress: Progress, *, priced: bool) -> None:
+        self._limits, self._history, self._progress, self._priced = limits, history, progress, priced
+        self._calls, self._usd = history.spent.calls, history.spent.usd
+        self._reserved: list[float] = []
+        self._settled = asyncio.Event()
+        self._test = Spend()
+        self._warned = False
+        self._stop: TrinityError | None = None
+        self._show()
+
+    def set_aside(self, actor_calls: int) -> None:
+        """Keep enough for this many calls of the sealed test. Notes make its prompts longer than the bare ones."""
+        usd = 1.5 * actor_calls * self._history.mean_actor_usd + self._history.largest_reservation
+        self._test = Spend(calls=actor_calls, usd=usd)
+
+    def stop(self, reason: TrinityError) -> TrinityError:
+        """Let no further call start. Calls in flight finish, and are recorded."""
+        self._stop = self._stop or reason
+        return self._stop
+
+    def require_running(self) -> None:
+        if self._stop is not None:
+            raise self._stop
+
+    async def reserve(self, usd: float) -> None:
+        """Count one call, and hold its worst cost until `settle`. Raises LimitReached."""
+        while True:
+            self.require_running()
+            short = self._short_of(1 + self._test.calls, usd + sum(self._reserved) + self._test.usd)
+            if short is None:
+                break
+            if short == "max_calls" or not self._reserved:
+                raise self.stop(LimitReached(self._why_stopped(short)))
+            self._settled.clear()  # Calls in flight will hand back most of what they hold.
+            await self._settled.wait()
+        self._calls += 1
+        self._reserved.append(usd)
+        self._warn_in_time()
+
+    def settle(self, reserved: float, usd: float) -> None:
+        self._reserved.remove(reserved)
+        self._usd += usd
+        self._settled.set()
+        self._show()
+
+    def _short_of(self, calls: float, usd: float) -> str | None:
+        if self._limits.max_calls is not None and self._calls + calls > self._limits.max_calls:
+            return "max_calls"
+        if self._limits.max_usd is not None and self._usd + usd > self._limits.max_usd:
+            return "max_usd"
+        return None
+
+    def _warn_in_time(self) -> None:
+        if (
+            self._test.calls
+            and not self._warned
+            and (short := self._short_of(self._test.calls * 2, self._test.usd * 2))
+        ):
+            self._warned = True
+            self._progress.warn(
+                f"limits.{short} is near. The sealed test needs about {self._amount(self._test)}, and training will "
+                "stop while that is left. Then raise the cap, or test what was kept with `trinity run --finish`."
+            )
+
+    def _why_stopped(self, limit: str) -> str:
+        spent = self._amount(Spend(calls=self._calls, usd=self._usd))
+        text = f"Stopped at limits.{limit} = {getattr(self._limits, limit)}, after {spent}."
+        if self._test.calls:
+            text += f" Training leaves about {self._amount(self._test)} for the sealed test."
+        text += " Raise the cap and run the same command to go on; nothing is paid twice."
+        if self._test.calls and not self._short_of(self._test.calls, self._test.usd):
+            text += " Or stay under it: `trinity run --finish` tests what was kept so far."
+        return text
+
+    def _amount(self, spend: Spend) -> str:
+        return f"{spend.calls} calls" + (f" and ${spend.usd:.4f}" if spend.usd else "")
+
+    def _show(self) -> None:
+        self._progress.spent(self._calls, self._usd if self._priced else None)

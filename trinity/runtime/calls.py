@@ -1,0 +1,127 @@
+"""The one way to call a model: found in the journal, or else capped, recorded, sent and retried."""
+
+import asyncio
+import random
+from collections.abc import Callable
+
+from trinity.config.presets import price_of
+from trinity.config.project import Project
+from trinity.core.data import JsonObject, canonical, compact, differences
+from trinity.core.errors import BadInput, TechnicalFailure, TrinityError
+from trinity.core.model import Message, Model, ProviderError, Reply, Request, Role
+from trinity.core.schemas import object_of, one_of
+from trinity.runtime.budget import Budget, cost, worst_cost
+from trinity.runtime.journal import Address, Journal
+
+_FIRST_WAIT, _LONGEST_WAIT, _LONGEST_RETRY_AFTER = 0.5, 30.0, 900.0
+
+_PROBE = Request(
+    system="",
+    messages=(Message(role="user", text='Reply with {"ok": true}.'),),
+    reply_schema=object_of(ok=one_of([True])),
+    max_tokens=16,
+)
+
+
+class Unrecorded(Exception):
+    """A call has no recorded reply, and no new call may be made."""
+
+
+class Calls:
+    def __init__(
+        self, project: Project, journal: Journal, budget: Budget, model_for: Callable[[Role], Model] | None
+    ) -> None:
+        self._project, self._journal, self._budget, self._model_for = project, journal, budget, model_for
+        self._slots = asyncio.Semaphore(project.limits.concurrency)
+
+    def close(self) -> None:
+        """From now on serve only recorded replies."""
+        self._model_for = None
+
+    async def call(self, address: Address, role: Role, request: Request) -> Reply:
+        """Raises TechnicalFailure if this one request cannot be answered, and TrinityError if the run must stop."""
+        shape = self._shape(role, request)
+        if recorded := self._journal.find("reply", address):
+            if (earlier := self._journal.find("call", address)["request"]) != shape:
+                raise self._budget.stop(_mismatch(address, earlier, shape))
+            return Reply.model_validate(recorded["reply"])
+        async with self._slots:
+            try:
+                return await self._persist(address, role, request, shape)
+            except ProviderError as error:
+                raise await self._give_up(address, role, error) from None
+
+    def _shape(self, role: Role, request: Request) -> JsonObject:
+        """The request by the hashes of its parts, which are stored once however many calls repeat them."""
+        put = self._journal.put
+        turns = [Message(role="user", text=request.system).as_json() | {"role": "system"}] if request.system else []
+        turns += [
+            message.model_dump(mode="json", exclude={"images"}) | {"images": [put(image) for image in message.images]}
+            for message in request.messages
+        ]
+        return {
+            "model": self._project.model_for(role).identity(),
+            "messages": [put(canonical(turn).encode()) for turn in turns],
+            "schema": put(compact(request.reply_schema).encode()),
+            "max_tokens": request.max_tokens,
+        }
+
+    async def _persist(self, address: Address, role: Role, request: Request, shape: JsonObject) -> Reply:
+        for retry in range(self._project.model_for(role).retries):
+            try:
+                return await self._attempt(address, role, request, shape)
+            except ProviderError as error:
+                if error.kind in ("rejected", "fatal") or (error.retry_after or 0) > _LONGEST_RETRY_AFTER:
+                    raise
+                backoff = min(_FIRST_WAIT * 2**retry, _LONGEST_WAIT) * random.uniform(0.5, 1)
+                await asyncio.sleep(backoff if error.retry_after is None else error.retry_after + backoff / 8)
+        return await self._attempt(address, role, request, shape)
+
+    async def _attempt(self, address: Address, role: Role, request: Request, shape: JsonObject) -> Reply:
+        if self._model_for is None:
+            raise Unrecorded(address)
+        model, price = self._model_for(role), price_of(self._project.model_for(role))
+        worst = None if price is None else worst_cost(request, price)
+        attempt = (self._journal.find("call", address) or {"attempt": 0})["attempt"] + 1
+        await self._budget.reserve(worst or 0)
+        usd = None
+        try:
+            sent: JsonObject = {"attempt": attempt, "role": role, "reserved_usd": worst, "request": shape}
+            await self._journal.record("call", address, sent)
+            reply = await model.complete(request)
+            usd = cost(reply.usage, price) if reply.usage and price else None
+            await self._journal.record("reply", address, {"attempt": attempt, "usd": usd, "reply": reply.as_json()})
+            return reply
+        except ProviderError as error:
+            usd = None if error.maybe_billed else 0.0
+            failure: JsonObject = {"attempt": attempt, "usd": usd, "maybe_billed": error.maybe_billed}
+            await self._journal.record("error", address, failure | {"message": str(error)})
+            raise
+        finally:
+            self._budget.settle(worst or 0, (worst or 0) if usd is None else usd)
+
+    async def _give_up(self, address: Address, role: Role, error: ProviderError) -> Exception:
+        """Blame the request only if the model still answers another: an outage must not become a run of holes."""
+        if error.kind in ("transient", "rejected"):
+            try:
+                await self._attempt(address.at(probe=1), role, _PROBE, self._shape(role, _PROBE))
+                return TechnicalFailure(f"the {role} model failed: {error}")
+            except ProviderError:
+                pass
+        name = self._project.model_name(role)
+        return self._budget.stop(
+            TrinityError(f"models.{name} does not answer: {error}\nMend that, then run the same command to go on.")
+        )
+
+
+def _mismatch(address: Address, earlier: JsonObject, shape: JsonObject) -> BadInput:
+    def by_turn(request: JsonObject) -> JsonObject:
+        assert isinstance(request["messages"], list)
+        return request | {"messages": {str(turn): name for turn, name in enumerate(request["messages"], 1)}}
+
+    change = differences(by_turn(earlier), by_turn(shape))[0]
+    return BadInput(
+        f"The recorded reply at {address} is for another request: the hash of {change}. The `prompts` view of "
+        "`trinity sql` shows the recorded text. If the driver does not replay from its instance, set replayable = "
+        "false for the task. Either way, start a new run with another --out."
+    )

@@ -1,0 +1,74 @@
+"""What a stage is given to work with."""
+
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trinity.adapters.environment import Environments
+from trinity.config.project import Project
+from trinity.core.model import Model, Role
+from trinity.core.sandbox import Sandbox
+from trinity.models.providers import open_model
+from trinity.runtime.authors import Authors
+from trinity.runtime.budget import Budget
+from trinity.runtime.calls import Calls
+from trinity.runtime.journal import Address, Journal
+from trinity.runtime.player import Player
+from trinity.runtime.progress import Progress, Tracker
+from trinity.sandbox.bubblewrap import Bubblewrap
+
+
+@dataclass
+class Host:
+    """What outlives a stage: the models and the workers. Each starts on first use."""
+
+    project: Project
+    environments: Environments
+    sandbox: Sandbox
+    progress: Progress
+    tracker: Tracker
+    models: dict[str, Model] = field(default_factory=dict)
+
+    def model_for(self, role: Role) -> Model:
+        name = self.project.model_name(role)
+        if name not in self.models:
+            self.models[name] = open_model(self.project.models[name])
+        return self.models[name]
+
+
+@contextlib.asynccontextmanager
+async def open_host(
+    project: Project, folder: Path, progress: Progress | None = None, tracker: Tracker | None = None
+) -> AsyncIterator[Host]:
+    environments = Environments(folder, project.limits.driver_seconds)
+    sandbox = Bubblewrap(project.limits.module_seconds)
+    host = Host(project, environments, sandbox, progress or Progress(), tracker or Tracker())
+    try:
+        yield host
+    finally:
+        await environments.aclose()
+        await sandbox.close()
+        for model in host.models.values():
+            await model.close()
+
+
+class Context:
+    """One stage's view of the run. Recording, retries and the cap are behind `player` and `authors`."""
+
+    def __init__(self, stage: str, host: Host, journal: Journal, budget: Budget, *, finish: bool = False) -> None:
+        self.address = Address(stage)
+        self.project, self.environments, self.sandbox = host.project, host.environments, host.sandbox
+        self.progress, self.tracker = host.progress, host.tracker
+        self.journal, self.budget = journal, budget
+        #: The user asked to stop training and test what was kept.
+        self.finish = finish
+        model_for: Callable[[Role], Model] | None = None if journal.replaying else host.model_for
+        self.calls = Calls(self.project, journal, budget, model_for)
+        self.player = Player(self.project, journal, self.calls, budget, self.environments, self.sandbox)
+        self.authors = Authors(self.calls, journal, self.project.authoring.max_tokens)
+
+    async def warn(self, address: Address, text: str) -> None:
+        """Tell the user now, and again in `metrics`."""
+        self.progress.warn(text)
+        await self.journal.record("warning", address, {"text": text})

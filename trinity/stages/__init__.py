@@ -1,0 +1,1 @@
+"""The method, one folder a stage."""

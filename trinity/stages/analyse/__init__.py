@@ -1,0 +1,1 @@
+"""Analyse: from failures to a capability tree."""

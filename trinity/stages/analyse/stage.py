@@ -1,0 +1,59 @@
+"""From explored episodes to a frozen capability tree."""
+
+from functools import partial
+
+from trinity.config.project import Task
+from trinity.core.concurrency import together
+from trinity.runtime.context import Context
+from trinity.stages.analyse.behaviours import Behaviour, find_behaviours
+from trinity.stages.analyse.capabilities import Capability, assign, induce
+from trinity.stages.analyse.tree import Node, build_tree
+from trinity.stages.explore.stage import Exploration
+from trinity.stages.output import Output, readable
+
+
+class Analysis(Output):
+    behaviours: tuple[Behaviour, ...]
+    capabilities: tuple[Capability, ...]
+    nodes: tuple[Node, ...]
+
+    def files(self) -> dict[str, bytes]:
+        return {"capability-tree.json": readable(self)}
+
+    def capability_of(self, node: Node) -> Capability | None:
+        return next((each for each in self.capabilities if each.key == node.capability), None)
+
+
+async def analyse(context: Context, exploration: Exploration) -> Analysis:
+    tasks = context.project.cohort("train")
+    context.progress.begin("analyse", len(tasks) + 1)
+    by_task = await together(_study(context, task, exploration) for task in tasks)
+    found = [behaviour for behaviours in by_task for behaviour in behaviours]
+    accepted = [behaviour for behaviour in found if behaviour.accepted]
+    catalogue, assigned = await context.tracker.task("induce capabilities", partial(_classify, context, accepted))
+    context.progress.advance()
+    needs = {
+        task.id: {each.capability for each in assigned if each.task == task.id and each.capability} for task in tasks
+    }
+    return Analysis(
+        behaviours=(*assigned, *(behaviour for behaviour in found if not behaviour.accepted)),
+        capabilities=tuple(each for each in catalogue if any(each.key in keys for keys in needs.values())),
+        nodes=build_tree(needs, {task.id: task.domain_name for task in tasks}),
+    )
+
+
+async def _study(context: Context, task: Task, exploration: Exploration) -> list[Behaviour]:
+    work = partial(find_behaviours, context, task, exploration.of(task.id))
+    behaviours = await context.tracker.task(f"analyse {task.id}", work)
+    context.progress.advance()
+    return behaviours
+
+
+async def _classify(context: Context, behaviours: list[Behaviour]) -> tuple[list[Capability], list[Behaviour]]:
+    if not behaviours:
+        return [], []
+    if not (catalogue := await induce(context, behaviours)):
+        await context.warn(context.address, "The author named no capabilities, so all tasks train at the root.")
+        return [], behaviours
+    work = (assign(context, number, behaviour, catalogue) for number, behaviour in enumerate(behaviours, 1))
+    return catalogue, await together(work)

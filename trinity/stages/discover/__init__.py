@@ -1,0 +1,1 @@
+"""Discover: from the project's task list to a handoff."""

@@ -1,0 +1,1 @@
+"""Explore: watch the bare agent."""

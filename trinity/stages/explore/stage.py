@@ -1,0 +1,39 @@
+"""The bare agent plays each task's practice instances."""
+
+from trinity.config.project import Cohort
+from trinity.core.concurrency import together
+from trinity.harness.module import Harness
+from trinity.runtime.context import Context
+from trinity.runtime.episode import Episode
+from trinity.runtime.player import Match
+from trinity.stages.batches import play_batch, require_some_scored
+from trinity.stages.discover.stage import Handoff
+from trinity.stages.output import Output, readable
+
+
+class Exploration(Output):
+    episodes: tuple[Episode, ...]
+
+    def files(self) -> dict[str, bytes]:
+        return {"runs.json": readable(self)}
+
+    def of(self, task_id: str) -> list[Episode]:
+        """The task's episodes, without technical failures."""
+        return [episode for episode in self.episodes if episode.task == task_id and episode.scored]
+
+
+async def explore(context: Context, handoff: Handoff, cohort: Cohort = "train") -> Exploration:
+    count = context.project.exploration.episodes
+    matches = {
+        task.id: [Match(task, "practice", case, Harness()) for case in handoff.pools[task.id].practice[:count]]
+        for task in context.project.cohort(cohort)
+    }
+    context.progress.begin(context.address, sum(map(len, matches.values())))
+    batches = await together(play_batch(context, f"explore {task}", batch) for task, batch in matches.items())
+    episodes = tuple(episode for batch in batches for episode in batch)
+    require_some_scored(episodes)
+    return Exploration(episodes=episodes)
+
+
+async def explore_unseen(context: Context, handoff: Handoff, _sealed_training: Output) -> Exploration:
+    return await explore(context, handoff, "unseen")

@@ -1,0 +1,17 @@
+"""What a stage hands on."""
+
+from typing import Literal
+
+from trinity.core.data import Record
+
+
+class Output(Record):
+    version: Literal[1] = 1
+
+    def files(self) -> dict[str, bytes]:
+        """The readable files to put beside the ledger, by path."""
+        raise NotImplementedError
+
+
+def readable(record: Record) -> bytes:
+    return record.model_dump_json(indent=1).encode() + b"\n"

@@ -1,0 +1,76 @@
+"""The stages: what each reads, and which settings decide its results."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+
+from trinity.config.project import Project
+from trinity.core.data import JsonObject
+from trinity.core.errors import BadInput, TechnicalFailure
+from trinity.runtime.context import Host
+from trinity.stages.analyse.stage import Analysis, analyse
+from trinity.stages.discover.stage import Handoff, discover
+from trinity.stages.explore.stage import Exploration, explore, explore_unseen
+from trinity.stages.output import Output
+from trinity.stages.route.results import Results
+from trinity.stages.route.stage import route
+from trinity.stages.train.results import Training
+from trinity.stages.train.stage import train
+
+
+@dataclass(frozen=True)
+class Stage:
+    #: Takes a context, then the output of each stage in `needs`.
+    run: Callable[..., Awaitable[Output]]
+    needs: tuple[str, ...]
+    output: type[Output]
+
+
+STAGES = {
+    "discover": Stage(discover, (), Handoff),
+    "explore": Stage(explore, ("discover",), Exploration),
+    "analyse": Stage(analyse, ("explore",), Analysis),
+    "train": Stage(train, ("discover", "explore", "analyse"), Training),
+    "explore-unseen": Stage(explore_unseen, ("discover", "train"), Exploration),
+    "route": Stage(route, ("discover", "train"), Results),
+}
+WHOLE_RUN = ("discover", "explore", "analyse", "train", "route")
+
+
+def before(name: str) -> list[str]:
+    """Every stage that this one rests on, in order."""
+    found = {each for need in STAGES[name].needs for each in (*before(need), need)}
+    return [stage for stage in STAGES if stage in found]
+
+
+async def fingerprints(host: Host) -> dict[str, str]:
+    """Of each task's driver. This starts the drivers, and refuses one that does not load."""
+    found = {}
+    for task in host.project.tasks:
+        try:
+            found[task.id] = (await host.environments.of(task).describe()).fingerprint
+        except TechnicalFailure as failure:
+            raise BadInput(f"{host.environments.folder}: tasks[{task.id}]: {failure}.") from None
+    return found
+
+
+def settings_of(name: str, project: Project, drivers: Mapping[str, str]) -> JsonObject:
+    """What may not change once the stage has begun, beyond what the stages before it hold fixed."""
+    match name:
+        case "discover":
+            tasks: JsonObject = {
+                task.id: task.model_dump(exclude={"id", "agent", "concurrency"}) | {"driver code": drivers[task.id]}
+                for task in project.tasks
+            }
+            return {"seed": project.seed, "tasks": tasks, "order of tasks": [*tasks]}
+        case "explore":
+            agents: JsonObject = {task.id: project.agent_for(task).as_json() for task in project.tasks}
+            actor = project.model_for("actor").identity()
+            return {"actor": actor, "agent": agents, "exploration": project.exploration.as_json()}
+        case "analyse":
+            author, reviewer = project.model_for("author").identity(), project.model_for("reviewer").identity()
+            return {"author": author, "reviewer": reviewer, "authoring": project.authoring.as_json()}
+        case "train":
+            return {"training": project.training.as_json()}
+        case "route":
+            return {"evaluation": project.evaluation.as_json()}
+    return {}

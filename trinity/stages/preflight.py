@@ -1,0 +1,65 @@
+"""Everything that can be refused before a run spends anything."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from trinity.config.presets import price_of
+from trinity.config.project import Project
+from trinity.core.data import JsonObject, differences
+from trinity.core.errors import BadInput
+from trinity.ledger import run as runs
+from trinity.ledger.verify import Inspection
+from trinity.runtime.budget import history_of
+from trinity.stages.plan import STAGES, before
+
+
+def unpriced(project: Project) -> list[str]:
+    return [name for name, config in project.models_in_use().items() if price_of(config) is None]
+
+
+def cap_warning(project: Project) -> str | None:
+    """A cap in dollars cannot hold a model with no price. It is refused when nothing else would."""
+    names = unpriced(project)
+    if project.limits.max_usd is None or not names:
+        return None
+    problem = f"limits.max_usd cannot cap models.{names[0]}, whose price is unknown."
+    fix = f"Give it usd_per_mtok = {{ input = ..., output = ... }} under [models.{names[0]}] (0 for a free server)"
+    if project.limits.max_calls is None:
+        raise BadInput(f"{problem} {fix}, or set limits.max_calls.")
+    return f"{problem} Only limits.max_calls holds it. {fix}."
+
+
+def sealed_inputs(name: str, run: Path) -> dict[str, Inspection]:
+    """The verified stages that `name` rests on."""
+    found = runs.verified(run) if STAGES[name].needs else {}
+    for need in before(name):
+        if need not in found or not found[need].sealed:
+            raise BadInput(f"{name} needs a sealed {need} stage in {run}. Run `trinity {need}` first.")
+    return {need: found[need] for need in before(name)}
+
+
+def require_unchanged(stage: Inspection, settings: JsonObject) -> None:
+    assert stage.begin is not None
+    if changes := differences(stage.begin.settings, settings):
+        name, run = stage.folder.name, stage.folder.parent
+        lines = "".join(f"\n  {change}" for change in changes[:10])
+        keep = f"\nTo keep the stages before it: trinity {name} PROJECT --from {run} --out NEW"
+        raise BadInput(
+            f"The project has changed since the {name} stage of {run} began:{lines}\nUndo that, or choose another "
+            f"--out. Limits, keys and prices may always change.{keep if STAGES[name].needs else ''}"
+        )
+
+
+def without_stale(found: Mapping[str, Inspection], settings: Mapping[str, JsonObject]) -> dict[str, Inspection]:
+    """A stage cannot go on under other settings. But one whose results nobody paid for may simply start again."""
+    for name in (name for name in found if name in settings):
+        try:
+            require_unchanged(found[name], settings[name])
+        except BadInput:
+            stale = [each for later, each in found.items() if later == name or name in before(later)]
+            if history_of(stage.folder for stage in stale).served:
+                raise
+            for stage in reversed(stale):
+                runs.discard(stage)
+            return {kept: stage for kept, stage in found.items() if stage not in stale}
+    return dict(found)

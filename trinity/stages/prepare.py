@@ -1,0 +1,54 @@
+"""What training would start from, written out for a person to read before paying for it."""
+
+from pathlib import Path
+from typing import Literal
+
+from trinity.config.project import Task, Training
+from trinity.core.data import JsonObject, Record
+from trinity.core.errors import BadInput
+from trinity.ledger import run as runs
+from trinity.runtime.context import Host
+from trinity.stages import preflight
+from trinity.stages.analyse.stage import Analysis
+from trinity.stages.discover.stage import Handoff
+from trinity.stages.output import readable
+from trinity.stages.plan import before, fingerprints, settings_of
+
+
+class TrainingConfiguration(Record):
+    version: Literal[1] = 1
+    #: The head hash of each stage that training reads.
+    inputs: dict[str, str]
+    seed: int
+    actor: JsonObject
+    author: JsonObject
+    training: Training
+    tasks: tuple[Task, ...]
+    #: For each training task, the number of cases in each pool.
+    pools: dict[str, dict[str, int]]
+    analysis: Analysis
+
+
+async def prepare(host: Host, source: Path, file: Path) -> None:
+    project = host.project
+    found = preflight.sealed_inputs("train", source)
+    drivers = await fingerprints(host)
+    for name in before("train"):
+        preflight.require_unchanged(found[name], settings_of(name, project, drivers))
+    handoff = Handoff.model_validate_json(runs.output_of(found["discover"]))
+    tasks = project.cohort("train")
+    configuration = TrainingConfiguration(
+        inputs={name: stage.head for name, stage in found.items()},
+        seed=project.seed,
+        actor=project.model_for("actor").identity(),
+        author=project.model_for("author").identity(),
+        training=project.training,
+        tasks=tasks,
+        pools={task.id: {pool: len(cases) for pool, cases in handoff.pools[task.id]} for task in tasks},
+        analysis=Analysis.model_validate_json(runs.output_of(found["analyse"])),
+    )
+    try:
+        with file.open("xb") as new:
+            new.write(readable(configuration))
+    except OSError as error:
+        raise BadInput(f"{file}: cannot be made ({error.strerror}). --out must name a new file.") from None

@@ -1,0 +1,1 @@
+"""Route: choose a harness for each task, then take the sealed test."""

@@ -1,0 +1,1 @@
+"""Train: build worlds, evolve modules, keep what passes the gate."""

@@ -1,0 +1,48 @@
+"""What training hands on."""
+
+from typing import Literal
+
+from trinity.core.data import Record
+from trinity.harness.module import Harness
+from trinity.harness.router import Candidate, PastRecord
+from trinity.stages.evidence import Quote
+from trinity.stages.output import Output, readable
+from trinity.stages.train.gate import Verdict
+
+
+class Change(Verdict):
+    """A change that went to the gate, with the gate's verdict."""
+
+    node: str
+    iteration: int
+    change: Literal["inherit", "install", "revise"]
+    module: str
+    #: The tasks that it was tried on.
+    tasks: tuple[str, ...]
+    evidence: tuple[Quote, ...]
+
+
+class Routing(Record):
+    """All that the router will know, from practice instances alone."""
+
+    version: Literal[1] = 1
+    candidates: tuple[Candidate, ...]
+    records: tuple[PastRecord, ...]
+
+
+class Training(Output):
+    #: By node.
+    harnesses: dict[str, Harness]
+    changes: tuple[Change, ...]
+    routing: Routing
+    #: The ids of the cases that were played in worlds.
+    world_cases: tuple[str, ...]
+    finished_early: bool
+
+    def files(self) -> dict[str, bytes]:
+        modules = {
+            f"modules/{module.id}-{module.behaviour[:8]}.py": module.source.encode()
+            for harness in self.harnesses.values()
+            for module in harness.modules
+        }
+        return {"training-complete.json": readable(self), "routing-candidates.json": readable(self.routing), **modules}

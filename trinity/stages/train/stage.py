@@ -1,0 +1,107 @@
+"""In each iteration every node is trained, parents first and siblings side by side."""
+
+import contextlib
+from collections.abc import Sequence
+from functools import partial
+
+from trinity.config.project import Project
+from trinity.core.concurrency import together
+from trinity.harness.module import Harness
+from trinity.harness.router import Candidate, PastRecord
+from trinity.runtime.calls import Unrecorded
+from trinity.runtime.context import Context
+from trinity.runtime.episode import Episode
+from trinity.stages.analyse.stage import Analysis
+from trinity.stages.discover.stage import Handoff
+from trinity.stages.explore.stage import Exploration
+from trinity.stages.train.gate import Gate
+from trinity.stages.train.node import NodeTrainer, Shared
+from trinity.stages.train.results import Routing, Training
+from trinity.stages.train.shortlist import Rehearsal
+
+
+async def train(context: Context, handoff: Handoff, exploration: Exploration, analysis: Analysis) -> Training:
+    sealed = {case for case, pool in handoff.owners().items() if pool != "practice"}
+    gate = Gate(context, {task: pools.gate for task, pools in handoff.pools.items()})
+    shared = Shared(context, exploration, gate, Rehearsal(context.sandbox), sealed)
+    trainers = [NodeTrainer(shared, node, analysis.capability_of(node)) for node in analysis.nodes]
+    finishing = await _finishing(context)
+    context.budget.set_aside(calls_to_test(context.project, handoff, exploration))
+
+    iterations = context.project.training.iterations
+    context.progress.begin("train", iterations * len(trainers))
+    with contextlib.suppress(Unrecorded) if finishing else contextlib.nullcontext():
+        for iteration in range(1, iterations + 1):
+            await _train_down(context, trainers, trainers[0], iteration, Harness())
+
+    changes = sorted((change for trainer in trainers for change in trainer.changes), key=lambda each: each.iteration)
+    if reused := sum(change.reused for change in changes):
+        await context.warn(context.address.at(pool="gate"), f"A gate pool ran out, so {reused} pairs reused its cases.")
+    return Training(
+        harnesses={trainer.node.id: trainer.harness for trainer in trainers},
+        changes=tuple(changes),
+        routing=_routing(context.project, exploration, trainers),
+        world_cases=tuple(sorted(case for trainer in trainers for case in trainer.world_cases)),
+        finished_early=finishing,
+    )
+
+
+async def _finishing(context: Context) -> bool:
+    """After `--finish`, training walks its recorded replies once more and ends wherever they do."""
+    if context.finish:
+        await context.journal.record("finish", context.address, {})
+    if context.journal.find("finish", context.address) is None:
+        return False
+    context.calls.close()
+    await context.warn(context.address, "Training was ended by --finish; the test covers what was kept until then.")
+    return True
+
+
+async def _train_down(
+    context: Context, trainers: list[NodeTrainer], trainer: NodeTrainer, iteration: int, inherited: Harness
+) -> None:
+    if trainer.node.tasks:
+        name = f"train {trainer.node.id}, iteration {iteration}"
+        await context.tracker.task(name, partial(trainer.iterate, iteration, inherited))
+    context.progress.advance()
+    children = (each for each in trainers if each.node.parent == trainer.node.id)
+    await together(_train_down(context, trainers, child, iteration, trainer.harness) for child in children)
+
+
+def calls_to_test(project: Project, handoff: Handoff, exploration: Exploration) -> int:
+    """About what the route stage will need: both arms, each as long as the longest explored episode."""
+    longest = max(episode.calls for episode in exploration.episodes)
+    total = 0
+    for task in project.tasks:
+        calls = max((episode.calls for episode in exploration.of(task.id)), default=min(longest, task.action_budget))
+        total += 2 + 2 * calls * min(project.evaluation.instances, len(handoff.pools[task.id].test))
+    return total
+
+
+def _routing(project: Project, exploration: Exploration, trainers: list[NodeTrainer]) -> Routing:
+    practice = {Harness().id: {task.id: exploration.of(task.id) for task in project.cohort("train")}}
+    harnesses = {Harness().id: Harness()}
+    for trainer in trainers:
+        if trainer.node.ending and trainer.harness.modules:
+            harnesses.setdefault(trainer.harness.id, trainer.harness)
+            practice.setdefault(trainer.harness.id, {}).update(trainer.practice)
+    records = [
+        _record(episodes, name) for name, by_task in practice.items() for episodes in by_task.values() if episodes
+    ]
+    labels = [harness.label for harness in harnesses.values()]
+    candidates = [
+        Candidate(name=each.label if labels.count(each.label) == 1 else f"{each.label} {each.id}", harness=each)
+        for each in harnesses.values()
+    ]
+    return Routing(candidates=tuple(candidates), records=tuple(records))
+
+
+def _record(episodes: Sequence[Episode], harness: str) -> PastRecord:
+    return PastRecord(
+        task=episodes[0].task,
+        opening=next((episode.steps[0].observation.text for episode in episodes if episode.steps), ""),
+        harness=harness,
+        wins=sum(episode.won for episode in episodes),
+        episodes=len(episodes),
+        cost=sum(episode.cost for episode in episodes),
+    )
