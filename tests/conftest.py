@@ -1,3 +1,4 @@
+import asyncio
 import os
 import shutil
 from types import SimpleNamespace
@@ -56,7 +57,7 @@ def prefect():
     """An environment whose commands share one Prefect server, to spare each the start of its own."""
     server = Server()
     try:
-        server.wait()
+        asyncio.run(server.ready())
         yield os.environ | server.settings
     finally:
         server.close()

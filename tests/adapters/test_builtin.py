@@ -61,7 +61,7 @@ def test_a_near_miss_with_a_high_reward_is_a_loss(wait, environments):
 
 
 def test_games_that_draw_from_the_global_generator_do_not_disturb_each_other(wait, environments):
-    environment = environments.of(Task(id="t", driver="textarena", options={"env_id": "Game2048-v0"}))
+    environment = environments.of(Task(id="t", driver="textarena", options={"env_id": "2048-v0-easy"}))
     moves = ["[Up]", "[Left]", "[Down]", "[Right]"] * 2
 
     async def side_by_side():

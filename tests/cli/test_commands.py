@@ -1,4 +1,5 @@
 import json
+import socket
 import subprocess
 import sys
 
@@ -73,6 +74,13 @@ def test_doctor_names_a_missing_key(project, server):
     assert trinity("doctor", project).returncode == 0
     result = trinity("doctor", write_project(project, server.url, model={"api_key_env": "UNSET_KEY"}))
     assert (result.returncode, "Set the environment variable UNSET_KEY" in result.stdout) == (1, True)
+
+
+def test_doctor_names_a_server_that_is_not_running(tmp_path):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        result = trinity("doctor", write_project(tmp_path, f"http://127.0.0.1:{unused.getsockname()[1]}/v1"))
+    assert (result.returncode, "Start the server" in result.stdout) == (1, True)
 
 
 def test_prepare_writes_the_tree_to_a_new_file_only(reference, tmp_path):

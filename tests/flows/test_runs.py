@@ -3,6 +3,7 @@
 import collections
 import json
 import os
+import re
 import signal
 import subprocess
 import threading
@@ -14,6 +15,7 @@ import pytest
 
 from tests.support.projects import TASKS, command, rows, trinity, write_project
 from tests.support.server import follower
+from trinity.ledger.run import STAGES, stages_in
 from trinity.reports.metrics import measure
 
 CONCURRENCY = 4
@@ -30,11 +32,11 @@ def processes_marked(mark):
 
 
 def signal_at(server, count, arguments, environment, number):
-    """Start a command, and signal it while the server's `count`-th request is in flight."""
+    """Start a command, and signal it while the server's `count`-th distinct request is in flight."""
     reached, signalled = threading.Event(), threading.Event()
 
     def policy(body):
-        if len(server.requests) >= count:
+        if len(set(map(json.dumps, list(server.requests)))) >= count:
             reached.set()
             signalled.wait(60)
         return follower(body)
@@ -43,8 +45,9 @@ def signal_at(server, count, arguments, environment, number):
     with subprocess.Popen(command(*arguments), env=environment, stderr=subprocess.PIPE, text=True) as process:
         arrived = reached.wait(200)
         process.send_signal(number if arrived else signal.SIGKILL)
-        said = process.communicate(timeout=60)[1]
-    signalled.set()
+        next((line for line in process.stderr if line.startswith("Stopping")), None)
+        signalled.set()
+        said = process.stderr.read()
     server.policy = follower
     assert arrived, said
     return process.returncode, said
@@ -55,8 +58,11 @@ def test_a_run_killed_in_every_stage_ends_the_same_and_pays_again_only_for_calls
 ):
     project = write_project(tmp_path / "p", server.url, limits={"concurrency": CONCURRENCY})
     arguments = ["run", project, "--out", tmp_path / "run"]
-    for count in (4, 15, 45, 95):
-        signal_at(server, count, arguments, prefect, signal.SIGKILL)
+    for stage, count in (("explore", 4), ("analyse", 1), ("train", 12), ("route", 30)):
+        earlier = STAGES[: STAGES.index(stage)]
+        [(before,)] = rows(reference.run, f"SELECT count(*) FROM calls WHERE stage IN {list(earlier)}")
+        signal_at(server, before + count, arguments, prefect, signal.SIGKILL)
+        assert stages_in(tmp_path / "run")[-1] == stage
     assert trinity("verify", tmp_path / "run").returncode == 3
     assert trinity(*arguments, env=prefect).returncode == 0
 
@@ -75,7 +81,7 @@ def test_a_run_killed_in_every_stage_ends_the_same_and_pays_again_only_for_calls
 
 def test_with_its_own_server_a_killed_run_leaves_no_process_and_a_whole_one_prints_no_noise(project, server, tmp_path):
     environment, arguments = os.environ | {"MARK": str(tmp_path)}, ["run", project, "--out", tmp_path / "run"]
-    signal_at(server, 40, arguments, environment, signal.SIGKILL)
+    signal_at(server, 30, arguments, environment, signal.SIGKILL)
     deadline = time.monotonic() + 30
     while processes_marked(f"MARK={tmp_path}") and time.monotonic() < deadline:
         time.sleep(0.1)
@@ -83,17 +89,16 @@ def test_with_its_own_server_a_killed_run_leaves_no_process_and_a_whole_one_prin
 
     result = trinity(*arguments, env=environment)
     assert result.returncode == 0 and "The trained agent is better" in result.stdout
-    assert " calls, $0.0" in result.stderr and "Error" not in result.stderr and "prefect" not in result.stderr.lower()
+    assert " calls, $0.0" in result.stderr and not re.search("Error|Traceback|INFO|WARNING", result.stderr)
     assert processes_marked(f"MARK={tmp_path}") == []
 
 
-def test_ctrl_c_stops_with_one_line(project, server, prefect, tmp_path):
+def test_ctrl_c_records_the_calls_in_flight_and_stops_with_one_line(project, server, prefect, tmp_path):
     status, said = signal_at(server, 40, ["run", project, "--out", tmp_path / "run"], prefect, signal.SIGINT)
-    assert (status, said.splitlines()[-1], "Traceback" in said) == (
-        130,
-        "Interrupted. Run the same command to go on.",
-        False,
-    )
+    assert (status, "Traceback" in said) == (130, False), said
+    assert said.splitlines()[-1] == "Interrupted. Run the same command to go on."
+    usage = measure([tmp_path / "run"]).model_usage
+    assert (usage.calls, usage.unknown_calls) == (len(server.requests), 0)
 
 
 def test_a_cap_exits_3_and_a_raised_one_goes_on(server, prefect, tmp_path):

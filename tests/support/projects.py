@@ -11,7 +11,7 @@ from trinity.ledger import query
 from trinity.ledger.run import stages_in
 from trinity.runtime.context import open_host
 from trinity.runtime.progress import Progress
-from trinity.stages.pipeline import run_stages
+from trinity.stages.pipeline import open_run, run_pending
 from trinity.stages.plan import WHOLE_RUN
 
 #: Sums that a calculator helps with and riddles that nothing helps with, on one difficulty axis.
@@ -106,8 +106,11 @@ def run(project, out, names=WHOLE_RUN, progress=None, **options):
     """The stages in this process, without Prefect."""
 
     async def go():
-        async with open_host(*load_project(project), progress) as host:
-            await run_stages(host, names, out, **options)
+        async with (
+            open_host(*load_project(project), progress) as host,
+            open_run(host, names, out, **options) as pending,
+        ):
+            await run_pending(host, pending)
 
     asyncio.run(go())
     return out

@@ -11,6 +11,7 @@ from trinity.config.loading import load_project, model_from_variables
 from trinity.config.presets import price_of
 from trinity.config.project import Limits, ModelConfig, Project
 from trinity.core.errors import TrinityError
+from trinity.models.http import require_reachable
 from trinity.models.providers import require_usable
 from trinity.runtime.context import open_host
 from trinity.sandbox.bubblewrap import Bubblewrap
@@ -53,6 +54,8 @@ def diagnose(path: Path | None) -> None:
     for name, config in (project.models_in_use() if project else {"default": model_from_variables()}).items():
         with diagnosis.of(f"models.{name} ({_describe(config)})"):
             require_usable(config)
+            if config.base_url:
+                require_reachable(config.base_url)
     if project:
         with diagnosis.of("drivers load"):
             asyncio.run(_load_drivers(project, folder))

@@ -1,21 +1,21 @@
 """The commands that run stages."""
 
 import asyncio
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from trinity.cli.interrupts import interruptible
 from trinity.cli.progress import ProgressDisplay
 from trinity.cli.report import print_metrics
 from trinity.config.loading import load_project
 from trinity.core.errors import BadInput
-from trinity.flows.server import prefect_server
+from trinity.flows.server import Server, prefect_server
 from trinity.ledger import run as runs
 from trinity.runtime.context import open_host
+from trinity.runtime.progress import Progress
+from trinity.stages.pipeline import open_run
 from trinity.stages.plan import WHOLE_RUN, before
 from trinity.stages.prepare import prepare
-
-INTERRUPTED = 130
 
 
 def launch(path: Path, command: str, out: Path, sources: Sequence[Path | None] = (), *, finish: bool = False) -> None:
@@ -24,16 +24,21 @@ def launch(path: Path, command: str, out: Path, sources: Sequence[Path | None] =
     names: Sequence[str] = WHOLE_RUN if command == "run" else [command]
     if command == "explore" and source is None:
         names = ["discover", "explore"]  # A listed task's handoff costs nothing.
-    try:
-        with prefect_server() as server, ProgressDisplay() as progress:
-            from trinity.flows import pipeline
 
-            if server is not None:
-                server.wait()
-            asyncio.run(pipeline.launch(project, folder, names, out, progress, source=source, finish=finish))
-    except KeyboardInterrupt:
-        print("Interrupted. Run the same command to go on.", file=sys.stderr)
-        sys.exit(INTERRUPTED)
+    async def run(server: Server | None, progress: Progress) -> None:
+        async with open_host(project, folder, progress) as host:
+            with interruptible(host):
+                async with open_run(host, names, out, source=source, finish=finish) as pending:
+                    if pending.settings:
+                        progress.say("Starting Prefect")
+                        from trinity.flows.pipeline import run_flow
+
+                        if server is not None:
+                            await server.ready()
+                        await run_flow(host, pending)
+
+    with prefect_server() as server, ProgressDisplay() as progress:
+        asyncio.run(run(server, progress))
     if "route" in names:
         print_metrics([out])
     else:

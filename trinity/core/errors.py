@@ -19,5 +19,14 @@ class LimitReached(TrinityError):
     exit_status = 3
 
 
+class Interrupted(TrinityError):
+    """The user pressed Ctrl-C."""
+
+    exit_status = 130
+
+    def __init__(self) -> None:
+        super().__init__("Interrupted. Run the same command to go on.")
+
+
 class TechnicalFailure(Exception):
     """A provider or a driver failed on one piece of work. It is counted, and never scored."""

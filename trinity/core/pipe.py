@@ -69,3 +69,5 @@ class Pipe:
             async with asyncio.timeout(2):
                 await self._stdout.read()
                 await self._process.wait()
+        # asyncio has no public way to this, and complains when it outlives the event loop.
+        self._process._transport.close()  # type: ignore[attr-defined]

@@ -1,19 +1,17 @@
 """The pipeline as a Prefect flow: a subflow for each stage, and a task for each batch of episodes or node."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from pathlib import Path
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from prefect import flow, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.orchestration import get_client
 
-from trinity.config.project import Project
 from trinity.core.data import clip, explain
 from trinity.core.errors import TrinityError
-from trinity.runtime.context import open_host
-from trinity.runtime.progress import Progress, Tracker
-from trinity.stages.pipeline import run_stages
+from trinity.runtime.context import Host
+from trinity.runtime.progress import Tracker
+from trinity.stages.pipeline import Pending, run_pending
 
 T = TypeVar("T")
 
@@ -43,26 +41,17 @@ class PrefectTracker(Tracker):
         return results[0]
 
 
-async def launch(
-    project: Project,
-    folder: Path,
-    names: Sequence[str],
-    out: Path,
-    progress: Progress,
-    *,
-    source: Path | None = None,
-    finish: bool = False,
-) -> None:
+async def run_flow(host: Host, pending: Pending) -> None:
     async with get_client() as client:
         if problem := await client.api_healthcheck():
             raise TrinityError(
                 f"The Prefect server at PREFECT_API_URL does not answer: {clip(explain(problem), 200)}\n"
                 "Start it, or unset that variable to use a private one."
             )
-    async with open_host(project, folder, progress, PrefectTracker()) as host:
 
-        @flow(name="trinity", flow_run_name=lambda: out.resolve().name, persist_result=False)
-        async def pipeline() -> None:
-            await run_stages(host, names, out, source=source, finish=finish)
+    @flow(name="trinity", flow_run_name=lambda: pending.out.resolve().name, persist_result=False)
+    async def pipeline() -> None:
+        await run_pending(host, pending)
 
-        await pipeline()
+    host.tracker = PrefectTracker()
+    await pipeline()

@@ -3,17 +3,20 @@
 Prefect's own temporary server outlives a killed run, lets any local program or web page in, and prints its shutdown.
 """
 
+import asyncio
 import contextlib
 import os
 import secrets
 import shutil
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from importlib.metadata import version
 from pathlib import Path
 
 from trinity.core import lifeline
@@ -60,13 +63,13 @@ class Server:
                 start_new_session=True,
             )
 
-    def wait(self) -> None:
+    async def ready(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
         while not (self._home / "ready").exists():
             if self._process.poll() is not None or time.monotonic() > deadline:
                 said = clip((self._home / "server.log").read_text(errors="replace").strip(), 600)
                 raise TrinityError(f"The private Prefect server did not start: {said}")
-            time.sleep(0.05)
+            await asyncio.sleep(0.05)
 
     def close(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -88,6 +91,22 @@ def prefect_server() -> Iterator[Server | None]:
         yield server
 
 
+def _blank_database() -> Path:
+    """Prefect's migrations take half of the server's start, so their result is cached for each of its versions."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111 (must not raise)
+    return cache / "trinity" / f"prefect-{version('prefect')}.db"
+
+
+def _keep_copy(database: Path, blank: Path) -> None:
+    with contextlib.suppress(OSError, sqlite3.Error):
+        if not blank.exists():
+            blank.parent.mkdir(parents=True, exist_ok=True)
+            partial = blank.with_suffix(f".{os.getpid()}.partial")
+            with contextlib.closing(sqlite3.connect(database)) as connection:
+                connection.execute("VACUUM INTO ?", [str(partial)])
+            partial.replace(blank)
+
+
 def _serve(descriptor: int, host: int) -> None:
     home = Path(os.environ["PREFECT_HOME"])
     lifeline.follow(host, lambda: shutil.rmtree(home, ignore_errors=True))
@@ -95,10 +114,15 @@ def _serve(descriptor: int, host: int) -> None:
     import uvicorn
     from prefect.server.api.server import create_app
 
+    database, blank = home / "prefect.db", _blank_database()
+    with contextlib.suppress(OSError):
+        shutil.copyfile(blank, database)
+
     class Announcing(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             await super().startup(sockets)
             if self.started:
+                _keep_copy(database, blank)
                 (home / "ready").touch()
 
     config = uvicorn.Config(create_app(ephemeral=True, final=True), log_level="error", lifespan="on")

@@ -108,7 +108,7 @@ def _words(text: str) -> set[str]:
 
 
 def ranked(task: PublicTask, offers: Sequence[Offer]) -> list[Offer]:
-    """By practice success on this very task, then by how often the modules speak. The bare agent is always among them."""
+    """By practice success on this very task, then by how often the modules speak. The bare agent always stays."""
 
     def own_rate(offer: Offer) -> float | None:
         return next((record.wins / record.episodes for record in offer.records if record.task == task.id), None)

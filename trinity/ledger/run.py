@@ -58,6 +58,8 @@ def output_of(stage: Inspection) -> bytes:
 def adopt(stage: Inspection, run: Path) -> None:
     """Copy a sealed stage of another run, so that this one stands alone and can be moved."""
     target = run / stage.folder.name
+    if target.resolve() == stage.folder.resolve():
+        return
     if target.exists():
         if inspect(target).head != stage.head:
             raise BadInput(f"{target} differs from {stage.folder}. Choose a new folder for --out.")

@@ -63,6 +63,12 @@ class Writer(Reader):
                 self._flush = asyncio.create_task(self._write_group())
             await asyncio.shield(self._flush)
 
+    async def aclose(self) -> None:
+        """A commit that its callers gave up on may still be using the connection."""
+        if self._flush is not None:
+            await asyncio.gather(self._flush, return_exceptions=True)
+        self._connection.close()
+
     async def _write_group(self) -> None:
         events, artifacts, self._events, self._artifacts = self._events, self._artifacts, [], []
         try:

@@ -8,6 +8,7 @@ from email.utils import parsedate_to_datetime
 import httpx2
 
 from trinity.core.data import clip
+from trinity.core.errors import TrinityError
 from trinity.core.model import ProviderError
 
 
@@ -33,6 +34,14 @@ def transport_error(error: BaseException, key: str | None) -> ProviderError:
 
 def broken_reply(problem: str, key: str | None) -> ProviderError:
     return ProviderError("transient", redact(problem, key), maybe_billed=True)
+
+
+def require_reachable(url: str) -> None:
+    """Any answer will do. The request carries no key and asks for no work."""
+    try:
+        httpx2.head(url, timeout=10)
+    except httpx2.HTTPError as error:
+        raise TrinityError(f"{url} does not answer ({error}). Start the server, or mend base_url.") from None
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:

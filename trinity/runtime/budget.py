@@ -80,6 +80,15 @@ class Budget:
         self._stop = self._stop or reason
         return self._stop
 
+    async def drain(self) -> None:
+        """Wait until no call is in flight."""
+        while self._reserved:
+            await self._next_settlement()
+
+    async def _next_settlement(self) -> None:
+        self._settled.clear()
+        await self._settled.wait()
+
     def require_running(self) -> None:
         if self._stop is not None:
             raise self._stop
@@ -93,8 +102,7 @@ class Budget:
                 break
             if short == "max_calls" or not self._reserved:
                 raise self.stop(LimitReached(self._why_stopped(short)))
-            self._settled.clear()  # Calls in flight will hand back most of what they hold.
-            await self._settled.wait()
+            await self._next_settlement()  # Calls in flight will hand back most of what they hold.
         self._calls += 1
         self._reserved.append(usd)
         self._warn_in_time()

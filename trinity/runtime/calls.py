@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from collections.abc import Callable
 
 from trinity.config.presets import price_of
@@ -12,6 +13,7 @@ from trinity.core.model import Message, Model, ProviderError, Reply, Request, Ro
 from trinity.core.schemas import object_of, one_of
 from trinity.runtime.budget import Budget, cost, worst_cost
 from trinity.runtime.journal import Address, Journal
+from trinity.runtime.progress import Progress
 
 _FIRST_WAIT, _LONGEST_WAIT, _LONGEST_RETRY_AFTER = 0.5, 30.0, 900.0
 
@@ -29,9 +31,15 @@ class Unrecorded(Exception):
 
 class Calls:
     def __init__(
-        self, project: Project, journal: Journal, budget: Budget, model_for: Callable[[Role], Model] | None
+        self,
+        project: Project,
+        journal: Journal,
+        budget: Budget,
+        progress: Progress,
+        model_for: Callable[[Role], Model] | None,
     ) -> None:
         self._project, self._journal, self._budget, self._model_for = project, journal, budget, model_for
+        self._progress, self._quiet_until = progress, 0.0
         self._slots = asyncio.Semaphore(project.limits.concurrency)
 
     def close(self) -> None:
@@ -73,9 +81,16 @@ class Calls:
             except ProviderError as error:
                 if error.kind in ("rejected", "fatal") or (error.retry_after or 0) > _LONGEST_RETRY_AFTER:
                     raise
-                backoff = min(_FIRST_WAIT * 2**retry, _LONGEST_WAIT) * random.uniform(0.5, 1)
-                await asyncio.sleep(backoff if error.retry_after is None else error.retry_after + backoff / 8)
+                await self._back_off(role, retry, error)
         return await self._attempt(address, role, request, shape)
+
+    async def _back_off(self, role: Role, retry: int, error: ProviderError) -> None:
+        backoff = min(_FIRST_WAIT * 2**retry, _LONGEST_WAIT) * random.uniform(0.5, 1)
+        seconds = backoff if error.retry_after is None else error.retry_after + backoff / 8
+        if time.monotonic() > self._quiet_until:
+            self._quiet_until = time.monotonic() + _LONGEST_WAIT
+            self._progress.say(f"models.{self._project.model_name(role)}: {error}; trying again in {seconds:.1f} s")
+        await asyncio.sleep(seconds)
 
     async def _attempt(self, address: Address, role: Role, request: Request, shape: JsonObject) -> Reply:
         if self._model_for is None:

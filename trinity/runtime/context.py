@@ -27,7 +27,9 @@ class Host:
     environments: Environments
     sandbox: Sandbox
     progress: Progress
-    tracker: Tracker
+    tracker: Tracker = field(default_factory=Tracker)
+    #: Of the stage that is running.
+    budget: Budget | None = None
     models: dict[str, Model] = field(default_factory=dict)
 
     def model_for(self, role: Role) -> Model:
@@ -38,12 +40,10 @@ class Host:
 
 
 @contextlib.asynccontextmanager
-async def open_host(
-    project: Project, folder: Path, progress: Progress | None = None, tracker: Tracker | None = None
-) -> AsyncIterator[Host]:
+async def open_host(project: Project, folder: Path, progress: Progress | None = None) -> AsyncIterator[Host]:
     environments = Environments(folder, project.limits.driver_seconds)
     sandbox = Bubblewrap(project.limits.module_seconds)
-    host = Host(project, environments, sandbox, progress or Progress(), tracker or Tracker())
+    host = Host(project, environments, sandbox, progress or Progress())
     try:
         yield host
     finally:
@@ -64,7 +64,7 @@ class Context:
         #: The user asked to stop training and test what was kept.
         self.finish = finish
         model_for: Callable[[Role], Model] | None = None if journal.replaying else host.model_for
-        self.calls = Calls(self.project, journal, budget, model_for)
+        self.calls = Calls(self.project, journal, budget, self.progress, model_for)
         self.player = Player(self.project, journal, self.calls, budget, self.environments, self.sandbox)
         self.authors = Authors(self.calls, journal, self.project.authoring.max_tokens)
 

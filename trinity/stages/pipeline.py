@@ -1,6 +1,8 @@
 """Running stages in a run's folder: open the ledger, bind its inputs, do the work, seal it."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -17,31 +19,47 @@ from trinity.runtime.context import Context, Host
 from trinity.runtime.journal import Journal
 from trinity.stages import preflight
 from trinity.stages.output import Output, readable
-from trinity.stages.plan import STAGES, before, fingerprints, settings_of
+from trinity.stages.plan import STAGES, fingerprints, settings_of
 
 
-async def run_stages(
+@dataclass(frozen=True)
+class Pending:
+    """The stages that are still to run, in a run that is locked and has passed every check."""
+
+    out: Path
+    #: By stage, in order.
+    settings: dict[str, JsonObject]
+    #: The stages that the run has begun.
+    found: dict[str, Inspection]
+    finish: bool
+
+
+@contextlib.asynccontextmanager
+async def open_run(
     host: Host, names: Sequence[str], out: Path, *, source: Path | None = None, finish: bool = False
-) -> None:
-    """Run the named stages in order, skipping the sealed ones. `source` holds what the first one reads."""
+) -> AsyncIterator[Pending]:
+    """Refuse what can be refused. `source` holds the stages that the first of `names` reads."""
+    inputs = preflight.sealed_inputs(names[0], source or out)
+    drivers = await fingerprints(host)
+    settings = {name: settings_of(name, host.project, drivers) for name in [*inputs, *names]}
+    for name, stage in inputs.items():
+        preflight.require_unchanged(stage, settings[name])
     with runs.locked(out):
-        if source is not None and source.resolve() != out.resolve():
-            for stage in preflight.sealed_inputs(names[0], source).values():
-                runs.adopt(stage, out)
-        found = runs.verified(out)
-        if any(name not in found or not found[name].sealed for name in names):
-            await _require_ready(host, names)
-        drivers = await fingerprints(host)
-        settings = {name: settings_of(name, host.project, drivers) for name in [*before(names[0]), *names]}
-        for name, stage in preflight.sealed_inputs(names[0], out).items():
-            preflight.require_unchanged(stage, settings[name])
-        found = preflight.without_stale(found, settings)
-        for name in names:
-            if name in found and found[name].sealed:
-                host.progress.say(f"{name}: already sealed")
-                continue
-            await host.tracker.stage(name, partial(_run_stage, host, out / name, found, settings[name], finish))
-            found[name] = inspect(out / name)
+        for stage in inputs.values():
+            runs.adopt(stage, out)
+        found = preflight.without_stale(runs.verified(out), settings)
+        sealed = [name for name in names if name in found and found[name].sealed]
+        if sealed:
+            host.progress.say(f"Already sealed: {', '.join(sealed)}")
+        pending = Pending(out, {name: settings[name] for name in names if name not in sealed}, found, finish)
+        await _require_ready(host, [*pending.settings])
+        yield pending
+
+
+async def run_pending(host: Host, pending: Pending) -> None:
+    for name in pending.settings:
+        await host.tracker.stage(name, partial(_run_stage, host, pending, name))
+        pending.found[name] = inspect(pending.out / name)
 
 
 def output_of(name: str, stage: Inspection) -> Output:
@@ -49,7 +67,7 @@ def output_of(name: str, stage: Inspection) -> Output:
 
 
 async def _require_ready(host: Host, names: Sequence[str]) -> None:
-    if set(names) != {"discover"}:
+    if set(names) - {"discover"}:
         for config in host.project.models_in_use().values():
             require_usable(config)
         if warning := preflight.cap_warning(host.project):
@@ -59,24 +77,18 @@ async def _require_ready(host: Host, names: Sequence[str]) -> None:
             pass
 
 
-async def _run_stage(
-    host: Host, folder: Path, found: dict[str, Inspection], settings: JsonObject, finish: bool
-) -> None:
-    name, project = folder.name, host.project
+async def _run_stage(host: Host, pending: Pending, name: str) -> None:
+    project, folder, found = host.project, pending.out / name, pending.found
     inputs = [output_of(need, found[need]) for need in STAGES[name].needs]
     history = history_of(stage.folder for stage in found.values())
-    budget = Budget(project.limits, history, host.progress, priced=not preflight.unpriced(project))
+    host.budget = Budget(project.limits, history, host.progress, priced=not preflight.unpriced(project))
     seal = found[name].seal if name in found else None
-    with Writer.open(folder) as ledger:
+    async with contextlib.aclosing(Writer.open(folder)) as ledger:
         if name not in found:
-            links = tuple(Link(stage=need, head=found[need].head) for need in STAGES[name].needs)
-            now = datetime.now(UTC).isoformat()
-            ledger.append(
-                "begin", Begin(release=__version__, at=now, stage=name, inputs=links, settings=settings).as_json()
-            )
+            ledger.append("begin", _beginning(pending, name).as_json())
             await ledger.commit()
         if seal is None:
-            context = Context(name, host, Journal(ledger.events(), ledger), budget, finish=finish)
+            context = Context(name, host, Journal(ledger.events(), ledger), host.budget, finish=pending.finish)
             try:
                 output = await STAGES[name].run(context, *inputs)
             finally:
@@ -84,6 +96,12 @@ async def _run_stage(
             seal = await _seal(ledger, output, project.as_json())
         export(folder, ledger, seal)
         _mark_head(folder, ledger, sealed=True)
+
+
+def _beginning(pending: Pending, name: str) -> Begin:
+    links = tuple(Link(stage=need, head=pending.found[need].head) for need in STAGES[name].needs)
+    now = datetime.now(UTC).isoformat()
+    return Begin(release=__version__, at=now, stage=name, inputs=links, settings=pending.settings[name])
 
 
 async def _seal(ledger: Writer, output: Output, project: JsonObject) -> Seal:

@@ -1,0 +1,54 @@
+import asyncio
+
+from trinity import Observation
+from trinity.harness.catalogue import starters
+from trinity.harness.module import Harness
+from trinity.harness.router import Candidate, PastRecord, PublicTask, choose, similar_records
+from trinity.sandbox.bubblewrap import Bubblewrap
+
+BARE = Candidate(name="bare", harness=Harness())
+BY_NAME = {
+    each.module.id: Candidate(name=each.module.id, harness=Harness(modules=(each.module,))) for each in starters()
+}
+CANDIDATES = [BARE, BY_NAME["counter"], BY_NAME["calculator"]]
+
+
+def task(text):
+    return PublicTask(id="new", description="", openings=((Observation(text=text), {}),))
+
+
+def record(candidate, wins, task="new", opening=""):
+    return PastRecord(task=task, opening=opening, harness=candidate.harness.id, wins=wins, episodes=5, cost=5)
+
+
+def route(public, letter, records=()):
+    async def ask(prompt, schema):
+        return {"harness": letter}
+
+    async def go():
+        sandbox = Bubblewrap(10)
+        choice = await choose(public, CANDIDATES, records, sandbox, ask, 500)
+        await sandbox.close()
+        return choice.candidate.name
+
+    return asyncio.run(go())
+
+
+def test_on_a_new_task_the_harness_that_speaks_is_listed_first_and_the_model_still_decides():
+    assert [route(task("What is 3 * 4?"), letter) for letter in "ABC"] == ["calculator", "counter", "bare"]
+
+
+def test_practice_on_the_task_itself_outranks_speaking():
+    assert route(task("What is 3 * 4?"), "A", [record(BARE, 4), record(BY_NAME["calculator"], 1)]) != "calculator"
+
+
+def test_a_practised_task_that_nothing_speaks_to_lists_the_bare_agent_first():
+    assert route(task("Name a bird."), "A", [record(BARE, 0), record(BY_NAME["calculator"], 0)]) == "bare"
+
+
+def test_the_router_reads_at_most_ten_records_and_the_most_similar_first():
+    records = [record(BARE, 0, f"far {n}", "Go to the key.") for n in range(12)] + [
+        record(BARE, 0, "near", "What is 1?")
+    ]
+    similar = similar_records(task("What is 3 * 4?"), records)
+    assert (len(similar), similar[0].task) == (10, "near")

@@ -1,0 +1,33 @@
+"""Ctrl-C. The first lets the calls in flight finish, since they are paid for; the second does not wait."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import Iterator
+
+from trinity.core.errors import Interrupted
+from trinity.runtime.context import Host
+
+
+@contextlib.contextmanager
+def interruptible(host: Host) -> Iterator[None]:
+    loop, main = asyncio.get_running_loop(), asyncio.current_task()
+    assert main is not None
+    stopping: list[asyncio.Task[None]] = []
+
+    async def stop(*, wait: bool) -> None:
+        if host.budget is not None and wait:
+            host.budget.stop(Interrupted())
+            host.progress.say("Stopping once the calls in flight are recorded. Press Ctrl-C again to drop them.")
+            await host.budget.drain()
+        main.cancel()
+
+    loop.add_signal_handler(signal.SIGINT, lambda: stopping.append(loop.create_task(stop(wait=not stopping))))
+    try:
+        yield
+    except asyncio.CancelledError:
+        raise Interrupted from None
+    finally:
+        loop.remove_signal_handler(signal.SIGINT)
+        for task in stopping:
+            task.cancel()
