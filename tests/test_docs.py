@@ -1,0 +1,53 @@
+"""The manual's examples work, and it leaves nothing out."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support.projects import rows, run, write_project
+from trinity.cli.app import app
+from trinity.config import project as sections
+from trinity.config.loading import load_project
+from trinity.harness.catalogue import starters
+
+ROOT = Path(__file__).parents[1]
+MANUAL = "\n".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+
+
+def block(page, language):
+    return re.search(f"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
+
+
+def test_the_example_project_file_loads(tmp_path):
+    (tmp_path / "trinity.toml").write_text(block("project-file.md", "toml"))
+    assert load_project(tmp_path)[0].model_name("reviewer") == "server"
+
+
+def test_the_example_driver_runs_through_all_stages(server, tmp_path):
+    project = write_project(tmp_path / "p", server.url, driver=block("drivers.md", "python"), tasks=[{"id": "t"}])
+    assert rows(run(project, tmp_path / "run"), "SELECT count(DISTINCT case_id) FROM episodes WHERE pool = 'test'") == [
+        (12,)
+    ]
+
+
+def test_the_example_queries_run(reference):
+    queries = re.findall(r'trinity sql RUN "(.*)"', MANUAL)
+    assert queries and all(rows(reference.run, query) for query in queries)
+
+
+@pytest.mark.parametrize(
+    "file",
+    [*ROOT.glob("examples/*/trinity.toml"), *ROOT.glob("trinity/cli/templates/*/trinity.toml")],
+    ids=lambda file: file.parent.name,
+)
+def test_every_shipped_project_loads(file):
+    assert load_project(file)[0].cohort("train")
+
+
+def test_every_command_setting_and_starter_is_documented():
+    names = [f"trinity {command.callback.__name__}" for command in app.registered_commands]
+    names += [field for section in sections.Section.__subclasses__() for field in section.model_fields]
+    names += [starter.module.id for starter in starters()]
+    quoted = " ".join(re.findall("`[^`\n]+`", MANUAL))
+    assert [name for name in names if not re.search(rf"\b{name}\b", quoted)] == []
