@@ -93,8 +93,9 @@ def test_with_its_own_server_a_killed_run_leaves_no_process_and_a_whole_one_prin
     assert processes_marked(f"MARK={tmp_path}") == []
 
 
-def test_ctrl_c_records_the_calls_in_flight_and_stops_with_one_line(project, server, prefect, tmp_path):
-    status, said = signal_at(server, 40, ["run", project, "--out", tmp_path / "run"], prefect, signal.SIGINT)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_records_the_calls_in_flight_and_stops_with_one_line(project, server, prefect, tmp_path, number):
+    status, said = signal_at(server, 40, ["run", project, "--out", tmp_path / "run"], prefect, number)
     assert (status, "Traceback" in said) == (130, False), said
     assert said.splitlines()[-1] == "Interrupted. Run the same command to go on."
     usage = measure([tmp_path / "run"]).model_usage

@@ -1,4 +1,4 @@
-"""Ctrl-C. The first lets the calls in flight finish, since they are paid for; the second does not wait."""
+"""Ctrl-C and SIGTERM. The first lets the calls in flight finish, since they are paid for; the second does not wait."""
 
 import asyncio
 import contextlib
@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 from trinity.core.errors import Interrupted
 from trinity.runtime.context import Host
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @contextlib.contextmanager
@@ -22,12 +24,14 @@ def interruptible(host: Host) -> Iterator[None]:
             await host.budget.drain()
         main.cancel()
 
-    loop.add_signal_handler(signal.SIGINT, lambda: stopping.append(loop.create_task(stop(wait=not stopping))))
+    for number in _SIGNALS:
+        loop.add_signal_handler(number, lambda: stopping.append(loop.create_task(stop(wait=not stopping))))
     try:
         yield
     except asyncio.CancelledError:
         raise Interrupted from None
     finally:
-        loop.remove_signal_handler(signal.SIGINT)
+        for number in _SIGNALS:
+            loop.remove_signal_handler(number)
         for task in stopping:
             task.cancel()

@@ -20,7 +20,7 @@ class LimitReached(TrinityError):
 
 
 class Interrupted(TrinityError):
-    """The user pressed Ctrl-C."""
+    """By Ctrl-C or SIGTERM."""
 
     exit_status = 130
 

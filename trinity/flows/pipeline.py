@@ -1,6 +1,8 @@
 """The pipeline as a Prefect flow: a subflow for each stage, and a task for each batch of episodes or node."""
 
+import signal
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import TypeVar
 
 from prefect import flow, task
@@ -16,23 +18,29 @@ from trinity.stages.pipeline import Pending, run_pending
 T = TypeVar("T")
 
 
-class PrefectTracker(Tracker):
+async def _as_flow(name: str, run_name: str, work: Callable[[], Awaitable[T]]) -> T:
     """Results stay out of Prefect: the ledger is the cache, and Prefect would walk through every one of them."""
+    results: list[T] = []
+    own_handler = signal.getsignal(signal.SIGTERM)
 
+    # A run name is a template unless a function gives it, and names hold the user's text.
+    @flow(name=name, flow_run_name=lambda: run_name, persist_result=False)
+    async def body() -> None:
+        # Prefect's handler raises wherever the loop happens to be, and would lose the calls in flight.
+        signal.signal(signal.SIGTERM, own_handler)
+        results.append(await work())
+
+    await body()
+    return results[0]
+
+
+class PrefectTracker(Tracker):
     async def stage(self, name: str, work: Callable[[], Awaitable[T]]) -> T:
-        results: list[T] = []
-
-        @flow(name=f"trinity-{name}", flow_run_name=name, persist_result=False)
-        async def stage_flow() -> None:
-            results.append(await work())
-
-        await stage_flow()
-        return results[0]
+        return await _as_flow(f"trinity-{name}", name, work)
 
     async def task(self, name: str, work: Callable[[], Awaitable[T]]) -> T:
         results: list[T] = []
 
-        # A run name is a template unless a function gives it, and task ids are the user's text.
         @task(name=name.split()[0], task_run_name=lambda: name, cache_policy=NO_CACHE, persist_result=False)
         async def stage_task() -> None:
             results.append(await work())
@@ -48,10 +56,5 @@ async def run_flow(host: Host, pending: Pending) -> None:
                 f"The Prefect server at PREFECT_API_URL does not answer: {clip(explain(problem), 200)}\n"
                 "Start it, or unset that variable to use a private one."
             )
-
-    @flow(name="trinity", flow_run_name=lambda: pending.out.resolve().name, persist_result=False)
-    async def pipeline() -> None:
-        await run_pending(host, pending)
-
     host.tracker = PrefectTracker()
-    await pipeline()
+    await _as_flow("trinity", pending.out.resolve().name, partial(run_pending, host, pending))
