@@ -41,7 +41,7 @@ def own_sources(name: str, folder: Path) -> dict[str, str]:
     home = (folder / name).resolve().parent
     files = {Path(file) for module in list(sys.modules.values()) if (file := vars(module).get("__file__"))}
     return {
-        file.relative_to(home).as_posix(): file.read_text(errors="replace")
+        file.relative_to(home).as_posix(): file.read_text("utf-8", "replace")
         for file in sorted(files)
         if file.suffix == ".py" and file.is_relative_to(home) and _is_sibling(file, home)
     }

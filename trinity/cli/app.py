@@ -1,5 +1,6 @@
 """The `trinity` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+import io
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -187,6 +188,8 @@ def sql(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A task's name may not fit the terminal's encoding.
     try:
         app(prog_name="trinity")
     except (TrinityError, OSError) as error:

@@ -19,7 +19,7 @@ _CLAIMS = {
 def print_metrics(runs: Sequence[Path], *, as_json: bool = False) -> None:
     metrics = measure(runs)
     if as_json:
-        print(metrics.model_dump_json(indent=2))
+        print(metrics.model_dump_json(indent=2, ensure_ascii=True))
         return
     for run in metrics.runs:
         if len(metrics.runs) > 1:

@@ -92,6 +92,8 @@ def _fix(error: ErrorDetails) -> str:
         return "is missing; add it"
     if error["type"] == "tuple_type":
         return "must be a list; start each task with [[tasks]]"
+    if error["type"] in ("int_type", "float_type", "bool_type") and isinstance(error["input"], str):
+        return "is text; write a number, or true or false, without quotes"
     if error["type"] == "model_type":
         return "must be a table"
     if error["type"] != "extra_forbidden":

@@ -1,5 +1,6 @@
 """Reading TOML, with errors for people."""
 
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -7,11 +8,28 @@ from typing import Any
 from trinity.core.errors import BadInput
 from trinity.core.files import read_typed
 
+_PASTED = {
+    "\u00a0": "a no-break space",
+    "\u201c": "a curly quote",
+    "\u201d": "a curly quote",
+    "```": "a Markdown fence",
+}
+
 
 def read_toml(path: Path) -> dict[str, Any]:
+    text = read_typed(path)
     try:
-        return tomllib.loads(read_typed(path))
+        return tomllib.loads(text)
     except ValueError as error:
-        raise BadInput(f"{path}: is not valid TOML: {error}.") from None
+        raise BadInput(f"{path}: is not valid TOML: {error}.{_pasted(text, str(error))}") from None
     except RecursionError:
         raise BadInput(f"{path}: is nested too deeply to be read.") from None
+
+
+def _pasted(text: str, error: str) -> str:
+    """Name what a copy from a web page leaves on the faulty line, since it is hard to see."""
+    number = re.search(r"at line (\d+)", error)
+    line = text.split("\n")[int(number[1]) - 1] if number else ""
+    return next(
+        (f" That line holds {name}; type it again without." for mark, name in _PASTED.items() if mark in line), ""
+    )

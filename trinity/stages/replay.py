@@ -87,7 +87,7 @@ def _drivers(discover: Inspection) -> Iterator[tuple[Path, dict[str, str]]]:
         for path, name in driver["files"].items()
     }
     if drivers and all(
-        file.is_file() and file.read_text(errors="replace").encode() == text for file, text in originals.items()
+        file.is_file() and file.read_text("utf-8", "replace").encode() == text for file, text in originals.items()
     ):
         yield Path(drivers[0]["folder"]), {}
         return
