@@ -66,7 +66,7 @@ def test_a_driver_with_only_reset_and_step_runs_through_all_stages(server, tmp_p
     tasks = [{"id": "down"}, {"id": "again", "cohort": "unseen"}]
     metrics = measure([run(write_project(tmp_path / "p", server.url, driver=COUNTDOWN, tasks=tasks), tmp_path / "run")])
     assert [score.instances for score in metrics.scores] == [2, 2]
-    assert any("only 2 distinct test cases" in warning for warning in metrics.warnings)
+    assert "only 2 distinct test cases" in str(metrics.warnings) and "down has 1 gate cases" in str(metrics.warnings)
 
 
 @pytest.mark.parametrize("provider", ["openai", "anthropic"])

@@ -9,6 +9,8 @@ from tests.support.projects import DRIVER, TASKS, rows, run, write_project
 from tests.support.server import follower, last_text, schema_of
 from trinity.adapters.environment import Environments
 from trinity.config.project import Task
+from trinity.core.errors import LimitReached
+from trinity.reports.metrics import measure
 from trinity.stages.plan import WHOLE_RUN
 from trinity.stages.train.audits import audit
 from trinity.stages.train.designs import Design
@@ -94,16 +96,36 @@ def test_a_node_with_no_world_still_learns_from_practice(server, tmp_path):
     assert ("calculator", True) in rows(tmp_path / "run", "SELECT module, kept FROM gates")
 
 
-def test_a_child_inherits_through_the_gate_and_only_what_speaks_to_its_tasks(server, tmp_path):
+def branching_tree():
+    """Both tasks need `all`. Below that, sums need `own` and riddles need `odd`."""
+
     def behaviours(text):
         task = re.search(r"Task: (\w+)", text)[1]
         return [{"step": "1.1", "mistake": word} for word in {"sums": ["all", "own"], "riddles": ["all", "odd"]}[task]]
 
-    server.policy = scripted(
+    return scripted(
         behaviours=behaviours,
         capabilities=lambda _: [{"name": name, "definition": "x"} for name in ("all", "own", "odd")],
         capability=lambda text: text.split()[-1],
     )
+
+
+def test_finishing_tests_what_a_parent_kept_before_any_child_inherited_it(project, server, tmp_path):
+    server.policy = branching_tree()
+    run(project, tmp_path / "whole", TRAIN)
+    [(before_child,)] = rows(
+        tmp_path / "whole",
+        "SELECT count(*) FROM calls WHERE address NOT LIKE '%inherit=%' AND address NOT LIKE '%>own%'",
+    )
+    with pytest.raises(LimitReached):
+        run(write_project(project, server.url, limits={"max_calls": before_child + 3 * (2 + 2 * 12)}), tmp_path / "run")
+    run(project, tmp_path / "run", finish=True)
+    assert rows(tmp_path / "run", "SELECT node FROM gates WHERE kept") == [("root>all",)]
+    assert measure([tmp_path / "run"]).overall.verdict == "better"
+
+
+def test_a_child_inherits_through_the_gate_and_only_what_speaks_to_its_tasks(server, tmp_path):
+    server.policy = branching_tree()
     run(write_project(tmp_path / "p", server.url), tmp_path / "run", TRAIN)
     gates = rows(tmp_path / "run", "SELECT node, change, module, kept FROM gates ORDER BY node")
     assert gates == [("root>all", "install", "calculator", True), ("root>all>own", "inherit", "calculator", True)]

@@ -39,7 +39,9 @@ def own_sources(name: str, folder: Path) -> dict[str, str]:
     if not name.endswith(".py"):
         return {}
     home = (folder / name).resolve().parent
-    files = {Path(file) for module in list(sys.modules.values()) if (file := vars(module).get("__file__"))}
+    # Through `__dict__`, since a lazy module would load itself to answer for an attribute.
+    namespaces = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
+    files = {Path(file) for names in namespaces if isinstance(file := names.get("__file__"), str)}
     return {
         file.relative_to(home).as_posix(): file.read_text("utf-8", "replace")
         for file in sorted(files)

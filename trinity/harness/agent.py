@@ -49,8 +49,9 @@ class Agent:
         schema, problem = _reply_schema(action_schema), None
         vetoes: list[Note] = []
         for ask in range(1, ASKS_PER_STEP + 1):
+            reply = await self._ask(schema, ask)
             try:
-                action = await self._propose(schema, ask)
+                action = reply.read(schema)["answer"]
             except ValueError as error:
                 problem = str(error)
                 self._say(render(__package__, "again", reasons=[problem]))
@@ -79,15 +80,14 @@ class Agent:
     def _say(self, text: str, *images: bytes) -> None:
         self._messages.append(Message(role="user", text=text, images=images))
 
-    async def _propose(self, schema: JsonObject, ask: int) -> JsonValue:
+    async def _ask(self, schema: JsonObject, ask: int) -> Reply:
         request = Request(
             system=self._system, messages=tuple(self._messages), reply_schema=schema, max_tokens=self._max_tokens
         )
         reply = await self._actor(request, self._step, ask)
         self.calls += 1
         self._messages.append(Message(role="assistant", text=reply.text, thinking=reply.thinking))
-        action: JsonValue = reply.read(schema)["answer"]
-        return action
+        return reply
 
 
 def _reply_schema(action_schema: JsonObject) -> JsonObject:

@@ -35,7 +35,10 @@ class Host:
     def model_for(self, role: Role) -> Model:
         name = self.project.model_name(role)
         if name not in self.models:
-            self.models[name] = open_model(self.project.models[name])
+            config = self.project.models[name]
+            if config.provider == "local":
+                self.progress.say(f"Loading {config.model}, after downloading it if this is its first use")
+            self.models[name] = open_model(config)
         return self.models[name]
 
 

@@ -36,7 +36,7 @@ async def discover(context: Context) -> Handoff:
 
 async def _deal(context: Context, task: Task, owners: dict[str, Pool]) -> Pools:
     project = context.project
-    gates = project.training.iterations if task.cohort == "train" else 0
+    gates = max(project.training.iterations, 1) if task.cohort == "train" else 0
     quotas: dict[Pool, int] = {
         "practice": project.exploration.episodes,
         "gate": gates * project.training.gate_pairs,

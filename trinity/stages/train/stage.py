@@ -14,7 +14,7 @@ from trinity.runtime.episode import Episode
 from trinity.stages.analyse.stage import Analysis
 from trinity.stages.discover.stage import Handoff
 from trinity.stages.explore.stage import Exploration
-from trinity.stages.train.gate import Gate
+from trinity.stages.train.gate import Bet, Gate
 from trinity.stages.train.node import NodeTrainer, Shared
 from trinity.stages.train.results import Routing, Training
 from trinity.stages.train.shortlist import Rehearsal
@@ -26,6 +26,7 @@ async def train(context: Context, handoff: Handoff, exploration: Exploration, an
     shared = Shared(context, exploration, gate, Rehearsal(context.sandbox), sealed)
     trainers = [NodeTrainer(shared, node, analysis.capability_of(node)) for node in analysis.nodes]
     finishing = await _finishing(context)
+    await _warn_of_small_gates(context, handoff)
     context.budget.set_aside(calls_to_test(context.project, handoff, exploration))
 
     iterations = context.project.training.iterations
@@ -37,10 +38,12 @@ async def train(context: Context, handoff: Handoff, exploration: Exploration, an
     changes = sorted((change for trainer in trainers for change in trainer.changes), key=lambda each: each.iteration)
     if reused := sum(change.reused for change in changes):
         await context.warn(context.address.at(pool="gate"), f"A gate pool ran out, so {reused} pairs reused its cases.")
+    # After --finish, a child may never have had its turn to inherit what its parent kept.
+    candidates = [trainer for trainer in trainers if trainer.node.ending or finishing]
     return Training(
         harnesses={trainer.node.id: trainer.harness for trainer in trainers},
         changes=tuple(changes),
-        routing=_routing(context.project, exploration, trainers),
+        routing=_routing(context.project, exploration, candidates),
         world_cases=tuple(sorted(case for trainer in trainers for case in trainer.world_cases)),
         finished_early=finishing,
     )
@@ -55,6 +58,18 @@ async def _finishing(context: Context) -> bool:
     context.calls.close()
     await context.warn(context.address, "Training was ended by --finish; the test covers what was kept until then.")
     return True
+
+
+async def _warn_of_small_gates(context: Context, handoff: Handoff) -> None:
+    settings = context.project.training
+    needed = Bet(settings.gate_wealth, settings.gate_pairs).wins_needed
+    for task in context.project.cohort("train"):
+        if (cases := len(handoff.pools[task.id].gate)) < needed:
+            await context.warn(
+                context.address.at(task=task.id),
+                f"{task.id} has {cases} gate cases, and keeping a change takes {needed} won pairs. "
+                "Give it more instances, or lower training.gate_wealth.",
+            )
 
 
 async def _train_down(
@@ -82,7 +97,7 @@ def _routing(project: Project, exploration: Exploration, trainers: list[NodeTrai
     practice = {Harness().id: {task.id: exploration.of(task.id) for task in project.cohort("train")}}
     harnesses = {Harness().id: Harness()}
     for trainer in trainers:
-        if trainer.node.ending and trainer.harness.modules:
+        if trainer.harness.modules:
             harnesses.setdefault(trainer.harness.id, trainer.harness)
             practice.setdefault(trainer.harness.id, {}).update(trainer.practice)
     records = [
