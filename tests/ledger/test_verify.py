@@ -80,6 +80,8 @@ def test_a_chain_with_mended_hashes_no_longer_fits_its_head_or_the_next_stage(fi
         (lambda run: next(run.glob("train/modules/*.py")).unlink(), r"calculator-\w+.py: was removed"),
         (lambda run: (run / "route/ledger.duckdb").unlink(), "route/ledger.duckdb: was removed"),
         (lambda run: (run / "route/ledger.duckdb").write_text("junk"), "route/ledger.duckdb: is damaged"),
+        (lambda run: (run / "train/modules/extra.py").touch(), "extra.py: was added"),
+        (lambda run: (run / "explore/head.json").unlink(), "explore/head.json: was removed"),
         (lambda run: shutil.rmtree(run / "analyse"), "analyse: was removed"),
     ],
 )

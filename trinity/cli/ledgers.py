@@ -23,6 +23,8 @@ def verify_run(run: Path, *, replay: bool) -> None:
     stages = runs.verified(run)
     for name, stage in stages.items():
         print(f"{name}: {stage.events} events intact, {'sealed' if stage.sealed else 'not sealed'}, head {stage.head}")
+    if "route" not in stages:
+        print("route: not begun, so this run has no test")
     sealed = {name: stage for name, stage in stages.items() if stage.sealed}
     if replay and sealed:
         _replay(sealed)

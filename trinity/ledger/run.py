@@ -9,6 +9,7 @@ from pathlib import Path
 from trinity.core.errors import BadInput, TrinityError
 from trinity.ledger.chain import FILE_NAME
 from trinity.ledger.reader import Reader
+from trinity.ledger.seals import HEAD_FILE
 from trinity.ledger.verify import Inspection, inspect
 
 STAGES = ("discover", "explore", "analyse", "train", "explore-unseen", "route")
@@ -44,8 +45,10 @@ def verified(run: Path) -> dict[str, Inspection]:
                 problems.append(f"{run / link.stage}: was removed, and {name} was made from it")
             elif source.head != link.head and not source.problems:
                 problems.append(f"{source.folder / FILE_NAME}: is not the ledger that {name} was made from")
+            elif not source.sealed and not source.problems:
+                problems.append(f"{source.folder / HEAD_FILE}: was removed or changed")
     if problems:
-        raise Tampered(problems)
+        raise Tampered(list(dict.fromkeys(problems)))
     return {name: stage for name, stage in found.items() if stage.begin}
 
 

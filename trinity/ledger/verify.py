@@ -39,7 +39,7 @@ def inspect(folder: Path) -> Inspection:
     found = Inspection(folder)
     head = _read_head(found)
     if not (folder / FILE_NAME).exists():
-        if head or _other_files(folder):
+        if head or _readable_files(folder):
             found.report(FILE_NAME, "was removed")
         return found
     try:
@@ -124,7 +124,7 @@ def _check_artifacts(ledger: Reader, expected: dict[str, int], found: Inspection
     for name, data in ledger.artifacts():
         seq = expected.pop(name, None)
         if seq is None and chain_intact:
-            found.report(FILE_NAME, f"artifact {name} was added")
+            found.report(FILE_NAME, f"artifact {name} has no event: it was added, or its event was removed")
         elif seq is not None and sha256(data or b"") != name:
             found.report(FILE_NAME, f"artifact {name} (of event {seq}) was changed")
     for name, seq in expected.items():
@@ -134,7 +134,7 @@ def _check_artifacts(ledger: Reader, expected: dict[str, int], found: Inspection
 def _check_files(head: Head | None, found: Inspection) -> None:
     if found.seal is None:
         # Files are written after the seal, so they outlive a seal that was cut off together with the head file.
-        if (head and head.sealed) or _other_files(found.folder):
+        if (head and head.sealed) or _readable_files(found.folder):
             found.report(FILE_NAME, f"its seal, after event {found.events}, was removed")
         return
     found.exported = head is not None and head.sealed
@@ -144,7 +144,12 @@ def _check_files(head: Head | None, found: Inspection) -> None:
             found.report(name, "was changed")
         elif found.exported and not file.is_file():
             found.report(name, "was removed")
+    for name in _readable_files(found.folder):
+        if name not in found.seal.files:
+            found.report(name, "was added")
 
 
-def _other_files(folder: Path) -> bool:
-    return any(file.name != HEAD_FILE and not file.name.startswith(".") for file in folder.glob("*.json"))
+def _readable_files(folder: Path) -> list[str]:
+    """What could pass for an export of the ledger."""
+    files = [*folder.glob("[!.]*.json"), *folder.glob("modules/[!.]*.py")]
+    return sorted(file.relative_to(folder).as_posix() for file in files if file.name != HEAD_FILE)

@@ -68,6 +68,7 @@ SELECT
     payload->'design' AS design,
     payload->'audits' AS audits,
     (payload->>'screening_wins')::INTEGER AS screening_wins,
+    (payload->>'problem') IS NULL AS passed,
     payload->>'problem' AS problem
 FROM events WHERE kind = 'world';
 
@@ -86,3 +87,7 @@ SELECT
     (payload->>'left_out')::INTEGER AS left_out,
     (payload->>'reused')::INTEGER AS reused
 FROM events WHERE kind = 'gate';
+
+CREATE VIEW choices AS
+SELECT payload->>'task' AS task, payload->>'harness' AS harness, payload->>'name' AS modules
+FROM events WHERE kind = 'choice';
