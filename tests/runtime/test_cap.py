@@ -46,6 +46,7 @@ def test_training_warns_and_leaves_enough_to_test_what_it_kept(reference, server
     assert len(server.requests) <= cap
     assert rows(tmp_path / "run", "SELECT count(*) FROM calls WHERE stage <> 'route'") == [(trained,)]
     assert metrics.overall.verdict == "better" and any("--finish" in warning for warning in metrics.warnings)
+    assert metrics.runs[0].unhelped_tasks == []
 
 
 def test_a_cap_in_dollars_alone_is_refused_for_a_model_with_no_price(project, server, tmp_path):

@@ -84,7 +84,7 @@ def test_a_world_that_is_too_hard_is_made_easier_and_trained_in(server, tmp_path
     server.policy = scripted(top=lambda _: 50, answer=answer)
     run(write_project(tmp_path / "p", server.url, tasks=TASKS[:1]), tmp_path / "run", TRAIN)
     worlds = rows(tmp_path / "run", "SELECT design->>'top', screening_wins, problem FROM worlds ORDER BY address")
-    assert worlds == [("50", 0, "the agent won 0 of 3 in screening"), ("3", 2, None)]
+    assert worlds == [("50", 0, "it is too hard: the agent won 0 of 3 in screening"), ("3", 2, None)]
     assert rows(tmp_path / "run", "SELECT count(*) FROM episodes WHERE address LIKE '%phase=training%'") == [(5,)]
 
 

@@ -73,4 +73,6 @@ def _load_built_in(name: str) -> object:
     try:
         return importlib.import_module(f"trinity.adapters.builtin.{BUILT_IN[name]}")
     except ModuleNotFoundError as error:
-        raise BadInput(f"the package {error.name} is not installed; run: pip install {name}") from None
+        raise BadInput(
+            f"the package {error.name} is not installed; install Trinity's `envs` extra, or {name}"
+        ) from None

@@ -181,7 +181,7 @@ def sql(
     query: Annotated[str, typer.Argument(metavar="QUERY")],
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list of rows.")] = False,
 ) -> None:
-    """Query a run: events, calls, prompts, episodes, worlds, gates."""
+    """Query a run: events, calls, prompts, episodes, worlds, gates, choices."""
     from trinity.cli.ledgers import print_query
 
     print_query(run, query, as_json=as_json)

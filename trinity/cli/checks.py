@@ -59,11 +59,16 @@ def diagnose(path: Path | None) -> None:
     if project:
         with diagnosis.of("drivers load"):
             asyncio.run(_load_drivers(project, folder))
-        with diagnosis.of(f"limits (max_usd: {project.limits.max_usd}, max_calls: {project.limits.max_calls})"):
+        with diagnosis.of(f"limits ({_caps(project.limits)})"):
             if warning := cap_warning(project):
                 print(f"Warning: {warning}")
     if diagnosis.failures:
         raise TrinityError(f"{diagnosis.failures} checks failed.")
+
+
+def _caps(limits: Limits) -> str:
+    caps = limits.model_dump(include={"max_usd", "max_calls"}, exclude_none=True)
+    return ", ".join(f"{name} = {value}" for name, value in caps.items()) or "no cap is set"
 
 
 def _describe(config: ModelConfig) -> str:

@@ -41,6 +41,7 @@ def launch(path: Path, command: str, out: Path, sources: Sequence[Path | None] =
         asyncio.run(run(server, progress))
     if "route" in names:
         print_metrics([out])
+        print(f"\nThe run is sealed in {out}. See `trinity metrics --json`, `trinity sql` and `trinity verify`.")
     else:
         print(f"{names[-1]} is sealed in {out / names[-1]}")
 

@@ -46,7 +46,7 @@ class ProgressDisplay(Progress):
         self._log(force=self._bars.tasks[-1].finished)
 
     def spent(self, calls: int, usd: float | None) -> None:
-        self._spend = f"{calls} calls, " + ("price unknown" if usd is None else f"${usd:.2f}")
+        self._spend = f"so far {calls} calls, " + ("price unknown" if usd is None else f"${usd:.2f}")
         if self._bars.tasks and not self._bars.tasks[-1].finished:
             self._bars.update(self._bars.task_ids[-1], spend=self._spend)
             self._log(force=False)

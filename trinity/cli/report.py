@@ -33,11 +33,11 @@ def print_metrics(runs: Sequence[Path], *, as_json: bool = False) -> None:
 
 def _print_changes(run: RunMetrics) -> None:
     if not run.changes:
-        print("\nLearnt: nothing. No module went to the gate.")
+        print("\nLearnt: nothing. No gate reached a verdict.")
         return
-    print("\nLearnt")
+    print("\nLearnt (each module against the harness without it, on matched pairs of gate instances)")
     print_table(
-        ["module", "change", "node", "tried on", "better", "worse", "pairs", "gate"],
+        ["module", "change", "tree node", "tried on", "pairs won", "lost", "played", "gate"],
         (
             [
                 *(each.module, each.change, each.node, ", ".join(each.tasks)),
@@ -53,7 +53,7 @@ def _print_scores(run: RunMetrics) -> None:
         return
     print("\nSealed test")
     rows = [[score.task_id, score.cohort, *_figures(score), _helpers(score)] for score in run.scores]
-    header = ["task", "cohort", "cases", "bare", "trained", "gain", "95% interval", "verdict", "modules heard"]
+    header = ["task", "cohort", "cases", "bare", "trained", "gain", "95% interval", "verdict", "modules that spoke"]
     print_table(header, [*rows, ["overall", "", *_figures(run.overall), ""]])
     if run.unhelped_tasks:
         print(printable(f"\nNo module that helps was found for: {', '.join(run.unhelped_tasks)}"))

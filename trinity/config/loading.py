@@ -103,4 +103,4 @@ def _fix(error: ErrorDetails) -> str:
         return "keys never sit in a file; put it in an environment variable and name that in api_key_env"
     known = list(_TABLES[next((part for part in reversed(parents) if part in _TABLES), "")].model_fields)
     close = difflib.get_close_matches(name.lower(), known, n=1)
-    return f"is not a setting; did you mean {close[0]}" if close else f"is not a setting; use {', '.join(known)}"
+    return f"is not a setting; the nearest is {close[0]}" if close else f"is not a setting; use {', '.join(known)}"

@@ -24,6 +24,8 @@ def status_error(status: int, headers: Mapping[str, str], body: str, key: str | 
     if status in (408, 409) or status >= 500:
         # A gateway that gave up waiting does not know what the model behind it did.
         return ProviderError("transient", message, retry_after=retry_after(headers), maybe_billed=status == 504)
+    if status == 404:
+        message += " (check the model's name, and the path of base_url: for chat completions it mostly ends in /v1)"
     return ProviderError("rejected" if status in (400, 413, 422) else "fatal", message)
 
 

@@ -13,6 +13,7 @@ from trinity.reports.figures import Figures
 from trinity.reports.scores import Score, TaskScore, overall_score, task_scores
 from trinity.reports.usage import Usage, usage, usage_warnings
 from trinity.stages.route.results import Results
+from trinity.stages.train.results import Training
 
 
 class Change(Figures):
@@ -33,7 +34,8 @@ class RunMetrics(Figures):
     #: The sealed test is done.
     complete: bool
     changes: list[Change]
-    #: Training tasks for which the gate kept nothing, and on which no module spoke in the test.
+    #: Training tasks for which the gate kept nothing, and on which no module spoke in the test. None after
+    #: --finish, which ends the search before it could say so.
     unhelped_tasks: list[str]
     scores: list[TaskScore]
     overall: Score | None
@@ -64,7 +66,7 @@ def measure(folders: Sequence[Path]) -> Metrics:
     warnings += [f"{report.run} has no sealed test yet, so no scores." for report in reports if not report.complete]
     tested = list({found[Path(each.run)]["route"].head: each for each in reports if each.complete}.values())
     if len(tested) > 1:
-        warnings.append("Scores are given for each run apart, under `runs`.")
+        warnings.append("These runs took separate tests, so each has its own scores and none are pooled.")
     return Metrics(
         accounting_complete=spent.monetary_cost is not None and not spent.unknown_calls,
         warnings=warnings,
@@ -82,13 +84,14 @@ def _measure_run(folder: Path, stages: dict[str, Inspection]) -> RunMetrics:
         changes = [Change.model_validate(dict(zip(Change.model_fields, row, strict=True))) for row in rows.fetchall()]
     complete = "route" in stages and stages["route"].sealed
     results = Results.model_validate_json(runs.output_of(stages["route"])) if complete else Results(tasks=())
+    cut_short = complete and Training.model_validate_json(runs.output_of(stages["train"])).finished_early
     helped = {task for change in changes if change.kept for task in change.tasks}
     unheard = [task.task for task in results.tasks if task.cohort == "train" and not task.spoke]
     return RunMetrics(
         run=str(folder),
         complete=complete,
         changes=changes,
-        unhelped_tasks=[task for task in unheard if task not in helped],
+        unhelped_tasks=[] if cut_short else [task for task in unheard if task not in helped],
         scores=task_scores(results),
         overall=overall_score(results),
     )

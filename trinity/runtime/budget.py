@@ -101,7 +101,7 @@ class Budget:
             if short is None:
                 break
             if short == "max_calls" or not self._reserved:
-                raise self.stop(LimitReached(self._why_stopped(short)))
+                raise self.stop(LimitReached(self._why_stopped(short, usd)))
             await self._next_settlement()  # Calls in flight will hand back most of what they hold.
         self._calls += 1
         self._reserved.append(usd)
@@ -132,9 +132,11 @@ class Budget:
                 "stop while that is left. Then raise the cap, or test what was kept with `trinity run --finish`."
             )
 
-    def _why_stopped(self, limit: str) -> str:
+    def _why_stopped(self, limit: str, next_usd: float) -> str:
         spent = self._amount(Spend(calls=self._calls, usd=self._usd))
         text = f"Stopped at limits.{limit} = {getattr(self._limits, limit)}, after {spent}."
+        if limit == "max_usd":
+            text += f" The next call could cost up to ${next_usd:.4f}, if it used all of its max_tokens."
         if self._test.calls:
             text += f" Training leaves about {self._amount(self._test)} for the sealed test."
         text += " Raise the cap and run the same command to go on; nothing is paid twice."

@@ -123,10 +123,10 @@ class Calls:
                 return TechnicalFailure(f"the {role} model failed: {error}")
             except ProviderError:
                 pass
-        name = self._project.model_name(role)
-        return self._budget.stop(
-            TrinityError(f"models.{name} does not answer: {error}\nMend that, then run the same command to go on.")
-        )
+        name, url = self._project.model_name(role), self._project.model_for(role).base_url
+        where = f"\nIts base_url is {url}." if url else ""
+        advice = "Mend that, then run the same command to go on."
+        return self._budget.stop(TrinityError(f"models.{name} does not answer: {error}{where}\n{advice}"))
 
 
 def _mismatch(address: Address, earlier: JsonObject, shape: JsonObject) -> BadInput:

@@ -34,7 +34,9 @@ def sealed_inputs(name: str, run: Path) -> dict[str, Inspection]:
     found = runs.verified(run) if STAGES[name].needs else {}
     for need in before(name):
         if need not in found or not found[need].sealed:
-            raise BadInput(f"{name} needs a sealed {need} stage in {run}. Run `trinity {need}` first.")
+            raise BadInput(
+                f"{name} needs a sealed {need} stage in {run}. Run `trinity {need}`, or `trinity run` for all."
+            )
     return {need: found[need] for need in before(name)}
 
 

@@ -84,7 +84,8 @@ class Creator:
         prompt = render(
             __package__, "design", task=self.task, capability=self.capability, axes=axes, lessons=self.lessons
         )
-        schema = object_of(**{axis.name: one_of(axis.levels) for axis in axes})
+        # The easiest design can have no control. With one axis, the schema itself can rule it out.
+        schema = object_of(**{axis.name: one_of(axis.levels[len(axes) == 1 :]) for axis in axes})
         if (settings := await self.context.authors.ask(self.address.at(world=1), "author", prompt, schema)) is None:
             raise NoWorld("the author gave no usable design")
         return Design(axes, settings)
@@ -136,9 +137,8 @@ class Creator:
         if broken := [episode.reason for episode in episodes if not episode.scored]:
             raise TechnicalFailure(broken[0])
         wins = sum(episode.won for episode in episodes)
-        problem = (
-            None if 0 < wins < SCREENING_EPISODES else f"the agent won {wins} of {SCREENING_EPISODES} in screening"
-        )
+        too = {0: "hard", SCREENING_EPISODES: "easy"}.get(wins)
+        problem = too and f"it is too {too}: the agent won {wins} of {SCREENING_EPISODES} in screening"
         return {"world": world, "cases": cases, "screening_wins": wins, "problem": problem}
 
     async def _cases(self, world: JsonObject, seed: int) -> tuple[Case, ...]:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from trinity.config.project import Task
 from trinity.core.concurrency import together
-from trinity.core.data import JsonObject
+from trinity.core.data import JsonObject, compact
 from trinity.harness.module import Harness, Module
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode
@@ -101,6 +101,7 @@ class NodeTrainer:
             )
             try:
                 world = await creator.build()
+                self._context.progress.say(f"{task.id}: the world {compact(world.design)} passed audits and screening")
                 self._lessons[key] = Lesson(world.design, await creator.train_in(world))
                 self.world_cases.update(case.id for case in world.cases)
             except NoWorld as reason:
