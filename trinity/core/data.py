@@ -39,6 +39,10 @@ def digest(value: object) -> str:
     return sha256(canonical(value).encode())
 
 
+def seed_for(*scope: object) -> int:
+    return int(digest(scope)[:7], 16)
+
+
 def parse_json(text: str | bytes) -> Any:
     """Parse untrusted JSON. Raises ValueError for anything that could not be stored and read back."""
     try:

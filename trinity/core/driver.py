@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, StrictBytes, field_validator, model_validator
 
-from trinity.core.data import JsonObject, Record, canonical, digest
+from trinity.core.data import JsonObject, Record, canonical, digest, seed_for
 
 MAX_TEXT_CHARS = 1_000_000
 _PNG, _JPEG = b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff"
@@ -104,7 +104,7 @@ class Driver:
 
     def instance_manifest(self, world: dict[str, Any], count: int, seed: int) -> Sequence[dict[str, Any]]:
         """Up to `count` instances, in no meaningful order. Asking for more must keep the first ones."""
-        return [{"seed": int(digest([seed, index])[:7], 16)} for index in range(count)]
+        return [{"seed": seed_for(seed, index)} for index in range(count)]
 
     def initial_state(self, world: dict[str, Any], instance: dict[str, Any]) -> JsonValue:
         """What makes an instance the case that it is. Instances with equal initial states are one case."""

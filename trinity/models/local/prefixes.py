@@ -10,7 +10,6 @@ class Prefixes:
     """A trie over tokens with one slot for each node. It holds no tensors."""
 
     def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
         self._free = list(range(capacity))[::-1]
         self._slots: dict[tuple[int, int], int] = {}
         # Oldest first. A slot is always older than its parent, so eviction takes leaves and orphans nothing.

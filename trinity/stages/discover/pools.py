@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Self
 
 from trinity.adapters.environment import Case, Environment
-from trinity.core.data import Record, digest
+from trinity.core.data import Record, seed_for
 from trinity.runtime.episode import Pool
 
 # The order of the deal. It gives a small, finite task 40% for the test, 20% for practice and 40% for the gate.
@@ -50,10 +50,6 @@ class Dealer:
 
     def _has_room(self, pool: Pool) -> bool:
         return len(self._hands.get(pool, ())) < self._quotas.get(pool, 0)
-
-
-def seed_for(*scope: object) -> int:
-    return int(digest(scope)[:7], 16)
 
 
 async def deal(environment: Environment, seed: int, quotas: Mapping[Pool, int], owners: dict[str, Pool]) -> Pools:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from trinity.adapters.environment import Case
 from trinity.config.project import Task
 from trinity.core.concurrency import together
-from trinity.core.data import JsonObject, Record
+from trinity.core.data import JsonObject, Record, seed_for
 from trinity.core.driver import Axis
 from trinity.core.errors import TechnicalFailure
 from trinity.core.prompts import render
@@ -17,7 +17,6 @@ from trinity.runtime.episode import Episode
 from trinity.runtime.journal import Address
 from trinity.runtime.player import Match
 from trinity.stages.analyse.capabilities import Capability
-from trinity.stages.discover.pools import seed_for
 from trinity.stages.train.audits import Audit, audit
 from trinity.stages.train.designs import Design, Direction
 

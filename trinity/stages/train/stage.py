@@ -6,7 +6,7 @@ from functools import partial
 
 from trinity.config.project import Project
 from trinity.core.concurrency import together
-from trinity.harness.module import Harness
+from trinity.harness.module import BARE, Harness
 from trinity.harness.router import Candidate, PastRecord
 from trinity.runtime.calls import Unrecorded
 from trinity.runtime.context import Context
@@ -94,8 +94,8 @@ def calls_to_test(project: Project, handoff: Handoff, exploration: Exploration) 
 
 
 def _routing(project: Project, exploration: Exploration, trainers: list[NodeTrainer]) -> Routing:
-    practice = {Harness().id: {task.id: exploration.of(task.id) for task in project.cohort("train")}}
-    harnesses = {Harness().id: Harness()}
+    practice = {BARE: {task.id: exploration.of(task.id) for task in project.cohort("train")}}
+    harnesses = {BARE: Harness()}
     for trainer in trainers:
         if trainer.harness.modules:
             harnesses.setdefault(trainer.harness.id, trainer.harness)
