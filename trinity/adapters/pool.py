@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import re
 import sys
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -12,10 +11,10 @@ from typing import Any
 from trinity.core.data import JsonObject, clip
 from trinity.core.errors import TechnicalFailure
 from trinity.core.pipe import Pipe, PipeBroken
+from trinity.core.secrets import without_secrets
 
 MAX_MESSAGE_BYTES = 64 << 20
 _IMPORT_SECONDS = 120
-_SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD")
 
 
 class Worker:
@@ -37,19 +36,12 @@ class Worker:
                 reply = {"error": f"its process {error}" + "".join(f", after printing: {line}" for line in last)}
         if "error" in reply:
             doing = {"describe": "loading", "case_id": "reset"}.get(operation, operation)
-            raise TechnicalFailure(f"the driver failed in {doing}: {clip(_without_secrets(reply['error']), 600)}")
+            raise TechnicalFailure(f"the driver failed in {doing}: {clip(without_secrets(reply['error']), 600)}")
         return reply["result"]
 
     async def _listen(self) -> None:
         while chunk := await self.pipe.stderr.read(65_536):
             self._printed = (self._printed + chunk)[-2000:]
-
-
-def _without_secrets(text: str) -> str:
-    for name, value in os.environ.items():
-        if len(value) >= 8 and _SECRET_NAME.search(name.upper()):
-            text = text.replace(value, f"[{name}]")
-    return text
 
 
 class Pool:

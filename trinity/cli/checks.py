@@ -53,7 +53,7 @@ def diagnose(path: Path | None) -> None:
         try_sandbox()
     for name, config in (project.models_in_use() if project else {"default": model_from_variables()}).items():
         with diagnosis.of(f"models.{name} ({_describe(config)})"):
-            require_usable(config)
+            require_usable(config, folder)
             if config.base_url:
                 require_reachable(config.base_url)
     if project:

@@ -91,6 +91,8 @@ def _fix(error: ErrorDetails) -> str:
     if error["type"] == "missing":
         return "is missing; add it"
     if error["type"] == "tuple_type":
+        if error["loc"][-1] == "command":
+            return 'must be a list of words, such as ["python", "agent.py"]; no shell is used'
         return "must be a list; start each task with [[tasks]]"
     if error["type"] in ("int_type", "float_type", "bool_type") and isinstance(error["input"], str):
         return "is text; write a number, or true or false, without quotes"

@@ -15,6 +15,15 @@ Dollars = Annotated[float, Field(strict=True, ge=0)]
 Seconds = Annotated[float, Field(strict=True, gt=0, le=86_400)]
 Name = Annotated[str, Field(min_length=1, max_length=100, pattern=r"^[^\x00-\x1f\x7f]+$")]
 
+_HTTP_SETTINGS = ("base_url", "api_key_env", "auth", "effort")
+_OWN_SETTINGS = {
+    "local": (),
+    "anthropic": (*_HTTP_SETTINGS, "api_version", "thinking"),
+    "openai": (*_HTTP_SETTINGS, "temperature"),
+    "command": ("command", "plain"),
+    "mailbox": ("folder",),
+}
+
 
 class Section(Record):
     model_config = ConfigDict(hide_input_in_errors=True)
@@ -30,8 +39,11 @@ class Price(Section):
 
 
 class ModelConfig(Section):
-    provider: Literal["local", "anthropic", "openai"]
+    provider: Literal["local", "anthropic", "openai", "command", "mailbox"]
     model: str = Field(min_length=1)
+    command: tuple[Annotated[str, Field(pattern=r"^[^\x00]*$")], ...] | None = Field(default=None, min_length=1)
+    plain: StrictBool | None = None
+    folder: str | None = Field(default=None, pattern=r"^[^\x00]+$")
     base_url: str | None = None
     api_key_env: str | None = None
     auth: Literal["x-api-key", "bearer"] | None = None
@@ -42,6 +54,14 @@ class ModelConfig(Section):
     usd_per_mtok: Price | None = None
     timeout_seconds: Seconds = 300
     retries: int = Field(default=6, strict=True, ge=0, le=100)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _label(cls, table: object) -> object:
+        """For a program or a mailbox, `model` is only a label in reports."""
+        if isinstance(table, dict) and table.get("provider") in ("command", "mailbox"):
+            return {"model": table["provider"]} | table
+        return table
 
     @field_validator("base_url")
     @classmethod
@@ -63,19 +83,19 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _fits_provider(self) -> Self:
-        foreign = {
-            "local": ("base_url", "api_key_env", "auth", "api_version", "effort", "thinking", "temperature"),
-            "anthropic": ("temperature",),
-            "openai": ("api_version", "thinking"),
-        }
-        for name in foreign[self.provider]:
-            if getattr(self, name) is not None:
+        for name in dict.fromkeys(name for names in _OWN_SETTINGS.values() for name in names):
+            if getattr(self, name) is not None and name not in _OWN_SETTINGS[self.provider]:
                 raise ValueError(f"the {self.provider} provider has no {name}; remove it")
+        if self.provider == "command" and self.command is None:
+            raise ValueError('names no program; add command = ["python", "agent.py"]')
+        if self.provider == "mailbox" and self.folder is None:
+            raise ValueError('names no folder for its requests; add folder = "mailbox"')
         return self
 
     def identity(self) -> JsonObject:
         """What decides the replies. The address, key, price and patience may change on resume."""
-        return self.model_dump(include={"provider", "model", "effort", "thinking", "temperature"}, exclude_none=True)
+        deciding = {"provider", "model", "effort", "thinking", "temperature", "command", "plain"}
+        return self.model_dump(mode="json", include=deciding, exclude_none=True)
 
 
 class Roles(Section):
@@ -108,18 +128,27 @@ class Exploration(Section):
 class Authoring(Section):
     """How much the author reads and writes in one call."""
 
-    max_tokens: Count = 8192
+    max_tokens: Count = 16_384
     evidence_chars: int = Field(default=12_000, strict=True, ge=200, le=1_000_000)
     text_chars: int = Field(default=300, strict=True, ge=20, le=10_000)
     behaviours: int = Field(default=3, strict=True, ge=1, le=20)
     capabilities: int = Field(default=6, strict=True, ge=1, le=20)
+    proposers: int = Field(default=3, strict=True, ge=1, le=10)
+    review_rounds: int = Field(default=2, strict=True, ge=0, le=10)
+    images: int = Field(default=4, strict=True, ge=0, le=20)
+    #: None: true, unless the author is the embedded model.
+    code: StrictBool | None = None
+    code_chars: int = Field(default=20_000, strict=True, ge=200, le=200_000)
 
 
 class Training(Section):
     iterations: int = Field(default=4, strict=True, ge=0, le=100)
-    protocol: Literal["sequential"] = "sequential"
+    protocol: Literal["sequential", "paper"] = "sequential"
+    starters: StrictBool = True
+    worlds: Literal["any", "tuned", "coded"] = "any"
     episodes: Count = 5
     world_attempts: int = Field(default=5, strict=True, ge=0, le=20)
+    module_attempts: int = Field(default=3, strict=True, ge=1, le=20)
     gate_pairs: int = Field(default=40, strict=True, ge=1, le=10_000)
     gate_wealth: float = Field(default=10, strict=True, gt=1)
 
@@ -187,7 +216,14 @@ class Project(Section):
             raise ValueError(f"tasks: the id {twice[0]!r} is used twice; give each task its own")
         if not self.cohort("train"):
             raise ValueError('tasks: nothing to train on; add a [[tasks]] table with cohort = "train"')
+        if not self.author_codes and (not self.training.starters or self.training.worlds == "coded"):
+            setting = 'worlds = "coded"' if self.training.starters else "starters = false"
+            raise ValueError(f"training: {setting} needs an author that writes code; set authoring.code = true")
         return self
+
+    @property
+    def author_codes(self) -> bool:
+        return self.model_for("author").provider != "local" if self.authoring.code is None else self.authoring.code
 
     def cohort(self, cohort: Cohort) -> tuple[Task, ...]:
         return tuple(task for task in self.tasks if task.cohort == cohort)

@@ -5,6 +5,7 @@ from typing import Any, Literal, Protocol
 from pydantic import Field
 
 from trinity.core.data import JsonObject, Record
+from trinity.core.driver import Observation
 from trinity.core.schemas import read_object
 
 Role = Literal["actor", "author", "reviewer"]
@@ -18,11 +19,25 @@ class Message(Record):
     thinking: tuple[JsonObject, ...] = ()
 
 
+class Turn(Record):
+    """What an actor's request says in words, as data, for a program that is a whole agent."""
+
+    step: int
+    observation: Observation
+    action_schema: JsonObject
+    notes: tuple[str, ...]
+    #: Why its earlier answers in this step were not used.
+    refusals: tuple[str, ...] = ()
+
+
 class Request(Record):
     system: str
     messages: tuple[Message, ...]
     reply_schema: JsonObject | None = None
     max_tokens: int
+    turn: Turn | None = None
+    #: Where in the run the call is made. It tells equal requests apart, and is the same after a restart.
+    address: str = ""
 
 
 class Usage(Record):

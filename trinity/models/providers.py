@@ -1,16 +1,25 @@
 """From a model's table in the project file to a `Model`. Each provider's libraries load on use."""
 
+from collections.abc import Callable
 from importlib.util import find_spec
+from pathlib import Path
 
 from trinity.config.presets import api_key
 from trinity.config.project import ModelConfig
 from trinity.core.errors import BadInput
 from trinity.core.model import Model
+from trinity.models.command import CommandModel, require_program
+from trinity.models.mailbox import MailboxModel
 
 
-def require_usable(config: ModelConfig) -> None:
-    """Refuse, without sending anything, a model that lacks its libraries or its key."""
-    if config.provider != "local":
+def require_usable(config: ModelConfig, folder: Path) -> None:
+    """Refuse, without sending anything, a model that lacks its libraries, its program or its key."""
+    if config.command is not None:
+        require_program(config.command, folder)
+    elif config.folder is not None:
+        if (mailbox := folder / config.folder).exists() and not mailbox.is_dir():
+            raise BadInput(f"{mailbox} is not a folder, so it cannot be a mailbox. Name another as `folder`.")
+    elif config.provider != "local":
         api_key(config)
     elif missing := [name for name in ("torch", "transformers", "llguidance") if find_spec(name) is None]:
         raise BadInput(
@@ -19,8 +28,13 @@ def require_usable(config: ModelConfig) -> None:
         )
 
 
-def open_model(config: ModelConfig) -> Model:
-    require_usable(config)
+def open_model(config: ModelConfig, folder: Path = Path(), say: Callable[[str], None] = print) -> Model:
+    """Paths in `config` start from `folder`."""
+    require_usable(config, folder)
+    if config.command is not None:
+        return CommandModel(config, folder)
+    if config.folder is not None:
+        return MailboxModel(folder / config.folder, say)
     if config.provider == "anthropic":
         from trinity.models.anthropic import AnthropicModel
 

@@ -1,7 +1,9 @@
 """The one cap on calls and dollars."""
 
 import asyncio
-from collections.abc import Iterable
+import contextlib
+from collections.abc import AsyncIterator, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from trinity.config.project import Limits, Price
@@ -59,6 +61,17 @@ def worst_cost(request: Request, price: Price) -> float:
     return (tokens * dearest + request.max_tokens * price.output) / 1e6
 
 
+@dataclass
+class Hold:
+    """What a call is charged: its worst cost, unless its real one becomes known."""
+
+    usd: float
+
+    def charge(self, usd: float) -> float:
+        self.usd = usd
+        return usd
+
+
 class Budget:
     def __init__(self, limits: Limits, history: History, progress: Progress, *, priced: bool) -> None:
         self._limits, self._history, self._progress, self._priced = limits, history, progress, priced
@@ -93,8 +106,20 @@ class Budget:
         if self._stop is not None:
             raise self._stop
 
-    async def reserve(self, usd: float) -> None:
-        """Count one call, and hold its worst cost until `settle`. Raises LimitReached."""
+    @contextlib.asynccontextmanager
+    async def holding(self, usd: float) -> AsyncIterator[Hold]:
+        """Count one call, and hold its worst cost while it is in flight. Raises LimitReached."""
+        await self._reserve(usd)
+        hold = Hold(usd)
+        try:
+            yield hold
+        finally:
+            self._reserved.remove(usd)
+            self._usd += hold.usd
+            self._settled.set()
+            self._show()
+
+    async def _reserve(self, usd: float) -> None:
         while True:
             self.require_running()
             short = self._short_of(1 + self._test.calls, usd + sum(self._reserved) + self._test.usd)
@@ -106,12 +131,6 @@ class Budget:
         self._calls += 1
         self._reserved.append(usd)
         self._warn_in_time()
-
-    def settle(self, reserved: float, usd: float) -> None:
-        self._reserved.remove(reserved)
-        self._usd += usd
-        self._settled.set()
-        self._show()
 
     def _short_of(self, calls: float, usd: float) -> str | None:
         if self._limits.max_calls is not None and self._calls + calls > self._limits.max_calls:

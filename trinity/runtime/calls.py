@@ -4,14 +4,17 @@ import asyncio
 import random
 import time
 from collections.abc import Callable
+from functools import partial
+
+from pydantic import JsonValue
 
 from trinity.config.presets import price_of
-from trinity.config.project import Project
+from trinity.config.project import Price, Project
 from trinity.core.data import JsonObject, canonical, compact, differences
 from trinity.core.errors import BadInput, TechnicalFailure, TrinityError
 from trinity.core.model import Message, Model, ProviderError, Reply, Request, Role
 from trinity.core.schemas import object_of, one_of
-from trinity.runtime.budget import Budget, cost, worst_cost
+from trinity.runtime.budget import Budget, Hold, cost, worst_cost
 from trinity.runtime.journal import Address, Journal
 from trinity.runtime.progress import Progress
 
@@ -50,8 +53,9 @@ class Calls:
         """Raises TechnicalFailure if this one request cannot be answered, and TrinityError if the run must stop."""
         shape = self._shape(role, request)
         if recorded := self._journal.find("reply", address):
-            if (earlier := self._journal.find("call", address)["request"]) != shape:
-                raise self._budget.stop(_mismatch(address, earlier, shape))
+            # A journal that holds replies without their requests asks for them to be matched by address alone.
+            if (call := self._journal.find("call", address)) and call["request"] != shape:
+                raise self._budget.stop(_mismatch(address, call["request"], shape))
             return Reply.model_validate(recorded["reply"])
         async with self._slots:
             try:
@@ -95,25 +99,34 @@ class Calls:
     async def _attempt(self, address: Address, role: Role, request: Request, shape: JsonObject) -> Reply:
         if self._model_for is None:
             raise Unrecorded(address)
-        model, price = self._model_for(role), price_of(self._project.model_for(role))
+        model, config = self._model_for(role), self._project.model_for(role)
+        price, last = price_of(config), self._journal.find("call", address) or {"attempt": 0, "request": None}
         worst = None if price is None else worst_cost(request, price)
-        attempt = (self._journal.find("call", address) or {"attempt": 0})["attempt"] + 1
-        await self._budget.reserve(worst or 0)
-        usd = None
+        sent: JsonObject = {"attempt": last["attempt"] + 1, "role": role, "reserved_usd": worst, "request": shape}
+        send = partial(self._send, model, request.model_copy(update={"address": address}), price)
+        if config.provider != "mailbox":
+            async with self._budget.holding(worst or 0) as hold:
+                await self._journal.record("call", address, sent)
+                return await send(sent["attempt"], hold)
+        # A posted request outlives the process. So a stop need not wait for it, and a restart is no new attempt.
+        failed = self._journal.find("error", address) or {"attempt": 0}
+        if last["request"] != shape or failed["attempt"] == last["attempt"]:
+            async with self._budget.holding(worst or 0):
+                await self._journal.record("call", address, last := sent)
+        return await send(last["attempt"], Hold(0))
+
+    async def _send(self, model: Model, request: Request, price: Price | None, attempt: JsonValue, hold: Hold) -> Reply:
+        address = Address(request.address)
         try:
-            sent: JsonObject = {"attempt": attempt, "role": role, "reserved_usd": worst, "request": shape}
-            await self._journal.record("call", address, sent)
             reply = await model.complete(request)
-            usd = cost(reply.usage, price) if reply.usage and price else None
-            await self._journal.record("reply", address, {"attempt": attempt, "usd": usd, "reply": reply.as_json()})
-            return reply
         except ProviderError as error:
-            usd = None if error.maybe_billed else 0.0
+            usd = None if error.maybe_billed else hold.charge(0.0)
             failure: JsonObject = {"attempt": attempt, "usd": usd, "maybe_billed": error.maybe_billed}
             await self._journal.record("error", address, failure | {"message": str(error)})
             raise
-        finally:
-            self._budget.settle(worst or 0, (worst or 0) if usd is None else usd)
+        usd = hold.charge(cost(reply.usage, price)) if reply.usage and price else None
+        await self._journal.record("reply", address, {"attempt": attempt, "usd": usd, "reply": reply.as_json()})
+        return reply
 
     async def _give_up(self, address: Address, role: Role, error: ProviderError) -> Exception:
         """Blame the request only if the model still answers another: an outage must not become a run of holes."""

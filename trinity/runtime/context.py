@@ -38,7 +38,7 @@ class Host:
             config = self.project.models[name]
             if config.provider == "local":
                 self.progress.say(f"Loading {config.model}, after downloading it if this is its first use")
-            self.models[name] = open_model(config)
+            self.models[name] = open_model(config, self.environments.folder, self.progress.say)
         return self.models[name]
 
 

@@ -69,7 +69,7 @@ def output_of(name: str, stage: Inspection) -> Output:
 async def _require_ready(host: Host, names: Sequence[str]) -> None:
     if set(names) - {"discover"}:
         for config in host.project.models_in_use().values():
-            require_usable(config)
+            require_usable(config, host.environments.folder)
         if warning := preflight.cap_warning(host.project):
             host.progress.warn(warning)
     if {"train", "route"} & set(names):

@@ -1,0 +1,51 @@
+"""A request as a document: JSON for a program, and plain text for a person or a coding agent."""
+
+import base64
+import json
+from collections.abc import Callable
+
+from pydantic import JsonValue
+
+from trinity.core.data import JsonObject
+from trinity.core.driver import media_type
+from trinity.core.model import Request
+from trinity.core.prompts import render
+
+VERSION = 1
+MAX_REPLY_BYTES = 4_000_000
+
+
+def as_json(request: Request) -> JsonObject:
+    document: JsonObject = {
+        "version": VERSION,
+        "id": request.address,
+        "system": request.system,
+        "messages": [
+            {"role": message.role, "text": message.text, "images": [*map(_inline, message.images)]}
+            for message in request.messages
+        ],
+        "schema": request.reply_schema,
+        "max_tokens": request.max_tokens,
+    }
+    if turn := request.turn:
+        seen = turn.observation
+        observation: JsonObject = {"text": seen.text, "data": seen.data, "images": [*map(_inline, seen.images)]}
+        said = [message for message in request.messages if message.role == "assistant"]
+        state = said[-1].thinking[0].get("state") if said and said[-1].thinking else None
+        document["turn"] = turn.as_json() | {"observation": observation, "state": state}
+    return document
+
+
+def as_text(request: Request, place: Callable[[bytes], str]) -> str:
+    """`place` saves an image, and gives the name by which the reader finds it."""
+    turns = [(message, [*map(place, message.images)]) for message in request.messages]
+    schema = None if request.reply_schema is None else json.dumps(request.reply_schema)
+    return render(__package__, "request", system=request.system, turns=turns, schema=schema) + "\n"
+
+
+def suffix(image: bytes) -> str:
+    return "." + media_type(image).removeprefix("image/")
+
+
+def _inline(image: bytes) -> JsonValue:
+    return {"media_type": media_type(image), "base64": base64.b64encode(image).decode()}

@@ -1,0 +1,78 @@
+"""Each request is a file, and its reply a file beside it. A person or any outside agent may answer."""
+
+import asyncio
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+from trinity.core.data import digest, sha256
+from trinity.core.errors import BadInput
+from trinity.core.files import read_typed, write_whole
+from trinity.core.model import ProviderError, Reply, Request
+from trinity.models import documents
+
+REFUSAL = "refuse"
+_LOOK_SECONDS = 0.2
+
+
+class MailboxModel:
+    def __init__(self, folder: Path, say: Callable[[str], None]) -> None:
+        self._folder, self._say = folder, say
+
+    async def complete(self, request: Request) -> Reply:
+        # Named by address and content: a restart finds its reply, and no reply serves another request.
+        document = documents.as_json(request)
+        name = f"{request.address.partition('/')[0] or 'call'}-{digest(document)[:16]}"
+        reply, problem = (self._folder / f"{name}.{kind}" for kind in ("reply.txt", "problem.txt"))
+        try:
+            write_whole(self._folder / f"{name}.request.json", json.dumps(document, indent=1).encode())
+            write_whole(self._folder / f"{name}.request.md", documents.as_text(request, self._place).encode())
+            if not reply.exists():
+                self._say(f"Waiting for {reply}")
+            return await self._wait(request, reply, problem)
+        except OSError as error:
+            raise ProviderError("fatal", f"the mailbox {self._folder} cannot be used: {error.strerror}") from None
+
+    async def close(self) -> None:
+        pass
+
+    def _place(self, image: bytes) -> str:
+        name = f"images/{sha256(image)[:16]}{documents.suffix(image)}"
+        write_whole(self._folder / name, image)
+        return name
+
+    async def _wait(self, request: Request, file: Path, problem: Path) -> Reply:
+        """A file that does not fit may be half written or mistyped, so it is pointed out and never spent."""
+        last = judged = None
+        while True:
+            now = _stamp(file)
+            if now is not None and now == last != judged:
+                judged = now
+                try:
+                    reply = _read(request, file)
+                    problem.unlink(missing_ok=True)
+                    return reply
+                except (ValueError, BadInput) as error:
+                    text = f"{file.name} was not used: {error}. Mend it, or write just: {REFUSAL}"
+                    write_whole(problem, f"{text}\n".encode())
+                    self._say(text)
+            last = now
+            await asyncio.sleep(_LOOK_SECONDS)
+
+
+def _stamp(file: Path) -> tuple[int, int] | None:
+    try:
+        status = file.stat()
+    except FileNotFoundError:
+        return None
+    return (status.st_mtime_ns, status.st_size) if status.st_size else None
+
+
+def _read(request: Request, file: Path) -> Reply:
+    text = read_typed(file).strip()
+    if text.lower() == REFUSAL:
+        return Reply(text="", stop="refusal")
+    reply = Reply(text=text)
+    if request.reply_schema is not None:
+        reply.read(request.reply_schema)
+    return reply
