@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trinity.adapters.environment import Case
+from trinity.adapters.worlds import Case
 from trinity.harness.agent import Decision
 from trinity.runtime.episode import Episode, Seen, Step
 from trinity.stages.analyse.tree import build_tree

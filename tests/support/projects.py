@@ -85,7 +85,7 @@ def write_project(folder, url, *, driver=DRIVER, tasks=TASKS, model=None, **tabl
     project = {
         "models": {"server": server | (model or {})},
         "agent": {"max_tokens": 20},
-        "authoring": {"max_tokens": 50},
+        "authoring": {"max_tokens": 50, "proposers": 1, "review_rounds": 0, "code": False},
         "training": {"iterations": 2, "gate_pairs": 12},
         "evaluation": {"instances": 12},
         "tasks": [{"driver": "./driver.py"} | task for task in tasks],

@@ -25,7 +25,7 @@ async def check_tasks(environments: Environments, tasks: Sequence[Task]) -> dict
 async def _check(first: Environment, second: Environment) -> str | None:
     world = first.task.options
     try:
-        if (await first.describe()).fingerprint != (await second.describe()).fingerprint:
+        if await first.fingerprint() != await second.fingerprint():
             return "fingerprint() differs between two processes. Build it from versions and data, not from the clock."
         instances = await first.manifest(world, _INSTANCES, 0)
         if not instances:
@@ -33,6 +33,7 @@ async def _check(first: Environment, second: Environment) -> str | None:
         if (await second.manifest(world, _INSTANCES + 2, 0))[: len(instances)] != instances:
             return "instance_manifest() changes its first instances when asked again for more. Use its seed."
         await first.axes()
+        await first.build_contract()
         for instance in instances:
             trace = await _walk(first, instance)
             if first.task.replayable and (changes := differences(trace, await _walk(second, instance))):

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import JsonValue
 
 from trinity.adapters.pool import Pool, Worker
+from trinity.adapters.worlds import Case
 from trinity.config.project import Task
 from trinity.core.data import JsonObject, Record, compact, digest
 from trinity.core.driver import Axis, Observation, Receipt, Route
@@ -19,13 +20,6 @@ class Description(Record):
     #: For a driver in a file: its text and its siblings', by path from its folder.
     sources: dict[str, str]
     shares_process: bool
-
-
-class Case(Record):
-    """An instance, named after its initial state."""
-
-    id: str
-    instance: JsonObject
 
 
 class LiveSession:
@@ -68,6 +62,9 @@ class Environment:
     async def describe(self) -> Description:
         return Description.model_validate(await self._ask("describe"))
 
+    async def fingerprint(self) -> str:
+        return (await self.describe()).fingerprint
+
     async def manifest(self, world: JsonObject, count: int, seed: int) -> list[JsonObject]:
         return list(await self._ask("instance_manifest", world, count, seed))[:count]
 
@@ -78,6 +75,12 @@ class Environment:
 
     async def axes(self) -> list[Axis]:
         return [Axis.model_validate(axis) for axis in await self._ask("design_contract", self.task.options)]
+
+    async def build_contract(self) -> str:
+        return str(await self._ask("build_contract", self.task.options))
+
+    async def inspect(self, world: JsonObject, plays: list[JsonObject]) -> list[str]:
+        return list(await self._ask("inspect", world, plays))
 
     async def objections(self, design: JsonObject) -> list[str]:
         return list(await self._ask("validate_design", self.task.options, design))

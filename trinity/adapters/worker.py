@@ -27,6 +27,8 @@ T = TypeVar("T")
 _MEMBERS: dict[str, TypeAdapter[Any]] = {
     "instance_manifest": TypeAdapter(list[JsonObject]),
     "design_contract": TypeAdapter(list[Axis]),
+    "build_contract": TypeAdapter(str),
+    "inspect": TypeAdapter(list[str]),
     "validate_design": TypeAdapter(list[str]),
     "materialize": TypeAdapter(JsonObject),
     "creator_audit_plan": TypeAdapter(list[Route]),

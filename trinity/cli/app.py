@@ -168,11 +168,14 @@ def verify(
     replay: Annotated[
         bool, typer.Option("--replay", help="Also run it again from recorded replies. This runs its drivers' code.")
     ] = False,
+    by_address: Annotated[
+        bool, typer.Option("--by-address", help="In the replay, let a reply serve its address even if reworded.")
+    ] = False,
 ) -> None:
     """Check every hash of a run."""
     from trinity.cli.ledgers import verify_run
 
-    verify_run(run, replay=replay)
+    verify_run(run, replay=replay, by_address=by_address)
 
 
 @app.command()
@@ -181,7 +184,7 @@ def sql(
     query: Annotated[str, typer.Argument(metavar="QUERY")],
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list of rows.")] = False,
 ) -> None:
-    """Query a run: events, calls, prompts, episodes, worlds, gates, choices."""
+    """Query a run: events, calls, prompts, episodes, worlds, proposals, gates, choices."""
     from trinity.cli.ledgers import print_query
 
     print_query(run, query, as_json=as_json)

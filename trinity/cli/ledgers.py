@@ -18,7 +18,9 @@ class Unfinished(TrinityError):
     exit_status = 3
 
 
-def verify_run(run: Path, *, replay: bool) -> None:
+def verify_run(run: Path, *, replay: bool, by_address: bool) -> None:
+    if by_address and not replay:
+        raise BadInput("--by-address says how to replay. Add --replay.")
     runs.require_run(run)
     stages = runs.verified(run)
     for name, stage in stages.items():
@@ -27,18 +29,18 @@ def verify_run(run: Path, *, replay: bool) -> None:
         print("route: not begun, so this run has no test")
     sealed = {name: stage for name, stage in stages.items() if stage.sealed}
     if replay and sealed:
-        _replay(sealed)
+        _replay(sealed, by_address=by_address)
         print(f"Replayed {', '.join(sealed)} with no model: the results are the same.")
     if len(sealed) < len(runs.stages_in(run)):
         raise Unfinished(f"{run} is intact as far as it goes, but a stage is not sealed. Resume it.")
 
 
-def _replay(stages: dict[str, Inspection]) -> None:
+def _replay(stages: dict[str, Inspection], *, by_address: bool) -> None:
     from trinity.cli.progress import ProgressDisplay
     from trinity.stages.replay import replay
 
     with ProgressDisplay() as progress:
-        asyncio.run(replay(stages, progress))
+        asyncio.run(replay(stages, progress, by_address=by_address))
 
 
 def print_query(run: Path, text: str, *, as_json: bool) -> None:

@@ -225,6 +225,15 @@ class Project(Section):
     def author_codes(self) -> bool:
         return self.model_for("author").provider != "local" if self.authoring.code is None else self.authoring.code
 
+    @property
+    def actor_label(self) -> str:
+        """The actor's name for a prompt, without the folder that it may lie in."""
+        return PurePosixPath(self.model_for("actor").model).name
+
+    def images_for(self, role: Role) -> int:
+        """The most images in one prompt of the author or the reviewer."""
+        return 0 if self.model_for(role).provider == "local" else self.authoring.images
+
     def cohort(self, cohort: Cohort) -> tuple[Task, ...]:
         return tuple(task for task in self.tasks if task.cohort == cohort)
 

@@ -118,6 +118,10 @@ class Driver:
         """The difficulty axes on which the Creator may tune this world."""
         return ()
 
+    def build_contract(self, world: dict[str, Any]) -> str:
+        """What a coded world for this task must keep to, in words for those who design, write and review it."""
+        return ""
+
     def validate_design(self, world: dict[str, Any], design: dict[str, Any]) -> Sequence[str]:
         """Reasons why a design, which holds one level for each axis, cannot be built."""
         return ()
@@ -125,6 +129,10 @@ class Driver:
     def materialize(self, world: dict[str, Any], design: dict[str, Any]) -> dict[str, Any]:
         """The world that a design stands for."""
         return {**world, **design}
+
+    def inspect(self, world: dict[str, Any], plays: list[dict[str, Any]]) -> Sequence[str]:
+        """Reasons to refuse a built world, tuned or coded, given its audit routes as the host played them."""
+        return ()
 
     def creator_audit_plan(self, world: dict[str, Any], instance: dict[str, Any]) -> Sequence[Route]:
         """Routes through one instance, which the host plays to audit a world. No model or module sees them."""

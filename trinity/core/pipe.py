@@ -13,6 +13,10 @@ from trinity.core.data import compact, parse_json
 class PipeBroken(Exception):
     """The child died, timed out or spoke nonsense. It has been ended."""
 
+    def __init__(self, problem: str, *, overdue: bool) -> None:
+        super().__init__(problem)
+        self.overdue = overdue
+
 
 class Pipe:
     def __init__(self, process: asyncio.subprocess.Process, max_line: int) -> None:
@@ -31,7 +35,7 @@ class Pipe:
 
     async def exchange(self, message: object, seconds: float) -> dict[str, Any]:
         """Send one value and read one object back."""
-        line = compact(message).encode() + b"\n"
+        line, overdue = compact(message).encode() + b"\n", False
         try:
             async with asyncio.timeout(seconds):
                 self._stdin.write(line)
@@ -41,7 +45,7 @@ class Pipe:
                 return answer
             problem = "sent something that is not a JSON object"
         except TimeoutError:
-            problem = f"gave no answer within {seconds:g} s"
+            problem, overdue = f"gave no answer within {seconds:g} s", True
         except (asyncio.IncompleteReadError, ConnectionError):
             problem = "died"
         except asyncio.LimitOverrunError:
@@ -52,7 +56,7 @@ class Pipe:
             self.kill()  # Its late answer would be taken for the next question's.
             raise
         self.kill()
-        raise PipeBroken(problem)
+        raise PipeBroken(problem, overdue=overdue)
 
     def kill(self) -> None:
         """End the child and all that it started."""

@@ -24,8 +24,8 @@ def one_of(choices: Iterable[JsonValue]) -> JsonObject:
     return {"enum": list(choices)}
 
 
-def text_of(most: int) -> JsonObject:
-    return {"type": "string", "minLength": 1, "maxLength": most}
+def text_of(most: int, least: int = 1) -> JsonObject:
+    return {"type": "string", "minLength": least, "maxLength": most}
 
 
 def require_schema(schema: JsonObject) -> None:

@@ -7,14 +7,16 @@ from pydantic import JsonValue
 from trinity.config.project import AgentConfig
 from trinity.core.data import JsonObject, Record, compact
 from trinity.core.driver import Observation
-from trinity.core.model import Message, Reply, Request
+from trinity.core.model import Message, Reply, Request, Turn
 from trinity.core.prompts import render
-from trinity.core.schemas import object_of
+from trinity.core.schemas import object_of, one_of, violation
 from trinity.harness.runner import Note, Runner
 
 DEFAULT_MAX_TOKENS = 4096
 #: How often the actor is asked in one step, when its replies are invalid or vetoed.
 ASKS_PER_STEP = 3
+#: How often it may call a tool in one step, besides.
+TOOL_CALLS_PER_STEP = 2
 
 #: Sends the actor a request, as the given ask of the given step.
 Actor = Callable[[Request, int, int], Awaitable[Reply]]
@@ -34,7 +36,15 @@ class Agent:
     def __init__(self, config: AgentConfig, runner: Runner, actor: Actor) -> None:
         self._runner, self._actor = runner, actor
         prompts = [module.prompt for module in runner.harness.modules if module.prompt]
-        self._system = render(__package__, "system", own=config.system_prompt, prompts=prompts)
+        self._tools = {module.id: module for module in runner.harness.modules if module.hook == "tool"}
+        self._system = render(
+            __package__,
+            "system",
+            own=config.system_prompt,
+            prompts=prompts,
+            tools=self._tools,
+            most=TOOL_CALLS_PER_STEP,
+        )
         self._max_tokens = config.max_tokens or DEFAULT_MAX_TOKENS
         self._messages: list[Message] = []
         self._schema: JsonObject | None = None
@@ -46,23 +56,42 @@ class Agent:
         self._step += 1
         notes = await self._runner.advise(observation, action_schema)
         self._show(observation, action_schema, notes)
-        schema, problem = _reply_schema(action_schema), None
         vetoes: list[Note] = []
-        for ask in range(1, ASKS_PER_STEP + 1):
-            reply = await self._ask(schema, ask)
+        refusals: list[str] = []
+        tool_calls = misses = 0
+        problem = None
+        while misses < ASKS_PER_STEP:
+            tools = self._tools if tool_calls < TOOL_CALLS_PER_STEP else {}
+            schema = _reply_schema(action_schema, [*tools])
+            turn = Turn(
+                step=self._step,
+                observation=observation,
+                action_schema=action_schema,
+                notes=tuple(note.text for note in notes),
+                refusals=tuple(refusals),
+            )
+            reply = await self._ask(schema, turn, tool_calls + misses + 1)
             try:
                 action = reply.read(schema)["answer"]
             except ValueError as error:
                 problem = str(error)
-                self._say(render(__package__, "again", reasons=[problem]))
-                continue
-            # The last word is the actor's.
-            reasons = await self._runner.veto(action) if ask < ASKS_PER_STEP else []
-            if not reasons:
-                self._runner.took(action)
-                return Decision(action=action, notes=tuple(notes), vetoes=tuple(vetoes))
-            vetoes += reasons
-            self._say(render(__package__, "again", reasons=[reason.text for reason in reasons]))
+                reasons = [problem]
+            else:
+                if tools and not violation(action, _tool_call([*tools])):
+                    tool_calls += 1
+                    notes.append(await self._runner.call(tools[action["call_module"]], action["query"]))
+                    self._say(render(__package__, "result", note=notes[-1], more=tool_calls < TOOL_CALLS_PER_STEP))
+                    continue
+                # The last word is the actor's.
+                objections = await self._runner.veto(action) if misses + 1 < ASKS_PER_STEP else []
+                if not objections:
+                    self._runner.took(action)
+                    return Decision(action=action, notes=tuple(notes), vetoes=tuple(vetoes))
+                vetoes += objections
+                reasons = [objection.text for objection in objections]
+            misses += 1
+            refusals += reasons
+            self._say(render(__package__, "again", reasons=reasons))
         return Decision(notes=tuple(notes), vetoes=tuple(vetoes), problem=problem)
 
     def _show(self, observation: Observation, action_schema: JsonObject, notes: list[Note]) -> None:
@@ -80,9 +109,10 @@ class Agent:
     def _say(self, text: str, *images: bytes) -> None:
         self._messages.append(Message(role="user", text=text, images=images))
 
-    async def _ask(self, schema: JsonObject, ask: int) -> Reply:
+    async def _ask(self, schema: JsonObject, turn: Turn, ask: int) -> Reply:
+        messages = tuple(self._messages)
         request = Request(
-            system=self._system, messages=tuple(self._messages), reply_schema=schema, max_tokens=self._max_tokens
+            system=self._system, messages=messages, reply_schema=schema, max_tokens=self._max_tokens, turn=turn
         )
         reply = await self._actor(request, self._step, ask)
         self.calls += 1
@@ -90,7 +120,12 @@ class Agent:
         return reply
 
 
-def _reply_schema(action_schema: JsonObject) -> JsonObject:
+def _reply_schema(action_schema: JsonObject, tools: list[str]) -> JsonObject:
     """Structured output needs an object at the root, which is also where references look for definitions."""
     hoisted = {key: action_schema[key] for key in ("$defs", "definitions") if key in action_schema}
-    return object_of(answer={key: value for key, value in action_schema.items() if key not in hoisted}) | hoisted
+    action = {key: value for key, value in action_schema.items() if key not in hoisted}
+    return object_of(answer={"anyOf": [action, _tool_call(tools)]} if tools else action) | hoisted
+
+
+def _tool_call(tools: list[str]) -> JsonObject:
+    return object_of(call_module=one_of(tools), query={"type": "string"})

@@ -10,12 +10,14 @@ from trinity.core.data import JsonObject, Record, digest
 BARE = "bare"
 
 Kind = Literal["perception", "memory", "inference", "planning", "orchestration", "loop"]
-Input = Literal["observation", "action_schema", "last_action", "history", "proposal"]
+Hook = Literal["advise", "tool", "veto", "prompt"]
+Input = Literal["observation", "action_schema", "last_action", "history", "proposal", "query", "images"]
 
 
 class Example(Record):
     """A call that the function must get right before the module is tried."""
 
+    #: Images stand here by their hashes.
     inputs: JsonObject
     carry: JsonValue = None
     output: JsonValue = None
@@ -25,12 +27,15 @@ class Module(Record):
     id: str
     version: int = 1
     kind: Kind
-    #: "advise" runs before each action and its output is shown to the actor; "veto" runs on a proposed action, and
-    #: its output is the reason to refuse it; "prompt" has no function. An output of None means nothing to say.
-    hook: Literal["advise", "veto", "prompt"]
+    #: "advise" runs before each action and its output is shown to the actor; "tool" runs when the actor calls it;
+    #: "veto" runs on a proposed action, and its output is the reason to refuse it; "prompt" has no function. An output
+    #: of None means nothing to say.
+    hook: Hook
     description: str
     #: The node that installed it.
     node: str = ""
+    #: For a fork, the id of the inherited module whose place it takes.
+    forked_from: str | None = None
     #: Added to the actor's system prompt.
     prompt: str = ""
     inputs: tuple[Input, ...] = ()
@@ -42,7 +47,13 @@ class Module(Record):
     @cached_property
     def behaviour(self) -> str:
         """A hash of what the module does, wherever it was installed."""
-        return digest(self.model_dump(include={"id", "kind", "hook", "prompt", "inputs", "source", "parameters"}))
+        deciding = {"id", "kind", "hook", "prompt", "inputs", "source", "parameters"}
+        return digest(self.model_dump(include=deciding | {"description"} if self.hook == "tool" else deciding))
+
+    @property
+    def always_shows(self) -> bool:
+        """Does the actor read of it even while its function is silent?"""
+        return bool(self.prompt) or self.hook == "tool"
 
 
 class Harness(Record):
@@ -59,7 +70,10 @@ class Harness(Record):
     def find(self, module_id: str) -> Module | None:
         return next((module for module in self.modules if module.id == module_id), None)
 
+    def replaced_by(self, module: Module) -> list[Module]:
+        """Its earlier version, and what it was forked from."""
+        return [each for each in self.modules if each.id in (module.id, module.forked_from)]
+
     def with_module(self, module: Module) -> "Harness":
-        """This harness with `module` added, or in the place of its earlier version."""
-        others = [each for each in self.modules if each.id != module.id]
+        others = [each for each in self.modules if each not in self.replaced_by(module)]
         return Harness(modules=tuple(sorted([*others, module], key=lambda each: each.id)))

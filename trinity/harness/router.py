@@ -10,7 +10,7 @@ from trinity.core.driver import Observation
 from trinity.core.prompts import render
 from trinity.core.sandbox import Sandbox
 from trinity.core.schemas import object_of, one_of
-from trinity.harness.module import Harness
+from trinity.harness.module import BARE, Harness
 from trinity.harness.runner import ModuleFault, running
 
 MOST_RECORDS, MOST_OFFERS = 10, 20
@@ -19,6 +19,9 @@ MOST_RECORDS, MOST_OFFERS = 10, 20
 class Candidate(Record):
     name: str
     harness: Harness
+
+
+NONE = Candidate(name=BARE, harness=Harness())
 
 
 class PastRecord(Record):
@@ -71,10 +74,9 @@ async def choose(
     ask: Ask,
     chars: int,
 ) -> Choice:
-    """`candidates` must include the bare agent. The task's opening is shown in at most `chars` characters."""
-    bare = next(candidate for candidate in candidates if not candidate.harness.modules)
+    """The task's opening is shown in at most `chars` characters."""
     if len(candidates) == 1:
-        return Choice(candidate=bare)
+        return Choice(candidate=candidates[0])
     similar = similar_records(task, records)
     offers = [
         Offer(
@@ -88,7 +90,7 @@ async def choose(
     lettered = dict(zip(string.ascii_uppercase, ranked(task, offers), strict=False))
     prompt = render(__package__, "route", task=task, opening=clip(task.opening, chars), offers=lettered)
     answer = await ask(prompt, object_of(harness=one_of(lettered)))
-    return Choice(candidate=lettered[answer["harness"]].candidate) if answer else Choice(candidate=bare, fallback=True)
+    return Choice(candidate=lettered[answer["harness"]].candidate) if answer else Choice(candidate=NONE, fallback=True)
 
 
 def similar_records(task: PublicTask, records: Sequence[PastRecord]) -> list[PastRecord]:
@@ -113,8 +115,8 @@ def ranked(task: PublicTask, offers: Sequence[Offer]) -> list[Offer]:
     def own_rate(offer: Offer) -> float | None:
         return next((record.wins / record.episodes for record in offer.records if record.task == task.id), None)
 
-    bare = next(offer for offer in offers if not offer.candidate.harness.modules)
-    baseline = own_rate(bare)
+    bare = next((offer for offer in offers if not offer.candidate.harness.modules), None)
+    baseline = own_rate(bare) if bare else None
 
     def evidence(offer: Offer) -> tuple[float, int, bool]:
         rate = own_rate(offer)

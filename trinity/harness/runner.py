@@ -1,14 +1,15 @@
 """Running a harness's modules through one episode. The host keeps their carries and chooses what they see."""
 
+import base64
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterable
 
 from pydantic import JsonValue
 
-from trinity.core.data import JsonObject, Record, clip, compact
+from trinity.core.data import JsonObject, Record, clip, compact, sha256
 from trinity.core.driver import Observation
 from trinity.core.sandbox import Cell, Sandbox, SandboxFault
-from trinity.harness.module import Harness, Module
+from trinity.harness.module import Harness, Hook, Module
 
 MAX_NOTE_CHARS = 4000
 
@@ -22,6 +23,8 @@ class Note(Record):
 
     module: str
     text: str
+    #: What the actor asked, if it called the module as a tool.
+    query: str | None = None
 
 
 class Runner:
@@ -30,14 +33,21 @@ class Runner:
         self._carries: dict[str, JsonValue] = {}
         self._history: list[JsonValue] = []
         self._public: JsonObject = {"last_action": None, "history": self._history}
-        self._text = ""
+        self._observation = Observation()
 
     async def advise(self, observation: Observation, action_schema: JsonObject) -> list[Note]:
         """Begin a step."""
-        self._text = observation.text
+        self._observation = observation
         if self._cell is not None:
-            self._public |= {"observation": observation.as_json(), "action_schema": action_schema, "proposal": None}
+            # Hashes tell two pictures apart. Only a module that asks for `images` is sent their pixels.
+            seen: JsonObject = {"text": observation.text, "data": observation.data}
+            seen["images"] = [sha256(image) for image in observation.images]
+            self._public |= {"observation": seen, "action_schema": action_schema, "proposal": None, "query": None}
         return await self._run_all("advise")
+
+    async def call(self, tool: Module, query: str) -> Note:
+        self._public["query"] = query
+        return Note(module=tool.id, text=await self._run(tool), query=query)
 
     async def veto(self, proposal: JsonValue) -> list[Note]:
         self._public["proposal"] = proposal
@@ -46,26 +56,34 @@ class Runner:
     def took(self, action: JsonValue) -> None:
         """End a step."""
         self._public["last_action"] = action
-        self._history.append({"text": self._text, "action": action})
+        self._history.append({"text": self._observation.text, "action": action})
 
-    async def _run_all(self, hook: str) -> list[Note]:
+    async def _run_all(self, hook: Hook) -> list[Note]:
         outputs = [(module, await self._run(module)) for module in self.harness.modules if module.hook == hook]
-        return [Note(module=module.id, text=_as_text(output)) for module, output in outputs if output not in (None, "")]
+        return [Note(module=module.id, text=text) for module, text in outputs if text]
 
-    async def _run(self, module: Module) -> JsonValue:
+    async def _run(self, module: Module) -> str:
         assert self._cell is not None
-        inputs = {name: self._public[name] for name in module.inputs} | {"parameters": module.parameters}
         try:
+            inputs = _inputs(module, self._public, self._observation.images)
             output, carry = await self._cell.run(module.source, inputs, self._carries.get(module.id))
         except SandboxFault as fault:
             raise ModuleFault(f"the module {module.id} {fault}") from None
         if module.kind == "memory":
             self._carries[module.id] = carry
-        return output
+        return _as_text(output)
+
+
+def _inputs(module: Module, public: JsonObject, images: Iterable[bytes]) -> JsonObject:
+    """Only what the module declares."""
+    inputs = {name: public.get(name) for name in module.inputs} | {"parameters": module.parameters}
+    if "images" in inputs:
+        inputs["images"] = [base64.b64encode(image).decode() for image in images]
+    return inputs
 
 
 def _as_text(output: JsonValue) -> str:
-    return clip(output if isinstance(output, str) else compact(output), MAX_NOTE_CHARS)
+    return "" if output is None else clip(output if isinstance(output, str) else compact(output), MAX_NOTE_CHARS)
 
 
 @contextlib.asynccontextmanager
@@ -76,16 +94,16 @@ async def running(harness: Harness, sandbox: Sandbox) -> AsyncIterator[Runner]:
         yield Runner(harness, cell)
 
 
-async def failed_example(module: Module, sandbox: Sandbox) -> str | None:
-    """The first of its examples that a module's function gets wrong, or None."""
+async def failed_example(module: Module, sandbox: Sandbox, load: Callable[[str], bytes]) -> str | None:
+    """The first of its examples that a module's function gets wrong, or None. `load` finds an image by its hash."""
     async with sandbox.cell() as cell:
         for number, example in enumerate(module.examples, 1):
+            names = example.inputs.get("images")
+            images = (load(str(name)) for name in names) if isinstance(names, list) else ()
             try:
-                output, _ = await cell.run(
-                    module.source, {"parameters": module.parameters} | example.inputs, example.carry
-                )
+                output, _ = await cell.run(module.source, _inputs(module, example.inputs, images), example.carry)
             except SandboxFault as fault:
                 return f"on example {number} it {fault}"
-            if output != example.output:
-                return f"on example {number} it gave {_as_text(output)}, not {_as_text(example.output)}"
+            if (said := _as_text(output)) != (wanted := _as_text(example.output)):
+                return f"on example {number} it gave {compact(clip(said, 400))}, not {compact(clip(wanted, 400))}"
     return None

@@ -56,6 +56,9 @@ class Reader:
     def artifacts(self) -> Iterator[tuple[str, bytes]]:
         return self._rows("SELECT hash, data FROM artifacts", (), 64)
 
+    def holds(self, name: str) -> bool:
+        return any(self._rows("SELECT 1 FROM artifacts WHERE hash = ?", (name,), 1))
+
     def artifact(self, name: str) -> bytes:
         data: bytes = next(self._rows("SELECT data FROM artifacts WHERE hash = ?", (name,), 1))[0]
         return data

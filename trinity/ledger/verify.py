@@ -151,5 +151,5 @@ def _check_files(head: Head | None, found: Inspection) -> None:
 
 def _readable_files(folder: Path) -> list[str]:
     """What could pass for an export of the ledger."""
-    files = [*folder.glob("[!.]*.json"), *folder.glob("modules/[!.]*.py")]
+    files = [*folder.glob("[!.]*.json"), *folder.glob("modules/[!.]*.py"), *folder.glob("worlds/[!.]*.py")]
     return sorted(file.relative_to(folder).as_posix() for file in files if file.name != HEAD_FILE)

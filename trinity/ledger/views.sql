@@ -65,12 +65,26 @@ SELECT
     payload->>'address' AS address,
     payload->>'node' AS node,
     payload->>'task' AS task,
+    payload->>'$.program.name' AS name,
+    payload->>'$.program.source' AS source,
     payload->'design' AS design,
     payload->'audits' AS audits,
     (payload->>'screening_wins')::INTEGER AS screening_wins,
     (payload->>'problem') IS NULL AS passed,
     payload->>'problem' AS problem
 FROM events WHERE kind = 'world';
+
+CREATE VIEW proposals AS
+SELECT
+    payload->>'address' AS address,
+    payload->>'$.proposal.module.node' AS node,
+    payload->>'$.proposal.change' AS change,
+    payload->>'$.proposal.module.id' AS module,
+    payload->>'$.proposal.module.kind' AS kind,
+    payload->>'$.proposal.module.source' AS source,
+    payload->'$.proposal.evidence' AS evidence,
+    payload->>'problem' AS problem
+FROM events WHERE kind = 'proposal';
 
 CREATE VIEW gates AS
 SELECT

@@ -1,5 +1,6 @@
 """Asking the author or the reviewer for an answer in a schema."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from trinity.core.data import JsonObject, compact
@@ -16,9 +17,21 @@ class Authors:
     def __init__(self, calls: Calls, journal: Journal, max_tokens: int) -> None:
         self._calls, self._journal, self._max_tokens = calls, journal, max_tokens
 
-    async def ask(self, address: Address, role: Role, prompt: str, schema: JsonObject) -> Any:
-        """The answer, from a fresh context, or None. A reply that cannot be used is a recorded failed attempt."""
-        messages = [Message(role="user", text=prompt)]
+    async def ask(
+        self,
+        address: Address,
+        role: Role,
+        prompt: str,
+        schema: JsonObject,
+        *,
+        images: Sequence[str] = (),
+        read: Callable[[Any], Any] = lambda answer: answer,
+    ) -> Any:
+        """The answer, from a fresh context, or None. A reply that cannot be used is a recorded failed attempt.
+
+        `images` are hashes. `read` converts the answer. It raises ValueError for a fault that a schema cannot rule out.
+        """
+        messages = [Message(role="user", text=prompt, images=tuple(map(self._journal.artifacts.get, images)))]
         system = render(__package__, "system")
         for ask in range(1, _ASKS + 1):
             here = address.at(role=role, ask=ask)
@@ -32,7 +45,7 @@ class Authors:
                 await self._journal.record("unanswered", here, {"problem": str(failure)})
                 return None
             try:
-                return reply.read(schema)
+                return read(reply.read(schema))
             except ValueError as error:
                 await self._journal.record("unusable", here, {"problem": str(error)})
                 again = render(__package__, "again", problem=error, schema=compact(schema))

@@ -65,7 +65,7 @@ class Calls:
 
     def _shape(self, role: Role, request: Request) -> JsonObject:
         """The request by the hashes of its parts, which are stored once however many calls repeat them."""
-        put = self._journal.put
+        put = self._journal.artifacts.put
         turns = [Message(role="user", text=request.system).as_json() | {"role": "system"}] if request.system else []
         turns += [
             message.model_dump(mode="json", exclude={"images"}) | {"images": [put(image) for image in message.images]}

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import JsonValue
 
-from trinity.adapters.environment import Case
+from trinity.adapters.worlds import Case
 from trinity.core.data import JsonObject, Record
 from trinity.harness.agent import Decision
 

@@ -1,13 +1,16 @@
 """A stage's memory: events by address. Running again walks the same addresses and finds what is already known."""
 
 import json
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, TypeVar
 from urllib.parse import quote
 
-from trinity.core.data import JsonObject, compact, sha256
+from trinity.core.data import JsonObject, Record, compact
 from trinity.ledger.chain import Event
 from trinity.ledger.writer import Writer
+from trinity.runtime.artifacts import Artifacts
+
+R = TypeVar("R", bound=Record)
 
 
 class Address(str):
@@ -20,8 +23,8 @@ class Address(str):
 class Journal:
     """With no ledger it remembers and stores nothing durably, which is how a replay runs."""
 
-    def __init__(self, known: Iterable[Event], ledger: Writer | None = None) -> None:
-        self._ledger = ledger
+    def __init__(self, known: Iterable[Event], artifacts: Artifacts, ledger: Writer | None = None) -> None:
+        self.artifacts, self._ledger = artifacts, ledger
         #: The latest payload of each kind at each address.
         self.entries: dict[tuple[str, str], str] = {}
         for event in known:
@@ -37,6 +40,15 @@ class Journal:
         text = self.entries.get((kind, address))
         return None if text is None else json.loads(text)
 
+    async def once(self, kind: str, address: Address, shape: type[R], work: Callable[[], Awaitable[R]]) -> R:
+        """The recorded result of some work, or else a new one. For work that might come out otherwise a second time."""
+        if recorded := self.find(kind, address):
+            del recorded["address"]
+            return shape.model_validate(recorded)
+        result = await work()
+        await self.record(kind, address, result.as_json())
+        return result
+
     async def record(self, kind: str, address: Address, payload: JsonObject) -> None:
         """Make an event durable, unless it already is."""
         payload = {"address": str(address)} | payload
@@ -46,7 +58,3 @@ class Journal:
             if self._ledger is not None:
                 self._ledger.append(kind, payload)
                 await self._ledger.commit()
-
-    def put(self, data: bytes) -> str:
-        """Store an artifact with the next event, and name it."""
-        return sha256(data) if self._ledger is None else self._ledger.put(data)

@@ -5,7 +5,8 @@ import itertools
 from dataclasses import dataclass
 from functools import partial
 
-from trinity.adapters.environment import Case, Environments, LiveSession
+from trinity.adapters.environment import Environments
+from trinity.adapters.worlds import Case, Live, Playable
 from trinity.config.project import Project, Task
 from trinity.core.data import JsonObject
 from trinity.core.driver import Observation
@@ -33,6 +34,8 @@ class Match:
     harness: Harness
     #: None is the task's own.
     world: JsonObject | None = None
+    #: None is the task's driver.
+    environment: Playable | None = None
 
 
 class Player:
@@ -90,14 +93,14 @@ class Player:
         task = match.task
         world = task.options if match.world is None else match.world
         async with (
-            self._environments.of(task).session(world, match.case.instance) as session,
+            (match.environment or self._environments.of(task)).session(world, match.case.instance) as session,
             running(match.harness, self._sandbox) as runner,
         ):
             agent = Agent(self._project.agent_for(task), runner, partial(self._ask_actor, scope))
             result = await self._loop(agent, session, task.action_budget)
             return result | {"calls": agent.calls, "last": self._seen(session.observation)}
 
-    async def _loop(self, agent: Agent, session: LiveSession, action_budget: int) -> dict[str, object]:
+    async def _loop(self, agent: Agent, session: Live, action_budget: int) -> dict[str, object]:
         steps: list[Step] = []
         cost, score, schema = 0.0, None, None
         outcome, reason = "lost", "the action budget ran out"
@@ -129,5 +132,5 @@ class Player:
         return await self._calls.call(scope.at(step=step, role="actor", ask=ask), "actor", request)
 
     def _seen(self, observation: Observation) -> Seen:
-        images = tuple(self._journal.put(image) for image in observation.images)
+        images = tuple(self._journal.artifacts.put(image) for image in observation.images)
         return Seen(text=observation.text, images=images, data=observation.data)

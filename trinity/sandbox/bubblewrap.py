@@ -9,7 +9,7 @@ from pydantic import JsonValue
 from trinity.core.data import JsonObject, clip
 from trinity.core.errors import TrinityError
 from trinity.core.pipe import Pipe, PipeBroken
-from trinity.core.sandbox import SandboxFault
+from trinity.core.sandbox import SandboxFault, SandboxTimeout
 from trinity.sandbox import jail
 
 MAX_OUTPUT_BYTES = 1_000_000
@@ -24,7 +24,7 @@ class BubblewrapCell:
         try:
             reply = await self._worker.exchange({"source": source, "inputs": inputs, "carry": carry}, self._seconds)
         except PipeBroken as error:
-            raise SandboxFault(str(error)) from None
+            raise (SandboxTimeout if error.overdue else SandboxFault)(str(error)) from None
         if reply.keys() == {"output", "carry"}:
             return reply["output"], reply["carry"]
         if "error" in reply:

@@ -4,14 +4,18 @@ A warm parent forks one child for each cell, so no state passes from one cell to
 standard input and output. The parent reports each child's end on standard error too, which no child holds.
 """
 
+import base64
 import contextlib
 import ctypes
 import importlib
+import io
 import json
 import os
+import re
 import resource
 import struct
 import sys
+import traceback
 from typing import Any
 
 # The audit architecture, and the system calls that make processes or state that would outlive the child:
@@ -22,6 +26,8 @@ _DENIED = {
     "aarch64": (0xC00000B7, (220, 435, 221, 281, 97, 198, 425, 279, 194, 186, 190, 180, 217, 219, 117, 271)),
 }
 _SET_DUMPABLE, _SET_SECCOMP, _SECCOMP_FILTER = 4, 22, 2
+# Loaded once by the parent, so that no episode pays for them.
+_COMMON = ("ast", "collections", "fractions", "hashlib", "heapq", "itertools", "math", "random", "string")
 _libc = ctypes.CDLL(None)
 
 
@@ -55,10 +61,35 @@ def _call(request: dict[str, Any], compiled: dict[str, Any]) -> str:
         # A new namespace for every call: the carry is the only memory that a module has.
         namespace: dict[str, Any] = {"__name__": "module"}
         exec(compiled[source], namespace)
-        output, carry = namespace["run"](request["inputs"], request["carry"])
-        return json.dumps({"output": output, "carry": carry}, allow_nan=False)
+        inputs = request["inputs"]
+        if "images" in inputs:
+            inputs["images"] = [_open_image(text) for text in inputs["images"]]
+        result = namespace["run"](inputs, request["carry"])
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError("run must return a pair: the output and the carry")
+        return json.dumps({"output": result[0], "carry": result[1]}, allow_nan=False, default=_plain)
     except BaseException as error:
-        return json.dumps({"error": f"{type(error).__name__}: {error}"[:500]})
+        return json.dumps({"error": _describe(error)})
+
+
+def _open_image(text: str) -> object:
+    from PIL import Image
+
+    return Image.open(io.BytesIO(base64.b64decode(text))).convert("RGB")
+
+
+def _plain(value: Any) -> Any:
+    """numpy's numbers and arrays pass as JSON's."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} is not JSON")
+
+
+def _describe(error: BaseException) -> str:
+    """With the line of the source, and without memory addresses, which would differ in a replay."""
+    lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == "module"]
+    text = re.sub(r" at 0x[0-9a-f]+", "", f"{type(error).__name__}: {error}")[:400]
+    return f"{text} (line {lines[-1]})" if lines else text
 
 
 def _serve_cell(memory: int) -> None:
@@ -78,7 +109,7 @@ def _serve_cell(memory: int) -> None:
 def main() -> None:
     settings = json.loads(sys.argv[1])
     sys.path += settings["path"]
-    for name in settings["preload"]:
+    for name in [*_COMMON, *settings["preload"]]:
         with contextlib.redirect_stdout(None), contextlib.redirect_stderr(None):
             importlib.import_module(name)
     _libc.prctl(_SET_DUMPABLE, 0, 0, 0, 0)  # Keeps children out of this process's memory.

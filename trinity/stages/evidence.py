@@ -1,5 +1,6 @@
 """Episodes as an author reads them. It cites steps by reference and the host resolves them, so no quote is invented."""
 
+import itertools
 from collections.abc import Sequence
 
 from trinity.core.data import JsonObject, Record, clip, compact
@@ -17,36 +18,61 @@ class Quote(Record):
 
 
 class Evidence:
-    """As many of the episodes as fit in about `chars` characters. A long one keeps its first and last steps."""
+    """As many of the episodes as fit in about `chars` characters. A long one keeps its first and last steps.
 
-    def __init__(self, episodes: Sequence[Episode], chars: int) -> None:
+    With `exact`, texts stand as JSON, line breaks and all, for an author whose code has to parse them. The first
+    `images` images of the steps shown are listed, to go with the prompt.
+    """
+
+    def __init__(self, episodes: Sequence[Episode], chars: int, *, exact: bool = False, images: int = 0) -> None:
         assert all(episode.pool in ("practice", "world") for episode in episodes), "only practice may be shown"
+        self._exact, self._most_images = exact, images
         self.quotes: dict[str, Quote] = {}
+        self._episodes = {episode.address: episode for episode in episodes}
+        #: By their hashes.
+        self.images: list[str] = []
         lines: list[str] = []
         for number, episode in enumerate(episodes, 1):
             left = chars - sum(map(len, lines))
             if lines and left < _LEAST_EPISODE_CHARS:
                 break
             room = max(left // (len(episodes) - number + 1), min(left, 2 * _LEAST_EPISODE_CHARS))
-            lines += self._tell(number, episode, room)
+            # Each of the first episodes gets a picture before any gets a second.
+            lines += self._tell(number, episode, room, len(self.images) + max(images // len(episodes), 1))
         self.text = "\n".join(lines)
+
+    def resolve(self, references: Sequence[str]) -> tuple[Quote, ...]:
+        return tuple(self.quotes[reference] for reference in dict.fromkeys(references))
+
+    def cited(self, reference: str) -> tuple[Episode, int]:
+        """The episode, and the number of the step."""
+        return self._episodes[self.quotes[reference].episode], self.quotes[reference].step
 
     def reference(self) -> JsonObject:
         """The schema of a citation."""
         return one_of(self.quotes)
 
-    def _tell(self, number: int, episode: Episode, room: int) -> list[str]:
-        texts = {index: _step_text(step) for index, step in enumerate(episode.steps, 1)}
+    def _tell(self, number: int, episode: Episode, room: int, images: int) -> list[str]:
+        texts = {
+            index: (_exact_text if self._exact else _step_text)(step) for index, step in enumerate(episode.steps, 1)
+        }
         if sum(map(len, texts.values())) > room:
             most = max(room // _LEAST_STEP_CHARS, 2)
             shown = [index for index in texts if index <= (most + 1) // 2 or index > len(texts) - most // 2]
             share = _fair_share([len(texts[index]) for index in shown], room)
             texts = {index: clip(texts[index], share) for index in shown}
-        lines = []
+        where = "a practice world for " if episode.pool == "world" else ""
+        lines = [f"Episode {number}, of {where}the task {episode.task}:"] if self._exact else []
         for index, text in texts.items():
             self.quotes[f"{number}.{index}"] = Quote(episode=episode.address, step=index, text=text)
-            lines.append(f"[{number}.{index}] {text}")
-        return [*lines, f"Episode {number} was {episode.outcome}."]
+            lines.append(f"[{number}.{index}] {text}{self._attach(episode.steps[index - 1], images)}")
+        why = f": {clip(episode.reason, 300)}" if self._exact and not episode.won else ""
+        return [*lines, f"Episode {number} was {episode.outcome}{why}."]
+
+    def _attach(self, step: Step, most: int) -> str:
+        new = step.observation.images[: max(min(most, self._most_images) - len(self.images), 0)]
+        self.images += new
+        return "".join(f" (See image {len(self.images) - back}.)" for back in reversed(range(len(new))))
 
 
 def failures(episodes: Sequence[Episode]) -> list[Episode]:
@@ -59,6 +85,24 @@ def _step_text(step: Step) -> str:
     parts += [f"Note: {note.text}" for note in decision.notes + decision.vetoes]
     parts += [f"Agent: {compact(decision.action)}." if decision.problem is None else "Agent: (no valid action)."]
     return " ".join(" ".join([*parts, step.feedback or ""]).split())
+
+
+def _exact_text(step: Step) -> str:
+    seen, decision = step.observation, step.decision
+    parts = [f"text={compact(seen.text)}"]
+    parts += [] if seen.data is None else [f"data={compact(seen.data)}"]
+    parts += [f"images={len(seen.images)}"] if seen.images else []
+    parts += [] if step.action_schema is None else [f"action_schema={compact(step.action_schema)}"]
+    for note in decision.notes + decision.vetoes:
+        asked = "" if note.query is None else f"({compact(note.query)})"
+        parts.append(f"{note.module}{asked} said {compact(note.text)}")
+    parts.append(f"action={compact(decision.action)}" if decision.problem is None else "no valid action")
+    return " | ".join([*parts, f"feedback={compact(step.feedback)}"] if step.feedback else parts)
+
+
+def mixed(*groups: Sequence[Episode]) -> list[Episode]:
+    """One of each group in turn, so that a cut at the end is fair to all."""
+    return [episode for row in itertools.zip_longest(*groups) for episode in row if episode]
 
 
 def _fair_share(lengths: list[int], room: int) -> int:

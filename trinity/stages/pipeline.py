@@ -14,12 +14,13 @@ from trinity.ledger.seals import Begin, Head, Link, Seal, export, write_head
 from trinity.ledger.verify import Inspection, inspect
 from trinity.ledger.writer import Writer
 from trinity.models.providers import require_usable
+from trinity.runtime.artifacts import Artifacts
 from trinity.runtime.budget import Budget, history_of
 from trinity.runtime.context import Context, Host
 from trinity.runtime.journal import Journal
 from trinity.stages import preflight
 from trinity.stages.output import Output, readable
-from trinity.stages.plan import STAGES, fingerprints, settings_of
+from trinity.stages.plan import STAGES, before, fingerprints, settings_of
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,9 @@ async def _run_stage(host: Host, pending: Pending, name: str) -> None:
             ledger.append("begin", _beginning(pending, name).as_json())
             await ledger.commit()
         if seal is None:
-            context = Context(name, host, Journal(ledger.events(), ledger), host.budget, finish=pending.finish)
+            artifacts = Artifacts([found[stage].folder for stage in before(name)], ledger)
+            journal = Journal(ledger.events(), artifacts, ledger)
+            context = Context(name, host, journal, host.budget, finish=pending.finish)
             try:
                 output = await STAGES[name].run(context, *inputs)
             finally:

@@ -47,7 +47,7 @@ async def fingerprints(host: Host) -> dict[str, str]:
     found = {}
     for task in host.project.tasks:
         try:
-            found[task.id] = (await host.environments.of(task).describe()).fingerprint
+            found[task.id] = await host.environments.of(task).fingerprint()
         except TechnicalFailure as failure:
             raise BadInput(f"{host.environments.folder}: tasks[{task.id}]: {failure}.") from None
     return found

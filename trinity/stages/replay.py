@@ -9,27 +9,41 @@ from pathlib import Path, PurePosixPath
 
 from trinity import __version__
 from trinity.config.project import Project
-from trinity.core.data import differences
+from trinity.core.data import JsonObject, differences
 from trinity.core.errors import BadInput, TrinityError
 from trinity.ledger.reader import Reader
 from trinity.ledger.verify import Inspection
+from trinity.runtime.artifacts import Artifacts
 from trinity.runtime.budget import Budget, History
 from trinity.runtime.calls import Unrecorded
 from trinity.runtime.context import Context, Host, open_host
-from trinity.runtime.journal import Journal
+from trinity.runtime.journal import Address, Journal
 from trinity.runtime.progress import Progress
 from trinity.stages.output import Output
 from trinity.stages.pipeline import output_of
 from trinity.stages.plan import STAGES
 
-#: What came from outside, and cannot be worked out again.
-_GIVEN = ("call", "reply", "unanswered", "finish", "public-task")
+#: What came from outside, and cannot be worked out again. The recorded calls say which request each reply is for.
+_GIVEN = ("reply", "unanswered", "finish", "public-task")
 #: What has to come out the same, besides each stage's result.
-_DERIVED = ("episode", "world", "no-world", "gate", "choice")
+#: With each, the fields that hold no wording of Trinity's own.
+_DERIVED = {
+    "episode": ("outcome", "calls", "cost", "score"),
+    "world": ("design", "cases", "screening_wins"),
+    "no-world": ("task",),
+    "rule": ("rule",),
+    "proposal": (),
+    "gate": ("module", "kept", "pairs", "wins", "losses"),
+    "choice": ("harness",),
+}
 
 
-async def replay(stages: Mapping[str, Inspection], progress: Progress) -> None:
-    """Replay sealed, verified stages. Raises TrinityError at the first that comes out differently."""
+async def replay(stages: Mapping[str, Inspection], progress: Progress, *, by_address: bool = False) -> None:
+    """Replay sealed, verified stages. Raises TrinityError at the first that comes out differently.
+
+    With `by_address`, a reply serves its address whatever is asked there now, and only outcomes are compared.
+    """
+    artifacts = Artifacts([stage.folder for stage in stages.values()])
     projects = {name: Project.model_validate(stage.seal.project) for name, stage in stages.items() if stage.seal}
     with _drivers(stages["discover"]) as (folder, paths):
         async with open_host(projects["discover"], folder, progress) as host:
@@ -37,14 +51,17 @@ async def replay(stages: Mapping[str, Inspection], progress: Progress) -> None:
             outputs: dict[str, Output] = {}
             for name, project in projects.items():
                 inputs = [outputs[need] for need in STAGES[name].needs]
-                outputs[name] = await _replay_stage(dataclasses.replace(host, project=project), stages[name], inputs)
+                own = dataclasses.replace(host, project=project)
+                outputs[name] = await _replay_stage(own, stages[name], inputs, artifacts, by_address=by_address)
 
 
-async def _replay_stage(host: Host, stage: Inspection, inputs: list[Output]) -> Output:
+async def _replay_stage(
+    host: Host, stage: Inspection, inputs: list[Output], artifacts: Artifacts, *, by_address: bool
+) -> Output:
     name = stage.folder.name
     with Reader.open(stage.folder) as ledger:
-        recorded = Journal(ledger.events(*_DERIVED))
-        journal = Journal(ledger.events(*_GIVEN))
+        recorded = Journal(ledger.events(*_DERIVED), artifacts)
+        journal = Journal(ledger.events(*_GIVEN, *[] if by_address else ["call"]), artifacts)
     journal.entries |= {key: text for key, text in recorded.entries.items() if _is_given(key[0], text, host.project)}
     budget = Budget(host.project.limits, History(), Progress(), priced=False)
     try:
@@ -54,11 +71,21 @@ async def _replay_stage(host: Host, stage: Inspection, inputs: list[Output]) -> 
     except BadInput as error:
         raise _diverged(stage, str(error)) from None
     for (kind, address), text in recorded.entries.items():
-        if changes := differences(json.loads(text), json.loads(journal.entries.get((kind, address), "null"))):
+        then, now = json.loads(text), journal.find(kind, Address(address))
+        if by_address and now is not None:
+            then, now = _outcome(kind, then), _outcome(kind, now)
+        if changes := differences(then, now):
             raise _diverged(stage, f"in the {kind} at {address}, {changes[0]}")
-    if changes := differences(output_of(name, stage).as_json(), output.as_json()):
+    # Earlier results hold quotes and reasons. That they were the same shows in the addresses that follow from them.
+    if (not by_address or name == "route") and (
+        changes := differences(output_of(name, stage).as_json(), output.as_json())
+    ):
         raise _diverged(stage, f"in its result, {changes[0]}")
     return output
+
+
+def _outcome(kind: str, payload: JsonObject) -> JsonObject:
+    return {name: payload.get(name) for name in _DERIVED[kind]} | {"refused": payload.get("problem") is not None}
 
 
 def _is_given(kind: str, payload: str, project: Project) -> bool:

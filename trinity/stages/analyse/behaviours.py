@@ -22,13 +22,14 @@ async def find_behaviours(context: Context, task: Task, episodes: list[Episode])
     if not (lost := failures(episodes)):
         return []
     limits, address = context.project.authoring, context.address.at(task=task.id)
-    evidence = Evidence(lost, limits.evidence_chars)
+    evidence = Evidence(lost, limits.evidence_chars, images=context.project.images_for("author"))
     finding = object_of(step=evidence.reference(), mistake=text_of(limits.text_chars))
     answer = await context.authors.ask(
         address,
         "author",
         render(__package__, "analyst", task=task, evidence=evidence.text, limits=limits),
         object_of(behaviours=list_of(finding, 1, limits.behaviours)),
+        images=evidence.images,
     )
     if answer is None:
         await context.warn(address, f"The analyst gave no usable answer for {task.id}.")

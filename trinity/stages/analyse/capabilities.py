@@ -2,10 +2,12 @@
 
 import re
 
+from trinity.core.concurrency import together
 from trinity.core.data import Record
 from trinity.core.prompts import render
 from trinity.core.schemas import list_of, object_of, one_of, text_of
 from trinity.runtime.context import Context
+from trinity.runtime.journal import Address
 from trinity.stages.analyse.behaviours import Behaviour
 
 _NAME_CHARS = 40
@@ -16,13 +18,40 @@ class Capability(Record):
     definition: str
 
 
-async def induce(context: Context, behaviours: list[Behaviour]) -> list[Capability]:
+Catalogue = list[Capability]
+
+
+async def propose(context: Context, behaviours: list[Behaviour]) -> Catalogue:
+    """Each proposer reads the behaviours in another order and from another angle. A judge merges what they offer."""
+    count = context.project.authoring.proposers
+    offers = await together(_offer(context, number, behaviours) for number in range(count))
+    offers = [offer for offer in offers if offer]
+    if len(offers) < 2:
+        return offers[0] if offers else []
+    return await judge(context, context.address.at(step="judge"), behaviours, offers, []) or offers[0]
+
+
+async def _offer(context: Context, number: int, behaviours: list[Behaviour]) -> Catalogue:
+    first = number * len(behaviours) // context.project.authoring.proposers
+    address = context.address.at(step="induce", proposer=number + 1)
+    return await _ask(context, address, "induce", behaviours[first:] + behaviours[:first], angle=number)
+
+
+async def judge(
+    context: Context, address: Address, behaviours: list[Behaviour], offers: list[Catalogue], objections: list[str]
+) -> Catalogue:
+    return await _ask(context, address, "judge", behaviours, offers=offers, objections=objections)
+
+
+async def _ask(
+    context: Context, address: Address, template: str, behaviours: list[Behaviour], **values: object
+) -> Catalogue:
     limits = context.project.authoring
     entry = object_of(name=text_of(_NAME_CHARS), definition=text_of(limits.text_chars))
     answer = await context.authors.ask(
-        context.address.at(step="induce"),
+        address,
         "author",
-        render(__package__, "induce", behaviours=behaviours, limits=limits, name_chars=_NAME_CHARS),
+        render(__package__, template, behaviours=behaviours, limits=limits, name_chars=_NAME_CHARS, **values),
         object_of(capabilities=list_of(entry, 1, min(limits.capabilities, len(behaviours)))),
     )
     catalogue: dict[str, Capability] = {}
@@ -32,14 +61,16 @@ async def induce(context: Context, behaviours: list[Behaviour]) -> list[Capabili
     return list(catalogue.values())
 
 
-async def assign(context: Context, number: int, behaviour: Behaviour, catalogue: list[Capability]) -> Behaviour:
-    """Give the behaviour exactly one capability."""
+async def assign(
+    context: Context, address: Address, behaviour: Behaviour, catalogue: Catalogue, objections: list[str]
+) -> Behaviour:
+    """Give the behaviour exactly one capability. Without a usable answer it has none."""
     if len(catalogue) == 1:
         return behaviour.model_copy(update={"capability": catalogue[0].key})
     answer = await context.authors.ask(
-        context.address.at(step="assign", behaviour=number),
+        address,
         "author",
-        render(__package__, "assign", behaviour=behaviour, catalogue=catalogue),
+        render(__package__, "assign", behaviour=behaviour, catalogue=catalogue, objections=objections),
         object_of(capability=one_of(capability.key for capability in catalogue)),
     )
-    return behaviour.model_copy(update=answer or {})
+    return behaviour.model_copy(update=answer or {"capability": None})

@@ -6,7 +6,8 @@ from trinity.config.project import Task
 from trinity.core.concurrency import together
 from trinity.runtime.context import Context
 from trinity.stages.analyse.behaviours import Behaviour, find_behaviours
-from trinity.stages.analyse.capabilities import Capability, assign, induce
+from trinity.stages.analyse.capabilities import Capability
+from trinity.stages.analyse.induction import Review, induce
 from trinity.stages.analyse.tree import Node, build_tree
 from trinity.stages.explore.stage import Exploration
 from trinity.stages.output import Output, readable
@@ -16,6 +17,7 @@ class Analysis(Output):
     behaviours: tuple[Behaviour, ...]
     capabilities: tuple[Capability, ...]
     nodes: tuple[Node, ...]
+    reviews: tuple[Review, ...] = ()
 
     def files(self) -> dict[str, bytes]:
         return {"capability-tree.json": readable(self)}
@@ -30,7 +32,8 @@ async def analyse(context: Context, exploration: Exploration) -> Analysis:
     by_task = await together(_study(context, task, exploration) for task in tasks)
     found = [behaviour for behaviours in by_task for behaviour in behaviours]
     accepted = [behaviour for behaviour in found if behaviour.accepted]
-    catalogue, assigned = await context.tracker.task("induce capabilities", partial(_classify, context, accepted))
+    induction = await context.tracker.task("induce capabilities", partial(induce, context, accepted))
+    catalogue, assigned = induction.catalogue, induction.behaviours
     context.progress.advance()
     needs = {
         task.id: {each.capability for each in assigned if each.task == task.id and each.capability} for task in tasks
@@ -39,6 +42,7 @@ async def analyse(context: Context, exploration: Exploration) -> Analysis:
         behaviours=(*assigned, *(behaviour for behaviour in found if not behaviour.accepted)),
         capabilities=tuple(each for each in catalogue if any(each.key in keys for keys in needs.values())),
         nodes=build_tree(needs, {task.id: task.domain_name for task in tasks}),
+        reviews=tuple(induction.reviews),
     )
 
 
@@ -47,13 +51,3 @@ async def _study(context: Context, task: Task, exploration: Exploration) -> list
     behaviours = await context.tracker.task(f"analyse {task.id}", work)
     context.progress.advance()
     return behaviours
-
-
-async def _classify(context: Context, behaviours: list[Behaviour]) -> tuple[list[Capability], list[Behaviour]]:
-    if not behaviours:
-        return [], []
-    if not (catalogue := await induce(context, behaviours)):
-        await context.warn(context.address, "The author named no capabilities, so all tasks train at the root.")
-        return [], behaviours
-    work = (assign(context, number, behaviour, catalogue) for number, behaviour in enumerate(behaviours, 1))
-    return catalogue, await together(work)

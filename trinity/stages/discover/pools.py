@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Mapping
 from typing import Self
 
-from trinity.adapters.environment import Case, Environment
+from trinity.adapters.environment import Environment
+from trinity.adapters.worlds import Case
 from trinity.core.data import Record, seed_for
 from trinity.runtime.episode import Pool
 

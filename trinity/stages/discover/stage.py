@@ -64,7 +64,7 @@ async def _keep_sources(context: Context) -> None:
     for task in context.project.tasks:
         if task.driver_is_file:
             sources = (await context.environments.of(task).describe()).sources
-            stored = {path: context.journal.put(text.encode()) for path, text in sources.items()}
+            stored = {path: context.journal.artifacts.put(text.encode()) for path, text in sources.items()}
             await context.journal.record(
                 "sources",
                 context.address.at(driver=task.driver),

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
-from trinity.adapters.environment import Case
+from trinity.adapters.worlds import Case
 from trinity.config.project import Task
 from trinity.core.concurrency import together
 from trinity.core.errors import TechnicalFailure, TrinityError
 from trinity.harness.module import BARE, Harness
-from trinity.harness.router import Candidate, PublicTask, choose
+from trinity.harness.router import NONE, Choice, PublicTask, choose
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode, Pool
 from trinity.runtime.journal import Address
@@ -36,7 +36,7 @@ async def route(context: Context, handoff: Handoff, training: Training) -> Resul
     context.progress.begin("test", sum(map(len, batches)))
     played = await together(play_batch(context, f"test {batch[0].task.id}", batch) for batch in batches)
     require_some_scored([episode for episodes in played for episode in episodes])
-    return Results(tasks=tuple(_result(*each) for each in zip(tasks, chosen, played, strict=True)))
+    return Results(tasks=tuple(_result(context, *each) for each in zip(tasks, chosen, played, strict=True)))
 
 
 async def _test_cases(context: Context, task: Task, handoff: Handoff, owners: dict[str, Pool]) -> Sequence[Case]:
@@ -51,7 +51,7 @@ async def _test_cases(context: Context, task: Task, handoff: Handoff, owners: di
     return list({case.id: case for case in dealt + more.test}.values())[:wanted]
 
 
-async def _choose(context: Context, task: Task, handoff: Handoff, routing: Routing) -> Candidate:
+async def _choose(context: Context, task: Task, handoff: Handoff, routing: Routing) -> Choice:
     address = context.address.at(task=task.id)
     if (recorded := context.journal.find("choice", address)) is None:
         public = await _public(context, task, handoff.pools[task.id].practice[:_OPENINGS], address)
@@ -59,11 +59,18 @@ async def _choose(context: Context, task: Task, handoff: Handoff, routing: Routi
         chars = context.project.authoring.evidence_chars // 4
         choice = await choose(public, routing.candidates, routing.records, context.sandbox, ask, chars)
         if choice.fallback:
-            await context.warn(address, f"The router gave no usable choice for {task.id}, so it runs bare.")
-        recorded = {"task": task.id, "name": choice.candidate.name, "harness": choice.candidate.harness.id}
+            fate = "it counts as lost, as published" if _published(context) else "it runs bare"
+            await context.warn(address, f"The router gave no usable choice for {task.id}, so {fate}.")
+        named = {"name": choice.candidate.name, "harness": choice.candidate.harness.id}
+        recorded = {"task": task.id, **named, "fallback": choice.fallback}
         await context.journal.record("choice", address, recorded)
     context.progress.advance()
-    return next(candidate for candidate in routing.candidates if candidate.harness.id == recorded["harness"])
+    candidate = next(each for each in [*routing.candidates, NONE] if each.harness.id == recorded["harness"])
+    return Choice(candidate=candidate, fallback=recorded.get("fallback", False))
+
+
+def _published(context: Context) -> bool:
+    return context.project.training.protocol == "paper"
 
 
 async def _public(context: Context, task: Task, cases: Sequence[Case], address: Address) -> PublicTask:
@@ -80,13 +87,15 @@ async def _public(context: Context, task: Task, cases: Sequence[Case], address: 
     return public
 
 
-def _matches(task: Task, cases: Sequence[Case], chosen: Candidate) -> list[Match]:
+def _matches(task: Task, cases: Sequence[Case], choice: Choice) -> list[Match]:
     """A task routed to the bare agent has one arm: a second would only measure noise, and cost as much."""
+    chosen = choice.candidate
     arms = [Harness(), chosen.harness] if chosen.harness.modules else [Harness()]
     return [Match(task, "test", case, harness) for case in cases for harness in arms]
 
 
-def _result(task: Task, chosen: Candidate, episodes: Sequence[Episode]) -> TaskResult:
+def _result(context: Context, task: Task, choice: Choice, episodes: Sequence[Episode]) -> TaskResult:
+    chosen, forfeit = choice.candidate, choice.fallback and _published(context)
     base = [episode for episode in episodes if episode.harness == BARE]
     trained = [episode for episode in episodes if episode.harness == chosen.harness.id]
     both = [(old, new) for old, new in zip(base, trained, strict=True) if old.scored and new.scored]
@@ -95,6 +104,6 @@ def _result(task: Task, chosen: Candidate, episodes: Sequence[Episode]) -> TaskR
         cohort=task.cohort,
         harness=chosen.name,
         spoke=dict(sorted(Counter(module for _, new in both for module in new.speakers).items())),
-        pairs=tuple(Pair(case=old.case.id, base=old.won, trained=new.won) for old, new in both),
+        pairs=tuple(Pair(case=old.case.id, base=old.won, trained=new.won and not forfeit) for old, new in both),
         left_out=len(base) - len(both),
     )

@@ -5,12 +5,13 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from trinity.adapters.environment import Case
+from trinity.adapters.worlds import Case
 from trinity.config.project import Task
 from trinity.core.concurrency import together
 from trinity.core.data import Record
 from trinity.harness.module import Harness
 from trinity.runtime.context import Context
+from trinity.runtime.episode import Episode
 from trinity.runtime.journal import Address
 from trinity.runtime.player import Match
 
@@ -56,6 +57,28 @@ class Verdict(Record):
     left_out: int = 0
     #: Pairs on cases that an earlier gate had used.
     reused: int = 0
+    #: The change had nothing to say in any pair that it won, so those were luck.
+    unheard: bool = False
+    #: In the published protocol a change meets no pairs. These are its wins and episodes of validation in the world.
+    validation: tuple[int, int] | None = None
+
+    @property
+    def counts(self) -> str:
+        if self.validation:
+            return "won {} of {} validation episodes".format(*self.validation)
+        silent = "; it was silent in every pair that it won" if self.unheard else ""
+        return f"{self.wins} better, {self.losses} worse, of {self.pairs} pairs{silent}"
+
+
+@dataclass(frozen=True)
+class Pair:
+    before: Episode
+    after: Episode
+    reused: bool
+
+    @property
+    def difference(self) -> int | None:
+        return self.after.won - self.before.won if self.before.scored and self.after.scored else None
 
 
 class Gate:
@@ -68,32 +91,58 @@ class Gate:
     async def judge(self, address: Address, tasks: Sequence[Task], old: Harness, new: Harness) -> Verdict:
         settings = self._context.project.training
         block = self._block(tasks)[: settings.gate_pairs]
-        bet, played = Bet(settings.gate_wealth, len(block)), 0
+        bet = Bet(settings.gate_wealth, len(block))
+        pairs: list[Pair] = []
         while not bet.decided:
             # No wave is longer than the shortest way to keep the change, and each is read in order.
-            wave = block[played : played + bet.wins_needed]
-            played += len(wave)
-            for difference in await together(self._pair(address, task, place, old, new) for task, place in wave):
+            wave = await self._play(address, block[len(pairs) : len(pairs) + bet.wins_needed], old, new)
+            pairs += wave
+            for pair in wave:
                 if not bet.decided:
-                    bet.add(difference)
-        for task, _ in block[:played]:
+                    bet.add(pair.difference)
+        read = pairs[: len(bet.pairs)]
+        unheard = bet.kept and not _heard(old, new, read)
+        return _verdict(read, kept=bet.kept and not unheard, unheard=unheard)
+
+    async def compare(self, address: Address, tasks: Sequence[Task], old: Harness, new: Harness, each: int) -> Verdict:
+        """The published rule: more wins over `each` pairs for each task, with no technical failure."""
+        block = [(task, place) for task, place in self._block(tasks) if place < self._used[task.id] + each]
+        pairs = await self._play(address, block, old, new)
+        differences = [pair.difference for pair in pairs]
+        return _verdict(pairs, kept=None not in differences and differences.count(1) > differences.count(-1))
+
+    async def _play(self, address: Address, block: list[tuple[Task, int]], old: Harness, new: Harness) -> list[Pair]:
+        for task, _ in block:
             self._used[task.id] += 1
-        return Verdict(
-            kept=bet.kept,
-            pairs=len(bet.pairs),
-            wins=bet.pairs.count(1),
-            losses=bet.pairs.count(-1),
-            left_out=bet.pairs.count(None),
-            reused=sum(place >= len(self._pools[task.id]) for task, place in block[: len(bet.pairs)]),
-        )
+        return await together(self._pair(address, task, place, old, new) for task, place in block)
 
     def _block(self, tasks: Sequence[Task]) -> list[tuple[Task, int]]:
         """Places in the tasks' pools, interleaved. No case stands twice in one block."""
         rows = [[(task, self._used[task.id] + step) for step in range(len(self._pools[task.id]))] for task in tasks]
         return [entry for column in itertools.zip_longest(*rows) for entry in column if entry]
 
-    async def _pair(self, address: Address, task: Task, place: int, old: Harness, new: Harness) -> int | None:
+    async def _pair(self, address: Address, task: Task, place: int, old: Harness, new: Harness) -> Pair:
         pool = self._pools[task.id]
         matches = (Match(task, "gate", pool[place % len(pool)], harness) for harness in (old, new))
         before, after = await together(self._context.player.play(address, match) for match in matches)
-        return after.won - before.won if before.scored and after.scored else None
+        return Pair(before, after, reused=place >= len(pool))
+
+
+def _heard(old: Harness, new: Harness, pairs: Sequence[Pair]) -> bool:
+    """A module that knows only the practice instances is silent here, and could pass by chance alone."""
+    changed = [each for each in old.modules + new.modules if (each in old.modules) != (each in new.modules)]
+    spoke = {name for pair in pairs if pair.difference == 1 for name in pair.before.speakers | pair.after.speakers}
+    return any(module.always_shows or module.id in spoke for module in changed)
+
+
+def _verdict(pairs: Sequence[Pair], *, kept: bool, unheard: bool = False) -> Verdict:
+    differences = [pair.difference for pair in pairs]
+    return Verdict(
+        kept=kept,
+        pairs=len(pairs),
+        wins=differences.count(1),
+        losses=differences.count(-1),
+        left_out=differences.count(None),
+        reused=sum(pair.reused for pair in pairs),
+        unheard=unheard,
+    )

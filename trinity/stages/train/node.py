@@ -1,13 +1,12 @@
-"""Training one node of the tree: inherit, build a world, propose a change, and let the gate decide."""
+"""One node of the tree in training: its harness, and the steps that both protocols are made of."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
-from typing import Literal
 
 from trinity.config.project import Task
 from trinity.core.concurrency import together
-from trinity.core.data import JsonObject, compact
 from trinity.harness.module import Harness, Module
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode
@@ -17,11 +16,14 @@ from trinity.stages.analyse.capabilities import Capability
 from trinity.stages.analyse.tree import Node
 from trinity.stages.evidence import failures
 from trinity.stages.explore.stage import Exploration
-from trinity.stages.train.creator import Creator, NoWorld
-from trinity.stages.train.explorer import Proposal, propose
-from trinity.stages.train.gate import Gate
+from trinity.stages.train.gate import Gate, Verdict
+from trinity.stages.train.modules.proposals import Brief, Proposal, Rejection
+from trinity.stages.train.modules.rehearsal import Rehearsal
+from trinity.stages.train.modules.shortlist import Option, shortlist
 from trinity.stages.train.results import Change
-from trinity.stages.train.shortlist import Option, Rehearsal, shortlist
+from trinity.stages.train.worlds.attempts import SCREENING_EPISODES, Attempt, NoWorld, Order
+from trinity.stages.train.worlds.creator import Creator
+from trinity.stages.train.worlds.lore import Lore
 
 
 @dataclass(frozen=True)
@@ -38,126 +40,107 @@ class Shared:
 
 @dataclass(frozen=True)
 class Lesson:
-    """What a node learns from. With no design, there was no world."""
+    """A world with its training episodes, or why there is none."""
 
-    design: JsonObject | None
+    creator: Creator
+    world: Attempt | None
     episodes: list[Episode]
+    problem: str | None = None
+
+    async def learnt(self, kept: bool | None) -> Lore:
+        """`kept` is the fate of the change that came of it, or None if none did."""
+        fates = {True: "what was learnt there carried over", False: "what was learnt there did not carry over"}
+        outcome = "no module came of it" if kept is None else fates[kept]
+        return await self.creator.learnt(f"it could not be used: {self.problem}" if self.problem else outcome)
 
 
-class NodeTrainer:
+class NodeTrainer(ABC):
     def __init__(self, shared: Shared, node: Node, capability: Capability | None) -> None:
         self._shared, self._context, self._capability = shared, shared.context, capability
         self.node = node
         self._tasks = [shared.context.project.task(task) for task in node.tasks]
         self.harness = Harness()
         self.changes: list[Change] = []
+        self.worlds: list[Attempt] = []
         #: For each task, practice episodes that stand for the current harness.
         self.practice = {task: shared.exploration.of(task) for task in node.tasks}
-        self.world_cases: set[str] = set()
-        self._offered: set[str] = set()
         self._turns = Counter[str]()
-        self._lessons: dict[tuple[str, str], Lesson] = {}
-        self._carried_over: list[tuple[str, JsonObject, bool]] = []
+        self._rejections: list[Rejection] = []
         self._iteration = 0
 
-    async def iterate(self, iteration: int, inherited: Harness) -> None:
+    async def iterate(self, iteration: int, inherited: Harness, lore: Lore) -> Lore:
+        """Gives what the Creator has newly learnt."""
         self._iteration = iteration
         address = self._context.address.at(iteration=iteration, node=self.node.id)
         for module in inherited.modules:
-            if module.behaviour not in self._offered:
-                self._offered.add(module.behaviour)
-                await self._put_to_gate(address.at(inherit=module.id), "inherit", Proposal(module=module))
-        if (task := await self._weakest_task()) is None:
-            return
-        self._turns[task.id] += 1
-        lesson = await self._lesson(address, task)
-        lost = failures(lesson.episodes) + failures(self.practice[task.id])
-        options = await self._options(task, lost)
-        if proposal := await propose(self._context, address.at(step="propose"), lost, options, self.changes):
-            kept = await self._install(address, proposal)
-            if lesson.design is not None:
-                self._carried_over.append((task.id, lesson.design, kept))
+            if all(
+                each.behaviour != module.behaviour and each.forked_from != module.id for each in self.harness.modules
+            ):
+                await self._inherit(address.at(inherit=module.id), Proposal(change="inherit", module=module))
+        return await self._learn(address, lore)
 
-    async def _weakest_task(self) -> Task | None:
-        """The task to work on, of those whose failures some module can speak to. Each gets its turn."""
-        ranked = []
-        for task in self._tasks:
-            lost = failures(self.practice[task.id])
-            if options := await self._options(task, lost):
-                ranked.append((self._turns[task.id], -len(lost) * options[0].reach, task.id))
-        return self._context.project.task(min(ranked)[2]) if ranked else None
+    @abstractmethod
+    async def _inherit(self, address: Address, proposal: Proposal) -> None: ...
 
-    async def _options(self, task: Task, lost: list[Episode]) -> list[Option]:
+    @abstractmethod
+    async def _learn(self, address: Address, lore: Lore) -> Lore: ...
+
+    async def _lesson(self, address: Address, task: Task, lore: Lore) -> Lesson:
+        practice = sorted(self.practice[task.id], key=lambda episode: episode.won)
+        order = Order(self.node.id, self._capability, task, self.harness, practice)
+        creator = Creator(self._context, address, order, lore, self._shared.sealed)
+        try:
+            world = await creator.build()
+        except NoWorld as reason:
+            await self._context.journal.record("no-world", address, {"task": task.id, "reason": str(reason)})
+            return Lesson(creator, None, [], str(reason))
+        self._context.progress.say(f"{task.id}: the world {world.label} passed audits and screening")
+        self.worlds.append(world)
+        cases = world.cases[SCREENING_EPISODES:][: self._context.project.training.episodes]
+        return Lesson(creator, world, await creator.play(address.at(phase="training"), world, cases, self.harness))
+
+    async def _starters(self, task: Task, episodes: Sequence[Episode]) -> list[Option]:
+        if not self._context.project.training.starters:
+            return []
         dropped = {change.module for change in self.changes if not change.kept and task.id in change.tasks}
-        return await shortlist(self._shared.rehearsal, self.harness, lost, dropped)
+        return await shortlist(self._shared.rehearsal, self.harness, failures(episodes), dropped)
 
-    async def _lesson(self, address: Address, task: Task) -> Lesson:
-        """Training episodes in a tuned world. They stay good for as long as the harness stays the same."""
-        key = task.id, self.harness.id
-        if key not in self._lessons:
-            told = [(design, kept) for owner, design, kept in self._carried_over if owner == task.id]
-            creator = Creator(
-                self._context, address, self.node.id, self._capability, task, self.harness, self._shared.sealed, told
-            )
-            try:
-                world = await creator.build()
-                self._context.progress.say(f"{task.id}: the world {compact(world.design)} passed audits and screening")
-                self._lessons[key] = Lesson(world.design, await creator.train_in(world))
-                self.world_cases.update(case.id for case in world.cases)
-            except NoWorld as reason:
-                self._lessons[key] = Lesson(None, [])
-                await self._context.journal.record("no-world", address, {"task": task.id, "reason": str(reason)})
-                self._context.progress.say(f"{task.id}: no world ({reason}); learning from practice episodes")
-        return self._lessons[key]
+    def _brief(self, task: Task, episodes: list[Episode]) -> Brief:
+        tasks = sorted(self._tasks, key=lambda each: each != task)
+        return Brief(self.node.id, self._capability, tasks, self.harness, episodes, self._rejections)
 
-    async def _install(self, address: Address, proposal: Proposal) -> bool:
-        earlier = self.harness.find(proposal.module.id)
-        owned = {"node": self.node.id, "version": earlier.version + 1 if earlier else 1}
-        proposal = proposal.model_copy(update={"module": proposal.module.model_copy(update=owned)})
-        return await self._put_to_gate(address.at(step="gate"), "revise" if earlier else "install", proposal)
-
-    async def _put_to_gate(
-        self, address: Address, kind: Literal["inherit", "install", "revise"], proposal: Proposal
-    ) -> bool:
-        module = proposal.module
-        tasks = await self._affected(module)
-        if not tasks and kind == "inherit":
-            return False
-        new = self.harness.with_module(module)
-        verdict = await self._shared.gate.judge(address, tasks, self.harness, new)
+    async def _settle(self, address: Address, proposal: Proposal, tasks: Sequence[Task], verdict: Verdict) -> None:
+        """Record a verdict, and act on it."""
         change = Change(
             node=self.node.id,
             iteration=self._iteration,
-            change=kind,
-            module=module.id,
+            change=proposal.change,
+            module=proposal.module.id,
             tasks=tuple(task.id for task in tasks or self._tasks),
             evidence=proposal.evidence,
             **verdict.model_dump(),
         )
         self.changes.append(change)
         await self._context.journal.record("gate", address, change.as_json())
+        fate = "kept" if change.kept else "dropped"
         self._context.progress.say(
-            f"{', '.join(change.tasks)}: {kind} {module.id} {'kept' if change.kept else 'dropped'} "
-            f"({change.wins} better, {change.losses} worse, of {change.pairs} pairs)"
+            f"{', '.join(change.tasks)}: {change.change} {change.module} {fate} ({verdict.counts})"
         )
         if change.kept:
-            self.harness = new
+            self.harness = self.harness.with_module(proposal.module)
             await self._practise(address.at(phase="practice"), tasks)
-        return change.kept
 
-    async def _affected(self, module: Module) -> list[Task]:
-        """Where a module is silent both arms get the same prompts, so pairs there would only dilute the gate."""
-        rehearsal = self._shared.rehearsal
-        return [task for task in self._tasks if await rehearsal.matters(module, self.harness, self.practice[task.id])]
-
-    async def _practise(self, address: Address, tasks: list[Task]) -> None:
+    async def _practise(self, address: Address, tasks: Sequence[Task]) -> None:
         # Cleared first: if training is finished here, old episodes must not speak for the new harness.
         self.practice |= {task.id: [] for task in tasks}
-        matches = [
-            Match(task, "practice", episode.case, self.harness)
-            for task in tasks
-            for episode in self._shared.exploration.of(task.id)
-        ]
-        for episode in await together(self._context.player.play(address, match) for match in matches):
+        earlier = [episode for task in tasks for episode in self._shared.exploration.of(task.id)]
+        for episode in await self._play_again(address, earlier, self.harness):
             if episode.scored:
                 self.practice[episode.task].append(episode)
+
+    async def _play_again(self, address: Address, practice: Sequence[Episode], harness: Harness) -> list[Episode]:
+        matches = (Match(self._context.project.task(each.task), "practice", each.case, harness) for each in practice)
+        return await together(self._context.player.play(address, match) for match in matches)
+
+    def _with(self, module: Module) -> Harness:
+        return self.harness.with_module(module)

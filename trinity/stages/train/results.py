@@ -2,12 +2,15 @@
 
 from typing import Literal
 
-from trinity.core.data import Record
+from trinity.core.data import Record, digest
 from trinity.harness.module import Harness
 from trinity.harness.router import Candidate, PastRecord
 from trinity.stages.evidence import Quote
 from trinity.stages.output import Output, readable
 from trinity.stages.train.gate import Verdict
+from trinity.stages.train.modules.proposals import ChangeKind
+from trinity.stages.train.worlds.attempts import Program
+from trinity.stages.train.worlds.lore import Rule
 
 
 class Change(Verdict):
@@ -15,7 +18,7 @@ class Change(Verdict):
 
     node: str
     iteration: int
-    change: Literal["inherit", "install", "revise"]
+    change: ChangeKind
     module: str
     #: The tasks that it was tried on.
     tasks: tuple[str, ...]
@@ -38,6 +41,10 @@ class Training(Output):
     #: The ids of the cases that were played in worlds.
     world_cases: tuple[str, ...]
     finished_early: bool
+    #: The coded worlds that were trained in, and what the Creator learnt.
+    worlds: tuple[Program, ...] = ()
+    skills: tuple[str, ...] = ()
+    rules: tuple[Rule, ...] = ()
 
     def files(self) -> dict[str, bytes]:
         modules = {
@@ -45,4 +52,6 @@ class Training(Output):
             for harness in self.harnesses.values()
             for module in harness.modules
         }
-        return {"training-complete.json": readable(self), "routing-candidates.json": readable(self.routing), **modules}
+        worlds = {f"worlds/{world.name}-{digest(world.source)[:8]}.py": world.source.encode() for world in self.worlds}
+        results = {"training-complete.json": readable(self), "routing-candidates.json": readable(self.routing)}
+        return results | modules | worlds

@@ -15,37 +15,46 @@ from trinity.stages.analyse.stage import Analysis
 from trinity.stages.discover.stage import Handoff
 from trinity.stages.explore.stage import Exploration
 from trinity.stages.train.gate import Bet, Gate
+from trinity.stages.train.modules.rehearsal import Rehearsal
 from trinity.stages.train.node import NodeTrainer, Shared
+from trinity.stages.train.paper import Aborted, PaperTrainer, departures
 from trinity.stages.train.results import Routing, Training
-from trinity.stages.train.shortlist import Rehearsal
+from trinity.stages.train.sequential import SequentialTrainer
+from trinity.stages.train.worlds.lore import Lore
 
 
 async def train(context: Context, handoff: Handoff, exploration: Exploration, analysis: Analysis) -> Training:
     sealed = {case for case, pool in handoff.owners().items() if pool != "practice"}
     gate = Gate(context, {task: pools.gate for task, pools in handoff.pools.items()})
-    shared = Shared(context, exploration, gate, Rehearsal(context.sandbox), sealed)
-    trainers = [NodeTrainer(shared, node, analysis.capability_of(node)) for node in analysis.nodes]
+    shared = Shared(context, exploration, gate, Rehearsal(context.sandbox, context.journal.artifacts), sealed)
+    published = context.project.training.protocol == "paper"
+    protocol = PaperTrainer if published else SequentialTrainer
+    trainers: list[NodeTrainer] = [protocol(shared, node, analysis.capability_of(node)) for node in analysis.nodes]
     finishing = await _finishing(context)
-    await _warn_of_small_gates(context, handoff)
+    await (_warn_of_departures(context) if published else _warn_of_small_gates(context, handoff))
     context.budget.set_aside(calls_to_test(context.project, handoff, exploration))
 
-    iterations = context.project.training.iterations
+    iterations, lore = context.project.training.iterations, Lore()
     context.progress.begin("train", iterations * len(trainers))
-    with contextlib.suppress(Unrecorded) if finishing else contextlib.nullcontext():
+    with contextlib.suppress(Unrecorded, Aborted) if finishing else contextlib.nullcontext():
         for iteration in range(1, iterations + 1):
-            await _train_down(context, trainers, trainers[0], iteration, Harness())
+            lore += await _train_down(context, trainers, trainers[0], iteration, Harness(), lore)
 
     changes = sorted((change for trainer in trainers for change in trainer.changes), key=lambda each: each.iteration)
     if reused := sum(change.reused for change in changes):
         await context.warn(context.address.at(pool="gate"), f"A gate pool ran out, so {reused} pairs reused its cases.")
     # After --finish, a child may never have had its turn to inherit what its parent kept.
     candidates = [trainer for trainer in trainers if trainer.node.ending or finishing]
+    worlds = [world for trainer in trainers for world in trainer.worlds]
     return Training(
         harnesses={trainer.node.id: trainer.harness for trainer in trainers},
         changes=tuple(changes),
         routing=_routing(context.project, exploration, candidates),
-        world_cases=tuple(sorted(case for trainer in trainers for case in trainer.world_cases)),
+        world_cases=tuple(sorted({case.id for world in worlds for case in world.cases})),
         finished_early=finishing,
+        worlds=tuple(world.program for world in worlds if world.program),
+        skills=lore.skills,
+        rules=lore.rules,
     )
 
 
@@ -72,15 +81,23 @@ async def _warn_of_small_gates(context: Context, handoff: Handoff) -> None:
             )
 
 
+async def _warn_of_departures(context: Context) -> None:
+    if changed := departures(context.project):
+        await context.warn(context.address.at(protocol="paper"), f"Not as published: {'; '.join(changed)}.")
+
+
 async def _train_down(
-    context: Context, trainers: list[NodeTrainer], trainer: NodeTrainer, iteration: int, inherited: Harness
-) -> None:
+    context: Context, trainers: list[NodeTrainer], trainer: NodeTrainer, iteration: int, inherited: Harness, lore: Lore
+) -> Lore:
+    """Gives what the Creator learnt in the subtree. Siblings hear of it next iteration, so no race decides a prompt."""
+    new = Lore()
     if trainer.node.tasks:
         name = f"train {trainer.node.id}, iteration {iteration}"
-        await context.tracker.task(name, partial(trainer.iterate, iteration, inherited))
+        new = await context.tracker.task(name, partial(trainer.iterate, iteration, inherited, lore))
     context.progress.advance()
     children = (each for each in trainers if each.node.parent == trainer.node.id)
-    await together(_train_down(context, trainers, child, iteration, trainer.harness) for child in children)
+    below = (_train_down(context, trainers, child, iteration, trainer.harness, lore + new) for child in children)
+    return sum(await together(below), new)
 
 
 def calls_to_test(project: Project, handoff: Handoff, exploration: Exploration) -> int:
@@ -95,10 +112,11 @@ def calls_to_test(project: Project, handoff: Handoff, exploration: Exploration) 
 
 def _routing(project: Project, exploration: Exploration, trainers: list[NodeTrainer]) -> Routing:
     practice = {BARE: {task.id: exploration.of(task.id) for task in project.cohort("train")}}
-    harnesses = {BARE: Harness()}
+    # As published, the bare agent is a candidate only as the harness of a node that has learnt nothing.
+    harnesses = {} if project.training.protocol == "paper" else {BARE: Harness()}
     for trainer in trainers:
+        harnesses.setdefault(trainer.harness.id, trainer.harness)
         if trainer.harness.modules:
-            harnesses.setdefault(trainer.harness.id, trainer.harness)
             practice.setdefault(trainer.harness.id, {}).update(trainer.practice)
     records = [
         _record(episodes, name) for name, by_task in practice.items() for episodes in by_task.values() if episodes

@@ -1,0 +1,117 @@
+"""A scripted author that writes code, for the quiz driver. Tests replace any of its answers."""
+
+import json
+import re
+
+from tests.support.projects import DRIVER, TASKS, write_project
+from tests.support.server import follower, schema_of
+
+WORLD = """
+import random
+
+def pair(settings, seed):
+    chance = random.Random(seed)
+    return chance.randrange(settings["top"]), chance.randrange(settings["top"])
+
+def reset(settings, seed):
+    a, b = pair(settings, seed)
+    return {"text": f"Drill: What is {a} + {b}?", "action_schema": {"type": "integer"}, "state": a + b}
+
+def step(settings, state, action):
+    return {"text": "Over.", "state": state, "done": True, "success": action == state}
+
+def routes(settings, seed):
+    right = sum(pair(settings, seed))
+    return {"solution": [right], "wrong": [right + 1]}
+"""
+
+ADDER = """
+import re
+
+def run(inputs, carry):
+    found = re.search(r"(\\d+) \\+ (\\d+)", inputs["observation"]["text"])
+    return found and f"It is {int(found[1]) + int(found[2])}.", None
+"""
+
+AXIS = {"name": "top", "description": "the largest term", "levels": [20, 40, 80, 160], "start": 40}
+#: A driver with nothing but `reset` and `step`.
+PLAIN_DRIVER = DRIVER.replace("def design_contract", "def unused").replace("def creator_audit_plan", "def idle")
+
+
+def example(text, output, **more):
+    return {"step": "", "text": text, "more": "", "output": output} | more
+
+
+def module(source=ADDER, **fields):
+    return {
+        "steps": ["1.1"],
+        "change": "install",
+        "base": "",
+        "id": "adder",
+        "kind": "inference",
+        "hook": "advise",
+        "description": "Adds.",
+        "prompt": "",
+        "inputs": ["observation"],
+        "source": source,
+        "examples": [example("1 + 2", "It is 3."), example("Hello.", "")],
+    } | fields
+
+
+def world(source=WORLD, **fields):
+    return {"source": source, "trial": "", "skill": "", "rule_description": "", "rule_source": ""} | fields
+
+
+def in_turn(*answers):
+    """Each answer once, and the last one ever after."""
+    left = list(answers)
+    return lambda _: left.pop(0) if len(left) > 1 else left[0]
+
+
+class Author:
+    """Answers by the field that marks each request. `asked` holds the prompts under the same marks.
+
+    As actor it copies a note. Without one it is right in every third drill, so that any world passes screening.
+    """
+
+    def __init__(self, **answers):
+        self.answers = {
+            "idea": lambda _: {"name": "drill", "idea": "Add two numbers.", "axes": [AXIS]},
+            "trial": lambda _: world(),
+            "needs_capability": lambda _: {"reason": "It takes adding.", "needs_capability": True},
+            "hook": lambda _: module(),
+            "objections": lambda _: {"objections": []},
+            "capabilities": lambda _: {"capabilities": [{"name": "adding", "definition": "Exact sums."}]},
+        } | answers
+        self.asked = {mark: [] for mark in self.answers}
+        self._drills = 0
+
+    def __call__(self, body):
+        fields, text = schema_of(body)["properties"], prompt_of(body)
+        for mark, answer in self.answers.items():
+            if mark in fields:
+                self.asked[mark].append(text)
+                if (given := answer(text)) is not None:
+                    return json.dumps({name: value for name, value in given.items() if name in fields})
+        if "answer" in fields and "Note:" not in text and (drill := re.search(r"Drill: What is (\d+) . (\d+)", text)):
+            self._drills += 1
+            return json.dumps({"answer": int(drill[1]) + int(drill[2]) + bool(self._drills % 3)})
+        return follower(body)
+
+
+def prompt_of(body):
+    """All that the user's side said."""
+    contents = [message["content"] for message in body["messages"] if message["role"] == "user"]
+    return "\n".join(content if isinstance(content, str) else content[-1]["text"] for content in contents)
+
+
+def coding_project(folder, url, *, driver=PLAIN_DRIVER, tasks=TASKS[:1], authoring=None, training=None, **tables):
+    return write_project(
+        folder,
+        url,
+        driver=driver,
+        tasks=tasks,
+        authoring={"max_tokens": 50, "proposers": 1, "review_rounds": 0} | (authoring or {}),
+        training={"iterations": 1, "gate_pairs": 12, "starters": False} | (training or {}),
+        **tables,
+    )

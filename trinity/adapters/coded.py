@@ -1,0 +1,131 @@
+"""A world that an author wrote. Its code runs in the sandbox, and the host checks all that comes out."""
+
+import contextlib
+from collections.abc import AsyncIterator, Iterator
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from pydantic import JsonValue
+
+from trinity.adapters.worlds import Case
+from trinity.core.data import JsonObject, compact, digest, explain, seed_for
+from trinity.core.driver import Observation, Receipt, Route
+from trinity.core.errors import TechnicalFailure
+from trinity.core.sandbox import Cell, Sandbox, SandboxFault, SandboxTimeout
+from trinity.core.schemas import require_schema
+
+
+class Overdue(TechnicalFailure):
+    """The world's code ran out of time."""
+
+
+class BrokenContract(TechnicalFailure):
+    """The world's code returned something that it may not."""
+
+
+@cache
+def _guest() -> str:
+    return files("trinity.adapters").joinpath("coded_guest.py").read_text()
+
+
+class CodedSession:
+    def __init__(self, cell: Cell, inputs: JsonObject, opened: dict[str, Any], state: JsonValue) -> None:
+        self._cell, self._inputs, self.state = cell, inputs, state
+        with _contract("reset"):
+            self.observation = _observation(opened)
+            self.action_schema = _schema(opened.pop("action_schema", None))
+            if opened:
+                raise ValueError(f"{next(iter(opened))!r} is not one of its keys")
+
+    async def step(self, action: JsonValue) -> Receipt:
+        result, self.state = await _call(self._cell, self._inputs | {"call": "step", "action": action}, self.state)
+        with _contract("step"):
+            observation = _observation(result)
+            receipt = Receipt.model_validate(result | {"observation": observation})
+            if receipt.action_schema is not None:
+                self.action_schema = _schema(receipt.action_schema)
+        self.observation = receipt.observation
+        return receipt
+
+
+class CodedWorld:
+    """A `Playable`, whose worlds are its settings: one level for each axis."""
+
+    def __init__(self, source: str, sandbox: Sandbox) -> None:
+        self.source, self._sandbox = source, sandbox
+
+    @contextlib.asynccontextmanager
+    async def session(self, world: JsonObject, instance: JsonObject) -> AsyncIterator[CodedSession]:
+        inputs: JsonObject = {"source": self.source, "settings": world}
+        async with self._sandbox.cell() as cell:
+            yield CodedSession(cell, inputs, *await _call(cell, inputs | {"call": "reset", "seed": instance["seed"]}))
+
+    async def fingerprint(self) -> str:
+        return digest(self.source)
+
+    async def manifest(self, world: JsonObject, count: int, seed: int) -> list[JsonObject]:
+        return [{"seed": seed_for(seed, index)} for index in range(count)]
+
+    async def case(self, world: JsonObject, instance: JsonObject) -> Case:
+        async with self.session(world, instance) as session:
+            # Not the images: their bytes depend on the release of Pillow, and the state decides what they show.
+            state = [session.observation.text, session.observation.data, session.action_schema, session.state]
+            return Case(id=digest(state)[:16], instance=instance)
+
+    async def objections(self, design: JsonObject) -> list[str]:
+        return []
+
+    async def materialize(self, design: JsonObject) -> JsonObject:
+        return design
+
+    async def routes(self, world: JsonObject, instance: JsonObject) -> list[Route]:
+        inputs: JsonObject = {"source": self.source, "settings": world, "call": "routes", "seed": instance["seed"]}
+        async with self._sandbox.cell() as cell:
+            result, _ = await _call(cell, inputs)
+        with _contract("routes"):
+            return [Route.model_validate({"kind": kind, "actions": route}) for kind, route in result.items() if route]
+
+    async def trial(self, script: str) -> str:
+        """What a script prints, when it is run after the world's source."""
+        async with self._sandbox.cell() as cell:
+            try:
+                printed, _ = await cell.run(_guest(), {"source": self.source, "call": "trial", "script": script}, None)
+            except SandboxFault as fault:
+                return f"The script {fault}."
+        return str(printed)
+
+
+async def _call(cell: Cell, inputs: JsonObject, state: JsonValue = None) -> tuple[dict[str, Any], JsonValue]:
+    try:
+        output, state = await cell.run(_guest(), inputs, state)
+    except SandboxFault as fault:
+        raise (Overdue if isinstance(fault, SandboxTimeout) else TechnicalFailure)(
+            f"{inputs['call']} {fault}"
+        ) from None
+    if isinstance(output, dict) and "raised" in output:
+        raise TechnicalFailure(f"{inputs['call']} failed: {output['raised']}")
+    if not isinstance(output, dict) or not isinstance(result := output.get("result"), dict):
+        raise BrokenContract(f"{inputs['call']} must return a dict")
+    return result, state
+
+
+@contextlib.contextmanager
+def _contract(function: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise BrokenContract(f"what {function} returned is not valid: {explain(error)}") from None
+
+
+def _observation(result: dict[str, Any]) -> Observation:
+    """Takes its fields out of `result`."""
+    fields = {name: result.pop(name) for name in Observation.model_fields if name in result}
+    return Observation.model_validate_json(compact(fields))
+
+
+def _schema(schema: object) -> JsonObject:
+    if not isinstance(schema, dict):
+        raise ValueError("action_schema must be a JSON Schema, as a dict")
+    require_schema(schema)
+    return schema

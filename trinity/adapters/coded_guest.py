@@ -1,0 +1,65 @@
+"""What runs around a coded world's source in the sandbox. It imports nothing of Trinity's."""
+
+import base64
+import contextlib
+import io
+import re
+import traceback
+from typing import Any
+
+_FUNCTIONS = ("reset", "step", "routes")
+
+
+def run(inputs: dict[str, Any], carry: Any) -> tuple[Any, Any]:
+    """The carry is the episode's state."""
+    if inputs["call"] == "trial":
+        return _trial(inputs["source"], inputs["script"]), None
+    world: dict[str, Any] = {"__name__": "world"}
+    try:
+        exec(compile(inputs["source"], "world", "exec"), world)
+        if missing := [name for name in _FUNCTIONS if not callable(world.get(name))]:
+            return {"raised": f"the source defines no function {missing[0]}"}, None
+        arguments = [carry, inputs["action"]] if inputs["call"] == "step" else [inputs["seed"]]
+        result = world[inputs["call"]](inputs["settings"], *arguments)
+    except Exception as error:
+        return {"raised": _describe(error)}, None
+    if not isinstance(result, dict):
+        return {"result": None}, None
+    result = {name: _portable(name, value) for name, value in result.items()}
+    return {"result": result}, result.pop("state", carry)
+
+
+def _portable(name: str, value: Any) -> Any:
+    if name == "images" and isinstance(value, list | tuple):
+        return [_png(image) for image in value]
+    # JSON has no NaN. As text it reaches the host, which can then name the field.
+    return repr(value) if isinstance(value, float) and value - value != 0 else value
+
+
+def _png(image: Any) -> str | None:
+    if not hasattr(image, "save"):
+        return None
+    image.save(file := io.BytesIO(), "PNG")
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def _trial(source: str, script: str) -> str:
+    printed, world = io.StringIO(), {"__name__": "world"}
+    with contextlib.redirect_stdout(printed):
+        try:
+            exec(compile(source, "world", "exec"), world)
+            exec(compile(script, "trial", "exec"), world)
+        except Exception as error:
+            print(_describe(error))
+    return _steady(printed.getvalue()[:100_000])
+
+
+def _describe(error: Exception) -> str:
+    frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    own = [f" (line {line}, in {code.co_name})" for code, line in frames if code.co_filename in ("world", "trial")]
+    return _steady(f"{type(error).__name__}: {error}")[:400] + "".join(own[-1:])
+
+
+def _steady(text: str) -> str:
+    """Memory addresses would differ in a replay."""
+    return re.sub(r" at 0x[0-9A-Fa-f]+", "", text)

@@ -1,0 +1,41 @@
+"""What the episode loop and the audits need of anything that can be played: a user's driver, or a coded world."""
+
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol
+
+from pydantic import JsonValue
+
+from trinity.core.data import JsonObject, Record
+from trinity.core.driver import Observation, Receipt, Route
+
+
+class Case(Record):
+    """An instance, named after its initial state."""
+
+    id: str
+    instance: JsonObject
+
+
+class Live(Protocol):
+    observation: Observation
+    action_schema: JsonObject
+
+    async def step(self, action: JsonValue) -> Receipt: ...
+
+
+class Playable(Protocol):
+    """Every method raises TechnicalFailure when the code behind it fails."""
+
+    def session(self, world: JsonObject, instance: JsonObject) -> AbstractAsyncContextManager[Live]: ...
+
+    async def fingerprint(self) -> str: ...
+
+    async def manifest(self, world: JsonObject, count: int, seed: int) -> list[JsonObject]: ...
+
+    async def case(self, world: JsonObject, instance: JsonObject) -> Case: ...
+
+    async def objections(self, design: JsonObject) -> list[str]: ...
+
+    async def materialize(self, design: JsonObject) -> JsonObject: ...
+
+    async def routes(self, world: JsonObject, instance: JsonObject) -> list[Route]: ...

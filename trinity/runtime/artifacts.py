@@ -1,0 +1,37 @@
+"""Images and other large things, by their hashes."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+
+from trinity.core.data import sha256
+from trinity.ledger.reader import Reader
+from trinity.ledger.writer import Writer
+
+
+class Artifacts:
+    """New ones go to `ledger`, or with none stay in memory. Old ones may also lie in the sealed stages in `folders`."""
+
+    def __init__(self, folders: Sequence[Path] = (), ledger: Writer | None = None) -> None:
+        self._folders, self._ledger = folders, ledger
+        self._kept: dict[str, bytes] = {}
+        #: The artifact with this hash, which a recorded event names.
+        self.get = lru_cache(maxsize=256)(self._find)
+
+    def put(self, data: bytes) -> str:
+        """Store an artifact with the next event, and name it."""
+        if self._ledger is not None:
+            return self._ledger.put(data)
+        self._kept[name := sha256(data)] = data
+        return name
+
+    def _find(self, name: str) -> bytes:
+        if name in self._kept:
+            return self._kept[name]
+        if self._ledger is not None and self._ledger.holds(name):
+            return self._ledger.artifact(name)
+        for folder in self._folders:
+            with Reader.open(folder) as ledger:
+                if ledger.holds(name):
+                    return ledger.artifact(name)
+        raise LookupError(f"no ledger holds the artifact {name}")

@@ -1,0 +1,85 @@
+"""Capability induction: propose, judge, assign, and review until no reviewer objects or the rounds are spent."""
+
+from collections.abc import Sequence
+from typing import Literal, get_args
+
+from trinity.core.concurrency import together
+from trinity.core.data import Record, clip
+from trinity.core.prompts import render
+from trinity.core.schemas import list_of, object_of, text_of
+from trinity.runtime.context import Context
+from trinity.stages.analyse.behaviours import Behaviour
+from trinity.stages.analyse.capabilities import Capability, Catalogue, assign, judge, propose
+
+Subject = Literal["definitions", "evidence", "assignments", "coverage"]
+_MOST_OBJECTIONS, _LEAST_QUOTE_CHARS = 3, 200
+
+
+class Review(Record):
+    round: int
+    subject: Subject
+    #: None if the reviewer gave no usable answer.
+    objections: tuple[str, ...] | None
+
+
+class Induction(Record):
+    catalogue: Sequence[Capability] = ()
+    behaviours: Sequence[Behaviour] = ()
+    reviews: Sequence[Review] = ()
+
+
+async def induce(context: Context, behaviours: list[Behaviour]) -> Induction:
+    if not behaviours:
+        return Induction()
+    if not (catalogue := await propose(context, behaviours)):
+        await context.warn(context.address, "The author named no capabilities, so all tasks train at the root.")
+        return Induction(behaviours=behaviours)
+    behaviours = await _assign_all(context, 1, behaviours, catalogue, [])
+    rounds, reviews = context.project.authoring.review_rounds, []
+    for number in range(1, rounds + 1):
+        work = (_review(context, number, subject, behaviours, catalogue) for subject in get_args(Subject))
+        reviews += (latest := await together(work))
+        objections = [text for review in latest for text in review.objections or ()]
+        if number == rounds or not objections:
+            await _warn_of_doubts(context, latest)
+            break
+        address = context.address.at(step="judge", round=number + 1)
+        catalogue = await judge(context, address, behaviours, [catalogue], objections) or catalogue
+        behaviours = await _assign_all(context, number + 1, behaviours, catalogue, objections)
+    if lost := sum(behaviour.capability is None for behaviour in behaviours):
+        await context.warn(context.address.at(step="assign"), f"The author gave {lost} behaviours no capability.")
+    return Induction(catalogue=catalogue, behaviours=behaviours, reviews=reviews)
+
+
+async def _assign_all(
+    context: Context, number: int, behaviours: list[Behaviour], catalogue: Catalogue, objections: list[str]
+) -> list[Behaviour]:
+    address = context.address.at(step="assign", round=number)
+    return await together(
+        assign(context, address.at(behaviour=place), behaviour, catalogue, objections)
+        for place, behaviour in enumerate(behaviours, 1)
+    )
+
+
+async def _review(
+    context: Context, number: int, subject: Subject, behaviours: list[Behaviour], catalogue: Catalogue
+) -> Review:
+    limits = context.project.authoring
+    share = max(limits.evidence_chars // len(behaviours), _LEAST_QUOTE_CHARS)
+    quoted = [(behaviour, clip(behaviour.quote.text, share)) for behaviour in behaviours]
+    answer = await context.authors.ask(
+        context.address.at(review=subject, round=number),
+        "reviewer",
+        render(__package__, "review", subject=subject, catalogue=catalogue, quoted=quoted, limits=limits),
+        object_of(objections=list_of(text_of(limits.text_chars), 0, _MOST_OBJECTIONS)),
+    )
+    return Review(round=number, subject=subject, objections=answer and answer["objections"])
+
+
+async def _warn_of_doubts(context: Context, reviews: list[Review]) -> None:
+    if doubted := [review.subject for review in reviews if review.objections != ()]:
+        await context.warn(
+            context.address.at(step="review"),
+            f"The capability tree was frozen although its {', '.join(doubted)} did not pass review. "
+            "See `reviews` in analyse/capability-tree.json.",
+        )

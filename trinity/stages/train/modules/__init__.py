@@ -1,0 +1,1 @@
+"""The Explorer reads episodes, and picks or writes modules."""

@@ -1,0 +1,51 @@
+"""What the Explorer is told, and what it proposes."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from trinity.config.project import Task
+from trinity.core.data import Record
+from trinity.harness.module import Harness, Module
+from trinity.runtime.episode import Episode
+from trinity.stages.analyse.capabilities import Capability
+from trinity.stages.evidence import Quote
+
+MOST_QUOTES, REJECTIONS_SHOWN = 12, 5
+ChangeKind = Literal["inherit", "install", "revise", "fork"]
+
+
+class Proposal(Record):
+    change: ChangeKind
+    module: Module
+    evidence: tuple[Quote, ...] = ()
+
+
+@dataclass(frozen=True)
+class Rejection:
+    """A change that was not kept, for the next proposal to learn from."""
+
+    module: Module
+    reason: str
+    #: Practice and world episodes that were played with it.
+    episodes: tuple[Episode, ...] = ()
+
+
+@dataclass(frozen=True)
+class Brief:
+    node: str
+    capability: Capability | None
+    #: The node's tasks, the one to work on first.
+    tasks: list[Task]
+    harness: Harness
+    #: To be shown and cited, the most telling first.
+    episodes: list[Episode]
+    #: The node's own list, which grows as its changes are rejected.
+    rejections: list[Rejection]
+
+    def owns(self, module: Module) -> bool:
+        return module.node == self.node
+
+    def propose(self, change: ChangeKind, module: Module, evidence: tuple[Quote, ...]) -> Proposal:
+        earlier = self.harness.find(module.id)
+        owned = {"node": self.node, "version": earlier.version + 1 if earlier else 1}
+        return Proposal(change=change, module=module.model_copy(update=owned), evidence=evidence)

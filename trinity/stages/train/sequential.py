@@ -1,0 +1,102 @@
+"""The default protocol: every change and every inheritance has to pass the gate."""
+
+from functools import partial
+
+from trinity.config.project import Task
+from trinity.core.concurrency import together
+from trinity.harness.module import Module
+from trinity.runtime.episode import Episode
+from trinity.runtime.journal import Address
+from trinity.stages.analyse.capabilities import Capability
+from trinity.stages.analyse.tree import Node
+from trinity.stages.evidence import failures, mixed
+from trinity.stages.train.gate import Verdict
+from trinity.stages.train.modules.explorer import Explorer, Vetted
+from trinity.stages.train.modules.proposals import Proposal, Rejection
+from trinity.stages.train.node import Lesson, NodeTrainer, Shared
+from trinity.stages.train.worlds.lore import Lore
+
+
+class SequentialTrainer(NodeTrainer):
+    def __init__(self, shared: Shared, node: Node, capability: Capability | None) -> None:
+        super().__init__(shared, node, capability)
+        self._offered: set[str] = set()
+        self._lessons: dict[tuple[str, str], Lesson] = {}
+
+    async def _inherit(self, address: Address, proposal: Proposal) -> None:
+        if proposal.module.behaviour not in self._offered:
+            self._offered.add(proposal.module.behaviour)
+            if tasks := await self._affected(proposal.module):
+                await self._put_to_gate(address, Vetted(proposal=proposal), tasks)
+
+    async def _learn(self, address: Address, lore: Lore) -> Lore:
+        if (task := await self._weakest_task()) is None:
+            return Lore()
+        self._turns[task.id] += 1
+        lesson = await self._lesson_for(address, task, lore)
+        starters = await self._starters(task, lesson.episodes + self.practice[task.id])
+        explorer = Explorer(self._context, self._brief(task, self._telling(task, lesson)), partial(self._vet, lesson))
+        if (vetted := await explorer.propose(address, starters)) is None:
+            return await lesson.learnt(None)
+        verdict = await self._put_to_gate(address.at(step="gate"), vetted, await self._affected(vetted.proposal.module))
+        return await lesson.learnt(verdict.kept)
+
+    async def _weakest_task(self) -> Task | None:
+        """The task to work on, of those with failures that a module might mend. Each gets its turn."""
+        ranked = []
+        for task in self._tasks:
+            lost = failures(self.practice[task.id])
+            starters = [] if self._context.project.author_codes else await self._starters(task, lost)
+            if lost and (starters or self._context.project.author_codes):
+                ranked.append((self._turns[task.id], -len(lost) * (starters[0].reach if starters else 1), task.id))
+        return self._context.project.task(min(ranked)[2]) if ranked else None
+
+    async def _lesson_for(self, address: Address, task: Task, lore: Lore) -> Lesson:
+        """A world's episodes stay good for as long as the harness stays the same."""
+        if (key := (task.id, self.harness.id)) not in self._lessons:
+            lesson = self._lessons[key] = await self._lesson(address, task, lore)
+            if lesson.problem:
+                self._context.progress.say(f"{task.id}: no world ({lesson.problem}); learning from practice episodes")
+        return self._lessons[key]
+
+    def _telling(self, task: Task, lesson: Lesson) -> list[Episode]:
+        """The failures to show. A module that is written may serve the node's other tasks too."""
+        own = [failures(lesson.episodes), failures(self.practice[task.id])]
+        if not self._context.project.author_codes:
+            return own[0] + own[1]
+        return mixed(*own, *(failures(self.practice[other.id]) for other in self._tasks if other != task))
+
+    async def _vet(self, lesson: Lesson, address: Address, proposal: Proposal) -> Vetted:
+        """Cheap checks before the gate, on episodes that the author may read afterwards."""
+        module, practice = proposal.module, mixed(*self.practice.values())
+        if fault := await self._shared.rehearsal.fault(module, practice + lesson.episodes):
+            return Vetted(proposal=proposal, problem=fault)
+        if not (tasks := await self._affected(module)):
+            return Vetted(proposal=proposal, problem="it says nothing new in any practice episode of the real tasks")
+        lost = mixed(*(failures(self.practice[task.id]) for task in tasks))[: self._context.project.training.episodes]
+        real, world = await together(
+            [self._play_again(address, lost, self._with(module)), self._retry_world(address, lesson, module)]
+        )
+        real = [episode for episode in real if episode.scored]
+        problem = None
+        if real and not any(episode.won for episode in real):
+            problem = f"with it the agent still lost all {len(real)} lost practice episodes that it played again"
+            problem += f", and won {sum(each.won for each in world)} of {len(world)} in the world" if world else ""
+        return Vetted(proposal=proposal, problem=problem, episodes=tuple(mixed(real, world)))
+
+    async def _retry_world(self, address: Address, lesson: Lesson, module: Module) -> list[Episode]:
+        cases = [episode.case for episode in failures(lesson.episodes)]
+        return await lesson.creator.play(address, lesson.world, cases, self._with(module)) if lesson.world else []
+
+    async def _put_to_gate(self, address: Address, vetted: Vetted, tasks: list[Task]) -> Verdict:
+        module = vetted.proposal.module
+        verdict = await self._shared.gate.judge(address, tasks, self.harness, self._with(module))
+        if not verdict.kept:
+            self._rejections.append(Rejection(module, f"at the gate, {verdict.counts}", vetted.episodes))
+        await self._settle(address, vetted.proposal, tasks, verdict)
+        return verdict
+
+    async def _affected(self, module: Module) -> list[Task]:
+        """Where a module is silent both arms get the same prompts, so pairs there would only dilute the gate."""
+        rehearsal = self._shared.rehearsal
+        return [task for task in self._tasks if await rehearsal.matters(module, self.harness, self.practice[task.id])]

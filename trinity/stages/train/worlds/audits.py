@@ -1,0 +1,152 @@
+"""The audits of a world. The host executes each one; nothing is taken on an author's or a driver's word."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trinity.adapters.coded import BrokenContract, CodedWorld, Overdue
+from trinity.adapters.environment import Environment
+from trinity.adapters.worlds import Playable
+from trinity.core.data import JsonObject, Record, canonical, clip, compact, digest
+from trinity.core.errors import TechnicalFailure
+from trinity.stages.train.worlds import shortcuts
+from trinity.stages.train.worlds.designs import Design
+from trinity.stages.train.worlds.plays import IllegalRoute, Play, Traced, follow
+
+_INSTANCES, _LEAST_ROUTES, _MOST_ROUTES = 3, 3, 16
+#: Solutions that are compared with each other, and how many of them have to differ.
+_SAMPLE, _LEAST_DISTINCT = 12, 6
+_FAULTS = {Overdue: "answers in time", BrokenContract: "valid receipts", IllegalRoute: "legal routes"}
+
+
+class Audit(Record):
+    name: str
+    #: None when it passed.
+    problem: str | None
+
+
+class Findings(Record):
+    audits: tuple[Audit, ...]
+    plays: tuple[Play, ...] = ()
+    #: A hash of the routes' first observations, which shows what a repair has changed.
+    openings: str | None = None
+
+
+@dataclass(frozen=True)
+class Auditor:
+    environment: Playable
+    #: Of the real task. For a tuned world it is the environment too.
+    driver: Environment
+    seed: int
+    #: Only the audits of the published method.
+    published: bool = False
+
+    async def audit(self, design: Design) -> Findings:
+        try:
+            if objections := await self.environment.objections(design.settings):
+                return Findings(audits=(Audit(name="valid design", problem="; ".join(objections)),))
+            return await self._audit(design, await self.environment.materialize(design.settings))
+        except TechnicalFailure as failure:
+            return Findings(audits=(Audit(name=_FAULTS.get(type(failure), "runs"), problem=str(failure)),))
+
+    async def _audit(self, design: Design, world: JsonObject) -> Findings:
+        fingerprint = await self.environment.fingerprint()
+        traced = await self._routes(world)
+        plays = tuple(each.play for each in traced)
+        problems = self._judge(plays)
+        if traced != await self._routes(world):
+            problems["same seed replays"] = "the same seeds and routes played differently a second time"
+        # The other audits rest on sound routes, and would only repeat that they are not.
+        if not any(problems.values()):
+            problems["same seed replays"] = None
+            problems["one axis at a time"] = await self._tangled_axes(design, world)
+            problems["easier control"] = await self._missing_control(design)
+            problems |= {} if self.published else await self._shortcuts(world)
+            options = self.driver.task.options if self._coded else world
+            objections = await self.driver.inspect(options, [play.as_json() for play in plays])
+            problems["driver's inspection"] = "; ".join(objections) or None
+        stable = fingerprint == await self.environment.fingerprint()
+        problems["stable fingerprint"] = None if stable else "the fingerprint changed while the world was played"
+        audits = tuple(Audit(name=name, problem=problem and clip(problem, 600)) for name, problem in problems.items())
+        return Findings(audits=audits, plays=plays, openings=digest(sorted({each.opening for each in traced})))
+
+    @property
+    def _coded(self) -> bool:
+        return isinstance(self.environment, CodedWorld)
+
+    def _judge(self, plays: Sequence[Play]) -> dict[str, str | None]:
+        return judge_routes(plays, self.driver.task.action_budget, needs_detour=self._coded)
+
+    async def _routes(self, world: JsonObject, count: int = _INSTANCES, kind: str | None = None) -> list[Traced]:
+        instances = await self.environment.manifest(world, count, self.seed)
+        offered = [(each, route) for each in instances for route in await self.environment.routes(world, each)]
+        chosen = [(each, route) for each, route in offered if kind in (None, route.kind)][:_MOST_ROUTES]
+        return [await follow(self.environment, world, each, route) for each, route in chosen]
+
+    async def _tangled_axes(self, design: Design, world: JsonObject) -> str | None:
+        """A step along an axis must change the world's instances, and no option that another axis changes."""
+        moved_by: dict[str, str] = {}
+        for axis in design.axes:
+            other = await self.environment.materialize(design.neighbour(axis).settings)
+            moved = sorted(key for key in {*world, *other} if canonical(world.get(key)) != canonical(other.get(key)))
+            if not moved or (self._coded and await self._sample(world) == await self._sample(other)):
+                return f"moving {axis.name} changes nothing"
+            for key in moved:
+                if moved_by.setdefault(key, axis.name) != axis.name:
+                    return f"both {moved_by[key]} and {axis.name} move {key}"
+        return None
+
+    async def _sample(self, world: JsonObject) -> list[Traced]:
+        return await self._routes(world, _SAMPLE, "solution")
+
+    async def _missing_control(self, design: Design) -> str | None:
+        why = ""
+        for control in design.moves("easier"):
+            if not await self.environment.objections(control.settings):
+                traced = await self._routes(await self.environment.materialize(control.settings))
+                if not (problems := [*filter(None, self._judge([each.play for each in traced]).values())]):
+                    return None
+                why = why or f" (at {control.change_from(design)}, {problems[0]})"
+        return f"no easier world passes its routes, so this one has no control{why}"
+
+    async def _shortcuts(self, world: JsonObject) -> dict[str, str | None]:
+        sample = await self._sample(world)
+        solutions = [each.play for each in sample]
+        distinct = len({(each.opening, canonical([step.action for step in each.play.steps])) for each in sample})
+        alike = f"{len(sample)} seeds give only {distinct} different openings and solutions"
+        problems = {"different seeds differ": alike if distinct < min(_LEAST_DISTINCT, len(sample)) else None}
+        instances = await self.environment.manifest(world, shortcuts.BLIND_INSTANCES, self.seed + 1)
+        for name, policies in (
+            ("random policy rarely wins", shortcuts.random_policies(self.seed)),
+            ("constant policy rarely wins", shortcuts.constant_policies(solutions)),
+        ):
+            budget = self.driver.task.action_budget
+            problems[name] = await shortcuts.blind_winner(self.environment, world, instances, policies, budget)
+        return problems | {"no leak": shortcuts.leak(solutions)}
+
+
+def judge_routes(plays: Sequence[Play], action_budget: int, *, needs_detour: bool) -> dict[str, str | None]:
+    solutions, wrong, detours = (
+        [each for each in plays if each.kind == kind] for kind in ("solution", "wrong", "detour")
+    )
+    if len(plays) < _LEAST_ROUTES or not solutions or not wrong:
+        return {"routes": "there must be 3 routes or more, a solution and a wrong one among them"}
+    late = [each for each in solutions if not each.won or len(each.steps) > action_budget]
+    problems = {
+        "solution wins": _blame(late, f"does not win within {action_budget} actions"),
+        "wrong route loses": _blame([each for each in wrong if each.won], "wins"),
+    }
+    if detours:
+        straight = [each for each in detours if any(each.steps == other.steps for other in solutions)]
+        problems["detour wins"] = _blame([each for each in detours if not each.won], "loses") or _blame(
+            straight if needs_detour else [], "is the solution itself"
+        )
+    elif needs_detour and any(len(each.steps) > 1 for each in solutions):  # A task of one step has none.
+        problems["detour wins"] = "a world of several steps must offer a detour"
+    return problems
+
+
+def _blame(plays: Sequence[Play], what: str) -> str | None:
+    if not plays:
+        return None
+    actions = clip(compact([step.action for step in plays[0].steps]), 200)
+    return f"the {plays[0].kind} route {actions} on {clip(compact(plays[0].instance), 100)} {what}"

@@ -1,0 +1,177 @@
+"""The Creator builds a world: audit, screen, review, and repair until it suits the agent."""
+
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from trinity.adapters.coded import CodedWorld
+from trinity.adapters.worlds import Case, Playable
+from trinity.core.concurrency import together
+from trinity.core.data import JsonObject, clip, seed_for
+from trinity.core.errors import TechnicalFailure
+from trinity.core.prompts import render
+from trinity.core.schemas import object_of, one_of
+from trinity.harness.module import Harness
+from trinity.runtime.context import Context
+from trinity.runtime.episode import Episode
+from trinity.runtime.journal import Address
+from trinity.runtime.player import Match
+from trinity.stages.train.worlds.attempts import SCREENING_EPISODES, Attempt, Draft, NoWorld, Order, Program
+from trinity.stages.train.worlds.audits import Audit, Auditor
+from trinity.stages.train.worlds.designs import Design, Direction
+from trinity.stages.train.worlds.evolver import Blueprint, evolve
+from trinity.stages.train.worlds.lore import Lore, Outcome, audit_rules
+from trinity.stages.train.worlds.scope import audit_scope
+from trinity.stages.train.worlds.workspace import Workspace
+
+_PRINTED_CHARS = 3000
+#: Where the difficulty moves, by the wins in screening.
+_DIRECTIONS: dict[int | None, list[Direction]] = {0: ["easier"], SCREENING_EPISODES: ["harder"]}
+_EITHER: list[Direction] = ["easier", "harder"]
+
+
+@dataclass
+class Creator:
+    context: Context
+    address: Address
+    order: Order
+    lore: Lore
+    #: Cases of the gate and test pools, which no world may show.
+    sealed: Set[str]
+    attempts: list[Attempt] = field(default_factory=list)
+    _workspace: Workspace | None = None
+
+    async def build(self) -> Attempt:
+        """Raises NoWorld."""
+        if not (most := self.context.project.training.world_attempts):
+            raise NoWorld("world_attempts is 0")
+        draft = await self._first_draft()
+        while True:
+            address = self._address_of(len(self.attempts) + 1)
+            attempt = await self.context.journal.once("world", address, Attempt, partial(self._try, address, draft))
+            self.attempts.append(attempt)
+            if attempt.problem is None:
+                return attempt
+            self.context.progress.say(f"{attempt.task}: {attempt.label} is refused: {clip(attempt.problem, 200)}")
+            if len(self.attempts) == most:
+                raise NoWorld(f"after {most} attempts, {attempt.problem}")
+            draft = await self._repair(draft)
+
+    async def play(self, address: Address, world: Attempt, cases: Sequence[Case], harness: Harness) -> list[Episode]:
+        environment = self._environment(world.program)
+        matches = (Match(self.order.task, "world", case, harness, world.world, environment) for case in cases)
+        return await together(self.context.player.play(address, match) for match in matches)
+
+    async def learnt(self, outcome: str) -> Lore:
+        """What later worlds take from this one, given what became of it."""
+        if not self.attempts:
+            return Lore()
+        last = self.attempts[-1]
+        world = f"{last.label} ({clip(last.program.idea, 300)})" if last.program else last.label
+        told = Outcome(task=last.task, coded=last.program is not None, world=world, text=clip(outcome, 300))
+        own = await self._workspace.learnt(None if last.problem else last) if self._workspace else Lore()
+        return own + Lore(outcomes=(told,))
+
+    def _address_of(self, attempt: int) -> Address:
+        return self.address.at(world=attempt)
+
+    def _environment(self, program: Program | None) -> Playable:
+        driver = self.context.environments.of(self.order.task)
+        return CodedWorld(program.source, self.context.sandbox) if program else driver
+
+    async def _first_draft(self) -> Draft:
+        plan = await evolve(self.context, self.address, self.order, self.lore)
+        if not isinstance(plan, Blueprint):
+            return Draft(plan)
+        self._workspace = Workspace(self.context, self.order, plan, self.lore)
+        return await self._workspace.write(self._address_of(1), plan.design)
+
+    async def _repair(self, draft: Draft) -> Draft:
+        """After screening the difficulty moves and the code stays. After an audit it is the other way round."""
+        last, address = self.attempts[-1], self._address_of(len(self.attempts) + 1)
+        if (self._workspace is None or not last.failed) and (design := await self._move(address, draft.design)):
+            return replace(draft, design=design)
+        if self._workspace is None:
+            raise NoWorld(f"{last.problem}, and no setting is left to try")
+        screening = await self._screening(self._address_of(len(self.attempts)), last)
+        return await self._workspace.write(address, draft.design, self.attempts, screening)
+
+    async def _move(self, address: Address, design: Design) -> Design | None:
+        """One of the untried designs that differ from this one on a single axis."""
+        last = self.attempts[-1]
+        tried = [attempt.design for attempt in self.attempts if attempt.program == last.program]
+        moves = {
+            move.change_from(design): move
+            for direction in _DIRECTIONS.get(last.screening_wins, _EITHER)
+            for move in design.moves(direction)
+            # The easiest design of all could have no control.
+            if move.settings not in tried and move.moves("easier")
+        }
+        if len(moves) < 2:
+            return next(iter(moves.values()), None)
+        prompt = render(__package__, "move", attempts=self.attempts, axes=design.axes, moves=moves)
+        if (answer := await self.context.authors.ask(address, "author", prompt, object_of(move=one_of(moves)))) is None:
+            raise NoWorld("the author gave no usable repair")
+        return moves[answer["move"]]
+
+    async def _try(self, address: Address, draft: Draft) -> Attempt:
+        attempt = await self._audit(draft)
+        if attempt.problem is None:
+            try:
+                attempt = await self._screen(address, attempt)
+            except TechnicalFailure as failure:
+                attempt = attempt.with_audits(Audit(name="runs", problem=str(failure)))
+        if attempt.problem is None and self._workspace and not self._published:
+            review = await self._workspace.review(address, attempt, await self._screening(address, attempt))
+            attempt = attempt.with_audits(review)
+        if attempt.problem and draft.program and draft.program.trial.strip():
+            printed = await CodedWorld(draft.program.source, self.context.sandbox).trial(draft.program.trial)
+            attempt = attempt.model_copy(update={"printed": clip(printed, _PRINTED_CHARS)})
+        return attempt
+
+    @property
+    def _published(self) -> bool:
+        return self.context.project.training.protocol == "paper"
+
+    async def _audit(self, draft: Draft) -> Attempt:
+        # One seed for all attempts, so that a repair meets the very instances that failed.
+        seed = seed_for(self.context.project.seed, self.address)
+        driver = self.context.environments.of(self.order.task)
+        found = await Auditor(self._environment(draft.program), driver, seed, self._published).audit(draft.design)
+        attempt = Attempt(node=self.order.node, task=self.order.task.id, design=draft.design.settings, audits=())
+        if draft.program is None:
+            return attempt.with_audits(*found.audits)
+        attempt = attempt.model_copy(
+            update={"program": draft.program, "plays": found.plays, "openings": found.openings}
+        )
+        learnt = await audit_rules(self.lore.rules, attempt, self.context.sandbox) if found.plays else []
+        return attempt.with_audits(*found.audits, *audit_scope(self.attempts, attempt), *learnt)
+
+    async def _screen(self, address: Address, attempt: Attempt) -> Attempt:
+        environment = self._environment(attempt.program)
+        world = await environment.materialize(attempt.design)
+        cases = await self._cases(environment, world, seed_for(self.context.project.seed, address))
+        if len(cases) <= SCREENING_EPISODES:
+            return attempt.model_copy(update={"problem": "it has too few instances outside the gate and test pools"})
+        attempt = attempt.model_copy(update={"world": world, "cases": cases})
+        episodes = await self._screening(address, attempt)
+        if broken := [episode.reason for episode in episodes if not episode.scored]:
+            raise TechnicalFailure(broken[0])
+        wins = sum(episode.won for episode in episodes)
+        too = {0: "hard", SCREENING_EPISODES: "easy"}.get(wins)
+        problem = too and f"it is too {too}: the agent won {wins} of {SCREENING_EPISODES} in screening"
+        return attempt.model_copy(update={"screening_wins": wins, "problem": problem})
+
+    async def _screening(self, address: Address, attempt: Attempt) -> list[Episode]:
+        return await self.play(address, attempt, attempt.cases[:SCREENING_EPISODES], self.order.harness)
+
+    async def _cases(self, environment: Playable, world: JsonObject, seed: int) -> tuple[Case, ...]:
+        wanted = SCREENING_EPISODES + self.context.project.training.episodes * (2 if self._published else 1)
+        found: dict[str, Case] = {}
+        for instance in await environment.manifest(world, 5 * wanted, seed):
+            case = await environment.case(world, instance)
+            if case.id not in self.sealed:
+                found.setdefault(case.id, case)
+            if len(found) == wanted:
+                break
+        return tuple(found.values())

@@ -1,0 +1,109 @@
+"""Where a coded world is written, repaired and reviewed, and where the Creator notes what it learns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from trinity.core.data import Record
+from trinity.core.prompts import render
+from trinity.core.schemas import object_of, text_of
+from trinity.runtime.context import Context
+from trinity.runtime.episode import Episode
+from trinity.runtime.journal import Address
+from trinity.stages.evidence import Evidence
+from trinity.stages.train.worlds import shortcuts
+from trinity.stages.train.worlds.attempts import Attempt, Draft, NoWorld, Order, Program
+from trinity.stages.train.worlds.audits import Audit
+from trinity.stages.train.worlds.designs import Design
+from trinity.stages.train.worlds.evolver import Blueprint
+from trinity.stages.train.worlds.lore import SHOWN, Lore, Rule, unproven
+from trinity.stages.train.worlds.scope import scope_of
+
+_SCRIPT_CHARS, _SKILL_CHARS, _RULE_CHARS, _REASON_CHARS = 4000, 400, 100, 600
+
+
+class Learnt(Record):
+    rule: Rule
+    #: Why it was not kept.
+    problem: str | None
+
+
+@dataclass
+class Workspace:
+    context: Context
+    order: Order
+    blueprint: Blueprint
+    lore: Lore
+    _skills: list[str] = field(default_factory=list)
+    #: Each with the address of its repair, and the version that it was written against.
+    _rules: list[tuple[Address, Rule, Attempt]] = field(default_factory=list)
+
+    async def write(
+        self, address: Address, design: Design, earlier: Sequence[Attempt] = (), screening: Sequence[Episode] = ()
+    ) -> Draft:
+        """The first version, or a repair of the last of `earlier`. Raises NoWorld."""
+        project, scope = self.context.project, scope_of(earlier)
+        chars = project.authoring.evidence_chars // 4
+        evidence = Evidence(self.order.episodes[:2], chars, exact=True, images=min(project.images_for("author"), 2))
+        prompt = render(
+            __package__,
+            "write",
+            order=self.order,
+            blueprint=self.blueprint,
+            design=design,
+            evidence=evidence.text,
+            skills=[*self.lore.skills, *self._skills][-SHOWN:],
+            rules=self.lore.rules[-SHOWN:],
+            last=earlier[-1] if earlier else None,
+            scope=scope and scope[1],
+            screening=Evidence(screening, chars, exact=True).text,
+            left=project.training.world_attempts - len(earlier),
+            project=project,
+            shortcuts=shortcuts,
+        )
+        fields = {"source": text_of(project.authoring.code_chars), "trial": text_of(_SCRIPT_CHARS, 0)}
+        if earlier:
+            sizes = {"skill": _SKILL_CHARS, "rule_description": _RULE_CHARS, "rule_source": _SCRIPT_CHARS}
+            fields |= {name: text_of(size, 0) for name, size in sizes.items()}
+        answer = await self.context.authors.ask(address, "author", prompt, object_of(**fields), images=evidence.images)
+        if answer is None:
+            raise NoWorld("the author gave no usable code")
+        if earlier:
+            self._note(address, answer, earlier[-1])
+        named = {"name": self.blueprint.name, "idea": self.blueprint.idea}
+        return Draft(design, Program(**named, source=answer["source"], trial=answer["trial"]))
+
+    async def review(self, address: Address, attempt: Attempt, screening: Sequence[Episode]) -> Audit:
+        """A reviewer who took no part in the building says whether the world needs the capability."""
+        project = self.context.project
+        chars = project.authoring.evidence_chars // 2
+        evidence = Evidence(screening, chars, exact=True, images=project.images_for("reviewer"))
+        prompt = render(
+            __package__, "review", order=self.order, blueprint=self.blueprint, attempt=attempt, evidence=evidence.text
+        )
+        schema = object_of(reason=text_of(_REASON_CHARS), needs_capability={"type": "boolean"})
+        answer = await self.context.authors.ask(address, "reviewer", prompt, schema, images=evidence.images)
+        answer = answer or {"needs_capability": False, "reason": "the reviewer gave no usable answer"}
+        return Audit(name="needs the capability", problem=None if answer["needs_capability"] else answer["reason"])
+
+    async def learnt(self, world: Attempt | None) -> Lore:
+        """What goes on to later worlds. Without a world that passed, no rule can be shown to be sound."""
+        if world is None:
+            return Lore(skills=tuple(self._skills))
+        judged = [
+            await self.context.journal.once("rule", address, Learnt, partial(self._judge, rule, faulty, world))
+            for address, rule, faulty in self._rules
+        ]
+        rules = tuple(each.rule for each in judged if each.problem is None)
+        return Lore(skills=tuple(self._skills), rules=rules, sound=(world,))
+
+    async def _judge(self, rule: Rule, faulty: Attempt, world: Attempt) -> Learnt:
+        return Learnt(rule=rule, problem=await unproven(rule, faulty, [world, *self.lore.sound], self.context.sandbox))
+
+    def _note(self, address: Address, answer: Any, faulty: Attempt) -> None:
+        if answer["skill"].strip():
+            self._skills.append(answer["skill"].strip())
+        if answer["rule_source"].strip():
+            rule = Rule(description=answer["rule_description"].strip() or "a rule", source=answer["rule_source"])
+            self._rules.append((address, rule, faulty))
