@@ -107,3 +107,34 @@ def test_a_harness_is_named_by_what_it_does():
     retuned = Module.model_validate(a.model_dump() | {"parameters": {"most": 1}})
     one = Harness().with_module(a).with_module(b)
     assert one.id == Harness().with_module(b).with_module(owned).id != one.with_module(retuned).id
+
+
+def test_the_actor_may_call_a_tool_twice_before_each_action():
+    source = "def run(inputs, carry):\n    return inputs['query'].upper(), None"
+    tool = Module(id="shout", kind="inference", hook="tool", description="Shouts.", source=source, inputs=("query",))
+    call = {"call_module": "shout", "query": "hi"}
+    [first, second], requests = play([tool], ["a", "b"], [call, call, call, 7, call, 8])
+    assert (first.action, [note.text for note in first.notes], second.action) == (7, ["HI", "HI"], 8)
+    assert ["call_module" in str(request.reply_schema) for request in requests] == [
+        True,
+        True,
+        False,
+        False,
+        True,
+        True,
+    ]
+    assert "- shout: Shouts." in requests[0].system and requests[1].messages[-1].text == "Note: HI"
+
+
+def test_no_state_passes_from_one_episode_to_the_next():
+    body = "import math; math.n = getattr(math, 'n', 0) + 1; return [math.n, carry], 'carried'"
+
+    async def go():
+        sandbox, said = Bubblewrap(10), []
+        for _ in range(3):
+            async with running(Harness(modules=(written(body, "memory"),)), sandbox) as runner:
+                said += [note.text for note in await runner.advise(Observation(), NUMBER)]
+        await sandbox.close()
+        return said
+
+    assert asyncio.run(go()) == ["[1,null]"] * 3

@@ -21,12 +21,12 @@ def test_every_starter_passes_its_examples_in_the_sandbox_and_a_broken_one_does_
 
     async def go():
         sandbox = Bubblewrap(10)
-        problems = [await failed_example(module, sandbox) for module in [*modules, broken]]
+        problems = [await failed_example(module, sandbox, {}.get) for module in [*modules, broken]]
         await sandbox.close()
         return problems
 
     assert all(len(module.examples) >= 2 for module in modules)
-    assert asyncio.run(go()) == [None] * len(modules) + ["on example 1 it gave no, not (2 + 5) * 11 = 77"]
+    assert asyncio.run(go()) == [None] * len(modules) + ['on example 1 it gave "no", not "(2 + 5) * 11 = 77"']
 
 
 def test_no_starter_names_an_environment():

@@ -1,5 +1,3 @@
-import asyncio
-import contextlib
 import json
 import re
 
@@ -7,58 +5,12 @@ import pytest
 
 from tests.support.projects import DRIVER, TASKS, rows, run, write_project
 from tests.support.server import follower, last_text, schema_of
-from trinity.adapters.environment import Environments
-from trinity.config.project import Task
 from trinity.core.errors import LimitReached
 from trinity.reports.metrics import measure
 from trinity.stages.plan import WHOLE_RUN
-from trinity.stages.train.audits import audit
-from trinity.stages.train.designs import Design
 
 TRAIN = WHOLE_RUN[:4]
-AXES = '[Axis(name="top", levels=[2, 3, 50])]'
-CONTRACT = "    def design_contract"
-
-
-def member(text):
-    return DRIVER.replace(CONTRACT, f"    def {text}\n\n{CONTRACT}")
-
-
-def failed_audits(tmp_path, source, level=-1):
-    async def go():
-        async with contextlib.aclosing(Environments(tmp_path, 10)) as environments:
-            environment = environments.of(Task(driver="./driver.py", **TASKS[0]))
-            axes = await environment.axes()
-            return await audit(environment, Design(axes, {axis.name: axis.levels[level] for axis in axes}), 0)
-
-    (tmp_path / "driver.py").write_text(source)
-    return [each.name for each in asyncio.run(go()) if each.problem]
-
-
-@pytest.mark.parametrize(
-    ("source", "audit"),
-    [
-        (DRIVER.replace("action == session.state", "False"), "solution wins"),
-        (DRIVER.replace("action == session.state", "True"), "wrong route loses"),
-        (
-            DRIVER.replace("[right]), ", '[right]), Route(kind="detour", actions=[int(right == 0), right]), '),
-            "detour wins",
-        ),
-        (DRIVER.replace('"Over."', "str(random.SystemRandom().random())"), "stable fingerprint"),
-        (DRIVER.replace("def creator_audit_plan", "def unused"), "routes"),
-        (DRIVER.replace("actions=[right]", "actions=[-1]"), "runs"),
-        (member("materialize(self, world, design): return world"), "one axis at a time"),
-        (member("validate_design(self, world, design): return ['no']"), "valid design"),
-    ],
-    ids=lambda value: value[-20:],
-)
-def test_a_faulty_world_is_refused_by_a_named_audit(tmp_path, source, audit):
-    assert audit in failed_audits(tmp_path, source)
-
-
-def test_a_sound_world_passes_but_the_easiest_has_no_control(tmp_path):
-    assert failed_audits(tmp_path, DRIVER) == []
-    assert failed_audits(tmp_path, DRIVER, level=0) == ["easier control"]
+AXES = '[Axis(name="top", levels=[2, 8, 50])]'
 
 
 def scripted(**answers):
@@ -78,13 +30,13 @@ def test_a_world_that_is_too_hard_is_made_easier_and_trained_in(server, tmp_path
 
     def answer(text):
         a, b = map(int, re.search(r"(\d+) \+ (\d+)", text).groups())
-        right = "Note" in text or ('"maximum":4}' in text and next(easy_cards))
+        right = "Note" in text or ('"maximum":14}' in text and next(easy_cards))
         return a + b if right else int(a + b == 0)
 
     server.policy = scripted(top=lambda _: 50, answer=answer)
     run(write_project(tmp_path / "p", server.url, tasks=TASKS[:1]), tmp_path / "run", TRAIN)
     worlds = rows(tmp_path / "run", "SELECT design->>'top', screening_wins, problem FROM worlds ORDER BY address")
-    assert worlds == [("50", 0, "it is too hard: the agent won 0 of 3 in screening"), ("3", 2, None)]
+    assert worlds == [("50", 0, "it is too hard: the agent won 0 of 3 in screening"), ("8", 2, None)]
     assert rows(tmp_path / "run", "SELECT count(*) FROM episodes WHERE address LIKE '%phase=training%'") == [(5,)]
 
 

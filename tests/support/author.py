@@ -25,6 +25,24 @@ def routes(settings, seed):
     return {"solution": [right], "wrong": [right + 1]}
 """
 
+DOTS = """
+import random
+from PIL import Image
+
+def reset(settings, seed):
+    chance, image = random.Random(seed), Image.new("RGB", (16, 16))
+    count = chance.randint(1, settings["top"])
+    for place in chance.sample(range(256), count):
+        image.putpixel(divmod(place, 16), (255, 0, 0))
+    return {"text": "How many dots?", "images": [image], "action_schema": {"type": "integer"}, "state": count}
+
+def step(settings, state, action):
+    return {"text": "Over.", "done": True, "success": action == state}
+
+def routes(settings, seed):
+    return {"solution": [reset(settings, seed)["state"]], "wrong": [0]}
+"""
+
 ADDER = """
 import re
 
@@ -97,6 +115,26 @@ class Author:
             self._drills += 1
             return json.dumps({"answer": int(drill[1]) + int(drill[2]) + bool(self._drills % 3)})
         return follower(body)
+
+
+def two_levels(**answers):
+    """Every task needs `all`. Below that, each needs a capability of its own name."""
+
+    def behaviours(text):
+        return {
+            "behaviours": [{"step": "1.1", "mistake": word} for word in ("all", re.search(r"Task: (\w+)", text)[1])]
+        }
+
+    return Author(
+        behaviours=behaviours,
+        capabilities=lambda text: {
+            "capabilities": [
+                {"name": name, "definition": "x"} for name in sorted(set(re.findall(r"- in \w+: (\w+)", text)))
+            ]
+        },
+        capability=lambda text: {"capability": text.split()[-1]},
+        **answers,
+    )
 
 
 def prompt_of(body):

@@ -33,7 +33,7 @@ class Quiz(Driver):
         return Receipt(observation=Observation(text="Over."), done=True, success=action == session.state)
 
     def design_contract(self, world):
-        return [Axis(name="top", levels=[2, 3, 50])]
+        return [Axis(name="top", levels=[2, 8, 50])]
 
     def creator_audit_plan(self, world, instance):
         right = self.reset(world, instance).state
