@@ -65,7 +65,7 @@ def test_at_the_attempt_limit_the_node_learns_from_practice(server, tmp_path):
 def test_a_world_that_is_too_hard_moves_one_axis_and_is_rewritten_when_no_move_is_left(server, tmp_path):
     hard = WORLD.replace("Drill", "Exam")
     idea = {"name": "drill", "idea": "Add.", "axes": [AXIS | {"start": 80}]}
-    author = Author(idea=lambda _: idea, trial=in_turn(world(hard), world()))
+    author = Author(axes=lambda _: idea, trial=in_turn(world(hard), world()))
     folder = train(server, tmp_path, author)
     tried = rows(folder, "SELECT design->>'top', source, screening_wins FROM worlds ORDER BY address")
     assert tried == [("80", hard, 0), ("40", hard, 0), ("40", WORLD, 1)]
@@ -76,10 +76,11 @@ def test_a_reviewer_in_a_fresh_context_can_send_a_world_back(server, tmp_path):
     verdicts = in_turn(
         {"reason": "It shouts.", "needs_capability": False}, {"reason": "Fine.", "needs_capability": True}
     )
-    author = Author(trial=in_turn(world(SHOUTING), world()), needs_capability=verdicts)
+    author = Author(trial=in_turn(world(SHOUTING), world(idea="Add quietly.")), needs_capability=verdicts)
     folder = train(server, tmp_path, author)
     assert problems(folder) == ["the audit 'needs the capability' failed: It shouts.", None]
     assert "It shouts." in author.asked["trial"][1] and "It shouts." not in author.asked["needs_capability"][1]
+    assert "The design: Add quietly." in author.asked["needs_capability"][1]
     assert rows(folder, "SELECT DISTINCT role FROM calls WHERE reply LIKE '%needs_capability%'") == [("reviewer",)]
 
 
@@ -99,7 +100,7 @@ def two_worlds(server, tmp_path, rule, second):
 def test_learnt_skills_and_rules_carry_to_later_worlds(server, tmp_path):
     author, folder = two_worlds(server, tmp_path, RULE, world(SHOUTING))
     assert problems(folder)[2] == "the audit 'learnt: quiet' failed: It shouts."
-    assert "Speak softly." in author.asked["idea"][1] and "no module came of it" in author.asked["idea"][1]
+    assert "Speak softly." in author.asked["axes"][1] and "no module came of it" in author.asked["axes"][1]
     assert "Speak softly." in author.asked["trial"][2] and "learnt rule: quiet" in author.asked["trial"][2]
 
 
@@ -139,7 +140,7 @@ def test_the_drivers_build_contract_reaches_the_evolver_the_creator_and_the_revi
         "def unused(self, world):", "def build_contract(self, world):\n        return 'Be brief.'"
     )
     train(server, tmp_path, author := Author(), driver=driver)
-    assert all("Be brief." in author.asked[mark][0] for mark in ("idea", "trial", "needs_capability"))
+    assert all("Be brief." in author.asked[mark][0] for mark in ("axes", "trial", "needs_capability"))
 
 
 def test_where_a_driver_has_axes_the_evolver_chooses_the_kind_of_world(server, tmp_path):
@@ -151,9 +152,9 @@ def test_where_a_driver_has_axes_the_evolver_chooses_the_kind_of_world(server, t
 
 def test_a_design_with_no_control_is_asked_for_again(server, tmp_path):
     ideas = [{"name": "drill", "idea": "Add.", "axes": [AXIS | {"start": start}]} for start in (20, 40)]
-    author = Author(idea=in_turn(*ideas))
+    author = Author(axes=in_turn(*ideas))
     assert problems(train(server, tmp_path, author)) == [None]
-    assert "so that an easier control exists" in author.asked["idea"][1]
+    assert "so that an easier control exists" in author.asked["axes"][1]
 
 
 def test_an_author_of_valid_nonsense_completes_the_run_and_claims_nothing(server, tmp_path):

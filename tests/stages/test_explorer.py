@@ -238,7 +238,7 @@ def test_the_prompts_stop_growing_however_long_the_run(server, tmp_path):
         evaluation={"instances": 1},
     )
     assert [prompt.count("\n- try") for prompt in author.asked["hook"]] == [0, 1, 2, 3, 4, 5, 5, 5, 5, 5]
-    assert [prompt.count("The earlier world") for prompt in author.asked["idea"]] == [0, 1, 2, 3, 4, 5, 6, 6, 6, 6]
+    assert [prompt.count("The earlier world") for prompt in author.asked["axes"]] == [0, 1, 2, 3, 4, 5, 6, 6, 6, 6]
     assert max(map(len, author.asked["hook"][5:])) < 1.05 * len(author.asked["hook"][5])
 
 
@@ -250,4 +250,4 @@ def test_a_run_that_is_stopped_again_and_again_asks_its_author_nothing_twice(ser
             run(project, tmp_path / "run")
             break
     assert cap > 80 and measure([tmp_path / "run"]).overall.verdict == "better"
-    assert [len(author.asked[mark]) for mark in ("idea", "trial", "needs_capability", "hook")] == [1, 1, 1, 2]
+    assert [len(author.asked[mark]) for mark in ("axes", "trial", "needs_capability", "hook")] == [1, 1, 1, 2]

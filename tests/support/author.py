@@ -77,7 +77,7 @@ def module(source=ADDER, **fields):
 
 
 def world(source=WORLD, **fields):
-    return {"source": source, "trial": "", "skill": "", "rule_description": "", "rule_source": ""} | fields
+    return {"source": source, "trial": "", "idea": "", "skill": "", "rule_description": "", "rule_source": ""} | fields
 
 
 def in_turn(*answers):
@@ -94,7 +94,7 @@ class Author:
 
     def __init__(self, **answers):
         self.answers = {
-            "idea": lambda _: {"name": "drill", "idea": "Add two numbers.", "axes": [AXIS]},
+            "axes": lambda _: {"name": "drill", "idea": "Add two numbers.", "axes": [AXIS]},
             "trial": lambda _: world(),
             "needs_capability": lambda _: {"reason": "It takes adding.", "needs_capability": True},
             "hook": lambda _: module(),

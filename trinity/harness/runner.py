@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 
 from pydantic import JsonValue
 
-from trinity.core.data import JsonObject, Record, clip, compact, sha256
+from trinity.core.data import JsonObject, Record, clip, compact, legible, sha256
 from trinity.core.driver import Observation
 from trinity.core.sandbox import Cell, Sandbox, SandboxFault
 from trinity.harness.module import Harness, Hook, Module
@@ -105,5 +105,5 @@ async def failed_example(module: Module, sandbox: Sandbox, load: Callable[[str],
             except SandboxFault as fault:
                 return f"on example {number} it {fault}"
             if (said := _as_text(output)) != (wanted := _as_text(example.output)):
-                return f"on example {number} it gave {compact(clip(said, 400))}, not {compact(clip(wanted, 400))}"
+                return f"on example {number} it gave {legible(clip(said, 400))}, not {legible(clip(wanted, 400))}"
     return None

@@ -3,11 +3,12 @@
 import itertools
 from collections.abc import Sequence
 
-from trinity.core.data import JsonObject, Record, clip, compact
+from trinity.core.data import JsonObject, Record, clip, legible
 from trinity.core.schemas import one_of
 from trinity.runtime.episode import Episode, Step
 
 _LEAST_STEP_CHARS, _LEAST_EPISODE_CHARS = 100, 200
+_LEAD_UP_STEPS = 3
 
 
 class Quote(Record):
@@ -43,6 +44,14 @@ class Evidence:
 
     def resolve(self, references: Sequence[str]) -> tuple[Quote, ...]:
         return tuple(self.quotes[reference] for reference in dict.fromkeys(references))
+
+    def lead_up(self, reference: str) -> tuple[str, ...]:
+        """The episode's first step, and the last few that were shown before this one."""
+        cited = self.quotes[reference]
+        earlier = [
+            each.text for each in self.quotes.values() if each.episode == cited.episode and each.step < cited.step
+        ]
+        return (*earlier[:1], *earlier[1:][-_LEAD_UP_STEPS:])
 
     def cited(self, reference: str) -> tuple[Episode, int]:
         """The episode, and the number of the step."""
@@ -81,23 +90,23 @@ def failures(episodes: Sequence[Episode]) -> list[Episode]:
 
 def _step_text(step: Step) -> str:
     seen, decision = step.observation, step.decision
-    parts = [seen.text, "" if seen.data is None else compact(seen.data), *["(an image)"] * len(seen.images)]
+    parts = [seen.text, "" if seen.data is None else legible(seen.data), *["(an image)"] * len(seen.images)]
     parts += [f"Note: {note.text}" for note in decision.notes + decision.vetoes]
-    parts += [f"Agent: {compact(decision.action)}." if decision.problem is None else "Agent: (no valid action)."]
+    parts += [f"Agent: {legible(decision.action)}." if decision.problem is None else "Agent: (no valid action)."]
     return " ".join(" ".join([*parts, step.feedback or ""]).split())
 
 
 def _exact_text(step: Step) -> str:
     seen, decision = step.observation, step.decision
-    parts = [f"text={compact(seen.text)}"]
-    parts += [] if seen.data is None else [f"data={compact(seen.data)}"]
+    parts = [f"text={legible(seen.text)}"]
+    parts += [] if seen.data is None else [f"data={legible(seen.data)}"]
     parts += [f"images={len(seen.images)}"] if seen.images else []
-    parts += [] if step.action_schema is None else [f"action_schema={compact(step.action_schema)}"]
+    parts += [] if step.action_schema is None else [f"action_schema={legible(step.action_schema)}"]
     for note in decision.notes + decision.vetoes:
-        asked = "" if note.query is None else f"({compact(note.query)})"
-        parts.append(f"{note.module}{asked} said {compact(note.text)}")
-    parts.append(f"action={compact(decision.action)}" if decision.problem is None else "no valid action")
-    return " | ".join([*parts, f"feedback={compact(step.feedback)}"] if step.feedback else parts)
+        asked = "" if note.query is None else f"({legible(note.query)})"
+        parts.append(f"{note.module}{asked} said {legible(note.text)}")
+    parts.append(f"action={legible(decision.action)}" if decision.problem is None else "no valid action")
+    return " | ".join([*parts, f"feedback={legible(step.feedback)}"] if step.feedback else parts)
 
 
 def mixed(*groups: Sequence[Episode]) -> list[Episode]:

@@ -8,7 +8,7 @@ from trinity.core.prompts import render
 from trinity.core.schemas import list_of, object_of, one_of, text_of
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
-from trinity.stages.analyse.behaviours import Behaviour
+from trinity.stages.analyse.behaviours import Behaviour, quoted
 
 _NAME_CHARS = 40
 
@@ -40,7 +40,8 @@ async def _offer(context: Context, number: int, behaviours: list[Behaviour]) -> 
 async def judge(
     context: Context, address: Address, behaviours: list[Behaviour], offers: list[Catalogue], objections: list[str]
 ) -> Catalogue:
-    return await _ask(context, address, "judge", behaviours, offers=offers, objections=objections)
+    steps = quoted(behaviours, context.project.authoring.evidence_chars)
+    return await _ask(context, address, "judge", behaviours, quoted=steps, offers=offers, objections=objections)
 
 
 async def _ask(

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from typing import Literal, get_args
 
 from trinity.core.concurrency import together
-from trinity.core.data import Record, clip
+from trinity.core.data import Record
 from trinity.core.prompts import render
 from trinity.core.schemas import list_of, object_of, text_of
 from trinity.runtime.context import Context
-from trinity.stages.analyse.behaviours import Behaviour
+from trinity.stages.analyse.behaviours import Behaviour, quoted
 from trinity.stages.analyse.capabilities import Capability, Catalogue, assign, judge, propose
 
 Subject = Literal["definitions", "evidence", "assignments", "coverage"]
-_MOST_OBJECTIONS, _LEAST_QUOTE_CHARS = 3, 200
+_MOST_OBJECTIONS = 3
 
 
 class Review(Record):
@@ -45,7 +45,8 @@ async def induce(context: Context, behaviours: list[Behaviour]) -> Induction:
             break
         address = context.address.at(step="judge", round=number + 1)
         catalogue = await judge(context, address, behaviours, [catalogue], objections) or catalogue
-        behaviours = await _assign_all(context, number + 1, behaviours, catalogue, objections)
+        misplaced = [text for review in latest if review.subject == "assignments" for text in review.objections or ()]
+        behaviours = await _assign_all(context, number + 1, behaviours, catalogue, misplaced)
     if lost := sum(behaviour.capability is None for behaviour in behaviours):
         await context.warn(context.address.at(step="assign"), f"The author gave {lost} behaviours no capability.")
     return Induction(catalogue=catalogue, behaviours=behaviours, reviews=reviews)
@@ -65,12 +66,11 @@ async def _review(
     context: Context, number: int, subject: Subject, behaviours: list[Behaviour], catalogue: Catalogue
 ) -> Review:
     limits = context.project.authoring
-    share = max(limits.evidence_chars // len(behaviours), _LEAST_QUOTE_CHARS)
-    quoted = [(behaviour, clip(behaviour.quote.text, share)) for behaviour in behaviours]
+    steps = quoted(behaviours, limits.evidence_chars)
     answer = await context.authors.ask(
         context.address.at(review=subject, round=number),
         "reviewer",
-        render(__package__, "review", subject=subject, catalogue=catalogue, quoted=quoted, limits=limits),
+        render(__package__, "review", subject=subject, catalogue=catalogue, quoted=steps, limits=limits),
         object_of(objections=list_of(text_of(limits.text_chars), 0, _MOST_OBJECTIONS)),
     )
     return Review(round=number, subject=subject, objections=answer and answer["objections"])

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from trinity.core.data import JsonObject, clip, compact
+from trinity.core.data import JsonObject, clip, legible
 from trinity.core.driver import Observation
 from trinity.core.sandbox import Sandbox
 from trinity.harness.module import Harness, Module
@@ -62,7 +62,7 @@ class Rehearsal:
                     notes = await runner.advise(Observation(text=seen.text, data=seen.data, images=images), schema)
                     notes += await runner.veto(step.decision.action) if step.decision.problem is None else []
                 except ModuleFault as fault:
-                    raise ModuleFault(f"{fault}, on the text {compact(clip(seen.text, 300))}") from None
+                    raise ModuleFault(f"{fault}, on the text {legible(clip(seen.text, 300))}") from None
                 runner.took(step.decision.action)
                 said.append(" ".join(note.text for note in notes))
         return tuple(said)

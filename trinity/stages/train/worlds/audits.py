@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from trinity.adapters.coded import BrokenContract, CodedWorld, Overdue
 from trinity.adapters.environment import Environment
 from trinity.adapters.worlds import Playable
-from trinity.core.data import JsonObject, Record, canonical, clip, compact, digest
+from trinity.core.data import JsonObject, Record, canonical, clip, digest, legible
 from trinity.core.errors import TechnicalFailure
 from trinity.stages.train.worlds import shortcuts
 from trinity.stages.train.worlds.designs import Design
@@ -148,5 +148,5 @@ def judge_routes(plays: Sequence[Play], action_budget: int, *, needs_detour: boo
 def _blame(plays: Sequence[Play], what: str) -> str | None:
     if not plays:
         return None
-    actions = clip(compact([step.action for step in plays[0].steps]), 200)
-    return f"the {plays[0].kind} route {actions} on {clip(compact(plays[0].instance), 100)} {what}"
+    actions = clip(legible([step.action for step in plays[0].steps]), 200)
+    return f"the {plays[0].kind} route {actions} on {clip(legible(plays[0].instance), 100)} {what}"

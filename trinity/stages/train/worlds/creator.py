@@ -16,6 +16,7 @@ from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode
 from trinity.runtime.journal import Address
 from trinity.runtime.player import Match
+from trinity.stages.evidence import Evidence
 from trinity.stages.train.worlds.attempts import SCREENING_EPISODES, Attempt, Draft, NoWorld, Order, Program
 from trinity.stages.train.worlds.audits import Audit, Auditor
 from trinity.stages.train.worlds.designs import Design, Direction
@@ -89,17 +90,19 @@ class Creator:
     async def _repair(self, draft: Draft) -> Draft:
         """After screening the difficulty moves and the code stays. After an audit it is the other way round."""
         last, address = self.attempts[-1], self._address_of(len(self.attempts) + 1)
-        if (self._workspace is None or not last.failed) and (design := await self._move(address, draft.design)):
+        screening = await self._screening(self._address_of(len(self.attempts)), last)
+        told = Evidence(screening, self.context.project.authoring.evidence_chars // 4, exact=True).text
+        if (self._workspace is None or not last.failed) and (design := await self._move(address, draft.design, told)):
             return replace(draft, design=design)
         if self._workspace is None:
             raise NoWorld(f"{last.problem}, and no setting is left to try")
-        screening = await self._screening(self._address_of(len(self.attempts)), last)
-        return await self._workspace.write(address, draft.design, self.attempts, screening)
+        return await self._workspace.write(address, draft.design, self.attempts, told)
 
-    async def _move(self, address: Address, design: Design) -> Design | None:
+    async def _move(self, address: Address, design: Design, screening: str) -> Design | None:
         """One of the untried designs that differ from this one on a single axis."""
         last = self.attempts[-1]
-        tried = [attempt.design for attempt in self.attempts if attempt.program == last.program]
+        same_code = [attempt for attempt in self.attempts if attempt.program == last.program]
+        tried = [attempt.design for attempt in same_code]
         moves = {
             move.change_from(design): move
             for direction in _DIRECTIONS.get(last.screening_wins, _EITHER)
@@ -109,7 +112,7 @@ class Creator:
         }
         if len(moves) < 2:
             return next(iter(moves.values()), None)
-        prompt = render(__package__, "move", attempts=self.attempts, axes=design.axes, moves=moves)
+        prompt = render(__package__, "move", attempts=same_code, axes=design.axes, screening=screening, moves=moves)
         if (answer := await self.context.authors.ask(address, "author", prompt, object_of(move=one_of(moves)))) is None:
             raise NoWorld("the author gave no usable repair")
         return moves[answer["move"]]

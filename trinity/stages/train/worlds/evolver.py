@@ -15,7 +15,7 @@ from trinity.stages.train.worlds.attempts import NoWorld, Order
 from trinity.stages.train.worlds.designs import Design
 from trinity.stages.train.worlds.lore import SHOWN, Lore
 
-_IDEA_CHARS, _CONTRACT_CHARS = 2000, 4000
+IDEA_CHARS, _CONTRACT_CHARS = 2000, 4000
 _NAME = re.compile("[a-z][a-z0-9_]{0,39}")
 
 
@@ -77,11 +77,11 @@ async def _draw(context: Context, address: Address, order: Order, contract: str,
         evidence=evidence.text,
         outcomes=lore.outcomes[-SHOWN:],
         skills=lore.skills[-SHOWN:],
-        idea_chars=_IDEA_CHARS,
+        idea_chars=IDEA_CHARS,
     )
     level: Any = {"type": "integer"}
     axis = object_of(name=text_of(40), description=text_of(300), levels=list_of(level, 3, 8), start=level)
-    schema = object_of(name=text_of(40), idea=text_of(_IDEA_CHARS), axes=list_of(axis, 1, 3))
+    schema = object_of(name=text_of(40), idea=text_of(IDEA_CHARS), axes=list_of(axis, 1, 3))
     blueprint: Blueprint | None = await context.authors.ask(
         address.at(step="design"),
         "author",

@@ -1,7 +1,7 @@
 """Where a coded world is written, repaired and reviewed, and where the Creator notes what it learns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from trinity.stages.train.worlds import shortcuts
 from trinity.stages.train.worlds.attempts import Attempt, Draft, NoWorld, Order, Program
 from trinity.stages.train.worlds.audits import Audit
 from trinity.stages.train.worlds.designs import Design
-from trinity.stages.train.worlds.evolver import Blueprint
+from trinity.stages.train.worlds.evolver import IDEA_CHARS, Blueprint
 from trinity.stages.train.worlds.lore import SHOWN, Lore, Rule, unproven
 from trinity.stages.train.worlds.scope import scope_of
 
@@ -40,7 +40,7 @@ class Workspace:
     _rules: list[tuple[Address, Rule, Attempt]] = field(default_factory=list)
 
     async def write(
-        self, address: Address, design: Design, earlier: Sequence[Attempt] = (), screening: Sequence[Episode] = ()
+        self, address: Address, design: Design, earlier: Sequence[Attempt] = (), screening: str = ""
     ) -> Draft:
         """The first version, or a repair of the last of `earlier`. Raises NoWorld."""
         project, scope = self.context.project, scope_of(earlier)
@@ -57,20 +57,26 @@ class Workspace:
             rules=self.lore.rules[-SHOWN:],
             last=earlier[-1] if earlier else None,
             scope=scope and scope[1],
-            screening=Evidence(screening, chars, exact=True).text,
+            screening=screening,
             left=project.training.world_attempts - len(earlier),
             project=project,
             shortcuts=shortcuts,
         )
         fields = {"source": text_of(project.authoring.code_chars), "trial": text_of(_SCRIPT_CHARS, 0)}
         if earlier:
-            sizes = {"skill": _SKILL_CHARS, "rule_description": _RULE_CHARS, "rule_source": _SCRIPT_CHARS}
+            sizes = {
+                "idea": IDEA_CHARS,
+                "skill": _SKILL_CHARS,
+                "rule_description": _RULE_CHARS,
+                "rule_source": _SCRIPT_CHARS,
+            }
             fields |= {name: text_of(size, 0) for name, size in sizes.items()}
         answer = await self.context.authors.ask(address, "author", prompt, object_of(**fields), images=evidence.images)
         if answer is None:
             raise NoWorld("the author gave no usable code")
         if earlier:
             self._note(address, answer, earlier[-1])
+            self.blueprint = replace(self.blueprint, idea=answer["idea"].strip() or self.blueprint.idea)
         named = {"name": self.blueprint.name, "idea": self.blueprint.idea}
         return Draft(design, Program(**named, source=answer["source"], trial=answer["trial"]))
 
