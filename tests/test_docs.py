@@ -1,11 +1,13 @@
 """The manual's examples work, and it leaves nothing out."""
 
+import json
 import re
+import sys
 from pathlib import Path
 
 import pytest
 
-from tests.support.projects import rows, run, write_project
+from tests.support.projects import TASKS, rows, run, write_project
 from trinity.cli.app import app
 from trinity.config import project as sections
 from trinity.config.loading import load_project
@@ -29,6 +31,17 @@ def test_the_example_driver_runs_through_all_stages(server, tmp_path):
     assert rows(run(project, tmp_path / "run"), "SELECT count(DISTINCT case_id) FROM episodes WHERE pool = 'test'") == [
         (12,)
     ]
+
+
+def test_the_example_agent_plays_through_the_command_provider(tmp_path):
+    models = {"mine": {"provider": "command", "command": [sys.executable, "agent.py"]}}
+    project = write_project(tmp_path / "p", "", models=models, tasks=TASKS[:1])
+    (project / "agent.py").write_text(block("providers.md", "python"))
+    played = rows(run(project, tmp_path / "run", ["discover", "explore"]), "SELECT trajectory->0 FROM episodes")
+    steps = [json.loads(step) for (step,) in played]
+    assert len(steps) == 5 and all(
+        each["observation"]["text"].endswith(f" {each['decision']['action']}?") for each in steps
+    )
 
 
 def test_the_example_queries_run(reference):
