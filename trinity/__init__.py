@@ -8,13 +8,16 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from trinity.core.driver import Axis, Driver, Observation, Receipt, Route, Session
+    from trinity.core.errors import TrinityError
+    from trinity.harness.deploy import load
 
 __version__ = "0.1.0"
-__all__ = ["Axis", "Driver", "Observation", "Receipt", "Route", "Session"]
+__all__ = ["Axis", "Driver", "Observation", "Receipt", "Route", "Session", "TrinityError", "load"]
+_HOMES = {"TrinityError": "trinity.core.errors", "load": "trinity.harness.deploy"}
 
 
 def __getattr__(name: str) -> object:
     # Loaded on use, so that `trinity --help` does not wait for pydantic.
     if name in __all__:
-        return getattr(import_module("trinity.core.driver"), name)
+        return getattr(import_module(_HOMES.get(name, "trinity.core.driver")), name)
     raise AttributeError(f"module 'trinity' has no attribute {name!r}")

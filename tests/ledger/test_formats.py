@@ -9,6 +9,8 @@ from pathlib import Path
 from tests.support.projects import rows
 from trinity.ledger.run import verified
 from trinity.reports.metrics import measure
+from trinity.reports.page.page import page_of
+from trinity.stages.exports import export_of
 from trinity.stages.pipeline import output_of
 
 
@@ -18,3 +20,4 @@ def test_a_version_1_run_verifies_reports_and_hands_on_every_stage(tmp_path):
     metrics = measure([tmp_path])
     assert (metrics.model_usage.calls, round(metrics.overall.gain, 2), metrics.overall.verdict) == (88, 0.79, "better")
     assert rows(tmp_path, "SELECT module, kept FROM gates") == [("calculator", True)]
+    assert export_of(tmp_path).routed("sums")[0].name == "calculator" and "+79 points" in page_of([tmp_path])

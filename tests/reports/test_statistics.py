@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from trinity.reports import statistics
 from trinity.reports.statistics import Tally, gain, holm, interval, p_value, verdict
 
 counts = st.integers(0, 4)
@@ -67,3 +68,13 @@ def test_noise_is_rarely_called_a_change():
     chance = random.Random(0)
     runs = [simulate(chance, [(0.5, 0.5)] * 4, 24) for _ in range(1000)]
     assert sum(verdict(each, p_value(each)) != "unclear" for each in runs) <= 50
+
+
+@pytest.mark.parametrize(("pairs", "claims"), [(40, 1), (100, 5), (300, 1)])
+def test_the_detectable_gain_is_found_about_four_times_in_five(pairs, claims):
+    chance, effect, found = random.Random(0), statistics.detectable_gain(pairs, claims), 0
+    for _ in range(400):
+        differences = [(chance.random() < 0.5 + effect) - (chance.random() < 0.5) for _ in range(pairs)]
+        tallies = [statistics.Tally(pairs, differences.count(1), differences.count(-1))]
+        found += statistics.verdict(tallies, claims * statistics.p_value(tallies)) == "better"
+    assert 0.75 <= found / 400 <= 0.9

@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.author import (
     ADDER,
-    PLAIN_DRIVER,
+    PICTURED,
     Author,
     coding_project,
     example,
@@ -174,13 +174,6 @@ def test_siblings_train_side_by_side(server, tmp_path):
     tasks = [TASKS[0], TASKS[0] | {"id": "twin"}]
     folder = train(server, tmp_path, two_levels(hook=meet), tasks=tasks, training={"module_attempts": 1})
     assert not both.broken and len(proposals(folder)) == 3
-
-
-PICTURED = PLAIN_DRIVER.replace("import random", "import io, random\nfrom PIL import Image").replace(
-    'Observation(text=f"Card #{tag}: {text}")',
-    'Observation(text=f"Card #{tag}", images=[Image.new("RGB", (2, 2), (a + b, 0, 0)).save(f := io.BytesIO(), "PNG") '
-    "or f.getvalue()])",
-)
 
 
 def test_a_perception_module_gets_images_and_so_does_its_author(server, tmp_path):

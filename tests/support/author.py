@@ -54,6 +54,12 @@ def run(inputs, carry):
 AXIS = {"name": "top", "description": "the largest term", "levels": [20, 40, 80, 160], "start": 40}
 #: A driver with nothing but `reset` and `step`.
 PLAIN_DRIVER = DRIVER.replace("def design_contract", "def unused").replace("def creator_audit_plan", "def idle")
+#: The same, with the sum shown only as the red of a picture.
+PICTURED = PLAIN_DRIVER.replace("import random", "import io, random\nfrom PIL import Image").replace(
+    'Observation(text=f"Card #{tag}: {text}")',
+    'Observation(text=f"Card #{tag}", images=['
+    'Image.new("RGB", (2, 2), ((a + b) % 256, 0, 0)).save(f := io.BytesIO(), "PNG") or f.getvalue()])',
+)
 
 
 def example(text, output, **more):

@@ -102,12 +102,13 @@ class Heard(Progress):
         self.warnings.append(text)
 
 
-def run(project, out, names=WHOLE_RUN, progress=None, **options):
+def run(project, out, names=WHOLE_RUN, progress=None, given=None, **options):
     """The stages in this process, without Prefect."""
 
     async def go():
+        loaded, folder = load_project(project, trains="evaluate" not in names)
         async with (
-            open_host(*load_project(project), progress) as host,
+            open_host(loaded.with_given(**given or {}), folder, progress) as host,
             open_run(host, names, out, **options) as pending,
         ):
             await run_pending(host, pending)

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from trinity import __version__
-from trinity.core.errors import TrinityError
+from trinity.core.errors import BadInput, TrinityError
 
 app = typer.Typer(
     help="Make a frozen model better at your tasks, and prove by how much.",
@@ -32,6 +32,14 @@ TrainingRun = Annotated[Path | None, typer.Option(metavar="RUN", help="The run t
 class Cohort(StrEnum):
     train = "train"
     unseen = "unseen"
+
+
+class Grouping(StrEnum):
+    stage = "stage"
+    role = "role"
+    model = "model"
+    node = "node"
+    task = "task"
 
 
 def _print_version(wanted: bool) -> None:
@@ -60,7 +68,7 @@ def init(
 
 @app.command()
 def doctor(project: Annotated[Path | None, typer.Argument(metavar="[PROJECT]")] = None) -> None:
-    """Check the sandbox, models, keys and drivers. Spends nothing."""
+    """Check the sandbox, models, keys and drivers, and estimate the cost. Spends nothing."""
     from trinity.cli.checks import diagnose
 
     diagnose(project)
@@ -144,22 +152,58 @@ def train(project: ProjectPath, out: Out, source: Source = None) -> None:
 
 
 @app.command()
-def route(project: ProjectPath, out: Out, source: Source = None, training_run: TrainingRun = None) -> None:
+def route(
+    project: ProjectPath,
+    out: Out,
+    source: Source = None,
+    plan: Annotated[Path | None, typer.Option(metavar="FILE", help="A routing plan. Default: generated.")] = None,
+    training_run: TrainingRun = None,
+) -> None:
     """Choose a harness for each task, and take the sealed test."""
     from trinity.cli.launch import launch
 
-    launch(project, "route", out, [training_run, source])
+    launch(project, "route", out, [training_run, source], plan=plan)
+
+
+@app.command()
+def export(run: RunPath, out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")]) -> None:
+    """Write a run's trained harnesses, for use without the pipeline."""
+    from trinity.cli.ledgers import export_run
+
+    export_run(run, out)
+
+
+@app.command()
+def evaluate(
+    export: Annotated[Path, typer.Argument(metavar="EXPORT", help="An export's folder.")],
+    project: ProjectPath,
+    out: Out,
+) -> None:
+    """Test an export on a project's tasks and actor, with no training."""
+    from trinity.cli.launch import launch
+
+    launch(project, "evaluate", out, export=export)
 
 
 @app.command()
 def metrics(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report as one page.")] = None,
+    by: Annotated[Grouping, typer.Option(help="The rows of the table of spend.")] = Grouping.stage,
 ) -> None:
-    """Report spend, modules and scores."""
-    from trinity.cli.report import print_metrics
+    """Report spend, modules and scores, of live runs too."""
+    from trinity.cli import report
 
-    print_metrics(runs, as_json=as_json)
+    if as_json + as_csv + (html is not None) > 1:
+        raise BadInput("Choose one of --json, --csv and --html.")
+    if html is not None:
+        report.write_page(runs, html)
+    elif as_json or as_csv:
+        (report.print_json if as_json else report.print_csv)(runs)
+    else:
+        report.print_metrics(runs, by)
 
 
 @app.command()

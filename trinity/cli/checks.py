@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,18 +11,21 @@ from trinity.cli.text import printable
 from trinity.config.loading import load_project, model_from_variables
 from trinity.config.presets import price_of
 from trinity.config.project import Limits, ModelConfig, Project
-from trinity.core.errors import TrinityError
+from trinity.core.errors import TechnicalFailure, TrinityError
 from trinity.models.http import require_reachable
 from trinity.models.providers import require_usable
+from trinity.reports.statistics import detectable_gain
+from trinity.reports.words import dollars
 from trinity.runtime.context import open_host
 from trinity.sandbox.bubblewrap import Bubblewrap
+from trinity.stages.estimate import estimate, opening_tokens
 from trinity.stages.plan import fingerprints
 from trinity.stages.preflight import cap_warning
 
 
 def check_drivers(path: Path) -> None:
     async def check() -> dict[str, str | None]:
-        async with open_host(*load_project(path)) as host:
+        async with open_host(*load_project(path, trains=False)) as host:
             return await check_tasks(host.environments, host.project.tasks)
 
     findings = asyncio.run(check())
@@ -57,11 +61,14 @@ def diagnose(path: Path | None) -> None:
             if config.base_url:
                 require_reachable(config.base_url)
     if project:
+        openings = None
         with diagnosis.of("drivers load"):
-            asyncio.run(_load_drivers(project, folder))
+            openings = asyncio.run(_open_tasks(project, folder))
         with diagnosis.of(f"limits ({_caps(project.limits)})"):
             if warning := cap_warning(project):
                 print(f"Warning: {warning}")
+        if openings is not None:
+            _print_forecast(project, openings)
     if diagnosis.failures:
         raise TrinityError(f"{diagnosis.failures} checks failed.")
 
@@ -87,6 +94,29 @@ def try_sandbox() -> None:
     asyncio.run(enter())
 
 
-async def _load_drivers(project: Project, folder: Path) -> None:
+async def _open_tasks(project: Project, folder: Path) -> dict[str, float]:
     async with open_host(project, folder) as host:
         await fingerprints(host)
+        try:
+            return await opening_tokens(host)
+        except TechnicalFailure as failure:
+            raise TrinityError(f"{failure}. `trinity check` says more.") from None
+
+
+def _print_forecast(project: Project, openings: dict[str, float]) -> None:
+    low, high = (estimate(project, openings, high=end) for end in (False, True))
+    cost = "a price is unknown" if high.usd is None else f"{dollars(low.usd)} to {dollars(high.usd)}"
+    print(f"\nA whole run: about {low.calls:,} to {high.calls:,} calls; {cost}.")
+    print(
+        "  The low end has episodes of one step, and modules kept at once. The high end runs everything to its limit."
+    )
+    limits = project.limits
+    if low.calls > (math.inf if limits.max_calls is None else limits.max_calls) or (low.usd or 0) > (
+        math.inf if limits.max_usd is None else limits.max_usd
+    ):
+        print("  Warning: even the low end is above the cap, so the run will stop early.")
+    each, tasks = project.evaluation.instances, len(project.tasks)
+    print(f"With {each} test instances for each of {tasks} tasks, where the bare agent wins half, 4 runs in 5 show:")
+    for where, gain in (("overall", detectable_gain(each * tasks)), ("on one task", detectable_gain(each, tasks))):
+        size = "no gain, however large" if gain is None else f"a gain of {round(100 * gain)} points or more"
+        print(f"  {where}, {size}")

@@ -8,8 +8,10 @@ from trinity.cli.interrupts import interruptible
 from trinity.cli.progress import ProgressDisplay
 from trinity.cli.report import print_metrics
 from trinity.config.loading import load_project
+from trinity.config.plan import load_plan
 from trinity.core.errors import BadInput
 from trinity.flows.server import Server, prefect_server
+from trinity.harness.export import read_export
 from trinity.ledger import run as runs
 from trinity.runtime.context import open_host
 from trinity.runtime.progress import Progress
@@ -18,10 +20,20 @@ from trinity.stages.plan import WHOLE_RUN, before
 from trinity.stages.prepare import prepare
 
 
-def launch(path: Path, command: str, out: Path, sources: Sequence[Path | None] = (), *, finish: bool = False) -> None:
-    project, folder = load_project(path)
+def launch(
+    path: Path,
+    command: str,
+    out: Path,
+    sources: Sequence[Path | None] = (),
+    *,
+    finish: bool = False,
+    plan: Path | None = None,
+    export: Path | None = None,
+) -> None:
+    project, folder = load_project(path, trains=export is None)
+    project = project.with_given(plan=plan and load_plan(plan), export=export and read_export(export).as_json())
     source = _one_source(command, [each for each in sources if each is not None])
-    names: Sequence[str] = WHOLE_RUN if command == "run" else [command]
+    names: Sequence[str] = {"run": WHOLE_RUN, "evaluate": ("discover", "evaluate")}.get(command, [command])
     if command == "explore" and source is None:
         names = ["discover", "explore"]  # A listed task's handoff costs nothing.
 
@@ -39,9 +51,11 @@ def launch(path: Path, command: str, out: Path, sources: Sequence[Path | None] =
 
     with prefect_server() as server, ProgressDisplay() as progress:
         asyncio.run(run(server, progress))
-    if "route" in names:
+    if names[-1] in runs.TESTS:
         print_metrics([out])
-        print(f"\nThe run is sealed in {out}. See `trinity metrics --json`, `trinity sql` and `trinity verify`.")
+        print(
+            f"\nThe run is sealed in {out}. See `trinity metrics --html FILE`, `trinity export` and `trinity verify`."
+        )
     else:
         print(f"{names[-1]} is sealed in {out / names[-1]}")
 

@@ -1,4 +1,4 @@
-"""The commands that look into ledgers: `verify` and `sql`."""
+"""The commands that look into ledgers: `verify`, `sql` and `export`."""
 
 import asyncio
 import json
@@ -6,11 +6,12 @@ from pathlib import Path
 
 import duckdb
 
-from trinity.cli.text import print_table
+from trinity.cli.text import print_table, printable
 from trinity.core.errors import BadInput, TrinityError
 from trinity.ledger import query
 from trinity.ledger import run as runs
 from trinity.ledger.chain import FILE_NAME
+from trinity.ledger.snapshot import snapshot
 from trinity.ledger.verify import Inspection
 
 
@@ -25,7 +26,7 @@ def verify_run(run: Path, *, replay: bool, by_address: bool) -> None:
     stages = runs.verified(run)
     for name, stage in stages.items():
         print(f"{name}: {stage.events} events intact, {'sealed' if stage.sealed else 'not sealed'}, head {stage.head}")
-    if "route" not in stages:
+    if not stages.keys() & {*runs.TESTS}:
         print("route: not begun, so this run has no test")
     sealed = {name: stage for name, stage in stages.items() if stage.sealed}
     if replay and sealed:
@@ -44,11 +45,9 @@ def _replay(stages: dict[str, Inspection], *, by_address: bool) -> None:
 
 
 def print_query(run: Path, text: str, *, as_json: bool) -> None:
-    runs.require_run(run)
-    # Not verified first: this is also the tool for looking at a damaged run.
-    folders = [run / stage for stage in runs.stages_in(run) if (run / stage / FILE_NAME).exists()]
     try:
-        with query.over(folders) as connection:
+        # Not verified first: this is also the tool for looking at a damaged run.
+        with snapshot(run) as still, query.over(_ledgers_in(still)) as connection:
             if [statement.type for statement in connection.extract_statements(text)] != [duckdb.StatementType.SELECT]:
                 raise BadInput("QUERY must be one statement that only reads, such as: SELECT * FROM episodes")
             rows = connection.execute(text).fetchall()
@@ -59,3 +58,18 @@ def print_query(run: Path, text: str, *, as_json: bool) -> None:
         print(json.dumps([dict(zip(columns, row, strict=True)) for row in rows], indent=1, default=str))
     else:
         print_table(columns, (["NULL" if cell is None else cell for cell in row] for row in rows))
+
+
+def _ledgers_in(run: Path) -> list[Path]:
+    return [run / stage for stage in runs.stages_in(run) if (run / stage / FILE_NAME).exists()]
+
+
+def export_run(run: Path, out: Path) -> None:
+    from trinity.harness.export import write_export
+    from trinity.stages.exports import export_of
+
+    write_export(export := export_of(run), out)
+    trained = sum(bool(candidate.harness.modules) for candidate in export.routing.candidates)
+    print(
+        printable(f"Wrote {out}, with {trained} trained harnesses. Open it with trinity.load({str(out)!r}, model=...).")
+    )

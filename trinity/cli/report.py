@@ -1,32 +1,45 @@
-"""Metrics on standard output."""
+"""Metrics on standard output, or in a page."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from trinity.cli.text import print_table, printable
-from trinity.harness.module import BARE
+from trinity.core.errors import BadInput
+from trinity.core.files import write_whole
 from trinity.ledger.run import STAGES
 from trinity.reports.metrics import Metrics, RunMetrics, measure
-from trinity.reports.scores import Score, TaskScore
-
-_CLAIMS = {
-    "better": "The trained agent is better",
-    "worse": "The trained agent is worse",
-    "unclear": "No gain is claimed",
-}
+from trinity.reports.scores import Score
+from trinity.reports.spreadsheet import as_csv
+from trinity.reports.usage import EpisodeTotals, Totals
+from trinity.reports.words import CLAIMS, dollars, helpers, percent, points, span
 
 
-def print_metrics(runs: Sequence[Path], *, as_json: bool = False) -> None:
+def print_json(runs: Sequence[Path]) -> None:
+    print(measure(runs).model_dump_json(indent=2, ensure_ascii=True))
+
+
+def print_csv(runs: Sequence[Path]) -> None:
+    sys.stdout.buffer.write(as_csv(measure(runs)).encode())
+
+
+def write_page(runs: Sequence[Path], file: Path) -> None:
+    from trinity.reports.page.page import page_of
+
+    if file.suffix.lower() not in (".html", ".htm") or file.is_dir():
+        raise BadInput(f"{file}: --html takes the name of the file to write, such as report.html.")
+    write_whole(file, page_of(runs).encode())
+    print(printable(f"Wrote {file}"))
+
+
+def print_metrics(runs: Sequence[Path], by: str = "stage") -> None:
     metrics = measure(runs)
-    if as_json:
-        print(metrics.model_dump_json(indent=2, ensure_ascii=True))
-        return
     for run in metrics.runs:
         if len(metrics.runs) > 1:
-            print(f"\n== {run.run}")
+            print(printable(f"\n== {run.run}"))
         _print_changes(run)
         _print_scores(run)
-    _print_spend(metrics)
+    _print_spend(metrics, by)
     for warning in metrics.warnings:
         print(f"Warning: {printable(warning)}")
 
@@ -37,11 +50,11 @@ def _print_changes(run: RunMetrics) -> None:
         return
     print("\nLearnt (each module against the harness without it, on matched pairs of gate instances)")
     print_table(
-        ["module", "change", "tree node", "tried on", "pairs won", "lost", "played", "gate"],
+        ["module", "change", "tried on", "pairs won", "lost", "played", "gate", "tree node"],
         (
             [
-                *(each.module, each.change, each.node, ", ".join(each.tasks)),
-                *(each.wins, each.losses, each.pairs, "kept" if each.kept else "dropped"),
+                *(each.module, each.change, ", ".join(each.tasks), each.wins, each.losses, each.pairs),
+                *("dropped" if not each.kept else "kept" if each.pairs else "kept ungated", each.node),
             ]
             for each in run.changes
         ),
@@ -52,41 +65,70 @@ def _print_scores(run: RunMetrics) -> None:
     if run.overall is None:
         return
     print("\nSealed test")
-    rows = [[score.task_id, score.cohort, *_figures(score), _helpers(score)] for score in run.scores]
+    rows = [[score.task_id, score.cohort, *_figures(score), helpers(score)] for score in run.scores]
+    rows += [["all", name, *_figures(score), ""] for name, score in run.cohorts.items() if len(run.cohorts) > 1]
     header = ["task", "cohort", "cases", "bare", "trained", "gain", "95% interval", "verdict", "modules that spoke"]
     print_table(header, [*rows, ["overall", "", *_figures(run.overall), ""]])
+    _print_arms(run)
     if run.unhelped_tasks:
         print(printable(f"\nNo module that helps was found for: {', '.join(run.unhelped_tasks)}"))
-    low, high = run.overall.interval
-    print(f"\n{_CLAIMS[run.overall.verdict]}: {_points(run.overall.gain)} points, {_points(low)} to {_points(high)}.")
+    print(f"\n{CLAIMS[run.overall.verdict]}: {points(run.overall.gain)} points, {span(run.overall)}.")
+
+
+def _print_arms(run: RunMetrics) -> None:
+    if len(run.arms) <= 2:
+        return
+    print("\nArms, on the same cases")
+    print_table(
+        ["arm", "tasks", "success", *run.cohorts, "against bare", "against routed", "tokens an episode"],
+        (
+            [
+                *(arm.name, len(bare.tasks), percent(bare.overall.trained)),
+                *(percent(bare.cohorts[name].trained) if name in bare.cohorts else "" for name in run.cohorts),
+                *(f"{points(each.overall.gain)} ({span(each.overall)})" for each in (bare, arm.against_routed)),
+                "unknown" if arm.tokens is None else round(arm.tokens),
+            ]
+            for arm in run.arms
+            if (bare := arm.against_bare)
+        ),
+    )
 
 
 def _figures(score: Score) -> list[object]:
-    span = " to ".join(map(_points, score.interval))
-    return [score.instances, f"{score.base:.0%}", f"{score.trained:.0%}", _points(score.gain), span, score.verdict]
+    return [
+        score.instances,
+        percent(score.base),
+        percent(score.trained),
+        points(score.gain),
+        span(score),
+        score.verdict,
+    ]
 
 
-def _helpers(score: TaskScore) -> str:
-    return ", ".join(score.modules_heard) or ("none (routed bare)" if score.harness == BARE else "none")
-
-
-def _points(share: float) -> str:
-    return f"{round(100 * share):+d}"
-
-
-def _print_spend(metrics: Metrics) -> None:
-    usage = metrics.model_usage
+def _print_spend(metrics: Metrics, by: str) -> None:
+    spent: Mapping[str, Totals] = getattr(metrics.model_usage, f"by_{by}")
+    played: Mapping[str, EpisodeTotals] = getattr(metrics.episodes, f"by_{by}", {})
+    names = [name for name in STAGES if name in spent] if by == "stage" else [*spent]
     print("\nSpend")
     print_table(
-        ["stage", "calls", "input tokens", "of them cached", "output tokens", "dollars"],
-        (
-            [
-                *(name, each.calls, each.input_tokens, each.cache_read_tokens, each.output_tokens),
-                "unknown" if each.monetary_cost is None else f"{each.monetary_cost:.4f}",
-            ]
-            for name, each in [
-                *((name, usage.by_stage[name]) for name in STAGES if name in usage.by_stage),
-                ("total", usage),
-            ]
-        ),
+        [
+            *(by, "calls", "uncounted", "input tokens", "cached", "output tokens", "thinking", "searches", "dollars"),
+            *("episodes", "their cost", "mean score"),
+        ],
+        [
+            *(_spend(name, spent[name], played.get(name)) for name in names),
+            _spend("total", metrics.model_usage, metrics.episodes),
+        ],
     )
+
+
+def _spend(name: str, spent: Totals, played: EpisodeTotals | None) -> list[object]:
+    counted = [spent.input_tokens, spent.cache_read_tokens, spent.output_tokens, spent.thinking_tokens, spent.searches]
+    blind = 0 < spent.unknown_calls == spent.calls - spent.refused_calls
+    score = "" if played is None or played.mean_score is None else f"{played.mean_score:.3g}"
+    return [
+        *(name, spent.calls, spent.unknown_calls, *(["unknown"] * len(counted) if blind else counted)),
+        dollars(spent.monetary_cost)
+        + (" or more" if spent.unknown_cost_bound else "") * (spent.monetary_cost is not None),
+        *((played.episodes, f"{played.cost:g}", score) if played else ("", "", "")),
+    ]

@@ -31,12 +31,14 @@ _TABLES: dict[str, type[sections.Section]] = {
 }
 
 
-def load_project(path: Path) -> tuple[Project, Path]:
+def load_project(path: Path, *, trains: bool = True) -> tuple[Project, Path]:
     """The project, and the folder that its relative paths start from."""
     file = path / FILE_NAME if path.is_dir() else path
     if not file.exists():
         raise BadInput(f"{file}: there is no such project. Make one with `trinity init DIR`.")
     table = read_toml(file)
+    if "given" in table:
+        raise BadInput(f"{file}: given: is not a setting; remove it.")
     if "models" not in table:
         table["models"] = {"default": model_from_variables()}
     try:
@@ -44,6 +46,8 @@ def load_project(path: Path) -> tuple[Project, Path]:
     except ValidationError as error:
         problems = [_describe(item, table) for item in error.errors()]
         raise BadInput("\n".join(f"{file}: {problem}" for problem in problems[:10])) from None
+    if trains and not project.cohort("train"):
+        raise BadInput(f'{file}: tasks: nothing to train on; add a [[tasks]] table with cohort = "train".')
     tasks = tuple(
         task.model_copy(update={"agent": _with_prompt(task.agent, file, f"tasks[{task.id}].agent")})
         for task in project.tasks
@@ -52,9 +56,9 @@ def load_project(path: Path) -> tuple[Project, Path]:
     return project, file.resolve().parent
 
 
-def model_from_variables() -> ModelConfig:
+def model_from_variables(model: str | None = None) -> ModelConfig:
     try:
-        return ModelConfig.model_validate(table_from_variables())
+        return ModelConfig.model_validate(table_from_variables(model))
     except ValidationError as error:
         first = error.errors()[0]
         problem = _describe(first | {"loc": ("models", "default", *first["loc"])}, {})
@@ -76,7 +80,10 @@ def _with_prompt(agent: AgentConfig, file: Path, field: str) -> AgentConfig:
 def _describe(error: ErrorDetails, table: dict[str, Any]) -> str:
     """The field and the fix. The value is never repeated, since it may be a key in the wrong place."""
     place = error["loc"][:6]
-    field = "".join(f"[{_task_name(table, part)}]" if isinstance(part, int) else f".{part}" for part in place)[1:]
+    field = "".join(
+        f"[{_task_name(table if place[0] == 'tasks' else {}, part)}]" if isinstance(part, int) else f".{part}"
+        for part in place
+    )[1:]
     return f"{field}: {_fix(error)}.".removeprefix(": ")
 
 
@@ -93,6 +100,8 @@ def _fix(error: ErrorDetails) -> str:
     if error["type"] == "tuple_type":
         if error["loc"][-1] == "command":
             return 'must be a list of words, such as ["python", "agent.py"]; no shell is used'
+        if error["loc"][-1] == "arms":
+            return 'must be a list, such as ["oracle"]'
         return "must be a list; start each task with [[tasks]]"
     if error["type"] in ("int_type", "float_type", "bool_type") and isinstance(error["input"], str):
         return "is text; write a number, or true or false, without quotes"
@@ -103,6 +112,7 @@ def _fix(error: ErrorDetails) -> str:
     *parents, name = map(str, error["loc"])
     if name.lower() in ("api_key", "key"):
         return "keys never sit in a file; put it in an environment variable and name that in api_key_env"
-    known = list(_TABLES[next((part for part in reversed(parents) if part in _TABLES), "")].model_fields)
+    section = _TABLES[next((part for part in reversed(parents) if part in _TABLES), "")]
+    known = [field for field in section.model_fields if field != "given"]
     close = difflib.get_close_matches(name.lower(), known, n=1)
     return f"is not a setting; the nearest is {close[0]}" if close else f"is not a setting; use {', '.join(known)}"

@@ -49,10 +49,11 @@ def api_key(config: ModelConfig) -> str | None:
     return None
 
 
-def table_from_variables() -> dict[str, object]:
-    """The model table of a project that has no [models]."""
+def table_from_variables(model: str | None = None) -> dict[str, object]:
+    """The model table of a project that has no [models]. `model` stands in for TRINITY_MODEL."""
     chosen = os.environ.get("TRINITY_PROVIDER") or None
     settings = {name: os.environ[key] for name, key in _SETTING_VARIABLES.items() if os.environ.get(key)}
+    settings |= {"model": model} if model else {}
     if chosen is None:
         remote = settings.keys() - {"model"} or os.environ.get("TRINITY_API_KEY")
         chosen = "anthropic" if remote or settings.get("model", "").startswith("claude-") else "local"

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import ConfigDict, Field, StrictBool, field_validator, model_validator
 
+from trinity.config.plan import GivenPlan, Name
 from trinity.core.data import JsonObject, Record, canonical
 from trinity.core.model import Role
 
@@ -13,7 +14,7 @@ Cohort = Literal["train", "unseen"]
 Count = Annotated[int, Field(strict=True, ge=1, le=100_000)]
 Dollars = Annotated[float, Field(strict=True, ge=0)]
 Seconds = Annotated[float, Field(strict=True, gt=0, le=86_400)]
-Name = Annotated[str, Field(min_length=1, max_length=100, pattern=r"^[^\x00-\x1f\x7f]+$")]
+Arm = Literal["random", "oracle", "skills-only", "modules-only", "ablations", "equal-tokens"]
 
 _HTTP_SETTINGS = ("base_url", "api_key_env", "auth", "effort")
 _OWN_SETTINGS = {
@@ -145,6 +146,7 @@ class Training(Section):
     iterations: int = Field(default=4, strict=True, ge=0, le=100)
     protocol: Literal["sequential", "paper"] = "sequential"
     starters: StrictBool = True
+    start_from: str | None = None
     worlds: Literal["any", "tuned", "coded"] = "any"
     episodes: Count = 5
     world_attempts: int = Field(default=5, strict=True, ge=0, le=20)
@@ -161,6 +163,17 @@ class Training(Section):
 
 class Evaluation(Section):
     instances: Count = 40
+    #: None: true for an author that codes, and in the published protocol.
+    skills: StrictBool | None = None
+    arms: tuple[Arm, ...] = ()
+
+
+class Given(Record):
+    """What a command read from other files than the project's. It is sealed with the project, so a replay has it."""
+
+    plan: GivenPlan | None = None
+    #: An export, to evaluate or to start from.
+    export: JsonObject | None = None
 
 
 class Task(Section):
@@ -182,6 +195,11 @@ class Task(Section):
         return options
 
     @property
+    def benchmark(self) -> str:
+        """The id of the project's task that this one is, or is a variant of."""
+        return self.id
+
+    @property
     def driver_is_file(self) -> bool:
         return self.driver.endswith(".py")
 
@@ -201,7 +219,8 @@ class Project(Section):
     authoring: Authoring = Authoring()
     training: Training = Training()
     evaluation: Evaluation = Evaluation()
-    tasks: tuple[Task, ...] = Field(max_length=1000)
+    tasks: tuple[Task, ...] = Field(min_length=1, max_length=1000)
+    given: Given = Given()
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -214,8 +233,6 @@ class Project(Section):
         ids = [task.id for task in self.tasks]
         if twice := sorted({name for name in ids if ids.count(name) > 1}):
             raise ValueError(f"tasks: the id {twice[0]!r} is used twice; give each task its own")
-        if not self.cohort("train"):
-            raise ValueError('tasks: nothing to train on; add a [[tasks]] table with cohort = "train"')
         if not self.author_codes and (not self.training.starters or self.training.worlds == "coded"):
             setting = 'worlds = "coded"' if self.training.starters else "starters = false"
             raise ValueError(f"training: {setting} needs an author that writes code; set authoring.code = true")
@@ -224,6 +241,14 @@ class Project(Section):
     @property
     def author_codes(self) -> bool:
         return self.model_for("author").provider != "local" if self.authoring.code is None else self.authoring.code
+
+    @property
+    def published(self) -> bool:
+        return self.training.protocol == "paper"
+
+    @property
+    def prepares_skills(self) -> bool:
+        return self.author_codes or self.published if self.evaluation.skills is None else self.evaluation.skills
 
     @property
     def actor_label(self) -> str:
@@ -236,6 +261,9 @@ class Project(Section):
 
     def cohort(self, cohort: Cohort) -> tuple[Task, ...]:
         return tuple(task for task in self.tasks if task.cohort == cohort)
+
+    def with_given(self, **given: object) -> Self:
+        return self.model_copy(update={"given": self.given.model_copy(update=given)})
 
     def task(self, task_id: str) -> Task:
         return next(task for task in self.tasks if task.id == task_id)

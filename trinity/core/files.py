@@ -9,15 +9,15 @@ from trinity.core.errors import BadInput
 MAX_TYPED_BYTES = 1_000_000
 
 
-def read_typed(path: Path) -> str:
+def read_typed(path: Path, most: int = MAX_TYPED_BYTES) -> str:
     """A text file as any editor may have saved it, with plain newlines."""
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_TYPED_BYTES + 1)
+            data = file.read(most + 1)
     except OSError as error:
         raise BadInput(f"{path}: cannot be read ({error.strerror}).") from None
-    if len(data) > MAX_TYPED_BYTES:
-        raise BadInput(f"{path}: is larger than the limit of {MAX_TYPED_BYTES:,} bytes.")
+    if len(data) > most:
+        raise BadInput(f"{path}: is larger than the limit of {most:,} bytes.")
     utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if utf16 else "utf-8-sig")

@@ -48,6 +48,7 @@ class Usage(Record):
     cache_read_tokens: int = Field(default=0, ge=0)
     cache_write_tokens: int = Field(default=0, ge=0)
     thinking_tokens: int = Field(default=0, ge=0)
+    searches: int = Field(default=0, ge=0)
 
 
 class Reply(Record):

@@ -1,5 +1,6 @@
 """The agent: a frozen model inside a harness, asked for one action at a time."""
 
+import contextlib
 from collections.abc import Awaitable, Callable
 
 from pydantic import JsonValue
@@ -17,6 +18,8 @@ DEFAULT_MAX_TOKENS = 4096
 ASKS_PER_STEP = 3
 #: How often it may call a tool in one step, besides.
 TOOL_CALLS_PER_STEP = 2
+#: How often it may be asked to think again in one step, to use up an allowance of tokens.
+SECOND_THOUGHTS = 8
 
 #: Sends the actor a request, as the given ask of the given step.
 Actor = Callable[[Request, int, int], Awaitable[Reply]]
@@ -33,8 +36,11 @@ class Decision(Record):
 class Agent:
     """One episode's conversation. It only ever grows, so every provider can reuse its prefix."""
 
-    def __init__(self, config: AgentConfig, runner: Runner, actor: Actor) -> None:
-        self._runner, self._actor = runner, actor
+    def __init__(
+        self, config: AgentConfig, runner: Runner, actor: Actor, call_budget: int | None = None, step_tokens: float = 0
+    ) -> None:
+        """With `step_tokens`, the actor checks each answer again until it has used that many tokens a step."""
+        self._runner, self._actor, self._call_budget, self._step_tokens = runner, actor, call_budget, step_tokens
         prompts = [module.prompt for module in runner.harness.modules if module.prompt]
         self._tools = {module.id: module for module in runner.harness.modules if module.hook == "tool"}
         self._system = render(
@@ -48,12 +54,14 @@ class Agent:
         self._max_tokens = config.max_tokens or DEFAULT_MAX_TOKENS
         self._messages: list[Message] = []
         self._schema: JsonObject | None = None
-        self._step = 0
+        self._step = self._asks = 0
         self.calls = 0
+        #: Read and written. None once a reply has come without its counts.
+        self.tokens: int | None = 0
 
     async def act(self, observation: Observation, action_schema: JsonObject) -> Decision:
         """Raises ModuleFault, and whatever the actor raises."""
-        self._step += 1
+        self._step, self._asks = self._step + 1, 0
         notes = await self._runner.advise(observation, action_schema)
         self._show(observation, action_schema, notes)
         vetoes: list[Note] = []
@@ -61,6 +69,9 @@ class Agent:
         tool_calls = misses = 0
         problem = None
         while misses < ASKS_PER_STEP:
+            if self._call_budget is not None and self.calls >= self._call_budget:
+                problem = "the budget of model calls ran out"
+                break
             tools = self._tools if tool_calls < TOOL_CALLS_PER_STEP else {}
             schema = _reply_schema(action_schema, [*tools])
             turn = Turn(
@@ -70,7 +81,7 @@ class Agent:
                 notes=tuple(note.text for note in notes),
                 refusals=tuple(refusals),
             )
-            reply = await self._ask(schema, turn, tool_calls + misses + 1)
+            reply = await self._ask(schema, turn)
             try:
                 action = reply.read(schema)["answer"]
             except ValueError as error:
@@ -85,6 +96,7 @@ class Agent:
                 # The last word is the actor's.
                 objections = await self._runner.veto(action) if misses + 1 < ASKS_PER_STEP else []
                 if not objections:
+                    action = await self._think_again(action, schema, turn)
                     self._runner.took(action)
                     return Decision(action=action, notes=tuple(notes), vetoes=tuple(vetoes))
                 vetoes += objections
@@ -93,6 +105,15 @@ class Agent:
             refusals += reasons
             self._say(render(__package__, "again", reasons=reasons))
         return Decision(notes=tuple(notes), vetoes=tuple(vetoes), problem=problem)
+
+    async def _think_again(self, action: JsonValue, schema: JsonObject, turn: Turn) -> JsonValue:
+        for _ in range(SECOND_THOUGHTS):
+            if self.tokens is None or self.tokens >= self._step_tokens * self._step:
+                break
+            self._say(render(__package__, "check"))
+            with contextlib.suppress(ValueError):
+                action = (await self._ask(schema, turn)).read(schema)["answer"]
+        return action
 
     def _show(self, observation: Observation, action_schema: JsonObject, notes: list[Note]) -> None:
         changed, self._schema = action_schema != self._schema, action_schema
@@ -109,13 +130,16 @@ class Agent:
     def _say(self, text: str, *images: bytes) -> None:
         self._messages.append(Message(role="user", text=text, images=images))
 
-    async def _ask(self, schema: JsonObject, turn: Turn, ask: int) -> Reply:
+    async def _ask(self, schema: JsonObject, turn: Turn) -> Reply:
         messages = tuple(self._messages)
         request = Request(
             system=self._system, messages=messages, reply_schema=schema, max_tokens=self._max_tokens, turn=turn
         )
-        reply = await self._actor(request, self._step, ask)
+        self._asks += 1
+        reply = await self._actor(request, self._step, self._asks)
         self.calls += 1
+        used = reply.usage.input_tokens + reply.usage.output_tokens if reply.usage else None
+        self.tokens = None if self.tokens is None or used is None else self.tokens + used
         self._messages.append(Message(role="assistant", text=reply.text, thinking=reply.thinking))
         return reply
 

@@ -1,5 +1,6 @@
 """Modules, and the harness that they make together."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Literal
 
@@ -24,7 +25,8 @@ class Example(Record):
 
 
 class Module(Record):
-    id: str
+    #: It becomes part of a file's name.
+    id: str = Field(pattern=r"^[\w()-]{0,60}$")
     version: int = 1
     kind: Kind
     #: "advise" runs before each action and its output is shown to the actor; "tool" runs when the actor calls it;
@@ -77,3 +79,17 @@ class Harness(Record):
     def with_module(self, module: Module) -> "Harness":
         others = [each for each in self.modules if each not in self.replaced_by(module)]
         return Harness(modules=tuple(sorted([*others, module], key=lambda each: each.id)))
+
+    def with_skill(self, text: str) -> "Harness":
+        """A skill is notes on using a harness at one task. Its id is one that no author can give a module."""
+        skill = Module(id="(skill)", kind="orchestration", hook="prompt", description="", prompt=text)
+        return self.with_module(skill) if text else self
+
+    def without(self, module: Module) -> "Harness":
+        return Harness(modules=tuple(each for each in self.modules if each != module))
+
+
+def module_files(harnesses: Iterable[Harness]) -> dict[str, bytes]:
+    """Each module's source, by a path to put it at."""
+    modules = [module for harness in harnesses for module in harness.modules if module.source]
+    return {f"modules/{module.id}-{module.behaviour[:8]}.py": module.source.encode() for module in modules}

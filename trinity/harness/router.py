@@ -3,7 +3,7 @@
 import re
 import string
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from trinity.core.data import JsonObject, Record, clip
 from trinity.core.driver import Observation
@@ -34,6 +34,14 @@ class PastRecord(Record):
     wins: int
     episodes: int
     cost: float
+
+
+class Routing(Record):
+    """All that the router will know, from practice instances alone."""
+
+    version: Literal[1] = 1
+    candidates: tuple[Candidate, ...]
+    records: tuple[PastRecord, ...]
 
 
 class PublicTask(Record):

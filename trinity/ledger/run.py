@@ -12,7 +12,9 @@ from trinity.ledger.reader import Reader
 from trinity.ledger.seals import HEAD_FILE
 from trinity.ledger.verify import Inspection, inspect
 
-STAGES = ("discover", "explore", "analyse", "train", "explore-unseen", "route")
+STAGES = ("discover", "explore", "analyse", "train", "explore-unseen", "route", "evaluate")
+#: The stages that take a sealed test.
+TESTS = ("route", "evaluate")
 _MOST_PROBLEMS = 20
 
 

@@ -13,6 +13,8 @@ from trinity.ledger.chain import FILE_NAME, GENESIS, VERSION, Event, event_hash
 from trinity.ledger.reader import LedgerBusy, Reader
 from trinity.ledger.seals import HEAD_FILE, Begin, Head, Seal
 
+_READABLE = ("[!.]*.json", "modules/[!.]*.py", "worlds/[!.]*.py", "skills/[!.]*.md")
+
 
 @dataclass
 class Inspection:
@@ -151,5 +153,5 @@ def _check_files(head: Head | None, found: Inspection) -> None:
 
 def _readable_files(folder: Path) -> list[str]:
     """What could pass for an export of the ledger."""
-    files = [*folder.glob("[!.]*.json"), *folder.glob("modules/[!.]*.py"), *folder.glob("worlds/[!.]*.py")]
+    files = [file for pattern in _READABLE for file in folder.glob(pattern)]
     return sorted(file.relative_to(folder).as_posix() for file in files if file.name != HEAD_FILE)

@@ -11,6 +11,8 @@ WITH sent AS (
 SELECT
     split_part(address, '/', 1) AS stage,
     address,
+    nullif(url_decode(regexp_extract(address, '/node=([^/]*)', 1)), '') AS node,
+    nullif(url_decode(regexp_extract(address, '/(?:task|skill)=([^/]*)', 1)), '') AS task,
     attempt,
     sent.payload->>'role' AS role,
     sent.payload->>'$.request.model.model' AS model,
@@ -24,6 +26,7 @@ SELECT
     (settled.payload->>'$.reply.usage.cache_read_tokens')::BIGINT AS cache_read_tokens,
     (settled.payload->>'$.reply.usage.cache_write_tokens')::BIGINT AS cache_write_tokens,
     (settled.payload->>'$.reply.usage.thinking_tokens')::BIGINT AS thinking_tokens,
+    (settled.payload->>'$.reply.usage.searches')::BIGINT AS searches,
     (sent.payload->>'reserved_usd')::DOUBLE AS reserved_usd,
     (settled.payload->>'usd')::DOUBLE AS usd,
     settled.payload->>'$.reply.text' AS reply,
@@ -46,6 +49,7 @@ CREATE VIEW episodes AS
 SELECT
     split_part(payload->>'address', '/', 1) AS stage,
     payload->>'address' AS address,
+    nullif(url_decode(regexp_extract(payload->>'address', '/node=([^/]*)', 1)), '') AS node,
     payload->>'task' AS task,
     payload->>'pool' AS pool,
     payload->>'$.case.id' AS case_id,
@@ -54,6 +58,7 @@ SELECT
     payload->>'reason' AS reason,
     json_array_length(payload, '$.steps')::INTEGER AS steps,
     (payload->>'calls')::INTEGER AS calls,
+    (payload->>'tokens')::BIGINT AS tokens,
     (payload->>'cost')::DOUBLE AS cost,
     (payload->>'score')::DOUBLE AS score,
     payload->'steps' AS trajectory
@@ -103,5 +108,6 @@ SELECT
 FROM events WHERE kind = 'gate';
 
 CREATE VIEW choices AS
-SELECT payload->>'task' AS task, payload->>'harness' AS harness, payload->>'name' AS modules
+SELECT payload->>'task' AS task, payload->>'harness' AS harness, payload->>'name' AS modules,
+    payload->>'hash' AS hash
 FROM events WHERE kind = 'choice';

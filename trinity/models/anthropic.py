@@ -118,6 +118,7 @@ def _reply(message: anthropic.types.Message) -> Reply:
                 cache_read_tokens=read,
                 cache_write_tokens=written,
                 thinking_tokens=usage.output_tokens_details.thinking_tokens if usage.output_tokens_details else 0,
+                searches=usage.server_tool_use.web_search_requests if usage.server_tool_use else 0,
             ),
         }
     )

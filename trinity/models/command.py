@@ -9,41 +9,16 @@ import tempfile
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import IO, Literal, Self
-
-from pydantic import JsonValue, model_validator
+from typing import IO
 
 from trinity.config.project import ModelConfig
-from trinity.core.data import Record, clip, compact, explain, parse_json, sha256
+from trinity.core.data import clip, compact, explain, parse_json, sha256
 from trinity.core.errors import BadInput
-from trinity.core.model import ProviderError, Reply, Request, Usage
+from trinity.core.model import ProviderError, Reply, Request
 from trinity.core.secrets import without_secrets
 from trinity.models import documents
 
 _LOOK_SECONDS = 0.2
-
-
-class Answer(Record):
-    """What the program prints."""
-
-    version: Literal[1] = 1
-    text: str | None = None
-    action: JsonValue = None
-    state: JsonValue = None
-    stop: Literal["end", "max_tokens", "refusal"] = "end"
-    usage: Usage | None = None
-
-    @model_validator(mode="after")
-    def _one_kind(self) -> Self:
-        if (self.text is None) != ("action" in self.model_fields_set):
-            raise ValueError('must hold either "text" or "action"')
-        return self
-
-    def reply(self) -> Reply:
-        text = compact({"answer": self.action}) if self.text is None else self.text
-        # The state travels as thinking does: recorded with the reply, and handed back with the next request.
-        thinking = () if self.state is None else ({"state": self.state},)
-        return Reply(text=text, stop=self.stop, usage=self.usage, thinking=thinking)
 
 
 def require_program(command: Sequence[str], folder: Path) -> None:
@@ -66,7 +41,7 @@ class CommandModel:
                 return Reply(text=printed.decode(errors="replace").strip())
             printed = await self._run(compact(documents.as_json(request)) + "\n")
         try:
-            return Answer.model_validate(parse_json(printed)).reply()
+            return documents.Answer.model_validate(parse_json(printed)).reply()
         except ValueError as error:
             raise _failure(f"did not print one reply in the protocol ({explain(error)})") from None
 

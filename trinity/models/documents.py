@@ -1,18 +1,42 @@
-"""A request as a document: JSON for a program, and plain text for a person or a coding agent."""
+"""Requests and replies as documents: JSON for a program, and plain text for a person or a coding agent."""
 
 import base64
 import json
 from collections.abc import Callable
+from typing import Literal, Self
 
-from pydantic import JsonValue
+from pydantic import JsonValue, model_validator
 
-from trinity.core.data import JsonObject
+from trinity.core.data import JsonObject, Record, compact
 from trinity.core.driver import media_type
-from trinity.core.model import Request
+from trinity.core.model import Reply, Request, Usage
 from trinity.core.prompts import render
 
 VERSION = 1
 MAX_REPLY_BYTES = 4_000_000
+
+
+class Answer(Record):
+    """What a program replies."""
+
+    version: Literal[1] = 1
+    text: str | None = None
+    action: JsonValue = None
+    state: JsonValue = None
+    stop: Literal["end", "max_tokens", "refusal"] = "end"
+    usage: Usage | None = None
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if (self.text is None) != ("action" in self.model_fields_set):
+            raise ValueError('must hold either "text" or "action"')
+        return self
+
+    def reply(self) -> Reply:
+        text = compact({"answer": self.action}) if self.text is None else self.text
+        # The state travels as thinking does: recorded with the reply, and handed back with the next request.
+        thinking = () if self.state is None else ({"state": self.state},)
+        return Reply(text=text, stop=self.stop, usage=self.usage, thinking=thinking)
 
 
 def as_json(request: Request) -> JsonObject:

@@ -1,19 +1,21 @@
 """What one or more runs spent, learnt and gained. Every ledger is verified before it is believed."""
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
 from duckdb import DuckDBPyConnection
+from pydantic import Field
 
 from trinity.ledger import query
-from trinity.ledger import run as runs
+from trinity.ledger.reader import Reader
 from trinity.ledger.verify import Inspection
 from trinity.reports.figures import Figures
-from trinity.reports.scores import Score, TaskScore, overall_score, task_scores
-from trinity.reports.usage import Usage, usage, usage_warnings
-from trinity.stages.route.results import Results
-from trinity.stages.train.results import Training
+from trinity.reports.scores import Arm, Score, TaskScore, arms, main_comparison, task_scores
+from trinity.reports.sources import Source, opened
+from trinity.reports.usage import Episodes, Usage, episodes, usage, usage_warnings
+from trinity.stages.route.looks import training_of
 
 
 class Change(Figures):
@@ -29,7 +31,14 @@ class Change(Figures):
     losses: int
 
 
-class RunMetrics(Figures):
+class Tested(Figures):
+    scores: list[TaskScore] = Field(default_factory=list)
+    cohorts: dict[str, Score] = Field(default_factory=dict)
+    overall: Score | None = None
+    arms: list[Arm] = Field(default_factory=list)
+
+
+class RunMetrics(Tested):
     run: str
     #: The sealed test is done.
     complete: bool
@@ -37,63 +46,105 @@ class RunMetrics(Figures):
     #: Training tasks for which the gate kept nothing, and on which no module spoke in the test. None after
     #: --finish, which ends the search before it could say so.
     unhelped_tasks: list[str]
-    scores: list[TaskScore]
-    overall: Score | None
 
 
-class Metrics(Figures):
+class Metrics(Tested):
+    """The scores are those of the one run that has any. Separate tests are never pooled; see `runs`."""
+
     version: Literal[1] = 1
     accounting_complete: bool
     warnings: list[str]
     monetary_cost: float | None
     model_usage: Usage
-    #: Those of the one run that has any. Separate runs are never pooled; see `runs`.
-    scores: list[TaskScore]
-    overall: Score | None
+    episodes: Episodes
     runs: list[RunMetrics]
 
 
 def measure(folders: Sequence[Path]) -> Metrics:
-    for folder in folders:
-        runs.require_run(folder)
-    found = {folder: runs.verified(folder) for folder in folders}
-    # Runs that were started from one another hold copies of a stage, which were paid for once.
-    distinct = {stage.head: stage.folder for stages in found.values() for stage in stages.values()}
-    with query.over(distinct.values()) as connection:
-        spent = usage(connection)
+    with opened(folders) as sources:
+        return measure_sources(sources)
+
+
+def measure_sources(sources: Sequence[Source]) -> Metrics:
+    with query.over(_distinct([stage for source in sources for stage in source.stages.values()])) as connection:
+        spent, played = usage(connection), episodes(connection)
         warnings = usage_warnings(spent) + _recorded_warnings(connection)
-    reports = [_measure_run(folder, stages) for folder, stages in found.items()]
-    warnings += [f"{report.run} has no sealed test yet, so no scores." for report in reports if not report.complete]
-    tested = list({found[Path(each.run)]["route"].head: each for each in reports if each.complete}.values())
+    reports = [*map(_measure_run, sources)]
+    warnings += [_unfinished(source) for source in sources if source.test is None]
+    tested = [
+        *{source.test.head: report for source, report in zip(sources, reports, strict=True) if source.test}.values()
+    ]
     if len(tested) > 1:
-        warnings.append("These runs took separate tests, so each has its own scores and none are pooled.")
+        warnings += ["These runs took separate tests, so each has its own scores and none are pooled."]
+        warnings += _second_looks(sources)
     return Metrics(
         accounting_complete=spent.monetary_cost is not None and not spent.unknown_calls,
         warnings=warnings,
         monetary_cost=spent.monetary_cost,
         model_usage=spent,
-        scores=tested[0].scores if len(tested) == 1 else [],
-        overall=tested[0].overall if len(tested) == 1 else None,
+        episodes=played,
         runs=reports,
+        **{name: getattr(tested[0], name) for name in Tested.model_fields if len(tested) == 1},
     )
 
 
-def _measure_run(folder: Path, stages: dict[str, Inspection]) -> RunMetrics:
-    with query.over([stages["train"].folder] if "train" in stages else []) as connection:
+def _distinct(stages: Sequence[Inspection]) -> list[Path]:
+    """Runs that were started from one another hold copies of a stage, perhaps an early one. It was paid for once."""
+    kept: list[Inspection] = []
+    for stage in sorted(stages, key=lambda each: -each.events):
+        if not any(other.begin == stage.begin and _goes_on_from(other, stage) for other in kept):
+            kept.append(stage)
+    return [stage.folder for stage in kept]
+
+
+def _goes_on_from(later: Inspection, earlier: Inspection) -> bool:
+    if later.head == earlier.head:
+        return True
+    with Reader.open(later.folder) as ledger:
+        return any(event.hash == earlier.head for event in ledger.events())
+
+
+def _unfinished(source: Source) -> str:
+    running = [name for name, stage in source.stages.items() if not stage.sealed]
+    where = f" Its {running[0]} stage is not sealed, and a call that is in flight counts as unknown." if running else ""
+    return f"{source.name} has no sealed test yet, so no scores.{where}"
+
+
+def _second_looks(sources: Sequence[Source]) -> list[str]:
+    looks = [
+        (
+            each.name,
+            training_of(each.training.routing),
+            {pair.case for task in each.results.tasks for pair in task.pairs},
+        )
+        for each in sources
+        if each.training
+    ]
+    return [
+        f"{one} and {other} tested different harnesses on {len(cases & theirs)} of the same cases. The better of the "
+        "two gains is overstated."
+        for (one, trained, cases), (other, retrained, theirs) in itertools.combinations(looks, 2)
+        if trained != retrained and cases & theirs
+    ]
+
+
+def _measure_run(source: Source) -> RunMetrics:
+    with query.over(source.folders("train")) as connection:
         rows = connection.execute(f"SELECT {', '.join(Change.model_fields)} FROM gates ORDER BY iteration, address")
         changes = [Change.model_validate(dict(zip(Change.model_fields, row, strict=True))) for row in rows.fetchall()]
-    complete = "route" in stages and stages["route"].sealed
-    results = Results.model_validate_json(runs.output_of(stages["route"])) if complete else Results(tasks=())
-    cut_short = complete and Training.model_validate_json(runs.output_of(stages["train"])).finished_early
+    results, main = source.results, main_comparison(source.results)
     helped = {task for change in changes if change.kept for task in change.tasks}
-    unheard = [task.task for task in results.tasks if task.cohort == "train" and not task.spoke]
+    unheard = [task for task in results.tasks if task.cohort == "train" and not task.spoke]
+    searched = source.training is not None and not source.training.finished_early
     return RunMetrics(
-        run=str(folder),
-        complete=complete,
+        run=source.name,
+        complete=source.test is not None,
         changes=changes,
-        unhelped_tasks=[] if cut_short else [task for task in unheard if task not in helped],
-        scores=task_scores(results),
-        overall=overall_score(results),
+        unhelped_tasks=[task.task for task in unheard if searched and (task.benchmark or task.task) not in helped],
+        scores=task_scores(results, main) if main else [],
+        cohorts=main.cohorts if main else {},
+        overall=main.overall if main else None,
+        arms=arms(results),
     )
 
 

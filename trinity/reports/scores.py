@@ -1,13 +1,17 @@
 """Scores from a sealed test."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from trinity.config.project import Cohort
 from trinity.reports import statistics
 from trinity.reports.figures import Figures
 from trinity.reports.statistics import Tally, Verdict
+from trinity.stages.route.arms import BARE_ARM, HINDSIGHT, ROUTED
 from trinity.stages.route.results import Results, TaskResult
+
+#: For one task, each matched case: did the base win, and did the other arm?
+Pairs = Sequence[tuple[bool, bool]]
 
 
 class Score(Figures):
@@ -29,10 +33,29 @@ class TaskScore(Score):
     left_out: int
 
 
-def task_scores(results: Results) -> list[TaskScore]:
-    """A task with no pair at all has no score."""
-    tasks = [task for task in results.tasks if task.pairs]
-    corrected = statistics.holm([statistics.p_value([_tally(task)]) for task in tasks])
+class Comparison(Figures):
+    """One arm against another, which is its `base`."""
+
+    overall: Score
+    cohorts: dict[str, Score]
+    tasks: dict[str, Score]
+
+
+class Arm(Figures):
+    name: str
+    #: It was chosen with the outcomes in view, so no user could have had it, and its figures claim nothing.
+    hindsight: bool
+    #: The actor's mean for one episode, with tasks weighted equally.
+    tokens: float | None
+    against_bare: Comparison
+    against_routed: Comparison
+
+
+def main_comparison(results: Results) -> Comparison | None:
+    return _compare(results, {task.task: [(pair.base, pair.trained) for pair in task.pairs] for task in results.tasks})
+
+
+def task_scores(results: Results, main: Comparison) -> list[TaskScore]:
     return [
         TaskScore(
             task_id=task.task,
@@ -40,28 +63,66 @@ def task_scores(results: Results) -> list[TaskScore]:
             harness=task.harness,
             modules_heard=task.spoke,
             left_out=task.left_out,
-            **dict(_score([task], p)),
+            **dict(main.tasks[task.task]),
         )
-        for task, p in zip(tasks, corrected, strict=True)
+        for task in results.tasks
+        if task.task in main.tasks
     ]
 
 
-def overall_score(results: Results) -> Score | None:
-    tasks = [task for task in results.tasks if task.pairs]
-    return _score(tasks, statistics.p_value([_tally(task) for task in tasks])) if tasks else None
+def arms(results: Results) -> list[Arm]:
+    """An arm covers the tasks that have it: a module is removed only where the routed harness holds it."""
+    found = []
+    for name in dict.fromkeys(arm.name for task in results.tasks for arm in task.arms):
+        bare, routed = (
+            _compare(results, {task.task: _pairs(task, base, name) for task in results.tasks})
+            for base in (BARE_ARM, ROUTED)
+        )
+        tokens = [arm.tokens for task in results.tasks for arm in task.arms if arm.name == name and arm.won]
+        known = [each for each in tokens if each is not None]
+        if bare and routed:
+            mean = fmean(known) if len(known) == len(tokens) else None
+            found.append(
+                Arm(name=name, hindsight=name == HINDSIGHT, tokens=mean, against_bare=bare, against_routed=routed)
+            )
+    return found
 
 
-def _tally(task: TaskResult) -> Tally:
-    differences = [pair.trained - pair.base for pair in task.pairs]
+def _pairs(task: TaskResult, base: str, other: str) -> Pairs:
+    won = {arm.name: arm.won for arm in task.arms}
+    return [(won[base][case], wins) for case, wins in won.get(other, {}).items() if case in won[base]]
+
+
+def _compare(results: Results, pairs: Mapping[str, Pairs]) -> Comparison | None:
+    """A task with no pair at all has no score."""
+    tasks = [task for task in results.tasks if pairs[task.task]]
+    if not tasks:
+        return None
+    cohorts = dict.fromkeys(task.cohort for task in tasks)
+    return Comparison(
+        overall=_family({"": [pairs[task.task] for task in tasks]})[""],
+        cohorts=_family({name: [pairs[task.task] for task in tasks if task.cohort == name] for name in cohorts}),
+        tasks=_family({task.task: [pairs[task.task]] for task in tasks}),
+    )
+
+
+def _family(groups: Mapping[str, Sequence[Pairs]]) -> dict[str, Score]:
+    """A score for each group of tasks, corrected for the number of groups."""
+    tallies = {name: [*map(_tally, tasks)] for name, tasks in groups.items()}
+    corrected = statistics.holm([statistics.p_value(each) for each in tallies.values()])
+    return {name: _score(groups[name], tallies[name], p) for name, p in zip(groups, corrected, strict=True)}
+
+
+def _tally(pairs: Pairs) -> Tally:
+    differences = [other - base for base, other in pairs]
     return Tally(len(differences), differences.count(1), differences.count(-1))
 
 
-def _score(tasks: Sequence[TaskResult], p: float) -> Score:
-    tallies = [_tally(task) for task in tasks]
+def _score(tasks: Sequence[Pairs], tallies: Sequence[Tally], p: float) -> Score:
     return Score(
         instances=sum(tally.pairs for tally in tallies),
-        base=fmean(fmean(pair.base for pair in task.pairs) for task in tasks),
-        trained=fmean(fmean(pair.trained for pair in task.pairs) for task in tasks),
+        base=fmean(fmean(base for base, _ in pairs) for pairs in tasks),
+        trained=fmean(fmean(other for _, other in pairs) for pairs in tasks),
         gain=statistics.gain(tallies),
         interval=statistics.interval(tallies),
         p_value=p,

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from statistics import NormalDist
 from typing import Literal, NamedTuple
 
 ALPHA = 0.05
@@ -78,3 +79,17 @@ def verdict(tallies: Sequence[Tally], p: float) -> Verdict:
     if p > ALPHA or low <= 0 <= high:
         return "unclear"
     return "better" if low > 0 else "worse"
+
+
+def detectable_gain(pairs: int, claims: int = 1) -> float | None:
+    """The least gain over a base rate of 50% that this many pairs show four times in five, among `claims` claims.
+
+    None if not even winning every case would be enough. It takes the arms as independent, which is the harder case.
+    """
+    threshold, power = NormalDist().inv_cdf(1 - ALPHA / claims / 2), NormalDist().inv_cdf(0.8)
+    for points in range(1, 51):
+        gain = points / 100
+        # Half of all pairs disagree, whatever the gain. The last term is the exact test's want of continuity.
+        if gain * pairs >= math.sqrt(pairs) * (threshold * math.sqrt(0.5) + power * math.sqrt(0.5 - gain**2)) + 1:
+            return gain
+    return None

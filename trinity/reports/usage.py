@@ -1,4 +1,6 @@
-"""Calls, tokens and dollars, by SQL over ledgers."""
+"""Calls, tokens, dollars and episodes, by SQL over ledgers."""
+
+from typing import TypeVar
 
 from duckdb import DuckDBPyConnection
 
@@ -10,9 +12,16 @@ count(*) FILTER (outcome = 'refused'),
 count(*) FILTER (outcome <> 'refused' AND input_tokens IS NULL),
 coalesce(sum(input_tokens), 0), coalesce(sum(output_tokens), 0),
 coalesce(sum(cache_read_tokens), 0), coalesce(sum(cache_write_tokens), 0), coalesce(sum(thinking_tokens), 0),
+coalesce(sum(searches), 0),
 CASE WHEN count(*) FILTER (outcome <> 'refused' AND reserved_usd IS NULL) = 0 THEN round(coalesce(sum(usd), 0), 9) END,
 round(coalesce(sum(reserved_usd) FILTER (usd IS NULL), 0), 9)
 """
+_EPISODE_TOTALS = """
+count(*), count(*) FILTER (outcome = 'won'), count(*) FILTER (outcome = 'failed'),
+round(coalesce(sum(cost), 0), 9), round(avg(score), 9)
+"""
+
+F = TypeVar("F", bound=Figures)
 
 
 class Totals(Figures):
@@ -27,6 +36,7 @@ class Totals(Figures):
     cache_read_tokens: int
     cache_write_tokens: int
     thinking_tokens: int
+    searches: int
     #: None when a price is unknown.
     monetary_cost: float | None
     #: The most that the unknown calls can have cost besides, where their price is known.
@@ -37,18 +47,52 @@ class Usage(Totals):
     by_role: dict[str, Totals]
     by_stage: dict[str, Totals]
     by_model: dict[str, Totals]
+    #: These two leave out the calls that belong to none.
+    by_node: dict[str, Totals]
+    by_task: dict[str, Totals]
+
+
+class EpisodeTotals(Figures):
+    episodes: int
+    won: int
+    #: Technical failures.
+    failed: int
+    #: The sum of the receipts' costs, which are not money.
+    cost: float
+    #: Over the episodes that have a score.
+    mean_score: float | None
+
+
+class Episodes(EpisodeTotals):
+    by_stage: dict[str, EpisodeTotals]
+    by_node: dict[str, EpisodeTotals]
+    by_task: dict[str, EpisodeTotals]
 
 
 def usage(connection: DuckDBPyConnection) -> Usage:
-    def totals(row: tuple[object, ...]) -> Totals:
-        return Totals.model_validate(dict(zip(Totals.model_fields, row, strict=True)))
+    return _grouped(connection, "calls", _TOTALS, Totals, Usage)
 
-    def by(column: str) -> dict[str, Totals]:
-        rows = connection.execute(f"SELECT {column}, {_TOTALS} FROM calls GROUP BY 1 ORDER BY 1").fetchall()
-        return {row[0]: totals(row[1:]) for row in rows}
 
-    [row] = connection.execute(f"SELECT {_TOTALS} FROM calls").fetchall()
-    return Usage(**dict(totals(row)), by_role=by("role"), by_stage=by("stage"), by_model=by("model"))
+def episodes(connection: DuckDBPyConnection) -> Episodes:
+    return _grouped(connection, "episodes", _EPISODE_TOTALS, EpisodeTotals, Episodes)
+
+
+def _grouped(connection: DuckDBPyConnection, view: str, sums: str, part: type[Figures], whole: type[F]) -> F:
+    """`whole` has the fields of `part`, and a field by_COLUMN for each column to group by. The view is read once."""
+    columns = [name.removeprefix("by_") for name in whole.model_fields if name not in part.model_fields]
+    sets = ", ".join(f"({column})" for column in columns)
+    groups: dict[str, dict[str, object]] = {f"by_{column}": {} for column in columns}
+    total: dict[str, object] = {}
+    names = ", ".join(columns)
+    query = f"SELECT grouping({names}), {names}, {sums} FROM {view} GROUP BY GROUPING SETS ((), {sets}) ORDER BY ALL"
+    for ungrouped, *row in connection.execute(query).fetchall():
+        figures = dict(zip(part.model_fields, row[len(columns) :], strict=True))
+        if ungrouped == 2 ** len(columns) - 1:
+            total = figures
+        for column, key in zip(columns, row, strict=False):
+            if key is not None:
+                groups[f"by_{column}"][key] = figures
+    return whole.model_validate(total | groups)
 
 
 def usage_warnings(total: Usage) -> list[str]:
@@ -59,5 +103,5 @@ def usage_warnings(total: Usage) -> list[str]:
     ]
     if total.unknown_calls:
         bound = f" They cost at most ${total.unknown_cost_bound:.4f} more." if total.unknown_cost_bound else ""
-        warnings.append(f"{total.unknown_calls} calls ended with no count of their tokens, which are left out.{bound}")
+        warnings.append(f"{total.unknown_calls} calls have no count of their tokens, which are left out.{bound}")
     return warnings

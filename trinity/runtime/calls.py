@@ -1,7 +1,6 @@
 """The one way to call a model: found in the journal, or else capped, recorded, sent and retried."""
 
 import asyncio
-import random
 import time
 from collections.abc import Callable
 from functools import partial
@@ -14,11 +13,10 @@ from trinity.core.data import JsonObject, canonical, compact, differences
 from trinity.core.errors import BadInput, TechnicalFailure, TrinityError
 from trinity.core.model import Message, Model, ProviderError, Reply, Request, Role
 from trinity.core.schemas import object_of, one_of
+from trinity.models.retries import LONGEST_WAIT, persist
 from trinity.runtime.budget import Budget, Hold, cost, worst_cost
 from trinity.runtime.journal import Address, Journal
 from trinity.runtime.progress import Progress
-
-_FIRST_WAIT, _LONGEST_WAIT, _LONGEST_RETRY_AFTER = 0.5, 30.0, 900.0
 
 _PROBE = Request(
     system="",
@@ -59,7 +57,8 @@ class Calls:
             return Reply.model_validate(recorded["reply"])
         async with self._slots:
             try:
-                return await self._persist(address, role, request, shape)
+                attempt = partial(self._attempt, address, role, request, shape)
+                return await persist(attempt, self._project.model_for(role).retries, partial(self._waiting, role))
             except ProviderError as error:
                 raise await self._give_up(address, role, error) from None
 
@@ -78,23 +77,10 @@ class Calls:
             "max_tokens": request.max_tokens,
         }
 
-    async def _persist(self, address: Address, role: Role, request: Request, shape: JsonObject) -> Reply:
-        for retry in range(self._project.model_for(role).retries):
-            try:
-                return await self._attempt(address, role, request, shape)
-            except ProviderError as error:
-                if error.kind in ("rejected", "fatal") or (error.retry_after or 0) > _LONGEST_RETRY_AFTER:
-                    raise
-                await self._back_off(role, retry, error)
-        return await self._attempt(address, role, request, shape)
-
-    async def _back_off(self, role: Role, retry: int, error: ProviderError) -> None:
-        backoff = min(_FIRST_WAIT * 2**retry, _LONGEST_WAIT) * random.uniform(0.5, 1)
-        seconds = backoff if error.retry_after is None else error.retry_after + backoff / 8
+    def _waiting(self, role: Role, error: ProviderError, seconds: float) -> None:
         if time.monotonic() > self._quiet_until:
-            self._quiet_until = time.monotonic() + _LONGEST_WAIT
+            self._quiet_until = time.monotonic() + LONGEST_WAIT
             self._progress.say(f"models.{self._project.model_name(role)}: {error}; trying again in {seconds:.1f} s")
-        await asyncio.sleep(seconds)
 
     async def _attempt(self, address: Address, role: Role, request: Request, shape: JsonObject) -> Reply:
         if self._model_for is None:

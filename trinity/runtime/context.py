@@ -9,6 +9,7 @@ from trinity.adapters.environment import Environments
 from trinity.config.project import Project
 from trinity.core.model import Model, Role
 from trinity.core.sandbox import Sandbox
+from trinity.harness.export import read_export
 from trinity.models.providers import open_model
 from trinity.runtime.authors import Authors
 from trinity.runtime.budget import Budget
@@ -44,6 +45,8 @@ class Host:
 
 @contextlib.asynccontextmanager
 async def open_host(project: Project, folder: Path, progress: Progress | None = None) -> AsyncIterator[Host]:
+    if project.training.start_from is not None and project.given.export is None:
+        project = project.with_given(export=read_export(folder / project.training.start_from).as_json())
     environments = Environments(folder, project.limits.driver_seconds)
     sandbox = Bubblewrap(project.limits.module_seconds)
     host = Host(project, environments, sandbox, progress or Progress())

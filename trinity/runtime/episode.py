@@ -40,6 +40,8 @@ class Episode(Record):
     steps: tuple[Step, ...] = ()
     last: Seen | None = None
     calls: int = 0
+    #: The actor's, read and written. None if unknown.
+    tokens: int | None = None
     cost: float = 0
     score: float | None = None
 

@@ -36,6 +36,9 @@ class Match:
     world: JsonObject | None = None
     #: None is the task's driver.
     environment: Playable | None = None
+    call_budget: int | None = None
+    #: Tokens that the actor is made to use in each step, on average.
+    step_tokens: float = 0
 
 
 class Player:
@@ -64,7 +67,7 @@ class Player:
             episode = Episode.model_validate(recorded)
             if episode.scored or not retry_failed or self._journal.replaying:
                 return episode
-        async with self._task_slots[match.task.id], self._slots:
+        async with self._task_slots[match.task.benchmark], self._slots:
             self._budget.require_running()
             episode = await self._persist(address, match)
         await self._journal.record("episode", address, episode.as_json())
@@ -96,9 +99,10 @@ class Player:
             (match.environment or self._environments.of(task)).session(world, match.case.instance) as session,
             running(match.harness, self._sandbox) as runner,
         ):
-            agent = Agent(self._project.agent_for(task), runner, partial(self._ask_actor, scope))
+            actor = partial(self._ask_actor, scope)
+            agent = Agent(self._project.agent_for(task), runner, actor, match.call_budget, match.step_tokens)
             result = await self._loop(agent, session, task.action_budget)
-            return result | {"calls": agent.calls, "last": self._seen(session.observation)}
+            return result | {"calls": agent.calls, "tokens": agent.tokens, "last": self._seen(session.observation)}
 
     async def _loop(self, agent: Agent, session: Live, action_budget: int) -> dict[str, object]:
         steps: list[Step] = []

@@ -21,6 +21,8 @@ from trinity.runtime.journal import Journal
 from trinity.stages import preflight
 from trinity.stages.output import Output, readable
 from trinity.stages.plan import STAGES, before, fingerprints, settings_of
+from trinity.stages.route.plans import plans_of
+from trinity.stages.train.results import Training
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,9 @@ async def open_run(
 ) -> AsyncIterator[Pending]:
     """Refuse what can be refused. `source` holds the stages that the first of `names` reads."""
     inputs = preflight.sealed_inputs(names[0], source or out)
+    preflight.require_one_purpose(names, out)
+    if names[0] == "route":
+        plans_of(host.project, Training.model_validate_json(runs.output_of(inputs["train"])).routing)
     drivers = await fingerprints(host)
     settings = {name: settings_of(name, host.project, drivers) for name in [*inputs, *names]}
     for name, stage in inputs.items():
@@ -73,7 +78,7 @@ async def _require_ready(host: Host, names: Sequence[str]) -> None:
             require_usable(config, host.environments.folder)
         if warning := preflight.cap_warning(host.project):
             host.progress.warn(warning)
-    if {"train", "route"} & set(names):
+    if {"train", *runs.TESTS} & set(names):
         async with host.sandbox.cell():
             pass
 

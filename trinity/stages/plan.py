@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
 from trinity.config.project import Project
-from trinity.core.data import JsonObject
+from trinity.core.data import JsonObject, digest
 from trinity.core.errors import BadInput, TechnicalFailure
 from trinity.runtime.context import Host
 from trinity.stages.analyse.stage import Analysis, analyse
@@ -12,7 +12,7 @@ from trinity.stages.discover.stage import Handoff, discover
 from trinity.stages.explore.stage import Exploration, explore, explore_unseen
 from trinity.stages.output import Output
 from trinity.stages.route.results import Results
-from trinity.stages.route.stage import route
+from trinity.stages.route.stage import evaluate, route
 from trinity.stages.train.results import Training
 from trinity.stages.train.stage import train
 
@@ -32,6 +32,7 @@ STAGES = {
     "train": Stage(train, ("discover", "explore", "analyse"), Training),
     "explore-unseen": Stage(explore_unseen, ("discover", "train"), Exploration),
     "route": Stage(route, ("discover", "train"), Results),
+    "evaluate": Stage(evaluate, ("discover",), Results),
 }
 WHOLE_RUN = ("discover", "explore", "analyse", "train", "route")
 
@@ -55,22 +56,26 @@ async def fingerprints(host: Host) -> dict[str, str]:
 
 def settings_of(name: str, project: Project, drivers: Mapping[str, str]) -> JsonObject:
     """What may not change once the stage has begun, beyond what the stages before it hold fixed."""
+    export = project.given.export and digest(project.given.export)
+    agents: JsonObject = {task.id: project.agent_for(task).as_json() for task in project.tasks}
+    acting: JsonObject = {"actor": project.model_for("actor").identity(), "agent": agents}
+    authoring: JsonObject = {"author": project.model_for("author").identity(), "authoring": project.authoring.as_json()}
     match name:
         case "discover":
             tasks: JsonObject = {
                 task.id: task.model_dump(exclude={"id", "agent", "concurrency"}) | {"driver code": drivers[task.id]}
                 for task in project.tasks
             }
-            return {"seed": project.seed, "tasks": tasks, "order of tasks": [*tasks]}
+            return {"seed": project.seed, "tasks": tasks, "order of tasks": [*tasks], "export": export}
         case "explore":
-            agents: JsonObject = {task.id: project.agent_for(task).as_json() for task in project.tasks}
-            actor = project.model_for("actor").identity()
-            return {"actor": actor, "agent": agents, "exploration": project.exploration.as_json()}
+            return acting | {"exploration": project.exploration.as_json()}
         case "analyse":
-            author, reviewer = project.model_for("author").identity(), project.model_for("reviewer").identity()
-            return {"author": author, "reviewer": reviewer, "authoring": project.authoring.as_json()}
+            return authoring | {"reviewer": project.model_for("reviewer").identity()}
         case "train":
-            return {"training": project.training.as_json()}
+            return {"training": project.training.model_dump(mode="json", exclude={"start_from"})}
         case "route":
-            return {"evaluation": project.evaluation.as_json()}
+            plan = project.given.plan.as_json() if project.given.plan else None
+            return {"evaluation": project.evaluation.as_json(), "the plan": plan}
+        case "evaluate":
+            return acting | authoring | {"evaluation": project.evaluation.as_json()}
     return {}

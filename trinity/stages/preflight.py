@@ -1,6 +1,6 @@
 """Everything that can be refused before a run spends anything."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from trinity.config.presets import price_of
@@ -27,6 +27,12 @@ def cap_warning(project: Project) -> str | None:
     if project.limits.max_calls is None:
         raise BadInput(f"{problem} {fix}, or set limits.max_calls.")
     return f"{problem} Only limits.max_calls holds it. {fix}."
+
+
+def require_one_purpose(names: Sequence[str], out: Path) -> None:
+    """A run has one test, so it either trains or evaluates an export."""
+    if {"evaluate"} < {*names, *runs.stages_in(out)} - {"discover"}:
+        raise BadInput(f"{out} cannot hold both a training run and an evaluation. Choose another --out.")
 
 
 def sealed_inputs(name: str, run: Path) -> dict[str, Inspection]:

@@ -12,6 +12,7 @@ from trinity.config.project import Project
 from trinity.core.data import JsonObject, differences
 from trinity.core.errors import BadInput, TrinityError
 from trinity.ledger.reader import Reader
+from trinity.ledger.run import TESTS
 from trinity.ledger.verify import Inspection
 from trinity.runtime.artifacts import Artifacts
 from trinity.runtime.budget import Budget, History
@@ -35,6 +36,7 @@ _DERIVED = {
     "proposal": (),
     "gate": ("module", "kept", "pairs", "wins", "losses"),
     "choice": ("harness",),
+    "skill": ("text",),
 }
 
 
@@ -77,7 +79,7 @@ async def _replay_stage(
         if changes := differences(then, now):
             raise _diverged(stage, f"in the {kind} at {address}, {changes[0]}")
     # Earlier results hold quotes and reasons. That they were the same shows in the addresses that follow from them.
-    if (not by_address or name == "route") and (
+    if (not by_address or name in TESTS) and (
         changes := differences(output_of(name, stage).as_json(), output.as_json())
     ):
         raise _diverged(stage, f"in its result, {changes[0]}")
@@ -93,7 +95,9 @@ def _is_given(kind: str, payload: str, project: Project) -> bool:
     if kind != "episode":
         return False
     episode = json.loads(payload)
-    return episode["outcome"] == "failed" or not project.task(episode["task"]).replayable
+    planned = project.given.plan.plan.tasks if project.given.plan and episode["address"].startswith("route/") else ()
+    benchmark = next((task.benchmark_id for task in planned if task.task_id == episode["task"]), episode["task"])
+    return episode["outcome"] == "failed" or not project.task(benchmark).replayable
 
 
 def _diverged(stage: Inspection, problem: str) -> TrinityError:

@@ -1,8 +1,9 @@
 """A project that lists its tasks needs no search: its handoff is that list, checked and dealt into pools."""
 
 from trinity.adapters.check import check_tasks
-from trinity.config.project import Task
+from trinity.config.project import Project, Task
 from trinity.core.errors import BadInput, TechnicalFailure
+from trinity.harness.export import Export
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Pool
 from trinity.stages.discover.pools import Pools, deal
@@ -28,10 +29,19 @@ async def discover(context: Context) -> Handoff:
     findings = await check_tasks(context.environments, tasks)
     if problems := [f"tasks[{task}]: {problem}" for task, problem in findings.items() if problem]:
         raise BadInput("\n".join(problems))
-    owners: dict[str, Pool] = {}
+    owners = dealt_before(context.project)
     pools = {task.id: await _deal(context, task, owners) for task in tasks}
     await _keep_sources(context)
     return Handoff(pools=pools)
+
+
+def dealt_before(project: Project) -> dict[str, Pool]:
+    """The cases of the project's export keep their pools, so none that it was trained on is ever tested."""
+    if project.given.export is None:
+        return {}
+    export = Export.model_validate(project.given.export)
+    tested: dict[str, Pool] = dict.fromkeys(export.tested_on, "test")
+    return tested | export.trained_on
 
 
 async def _deal(context: Context, task: Task, owners: dict[str, Pool]) -> Pools:

@@ -1,109 +1,129 @@
-"""Every task's harness is chosen and recorded first. Then bare and trained agents play the sealed test instances."""
+"""The plan is frozen, then every choice and skill. Only then are the sealed test instances played."""
 
-import contextlib
 from collections import Counter
-from collections.abc import Sequence
-from functools import partial
+from dataclasses import dataclass
 
-from trinity.adapters.worlds import Case
-from trinity.config.project import Task
+from trinity.config.plan import Plan, skill_file
 from trinity.core.concurrency import together
-from trinity.core.errors import TechnicalFailure, TrinityError
-from trinity.harness.module import BARE, Harness
-from trinity.harness.router import NONE, Choice, PublicTask, choose
+from trinity.harness.export import Export
+from trinity.harness.module import Harness
+from trinity.harness.router import Routing
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode, Pool
-from trinity.runtime.journal import Address
-from trinity.runtime.player import Match
 from trinity.stages.batches import play_batch, require_some_scored
-from trinity.stages.discover.pools import deal
-from trinity.stages.discover.stage import Handoff
+from trinity.stages.discover.stage import Handoff, dealt_before
+from trinity.stages.route.arms import ROUTED, Arms
+from trinity.stages.route.choices import Prediction, predict
+from trinity.stages.route.looks import record_look
+from trinity.stages.route.plans import Trial, plans_of, trials_of
 from trinity.stages.route.results import Pair, Results, TaskResult
-from trinity.stages.train.results import Routing, Training
+from trinity.stages.route.skills import Skills
+from trinity.stages.train.results import Training
 
-_OPENINGS = 3
+
+@dataclass(frozen=True)
+class Entry:
+    """All that is fixed about a task before its test."""
+
+    trial: Trial
+    prediction: Prediction
+    skill: str
+    #: Every candidate with its skill, if an arm needs them.
+    candidates: list[Harness]
 
 
 async def route(context: Context, handoff: Handoff, training: Training) -> Results:
-    tasks = context.project.tasks
-    practised: dict[str, Pool] = dict.fromkeys(training.world_cases, "world")
-    owners = practised | handoff.owners()
-    cases = [await _test_cases(context, task, handoff, owners) for task in tasks]
-    context.progress.begin("route", len(tasks))
-    chosen = await together(_choose(context, task, handoff, training.routing) for task in tasks)
-
-    batches = [_matches(*each) for each in zip(tasks, cases, chosen, strict=True)]
-    context.progress.begin("test", sum(map(len, batches)))
-    played = await together(play_batch(context, f"test {batch[0].task.id}", batch) for batch in batches)
-    require_some_scored([episode for episodes in played for episode in episodes])
-    return Results(tasks=tuple(_result(context, *each) for each in zip(tasks, chosen, played, strict=True)))
+    given = context.project.given.plan
+    plans, trials = await _freeze(context, training.routing, handoff, dict.fromkeys(training.world_cases, "world"))
+    skills = Skills(context, trials, given.skills if given else {}, prepare=context.project.prepares_skills)
+    entries = await together(_enter(context, trial, training.routing, skills) for trial in trials)
+    await record_look(context, training.routing, trials)
+    return Results(tasks=await _test(context, entries), plans=plans)
 
 
-async def _test_cases(context: Context, task: Task, handoff: Handoff, owners: dict[str, Pool]) -> Sequence[Case]:
-    """The dealt test pool, and further unused cases if the project now asks for more."""
-    wanted, dealt = context.project.evaluation.instances, handoff.pools[task.id].test
-    if len(dealt) >= wanted:
-        return dealt[:wanted]
-    try:
-        more = await deal(context.environments.of(task), context.project.seed, {"test": wanted}, owners)
-    except TechnicalFailure as failure:
-        raise TrinityError(f"tasks[{task.id}]: {failure}.") from None
-    return list({case.id: case for case in dealt + more.test}.values())[:wanted]
+async def evaluate(context: Context, handoff: Handoff) -> Results:
+    """The same test for an export, as it is deployed: with its frozen choices and skills, and no training."""
+    export = Export.model_validate(context.project.given.export)
+    plans, trials = await _freeze(context, export.routing, handoff, {})
+    frozen = {skill_file(name, task.harness): task.skill for name, task in export.tasks.items() if task.harness}
+    skills = Skills(context, trials, frozen, prepare=False)
+    entries = await together(_enter(context, trial, export.routing, skills, export) for trial in trials)
+    look = await record_look(context, export.routing, trials)
+    if look.repeated and not look.retrained:
+        text = f"{look.repeated} of the {len(look.cases)} cases were tested before. Change `seed` for new ones."
+        await context.warn(context.address.at(pool="test"), text)
+    return Results(tasks=await _test(context, entries), plans=plans)
 
 
-async def _choose(context: Context, task: Task, handoff: Handoff, routing: Routing) -> Choice:
-    address = context.address.at(task=task.id)
-    if (recorded := context.journal.find("choice", address)) is None:
-        public = await _public(context, task, handoff.pools[task.id].practice[:_OPENINGS], address)
-        ask = partial(context.authors.ask, address, "author")
-        chars = context.project.authoring.evidence_chars // 4
-        choice = await choose(public, routing.candidates, routing.records, context.sandbox, ask, chars)
-        if choice.fallback:
-            fate = "it counts as lost, as published" if _published(context) else "it runs bare"
-            await context.warn(address, f"The router gave no usable choice for {task.id}, so {fate}.")
-        named = {"name": choice.candidate.name, "harness": choice.candidate.harness.id}
-        recorded = {"task": task.id, **named, "fallback": choice.fallback}
-        await context.journal.record("choice", address, recorded)
-    context.progress.advance()
-    candidate = next(each for each in [*routing.candidates, NONE] if each.harness.id == recorded["harness"])
-    return Choice(candidate=candidate, fallback=recorded.get("fallback", False))
+async def _freeze(
+    context: Context, routing: Routing, handoff: Handoff, trained_on: dict[str, Pool]
+) -> tuple[tuple[Plan, ...], list[Trial]]:
+    earlier = dealt_before(context.project)
+    plans = plans_of(context.project, routing)
+    trials = await trials_of(context, plans, routing, handoff, earlier | trained_on | handoff.owners())
+    for plan in plans:
+        await context.journal.record("plan", context.address.at(split=plan.split), plan.as_json())
+    context.progress.begin("route", len(trials))
+    return plans, trials
 
 
-def _published(context: Context) -> bool:
-    return context.project.training.protocol == "paper"
+async def _enter(
+    context: Context, trial: Trial, routing: Routing, skills: Skills, export: Export | None = None
+) -> Entry:
+    frozen = export and export.routed(trial.task.id)
+    prediction = await predict(context, trial, routing.records, frozen[0] if frozen else None)
+    others = trial.candidates if {"random", "oracle"} & {*context.project.evaluation.arms} else ()
+    harnesses = [each.harness for each in (prediction.candidate, *others)]
+    skill, *texts = await together(skills.of(trial, harness) for harness in harnesses)
+    return Entry(trial, prediction, skill, [*map(Harness.with_skill, harnesses[1:], texts)])
 
 
-async def _public(context: Context, task: Task, cases: Sequence[Case], address: Address) -> PublicTask:
-    """Recorded, since an environment that does not replay would show the router something else on a resume."""
-    if recorded := context.journal.find("public-task", address):
-        return PublicTask.model_validate(recorded["task"])
-    openings = []
-    for case in cases:
-        with contextlib.suppress(TechnicalFailure):
-            async with context.environments.of(task).session(task.options, case.instance) as session:
-                openings.append((session.observation.model_copy(update={"images": ()}), session.action_schema))
-    public = PublicTask(id=task.id, description=task.description, openings=tuple(openings))
-    await context.journal.record("public-task", address, {"task": public.as_json()})
-    return public
+async def _test(context: Context, entries: list[Entry]) -> tuple[TaskResult, ...]:
+    context.progress.begin("test", sum(len(entry.trial.test) * len(_main_arms(entry)) for entry in entries))
+    played = await together(_play(context, entry) for entry in entries)
+    require_some_scored([episode for bare, routed in played for episode in bare + routed])
+    if context.project.evaluation.arms:
+        context.progress.begin("arms", len(entries))
+    return tuple(await together(_result(context, entry, *both) for entry, both in zip(entries, played, strict=True)))
 
 
-def _matches(task: Task, cases: Sequence[Case], choice: Choice) -> list[Match]:
+def _main_arms(entry: Entry) -> list[Harness]:
     """A task routed to the bare agent has one arm: a second would only measure noise, and cost as much."""
-    chosen = choice.candidate
-    arms = [Harness(), chosen.harness] if chosen.harness.modules else [Harness()]
-    return [Match(task, "test", case, harness) for case in cases for harness in arms]
+    routed = entry.prediction.candidate.harness.with_skill(entry.skill)
+    return [Harness(), routed] if routed.modules else [Harness()]
 
 
-def _result(context: Context, task: Task, choice: Choice, episodes: Sequence[Episode]) -> TaskResult:
-    chosen, forfeit = choice.candidate, choice.fallback and _published(context)
-    base = [episode for episode in episodes if episode.harness == BARE]
-    trained = [episode for episode in episodes if episode.harness == chosen.harness.id]
-    both = [(old, new) for old, new in zip(base, trained, strict=True) if old.scored and new.scored]
+async def _play(context: Context, entry: Entry) -> tuple[list[Episode], list[Episode]]:
+    trial, arms = entry.trial, _main_arms(entry)
+    matches = [trial.match(case, harness) for case in trial.test for harness in arms]
+    episodes = await play_batch(context, f"test {trial.task.id}", matches)
+    return episodes[:: len(arms)], episodes[len(arms) - 1 :: len(arms)]
+
+
+async def _result(context: Context, entry: Entry, bare: list[Episode], routed: list[Episode]) -> TaskResult:
+    task, chosen = entry.trial.task, entry.prediction.candidate
+    arms = Arms(context, entry.trial, chosen.harness, entry.skill, entry.candidates, bare, routed)
+    if context.project.evaluation.arms:
+        results = await context.tracker.task(f"arms {task.id}", arms.play)
+        context.progress.advance()
+    else:
+        results = await arms.play()
+    both = [(old, new) for old, new in zip(bare, routed, strict=True) if old.scored and new.scored]
+    pairs = [
+        Pair(case=old.case.id, base=old.won, trained=new.won and not entry.prediction.forfeit) for old, new in both
+    ]
+    counted = {"won": {pair.case: pair.trained for pair in pairs}}
     return TaskResult(
         task=task.id,
+        benchmark=task.benchmark,
         cohort=task.cohort,
         harness=chosen.name,
+        harness_id=chosen.harness.id,
+        prediction=entry.prediction.hash,
+        skill=entry.skill,
+        played=routed[0].harness,
         spoke=dict(sorted(Counter(module for _, new in both for module in new.speakers).items())),
-        pairs=tuple(Pair(case=old.case.id, base=old.won, trained=new.won and not forfeit) for old, new in both),
-        left_out=len(base) - len(both),
+        pairs=tuple(pairs),
+        left_out=len(bare) - len(both),
+        arms=tuple(arm.model_copy(update=counted) if arm.name == ROUTED else arm for arm in results),
     )

@@ -16,9 +16,9 @@ from trinity.stages.analyse.capabilities import Capability
 from trinity.stages.analyse.tree import Node
 from trinity.stages.evidence import failures
 from trinity.stages.explore.stage import Exploration
+from trinity.stages.rehearsal import Rehearsal
 from trinity.stages.train.gate import Gate, Verdict
 from trinity.stages.train.modules.proposals import Brief, Proposal, Rejection
-from trinity.stages.train.modules.rehearsal import Rehearsal
 from trinity.stages.train.modules.shortlist import Option, shortlist
 from trinity.stages.train.results import Change
 from trinity.stages.train.worlds.attempts import SCREENING_EPISODES, Attempt, NoWorld, Order
@@ -36,6 +36,8 @@ class Shared:
     rehearsal: Rehearsal
     #: The cases of every gate and test pool.
     sealed: Set[str]
+    #: The modules of the export that training starts from. Every node is offered them, as if by its parent.
+    exported: Sequence[Module]
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,8 @@ class NodeTrainer(ABC):
         """Gives what the Creator has newly learnt."""
         self._iteration = iteration
         address = self._context.address.at(iteration=iteration, node=self.node.id)
-        for module in inherited.modules:
+        exported = [module for module in self._shared.exported if not inherited.find(module.id)]
+        for module in [*inherited.modules, *exported]:
             if all(
                 each.behaviour != module.behaviour and each.forked_from != module.id for each in self.harness.modules
             ):

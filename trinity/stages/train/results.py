@@ -1,10 +1,8 @@
 """What training hands on."""
 
-from typing import Literal
-
-from trinity.core.data import Record, digest
-from trinity.harness.module import Harness
-from trinity.harness.router import Candidate, PastRecord
+from trinity.core.data import digest
+from trinity.harness.module import Harness, module_files
+from trinity.harness.router import Routing
 from trinity.stages.evidence import Quote
 from trinity.stages.output import Output, readable
 from trinity.stages.train.gate import Verdict
@@ -25,14 +23,6 @@ class Change(Verdict):
     evidence: tuple[Quote, ...]
 
 
-class Routing(Record):
-    """All that the router will know, from practice instances alone."""
-
-    version: Literal[1] = 1
-    candidates: tuple[Candidate, ...]
-    records: tuple[PastRecord, ...]
-
-
 class Training(Output):
     #: By node.
     harnesses: dict[str, Harness]
@@ -47,11 +37,7 @@ class Training(Output):
     rules: tuple[Rule, ...] = ()
 
     def files(self) -> dict[str, bytes]:
-        modules = {
-            f"modules/{module.id}-{module.behaviour[:8]}.py": module.source.encode()
-            for harness in self.harnesses.values()
-            for module in harness.modules
-        }
+        modules = module_files(self.harnesses.values())
         worlds = {f"worlds/{world.name}-{digest(world.source)[:8]}.py": world.source.encode() for world in self.worlds}
         results = {"training-complete.json": readable(self), "routing-candidates.json": readable(self.routing)}
         return results | modules | worlds

@@ -6,19 +6,21 @@ from functools import partial
 
 from trinity.config.project import Project
 from trinity.core.concurrency import together
+from trinity.harness.export import Export
 from trinity.harness.module import BARE, Harness
-from trinity.harness.router import Candidate, PastRecord
+from trinity.harness.router import Candidate, PastRecord, Routing
 from trinity.runtime.calls import Unrecorded
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode
 from trinity.stages.analyse.stage import Analysis
 from trinity.stages.discover.stage import Handoff
+from trinity.stages.estimate import test_episodes
 from trinity.stages.explore.stage import Exploration
+from trinity.stages.rehearsal import Rehearsal
 from trinity.stages.train.gate import Bet, Gate
-from trinity.stages.train.modules.rehearsal import Rehearsal
 from trinity.stages.train.node import NodeTrainer, Shared
 from trinity.stages.train.paper import Aborted, PaperTrainer, departures
-from trinity.stages.train.results import Routing, Training
+from trinity.stages.train.results import Training
 from trinity.stages.train.sequential import SequentialTrainer
 from trinity.stages.train.worlds.lore import Lore
 
@@ -26,13 +28,14 @@ from trinity.stages.train.worlds.lore import Lore
 async def train(context: Context, handoff: Handoff, exploration: Exploration, analysis: Analysis) -> Training:
     sealed = {case for case, pool in handoff.owners().items() if pool != "practice"}
     gate = Gate(context, {task: pools.gate for task, pools in handoff.pools.items()})
-    shared = Shared(context, exploration, gate, Rehearsal(context.sandbox, context.journal.artifacts), sealed)
-    published = context.project.training.protocol == "paper"
+    exported = Export.model_validate(given).modules() if (given := context.project.given.export) else []
+    shared = Shared(context, exploration, gate, Rehearsal(context.sandbox, context.journal.artifacts), sealed, exported)
+    published = context.project.published
     protocol = PaperTrainer if published else SequentialTrainer
     trainers: list[NodeTrainer] = [protocol(shared, node, analysis.capability_of(node)) for node in analysis.nodes]
     finishing = await _finishing(context)
     await (_warn_of_departures(context) if published else _warn_of_small_gates(context, handoff))
-    context.budget.set_aside(calls_to_test(context.project, handoff, exploration))
+    context.budget.set_aside(_test_calls(context.project, handoff, exploration, analysis))
 
     iterations, lore = context.project.training.iterations, Lore()
     context.progress.begin("train", iterations * len(trainers))
@@ -100,20 +103,24 @@ async def _train_down(
     return sum(await together(below), new)
 
 
-def calls_to_test(project: Project, handoff: Handoff, exploration: Exploration) -> int:
-    """About what the route stage will need: both arms, each as long as the longest explored episode."""
+def _test_calls(project: Project, handoff: Handoff, exploration: Exploration, analysis: Analysis) -> int:
+    """About what the route stage will need, with each episode as long as the longest that was explored."""
     longest = max(episode.calls for episode in exploration.episodes)
-    total = 0
+    candidates, total = 1 + sum(bool(node.ending) for node in analysis.nodes), 0
     for task in project.tasks:
         calls = max((episode.calls for episode in exploration.of(task.id)), default=min(longest, task.action_budget))
-        total += 2 + 2 * calls * min(project.evaluation.instances, len(handoff.pools[task.id].test))
+        pools = handoff.pools[task.id]
+        # A task that could not fill its other pools has no further test cases either.
+        more = len(pools.practice) >= project.exploration.episodes
+        cases = project.evaluation.instances if more else min(project.evaluation.instances, len(pools.test))
+        total += 2 + calls * test_episodes(project, cases, candidates)
     return total
 
 
 def _routing(project: Project, exploration: Exploration, trainers: list[NodeTrainer]) -> Routing:
     practice = {BARE: {task.id: exploration.of(task.id) for task in project.cohort("train")}}
     # As published, the bare agent is a candidate only as the harness of a node that has learnt nothing.
-    harnesses = {} if project.training.protocol == "paper" else {BARE: Harness()}
+    harnesses = {} if project.published else {BARE: Harness()}
     for trainer in trainers:
         harnesses.setdefault(trainer.harness.id, trainer.harness)
         if trainer.harness.modules:

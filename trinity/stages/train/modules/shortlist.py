@@ -7,7 +7,7 @@ from trinity.core.data import Record, compact
 from trinity.harness.catalogue import Starter, starters
 from trinity.harness.module import Harness, Module
 from trinity.runtime.episode import Episode
-from trinity.stages.train.modules.rehearsal import Rehearsal
+from trinity.stages.rehearsal import Rehearsal
 
 
 class Option(Record):

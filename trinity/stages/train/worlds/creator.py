@@ -124,7 +124,7 @@ class Creator:
                 attempt = await self._screen(address, attempt)
             except TechnicalFailure as failure:
                 attempt = attempt.with_audits(Audit(name="runs", problem=str(failure)))
-        if attempt.problem is None and self._workspace and not self._published:
+        if attempt.problem is None and self._workspace and not self.context.project.published:
             review = await self._workspace.review(address, attempt, await self._screening(address, attempt))
             attempt = attempt.with_audits(review)
         if attempt.problem and draft.program and draft.program.trial.strip():
@@ -132,15 +132,13 @@ class Creator:
             attempt = attempt.model_copy(update={"printed": clip(printed, _PRINTED_CHARS)})
         return attempt
 
-    @property
-    def _published(self) -> bool:
-        return self.context.project.training.protocol == "paper"
-
     async def _audit(self, draft: Draft) -> Attempt:
         # One seed for all attempts, so that a repair meets the very instances that failed.
         seed = seed_for(self.context.project.seed, self.address)
         driver = self.context.environments.of(self.order.task)
-        found = await Auditor(self._environment(draft.program), driver, seed, self._published).audit(draft.design)
+        found = await Auditor(self._environment(draft.program), driver, seed, self.context.project.published).audit(
+            draft.design
+        )
         attempt = Attempt(node=self.order.node, task=self.order.task.id, design=draft.design.settings, audits=())
         if draft.program is None:
             return attempt.with_audits(*found.audits)
@@ -169,7 +167,9 @@ class Creator:
         return await self.play(address, attempt, attempt.cases[:SCREENING_EPISODES], self.order.harness)
 
     async def _cases(self, environment: Playable, world: JsonObject, seed: int) -> tuple[Case, ...]:
-        wanted = SCREENING_EPISODES + self.context.project.training.episodes * (2 if self._published else 1)
+        wanted = SCREENING_EPISODES + self.context.project.training.episodes * (
+            2 if self.context.project.published else 1
+        )
         found: dict[str, Case] = {}
         for instance in await environment.manifest(world, 5 * wanted, seed):
             case = await environment.case(world, instance)

@@ -1,5 +1,6 @@
 """Running a module over recorded episodes, as if it had been there. This takes the sandbox and no model."""
 
+import itertools
 from collections.abc import Sequence
 
 from trinity.core.data import JsonObject, clip, legible
@@ -35,6 +36,16 @@ class Rehearsal:
         if len(replaced) > 1 or any(each.always_shows for each in [module, *replaced]):
             return True
         return await self.remarks(next(iter(replaced), None), episodes) != await self.remarks(module, episodes)
+
+    async def is_silent(self, harness: Harness, episodes: Sequence[Episode]) -> bool:
+        """Would the actor have read the very same with this harness, and no module have crashed?"""
+        try:
+            for module, episode in itertools.product(harness.modules, episodes):
+                if module.always_shows or any(await self._once(module, episode)):
+                    return False
+        except ModuleFault:
+            return False
+        return True
 
     async def fault(self, module: Module, episodes: Sequence[Episode]) -> str | None:
         """A crash, or output that is not a function of the inputs, which no run could resume or replay."""

@@ -1,0 +1,148 @@
+"""Whole runs of the real stages against a coin-flipping actor, in one process and with no ledger."""
+
+import asyncio
+import contextlib
+import json
+import random
+from pathlib import Path
+from types import SimpleNamespace
+
+from trinity import Axis, Observation, Receipt, Route
+from trinity.adapters.check import example_of
+from trinity.adapters.worlds import Case
+from trinity.config.project import Project
+from trinity.core.model import Reply
+from trinity.reports.scores import main_comparison
+from trinity.runtime.artifacts import Artifacts
+from trinity.runtime.budget import Budget, History
+from trinity.runtime.context import Context, Host
+from trinity.runtime.journal import Journal
+from trinity.runtime.progress import Progress
+from trinity.stages.plan import STAGES, WHOLE_RUN
+from trinity.stages.train.paper import Aborted
+
+BASE_RATE, PLANTED = 0.5, "Planted."
+
+
+class Coins:
+    """Stands in for the driver workers. Every instance asks for its own seed, doubled."""
+
+    folder = Path()
+
+    def __init__(self, task=None):
+        self.task = task
+
+    def of(self, task):
+        return Coins(task)
+
+    def twin(self):
+        return self
+
+    @contextlib.asynccontextmanager
+    async def session(self, world, instance):
+        async def step(action):
+            return Receipt(observation=Observation(), done=True, success=action == 2 * instance["seed"])
+
+        observation = Observation(text=f"{self.task.id} {world} {instance['seed']}")
+        yield SimpleNamespace(observation=observation, action_schema={"type": "integer"}, step=step)
+
+    async def manifest(self, world, count, seed):
+        chance = random.Random(seed)
+        return [{"seed": chance.randrange(1, 10**9)} for _ in range(count)]
+
+    async def case(self, world, instance):
+        return Case(id=str(instance["seed"]), instance=instance)
+
+    async def routes(self, world, instance):
+        return [Route(kind="solution", actions=[2 * instance["seed"]]), Route(kind="wrong", actions=[0])]
+
+    async def axes(self):
+        # The levels make no difference, so that screening sooner or later lets a world through.
+        return [Axis(name=name, levels=list(range(9))) for name in "ab"]
+
+    async def materialize(self, design):
+        return design
+
+    async def fingerprint(self):
+        return ""
+
+    build_contract = fingerprint
+
+    async def objections(self, *_):
+        return []
+
+    inspect = objections
+
+    async def aclose(self):
+        pass
+
+
+class Flipper:
+    """As actor it wins by chance, anew in every episode. As author it proposes one prompt after another."""
+
+    def __init__(self, seed, effect, offers):
+        self._seed, self._effect, self._offers, self._proposed = seed, effect, offers, 0
+
+    async def complete(self, request):
+        chance, fields = random.Random(f"{self._seed} {request.address}"), request.reply_schema["properties"]
+        if request.turn:
+            wins = chance.random() < BASE_RATE + self._effect * (PLANTED in request.system)
+            return Reply(text=json.dumps({"answer": 2 * int(request.turn.observation.text.split()[-1]) * wins}))
+        answer = example_of(request.reply_schema, chance)
+        if "hook" in fields:
+            answer |= self._proposal(request.messages[0].text)
+        answer |= {"supported": [True], "harness": "A", "notes": "Try hard.", "a": 4, "b": 4}
+        return Reply(text=json.dumps({name: answer[name] for name in fields}))
+
+    def _proposal(self, prompt):
+        self._proposed += 1
+        plant = self._effect and self._proposed <= self._offers and PLANTED not in prompt
+        named = {"id": f"{'planted' if plant else 'idle'}{self._proposed}", "change": "install", "base": ""}
+        text = PLANTED if plant else f"Idle {self._proposed}."
+        return named | {"hook": "prompt", "prompt": text, "source": "", "examples": [], "inputs": []}
+
+
+class Memory(Journal):
+    """It stores nothing durably, and yet lets calls be made."""
+
+    replaying = False
+
+    async def once(self, kind, address, shape, work):
+        # There is no project folder to note a look in.
+        return shape(training="", cases=()) if kind == "look" else await super().once(kind, address, shape, work)
+
+
+def simulate(seed, protocol, effect, instances, offers=100):
+    """Gives the overall verdict, whether any change was kept, and whether the planted one was.
+
+    The planted module is worth `effect` on every task, and is among the author's first `offers` proposals.
+    """
+    project = Project.model_validate(
+        {
+            "seed": seed,
+            "models": {"coin": {"provider": "openai", "model": "coin"}},
+            "authoring": {"behaviours": 1, "capabilities": 1, "proposers": 1, "review_rounds": 0},
+            "training": {"protocol": protocol, "starters": False, "worlds": "tuned"},
+            "evaluation": {"instances": instances},
+            "tasks": [
+                {"id": name, "driver": "coins", "action_budget": 1, "cohort": cohort}
+                for name, cohort in (("one", "train"), ("two", "train"), ("three", "unseen"))
+            ],
+        }
+    )
+    host = Host(project, Coins(), None, Progress(), models={"coin": Flipper(seed, effect, offers)})
+    outputs = asyncio.run(_stages(host))
+    kept = [change.module for change in outputs["train"].changes if change.kept]
+    verdict = main_comparison(outputs["route"]).overall.verdict
+    return SimpleNamespace(verdict=verdict, kept_any=bool(kept), kept_planted=any("planted" in name for name in kept))
+
+
+async def _stages(host):
+    outputs, budget = {}, Budget(host.project.limits, History(), Progress(), priced=False)
+    for name in WHOLE_RUN:
+        journal, inputs = Memory([], Artifacts()), [outputs[need] for need in STAGES[name].needs]
+        try:
+            outputs[name] = await STAGES[name].run(Context(name, host, journal, budget), *inputs)
+        except Aborted:
+            outputs[name] = await STAGES[name].run(Context(name, host, journal, budget, finish=True), *inputs)
+    return outputs

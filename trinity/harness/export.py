@@ -1,0 +1,81 @@
+"""An export: trained harnesses, and all that is needed to route among them, in a folder of their own."""
+
+from pathlib import Path
+from typing import Literal
+
+from trinity.config.project import AgentConfig
+from trinity.core.data import JsonObject, Record, clip, explain, parse_json
+from trinity.core.errors import BadInput
+from trinity.core.files import read_typed, write_whole
+from trinity.harness.module import Module, module_files
+from trinity.harness.router import NONE, Candidate, Routing
+
+FILE_NAME, VERSION = "export.json", 1
+MAX_BYTES = 64 << 20
+
+
+class KnownTask(Record):
+    description: str
+    agent: AgentConfig
+    #: The hash of the harness that the router chose. None if the run was not routed.
+    harness: str | None = None
+    skill: str = ""
+
+
+class Export(Record):
+    version: Literal[1] = 1
+    release: str
+    #: What it was trained with. Loading it starts no model by itself.
+    actor: JsonObject
+    #: For a task that is not in `tasks`.
+    agent: AgentConfig
+    routing: Routing
+    tasks: dict[str, KnownTask]
+    #: The cases that training could have seen, by their pool, and those that were tested.
+    trained_on: dict[str, Literal["practice", "gate", "world"]]
+    tested_on: tuple[str, ...]
+
+    def routed(self, task_id: str) -> tuple[Candidate, str] | None:
+        """The frozen choice for a task, and its skill."""
+        known = self.tasks.get(task_id)
+        chosen = [each for each in [*self.routing.candidates, NONE] if known and each.harness.id == known.harness]
+        return (chosen[0], known.skill) if known and chosen else None
+
+    def modules(self) -> list[Module]:
+        """The latest version of each, as no node's own."""
+        every = [module for candidate in self.routing.candidates for module in candidate.harness.modules]
+        latest = {module.id: module for module in sorted(every, key=lambda each: each.version)}
+        return [module.model_copy(update={"node": "export"}) for module in latest.values()]
+
+    def files(self) -> dict[str, bytes]:
+        return module_files(candidate.harness for candidate in self.routing.candidates)
+
+
+def write_export(export: Export, folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise BadInput(f"{folder} already exists, and is left as it is. Choose a new folder for --out.")
+    for name, data in (export.files() | {FILE_NAME: export.model_dump_json(indent=1).encode() + b"\n"}).items():
+        write_whole(folder / name, data)
+
+
+def read_export(folder: Path) -> Export:
+    if not (file := folder / FILE_NAME).is_file():
+        raise BadInput(
+            f"{folder} is not an export: it has no {FILE_NAME}. Make one with `trinity export RUN --out DIR`."
+        )
+    try:
+        table = parse_json(read_typed(file, MAX_BYTES))
+        if isinstance(table, dict) and isinstance(table.get("version"), int) and table["version"] > VERSION:
+            raise BadInput(f"{file} has format {table['version']}. Upgrade Trinity to open it.")
+        export = Export.model_validate(table)
+    except ValueError as error:
+        raise BadInput(f"{file} is damaged: {clip(explain(error), 300)}. Export the run again.") from None
+    for name, source in export.files().items():
+        # An edit of the readable copy would otherwise be ignored in silence.
+        if (folder / name).exists() and read_typed(folder / name).splitlines() != source.decode().splitlines():
+            raise BadInput(
+                f"{folder / name} is not the module that was trained. Undo the edit, or export the run again."
+            )
+    if lost := [name for name, task in export.tasks.items() if task.harness and export.routed(name) is None]:
+        raise BadInput(f"{file}: the harness of {lost[0]} is not the one that was tested. Export the run again.")
+    return export

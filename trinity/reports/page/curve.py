@@ -1,0 +1,45 @@
+"""Gain against spend: how practice success rose as calls were made."""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import fmean
+
+from trinity.ledger.reader import Reader
+from trinity.reports.sources import Source
+
+
+@dataclass(frozen=True)
+class Point:
+    calls: int
+    #: None once a call had no known price.
+    usd: float | None
+    gain: float
+
+
+def curve_of(source: Source) -> list[Point]:
+    """The mean gain on the training tasks' practice instances: at the start, after each kept change, and at the end."""
+    calls = 0
+    usd: float | None = 0.0
+    bare: dict[str, list[bool]] = defaultdict(list)
+    batches: dict[tuple[str, str], list[bool]] = defaultdict(list)
+    gains: dict[str, float] = {}
+    points = [Point(0, 0.0, 0.0)]
+    for folder in source.folders("explore", "analyse", "train"):
+        with Reader.open(folder) as ledger:
+            for event in ledger.events("call", "reply", "episode"):
+                payload = json.loads(event.payload)
+                calls += event.kind == "call"
+                if event.kind == "reply":
+                    usd = None if usd is None or payload["usd"] is None else usd + payload["usd"]
+                if event.kind != "episode" or payload["outcome"] == "failed":
+                    continue
+                task, (scope, phase, _) = payload["task"], payload["address"].partition("/phase=practice/")
+                if folder.name == "explore":
+                    bare[task].append(payload["outcome"] == "won")
+                elif phase and task in bare:
+                    (batch := batches[scope, task]).append(payload["outcome"] == "won")
+                    if len(batch) == len(bare[task]):
+                        gains[task] = fmean(batch) - fmean(bare[task])
+                        points.append(Point(calls, usd, sum(gains.values()) / len(bare)))
+    return [*points, Point(calls, usd, points[-1].gain)]

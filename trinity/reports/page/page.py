@@ -1,0 +1,62 @@
+"""Putting the page together. The template escapes every value, and the viewer only ever sets text."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from trinity import __version__
+from trinity.ledger.run import STAGES
+from trinity.reports import words
+from trinity.reports.metrics import measure_sources
+from trinity.reports.page.curve import curve_of
+from trinity.reports.page.episodes import viewer_of
+from trinity.reports.page.training import histories_of, tree_of, worlds_of
+from trinity.reports.sources import Source, opened
+
+
+def page_of(folders: Sequence[Path]) -> str:
+    assert __package__ is not None
+    templates = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {name: getattr(words, name) for name in ("points", "percent", "span", "dollars", "helpers")}
+    templates.filters["count"] = "{:,}".format
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    script, style = (files(__package__).joinpath(f"templates/page.{kind}").read_text("utf-8") for kind in ("js", "css"))
+    with opened(folders) as sources:
+        parts = [*map(_part, sources)]
+        return templates.get_template("page.html").render(
+            parts=parts,
+            together=measure_sources(sources) if len(sources) > 1 else None,
+            claims=words.CLAIMS,
+            stages=STAGES,
+            release=__version__,
+            script=script,
+            style=style,
+            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        )
+
+
+def _part(source: Source) -> dict[str, object]:
+    metrics = measure_sources([source])
+    return {
+        # Only its last name: a page is passed on, and the folders above it are nobody's business.
+        "name": Path(source.name).resolve().name,
+        "metrics": metrics,
+        "run": metrics.runs[0],
+        "skills": {task.task: task.skill for task in source.results.tasks if task.skill},
+        "heads": {name: stage.head for name, stage in source.stages.items()},
+        "tree": tree_of(source),
+        "curve": curve_of(source),
+        "histories": histories_of(source),
+        "worlds": worlds_of(source),
+        "viewer": viewer_of(source),
+    }

@@ -1,0 +1,49 @@
+"""The verified runs that a report is made from."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from trinity.ledger import run as runs
+from trinity.ledger.snapshot import snapshot
+from trinity.ledger.verify import Inspection
+from trinity.stages.route.results import Results
+from trinity.stages.train.results import Training
+
+
+@dataclass
+class Source:
+    #: As the user named it.
+    name: str
+    stages: dict[str, Inspection]
+
+    @cached_property
+    def test(self) -> Inspection | None:
+        """The stage that took the sealed test, once it is sealed."""
+        return next(
+            (self.stages[name] for name in runs.TESTS if name in self.stages and self.stages[name].sealed), None
+        )
+
+    @cached_property
+    def results(self) -> Results:
+        return Results.model_validate_json(runs.output_of(self.test)) if self.test else Results(tasks=())
+
+    @cached_property
+    def training(self) -> Training | None:
+        return Training.model_validate_json(output) if (output := self.output("train")) else None
+
+    def output(self, stage: str) -> bytes | None:
+        return runs.output_of(self.stages[stage]) if stage in self.stages and self.stages[stage].sealed else None
+
+    def folders(self, *stages: str) -> list[Path]:
+        return [stage.folder for name, stage in self.stages.items() if name in stages or not stages]
+
+
+@contextlib.contextmanager
+def opened(folders: Sequence[Path]) -> Iterator[list[Source]]:
+    """Runs that are still being written stand as they were at this moment."""
+    distinct = {folder.resolve(): folder for folder in folders}.values()
+    with contextlib.ExitStack() as stack:
+        yield [Source(str(folder), runs.verified(stack.enter_context(snapshot(folder)))) for folder in distinct]

@@ -1,0 +1,105 @@
+"""The arms of the test beyond bare and routed. Each plays the very same cases."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from trinity.adapters.worlds import Case
+from trinity.core.concurrency import together
+from trinity.core.data import seed_for
+from trinity.harness.module import Harness
+from trinity.runtime.context import Context
+from trinity.runtime.episode import Episode
+from trinity.stages.rehearsal import Rehearsal
+from trinity.stages.route.plans import Trial
+from trinity.stages.route.results import ArmResult
+
+BARE_ARM, ROUTED, HINDSIGHT, HELD_OUT = "bare", "routed", "oracle (hindsight)", "oracle (held out)"
+
+
+@dataclass
+class Arms:
+    context: Context
+    trial: Trial
+    #: The chosen harness, without its skill.
+    harness: Harness
+    skill: str
+    #: Every candidate with its skill, if an arm needs them.
+    candidates: list[Harness]
+    #: In the order of the trial's cases.
+    bare: list[Episode]
+    routed: list[Episode]
+
+    def __post_init__(self) -> None:
+        self._rehearsal = Rehearsal(self.context.sandbox, self.context.journal.artifacts)
+
+    async def play(self) -> list[ArmResult]:
+        wanted, arms = self.context.project.evaluation.arms, {BARE_ARM: self.bare, ROUTED: self.routed}
+        if "oracle" in wanted:
+            played = [await self._all(harness) for harness in self.candidates]
+            arms |= {HINDSIGHT: max(played, key=_wins), HELD_OUT: held_out(played)}
+        if "random" in wanted:
+            for harness in self.candidates:
+                await self._is_silent(harness)
+            arms["random routing"] = await together(self._one(case, self._drawn(case)) for case in self.trial.test)
+        if "skills-only" in wanted:
+            arms["skills only"] = await self._all(Harness().with_skill(self.skill))
+        if "modules-only" in wanted:
+            arms["modules only"] = await self._all(self.harness)
+        for module in self.harness.modules if "ablations" in wanted else ():
+            arms[f"without {module.id}"] = await self._all(self.harness.without(module).with_skill(self.skill))
+        if "equal-tokens" in wanted and (equal := await self._equal_tokens()):
+            arms["bare at equal tokens"] = equal
+        return [_result(name, episodes) for name, episodes in arms.items()]
+
+    def _drawn(self, case: Case) -> Harness:
+        return random.Random(seed_for(self.context.project.seed, self.trial.task.id, case.id)).choice(self.candidates)
+
+    async def _all(self, harness: Harness) -> list[Episode]:
+        await self._is_silent(harness)  # Once, before all the cases ask.
+        return await together(self._one(case, harness) for case in self.trial.test)
+
+    async def _one(self, case: Case, harness: Harness) -> Episode:
+        """Arms that come to the same agent share its episodes, which are paid for once."""
+        same = Harness() if await self._is_silent(harness) else harness
+        for episodes in (self.bare, self.routed):
+            if episodes[0].harness == same.id:
+                return episodes[self.trial.test.index(case)]
+        return await self.context.player.play(self.context.address, self.trial.match(case, same), retry_failed=True)
+
+    async def _is_silent(self, harness: Harness) -> bool:
+        """A harness that would have said nothing in any bare episode is the bare agent at this task."""
+        return harness.id != self.routed[0].harness and await self._rehearsal.is_silent(harness, self.bare)
+
+    async def _equal_tokens(self) -> list[Episode] | None:
+        """The bare agent checks its answers again, until it has used what the routed one used on the same case."""
+        address = self.context.address.at(arm="equal-tokens")
+        if any(each.scored and each.tokens is None for each in self.bare + self.routed):
+            await self.context.warn(address, "The actor's tokens are unknown, so there is no arm at equal tokens.")
+            return None
+
+        async def play(bare: Episode, routed: Episode) -> Episode:
+            if not bare.scored or (bare.tokens or 0) >= (routed.tokens or 0):
+                return bare
+            match = self.trial.match(bare.case, Harness(), (routed.tokens or 0) / max(len(bare.steps), 1))
+            return await self.context.player.play(address, replace(match, call_budget=None), retry_failed=True)
+
+        return await together(map(play, self.bare, self.routed))
+
+
+def held_out(played: Sequence[list[Episode]]) -> list[Episode]:
+    """Each half of the cases is played by the candidate that did best on the other half."""
+    best = [max(played, key=lambda episodes: _wins(episodes[1 - half :: 2])) for half in (0, 1)]
+    return [best[place % 2][place] for place in range(len(played[0]))]
+
+
+def _wins(episodes: Sequence[Episode]) -> int:
+    return sum(episode.won for episode in episodes)
+
+
+def _result(name: str, episodes: Sequence[Episode]) -> ArmResult:
+    scored = [episode for episode in episodes if episode.scored]
+    tokens = [episode.tokens for episode in scored if episode.tokens is not None]
+    mean = fmean(tokens) if tokens and len(tokens) == len(scored) else None
+    return ArmResult(name=name, won={episode.case.id: episode.won for episode in scored}, tokens=mean)
