@@ -118,5 +118,9 @@ def _print_forecast(project: Project, openings: dict[str, float]) -> None:
     each, tasks = project.evaluation.instances, len(project.tasks)
     print(f"With {each} test instances for each of {tasks} tasks, where the bare agent wins half, 4 runs in 5 show:")
     for where, gain in (("overall", detectable_gain(each * tasks)), ("on one task", detectable_gain(each, tasks))):
-        size = "no gain, however large" if gain is None else f"a gain of {round(100 * gain)} points or more"
+        size = (
+            "no gain: that takes more instances, or a weaker bare agent"
+            if gain is None
+            else f"a gain of {round(100 * gain)} points or more"
+        )
         print(f"  {where}, {size}")

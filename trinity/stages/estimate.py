@@ -67,7 +67,7 @@ def estimate(project: Project, openings: Mapping[str, float], *, high: bool) -> 
     for task in train:
         episodes[task.id] += project.exploration.episodes + in_turn * turns / len(train)
 
-    written = len(train) + limits.proposers + behaviours * max(rounds, 1) + rounds + len(project.tasks)
+    written: float = len(train) + limits.proposers + behaviours * max(rounds, 1) + rounds + len(project.tasks)
     written += turns * (bool(worlds) + worlds * project.author_codes + modules)
     reviewed = len(train) + 4 * rounds + turns * worlds * project.author_codes
     read = (limits.evidence_chars + limits.code_chars * project.author_codes) / _CHARS_PER_TOKEN / (1 if high else 8)
