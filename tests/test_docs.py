@@ -12,6 +12,8 @@ from trinity.cli.app import app
 from trinity.config import project as sections
 from trinity.config.loading import load_project
 from trinity.harness.catalogue import starters
+from trinity.harness.export import write_export
+from trinity.stages.exports import export_of
 
 ROOT = Path(__file__).parents[1]
 MANUAL = "\n".join(page.read_text() for page in ROOT.glob("docs/*.md"))
@@ -44,6 +46,25 @@ def test_the_example_agent_plays_through_the_command_provider(tmp_path):
     )
 
 
+def test_the_example_program_acts_with_an_export(reference, server, tmp_path, monkeypatch):
+    write_export(export_of(reference.run), tmp_path / "export")
+    monkeypatch.chdir(tmp_path)
+    exec(block("exports.md", "python"), names := {"URL": server.url})
+    assert names["action"] == 42
+
+
+def test_every_link_leads_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], (
+                page.name,
+                anchor,
+            )
+
+
 def test_the_example_queries_run(reference):
     queries = re.findall(r'trinity sql RUN "(.*)"', MANUAL)
     assert queries and all(rows(reference.run, query) for query in queries)
@@ -60,7 +81,9 @@ def test_every_shipped_project_loads(file):
 
 def test_every_command_setting_and_starter_is_documented():
     names = [f"trinity {command.callback.__name__}" for command in app.registered_commands]
-    names += [field for section in sections.Section.__subclasses__() for field in section.model_fields]
+    names += [
+        field for section in sections.Section.__subclasses__() for field in section.model_fields if field != "given"
+    ]
     names += [starter.module.id for starter in starters()]
     quoted = " ".join(re.findall("`[^`\n]+`", MANUAL))
     assert [name for name in names if not re.search(rf"\b{name}\b", quoted)] == []

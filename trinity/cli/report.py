@@ -12,7 +12,7 @@ from trinity.reports.metrics import Metrics, RunMetrics, measure
 from trinity.reports.scores import Score
 from trinity.reports.spreadsheet import as_csv
 from trinity.reports.usage import EpisodeTotals, Totals
-from trinity.reports.words import CLAIMS, dollars, helpers, percent, points, span
+from trinity.reports.words import CLAIMS, cost, helpers, percent, points, span
 
 
 def print_json(runs: Sequence[Path]) -> None:
@@ -124,11 +124,9 @@ def _print_spend(metrics: Metrics, by: str) -> None:
 
 def _spend(name: str, spent: Totals, played: EpisodeTotals | None) -> list[object]:
     counted = [spent.input_tokens, spent.cache_read_tokens, spent.output_tokens, spent.thinking_tokens, spent.searches]
-    blind = 0 < spent.unknown_calls == spent.calls - spent.refused_calls
     score = "" if played is None or played.mean_score is None else f"{played.mean_score:.3g}"
     return [
-        *(name, spent.calls, spent.unknown_calls, *(["unknown"] * len(counted) if blind else counted)),
-        dollars(spent.monetary_cost)
-        + (" or more" if spent.unknown_cost_bound else "") * (spent.monetary_cost is not None),
+        *(name, spent.calls, spent.unknown_calls, *(["unknown"] * len(counted) if spent.uncounted else counted)),
+        cost(spent),
         *((played.episodes, f"{played.cost:g}", score) if played else ("", "", "")),
     ]

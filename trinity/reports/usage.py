@@ -42,6 +42,11 @@ class Totals(Figures):
     #: The most that the unknown calls can have cost besides, where their price is known.
     unknown_cost_bound: float
 
+    @property
+    def uncounted(self) -> bool:
+        """No call has a count, so the sums of tokens say nothing."""
+        return 0 < self.unknown_calls == self.calls - self.refused_calls
+
 
 class Usage(Totals):
     by_role: dict[str, Totals]
@@ -97,7 +102,8 @@ def _grouped(connection: DuckDBPyConnection, view: str, sums: str, part: type[Fi
 
 def usage_warnings(total: Usage) -> list[str]:
     warnings = [
-        f"The price of {model} is unknown, so there is no cost in dollars. Set its usd_per_mtok."
+        f"The price of {model} is unknown, so there is no cost in dollars."
+        + (" It counts no tokens either." if totals.uncounted else " Set its usd_per_mtok.")
         for model, totals in total.by_model.items()
         if totals.monetary_cost is None
     ]

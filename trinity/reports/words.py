@@ -2,6 +2,7 @@
 
 from trinity.harness.module import BARE
 from trinity.reports.scores import Score, TaskScore
+from trinity.reports.usage import Totals
 
 CLAIMS = {
     "better": "The trained agent is better",
@@ -11,7 +12,7 @@ CLAIMS = {
 
 
 def points(share: float) -> str:
-    return f"{round(100 * share):+d}"
+    return f"{whole:+d}" if (whole := round(100 * share)) else "0"
 
 
 def percent(share: float) -> str:
@@ -24,6 +25,11 @@ def span(score: Score) -> str:
 
 def dollars(usd: float | None) -> str:
     return "unknown" if usd is None else f"${usd:,.2f}" if usd >= 1 or usd == 0 else f"${usd:.4f}"
+
+
+def cost(spent: Totals) -> str:
+    open_ended = spent.monetary_cost is not None and spent.unknown_cost_bound
+    return dollars(spent.monetary_cost) + (" or more" if open_ended else "")
 
 
 def helpers(score: TaskScore) -> str:

@@ -42,4 +42,4 @@ def curve_of(source: Source) -> list[Point]:
                     if len(batch) == len(bare[task]):
                         gains[task] = fmean(batch) - fmean(bare[task])
                         points.append(Point(calls, usd, sum(gains.values()) / len(bare)))
-    return [*points, Point(calls, usd, points[-1].gain)]
+    return [*{point.calls: point for point in [*points, Point(calls, usd, points[-1].gain)]}.values()]

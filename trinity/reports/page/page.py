@@ -27,7 +27,9 @@ def page_of(folders: Sequence[Path]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {name: getattr(words, name) for name in ("points", "percent", "span", "dollars", "helpers")}
+    templates.filters |= {
+        name: getattr(words, name) for name in ("points", "percent", "span", "dollars", "cost", "helpers")
+    }
     templates.filters["count"] = "{:,}".format
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     script, style = (files(__package__).joinpath(f"templates/page.{kind}").read_text("utf-8") for kind in ("js", "css"))

@@ -36,7 +36,7 @@ function setUp(viewer) {
       if (step.action) column.append(element("p", "action", step.action));
       if (step.feedback) column.append(element("p", "aside", step.feedback));
     }
-    column.append(element("p", "aside", `It ended because ${episode.reason}.`));
+    column.append(element("p", "aside", `End: ${episode.reason}.`));
     return column;
   }
 
