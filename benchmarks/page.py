@@ -34,7 +34,8 @@ class Long(Driver):
     def step(self, session, action):
         total, done = session.state
         session.state = [total, True]
-        return Receipt(observation=Observation(text=session.observation.text), done=done, success=done and action == total)
+        seen = Observation(text=session.observation.text)
+        return Receipt(observation=seen, done=done, success=done and action == total)
 
 def create_driver(options):
     return Long(options)

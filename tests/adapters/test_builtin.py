@@ -9,8 +9,8 @@ from trinity.adapters.check import check_tasks
 from trinity.adapters.environment import Environments
 from trinity.config.project import Task
 from trinity.core.errors import TechnicalFailure
-from trinity.stages.train.audits import audit
-from trinity.stages.train.designs import Design
+from trinity.stages.train.worlds.audits import Auditor
+from trinity.stages.train.worlds.designs import Design
 
 GUESS = Task(id="guess", driver="textarena", options={"env_id": "GuessTheNumber-v0", "max_number": 100})
 TASKS = [
@@ -49,7 +49,9 @@ def test_they_keep_the_contract(wait, environments):
 def test_their_hardest_tuned_world_passes_every_audit(wait, environments, task):
     environment = environments.of(task)
     axes = wait(environment.axes())
-    audits = wait(audit(environment, Design(axes, {axis.name: axis.levels[-1] for axis in axes}), seed=0))
+    audits = wait(
+        Auditor(environment, environment, 0).audit(Design(axes, {axis.name: axis.levels[-1] for axis in axes}))
+    ).audits
     assert len(audits) >= 5 and [each for each in audits if each.problem] == []
 
 
