@@ -9,8 +9,8 @@ import pytest
 
 from tests.support.projects import TASKS, rows, run, write_project
 from trinity.cli.app import app
-from trinity.config import project as sections
 from trinity.config.loading import load_project
+from trinity.config.section import Section
 from trinity.harness.catalogue import starters
 from trinity.harness.export import write_export
 from trinity.stages.exports import export_of
@@ -81,9 +81,7 @@ def test_every_shipped_project_loads(file):
 
 def test_every_command_setting_and_starter_is_documented():
     names = [f"trinity {command.callback.__name__}" for command in app.registered_commands]
-    names += [
-        field for section in sections.Section.__subclasses__() for field in section.model_fields if field != "given"
-    ]
+    names += [field for section in Section.__subclasses__() for field in section.model_fields if field != "given"]
     names += [starter.module.id for starter in starters()]
     quoted = " ".join(re.findall("`[^`\n]+`", MANUAL))
     assert [name for name in names if not re.search(rf"\b{name}\b", quoted)] == []

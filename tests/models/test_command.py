@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.projects import COUNTDOWN, rows, run, write_project
-from trinity.config.project import ModelConfig
+from trinity.config.model import ModelConfig
 from trinity.core.errors import BadInput, LimitReached
 from trinity.core.model import Message, ProviderError, Request
 from trinity.models.providers import open_model

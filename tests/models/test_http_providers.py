@@ -6,7 +6,7 @@ from email.utils import formatdate
 import pytest
 
 from tests.support.server import Raw, Refusal, completion, events, stream
-from trinity.config.project import ModelConfig
+from trinity.config.model import ModelConfig
 from trinity.core.model import Message, ProviderError, Request
 from trinity.core.schemas import object_of
 from trinity.models.http import retry_after

@@ -9,8 +9,9 @@ from pathlib import Path
 from trinity.adapters.check import check_tasks
 from trinity.cli.text import printable
 from trinity.config.loading import load_project, model_from_variables
+from trinity.config.model import ModelConfig
 from trinity.config.presets import price_of
-from trinity.config.project import Limits, ModelConfig, Project
+from trinity.config.project import Limits, Project
 from trinity.core.errors import TechnicalFailure, TrinityError
 from trinity.models.http import require_reachable
 from trinity.models.providers import require_usable

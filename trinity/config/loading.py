@@ -8,18 +8,20 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from trinity.config import project as sections
+from trinity.config.model import ModelConfig, Price
 from trinity.config.presets import table_from_variables
-from trinity.config.project import AgentConfig, ModelConfig, Project
+from trinity.config.project import AgentConfig, Project
+from trinity.config.section import Section
 from trinity.config.toml import read_toml
 from trinity.core.errors import BadInput
 from trinity.core.files import read_typed
 
 FILE_NAME = "trinity.toml"
 
-_TABLES: dict[str, type[sections.Section]] = {
+_TABLES: dict[str, type[Section]] = {
     "": Project,
     "models": ModelConfig,
-    "usd_per_mtok": sections.Price,
+    "usd_per_mtok": Price,
     "roles": sections.Roles,
     "agent": AgentConfig,
     "limits": sections.Limits,

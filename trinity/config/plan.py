@@ -7,12 +7,12 @@ from urllib.parse import quote
 from pydantic import ConfigDict, Field, ValidationError, model_validator
 from pydantic.alias_generators import to_camel
 
+from trinity.config.section import Name
 from trinity.core.data import JsonObject, Record, explain, parse_json
 from trinity.core.errors import BadInput
 from trinity.core.files import read_typed
 
 PREPARATION_WORLDS, SKILL_CHARS = 5, 2000
-Name = Annotated[str, Field(min_length=1, max_length=100, pattern=r"^[^\x00-\x1f\x7f]+$")]
 Positive = Annotated[int, Field(strict=True, ge=1, le=1_000_000)]
 
 

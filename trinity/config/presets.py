@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from trinity.config.project import ModelConfig, Price
+from trinity.config.model import ModelConfig, Price
 from trinity.config.toml import read_toml
 from trinity.core.errors import BadInput
 

@@ -1,102 +1,18 @@
 """What a project file may say."""
 
 from pathlib import PurePosixPath
-from typing import Annotated, Literal, Self
-from urllib.parse import urlsplit
+from typing import Literal, Self
 
-from pydantic import ConfigDict, Field, StrictBool, field_validator, model_validator
+from pydantic import Field, StrictBool, field_validator, model_validator
 
-from trinity.config.plan import GivenPlan, Name
+from trinity.config.model import ModelConfig
+from trinity.config.plan import GivenPlan
+from trinity.config.section import Count, Dollars, Name, Seconds, Section
 from trinity.core.data import JsonObject, Record, canonical
 from trinity.core.model import Role
 
 Cohort = Literal["train", "unseen"]
-Count = Annotated[int, Field(strict=True, ge=1, le=100_000)]
-Dollars = Annotated[float, Field(strict=True, ge=0)]
-Seconds = Annotated[float, Field(strict=True, gt=0, le=86_400)]
 Arm = Literal["random", "oracle", "skills-only", "modules-only", "ablations", "equal-tokens"]
-
-_HTTP_SETTINGS = ("base_url", "api_key_env", "auth", "effort")
-_OWN_SETTINGS = {
-    "local": (),
-    "anthropic": (*_HTTP_SETTINGS, "api_version", "thinking"),
-    "openai": (*_HTTP_SETTINGS, "temperature"),
-    "command": ("command", "plain"),
-    "mailbox": ("folder",),
-}
-
-
-class Section(Record):
-    model_config = ConfigDict(hide_input_in_errors=True)
-
-
-class Price(Section):
-    """Dollars per million tokens. A cache rate that is left out is the input rate."""
-
-    input: Dollars
-    output: Dollars
-    cache_read: Dollars | None = None
-    cache_write: Dollars | None = None
-
-
-class ModelConfig(Section):
-    provider: Literal["local", "anthropic", "openai", "command", "mailbox"]
-    model: str = Field(min_length=1)
-    command: tuple[Annotated[str, Field(pattern=r"^[^\x00]*$")], ...] | None = Field(default=None, min_length=1)
-    plain: StrictBool | None = None
-    folder: str | None = Field(default=None, pattern=r"^[^\x00]+$")
-    base_url: str | None = None
-    api_key_env: str | None = None
-    auth: Literal["x-api-key", "bearer"] | None = None
-    api_version: str | None = None
-    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
-    thinking: StrictBool | None = None
-    temperature: float | None = Field(default=None, strict=True, ge=0, le=2)
-    usd_per_mtok: Price | None = None
-    timeout_seconds: Seconds = 300
-    retries: int = Field(default=6, strict=True, ge=0, le=100)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _label(cls, table: object) -> object:
-        """For a program or a mailbox, `model` is only a label in reports."""
-        if isinstance(table, dict) and table.get("provider") in ("command", "mailbox"):
-            return {"model": table["provider"]} | table
-        return table
-
-    @field_validator("base_url")
-    @classmethod
-    def _plain_url(cls, url: str | None) -> str | None:
-        if url is not None:
-            parts = urlsplit(url)
-            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-                raise ValueError('must be a URL such as "http://127.0.0.1:8080/v1"')
-            if parts.username or parts.password or parts.query:
-                raise ValueError("must hold no password and no query; name the key's variable in api_key_env")
-        return url
-
-    @field_validator("api_key_env")
-    @classmethod
-    def _variable_name(cls, name: str | None) -> str | None:
-        if name is not None and not (name.isascii() and name.isidentifier()):
-            raise ValueError("must be the name of an environment variable, never the key itself")
-        return name
-
-    @model_validator(mode="after")
-    def _fits_provider(self) -> Self:
-        for name in dict.fromkeys(name for names in _OWN_SETTINGS.values() for name in names):
-            if getattr(self, name) is not None and name not in _OWN_SETTINGS[self.provider]:
-                raise ValueError(f"the {self.provider} provider has no {name}; remove it")
-        if self.provider == "command" and self.command is None:
-            raise ValueError('names no program; add command = ["python", "agent.py"]')
-        if self.provider == "mailbox" and self.folder is None:
-            raise ValueError('names no folder for its requests; add folder = "mailbox"')
-        return self
-
-    def identity(self) -> JsonObject:
-        """What decides the replies. The address, key, price and patience may change on resume."""
-        deciding = {"provider", "model", "effort", "thinking", "temperature", "command", "plain"}
-        return self.model_dump(mode="json", include=deciding, exclude_none=True)
 
 
 class Roles(Section):

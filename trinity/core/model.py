@@ -25,7 +25,7 @@ class Turn(Record):
     step: int
     observation: Observation
     action_schema: JsonObject
-    notes: tuple[str, ...]
+    notes: tuple[str, ...] = ()
     #: Why its earlier answers in this step were not used.
     refusals: tuple[str, ...] = ()
 

@@ -1,6 +1,5 @@
 """The agent: a frozen model inside a harness, asked for one action at a time."""
 
-import contextlib
 from collections.abc import Awaitable, Callable
 
 from pydantic import JsonValue
@@ -20,6 +19,7 @@ ASKS_PER_STEP = 3
 TOOL_CALLS_PER_STEP = 2
 #: How often it may be asked to think again in one step, to use up an allowance of tokens.
 SECOND_THOUGHTS = 8
+OUT_OF_CALLS = "the budget of model calls ran out"
 
 #: Sends the actor a request, as the given ask of the given step.
 Actor = Callable[[Request, int, int], Awaitable[Reply]]
@@ -64,55 +64,48 @@ class Agent:
         self._step, self._asks = self._step + 1, 0
         notes = await self._runner.advise(observation, action_schema)
         self._show(observation, action_schema, notes)
+        turn = Turn(step=self._step, observation=observation, action_schema=action_schema)
         vetoes: list[Note] = []
-        refusals: list[str] = []
-        tool_calls = misses = 0
-        problem = None
-        while misses < ASKS_PER_STEP:
-            if self._call_budget is not None and self.calls >= self._call_budget:
-                problem = "the budget of model calls ran out"
+        for ask in range(1, ASKS_PER_STEP + 1):
+            action, problem = await self._propose(turn, notes)
+            if problem == OUT_OF_CALLS:
                 break
-            tools = self._tools if tool_calls < TOOL_CALLS_PER_STEP else {}
-            schema = _reply_schema(action_schema, [*tools])
-            turn = Turn(
-                step=self._step,
-                observation=observation,
-                action_schema=action_schema,
-                notes=tuple(note.text for note in notes),
-                refusals=tuple(refusals),
-            )
-            reply = await self._ask(schema, turn)
-            try:
-                action = reply.read(schema)["answer"]
-            except ValueError as error:
-                problem = str(error)
-                reasons = [problem]
-            else:
-                if tools and not violation(action, _tool_call([*tools])):
-                    tool_calls += 1
-                    notes.append(await self._runner.call(tools[action["call_module"]], action["query"]))
-                    self._say(render(__package__, "result", note=notes[-1], more=tool_calls < TOOL_CALLS_PER_STEP))
-                    continue
-                # The last word is the actor's.
-                objections = await self._runner.veto(action) if misses + 1 < ASKS_PER_STEP else []
-                if not objections:
-                    action = await self._think_again(action, schema, turn)
-                    self._runner.took(action)
-                    return Decision(action=action, notes=tuple(notes), vetoes=tuple(vetoes))
-                vetoes += objections
-                reasons = [objection.text for objection in objections]
-            misses += 1
-            refusals += reasons
+            # The last word is the actor's.
+            objections = await self._runner.veto(action) if problem is None and ask < ASKS_PER_STEP else []
+            if problem is None and not objections:
+                action = await self._think_again(action, turn)
+                self._runner.took(action)
+                return Decision(action=action, notes=tuple(notes), vetoes=tuple(vetoes))
+            vetoes += objections
+            reasons = [problem] if problem else [objection.text for objection in objections]
+            turn = turn.model_copy(update={"refusals": (*turn.refusals, *reasons)})
             self._say(render(__package__, "again", reasons=reasons))
         return Decision(notes=tuple(notes), vetoes=tuple(vetoes), problem=problem)
 
-    async def _think_again(self, action: JsonValue, schema: JsonObject, turn: Turn) -> JsonValue:
+    async def _propose(self, turn: Turn, notes: list[Note]) -> tuple[JsonValue, str | None]:
+        """An action, or why there is none. What the tools say on the way is added to `notes`."""
+        while self._call_budget is None or self.calls < self._call_budget:
+            left = TOOL_CALLS_PER_STEP - sum(note.query is not None for note in notes)
+            tools = [*self._tools] if left else []
+            schema = _reply_schema(turn.action_schema, tools)
+            reply = await self._ask(schema, turn.model_copy(update={"notes": tuple(note.text for note in notes)}))
+            try:
+                answer = reply.read(schema)["answer"]
+            except ValueError as error:
+                return None, str(error)
+            if not tools or violation(answer, _tool_call(tools)):
+                return answer, None
+            notes.append(await self._runner.call(self._tools[answer["call_module"]], answer["query"]))
+            self._say(render(__package__, "result", note=notes[-1], more=left > 1))
+        return None, OUT_OF_CALLS
+
+    async def _think_again(self, action: JsonValue, turn: Turn) -> JsonValue:
         for _ in range(SECOND_THOUGHTS):
             if self.tokens is None or self.tokens >= self._step_tokens * self._step:
                 break
             self._say(render(__package__, "check"))
-            with contextlib.suppress(ValueError):
-                action = (await self._ask(schema, turn)).read(schema)["answer"]
+            second, problem = await self._propose(turn, [])
+            action = action if problem else second
         return action
 
     def _show(self, observation: Observation, action_schema: JsonObject, notes: list[Note]) -> None:

@@ -20,8 +20,11 @@ def over(folders: Iterable[Path]) -> Iterator[duckdb.DuckDBPyConnection]:
         connection.execute(f"CREATE SCHEMA blank; USE blank; {TABLES} USE main;")
         sources = [("NULL::VARCHAR", "blank")]
         for index, folder in enumerate(folders):
-            connect(folder / FILE_NAME, read_only=True).close()  # For its clear errors.
-            connection.execute(f"ATTACH {_quoted(str(folder / FILE_NAME))} AS ledger{index} (READ_ONLY)")
+            try:
+                connection.execute(f"ATTACH {_quoted(str(folder / FILE_NAME))} AS ledger{index} (READ_ONLY)")
+            except duckdb.Error:
+                connect(folder / FILE_NAME, read_only=True).close()  # For its clear errors.
+                raise
             sources.append((_quoted(folder.name), f"ledger{index}"))
         for table in ("events", "artifacts"):
             union = " UNION ALL ".join(f"SELECT {stage} AS stage, * FROM {name}.{table}" for stage, name in sources)

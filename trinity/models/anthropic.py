@@ -6,8 +6,8 @@ from typing import Any
 import anthropic
 import httpx2
 
+from trinity.config.model import ModelConfig
 from trinity.config.presets import api_key
-from trinity.config.project import ModelConfig
 from trinity.core.data import JsonObject
 from trinity.core.driver import media_type
 from trinity.core.model import Message, ProviderError, Reply, Request, Usage

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from trinity.config.project import ModelConfig
+from trinity.config.model import ModelConfig
 from trinity.core.data import clip, compact, explain, parse_json, sha256
 from trinity.core.errors import BadInput
 from trinity.core.model import ProviderError, Reply, Request

@@ -5,8 +5,8 @@ from typing import Any
 
 import httpx2
 
+from trinity.config.model import ModelConfig
 from trinity.config.presets import api_key
-from trinity.config.project import ModelConfig
 from trinity.core.data import parse_json
 from trinity.core.driver import media_type
 from trinity.core.model import Message, Reply, Request, Usage

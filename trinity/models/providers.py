@@ -4,8 +4,8 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
+from trinity.config.model import ModelConfig
 from trinity.config.presets import api_key
-from trinity.config.project import ModelConfig
 from trinity.core.errors import BadInput
 from trinity.core.model import Model
 from trinity.models.command import CommandModel, require_program

@@ -6,7 +6,8 @@ from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from trinity.config.project import Limits, Price
+from trinity.config.model import Price
+from trinity.config.project import Limits
 from trinity.core.data import Record, compact
 from trinity.core.errors import LimitReached, TrinityError
 from trinity.core.model import Request, Usage

@@ -7,8 +7,9 @@ from functools import partial
 
 from pydantic import JsonValue
 
+from trinity.config.model import Price
 from trinity.config.presets import price_of
-from trinity.config.project import Price, Project
+from trinity.config.project import Project
 from trinity.core.data import JsonObject, canonical, compact, differences
 from trinity.core.errors import BadInput, TechnicalFailure, TrinityError
 from trinity.core.model import Message, Model, ProviderError, Reply, Request, Role

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from trinity.adapters.worlds import Case
@@ -31,8 +31,8 @@ class Arms:
     bare: list[Episode]
     routed: list[Episode]
 
-    def __post_init__(self) -> None:
-        self._rehearsal = Rehearsal(self.context.sandbox, self.context.journal.artifacts)
+    #: By hash: would the harness have said nothing in any bare episode? It is then the bare agent here.
+    _silent: dict[str, bool] = field(default_factory=dict)
 
     async def play(self) -> list[ArmResult]:
         wanted, arms = self.context.project.evaluation.arms, {BARE_ARM: self.bare, ROUTED: self.routed}
@@ -40,9 +40,7 @@ class Arms:
             played = [await self._all(harness) for harness in self.candidates]
             arms |= {HINDSIGHT: max(played, key=_wins), HELD_OUT: held_out(played)}
         if "random" in wanted:
-            for harness in self.candidates:
-                await self._is_silent(harness)
-            arms["random routing"] = await together(self._one(case, self._drawn(case)) for case in self.trial.test)
+            arms["random routing"] = await self._each([*map(self._drawn, self.trial.test)])
         if "skills-only" in wanted:
             arms["skills only"] = await self._all(Harness().with_skill(self.skill))
         if "modules-only" in wanted:
@@ -57,20 +55,23 @@ class Arms:
         return random.Random(seed_for(self.context.project.seed, self.trial.task.id, case.id)).choice(self.candidates)
 
     async def _all(self, harness: Harness) -> list[Episode]:
-        await self._is_silent(harness)  # Once, before all the cases ask.
-        return await together(self._one(case, harness) for case in self.trial.test)
+        return await self._each([harness] * len(self.trial.test))
 
-    async def _one(self, case: Case, harness: Harness) -> Episode:
+    async def _each(self, harnesses: list[Harness]) -> list[Episode]:
+        """Play each case with its harness."""
+        rehearsal = Rehearsal(self.context.sandbox, self.context.journal.artifacts)
+        for harness in harnesses:
+            if harness.id not in self._silent:
+                routed = harness.id == self.routed[0].harness
+                self._silent[harness.id] = not routed and await rehearsal.is_silent(harness, self.bare)
+        return await together(map(self._one, self.bare, self.routed, harnesses))
+
+    async def _one(self, bare: Episode, routed: Episode, harness: Harness) -> Episode:
         """Arms that come to the same agent share its episodes, which are paid for once."""
-        same = Harness() if await self._is_silent(harness) else harness
-        for episodes in (self.bare, self.routed):
-            if episodes[0].harness == same.id:
-                return episodes[self.trial.test.index(case)]
-        return await self.context.player.play(self.context.address, self.trial.match(case, same), retry_failed=True)
-
-    async def _is_silent(self, harness: Harness) -> bool:
-        """A harness that would have said nothing in any bare episode is the bare agent at this task."""
-        return harness.id != self.routed[0].harness and await self._rehearsal.is_silent(harness, self.bare)
+        if self._silent[harness.id] or harness.id == routed.harness:
+            return bare if self._silent[harness.id] else routed
+        match = self.trial.match(bare.case, harness)
+        return await self.context.player.play(self.context.address, match, retry_failed=True)
 
     async def _equal_tokens(self) -> list[Episode] | None:
         """The bare agent checks its answers again, until it has used what the routed one used on the same case."""
