@@ -52,7 +52,7 @@ def test_the_model_call_budget_ends_an_episode_in_both_arms(reference, project, 
 @pytest.mark.parametrize(
     ("task", "changes", "told"),
     [
-        ({"budget": 0}, {}, r"tasks.0.budget: Input should be greater than or equal to 1"),
+        ({"budget": 0}, {}, r"tasks.0.budget: Input should be greater than or equal to 1\.$"),
         ({"modelCallBudget": 1.5}, {}, "modelCallBudget: Input should be a valid integer"),
         ({"benchmarkId": "big sums"}, {}, "has no train task 'big sums'"),
         ({"preparationWorlds": [{"instance": {"seed": 1}}]}, {}, "at least 5 items"),

@@ -13,6 +13,7 @@ from trinity.config.presets import table_from_variables
 from trinity.config.project import AgentConfig, Project
 from trinity.config.section import Section
 from trinity.config.toml import read_toml
+from trinity.core.data import causes
 from trinity.core.errors import BadInput
 from trinity.core.files import read_typed
 
@@ -46,7 +47,7 @@ def load_project(path: Path, *, trains: bool = True) -> tuple[Project, Path]:
     try:
         project = Project.model_validate(table)
     except ValidationError as error:
-        problems = [_describe(item, table) for item in error.errors()]
+        problems = [_describe(item, table) for item in causes(error)]
         raise BadInput("\n".join(f"{file}: {problem}" for problem in problems[:10])) from None
     if trains and not project.cohort("train"):
         raise BadInput(f'{file}: tasks: nothing to train on; add a [[tasks]] table with cohort = "train".')

@@ -6,6 +6,7 @@ import math
 from typing import Any, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, JsonValue, ValidationError
+from pydantic_core import ErrorDetails
 
 JsonObject: TypeAlias = dict[str, JsonValue]
 
@@ -88,12 +89,19 @@ def clip(text: str, limit: int) -> str:
     return f"{text[:half]} ... {text[-half:]}"
 
 
+def causes(error: ValidationError) -> list[ErrorDetails]:
+    """Without the complaint that a list is too short, where that is only because one of its items is faulty."""
+    found = error.errors()
+    parents = {item["loc"][:length] for item in found for length in range(len(item["loc"]))}
+    return [item for item in found if item["type"] != "too_short" or item["loc"] not in parents]
+
+
 def explain(error: Exception) -> str:
     """One line about an exception, without pydantic's links and echoes of the input."""
     if not isinstance(error, ValidationError):
         return f"{type(error).__name__}: {error}"
     problems = (
         f"{'.'.join(map(str, item['loc']))}: {item['msg'].removeprefix('Value error, ')}".removeprefix(": ")
-        for item in error.errors()
+        for item in causes(error)
     )
     return f"{error.title}: {'; '.join(problems)}"
