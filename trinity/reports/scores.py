@@ -7,7 +7,7 @@ from trinity.config.project import Cohort
 from trinity.reports import statistics
 from trinity.reports.figures import Figures
 from trinity.reports.statistics import Tally, Verdict
-from trinity.stages.route.arms import BARE_ARM, HINDSIGHT, ROUTED
+from trinity.stages.route.arms import BARE_ARM, HINDSIGHT, ROUTED, WITHOUT
 from trinity.stages.route.results import Results, TaskResult
 
 #: For one task, each matched case: did the base win, and did the other arm?
@@ -73,7 +73,8 @@ def task_scores(results: Results, main: Comparison) -> list[TaskScore]:
 def arms(results: Results) -> list[Arm]:
     """An arm covers the tasks that have it: a module is removed only where the routed harness holds it."""
     found = []
-    for name in dict.fromkeys(arm.name for task in results.tasks for arm in task.arms):
+    names = dict.fromkeys(arm.name for task in results.tasks for arm in task.arms)
+    for name in sorted(names, key=lambda name: name.startswith(WITHOUT)):
         bare, routed = (
             _compare(results, {task.task: _pairs(task, base, name) for task in results.tasks})
             for base in (BARE_ARM, ROUTED)

@@ -16,6 +16,7 @@ from trinity.stages.route.plans import Trial
 from trinity.stages.route.results import ArmResult
 
 BARE_ARM, ROUTED, HINDSIGHT, HELD_OUT = "bare", "routed", "oracle (hindsight)", "oracle (held out)"
+WITHOUT = "without "
 
 
 @dataclass
@@ -46,7 +47,7 @@ class Arms:
         if "modules-only" in wanted:
             arms["modules only"] = await self._all(self.harness)
         for module in self.harness.modules if "ablations" in wanted else ():
-            arms[f"without {module.id}"] = await self._all(self.harness.without(module).with_skill(self.skill))
+            arms[WITHOUT + module.id] = await self._all(self.harness.without(module).with_skill(self.skill))
         if "equal-tokens" in wanted and (equal := await self._equal_tokens()):
             arms["bare at equal tokens"] = equal
         return [_result(name, episodes) for name, episodes in arms.items()]
