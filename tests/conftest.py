@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import settings
 
-from tests.support.projects import run, write_project
+from tests.support.projects import close_loop, run, write_project
 from tests.support.server import ModelServer
 from trinity.cli.checks import try_sandbox
 from trinity.core.errors import TrinityError
@@ -24,6 +24,15 @@ def pytest_sessionstart():
         try_sandbox()
     except TrinityError as error:
         pytest.exit(str(error), returncode=1)
+
+
+def pytest_collection_modifyitems(items):
+    """The longest test goes first, so that no core waits for it at the end."""
+    items.sort(key=lambda item: "the_example_replays" not in item.name)
+
+
+def pytest_sessionfinish():
+    close_loop()
 
 
 @pytest.fixture

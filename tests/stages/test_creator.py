@@ -6,8 +6,8 @@ import json
 
 from PIL import Image
 
-from tests.support.author import AXIS, DOTS, PLAIN_DRIVER, WORLD, Author, coding_project, in_turn, module, world
-from tests.support.projects import DRIVER, TASKS, rows, run, trinity
+from tests.support.author import AXIS, DOTS, WORLD, Author, coding_project, in_turn, module, world
+from tests.support.projects import DRIVER, PLAIN_DRIVER, TASKS, rows, run, trinity
 from tests.support.server import nonsense
 from trinity.reports.metrics import measure
 from trinity.stages.plan import WHOLE_RUN

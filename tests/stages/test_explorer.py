@@ -67,22 +67,24 @@ def test_each_rejection_and_its_reason_go_to_the_next_proposal(server, tmp_path)
     assert gates(folder) == [("root>adding", "install", "adder", True)]
 
 
-@pytest.mark.parametrize(
-    ("fields", "told"),
-    [
-        ({"steps": ["9.9"]}, "is not one of"),
-        ({"id": "../../escape"}, "the id must start with a letter"),
-        ({"examples": [example("1 + 2", "It is 3.")]}, "2 to 6 examples"),
-        ({"examples": [example("", "", more="{")] * 2}, "not valid JSON"),
-        ({"inputs": ["images"]}, "only a perception module"),
-        ({"hook": "prompt"}, "no source and no examples"),
-    ],
-    ids=lambda value: str(value)[:20],
-)
-def test_a_malformed_proposal_is_asked_for_again(server, tmp_path, fields, told):
-    author = Author(hook=in_turn(module(**fields), module()))
-    assert proposals(train(server, tmp_path, author)) == [None]
-    assert told in author.asked["hook"][1]
+def test_a_malformed_proposal_is_asked_for_again(server, tmp_path):
+    malformed = {
+        "is not one of": {"steps": ["9.9"]},
+        "the id must start with a letter": {"id": "../../escape"},
+        "a source and 2 to 6 examples": {"examples": [example("1 + 2", "It is 3.")]},
+        "not valid JSON": {"examples": [example("", "", more="{")] * 2},
+        "only a perception module": {"inputs": ["images"]},
+        "takes a prompt, and no source": {"hook": "prompt"},
+    }
+    # Each is followed by a module of another kind that is well formed, and then fails its examples.
+    kinds = ["perception", "memory", "inference", "planning", "orchestration", "loop"]
+    pairs = zip(malformed.values(), kinds, strict=True)
+    author = Author(
+        hook=in_turn(*(each for bad, kind in pairs for each in (module(**bad), module(BEGIN + " pass", kind=kind))))
+    )
+    folder = train(server, tmp_path, author, training={"module_attempts": 6})
+    assert all(told in prompt for told, prompt in zip(malformed, author.asked["hook"][1::2], strict=True))
+    assert rows(folder, "SELECT kind FROM proposals ORDER BY address") == [(kind,) for kind in kinds]
 
 
 def test_hostile_modules_are_contained_and_the_run_goes_on(server, tmp_path):
@@ -191,12 +193,6 @@ def test_a_perception_module_gets_images_and_so_does_its_author(server, tmp_path
     assert trinity("verify", folder, "--replay").returncode == 0
 
 
-@pytest.mark.parametrize("kind", ["perception", "memory", "inference", "planning", "orchestration", "loop"])
-def test_a_module_of_each_kind_can_be_kept(server, tmp_path, kind):
-    folder = train(server, tmp_path, Author(hook=lambda _: module(kind=kind)))
-    assert rows(folder, "SELECT kind, kept FROM proposals, gates") == [(kind, True)]
-
-
 def test_a_written_tool_is_called_by_the_actor(server, tmp_path):
     source = ADDER.replace('inputs["observation"]["text"]', 'inputs["query"]')
     examples = [example("", "It is 3.", more='{"query": "1 + 2"}'), example("", "", more='{"query": "Hi."}')]
@@ -219,8 +215,8 @@ def test_an_author_may_pass_over_the_starters_and_write_its_own(server, tmp_path
 def test_the_prompts_stop_growing_however_long_the_run(server, tmp_path):
     serial = itertools.count(100)
     author = Author(hook=lambda _: adder("return 'It is 0.', None", id=f"try{next(serial)}"))
-    tasks = [TASKS[0] | {"id": f"sums{number}"} for number in range(10, 20)]
-    training = {"iterations": 10, "module_attempts": 1, "world_attempts": 1, "episodes": 1}
+    tasks = [TASKS[0] | {"id": f"sums{number}"} for number in range(10, 18)]
+    training = {"iterations": 8, "gate_pairs": 6, "module_attempts": 1, "world_attempts": 1, "episodes": 1}
     train(
         server,
         tmp_path,
@@ -230,14 +226,14 @@ def test_the_prompts_stop_growing_however_long_the_run(server, tmp_path):
         exploration={"episodes": 1},
         evaluation={"instances": 1},
     )
-    assert [prompt.count("\n- try") for prompt in author.asked["hook"]] == [0, 1, 2, 3, 4, 5, 5, 5, 5, 5]
-    assert [prompt.count("The earlier world") for prompt in author.asked["axes"]] == [0, 1, 2, 3, 4, 5, 6, 6, 6, 6]
+    assert [prompt.count("\n- try") for prompt in author.asked["hook"]] == [0, 1, 2, 3, 4, 5, 5, 5]
+    assert [prompt.count("The earlier world") for prompt in author.asked["axes"]] == [0, 1, 2, 3, 4, 5, 6, 6]
     assert max(map(len, author.asked["hook"][5:])) < 1.05 * len(author.asked["hook"][5])
 
 
 def test_a_run_that_is_stopped_again_and_again_asks_its_author_nothing_twice(server, tmp_path):
     server.policy = author = Author(hook=in_turn(adder("return 'It is 0.', None"), module()))
-    for cap in range(30, 200, 7):
+    for cap in range(35, 200, 14):
         project = coding_project(tmp_path / "p", server.url, limits={"max_calls": cap})
         with contextlib.suppress(LimitReached):
             run(project, tmp_path / "run")

@@ -3,7 +3,7 @@
 import json
 import re
 
-from tests.support.projects import DRIVER, TASKS, write_project
+from tests.support.projects import PLAIN_DRIVER, TASKS, write_project
 from tests.support.server import follower, schema_of
 
 WORLD = """
@@ -52,9 +52,7 @@ def run(inputs, carry):
 """
 
 AXIS = {"name": "top", "description": "the largest term", "levels": [20, 40, 80, 160], "start": 40}
-#: A driver with nothing but `reset` and `step`.
-PLAIN_DRIVER = DRIVER.replace("def design_contract", "def unused").replace("def creator_audit_plan", "def idle")
-#: The same, with the sum shown only as the red of a picture.
+#: The quiz, with the sum shown only as the red of a picture.
 PICTURED = PLAIN_DRIVER.replace("import random", "import io, random\nfrom PIL import Image").replace(
     'Observation(text=f"Card #{tag}: {text}")',
     'Observation(text=f"Card #{tag}", images=['

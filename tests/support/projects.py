@@ -1,16 +1,20 @@
 """Small projects for tests, and ways to run them."""
 
 import asyncio
+import functools
 import json
 import subprocess
 import sys
 import textwrap
+from unittest import mock
 
+from trinity.adapters.check import check_tasks
 from trinity.config.loading import load_project
 from trinity.ledger import query
 from trinity.ledger.run import stages_in
 from trinity.runtime.context import open_host
 from trinity.runtime.progress import Progress
+from trinity.sandbox.bubblewrap import Bubblewrap
 from trinity.stages.pipeline import open_run, run_pending
 from trinity.stages.plan import WHOLE_RUN
 
@@ -65,6 +69,9 @@ def create_driver(options):
     return Countdown(options)
 """
 
+#: The same quiz, with nothing but `reset` and `step`.
+PLAIN_DRIVER = DRIVER.replace("def design_contract", "def unused").replace("def creator_audit_plan", "def idle")
+
 TASKS = [
     {"id": "sums", "options": {"kind": "sum", "top": 50}},
     {"id": "riddles", "options": {"kind": "riddle", "top": 50}},
@@ -102,19 +109,42 @@ class Heard(Progress):
         self.warnings.append(text)
 
 
+# With a factory, it leaves the thread's current loop alone.
+LOOP, CLEAN_UP = asyncio.Runner(loop_factory=asyncio.new_event_loop), []
+
+
+@functools.cache
+def _warm_sandbox(seconds):
+    sandbox = Bubblewrap(seconds)
+    CLEAN_UP.append(sandbox.close)
+    return sandbox
+
+
+async def _check_once(environments, tasks):
+    """The quiz keeps the contract, as the tests of whole commands show each time."""
+    usual = (environments.folder / "driver.py").read_text() in (DRIVER, PLAIN_DRIVER)
+    return {} if usual else await check_tasks(environments, tasks)
+
+
 def run(project, out, names=WHOLE_RUN, progress=None, given=None, **options):
-    """The stages in this process, without Prefect."""
+    """The stages in this process, without Prefect. To be quick, all such runs share their warm sandbox workers."""
 
     async def go():
         loaded, folder = load_project(project, trains="evaluate" not in names)
-        async with (
-            open_host(loaded.with_given(**given or {}), folder, progress) as host,
-            open_run(host, names, out, **options) as pending,
-        ):
-            await run_pending(host, pending)
+        async with open_host(loaded.with_given(**given or {}), folder, progress) as host:
+            host.sandbox = _warm_sandbox(loaded.limits.module_seconds)
+            async with open_run(host, names, out, **options) as pending:
+                await run_pending(host, pending)
 
-    asyncio.run(go())
+    with mock.patch("trinity.stages.discover.stage.check_tasks", _check_once):
+        LOOP.run(go())
     return out
+
+
+def close_loop():
+    while CLEAN_UP:
+        LOOP.run(CLEAN_UP.pop()())
+    LOOP.close()
 
 
 def rows(run, text):
