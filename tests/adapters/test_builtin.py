@@ -46,6 +46,7 @@ def test_they_keep_the_contract(wait, environments):
 
 
 @pytest.mark.parametrize("task", TASKS, ids=lambda task: task.id)
+@pytest.mark.slow
 def test_their_hardest_tuned_world_passes_every_audit(wait, environments, task):
     # Drawing every frame of the blind policies' games would take half a minute.
     task = task.model_copy(update={"options": {key: value for key, value in task.options.items() if key != "observe"}})

@@ -79,6 +79,7 @@ def test_a_run_killed_in_every_stage_ends_the_same_and_pays_again_only_for_calls
     )
 
 
+@pytest.mark.slow
 def test_with_its_own_server_a_killed_run_leaves_no_process_and_a_whole_one_prints_no_noise(project, server, tmp_path):
     environment, arguments = os.environ | {"MARK": str(tmp_path)}, ["run", project, "--out", tmp_path / "run"]
     signal_at(server, 30, arguments, environment, signal.SIGKILL)
@@ -94,6 +95,7 @@ def test_with_its_own_server_a_killed_run_leaves_no_process_and_a_whole_one_prin
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_signal_records_the_calls_in_flight_and_stops_with_one_line(project, server, prefect, tmp_path, number):
     status, said = signal_at(server, 40, ["run", project, "--out", tmp_path / "run"], prefect, number)
     assert (status, "Traceback" in said) == (130, False), said
@@ -102,6 +104,7 @@ def test_a_signal_records_the_calls_in_flight_and_stops_with_one_line(project, s
     assert (usage.calls, usage.unknown_calls) == (len(server.requests), 0)
 
 
+@pytest.mark.slow
 def test_a_cap_exits_3_and_a_raised_one_goes_on(server, prefect, tmp_path):
     arguments = ["run", tmp_path / "p", "--out", tmp_path / "run"]
     write_project(tmp_path / "p", server.url, limits={"max_calls": 6})
@@ -111,6 +114,7 @@ def test_a_cap_exits_3_and_a_raised_one_goes_on(server, prefect, tmp_path):
     assert trinity(*arguments, env=prefect).returncode == 0
 
 
+@pytest.mark.slow
 def test_each_stage_runs_alone_as_a_flow_with_named_tasks(server, prefect, tmp_path):
     project = write_project(tmp_path / "p", server.url, tasks=[TASKS[0] | {"id": "{odd} [b]name"}, TASKS[2]])
     a, b, c = (tmp_path / name for name in "abc")

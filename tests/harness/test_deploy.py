@@ -73,6 +73,11 @@ def test_a_new_task_is_routed_once_by_its_first_observation(exported):
         assert episodes[0].act("Now 4 + 4.") == 8 and agent.tasks == [task["id"] for task in TASKS]
 
 
+def test_a_new_task_runs_bare_with_a_warning_if_the_router_cannot_choose(exported):
+    with trinity.load(exported, lambda _: {"action": 42}) as agent, pytest.warns(match="so it runs bare"):
+        assert ((episode := agent.start("summs")).act("1 + 1", NUMBER), episode.harness) == (42, "bare")
+
+
 def test_it_works_from_threads_and_inside_an_event_loop(exported):
     async def inside():
         return agent.start("sums").act("1 + 1", NUMBER)
@@ -137,6 +142,7 @@ def evaluate(exported, project, out):
     return run(project, out, ["discover", "evaluate"], given={"export": read_export(exported).as_json()})
 
 
+@pytest.mark.slow
 def test_evaluate_measures_new_cases_with_no_training(reference, exported, server, tmp_path, prefect):
     tasks = [
         TASKS[0] | {"cohort": "unseen"},

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.projects import COUNTDOWN, rows, run, write_project
+from tests.support.projects import COUNTDOWN, TASKS, rows, run, write_project
 from trinity.config.model import ModelConfig
-from trinity.core.errors import BadInput, LimitReached
+from trinity.core.errors import BadInput, LimitReached, TrinityError
 from trinity.core.model import Message, ProviderError, Request
 from trinity.models.providers import open_model
+from trinity.reports.metrics import measure
 
 PNG = b"\x89PNG\r\n\x1a\n\xfb\xff"
 REQUEST = Request(
@@ -81,6 +82,21 @@ def test_a_missing_program_is_refused_before_the_run(tmp_path):
     project = write_project(tmp_path / "p", "", models={"own": {"provider": "command", "command": ["./agent"]}})
     with pytest.raises(BadInput, match="missing or not executable"):
         run(project, tmp_path / "run")
+
+
+def test_a_mistyped_command_can_be_mended_in_place_and_invalid_actions_are_warned_of(tmp_path):
+    def project(code):
+        return write_project(
+            tmp_path / "p", "", tasks=TASKS[:1], exploration={"episodes": 1}, models={"own": program(code, retries=0)}
+        )
+
+    with pytest.raises(TrinityError, match=r"(?s)NameError.*asked as the actor"):
+        run(project("typo"), tmp_path / "run", ["discover", "explore"])
+    warnings = measure(
+        [run(project("""print('{"action": "48"}')"""), tmp_path / "run", ["discover", "explore"])]
+    ).warnings
+    assert "The price of own is unknown" in warnings[0]
+    assert any("no valid action in 1 of 1 episodes of sums: '48' is not of type" in text for text in warnings)
 
 
 def test_a_whole_agent_acts_on_turns_and_its_state_survives_a_resume(tmp_path):

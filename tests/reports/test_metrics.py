@@ -123,4 +123,4 @@ def test_doctors_estimate_brackets_what_the_run_took(reference, project):
     low, high, cheap, dear = map(float, re.search(r"about (\d+) to (\d+) calls; \$(\S+) to \$(\S+)\.", said).groups())
     metrics = measure([reference.run])
     assert low <= metrics.model_usage.calls <= high and cheap <= metrics.monetary_cost <= dear
-    assert "overall a gain of 34 points or more" in said and "on one task no gain:" in said
+    assert "overall: 35 points" in said and "on one task: over 50 points" in said

@@ -43,6 +43,7 @@ def test_a_broken_reply_is_retried_and_counted_as_unknown_not_as_free(project, s
 
 
 @pytest.mark.parametrize("status", [401, 500, 400])
+@pytest.mark.slow
 def test_an_outage_stops_the_run_without_holes_and_the_run_goes_on_after_it(reference, server, tmp_path, status):
     calls = itertools.count()
     server.policy = failing(lambda _: next(calls) >= 30, Refusal(status))
@@ -53,6 +54,7 @@ def test_an_outage_stops_the_run_without_holes_and_the_run_goes_on_after_it(refe
     assert measure([run(project, tmp_path / "run")]).scores == measure([reference.run]).scores
 
 
+@pytest.mark.slow
 def test_a_request_that_alone_is_rejected_leaves_its_pair_out(reference, project, server, tmp_path):
     [(text,)] = rows(
         reference.run, "SELECT text FROM prompts WHERE address LIKE 'route/task=sums%' AND text LIKE '%Note%' LIMIT 1"
@@ -98,6 +100,7 @@ def test_a_reply_is_not_reused_for_another_request(server, tmp_path):
         run(write_project(project, server.url, driver=moody), tmp_path / "run", EXPLORE)
 
 
+@pytest.mark.slow
 def test_a_task_that_does_not_replay_starts_an_interrupted_episode_as_a_new_attempt(server, tmp_path):
     live = DRIVER.replace("{tag}", "{random.random()}").replace("done=True", "done=False")
     live = live.replace("success=action == session.state", "success=False")

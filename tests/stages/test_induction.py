@@ -53,4 +53,4 @@ def test_an_objection_goes_to_the_judge_and_the_new_catalogue_is_reviewed_again(
 
 def test_an_objection_that_outlasts_the_rounds_is_a_warning(server, tmp_path):
     analyse(server, tmp_path, objections=lambda text: {"objections": ["No."] * ("Review the coverage" in text)})
-    assert any("its coverage did not pass review" in warning for warning in measure([tmp_path / "run"]).warnings)
+    assert any("open in these reviews: coverage." in warning for warning in measure([tmp_path / "run"]).warnings)

@@ -184,6 +184,7 @@ def test_a_second_look_after_other_training_is_recorded_and_warned_of(reference,
     assert len((project / "test-looks.jsonl").read_text().splitlines()) == 2
 
 
+@pytest.mark.slow
 def test_a_marker_in_every_test_instance_and_unseen_task_is_in_no_request_before_training_is_sealed(server, tmp_path):
     driver = (
         DRIVER.replace('f"Card #{tag}', 'mark(world, instance) + f"Card #{tag}')

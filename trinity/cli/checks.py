@@ -63,7 +63,7 @@ def diagnose(path: Path | None) -> None:
                 require_reachable(config.base_url)
     if project:
         openings = None
-        with diagnosis.of("drivers load"):
+        with diagnosis.of("drivers and export load" if project.training.start_from else "drivers load"):
             openings = asyncio.run(_open_tasks(project, folder))
         with diagnosis.of(f"limits ({_caps(project.limits)})"):
             if warning := cap_warning(project):
@@ -71,7 +71,7 @@ def diagnose(path: Path | None) -> None:
         if openings is not None:
             _print_forecast(project, openings)
     if diagnosis.failures:
-        raise TrinityError(f"{diagnosis.failures} checks failed.")
+        raise TrinityError(f"Checks that failed: {diagnosis.failures}.")
 
 
 def _caps(limits: Limits) -> str:
@@ -117,11 +117,7 @@ def _print_forecast(project: Project, openings: dict[str, float]) -> None:
     ):
         print("  Warning: even the low end is above the cap, so the run will stop early.")
     each, tasks = project.evaluation.instances, len(project.tasks)
-    print(f"With {each} test instances for each of {tasks} tasks, where the bare agent wins half, 4 runs in 5 show:")
+    print(f"The least gain that {each} instances a task reveal in 4 runs of 5, if the bare agent wins half:")
     for where, gain in (("overall", detectable_gain(each * tasks)), ("on one task", detectable_gain(each, tasks))):
-        size = (
-            "no gain: that takes more instances, or a weaker bare agent"
-            if gain is None
-            else f"a gain of {round(100 * gain)} points or more"
-        )
-        print(f"  {where}, {size}")
+        size = "over 50 points, which needs a weaker bare agent" if gain is None else f"{round(100 * gain)} points"
+        print(f"  {where}: {size}")

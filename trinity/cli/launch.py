@@ -53,9 +53,7 @@ def launch(
         asyncio.run(run(server, progress))
     if names[-1] in runs.TESTS:
         print_metrics([out])
-        print(
-            f"\nThe run is sealed in {out}. See `trinity metrics --html FILE`, `trinity export` and `trinity verify`."
-        )
+        print(f"\nThe run is sealed in {out}. See `trinity metrics --html FILE`, `trinity sql` and `trinity verify`.")
     else:
         print(f"{names[-1]} is sealed in {out / names[-1]}")
 

@@ -70,6 +70,4 @@ def export_run(run: Path, out: Path) -> None:
 
     write_export(export := export_of(run), out)
     trained = sum(bool(candidate.harness.modules) for candidate in export.routing.candidates)
-    print(
-        printable(f"Wrote {out}, with {trained} trained harnesses. Open it with trinity.load({str(out)!r}, model=...).")
-    )
+    print(printable(f"Wrote {out} (trained harnesses: {trained}). Open it with trinity.load({str(out)!r}, model=...)."))

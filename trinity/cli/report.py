@@ -37,7 +37,8 @@ def print_metrics(runs: Sequence[Path], by: str = "stage") -> None:
     for run in metrics.runs:
         if len(metrics.runs) > 1:
             print(printable(f"\n== {run.run}"))
-        _print_changes(run)
+        if "evaluate" not in metrics.model_usage.by_stage or run.changes:
+            _print_changes(run)
         _print_scores(run)
     _print_spend(metrics, by)
     for warning in metrics.warnings:
@@ -117,7 +118,11 @@ def _print_spend(metrics: Metrics, by: str) -> None:
         ],
         [
             *(_spend(name, spent[name], played.get(name)) for name in names),
-            _spend("total", metrics.model_usage, metrics.episodes),
+            _spend(
+                "total" if by in ("stage", "role", "model") else f"total, with or without a {by}",
+                metrics.model_usage,
+                metrics.episodes,
+            ),
         ],
     )
 

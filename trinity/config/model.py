@@ -8,6 +8,8 @@ from pydantic import Field, StrictBool, field_validator, model_validator
 from trinity.config.section import Dollars, Seconds, Section
 from trinity.core.data import JsonObject
 
+#: The providers whose `model` is only a label.
+UNNAMED = ("command", "mailbox")
 _HTTP_SETTINGS = ("base_url", "api_key_env", "auth", "effort")
 _OWN_SETTINGS = {
     "local": (),
@@ -47,8 +49,7 @@ class ModelConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _label(cls, table: object) -> object:
-        """For a program or a mailbox, `model` is only a label in reports."""
-        if isinstance(table, dict) and table.get("provider") in ("command", "mailbox"):
+        if isinstance(table, dict) and table.get("provider") in UNNAMED:
             return {"model": table["provider"]} | table
         return table
 
@@ -82,6 +83,6 @@ class ModelConfig(Section):
         return self
 
     def identity(self) -> JsonObject:
-        """What decides the replies. The address, key, price and patience may change on resume."""
-        deciding = {"provider", "model", "effort", "thinking", "temperature", "command", "plain"}
+        """What decides the replies. The address or command, key, price and patience may change on resume."""
+        deciding = {"provider", "model", "effort", "thinking", "temperature", "plain"}
         return self.model_dump(mode="json", include=deciding, exclude_none=True)

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import Field, StrictBool, field_validator, model_validator
 
-from trinity.config.model import ModelConfig
+from trinity.config.model import UNNAMED, ModelConfig
 from trinity.config.plan import GivenPlan
 from trinity.config.section import Count, Dollars, Name, Seconds, Section
 from trinity.core.data import JsonObject, Record, canonical
@@ -137,6 +137,15 @@ class Project(Section):
     evaluation: Evaluation = Evaluation()
     tasks: tuple[Task, ...] = Field(min_length=1, max_length=1000)
     given: Given = Given()
+
+    @field_validator("models")
+    @classmethod
+    def _labelled(cls, models: dict[str, ModelConfig]) -> dict[str, ModelConfig]:
+        """A program or a mailbox with no label of its own goes by its table's name."""
+        return {
+            name: config.model_copy(update={"model": name}) if config.model == config.provider in UNNAMED else config
+            for name, config in models.items()
+        }
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

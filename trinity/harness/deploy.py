@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import warnings
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -54,6 +55,8 @@ class TrainedAgent(Closing):
 
     def start(self, task: str) -> "TrainedEpisode":
         """Begin an episode of one of `tasks`, or of a new task that `task` describes."""
+        if not isinstance(task, str):
+            raise BadInput(f"The task must be text, not a {type(task).__name__}.")
         return TrainedEpisode(self, task)
 
     async def _begin(
@@ -80,6 +83,9 @@ class TrainedAgent(Closing):
                 public, routing.candidates, routing.records, self._sandbox, self._choose, chars
             )
             if choice.fallback:
+                warnings.warn(
+                    f"The router gave no usable choice for the new task {task!r}, so it runs bare.", stacklevel=1
+                )
                 return choice.candidate
             self._routed[task] = choice.candidate
         return self._routed[task]
@@ -120,6 +126,8 @@ class TrainedEpisode(Closing):
             self._schema = {**action_schema}
         if self._schema is None:
             raise BadInput("The first action of an episode needs an action_schema.")
+        if not isinstance(observation, Observation | str):
+            raise BadInput("The observation must be text or an Observation; JSON goes in Observation(data=...).")
         seen = Observation(text=observation) if isinstance(observation, str) else observation
         try:
             return self._owner._background.run(self._act(seen, self._schema))

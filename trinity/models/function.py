@@ -20,7 +20,9 @@ class FunctionModel:
         try:
             return Reply(text=answer) if isinstance(answer, str) else documents.Answer.model_validate(answer).reply()
         except ValueError as error:
-            raise ProviderError("fatal", f"its function must return text or a reply ({explain(error)})") from None
+            raise ProviderError(
+                "fatal", f'its function must return a str, or a dict with "text" or "action" ({explain(error)})'
+            ) from None
 
     async def close(self) -> None:
         pass

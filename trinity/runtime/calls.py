@@ -124,7 +124,7 @@ class Calls:
             except ProviderError:
                 pass
         name, url = self._project.model_name(role), self._project.model_for(role).base_url
-        where = f"\nIts base_url is {url}." if url else ""
+        where = f"\nIt was asked as the {role}." + (f" Its base_url is {url}." if url else "")
         advice = "Mend that, then run the same command to go on."
         return self._budget.stop(TrinityError(f"models.{name} does not answer: {error}{where}\n{advice}"))
 

@@ -92,7 +92,9 @@ def _step_text(step: Step) -> str:
     seen, decision = step.observation, step.decision
     parts = [seen.text, "" if seen.data is None else legible(seen.data), *["(an image)"] * len(seen.images)]
     parts += [f"Note: {note.text}" for note in decision.notes + decision.vetoes]
-    parts += [f"Agent: {legible(decision.action)}." if decision.problem is None else "Agent: (no valid action)."]
+    parts += [
+        f"Agent: {legible(decision.action)}." if decision.problem is None else f"Agent: (invalid: {decision.problem})."
+    ]
     return " ".join(" ".join([*parts, step.feedback or ""]).split())
 
 

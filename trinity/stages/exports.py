@@ -16,6 +16,8 @@ def export_of(run: Path) -> Export:
     runs.require_run(run)
     stages = {name: stage for name, stage in runs.verified(run).items() if stage.sealed}
     if "train" not in stages or stages["train"].seal is None:
+        if "evaluate" in stages:
+            raise BadInput(f"{run} is the evaluation of an export, and holds no training of its own.")
         raise BadInput(f"{run} has no sealed train stage to export. Resume it, or end it with `trinity run --finish`.")
     project = Project.model_validate(stages["train"].seal.project)
     handoff = Handoff.model_validate_json(runs.output_of(stages["discover"]))
@@ -34,9 +36,7 @@ def export_of(run: Path) -> Export:
     return Export.model_validate(
         {
             "release": __version__,
-            "actor": {
-                name: value for name, value in project.model_for("actor").identity().items() if name != "command"
-            },
+            "actor": project.model_for("actor").identity(),
             "agent": project.agent,
             "routing": training.routing,
             "tasks": tasks,

@@ -80,6 +80,6 @@ async def _warn_of_doubts(context: Context, reviews: list[Review]) -> None:
     if doubted := [review.subject for review in reviews if review.objections != ()]:
         await context.warn(
             context.address.at(step="review"),
-            f"The capability tree was frozen although its {', '.join(doubted)} did not pass review. "
+            f"The capability tree was frozen with objections open in these reviews: {', '.join(doubted)}. "
             "See `reviews` in analyse/capability-tree.json.",
         )

@@ -32,7 +32,20 @@ async def explore(context: Context, handoff: Handoff, cohort: Cohort = "train") 
     batches = await together(play_batch(context, f"explore {task}", batch) for task, batch in matches.items())
     episodes = tuple(episode for batch in batches for episode in batch)
     require_some_scored(episodes)
+    for task, batch in zip(matches, batches, strict=True):
+        await _warn_if_mute(context, task, batch)
     return Exploration(episodes=episodes)
+
+
+async def _warn_if_mute(context: Context, task: str, episodes: list[Episode]) -> None:
+    """An agent that is wired up wrongly would make any harness look good."""
+    problems = [step.decision.problem for episode in episodes for step in episode.steps if step.decision.problem]
+    if 2 * len(problems) > len(episodes):
+        await context.warn(
+            context.address.at(task=task),
+            f"The bare agent gave no valid action in {len(problems)} of {len(episodes)} episodes of {task}: "
+            f"{problems[0]}. If that is a fault of its set-up, mend it and start a new run.",
+        )
 
 
 async def explore_unseen(context: Context, handoff: Handoff, _sealed_training: Output) -> Exploration:

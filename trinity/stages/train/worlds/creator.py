@@ -53,7 +53,8 @@ class Creator:
             self.attempts.append(attempt)
             if attempt.problem is None:
                 return attempt
-            self.context.progress.say(f"{attempt.task}: {attempt.label} is refused: {clip(attempt.problem, 200)}")
+            refused = f"attempt {len(self.attempts)}, {attempt.label}, is refused"
+            self.context.progress.say(f"{attempt.task}: {refused}: {clip(attempt.problem, 200)}")
             if len(self.attempts) == most:
                 raise NoWorld(f"after {most} attempts, {attempt.problem}")
             draft = await self._repair(draft)
