@@ -2,11 +2,14 @@
 
 import codecs
 import os
+import re
 from pathlib import Path
 
 from trinity.core.errors import BadInput
 
 MAX_TYPED_BYTES = 1_000_000
+#: What an author may call a module, a world or an axis. Such a name can be part of a file's.
+PLAIN_NAME = re.compile("[a-z][a-z0-9_]{0,39}")
 
 
 def read_typed(path: Path, most: int = MAX_TYPED_BYTES) -> str:

@@ -69,8 +69,10 @@ class Arms:
 
     async def _one(self, bare: Episode, routed: Episode, harness: Harness) -> Episode:
         """Arms that come to the same agent share its episodes, which are paid for once."""
-        if self._silent[harness.id] or harness.id == routed.harness:
-            return bare if self._silent[harness.id] else routed
+        if self._silent[harness.id]:
+            return bare
+        if harness.id == routed.harness:
+            return routed
         match = self.trial.match(bare.case, harness)
         return await self.context.player.play(self.context.address, match, retry_failed=True)
 

@@ -130,7 +130,7 @@ class NodeTrainer(ABC):
             f"{', '.join(change.tasks)}: {change.change} {change.module} {fate} ({verdict.counts})"
         )
         if change.kept:
-            self.harness = self.harness.with_module(proposal.module)
+            self.harness = self._with(proposal.module)
             await self._practise(address.at(phase="practice"), tasks)
 
     async def _practise(self, address: Address, tasks: Sequence[Task]) -> None:

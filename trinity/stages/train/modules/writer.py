@@ -1,10 +1,10 @@
 """The Explorer writes a module: it installs a new one, revises one of the node's own, or forks an inherited one."""
 
-import re
 from functools import partial
 from typing import Any, get_args
 
 from trinity.core.data import JsonObject, parse_json
+from trinity.core.files import PLAIN_NAME
 from trinity.core.prompts import render
 from trinity.core.schemas import list_of, object_of, one_of, text_of
 from trinity.harness.agent import TOOL_CALLS_PER_STEP
@@ -19,8 +19,6 @@ from trinity.stages.train.modules.proposals import MOST_QUOTES, REJECTIONS_SHOWN
 _LEAST_EXAMPLES, _MOST_EXAMPLES = 2, 6
 _MODULES_SHOWN, _TASKS_SHOWN, _TRIALS_SHOWN = 8, 12, 3
 _DESCRIPTION_CHARS, _PROMPT_CHARS, _EXAMPLE_CHARS = 400, 2000, 4000
-# An id becomes part of a file's name.
-_ID = re.compile("[a-z][a-z0-9_]{0,39}")
 
 
 async def write(context: Context, address: Address, brief: Brief) -> Proposal | None:
@@ -109,7 +107,7 @@ def _proposal(brief: Brief, evidence: Evidence, answer: Any) -> Proposal:
 
 def _base(brief: Brief, answer: Any) -> Module | None:
     change, name, base = answer["change"], answer["id"], brief.harness.find(answer["base"])
-    if not _ID.fullmatch(name):
+    if not PLAIN_NAME.fullmatch(name):
         raise ValueError("the id must start with a letter, and hold only a-z, 0-9 and _")
     if change == "revise" and not (base and brief.owns(base) and name == base.id):
         raise ValueError('"revise" takes one of this node\'s own modules as both "base" and "id"')

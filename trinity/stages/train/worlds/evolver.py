@@ -1,11 +1,11 @@
 """The Evolver designs a world that isolates a node's capability."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
 from trinity.core.driver import Axis
 from trinity.core.errors import TechnicalFailure
+from trinity.core.files import PLAIN_NAME
 from trinity.core.prompts import render
 from trinity.core.schemas import list_of, object_of, one_of, text_of
 from trinity.runtime.context import Context
@@ -16,7 +16,6 @@ from trinity.stages.train.worlds.designs import Design
 from trinity.stages.train.worlds.lore import SHOWN, Lore
 
 IDEA_CHARS, _CONTRACT_CHARS = 2000, 4000
-_NAME = re.compile("[a-z][a-z0-9_]{0,39}")
 
 
 @dataclass(frozen=True)
@@ -97,7 +96,7 @@ async def _draw(context: Context, address: Address, order: Order, contract: str,
 
 def _blueprint(answer: Any, contract: str) -> Blueprint:
     names = [axis["name"] for axis in answer["axes"]]
-    if not all(map(_NAME.fullmatch, [answer["name"], *names])) or len(set(names)) < len(names):
+    if not all(map(PLAIN_NAME.fullmatch, [answer["name"], *names])) or len(set(names)) < len(names):
         raise ValueError("the names must differ, start with a letter, and hold only a-z, 0-9 and _")
     for axis in answer["axes"]:
         if len(set(axis["levels"])) < len(axis["levels"]) or axis["start"] not in axis["levels"]:
