@@ -101,6 +101,11 @@ def test_an_early_copy_of_a_run_is_not_counted_again(server, tmp_path):
     )
 
 
+def test_separate_runs_of_one_project_add_up(project, server, tmp_path):
+    both = measure([run(project, tmp_path / name, ["discover", "explore"]) for name in "ab"])
+    assert (both.model_usage.calls, both.episodes.episodes) == (len(server.requests), 20)
+
+
 def test_csv_holds_the_same_figures_as_json(reference):
     table = list(csv.DictReader(io.StringIO(trinity("metrics", reference.run, "--csv").stdout)))
     found = {(row["table"], row["by"], row["key"], row["figure"]): row["value"] for row in table}

@@ -1,7 +1,7 @@
 """SQL over all the ledgers of a run at once."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import duckdb
@@ -11,14 +11,16 @@ from trinity.ledger.reader import connect, views_sql
 
 
 @contextlib.contextmanager
-def over(folders: Iterable[Path]) -> Iterator[duckdb.DuckDBPyConnection]:
+def over(folders: Iterable[Path], skip: Mapping[Path, int] | None = None) -> Iterator[duckdb.DuckDBPyConnection]:
     """A connection that sees the given stages read-only, and no other file.
 
-    The views are made anew: those stored in a ledger are not covered by its hashes.
+    The views are made anew: those stored in a ledger are not covered by its hashes. They leave out as many of a
+    stage's first events as `skip` says.
     """
     with duckdb.connect(config=SETTINGS) as connection:
         connection.execute(f"CREATE SCHEMA blank; USE blank; {TABLES} USE main;")
         sources = [("NULL::VARCHAR", "blank")]
+        logged = ["SELECT 0 AS ledger, * FROM blank.events"]
         for index, folder in enumerate(folders):
             try:
                 connection.execute(f"ATTACH {_quoted(str(folder / FILE_NAME))} AS ledger{index} (READ_ONLY)")
@@ -26,10 +28,11 @@ def over(folders: Iterable[Path]) -> Iterator[duckdb.DuckDBPyConnection]:
                 connect(folder / FILE_NAME, read_only=True).close()  # For its clear errors.
                 raise
             sources.append((_quoted(folder.name), f"ledger{index}"))
+            logged.append(f"SELECT {index}, * FROM ledger{index}.events WHERE seq > {(skip or {}).get(folder, 0)}")
         for table in ("events", "artifacts"):
             union = " UNION ALL ".join(f"SELECT {stage} AS stage, * FROM {name}.{table}" for stage, name in sources)
             connection.execute(f"CREATE VIEW {table} AS {union}")
-        connection.execute(views_sql())
+        connection.execute(f"CREATE VIEW logged AS {' UNION ALL '.join(logged)}; {views_sql()}")
         connection.execute("SET enable_external_access = false; SET lock_configuration = true")
         yield connection
 

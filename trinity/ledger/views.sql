@@ -1,12 +1,12 @@
--- Typed views over `events`. An address starts with its stage, so they also serve a union of ledgers.
+-- Typed views over `logged`: the events of one or more ledgers, each with its ledger's number. Two runs share addresses.
 
 CREATE VIEW calls AS
 WITH sent AS (
-    SELECT payload->>'address' AS address, (payload->>'attempt')::INTEGER AS attempt, payload
-    FROM events WHERE kind = 'call'
+    SELECT ledger, payload->>'address' AS address, (payload->>'attempt')::INTEGER AS attempt, payload
+    FROM logged WHERE kind = 'call'
 ), settled AS (
-    SELECT payload->>'address' AS address, (payload->>'attempt')::INTEGER AS attempt, kind, payload
-    FROM events WHERE kind IN ('reply', 'error')
+    SELECT ledger, payload->>'address' AS address, (payload->>'attempt')::INTEGER AS attempt, kind, payload
+    FROM logged WHERE kind IN ('reply', 'error')
 )
 SELECT
     split_part(address, '/', 1) AS stage,
@@ -31,12 +31,12 @@ SELECT
     (settled.payload->>'usd')::DOUBLE AS usd,
     settled.payload->>'$.reply.text' AS reply,
     settled.payload->>'message' AS error
-FROM sent LEFT JOIN settled USING (address, attempt);
+FROM sent LEFT JOIN settled USING (ledger, address, attempt);
 
 CREATE VIEW prompts AS
 WITH parts AS (
     SELECT payload->>'address' AS address, payload->>'$.request.messages[*]' AS hashes
-    FROM events WHERE kind = 'call' AND (payload->>'attempt') = '1'
+    FROM logged WHERE kind = 'call' AND (payload->>'attempt') = '1'
 ), turns AS (
     SELECT address, generate_subscripts(hashes, 1) AS turn, unnest(hashes) AS hash FROM parts
 ), texts AS (
@@ -62,8 +62,8 @@ SELECT
     (payload->>'cost')::DOUBLE AS cost,
     (payload->>'score')::DOUBLE AS score,
     payload->'steps' AS trajectory
-FROM events WHERE kind = 'episode'
-QUALIFY row_number() OVER (PARTITION BY payload->>'address' ORDER BY seq DESC) = 1;
+FROM logged WHERE kind = 'episode'
+QUALIFY row_number() OVER (PARTITION BY ledger, payload->>'address' ORDER BY seq DESC) = 1;
 
 CREATE VIEW worlds AS
 SELECT
@@ -77,7 +77,7 @@ SELECT
     (payload->>'screening_wins')::INTEGER AS screening_wins,
     (payload->>'problem') IS NULL AS passed,
     payload->>'problem' AS problem
-FROM events WHERE kind = 'world';
+FROM logged WHERE kind = 'world';
 
 CREATE VIEW proposals AS
 SELECT
@@ -89,7 +89,7 @@ SELECT
     payload->>'$.proposal.module.source' AS source,
     payload->'$.proposal.evidence' AS evidence,
     payload->>'problem' AS problem
-FROM events WHERE kind = 'proposal';
+FROM logged WHERE kind = 'proposal';
 
 CREATE VIEW gates AS
 SELECT
@@ -105,9 +105,9 @@ SELECT
     (payload->>'losses')::INTEGER AS losses,
     (payload->>'left_out')::INTEGER AS left_out,
     (payload->>'reused')::INTEGER AS reused
-FROM events WHERE kind = 'gate';
+FROM logged WHERE kind = 'gate';
 
 CREATE VIEW choices AS
 SELECT payload->>'task' AS task, payload->>'harness' AS harness, payload->>'name' AS modules,
     payload->>'hash' AS hash
-FROM events WHERE kind = 'choice';
+FROM logged WHERE kind = 'choice';

@@ -93,5 +93,5 @@ def _create(file: Path) -> None:
     for leftover in file.parent.glob("partial.duckdb*"):
         leftover.unlink()
     with connect(partial, read_only=False) as connection:
-        connection.execute(TABLES + views_sql())
+        connection.execute(f"{TABLES} CREATE VIEW logged AS SELECT 0 AS ledger, * FROM events; {views_sql()}")
     partial.replace(file)

@@ -66,7 +66,8 @@ def measure(folders: Sequence[Path]) -> Metrics:
 
 
 def measure_sources(sources: Sequence[Source]) -> Metrics:
-    with query.over(_distinct([stage for source in sources for stage in source.stages.values()])) as connection:
+    shared = _shared([stage for source in sources for stage in source.stages.values()])
+    with query.over(shared, skip=shared) as connection:
         spent, played = usage(connection), episodes(connection)
         warnings = usage_warnings(spent) + _recorded_warnings(connection)
     reports = [*map(_measure_run, sources)]
@@ -88,20 +89,22 @@ def measure_sources(sources: Sequence[Source]) -> Metrics:
     )
 
 
-def _distinct(stages: Sequence[Inspection]) -> list[Path]:
-    """Runs that were started from one another hold copies of a stage, perhaps an early one. It was paid for once."""
-    kept: list[Inspection] = []
-    for stage in sorted(stages, key=lambda each: -each.events):
-        if not any(other.begin == stage.begin and _goes_on_from(other, stage) for other in kept):
-            kept.append(stage)
-    return [stage.folder for stage in kept]
+def _shared(stages: Sequence[Inspection]) -> dict[Path, int]:
+    """For each stage, how many of its first events a longer copy holds too. Those were paid for once."""
+    ordered = sorted({stage.folder: stage for stage in stages}.values(), key=lambda each: -each.events)
+    return {
+        stage.folder: max((_in_common(other, stage) for other in ordered[:index]), default=0)
+        for index, stage in enumerate(ordered)
+    }
 
 
-def _goes_on_from(later: Inspection, earlier: Inspection) -> bool:
-    if later.head == earlier.head:
-        return True
-    with Reader.open(later.folder) as ledger:
-        return any(event.hash == earlier.head for event in ledger.events())
+def _in_common(one: Inspection, other: Inspection) -> int:
+    if one.begin != other.begin:
+        return 0
+    if one.head == other.head:
+        return one.events
+    with Reader.open(one.folder) as first, Reader.open(other.folder) as second:
+        return sum(mine.hash == theirs.hash for mine, theirs in zip(first.events(), second.events(), strict=False))
 
 
 def _unfinished(source: Source) -> str:
