@@ -8,6 +8,7 @@ from hypothesis import settings
 
 from tests.support.projects import close_loop, run, write_project
 from tests.support.server import ModelServer
+from tests.support.site import Site
 from trinity.cli.checks import try_sandbox
 from trinity.core.errors import TrinityError
 from trinity.flows.server import Server
@@ -39,6 +40,12 @@ def pytest_sessionfinish():
 def server():
     with ModelServer() as server:
         yield server
+
+
+@pytest.fixture
+def site():
+    with Site() as site:
+        yield site
 
 
 @pytest.fixture

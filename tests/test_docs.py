@@ -76,7 +76,8 @@ def test_the_example_queries_run(reference):
     ids=lambda file: file.parent.name,
 )
 def test_every_shipped_project_loads(file):
-    assert load_project(file)[0].cohort("train")
+    project, _ = load_project(file)
+    assert project.cohort("train") or project.discover
 
 
 def test_every_command_setting_and_starter_is_documented():

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import JsonValue
 
+from trinity.adapters.catalogue import Catalogue
 from trinity.adapters.pool import Pool, Worker
 from trinity.adapters.worlds import Case
 from trinity.config.project import Task
@@ -106,9 +107,16 @@ class Environments:
         self.paths: dict[str, str] = {}
 
     def of(self, task: Task) -> Environment:
-        if task.driver not in self._pools:
-            self._pools[task.driver] = Pool(self.paths.get(task.driver, task.driver), self.folder, self._seconds)
-        return Environment(task, self._pools[task.driver])
+        return Environment(task, self._pool(task.driver))
+
+    async def catalogue(self, driver: str) -> Catalogue:
+        """Raises TechnicalFailure."""
+        return Catalogue.model_validate(await self._pool(driver).catalogue())
+
+    def _pool(self, driver: str) -> Pool:
+        if driver not in self._pools:
+            self._pools[driver] = Pool(self.paths.get(driver, driver), self.folder, self._seconds)
+        return self._pools[driver]
 
     def twin(self) -> "Environments":
         """The same drivers, in processes of their own."""

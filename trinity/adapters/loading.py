@@ -2,36 +2,55 @@
 
 import importlib
 import importlib.util
+import inspect
 import sys
 from collections.abc import Callable
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from trinity.core.driver import Driver
 from trinity.core.errors import BadInput
 
 ENTRY_POINTS = "trinity.drivers"
-BUILT_IN = {"minigrid": "babyai", "textarena": "arena", "reasoning-gym": "reasoning"}
+#: Each with its module here, and the package that it needs.
+BUILT_IN = {
+    "minigrid": ("babyai", "minigrid"),
+    "textarena": ("arena", "textarena"),
+    "reasoning-gym": ("reasoning", "reasoning_gym"),
+}
 
 Factory = Callable[[dict[str, Any]], Driver]
 
 
-def load_factory(name: str, folder: Path) -> Factory:
-    found: Any
+def installed_drivers() -> list[str]:
+    built_in = [name for name, (_, package) in BUILT_IN.items() if importlib.util.find_spec(package)]
+    return [*built_in, *sorted(entry_points(group=ENTRY_POINTS).names)]
+
+
+def load_driver(name: str, folder: Path) -> object:
+    """Its module, or the function that its entry point names."""
     if name.endswith(".py"):
-        found = _load_file(folder / name)
-    elif name in BUILT_IN:
-        found = _load_built_in(name)
-    elif name in (installed := entry_points(group=ENTRY_POINTS)).names:
-        found = installed[name].load()
-    else:
-        known = ", ".join([*BUILT_IN, *sorted(installed.names)])
-        raise BadInput(f'there is no driver {name!r}; use one of {known}, or a file such as "./driver.py"')
-    factory: Factory = getattr(found, "create_driver", found)
+        return _load_file(folder / name)
+    if name in BUILT_IN:
+        return _load_built_in(name)
+    if name in (installed := entry_points(group=ENTRY_POINTS)).names:
+        return installed[name].load()
+    known = ", ".join([*BUILT_IN, *sorted(installed.names)])
+    raise BadInput(f'there is no driver {name!r}; use one of {known}, or a file such as "./driver.py"')
+
+
+def factory_of(loaded: object, name: str) -> Factory:
+    factory: Any = getattr(loaded, "create_driver", loaded)
     if not callable(factory):
         raise BadInput(f"{name} must define create_driver(options), which returns its Driver")
-    return factory
+    return cast(Factory, factory)
+
+
+def catalogue_of(loaded: object) -> list[object]:
+    """What the function `catalogue` beside its `create_driver` lists."""
+    module = loaded if inspect.ismodule(loaded) else inspect.getmodule(loaded)
+    return list(getattr(module, "catalogue", list)())
 
 
 def own_sources(name: str, folder: Path) -> dict[str, str]:
@@ -71,7 +90,7 @@ def _load_file(path: Path) -> object:
 
 def _load_built_in(name: str) -> object:
     try:
-        return importlib.import_module(f"trinity.adapters.builtin.{BUILT_IN[name]}")
+        return importlib.import_module(f"trinity.adapters.builtin.{BUILT_IN[name][0]}")
     except ModuleNotFoundError as error:
         raise BadInput(
             f"the package {error.name} is not installed; install Trinity's `envs` extra, or {name}"

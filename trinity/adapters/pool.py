@@ -26,7 +26,7 @@ class Worker:
 
     async def ask(self, operation: str, options: JsonObject, *arguments: object) -> Any:
         """Raises TechnicalFailure when the driver raises, hangs or dies."""
-        seconds = max(self._seconds, _IMPORT_SECONDS) if operation == "describe" else self._seconds
+        seconds = max(self._seconds, _IMPORT_SECONDS) if operation in ("describe", "catalogue") else self._seconds
         async with self._turn:
             try:
                 reply = await self.pipe.exchange([operation, options, arguments], seconds)
@@ -64,9 +64,22 @@ class Pool:
             if not self._shared:
                 self._idle.append(worker)
 
+    async def catalogue(self) -> Any:
+        """In a worker of its own, since it needs no options and so no driver."""
+        worker = await self._start()
+        try:
+            return await worker.ask("catalogue", {})
+        finally:
+            await worker.pipe.close()
+
     async def close(self) -> None:
         while self._workers:
             await self._workers.pop().pipe.close()
+
+    async def _start(self) -> Worker:
+        return Worker(
+            await Pipe.start([*self._command, str(os.getpid())], os.environ, MAX_MESSAGE_BYTES), self._seconds
+        )
 
     async def _take(self, options: JsonObject) -> Worker:
         # One start at a time: a worker often falls idle sooner than another could be started.
@@ -74,13 +87,11 @@ class Pool:
             self._idle = [worker for worker in self._idle if worker.pipe.alive]
             if self._idle:
                 return self._idle[0] if self._shared else self._idle.pop()
-            pipe = await Pipe.start([*self._command, str(os.getpid())], os.environ, MAX_MESSAGE_BYTES)
-            worker = Worker(pipe, self._seconds)
-            self._workers.append(worker)
+            self._workers.append(worker := await self._start())
             try:
                 self._shared = (await worker.ask("describe", options))["shares_process"]
             except TechnicalFailure:
-                pipe.kill()
+                worker.pipe.kill()
                 raise
             if self._shared:
                 self._idle.append(worker)

@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
-from trinity.adapters.loading import Factory, load_factory, own_sources
+from trinity.adapters.catalogue import Catalogue
+from trinity.adapters.loading import catalogue_of, factory_of, load_driver, own_sources
 from trinity.core import lifeline
 from trinity.core.data import JsonObject, canonical, compact, digest, explain
 from trinity.core.driver import Axis, Driver, Observation, Receipt, Route, Session
@@ -45,7 +46,7 @@ class _Episode:
 class Service:
     def __init__(self, name: str, folder: Path) -> None:
         self._name, self._folder = name, folder
-        self._factory: Factory | None = None
+        self._loaded: object = None
         self._sources: dict[str, str] = {}
         self._drivers: dict[str, Driver] = {}
         self._episodes: dict[int, _Episode] = {}
@@ -53,6 +54,11 @@ class Service:
         self._sound_schemas: set[str] = set()
 
     def answer(self, operation: str, options: dict[str, Any], arguments: list[Any]) -> object:
+        if self._loaded is None:
+            self._loaded = load_driver(self._name, self._folder)
+            self._sources = own_sources(self._name, self._folder)
+        if operation == "catalogue":
+            return Catalogue.model_validate({"entries": catalogue_of(self._loaded), "sources": self._sources}).as_json()
         driver = self._driver(options)
         if adapter := _MEMBERS.get(operation):
             result = adapter.validate_python(getattr(driver, operation)(*arguments))
@@ -96,12 +102,9 @@ class Service:
         episode.generator = random.getstate()
 
     def _driver(self, options: dict[str, Any]) -> Driver:
-        if self._factory is None:
-            self._factory = load_factory(self._name, self._folder)
-            self._sources = own_sources(self._name, self._folder)
         key = canonical(options)
         if key not in self._drivers:
-            self._drivers[key] = _expect(self._factory(options), Driver, "create_driver")
+            self._drivers[key] = _expect(factory_of(self._loaded, self._name)(options), Driver, "create_driver")
         return self._drivers[key]
 
     def _check_schema(self, schema: JsonObject) -> None:

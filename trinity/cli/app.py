@@ -9,6 +9,8 @@ from typing import Annotated
 import typer
 
 from trinity import __version__
+from trinity.cli.arguments import Out, ProjectPath, RunPath, Source
+from trinity.cli.discover_app import discover_app
 from trinity.core.errors import BadInput, TrinityError
 
 app = typer.Typer(
@@ -20,12 +22,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-ProjectPath = Annotated[Path, typer.Argument(metavar="PROJECT", help="A trinity.toml, or its folder.")]
-RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
-Out = Annotated[Path, typer.Option("--out", metavar="RUN", help="The run's folder. The same command again resumes.")]
-Source = Annotated[
-    Path | None, typer.Option("--from", metavar="RUN", help="Take the earlier stages from this run. Default: --out.")
-]
+app.add_typer(discover_app, name="discover")
+
 TrainingRun = Annotated[Path | None, typer.Option(metavar="RUN", help="The run that holds the sealed training.")]
 
 
@@ -58,7 +56,7 @@ def _options(
 @app.command()
 def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR")],
-    template: Annotated[str, typer.Option(metavar="NAME", help="quickstart, or driver.")] = "quickstart",
+    template: Annotated[str, typer.Option(metavar="NAME", help="quickstart, driver or discover.")] = "quickstart",
 ) -> None:
     """Make a project that runs as it is."""
     from trinity.cli.init import make_project
@@ -95,19 +93,13 @@ def run(
 
 
 @app.command()
-def discover(project: ProjectPath, out: Out, source: Source = None) -> None:
-    """Check the listed tasks, and deal their instances into pools."""
-    from trinity.cli.launch import launch
-
-    launch(project, "discover", out, [source])
-
-
-@app.command()
 def explore(
     project: ProjectPath,
     out: Out,
     source: Source = None,
-    handoff: Annotated[Path | None, typer.Option(metavar="FILE", help="A run's discover/handoff.json.")] = None,
+    handoff: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A run's discover/handoff.json, or a dated one.")
+    ] = None,
     cohort: Annotated[Cohort, typer.Option(help="Unseen tasks need a sealed training run.")] = Cohort.train,
     training_run: TrainingRun = None,
 ) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from trinity.adapters.check import check_tasks
 from trinity.cli.text import printable
+from trinity.config.discover import Discover
 from trinity.config.loading import load_project, model_from_variables
 from trinity.config.model import ModelConfig
 from trinity.config.presets import price_of
@@ -19,6 +20,8 @@ from trinity.reports.statistics import detectable_gain
 from trinity.reports.words import dollars
 from trinity.runtime.context import open_host
 from trinity.sandbox.bubblewrap import Bubblewrap
+from trinity.search.folder import documents_in
+from trinity.stages.discover.stage import offers_of
 from trinity.stages.estimate import estimate, opening_tokens
 from trinity.stages.plan import fingerprints
 from trinity.stages.preflight import cap_warning
@@ -30,6 +33,8 @@ def check_drivers(path: Path) -> None:
             return await check_tasks(host.environments, host.project.tasks)
 
     findings = asyncio.run(check())
+    if not findings:
+        print("The project lists no task. `trinity discover` checks each one that it finds.")
     for task, problem in findings.items():
         print(printable(f"FAIL  {task}: {problem}" if problem else f"ok    {task}"))
     if failed := sum(map(bool, findings.values())):
@@ -63,12 +68,21 @@ def diagnose(path: Path | None) -> None:
                 require_reachable(config.base_url)
     if project:
         openings = None
+        if project.discover:
+            with diagnosis.of(f"search ({project.discover.search}), and the drivers' catalogues"):
+                asyncio.run(_try_search(project, project.discover, folder))
         with diagnosis.of("drivers and export load" if project.training.start_from else "drivers load"):
             openings = asyncio.run(_open_tasks(project, folder))
         with diagnosis.of(f"limits ({_caps(project.limits)})"):
             if warning := cap_warning(project):
                 print(f"Warning: {warning}")
-        if openings is not None:
+        if project.discover:
+            most = f"{project.discover.turns} calls and {project.discover.searches} searches"
+            print(f"\nThe search for tasks takes at most {most}. `trinity discover connect-test` tries it for real.")
+            print(
+                "For an estimate that covers what it finds, list the tasks.toml of `trinity discover export` instead."
+            )
+        if openings:
             _print_forecast(project, openings)
     if diagnosis.failures:
         raise TrinityError(f"Checks that failed: {diagnosis.failures}.")
@@ -93,6 +107,15 @@ def try_sandbox() -> None:
         await sandbox.close()
 
     asyncio.run(enter())
+
+
+async def _try_search(project: Project, config: Discover, folder: Path) -> None:
+    if config.search == "folder":
+        documents_in(folder / config.folder)
+    elif config.url:
+        require_reachable(config.url, "discover.url")
+    async with open_host(project, folder) as host:
+        await offers_of(host.environments, config)
 
 
 async def _open_tasks(project: Project, folder: Path) -> dict[str, float]:

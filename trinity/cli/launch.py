@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trinity.cli.interrupts import interruptible
+from trinity.cli.library import print_status
 from trinity.cli.progress import ProgressDisplay
 from trinity.cli.report import print_metrics
 from trinity.config.loading import load_project
@@ -15,6 +16,7 @@ from trinity.harness.export import read_export
 from trinity.ledger import run as runs
 from trinity.runtime.context import open_host
 from trinity.runtime.progress import Progress
+from trinity.stages.discover.exports import run_behind
 from trinity.stages.pipeline import open_run
 from trinity.stages.plan import WHOLE_RUN, before
 from trinity.stages.prepare import prepare
@@ -34,8 +36,12 @@ def launch(
     project = project.with_given(plan=plan and load_plan(plan), export=export and read_export(export).as_json())
     source = _one_source(command, [each for each in sources if each is not None])
     names: Sequence[str] = {"run": WHOLE_RUN, "evaluate": ("discover", "evaluate")}.get(command, [command])
+    if export is not None and project.discover is not None:
+        raise BadInput(
+            f"{path}: an evaluation needs listed tasks. List the tasks.toml of `trinity discover export` instead."
+        )
     if command == "explore" and source is None:
-        names = ["discover", "explore"]  # A listed task's handoff costs nothing.
+        names = ["discover", "explore"]
 
     async def run(server: Server | None, progress: Progress) -> None:
         async with open_host(project, folder, progress) as host:
@@ -55,6 +61,8 @@ def launch(
         print_metrics([out])
         print(f"\nThe run is sealed in {out}. See `trinity metrics --html FILE`, `trinity sql` and `trinity verify`.")
     else:
+        if command == "discover" and project.discover is not None:
+            print_status(out)
         print(f"{names[-1]} is sealed in {out / names[-1]}")
 
 
@@ -62,6 +70,8 @@ def run_of(file: Path | None, place: str) -> Path | None:
     """The run that a readable file belongs to. Only its ledger can vouch for it."""
     if file is None:
         return None
+    if place.startswith("discover/") and (run := run_behind(file)):
+        return run
     if not file.is_file() or not file.resolve().match(place):
         raise BadInput(f"{file} is not the {place} of a run. Name that file where it lies, beside its ledger.")
     return file.resolve().parents[1]

@@ -20,13 +20,13 @@ class ProgressDisplay(Progress):
             bars.BarColumn(),
             bars.MofNCompleteColumn(),
             bars.TimeElapsedColumn(),
-            bars.TextColumn("{task.fields[spend]}"),
+            bars.TextColumn("so far {task.fields[spend]}"),
             console=self._console,
             disable=not self._console.is_terminal,
             refresh_per_second=2,
             redirect_stdout=False,
         )
-        self._spend = ""
+        self.spend = "0 calls"
         self._last_line = 0.0
 
     def __enter__(self) -> Self:
@@ -38,7 +38,7 @@ class ProgressDisplay(Progress):
             self._bars.stop()
 
     def begin(self, stage: str, total: int) -> None:
-        self._bars.add_task(stage, total=total, spend=self._spend)
+        self._bars.add_task(stage, total=total, spend=self.spend)
         self._log(force=True)
 
     def advance(self) -> None:
@@ -46,9 +46,9 @@ class ProgressDisplay(Progress):
         self._log(force=self._bars.tasks[-1].finished)
 
     def spent(self, calls: int, usd: float | None) -> None:
-        self._spend = f"so far {calls} calls, " + ("price unknown" if usd is None else f"${usd:.2f}")
+        self.spend = f"{calls} calls, " + ("price unknown" if usd is None else f"${usd:.2f}")
         if self._bars.tasks and not self._bars.tasks[-1].finished:
-            self._bars.update(self._bars.task_ids[-1], spend=self._spend)
+            self._bars.update(self._bars.task_ids[-1], spend=self.spend)
             self._log(force=False)
 
     def say(self, text: str) -> None:
@@ -60,4 +60,4 @@ class ProgressDisplay(Progress):
     def _log(self, *, force: bool) -> None:
         if not self._console.is_terminal and (force or time.monotonic() > self._last_line + _LINE_SECONDS):
             self._last_line, task = time.monotonic(), self._bars.tasks[-1]
-            self.say(f"{task.description} {task.completed:.0f}/{task.total} ({task.elapsed:.0f} s) {self._spend}")
+            self.say(f"{task.description} {task.completed:.0f}/{task.total} ({task.elapsed:.0f} s) so far {self.spend}")

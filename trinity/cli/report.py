@@ -37,6 +37,8 @@ def print_metrics(runs: Sequence[Path], by: str = "stage") -> None:
     for run in metrics.runs:
         if len(metrics.runs) > 1:
             print(printable(f"\n== {run.run}"))
+        if run.discovery:
+            print(f"\nDiscovered: {run.discovery.sentence}")
         if "evaluate" not in metrics.model_usage.by_stage or run.changes:
             _print_changes(run)
         _print_scores(run)

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from trinity.config import project as sections
+from trinity.config.discover import Discover
 from trinity.config.model import ModelConfig, Price
 from trinity.config.presets import table_from_variables
 from trinity.config.project import AgentConfig, Project
@@ -30,6 +31,7 @@ _TABLES: dict[str, type[Section]] = {
     "authoring": sections.Authoring,
     "training": sections.Training,
     "evaluation": sections.Evaluation,
+    "discover": Discover,
     "tasks": sections.Task,
 }
 
@@ -49,7 +51,7 @@ def load_project(path: Path, *, trains: bool = True) -> tuple[Project, Path]:
     except ValidationError as error:
         problems = [_describe(item, table) for item in causes(error)]
         raise BadInput("\n".join(f"{file}: {problem}" for problem in problems[:10])) from None
-    if trains and not project.cohort("train"):
+    if trains and not project.cohort("train") and project.discover is None:
         raise BadInput(f'{file}: tasks: nothing to train on; add a [[tasks]] table with cohort = "train".')
     tasks = tuple(
         task.model_copy(update={"agent": _with_prompt(task.agent, file, f"tasks[{task.id}].agent")})
@@ -105,6 +107,8 @@ def _fix(error: ErrorDetails) -> str:
             return 'must be a list of words, such as ["python", "agent.py"]; no shell is used'
         if error["loc"][-1] == "arms":
             return 'must be a list, such as ["oracle"]'
+        if error["loc"][-1] != "tasks":
+            return "must be a list, in square brackets"
         return "must be a list; start each task with [[tasks]]"
     if error["type"] in ("int_type", "float_type", "bool_type") and isinstance(error["input"], str):
         return "is text; write a number, or true or false, without quotes"

@@ -1,11 +1,10 @@
 """A table under [models]."""
 
 from typing import Annotated, Literal, Self
-from urllib.parse import urlsplit
 
 from pydantic import Field, StrictBool, field_validator, model_validator
 
-from trinity.config.section import Dollars, Seconds, Section
+from trinity.config.section import Dollars, Seconds, Section, plain_url
 from trinity.core.data import JsonObject
 
 #: The providers whose `model` is only a label.
@@ -13,7 +12,7 @@ UNNAMED = ("command", "mailbox")
 _HTTP_SETTINGS = ("base_url", "api_key_env", "auth", "effort")
 _OWN_SETTINGS = {
     "local": (),
-    "anthropic": (*_HTTP_SETTINGS, "api_version", "thinking"),
+    "anthropic": (*_HTTP_SETTINGS, "api_version", "thinking", "usd_per_search"),
     "openai": (*_HTTP_SETTINGS, "temperature"),
     "command": ("command", "plain"),
     "mailbox": ("folder",),
@@ -43,6 +42,7 @@ class ModelConfig(Section):
     thinking: StrictBool | None = None
     temperature: float | None = Field(default=None, strict=True, ge=0, le=2)
     usd_per_mtok: Price | None = None
+    usd_per_search: Dollars | None = None
     timeout_seconds: Seconds = 300
     retries: int = Field(default=6, strict=True, ge=0, le=100)
 
@@ -53,16 +53,7 @@ class ModelConfig(Section):
             return {"model": table["provider"]} | table
         return table
 
-    @field_validator("base_url")
-    @classmethod
-    def _plain_url(cls, url: str | None) -> str | None:
-        if url is not None:
-            parts = urlsplit(url)
-            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-                raise ValueError('must be a URL such as "http://127.0.0.1:8080/v1"')
-            if parts.username or parts.password or parts.query:
-                raise ValueError("must hold no password and no query; name the key's variable in api_key_env")
-        return url
+    _plain_url = field_validator("base_url")(plain_url)
 
     @field_validator("api_key_env")
     @classmethod

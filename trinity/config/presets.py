@@ -15,6 +15,7 @@ _LIST_PRICES = {
     "claude-opus-5-5": Price(input=4, output=20, cache_read=0.2, cache_write=5),
     "claude-sonnet-5": Price(input=2, output=10, cache_read=0.2, cache_write=2.5),
 }
+_SEARCH_USD = 0.01
 _SETTING_VARIABLES = {
     "model": "TRINITY_MODEL",
     "base_url": "TRINITY_BASE_URL",
@@ -34,6 +35,12 @@ def price_of(config: ModelConfig) -> Price | None:
         return _LIST_PRICES.get(config.model) if config.base_url is None else None
     standard = {"cache_read": price.input * 0.1, "cache_write": price.input * 1.25}
     return Price.model_validate(standard | price.model_dump(exclude_none=True))
+
+
+def search_price(config: ModelConfig) -> float:
+    """Dollars for one use of the provider's web search."""
+    listed = _SEARCH_USD if config.provider == "anthropic" else 0
+    return listed if config.usd_per_search is None else config.usd_per_search
 
 
 def api_key(config: ModelConfig) -> str | None:

@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 from pydantic import Field, StrictBool, field_validator, model_validator
 
+from trinity.config.discover import Discover
 from trinity.config.model import UNNAMED, ModelConfig
 from trinity.config.plan import GivenPlan
 from trinity.config.section import Count, Dollars, Name, Seconds, Section
@@ -19,6 +20,7 @@ class Roles(Section):
     actor: str | None = None
     author: str | None = None
     reviewer: str | None = None
+    searcher: str | None = None
 
 
 class AgentConfig(Section):
@@ -116,10 +118,6 @@ class Task(Section):
         return self.id
 
     @property
-    def driver_is_file(self) -> bool:
-        return self.driver.endswith(".py")
-
-    @property
     def domain_name(self) -> str:
         return self.domain or PurePosixPath(self.driver).stem
 
@@ -135,7 +133,8 @@ class Project(Section):
     authoring: Authoring = Authoring()
     training: Training = Training()
     evaluation: Evaluation = Evaluation()
-    tasks: tuple[Task, ...] = Field(min_length=1, max_length=1000)
+    discover: Discover | None = None
+    tasks: tuple[Task, ...] = Field(default=(), max_length=1000)
     given: Given = Given()
 
     @field_validator("models")
@@ -155,6 +154,10 @@ class Project(Section):
         for role, name in self.roles:
             if name is not None and name not in self.models:
                 raise ValueError(f"roles.{role}: there is no [models.{name}]; use one of {names}")
+        if not self.tasks and self.discover is None:
+            raise ValueError("tasks: is missing; add a [[tasks]] table, or a [discover] table with a topic")
+        if self.searches_by_model and self.model_for("searcher").provider != "anthropic":
+            raise ValueError('discover.search: "anthropic" needs a model of that provider; name one as roles.searcher')
         ids = [task.id for task in self.tasks]
         if twice := sorted({name for name in ids if ids.count(name) > 1}):
             raise ValueError(f"tasks: the id {twice[0]!r} is used twice; give each task its own")
@@ -166,6 +169,10 @@ class Project(Section):
     @property
     def author_codes(self) -> bool:
         return self.model_for("author").provider != "local" if self.authoring.code is None else self.authoring.code
+
+    @property
+    def searches_by_model(self) -> bool:
+        return self.discover is not None and self.discover.search == "anthropic"
 
     @property
     def published(self) -> bool:
@@ -196,13 +203,14 @@ class Project(Section):
     def model_name(self, role: Role) -> str:
         actor = self.roles.actor or next(iter(self.models))
         author = self.roles.author or actor
-        return {"actor": actor, "author": author, "reviewer": self.roles.reviewer or author}[role]
+        return actor if role == "actor" else getattr(self.roles, role) or author
 
     def model_for(self, role: Role) -> ModelConfig:
         return self.models[self.model_name(role)]
 
     def models_in_use(self) -> dict[str, ModelConfig]:
-        roles: tuple[Role, ...] = ("actor", "author", "reviewer")
+        roles: list[Role] = ["actor", "author", "reviewer"]
+        roles += ["searcher"] if self.searches_by_model else []
         return {self.model_name(role): self.model_for(role) for role in roles}
 
     def agent_for(self, task: Task) -> AgentConfig:

@@ -30,6 +30,15 @@ def read_typed(path: Path, most: int = MAX_TYPED_BYTES) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def write_new(path: Path, data: bytes, option: str) -> None:
+    """`option` is how the user named it."""
+    try:
+        with path.open("xb") as file:
+            file.write(data)
+    except OSError as error:
+        raise BadInput(f"{path}: cannot be made ({error.strerror}). {option} must name a new file.") from None
+
+
 def write_whole(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")

@@ -8,7 +8,7 @@ from trinity.core.data import JsonObject, Record
 from trinity.core.driver import Observation
 from trinity.core.schemas import read_object
 
-Role = Literal["actor", "author", "reviewer"]
+Role = Literal["actor", "author", "reviewer", "searcher"]
 
 
 class Message(Record):
@@ -36,6 +36,8 @@ class Request(Record):
     reply_schema: JsonObject | None = None
     max_tokens: int
     turn: Turn | None = None
+    #: How often the model may use its provider's web search.
+    searches: int = 0
     #: Where in the run the call is made. It tells equal requests apart, and is the same after a restart.
     address: str = ""
 
@@ -53,9 +55,11 @@ class Usage(Record):
 
 class Reply(Record):
     text: str
-    stop: Literal["end", "max_tokens", "refusal"] = "end"
+    #: "pause" comes only where the request allows searches. The turn goes on when it is sent back.
+    stop: Literal["end", "max_tokens", "refusal", "pause"] = "end"
     #: None when the server did not say.
     usage: Usage | None = None
+    #: The provider's own blocks: thinking, and where the request allows searches, all of the turn.
     thinking: tuple[JsonObject, ...] = ()
 
     def read(self, schema: JsonObject) -> Any:

@@ -4,10 +4,12 @@ from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from trinity.core.data import legible
+
 
 @cache
 def _templates(package: str) -> Environment:
-    return Environment(
+    templates = Environment(
         loader=PackageLoader(package, "prompts"),
         undefined=StrictUndefined,
         trim_blocks=True,
@@ -15,6 +17,8 @@ def _templates(package: str) -> Environment:
         keep_trailing_newline=True,
         auto_reload=False,
     )
+    templates.filters["quoted"] = legible
+    return templates
 
 
 def render(package: str | None, template: str, /, **values: object) -> str:

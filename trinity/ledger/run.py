@@ -2,13 +2,14 @@
 
 import contextlib
 import fcntl
+import itertools
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from trinity.core.errors import BadInput, TrinityError
 from trinity.ledger.chain import FILE_NAME
-from trinity.ledger.reader import Reader
+from trinity.ledger.reader import Reader, connect
 from trinity.ledger.seals import HEAD_FILE
 from trinity.ledger.verify import Inspection, inspect
 
@@ -80,6 +81,23 @@ def discard(stage: Inspection) -> None:
     aside = stage.folder.with_name(f".{stage.folder.name}.discarded")
     shutil.rmtree(aside, ignore_errors=True)
     shutil.rmtree(stage.folder.rename(aside))
+
+
+def set_aside(run: Path) -> Path:
+    """Move every stage into a new run inside this one. The last goes first, so that what is left always verifies."""
+    earlier = next(folder for number in itertools.count(1) if not (folder := run / f"earlier-{number}").exists())
+    earlier.mkdir()
+    for stage in reversed(stages_in(run)):
+        (run / stage).rename(earlier / stage)
+    return earlier
+
+
+def unseal(stage: Inspection) -> None:
+    """Let a stage go on. Every step leaves a state that a kill while sealing could have left too."""
+    for name in [HEAD_FILE, *(stage.seal.files if stage.seal else ())]:
+        (stage.folder / name).unlink(missing_ok=True)
+    with connect(stage.folder / FILE_NAME, read_only=False) as connection:
+        connection.execute("DELETE FROM events WHERE kind = 'seal'")
 
 
 @contextlib.contextmanager

@@ -14,7 +14,13 @@ from trinity.core.model import Message, ProviderError, Reply, Request, Usage
 from trinity.models.http import broken_reply, status_error, transport_error
 
 _CACHE = {"type": "ephemeral"}
-_STOPS = {"max_tokens": "max_tokens", "model_context_window_exceeded": "max_tokens", "refusal": "refusal"}
+_THINKING = ("thinking", "redacted_thinking")
+_STOPS = {
+    "pause_turn": "pause",
+    "max_tokens": "max_tokens",
+    "model_context_window_exceeded": "max_tokens",
+    "refusal": "refusal",
+}
 
 
 class AnthropicModel:
@@ -39,7 +45,7 @@ class AnthropicModel:
                 # The SDK raises nothing for a stream that is closed early.
                 if not finished:
                     raise broken_reply("the stream ended before message_stop", self._key)
-                return _reply(await stream.get_final_message())
+                return _reply(await stream.get_final_message(), searching=request.searches > 0)
         except anthropic.APIStatusError as error:
             if error.status_code == 200:
                 raise broken_reply(f"error in mid-stream: {error.message}", self._key) from None
@@ -55,10 +61,13 @@ class AnthropicModel:
         await self._client.close()
 
     def _body(self, request: Request) -> dict[str, Any]:
-        messages = [{"role": message.role, "content": _content(message)} for message in request.messages]
+        messages: list[Any] = [{"role": message.role, "content": _content(message)} for message in request.messages]
         body: dict[str, Any] = {"model": self._config.model, "max_tokens": request.max_tokens, "messages": messages}
-        # Two cache points: the system prompt serves every episode, the last turn serves this episode's next step.
-        body["messages"][-1]["content"][-1]["cache_control"] = _CACHE
+        if request.searches:
+            body["tools"] = [{"type": "web_search_20250305", "name": "web_search", "max_uses": request.searches}]
+        else:
+            # Two cache points: the system prompt serves every episode, the last turn this episode's next step.
+            messages[-1]["content"][-1]["cache_control"] = _CACHE
         if request.system:
             body["system"] = [{"type": "text", "text": request.system, "cache_control": _CACHE}]
         if self._config.thinking is not None:
@@ -90,6 +99,8 @@ def _has_open_object(schema: object) -> bool:
 
 
 def _content(message: Message) -> list[dict[str, Any]]:
+    if any(block["type"] not in _THINKING for block in message.thinking):
+        return [*message.thinking]  # A whole turn, which has to go back as it came.
     images = [
         {
             "type": "image",
@@ -101,12 +112,12 @@ def _content(message: Message) -> list[dict[str, Any]]:
     return [*message.thinking, *images, {"type": "text", "text": message.text if message.text.strip() else "(empty)"}]
 
 
-def _reply(message: anthropic.types.Message) -> Reply:
-    if message.stop_reason == "pause_turn":
+def _reply(message: anthropic.types.Message, *, searching: bool) -> Reply:
+    if message.stop_reason == "pause_turn" and not searching:
         raise ProviderError("transient", "the server paused a turn that uses no server tool", maybe_billed=True)
     usage = message.usage
     read, written = usage.cache_read_input_tokens or 0, usage.cache_creation_input_tokens or 0
-    thinking = [block for block in message.content if block.type in ("thinking", "redacted_thinking")]
+    thinking = [block for block in message.content if searching or block.type in _THINKING]
     return Reply.model_validate(
         {
             "text": "".join(block.text for block in message.content if block.type == "text"),

@@ -38,12 +38,12 @@ def broken_reply(problem: str, key: str | None) -> ProviderError:
     return ProviderError("transient", redact(problem, key), maybe_billed=True)
 
 
-def require_reachable(url: str) -> None:
+def require_reachable(url: str, setting: str = "base_url") -> None:
     """Any answer will do. The request carries no key and asks for no work."""
     try:
         httpx2.head(url, timeout=10)
     except httpx2.HTTPError as error:
-        raise TrinityError(f"{url} does not answer ({error}). Start the server, or mend base_url.") from None
+        raise TrinityError(f"{url} does not answer ({error}). Start the server, or mend {setting}.") from None
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:

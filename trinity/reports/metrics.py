@@ -11,10 +11,12 @@ from pydantic import Field
 from trinity.ledger import query
 from trinity.ledger.reader import Reader
 from trinity.ledger.verify import Inspection
+from trinity.reports.discovery import Discovery, discovery_of
 from trinity.reports.figures import Figures
 from trinity.reports.scores import Arm, Score, TaskScore, arms, main_comparison, task_scores
 from trinity.reports.sources import Source, opened
 from trinity.reports.usage import Episodes, Usage, episodes, usage, usage_warnings
+from trinity.stages.discover.standing import standing_of
 from trinity.stages.route.looks import training_of
 
 
@@ -42,6 +44,8 @@ class RunMetrics(Tested):
     run: str
     #: The sealed test is done.
     complete: bool
+    #: None unless it searched for tasks.
+    discovery: Discovery | None
     changes: list[Change]
     #: Training tasks for which the gate kept nothing, and on which no module spoke in the test. None after
     #: --finish, which ends the search before it could say so.
@@ -71,6 +75,7 @@ def measure_sources(sources: Sequence[Source]) -> Metrics:
         spent, played = usage(connection), episodes(connection)
         warnings = usage_warnings(spent) + _recorded_warnings(connection)
     reports = [*map(_measure_run, sources)]
+    warnings += [f"The split has a gap. {gap}" for each in reports if each.discovery for gap in each.discovery.gaps]
     warnings += [_unfinished(source) for source in sources if source.test is None]
     tested = [
         *{source.test.head: report for source, report in zip(sources, reports, strict=True) if source.test}.values()
@@ -142,6 +147,7 @@ def _measure_run(source: Source) -> RunMetrics:
     return RunMetrics(
         run=source.name,
         complete=source.test is not None,
+        discovery=discovery_of(standing_of(source.stages.get("discover"))),
         changes=changes,
         unhelped_tasks=[task.task for task in unheard if searched and (task.benchmark or task.task) not in helped],
         scores=task_scores(results, main) if main else [],

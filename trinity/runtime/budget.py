@@ -16,6 +16,8 @@ from trinity.runtime.progress import Progress
 
 # A token is never less than a byte. The rest is what a server adds: its chat template, and the largest image.
 _HIDDEN_TOKENS, _MESSAGE_TOKENS, _IMAGE_TOKENS = 1024, 16, 5000
+# The results of a search are billed as input. No bound is published, so this one is a guess on the high side.
+_SEARCH_TOKENS = 100_000
 
 _SPENT = """
 SELECT count(*), coalesce(sum(coalesce(usd, reserved_usd)), 0), count(*) FILTER (outcome <> 'refused'),
@@ -55,6 +57,7 @@ def cost(usage: Usage, price: Price) -> float:
 
 def worst_cost(request: Request, price: Price) -> float:
     tokens = _HIDDEN_TOKENS + len(request.system.encode()) + len(compact(request.reply_schema))
+    tokens += _SEARCH_TOKENS * request.searches
     for message in request.messages:
         tokens += _MESSAGE_TOKENS + len(message.text.encode()) + _IMAGE_TOKENS * len(message.images)
         tokens += len(compact(message.thinking))
@@ -82,12 +85,17 @@ class Budget:
         self._test = Spend()
         self._warned = False
         self._stop: TrinityError | None = None
+        self._stage_cap: tuple[int, str] | None = None
         self._show()
 
     def set_aside(self, actor_calls: int) -> None:
         """Keep enough for this many calls of the sealed test. Notes make its prompts longer than the bare ones."""
         usd = 1.5 * actor_calls * self._history.mean_actor_usd + self._history.largest_reservation
         self._test = Spend(calls=actor_calls, usd=usd)
+
+    def stop_at(self, calls: int, why: str) -> None:
+        """A stage's own limit on the run's calls."""
+        self._stage_cap = calls, why
 
     def stop(self, reason: TrinityError) -> TrinityError:
         """Let no further call start. Calls in flight finish, and are recorded."""
@@ -123,6 +131,8 @@ class Budget:
     async def _reserve(self, usd: float) -> None:
         while True:
             self.require_running()
+            if self._stage_cap and self._calls >= self._stage_cap[0]:
+                raise self.stop(LimitReached(self._stage_cap[1]))
             short = self._short_of(1 + self._test.calls, usd + sum(self._reserved) + self._test.usd)
             if short is None:
                 break

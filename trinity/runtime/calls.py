@@ -7,8 +7,8 @@ from functools import partial
 
 from pydantic import JsonValue
 
-from trinity.config.model import Price
-from trinity.config.presets import price_of
+from trinity.config.model import ModelConfig
+from trinity.config.presets import price_of, search_price
 from trinity.config.project import Project
 from trinity.core.data import JsonObject, canonical, compact, differences
 from trinity.core.errors import BadInput, TechnicalFailure, TrinityError
@@ -19,7 +19,7 @@ from trinity.runtime.budget import Budget, Hold, cost, worst_cost
 from trinity.runtime.journal import Address, Journal
 from trinity.runtime.progress import Progress
 
-_PROBE = Request(
+PROBE = Request(
     system="",
     messages=(Message(role="user", text='Reply with {"ok": true}.'),),
     reply_schema=object_of(ok=one_of([True])),
@@ -88,9 +88,9 @@ class Calls:
             raise Unrecorded(address)
         model, config = self._model_for(role), self._project.model_for(role)
         price, last = price_of(config), self._journal.find("call", address) or {"attempt": 0, "request": None}
-        worst = None if price is None else worst_cost(request, price)
+        worst = None if price is None else worst_cost(request, price) + request.searches * search_price(config)
         sent: JsonObject = {"attempt": last["attempt"] + 1, "role": role, "reserved_usd": worst, "request": shape}
-        send = partial(self._send, model, request.model_copy(update={"address": address}), price)
+        send = partial(self._send, model, request.model_copy(update={"address": address}), config)
         if config.provider != "mailbox":
             async with self._budget.holding(worst or 0) as hold:
                 await self._journal.record("call", address, sent)
@@ -102,8 +102,8 @@ class Calls:
                 await self._journal.record("call", address, last := sent)
         return await send(last["attempt"], Hold(0))
 
-    async def _send(self, model: Model, request: Request, price: Price | None, attempt: JsonValue, hold: Hold) -> Reply:
-        address = Address(request.address)
+    async def _send(self, model: Model, request: Request, config: ModelConfig, attempt: JsonValue, hold: Hold) -> Reply:
+        address, price = Address(request.address), price_of(config)
         try:
             reply = await model.complete(request)
         except ProviderError as error:
@@ -111,7 +111,8 @@ class Calls:
             failure: JsonObject = {"attempt": attempt, "usd": usd, "maybe_billed": error.maybe_billed}
             await self._journal.record("error", address, failure | {"message": str(error)})
             raise
-        usd = hold.charge(cost(reply.usage, price)) if reply.usage and price else None
+        usage = reply.usage
+        usd = hold.charge(cost(usage, price) + usage.searches * search_price(config)) if usage and price else None
         await self._journal.record("reply", address, {"attempt": attempt, "usd": usd, "reply": reply.as_json()})
         return reply
 
@@ -119,7 +120,7 @@ class Calls:
         """Blame the request only if the model still answers another: an outage must not become a run of holes."""
         if error.kind in ("transient", "rejected"):
             try:
-                await self._attempt(address.at(probe=1), role, _PROBE, self._shape(role, _PROBE))
+                await self._attempt(address.at(probe=1), role, PROBE, self._shape(role, PROBE))
                 return TechnicalFailure(f"the {role} model failed: {error}")
             except ProviderError:
                 pass

@@ -1,7 +1,7 @@
 """Running stages in a run's folder: open the ledger, bind its inputs, do the work, seal it."""
 
 import contextlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Container, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -18,9 +18,11 @@ from trinity.runtime.artifacts import Artifacts
 from trinity.runtime.budget import Budget, history_of
 from trinity.runtime.context import Context, Host
 from trinity.runtime.journal import Journal
+from trinity.search.folder import documents_in
 from trinity.stages import preflight
+from trinity.stages.discover.stage import Handoff
 from trinity.stages.output import Output, readable
-from trinity.stages.plan import STAGES, before, fingerprints, settings_of
+from trinity.stages.plan import STAGES, before, fingerprints, settings_of, take_discovered
 from trinity.stages.route.plans import plans_of
 from trinity.stages.train.results import Training
 
@@ -44,12 +46,14 @@ async def open_run(
     """Refuse what can be refused. `source` holds the stages that the first of `names` reads."""
     inputs = preflight.sealed_inputs(names[0], source or out)
     preflight.require_one_purpose(names, out)
-    if names[0] == "route":
-        plans_of(host.project, Training.model_validate_json(runs.output_of(inputs["train"])).routing)
     drivers = await fingerprints(host)
     settings = {name: settings_of(name, host.project, drivers) for name in [*inputs, *names]}
     for name, stage in inputs.items():
         preflight.require_unchanged(stage, settings[name])
+    if inputs:
+        await take_handoff(host, inputs["discover"])
+    if names[0] == "route":
+        plans_of(host.project, Training.model_validate_json(runs.output_of(inputs["train"])).routing)
     with runs.locked(out):
         for stage in inputs.values():
             runs.adopt(stage, out)
@@ -58,12 +62,15 @@ async def open_run(
         if sealed:
             host.progress.say(f"Already sealed: {', '.join(sealed)}")
         pending = Pending(out, {name: settings[name] for name in names if name not in sealed}, found, finish)
-        await _require_ready(host, [*pending.settings])
+        await _require_ready(host, [*pending.settings], begun=found)
         yield pending
 
 
 async def run_pending(host: Host, pending: Pending) -> None:
     for name in pending.settings:
+        if name != "discover":
+            await take_handoff(host, pending.found["discover"])
+            preflight.require_something_to_train(name, host.project, pending.out)
         await host.tracker.stage(name, partial(_run_stage, host, pending, name))
         pending.found[name] = inspect(pending.out / name)
 
@@ -72,8 +79,16 @@ def output_of(name: str, stage: Inspection) -> Output:
     return STAGES[name].output.model_validate_json(runs.output_of(stage))
 
 
-async def _require_ready(host: Host, names: Sequence[str]) -> None:
-    if set(names) - {"discover"}:
+async def take_handoff(host: Host, discover: Inspection) -> None:
+    if host.project.discover is not None:
+        await take_discovered(host, Handoff.model_validate_json(runs.output_of(discover)))
+
+
+async def _require_ready(host: Host, names: Sequence[str], begun: Container[str]) -> None:
+    search = host.project.discover if "discover" in names else None
+    if search and search.search == "folder" and "discover" not in begun:
+        documents_in(host.environments.folder / search.folder)
+    if search or set(names) - {"discover"}:
         for config in host.project.models_in_use().values():
             require_usable(config, host.environments.folder)
         if warning := preflight.cap_warning(host.project):
@@ -100,10 +115,10 @@ async def _run_stage(host: Host, pending: Pending, name: str) -> None:
             try:
                 output = await STAGES[name].run(context, *inputs)
             finally:
-                _mark_head(folder, ledger, sealed=False)
+                mark_head(folder, ledger, sealed=False)
             seal = await _seal(ledger, output, project.as_json())
         export(folder, ledger, seal)
-        _mark_head(folder, ledger, sealed=True)
+        mark_head(folder, ledger, sealed=True)
 
 
 def _beginning(pending: Pending, name: str) -> Begin:
@@ -120,6 +135,6 @@ async def _seal(ledger: Writer, output: Output, project: JsonObject) -> Seal:
     return seal
 
 
-def _mark_head(folder: Path, ledger: Writer, *, sealed: bool) -> None:
+def mark_head(folder: Path, ledger: Writer, *, sealed: bool) -> None:
     events, last = ledger.head
     write_head(folder, Head(events=events, hash=last, sealed=sealed))

@@ -54,11 +54,24 @@ async def fingerprints(host: Host) -> dict[str, str]:
     return found
 
 
+async def take_discovered(host: Host, handoff: Handoff) -> None:
+    """From here on the project holds the discovered tasks too."""
+    new = tuple(task for task in handoff.tasks if task not in host.project.tasks)
+    host.project = host.project.model_copy(update={"tasks": host.project.tasks + new})
+    now = await fingerprints(host) if new else {}
+    if changed := [task for task in new if now[task.id] != handoff.fingerprints[task.id]]:
+        raise BadInput(
+            f"The driver {changed[0].driver} of the discovered task {changed[0].id} has changed. Undo that, or match "
+            "the tasks again without paying for the search: trinity discover split PROJECT --from RUN --out NEW"
+        )
+
+
 def settings_of(name: str, project: Project, drivers: Mapping[str, str]) -> JsonObject:
     """What may not change once the stage has begun, beyond what the stages before it hold fixed."""
     export = project.given.export and digest(project.given.export)
     agents: JsonObject = {task.id: project.agent_for(task).as_json() for task in project.tasks}
     acting: JsonObject = {"actor": project.model_for("actor").identity(), "agent": agents}
+    reviewing: JsonObject = {"reviewer": project.model_for("reviewer").identity()}
     authoring: JsonObject = {"author": project.model_for("author").identity(), "authoring": project.authoring.as_json()}
     match name:
         case "discover":
@@ -66,11 +79,16 @@ def settings_of(name: str, project: Project, drivers: Mapping[str, str]) -> Json
                 task.id: task.model_dump(exclude={"id", "agent", "concurrency"}) | {"driver code": drivers[task.id]}
                 for task in project.tasks
             }
-            return {"seed": project.seed, "tasks": tasks, "order of tasks": [*tasks], "export": export}
+            listed: JsonObject = {"seed": project.seed, "tasks": tasks, "order of tasks": [*tasks], "export": export}
+            if project.discover is None:
+                return listed
+            searcher = project.model_for("searcher").identity() if project.searches_by_model else None
+            return listed | authoring | reviewing | {"discover": project.discover.identity(), "searcher": searcher}
         case "explore":
+            acting |= {"agent of discovered tasks": project.agent.as_json()} if project.discover else {}
             return acting | {"exploration": project.exploration.as_json()}
         case "analyse":
-            return authoring | {"reviewer": project.model_for("reviewer").identity()}
+            return authoring | reviewing
         case "train":
             return {"training": project.training.model_dump(mode="json", exclude={"start_from"})}
         case "route":

@@ -35,6 +35,14 @@ def require_one_purpose(names: Sequence[str], out: Path) -> None:
         raise BadInput(f"{out} cannot hold both a training run and an evaluation. Choose another --out.")
 
 
+def require_something_to_train(name: str, project: Project, run: Path) -> None:
+    if name != "evaluate" and not project.cohort("train"):
+        raise BadInput(
+            f"No training task that the search found has a driver. `trinity discover status {run}` lists them, and "
+            f"`trinity discover scaffold {run} TASK` starts one."
+        )
+
+
 def sealed_inputs(name: str, run: Path) -> dict[str, Inspection]:
     """The verified stages that `name` rests on."""
     found = runs.verified(run) if STAGES[name].needs else {}
@@ -52,9 +60,15 @@ def require_unchanged(stage: Inspection, settings: JsonObject) -> None:
         name, run = stage.folder.name, stage.folder.parent
         lines = "".join(f"\n  {change}" for change in changes[:10])
         keep = f"\nTo keep the stages before it: trinity {name} PROJECT --from {run} --out NEW"
+        if "discover" in settings:
+            keep = (
+                "\n`trinity discover --new` starts anew, and `trinity discover split` takes another --unseen-fraction."
+            )
+        elif not STAGES[name].needs:
+            keep = ""
         raise BadInput(
             f"The project has changed since the {name} stage of {run} began:{lines}\nUndo that, or choose another "
-            f"--out. Limits, keys and prices may always change.{keep if STAGES[name].needs else ''}"
+            f"--out. Limits, keys and prices may always change.{keep}"
         )
 
 

@@ -5,14 +5,14 @@ from typing import Literal
 
 from trinity.config.project import Task, Training
 from trinity.core.data import JsonObject, Record
-from trinity.core.errors import BadInput
+from trinity.core.files import write_new
 from trinity.ledger import run as runs
 from trinity.runtime.context import Host
 from trinity.stages import preflight
 from trinity.stages.analyse.stage import Analysis
 from trinity.stages.discover.stage import Handoff
 from trinity.stages.output import readable
-from trinity.stages.plan import before, fingerprints, settings_of
+from trinity.stages.plan import before, fingerprints, settings_of, take_discovered
 
 
 class TrainingConfiguration(Record):
@@ -36,7 +36,8 @@ async def prepare(host: Host, source: Path, file: Path) -> None:
     for name in before("train"):
         preflight.require_unchanged(found[name], settings_of(name, project, drivers))
     handoff = Handoff.model_validate_json(runs.output_of(found["discover"]))
-    tasks = project.cohort("train")
+    await take_discovered(host, handoff)
+    tasks = host.project.cohort("train")
     configuration = TrainingConfiguration(
         inputs={name: stage.head for name, stage in found.items()},
         seed=project.seed,
@@ -47,8 +48,4 @@ async def prepare(host: Host, source: Path, file: Path) -> None:
         pools={task.id: {pool: len(cases) for pool, cases in handoff.pools[task.id]} for task in tasks},
         analysis=Analysis.model_validate_json(runs.output_of(found["analyse"])),
     )
-    try:
-        with file.open("xb") as new:
-            new.write(readable(configuration))
-    except OSError as error:
-        raise BadInput(f"{file}: cannot be made ({error.strerror}). --out must name a new file.") from None
+    write_new(file, readable(configuration), "--out")

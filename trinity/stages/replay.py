@@ -25,7 +25,7 @@ from trinity.stages.pipeline import output_of
 from trinity.stages.plan import STAGES
 
 #: What came from outside, and cannot be worked out again. The recorded calls say which request each reply is for.
-_GIVEN = ("reply", "unanswered", "finish", "public-task")
+_GIVEN = ("reply", "unanswered", "finish", "public-task", "orders", "round", "search", "capture", "unreadable")
 #: What has to come out the same, besides each stage's result.
 #: With each, the fields that hold no wording of Trinity's own.
 _DERIVED = {
@@ -110,7 +110,7 @@ def _diverged(stage: Inspection, problem: str) -> TrinityError:
 def _drivers(discover: Inspection) -> Iterator[tuple[Path, dict[str, str]]]:
     """The project's folder if its driver files are as they were, with the data beside them. Else the stored code."""
     with Reader.open(discover.folder) as ledger:
-        drivers = list(ledger.payloads("sources"))
+        drivers = [*{each["driver"]: each for each in ledger.payloads("sources")}.values()]
         code = {name: ledger.artifact(name) for driver in drivers for name in driver["files"].values()}
     originals = {
         (Path(driver["folder"]) / driver["driver"]).resolve().parent / path: code[name]

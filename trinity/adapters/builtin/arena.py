@@ -1,7 +1,9 @@
 """TextArena's one-player games. Options: `env_id`, and any argument of that game."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import textarena
@@ -64,6 +66,18 @@ def _news(env: Any) -> Observation:
     _, messages = env.get_observation()
     texts = [text.strip() for _, text, kind in messages if kind != textarena.ObservationType.PLAYER_ACTION]
     return Observation(text="\n".join(texts))
+
+
+def catalogue() -> Iterator[dict[str, Any]]:
+    """Without the games that download corpora or call a model of their own. Running one shows if it is solo."""
+    for env_id, spec in ENV_REGISTRY.items():
+        if env_id.endswith("-v0-raw") and isinstance(spec.entry_point, str):
+            module, _, game = spec.entry_point.partition(":")
+            file = Path(textarena.__file__).parents[1].joinpath(*module.split(".")).with_suffix(".py")
+            if file.is_file() and not re.search("nltk|word_lists|OpenRouter|openai", file.read_text("utf-8")):
+                name = env_id.removesuffix("-raw")
+                about = {"description": f"The TextArena game {name}.", "action_budget": 50}
+                yield {"name": name, "aliases": [name.removesuffix("-v0"), game], "options": {"env_id": name}} | about
 
 
 def create_driver(options: Mapping[str, Any]) -> Driver:

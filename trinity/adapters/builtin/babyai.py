@@ -7,10 +7,12 @@ from importlib.metadata import version
 from typing import Any
 
 import gymnasium
+from gymnasium.envs.registration import load_env_creator
 from minigrid.core.constants import IDX_TO_COLOR, IDX_TO_OBJECT
 from minigrid.utils.baby_ai_bot import BabyAIBot
 from PIL import Image
 
+from trinity.adapters.builtin.summaries import summary
 from trinity.core.driver import Axis, Driver, Observation, Receipt, Route, Session
 from trinity.core.errors import BadInput
 
@@ -117,6 +119,15 @@ def _describe(env: Any) -> str:
 def _place(ahead: int, side: int) -> str:
     parts = [f"{ahead} ahead"] if ahead else []
     return " and ".join(parts + ([f"{abs(side)} {'right' if side > 0 else 'left'}"] if side else []))
+
+
+def catalogue() -> Iterator[dict[str, Any]]:
+    for env_id, spec in gymnasium.registry.items():
+        if env_id.startswith("BabyAI-") and isinstance(spec.entry_point, str):
+            level = load_env_creator(spec.entry_point)
+            family = spec.entry_point.rpartition(":")[2]
+            names = {"name": env_id, "aliases": [family, env_id.split("-")[1]], "family": family}
+            yield names | {"options": {"env_id": env_id}, "description": summary(level), "action_budget": 64}
 
 
 def create_driver(options: Mapping[str, Any]) -> Driver:

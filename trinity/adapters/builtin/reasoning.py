@@ -2,7 +2,8 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from typing import Any
 
@@ -10,6 +11,7 @@ import reasoning_gym
 from reasoning_gym.dataset import ProceduralDataset
 from reasoning_gym.factory import DATASETS, create_curriculum, has_curriculum
 
+from trinity.adapters.builtin.summaries import summary
 from trinity.core.driver import Axis, Driver, Observation, Receipt, Route, Session
 from trinity.core.errors import BadInput
 from trinity.core.sandbox import SandboxFault
@@ -134,6 +136,15 @@ class ReasoningGym(Driver):
 def _settings(world: dict[str, Any], instance: dict[str, Any] | None) -> dict[str, Any]:
     own = {name: value for name, value in world.items() if name != "dataset"}
     return {**own, "size": 1, "seed": (instance or {"seed": 0})["seed"]}
+
+
+def catalogue() -> Iterator[dict[str, Any]]:
+    for name, (dataset, _) in DATASETS.items():
+        if name != "composite":
+            module = sys.modules[dataset.__module__]
+            aliases = [dataset.__name__, dataset.__name__.removesuffix("Dataset"), module.__name__.rpartition(".")[2]]
+            about = {"description": summary(module, dataset), "action_budget": 1}
+            yield {"name": name, "aliases": aliases, "options": {"dataset": name}} | about
 
 
 def create_driver(options: Mapping[str, Any]) -> Driver:

@@ -1,1 +1,1 @@
-"""Discover: from the project's task list to a handoff."""
+"""Discover: from a topic, or a list of tasks, to a handoff."""

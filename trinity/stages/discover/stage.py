@@ -1,21 +1,38 @@
-"""A project that lists its tasks needs no search: its handoff is that list, checked and dealt into pools."""
+"""The handoff: the tasks that the project lists and those that a search finds, checked and dealt into pools."""
 
+from collections.abc import Mapping
+
+from pydantic import Field
+
+from trinity.adapters.catalogue import Offer
 from trinity.adapters.check import check_tasks
+from trinity.adapters.environment import Environments
+from trinity.adapters.loading import installed_drivers
+from trinity.config.discover import Discover
 from trinity.config.project import Project, Task
 from trinity.core.errors import BadInput, TechnicalFailure
 from trinity.harness.export import Export
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Pool
+from trinity.stages.discover.library import Library
+from trinity.stages.discover.matching import task_of
 from trinity.stages.discover.pools import Pools, deal
+from trinity.stages.discover.survey import survey
+from trinity.stages.discover.tree import tree_text
 from trinity.stages.output import Output, readable
 
 
 class Handoff(Output):
     #: By task.
     pools: dict[str, Pools]
+    #: The discovered tasks that can be run, with the fingerprint of each one's driver.
+    tasks: tuple[Task, ...] = ()
+    fingerprints: dict[str, str] = Field(default_factory=dict)
+    library: Library | None = None
 
     def files(self) -> dict[str, bytes]:
-        return {"handoff.json": readable(self)}
+        tree = {"task-tree.md": tree_text(self.library).encode()} if self.library else {}
+        return {"handoff.json": readable(self)} | tree
 
     def owners(self) -> dict[str, Pool]:
         """The pool of every dealt case."""
@@ -24,15 +41,56 @@ class Handoff(Output):
 
 
 async def discover(context: Context) -> Handoff:
-    tasks = context.project.tasks
-    context.progress.begin("discover", len(tasks))
-    findings = await check_tasks(context.environments, tasks)
+    listed, config = context.project.tasks, context.project.discover
+    findings = await check_tasks(context.environments, listed)
     if problems := [f"tasks[{task}]: {problem}" for task, problem in findings.items() if problem]:
         raise BadInput("\n".join(problems))
     owners = dealt_before(context.project)
+    pools = await _deal_listed(context, owners)
+    if config is None:
+        return Handoff(pools=pools)
+    offers, sources = await offers_of(context.environments, config)
+    await _keep_sources(context, sources)
+    library = await survey(context, config, offers)
+    context.progress.begin("discover", len(library.runnable))
+    tasks = []
+    for found in library.runnable:
+        assert found.offer is not None
+        task = task_of(found.id, found.offer, config).model_copy(
+            update={"cohort": found.cohort, "domain": found.direction}
+        )
+        try:
+            pools[task.id] = await _deal(context, task, owners)
+            tasks.append(task)
+        except BadInput as problem:
+            await context.warn(context.address.at(task=task.id), f"A discovered task is left out: {problem}")
+    fingerprints = {task.id: await context.environments.of(task).fingerprint() for task in tasks}
+    return Handoff(pools=pools, tasks=tuple(tasks), fingerprints=fingerprints, library=library)
+
+
+async def offers_of(environments: Environments, config: Discover) -> tuple[list[Offer], dict[str, dict[str, str]]]:
+    """All that the drivers offer, and by driver the code of those in files."""
+    offers, sources = [], {}
+    for driver in installed_drivers() if config.drivers is None else config.drivers:
+        try:
+            catalogue = await environments.catalogue(driver)
+        except TechnicalFailure as failure:
+            raise BadInput(f"discover.drivers: {driver}: {failure}. Mend it, or list only the others.") from None
+        if not catalogue.entries and config.drivers is not None:
+            raise BadInput(f"discover.drivers: {driver} offers nothing. Give it a function catalogue().")
+        offers += [Offer(driver=driver, **dict(entry)) for entry in catalogue.entries]
+        sources[driver] = catalogue.sources
+    return offers, sources
+
+
+async def _deal_listed(context: Context, owners: dict[str, Pool]) -> dict[str, Pools]:
+    if tasks := context.project.tasks:
+        context.progress.begin("discover", len(tasks))
     pools = {task.id: await _deal(context, task, owners) for task in tasks}
-    await _keep_sources(context)
-    return Handoff(pools=pools)
+    await _keep_sources(
+        context, {task.driver: (await context.environments.of(task).describe()).sources for task in tasks}
+    )
+    return pools
 
 
 def dealt_before(project: Project) -> dict[str, Pool]:
@@ -69,14 +127,9 @@ async def _deal(context: Context, task: Task, owners: dict[str, Pool]) -> Pools:
     return pools
 
 
-async def _keep_sources(context: Context) -> None:
+async def _keep_sources(context: Context, drivers: Mapping[str, Mapping[str, str]]) -> None:
     """Store the code of drivers in files, so that a run can be replayed without its project."""
-    for task in context.project.tasks:
-        if task.driver_is_file:
-            sources = (await context.environments.of(task).describe()).sources
-            stored = {path: context.journal.artifacts.put(text.encode()) for path, text in sources.items()}
-            await context.journal.record(
-                "sources",
-                context.address.at(driver=task.driver),
-                {"driver": task.driver, "folder": str(context.environments.folder), "files": {**stored}},
-            )
+    for driver, sources in drivers.items():
+        if stored := {path: context.journal.artifacts.put(text.encode()) for path, text in sources.items()}:
+            kept = {"driver": driver, "folder": str(context.environments.folder)}
+            await context.journal.record("sources", context.address.at(driver=driver), {**kept, "files": {**stored}})

@@ -1,0 +1,96 @@
+"""The commands that show what a search for tasks has found."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from trinity.cli.text import print_table, printable
+from trinity.core.errors import BadInput, LimitReached
+from trinity.core.files import write_new, write_whole
+from trinity.ledger import run as runs
+from trinity.ledger.snapshot import snapshot
+from trinity.reports.discovery import discovery_of
+from trinity.stages.discover.exports import library_files, scaffold
+from trinity.stages.discover.library import Library
+from trinity.stages.discover.standing import Standing, require_standing
+from trinity.stages.discover.terms import BUDGET
+
+
+@contextlib.contextmanager
+def _standing(run: Path) -> Iterator[Standing]:
+    with snapshot(run) as still:
+        yield require_standing(runs.verified(still), run)
+
+
+def print_budget(run: Path) -> None:
+    with _standing(run) as standing:
+        _print_budget(standing)
+
+
+def _print_budget(standing: Standing) -> None:
+    print(
+        "Used: " + ", ".join(f"{getattr(standing, name)} of {getattr(standing.terms, name)} {name}" for name in BUDGET)
+    )
+
+
+def print_status(run: Path, *, as_json: bool = False) -> None:
+    with _standing(run) as standing:
+        library, figures = standing.library, discovery_of(standing)
+    if as_json:
+        budget = {name: {"used": getattr(standing, name), "limit": getattr(standing.terms, name)} for name in BUDGET}
+        found = {"discovery": figures and figures.as_json(), "library": library and library.as_json()}
+        print(json.dumps({"version": 1, "sealed": standing.stage.sealed, "budget": budget} | found, indent=1))
+        return
+    if library and figures:
+        _print_library(library)
+        print(f"\n{figures.sentence}")
+    _print_budget(standing)
+    print("The search is sealed." if standing.stage.sealed else "The search is not sealed.")
+
+
+def _print_library(library: Library) -> None:
+    tasks = sorted(library.tasks, key=lambda task: (task.direction, task.id))
+    print_table(
+        ["direction", "task", "cohort", "source group", "status", "driver"],
+        (
+            [each.direction, each.id, each.cohort, each.group, each.status, each.offer.key if each.offer else ""]
+            for each in tasks
+        ),
+    )
+    lines = [f"Not handed on: {task.id}: {task.problem}" for task in tasks if task.problem]
+    lines += [f"Rejected: {each.name}: {each.reason}" for each in library.rejected]
+    lines += [f"Skipped: {place} {reason}." for place, reason in library.skipped.items()]
+    lines += [f"Not covered: {gap}" for gap in library.coverage_gaps]
+    lines += [f"Gap in the split: {gap}" for gap in library.shortfalls()]
+    lines += [f"{library.waiting} more tasks were named, and wait for another round."] * bool(library.waiting)
+    if any(task.status == "needs-driver" for task in tasks):
+        lines.append("`trinity discover scaffold RUN TASK` begins a driver for a task that needs one.")
+    for line in lines:
+        print(printable(line))
+
+
+def export_library(run: Path, folder: Path | None) -> None:
+    folder = folder or run / "library"
+    if folder.resolve().parent == run.resolve() and folder.name in runs.STAGES:
+        raise BadInput(f"{folder} is a stage's own folder. Choose another with --to.")
+    with _standing(run) as standing:
+        files = library_files(_library(standing), standing.stage, run, folder)
+    for name, data in files.items():
+        write_whole(folder / name, data)
+        print(printable(f"Wrote {folder / name}"))
+    if not standing.stage.sealed:
+        raise LimitReached("The search is not sealed, so there is no handoff yet. `trinity discover status` says more.")
+
+
+def write_scaffold(run: Path, task: str, file: Path | None) -> None:
+    with _standing(run) as standing:
+        source = scaffold(_library(standing), task)
+    write_new(file := file or Path(f"{task}.py"), source.encode(), "--to")
+    print(printable(f"Wrote {file}. Its first lines say what to do."))
+
+
+def _library(standing: Standing) -> Library:
+    if standing.library is None:
+        raise LimitReached("No round of the search is complete yet. Run `trinity discover` to go on.")
+    return standing.library

@@ -1,0 +1,1 @@
+"""Finding documents, fetching them, and reading their text. It knows no ledger."""

@@ -1,0 +1,114 @@
+"""Cutting a text into passages that fit a prompt, and ranking passages for a query."""
+
+import itertools
+import re
+import sqlite3
+import unicodedata
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
+
+#: Where a text may be cut, from the best place to the worst.
+_CUTS = [
+    *(re.compile(rf"^(?=#{{{depth}}} )", re.MULTILINE) for depth in (1, 2, 3, 4)),
+    *map(re.compile, (r"\f", r"\n\s*\n", r"[.!?]\s+", r"\n", r"\s")),
+]
+_CAMEL = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
+_MOST_WORDS = 60
+
+
+class Passage(NamedTuple):
+    #: Names the text that it is part of.
+    source: str
+    place: str
+    start: int
+    #: The page on which it starts.
+    page: int
+    text: str
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.text)
+
+
+def passages_of(source: str, place: str, text: str, most: int) -> Iterator[Passage]:
+    """Together they are the whole text."""
+    start, page = 0, 1
+    for piece in _pieces(text, most, 0):
+        yield Passage(source, place, start, page, piece)
+        start, page = start + len(piece), page + piece.count("\f")
+
+
+def _pieces(text: str, most: int, level: int) -> Iterator[str]:
+    if len(text) <= most or level == len(_CUTS):
+        yield from (text[at : at + most] for at in range(0, len(text), most))
+        return
+    held = ""
+    for start, end in itertools.pairwise([0, *(cut.end() for cut in _CUTS[level].finditer(text)), len(text)]):
+        part = text[start:end]
+        if len(held) + len(part) <= most:
+            held += part
+        elif len(part) <= most or len(held) > most // 4:
+            yield held
+            *whole, held = _pieces(part, most, level + 1)
+            yield from whole
+        else:
+            # A heading stays with the start of its section.
+            *whole, held = _pieces(held + part, most, level + 1)
+            yield from whole
+    if held:
+        yield held
+
+
+def joined(passages: Iterable[Passage]) -> list[Passage]:
+    """Neighbours made one, so that a quote may run over a cut. They keep the order of their first parts."""
+    rank = {passage: number for number, passage in enumerate(dict.fromkeys(passages))}
+    whole: list[tuple[int, Passage]] = []
+    for passage in sorted(rank):
+        if whole and (last := whole[-1][1]).source == passage.source and last.end == passage.start:
+            whole[-1] = min(whole[-1][0], rank[passage]), last._replace(text=last.text + passage.text)
+        else:
+            whole.append((rank[passage], passage))
+    return [passage for _, passage in sorted(whole)]
+
+
+def _searchable(text: str) -> str:
+    """With ligatures and hyphenation undone, and with GoToObj also as three words."""
+    text = re.sub(r"(?<=\w)[-\xad]\n(?=[a-z])", "", unicodedata.normalize("NFKC", text))
+    return " ".join([text, *(_CAMEL.sub(" ", word) for word in re.findall(r"\w+", text) if _CAMEL.search(word))])
+
+
+class Index:
+    """Ranks by BM25. It lies in a temporary file, so its size is not that of the memory."""
+
+    def __init__(self) -> None:
+        self._table = sqlite3.connect("")
+        columns = ", ".join(f"{name} UNINDEXED" for name in Passage._fields)
+        self._table.execute(
+            f"CREATE VIRTUAL TABLE passages USING fts5({columns}, words, tokenize = 'porter unicode61')"
+        )
+
+    def add(self, passages: Iterable[Passage]) -> None:
+        rows = ((*each, _searchable(each.text)) for each in passages)
+        self._table.executemany("INSERT INTO passages VALUES (?, ?, ?, ?, ?, ?)", rows)
+
+    def ranked(self, query: str, sources: Collection[str] | None = None) -> Iterator[Passage]:
+        """The passages that hold any of the query's words, best first."""
+        words = [*dict.fromkeys(re.findall(r"[^\W_]+", _searchable(query).lower()))][:_MOST_WORDS]
+        found = f"SELECT {', '.join(Passage._fields)} FROM passages WHERE words MATCH ? ORDER BY rank, source, start"
+        rows = self._table.execute(found, [" OR ".join(f'"{word}"' for word in words)]) if words else ()
+        return (passage for passage in map(Passage._make, rows) if sources is None or passage.source in sources)
+
+    def sources(self, query: str, most: int) -> tuple[str, ...]:
+        """Those with the best passages."""
+        found: dict[str, None] = {}
+        for passage in self.ranked(query):
+            found[passage.source] = None
+            if len(found) == most:
+                break
+        return tuple(found)
+
+    def around(self, passage: Passage) -> list[Passage]:
+        """The one after it, and the one before."""
+        near = "source = ? AND (start = ? OR start + length(text) = ?)"
+        found = f"SELECT {', '.join(Passage._fields)} FROM passages WHERE {near} ORDER BY start DESC"
+        return [*map(Passage._make, self._table.execute(found, [passage.source, passage.end, passage.start]))]

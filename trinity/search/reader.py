@@ -1,0 +1,60 @@
+"""The text of a document. A child process reads it under limits, so a bad file costs only itself."""
+
+import asyncio
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from trinity.core.data import Record, digest, sha256
+from trinity.core.pipe import Pipe, PipeBroken
+from trinity.search.backend import Document, Unreadable
+
+SECONDS = 300
+_MAX_LINE = 64 << 20
+
+
+class Text(Record):
+    #: A PDF's pages are parted by form feeds.
+    text: str
+    kind: str
+    #: What was left out.
+    note: str | None = None
+
+
+class TextReader:
+    def __init__(self, pdf_pages: int) -> None:
+        self._pdf_pages = pdf_pages
+        self._scratch = tempfile.TemporaryDirectory(prefix="trinity-reader-")
+        self._child: Pipe | None = None
+        self._turn = asyncio.Lock()
+
+    async def read(self, document: Document) -> Text:
+        """Raises Unreadable. A text is kept on disk, since a folder's documents are read to index and to capture."""
+        known = Path(self._scratch.name, digest([sha256(document.data), document.label]))
+        async with self._turn:
+            if not known.exists():
+                known.write_text((await self._extract(document)).model_dump_json(), "utf-8")
+        return Text.model_validate_json(known.read_bytes())
+
+    async def aclose(self) -> None:
+        if self._child is not None:
+            await self._child.close()
+        self._scratch.cleanup()
+
+    async def _extract(self, document: Document) -> Text:
+        if self._child is None:
+            command = [sys.executable, "-P", "-B", "-m", "trinity.search.extract", str(os.getpid())]
+            # The parsers meet strangers' files, and have no need of the user's keys.
+            needed = {name: value for name, value in os.environ.items() if name.startswith(("PYTHON", "LD_", "HOME"))}
+            self._child = await Pipe.start(command, needed, _MAX_LINE)
+        (file := Path(self._scratch.name, "document")).write_bytes(document.data)
+        try:
+            answer = await self._child.exchange([str(file), document.label, self._pdf_pages], SECONDS)
+        except PipeBroken as error:
+            await self._child.close()
+            self._child = None
+            raise Unreadable(f"could not be read: its reader {error}") from None
+        if "problem" in answer:
+            raise Unreadable(answer["problem"])
+        return Text.model_validate(answer)

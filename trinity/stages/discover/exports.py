@@ -1,0 +1,70 @@
+"""A library's files for use outside its run: the tree, a dated handoff, its tasks as TOML, a driver to fill in."""
+
+import os
+from datetime import date
+from pathlib import Path
+from typing import Literal
+
+import tomli_w
+
+from trinity.core.data import Record
+from trinity.core.errors import BadInput
+from trinity.core.prompts import render
+from trinity.ledger import run as runs
+from trinity.ledger.verify import Inspection
+from trinity.stages.discover.library import Library
+from trinity.stages.discover.stage import Handoff
+from trinity.stages.discover.tree import tree_text
+from trinity.stages.output import readable
+
+
+class DatedHandoff(Record):
+    format: Literal["trinity-handoff-v1"] = "trinity-handoff-v1"
+    date: date
+    #: From this file's folder.
+    run: str
+    #: Of the discover ledger that vouches for it.
+    head: str
+    handoff: Handoff
+
+
+def library_files(library: Library, stage: Inspection, run: Path, folder: Path) -> dict[str, bytes]:
+    """Only a sealed search has a handoff."""
+    files = {"task-tree.md": tree_text(library).encode(), "task-tree.json": readable(library)}
+    if stage.sealed:
+        handoff = Handoff.model_validate_json(runs.output_of(stage))
+        back = os.path.relpath(run.resolve(), folder.resolve())
+        dated = DatedHandoff(date=date.today(), run=back, head=stage.head, handoff=handoff)
+        tasks = [task.model_dump(mode="json", exclude_defaults=True) for task in handoff.tasks]
+        listed = "\n".join(f"[[tasks]]\n{_table(task)}" for task in tasks)
+        files |= {f"handoff-{dated.date}.json": readable(dated), "tasks.toml": listed.encode()}
+    return files
+
+
+def _table(task: dict[str, object]) -> str:
+    return tomli_w.dumps({"tasks": task}).removeprefix("[tasks]\n")
+
+
+def run_behind(file: Path) -> Path | None:
+    """The run that a dated handoff came from. None if the file is something else."""
+    try:
+        dated = DatedHandoff.model_validate_json(file.read_bytes())
+    except (OSError, ValueError):
+        return None
+    run = file.resolve().parent / dated.run
+    stage = runs.verified(run).get("discover")
+    if stage is None or stage.head != dated.head or not stage.sealed:
+        raise BadInput(f"{file} came from {run.resolve()}, which has since moved or been split again. Export it again.")
+    if Handoff.model_validate_json(runs.output_of(stage)) != dated.handoff:
+        raise BadInput(
+            f"{file} was edited. To choose tasks by hand, list them in the project; see tasks.toml beside it."
+        )
+    return run
+
+
+def scaffold(library: Library, task_id: str) -> str:
+    """A page's words stand in it only as string literals."""
+    if (task := next((each for each in library.tasks if each.id == task_id), None)) is None:
+        waiting = ", ".join(each.id for each in library.tasks if each.status != "runnable") or "none"
+        raise BadInput(f"The library has no task {task_id!r}. Those without a driver: {waiting}.")
+    return render(__package__, "scaffold", task=task, literal=ascii) + "\n"

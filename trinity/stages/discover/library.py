@@ -1,0 +1,106 @@
+"""What a search for tasks has found."""
+
+from typing import Literal
+
+from trinity.adapters.catalogue import Offer
+from trinity.config.project import Cohort
+from trinity.core.data import Record
+
+ASPECTS = ("inputs", "outputs", "actions", "success")
+
+
+class Quote(Record):
+    """The capture's own words, never the model's copy of them."""
+
+    text: str
+    place: str
+    #: The hashes of the file as it was fetched, and of its text, in which the quote runs from `start` to `end`.
+    capture: str
+    source: str
+    start: int
+    end: int
+    #: In a PDF.
+    page: int | None
+
+
+class Claim(Record):
+    text: str
+    quote: Quote
+
+
+class Specification(Record):
+    id: str
+    name: str
+    benchmark: str
+    #: One for each of ASPECTS.
+    claims: dict[str, Claim]
+    #: By the reviewer: its sources present it as part of a public benchmark or environment.
+    published: bool = False
+
+
+class Rejection(Record):
+    name: str
+    place: str
+    reason: str
+
+
+class Direction(Record):
+    name: str
+    definition: str
+
+
+class LibraryTask(Specification):
+    direction: str
+    #: The least id in its source group.
+    group: str
+    #: The reviewer has checked its source group.
+    audited: bool
+    cohort: Cohort
+    #: "listed" is a task that the project, or an earlier task of the library, already has under another id.
+    status: Literal["runnable", "needs-driver", "fails-check", "listed"]
+    offer: Offer | None = None
+    problem: str | None = None
+
+
+class Gap(Record):
+    direction: str
+    tasks: int
+    wanted: int
+    found: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.direction}: {self.found} of the {self.wanted} unseen tasks that its {self.tasks} tasks call for. "
+            "The others share a source group, or are not audited as published."
+        )
+
+
+class Library(Record):
+    version: Literal[1] = 1
+    topic: str
+    rounds: int
+    unseen_fraction: float
+    directions: tuple[Direction, ...]
+    tasks: tuple[LibraryTask, ...]
+    rejected: tuple[Rejection, ...]
+    #: Named in a sweep, but beyond `tasks_per_round`.
+    waiting: int
+    #: Quotes that a model gave and the host did not find.
+    quotes_refused: int
+    #: The hash of each captured place, and what could not be used or searched, with the reason.
+    captures: dict[str, str]
+    skipped: dict[str, str]
+    gaps: tuple[Gap, ...]
+    coverage_gaps: tuple[str, ...]
+
+    @property
+    def runnable(self) -> list[LibraryTask]:
+        return [task for task in self.tasks if task.status == "runnable"]
+
+    @property
+    def quotes_verified(self) -> int:
+        return sum(len(task.claims) for task in self.tasks)
+
+    def shortfalls(self) -> list[str]:
+        """What keeps the split from being whole."""
+        return [*map(str, self.gaps)] if self.tasks else ["No task was found and accepted."]

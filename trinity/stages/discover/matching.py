@@ -1,0 +1,94 @@
+"""From a specified task to a driver that runs it. Options come from a driver's catalogue, never from a page."""
+
+import difflib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from trinity.adapters.catalogue import Offer
+from trinity.adapters.check import check_tasks
+from trinity.config.discover import Discover
+from trinity.config.project import Task
+from trinity.core.concurrency import together
+from trinity.core.data import digest
+from trinity.core.prompts import render
+from trinity.core.schemas import object_of, one_of
+from trinity.runtime.context import Context
+from trinity.stages.discover.library import Specification
+from trinity.stages.discover.names import squashed
+
+_SHORTLIST, _LEAST_LIKENESS = 6, 0.6
+_NONE = "none"
+
+
+class Fit(NamedTuple):
+    status: str
+    offer: Offer | None = None
+    problem: str | None = None
+
+
+def task_of(task_id: str, offer: Offer, config: Discover) -> Task:
+    return Task(
+        id=task_id,
+        driver=offer.driver,
+        options=offer.options,
+        description=offer.description,
+        action_budget=min(offer.action_budget, config.action_budget or offer.action_budget),
+    )
+
+
+def shortlist(name: str, offers: Sequence[Offer], least: float) -> list[Offer]:
+    """The offers with a like name, the likest first."""
+
+    def likeness(offer: Offer) -> float:
+        matchers = (
+            difflib.SequenceMatcher(None, squashed(name), squashed(each)) for each in (offer.name, *offer.aliases)
+        )
+        return max(matcher.ratio() for matcher in matchers)
+
+    scored = sorted(((likeness(offer), offer) for offer in offers), key=lambda pair: (-pair[0], len(pair[1].name)))
+    return [offer for score, offer in scored[:_SHORTLIST] if score >= least]
+
+
+class Matcher:
+    def __init__(self, context: Context, config: Discover, offers: Sequence[Offer]) -> None:
+        self._context, self._config, self._offers = context, config, offers
+        self._problems: dict[str, str | None] = {}
+
+    async def match(self, tasks: Sequence[Specification]) -> dict[str, Fit]:
+        chosen = await together(map(self._choose, tasks))
+        untried = {offer.key: offer for offer in chosen if offer and offer.key not in self._problems}
+        if trials := [task_of(key[:100], offer, self._config) for key, offer in untried.items()]:
+            self._problems |= zip(
+                untried, (await check_tasks(self._context.environments, trials)).values(), strict=True
+            )
+        # A relative of a listed task could stand on the other side of that task's cohort.
+        listed = {
+            offer.kin: task.id for task in self._context.project.tasks for offer in self._offers if _is(task, offer)
+        }
+        taken: dict[str, str] = {}
+        fits = {}
+        for task, offer in zip(tasks, chosen, strict=True):
+            if offer is None:
+                fits[task.id] = Fit("needs-driver")
+            elif problem := self._problems[offer.key]:
+                fits[task.id] = Fit("fails-check", offer, problem)
+            elif other := listed.get(offer.kin) or taken.get(offer.key):
+                fits[task.id] = Fit("listed", offer, f"it is run as {other}.")
+            else:
+                fits[task.id], taken[offer.key] = Fit("runnable", offer), task.id
+        return fits
+
+    async def _choose(self, task: Specification) -> Offer | None:
+        """A small model takes whatever is offered first, so it is offered only equal names."""
+        least = _LEAST_LIKENESS if self._context.project.author_codes else 1
+        if not (offers := {offer.key: offer for offer in shortlist(task.name, self._offers, least)}):
+            return None
+        prompt = render(__package__, "match", task=task, offers=offers, none=_NONE)
+        # By the prompt, so that a driver that is added later leads to a new question.
+        address = self._context.address.at(found=task.id, match=digest(prompt)[:12])
+        answer = await self._context.authors.ask(address, "author", prompt, object_of(answer=one_of([*offers, _NONE])))
+        return offers.get(answer["answer"]) if answer else None
+
+
+def _is(task: Task, offer: Offer) -> bool:
+    return task.driver == offer.driver and all(task.options.get(name) == value for name, value in offer.options.items())

@@ -1,0 +1,165 @@
+"""Searches and captures, each recorded once, so that a resume and a replay read what the first run read."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import AsyncIterator, Sequence
+from functools import partial
+
+from trinity.config.discover import Discover
+from trinity.core.concurrency import together
+from trinity.core.data import Record, digest
+from trinity.core.errors import TrinityError
+from trinity.core.model import Reply, Request
+from trinity.runtime.calls import Unrecorded
+from trinity.runtime.context import Context
+from trinity.runtime.journal import Address
+from trinity.search.anthropic import AnthropicSearch
+from trinity.search.backend import Found, Search, SearchDown, Unreadable
+from trinity.search.fetch import Fetcher
+from trinity.search.folder import Folder
+from trinity.search.passages import Index, Passage, passages_of
+from trinity.search.reader import TextReader
+from trinity.search.searxng import SearXNG
+from trinity.stages.discover.library import Quote
+from trinity.stages.discover.terms import Terms
+
+#: Before the second and the third try of a search.
+WAITS = (2.0, 10.0)
+_AT_ONCE = 4
+
+
+class Capture(Record):
+    place: str
+    #: The hashes of the file and of its text.
+    file: str
+    text: str
+    kind: str
+    note: str | None
+
+
+class Sources:
+    def __init__(self, context: Context, config: Discover, terms: Terms, fetcher: Fetcher, reader: TextReader) -> None:
+        self._context, self._journal, self._config, self._terms = context, context.journal, config, terms
+        self._reader, self._slots = reader, asyncio.Semaphore(_AT_ONCE)
+        self._searches = sum(kind == "searching" for kind, _ in self._journal.entries)
+        self._backend: Search
+        if config.url is not None:
+            self._backend = SearXNG(config.url, fetcher, config.fetch_seconds)
+        elif config.search == "anthropic":
+            self._backend = AnthropicSearch(self._ask_searcher, fetcher)
+        else:
+            self._backend = Folder(context.environments.folder / config.folder, config, reader, context.progress.say)
+        self.index = Index()
+        #: By the place that a search gave, and by the hash of their text.
+        self.captures: dict[str, Capture] = {}
+        self._by_text: dict[str, Capture] = {}
+        self.skipped: dict[str, str] = {}
+
+    async def gather(self, scope: Address, queries: Sequence[str]) -> list[set[str]]:
+        """Search, then capture and index what is new. Gives the texts that each query led to."""
+        results = await together(self._found(scope.at(query=digest(query)[:12]), query) for query in queries)
+        places = [found.places[: self._config.results] for found in results]
+        for query, found in zip(queries, results, strict=True):
+            self._skip(found.skipped | ({f"The query {query!r}": f"failed: {found.problem}"} if found.problem else {}))
+        new = [place for place in dict.fromkeys(itertools.chain(*places)) if place not in self.captures]
+        for place, capture in zip(new, await together(self._captured(scope, place) for place in new), strict=True):
+            if isinstance(capture, str):
+                self._skip({place: capture})
+            else:
+                self._keep(place, capture)
+        return [{self.captures[place].text for place in own if place in self.captures} for own in places]
+
+    def quote(self, passage: Passage, start: int, end: int) -> Quote:
+        capture = self._by_text[passage.source]
+        return Quote(
+            text=passage.text[start:end],
+            place=capture.place,
+            capture=capture.file,
+            source=passage.source,
+            start=passage.start + start,
+            end=passage.start + end,
+            page=passage.page + passage.text.count("\f", 0, start) if capture.kind == "pdf" else None,
+        )
+
+    def _skip(self, reasons: dict[str, str]) -> None:
+        for place, reason in reasons.items():
+            if self.skipped.get(place) != reason:
+                self._context.progress.warn(f"{place} {reason}.")
+        self.skipped |= reasons
+
+    def _keep(self, place: str, capture: Capture) -> None:
+        self.captures[place] = capture
+        self.skipped.pop(place, None)
+        if capture.note:
+            self._skip({place: f"was used in part: {capture.note}"})
+        if self._by_text.setdefault(capture.text, capture) is capture:
+            text = self._journal.artifacts.get(capture.text).decode()
+            self.index.add(passages_of(capture.text, capture.place, text, self._config.passage_chars))
+
+    async def _found(self, address: Address, query: str) -> Found:
+        async with self._slots:
+            return await self._journal.once("search", address, Found, partial(self._search, address, query))
+
+    async def _search(self, address: Address, query: str) -> Found:
+        """An outage stops the run rather than leave holes in the library. A resume makes new attempts."""
+        if self._journal.replaying:
+            raise Unrecorded(address)
+        waits = iter(WAITS)
+        for attempt in (address.at(attempt=number) for number in itertools.count(1)):
+            if self._journal.find("search-failed", attempt):
+                continue
+            await self._count(attempt, query)
+            try:
+                return await self._backend.search(query, attempt)
+            except SearchDown as down:
+                await self._journal.record("search-failed", attempt, {"problem": str(down)})
+                if (seconds := next(waits, None)) is None:
+                    message = f"The search does not work: {down}.\nMend that, then run the same command to go on."
+                    raise self._context.budget.stop(TrinityError(message)) from None
+                await asyncio.sleep(seconds)
+        raise AssertionError
+
+    async def _count(self, address: Address, query: str | None) -> None:
+        if not self._journal.find("searching", address):
+            self._context.budget.require_running()
+            if self._searches >= self._terms.searches:
+                raise self._terms.spent("searches")
+            self._searches += 1
+            await self._journal.record("searching", address, {"query": query})
+
+    async def _ask_searcher(self, request: Request, address: str, turn: int) -> Reply:
+        here = Address(address).at(role="searcher", turn=turn)
+        if turn > 1:
+            await self._count(here, None)  # A paused turn that goes on may search again.
+        return await self._context.calls.call(here, "searcher", request)
+
+    async def _captured(self, scope: Address, place: str) -> Capture | str:
+        """The capture, or why there is none. A later round tries a failed place again."""
+        address = scope.at(place=digest(place)[:16])
+        if failed := self._journal.find("unreadable", address):
+            return str(failed["problem"])
+        try:
+            async with self._slots:
+                return await self._journal.once("capture", address, Capture, partial(self._capture, address, place))
+        except Unreadable as problem:
+            await self._journal.record("unreadable", address, {"place": place, "problem": str(problem)})
+            return str(problem)
+
+    async def _capture(self, address: Address, place: str) -> Capture:
+        if self._journal.replaying:
+            raise Unrecorded(address)
+        self._context.budget.require_running()
+        document, put = await self._backend.fetch(place), self._journal.artifacts.put
+        read = await self._reader.read(document)
+        file, text = put(document.data), put(read.text.encode())
+        return Capture(place=document.place, file=file, text=text, kind=read.kind, note=read.note)
+
+
+@contextlib.asynccontextmanager
+async def open_sources(context: Context, config: Discover, terms: Terms) -> AsyncIterator[Sources]:
+    async with (
+        contextlib.aclosing(Fetcher(config)) as fetcher,
+        contextlib.aclosing(TextReader(config.pdf_pages)) as reader,
+    ):
+        yield Sources(context, config, terms, fetcher, reader)

@@ -1,0 +1,131 @@
+"""The author specifies a task from captured passages, the host finds each quote, and a reviewer accepts or returns."""
+
+import itertools
+import re
+from typing import Any
+
+from trinity.config.discover import Discover
+from trinity.core.data import JsonObject, clip, legible
+from trinity.core.prompts import render
+from trinity.core.schemas import object_of, one_of, text_of
+from trinity.runtime.context import Context
+from trinity.runtime.journal import Address
+from trinity.search.passages import Passage, joined
+from trinity.search.quotes import locate
+from trinity.stages.discover.library import ASPECTS, Claim, Quote, Rejection, Specification
+from trinity.stages.discover.names import one_line, squashed
+from trinity.stages.discover.sources import Sources
+from trinity.stages.discover.sweep import Lead
+
+LEAST_QUOTE_CHARS, MOST_QUOTE_CHARS = 12, 600
+_SHORT_QUOTE_CHARS, _MOST_CHOICES = 200, 24
+#: What a benchmark tends to say once for all its tasks.
+_GENERAL = "score reward answer evaluation action observation"
+_KEEP = "specified"
+_DROP = ("needs audio", "not a task", "too little evidence")
+
+
+class Specifier:
+    def __init__(self, context: Context, config: Discover, sources: Sources) -> None:
+        self._context, self._config, self._sources = context, config, sources
+        self._copies, self._chars = context.project.author_codes, context.project.authoring.text_chars
+        self.quotes_refused = 0
+
+    async def specify(self, scope: Address, task_id: str, lead: Lead) -> Specification | Rejection:
+        passages, objection, earlier = self._evidence(lead), None, None
+        quote = text_of(MOST_QUOTE_CHARS, 0) if self._copies else one_of(_sentences(passages))
+        reason = "its passage holds no sentence to quote"
+        for version in range(1, self._config.revisions + 2) if quote.get("enum", True) else ():
+            address = scope.at(found=task_id, version=version)
+            earlier = await self._draft(address, lead, passages, quote, earlier, objection)
+            if earlier is None or earlier.get("outcome", _KEEP) != _KEEP:
+                reason = f"the author says: {earlier['outcome']}" if earlier else "the author gave no usable answer"
+                break
+            claims, objection = self._verified(earlier, passages)
+            if objection is None:
+                draft = Specification(id=task_id, name=lead.name, benchmark=lead.benchmark, claims=claims)
+                if (review := await self._review(address, draft, passages)) is None:
+                    reason = "the reviewer gave no usable answer"
+                    break
+                if review["accept"]:
+                    return draft.model_copy(update={"published": review["published"]})
+                objection = f"the reviewer returned it: {one_line(review['reason'])}"
+            reason = objection
+        return Rejection(name=lead.name, place=lead.passage.place, reason=reason)
+
+    def _evidence(self, lead: Lead) -> list[Passage]:
+        """Its own passage, then others that name it, its neighbours, and its benchmark's general rules."""
+        index = self._sources.index
+        if not self._copies:
+            # A small model would quote whatever it is shown, of whichever task.
+            return joined([lead.passage, *index.around(lead.passage)][: self._config.passages])
+
+        def naming(name: str, query: str) -> list[Passage]:
+            best = itertools.islice(index.ranked(query), 50)
+            return [each for each in best if squashed(name) in squashed(each.text) and each != lead.passage][:2]
+
+        others = (
+            naming(lead.name, lead.name),
+            index.around(lead.passage),
+            naming(lead.benchmark, f"{lead.benchmark} {_GENERAL}"),
+        )
+        mixed = dict.fromkeys([lead.passage, *filter(None, itertools.chain(*itertools.zip_longest(*others)))])
+        return joined([*mixed][: self._config.passages])
+
+    async def _draft(
+        self,
+        address: Address,
+        lead: Lead,
+        passages: list[Passage],
+        quote: JsonObject,
+        earlier: Any,
+        objection: str | None,
+    ) -> Any:
+        claim = object_of(quote=quote, claim=text_of(self._chars, 0 if self._copies else 1))
+        outcome = {"outcome": one_of([_KEEP, *_DROP])} if self._copies else {}
+        prompt = render(
+            __package__,
+            "specify",
+            lead=lead,
+            passages=passages,
+            copies=self._copies,
+            chars=self._chars,
+            lengths=(LEAST_QUOTE_CHARS, MOST_QUOTE_CHARS),
+            earlier=legible(earlier),
+            objection=objection,
+        )
+        schema = object_of(**outcome, **dict.fromkeys(ASPECTS, claim))
+        return await self._context.authors.ask(address, "author", prompt, schema)
+
+    def _verified(self, answer: Any, passages: list[Passage]) -> tuple[dict[str, Claim], str | None]:
+        claims, faults = {}, []
+        for aspect in ASPECTS:
+            said, text = answer[aspect]["quote"], one_line(answer[aspect]["claim"])
+            if not text or len(one_line(said)) < LEAST_QUOTE_CHARS:
+                faults.append(f"{aspect} needs a claim, and a quote of {LEAST_QUOTE_CHARS} characters or more")
+            elif quote := self._find(said, passages):
+                claims[aspect] = Claim(text=text, quote=quote)
+            else:
+                self.quotes_refused += 1
+                faults.append(f"the quote for {aspect} is not in the passages: {legible(clip(said, 100))}")
+        return claims, "; ".join(faults) or None
+
+    def _find(self, said: str, passages: list[Passage]) -> Quote | None:
+        spans = ((passage, locate(said, passage.text)) for passage in passages)
+        return next((self._sources.quote(passage, *span) for passage, span in spans if span), None)
+
+    async def _review(self, address: Address, draft: Specification, passages: list[Passage]) -> Any:
+        yes_or_no: JsonObject = {"type": "boolean"}
+        prompt = render(
+            __package__, "review", task=draft, passages=passages, topic=self._config.topic, chars=self._chars
+        )
+        schema = object_of(accept=yes_or_no, published=yes_or_no, reason=text_of(self._chars, 0))
+        return await self._context.authors.ask(address, "reviewer", prompt, schema)
+
+
+def _sentences(passages: list[Passage]) -> list[str]:
+    """What a model that cannot copy picks its quotes from."""
+    prose = "\n\n".join(re.sub(r"(?m)^#.*", "", passage.text) for passage in passages)
+    pieces = map(one_line, re.split(r"(?<=[.!?])\s+|\n\s*\n|\n(?=\s*[-*|])", prose))
+    fitting = (each for each in pieces if 2 * LEAST_QUOTE_CHARS <= len(each) <= _SHORT_QUOTE_CHARS)
+    return [*dict.fromkeys(each for each in fitting if len(re.findall(r"[^\W\d_]{2,}", each)) > 2)][:_MOST_CHOICES]

@@ -1,0 +1,45 @@
+"""How far a run's search has come, read from its ledger."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from trinity.core.errors import BadInput
+from trinity.ledger.reader import Reader
+from trinity.ledger.verify import Inspection
+from trinity.stages.discover.library import Library
+from trinity.stages.discover.terms import Terms
+
+
+@dataclass(frozen=True)
+class Standing:
+    stage: Inspection
+    terms: Terms
+    turns: int
+    searches: int
+    #: Begun.
+    rounds: int
+    #: After the latest complete round.
+    library: Library | None
+
+
+def standing_of(stage: Inspection | None) -> Standing | None:
+    """None unless it is a discover stage that searches."""
+    if stage is None:
+        return None
+    with Reader.open(stage.folder) as ledger:
+        terms = [*ledger.payloads("terms")]
+        if not terms:
+            return None
+        turns, searches, rounds = (sum(1 for _ in ledger.events(kind)) for kind in ("call", "searching", "round"))
+        by_round = {each["address"]: each["library"] for each in ledger.payloads("library")}
+        library = Library.model_validate_json(ledger.artifact([*by_round.values()][-1])) if by_round else None
+    latest = Terms.model_validate({name: terms[-1][name] for name in Terms.model_fields})
+    return Standing(stage, latest, turns, searches, rounds, library)
+
+
+def require_standing(stages: dict[str, Inspection], run: Path) -> Standing:
+    if (standing := standing_of(stages.get("discover"))) is None:
+        raise BadInput(
+            f"{run} holds no search for tasks. Give its project a [discover] table, and run `trinity discover`."
+        )
+    return standing

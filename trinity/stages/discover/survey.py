@@ -1,0 +1,168 @@
+"""The search for tasks, in rounds: plan, sweep, specify and review, audit, arrange, match, split."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+from trinity.adapters.catalogue import Offer
+from trinity.config.discover import Discover
+from trinity.core.concurrency import together
+from trinity.core.errors import LimitReached
+from trinity.runtime.context import Context
+from trinity.runtime.journal import Address
+from trinity.stages.discover.arrange import Arranger
+from trinity.stages.discover.library import Library, LibraryTask, Rejection, Specification
+from trinity.stages.discover.matching import Matcher
+from trinity.stages.discover.names import new_id, squashed
+from trinity.stages.discover.sources import Sources, open_sources
+from trinity.stages.discover.specify import Specifier
+from trinity.stages.discover.split import Member, source_groups, split
+from trinity.stages.discover.sweep import Lead, Sweeper
+from trinity.stages.discover.terms import Terms
+from trinity.stages.output import readable
+
+
+async def survey(context: Context, config: Discover, offers: Sequence[Offer]) -> Library:
+    """Raises LimitReached when the budget is spent, and for a split with gaps."""
+    terms = Terms.of(config, context.journal.find("orders", context.address))
+    await context.journal.record("terms", context.address, terms.as_json())
+    context.budget.stop_at(terms.turns, str(terms.spent("turns")))
+    async with open_sources(context, config, terms) as sources:
+        library = await Survey(context, config, terms, sources, offers).run()
+    if library is None:
+        raise LimitReached("No round of the search is complete, so there is nothing to split. Resume it first.")
+    if (gaps := library.shortfalls()) and not (terms.accept_gaps and library.tasks):
+        raise LimitReached(_about_gaps(gaps, library))
+    await context.journal.record("finish", context.address, {"rounds": library.rounds})
+    for gap in gaps:
+        context.progress.warn(f"The split has a gap. {gap}")
+    return library
+
+
+def _about_gaps(gaps: list[str], library: Library) -> str:
+    further = f"`trinity discover budget RUN --rounds {library.rounds + 1}` and `trinity discover` search further."
+    other = (
+        "`trinity discover split PROJECT --out RUN` takes a smaller --unseen-fraction, or --accept-gaps."
+        if library.tasks
+        else "`trinity discover status RUN` says what was skipped and rejected."
+    )
+    return "\n  ".join([f"The split has gaps after round {library.rounds}:", *gaps]) + f"\n{further}\n{other}"
+
+
+class Survey:
+    def __init__(
+        self, context: Context, config: Discover, terms: Terms, sources: Sources, offers: Sequence[Offer]
+    ) -> None:
+        self._context, self._config, self._terms, self._sources = context, config, terms, sources
+        self._sweeper, self._specifier = Sweeper(context, config, sources), Specifier(context, config, sources)
+        self._matcher = Matcher(context, config, offers)
+        self._ids = {task.id for task in context.project.tasks}
+        self._accepted: list[tuple[Lead, Specification]] = []
+        self._rejected: list[Rejection] = []
+        self._waiting: list[Lead] = []
+
+    async def run(self) -> Library | None:
+        library, journal = None, self._context.journal
+        while (gaps := await self._next_round(library)) is not None:
+            number = library.rounds + 1 if library else 1
+            scope = self._context.address.at(round=number)
+            self._context.progress.say(f"Round {number}: planning and searching")
+            queries = await self._sweeper.plan(scope, gaps, [task for _, task in self._accepted])
+            await self._specify(scope, await self._sweeper.sweep(scope, queries))
+            library = await self._library(number)
+            await journal.record("library", scope, {"library": journal.artifacts.put(readable(library))})
+        return library
+
+    async def _next_round(self, library: Library | None) -> list[str] | None:
+        """The gaps that the next round is for, or None. Once begun it keeps them, however the split changes."""
+        context, journal, done = self._context, self._context.journal, library.rounds if library else 0
+        scope = context.address.at(round=done + 1)
+        if journal.replaying and done == journal.find("finish", context.address)["rounds"]:
+            return None
+        if context.finish and not journal.find("library", scope):
+            return None
+        if begun := journal.find("round", scope):
+            return list(begun["gaps"])
+        gaps = [*library.shortfalls(), *library.coverage_gaps] if library else []
+        if library and (done >= self._terms.rounds or not (gaps or self._waiting)):
+            return None
+        await journal.record("round", scope, {"gaps": [*gaps]})
+        return gaps
+
+    async def _specify(self, scope: Address, found: list[Lead]) -> None:
+        leads = _unknown([*found, *self._waiting], (lead for lead, _ in self._accepted))
+        leads, self._waiting = leads[: self._config.tasks_per_round], leads[self._config.tasks_per_round :]
+        self._context.progress.begin("specify", len(leads))
+
+        async def specify(lead: Lead, task_id: str) -> Specification | Rejection:
+            work = partial(self._specifier.specify, scope, task_id, lead)
+            result = await self._context.tracker.task(f"specify {task_id}", work)
+            self._context.progress.advance()
+            return result
+
+        results = await together([specify(lead, self._new_id(lead)) for lead in leads])
+        self._rejected += [each for each in results if isinstance(each, Rejection)]
+        self._accepted += [pair for pair in zip(leads, results, strict=True) if isinstance(pair[1], Specification)]  # type: ignore[misc]
+
+    def _new_id(self, lead: Lead) -> str:
+        self._ids.add(task_id := new_id(lead.name, self._ids))
+        return task_id
+
+    async def _library(self, rounds: int) -> Library:
+        tasks, fraction = [task for _, task in self._accepted], self._terms.unseen_fraction
+        arranged = await Arranger(self._context, self._config, tasks).arrange()
+        fits = await self._matcher.match(tasks)
+        # The host joins what it can see for itself: namesakes, and relatives in a driver's catalogue.
+        relatives = defaultdict(list)
+        for task in tasks:
+            relatives["name", squashed(task.name)].append(task.id)
+            if offer := fits[task.id].offer:
+                relatives["kin", offer.kin].append(task.id)
+        groups = source_groups(fits, [*arranged.links, *relatives.values()])
+        members = [
+            Member(
+                task.id,
+                arranged.direction_of[task.id],
+                groups[task.id],
+                vouched=arranged.audited and task.published and fits[task.id].status != "listed",
+                runnable=fits[task.id].status == "runnable",
+            )
+            for task in tasks
+        ]
+        unseen, gaps = split(members, fraction, self._context.project.seed)
+        placed = [
+            {"direction": member.direction, "group": member.group, "audited": arranged.audited}
+            | {"cohort": "unseen" if member.id in unseen else "train", **fits[member.id]._asdict()}
+            for member in members
+        ]
+        return Library(
+            topic=self._config.topic,
+            rounds=rounds,
+            unseen_fraction=fraction,
+            directions=arranged.directions,
+            tasks=tuple(
+                LibraryTask.model_validate(dict(task) | more) for task, more in zip(tasks, placed, strict=True)
+            ),
+            rejected=tuple(self._rejected),
+            waiting=len(self._waiting),
+            quotes_refused=self._specifier.quotes_refused,
+            captures={place: capture.file for place, capture in self._sources.captures.items()},
+            skipped=dict(self._sources.skipped),
+            gaps=gaps,
+            coverage_gaps=arranged.coverage_gaps,
+        )
+
+
+def _unknown(leads: list[Lead], known: Iterable[Lead]) -> list[Lead]:
+    """A name is the same task again within one document, or within one benchmark."""
+
+    def keys(lead: Lead) -> set[tuple[str, str]]:
+        return {(squashed(lead.name), home) for home in (lead.passage.source, squashed(lead.benchmark))}
+
+    seen = {key for lead in known for key in keys(lead)}
+    fresh = []
+    for lead in leads:
+        if not keys(lead) & seen:
+            fresh.append(lead)
+            seen |= keys(lead)
+    return fresh

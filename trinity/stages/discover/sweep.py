@@ -1,0 +1,97 @@
+"""The author plans what to search for, and names the tasks in what comes back."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from trinity.config.discover import Discover
+from trinity.core.concurrency import together
+from trinity.core.prompts import render
+from trinity.core.schemas import list_of, object_of, one_of, text_of
+from trinity.runtime.context import Context
+from trinity.runtime.journal import Address
+from trinity.search.passages import Passage
+from trinity.stages.discover.library import Specification
+from trinity.stages.discover.names import NAME_CHARS, one_line, squashed
+from trinity.stages.discover.sources import Sources
+
+_QUERY_CHARS, _SHORT_LINES = 120, 3
+
+
+class Lead(NamedTuple):
+    """A task that a passage names."""
+
+    name: str
+    benchmark: str
+    passage: Passage
+
+
+class Sweeper:
+    def __init__(self, context: Context, config: Discover, sources: Sources) -> None:
+        self._context, self._config, self._sources = context, config, sources
+        self._asked: list[str] = []
+        self._read: set[Passage] = set()
+
+    async def plan(self, scope: Address, gaps: Sequence[str], known: Sequence[Specification]) -> list[str]:
+        """Queries for the areas of the topic, or in a later round for the gaps."""
+        config, chars = self._config, self._context.project.authoring.evidence_chars
+        area = object_of(area=text_of(NAME_CHARS), queries=list_of(text_of(_QUERY_CHARS), 1, config.queries))
+        prompt = render(__package__, "plan", config=config, gaps=gaps, known=known, asked=self._asked, chars=chars)
+        schema = object_of(areas=list_of(area, 1, config.areas))
+        answer = await self._context.authors.ask(scope.at(step="plan"), "author", prompt, schema)
+        if answer is None:
+            await self._context.warn(scope, "The author planned no search, so the topic itself was searched for.")
+        queries = [query for area in answer["areas"] for query in area["queries"]] if answer else []
+        queries = [*dict.fromkeys(filter(None, map(one_line, queries)))] or [one_line(config.topic)]
+        self._asked += queries
+        return queries
+
+    async def sweep(self, scope: Address, queries: Sequence[str]) -> list[Lead]:
+        """One lead of each query in turn, so that a cut at the end is fair to all areas."""
+        readings = []
+        for query, texts in zip(queries, await self._sources.gather(scope, queries), strict=True):
+            unread = (each for each in self._sources.index.ranked(query, texts) if each not in self._read)
+            readings.append(passages := [*itertools.islice(unread, self._config.passages)])
+            self._read.update(passages)
+        leads = await together(
+            self._context.tracker.task(f"sweep {query}", partial(self._name_tasks, scope.at(sweep=number), query, own))
+            for number, (query, own) in enumerate(zip(queries, readings, strict=True), 1)
+            if own
+        )
+        return [lead for row in itertools.zip_longest(*leads) for lead in row if lead]
+
+    async def _name_tasks(self, address: Address, query: str, passages: list[Passage]) -> list[Lead]:
+        if self._context.project.author_codes:
+            name, benchmark, counts = text_of(NAME_CHARS), text_of(NAME_CHARS), (0, self._config.tasks_per_round)
+        elif titles := _titles(passages):
+            # A small model cannot copy, so it picks.
+            name, benchmark, counts = one_of(titles), text_of(NAME_CHARS // 2), (1, len(titles))
+        else:
+            return []
+        topic = self._config.topic
+        prompt = render(__package__, "sweep", topic=topic, query=query, passages=passages, most=counts[1])
+        schema = object_of(tasks=list_of(object_of(name=name, benchmark=benchmark), *counts))
+        answer = await self._context.authors.ask(address, "author", prompt, schema)
+        named = [(one_line(task["name"]), one_line(task["benchmark"])) for task in answer["tasks"]] if answer else []
+        return [Lead(name, benchmark, home) for name, benchmark in named if (home := _home_of(name, passages))]
+
+
+def _home_of(name: str, passages: list[Passage]) -> Passage | None:
+    """The passage that introduces a name. A name that stands in none is invented."""
+    naming = [each for each in passages if squashed(name) and squashed(name) in squashed(each.text)]
+    titled = (each for each in naming if squashed(name) in map(squashed, _titles([each])))
+    return next(itertools.chain(titled, naming), None)
+
+
+def _titles(passages: list[Passage]) -> list[str]:
+    """The highest headings of each passage. In one that has none, its short lines."""
+    titles: list[str] = []
+    for passage in passages:
+        headings = re.findall(r"^(#{1,6}) +(\S.*)", passage.text, re.MULTILINE)
+        top = min((marks for marks, _ in headings), default=None)
+        short = re.findall(r"^[\d. ]*([^\W\d_][^.:\n]{2,40})$", passage.text, re.MULTILINE)
+        titles += [title for marks, title in headings if marks == top] or short[:_SHORT_LINES]
+    return [title for title, count in Counter(map(one_line, titles)).items() if count == 1 and len(title) <= NAME_CHARS]

@@ -1,0 +1,15 @@
+"""A library as a page of Markdown: topic, directions, tasks, and each claim with its quote."""
+
+import re
+
+from trinity.core.prompts import render
+from trinity.stages.discover.library import Library
+
+
+def tree_text(library: Library) -> str:
+    return render(__package__, "tree", library=library, plain=_plain) + "\n"
+
+
+def _plain(text: object) -> str:
+    """A page's or a model's words, on one line, and never a link, an image or a tag."""
+    return re.sub(r"[\\`*_\[\]<>&|#~]", r"\\\g<0>", " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", str(text)).split()))
