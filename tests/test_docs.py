@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.projects import TASKS, rows, run, write_project
 from trinity.cli.app import app
+from trinity.cli.discover_app import discover_app
 from trinity.config.loading import load_project
 from trinity.config.section import Section
 from trinity.harness.catalogue import starters
@@ -82,6 +83,9 @@ def test_every_shipped_project_loads(file):
 
 def test_every_command_setting_and_starter_is_documented():
     names = [f"trinity {command.callback.__name__}" for command in app.registered_commands]
+    names += [
+        f"trinity discover {each.callback.__name__.replace('_', '-')}" for each in discover_app.registered_commands
+    ]
     names += [field for section in Section.__subclasses__() for field in section.model_fields if field != "given"]
     names += [starter.module.id for starter in starters()]
     quoted = " ".join(re.findall("`[^`\n]+`", MANUAL))

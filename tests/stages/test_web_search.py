@@ -1,13 +1,11 @@
 """The search over HTTP: SearXNG, and Anthropic's tool through the SDK."""
 
-import json
-import re
-
 import pytest
 
 from tests.support.projects import rows, run, trinity
 from tests.support.researcher import DOCUMENTS, Researcher, search_project, web_page
-from tests.support.server import ModelServer, Raw, events, stream
+from tests.support.server import ModelServer
+from tests.support.web_search import query_of, result, turn, use
 from trinity.core.errors import LimitReached, TrinityError
 from trinity.reports.metrics import measure
 
@@ -30,6 +28,7 @@ def found(out):
     return figures.tasks_found, figures.quotes_verified, figures.tasks_runnable
 
 
+@pytest.mark.slow
 def test_the_commands_go_from_a_searxng_search_to_metrics(site, server, pages, tmp_path, prefect):
     site.search_with(lambda query: [pages.get(query, pages["sums"]) + "#top", site.url + "/gone"])
     project = search_project(tmp_path / "p", server.url, {"url": site.url, "allow_private": [site.host], "turns": 3})
@@ -53,37 +52,6 @@ def test_a_searxng_outage_stops_the_run_and_leaves_no_hole(site, server, pages, 
     assert found(run(project, tmp_path / "run", SEARCH)) == (5, 20, 3)
 
 
-def turn(*blocks, stop="end_turn", searches=0):
-    """As the Messages API streams it: a tool's input in pieces, and its result whole."""
-    start, *_, ending, last = events("", stop)
-    middle = []
-    for index, block in enumerate(blocks):
-        own = {"index": index}
-        middle.append(
-            {"type": "content_block_start", "content_block": block | ({"input": {}} if "input" in block else {})} | own
-        )
-        if "input" in block:
-            delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
-            middle.append({"type": "content_block_delta", "delta": delta} | own)
-        middle.append({"type": "content_block_stop"} | own)
-    ending["usage"]["server_tool_use"] = {"web_search_requests": searches, "web_fetch_requests": 0}
-    return Raw(stream([start, *middle, ending, last]))
-
-
-def use(query):
-    return {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {"query": query}}
-
-
-def result(content):
-    if isinstance(content, str):
-        content = {"type": "web_search_tool_result_error", "error_code": content}
-    else:
-        content = [
-            {"type": "web_search_result", "url": url, "title": "", "encrypted_content": "Zm9v"} for url in content
-        ]
-    return {"type": "web_search_tool_result", "tool_use_id": "srvtoolu_1", "content": content}
-
-
 def anthropic_project(tmp_path, site, server, searcher, **discover):
     price = {"usd_per_mtok": {"input": 0, "output": 0}}
     models = {
@@ -92,10 +60,6 @@ def anthropic_project(tmp_path, site, server, searcher, **discover):
     }
     settings = {"search": "anthropic", "allow_private": [site.host]} | discover
     return search_project(tmp_path / "p", "", settings, models=models, roles={"actor": "mine", "searcher": "web"})
-
-
-def query_of(body):
-    return re.search('"(.*)"', body["messages"][0]["content"][0]["text"])[1]
 
 
 def test_anthropics_search_goes_through_a_pause_and_an_error_to_metrics_and_is_billed(site, server, pages, tmp_path):
