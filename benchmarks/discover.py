@@ -3,7 +3,8 @@
     python -m benchmarks.discover runs/discover folder searxng anthropic
 
 For the last two, the documents are served as HTML on loopback. The search services are the tests' scripted servers,
-which rank the same documents; the one for Anthropic's tool fails once and pauses every turn.
+which rank the same documents; the one for Anthropic's tool fails once and pauses every turn. Those two runs train
+nothing, and take a very small test.
 """
 
 import json
@@ -62,6 +63,7 @@ def measure(folder, backend):
         searcher.policy = web_search(find)
         if backend != "folder":
             table["discover"] |= {"search": backend, "allow_private": [site.host], "fetch_delay": 0}
+            table |= {"training": {"iterations": 0}, "exploration": {"episodes": 1}, "evaluation": {"instances": 2}}
         if backend == "searxng":
             table["discover"]["url"] = site.url
         if backend == "anthropic":

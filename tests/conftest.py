@@ -1,6 +1,7 @@
 import asyncio
 import os
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -21,6 +22,8 @@ def pytest_sessionstart():
     for name in list(os.environ):
         if name.startswith(("TRINITY_", "PREFECT_")) or name in ("ANTHROPIC_API_KEY", "OPENAI_API_KEY"):
             del os.environ[name]
+    # No test speaks to the machine's own Docker engine.
+    os.environ["DOCKER_HOST"] = f"unix://{Path(__file__).with_name('no-engine')}"
     try:
         try_sandbox()
     except TrinityError as error:

@@ -3,10 +3,11 @@ import contextlib
 
 import pytest
 
-from tests.support.projects import COUNTDOWN
+from tests.support.projects import COUNTDOWN, DRIVER
 from trinity.adapters.check import check_tasks
 from trinity.adapters.environment import Environments
 from trinity.config.project import Task
+from trinity.testing import check_driver, check_project
 
 STEP = "    def step(self, session, action):\n"
 
@@ -20,37 +21,120 @@ def check(tmp_path, source, **settings):
     return asyncio.run(go())["t"]
 
 
-def in_step(line):
-    return COUNTDOWN.replace(STEP, f"{STEP}        {line}\n")
+def in_step(line, source=COUNTDOWN):
+    return source.replace(STEP, f"{STEP}        {line}\n")
+
+
+def member(head, body, source=COUNTDOWN):
+    return source.replace("def create_driver", f"    def {head}:\n        {body}\n\ndef create_driver")
+
+
+def schema(text):
+    return COUNTDOWN.replace('{"type": "string", "enum": ["minus 1", "minus 2"]}', text)
 
 
 UNSEEDED = "import random\n" + COUNTDOWN.replace('"{left} left."', '"{random.random()} left."')
+ON_SELF = COUNTDOWN.replace('session.state["left"]', "self.left").replace("left = 3 +", "self.left = left = 30 +")
+BROKEN = {
+    "unseeded": (UNSEEDED, "in two processes: step 1.observation.text", "from the instance's seed"),
+    "raises": (in_step("1 / 0"), "ZeroDivisionError: division by zero (driver.py, line 14)", "Give a Receipt"),
+    "hangs": (in_step("import time; time.sleep(60)"), "in step: its process gave no answer within 3 s", "endless loop"),
+    "segfault": (
+        in_step("import ctypes; print('bye', flush=True); ctypes.string_at(0)"),
+        "died, after printing: bye",
+        "native",
+    ),
+    "no receipt": (in_step("return None"), "step must give a Receipt, and gave a NoneType", "Return that type"),
+    "nan cost": (COUNTDOWN.replace("cost=1.0", "cost=float('nan')"), "cost: Input should be a finite", "Give a finite"),
+    "negative cost": (COUNTDOWN.replace("cost=1.0", "cost=-1"), "cost: Input should be greater", "not a negative"),
+    "early success": (COUNTDOWN.replace("success=left == 0", "success=True"), "needs done=True", "ends the episode"),
+    "no schema": (schema('{"type": "word"}'), "action_schema is not a JSON Schema", "Use JSON Schema"),
+    "no action": (schema('{"enum": []}'), "allows no action", "done=True"),
+    "far reference": (schema('{"$ref": "#/$defs/none"}'), "points outside", "$defs"),
+    "twin tools": (schema('None, tools=[{"name": "a"}] * 2'), "two have the same name", "give each its own"),
+    "no factory": (COUNTDOWN.replace("def create_driver", "def make"), "must define", "create_driver(options)"),
+    "no step": (COUNTDOWN.replace("def step", "def stop"), "must define", "step(self, session, action)"),
+    "syntax": ("def (", "SyntaxError", "Mend that line"),
+    "import": ("import no_such_package", "No module named 'no_such_package'", "Install that package"),
+    "cut image": (
+        COUNTDOWN.replace('left."),', 'left.", images=[b"\\xff\\xd8\\xff"]),'),
+        "cannot be decoded",
+        "whole file",
+    ),
+    "not json": (COUNTDOWN.replace('left."),', 'left.", data={1j}),'), "Observation: data", "plain dicts"),
+    "clock": (
+        member("fingerprint(self)", "import time; return str(time.time())"),
+        "fingerprint() differs",
+        "not the clock",
+    ),
+    "no cases": (member("load_benchmark(self, world)", "return []"), "has no instance", "at least one"),
+    "unstable manifest": (
+        member("instance_manifest(self, world, count, seed)", "return [{'seed': count - n} for n in range(count)]"),
+        "changes its first instances",
+        "cut at count",
+    ),
+    "shared state": (
+        COUNTDOWN.replace("left = 3 +", "self.options.setdefault('n', []).append(1); left = len(self.options['n']) +"),
+        "after other episodes",
+        "fresh copy",
+    ),
+    "state on self": (
+        ON_SELF.replace("(Driver):", "(Driver):\n    shares_process = True"),
+        "while another is open",
+        "in the session",
+    ),
+}
 
 
-def test_a_driver_may_print_and_import_its_sibling(tmp_path):
-    (tmp_path / "words.py").write_text("NOISE = 'x' * 200_000")
-    assert check(tmp_path, "import words\n" + in_step("print(words.NOISE)")) is None
+@pytest.mark.parametrize(("source", "finding", "mend"), BROKEN.values(), ids=BROKEN)
+def test_a_broken_driver_is_named_with_its_mend(tmp_path, source, finding, mend):
+    said = check(tmp_path, source)
+    assert finding in said and mend in said
 
 
-@pytest.mark.parametrize(
-    ("source", "finding"),
-    [
-        (UNSEEDED, "plays differently in two processes: step 1.observation.text"),
-        (in_step("1 / 0"), "in step: ZeroDivisionError: division by zero (driver.py, line 14)"),
-        (in_step("import time; time.sleep(60)"), "in step: its process gave no answer within 3 s"),
-        (in_step("import os; print('bye', flush=True); os._exit(1)"), "its process died, after printing: bye"),
-        (in_step("return None"), "step must give a Receipt, and gave a NoneType"),
-        (COUNTDOWN.replace("cost=1.0", "cost=float('nan')"), "Receipt: cost: Input should be a finite number"),
-        (COUNTDOWN.replace("success=left == 0", "success=True"), "success=True needs done=True"),
-        (COUNTDOWN.replace('"type": "string"', '"type": "word"'), "action_schema is not a JSON Schema"),
-        (COUNTDOWN.replace("def create_driver", "def make"), "must define create_driver(options)"),
-        (COUNTDOWN.replace("def step", "def stop"), "must define step(self, session, action)"),
-        ("def (", "SyntaxError"),
-    ],
-    ids=lambda value: value[-24:],
-)
-def test_a_broken_driver_is_named(tmp_path, source, finding):
-    assert finding in check(tmp_path, source)
+def test_flaws_that_leave_scores_sound_are_warnings(tmp_path, monkeypatch):
+    monkeypatch.setattr("trinity.adapters.advice.SLOW_SECONDS", 0)
+    source = DRIVER.replace('instance["seed"]', 'instance["seed"] % 4').replace(
+        "actions=[right]", "actions=[right + 1]"
+    )
+    source = in_step("self.options.setdefault('files', []).append(open(__file__))", source)
+    source = member("materialize(self, world, design)", "return world", member("close(self, session)", "1 / 0", source))
+    (file := tmp_path / "driver.py").write_text(source)
+    with pytest.raises(pytest.fail.Exception) as failed:
+        check_driver(file, options={"kind": "sum", "top": 50}, strict=True)
+    flaws = [
+        "only 4 distinct",
+        "failed in close",
+        "leaves open files",
+        "a call takes",
+        "does not win",
+        "top changes nothing",
+    ]
+    assert [flaw for flaw in flaws if flaw not in str(failed.value)] == [] and "FAIL" not in str(failed.value)
+
+
+def test_the_pytest_helper_passes_a_sound_project_and_fails_a_broken_one(project):
+    check_project(project, strict=True)
+    (project / "driver.py").write_text(UNSEEDED)
+    with pytest.raises(pytest.fail.Exception, match="plays differently"):
+        check_driver(project / "driver.py")
+
+
+@pytest.mark.parametrize("name", ["./driver.py:Countdown", "shop.env", "shop.env:Countdown", "by-entry-point"])
+def test_a_driver_loads_in_each_way_and_may_print_and_import_its_sibling(tmp_path, monkeypatch, name):
+    source = "import words\n" + in_step("print(words.NOISE)")
+    files = {
+        "words.py": "NOISE = 'x' * 200_000",
+        "shop/env.py": source,
+        "shop-1.dist-info/METADATA": "Name: shop\nVersion: 1\n",
+        "shop-1.dist-info/entry_points.txt": "[trinity.drivers]\nby-entry-point = shop.env:create_driver\n",
+    }
+    for path, text in files.items():
+        (tmp_path / path).parent.mkdir(exist_ok=True)
+        (tmp_path / path).write_text(text)
+    if name == "by-entry-point":
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert check(tmp_path, source, driver=name) is None
 
 
 def test_a_task_may_say_that_it_does_not_replay(tmp_path):

@@ -10,7 +10,7 @@ from trinity.harness.agent import Agent
 from trinity.harness.catalogue import starters
 from trinity.harness.module import Harness, Module
 from trinity.harness.runner import ModuleFault, running
-from trinity.sandbox.bubblewrap import Bubblewrap
+from trinity.sandbox.workers import Workers
 
 NUMBER = {"type": "integer"}
 
@@ -34,7 +34,7 @@ def play(modules, texts, replies, schemas=None):
         return Reply(text=reply if isinstance(reply, str) else json.dumps({"answer": reply}))
 
     async def go():
-        sandbox = Bubblewrap(10)
+        sandbox = Workers(10)
         try:
             async with running(Harness(modules=tuple(modules)), sandbox) as runner:
                 agent = Agent(AgentConfig(system_prompt="Mine: {{ 1 + 1 }}"), runner, actor)
@@ -130,7 +130,7 @@ def test_no_state_passes_from_one_episode_to_the_next():
     body = "import math; math.n = getattr(math, 'n', 0) + 1; return [math.n, carry], 'carried'"
 
     async def go():
-        sandbox, said = Bubblewrap(10), []
+        sandbox, said = Workers(10), []
         for _ in range(3):
             async with running(Harness(modules=(written(body, "memory"),)), sandbox) as runner:
                 said += [note.text for note in await runner.advise(Observation(), NUMBER)]

@@ -4,7 +4,7 @@ from trinity import Observation
 from trinity.harness.catalogue import starters
 from trinity.harness.module import Harness
 from trinity.harness.router import Candidate, PastRecord, PublicTask, choose, similar_records
-from trinity.sandbox.bubblewrap import Bubblewrap
+from trinity.sandbox.workers import Workers
 
 BARE = Candidate(name="bare", harness=Harness())
 BY_NAME = {
@@ -26,7 +26,7 @@ def route(public, letter, records=()):
         return {"harness": letter}
 
     async def go():
-        sandbox = Bubblewrap(10)
+        sandbox = Workers(10)
         choice = await choose(public, CANDIDATES, records, sandbox, ask, 500)
         await sandbox.close()
         return choice.candidate.name

@@ -1,12 +1,14 @@
 """The embedded provider, on a real model."""
 
 import asyncio
+import io
 import json
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from transformers import AutoModelForCausalLM
 
 from trinity.core.model import Message, ProviderError, Request
@@ -91,6 +93,23 @@ def test_a_model_that_cannot_be_loaded_is_fatal(tmp_path):
     with pytest.raises(ProviderError, match="cannot run") as caught:
         asyncio.run(LocalModel(str(tmp_path)).complete(ask("Hello")))
     assert caught.value.kind == "fatal"
+
+
+@pytest.mark.slow
+def test_the_vision_model_tells_two_pictures_apart_and_a_text_model_says_that_it_cannot(loaded):
+    def about(colour):
+        Image.new("RGB", (64, 64), colour).save(file := io.BytesIO(), "PNG")
+        message = Message(role="user", text="What colour is this <image>?", images=(file.getvalue(),))
+        return Request(
+            system="", messages=(message,), reply_schema=object_of(answer=one_of(["red", "blue"])), max_tokens=9
+        )
+
+    engine = Engine(*weights.load("HuggingFaceTB/SmolVLM-256M-Instruct"))
+    replies = complete(engine, [about("blue"), about("red")]) + complete(engine, [about("blue")])
+    assert [json.loads(reply.text)["answer"] for reply in replies] == ["blue", "red", "blue"]
+    assert replies[1].usage.cache_read_tokens < 64 < replies[2].usage.cache_read_tokens
+    with pytest.raises(ProviderError, match="reads no images"):
+        Engine(*loaded).begin(about("red"))
 
 
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), max_size=30))

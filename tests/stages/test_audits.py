@@ -11,7 +11,7 @@ from trinity import Axis
 from trinity.adapters.coded import CodedWorld
 from trinity.adapters.environment import Environments
 from trinity.config.project import Task
-from trinity.sandbox.bubblewrap import Bubblewrap
+from trinity.sandbox.workers import Workers
 from trinity.stages.train.worlds.audits import Auditor
 from trinity.stages.train.worlds.designs import Design
 
@@ -133,7 +133,7 @@ def failed(tmp_path_factory):
         found = await auditor.audit(Design(axes, {axis.name: axis.levels[level] for axis in axes}))
         return [each.name for each in found.audits if each.problem]
 
-    drivers, stack, hasty, patient = {}, contextlib.AsyncExitStack(), Bubblewrap(1), Bubblewrap(30)
+    drivers, stack, hasty, patient = {}, contextlib.AsyncExitStack(), Workers(1), Workers(30)
     stack.push_async_callback(hasty.close)
     stack.push_async_callback(patient.close)
     with asyncio.Runner() as loop:

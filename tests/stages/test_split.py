@@ -36,7 +36,11 @@ def test_every_direction_trains_and_has_its_share_or_a_gap(library, fraction, se
     for direction, size in Counter(member.direction for member in members).items():
         own = [member for member in members if member.direction == direction]
         found, wanted = sum(member.id in unseen for member in own), min(size - 1, max(1, round(size * fraction)))
-        assert found == min(wanted, sum(member.vouched and sizes[member.group] == 1 for member in own)) < size
+        free = [member for member in own if member.vouched and sizes[member.group] == 1]
+        runnable = {member.id for member in own if member.runnable}
+        needed = bool(runnable) and runnable <= {member.id for member in free}
+        assert found == min(wanted, len(free) - needed) < size
+        assert not runnable or runnable - unseen
         named = [(gap.found, gap.wanted) for gap in gaps if gap.direction == direction]
         assert named == [(found, wanted)] * (found < wanted)
 
@@ -48,9 +52,3 @@ def test_the_order_of_the_input_changes_nothing(library, fraction, seed, chance)
     relinked = [link[::-1] for link in chance.sample(links, len(links))]
     assert source_groups(shuffled, relinked) == source_groups(tasks, links)
     assert split(members_of(shuffled, relinked), fraction, seed) == split(members_of(tasks, links), fraction, seed)
-
-
-@given(SEEDS)
-def test_the_only_runnable_task_of_a_direction_is_trained_on(seed):
-    members = [Member(task, "a", task, vouched=True, runnable=task == "x") for task in "wxyz"]
-    assert split(members, 0.9, seed).unseen == {*"wyz"}

@@ -14,7 +14,7 @@ from trinity.ledger import query
 from trinity.ledger.run import stages_in
 from trinity.runtime.context import open_host
 from trinity.runtime.progress import Progress
-from trinity.sandbox.bubblewrap import Bubblewrap
+from trinity.sandbox.workers import Workers
 from trinity.stages.pipeline import open_run, run_pending
 from trinity.stages.plan import WHOLE_RUN
 
@@ -115,7 +115,7 @@ LOOP, CLEAN_UP = asyncio.Runner(loop_factory=asyncio.new_event_loop), []
 
 @functools.cache
 def _warm_sandbox(seconds):
-    sandbox = Bubblewrap(seconds)
+    sandbox = Workers(seconds)
     CLEAN_UP.append(sandbox.close)
     return sandbox
 

@@ -7,7 +7,7 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from trinity.adapters.check import example_of
+from trinity.adapters.guesses import example_of
 
 INPUT_TOKENS, OUTPUT_TOKENS = 100, 10
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from trinity import Axis, Observation, Receipt, Route
-from trinity.adapters.check import example_of
+from trinity.adapters.guesses import example_of
 from trinity.adapters.worlds import Case
 from trinity.config.project import Project
 from trinity.core.model import Reply

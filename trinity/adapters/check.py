@@ -1,19 +1,47 @@
-"""Does a driver keep the contract? No model is called."""
+"""Does a driver keep the contract that every score rests on? No model is called."""
 
 import contextlib
+import io
 import random
+import re
 from collections.abc import Sequence
-from typing import Any
 
-from pydantic import JsonValue
+from PIL import Image
 
-from trinity.adapters.environment import Environment, Environments
+from trinity.adapters.environment import Environment, Environments, LiveSession
+from trinity.adapters.guesses import example_of
 from trinity.config.project import Task
-from trinity.core.data import JsonObject, differences
+from trinity.core.data import JsonObject, clip, compact, differences, sha256
+from trinity.core.driver import Observation
 from trinity.core.errors import TechnicalFailure
 from trinity.core.schemas import violation
 
-_INSTANCES, _STEPS = 3, 8
+INSTANCES, _STEPS = 3, 8
+#: How to mend a failure, by the first pattern that its message holds.
+_MENDS = {
+    "no answer within": "Look for an endless loop or a wait for input, or raise limits.driver_seconds.",
+    "process died": "Look for exit(), a crash in native code, or too much memory. Run it by hand to see it.",
+    "sent more than": "Make its observation smaller.",
+    r"Receipt: (cost|score|reward)": "Give a finite number, and for cost not a negative one.",
+    "success=True needs": "Report success only with the step that ends the episode.",
+    "Observation: images": "Save each image as PNG or JPEG into a BytesIO, and pass its getvalue().",
+    r"(Receipt|Observation|Axis|Route): ": "Give that field the type that the manual names.",
+    "must give a": "Return that type.",
+    "not a JSON Schema": 'Use JSON Schema, such as {"type": "string", "enum": ["left", "right"]}.',
+    "not JSON serializable|valid JSON value": "Use plain dicts, lists, text and numbers; numpy has tolist().",
+    "ModuleNotFoundError": "Install that package into the Python that runs Trinity, or put the file beside the driver.",
+    r"failed in step: (?!NotImpl)\w+(Error|Exception)": "Give a Receipt for every action that fits the schema.",
+    r"\.py, line \d+": "Mend that line.",
+}
+
+
+class Breach(Exception):
+    """Says what is wrong, and how to mend it."""
+
+
+def with_mend(failure: TechnicalFailure) -> str:
+    mend = next((advice for pattern, advice in _MENDS.items() if re.search(pattern, str(failure))), "")
+    return f"{str(failure).rstrip('.')}. {mend}".rstrip()
 
 
 async def check_tasks(environments: Environments, tasks: Sequence[Task]) -> dict[str, str | None]:
@@ -23,67 +51,83 @@ async def check_tasks(environments: Environments, tasks: Sequence[Task]) -> dict
 
 
 async def _check(first: Environment, second: Environment) -> str | None:
-    world = first.task.options
     try:
         if await first.fingerprint() != await second.fingerprint():
-            return "fingerprint() differs between two processes. Build it from versions and data, not from the clock."
-        instances = await first.manifest(world, _INSTANCES, 0)
-        if not instances:
-            return "instance_manifest() is empty. Return at least one instance."
-        if (await second.manifest(world, _INSTANCES + 2, 0))[: len(instances)] != instances:
-            return "instance_manifest() changes its first instances when asked again for more. Use its seed."
+            raise Breach("fingerprint() differs between two processes. Build it from versions and data, not the clock.")
+        instances = await _instances(first, second)
         await first.axes()
         await first.build_contract()
-        for instance in instances:
-            trace = await _walk(first, instance)
-            if first.task.replayable and (changes := differences(trace, await _walk(second, instance))):
-                return (
-                    f"the instance {instance} plays differently in two processes: {changes[0]}. Draw every random "
-                    "choice from the instance's seed and sort sets, or set replayable = false for the task."
-                )
+        traces = [await walk(first, instance) for instance in instances]
+        if first.task.replayable:
+            await _require_replay(first, second, instances, traces)
     except TechnicalFailure as failure:
-        return f"{failure}."
+        return with_mend(failure)
+    except Breach as breach:
+        return str(breach)
     return None
 
 
-async def _walk(environment: Environment, instance: JsonObject) -> JsonObject:
-    """What a few seeded, legal actions lead to."""
+async def _instances(first: Environment, second: Environment) -> list[JsonObject]:
+    if not (instances := await first.manifest(first.task.options, INSTANCES, 0)):
+        raise Breach("it has no instance. Return at least one from load_benchmark() or instance_manifest().")
+    if (await second.manifest(first.task.options, INSTANCES + 2, 0))[: len(instances)] != instances:
+        raise Breach(
+            "instance_manifest() changes its first instances when asked again for more. Shuffle by its seed, then cut "
+            "at count; or define load_benchmark() instead."
+        )
+    return instances
+
+
+async def _require_replay(
+    first: Environment, second: Environment, instances: list[JsonObject], traces: list[JsonObject]
+) -> None:
+    async def require_same(place: int, when: str, mend: str, intruder: JsonObject | None = None) -> None:
+        if changes := differences(traces[place], await walk(second, instances[place], intruder)):
+            instance = clip(compact(instances[place]), 100)
+            raise Breach(f"the instance {instance} plays differently {when}: {changes[0]}. {mend}")
+
+    seeded = "Draw every random choice from the instance's seed and sort sets, or set replayable = false for the task."
+    await require_same(0, "in two processes", seeded)
+    for place in reversed(range(len(instances))):
+        await require_same(place, "after other episodes", f"Let reset() start from a fresh copy of all state. {seeded}")
+    if (await second.describe()).shares_process:
+        mend = "With shares_process = True all state must live in the session; move it there, or remove that line."
+        await require_same(0, "while another is open", mend, instances[-1])
+
+
+async def walk(environment: Environment, instance: JsonObject, intruder: JsonObject | None = None) -> JsonObject:
+    """What a few seeded, legal actions lead to. An episode of `intruder` is played right after its reset."""
     chance, world = random.Random(0), environment.task.options
-    trace: JsonObject = {}
     async with environment.session(world, instance) as session:
-        trace["reset"] = {"observation": session.observation.as_json(), "action_schema": session.action_schema}
+        trace: JsonObject = {"reset": {"observation": _shown(session.observation), "action_schema": _legal(session)}}
+        if intruder is not None:
+            await walk(environment, intruder)
         for number in range(1, min(_STEPS, environment.task.action_budget) + 1):
-            action = example_of(session.action_schema, chance)
+            action = example_of(_legal(session), chance)
             if violation(action, session.action_schema):
                 break  # The schema asks for more than can be guessed, and a driver is owed legal actions.
             receipt = await session.step(action)
-            trace[f"step {number}"] = receipt.as_json()
+            trace[f"step {number}"] = receipt.as_json() | {"observation": _shown(receipt.observation)}
             if receipt.done:
                 break
     return trace | {"initial_state": (await environment.case(world, instance)).id}
 
 
-def example_of(schema: Any, chance: random.Random) -> JsonValue:
-    """A value that fits most plain schemas."""
-    if not isinstance(schema, dict):
-        return "0"
-    if choices := [schema["const"]] if "const" in schema else schema.get("enum") or schema.get("examples"):
-        value: JsonValue = chance.choice(choices)
-        return value
-    if variants := schema.get("anyOf") or schema.get("oneOf"):
-        return example_of(chance.choice(variants), chance)
-    match schema.get("type"):
-        case [first, *_]:
-            return example_of(schema | {"type": first}, chance)
-        case "object":
-            return {name: example_of(field, chance) for name, field in schema.get("properties", {}).items()}
-        case "array":
-            return [example_of(schema.get("items"), chance) for _ in range(schema.get("minItems", 1))]
-        case "integer" | "number":
-            low = int(schema["minimum"] if "minimum" in schema else min(schema.get("maximum", 0), 0))
-            return chance.randint(low, max(low, int(schema.get("maximum", low + 9))))
-        case "boolean":
-            return chance.random() < 0.5
-        case "null":
-            return None
-    return "0" * max(schema.get("minLength", 1), 1)
+def _legal(session: LiveSession) -> JsonObject:
+    if session.action_schema.get("enum") == []:
+        raise Breach("its action_schema allows no action at all. End the episode with done=True instead.")
+    if "points outside it" in (problem := violation(None, session.action_schema) or ""):
+        raise Breach(f"{problem}. Put the definition under its own $defs.")
+    return session.action_schema
+
+
+def _shown(observation: Observation) -> JsonObject:
+    for image in observation.images:
+        try:
+            Image.open(io.BytesIO(image)).load()
+        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+            problem = type(error).__name__
+            raise Breach(
+                f"one of its images cannot be decoded ({problem}). Pass the bytes of the whole file."
+            ) from None
+    return observation.as_json() | {"images": [sha256(image)[:12] for image in observation.images]}

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import JsonValue
 
-from trinity.adapters.worlds import Case
+from trinity.adapters.worlds import Asker, Case
 from trinity.core.data import JsonObject, compact, digest, explain, seed_for
 from trinity.core.driver import Observation, Receipt, Route
 from trinity.core.errors import TechnicalFailure
@@ -56,7 +56,10 @@ class CodedWorld:
         self.source, self._sandbox = source, sandbox
 
     @contextlib.asynccontextmanager
-    async def session(self, world: JsonObject, instance: JsonObject) -> AsyncIterator[CodedSession]:
+    async def session(
+        self, world: JsonObject, instance: JsonObject, asker: Asker | None = None
+    ) -> AsyncIterator[CodedSession]:
+        """It can ask no model."""
         inputs: JsonObject = {"source": self.source, "settings": world}
         async with self._sandbox.cell() as cell:
             yield CodedSession(cell, inputs, *await _call(cell, inputs | {"call": "reset", "seed": instance["seed"]}))

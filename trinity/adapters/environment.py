@@ -8,8 +8,9 @@ from typing import Any
 from pydantic import JsonValue
 
 from trinity.adapters.catalogue import Catalogue
+from trinity.adapters.guesses import stand_in
 from trinity.adapters.pool import Pool, Worker
-from trinity.adapters.worlds import Case
+from trinity.adapters.worlds import Asker, Case
 from trinity.config.project import Task
 from trinity.core.data import JsonObject, Record, compact, digest
 from trinity.core.driver import Axis, Observation, Receipt, Route
@@ -24,13 +25,15 @@ class Description(Record):
 
 
 class LiveSession:
-    def __init__(self, worker: Worker, options: JsonObject, opened: dict[str, Any]) -> None:
-        self._worker, self._options, self._handle = worker, options, opened["handle"]
+    def __init__(self, worker: Worker, options: JsonObject, opened: dict[str, Any], asker: Asker) -> None:
+        self._worker, self._options, self._handle, self._asker = worker, options, opened["handle"], asker
+        #: Why the clean-up failed. The outcome stands all the same.
+        self.unclean: TechnicalFailure | None = None
         self.observation = Observation.model_validate_json(compact(opened["observation"]))
         self.action_schema: JsonObject = opened["action_schema"]
 
     async def step(self, action: JsonValue) -> Receipt:
-        answer = await self._worker.ask("step", self._options, self._handle, action)
+        answer = await self._worker.ask("step", self._options, self._handle, action, asker=self._asker)
         receipt = Receipt.model_validate_json(compact(answer))
         self.observation = receipt.observation
         if receipt.action_schema is not None:
@@ -38,10 +41,11 @@ class LiveSession:
         return receipt
 
     async def close(self) -> None:
-        # The outcome stands even if the clean-up fails.
-        with contextlib.suppress(TechnicalFailure):
+        try:
             if self._worker.pipe.alive:
                 await self._worker.ask("close", self._options, self._handle)
+        except TechnicalFailure as failure:
+            self.unclean = failure
 
 
 class Environment:
@@ -51,10 +55,14 @@ class Environment:
         self.task, self._pool = task, pool
 
     @contextlib.asynccontextmanager
-    async def session(self, world: JsonObject, instance: JsonObject) -> AsyncIterator[LiveSession]:
+    async def session(
+        self, world: JsonObject, instance: JsonObject, asker: Asker = stand_in
+    ) -> AsyncIterator[LiveSession]:
         options = self.task.options
         async with self._pool.lease(options) as worker:
-            session = LiveSession(worker, options, await worker.ask("reset", options, world, instance))
+            session = LiveSession(
+                worker, options, await worker.ask("reset", options, world, instance, asker=asker), asker
+            )
             try:
                 yield session
             finally:
@@ -73,6 +81,9 @@ class Environment:
         if not self.task.replayable:
             return Case(id=digest([self.task.driver, world, instance])[:16], instance=instance)
         return Case(id=await self._ask("case_id", world, instance), instance=instance)
+
+    async def holdings(self) -> dict[str, int]:
+        return dict(await self._ask("holdings"))
 
     async def axes(self) -> list[Axis]:
         return [Axis.model_validate(axis) for axis in await self._ask("design_contract", self.task.options)]

@@ -8,13 +8,16 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
+from trinity.adapters.guesses import stand_in
+from trinity.adapters.worlds import Asker
 from trinity.core.data import JsonObject, clip
+from trinity.core.driver import Question
 from trinity.core.errors import TechnicalFailure
 from trinity.core.pipe import Pipe, PipeBroken
 from trinity.core.secrets import without_secrets
 
 MAX_MESSAGE_BYTES = 64 << 20
-_IMPORT_SECONDS = 120
+_IMPORT_SECONDS, _QUIT_SECONDS, _MOST_QUESTIONS = 120, 5, 100
 
 
 class Worker:
@@ -24,12 +27,12 @@ class Worker:
         self._printed = b""
         self._listener = asyncio.create_task(self._listen())
 
-    async def ask(self, operation: str, options: JsonObject, *arguments: object) -> Any:
-        """Raises TechnicalFailure when the driver raises, hangs or dies."""
+    async def ask(self, operation: str, options: JsonObject, *arguments: object, asker: Asker = stand_in) -> Any:
+        """Raises TechnicalFailure when the driver raises, hangs or dies, and whatever `asker` raises."""
         seconds = max(self._seconds, _IMPORT_SECONDS) if operation in ("describe", "catalogue") else self._seconds
         async with self._turn:
             try:
-                reply = await self.pipe.exchange([operation, options, arguments], seconds)
+                reply = await self._converse([operation, options, arguments], seconds, asker)
             except PipeBroken as error:
                 await asyncio.wait([self._listener], timeout=1)
                 last = self._printed.decode(errors="replace").strip().splitlines()[-1:]
@@ -38,6 +41,31 @@ class Worker:
             doing = {"describe": "loading", "case_id": "reset"}.get(operation, operation)
             raise TechnicalFailure(f"the driver failed in {doing}: {clip(without_secrets(reply['error']), 600)}")
         return reply["result"]
+
+    async def close(self) -> None:
+        """Its `atexit` functions get a moment, if it is idle."""
+        if self.pipe.alive and not self._turn.locked():
+            with contextlib.suppress(PipeBroken):
+                await self.pipe.exchange(["quit", {}, []], _QUIT_SECONDS)
+        await self.pipe.close()
+
+    async def _converse(self, message: object, seconds: float, asker: Asker) -> dict[str, Any]:
+        """The wait for a model is not the driver's time. A driver cannot catch the cap and go on to a score."""
+        failure: Exception | None = None
+        for _ in range(_MOST_QUESTIONS + 1):
+            if "ask" not in (reply := await self.pipe.exchange(message, seconds)):
+                if failure:
+                    raise failure
+                return reply
+            try:
+                message = {"error": str(failure)} if failure else {"result": await asker(Question(**reply["ask"]))}
+            except Exception as error:
+                failure, message = error, {"error": str(error)}
+            except asyncio.CancelledError:
+                self.pipe.kill()
+                raise
+        self.pipe.kill()
+        raise failure or PipeBroken(f"asked a model more than {_MOST_QUESTIONS} times in one call", overdue=False)
 
     async def _listen(self) -> None:
         while chunk := await self.pipe.stderr.read(65_536):
@@ -70,11 +98,11 @@ class Pool:
         try:
             return await worker.ask("catalogue", {})
         finally:
-            await worker.pipe.close()
+            await worker.close()
 
     async def close(self) -> None:
         while self._workers:
-            await self._workers.pop().pipe.close()
+            await self._workers.pop().close()
 
     async def _start(self) -> Worker:
         return Worker(

@@ -1,11 +1,14 @@
 """The process that a driver runs in. A driver may hang, crash, print or seed the global generators here."""
 
+import atexit
 import contextlib
+import gc
 import itertools
 import json
 import os
 import random
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,11 +21,12 @@ from trinity.adapters.catalogue import Catalogue
 from trinity.adapters.loading import catalogue_of, factory_of, load_driver, own_sources
 from trinity.core import lifeline
 from trinity.core.data import JsonObject, canonical, compact, digest, explain
-from trinity.core.driver import Axis, Driver, Observation, Receipt, Route, Session
+from trinity.core.driver import Axis, Driver, Observation, Question, Receipt, Route, Session
 from trinity.core.errors import TrinityError
-from trinity.core.schemas import require_schema
+from trinity.core.tools import with_tools
 
 T = TypeVar("T")
+_SCHEMAS_KEPT = 1000
 
 #: The driver's members that take and give plain data, with what each must return.
 _MEMBERS: dict[str, TypeAdapter[Any]] = {
@@ -41,6 +45,8 @@ class _Episode:
     driver: Driver
     session: Session
     generator: Any
+    #: The schema that the host last heard of.
+    schema: JsonObject
 
 
 class Service:
@@ -51,9 +57,12 @@ class Service:
         self._drivers: dict[str, Driver] = {}
         self._episodes: dict[int, _Episode] = {}
         self._handles = itertools.count()
-        self._sound_schemas: set[str] = set()
+        self._schemas: dict[str, JsonObject] = {}
 
     def answer(self, operation: str, options: dict[str, Any], arguments: list[Any]) -> object:
+        if operation == "quit":
+            atexit._run_exitfuncs()
+            return None
         if self._loaded is None:
             self._loaded = load_driver(self._name, self._folder)
             self._sources = own_sources(self._name, self._folder)
@@ -75,19 +84,27 @@ class Service:
     def reset(self, driver: Driver, world: dict[str, Any], instance: dict[str, Any]) -> object:
         session = _expect(driver.reset(world, instance), Session, "reset")
         observation = _expect(session.observation, Observation, "Session.observation")
-        self._check_schema(session.action_schema)
-        handle = next(self._handles)
-        self._episodes[handle] = _Episode(driver, session, random.getstate())
-        return {"handle": handle, "observation": observation.as_json(), "action_schema": session.action_schema}
+        schema, handle = self._schema_of(session), next(self._handles)
+        self._episodes[handle] = _Episode(driver, session, random.getstate(), schema)
+        return {"handle": handle, "observation": observation.as_json(), "action_schema": schema}
 
     def step(self, _: Driver, handle: int, action: object) -> object:
         with self._resumed(handle) as episode:
             receipt = _expect(episode.driver.step(episode.session, action), Receipt, "step")
         episode.session.observation = receipt.observation
         if receipt.action_schema is not None:
-            self._check_schema(receipt.action_schema)
             episode.session.action_schema = receipt.action_schema
-        return receipt.as_json()
+        # A driver changes its tools in the session itself.
+        earlier, episode.schema = episode.schema, self._schema_of(episode.session)
+        changed = receipt.action_schema is not None or episode.schema != earlier
+        return receipt.as_json() | {"action_schema": episode.schema if changed else None}
+
+    def holdings(self, _: Driver) -> object:
+        """What an episode that does not clean up would leave more of."""
+        gc.collect()
+        children = (file.read_text().split() for file in Path("/proc/self/task").glob("*/children"))
+        counts = {"open files": len([*Path("/dev/fd").iterdir()]), "threads": threading.active_count()}
+        return counts | {"child processes": sum(map(len, children))}
 
     def close(self, _: Driver, handle: int) -> None:
         episode = self._episodes.pop(handle)
@@ -107,13 +124,16 @@ class Service:
             self._drivers[key] = _expect(factory_of(self._loaded, self._name)(options), Driver, "create_driver")
         return self._drivers[key]
 
-    def _check_schema(self, schema: JsonObject) -> None:
-        if (key := canonical(_expect(schema, dict, "action_schema"))) not in self._sound_schemas:
+    def _schema_of(self, session: Session) -> JsonObject:
+        """Checking a schema takes longer than most steps, and most steps keep theirs."""
+        if (key := compact([session.action_schema, session.tools])) not in self._schemas:
+            if len(self._schemas) > _SCHEMAS_KEPT:
+                self._schemas.clear()
             try:
-                require_schema(schema)
+                self._schemas[key] = with_tools(*json.loads(key))
             except ValueError as error:
-                raise TrinityError(f"action_schema {error}") from None
-            self._sound_schemas.add(key)
+                raise TrinityError(str(error)) from None
+        return self._schemas[key]
 
 
 def _expect(value: Any, kind: type[T], source: str) -> T:
@@ -138,6 +158,17 @@ def main(name: str, folder: str, host: str) -> None:
     os.dup2(2, 1)
     os.chdir(folder)
     service = Service(name, Path(folder))
+    asking = threading.Lock()
+
+    def ask_host(question: Question) -> Any:
+        with asking:
+            print(compact({"ask": question.as_json()}), file=replies, flush=True)
+            answer = json.loads(requests.readline())
+        if "error" in answer:
+            raise TrinityError(answer["error"])
+        return answer["result"]
+
+    Driver._host = ask_host
     try:
         for line in requests:
             try:

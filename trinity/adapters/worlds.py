@@ -1,12 +1,16 @@
 """What the episode loop and the audits need of anything that can be played: a user's driver, or a coded world."""
 
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
 from pydantic import JsonValue
 
 from trinity.core.data import JsonObject, Record
-from trinity.core.driver import Observation, Receipt, Route
+from trinity.core.driver import Observation, Question, Receipt, Route
+
+#: Answers a driver's `self.ask`.
+Asker = Callable[[Question], Awaitable[JsonValue]]
 
 
 class Case(Record):
@@ -26,7 +30,9 @@ class Live(Protocol):
 class Playable(Protocol):
     """Every method raises TechnicalFailure when the code behind it fails."""
 
-    def session(self, world: JsonObject, instance: JsonObject) -> AbstractAsyncContextManager[Live]: ...
+    def session(
+        self, world: JsonObject, instance: JsonObject, asker: Asker = ...
+    ) -> AbstractAsyncContextManager[Live]: ...
 
     async def fingerprint(self) -> str: ...
 

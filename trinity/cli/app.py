@@ -56,7 +56,9 @@ def _options(
 @app.command()
 def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR")],
-    template: Annotated[str, typer.Option(metavar="NAME", help="quickstart, driver or discover.")] = "quickstart",
+    template: Annotated[
+        str, typer.Option(metavar="NAME", help="quickstart, driver, gymnasium, dataset or discover.")
+    ] = "quickstart",
 ) -> None:
     """Make a project that runs as it is."""
     from trinity.cli.init import make_project

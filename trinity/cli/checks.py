@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from trinity.adapters.check import check_tasks
 from trinity.cli.text import printable
 from trinity.config.discover import Discover
 from trinity.config.loading import load_project, model_from_variables
@@ -19,26 +18,23 @@ from trinity.models.providers import require_usable
 from trinity.reports.statistics import detectable_gain
 from trinity.reports.words import dollars
 from trinity.runtime.context import open_host
-from trinity.sandbox.bubblewrap import Bubblewrap
+from trinity.sandbox.workers import Workers
 from trinity.search.folder import documents_in
 from trinity.stages.discover.stage import offers_of
 from trinity.stages.estimate import estimate, opening_tokens
+from trinity.stages.examination import examine
 from trinity.stages.plan import fingerprints
 from trinity.stages.preflight import cap_warning
 
 
 def check_drivers(path: Path) -> None:
-    async def check() -> dict[str, str | None]:
-        async with open_host(*load_project(path, trains=False)) as host:
-            return await check_tasks(host.environments, host.project.tasks)
-
-    findings = asyncio.run(check())
-    if not findings:
+    reports = asyncio.run(examine(*load_project(path, trains=False)))
+    if not reports:
         print("The project lists no task. `trinity discover` checks each one that it finds.")
-    for task, problem in findings.items():
-        print(printable(f"FAIL  {task}: {problem}" if problem else f"ok    {task}"))
-    if failed := sum(map(bool, findings.values())):
-        raise TrinityError(f"{failed} of {len(findings)} tasks fail the check.")
+    for report in reports:
+        print(*map(printable, report.lines()), sep="\n")
+    if failed := sum(report.problem is not None for report in reports):
+        raise TrinityError(f"{failed} of {len(reports)} tasks fail the check.")
 
 
 class Diagnosis:
@@ -46,21 +42,23 @@ class Diagnosis:
         self.failures = 0
 
     @contextlib.contextmanager
-    def of(self, subject: str) -> Iterator[None]:
+    def of(self, subject: str) -> Iterator[list[str]]:
+        """What is added to the list is shown with the subject."""
+        found: list[str] = []
         try:
-            yield
+            yield found
         except TrinityError as error:
             self.failures += 1
             print(printable(f"FAIL  {subject}: {error}"))
         else:
-            print(printable(f"ok    {subject}"))
+            print(printable(f"ok    {subject}" + "".join(f" ({each})" for each in found)))
 
 
 def diagnose(path: Path | None) -> None:
     project, folder = load_project(path) if path else (None, Path())
     diagnosis = Diagnosis()
-    with diagnosis.of("sandbox (bubblewrap)"):
-        try_sandbox()
+    with diagnosis.of("sandbox") as found:
+        found.append(try_sandbox())
     for name, config in (project.models_in_use() if project else {"default": model_from_variables()}).items():
         with diagnosis.of(f"models.{name} ({_describe(config)})"):
             require_usable(config, folder)
@@ -99,14 +97,15 @@ def _describe(config: ModelConfig) -> str:
     return f"{config.provider}, {config.model}, {rates}"
 
 
-def try_sandbox() -> None:
-    async def enter() -> None:
-        sandbox = Bubblewrap(Limits().module_seconds)
+def try_sandbox() -> str:
+    async def enter() -> str:
+        sandbox = Workers(Limits().module_seconds)
         async with sandbox.cell():
             pass
         await sandbox.close()
+        return str(sandbox.kind)
 
-    asyncio.run(enter())
+    return asyncio.run(enter())
 
 
 async def _try_search(project: Project, config: Discover, folder: Path) -> None:

@@ -9,9 +9,9 @@ from trinity.core.data import JsonObject
 
 #: The providers whose `model` is only a label.
 UNNAMED = ("command", "mailbox")
-_HTTP_SETTINGS = ("base_url", "api_key_env", "auth", "effort")
+_HTTP_SETTINGS = ("base_url", "api_key_env", "auth", "effort", "native_tools")
 _OWN_SETTINGS = {
-    "local": (),
+    "local": ("vision",),
     "anthropic": (*_HTTP_SETTINGS, "api_version", "thinking", "usd_per_search"),
     "openai": (*_HTTP_SETTINGS, "temperature"),
     "command": ("command", "plain"),
@@ -40,6 +40,8 @@ class ModelConfig(Section):
     api_version: str | None = None
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
     thinking: StrictBool | None = None
+    native_tools: StrictBool | None = None
+    vision: StrictBool | None = None
     temperature: float | None = Field(default=None, strict=True, ge=0, le=2)
     usd_per_mtok: Price | None = None
     usd_per_search: Dollars | None = None
@@ -73,7 +75,16 @@ class ModelConfig(Section):
             raise ValueError('names no folder for its requests; add folder = "mailbox"')
         return self
 
+    @property
+    def calls_tools(self) -> bool:
+        """Natively. Any other model is given tools as part of its reply's schema."""
+        return self.provider in ("anthropic", "openai") and self.native_tools is not False
+
+    @property
+    def reads_images(self) -> bool:
+        return self.provider != "local" or ("vlm" in self.model.lower() if self.vision is None else self.vision)
+
     def identity(self) -> JsonObject:
         """What decides the replies. The address or command, key, price and patience may change on resume."""
-        deciding = {"provider", "model", "effort", "thinking", "temperature", "plain"}
+        deciding = {"provider", "model", "effort", "thinking", "temperature", "plain", "native_tools", "vision"}
         return self.model_dump(mode="json", include=deciding, exclude_none=True)

@@ -21,6 +21,7 @@ class Roles(Section):
     author: str | None = None
     reviewer: str | None = None
     searcher: str | None = None
+    environment: str | None = None
 
 
 class AgentConfig(Section):
@@ -30,6 +31,7 @@ class AgentConfig(Section):
     #: Read when the project is loaded; its text becomes `system_prompt`.
     system_prompt_file: str | None = None
     max_tokens: Count | None = None
+    max_images: Count | None = None
 
 
 class Limits(Section):
@@ -94,6 +96,12 @@ class Given(Record):
     export: JsonObject | None = None
 
 
+class PoolSizes(Section):
+    practice: Count
+    gate: int = Field(strict=True, ge=0, le=100_000)
+    test: Count
+
+
 class Task(Section):
     id: Name
     driver: str = Field(min_length=1)
@@ -105,6 +113,19 @@ class Task(Section):
     replayable: StrictBool = True
     concurrency: Count | None = None
     agent: AgentConfig = AgentConfig()
+    #: The key under which each instance names its pool, or the size of each pool.
+    split: Name | PoolSizes | None = None
+    logs: str | None = Field(default=None, pattern=r"^[^\x00]+$")
+
+    @field_validator("split", mode="before")
+    @classmethod
+    def _key_or_sizes(cls, split: object) -> object:
+        try:
+            return split if split is None or (split and isinstance(split, str)) else PoolSizes.model_validate(split)
+        except ValueError:
+            raise ValueError(
+                "must name a key of the instances, or be like { practice = 10, gate = 20, test = 30 }"
+            ) from None
 
     @field_validator("options")
     @classmethod
@@ -189,7 +210,7 @@ class Project(Section):
 
     def images_for(self, role: Role) -> int:
         """The most images in one prompt of the author or the reviewer."""
-        return 0 if self.model_for(role).provider == "local" else self.authoring.images
+        return self.authoring.images if self.model_for(role).reads_images else 0
 
     def cohort(self, cohort: Cohort) -> tuple[Task, ...]:
         return tuple(task for task in self.tasks if task.cohort == cohort)
@@ -203,13 +224,13 @@ class Project(Section):
     def model_name(self, role: Role) -> str:
         actor = self.roles.actor or next(iter(self.models))
         author = self.roles.author or actor
-        return actor if role == "actor" else getattr(self.roles, role) or author
+        return getattr(self.roles, role) or (actor if role in ("actor", "environment") else author)
 
     def model_for(self, role: Role) -> ModelConfig:
         return self.models[self.model_name(role)]
 
     def models_in_use(self) -> dict[str, ModelConfig]:
-        roles: list[Role] = ["actor", "author", "reviewer"]
+        roles: list[Role] = ["actor", "author", "reviewer", "environment"]
         roles += ["searcher"] if self.searches_by_model else []
         return {self.model_name(role): self.model_for(role) for role in roles}
 

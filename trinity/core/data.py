@@ -81,6 +81,11 @@ def differences(old: object, new: object, path: str = "") -> list[str]:
     return [f"{path or 'the value'} was {clip(compact(old), 60)} and is now {clip(compact(new), 60)}"]
 
 
+def column_name(name: str) -> str:
+    """Equal for the ways in which people head one column."""
+    return " ".join(name.replace("_", " ").split()).casefold()
+
+
 def clip(text: str, limit: int) -> str:
     """Cut the middle out of a long text: both its start and its end tend to matter."""
     if len(text) <= limit:

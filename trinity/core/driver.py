@@ -2,13 +2,14 @@
 
 import dataclasses
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, StrictBytes, field_validator, model_validator
 
 from trinity.core.data import JsonObject, Record, canonical, digest, seed_for
+from trinity.core.errors import TrinityError
 
 MAX_TEXT_CHARS = 1_000_000
 _PNG, _JPEG = b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff"
@@ -42,8 +43,11 @@ class Session:
     """One episode in progress. `state` is the driver's own, and never leaves its worker."""
 
     observation: Observation
-    action_schema: dict[str, Any]
+    #: May be left out if every action is a tool call.
+    action_schema: dict[str, Any] | None = None
     state: Any = None
+    #: Each with `name`, `description` and `input_schema`. A call comes as {"tool": name, "arguments": {...}}.
+    tools: Sequence[Mapping[str, Any]] = ()
 
 
 class Receipt(Record):
@@ -80,11 +84,27 @@ class Route(Record):
     actions: Sequence[JsonValue] = Field(min_length=1)
 
 
+class Said(Record):
+    role: Literal["user", "assistant"]
+    content: str = Field(max_length=MAX_TEXT_CHARS)
+
+
+class Question(Record):
+    """What a driver asks of a model."""
+
+    messages: tuple[Said, ...] = Field(min_length=1)
+    system: str = ""
+    reply_schema: JsonObject | None = None
+    max_tokens: int = Field(default=1024, ge=1, le=100_000)
+
+
 class Driver:
     """Subclass this and write `reset` and `step`. A *world* is a task's options, or a variant of them."""
 
     #: True lets one worker process serve many episodes in turn. All state must then live in the session.
     shares_process: ClassVar[bool] = False
+    #: Set in a worker, for all drivers.
+    _host: ClassVar[Callable[[Question], Any] | None] = None
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         self.options = dict(options or {})
@@ -95,6 +115,24 @@ class Driver:
     def step(self, session: Session, action: Any) -> Receipt:
         raise NotImplementedError(f"{type(self).__name__} must define step(self, session, action)")
 
+    def ask(
+        self,
+        prompt: str | Sequence[Mapping[str, str]],
+        *,
+        system: str = "",
+        schema: dict[str, Any] | None = None,
+        max_tokens: int = 1024,
+    ) -> Any:
+        """Ask the model in the role `environment`, under the run's cap. Gives its text, or JSON that fits `schema`.
+
+        `prompt` is a text, or messages with `role` and `content`. Outside an episode, a stand-in answers.
+        """
+        if Driver._host is None:
+            raise TrinityError("self.ask needs a host: it works in a run, in `trinity check` and in trinity.testing.")
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        fields = {"messages": messages, "system": system, "reply_schema": schema, "max_tokens": max_tokens}
+        return Driver._host(Question.model_validate(fields))
+
     def close(self, session: Session) -> None:
         """Release what an episode held. Called once for each session, however it ended."""
 
@@ -102,9 +140,15 @@ class Driver:
         """Names what the behaviour depends on besides the driver's source, such as a data set's version."""
         return ""
 
+    def load_benchmark(self, world: dict[str, Any]) -> Sequence[dict[str, Any]] | None:
+        """All the cases of a finite task, as JSON objects. None means endless seeds."""
+        return None
+
     def instance_manifest(self, world: dict[str, Any], count: int, seed: int) -> Sequence[dict[str, Any]]:
         """Up to `count` instances, in no meaningful order. Asking for more must keep the first ones."""
-        return [{"seed": seed_for(seed, index)} for index in range(count)]
+        if (cases := self.load_benchmark(world)) is None:
+            return [{"seed": seed_for(seed, index)} for index in range(count)]
+        return sorted(cases, key=lambda case: digest([seed, case]))[:count]
 
     def initial_state(self, world: dict[str, Any], instance: dict[str, Any]) -> JsonValue:
         """What makes an instance the case that it is. Instances with equal initial states are one case."""

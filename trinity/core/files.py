@@ -3,8 +3,11 @@
 import codecs
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from trinity.core.data import parse_json
 from trinity.core.errors import BadInput
 
 MAX_TYPED_BYTES = 1_000_000
@@ -28,6 +31,23 @@ def read_typed(path: Path, most: int = MAX_TYPED_BYTES) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{path}: line {line} is not UTF-8 text. Save the file as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def json_lines(path: Path, most: int) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The objects of a JSONL file, or of a file that is one JSON list, each with its place for messages."""
+    text = read_typed(path, most)
+    whole = text.lstrip().startswith("[")
+    for number, line in enumerate([text] if whole else text.split("\n"), 1):
+        place = str(path) if whole else f"{path}, line {number}"
+        try:
+            found = parse_json(line) if whole else [parse_json(line)] if line.strip() else []
+        except ValueError as error:
+            raise BadInput(f"{place}: is not valid JSON ({error}). Put one whole object on each line.") from None
+        for item, record in enumerate(found, 1):
+            where = f"{place}, item {item}" if whole else place
+            if not isinstance(record, dict):
+                raise BadInput(f"{where}: must be a JSON object.")
+            yield where, record
 
 
 def write_new(path: Path, data: bytes, option: str) -> None:

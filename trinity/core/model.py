@@ -7,8 +7,9 @@ from pydantic import Field
 from trinity.core.data import JsonObject, Record
 from trinity.core.driver import Observation
 from trinity.core.schemas import read_object
+from trinity.core.tools import Tool, ToolCall
 
-Role = Literal["actor", "author", "reviewer", "searcher"]
+Role = Literal["actor", "author", "reviewer", "searcher", "environment"]
 
 
 class Message(Record):
@@ -17,6 +18,10 @@ class Message(Record):
     images: tuple[bytes, ...] = ()
     #: For an assistant's turn: the `Reply.thinking` that came with it, which has to go back unchanged.
     thinking: tuple[JsonObject, ...] = ()
+    # These two are left out when empty, so that the hashes of recorded requests without them still hold.
+    tool_call: ToolCall | None = Field(default=None, exclude_if=lambda call: call is None)
+    #: For a user's turn: the id of the tool call whose result it is.
+    result_of: str | None = Field(default=None, exclude_if=lambda call: call is None)
 
 
 class Turn(Record):
@@ -36,6 +41,8 @@ class Request(Record):
     reply_schema: JsonObject | None = None
     max_tokens: int
     turn: Turn | None = None
+    #: For a provider with native tool calls. The model calls at most one in a reply.
+    tools: tuple[Tool, ...] = ()
     #: How often the model may use its provider's web search.
     searches: int = 0
     #: Where in the run the call is made. It tells equal requests apart, and is the same after a restart.
@@ -61,12 +68,17 @@ class Reply(Record):
     usage: Usage | None = None
     #: The provider's own blocks: thinking, and where the request allows searches, all of the turn.
     thinking: tuple[JsonObject, ...] = ()
+    tool_call: ToolCall | None = Field(default=None, exclude_if=lambda call: call is None)
+
+    def whole_text(self) -> str:
+        """Raises ValueError, saying why, if the reply is not whole."""
+        if self.stop != "end":
+            raise ValueError("the model refused" if self.stop == "refusal" else "the reply was cut off at max_tokens")
+        return self.text
 
     def read(self, schema: JsonObject) -> Any:
         """The JSON object in the reply. Raises ValueError, saying why, unless it is whole and fits `schema`."""
-        if self.stop != "end":
-            raise ValueError("the model refused" if self.stop == "refusal" else "the reply was cut off at max_tokens")
-        return read_object(self.text, schema)
+        return read_object(self.whole_text(), schema)
 
 
 class ProviderError(Exception):

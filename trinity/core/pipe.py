@@ -19,19 +19,26 @@ class PipeBroken(Exception):
 
 
 class Pipe:
-    def __init__(self, process: asyncio.subprocess.Process, max_line: int) -> None:
+    def __init__(self, process: asyncio.subprocess.Process, max_line: int, ending: signal.Signals) -> None:
         assert process.stdin and process.stdout and process.stderr
-        self._process, self._max_line = process, max_line
+        self._process, self._max_line, self._ending = process, max_line, ending
         self._stdin, self._stdout, self.stderr = process.stdin, process.stdout, process.stderr
         self.alive = True
 
     @classmethod
-    async def start(cls, command: Sequence[str], environment: Mapping[str, str], max_line: int) -> Self:
+    async def start(
+        cls,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        max_line: int,
+        ending: signal.Signals = signal.SIGKILL,
+    ) -> Self:
+        """`ending` is the signal that ends it."""
         pipe = asyncio.subprocess.PIPE
         process = await asyncio.create_subprocess_exec(
             *command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, limit=max_line, start_new_session=True
         )
-        return cls(process, max_line)
+        return cls(process, max_line, ending)
 
     async def exchange(self, message: object, seconds: float) -> dict[str, Any]:
         """Send one value and read one object back."""
@@ -63,14 +70,14 @@ class Pipe:
         if self.alive:
             self.alive = False
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+                os.killpg(self._process.pid, self._ending)
             self._stdin.close()
 
     async def close(self) -> None:
         self.kill()
         # A grandchild in a process group of its own may hold the pipes open for ever.
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(2):
+            async with asyncio.timeout(2 if self._ending == signal.SIGKILL else 30):
                 await self._stdout.read()
                 await self._process.wait()
         # asyncio has no public way to this, and complains when it outlives the event loop.

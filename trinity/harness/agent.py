@@ -7,9 +7,11 @@ from pydantic import JsonValue
 from trinity.config.project import AgentConfig
 from trinity.core.data import JsonObject, Record, compact
 from trinity.core.driver import Observation
-from trinity.core.model import Message, Reply, Request, Turn
+from trinity.core.model import Reply, Request, Turn
 from trinity.core.prompts import render
-from trinity.core.schemas import object_of, one_of, violation
+from trinity.core.tools import tools_in
+from trinity.harness.conversation import Conversation
+from trinity.harness.formats import Format, JsonFormat, NativeFormat, Query
 from trinity.harness.runner import Note, Runner
 
 DEFAULT_MAX_TOKENS = 4096
@@ -34,26 +36,23 @@ class Decision(Record):
 
 
 class Agent:
-    """One episode's conversation. It only ever grows, so every provider can reuse its prefix."""
-
     def __init__(
-        self, config: AgentConfig, runner: Runner, actor: Actor, call_budget: int | None = None, step_tokens: float = 0
+        self,
+        config: AgentConfig,
+        runner: Runner,
+        actor: Actor,
+        call_budget: int | None = None,
+        step_tokens: float = 0,
+        *,
+        native_tools: bool = False,
     ) -> None:
         """With `step_tokens`, the actor checks each answer again until it has used that many tokens a step."""
         self._runner, self._actor, self._call_budget, self._step_tokens = runner, actor, call_budget, step_tokens
-        prompts = [module.prompt for module in runner.harness.modules if module.prompt]
+        self._config, self._native_tools = config, native_tools
         self._tools = {module.id: module for module in runner.harness.modules if module.hook == "tool"}
-        self._system = render(
-            __package__,
-            "system",
-            own=config.system_prompt,
-            prompts=prompts,
-            tools=self._tools,
-            most=TOOL_CALLS_PER_STEP,
-        )
-        self._max_tokens = config.max_tokens or DEFAULT_MAX_TOKENS
-        self._messages: list[Message] = []
-        self._schema: JsonObject | None = None
+        self._conversation = Conversation(config.max_images)
+        self._format: Format = JsonFormat({}, {})
+        self._system = ""
         self._step = self._asks = 0
         self.calls = 0
         #: Read and written. None once a reply has come without its counts.
@@ -79,70 +78,71 @@ class Agent:
             vetoes += objections
             reasons = [problem] if problem else [objection.text for objection in objections]
             turn = turn.model_copy(update={"refusals": (*turn.refusals, *reasons)})
-            self._say(render(__package__, "again", reasons=reasons))
+            self._tell("again", reasons=reasons)
         return Decision(notes=tuple(notes), vetoes=tuple(vetoes), problem=problem)
 
     async def _propose(self, turn: Turn, notes: list[Note]) -> tuple[JsonValue, str | None]:
         """An action, or why there is none. What the tools say on the way is added to `notes`."""
         while self._call_budget is None or self.calls < self._call_budget:
             left = TOOL_CALLS_PER_STEP - sum(note.query is not None for note in notes)
-            tools = [*self._tools] if left else []
-            schema = _reply_schema(turn.action_schema, tools)
+            schema = self._format.reply_schema(modules_open=left > 0)
             reply = await self._ask(schema, turn.model_copy(update={"notes": tuple(note.text for note in notes)}))
             try:
-                answer = reply.read(schema)["answer"]
+                answer = self._format.read(reply, modules_open=left > 0)
             except ValueError as error:
                 return None, str(error)
-            if not tools or violation(answer, _tool_call(tools)):
+            if not isinstance(answer, Query):
                 return answer, None
-            notes.append(await self._runner.call(self._tools[answer["call_module"]], answer["query"]))
-            self._say(render(__package__, "result", note=notes[-1], more=left > 1))
+            notes.append(await self._runner.call(self._tools[answer.module], answer.text))
+            self._tell("result", note=notes[-1], more=left > 1)
         return None, OUT_OF_CALLS
 
     async def _think_again(self, action: JsonValue, turn: Turn) -> JsonValue:
         for _ in range(SECOND_THOUGHTS):
             if self.tokens is None or self.tokens >= self._step_tokens * self._step:
                 break
-            self._say(render(__package__, "check"))
+            self._tell("check")
             second, problem = await self._propose(turn, [])
             action = action if problem else second
         return action
 
     def _show(self, observation: Observation, action_schema: JsonObject, notes: list[Note]) -> None:
-        changed, self._schema = action_schema != self._schema, action_schema
-        text = render(
+        native = self._native_tools and bool(tools_in(action_schema)[0])
+        earlier, self._format = self._format, (NativeFormat if native else JsonFormat)(action_schema, self._tools)
+        self._system = render(
             __package__,
+            "system",
+            own=self._config.system_prompt,
+            prompts=[module.prompt for module in self._runner.harness.modules if module.prompt],
+            tools={} if native else self._tools,
+            most=TOOL_CALLS_PER_STEP,
+        )
+        stated = self._format.stated
+        self._tell(
             "turn",
-            schema=compact(action_schema) if changed else None,
+            *observation.images,
+            schema=compact(stated) if stated is not None and (self._step == 1 or stated != earlier.stated) else None,
             text=observation.text,
             data=None if observation.data is None else compact(observation.data),
             notes=notes,
         )
-        self._say(text, *observation.images)
 
-    def _say(self, text: str, *images: bytes) -> None:
-        self._messages.append(Message(role="user", text=text, images=images))
+    def _tell(self, template: str, *images: bytes, **values: object) -> None:
+        self._conversation.say(render(__package__, template, native=bool(self._format.tools), **values), *images)
 
-    async def _ask(self, schema: JsonObject, turn: Turn) -> Reply:
-        messages = tuple(self._messages)
+    async def _ask(self, schema: JsonObject | None, turn: Turn) -> Reply:
         request = Request(
-            system=self._system, messages=messages, reply_schema=schema, max_tokens=self._max_tokens, turn=turn
+            system=self._system,
+            messages=tuple(self._conversation.messages),
+            reply_schema=schema,
+            max_tokens=self._config.max_tokens or DEFAULT_MAX_TOKENS,
+            turn=turn,
+            tools=self._format.tools,
         )
         self._asks += 1
         reply = await self._actor(request, self._step, self._asks)
         self.calls += 1
         used = reply.usage.input_tokens + reply.usage.output_tokens if reply.usage else None
         self.tokens = None if self.tokens is None or used is None else self.tokens + used
-        self._messages.append(Message(role="assistant", text=reply.text, thinking=reply.thinking))
+        self._conversation.hear(reply)
         return reply
-
-
-def _reply_schema(action_schema: JsonObject, tools: list[str]) -> JsonObject:
-    """Structured output needs an object at the root, which is also where references look for definitions."""
-    hoisted = {key: action_schema[key] for key in ("$defs", "definitions") if key in action_schema}
-    action = {key: value for key, value in action_schema.items() if key not in hoisted}
-    return object_of(answer={"anyOf": [action, _tool_call(tools)]} if tools else action) | hoisted
-
-
-def _tool_call(tools: list[str]) -> JsonObject:
-    return object_of(call_module=one_of(tools), query={"type": "string"})

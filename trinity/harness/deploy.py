@@ -1,10 +1,11 @@
 """An export at work inside the user's own program."""
 
 import contextlib
+import copy
 import itertools
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,13 @@ from trinity.core.data import JsonObject
 from trinity.core.driver import Observation
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.model import Message, Reply, Request
-from trinity.core.schemas import require_schema
+from trinity.core.tools import with_tools
 from trinity.harness import router as routes
 from trinity.harness.agent import Agent
 from trinity.harness.export import Export, read_export
 from trinity.harness.line import Line, ModelChoice
 from trinity.harness.runner import ModuleFault, running
-from trinity.sandbox.bubblewrap import Bubblewrap
+from trinity.sandbox.workers import Workers
 
 
 def load(folder: str | os.PathLike[str], model: ModelChoice = None, *, router: ModelChoice = None) -> "TrainedAgent":
@@ -39,7 +40,7 @@ class TrainedAgent(Closing):
 
     def __init__(self, export: Export, actor: Line, router: Line) -> None:
         self._export, self._actor, self._router = export, actor, router
-        self._sandbox = Bubblewrap(Limits().module_seconds)
+        self._sandbox = Workers(Limits().module_seconds)
         self._numbers = itertools.count(1)
         self._routed: dict[str, routes.Candidate] = {}
         self._background = Background()
@@ -70,7 +71,8 @@ class TrainedAgent(Closing):
         async def actor(request: Request, step: int, ask: int) -> Reply:
             return await self._actor.ask(request, f"{scope}/step={step}/ask={ask}")
 
-        return chosen.name, Agent(known.agent if known else self._export.agent, runner, actor)
+        config = known.agent if known else self._export.agent
+        return chosen.name, Agent(config, runner, actor, native_tools=self._actor.calls_tools)
 
     async def _route(self, task: str, observation: Observation, schema: JsonObject) -> routes.Candidate:
         """A task is routed once, as in a run."""
@@ -105,25 +107,32 @@ class TrainedEpisode(Closing):
         self._owner, self._task, self._stack = owner, task, contextlib.AsyncExitStack()
         self._agent: Agent | None = None
         self._schema: JsonObject | None = None
+        self._given: tuple[Mapping[str, Any] | None, Sequence[Mapping[str, Any]]] = None, ()
         super().__init__(partial(owner._background.release, self._stack))
         #: The name of the harness in use, from the first action on.
         self.harness: str | None = None
         #: What the modules said before the last action.
         self.notes: list[str] = []
 
-    def act(self, observation: Observation | str, action_schema: Mapping[str, Any] | None = None) -> Any:
-        """The next action. The schema may be left out while it stays the same.
+    def act(
+        self,
+        observation: Observation | str,
+        action_schema: Mapping[str, Any] | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+    ) -> Any:
+        """The next action. The schema and the tools, which are as in a Session, may be left out while they stay.
 
         Raises TrinityError if the model gives no valid action, or a module fails. The episode is then over.
         """
         if not self._clean_up.alive:
             raise TrinityError("This episode is over. Start another.")
-        if action_schema is not None and action_schema != self._schema:
+        given = (self._given[0] if action_schema is None else action_schema, self._given[1] if tools is None else tools)
+        if given != self._given:
             try:
-                require_schema({**action_schema})
+                self._schema, self._given = with_tools(*given), copy.deepcopy(given)
             except ValueError as error:
-                raise BadInput(f"action_schema {error}") from None
-            self._schema = {**action_schema}
+                raise BadInput(str(error)) from None
         if self._schema is None:
             raise BadInput("The first action of an episode needs an action_schema.")
         if not isinstance(observation, Observation | str):

@@ -21,6 +21,7 @@ class Line:
 
     def __init__(self, choice: ModelChoice) -> None:
         self.model: Model
+        self.calls_tools = False
         if callable(choice):
             self.model, self._retries = FunctionModel(choice), 0
             return
@@ -28,7 +29,7 @@ class Line:
             config = ModelConfig(**choice) if isinstance(choice, Mapping) else model_from_variables(choice)
         except ValueError as error:
             raise BadInput(f"The model's table is not valid: {explain(error)}.") from None
-        self.model, self._retries = open_model(config), config.retries
+        self.model, self._retries, self.calls_tools = open_model(config), config.retries, config.calls_tools
 
     async def ask(self, request: Request, address: str) -> Reply:
         attempt = partial(self.model.complete, request.model_copy(update={"address": address}))

@@ -30,6 +30,7 @@ SELECT
     (sent.payload->>'reserved_usd')::DOUBLE AS reserved_usd,
     (settled.payload->>'usd')::DOUBLE AS usd,
     settled.payload->>'$.reply.text' AS reply,
+    settled.payload->'$.reply.tool_call' AS tool_call,
     settled.payload->>'message' AS error
 FROM sent LEFT JOIN settled USING (ledger, address, attempt);
 

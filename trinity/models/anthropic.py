@@ -1,6 +1,7 @@
 """The Messages API, through the official SDK."""
 
 import base64
+import json
 from typing import Any
 
 import anthropic
@@ -8,9 +9,10 @@ import httpx2
 
 from trinity.config.model import ModelConfig
 from trinity.config.presets import api_key
-from trinity.core.data import JsonObject
+from trinity.core.data import JsonObject, legible
 from trinity.core.driver import media_type
 from trinity.core.model import Message, ProviderError, Reply, Request, Usage
+from trinity.core.tools import ToolCall
 from trinity.models.http import broken_reply, status_error, transport_error
 
 _CACHE = {"type": "ephemeral"}
@@ -68,6 +70,9 @@ class AnthropicModel:
         else:
             # Two cache points: the system prompt serves every episode, the last turn this episode's next step.
             messages[-1]["content"][-1]["cache_control"] = _CACHE
+        if request.tools:
+            body["tools"] = [tool.as_json() for tool in request.tools]
+            body["tool_choice"] = {"type": "auto", "disable_parallel_tool_use": True}
         if request.system:
             body["system"] = [{"type": "text", "text": request.system, "cache_control": _CACHE}]
         if self._config.thinking is not None:
@@ -109,7 +114,13 @@ def _content(message: Message) -> list[dict[str, Any]]:
         for image in message.images
     ]
     # The API refuses a blank text block.
-    return [*message.thinking, *images, {"type": "text", "text": message.text if message.text.strip() else "(empty)"}]
+    text = {"type": "text", "text": message.text if message.text.strip() else "(empty)"}
+    if message.result_of is not None:
+        return [{"type": "tool_result", "tool_use_id": message.result_of, "content": [*images, text]}]
+    if (call := message.tool_call) is not None:
+        use = {"type": "tool_use", "id": call.id, "name": call.name, "input": json.loads(call.arguments)}
+        return [*message.thinking, *[text] * bool(message.text.strip()), use]
+    return [*message.thinking, *images, text]
 
 
 def _reply(message: anthropic.types.Message, *, searching: bool) -> Reply:
@@ -118,8 +129,10 @@ def _reply(message: anthropic.types.Message, *, searching: bool) -> Reply:
     usage = message.usage
     read, written = usage.cache_read_input_tokens or 0, usage.cache_creation_input_tokens or 0
     thinking = [block for block in message.content if searching or block.type in _THINKING]
+    uses = (block for block in message.content if block.type == "tool_use")
     return Reply.model_validate(
         {
+            "tool_call": next((ToolCall(id=use.id, name=use.name, arguments=legible(use.input)) for use in uses), None),
             "text": "".join(block.text for block in message.content if block.type == "text"),
             "stop": _STOPS.get(message.stop_reason or "", "end"),
             "thinking": [block.model_dump(mode="json", exclude_none=True) for block in thinking],

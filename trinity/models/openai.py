@@ -7,9 +7,10 @@ import httpx2
 
 from trinity.config.model import ModelConfig
 from trinity.config.presets import api_key
-from trinity.core.data import parse_json
+from trinity.core.data import legible, parse_json
 from trinity.core.driver import media_type
 from trinity.core.model import Message, Reply, Request, Usage
+from trinity.core.tools import Tool, ToolCall
 from trinity.models.http import broken_reply, status_error, transport_error
 
 _OPENAI = "https://api.openai.com/v1"
@@ -47,11 +48,14 @@ class OpenAIModel:
         system = [{"role": "system", "content": request.system}] if request.system else []
         body: dict[str, Any] = {
             "model": self._config.model,
-            "messages": [*system, *map(_message, request.messages)],
+            "messages": [*system, *(each for message in request.messages for each in _messages(message))],
             # OpenAI's reasoning models refuse the older name, and some other servers ignore the newer one.
             "max_completion_tokens" if self._base_url == _OPENAI else "max_tokens": request.max_tokens,
         }
-        if request.reply_schema is not None:
+        if request.tools:
+            body |= {"tools": [*map(_function, request.tools)], "parallel_tool_calls": False}
+        # Most servers would hold the whole reply to the schema, and so allow no tool call.
+        elif request.reply_schema is not None:
             schema = {"name": "reply", "schema": request.reply_schema}
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
         if self._config.temperature is not None:
@@ -61,12 +65,34 @@ class OpenAIModel:
         return body
 
 
-def _message(message: Message) -> dict[str, Any]:
-    if not message.images:
-        return {"role": message.role, "content": message.text}
+def _function(tool: Tool) -> dict[str, Any]:
+    fields = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
+    return {"type": "function", "function": fields}
+
+
+def _messages(message: Message) -> list[dict[str, Any]]:
     urls = [f"data:{media_type(image)};base64,{base64.b64encode(image).decode()}" for image in message.images]
     images = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
-    return {"role": message.role, "content": [*images, {"type": "text", "text": message.text}]}
+    if message.result_of is not None:
+        # A tool's result can hold no image.
+        result = {"role": "tool", "tool_call_id": message.result_of, "content": message.text}
+        return [result, {"role": "user", "content": images}] if images else [result]
+    if (call := message.tool_call) is not None:
+        made = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        return [{"role": message.role, "content": message.text, "tool_calls": [made]}]
+    return [
+        {"role": message.role, "content": [*images, {"type": "text", "text": message.text}] if images else message.text}
+    ]
+
+
+def _tool_call(call: dict[str, Any]) -> ToolCall:
+    """Some servers give no id, or the arguments as an object."""
+    name, arguments = call["function"]["name"], call["function"].get("arguments") or "{}"
+    return ToolCall(
+        id=call.get("id") or "call",
+        name=name,
+        arguments=arguments if isinstance(arguments, str) else legible(arguments),
+    )
 
 
 def _reply(completion: dict[str, Any]) -> Reply:
@@ -76,6 +102,7 @@ def _reply(completion: dict[str, Any]) -> Reply:
     return Reply(
         text=message.get("content") or "",
         stop="refusal" if refused else "max_tokens" if reason == "length" else "end",
+        tool_call=next(map(_tool_call, message.get("tool_calls") or ()), None),
         usage=_usage(completion.get("usage") or {}),
     )
 

@@ -21,7 +21,8 @@ _SEARCH_TOKENS = 100_000
 
 _SPENT = """
 SELECT count(*), coalesce(sum(coalesce(usd, reserved_usd)), 0), count(*) FILTER (outcome <> 'refused'),
-    coalesce(avg(usd) FILTER (role = 'actor' AND outcome = 'replied'), 0), coalesce(max(reserved_usd), 0)
+    coalesce(avg(usd) FILTER (role IN ('actor', 'environment') AND outcome = 'replied'), 0),
+    coalesce(max(reserved_usd), 0)
 FROM calls
 """
 
@@ -57,10 +58,12 @@ def cost(usage: Usage, price: Price) -> float:
 
 def worst_cost(request: Request, price: Price) -> float:
     tokens = _HIDDEN_TOKENS + len(request.system.encode()) + len(compact(request.reply_schema))
-    tokens += _SEARCH_TOKENS * request.searches
+    tokens += _SEARCH_TOKENS * request.searches + sum(len(tool.model_dump_json().encode()) for tool in request.tools)
     for message in request.messages:
         tokens += _MESSAGE_TOKENS + len(message.text.encode()) + _IMAGE_TOKENS * len(message.images)
-        tokens += len(compact(message.thinking))
+        tokens += len(compact(message.thinking)) + (
+            len(message.tool_call.model_dump_json().encode()) if message.tool_call else 0
+        )
     dearest = max(price.input, price.cache_read or 0, price.cache_write or 0)
     return (tokens * dearest + request.max_tokens * price.output) / 1e6
 

@@ -71,7 +71,9 @@ class Calls:
             message.model_dump(mode="json", exclude={"images"}) | {"images": [put(image) for image in message.images]}
             for message in request.messages
         ]
+        tools = [tool.as_json() for tool in request.tools]
         return {
+            **({"tools": put(compact(tools).encode())} if tools else {}),
             "model": self._project.model_for(role).identity(),
             "messages": [put(canonical(turn).encode()) for turn in turns],
             "schema": put(compact(request.reply_schema).encode()),

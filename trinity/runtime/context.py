@@ -17,7 +17,7 @@ from trinity.runtime.calls import Calls
 from trinity.runtime.journal import Address, Journal
 from trinity.runtime.player import Player
 from trinity.runtime.progress import Progress, Tracker
-from trinity.sandbox.bubblewrap import Bubblewrap
+from trinity.sandbox.workers import Workers
 
 
 @dataclass
@@ -48,7 +48,7 @@ async def open_host(project: Project, folder: Path, progress: Progress | None = 
     if project.training.start_from is not None and project.given.export is None:
         project = project.with_given(export=read_export(folder / project.training.start_from).as_json())
     environments = Environments(folder, project.limits.driver_seconds)
-    sandbox = Bubblewrap(project.limits.module_seconds)
+    sandbox = Workers(project.limits.module_seconds)
     host = Host(project, environments, sandbox, progress or Progress())
     try:
         yield host

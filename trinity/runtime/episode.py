@@ -1,11 +1,13 @@
 """What is recorded of an episode."""
 
-from typing import Literal
+from collections.abc import Callable
+from typing import Literal, Self
 
-from pydantic import JsonValue
+from pydantic import Field, JsonValue
 
 from trinity.adapters.worlds import Case
 from trinity.core.data import JsonObject, Record
+from trinity.core.driver import Observation
 from trinity.harness.agent import Decision
 
 #: A task's three pools, and the instances of a built world.
@@ -18,6 +20,10 @@ class Seen(Record):
     text: str
     images: tuple[str, ...]
     data: JsonValue
+
+    @classmethod
+    def of(cls, observation: Observation, put: Callable[[bytes], str]) -> Self:
+        return cls(text=observation.text, images=tuple(map(put, observation.images)), data=observation.data)
 
 
 class Step(Record):
@@ -40,6 +46,8 @@ class Episode(Record):
     steps: tuple[Step, ...] = ()
     last: Seen | None = None
     calls: int = 0
+    #: Left out when 0, so that episodes recorded without it still compare equal.
+    environment_calls: int = Field(default=0, exclude_if=lambda count: not count)
     #: The actor's, read and written. None if unknown.
     tokens: int | None = None
     cost: float = 0

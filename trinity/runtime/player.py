@@ -18,6 +18,7 @@ from trinity.harness.module import Harness
 from trinity.harness.runner import ModuleFault, running
 from trinity.runtime.budget import Budget
 from trinity.runtime.calls import Calls
+from trinity.runtime.environment_model import EnvironmentModel
 from trinity.runtime.episode import Episode, Pool, Seen, Step
 from trinity.runtime.journal import Address, Journal
 
@@ -95,14 +96,22 @@ class Player:
     async def _attempt(self, scope: Address, match: Match) -> dict[str, object]:
         task = match.task
         world = task.options if match.world is None else match.world
+        asker = EnvironmentModel(self._calls, scope)
         async with (
-            (match.environment or self._environments.of(task)).session(world, match.case.instance) as session,
+            (match.environment or self._environments.of(task)).session(world, match.case.instance, asker) as session,
             running(match.harness, self._sandbox) as runner,
         ):
-            actor = partial(self._ask_actor, scope)
-            agent = Agent(self._project.agent_for(task), runner, actor, match.call_budget, match.step_tokens)
+            agent = Agent(
+                self._project.agent_for(task),
+                runner,
+                partial(self._ask_actor, scope),
+                match.call_budget,
+                match.step_tokens,
+                native_tools=self._project.model_for("actor").calls_tools,
+            )
             result = await self._loop(agent, session, task.action_budget)
-            return result | {"calls": agent.calls, "tokens": agent.tokens, "last": self._seen(session.observation)}
+            counts = {"calls": agent.calls, "tokens": agent.tokens, "environment_calls": asker.calls}
+            return result | counts | {"last": self._seen(session.observation)}
 
     async def _loop(self, agent: Agent, session: Live, action_budget: int) -> dict[str, object]:
         steps: list[Step] = []
@@ -136,5 +145,4 @@ class Player:
         return await self._calls.call(scope.at(step=step, role="actor", ask=ask), "actor", request)
 
     def _seen(self, observation: Observation) -> Seen:
-        images = tuple(self._journal.artifacts.put(image) for image in observation.images)
-        return Seen(text=observation.text, images=images, data=observation.data)
+        return Seen.of(observation, self._journal.artifacts.put)

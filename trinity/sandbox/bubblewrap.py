@@ -1,74 +1,80 @@
-"""Warm bubblewrap workers, each lent to one cell at a time."""
+"""The bubblewrap command line: all that sandboxed code can see."""
 
-import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Sequence
+import shutil
+import site
+import sys
+import sysconfig
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
 
-from pydantic import JsonValue
-
-from trinity.core.data import JsonObject, clip
 from trinity.core.errors import TrinityError
-from trinity.core.pipe import Pipe, PipeBroken
-from trinity.core.sandbox import SandboxFault, SandboxTimeout
-from trinity.sandbox import jail
+from trinity.sandbox import terms
 
-MAX_OUTPUT_BYTES = 1_000_000
-_START_SECONDS = 60
-
-
-class BubblewrapCell:
-    def __init__(self, worker: Pipe, seconds: float) -> None:
-        self._worker, self._seconds = worker, seconds
-
-    async def run(self, source: str, inputs: JsonObject, carry: JsonValue) -> tuple[JsonValue, JsonValue]:
-        try:
-            reply = await self._worker.exchange({"source": source, "inputs": inputs, "carry": carry}, self._seconds)
-        except PipeBroken as error:
-            raise (SandboxTimeout if error.overdue else SandboxFault)(str(error)) from None
-        if reply.keys() == {"output", "carry"}:
-            return reply["output"], reply["carry"]
-        if "error" in reply:
-            raise SandboxFault(f"raised {clip(str(reply['error']), 500)}")
-        self._worker.kill()
-        raise SandboxFault("died")
+ADVICE = """Trinity runs every module in a sandbox, and never without one. Start Docker, or on Linux use bubblewrap.
+  If it is missing:  sudo apt-get install bubblewrap   (or dnf, pacman, zypper; it needs Linux)
+  If it is denied:   allow unprivileged user namespaces.
+    Ubuntu 24.04+:   sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+    Debian:          sudo sysctl kernel.unprivileged_userns_clone=1
+    In a container:  start it with --security-opt seccomp=unconfined --security-opt apparmor=unconfined"""
 
 
-class Bubblewrap:
-    def __init__(self, seconds: float, preload: Sequence[str] = ()) -> None:
-        self._seconds, self._preload = seconds, preload
-        self._idle: list[Pipe] = []
+def command(preload: Sequence[str]) -> list[str]:
+    """With nothing to preload, the code sees Python, numpy and Pillow, and can write nowhere.
 
-    @contextlib.asynccontextmanager
-    async def cell(self) -> AsyncIterator[BubblewrapCell]:
-        worker = self._idle.pop() if self._idle else await self._start()
-        try:
-            yield BubblewrapCell(worker, self._seconds)
-        finally:
-            if worker.alive and await _renew(worker, self._seconds):
-                self._idle.append(worker)
-            else:
-                await worker.close()
+    To preload a package it gets all installed packages and a small scratch folder. That is for scorers, not modules.
+    """
+    bwrap = shutil.which("bwrap")
+    if bwrap is None:
+        raise TrinityError("bubblewrap is not installed.")
+    python = Path(sys.executable).resolve()
+    mounts, path = _all_packages() if preload else _module_packages()
+    return [
+        *(bwrap, "--unshare-all", "--as-pid-1", "--die-with-parent", "--new-session", "--cap-drop", "ALL"),
+        *(word for name, value in terms.VARIABLES.items() for word in ("--setenv", name, value)),
+        *_python(python),
+        *mounts,
+        *("--ro-bind", str(terms.GUEST), "/guest.py"),
+        *("--dev-bind", "/dev/null", "/dev/null", "--dev-bind", "/dev/urandom", "/dev/urandom"),
+        *(
+            "--remount-ro",
+            "/",
+            "--chdir",
+            "/",
+            str(python),
+            "-S",
+            "-B",
+            "-P",
+            "/guest.py",
+            terms.settings(preload, path),
+        ),
+    ]
 
-    async def close(self) -> None:
-        while self._idle:
-            await self._idle.pop().close()
 
-    async def _start(self) -> Pipe:
-        # --die-with-parent follows the starting thread. This one runs the event loop, and outlives every worker.
-        worker = await Pipe.start(jail.command(self._preload), {}, MAX_OUTPUT_BYTES)
-        if await _renew(worker, _START_SECONDS):
-            return worker
-        await worker.close()
-        said = clip((await worker.stderr.read()).decode(errors="replace").strip(), 500)
-        raise TrinityError(f"bubblewrap cannot start a sandbox here: {said}\n{jail.ADVICE}")
+def _python(python: Path) -> list[str]:
+    """The interpreter and the libraries that it links to, with its own installed packages hidden."""
+    prefix = Path(sys.base_prefix).resolve()
+    shared = ["/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache", str(prefix / "lib"), str(python)]
+    shared += [str(prefix / "lib64")]
+    words = [word for path in dict.fromkeys(shared) for word in ("--ro-bind-try", path, path)]
+    for folder in map(Path, site.getsitepackages([str(prefix)])):
+        if folder.is_dir() and any(folder.is_relative_to(path) for path in shared):
+            words += ["--tmpfs", str(folder), "--remount-ro", str(folder)]
+    return words
 
 
-async def _renew(worker: Pipe, seconds: float) -> bool:
-    """End the worker's child, and take only its parent's word for that."""
-    try:
-        if await worker.exchange(None, seconds) != {"ended": 0}:
-            return False
-        await asyncio.wait_for(worker.stderr.readuntil(b"ended\n"), seconds)
-    except (PipeBroken, TimeoutError, asyncio.IncompleteReadError):
-        return False
-    return True
+def _module_packages() -> tuple[list[str], list[str]]:
+    words = []
+    for package, libraries in (("numpy", "numpy.libs"), ("PIL", "pillow.libs")):
+        if (spec := find_spec(package)) and spec.origin:
+            for name in (package, libraries):
+                words += ["--ro-bind-try", str(Path(spec.origin).parents[1] / name), f"/packages/{name}"]
+    return words, ["/packages"]
+
+
+def _all_packages() -> tuple[list[str], list[str]]:
+    listed = [path for path in sys.path if Path(path).name in ("site-packages", "dist-packages")]
+    folders = list(dict.fromkeys([sysconfig.get_path("purelib"), *listed]))
+    inside = [f"/packages/{index}" for index in range(len(folders))]
+    words = [word for pair in zip(folders, inside, strict=True) for word in ("--ro-bind-try", *pair)]
+    return [*words, "--size", str(terms.SCRATCH_BYTES), "--tmpfs", "/tmp"], inside

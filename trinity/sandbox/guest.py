@@ -13,6 +13,8 @@ import json
 import os
 import re
 import resource
+import select
+import signal
 import struct
 import sys
 import traceback
@@ -48,7 +50,7 @@ def _filter_system_calls() -> None:
 
 def _confine(memory: int) -> None:
     limits = {resource.RLIMIT_AS: memory, resource.RLIMIT_NOFILE: 64, resource.RLIMIT_NPROC: 0, resource.RLIMIT_CORE: 0}
-    for limit, value in limits.items():
+    for limit, value in (limits | {resource.RLIMIT_MSGQUEUE: 0}).items():
         resource.setrlimit(limit, (value, value))
     _filter_system_calls()
 
@@ -106,13 +108,33 @@ def _serve_cell(memory: int) -> None:
         print(_call(request, compiled), file=replies, flush=True)
 
 
+def _wait(child: int) -> int:
+    """This is the sandbox's first process. So if nobody listens any more, its exit ends a child that loops."""
+    woken, alarm = os.pipe2(os.O_NONBLOCK)
+    signal.set_wakeup_fd(alarm)
+    watch = select.poll()
+    watch.register(0, 0)
+    watch.register(woken, select.POLLIN)
+    while not (ended := os.waitpid(child, os.WNOHANG))[0]:
+        if 0 in dict(watch.poll()):
+            os._exit(0)
+        os.read(woken, 4096)
+    signal.set_wakeup_fd(-1)
+    os.close(woken)
+    os.close(alarm)
+    return ended[1]
+
+
 def main() -> None:
     settings = json.loads(sys.argv[1])
+    os.environ.clear()
+    os.environ.update(settings["variables"])
     sys.path += settings["path"]
     for name in [*_COMMON, *settings["preload"]]:
         with contextlib.redirect_stdout(None), contextlib.redirect_stderr(None):
             importlib.import_module(name)
     _libc.prctl(_SET_DUMPABLE, 0, 0, 0, 0)  # Keeps children out of this process's memory.
+    signal.signal(signal.SIGCHLD, lambda *_: None)
     status = 0
     while status == 0:
         child = os.fork()
@@ -121,7 +143,7 @@ def main() -> None:
                 _serve_cell(settings["memory"])
             finally:
                 os._exit(1)
-        _, status = os.waitpid(child, 0)
+        status = _wait(child)
         os.write(1, b'{"ended": %d}\n' % status)
         os.write(2, b"ended\n")
 

@@ -71,6 +71,7 @@ def settings_of(name: str, project: Project, drivers: Mapping[str, str]) -> Json
     export = project.given.export and digest(project.given.export)
     agents: JsonObject = {task.id: project.agent_for(task).as_json() for task in project.tasks}
     acting: JsonObject = {"actor": project.model_for("actor").identity(), "agent": agents}
+    acting |= {"environment": project.model_for("environment").identity()} if project.roles.environment else {}
     reviewing: JsonObject = {"reviewer": project.model_for("reviewer").identity()}
     authoring: JsonObject = {"author": project.model_for("author").identity(), "authoring": project.authoring.as_json()}
     match name:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 from trinity import __version__
+from trinity.adapters.loading import home_of, parts_of
 from trinity.config.project import Project
 from trinity.core.data import JsonObject, differences
 from trinity.core.errors import BadInput, TrinityError
@@ -25,7 +26,7 @@ from trinity.stages.pipeline import output_of
 from trinity.stages.plan import STAGES
 
 #: What came from outside, and cannot be worked out again. The recorded calls say which request each reply is for.
-_GIVEN = ("reply", "unanswered", "finish", "public-task", "orders", "round", "search", "capture", "unreadable")
+_GIVEN = ("reply", "unanswered", "finish", "public-task", "orders", "round", "search", "capture", "unreadable", "logs")
 #: What has to come out the same, besides each stage's result.
 #: With each, the fields that hold no wording of Trinity's own.
 _DERIVED = {
@@ -113,23 +114,29 @@ def _drivers(discover: Inspection) -> Iterator[tuple[Path, dict[str, str]]]:
         drivers = [*{each["driver"]: each for each in ledger.payloads("sources")}.values()]
         code = {name: ledger.artifact(name) for driver in drivers for name in driver["files"].values()}
     originals = {
-        (Path(driver["folder"]) / driver["driver"]).resolve().parent / path: code[name]
+        home_of(driver["driver"], Path(driver["folder"])) / path: code[name]
         for driver in drivers
         for path, name in driver["files"].items()
     }
-    if drivers and all(
-        file.is_file() and file.read_text("utf-8", "replace").encode() == text for file, text in originals.items()
+    if (
+        drivers
+        and Path(drivers[0]["folder"]).is_dir()
+        and all(
+            file.is_file() and file.read_text("utf-8", "replace").encode() == text for file, text in originals.items()
+        )
     ):
         yield Path(drivers[0]["folder"]), {}
         return
     with tempfile.TemporaryDirectory(prefix="trinity-replay-") as scratch:
         paths = {}
         for number, driver in enumerate(drivers):
-            home = Path(scratch).resolve() / str(number)
+            in_file = parts_of(driver["driver"])[0].endswith(".py")
+            home = Path(scratch).resolve() / (str(number) if in_file else "")
             for path, name in driver["files"].items():
                 if not (file := (home / path).resolve()).is_relative_to(home):
                     raise TrinityError(f"{discover.folder}: the stored driver file {path!r} lies outside its folder.")
                 file.parent.mkdir(parents=True, exist_ok=True)
                 file.write_bytes(code[name])
-            paths[driver["driver"]] = str(home / PurePosixPath(driver["driver"]).name)
+            if in_file:
+                paths[driver["driver"]] = str(home / PurePosixPath(driver["driver"]).name)
         yield Path(scratch), paths

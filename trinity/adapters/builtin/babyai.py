@@ -1,7 +1,6 @@
 """minigrid's BabyAI levels. Options: `env_id`, `observe` ("text", "image" or "both"), and the level's arguments."""
 
 import inspect
-import io
 from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from typing import Any
@@ -10,8 +9,8 @@ import gymnasium
 from gymnasium.envs.registration import load_env_creator
 from minigrid.core.constants import IDX_TO_COLOR, IDX_TO_OBJECT
 from minigrid.utils.baby_ai_bot import BabyAIBot
-from PIL import Image
 
+from trinity.adapters.builtin.options import png
 from trinity.adapters.builtin.summaries import summary
 from trinity.core.driver import Axis, Driver, Observation, Receipt, Route, Session
 from trinity.core.errors import BadInput
@@ -77,9 +76,7 @@ class BabyAI(Driver):
         if self._observe != "image":
             lines.append(_describe(env))
         if self._observe != "text":
-            png = io.BytesIO()
-            Image.fromarray(env.get_frame(agent_pov=True, tile_size=32)).save(png, "PNG")
-            images.append(png.getvalue())
+            images.append(png(env.get_frame(agent_pov=True, tile_size=32)))
         return Observation(text="\n".join(lines), images=images)
 
 

@@ -1,5 +1,7 @@
 """Continuous batching: each forward pass advances every reply in progress, old or new."""
 
+from collections import ChainMap
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ from trinity.core.model import Request
 from trinity.models.local.attention import Packing, Run, Store
 from trinity.models.local.generation import Generation, Vocabulary
 from trinity.models.local.prefixes import Prefixes
+from trinity.models.local.vision import FAMILIES, Eye
 
 _CPU_SLOTS, _GPU_SLOTS = 4096, 32_768
 _CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 384, 4096
@@ -19,10 +22,11 @@ class Engine:
         on_cpu = network.device.type == "cpu"
         slots = slots or (_CPU_SLOTS if on_cpu else _GPU_SLOTS)
         self._pass_tokens = _CPU_PASS_TOKENS if on_cpu else _GPU_PASS_TOKENS
-        config = network.config
+        config = network.config.get_text_config()
+        self._eye = Eye(network) if network.config.model_type in FAMILIES else None
         # Inside its window, sliding attention is plain attention.
         self._context = min(slots, config.max_position_embeddings, getattr(config, "sliding_window", None) or slots)
-        self._vocabulary = Vocabulary(tokenizer, config.vocab_size)
+        self._vocabulary = Vocabulary(tokenizer, config.vocab_size, self._eye)
         self._prefixes, self._store = Prefixes(slots), Store(slots)
 
     def begin(self, request: Request) -> Generation:
@@ -42,7 +46,8 @@ class Engine:
                 runs.append(run)
             if len(generation.path) == len(generation.tokens):
                 choosing.append(generation)
-        logits = self._forward(runs, [rows[generation.path[-1]] for generation in choosing])
+        images = ChainMap(*(generation.images for generation in generations))
+        logits = self._forward(runs, [rows[generation.path[-1]] for generation in choosing], images)
         for generation, row in zip(choosing, logits, strict=True):
             generation.choose(row)
 
@@ -71,11 +76,12 @@ class Engine:
         self._prefixes.touch(path)
         return Run(list(path), fresh) if fresh else None
 
-    def _forward(self, runs: list[Run], rows: list[int]) -> torch.Tensor:
-        device = self._network.device
+    def _forward(self, runs: list[Run], rows: list[int], images: Mapping[int, bytes]) -> torch.Tensor:
+        device, tokens = self._network.device, [token for run in runs for token in run.tokens]
         positions = [position for run in runs for position in range(len(run.path) - run.count, len(run.path))]
         output = self._network(
-            input_ids=torch.tensor([[token for run in runs for token in run.tokens]], device=device),
+            input_ids=None if self._eye else torch.tensor([tokens], device=device),
+            inputs_embeds=self._eye.embed(tokens, images)[None] if self._eye else None,
             position_ids=torch.tensor([positions], device=device),
             logits_to_keep=torch.tensor(rows, dtype=torch.long, device=device),
             use_cache=False,

@@ -8,24 +8,37 @@ from llguidance.hf import from_tokenizer
 
 from trinity.core.data import JsonObject
 from trinity.core.model import ProviderError, Reply, Request, Usage
+from trinity.models.local.vision import Eye
 
 
 class Vocabulary:
     """The tokenizer, as both transformers and the grammar engine see it."""
 
-    def __init__(self, tokenizer: Any, size: int) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, size: int, eye: Eye | None) -> None:
+        self._tokenizer, self._eye = tokenizer, eye
         self.guide: LLTokenizer = from_tokenizer(tokenizer, n_vocab=size)
         self.end: int = tokenizer.eos_token_id
         added = tokenizer.added_tokens_decoder.values()
         self._control = [token.content for token in added if token.special and len(token.content) > 1]
 
-    def prompt(self, request: Request) -> list[int]:
-        turns = [("system", request.system)] if request.system else []
-        turns += [(message.role, message.text) for message in request.messages]
-        chat = [{"role": role, "content": self._as_text(text)} for role, text in turns]
+    def prompt(self, request: Request) -> tuple[list[int], dict[int, bytes]]:
+        """Its tokens, and the images that they stand for."""
+        turns = [("system", request.system, 0)] if request.system else []
+        turns += [(message.role, message.text, len(message.images)) for message in request.messages]
+        chat = [{"role": role, "content": self._content(text, images)} for role, text, images in turns]
         text = self._tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-        return list(self._tokenizer.encode(text, add_special_tokens=False))
+        tokens = list(self._tokenizer.encode(self._eye.framed(text) if self._eye else text, add_special_tokens=False))
+        images = [image for message in request.messages for image in message.images]
+        return self._eye.spread(tokens, images) if self._eye else (tokens, {})
+
+    def _content(self, text: str, images: int) -> object:
+        if self._eye:
+            return [*[{"type": "image"}] * images, {"type": "text", "text": self._as_text(text)}]
+        if images:
+            raise ProviderError(
+                "fatal", "it reads no images; use one that does, such as HuggingFaceTB/SmolVLM-256M-Instruct"
+            )
+        return self._as_text(text)
 
     def _as_text(self, text: str) -> str:
         """Break up the chat format's control tokens, so that an observation cannot end its own turn."""
@@ -43,10 +56,8 @@ class Vocabulary:
 
 class Generation:
     def __init__(self, request: Request, vocabulary: Vocabulary, context: int) -> None:
-        if any(message.images for message in request.messages):
-            raise ProviderError("fatal", "the local provider reads no images; use anthropic or openai for this task")
         self._vocabulary = vocabulary
-        self.tokens = vocabulary.prompt(request)
+        self.tokens, self.images = vocabulary.prompt(request)
         self.prompt_length = len(self.tokens)
         if self.prompt_length >= context:
             raise ProviderError("rejected", f"a prompt of {self.prompt_length} tokens overflows the context, {context}")

@@ -9,6 +9,7 @@ import transformers
 from torch import Tensor, nn
 
 from trinity.models.local import attention
+from trinity.models.local.vision import FAMILIES
 
 
 def load(name: str) -> tuple[Any, Any]:
@@ -19,9 +20,10 @@ def load(name: str) -> tuple[Any, Any]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     if tokenizer.chat_template is None:
         raise ValueError("it has no chat template; use an instruction-tuned model")
-    network: Any = transformers.AutoModelForCausalLM.from_pretrained(
-        name, dtype=dtype, attn_implementation=attention.NAME, use_safetensors=True
-    )
+    sees = transformers.AutoConfig.from_pretrained(name).model_type in FAMILIES
+    loader = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    attending = {"text_config": attention.NAME, "vision_config": "sdpa"} if sees else attention.NAME
+    network: Any = loader.from_pretrained(name, dtype=dtype, attn_implementation=attending, use_safetensors=True)
     kinds = set(getattr(network.config, "layer_types", None) or ())
     if not network.is_backend_compatible() or kinds - {"full_attention", "sliding_attention"}:
         raise ValueError("its architecture is not a plain decoder; serve it and use the openai provider")

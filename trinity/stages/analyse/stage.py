@@ -9,6 +9,7 @@ from trinity.stages.analyse.behaviours import Behaviour, find_behaviours
 from trinity.stages.analyse.capabilities import Capability
 from trinity.stages.analyse.induction import Review, induce
 from trinity.stages.analyse.tree import Node, build_tree
+from trinity.stages.evidence import mixed
 from trinity.stages.explore.stage import Exploration
 from trinity.stages.output import Output, readable
 
@@ -47,7 +48,7 @@ async def analyse(context: Context, exploration: Exploration) -> Analysis:
 
 
 async def _study(context: Context, task: Task, exploration: Exploration) -> list[Behaviour]:
-    work = partial(find_behaviours, context, task, exploration.of(task.id))
+    work = partial(find_behaviours, context, task, mixed(exploration.of(task.id), exploration.logs_of(task.id)))
     behaviours = await context.tracker.task(f"analyse {task.id}", work)
     context.progress.advance()
     return behaviours

@@ -71,7 +71,7 @@ class Gap(Record):
     def __str__(self) -> str:
         return (
             f"{self.direction}: {self.found} of the {self.wanted} unseen tasks that its {self.tasks} tasks call for. "
-            "The others share a source group, or are not audited as published."
+            "The others share a source group, are not audited as published, or are needed to train on."
         )
 
 

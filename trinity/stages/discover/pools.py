@@ -1,16 +1,22 @@
 """Dealing a task's instances into disjoint practice, gate and test pools."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Self
 
 from trinity.adapters.environment import Environment
 from trinity.adapters.worlds import Case
-from trinity.core.data import Record, seed_for
+from trinity.config.project import PoolSizes, Task
+from trinity.core.data import JsonObject, Record, clip, column_name, compact, seed_for
+from trinity.core.errors import BadInput
 from trinity.runtime.episode import Pool
 
 # The order of the deal. It gives a small, finite task 40% for the test, 20% for practice and 40% for the gate.
 _ORDER: tuple[Pool, ...] = ("test", "practice", "gate", "test", "gate")
+
+_NAMES: dict[str, Pool] = {"test": "test", "train": "practice", "practice": "practice"}
+_NAMES |= dict.fromkeys(("gate", "validation", "val", "dev"), "gate")
+_WHOLE = 200_000
 
 
 class Pools(Record):
@@ -21,6 +27,10 @@ class Pools(Record):
     @property
     def disjoint(self) -> bool:
         return not {case.id for case in self.test} & {case.id for case in self.practice + self.gate}
+
+    @property
+    def sizes(self) -> str:
+        return f"{len(self.practice)} practice, {len(self.gate)} gate, {len(self.test)} test"
 
     def filled(self) -> Self:
         """For a task with too few cases: an empty pool borrows, and from the test pool only as a last resort."""
@@ -36,14 +46,14 @@ class Dealer:
         self._hands: dict[Pool, dict[str, Case]] = {pool: {} for pool in _ORDER}
         self._turns = itertools.cycle(_ORDER)
 
-    @property
-    def done(self) -> bool:
-        return not any(map(self._has_room, _ORDER))
+    def wants(self, among: Collection[Pool]) -> bool:
+        return any(map(self._has_room, among))
 
-    def deal(self, case: Case) -> None:
-        if case.id not in self._owners and not self.done:
-            self._owners[case.id] = next(filter(self._has_room, self._turns))
-        if (pool := self._owners.get(case.id)) and self._has_room(pool):
+    def deal(self, case: Case, among: Collection[Pool] = _ORDER) -> None:
+        """A case that already stands in a pool outside `among` is dropped."""
+        if case.id not in self._owners and self.wants(among):
+            self._owners[case.id] = next(pool for pool in self._turns if pool in among and self._has_room(pool))
+        if (pool := self._owners.get(case.id)) and pool in among and self._has_room(pool):
             self._hands[pool].setdefault(case.id, case)
 
     def pools(self) -> Pools:
@@ -55,10 +65,30 @@ class Dealer:
 
 async def deal(environment: Environment, seed: int, quotas: Mapping[Pool, int], owners: dict[str, Pool]) -> Pools:
     """Fill the quotas from the task's manifest, as far as it has distinct cases."""
-    task, dealer = environment.task, Dealer(quotas, owners)
-    enough = 3 * sum(quotas.values()) + 50
-    for instance in await environment.manifest(task.options, enough, seed_for(seed, task.id)):
-        if dealer.done:
-            break
-        dealer.deal(await environment.case(task.options, instance))
+    task = environment.task
+    if isinstance(task.split, PoolSizes):
+        quotas = {pool: getattr(task.split, pool) for pool in quotas}
+    dealer, enough = Dealer(quotas, owners), _WHOLE if isinstance(task.split, str) else 3 * sum(quotas.values()) + 50
+    instances = await environment.manifest(task.options, enough, seed_for(seed, task.id))
+    for instance, among in zip(instances, _allowed(task, instances), strict=True):
+        if dealer.wants(among):
+            dealer.deal(await environment.case(task.options, instance), among)
     return dealer.pools()
+
+
+def _allowed(task: Task, instances: Sequence[JsonObject]) -> list[Collection[Pool]]:
+    """For each instance, the pools that the task's own split lets it go to."""
+    if not isinstance(task.split, str):
+        return [_ORDER] * len(instances)
+    named: list[Pool] = []
+    for instance in instances:
+        labels = {column_name(key): str(value).strip().lower() for key, value in instance.items()}
+        if (pool := _NAMES.get(labels.get(column_name(task.split), ""))) is None:
+            raise BadInput(
+                f"tasks[{task.id}].split: the instance {clip(compact(instance), 150)} must have {task.split!r} set to "
+                f"one of {', '.join(_NAMES)}."
+            )
+        named.append(pool)
+    # With only a training and a test part, the gate takes its cases from the training part.
+    shared = "gate" not in named
+    return [("practice", "gate") if pool == "practice" and shared else (pool,) for pool in named]

@@ -40,9 +40,9 @@ def split(members: Collection[Member], fraction: float, seed: int) -> Split:
         own.sort(key=lambda member: (seed_for(seed, member.id), member.id))
         eligible = [member for member in own if member.vouched and sizes[member.group] == 1]
         wanted = min(len(own) - 1, max(1, round(len(own) * fraction)))
-        # Where there is a choice, a task that can be run stays behind to train on.
+        # Training needs a task that can be run.
         if (runnable := [member for member in own if member.runnable]) and {*runnable} <= {*eligible}:
-            eligible.sort(key=lambda member: member == runnable[-1])
+            eligible.remove(runnable[-1])
         unseen.update(member.id for member in eligible[:wanted])
         if len(eligible) < wanted:
             gaps.append(Gap(direction=direction, tasks=len(own), wanted=wanted, found=len(eligible)))

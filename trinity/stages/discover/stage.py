@@ -9,14 +9,16 @@ from trinity.adapters.check import check_tasks
 from trinity.adapters.environment import Environments
 from trinity.adapters.loading import installed_drivers
 from trinity.config.discover import Discover
-from trinity.config.project import Project, Task
+from trinity.config.project import Task
+from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput, TechnicalFailure
-from trinity.harness.export import Export
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Pool
+from trinity.stages.discover.dealing import deal_task, dealt_before
 from trinity.stages.discover.library import Library
+from trinity.stages.discover.logs import Logs, import_logs
 from trinity.stages.discover.matching import task_of
-from trinity.stages.discover.pools import Pools, deal
+from trinity.stages.discover.pools import Pools
 from trinity.stages.discover.survey import survey
 from trinity.stages.discover.tree import tree_text
 from trinity.stages.output import Output, readable
@@ -29,6 +31,8 @@ class Handoff(Output):
     tasks: tuple[Task, ...] = ()
     fingerprints: dict[str, str] = Field(default_factory=dict)
     library: Library | None = None
+    #: By task.
+    logs: dict[str, Logs] = Field(default_factory=dict)
 
     def files(self) -> dict[str, bytes]:
         tree = {"task-tree.md": tree_text(self.library).encode()} if self.library else {}
@@ -47,8 +51,9 @@ async def discover(context: Context) -> Handoff:
         raise BadInput("\n".join(problems))
     owners = dealt_before(context.project)
     pools = await _deal_listed(context, owners)
+    logs = {task.id: await import_logs(context, task, pools[task.id]) for task in listed if task.logs}
     if config is None:
-        return Handoff(pools=pools)
+        return Handoff(pools=pools, logs=logs)
     offers, sources = await offers_of(context.environments, config)
     await _keep_sources(context, sources)
     library = await survey(context, config, offers)
@@ -65,7 +70,7 @@ async def discover(context: Context) -> Handoff:
         except BadInput as problem:
             await context.warn(context.address.at(task=task.id), f"A discovered task is left out: {problem}")
     fingerprints = {task.id: await context.environments.of(task).fingerprint() for task in tasks}
-    return Handoff(pools=pools, tasks=tuple(tasks), fingerprints=fingerprints, library=library)
+    return Handoff(pools=pools, tasks=tuple(tasks), fingerprints=fingerprints, library=library, logs=logs)
 
 
 async def offers_of(environments: Environments, config: Discover) -> tuple[list[Offer], dict[str, dict[str, str]]]:
@@ -93,43 +98,19 @@ async def _deal_listed(context: Context, owners: dict[str, Pool]) -> dict[str, P
     return pools
 
 
-def dealt_before(project: Project) -> dict[str, Pool]:
-    """The cases of the project's export keep their pools, so none that it was trained on is ever tested."""
-    if project.given.export is None:
-        return {}
-    export = Export.model_validate(project.given.export)
-    tested: dict[str, Pool] = dict.fromkeys(export.tested_on, "test")
-    return tested | export.trained_on
-
-
 async def _deal(context: Context, task: Task, owners: dict[str, Pool]) -> Pools:
-    project = context.project
-    gates = max(project.training.iterations, 1) if task.cohort == "train" else 0
-    quotas: dict[Pool, int] = {
-        "practice": project.exploration.episodes,
-        "gate": gates * project.training.gate_pairs,
-        "test": project.evaluation.instances,
-    }
-    try:
-        pools = (await deal(context.environments.of(task), project.seed, quotas, owners)).filled()
-    except TechnicalFailure as failure:
-        raise BadInput(f"tasks[{task.id}]: {failure}.") from None
-    if not pools.test:
-        raise BadInput(f"tasks[{task.id}]: all its instances stand in other tasks' gate pools. Give it its own.")
-    hint = "If its instances differ in hidden ways, define initial_state() in its driver."
-    if not pools.disjoint:
-        text = f"{task.id} has too few distinct cases for disjoint pools, so its test is not sealed. {hint}"
-        await context.warn(context.address.at(task=task.id), text)
-    elif len(pools.test) < quotas["test"]:
-        text = f"{task.id} has only {len(pools.test)} distinct test cases of {quotas['test']} asked for. {hint}"
-        await context.warn(context.address.at(task=task.id), text)
+    pools, warnings = await deal_task(context.project, context.environments.of(task), owners)
+    for pool, text in warnings.items():
+        await context.warn(
+            context.address.at(task=task.id) if pool == "test" else context.address.at(gate=task.id), text
+        )
     context.progress.advance()
     return pools
 
 
 async def _keep_sources(context: Context, drivers: Mapping[str, Mapping[str, str]]) -> None:
-    """Store the code of drivers in files, so that a run can be replayed without its project."""
+    """For a replay: where the project lies, and the code of its own drivers in case it no longer does."""
     for driver, sources in drivers.items():
-        if stored := {path: context.journal.artifacts.put(text.encode()) for path, text in sources.items()}:
-            kept = {"driver": driver, "folder": str(context.environments.folder)}
-            await context.journal.record("sources", context.address.at(driver=driver), {**kept, "files": {**stored}})
+        stored: JsonObject = {path: context.journal.artifacts.put(text.encode()) for path, text in sources.items()}
+        kept: JsonObject = {"driver": driver, "folder": str(context.environments.folder), "files": stored}
+        await context.journal.record("sources", context.address.at(driver=driver), kept)

@@ -13,6 +13,8 @@ from trinity.stages.output import Output, readable
 
 class Exploration(Output):
     episodes: tuple[Episode, ...]
+    #: From the tasks' own logs. They can be read, but not played again.
+    logged: tuple[Episode, ...] = ()
 
     def files(self) -> dict[str, bytes]:
         return {"runs.json": readable(self)}
@@ -20,6 +22,9 @@ class Exploration(Output):
     def of(self, task_id: str) -> list[Episode]:
         """The task's episodes, without technical failures."""
         return [episode for episode in self.episodes if episode.task == task_id and episode.scored]
+
+    def logs_of(self, task_id: str) -> list[Episode]:
+        return [episode for episode in self.logged if episode.task == task_id]
 
 
 async def explore(context: Context, handoff: Handoff, cohort: Cohort = "train") -> Exploration:
@@ -34,7 +39,8 @@ async def explore(context: Context, handoff: Handoff, cohort: Cohort = "train") 
     require_some_scored(episodes)
     for task, batch in zip(matches, batches, strict=True):
         await _warn_if_mute(context, task, batch)
-    return Exploration(episodes=episodes)
+    logged = (episode for task, logs in handoff.logs.items() if task in matches for episode in logs.episodes)
+    return Exploration(episodes=episodes, logged=tuple(logged))
 
 
 async def _warn_if_mute(context: Context, task: str, episodes: list[Episode]) -> None:

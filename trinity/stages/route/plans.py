@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from trinity.adapters.worlds import Case
 from trinity.config.plan import PREPARATION_WORLDS, Plan, PlannedTask, skill_file
-from trinity.config.project import Cohort, Project, Task
+from trinity.config.project import Cohort, PoolSizes, Project, Task
 from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput, TechnicalFailure
 from trinity.harness.agent import ASKS_PER_STEP, TOOL_CALLS_PER_STEP
@@ -120,6 +120,7 @@ async def _trial(
     own = {"id": planned.task_id, "options": planned.world, "description": planned.public_task, "origin": origin.id}
     task = Variant.model_validate(origin.model_dump() | own | {"action_budget": min(planned.budget, 100_000)})
     environment, wanted = context.environments.of(task), project.evaluation.instances
+    wanted = origin.split.test if isinstance(origin.split, PoolSizes) else wanted
     dealt = handoff.pools[origin.id] if planned.world == origin.options else None
     practice, test = (dealt.practice, dealt.test) if dealt else ((), ())
     if len(test) < wanted:

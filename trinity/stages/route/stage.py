@@ -11,7 +11,8 @@ from trinity.harness.router import Routing
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode, Pool
 from trinity.stages.batches import play_batch, require_some_scored
-from trinity.stages.discover.stage import Handoff, dealt_before
+from trinity.stages.discover.dealing import dealt_before
+from trinity.stages.discover.stage import Handoff
 from trinity.stages.route.arms import ROUTED, Arms
 from trinity.stages.route.choices import Prediction, predict
 from trinity.stages.route.looks import record_look

@@ -14,7 +14,7 @@ from trinity.runtime.journal import Address
 from trinity.runtime.player import Match
 from trinity.stages.analyse.capabilities import Capability
 from trinity.stages.analyse.tree import Node
-from trinity.stages.evidence import failures
+from trinity.stages.evidence import failures, mixed
 from trinity.stages.explore.stage import Exploration
 from trinity.stages.rehearsal import Rehearsal
 from trinity.stages.train.gate import Gate, Verdict
@@ -24,6 +24,8 @@ from trinity.stages.train.results import Change
 from trinity.stages.train.worlds.attempts import SCREENING_EPISODES, Attempt, NoWorld, Order
 from trinity.stages.train.worlds.creator import Creator
 from trinity.stages.train.worlds.lore import Lore
+
+_LOGS_READ = 20
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,11 @@ class NodeTrainer(ABC):
         self.worlds.append(world)
         cases = world.cases[SCREENING_EPISODES:][: self._context.project.training.episodes]
         return Lesson(creator, world, await creator.play(address.at(phase="training"), world, cases, self.harness))
+
+    def _evidence(self, task: Task) -> list[Episode]:
+        """Practice episodes, and logged ones. Those show the bare agent, so they count until a change is kept."""
+        logged = [] if self.harness.modules else self._shared.exploration.logs_of(task.id)[:_LOGS_READ]
+        return mixed(self.practice[task.id], logged)
 
     async def _starters(self, task: Task, episodes: Sequence[Episode]) -> list[Option]:
         if not self._context.project.training.starters:

@@ -34,7 +34,7 @@ class SequentialTrainer(NodeTrainer):
             return Lore()
         self._turns[task.id] += 1
         lesson = await self._lesson_for(address, task, lore)
-        starters = await self._starters(task, lesson.episodes + self.practice[task.id])
+        starters = await self._starters(task, lesson.episodes + self._evidence(task))
         explorer = Explorer(self._context, self._brief(task, self._telling(task, lesson)), partial(self._vet, lesson))
         if (vetted := await explorer.propose(address, starters)) is None:
             return await lesson.learnt(None)
@@ -45,7 +45,7 @@ class SequentialTrainer(NodeTrainer):
         """The task to work on, of those with failures that a module might mend. Each gets its turn."""
         ranked = []
         for task in self._tasks:
-            lost = failures(self.practice[task.id])
+            lost = failures(self._evidence(task))
             starters = [] if self._context.project.author_codes else await self._starters(task, lost)
             if lost and (starters or self._context.project.author_codes):
                 ranked.append((self._turns[task.id], -len(lost) * (starters[0].reach if starters else 1), task.id))
@@ -61,7 +61,7 @@ class SequentialTrainer(NodeTrainer):
 
     def _telling(self, task: Task, lesson: Lesson) -> list[Episode]:
         """The failures to show. A module that is written may serve the node's other tasks too."""
-        own = [failures(lesson.episodes), failures(self.practice[task.id])]
+        own = [failures(lesson.episodes), failures(self._evidence(task))]
         if not self._context.project.author_codes:
             return own[0] + own[1]
         return mixed(*own, *(failures(self.practice[other.id]) for other in self._tasks if other != task))
@@ -99,4 +99,4 @@ class SequentialTrainer(NodeTrainer):
     async def _affected(self, module: Module) -> list[Task]:
         """Where a module is silent both arms get the same prompts, so pairs there would only dilute the gate."""
         rehearsal = self._shared.rehearsal
-        return [task for task in self._tasks if await rehearsal.matters(module, self.harness, self.practice[task.id])]
+        return [task for task in self._tasks if await rehearsal.matters(module, self.harness, self._evidence(task))]

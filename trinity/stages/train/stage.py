@@ -13,11 +13,12 @@ from trinity.runtime.calls import Unrecorded
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode
 from trinity.stages.analyse.stage import Analysis
+from trinity.stages.discover.dealing import small_gate
 from trinity.stages.discover.stage import Handoff
 from trinity.stages.estimate import test_episodes
 from trinity.stages.explore.stage import Exploration
 from trinity.stages.rehearsal import Rehearsal
-from trinity.stages.train.gate import Bet, Gate
+from trinity.stages.train.gate import Gate
 from trinity.stages.train.node import NodeTrainer, Shared
 from trinity.stages.train.paper import Aborted, PaperTrainer, departures
 from trinity.stages.train.results import Training
@@ -73,15 +74,10 @@ async def _finishing(context: Context) -> bool:
 
 
 async def _warn_of_small_gates(context: Context, handoff: Handoff) -> None:
-    settings = context.project.training
-    needed = Bet(settings.gate_wealth, settings.gate_pairs).wins_needed
-    for task in context.project.cohort("train"):
-        if (cases := len(handoff.pools[task.id].gate)) < needed:
-            await context.warn(
-                context.address.at(task=task.id),
-                f"{task.id} has {cases} gate cases, and keeping a change takes {needed} won pairs. "
-                "Give it more instances, or lower training.gate_wealth.",
-            )
+    """Again, since the gate's settings may have changed after the pools were dealt."""
+    for task in context.project.tasks:
+        if text := small_gate(context.project, task, handoff.pools[task.id]):
+            await context.warn(context.address.at(task=task.id), text)
 
 
 async def _warn_of_departures(context: Context) -> None:
@@ -108,7 +104,8 @@ def _test_calls(project: Project, handoff: Handoff, exploration: Exploration, an
     longest = max(episode.calls for episode in exploration.episodes)
     candidates, total = 1 + sum(bool(node.ending) for node in analysis.nodes), 0
     for task in project.tasks:
-        calls = max((episode.calls for episode in exploration.of(task.id)), default=min(longest, task.action_budget))
+        played = exploration.of(task.id)
+        calls = max((each.calls + each.environment_calls for each in played), default=min(longest, task.action_budget))
         pools = handoff.pools[task.id]
         # A task that could not fill its other pools has no further test cases either.
         more = len(pools.practice) >= project.exploration.episodes

@@ -8,7 +8,7 @@ from functools import partial
 
 from pydantic import JsonValue
 
-from trinity.adapters.check import example_of
+from trinity.adapters.guesses import example_of
 from trinity.adapters.worlds import Playable
 from trinity.core.data import JsonObject, canonical, clip, compact, parse_json
 from trinity.stages.train.worlds.plays import Move, Play, Policy, leaves, wins_blind

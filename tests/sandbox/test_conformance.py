@@ -1,31 +1,18 @@
-import asyncio
-import os
+"""One suite, for both sandboxes."""
+
 import socket
-import textwrap
 
 import pytest
 
-from trinity.core.errors import TrinityError
+from tests.support.cells import in_cells
 from trinity.core.sandbox import SandboxFault
-from trinity.sandbox.bubblewrap import Bubblewrap
 
 
-def in_cells(*bodies, seconds=20):
-    """Run each body in a new cell of one sandbox. Gives each output, or its fault."""
-
-    async def go():
-        sandbox, results = Bubblewrap(seconds), []
-        for body in bodies:
-            source = f"def run(inputs, carry):\n{textwrap.indent(body, '    ')}"
-            async with sandbox.cell() as cell:
-                try:
-                    results.append((await cell.run(source, {"n": 2}, None))[0])
-                except SandboxFault as fault:
-                    results.append(fault)
-        await sandbox.close()
-        return results
-
-    return asyncio.run(go())
+@pytest.fixture(autouse=True, params=["bubblewrap", "docker"])
+def back_end(request, monkeypatch):
+    monkeypatch.setenv("TRINITY_SANDBOX", request.param)
+    if request.param == "docker":
+        request.getfixturevalue("engine")
 
 
 def test_a_module_has_numpy_and_pillow_and_may_print():
@@ -43,7 +30,9 @@ def test_a_module_has_numpy_and_pillow_and_may_print():
         ("return float('nan'), 0", "ValueError"),
         ("import os\nos._exit(0)", "died"),
         ("import ctypes\nctypes.string_at(0)", "died"),
-        ("open('/left-behind', 'w')", "Read-only"),
+        ("open('/left-behind', 'w')", "Read-only|PermissionError"),
+        ("open('/dev/shm/left-behind', 'w')", "FileNotFoundError|PermissionError"),
+        ("open('/dev/mqueue/left-behind', 'w')", "Error"),
         (f"open({__file__!r})", "FileNotFoundError"),
         ("import trinity", "ModuleNotFoundError"),
         ("import minigrid", "ModuleNotFoundError"),
@@ -74,24 +63,10 @@ def test_a_module_reaches_no_listener():
 def test_a_module_sees_no_variable_of_the_hosts(monkeypatch):
     monkeypatch.setenv("MY_KEY", "secret")
     [names] = in_cells("import os\nreturn sorted(os.environ), 0")
-    assert names == ["LC_ALL", "OPENBLAS_NUM_THREADS", "PWD", "PYTHONHASHSEED"]
+    assert names == ["LC_ALL", "OPENBLAS_NUM_THREADS", "PYTHONHASHSEED"]
 
 
 def test_a_worker_stays_warm_and_keeps_nothing_between_cells():
     body = "import os, sys\nseen = hasattr(sys, 'mark')\nsys.mark = 1\nreturn [seen, os.getpid()], 0"
     (first_seen, first_child), (second_seen, second_child) = in_cells(body, body)
     assert (first_seen, second_seen, second_child) == (False, False, first_child + 1)
-
-
-def test_missing_bubblewrap_says_how_to_install_it(monkeypatch, tmp_path):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(TrinityError, match=r"(?s)not installed.*apt-get install bubblewrap"):
-        in_cells("return 1, 0")
-
-
-def test_denied_bubblewrap_says_how_to_allow_it(monkeypatch, tmp_path):
-    (tmp_path / "bwrap").write_text("#!/bin/sh\necho 'bwrap: setting up uid map: Permission denied' >&2\nexit 1\n")
-    (tmp_path / "bwrap").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    with pytest.raises(TrinityError, match=r"(?s)Permission denied.*user namespaces"):
-        in_cells("return 1, 0")

@@ -1,0 +1,96 @@
+"""A data set's rows, from JSONL, CSV or Parquet as people and spreadsheets save them."""
+
+import csv
+import glob
+import io
+import itertools
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import duckdb
+
+from trinity.core.data import clip, column_name
+from trinity.core.errors import BadInput
+from trinity.core.files import json_lines, read_typed
+from trinity.ledger.chain import SETTINGS
+
+MAX_BYTES, MAX_ROWS = 200_000_000, 200_000
+_DELIMITERS, _HEADER_ROWS = ",;\t|", 30
+
+
+class Row(NamedTuple):
+    #: For messages.
+    place: str
+    #: By `column_name`.
+    cells: dict[str, Any]
+
+
+def read_rows(file: Path, needed: Collection[str]) -> list[Row]:
+    """Without blank rows. `needed` are the columns by which the header is known."""
+    readers = {".csv": _csv, ".tsv": _csv, ".txt": _csv, ".jsonl": _jsonl, ".ndjson": _jsonl, ".json": _jsonl}
+    if (reader := (readers | {".parquet": _parquet}).get(file.suffix.lower())) is None:
+        raise BadInput(f"{file}: a data set must be a .jsonl, .csv, .tsv or .parquet file. Save it as one.")
+    rows = [*itertools.islice(reader(file, needed), MAX_ROWS + 1)]
+    if not 0 < len(rows) <= MAX_ROWS:
+        raise BadInput(f"{file}: has {f'more than {MAX_ROWS:,} rows; take a sample' if rows else 'no rows'}.")
+    return rows
+
+
+def _row(place: str, names: Collection[str], values: Collection[Any]) -> Row:
+    columns = [*map(column_name, names)]
+    if twice := [name for name in columns if name and columns.count(name) > 1]:
+        raise BadInput(f"{place}: has two columns called {twice[0]!r}. Rename one.")
+    cells = (value.strip() if isinstance(value, str) else value for value in values)
+    return Row(
+        place, {name: cell for name, cell in zip(columns, cells, strict=False) if name and cell not in ("", None)}
+    )
+
+
+def _jsonl(file: Path, _: Collection[str]) -> Iterator[Row]:
+    return (_row(place, record.keys(), record.values()) for place, record in json_lines(file, MAX_BYTES))
+
+
+def _parquet(file: Path, _: Collection[str]) -> Iterator[Row]:
+    if not file.is_file() or file.stat().st_size > MAX_BYTES:
+        raise BadInput(f"{file}: is missing, or larger than the limit of {MAX_BYTES:,} bytes.")
+    try:
+        with duckdb.connect(config=SETTINGS) as connection:
+            # DuckDB takes a path as a pattern.
+            rows = connection.execute("FROM read_parquet(?) LIMIT ?", [glob.escape(str(file.resolve())), MAX_ROWS + 1])
+            names = [column[0] for column in rows.description]
+            yield from (_row(f"{file}, row {number}", names, row) for number, row in enumerate(rows.fetchall(), 1))
+    except duckdb.Error as error:
+        raise BadInput(f"{file}: cannot be read as Parquet ({clip(str(error), 200)}).") from None
+
+
+def _csv(file: Path, needed: Collection[str]) -> Iterator[Row]:
+    csv.field_size_limit(MAX_BYTES)
+    text = read_typed(file, MAX_BYTES)
+    delimiter, first, header = _header(file, text, needed)
+    width = max(place for place, name in enumerate(header, 1) if name.strip())
+    lines = io.StringIO(text).readlines()[first:]
+    reader, start = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), 0
+    try:
+        for cells in reader:
+            place, start = f"{file}, line {first + start + 1}", reader.line_num
+            if "".join(cells[width:]).strip():
+                raise BadInput(f"{place}: has more cells than the header. Put text that holds {delimiter!r} in quotes.")
+            if "".join(cells).strip() and cells != header:
+                yield _row(place, header, cells)
+    except csv.Error as error:
+        raise BadInput(f"{file}, line {first + start + 1}: its quotes do not match ({error}).") from None
+
+
+def _header(file: Path, text: str, needed: Collection[str]) -> tuple[str, int, list[str]]:
+    """The delimiter, the header's line and its cells: the first line that names the needed columns."""
+    lines = text.split("\n", _HEADER_ROWS)[:_HEADER_ROWS]
+    for (number, line), delimiter in itertools.product(enumerate(lines, 1), _DELIMITERS):
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        if {*needed} <= {*map(column_name, cells)}:
+            return delimiter, number, cells
+    first = clip(next((line for line in lines if line.strip()), ""), 100)
+    raise BadInput(
+        f"{file}: none of its first lines names the columns {', '.join(needed)}; the first is {first!r}. Name your "
+        'columns in the task\'s options, such as question = "prompt".'
+    )

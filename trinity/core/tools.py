@@ -1,0 +1,93 @@
+"""Tools as actions. They travel inside the action schema, so modules, checks and ledgers need nothing else."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from trinity.core.data import JsonObject, Record
+from trinity.core.schemas import object_of, one_of, require_schema
+
+#: On an action schema: how many of its first alternatives are tools.
+_MARK = "x-tools"
+_DEFINITIONS = ("$defs", "definitions")
+
+
+class Tool(Record):
+    name: str
+    description: str
+    input_schema: JsonObject
+
+
+class ToolCall(Record):
+    id: str
+    name: str
+    #: JSON text, which a model may have got wrong.
+    arguments: str
+
+
+def with_tools(schema: Mapping[str, Any] | None, tools: Sequence[Mapping[str, Any]]) -> JsonObject:
+    """The schema of an action that is a call of one of `tools`, or else fits `schema`. Raises ValueError."""
+    if not isinstance(schema, Mapping) and not (schema is None and tools):
+        raise ValueError("action_schema must be a JSON Schema, as a dict; only a session with tools may leave it out")
+    if schema is not None:
+        _require_schema({**schema}, "action_schema")
+        if not tools:
+            return {**schema}
+    parsed = [*map(_read_tool, tools)]
+    if len({tool.name for tool in parsed}) < len(parsed):
+        raise ValueError("tools: two have the same name; give each its own")
+    root: dict[str, Any] = {}
+    choices: list[Any] = [
+        {
+            "description": tool.description,
+            **object_of(tool=one_of([tool.name]), arguments=_hoisted(tool.input_schema, root)),
+        }
+        for tool in parsed
+    ]
+    choices += [] if schema is None else [_hoisted(schema, root)]
+    return {"anyOf": choices, _MARK: len(parsed), **root}
+
+
+def tools_in(schema: Any) -> tuple[list[Tool], JsonObject | None]:
+    """What `with_tools` was given."""
+    if not (count := schema.get(_MARK)):
+        return [], schema
+    root = {key: schema[key] for key in _DEFINITIONS if key in schema}
+
+    def whole(part: Any) -> Any:
+        return part | root if "'$ref'" in repr(part) else part
+
+    tools = [
+        Tool(name=fields["tool"]["enum"][0], description=call["description"], input_schema=whole(fields["arguments"]))
+        for call in schema["anyOf"][:count]
+        if (fields := call["properties"])
+    ]
+    return tools, next(map(whole, schema["anyOf"][count:]), None)
+
+
+def _read_tool(tool: Any) -> Tool:
+    """In Anthropic's form or in OpenAI's."""
+    fields = tool.get("function", tool) if isinstance(tool, Mapping) else {}
+    if not isinstance(name := fields.get("name"), str) or not re.fullmatch(r"[\w-]{1,64}", name, re.ASCII):
+        raise ValueError('tools: each must be a dict with a "name" of up to 64 letters, digits, _ and -')
+    arguments = fields.get("input_schema", fields.get("parameters", object_of()))
+    if not isinstance(arguments, dict) or arguments.get("type") != "object":
+        raise ValueError(f'tools: the input_schema of {name} must have "type": "object"')
+    _require_schema(arguments, f"tools: the input_schema of {name}")
+    return Tool(name=name, description=fields.get("description") or "", input_schema=arguments)
+
+
+def _require_schema(schema: JsonObject, what: str) -> None:
+    try:
+        require_schema(schema)
+    except ValueError as error:
+        raise ValueError(f"{what} {error}") from None
+
+
+def _hoisted(schema: Mapping[str, Any], root: dict[str, Any]) -> JsonObject:
+    """References look for their definitions at the root, so those move there."""
+    for key in _DEFINITIONS:
+        for name, definition in schema.get(key, {}).items():
+            if root.setdefault(key, {}).setdefault(name, definition) != definition:
+                raise ValueError(f"tools: two schemas define {name} differently; rename one")
+    return {key: value for key, value in schema.items() if key not in _DEFINITIONS}

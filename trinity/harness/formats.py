@@ -1,0 +1,103 @@
+"""How an actor is told what it may do, and how its reply is read: as JSON in a schema, or with native tool calls."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+from pydantic import JsonValue
+
+from trinity.core.data import JsonObject, parse_json
+from trinity.core.model import Reply
+from trinity.core.schemas import object_of, one_of, violation
+from trinity.core.tools import Tool, tools_in
+from trinity.harness.module import Module
+
+_QUERY: JsonObject = {"type": "string"}
+
+
+class Query(NamedTuple):
+    """A call of a module."""
+
+    module: str
+    text: str
+
+
+class Format(Protocol):
+    #: The schema that the prompt states, if any.
+    stated: JsonObject | None
+    tools: tuple[Tool, ...]
+
+    def reply_schema(self, *, modules_open: bool) -> JsonObject | None: ...
+
+    def read(self, reply: Reply, *, modules_open: bool) -> JsonValue | Query:
+        """A legal action, or a call of a module. Raises ValueError, saying why it is neither."""
+
+
+class JsonFormat:
+    tools: tuple[Tool, ...] = ()
+
+    def __init__(self, action_schema: JsonObject, modules: Mapping[str, Module]) -> None:
+        self.stated: JsonObject | None = action_schema
+        self._action, self._modules = action_schema, modules
+        self._query = object_of(call_module=one_of(modules), query=_QUERY)
+
+    def reply_schema(self, *, modules_open: bool) -> JsonObject:
+        """Structured output needs an object at the root, which is also where references look for definitions."""
+        hoisted = {key: self._action[key] for key in ("$defs", "definitions") if key in self._action}
+        action = {key: value for key, value in self._action.items() if key not in hoisted}
+        return (
+            object_of(answer={"anyOf": [action, self._query]} if modules_open and self._modules else action) | hoisted
+        )
+
+    def read(self, reply: Reply, *, modules_open: bool) -> JsonValue | Query:
+        answer = reply.read(self.reply_schema(modules_open=modules_open))["answer"]
+        if modules_open and self._modules and not violation(answer, self._query):
+            return Query(answer["call_module"], answer["query"])
+        action: JsonValue = answer
+        return action
+
+
+class NativeFormat:
+    """Beside tool calls, an action that is free text is simply the reply's text, as in a chat."""
+
+    def __init__(self, action_schema: JsonObject, modules: Mapping[str, Module]) -> None:
+        own, self._other = tools_in(action_schema)
+        self._own = {tool.name for tool in own}
+        self._modules = {f"module_{name}": module for name, module in modules.items()}
+        offered = [
+            Tool(name=name, description=module.description, input_schema=object_of(query=_QUERY))
+            for name, module in self._modules.items()
+        ]
+        self.tools = (*own, *offered)
+        chat = self._other is None or (self._other.get("type") == "string" and "enum" not in self._other)
+        self._json = None if chat or self._other is None else JsonFormat(self._other, {})
+        self.stated = self._json.stated if self._json else None
+
+    def reply_schema(self, *, modules_open: bool) -> JsonObject | None:
+        return self._json.reply_schema(modules_open=False) if self._json else None
+
+    def read(self, reply: Reply, *, modules_open: bool) -> JsonValue | Query:
+        text = reply.whole_text().strip()
+        if (call := reply.tool_call) is None:
+            if self._json:
+                return self._json.read(reply, modules_open=False)
+            if self._other is None or not text:
+                raise ValueError("the reply calls no tool" + " and says nothing" * (self._other is not None))
+            return _fitting(text, self._other)
+        if (tool := next((each for each in self.tools if each.name == call.name), None)) is None:
+            raise ValueError(f"there is no tool {call.name[:100]!r}")
+        try:
+            arguments = parse_json(call.arguments)
+        except ValueError as error:
+            raise ValueError(f"the arguments are not valid JSON: {error}") from None
+        _fitting(arguments, tool.input_schema)
+        if call.name in self._own:
+            return {"tool": call.name, "arguments": arguments}
+        if not modules_open:
+            raise ValueError("no more modules may be called in this step")
+        return Query(self._modules[call.name].id, arguments["query"])
+
+
+def _fitting(value: JsonValue, schema: JsonObject) -> JsonValue:
+    if problem := violation(value, schema):
+        raise ValueError(problem)
+    return value

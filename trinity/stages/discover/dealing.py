@@ -1,0 +1,76 @@
+"""One task's pools as its project asks for them, and what its owner should know about their sizes."""
+
+from typing import NamedTuple
+
+from trinity.adapters.environment import Environment
+from trinity.config.project import PoolSizes, Project, Task
+from trinity.core.errors import BadInput, TechnicalFailure
+from trinity.harness.export import Export
+from trinity.runtime.episode import Pool
+from trinity.stages.discover.pools import Pools, deal
+from trinity.stages.train.gate import Bet
+
+#: A manifest that ends before this is a list of cases, which its owner can lengthen.
+_FEW = 50
+
+
+class Dealt(NamedTuple):
+    pools: Pools
+    #: By the pool that each is about.
+    warnings: dict[Pool, str]
+
+
+def dealt_before(project: Project) -> dict[str, Pool]:
+    """The cases of the project's export keep their pools, so none that it was trained on is ever tested."""
+    if project.given.export is None:
+        return {}
+    export = Export.model_validate(project.given.export)
+    tested: dict[str, Pool] = dict.fromkeys(export.tested_on, "test")
+    return tested | export.trained_on
+
+
+async def deal_task(project: Project, environment: Environment, owners: dict[str, Pool]) -> Dealt:
+    """Raises BadInput."""
+    task = environment.task
+    gates = max(project.training.iterations, 1) if task.cohort == "train" else 0
+    quotas: dict[Pool, int] = {
+        "practice": project.exploration.episodes,
+        "gate": gates * project.training.gate_pairs,
+        "test": project.evaluation.instances,
+    }
+    try:
+        own = await deal(environment, project.seed, quotas, owners)
+        listed = len(await environment.manifest(task.options, _FEW, 0)) < _FEW or task.split is not None
+    except TechnicalFailure as failure:
+        raise BadInput(f"tasks[{task.id}]: {failure}.") from None
+    if not (pools := own.filled()).test:
+        raise BadInput(f"tasks[{task.id}]: all its instances stand in other tasks' gate pools. Give it its own.")
+    if listed and not pools.disjoint:
+        raise BadInput(
+            f"tasks[{task.id}]: it has too few distinct cases for disjoint pools ({own.sizes}), so no gain could be "
+            "claimed. Give it more; about 60 is a start."
+        )
+    return Dealt(pools, _warnings(project, task, pools))
+
+
+def _warnings(project: Project, task: Task, pools: Pools) -> dict[Pool, str]:
+    found: dict[Pool, str] = {}
+    hint = "If its instances differ in hidden ways, define initial_state() in its driver."
+    asked = task.split.test if isinstance(task.split, PoolSizes) else project.evaluation.instances
+    if not pools.disjoint:
+        found["test"] = f"{task.id} has too few distinct cases for disjoint pools, so its test is not sealed. {hint}"
+    elif len(pools.test) < asked:
+        found["test"] = f"{task.id} has only {len(pools.test)} distinct test cases of {asked} asked for. {hint}"
+    if text := small_gate(project, task, pools):
+        found["gate"] = text
+    return found
+
+
+def small_gate(project: Project, task: Task, pools: Pools) -> str | None:
+    needed = Bet(project.training.gate_wealth, project.training.gate_pairs).wins_needed
+    if task.cohort != "train" or project.published or len(pools.gate) >= needed:
+        return None
+    return (
+        f"{task.id} has {len(pools.gate)} gate cases, and keeping a change takes {needed} won pairs. "
+        "Give it more instances, or lower training.gate_wealth."
+    )
