@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.projects import TASKS, rows, run, write_project
+from trinity.adapters.builtin import dataset, gym, program, web
 from trinity.cli.app import app
 from trinity.cli.discover_app import discover_app
 from trinity.config.loading import load_project
@@ -15,13 +16,14 @@ from trinity.config.section import Section
 from trinity.harness.catalogue import starters
 from trinity.harness.export import write_export
 from trinity.stages.exports import export_of
+from trinity.testing import check_project
 
 ROOT = Path(__file__).parents[1]
 MANUAL = "\n".join(page.read_text() for page in ROOT.glob("docs/*.md"))
 
 
-def block(page, language):
-    return re.search(f"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
+def block(page, language, number=0):
+    return re.findall(f"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[number]
 
 
 def test_the_example_project_file_loads(tmp_path):
@@ -30,10 +32,30 @@ def test_the_example_project_file_loads(tmp_path):
 
 
 def test_the_example_driver_runs_through_all_stages(server, tmp_path):
-    project = write_project(tmp_path / "p", server.url, driver=block("drivers.md", "python"), tasks=[{"id": "t"}])
+    project = write_project(
+        tmp_path / "p", server.url, driver=block("writing-a-driver.md", "python"), tasks=[{"id": "t"}]
+    )
     assert rows(run(project, tmp_path / "run"), "SELECT count(DISTINCT case_id) FROM episodes WHERE pool = 'test'") == [
         (12,)
     ]
+
+
+@pytest.mark.parametrize("number", [0, 2])
+def test_the_guides_drivers_pass_the_guides_test(tmp_path, monkeypatch, number):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "driver.py").write_text(block("writing-a-driver.md", "python", number))
+    (tmp_path / "trinity.toml").write_text(block("writing-a-driver.md", "toml"))
+    assert load_project(tmp_path)[0].tasks[0].driver == "./driver.py"
+    exec(block("writing-a-driver.md", "python", 1), names := {})
+    names["test_the_driver_keeps_the_contract"]()
+
+
+@pytest.mark.parametrize(
+    "folder",
+    ["examples/pixels", "examples/support", *(f"trinity/cli/templates/{name}" for name in ("gymnasium", "dataset"))],
+)
+def test_the_shipped_drivers_and_options_pass_the_check(folder):
+    check_project(ROOT / folder, strict=True)
 
 
 def test_the_example_agent_plays_through_the_command_provider(tmp_path):
@@ -87,6 +109,7 @@ def test_every_command_setting_and_starter_is_documented():
         f"trinity discover {each.callback.__name__.replace('_', '-')}" for each in discover_app.registered_commands
     ]
     names += [field for section in Section.__subclasses__() for field in section.model_fields if field != "given"]
+    names += [field for driver in (dataset, gym, program, web) for field in driver.Options.model_fields]
     names += [starter.module.id for starter in starters()]
     quoted = " ".join(re.findall("`[^`\n]+`", MANUAL))
     assert [name for name in names if not re.search(rf"\b{name}\b", quoted)] == []

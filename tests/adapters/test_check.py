@@ -99,6 +99,7 @@ def test_flaws_that_leave_scores_sound_are_warnings(tmp_path, monkeypatch):
     )
     source = in_step("self.options.setdefault('files', []).append(open(__file__))", source)
     source = member("materialize(self, world, design)", "return world", member("close(self, session)", "1 / 0", source))
+    source = member("initial_state(self, world, instance)", "return instance['seed'] % 4", source)
     (file := tmp_path / "driver.py").write_text(source)
     with pytest.raises(pytest.fail.Exception) as failed:
         check_driver(file, options={"kind": "sum", "top": 50}, strict=True)
@@ -110,7 +111,8 @@ def test_flaws_that_leave_scores_sound_are_warnings(tmp_path, monkeypatch):
         "does not win",
         "top changes nothing",
     ]
-    assert [flaw for flaw in flaws if flaw not in str(failed.value)] == [] and "FAIL" not in str(failed.value)
+    assert [flaw for flaw in flaws if flaw not in str(failed.value)] == [], failed.value
+    assert "FAIL" not in str(failed.value)
 
 
 def test_the_pytest_helper_passes_a_sound_project_and_fails_a_broken_one(project):

@@ -135,7 +135,7 @@ def test_a_judge_decides_in_the_role_environment(tmp_path, server):
     server.policy = lambda body: json.dumps({"answer": "Q1?" in str(body) if "be judged" in str(body) else "hm"})
     project = project_with(tmp_path, server, enumerate(["train"] * 5 + ["test"]), {"scorer": "judge"}, split="part")
     out = run(project, tmp_path / "run", ["discover", "explore"])
-    assert rows(out, "SELECT role, count(*) FROM calls GROUP BY 1 ORDER BY 1") == [("actor", 3), ("environment", 3)]
+    assert rows(out, "SELECT role, count(*) FROM calls GROUP BY 1 ORDER BY 1") == [("actor", 2), ("environment", 2)]
     assert all(
         (outcome == "won") == ("Q1?" in steps)
         for outcome, steps in rows(out, "SELECT outcome, trajectory FROM episodes")

@@ -38,7 +38,9 @@ class Worker:
                 last = self._printed.decode(errors="replace").strip().splitlines()[-1:]
                 reply = {"error": f"its process {error}" + "".join(f", after printing: {line}" for line in last)}
         if "error" in reply:
-            doing = {"describe": "loading", "case_id": "reset"}.get(operation, operation)
+            doing = {"describe": "loading", "case_id": "initial_state, which by default calls reset and close"}.get(
+                operation, operation
+            )
             raise TechnicalFailure(f"the driver failed in {doing}: {clip(without_secrets(reply['error']), 600)}")
         return reply["result"]
 

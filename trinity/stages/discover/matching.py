@@ -83,7 +83,7 @@ class Matcher:
         least = _LEAST_LIKENESS if self._context.project.author_codes else 1
         if not (offers := {offer.key: offer for offer in shortlist(task.name, self._offers, least)}):
             return None
-        prompt = render(__package__, "match", task=task, offers=offers, none=_NONE)
+        prompt = render(__package__, "match", task=task, offers=offers, nothing=_NONE)
         # By the prompt, so that a driver that is added later leads to a new question.
         address = self._context.address.at(found=task.id, match=digest(prompt)[:12])
         answer = await self._context.authors.ask(address, "author", prompt, object_of(answer=one_of([*offers, _NONE])))
