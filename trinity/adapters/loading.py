@@ -39,6 +39,8 @@ def load_driver(name: str, folder: Path) -> object:
     """Its module, or the function or class that follows a colon or that its entry point names."""
     if name in BUILT_IN:
         return _load_built_in(name)
+    if parts_of(name)[0].endswith(".py"):
+        return load_own(name, folder)
     if name in (installed := entry_points(group=ENTRY_POINTS)).names:
         return installed[name].load()
     if found := load_own(name, folder):
