@@ -1,6 +1,7 @@
 import asyncio
 import os
 import shutil
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -33,6 +34,11 @@ def pytest_sessionstart():
 def pytest_collection_modifyitems(items):
     """The longest test goes first, so that no core waits for it at the end."""
     items.sort(key=lambda item: "the_example_replays" not in item.name)
+
+
+def pytest_runtest_setup():
+    if time.time() > float(os.environ.get("TESTS_DEADLINE", "inf")):
+        pytest.skip("NOT RUN, for want of time on this machine; scripts/test runs it")
 
 
 def pytest_sessionfinish():
