@@ -12,6 +12,10 @@ from trinity.core.data import clip
 from trinity.core.errors import TrinityError
 from trinity.ledger.chain import FILE_NAME, SETTINGS, Event
 
+_IN_ORDER = """
+SELECT count(*) = 0 FROM (SELECT seq, lag(seq, 1, 0) OVER () AS last FROM events) WHERE (seq > last) IS NOT TRUE
+"""
+
 
 class LedgerBusy(TrinityError):
     """Another process is writing the ledger. DuckDB then locks readers out too."""
@@ -46,9 +50,14 @@ class Reader:
 
     def events(self, *kinds: str) -> Iterator[Event]:
         """Events in order: all of them, or those of the given kinds."""
+        return map(Event._make, self.rows(*kinds))
+
+    def rows(self, *kinds: str) -> Iterator[tuple[int, str, str, str, str]]:
+        """`events` as plain tuples. Rows lie in order unless they were tampered with, and sorting takes memory."""
         only = f"WHERE kind IN ({', '.join('?' * len(kinds))})" if kinds else ""
-        query = f"SELECT seq, kind, payload, prev_hash, hash FROM events {only} ORDER BY seq"
-        return map(Event._make, self._rows(query, kinds, 2048))
+        [(in_order,)] = self._rows(_IN_ORDER, (), 1)
+        query = f"SELECT seq, kind, payload, prev_hash, hash FROM events {only} {'' if in_order else 'ORDER BY seq'}"
+        return self._rows(query, kinds, 2048)
 
     def payloads(self, kind: str) -> Iterator[Any]:
         return (json.loads(event.payload) for event in self.events(kind))

@@ -69,14 +69,17 @@ def _read_head(found: Inspection) -> Head | None:
 def _check_events(ledger: Reader, head: Head | None, found: Inspection) -> dict[str, int]:
     """Walk the chain. Returns the artifacts that it names, each with the event that does."""
     artifacts: dict[str, int] = {}
-    for event in ledger.events():
-        if problem := _broken_link(event, found):
-            found.report(FILE_NAME, problem)
-        elif head and event.seq == head.events and event.hash != head.hash:
-            found.report(FILE_NAME, f"event {event.seq} or one before it was rewritten: {HEAD_FILE} has another hash")
-        if event.kind in ("artifact", "begin", "seal") and _intact(event):
-            _read_frame(event, found, artifacts)
-        found.events, found.head = event.seq or found.events, event.hash
+    marked = head.events if head else 0
+    for row in ledger.rows():
+        seq, kind, payload, previous, own = row
+        intact = own == event_hash(previous, seq, kind, payload)
+        if not (intact and seq == found.events + 1 and previous == found.head and found.seal is None):
+            found.report(FILE_NAME, _broken_link(Event._make(row), found, intact=intact))
+        elif seq == marked and head and own != head.hash:
+            found.report(FILE_NAME, f"event {seq} or one before it was rewritten: {HEAD_FILE} has another hash")
+        if intact and kind in ("artifact", "begin", "seal"):
+            _read_frame(seq, kind, payload, found, artifacts)
+        found.events, found.head = seq or found.events, own
     if head and head.events > found.events:
         found.report(FILE_NAME, f"{_span(found.events + 1, head.events)} removed from the end")
     if found.events and found.begin is None and not found.problems:
@@ -84,41 +87,37 @@ def _check_events(ledger: Reader, head: Head | None, found: Inspection) -> dict[
     return artifacts
 
 
-def _intact(event: Event) -> bool:
-    return event.hash == event_hash(event.prev_hash, event.seq, event.kind, event.payload)
-
-
-def _broken_link(event: Event, found: Inspection) -> str | None:
+def _broken_link(event: Event, found: Inspection, *, intact: bool) -> str:
     if not isinstance(event.seq, int):
         return f"an event after event {found.events} has lost its number"
     if event.seq > found.events + 1:
         return f"{_span(found.events + 1, event.seq - 1)} removed"
     if event.seq <= found.events:
         return f"event {event.seq} stands twice"
-    if not _intact(event):
+    if not intact:
         return f"event {event.seq} ({event.kind}) was changed or moved"
     if event.prev_hash != found.head:
         return f"event {event.seq} does not follow event {event.seq - 1}: one of them was changed or moved"
-    return f"event {event.seq} was added after the seal" if found.seal else None
+    return f"event {event.seq} was added after the seal"
 
 
 def _span(first: int, last: int) -> str:
     return f"event {first} was" if first == last else f"events {first} to {last} were"
 
 
-def _read_frame(event: Event, found: Inspection, artifacts: dict[str, int]) -> None:
+def _read_frame(seq: int, kind: str, text: str, found: Inspection, artifacts: dict[str, int]) -> None:
     try:
-        payload = json.loads(event.payload)
-        if event.kind == "artifact":
-            artifacts[payload["hash"]] = event.seq
-        elif event.kind == "seal":
+        payload = json.loads(text)
+        if kind == "artifact":
+            artifacts[payload["hash"]] = seq
+        elif kind == "seal":
             found.seal = Seal.model_validate(payload)
         elif payload["version"] > VERSION:
             raise BadInput(f"{found.folder} has ledger format {payload['version']}. Upgrade Trinity to open it.")
         else:
             found.begin = Begin.model_validate(payload)
     except (ValueError, LookupError, TypeError):
-        found.report(FILE_NAME, f"event {event.seq} ({event.kind}) is malformed")
+        found.report(FILE_NAME, f"event {seq} ({kind}) is malformed")
 
 
 def _check_artifacts(ledger: Reader, expected: dict[str, int], found: Inspection) -> None:

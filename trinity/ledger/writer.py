@@ -2,7 +2,7 @@
 
 import asyncio
 import base64
-import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
@@ -13,10 +13,11 @@ from trinity.core.errors import TrinityError
 from trinity.ledger.chain import FILE_NAME, GENESIS, TABLES, Event, event_hash
 from trinity.ledger.reader import Reader, connect, views_sql
 
-# One JSON parameter for a whole group: binding rows one by one is about 75 times slower.
-_ROWS = """(SELECT unnest(from_json(?, '[["VARCHAR"]]')) AS r)"""
-_INSERT_EVENTS = f"INSERT INTO events SELECT r[1]::BIGINT, r[2], r[3], r[4], r[5] FROM {_ROWS}"
-_INSERT_ARTIFACTS = f"INSERT INTO artifacts SELECT r[1], from_base64(r[2]) FROM {_ROWS}"
+# One parameter for each column, with a line for each row. Binding the values one by one is many times slower.
+_LINES = "unnest(string_split(?, chr(10)))"
+_INSERT_EVENTS = f"INSERT INTO events SELECT {', '.join([_LINES] * len(Event._fields))}"
+_INSERT_ARTIFACTS = f"INSERT INTO artifacts SELECT {_LINES}, from_base64({_LINES})"
+_LARGE_BYTES = 100_000
 
 
 class Writer(Reader):
@@ -30,7 +31,7 @@ class Writer(Reader):
         self._tip = self.head
         self._stored = {name for (name,) in connection.execute("SELECT hash FROM artifacts").fetchall()}
         self._events: list[Event] = []
-        self._artifacts: list[tuple[str, str]] = []
+        self._artifacts: list[tuple[str, bytes]] = []
         self._flush: asyncio.Task[None] | None = None
 
     @classmethod
@@ -41,7 +42,10 @@ class Writer(Reader):
         return cls(connect(file, read_only=False))
 
     def append(self, kind: str, payload: JsonObject) -> None:
-        text, (seq, previous) = compact(payload), self._tip
+        self.append_text(kind, compact(payload))
+
+    def append_text(self, kind: str, text: str) -> None:
+        seq, previous = self._tip
         event = Event(seq + 1, kind, text, previous, event_hash(previous, seq + 1, kind, text))
         self._events.append(event)
         self._tip = event.seq, event.hash
@@ -51,7 +55,7 @@ class Writer(Reader):
         name = sha256(data)
         if name not in self._stored:
             self._stored.add(name)
-            self._artifacts.append((name, base64.b64encode(data).decode()))
+            self._artifacts.append((name, data))
             self.append("artifact", {"hash": name, "bytes": len(data)})
         return name
 
@@ -75,15 +79,25 @@ class Writer(Reader):
             await asyncio.to_thread(self._insert, events, artifacts)
         except duckdb.Error as error:
             problem = clip(str(error), 300)
-            raise TrinityError(f"The ledger cannot be written: {problem}\nMend that, then run again.") from None
+            raise TrinityError(
+                f"The ledger cannot be written: {problem}\nMend that, then run the same command to go on."
+            ) from None
         self.head, self._flush = (events[-1].seq, events[-1].hash), None
 
-    def _insert(self, events: list[Event], artifacts: list[tuple[str, str]]) -> None:
+    def _insert(self, events: list[Event], artifacts: list[tuple[str, bytes]]) -> None:
         self._connection.begin()
-        if artifacts:
-            self._connection.execute(_INSERT_ARTIFACTS, [json.dumps(artifacts)])
-        self._connection.execute(_INSERT_EVENTS, [json.dumps(events)])
+        if small := [(name, base64.b64encode(data).decode()) for name, data in artifacts if len(data) < _LARGE_BYTES]:
+            self._connection.execute(_INSERT_ARTIFACTS, _columns(small))
+        for name, data in artifacts:
+            if len(data) >= _LARGE_BYTES:
+                self._connection.execute("INSERT INTO artifacts VALUES (?, ?)", [name, data])
+        self._connection.execute(_INSERT_EVENTS, _columns(events))
         self._connection.commit()
+
+
+def _columns(rows: Sequence[Sequence[object]]) -> list[str]:
+    """No value holds a newline: each is a number, a name, JSON or base64."""
+    return ["\n".join(map(str, column)) for column in zip(*rows, strict=True)]
 
 
 def _create(file: Path) -> None:
@@ -94,4 +108,5 @@ def _create(file: Path) -> None:
         leftover.unlink()
     with connect(partial, read_only=False) as connection:
         connection.execute(f"{TABLES} CREATE VIEW logged AS SELECT 0 AS ledger, * FROM events; {views_sql()}")
+        connection.execute("CHECKPOINT")  # Closing does this too, but says nothing when the disk is full.
     partial.replace(file)

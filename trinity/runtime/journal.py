@@ -1,6 +1,8 @@
 """A stage's memory: events by address. Running again walks the same addresses and finds what is already known."""
 
 import json
+import re
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -11,6 +13,11 @@ from trinity.ledger.writer import Writer
 from trinity.runtime.artifacts import Artifacts
 
 R = TypeVar("R", bound=Record)
+
+_OF_EPISODES = ("call", "reply", "error", "attempt")
+_EPISODE = re.compile(".*/harness=[^/]*(?=/)")
+#: An address is escaped as in a URL, so it holds no quote. `record` writes it first.
+_ADDRESS = re.compile(r'\{"address":"([^"\\]*)"')
 
 
 class Address(str):
@@ -27,9 +34,10 @@ class Journal:
         self.artifacts, self._ledger = artifacts, ledger
         #: The latest payload of each kind at each address.
         self.entries: dict[tuple[str, str], str] = {}
-        for event in known:
-            if event.kind not in ("artifact", "begin", "seal"):
-                self.entries[event.kind, json.loads(event.payload)["address"]] = event.payload
+        self._under: dict[str, set[tuple[str, str]]] = defaultdict(set)
+        for _, kind, text, _, _ in known:
+            if kind not in ("artifact", "begin", "seal"):
+                self._keep(kind, found[1] if (found := _ADDRESS.match(text)) else json.loads(text)["address"], text)
 
     @property
     def replaying(self) -> bool:
@@ -54,7 +62,18 @@ class Journal:
         payload = {"address": str(address)} | payload
         text = compact(payload)
         if self.entries.get((kind, address)) != text:
-            self.entries[kind, address] = text
+            self._keep(kind, address, text)
             if self._ledger is not None:
-                self._ledger.append(kind, payload)
+                self._ledger.append_text(kind, text)
                 await self._ledger.commit()
+
+    def _keep(self, kind: str, address: str, text: str) -> None:
+        """A scored episode is never played again, so its calls, which are most of a ledger, can leave the memory."""
+        self.entries[kind, address] = text
+        if self.replaying:
+            return
+        if kind in _OF_EPISODES and (episode := _EPISODE.match(address)):
+            self._under[episode[0]].add((kind, address))
+        elif kind == "episode" and json.loads(text)["outcome"] != "failed":
+            for key in self._under.pop(address, ()):
+                del self.entries[key]
