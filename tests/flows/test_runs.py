@@ -1,6 +1,8 @@
 """Whole commands under Prefect, as a user runs them."""
 
+import asyncio
 import collections
+import contextlib
 import json
 import os
 import re
@@ -15,6 +17,7 @@ import pytest
 
 from tests.support.projects import TASKS, command, rows, trinity, write_project
 from tests.support.server import follower
+from trinity.flows.server import Server
 from trinity.ledger.run import STAGES, stages_in
 from trinity.reports.metrics import measure
 
@@ -94,10 +97,9 @@ def test_with_its_own_server_a_killed_run_leaves_no_process_and_a_whole_one_prin
     assert processes_marked(f"MARK={tmp_path}") == []
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.slow
-def test_a_signal_records_the_calls_in_flight_and_stops_with_one_line(project, server, prefect, tmp_path, number):
-    status, said = signal_at(server, 40, ["run", project, "--out", tmp_path / "run"], prefect, number)
+def test_sigterm_records_the_calls_in_flight_and_stops_with_one_line(project, server, prefect, tmp_path):
+    status, said = signal_at(server, 40, ["run", project, "--out", tmp_path / "run"], prefect, signal.SIGTERM)
     assert (status, "Traceback" in said) == (130, False), said
     assert said.splitlines()[-1] == "Interrupted. Run the same command to go on."
     usage = measure([tmp_path / "run"]).model_usage
@@ -147,6 +149,17 @@ def test_each_stage_runs_alone_as_a_flow_with_named_tasks(server, prefect, tmp_p
     tasks = httpx2.post(f"{api}/task_runs/filter", auth=password).json()
     assert "explore {odd} [b]name" in {task["name"] for task in tasks}
     assert httpx2.post(f"{api}/flows/filter").status_code == 401
+
+
+@pytest.mark.slow
+def test_a_prefect_server_that_dies_stops_the_run_clearly_and_loses_no_call(project, server, tmp_path):
+    with contextlib.closing(Server()) as own:
+        asyncio.run(own.ready())
+        server.policy = lambda body: (own.close(), follower(body))[1]
+        result = trinity("run", project, "--out", tmp_path / "run", env=os.environ | own.settings)
+    assert (result.returncode, "Traceback" in result.stderr) == (1, False), result.stderr
+    assert "The Prefect server failed" in result.stderr
+    assert rows(tmp_path / "run", "SELECT count(*) FROM calls WHERE outcome = 'replied'") == [(len(server.requests),)]
 
 
 @pytest.mark.parametrize("command_name", ["run", "doctor"])

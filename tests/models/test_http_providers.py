@@ -54,7 +54,7 @@ def test_a_request_carries_its_image_and_schema_and_the_reply_its_usage(provider
 
 @both
 @pytest.mark.parametrize(
-    ("status", "kind"), [(429, "throttled"), (500, "transient"), (529, "transient"), (400, "rejected"), (401, "fatal")]
+    ("status", "kind"), [(429, "throttled"), (500, "transient"), (529, "throttled"), (400, "rejected"), (401, "fatal")]
 )
 def test_a_refusal_is_sorted_and_not_retried_behind_the_ledgers_back(provider, server, status, kind):
     error = failure(provider, server, Refusal(status, retry_after="7"))

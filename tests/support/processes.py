@@ -5,11 +5,11 @@ import time
 from pathlib import Path
 
 
-def wait_until(condition, seconds=60):
+def wait_until(condition, seconds=60, every=0.05):
     end = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < end, "it did not come to that"
-        time.sleep(0.05)
+        time.sleep(every)
 
 
 def marked(mark, name):

@@ -78,6 +78,9 @@ TASKS = [
     {"id": "big sums", "options": {"kind": "sum", "top": 500}, "cohort": "unseen"},
 ]
 
+#: The files that hold all that a run decided and measured.
+RESULTS = ("train/training-complete.json", "route/test-results.json")
+
 
 def toml(value):
     if isinstance(value, dict):

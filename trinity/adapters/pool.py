@@ -23,6 +23,8 @@ _IMPORT_SECONDS, _QUIT_SECONDS, _MOST_QUESTIONS = 120, 5, 100
 class Worker:
     def __init__(self, pipe: Pipe, seconds: float) -> None:
         self.pipe, self._seconds = pipe, seconds
+        #: It serves many episodes at once.
+        self.shared = False
         self._turn = asyncio.Lock()
         self._printed = b""
         self._listener = asyncio.create_task(self._listen())
@@ -82,7 +84,6 @@ class Pool:
         self._seconds = seconds
         self._workers: list[Worker] = []
         self._idle: list[Worker] = []
-        self._shared = False
         self._starting = asyncio.Lock()
 
     @contextlib.asynccontextmanager
@@ -91,7 +92,7 @@ class Pool:
         try:
             yield worker
         finally:
-            if not self._shared:
+            if not worker.shared:
                 self._idle.append(worker)
 
     async def catalogue(self) -> Any:
@@ -116,13 +117,15 @@ class Pool:
         async with self._starting:
             self._idle = [worker for worker in self._idle if worker.pipe.alive]
             if self._idle:
-                return self._idle[0] if self._shared else self._idle.pop()
+                return self._idle[0] if self._idle[0].shared else self._idle.pop()
+            # One episode's hang or crash ended all that shared its process. Their next tries must stand alone.
+            may_share = all(worker.pipe.alive for worker in self._workers if worker.shared)
             self._workers.append(worker := await self._start())
             try:
-                self._shared = (await worker.ask("describe", options))["shares_process"]
+                worker.shared = (await worker.ask("describe", options))["shares_process"] and may_share
             except TechnicalFailure:
                 worker.pipe.kill()
                 raise
-            if self._shared:
+            if worker.shared:
                 self._idle.append(worker)
             return worker

@@ -180,6 +180,20 @@ def evaluate(
 
 
 @app.command()
+def serve(
+    project: Annotated[Path | None, typer.Argument(metavar="[PROJECT]", help="Fills in the forms.")] = None,
+    host: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Default: 127.0.0.1. Beyond loopback, set TRINITY_PASSWORD.")
+    ] = None,
+    port: Annotated[int | None, typer.Option(metavar="N", min=0, max=65_535, help="Default: 4200.")] = None,
+) -> None:
+    """Start the Prefect server and UI, with a form for each stage."""
+    from trinity.cli.serve import serve
+
+    serve(project, host, port)
+
+
+@app.command()
 def metrics(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
@@ -234,7 +248,7 @@ def main() -> None:
     try:
         app(prog_name="trinity")
     except (TrinityError, OSError) as error:
-        from trinity.cli.text import printable
+        from trinity.core.data import printable
 
         print(printable(str(error)), file=sys.stderr)
         sys.exit(error.exit_status if isinstance(error, TrinityError) else 1)

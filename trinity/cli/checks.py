@@ -6,12 +6,12 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from trinity.cli.text import printable
 from trinity.config.discover import Discover
 from trinity.config.loading import load_project, model_from_variables
 from trinity.config.model import ModelConfig
 from trinity.config.presets import price_of
 from trinity.config.project import Limits, Project
+from trinity.core.data import printable
 from trinity.core.errors import TechnicalFailure, TrinityError
 from trinity.models.http import require_reachable
 from trinity.models.providers import require_usable

@@ -6,10 +6,9 @@ from pathlib import Path
 from trinity.cli.launch import launch
 from trinity.cli.library import print_budget
 from trinity.cli.progress import ProgressDisplay
-from trinity.cli.text import printable
 from trinity.config.loading import load_project
 from trinity.config.project import Project
-from trinity.core.data import JsonObject
+from trinity.core.data import JsonObject, printable
 from trinity.core.errors import BadInput
 from trinity.runtime.context import open_host
 from trinity.stages import controls

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import duckdb
 
-from trinity.cli.text import print_table, printable
+from trinity.cli.text import print_table
+from trinity.core.data import printable
 from trinity.core.errors import BadInput, TrinityError
 from trinity.ledger import query
 from trinity.ledger import run as runs

@@ -5,7 +5,8 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from trinity.cli.text import print_table, printable
+from trinity.cli.text import print_table
+from trinity.core.data import printable
 from trinity.core.errors import BadInput, LimitReached
 from trinity.core.files import write_new, write_whole
 from trinity.ledger import run as runs

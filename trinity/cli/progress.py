@@ -6,7 +6,8 @@ from typing import Self
 from rich import progress as bars
 from rich.console import Console
 
-from trinity.cli.text import printable
+from trinity.core.data import printable
+from trinity.reports.words import spend_so_far
 from trinity.runtime.progress import Progress
 
 _LINE_SECONDS = 20
@@ -46,7 +47,7 @@ class ProgressDisplay(Progress):
         self._log(force=self._bars.tasks[-1].finished)
 
     def spent(self, calls: int, usd: float | None) -> None:
-        self.spend = f"{calls} calls, " + ("price unknown" if usd is None else f"${usd:.2f}")
+        self.spend = spend_so_far(calls, usd)
         if self._bars.tasks and not self._bars.tasks[-1].finished:
             self._bars.update(self._bars.task_ids[-1], spend=self.spend)
             self._log(force=False)

@@ -4,15 +4,15 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from trinity.cli.text import print_table, printable
+from trinity.cli.text import print_table
+from trinity.core.data import printable
 from trinity.core.errors import BadInput
 from trinity.core.files import write_whole
 from trinity.ledger.run import STAGES
 from trinity.reports.metrics import Metrics, RunMetrics, measure
-from trinity.reports.scores import Score
 from trinity.reports.spreadsheet import as_csv
 from trinity.reports.usage import EpisodeTotals, Totals
-from trinity.reports.words import CLAIMS, cost, helpers, percent, points, span
+from trinity.reports.words import CLAIMS, SCORE_COLUMNS, cost, helpers, percent, points, score_cells, span
 
 
 def print_json(runs: Sequence[Path]) -> None:
@@ -68,10 +68,10 @@ def _print_scores(run: RunMetrics) -> None:
     if run.overall is None:
         return
     print("\nSealed test")
-    rows = [[score.task_id, score.cohort, *_figures(score), helpers(score)] for score in run.scores]
-    rows += [["all", name, *_figures(score), ""] for name, score in run.cohorts.items() if len(run.cohorts) > 1]
-    header = ["task", "cohort", "cases", "bare", "trained", "gain", "95% interval", "verdict", "modules that spoke"]
-    print_table(header, [*rows, ["overall", "", *_figures(run.overall), ""]])
+    rows = [[score.task_id, score.cohort, *score_cells(score), helpers(score)] for score in run.scores]
+    rows += [["all", name, *score_cells(score), ""] for name, score in run.cohorts.items() if len(run.cohorts) > 1]
+    header = ["task", "cohort", *SCORE_COLUMNS, "modules that spoke"]
+    print_table(header, [*rows, ["overall", "", *score_cells(run.overall), ""]])
     _print_arms(run)
     if run.unhelped_tasks:
         print(printable(f"\nNo module that helps was found for: {', '.join(run.unhelped_tasks)}"))
@@ -95,17 +95,6 @@ def _print_arms(run: RunMetrics) -> None:
             if (bare := arm.against_bare)
         ),
     )
-
-
-def _figures(score: Score) -> list[object]:
-    return [
-        score.instances,
-        percent(score.base),
-        percent(score.trained),
-        points(score.gain),
-        span(score),
-        score.verdict,
-    ]
 
 
 def _print_spend(metrics: Metrics, by: str) -> None:

@@ -1,15 +1,9 @@
 """Putting users' and models' text on a terminal, as text."""
 
-import re
 import sys
 from collections.abc import Iterable, Sequence
 
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """Escape sequences in an observation must not drive the terminal."""
-    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+from trinity.core.data import printable
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -14,7 +14,7 @@ from trinity.config.presets import table_from_variables
 from trinity.config.project import AgentConfig, Project
 from trinity.config.section import Section
 from trinity.config.toml import read_toml
-from trinity.core.data import causes
+from trinity.core.data import causes, clip
 from trinity.core.errors import BadInput
 from trinity.core.files import read_typed
 
@@ -32,6 +32,7 @@ _TABLES: dict[str, type[Section]] = {
     "training": sections.Training,
     "evaluation": sections.Evaluation,
     "discover": Discover,
+    "dask": sections.Dask,
     "tasks": sections.Task,
 }
 
@@ -50,7 +51,7 @@ def load_project(path: Path, *, trains: bool = True) -> tuple[Project, Path]:
         project = Project.model_validate(table)
     except ValidationError as error:
         problems = [_describe(item, table) for item in causes(error)]
-        raise BadInput("\n".join(f"{file}: {problem}" for problem in problems[:10])) from None
+        raise BadInput("\n".join(f"{file}: {clip(problem, 500)}" for problem in problems[:10])) from None
     if trains and not project.cohort("train") and project.discover is None:
         raise BadInput(f'{file}: tasks: nothing to train on; add a [[tasks]] table with cohort = "train".')
     tasks = tuple(

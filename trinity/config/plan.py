@@ -1,5 +1,6 @@
 """The routing plan: what the sealed test will cover, and among which harnesses the router chooses."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Literal, Self
 from urllib.parse import quote
@@ -7,7 +8,7 @@ from urllib.parse import quote
 from pydantic import ConfigDict, Field, ValidationError, model_validator
 from pydantic.alias_generators import to_camel
 
-from trinity.config.section import Name
+from trinity.config.section import Name, PathText
 from trinity.core.data import JsonObject, Record, explain, parse_json
 from trinity.core.errors import BadInput
 from trinity.core.files import read_typed
@@ -47,7 +48,7 @@ class Plan(Part):
     #: Harnesses, by hash or by name.
     candidates: tuple[str, ...] = Field(min_length=1)
     tasks: tuple[PlannedTask, ...] = Field(min_length=1, max_length=1000)
-    skill_directory: str | None = None
+    skill_directory: PathText | None = None
 
     @model_validator(mode="after")
     def _distinct(self) -> Self:
@@ -76,7 +77,7 @@ def load_plan(file: Path) -> GivenPlan:
         raise BadInput(f"{file}: is not valid JSON: {error}.") from None
     if plan.skill_directory is None:
         return GivenPlan(plan=plan, skills={})
-    if not (folder := file.parent / plan.skill_directory).is_dir():
+    if not os.path.isdir(folder := file.parent / plan.skill_directory):  # noqa: PTH112 (must not raise)
         raise BadInput(f"{file}: skillDirectory: there is no folder {folder}. Its path starts from the plan's folder.")
     skills = {each.name: read_typed(each).strip() for each in sorted(folder.glob("*.md"))}
     if long := [name for name, text in skills.items() if len(text) > SKILL_CHARS]:

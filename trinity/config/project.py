@@ -1,5 +1,6 @@
 """What a project file may say."""
 
+import re
 from pathlib import PurePosixPath
 from typing import Literal, Self
 
@@ -40,6 +41,17 @@ class Limits(Section):
     concurrency: int = Field(default=16, strict=True, ge=1, le=1024)
     driver_seconds: Seconds = 60
     module_seconds: Seconds = 10
+
+
+class Dask(Section):
+    scheduler: str
+
+    @field_validator("scheduler")
+    @classmethod
+    def _address(cls, address: str) -> str:
+        if not re.fullmatch(r"((tcp|tls)://)?([\w.-]+|\[[0-9a-fA-F:]+\]):\d{1,5}", address):
+            raise ValueError('must be an address such as "tcp://10.0.0.5:8786"')
+        return address
 
 
 class Exploration(Section):
@@ -155,6 +167,8 @@ class Project(Section):
     training: Training = Training()
     evaluation: Evaluation = Evaluation()
     discover: Discover | None = None
+    #: Where the work is done decides no result, so it is not sealed.
+    dask: Dask | None = Field(default=None, exclude=True)
     tasks: tuple[Task, ...] = Field(default=(), max_length=1000)
     given: Given = Given()
 

@@ -11,6 +11,7 @@ Count = Annotated[int, Field(strict=True, ge=1, le=100_000)]
 Dollars = Annotated[float, Field(strict=True, ge=0)]
 Seconds = Annotated[float, Field(strict=True, gt=0, le=86_400)]
 Name = Annotated[str, Field(min_length=1, max_length=100, pattern=r"^[^\x00-\x1f\x7f]+$")]
+PathText = Annotated[str, Field(max_length=2000, pattern=r"^[^\x00]*$")]
 
 
 def plain_url(url: str | None) -> str | None:

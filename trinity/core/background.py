@@ -5,6 +5,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
 from trinity.core.errors import TrinityError
@@ -24,10 +25,13 @@ class Background:
         self.stacks: list[contextlib.AsyncExitStack] = []
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
+        return self.start(work).result()
+
+    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         if self._stopped:
             work.close()
             raise TrinityError("This agent is closed. Load the export again.")
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def release(self, stack: contextlib.AsyncExitStack) -> None:
         """Close one early. The collector may call this in any thread, so it does not wait."""

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import re
 from typing import Any, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, JsonValue, ValidationError
@@ -11,6 +12,11 @@ from pydantic_core import ErrorDetails
 JsonObject: TypeAlias = dict[str, JsonValue]
 
 MAX_DEPTH = 64
+_EXPLAIN_CHARS = 2000
+_CONTAINERS = (dict, list)
+_CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False)
+_COMPACT = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 class Record(BaseModel):
@@ -24,12 +30,12 @@ class Record(BaseModel):
 
 def canonical(value: object) -> str:
     """The one JSON text of `value`, whatever the order of its keys."""
-    return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
+    return _CANONICAL.encode(value)
 
 
 def compact(value: object) -> str:
     """JSON text in the value's own key order, which matters for schemas and prompts."""
-    return json.dumps(value, separators=(",", ":"), allow_nan=False)
+    return _COMPACT.encode(value)
 
 
 def legible(value: object) -> str:
@@ -60,15 +66,15 @@ def parse_json(text: str | bytes) -> Any:
 
 
 def _require_storable(value: object, depth: int) -> None:
-    if isinstance(value, float) and not math.isfinite(value):
-        raise ValueError("holds a number that is not finite")
     if isinstance(value, str):
         value.encode()  # A lone surrogate raises UnicodeEncodeError, which is a ValueError.
-    elif isinstance(value, dict | list):
+    elif isinstance(value, _CONTAINERS):
         if depth == 0:
             raise ValueError(f"nested more than {MAX_DEPTH} deep")
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+        for item in ["".join(value), *value.values()] if isinstance(value, dict) else value:
             _require_storable(item, depth - 1)
+    elif isinstance(value, float) and not math.isfinite(value):
+        raise ValueError("holds a number that is not finite")
 
 
 def differences(old: object, new: object, path: str = "") -> list[str]:
@@ -94,6 +100,11 @@ def clip(text: str, limit: int) -> str:
     return f"{text[:half]} ... {text[-half:]}"
 
 
+def printable(text: str) -> str:
+    """Escape sequences in an observation must not drive a terminal."""
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+
+
 def causes(error: ValidationError) -> list[ErrorDetails]:
     """Without the complaint that a list is too short, where that is only because one of its items is faulty."""
     found = error.errors()
@@ -104,9 +115,9 @@ def causes(error: ValidationError) -> list[ErrorDetails]:
 def explain(error: Exception) -> str:
     """One line about an exception, without pydantic's links and echoes of the input."""
     if not isinstance(error, ValidationError):
-        return f"{type(error).__name__}: {error}"
+        return clip(f"{type(error).__name__}: {error}", _EXPLAIN_CHARS)
     problems = (
         f"{'.'.join(map(str, item['loc']))}: {item['msg'].removeprefix('Value error, ')}".removeprefix(": ")
         for item in causes(error)
     )
-    return f"{error.title}: {'; '.join(problems)}"
+    return clip(f"{error.title}: {'; '.join(problems)}", _EXPLAIN_CHARS)

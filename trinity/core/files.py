@@ -1,6 +1,8 @@
 """Reading the files that people type, and writing files that are never seen half done."""
 
 import codecs
+import contextlib
+import fcntl
 import os
 import re
 from collections.abc import Iterator
@@ -8,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trinity.core.data import parse_json
-from trinity.core.errors import BadInput
+from trinity.core.errors import BadInput, TrinityError
 
 MAX_TYPED_BYTES = 1_000_000
 #: What an author may call a module, a world or an axis. Such a name can be part of a file's.
@@ -48,6 +50,18 @@ def json_lines(path: Path, most: int) -> Iterator[tuple[str, dict[str, Any]]]:
             if not isinstance(record, dict):
                 raise BadInput(f"{where}: must be a JSON object.")
             yield where, record
+
+
+@contextlib.contextmanager
+def held(folder: Path, if_taken: str) -> Iterator[None]:
+    """Make a folder, and hold it for one process. The system drops the lock when that ends, however it ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise TrinityError(if_taken) from None
+        yield
 
 
 def write_new(path: Path, data: bytes, option: str) -> None:

@@ -1,6 +1,6 @@
 """The interface between Trinity and a model."""
 
-from typing import Any, Literal, Protocol
+from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import Field
 
@@ -10,6 +10,8 @@ from trinity.core.schemas import read_object
 from trinity.core.tools import Tool, ToolCall
 
 Role = Literal["actor", "author", "reviewer", "searcher", "environment"]
+#: A server's word for a count. A larger one would break the sums.
+Tally = Annotated[int, Field(ge=0, le=10**12)]
 
 
 class Message(Record):
@@ -52,12 +54,12 @@ class Request(Record):
 class Usage(Record):
     """`input_tokens` includes both cache counts, and `output_tokens` includes thinking."""
 
-    input_tokens: int = Field(ge=0)
-    output_tokens: int = Field(ge=0)
-    cache_read_tokens: int = Field(default=0, ge=0)
-    cache_write_tokens: int = Field(default=0, ge=0)
-    thinking_tokens: int = Field(default=0, ge=0)
-    searches: int = Field(default=0, ge=0)
+    input_tokens: Tally
+    output_tokens: Tally
+    cache_read_tokens: Tally = 0
+    cache_write_tokens: Tally = 0
+    thinking_tokens: Tally = 0
+    searches: Tally = 0
 
 
 class Reply(Record):

@@ -1,6 +1,8 @@
 """JSON Schemas: building the ones that models answer in, and reading the answers."""
 
+import json
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 from jsonschema import Draft202012Validator
@@ -9,7 +11,7 @@ from pydantic import JsonValue
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
-from trinity.core.data import JsonObject, clip, parse_json
+from trinity.core.data import JsonObject, clip, compact, parse_json
 
 
 def object_of(**fields: JsonObject) -> JsonObject:
@@ -35,14 +37,22 @@ def require_schema(schema: JsonObject) -> None:
         raise ValueError(f"is not a JSON Schema: {clip(error.message, 200)}") from None
 
 
+@lru_cache(maxsize=256)
+def _validator(schema: str) -> Draft202012Validator:
+    # The empty registry keeps a `$ref` from being fetched over the network.
+    return Draft202012Validator(json.loads(schema), registry=Registry())
+
+
 def violation(value: JsonValue, schema: JsonObject) -> str | None:
     """Why `value` does not fit `schema`, or None."""
-    # The empty registry keeps a `$ref` from being fetched over the network.
-    validator = Draft202012Validator(schema, registry=Registry())
     try:
-        error = best_match(validator.iter_errors(value))
+        error = best_match(_validator(compact(schema)).iter_errors(value))
     except Unresolvable as unresolvable:
         return f"the schema's reference {unresolvable.ref!r} points outside it"
+    except OverflowError:
+        return "a number is too large"
+    except RecursionError:
+        return "the schema's references go round in a circle"
     return None if error is None else clip(error.message, 200)
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 
-_SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD")
+_SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD|AUTH_STRING")
 
 
 def without_secrets(text: str) -> str:

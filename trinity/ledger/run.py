@@ -1,13 +1,13 @@
 """A run: a folder of stages, each bound to the stages that it read."""
 
 import contextlib
-import fcntl
 import itertools
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from trinity.core.errors import BadInput, TrinityError
+from trinity.core.files import held
 from trinity.ledger.chain import FILE_NAME
 from trinity.ledger.reader import Reader, connect
 from trinity.ledger.seals import HEAD_FILE
@@ -102,15 +102,10 @@ def unseal(stage: Inspection) -> None:
 
 @contextlib.contextmanager
 def locked(run: Path) -> Iterator[None]:
-    """Hold the run for one writer. The system drops the lock when the process ends, however it ends."""
-    try:
-        run.mkdir(parents=True, exist_ok=True)
-        lock = (run / ".lock").open("w")
-    except OSError as error:
-        raise BadInput(f"{run}: cannot be a run's folder ({error.strerror}). Choose another --out.") from None
-    with lock:
+    """Hold the run for one writer."""
+    with contextlib.ExitStack() as stack:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise TrinityError(f"{run} is being written by another trinity process. Wait for it to end.") from None
+            stack.enter_context(held(run, f"{run} is being written by another trinity process. Wait for it to end."))
+        except OSError as error:
+            raise BadInput(f"{run}: cannot be a run's folder ({error.strerror}). Choose another --out.") from None
         yield

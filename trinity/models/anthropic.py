@@ -1,7 +1,9 @@
 """The Messages API, through the official SDK."""
 
+import asyncio
 import base64
 import json
+from collections.abc import AsyncIterable
 from typing import Any
 
 import anthropic
@@ -9,13 +11,22 @@ import httpx2
 
 from trinity.config.model import ModelConfig
 from trinity.config.presets import api_key
-from trinity.core.data import JsonObject, legible
+from trinity.core.data import JsonObject, compact, legible, parse_json
 from trinity.core.driver import media_type
 from trinity.core.model import Message, ProviderError, Reply, Request, Usage
 from trinity.core.tools import ToolCall
 from trinity.models.http import broken_reply, status_error, transport_error
 
 _CACHE = {"type": "ephemeral"}
+_UNREADABLE = (
+    anthropic.AnthropicError,
+    ValueError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+    AttributeError,
+    AssertionError,
+)
 _THINKING = ("thinking", "redacted_thinking")
 _STOPS = {
     "pause_turn": "pause",
@@ -43,24 +54,34 @@ class AnthropicModel:
     async def complete(self, request: Request) -> Reply:
         try:
             async with self._client.messages.stream(**self._body(request)) as stream:
-                finished = any([event.type == "message_stop" async for event in stream])
                 # The SDK raises nothing for a stream that is closed early.
-                if not finished:
+                if not await self._finishes(stream):
                     raise broken_reply("the stream ended before message_stop", self._key)
-                return _reply(await stream.get_final_message(), searching=request.searches > 0)
+                reply = _reply(await stream.get_final_message(), searching=request.searches > 0)
+                parse_json(compact(reply.as_json()))  # The SDK checks nothing, and this has to fit the ledger.
+                return reply
         except anthropic.APIStatusError as error:
             if error.status_code == 200:
                 raise broken_reply(f"error in mid-stream: {error.message}", self._key) from None
             raise status_error(error.status_code, error.response.headers, error.message, self._key) from None
-        except anthropic.APIConnectionError as error:
-            raise transport_error(error.__cause__ or error, self._key) from None
-        except httpx2.HTTPError as error:
-            raise transport_error(error, self._key) from None
-        except (anthropic.AnthropicError, ValueError, LookupError, RuntimeError, TypeError, AttributeError) as error:
+        except (anthropic.APIConnectionError, httpx2.HTTPError, TimeoutError) as error:
+            cause = error.__cause__ if isinstance(error, anthropic.APIConnectionError) and error.__cause__ else error
+            never_sent = isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.PoolTimeout)
+            raise transport_error(cause, self._key, never_sent=never_sent) from None
+        except _UNREADABLE as error:
             raise broken_reply(f"unreadable stream: {error!r}", self._key) from None
 
     async def close(self) -> None:
         await self._client.close()
+
+    async def _finishes(self, stream: AsyncIterable[Any]) -> bool:
+        """A stream that sends only pings has stalled, though its connection never falls silent."""
+        finished, patience = False, self._config.timeout_seconds
+        async with asyncio.timeout(patience) as deadline:
+            async for event in stream:
+                finished |= event.type == "message_stop"
+                deadline.reschedule(asyncio.get_running_loop().time() + patience)
+        return finished
 
     def _body(self, request: Request) -> dict[str, Any]:
         messages: list[Any] = [{"role": message.role, "content": _content(message)} for message in request.messages]

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from trinity.config.model import ModelConfig
+from trinity.core import lifeline
 from trinity.core.data import clip, compact, explain, parse_json, sha256
 from trinity.core.errors import BadInput
 from trinity.core.model import ProviderError, Reply, Request
@@ -60,7 +61,8 @@ class CommandModel:
             except OSError as error:
                 raise ProviderError("fatal", f"{self._command[0]} cannot be started: {error.strerror}") from None
             try:
-                await self._watch(process, out, said)
+                with lifeline.tied(process.pid):
+                    await self._watch(process, out, said)
             finally:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)

@@ -19,7 +19,7 @@ def redact(text: str, key: str | None) -> str:
 
 def status_error(status: int, headers: Mapping[str, str], body: str, key: str | None) -> ProviderError:
     message = f"HTTP {status}: {redact(body, key)}"
-    if status == 429:
+    if status in (429, 529):
         return ProviderError("throttled", message, retry_after=retry_after(headers))
     if status in (408, 409) or status >= 500:
         # A gateway that gave up waiting does not know what the model behind it did.
@@ -29,9 +29,9 @@ def status_error(status: int, headers: Mapping[str, str], body: str, key: str | 
     return ProviderError("rejected" if status in (400, 413, 422) else "fatal", message)
 
 
-def transport_error(error: BaseException, key: str | None) -> ProviderError:
-    never_sent = isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.PoolTimeout)
-    return ProviderError("transient", redact(f"{type(error).__name__}: {error}", key), maybe_billed=not never_sent)
+def transport_error(error: BaseException, key: str | None, *, never_sent: bool) -> ProviderError:
+    said = str(error) or ("no answer within timeout_seconds" if isinstance(error, TimeoutError) else "no detail")
+    return ProviderError("transient", redact(f"{type(error).__name__}: {said}", key), maybe_billed=not never_sent)
 
 
 def broken_reply(problem: str, key: str | None) -> ProviderError:

@@ -1,19 +1,29 @@
-"""Any server that speaks chat completions: vLLM, llama.cpp, Ollama, OpenAI."""
+"""Any server that speaks chat completions: vLLM, llama.cpp, Ollama, OpenAI.
+
+Such servers take many calls at once, and there aiohttp needs a fraction of httpx's CPU time.
+"""
 
 import base64
+from functools import cached_property
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
+import aiohttp
 import httpx2
 
 from trinity.config.model import ModelConfig
 from trinity.config.presets import api_key
-from trinity.core.data import legible, parse_json
+from trinity.core.data import compact, legible, parse_json
 from trinity.core.driver import media_type
 from trinity.core.model import Message, Reply, Request, Usage
 from trinity.core.tools import Tool, ToolCall
 from trinity.models.http import broken_reply, status_error, transport_error
 
 _OPENAI = "https://api.openai.com/v1"
+MAX_REPLY_BYTES = 16_000_000
+#: Shorter than most servers keep an idle connection, since a call on one that was closed has an unknown outcome.
+_IDLE_SECONDS = 4
 
 
 class OpenAIModel:
@@ -21,28 +31,39 @@ class OpenAIModel:
         self._config = config
         self._key = api_key(config)
         self._base_url = (config.base_url or _OPENAI).rstrip("/")
-        headers = {}
+
+    @cached_property
+    def _session(self) -> aiohttp.ClientSession:
+        headers, url = {"content-type": "application/json"}, urlsplit(self._base_url)
         if self._key:
-            plain = config.auth == "x-api-key"
-            headers = {"x-api-key": self._key} if plain else {"authorization": f"Bearer {self._key}"}
-        self._client = httpx2.AsyncClient(
-            headers=headers, timeout=config.timeout_seconds, limits=httpx2.Limits(max_connections=None)
+            plain = self._config.auth == "x-api-key"
+            headers |= {"x-api-key": self._key} if plain else {"authorization": f"Bearer {self._key}"}
+        proxies = {} if proxy_bypass(url.netloc) else getproxies()
+        trust = httpx2.create_ssl_context() if url.scheme == "https" else True
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS, ssl=trust),
+            headers=headers,
+            proxy=proxies.get(url.scheme, proxies.get("all")),
+            timeout=aiohttp.ClientTimeout(total=self._config.timeout_seconds, connect=self._config.timeout_seconds / 2),
         )
 
     async def complete(self, request: Request) -> Reply:
+        url, body = f"{self._base_url}/chat/completions", bytearray()
         try:
-            response = await self._client.post(f"{self._base_url}/chat/completions", json=self._body(request))
-        except httpx2.HTTPError as error:
-            raise transport_error(error, self._key) from None
-        if response.status_code != 200:
-            raise status_error(response.status_code, response.headers, response.text, self._key)
-        try:
-            return _reply(parse_json(response.content))
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise broken_reply(f"not a chat completion: {response.text}", self._key) from None
+            async with self._session.post(url, data=compact(self._body(request)), allow_redirects=False) as response:
+                async for chunk in response.content.iter_any():
+                    body += chunk
+                    if len(body) > MAX_REPLY_BYTES:
+                        raise broken_reply(f"the reply is longer than {MAX_REPLY_BYTES:,} bytes", self._key)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            never_sent = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
+            raise transport_error(error, self._key, never_sent=never_sent) from None
+        if response.status != 200:
+            raise status_error(response.status, response.headers, body.decode(errors="replace"), self._key)
+        return reply_in(bytes(body), self._key)
 
     async def close(self) -> None:
-        await self._client.aclose()
+        await self._session.close()
 
     def _body(self, request: Request) -> dict[str, Any]:
         system = [{"role": "system", "content": request.system}] if request.system else []
@@ -63,6 +84,13 @@ class OpenAIModel:
         if self._config.effort:
             body["reasoning_effort"] = self._config.effort
         return body
+
+
+def reply_in(body: bytes, key: str | None) -> Reply:
+    try:
+        return _reply(parse_json(body))
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise broken_reply(f"not a chat completion: {body.decode(errors='replace')}", key) from None
 
 
 def _function(tool: Tool) -> dict[str, Any]:

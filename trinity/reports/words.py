@@ -9,6 +9,7 @@ CLAIMS = {
     "worse": "The trained agent is worse",
     "unclear": "No gain is claimed",
 }
+SCORE_COLUMNS = ("cases", "bare", "trained", "gain", "95% interval", "verdict")
 
 
 def points(share: float) -> str:
@@ -23,8 +24,17 @@ def span(score: Score) -> str:
     return " to ".join(map(points, score.interval))
 
 
+def score_cells(score: Score) -> list[object]:
+    shares = [percent(score.base), percent(score.trained)]
+    return [score.instances, *shares, points(score.gain), span(score), score.verdict]
+
+
 def dollars(usd: float | None) -> str:
     return "unknown" if usd is None else f"${usd:,.2f}" if usd >= 1 or usd == 0 else f"${usd:.4f}"
+
+
+def spend_so_far(calls: int, usd: float | None) -> str:
+    return f"{calls} calls, " + ("price unknown" if usd is None else f"${usd:.2f}")
 
 
 def cost(spent: Totals) -> str:

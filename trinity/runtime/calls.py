@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Callable
-from functools import partial
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from functools import lru_cache, partial
 
 from pydantic import JsonValue
 
@@ -14,10 +15,13 @@ from trinity.core.data import JsonObject, canonical, compact, differences
 from trinity.core.errors import BadInput, TechnicalFailure, TrinityError
 from trinity.core.model import Message, Model, ProviderError, Reply, Request, Role
 from trinity.core.schemas import object_of, one_of
+from trinity.models.pace import Pace
 from trinity.models.retries import LONGEST_WAIT, persist
 from trinity.runtime.budget import Budget, Hold, cost, worst_cost
 from trinity.runtime.journal import Address, Journal
 from trinity.runtime.progress import Progress
+
+_TURNS_KEPT = 4096
 
 PROBE = Request(
     system="",
@@ -25,6 +29,9 @@ PROBE = Request(
     reply_schema=object_of(ok=one_of([True])),
     max_tokens=16,
 )
+
+
+Call = Callable[[Address, Role, Request], Awaitable[Reply]]
 
 
 class Unrecorded(Exception):
@@ -43,6 +50,11 @@ class Calls:
         self._project, self._journal, self._budget, self._model_for = project, journal, budget, model_for
         self._progress, self._quiet_until = progress, 0.0
         self._slots = asyncio.Semaphore(project.limits.concurrency)
+        # Each step of an episode repeats all of its earlier turns.
+        self._put_words = lru_cache(maxsize=_TURNS_KEPT)(
+            lambda role, text: self._put_turn(Message(role="user", text=text).as_json() | {"role": role})
+        )
+        self._paces: dict[str, Pace] = defaultdict(partial(Pace, project.limits.concurrency))
 
     def close(self) -> None:
         """From now on serve only recorded replies."""
@@ -56,34 +68,45 @@ class Calls:
             if (call := self._journal.find("call", address)) and call["request"] != shape:
                 raise self._budget.stop(_mismatch(address, call["request"], shape))
             return Reply.model_validate(recorded["reply"])
+        pace, retries = self._paces[self._project.model_name(role)], self._project.model_for(role).retries
+
+        async def attempt() -> Reply:
+            async with pace.turn():
+                return await self._attempt(address, role, request, shape)
+
         async with self._slots:
             try:
-                attempt = partial(self._attempt, address, role, request, shape)
-                return await persist(attempt, self._project.model_for(role).retries, partial(self._waiting, role))
+                return await persist(attempt, retries, partial(self._waiting, role), lambda: pace.answered)
             except ProviderError as error:
                 raise await self._give_up(address, role, error) from None
 
     def _shape(self, role: Role, request: Request) -> JsonObject:
         """The request by the hashes of its parts, which are stored once however many calls repeat them."""
-        put = self._journal.artifacts.put
-        turns = [Message(role="user", text=request.system).as_json() | {"role": "system"}] if request.system else []
-        turns += [
-            message.model_dump(mode="json", exclude={"images"}) | {"images": [put(image) for image in message.images]}
-            for message in request.messages
-        ]
-        tools = [tool.as_json() for tool in request.tools]
+        put, tools = self._journal.artifacts.put, [tool.as_json() for tool in request.tools]
+        system = [self._put_words("system", request.system)] if request.system else []
         return {
             **({"tools": put(compact(tools).encode())} if tools else {}),
             "model": self._project.model_for(role).identity(),
-            "messages": [put(canonical(turn).encode()) for turn in turns],
+            "messages": [*system, *map(self._put_message, request.messages)],
             "schema": put(compact(request.reply_schema).encode()),
             "max_tokens": request.max_tokens,
         }
 
+    def _put_message(self, message: Message) -> str:
+        if not (message.images or message.thinking or message.tool_call) and message.result_of is None:
+            return self._put_words(message.role, message.text)
+        images = [*map(self._journal.artifacts.put, message.images)]
+        return self._put_turn(message.model_dump(mode="json", exclude={"images"}) | {"images": images})
+
+    def _put_turn(self, turn: object) -> str:
+        return self._journal.artifacts.put(canonical(turn).encode())
+
     def _waiting(self, role: Role, error: ProviderError, seconds: float) -> None:
         if time.monotonic() > self._quiet_until:
             self._quiet_until = time.monotonic() + LONGEST_WAIT
-            self._progress.say(f"models.{self._project.model_name(role)}: {error}; trying again in {seconds:.1f} s")
+            name = self._project.model_name(role)
+            slower = f", with {self._paces[name].width} calls at once" * (error.kind == "throttled")
+            self._progress.say(f"models.{name}: {error}; trying again in {seconds:.1f} s{slower}")
 
     async def _attempt(self, address: Address, role: Role, request: Request, shape: JsonObject) -> Reply:
         if self._model_for is None:

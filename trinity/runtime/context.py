@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trinity.adapters.environment import Environments
+from trinity.adapters.worlds import Playable
 from trinity.config.project import Project
 from trinity.core.model import Model, Role
 from trinity.core.sandbox import Sandbox
@@ -15,8 +16,10 @@ from trinity.runtime.authors import Authors
 from trinity.runtime.budget import Budget
 from trinity.runtime.calls import Calls
 from trinity.runtime.journal import Address, Journal
+from trinity.runtime.loop import Link, Setup, play_out
 from trinity.runtime.player import Player
 from trinity.runtime.progress import Progress, Tracker
+from trinity.runtime.remote import Remote
 from trinity.sandbox.workers import Workers
 
 
@@ -32,6 +35,11 @@ class Host:
     #: Of the stage that is running.
     budget: Budget | None = None
     models: dict[str, Model] = field(default_factory=dict)
+    #: Where episodes and sandbox work go, if not to this machine.
+    remote: Remote | None = None
+
+    async def play_here(self, setup: Setup, environment: Playable, link: Link) -> dict[str, object]:
+        return await play_out(setup, environment, self.sandbox, link)
 
     def model_for(self, role: Role) -> Model:
         name = self.project.model_name(role)
@@ -64,14 +72,17 @@ class Context:
 
     def __init__(self, stage: str, host: Host, journal: Journal, budget: Budget, *, finish: bool = False) -> None:
         self.address = Address(stage)
-        self.project, self.environments, self.sandbox = host.project, host.environments, host.sandbox
+        self.project, self.environments = host.project, host.environments
+        self.sandbox: Sandbox = host.remote or host.sandbox
         self.progress, self.tracker = host.progress, host.tracker
         self.journal, self.budget = journal, budget
         #: The user asked to stop training and test what was kept.
         self.finish = finish
         model_for: Callable[[Role], Model] | None = None if journal.replaying else host.model_for
         self.calls = Calls(self.project, journal, budget, self.progress, model_for)
-        self.player = Player(self.project, journal, self.calls, budget, self.environments, self.sandbox)
+        self.player = Player(
+            self.project, journal, self.calls, budget, self.environments, host.remote or host.play_here
+        )
         self.authors = Authors(self.calls, journal, self.project.authoring.max_tokens)
 
     async def warn(self, address: Address, text: str) -> None:

@@ -8,15 +8,15 @@ from trinity.core.errors import TechnicalFailure
 from trinity.core.model import Message, Request
 from trinity.core.prompts import render
 from trinity.core.schemas import object_of
-from trinity.runtime.calls import Calls
+from trinity.runtime.calls import Call
 from trinity.runtime.journal import Address
 
 _ASKS = 2
 
 
 class EnvironmentModel:
-    def __init__(self, calls: Calls, scope: Address) -> None:
-        self._calls, self._scope = calls, scope
+    def __init__(self, call: Call, scope: Address) -> None:
+        self._call, self._scope = call, scope
         self.calls = 0
 
     async def __call__(self, question: Question) -> JsonValue:
@@ -32,7 +32,7 @@ class EnvironmentModel:
             request = Request(
                 system=system, messages=tuple(messages), reply_schema=schema, max_tokens=question.max_tokens
             )
-            reply = await self._calls.call(self._scope.at(role="environment", ask=self.calls), "environment", request)
+            reply = await self._call(self._scope.at(role="environment", ask=self.calls), "environment", request)
             try:
                 answer: JsonValue = reply.whole_text() if schema is None else reply.read(schema)["answer"]
                 return answer

@@ -7,8 +7,11 @@ from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
+import duckdb
+
 from trinity import __version__
-from trinity.core.data import JsonObject
+from trinity.core.data import JsonObject, clip
+from trinity.core.errors import TrinityError
 from trinity.ledger import run as runs
 from trinity.ledger.seals import Begin, Head, Link, Seal, export, write_head
 from trinity.ledger.verify import Inspection, inspect
@@ -71,7 +74,7 @@ async def run_pending(host: Host, pending: Pending) -> None:
         if name != "discover":
             await take_handoff(host, pending.found["discover"])
             preflight.require_something_to_train(name, host.project, pending.out)
-        await host.tracker.stage(name, partial(_run_stage, host, pending, name))
+        await host.tracker.stage(name, partial(_on_disk, host, pending, name))
         pending.found[name] = inspect(pending.out / name)
 
 
@@ -96,6 +99,16 @@ async def _require_ready(host: Host, names: Sequence[str], begun: Container[str]
     if {"train", *runs.TESTS} & set(names):
         async with host.sandbox.cell():
             pass
+
+
+async def _on_disk(host: Host, pending: Pending, name: str) -> None:
+    try:
+        await _run_stage(host, pending, name)
+    except (OSError, duckdb.IOException, duckdb.TransactionException, duckdb.FatalException) as error:
+        raise TrinityError(
+            f"The {name} stage of {pending.out} was stopped: {clip(str(error), 300)}\n"
+            "Mend that, then run the same command to go on."
+        ) from None
 
 
 async def _run_stage(host: Host, pending: Pending, name: str) -> None:

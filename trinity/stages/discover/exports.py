@@ -7,6 +7,7 @@ from typing import Literal
 
 import tomli_w
 
+from trinity.config.section import PathText
 from trinity.core.data import Record
 from trinity.core.errors import BadInput
 from trinity.core.prompts import render
@@ -22,7 +23,7 @@ class DatedHandoff(Record):
     format: Literal["trinity-handoff-v1"] = "trinity-handoff-v1"
     date: date
     #: From this file's folder.
-    run: str
+    run: PathText
     #: Of the discover ledger that vouches for it.
     head: str
     handoff: Handoff

@@ -12,7 +12,8 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @contextlib.contextmanager
-def interruptible(host: Host) -> Iterator[None]:
+def interruptible(host: Host, *, patient: bool = False) -> Iterator[None]:
+    """If `patient`, every signal waits: a launcher may send two for one stop, and kills what takes too long."""
     loop, main = asyncio.get_running_loop(), asyncio.current_task()
     assert main is not None
     stopping: list[asyncio.Task[None]] = []
@@ -20,12 +21,13 @@ def interruptible(host: Host) -> Iterator[None]:
     async def stop(*, wait: bool) -> None:
         if host.budget is not None and wait:
             host.budget.stop(Interrupted())
-            host.progress.say("Stopping once the calls in flight are recorded. Press Ctrl-C again to drop them.")
+            again = "" if patient else " Press Ctrl-C again to drop them."
+            host.progress.say(f"Stopping once the calls in flight are recorded.{again}")
             await host.budget.drain()
         main.cancel()
 
     for number in _SIGNALS:
-        loop.add_signal_handler(number, lambda: stopping.append(loop.create_task(stop(wait=not stopping))))
+        loop.add_signal_handler(number, lambda: stopping.append(loop.create_task(stop(wait=patient or not stopping))))
     try:
         yield
     except asyncio.CancelledError:

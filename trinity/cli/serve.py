@@ -1,0 +1,51 @@
+"""`trinity serve`."""
+
+import asyncio
+import contextlib
+import os
+from pathlib import Path
+
+from trinity.config.loading import load_project
+from trinity.core.errors import BadInput
+from trinity.core.files import held
+from trinity.flows.guard import is_loopback
+from trinity.flows.server import Server, Site, prefect_server
+
+HOME = ".trinity-serve"
+_PASSWORD, _LEAST_CHARS = "TRINITY_PASSWORD", 12
+
+
+def serve(project: Path | None, host: str | None, port: int | None) -> None:
+    folder = load_project(project, trains=False)[1] if project else Path.cwd()
+    theirs = bool(os.environ.get("PREFECT_API_URL"))
+    if theirs and (host is not None or port is not None):
+        raise BadInput("PREFECT_API_URL names a server already. Unset it, or leave out --host and --port.")
+    host = "127.0.0.1" if host is None else host
+    site = Site(host, 4200 if port is None else port, _password(host), folder.resolve() / HOME)
+
+    async def run(server: Server | None) -> None:
+        from trinity.flows.deployments import serve_forms
+
+        if server is not None:
+            await server.ready()
+        where = f"{server.url}/v2/deployments" if server else "the UI of the server at PREFECT_API_URL"
+        await serve_forms(project, lambda: print(f"Launch from {where}\nCtrl-C stops it, and its runs.", flush=True))
+
+    with contextlib.ExitStack() as stack:
+        if not theirs:
+            stack.enter_context(held(site.home, f"Another `trinity serve` is running for {folder}. Use that one."))
+            site.home.chmod(0o700)
+            (site.home / ".gitignore").write_text("*\n")
+        asyncio.run(run(stack.enter_context(prefect_server(site))))
+
+
+def _password(host: str) -> str | None:
+    password = os.environ.get(_PASSWORD) or None
+    if password is None and not is_loopback(host):
+        raise BadInput(
+            f"Whoever reaches this server can run code and spend money as you. To listen on {host or 'every address'}, "
+            f"set the variable {_PASSWORD}."
+        )
+    if password and (len(password) < _LEAST_CHARS or not (password.isascii() and password.isprintable())):
+        raise BadInput(f"The variable {_PASSWORD} must hold at least {_LEAST_CHARS} characters, all printable ASCII.")
+    return password

@@ -1,0 +1,194 @@
+"""A Dask cluster, reached through Prefect's task runner for it.
+
+Jobs are plain Dask tasks inside the host's Prefect tasks, so workers need no way to Prefect and get no password of it.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import logging
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from distributed import Client, KilledWorker, Queue
+from distributed.client import FutureCancelledError
+from prefect_dask.task_runners import DaskTaskRunner
+
+from trinity.core.data import clip, compact, explain
+from trinity.core.errors import TechnicalFailure, TrinityError
+from trinity.flows.dask_loop import on_loop_of
+from trinity.flows.dask_worker import work
+from trinity.runtime.jobs import Ask, Job, WorkerLost
+from trinity.runtime.progress import Progress
+
+_CONNECT_SECONDS, _WATCH_SECONDS = 15, 3
+_GO_ON = "Mend that, then run the same command to go on."
+
+
+@dataclass
+class _Sent:
+    answer: Ask
+    #: A call that is in flight is paid for, so it has to be recorded before the job is sent again.
+    paid: bool
+    #: Done when the host knows better than the task how the job ended.
+    broken: asyncio.Future[Exception] = field(default_factory=asyncio.Future)
+    begun: bool = False
+    answering: asyncio.Task[Any] | None = None
+
+
+class DaskCluster:
+    def __init__(self, client: Client, inbox: Queue, address: str) -> None:
+        self._client, self._inbox, self._address = client, inbox, address
+        self._numbers = itertools.count()
+        self._sent: dict[int, _Sent] = {}
+        self._posts: dict[str, Queue] = {}
+        self._replies: set[asyncio.Task[None]] = set()
+        self._fault: TrinityError | None = None
+
+    async def run(self, job: Job, answer: Ask) -> Any:
+        if self._fault:
+            raise self._fault
+        number = next(self._numbers)
+        self._sent[number] = sent = _Sent(answer, paid=job.kind == "episode")
+        task = asyncio.create_task(self._submit(number, job))
+        endings: list[asyncio.Future[Any]] = [task, sent.broken]
+        try:
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+            if sent.answering and sent.paid:
+                await asyncio.wait([sent.answering])
+        finally:
+            del self._sent[number]
+            task.cancel()
+            if sent.answering:
+                sent.answering.cancel()
+        if sent.broken.done():
+            raise sent.broken.result()
+        return _result(task.result())
+
+    async def listen(self) -> None:
+        with self._reporting_loss():
+            while message := await on_loop_of(self._client, self._inbox.get):
+                self._replies.add(reply := asyncio.create_task(self._reply(json.loads(message))))
+                reply.add_done_callback(self._replies.discard)
+
+    async def keep_in_touch(self, progress: Progress) -> None:
+        """Tell the workers that the host lives, and the user when there are none."""
+        had_any = True
+        with self._reporting_loss():
+            while True:
+                workers = await on_loop_of(self._client, self._client.nthreads)
+                if had_any and not workers:
+                    progress.say(f"Waiting for a worker to join the Dask scheduler at {self._address}")
+                had_any = bool(workers)
+                for name in [name for name in self._posts if name.partition(" ")[2] in workers]:
+                    await self._send(name, b'{"job":null}')
+                await asyncio.sleep(_WATCH_SECONDS)
+
+    async def aclose(self) -> None:
+        """An empty message ends whoever listens."""
+        with contextlib.suppress(Exception):
+            for queue in () if self._fault else (self._inbox, *self._posts.values()):
+                await asyncio.wait_for(on_loop_of(self._client, partial(queue.put, b"")), _WATCH_SECONDS)
+                queue.close()
+
+    @contextlib.contextmanager
+    def _reporting_loss(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._fault = self._lost(error)
+            for sent in self._sent.values():
+                _break(sent, self._fault)
+
+    async def _send(self, post: str, text: bytes) -> None:
+        if post not in self._posts:
+            self._posts[post] = await on_loop_of(self._client, lambda: Queue(post, client=self._client))
+        await on_loop_of(self._client, partial(self._posts[post].put, text))
+
+    async def _submit(self, number: int, job: Job) -> dict[str, Any] | Exception:
+        host = self._client.id
+        try:
+            key = f"trinity-{job.kind}-{host[-12:].replace('-', '')}{number:020x}"
+            future = self._client.submit(work, host, number, job.model_dump_json(), key=key)
+            return dict(json.loads(await on_loop_of(self._client, future.result)))
+        except KilledWorker:
+            return WorkerLost()
+        except (OSError, FutureCancelledError) as error:
+            return self._lost(error)
+        except Exception as error:
+            return {
+                "error": f"{clip(explain(error), 300)}. The scheduler and every worker need this release of Trinity."
+            }
+
+    async def _reply(self, message: dict[str, Any]) -> None:
+        said = await self._answer(self._sent.get(message["job"]), message["question"])
+        with self._reporting_loss():
+            await self._send(message["from"], compact(said | {"job": message["job"]}).encode())
+
+    async def _answer(self, sent: _Sent | None, question: dict[str, Any] | None) -> dict[str, Any]:
+        """With neither an answer nor a failure, the job ends."""
+        if sent is not None and question is None and sent.begun:
+            _break(sent, WorkerLost())
+        if sent is None or sent.broken.done():
+            return {}
+        if question is None:
+            sent.begun = True
+            return {"answer": None}
+
+        async def answer() -> dict[str, Any]:
+            try:
+                return {"answer": await sent.answer(question)}
+            except TechnicalFailure as failure:
+                return {"failure": str(failure)}
+            except Exception as error:
+                _break(sent, error)
+                return {}
+
+        sent.answering = answering = asyncio.create_task(answer())
+        await asyncio.wait([answering])
+        return {} if answering.cancelled() else answering.result()
+
+    def _lost(self, error: BaseException) -> TrinityError:
+        return TrinityError(f"The Dask scheduler at {self._address} was lost ({clip(str(error), 200)}).\n{_GO_ON}")
+
+
+def _break(sent: _Sent, error: Exception) -> None:
+    if not sent.broken.done():
+        sent.broken.set_result(error)
+
+
+def _result(ending: dict[str, Any] | Exception) -> Any:
+    if isinstance(ending, Exception):
+        raise ending
+    if "failure" in ending:
+        raise TechnicalFailure(ending["failure"])
+    if "error" in ending:
+        raise TrinityError(f"A Dask worker cannot do the work. {ending['error']}\n{_GO_ON}")
+    if "result" not in ending:
+        raise WorkerLost
+    return ending["result"]
+
+
+@contextlib.asynccontextmanager
+async def dask_cluster(address: str, progress: Progress) -> AsyncIterator[DaskCluster]:
+    log = logging.getLogger("distributed")  # What matters of it reaches the user as an error.
+    log.handlers, log.propagate = [logging.NullHandler()], False
+    with DaskTaskRunner(address=address, client_kwargs={"timeout": _CONNECT_SECONDS, "name": "trinity"}) as runner:
+        try:
+            client = await asyncio.to_thread(lambda: runner.client)
+            inbox = await on_loop_of(client, lambda: Queue(client.id, client=client))
+        except (OSError, ValueError, TypeError) as error:
+            raise TrinityError(
+                f"dask.scheduler: {address} does not answer ({clip(str(error), 200)}).\n"
+                "Start it, or remove the [dask] table to run on this machine."
+            ) from None
+        async with contextlib.aclosing(DaskCluster(client, inbox, address)) as cluster:
+            chores = [asyncio.create_task(cluster.listen()), asyncio.create_task(cluster.keep_in_touch(progress))]
+            try:
+                yield cluster
+            finally:
+                for chore in chores:
+                    chore.cancel()

@@ -1,0 +1,102 @@
+"""A job as a Dask task. It talks to the host through queues on the scheduler, so the host opens no port."""
+
+import asyncio
+import contextlib
+import json
+import threading
+import uuid
+from typing import Any
+
+from distributed import Client, Queue, get_client, get_worker, secede
+
+from trinity.core.background import Background
+from trinity.core.data import compact
+from trinity.core.errors import TechnicalFailure, TrinityError
+from trinity.flows.dask_loop import on_loop_of
+from trinity.runtime.jobs import Job
+from trinity.runtime.station import Station
+
+#: A host speaks every few seconds. One that is silent for this long was killed.
+_SILENCE_SECONDS = 20
+#: By the id of their host's client.
+_posts: dict[str, "Post"] = {}
+_opening = threading.Lock()
+
+
+class Dismissed(Exception):
+    """The host has no more use for this job, or is gone."""
+
+
+def work(host: str, number: int, text: str) -> str:
+    """An episode mostly waits for a model, so it gives back its thread's place: the host limits how many there are."""
+    secede()
+    job = Job.model_validate_json(text)
+    try:
+        with _opening:
+            if host not in _posts:
+                _posts[host] = Post(get_client(), host, Station(job))
+            post = _posts[host]
+            running = post.background.start(post.run(number, job))
+        return compact({"result": running.result()})
+    except TechnicalFailure as failure:
+        return compact({"failure": str(failure)})
+    except TrinityError as error:
+        return compact({"error": str(error)})
+    except Dismissed:
+        return compact({"dismissed": True})
+
+
+class Post:
+    """One host's station on this worker. It closes when that host says so, or falls silent."""
+
+    def __init__(self, client: Client, host: str, station: Station) -> None:
+        self._client, self._host, self._station = client, host, station
+        self._name = f"{uuid.uuid4().hex} {get_worker().address}"
+        self._to_host, self._from_host = (Queue(name, client=client) for name in (host, self._name))
+        self._waiting: dict[int, asyncio.Future[dict[str, Any]]] = {}
+        self._gone = False
+        self._jobs: set[asyncio.Task[object]] = set()
+        self.background = Background()
+        threading.Thread(target=self._serve, name="trinity-post", daemon=True).start()
+
+    async def run(self, number: int, job: Job) -> object:
+        async def ask(question: dict[str, Any] | None) -> Any:
+            if self._gone:
+                raise Dismissed
+            self._waiting[number] = waiting = asyncio.Future[dict[str, Any]]()
+            message = compact({"job": number, "from": self._name, "question": question}).encode()
+            await on_loop_of(self._client, lambda: self._to_host.put(message))
+            if "failure" in (said := await waiting):
+                raise TechnicalFailure(said["failure"])
+            if "answer" not in said:
+                raise Dismissed
+            return said["answer"]
+
+        await ask(None)  # Dask starts a lost task again. The host tells by this that it has been begun before.
+        self._jobs.add(running := asyncio.create_task(self._station.run(job, ask)))
+        running.add_done_callback(self._jobs.discard)
+        return await running
+
+    def _serve(self) -> None:
+        self.background.run(self._listen())
+        with _opening:
+            del _posts[self._host]
+        self.background.run(self._close())
+        self.background.stop()
+
+    async def _listen(self) -> None:
+        # The wait is timed here, since the scheduler would log each of its own timeouts as an error.
+        with contextlib.suppress(OSError, RuntimeError):
+            while text := await asyncio.wait_for(on_loop_of(self._client, self._from_host.get), _SILENCE_SECONDS):
+                if waiting := self._waiting.pop((said := json.loads(text))["job"], None):
+                    waiting.set_result(said)
+
+    async def _close(self) -> None:
+        self._gone = True
+        while self._waiting:
+            self._waiting.popitem()[1].set_result({})
+        await asyncio.gather(*self._jobs, return_exceptions=True)
+        await self._station.aclose()
+        with contextlib.suppress(OSError, RuntimeError):
+            self._from_host.close()
+            self._to_host.close()

@@ -1,0 +1,126 @@
+"""The flows that `trinity serve` deploys. Prefect makes each one's form from its signature."""
+
+import os
+import signal
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from prefect import flow, get_run_logger
+from prefect.client.schemas.objects import State
+from prefect.runtime import deployment, flow_run
+from prefect.states import Completed
+from pydantic import Field
+
+from trinity.core import lifeline
+from trinity.core.data import printable
+from trinity.core.errors import BadInput, Interrupted, TrinityError
+from trinity.flows.orders import Order
+from trinity.flows.pipeline import publish, run_stages
+from trinity.flows.progress import FlowProgress
+from trinity.flows.tracker import state_of
+
+ProjectPath = Annotated[str, Field(min_length=1, description="A trinity.toml, or its folder.")]
+Out = Annotated[str, Field(min_length=1, description="The run's folder. Launching with the same one resumes.")]
+Source = Annotated[str, Field(description="Take the earlier stages from this run. Empty: from the run's own folder.")]
+Finish = Annotated[bool, Field(description="Stop training, and test what was kept so far.")]
+Cohort = Annotated[Literal["train", "unseen"], Field(description="Unseen tasks need a sealed training.")]
+Plan = Annotated[str, Field(description="The file of a routing plan. Empty: generated.")]
+ExportPath = Annotated[str, Field(min_length=1, description="An export's folder.")]
+RunPath = Annotated[str, Field(min_length=1, description="A run's folder. It may still be running.")]
+
+
+def _run_name() -> str:
+    given = flow_run.parameters
+    return printable(f"{deployment.name} {given.get('out') or given.get('run')}")
+
+
+form = flow(name="trinity", flow_run_name=_run_name, persist_result=False)
+
+
+@form
+async def run(project: ProjectPath, out: Out, finish: Finish = False) -> State[Any]:
+    """Run all stages, from the tasks to the sealed test."""
+    return await _launch(lambda: Order.of(_path(project), "run", _path(out), finish=finish))
+
+
+@form
+async def discover(project: ProjectPath, out: Out) -> State[Any]:
+    """Search for the project's topic. Without a topic, check the listed tasks and deal their instances."""
+    return await _stage("discover", project, out)
+
+
+@form
+async def explore(project: ProjectPath, out: Out, source: Source = "", cohort: Cohort = "train") -> State[Any]:
+    """Watch the bare agent on practice instances."""
+    return await _stage("explore" if cohort == "train" else "explore-unseen", project, out, source)
+
+
+@form
+async def analyse(project: ProjectPath, out: Out, source: Source = "") -> State[Any]:
+    """Name the capabilities behind the failures, and build their tree."""
+    return await _stage("analyse", project, out, source)
+
+
+@form
+async def train(project: ProjectPath, out: Out, source: Source = "") -> State[Any]:
+    """Build worlds, try modules, and keep those that pass the gate."""
+    return await _stage("train", project, out, source)
+
+
+@form
+async def route(project: ProjectPath, out: Out, source: Source = "", plan: Plan = "") -> State[Any]:
+    """Choose a harness for each task, and take the sealed test."""
+    return await _stage("route", project, out, source, plan)
+
+
+@form
+async def evaluate(export: ExportPath, project: ProjectPath, out: Out) -> State[Any]:
+    """Test an export on a project's tasks and actor, with no training."""
+    return await _launch(lambda: Order.of(_path(project), "evaluate", _path(out), export=_path(export)))
+
+
+@form
+async def metrics(run: RunPath) -> State[Any]:
+    """Show a run's tree, scores and spend as artifacts. Spends nothing."""
+    return await _reported(lambda: publish(_path(run)))
+
+
+FORMS = (run, discover, explore, analyse, train, route, evaluate, metrics)
+
+
+async def _stage(name: str, project: str, out: str, source: str = "", plan: str = "") -> State[Any]:
+    return await _launch(lambda: Order.of(_path(project), name, _path(out), [_optional(source)], plan=_optional(plan)))
+
+
+async def _launch(order: Callable[[], Order]) -> State[Any]:
+    async def work() -> None:
+        lifeline.when_orphaned(os.getppid(), lambda: signal.raise_signal(signal.SIGTERM))
+        progress = FlowProgress()
+        async with progress.shown(), order().opened(progress, patient=True) as (host, pending):
+            await run_stages(host, pending, watched=True)
+
+    return await _reported(work)
+
+
+async def _reported(work: Callable[[], Awaitable[None]]) -> State[Any]:
+    try:
+        await work()
+    except (TrinityError, OSError) as error:
+        if not isinstance(error, Interrupted):
+            get_run_logger().error("%s", printable(str(error)))
+        return state_of(error)
+    return Completed()
+
+
+def _path(text: str) -> Path:
+    """No shell stands between a form and the file system."""
+    if not (path := _optional(text)):
+        raise BadInput("A path that is needed was left blank. Fill it in, and launch again.")
+    return path
+
+
+def _optional(text: str) -> Path | None:
+    if "\0" in text:
+        raise BadInput("A path cannot hold a null character.")
+    return Path(os.path.expanduser(text.strip())) if text.strip() else None  # noqa: PTH111 (must not raise)

@@ -1,0 +1,51 @@
+"""What keeps other web pages away from a Prefect server, which by itself obeys them all."""
+
+import ipaddress
+from collections.abc import Awaitable, Callable, MutableMapping
+from typing import Any
+from urllib.parse import urlsplit
+
+Message = MutableMapping[str, Any]
+Send = Callable[[Message], Awaitable[None]]
+Receive = Callable[[], Awaitable[Message]]
+App = Callable[[Message, Receive, Send], Awaitable[None]]
+
+#: No page may frame the UI, and the UI may fetch from nowhere else.
+_POLICY = (b"content-security-policy", b"frame-ancestors 'none'; connect-src 'self'; img-src 'self' data: blob:")
+
+
+def is_loopback(name: str | None) -> bool:
+    try:
+        return name == "localhost" or ipaddress.ip_address(name or "").is_loopback
+    except ValueError:
+        return False
+
+
+class Guard:
+    def __init__(self, app: App, *, has_password: bool) -> None:
+        self._app, self._has_password = app, has_password
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        async def with_policy(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), _POLICY]
+            await send(message)
+
+        if scope["type"] == "lifespan" or self._admits(
+            {name: value.decode("latin-1") for name, value in scope["headers"]}
+        ):
+            await self._app(scope, receive, with_policy)
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close", "code": 1008})
+        else:
+            await send({"type": "http.response.start", "status": 403, "headers": [(b"content-type", b"text/plain")]})
+            await send({"type": "http.response.body", "body": b"This server answers only its own pages.\n"})
+
+    def _admits(self, headers: dict[bytes, str]) -> bool:
+        """Without a password the name matters too: a page can point its own name at loopback."""
+        host, origin = headers.get(b"host", ""), headers.get(b"origin")
+        try:
+            own_page = origin is None or urlsplit(origin).netloc == host
+            return own_page and (self._has_password or is_loopback(urlsplit(f"//{host}").hostname))
+        except ValueError:
+            return False

@@ -1,0 +1,78 @@
+"""One launch, from the command line or a form. It imports no Prefect, so that a mistake is refused at once."""
+
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Self
+
+from trinity.config.loading import load_project
+from trinity.config.plan import load_plan
+from trinity.config.project import Project
+from trinity.core.errors import BadInput
+from trinity.flows.interrupts import interruptible
+from trinity.harness.export import read_export
+from trinity.ledger import run as runs
+from trinity.runtime.context import Host, open_host
+from trinity.runtime.progress import Progress
+from trinity.stages.pipeline import Pending, open_run
+from trinity.stages.plan import WHOLE_RUN, before
+
+
+@dataclass(frozen=True)
+class Order:
+    project: Project
+    folder: Path
+    stages: Sequence[str]
+    out: Path
+    source: Path | None
+    finish: bool
+
+    @classmethod
+    def of(
+        cls,
+        path: Path,
+        command: str,
+        out: Path,
+        sources: Sequence[Path | None] = (),
+        *,
+        finish: bool = False,
+        plan: Path | None = None,
+        export: Path | None = None,
+    ) -> Self:
+        project, folder = load_project(path, trains=export is None)
+        project = project.with_given(plan=plan and load_plan(plan), export=export and read_export(export).as_json())
+        source = _one_source(command, [each for each in sources if each is not None])
+        stages: Sequence[str] = {"run": WHOLE_RUN, "evaluate": ("discover", "evaluate")}.get(command, [command])
+        if export is not None and project.discover is not None:
+            raise BadInput(
+                f"{path}: an evaluation needs listed tasks. List the tasks.toml of `trinity discover export` instead."
+            )
+        if command == "explore" and source is None:
+            stages = ["discover", "explore"]
+        require_dask(project)
+        return cls(project, folder, stages, out, source, finish)
+
+    @contextlib.asynccontextmanager
+    async def opened(self, progress: Progress, *, patient: bool = False) -> AsyncIterator[tuple[Host, Pending]]:
+        async with open_host(self.project, self.folder, progress) as host:
+            with interruptible(host, patient=patient):
+                async with open_run(host, self.stages, self.out, source=self.source, finish=self.finish) as pending:
+                    yield host, pending
+
+
+def require_dask(project: Project) -> None:
+    if project.dask is not None and find_spec("prefect_dask") is None:
+        raise BadInput("[dask] needs Trinity's `dask` extra: in a checkout, pip install '.[dask]'.")
+
+
+def _one_source(command: str, sources: list[Path]) -> Path | None:
+    """Several options may name the input. They must agree on every stage that they both hold."""
+    for source in sources:
+        runs.require_run(source)
+    for other in sources[1:]:
+        first, second = runs.verified(sources[0]), runs.verified(other)
+        if any(first[name].head != second[name].head for name in before(command) if name in first and name in second):
+            raise BadInput(f"{sources[0]} was not made from {other}. Name one run.")
+    return sources[0] if sources else None

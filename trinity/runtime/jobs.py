@@ -1,0 +1,43 @@
+"""What the host and a cluster's workers say to each other. It is all JSON, and the worker always speaks first."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal, Protocol
+
+from trinity.core.data import JsonObject, Record
+from trinity.runtime.loop import Setup
+
+MOST_LOSSES = 6
+TOO_MANY_LOSSES = (
+    f"One piece of work lost its Dask worker {MOST_LOSSES} times. Look at the workers' logs and memory, "
+    "then run the same command to go on."
+)
+
+#: Takes a worker's question to the host, and gives the answer.
+Ask = Callable[[dict[str, Any]], Awaitable[Any]]
+
+
+class WorkerLost(Exception):
+    """The worker died with the job unfinished. Every question of the job has been answered by now."""
+
+
+class DriverRef(Record):
+    name: str
+    options: JsonObject
+    #: The host's. A worker with other code or data would measure something else.
+    fingerprint: str
+
+
+class Job(Record):
+    #: A "cell" job holds a sandbox, and asks what to run next until the answer is None.
+    kind: Literal["episode", "cell"]
+    release: str
+    driver_seconds: float
+    module_seconds: float
+    setup: Setup | None = None
+    #: An episode's environment: a driver, or the source of a coded world.
+    environment: DriverRef | str | None = None
+
+
+class Cluster(Protocol):
+    async def run(self, job: Job, answer: Ask) -> Any:
+        """The job's result. Raises WorkerLost, TechnicalFailure, TrinityError, and whatever `answer` raises."""
