@@ -16,13 +16,13 @@ import sys
 import time
 from pathlib import Path
 
-from tests.support.projects import command, write_project
+from tests.support.processes import marked, wait_until
+from tests.support.projects import RESULTS, command, rows, write_project
 from tests.support.server import ModelServer, follower
 from trinity.flows.server import Server
 from trinity.ledger.run import stages_in
 
 CONCURRENCY = 4
-RESULTS = ("train/training-complete.json", "route/test-results.json")
 
 
 def slowly(body: dict[str, object]) -> str:
@@ -50,7 +50,7 @@ def main(folder: Path, wanted: int) -> None:
     struck = collections.Counter[str]()
     with contextlib.closing(Server()) as prefect, ModelServer(slowly) as server:
         asyncio.run(prefect.ready())
-        environment = os.environ | prefect.settings
+        environment = os.environ | prefect.settings | {"MARK": str(folder)}
         folder.mkdir(parents=True)
         project = write_project(folder / "project", server.url, limits={"concurrency": CONCURRENCY})
         run(project, folder / "alone", environment, None)
@@ -61,12 +61,15 @@ def main(folder: Path, wanted: int) -> None:
             server.requests.clear()
             while not run(project, out, environment, chance.uniform(0, 4) if kills < wanted else None):
                 kills += 1
+                wait_until(lambda: not marked(folder, ""))
                 struck.update(stages_in(out)[-1:])
             again += (collections.Counter(map(json.dumps, server.requests)) - needed).total()
             subprocess.run(command("verify", out), check=True, stdout=subprocess.DEVNULL)
             if any((out / name).read_bytes() != (folder / "alone" / name).read_bytes() for name in RESULTS):
                 sys.exit(f"{out} ended differently.")
-    print(f"{kills} kills over {runs} runs, by stage {dict(struck)}. All runs ended the same.")
+            if rows(out, "SELECT address FROM calls WHERE outcome = 'replied' GROUP BY 1 HAVING count(*) > 1"):
+                sys.exit(f"{out} paid for a recorded reply again.")
+    print(f"{kills} kills over {runs} runs, by stage {dict(struck)}. All ended the same, and no kill left a process.")
     print(f"{again} calls were paid again; {kills * CONCURRENCY} could have been in flight.")
 
 

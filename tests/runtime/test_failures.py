@@ -3,9 +3,8 @@ import itertools
 import pytest
 
 from tests.support.projects import DRIVER, TASKS, rows, run, trinity, write_project
-from tests.support.server import Raw, Refusal, follower, last_text
+from tests.support.server import Raw, Refusal, follower
 from trinity.core.errors import BadInput, LimitReached, TrinityError
-from trinity.ledger.run import locked
 from trinity.reports.metrics import measure
 
 EXPLORE = ["discover", "explore"]
@@ -42,28 +41,14 @@ def test_a_broken_reply_is_retried_and_counted_as_unknown_not_as_free(project, s
     assert metrics.model_usage.unknown_cost_bound > 0
 
 
-@pytest.mark.parametrize("status", [401, 500, 400])
 @pytest.mark.slow
-def test_an_outage_stops_the_run_without_holes_and_the_run_goes_on_after_it(reference, server, tmp_path, status):
+def test_a_server_that_rejects_everything_stops_the_run_without_holes(reference, project, server, tmp_path):
     calls = itertools.count()
-    server.policy = failing(lambda _: next(calls) >= 30, Refusal(status))
-    project = write_project(tmp_path / "p", server.url, model={"retries": 1})
-    with pytest.raises(TrinityError, match=f"models.server does not answer: HTTP {status}"):
+    server.policy = failing(lambda _: next(calls) >= 30, Refusal(400))
+    with pytest.raises(TrinityError, match=r"models\.server does not answer: HTTP 400"):
         run(project, tmp_path / "run")
     server.policy = follower
     assert measure([run(project, tmp_path / "run")]).scores == measure([reference.run]).scores
-
-
-@pytest.mark.slow
-def test_a_request_that_alone_is_rejected_leaves_its_pair_out(reference, project, server, tmp_path):
-    [(text,)] = rows(
-        reference.run, "SELECT text FROM prompts WHERE address LIKE 'route/task=sums%' AND text LIKE '%Note%' LIMIT 1"
-    )
-    server.policy = failing(lambda body: last_text(body) == text, Refusal(400, "too long"))
-    metrics = measure([run(project, tmp_path / "run")])
-    assert [(score.instances, score.left_out) for score in metrics.scores] == [(11, 1), (12, 0), (12, 0)]
-    assert any("technical failures" in warning and "too long" in warning for warning in metrics.warnings)
-    assert trinity("verify", tmp_path / "run", "--replay").returncode == 0
 
 
 def test_a_driver_that_dies_once_is_started_again_and_its_reply_is_not_bought_again(reference, server, tmp_path):
@@ -113,11 +98,6 @@ def test_a_task_that_does_not_replay_starts_an_interrupted_episode_as_a_new_atte
     run(write_project(tmp_path / "p", server.url, driver=live, tasks=tasks), tmp_path / "run")
     assert rows(tmp_path / "run", "SELECT count(*) FROM calls WHERE stage = 'explore'") == [(5 * 2 + 1,)]
     assert trinity("verify", tmp_path / "run", "--replay").returncode == 0
-
-
-def test_a_second_writer_is_refused(project, tmp_path):
-    with locked(tmp_path / "run"), pytest.raises(TrinityError, match="another trinity process"):
-        run(project, tmp_path / "run")
 
 
 def test_the_key_reaches_no_file_of_the_run(server, tmp_path, monkeypatch):

@@ -52,6 +52,10 @@ class Raw(Exception):
     """Raised by a policy to answer 200 with exactly this body."""
 
 
+class Broken(Exception):
+    """Raised by a policy to send half of a reply, and then to "cut" the line, "stall", or only "ping"."""
+
+
 def events(text, stop="end_turn", thinking=None):
     usage = {"input_tokens": 70, "cache_read_input_tokens": 20, "cache_creation_input_tokens": 10, "output_tokens": 1}
     message = {"id": "m", "type": "message", "role": "assistant", "model": "m", "content": [], "usage": usage}
@@ -87,9 +91,12 @@ class Handler(BaseHTTPRequestHandler):
         self.server.times.append(time.monotonic())
         messages_api = self.path.startswith("/v1/messages")
         status, headers = 200, {"content-type": "text/event-stream" if messages_api else "application/json"}
+        whole = (lambda text: stream(events(text))) if messages_api else completion
         try:
-            text = self.server.policy(body)
-            text = stream(events(text)) if messages_api else completion(text)
+            text = whole(self.server.policy(body))
+        except Broken as broken:
+            self.break_off(whole("{}"), headers, str(broken))
+            return
         except Raw as raw:
             text = str(raw)
         except Refusal as refusal:
@@ -99,6 +106,16 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(text.encode())
+
+    def break_off(self, text, headers, how):
+        self.send_response(200)
+        for name, value in (headers | {"content-length": 10**6}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(text.partition("event: content_block_stop")[0][: -10 if text[0] == "{" else None].encode())
+        for _ in range(0 if how == "cut" else 600):
+            time.sleep(0.1)
+            self.wfile.write(stream([{"type": "ping"}] * (how == "ping")).encode())
 
     def log_message(self, *_):
         pass

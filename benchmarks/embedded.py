@@ -1,0 +1,96 @@
+"""Calls per second of the embedded provider, of plain transformers and of a server, on the same recorded calls.
+
+    python -m benchmarks.embedded RUN CALLS [URL...]
+
+RUN is a quickstart's. A seeded sample of its calls is made again in its order: 16 at a time, as a run makes them, and for
+plain transformers one at a time. That has no schema to end its reply, so it is stopped at the recorded reply's length.
+Each URL is a chat-completions server with the same model. Loading is not timed.
+"""
+
+import asyncio
+import json
+import random
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+import transformers
+
+from trinity.config.model import ModelConfig
+from trinity.core.model import Message, Request
+from trinity.ledger import query
+from trinity.ledger.run import stages_in
+from trinity.models.providers import open_model
+from trinity.runtime.artifacts import Artifacts
+from trinity.runtime.calls import PROBE
+
+AT_ONCE = 16
+_CALLS = """
+SELECT model, payload->'request', output_tokens FROM calls JOIN logged ON address = (payload->>'address')
+WHERE kind = 'call' AND outcome = 'replied' ORDER BY ledger, seq
+"""
+
+
+def recorded(run: Path, count: int) -> tuple[str, list[Request], list[int]]:
+    folders = [run / stage for stage in stages_in(run)]
+    with query.over(folders) as connection:
+        calls = connection.execute(_CALLS).fetchall()
+    chosen = [calls[index] for index in sorted(random.Random(0).sample(range(len(calls)), count))]
+    artifacts, requests = Artifacts(folders), []
+    for shape in (json.loads(request) for _, request, _ in chosen):
+        turns = [json.loads(artifacts.get(name)) for name in shape["messages"]]
+        system = turns.pop(0)["text"] if turns[0]["role"] == "system" else ""
+        messages, schema = tuple(map(Message.model_validate, turns)), json.loads(artifacts.get(shape["schema"]))
+        requests.append(Request(system=system, messages=messages, reply_schema=schema, max_tokens=shape["max_tokens"]))
+    return calls[0][0], requests, [tokens for _, _, tokens in chosen]
+
+
+async def provider(config: ModelConfig, requests: Sequence[Request]) -> float:
+    model, waiting = open_model(config), iter(requests)
+
+    async def caller() -> None:
+        for request in waiting:
+            await model.complete(request)
+
+    await model.complete(PROBE)
+    began = time.monotonic()
+    await asyncio.gather(*(caller() for _ in range(AT_ONCE)))
+    seconds = time.monotonic() - began
+    await model.close()
+    return seconds
+
+
+def plain(name: str, requests: Sequence[Request], lengths: Sequence[int]) -> float:
+    """In the number format that is faster on this CPU, as the embedded provider is."""
+    dtype = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    network = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+
+    def complete(request: Request, length: int) -> None:
+        turns = [{"role": "system", "content": request.system}] * bool(request.system)
+        turns += [{"role": message.role, "content": message.text} for message in request.messages]
+        inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+        network.generate(**inputs, max_new_tokens=length, do_sample=False)
+
+    complete(PROBE, 2)
+    began = time.monotonic()
+    for request, length in zip(requests, lengths, strict=True):
+        complete(request, length)
+    return time.monotonic() - began
+
+
+def main(run: Path, count: int, urls: Sequence[str]) -> None:
+    name, requests, lengths = recorded(run, count)
+    base = plain(name, requests, lengths)
+    print(f"plain transformers: {count / base:.2f} calls a second", flush=True)
+    configs = {"embedded": ModelConfig(provider="local", model=name)}
+    configs |= {url: ModelConfig(provider="openai", model=name, base_url=url, temperature=0.0) for url in urls}
+    for label, config in configs.items():
+        seconds = asyncio.run(provider(config, requests))
+        print(f"{label}: {count / seconds:.2f} calls a second, {base / seconds:.1f} times as many", flush=True)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])

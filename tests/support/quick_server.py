@@ -1,0 +1,51 @@
+"""A chat-completions server that costs almost no CPU, for measuring its clients. It always gives the same reply.
+
+    python -m tests.support.quick_server SECONDS
+
+It prints its URL. `GET /tally` gives the calls since the last tally, and the seconds from the first to the last reply.
+"""
+
+import asyncio
+import json
+import re
+import sys
+import time
+
+_CHOICE = {"index": 0, "message": {"role": "assistant", "content": '{"answer":"walk"}'}, "finish_reason": "stop"}
+_USAGE = {"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 110}
+_REPLY = {"id": "c", "object": "chat.completion", "created": 0, "model": "m", "choices": [_CHOICE], "usage": _USAGE}
+_LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
+
+
+def _response(value):
+    body = json.dumps(value).encode()
+    return b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body)
+
+
+async def serve(latency):
+    arrivals, reply = [], _response(_REPLY)
+
+    class Connection(asyncio.Protocol):
+        def connection_made(self, transport):
+            self.transport, self.data = transport, b""
+
+        def data_received(self, data):
+            self.data += data
+            head, whole, body = self.data.partition(b"\r\n\r\n")
+            if not whole or len(body) < (int(found[1]) if (found := _LENGTH.search(head)) else 0):
+                return
+            self.data = b""
+            if head.startswith(b"POST"):
+                arrivals.append(time.monotonic())
+                asyncio.get_running_loop().call_later(latency, self.transport.write, reply)
+            else:
+                self.transport.write(_response([len(arrivals), arrivals[-1] + latency - arrivals[0]]))
+                arrivals.clear()
+
+    server = await asyncio.get_running_loop().create_server(Connection, "127.0.0.1", 0, backlog=1024)
+    print(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1", flush=True)
+    await server.serve_forever()
+
+
+if __name__ == "__main__":
+    asyncio.run(serve(float(sys.argv[1])))
