@@ -2,8 +2,8 @@
 
     python -m benchmarks.embedded RUN CALLS [URL...]
 
-RUN is a quickstart's. A seeded sample of its calls is made again in its order: 16 at a time, as a run makes them, and for
-plain transformers one at a time. That has no schema to end its reply, so it is stopped at the recorded reply's length.
+RUN is a quickstart's. A seeded sample of its calls is made again in its order: 16 at a time, as a run makes them, and
+for plain transformers one at a time. No schema ends its reply, so it is stopped at the recorded reply's length.
 Each URL is a chat-completions server with the same model. Loading is not timed.
 """
 

@@ -53,3 +53,8 @@ def test_a_receipt_that_breaks_the_contract_cannot_be_made(fields):
 def test_images_must_be_png_or_jpeg():
     with pytest.raises(ValidationError, match="PNG or JPEG"):
         Observation(images=[b"GIF89a"])
+
+
+def test_a_difference_in_the_middle_of_a_long_text_is_shown():
+    [line] = differences(*(f"{'a' * 99} {word} {'z' * 99}" for word in ("left", "right")))
+    assert "left" in line and "right" in line

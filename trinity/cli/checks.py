@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from trinity.config.discover import Discover
@@ -13,6 +13,7 @@ from trinity.config.presets import price_of
 from trinity.config.project import Limits, Project
 from trinity.core.data import printable
 from trinity.core.errors import TechnicalFailure, TrinityError
+from trinity.flows.orders import require_dask
 from trinity.models.http import require_reachable
 from trinity.models.providers import require_usable
 from trinity.reports.statistics import detectable_gain
@@ -22,7 +23,7 @@ from trinity.sandbox.workers import Workers
 from trinity.search.folder import documents_in
 from trinity.stages.discover.stage import offers_of
 from trinity.stages.estimate import estimate, opening_tokens
-from trinity.stages.examination import examine
+from trinity.stages.examination import Report, examine
 from trinity.stages.plan import fingerprints
 from trinity.stages.preflight import cap_warning
 
@@ -31,10 +32,15 @@ def check_drivers(path: Path) -> None:
     reports = asyncio.run(examine(*load_project(path, trains=False)))
     if not reports:
         print("The project lists no task. `trinity discover` checks each one that it finds.")
+    if failed := _print_reports(reports):
+        raise TrinityError(f"{failed} of {len(reports)} tasks fail the check.")
+
+
+def _print_reports(reports: Sequence[Report]) -> int:
+    """Gives how many failed."""
     for report in reports:
         print(*map(printable, report.lines()), sep="\n")
-    if failed := sum(report.problem is not None for report in reports):
-        raise TrinityError(f"{failed} of {len(reports)} tasks fail the check.")
+    return sum(report.problem is not None for report in reports)
 
 
 class Diagnosis:
@@ -71,6 +77,11 @@ def diagnose(path: Path | None) -> None:
                 asyncio.run(_try_search(project, project.discover, folder))
         with diagnosis.of("drivers and export load" if project.training.start_from else "drivers load"):
             openings = asyncio.run(_open_tasks(project, folder))
+        reports = asyncio.run(examine(project, folder)) if openings else []
+        diagnosis.failures += _print_reports(reports)
+        if project.dask:
+            with diagnosis.of("the dask extra"):
+                require_dask(project)
         with diagnosis.of(f"limits ({_caps(project.limits)})"):
             if warning := cap_warning(project):
                 print(f"Warning: {warning}")
@@ -80,8 +91,8 @@ def diagnose(path: Path | None) -> None:
             print(
                 "For an estimate that covers what it finds, list the tasks.toml of `trinity discover export` instead."
             )
-        if openings:
-            _print_forecast(project, openings)
+        if openings and all(report.test_cases for report in reports):
+            _print_forecast(project, openings, [report.test_cases for report in reports])
     if diagnosis.failures:
         raise TrinityError(f"Checks that failed: {diagnosis.failures}.")
 
@@ -126,7 +137,7 @@ async def _open_tasks(project: Project, folder: Path) -> dict[str, float]:
             raise TrinityError(f"{failure}. `trinity check` says more.") from None
 
 
-def _print_forecast(project: Project, openings: dict[str, float]) -> None:
+def _print_forecast(project: Project, openings: dict[str, float], test_cases: Sequence[int]) -> None:
     low, high = (estimate(project, openings, high=end) for end in (False, True))
     cost = "a price is unknown" if high.usd is None else f"{dollars(low.usd)} to {dollars(high.usd)}"
     print(f"\nA whole run: about {low.calls:,} to {high.calls:,} calls; {cost}.")
@@ -138,7 +149,7 @@ def _print_forecast(project: Project, openings: dict[str, float]) -> None:
         math.inf if limits.max_usd is None else limits.max_usd
     ):
         print("  Warning: even the low end is above the cap, so the run will stop early.")
-    each, tasks = project.evaluation.instances, len(project.tasks)
+    each, tasks = min(test_cases), len(test_cases)
     print(f"The least gain that {each} instances a task reveal in 4 runs of 5, if the bare agent wins half:")
     for where, gain in (("overall", detectable_gain(each * tasks)), ("on one task", detectable_gain(each, tasks))):
         size = "over 50 points, which needs a weaker bare agent" if gain is None else f"{round(100 * gain)} points"

@@ -84,7 +84,12 @@ def differences(old: object, new: object, path: str = "") -> list[str]:
         return [line for key in keys for line in differences(old.get(key), new.get(key), f"{path}.{key}".lstrip("."))]
     if canonical(old) == canonical(new):
         return []
-    return [f"{path or 'the value'} was {clip(compact(old), 60)} and is now {clip(compact(new), 60)}"]
+    texts = [compact(old), compact(new)]
+    # Of a long value, the place where the two part.
+    parting = next((at for at, (one, other) in enumerate(zip(*texts, strict=False)) if one != other), 0)
+    start = parting - 20 if clip(texts[0], 60) == clip(texts[1], 60) else 0
+    then, now = (f"... {text[start : start + 56]}" if start > 0 else clip(text, 60) for text in texts)
+    return [f"{path or 'the value'} was {then} and is now {now}"]
 
 
 def column_name(name: str) -> str:

@@ -20,6 +20,7 @@ class Report:
     problem: str | None
     warnings: list[str] = field(default_factory=list)
     facts: list[str] = field(default_factory=list)
+    test_cases: int = 0
 
     def lines(self) -> list[str]:
         first = f"FAIL  {self.task}: {self.problem}" if self.problem else f"ok    {self.task}: {'; '.join(self.facts)}"
@@ -44,6 +45,7 @@ async def _look_closer(host: Host, task: Task, owners: dict[str, Pool], report: 
     report.warnings += await (advice := Advice(environment)).gather()
     pools, warnings = await deal_task(host.project, environment, owners)
     report.warnings += [f"it {text.removeprefix(f'{task.id} ')}" for text in warnings.values()]
+    report.test_cases = len(pools.test)
     report.facts += [f"cases: {pools.sizes}", f"{advice.step_seconds * 1000:.3g} ms a step"]
     if task.logs:
         usable, withheld = await usable_logs(environment, host.environments.folder / task.logs, pools)

@@ -50,12 +50,12 @@ async def deal_task(project: Project, environment: Environment, owners: dict[str
             f"tasks[{task.id}]: it has too few distinct cases for disjoint pools ({own.sizes}), so no gain could be "
             "claimed. Give it more; about 60 is a start."
         )
-    return Dealt(pools, _warnings(project, task, pools))
+    return Dealt(pools, _warnings(project, task, pools, listed=listed))
 
 
-def _warnings(project: Project, task: Task, pools: Pools) -> dict[Pool, str]:
+def _warnings(project: Project, task: Task, pools: Pools, *, listed: bool) -> dict[Pool, str]:
     found: dict[Pool, str] = {}
-    hint = "If its instances differ in hidden ways, define initial_state() in its driver."
+    hint = "Add cases." if listed else "If its instances differ in hidden ways, define initial_state() in its driver."
     asked = task.split.test if isinstance(task.split, PoolSizes) else project.evaluation.instances
     if not pools.disjoint:
         found["test"] = f"{task.id} has too few distinct cases for disjoint pools, so its test is not sealed. {hint}"

@@ -7,6 +7,7 @@ from typing import Literal
 
 import tomli_w
 
+from trinity.adapters.loading import installed_drivers
 from trinity.config.section import PathText
 from trinity.core.data import Record
 from trinity.core.errors import BadInput
@@ -68,4 +69,4 @@ def scaffold(library: Library, task_id: str) -> str:
     if (task := next((each for each in library.tasks if each.id == task_id), None)) is None:
         waiting = ", ".join(each.id for each in library.tasks if each.status != "runnable") or "none"
         raise BadInput(f"The library has no task {task_id!r}. Those without a driver: {waiting}.")
-    return render(__package__, "scaffold", task=task, literal=ascii) + "\n"
+    return render(__package__, "scaffold", task=task, literal=ascii, installed=installed_drivers()) + "\n"

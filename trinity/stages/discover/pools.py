@@ -30,7 +30,8 @@ class Pools(Record):
 
     @property
     def sizes(self) -> str:
-        return f"{len(self.practice)} practice, {len(self.gate)} gate, {len(self.test)} test"
+        shared = " (the practice cases again)" * bool(self.gate and self.gate == self.practice)
+        return f"{len(self.practice)} practice, {len(self.gate)} gate{shared}, {len(self.test)} test"
 
     def filled(self) -> Self:
         """For a task with too few cases: an empty pool borrows, and from the test pool only as a last resort."""
