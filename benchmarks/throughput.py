@@ -19,8 +19,9 @@ from benchmarks.corridor import STEPS
 from tests.support.projects import command, rows, write_project
 
 HERE = Path(__file__).parent
-AT_ONCE, LATENCY = 64, 0.2
-FEW, MANY, LONG = 64, 640, 1280
+AT_ONCE, FEW, MANY = 64, 64, 384
+#: Seconds of latency, and episodes.
+SLOW = ((0.2, 1280), (1.0, 256))
 
 
 @contextlib.contextmanager
@@ -61,9 +62,10 @@ def main(out: Path, python: str | None = None) -> None:
     def inspect_ai(folder: Path, url: str, episodes: int) -> tuple[float, float]:
         return measured([python, str(HERE / "corridor_inspect.py"), url, str(episodes), str(folder)], url, episodes)
 
-    with quick_server(LATENCY) as url:
-        _, rate = trinity(out / "slow", url, LONG)
-    print(f"{LONG * STEPS} calls at {rate:.0f} a second: {rate * LATENCY / AT_ONCE:.1%} of the ideal", flush=True)
+    for latency, episodes in SLOW:
+        with quick_server(latency) as url:
+            _, rate = trinity(out / f"slow-{latency}", url, episodes)
+        print(f"{latency} s: {rate:.1f} calls a second, {rate * latency / AT_ONCE:.1%} of the ideal", flush=True)
     with quick_server(0) as url:
         for tool in (trinity, inspect_ai) if python else (trinity,):
             (few, _), (many, rate) = (tool(out / f"{tool.__name__}-{count}", url, count) for count in (FEW, MANY))

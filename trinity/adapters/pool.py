@@ -6,11 +6,11 @@ import os
 import sys
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trinity.adapters.guesses import stand_in
 from trinity.adapters.worlds import Asker
-from trinity.core.data import JsonObject, clip
+from trinity.core.data import JsonObject, clip, compact
 from trinity.core.driver import Question
 from trinity.core.errors import TechnicalFailure
 from trinity.core.pipe import Pipe, PipeBroken
@@ -20,25 +20,40 @@ MAX_MESSAGE_BYTES = 64 << 20
 _IMPORT_SECONDS, _QUIT_SECONDS, _MOST_QUESTIONS = 120, 5, 100
 
 
+class _Order(NamedTuple):
+    #: The operation, the driver's options, and the arguments, as a JSON list.
+    message: str
+    seconds: float
+    asker: Asker
+    reply: asyncio.Future[dict[str, Any]]
+
+
 class Worker:
     def __init__(self, pipe: Pipe, seconds: float) -> None:
         self.pipe, self._seconds = pipe, seconds
         #: It serves many episodes at once.
         self.shared = False
-        self._turn = asyncio.Lock()
+        self._orders: list[_Order] = []
+        self._serving: asyncio.Task[None] | None = None
         self._printed = b""
         self._listener = asyncio.create_task(self._listen())
 
     async def ask(self, operation: str, options: JsonObject, *arguments: object, asker: Asker = stand_in) -> Any:
         """Raises TechnicalFailure when the driver raises, hangs or dies, and whatever `asker` raises."""
         seconds = max(self._seconds, _IMPORT_SECONDS) if operation in ("describe", "catalogue") else self._seconds
-        async with self._turn:
-            try:
-                reply = await self._converse([operation, options, arguments], seconds, asker)
-            except PipeBroken as error:
-                await asyncio.wait([self._listener], timeout=1)
-                last = self._printed.decode(errors="replace").strip().splitlines()[-1:]
-                reply = {"error": f"its process {error}" + "".join(f", after printing: {line}" for line in last)}
+        order = _Order(compact([operation, options, arguments]), seconds, asker, asyncio.Future())
+        self._orders.append(order)
+        if self._serving is None:
+            self._serving = asyncio.create_task(self._serve())
+        try:
+            reply = await order.reply
+        except PipeBroken as error:
+            await asyncio.wait([self._listener], timeout=1)
+            last = self._printed.decode(errors="replace").strip().splitlines()[-1:]
+            reply = {"error": f"its process {error}" + "".join(f", after printing: {line}" for line in last)}
+        except asyncio.CancelledError:
+            self.pipe.kill()  # It may hang, and the episode's clean-up would wait behind it.
+            raise
         if "error" in reply:
             doing = {"describe": "loading", "case_id": "initial_state, which by default calls reset and close"}.get(
                 operation, operation
@@ -48,26 +63,41 @@ class Worker:
 
     async def close(self) -> None:
         """Its `atexit` functions get a moment, if it is idle."""
-        if self.pipe.alive and not self._turn.locked():
+        if self._serving is not None:
+            self._serving.cancel()
+        elif self.pipe.alive:
             with contextlib.suppress(PipeBroken):
-                await self.pipe.exchange(["quit", {}, []], _QUIT_SECONDS)
+                await self.pipe.exchange([["quit", {}, []]], _QUIT_SECONDS)
         await self.pipe.close()
 
-    async def _converse(self, message: object, seconds: float, asker: Asker) -> dict[str, Any]:
+    async def _serve(self) -> None:
+        """All that waits goes in one line, since the way there and back takes longer than most steps."""
+        while orders := self._orders:
+            self._orders = []
+            self.pipe.send(f"[{','.join(order.message for order in orders)}]")
+            for order in orders:
+                try:
+                    reply = await self._converse(order)
+                    if not order.reply.done():
+                        order.reply.set_result(reply)
+                except Exception as error:
+                    if not order.reply.done():
+                        order.reply.set_exception(error)
+        self._serving = None
+
+    async def _converse(self, order: _Order) -> dict[str, Any]:
         """The wait for a model is not the driver's time. A driver cannot catch the cap and go on to a score."""
         failure: Exception | None = None
         for _ in range(_MOST_QUESTIONS + 1):
-            if "ask" not in (reply := await self.pipe.exchange(message, seconds)):
+            if "ask" not in (reply := await self.pipe.receive(order.seconds)):
                 if failure:
                     raise failure
                 return reply
             try:
-                message = {"error": str(failure)} if failure else {"result": await asker(Question(**reply["ask"]))}
+                answer = {"error": str(failure)} if failure else {"result": await order.asker(Question(**reply["ask"]))}
             except Exception as error:
-                failure, message = error, {"error": str(error)}
-            except asyncio.CancelledError:
-                self.pipe.kill()
-                raise
+                failure, answer = error, {"error": str(error)}
+            self.pipe.send(compact(answer))
         self.pipe.kill()
         raise failure or PipeBroken(f"asked a model more than {_MOST_QUESTIONS} times in one call", overdue=False)
 

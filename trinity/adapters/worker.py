@@ -170,9 +170,9 @@ def main(name: str, folder: str, host: str) -> None:
 
     Driver._host = ask_host
     try:
-        for line in requests:
+        for order in itertools.chain.from_iterable(map(json.loads, requests)):
             try:
-                reply = compact({"result": service.answer(*json.loads(line))})
+                reply = compact({"result": service.answer(*order)})
             except BaseException as error:
                 reply = compact({"error": _describe(error).encode(errors="replace").decode()})
             print(reply, file=replies, flush=True)

@@ -21,7 +21,7 @@ from trinity.stages.discover.terms import BUDGET
 @contextlib.contextmanager
 def _standing(run: Path) -> Iterator[Standing]:
     with snapshot(run) as still:
-        yield require_standing(runs.verified(still), run)
+        yield require_standing(still.stages or runs.verified(still.folder), run)
 
 
 def print_budget(run: Path) -> None:

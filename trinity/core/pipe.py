@@ -42,11 +42,20 @@ class Pipe:
 
     async def exchange(self, message: object, seconds: float) -> dict[str, Any]:
         """Send one value and read one object back."""
-        line, overdue = compact(message).encode() + b"\n", False
+        self.send(compact(message))
+        return await self.receive(seconds)
+
+    def send(self, line: str) -> None:
+        """If the child is gone or does not read, `receive` says so."""
+        if self.alive:
+            self._stdin.write(line.encode() + b"\n")
+
+    async def receive(self, seconds: float) -> dict[str, Any]:
+        overdue = False
         try:
+            if not self.alive:
+                raise ConnectionError
             async with asyncio.timeout(seconds):
-                self._stdin.write(line)
-                await self._stdin.drain()
                 answer = parse_json(await self._stdout.readuntil())
             if isinstance(answer, dict):
                 return answer

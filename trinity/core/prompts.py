@@ -17,6 +17,7 @@ def _templates(package: str) -> Environment:
         keep_trailing_newline=True,
         auto_reload=False,
     )
+    templates.globals = {}  # No prompt uses them, and each rendering would copy them.
     templates.filters["quoted"] = legible
     return templates
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
@@ -43,6 +44,9 @@ async def run_flow(host: Host, pending: Pending, *, watched: bool) -> None:
 async def run_stages(host: Host, pending: Pending, *, watched: bool) -> None:
     """Inside a flow. `watched` says that its server has a UI."""
     host.tracker = PrefectTracker()
+    # A full collection would walk through all that Prefect has imported, while every episode waits.
+    gc.freeze()
+    gc.set_threshold(20_000)
     try:
         await _on_cluster(host, partial(run_pending, host, pending))
     finally:

@@ -53,6 +53,7 @@ class Agent:
         self._conversation = Conversation(config.max_images)
         self._format: Format = JsonFormat({}, {})
         self._system = ""
+        self._schema: JsonObject | None = None
         self._step = self._asks = 0
         self.calls = 0
         #: Read and written. None once a reply has come without its counts.
@@ -107,16 +108,9 @@ class Agent:
         return action
 
     def _show(self, observation: Observation, action_schema: JsonObject, notes: list[Note]) -> None:
-        native = self._native_tools and bool(tools_in(action_schema)[0])
-        earlier, self._format = self._format, (NativeFormat if native else JsonFormat)(action_schema, self._tools)
-        self._system = render(
-            __package__,
-            "system",
-            own=self._config.system_prompt,
-            prompts=[module.prompt for module in self._runner.harness.modules if module.prompt],
-            tools={} if native else self._tools,
-            most=TOOL_CALLS_PER_STEP,
-        )
+        earlier = self._format
+        if action_schema is not self._schema:
+            self._adopt(action_schema)
         stated = self._format.stated
         self._tell(
             "turn",
@@ -125,6 +119,18 @@ class Agent:
             text=observation.text,
             data=None if observation.data is None else compact(observation.data),
             notes=notes,
+        )
+
+    def _adopt(self, action_schema: JsonObject) -> None:
+        native = self._native_tools and bool(tools_in(action_schema)[0])
+        self._schema, self._format = action_schema, (NativeFormat if native else JsonFormat)(action_schema, self._tools)
+        self._system = render(
+            __package__,
+            "system",
+            own=self._config.system_prompt,
+            prompts=[module.prompt for module in self._runner.harness.modules if module.prompt],
+            tools={} if native else self._tools,
+            most=TOOL_CALLS_PER_STEP,
         )
 
     def _tell(self, template: str, *images: bytes, **values: object) -> None:

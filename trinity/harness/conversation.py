@@ -14,7 +14,7 @@ class Conversation:
     def say(self, text: str, *images: bytes) -> None:
         """What follows a tool call is its result."""
         call = self.messages[-1].tool_call if self.messages else None
-        if sum(len(message.images) for message in self.messages) + len(images) > self._most and images:
+        if images and sum(len(message.images) for message in self.messages) + len(images) > self._most:
             self._keep_images(max(self._most // 2 - len(images), 0))
         self.messages.append(Message(role="user", text=text, images=images, result_of=call.id if call else None))
 

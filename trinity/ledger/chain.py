@@ -12,11 +12,10 @@ CREATE TABLE events (seq BIGINT, kind VARCHAR, payload VARCHAR, prev_hash VARCHA
 CREATE TABLE artifacts (hash VARCHAR, data BLOB);
 """
 
-#: Nothing may be fetched from the network on a query's behalf. By itself DuckDB would cache a whole ledger in memory.
+#: Nothing may be fetched from the network on a query's behalf.
 SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
-    "memory_limit": "256MB",
 }
 
 

@@ -1,5 +1,6 @@
 """Reading a ledger."""
 
+import contextlib
 import json
 from collections.abc import Iterator
 from importlib.resources import files
@@ -12,6 +13,7 @@ from trinity.core.data import clip
 from trinity.core.errors import TrinityError
 from trinity.ledger.chain import FILE_NAME, SETTINGS, Event
 
+_CACHED_ROWS = 50_000
 _IN_ORDER = """
 SELECT count(*) = 0 FROM (SELECT seq, lag(seq, 1, 0) OVER () AS last FROM events) WHERE (seq > last) IS NOT TRUE
 """
@@ -25,9 +27,14 @@ def views_sql() -> str:
     return files("trinity.ledger").joinpath("views.sql").read_text()
 
 
+def quoted(text: str) -> str:
+    """As an SQL literal."""
+    return "'" + text.replace("'", "''") + "'"
+
+
 def connect(file: Path, *, read_only: bool) -> duckdb.DuckDBPyConnection:
     try:
-        return duckdb.connect(file, read_only=read_only, config=SETTINGS)
+        return duckdb.connect(file, read_only=read_only, config=SETTINGS | {"threads": 1})
     except duckdb.Error as error:
         if "Could not set lock" in str(error):
             raise LedgerBusy(f"{file} is in use by another process. Try again when that has ended.") from None
@@ -75,5 +82,16 @@ class Reader:
     def _rows(self, query: str, parameters: tuple[str, ...], batch: int) -> Iterator[Any]:
         with self._connection.cursor() as cursor:
             cursor.execute(query, parameters)
+            read = 0
             while rows := cursor.fetchmany(batch):
                 yield from rows
+                if (read := read + len(rows)) >= _CACHED_ROWS:
+                    read = 0
+                    self._shed_cache()
+
+    def _shed_cache(self) -> None:
+        """DuckDB keeps all that it has read. A standing limit on its memory would make it refuse large rows."""
+        with self._connection.cursor() as cursor:
+            with contextlib.suppress(duckdb.OutOfMemoryException):
+                cursor.execute("SET memory_limit = '32MB'")
+            cursor.execute("RESET memory_limit")

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from trinity.core.errors import BadInput, TrinityError
@@ -35,9 +35,9 @@ def require_run(run: Path) -> None:
         raise BadInput(f"{run} is not a run: it has no <stage>/{FILE_NAME}. Give the folder that --out named.")
 
 
-def verified(run: Path) -> dict[str, Inspection]:
+def verified(run: Path, inspected: Mapping[str, Inspection] | None = None) -> dict[str, Inspection]:
     """Every stage that the run has begun. Raises Tampered unless all hashes and all links hold."""
-    found = {stage: inspect(run / stage) for stage in stages_in(run)}
+    found = {stage: (inspected or {}).get(stage) or inspect(run / stage) for stage in stages_in(run)}
     problems = [problem for stage in found.values() for problem in stage.problems]
     for name, stage in found.items():
         if stage.begin and stage.begin.stage != name:

@@ -6,19 +6,26 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import ValidationError
 
 from trinity.ledger import run as runs
 from trinity.ledger.chain import FILE_NAME
 from trinity.ledger.seals import HEAD_FILE, Head
-from trinity.ledger.verify import inspect
+from trinity.ledger.verify import Inspection, inspect
 
 _TRIES = 5
 
 
+class Snapshot(NamedTuple):
+    folder: Path
+    #: None if it has not been verified.
+    stages: dict[str, Inspection] | None = None
+
+
 @contextlib.contextmanager
-def snapshot(run: Path) -> Iterator[Path]:
+def snapshot(run: Path) -> Iterator[Snapshot]:
     """A run that stands still. It takes no lock that the writer needs, and asks nothing of the writer.
 
     A copy that a commit has torn fails its hashes, and is made again. One that always fails is the run's own damage,
@@ -27,14 +34,18 @@ def snapshot(run: Path) -> Iterator[Path]:
     runs.require_run(run)
     sealed = {stage: _is_sealed(run / stage) for stage in runs.stages_in(run)}
     if all(sealed.values()):
-        yield run
+        yield Snapshot(run)
         return
     with tempfile.TemporaryDirectory(prefix="trinity-snapshot-") as scratch:
         copy = Path(scratch)
         for stage in (stage for stage in sealed if sealed[stage]):
             (copy / stage).symlink_to((run / stage).resolve())
-        whole = all(_copy_whole(run / stage, copy / stage) for stage in sealed if not sealed[stage])
-        yield copy if whole and _verifies(copy) else run
+        copied = {stage: _copy_whole(run / stage, copy / stage) for stage in sealed if not sealed[stage]}
+        still = Snapshot(run)
+        if len(whole := {stage: found for stage, found in copied.items() if found}) == len(copied):
+            with contextlib.suppress(runs.Tampered):
+                still = Snapshot(copy, runs.verified(copy, whole))
+        yield still
 
 
 def _is_sealed(folder: Path) -> bool:
@@ -44,7 +55,7 @@ def _is_sealed(folder: Path) -> bool:
         return False
 
 
-def _copy_whole(folder: Path, target: Path) -> bool:
+def _copy_whole(folder: Path, target: Path) -> Inspection | None:
     for attempt in range(_TRIES):
         time.sleep(0.1 * attempt)
         shutil.rmtree(target, ignore_errors=True)
@@ -54,14 +65,6 @@ def _copy_whole(folder: Path, target: Path) -> bool:
             for name in (FILE_NAME, f"{FILE_NAME}.wal"):
                 with contextlib.suppress(FileNotFoundError):
                     shutil.copyfile(folder / name, target / name)
-            if not inspect(target).problems:
-                return True
-    return False
-
-
-def _verifies(run: Path) -> bool:
-    try:
-        runs.verified(run)
-    except runs.Tampered:
-        return False
-    return True
+            if not (found := inspect(target)).problems:
+                return found
+    return None

@@ -1,11 +1,32 @@
 -- Typed views over `logged`: the events of one or more ledgers, each with its ledger's number. Two runs share addresses.
+-- Fields are taken out of a payload before a join or a window, which would otherwise hold every payload in memory.
 
 CREATE VIEW calls AS
 WITH sent AS (
-    SELECT ledger, payload->>'address' AS address, (payload->>'attempt')::INTEGER AS attempt, payload
+    SELECT
+        ledger,
+        payload->>'address' AS address,
+        (payload->>'attempt')::INTEGER AS attempt,
+        payload->>'role' AS role,
+        payload->>'$.request.model.model' AS model,
+        (payload->>'reserved_usd')::DOUBLE AS reserved_usd
     FROM logged WHERE kind = 'call'
 ), settled AS (
-    SELECT ledger, payload->>'address' AS address, (payload->>'attempt')::INTEGER AS attempt, kind, payload
+    SELECT
+        ledger,
+        payload->>'address' AS address,
+        (payload->>'attempt')::INTEGER AS attempt,
+        CASE WHEN kind = 'reply' THEN 'replied' WHEN (payload->>'maybe_billed') = 'false' THEN 'refused' END AS outcome,
+        (payload->>'$.reply.usage.input_tokens')::BIGINT AS input_tokens,
+        (payload->>'$.reply.usage.output_tokens')::BIGINT AS output_tokens,
+        (payload->>'$.reply.usage.cache_read_tokens')::BIGINT AS cache_read_tokens,
+        (payload->>'$.reply.usage.cache_write_tokens')::BIGINT AS cache_write_tokens,
+        (payload->>'$.reply.usage.thinking_tokens')::BIGINT AS thinking_tokens,
+        (payload->>'$.reply.usage.searches')::BIGINT AS searches,
+        (payload->>'usd')::DOUBLE AS usd,
+        payload->>'$.reply.text' AS reply,
+        payload->'$.reply.tool_call' AS tool_call,
+        payload->>'message' AS error
     FROM logged WHERE kind IN ('reply', 'error')
 )
 SELECT
@@ -13,25 +34,9 @@ SELECT
     address,
     nullif(url_decode(regexp_extract(address, '/node=([^/]*)', 1)), '') AS node,
     nullif(url_decode(regexp_extract(address, '/(?:task|skill)=([^/]*)', 1)), '') AS task,
-    attempt,
-    sent.payload->>'role' AS role,
-    sent.payload->>'$.request.model.model' AS model,
-    CASE
-        WHEN settled.kind = 'reply' THEN 'replied'
-        WHEN (settled.payload->>'maybe_billed') = 'false' THEN 'refused'
-        ELSE 'unknown'
-    END AS outcome,
-    (settled.payload->>'$.reply.usage.input_tokens')::BIGINT AS input_tokens,
-    (settled.payload->>'$.reply.usage.output_tokens')::BIGINT AS output_tokens,
-    (settled.payload->>'$.reply.usage.cache_read_tokens')::BIGINT AS cache_read_tokens,
-    (settled.payload->>'$.reply.usage.cache_write_tokens')::BIGINT AS cache_write_tokens,
-    (settled.payload->>'$.reply.usage.thinking_tokens')::BIGINT AS thinking_tokens,
-    (settled.payload->>'$.reply.usage.searches')::BIGINT AS searches,
-    (sent.payload->>'reserved_usd')::DOUBLE AS reserved_usd,
-    (settled.payload->>'usd')::DOUBLE AS usd,
-    settled.payload->>'$.reply.text' AS reply,
-    settled.payload->'$.reply.tool_call' AS tool_call,
-    settled.payload->>'message' AS error
+    attempt, role, model, coalesce(outcome, 'unknown') AS outcome,
+    input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, thinking_tokens, searches,
+    reserved_usd, usd, reply, tool_call, error
 FROM sent LEFT JOIN settled USING (ledger, address, attempt);
 
 CREATE VIEW prompts AS
@@ -47,7 +52,9 @@ SELECT address, turn, decode(data)->>'role' AS speaker, decode(data)->>'text' AS
 FROM turns JOIN texts USING (hash);
 
 CREATE VIEW episodes AS
-SELECT
+SELECT * EXCLUDE (ledger, seq) FROM (SELECT
+    ledger,
+    seq,
     split_part(payload->>'address', '/', 1) AS stage,
     payload->>'address' AS address,
     nullif(url_decode(regexp_extract(payload->>'address', '/node=([^/]*)', 1)), '') AS node,
@@ -63,8 +70,8 @@ SELECT
     (payload->>'cost')::DOUBLE AS cost,
     (payload->>'score')::DOUBLE AS score,
     payload->'steps' AS trajectory
-FROM logged WHERE kind = 'episode'
-QUALIFY row_number() OVER (PARTITION BY ledger, payload->>'address' ORDER BY seq DESC) = 1;
+FROM logged WHERE kind = 'episode')
+QUALIFY row_number() OVER (PARTITION BY ledger, address ORDER BY seq DESC) = 1;
 
 CREATE VIEW worlds AS
 SELECT

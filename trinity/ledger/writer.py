@@ -3,21 +3,31 @@
 import asyncio
 import base64
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Self
+from queue import SimpleQueue
+from typing import NamedTuple, Self
 
 import duckdb
 
 from trinity.core.data import JsonObject, clip, compact, sha256
 from trinity.core.errors import TrinityError
 from trinity.ledger.chain import FILE_NAME, GENESIS, TABLES, Event, event_hash
-from trinity.ledger.reader import Reader, connect, views_sql
+from trinity.ledger.reader import Reader, connect, quoted, views_sql
 
-# One parameter for each column, with a line for each row. Binding the values one by one is many times slower.
+# Every call waits for two commits, and most of a commit's time is spent for each statement, not for each row. So a
+# group is one prepared statement, which takes one value for each column, with a line for each row.
 _LINES = "unnest(string_split(?, chr(10)))"
-_INSERT_EVENTS = f"INSERT INTO events SELECT {', '.join([_LINES] * len(Event._fields))}"
-_INSERT_ARTIFACTS = f"INSERT INTO artifacts SELECT {_LINES}, from_base64({_LINES})"
+_ARTIFACTS = f"INSERT INTO artifacts SELECT {_LINES}, from_base64({_LINES})"
+_EVENTS = f"INSERT INTO events SELECT {', '.join([_LINES] * len(Event._fields))}"
+_PREPARE = f"PREPARE add_events AS {_EVENTS}; PREPARE add_both AS WITH stored AS ({_ARTIFACTS}) {_EVENTS}"
 _LARGE_BYTES = 100_000
+
+
+class _Group(NamedTuple):
+    events: list[Event]
+    artifacts: list[tuple[str, bytes]]
+    done: asyncio.Future[None]
 
 
 class Writer(Reader):
@@ -25,6 +35,7 @@ class Writer(Reader):
 
     def __init__(self, connection: duckdb.DuckDBPyConnection) -> None:
         super().__init__(connection)
+        connection.execute(_PREPARE)
         last = connection.execute("SELECT seq, hash FROM events ORDER BY seq DESC LIMIT 1").fetchone()
         #: The number and the hash of the last durable event.
         self.head: tuple[int, str] = last or (0, GENESIS)
@@ -32,7 +43,10 @@ class Writer(Reader):
         self._stored = {name for (name,) in connection.execute("SELECT hash FROM artifacts").fetchall()}
         self._events: list[Event] = []
         self._artifacts: list[tuple[str, bytes]] = []
-        self._flush: asyncio.Task[None] | None = None
+        self._groups: SimpleQueue[_Group] = SimpleQueue()
+        self._failure: TrinityError | None = None
+        # It goes from one transaction to the next by itself: a turn of a busy event loop takes longer than either.
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="trinity-ledger")
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -60,44 +74,53 @@ class Writer(Reader):
         return name
 
     async def commit(self) -> None:
-        wanted = self._tip[0]
-        while self.head[0] < wanted:
-            # A failed flush stays in place and fails every later commit: the chain must have no hole.
-            if self._flush is None:
-                self._flush = asyncio.create_task(self._write_group())
-            await asyncio.shield(self._flush)
+        if self.head != self._tip:
+            done: asyncio.Future[None] = asyncio.Future()
+            self._groups.put(_Group(self._events, self._artifacts, done))
+            self._events, self._artifacts = [], []
+            self._thread.submit(self._write_queued)
+            await done
+        if self._failure:
+            raise self._failure
 
     async def aclose(self) -> None:
         """A commit that its callers gave up on may still be using the connection."""
-        if self._flush is not None:
-            await asyncio.gather(self._flush, return_exceptions=True)
+        await asyncio.to_thread(self._thread.shutdown)
         self._connection.close()
 
-    async def _write_group(self) -> None:
-        events, artifacts, self._events, self._artifacts = self._events, self._artifacts, [], []
+    def _write_queued(self) -> None:
+        """All that waits goes into one transaction. After a failure nothing does: the chain must have no hole."""
+        if not (groups := [self._groups.get() for _ in range(self._groups.qsize())]):
+            return
         try:
-            await asyncio.to_thread(self._insert, events, artifacts)
-        except duckdb.Error as error:
-            problem = clip(str(error), 300)
-            raise TrinityError(
-                f"The ledger cannot be written: {problem}\nMend that, then run the same command to go on."
-            ) from None
-        self.head, self._flush = (events[-1].seq, events[-1].hash), None
+            if (events := [event for group in groups for event in group.events]) and self._failure is None:
+                self._insert(events, [artifact for group in groups for artifact in group.artifacts])
+                self.head = events[-1].seq, events[-1].hash
+        except Exception as error:
+            self._failure = TrinityError(
+                f"The ledger cannot be written: {clip(str(error), 300)}\nMend that, then run the same command to go on."
+            )
+        groups[0].done.get_loop().call_soon_threadsafe(_wake, groups)
 
     def _insert(self, events: list[Event], artifacts: list[tuple[str, bytes]]) -> None:
-        self._connection.begin()
-        if small := [(name, base64.b64encode(data).decode()) for name, data in artifacts if len(data) < _LARGE_BYTES]:
-            self._connection.execute(_INSERT_ARTIFACTS, _columns(small))
-        for name, data in artifacts:
-            if len(data) >= _LARGE_BYTES:
-                self._connection.execute("INSERT INTO artifacts VALUES (?, ?)", [name, data])
-        self._connection.execute(_INSERT_EVENTS, _columns(events))
-        self._connection.commit()
+        small = [(name, base64.b64encode(data).decode()) for name, data in artifacts if len(data) < _LARGE_BYTES]
+        large = [(name, data) for name, data in artifacts if len(data) >= _LARGE_BYTES]
+        group = f"EXECUTE add_{'both' if small else 'events'}({', '.join([*_columns(small), *_columns(events)])})"
+        if large:
+            self._connection.begin().executemany("INSERT INTO artifacts VALUES (?, ?)", large).execute(group).commit()
+        else:
+            self._connection.execute(group)
+
+
+def _wake(groups: Sequence[_Group]) -> None:
+    for group in groups:
+        if not group.done.cancelled():
+            group.done.set_result(None)
 
 
 def _columns(rows: Sequence[Sequence[object]]) -> list[str]:
-    """No value holds a newline: each is a number, a name, JSON or base64."""
-    return ["\n".join(map(str, column)) for column in zip(*rows, strict=True)]
+    """No value holds a newline or a null character: each is a number, a name, JSON in ASCII, or base64."""
+    return [quoted("\n".join(map(str, column))) for column in zip(*rows, strict=True)]
 
 
 def _create(file: Path) -> None:

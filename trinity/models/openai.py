@@ -11,10 +11,11 @@ from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import httpx2
+from pydantic_core import to_json
 
 from trinity.config.model import ModelConfig
 from trinity.config.presets import api_key
-from trinity.core.data import compact, legible, parse_json
+from trinity.core.data import legible, parse_json
 from trinity.core.driver import media_type
 from trinity.core.model import Message, Reply, Request, Usage
 from trinity.core.tools import Tool, ToolCall
@@ -50,7 +51,7 @@ class OpenAIModel:
     async def complete(self, request: Request) -> Reply:
         url, body = f"{self._base_url}/chat/completions", bytearray()
         try:
-            async with self._session.post(url, data=compact(self._body(request)), allow_redirects=False) as response:
+            async with self._session.post(url, data=to_json(self._body(request)), allow_redirects=False) as response:
                 async for chunk in response.content.iter_any():
                     body += chunk
                     if len(body) > MAX_REPLY_BYTES:

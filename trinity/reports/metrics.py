@@ -138,8 +138,10 @@ def _second_looks(sources: Sequence[Source]) -> list[str]:
 
 def _measure_run(source: Source) -> RunMetrics:
     with query.over(source.folders("train")) as connection:
-        rows = connection.execute(f"SELECT {', '.join(Change.model_fields)} FROM gates ORDER BY iteration, address")
-        changes = [Change.model_validate(dict(zip(Change.model_fields, row, strict=True))) for row in rows.fetchall()]
+        rows = query.frugally(
+            connection, f"SELECT {', '.join(Change.model_fields)} FROM gates ORDER BY iteration, address"
+        )
+        changes = [Change.model_validate(dict(zip(Change.model_fields, row, strict=True))) for row in rows]
     results, main = source.results, main_comparison(source.results)
     helped = {task for change in changes if change.kept for task in change.tasks}
     unheard = [task for task in results.tasks if task.cohort == "train" and not task.spoke]
@@ -162,7 +164,7 @@ def _recorded_warnings(connection: DuckDBPyConnection) -> list[str]:
     failed = """
         SELECT stage, task, count(*), min(reason) FROM episodes WHERE outcome = 'failed' GROUP BY ALL ORDER BY ALL
     """
-    return [text for (text,) in connection.execute(said).fetchall()] + [
+    return [text for (text,) in query.frugally(connection, said)] + [
         f"In {stage}, {count} episodes of {task} were technical failures and were left out with their pairs: {reason}."
-        for stage, task, count, reason in connection.execute(failed).fetchall()
+        for stage, task, count, reason in query.frugally(connection, failed)
     ]

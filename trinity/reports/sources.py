@@ -46,4 +46,5 @@ def opened(folders: Sequence[Path]) -> Iterator[list[Source]]:
     """Runs that are still being written stand as they were at this moment."""
     distinct = {folder.resolve(): folder for folder in folders}.values()
     with contextlib.ExitStack() as stack:
-        yield [Source(str(folder), runs.verified(stack.enter_context(snapshot(folder)))) for folder in distinct]
+        stills = {str(folder): stack.enter_context(snapshot(folder)) for folder in distinct}
+        yield [Source(name, still.stages or runs.verified(still.folder)) for name, still in stills.items()]

@@ -4,6 +4,7 @@ from typing import TypeVar
 
 from duckdb import DuckDBPyConnection
 
+from trinity.ledger.query import frugally
 from trinity.reports.figures import Figures
 
 _TOTALS = """
@@ -90,7 +91,7 @@ def _grouped(connection: DuckDBPyConnection, view: str, sums: str, part: type[Fi
     total: dict[str, object] = {}
     names = ", ".join(columns)
     query = f"SELECT grouping({names}), {names}, {sums} FROM {view} GROUP BY GROUPING SETS ((), {sets}) ORDER BY ALL"
-    for ungrouped, *row in connection.execute(query).fetchall():
+    for ungrouped, *row in frugally(connection, query):
         figures = dict(zip(part.model_fields, row[len(columns) :], strict=True))
         if ungrouped == 2 ** len(columns) - 1:
             total = figures

@@ -44,7 +44,7 @@ class History(Record):
 
 def history_of(folders: Iterable[Path]) -> History:
     with query.over(folders) as connection:
-        [(calls, usd, served, mean, largest)] = connection.execute(_SPENT).fetchall()
+        [(calls, usd, served, mean, largest)] = query.frugally(connection, _SPENT)
     return History(spent=Spend(calls=calls, usd=usd), served=served, mean_actor_usd=mean, largest_reservation=largest)
 
 
@@ -61,9 +61,8 @@ def worst_cost(request: Request, price: Price) -> float:
     tokens += _SEARCH_TOKENS * request.searches + sum(len(tool.model_dump_json().encode()) for tool in request.tools)
     for message in request.messages:
         tokens += _MESSAGE_TOKENS + len(message.text.encode()) + _IMAGE_TOKENS * len(message.images)
-        tokens += len(compact(message.thinking)) + (
-            len(message.tool_call.model_dump_json().encode()) if message.tool_call else 0
-        )
+        tokens += len(compact(message.thinking)) if message.thinking else 0
+        tokens += len(message.tool_call.model_dump_json().encode()) if message.tool_call else 0
     dearest = max(price.input, price.cache_read or 0, price.cache_write or 0)
     return (tokens * dearest + request.max_tokens * price.output) / 1e6
 

@@ -1,6 +1,6 @@
 """Playing all of a stage's episodes for one task, where nothing else in the stage depends on how they end."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from trinity.core.concurrency import together
 from trinity.core.errors import TrinityError
@@ -9,13 +9,16 @@ from trinity.runtime.episode import Episode
 from trinity.runtime.player import Match
 
 
-async def play_batch(context: Context, name: str, matches: Iterable[Match]) -> list[Episode]:
-    async def play(match: Match) -> Episode:
-        episode = await context.player.play(context.address, match, retry_failed=True)
-        context.progress.advance()
-        return episode
+async def play_batch(context: Context, name: str, matches: Sequence[Match], kept: int | None = None) -> list[Episode]:
+    """The episodes, or only the first `kept` of them: the others are recorded, and then take no memory."""
 
-    return await context.tracker.task(name, lambda: together(map(play, matches)))
+    async def play(place: int) -> Episode | None:
+        episode = await context.player.play(context.address, matches[place], retry_failed=True)
+        context.progress.advance()
+        return episode if kept is None or place < kept else None
+
+    played = await context.tracker.task(name, lambda: together(map(play, range(len(matches)))))
+    return [*filter(None, played)]
 
 
 def require_some_scored(episodes: Sequence[Episode]) -> None:

@@ -10,6 +10,9 @@ from trinity.stages.batches import play_batch, require_some_scored
 from trinity.stages.discover.stage import Handoff
 from trinity.stages.output import Output, readable
 
+#: Later stages hold all of these in memory, and an author reads only a few.
+MOST_HANDED_ON = 5000
+
 
 class Exploration(Output):
     episodes: tuple[Episode, ...]
@@ -28,13 +31,17 @@ class Exploration(Output):
 
 
 async def explore(context: Context, handoff: Handoff, cohort: Cohort = "train") -> Exploration:
-    count = context.project.exploration.episodes
+    count, bare = context.project.exploration.episodes, Harness()
     matches = {
-        task.id: [Match(task, "practice", case, Harness()) for case in handoff.pools[task.id].practice[:count]]
+        task.id: [Match(task, "practice", case, bare) for case in handoff.pools[task.id].practice[:count]]
         for task in context.project.cohort(cohort)
     }
     context.progress.begin(context.address, sum(map(len, matches.values())))
-    batches = await together(play_batch(context, f"explore {task}", batch) for task, batch in matches.items())
+    kept = MOST_HANDED_ON // max(len(matches), 1)
+    if any(len(batch) > kept for batch in matches.values()):
+        said = f"runs.json and later stages get the first {kept} episodes of each task. The ledger holds them all."
+        await context.warn(context.address, said)
+    batches = await together(play_batch(context, f"explore {task}", batch, kept) for task, batch in matches.items())
     episodes = tuple(episode for batch in batches for episode in batch)
     require_some_scored(episodes)
     for task, batch in zip(matches, batches, strict=True):
