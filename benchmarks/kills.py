@@ -1,6 +1,6 @@
 """Kill a run at seeded random moments until it completes, and compare it with one that was left alone.
 
-    python -m benchmarks.kills OUT KILLS
+    python -m benchmarks.kills OUT KILLS [SEED]
 
 The model is the tests' deterministic server, slowed so that most moments have calls in flight.
 """
@@ -45,8 +45,8 @@ def run(project: Path, out: Path, environment: dict[str, str], seconds: float | 
     return process.returncode == 0
 
 
-def main(folder: Path, wanted: int) -> None:
-    chance, kills, runs, again = random.Random(0), 0, 0, 0
+def main(folder: Path, wanted: int, seed: int = 0) -> None:
+    chance, kills, runs, again = random.Random(seed), 0, 0, 0
     struck = collections.Counter[str]()
     with contextlib.closing(Server()) as prefect, ModelServer(slowly) as server:
         asyncio.run(prefect.ready())
@@ -74,4 +74,4 @@ def main(folder: Path, wanted: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    main(Path(sys.argv[1]), *map(int, sys.argv[2:]))

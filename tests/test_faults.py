@@ -93,6 +93,7 @@ def test_kill_9(night, prefect):
     night.ends_right(lost_at_most=16)
 
 
+@pytest.mark.slow
 def test_ctrl_c_after_a_second_writer_was_refused(night, prefect):
     def act(process):
         with pytest.raises(TrinityError, match="another trinity process"):

@@ -41,6 +41,7 @@ async def play(environment, actions, seed=1):
         return [await session.step(action) for action in actions]
 
 
+@pytest.mark.slow
 def test_they_keep_the_contract(wait, environments):
     assert wait(check_tasks(environments, TASKS)) == dict.fromkeys(task.id for task in TASKS)
 

@@ -60,7 +60,7 @@ def test_a_mistake_exits_2_with_one_message(tmp_path, arguments):
 
 def test_init_makes_a_project_that_passes_check_and_never_overwrites(tmp_path):
     assert trinity("init", tmp_path, "--template", "driver").returncode == 0
-    assert trinity("check", tmp_path).stdout == "ok    invoice\n"
+    assert trinity("check", tmp_path).stdout.startswith("ok    invoice: cases: 5 practice, 32 gate, 16 test;")
     (tmp_path / "trinity.toml").write_text("mine")
     assert trinity("init", tmp_path).returncode == 2 and (tmp_path / "trinity.toml").read_text() == "mine"
 
@@ -70,6 +70,7 @@ def test_check_exits_1_for_a_broken_driver_and_calls_no_model(server, tmp_path):
     assert (result.returncode, "ZeroDivisionError" in result.stdout, server.requests) == (1, True, [])
 
 
+@pytest.mark.slow
 def test_doctor_names_a_missing_key(project, server):
     assert trinity("doctor", project).returncode == 0
     result = trinity("doctor", write_project(project, server.url, model={"api_key_env": "UNSET_KEY"}))

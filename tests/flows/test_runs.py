@@ -156,7 +156,8 @@ def test_a_prefect_server_that_dies_stops_the_run_clearly_and_loses_no_call(proj
     with contextlib.closing(Server()) as own:
         asyncio.run(own.ready())
         server.policy = lambda body: (own.close(), follower(body))[1]
-        result = trinity("run", project, "--out", tmp_path / "run", env=os.environ | own.settings)
+        impatient = os.environ | own.settings | {"PREFECT_CLIENT_MAX_RETRIES": "0"}
+        result = trinity("run", project, "--out", tmp_path / "run", env=impatient)
     assert (result.returncode, "Traceback" in result.stderr) == (1, False), result.stderr
     assert "The Prefect server failed" in result.stderr
     assert rows(tmp_path / "run", "SELECT count(*) FROM calls WHERE outcome = 'replied'") == [(len(server.requests),)]

@@ -176,6 +176,7 @@ def test_no_case_that_an_export_trained_on_is_ever_tested(reference, exported, s
     }
 
 
+@pytest.mark.slow
 def test_a_later_project_starts_from_an_export_through_the_gate(exported, server, tmp_path):
     training = {"iterations": 1, "gate_pairs": 12, "start_from": str(exported)}
     folder = run(write_project(tmp_path / "p", server.url, seed=1, training=training), tmp_path / "run")

@@ -52,6 +52,7 @@ def test_a_repair_reads_the_failed_audit_and_what_its_own_script_printed(server,
     assert "42 <object object>\nZeroDivisionError" in repair
 
 
+@pytest.mark.slow
 def test_a_repair_that_swaps_the_puzzle_is_out_of_scope(server, tmp_path):
     folder = train(server, tmp_path, Author(trial=in_turn(world(ALWAYS_WON), world(SHOUTING), world())))
     assert "'repair in scope' failed" in problems(folder)[1] and problems(folder)[2] is None
@@ -75,6 +76,7 @@ def test_a_world_that_is_too_hard_moves_one_axis_and_is_rewritten_when_no_move_i
     assert 'text="Exam: What is' in author.asked["trial"][1]
 
 
+@pytest.mark.slow
 def test_a_reviewer_in_a_fresh_context_can_send_a_world_back(server, tmp_path):
     verdicts = in_turn(
         {"reason": "It shouts.", "needs_capability": False}, {"reason": "Fine.", "needs_capability": True}
@@ -100,6 +102,7 @@ def two_worlds(server, tmp_path, rule, second):
     return author, train(server, tmp_path, author, tasks=tasks, training={"iterations": 2})
 
 
+@pytest.mark.slow
 def test_learnt_skills_and_rules_carry_to_later_worlds(server, tmp_path):
     author, folder = two_worlds(server, tmp_path, RULE, world(SHOUTING))
     assert problems(folder)[2] == "the audit 'learnt: quiet' failed: It shouts."
@@ -141,6 +144,7 @@ def dots(part):
     return image.getchannel("R").histogram()[255]
 
 
+@pytest.mark.slow
 def test_the_drivers_build_contract_reaches_the_evolver_the_creator_and_the_reviewer(server, tmp_path):
     driver = PLAIN_DRIVER.replace(
         "def unused(self, world):", "def build_contract(self, world):\n        return 'Be brief.'"

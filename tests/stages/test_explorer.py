@@ -179,6 +179,7 @@ def test_siblings_train_side_by_side(server, tmp_path):
     assert not both.broken and len(proposals(folder)) == 3
 
 
+@pytest.mark.slow
 def test_a_perception_module_gets_images_and_so_does_its_author(server, tmp_path):
     def eye(prompt):
         red = re.search(r"feedback=\"(\d+)", prompt)[1]

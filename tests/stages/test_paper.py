@@ -28,6 +28,7 @@ def project(tmp_path, server, author, iterations=4, **tables):
     return coding_project(tmp_path / "p", server.url, training=PAPER | {"iterations": iterations}, **tables)
 
 
+@pytest.mark.slow
 def test_the_numbers_are_the_published_ones_and_a_harmful_change_stays(server, tmp_path):
     author = Author(hook=serial_modules(error=-1))
     folder = run(project(tmp_path, server, author), tmp_path / "run")

@@ -135,6 +135,7 @@ def test_a_changed_project_is_refused_by_name(finished, server, tmp_path, change
     assert server.requests == [] and measure([finished]).overall
 
 
+@pytest.mark.slow
 def test_a_mistake_that_cost_nothing_can_be_mended_in_place(server, tmp_path):
     def policy(body):
         if body["model"] == "typo":

@@ -39,7 +39,7 @@ class Coins:
         return self
 
     @contextlib.asynccontextmanager
-    async def session(self, world, instance):
+    async def session(self, world, instance, asker=None):
         async def step(action):
             return Receipt(observation=Observation(), done=True, success=action == 2 * instance["seed"])
 
@@ -62,6 +62,9 @@ class Coins:
 
     async def materialize(self, design):
         return design
+
+    async def describe(self):
+        return SimpleNamespace(sources={})
 
     async def fingerprint(self):
         return ""

@@ -1,6 +1,8 @@
 """The commands that run stages."""
 
 import asyncio
+import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,9 +10,10 @@ from trinity.cli.library import print_status
 from trinity.cli.progress import ProgressDisplay
 from trinity.cli.report import print_metrics
 from trinity.config.loading import load_project
+from trinity.core.data import printable
 from trinity.core.errors import BadInput
 from trinity.flows.orders import Order
-from trinity.flows.server import Server, prefect_server
+from trinity.flows.server import Server, ServerLost, prefect_server
 from trinity.ledger import run as runs
 from trinity.runtime.context import open_host
 from trinity.runtime.progress import Progress
@@ -40,8 +43,12 @@ def launch(
                     await server.ready()
                 await run_flow(host, pending, watched=server is None)
 
-    with prefect_server() as server, ProgressDisplay() as progress:
-        asyncio.run(run(server, progress))
+    try:
+        with prefect_server() as server, ProgressDisplay() as progress:
+            asyncio.run(run(server, progress))
+    except ServerLost as error:
+        print(printable(str(error)), file=sys.stderr, flush=True)
+        os._exit(error.exit_status)
     if (last := order.stages[-1]) in runs.TESTS:
         print_metrics([out])
         print(f"\nThe run is sealed in {out}. See `trinity metrics --html FILE`, `trinity sql` and `trinity verify`.")

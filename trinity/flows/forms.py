@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -19,6 +20,8 @@ from trinity.flows.orders import Order
 from trinity.flows.pipeline import publish, run_stages
 from trinity.flows.progress import FlowProgress
 from trinity.flows.tracker import state_of
+
+_GRACE_SECONDS = 30
 
 ProjectPath = Annotated[str, Field(min_length=1, description="A trinity.toml, or its folder.")]
 Out = Annotated[str, Field(min_length=1, description="The run's folder. Launching with the same one resumes.")]
@@ -95,12 +98,19 @@ async def _stage(name: str, project: str, out: str, source: str = "", plan: str 
 
 async def _launch(order: Callable[[], Order]) -> State[Any]:
     async def work() -> None:
-        lifeline.when_orphaned(os.getppid(), lambda: signal.raise_signal(signal.SIGTERM))
+        lifeline.when_orphaned(os.getppid(), _stop_unbidden)
         progress = FlowProgress()
         async with progress.shown(), order().opened(progress, patient=True) as (host, pending):
             await run_stages(host, pending, watched=True)
 
     return await _reported(work)
+
+
+def _stop_unbidden() -> None:
+    """`serve` was killed. Do as its runner would have done on Cancel."""
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(_GRACE_SECONDS)
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 async def _reported(work: Callable[[], Awaitable[None]]) -> State[Any]:

@@ -36,6 +36,10 @@ _QUIET = {
 }
 
 
+class ServerLost(TrinityError):
+    """At exit, Prefect would now try for minutes to deliver its last events."""
+
+
 @dataclass(frozen=True)
 class Site:
     """Where a server with a UI listens, and keeps its history."""

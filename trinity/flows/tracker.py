@@ -12,6 +12,7 @@ from prefect.states import Cancelled, Completed, Failed
 
 from trinity.core.data import clip, explain
 from trinity.core.errors import Interrupted, LimitReached, TrinityError
+from trinity.flows.server import ServerLost
 from trinity.runtime.progress import Tracker
 
 T = TypeVar("T")
@@ -45,7 +46,7 @@ class _Work(Generic[T]):
         try:
             await tracked(return_state=True)
         except Exception as error:
-            self._error = self._error or TrinityError(
+            self._error = self._error or ServerLost(
                 f"The Prefect server failed: {clip(explain(error), 200)}\nRun the same command to go on."
             )
         if self._error or not self._results:
