@@ -59,6 +59,7 @@ def test_a_file_as_people_save_it_is_the_clean_file(tmp_path, data, more):
         (CLEAN.replace("answer", "answer,Answer"), "two columns called 'answer'"),
         (CLEAN.replace("question", "prompt"), "names the columns question, answer; the first is 'prompt,answer'"),
         (CLEAN + "Half of three?,2\n", "line 5: asks the same as .*line 3, with another answer"),
+        (CLEAN + "Total,1213\n", "line 5: looks like a spreadsheet's summary"),
         (CLEAN + "And this?,\n", "line 5: has no answer"),
         (CLEAN.encode("cp1252"), "line 4 is not UTF-8"),
         ("question,answer\n", "has no rows"),

@@ -64,7 +64,7 @@ class Coins:
         return design
 
     async def describe(self):
-        return SimpleNamespace(sources={})
+        return SimpleNamespace(sources={}, shares_process=False)
 
     async def fingerprint(self):
         return ""

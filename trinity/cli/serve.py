@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import sys
 from pathlib import Path
 
 from trinity.config.loading import load_project
@@ -36,6 +37,7 @@ def serve(project: Path | None, host: str | None, port: int | None) -> None:
             stack.enter_context(held(site.home, f"Another `trinity serve` is running for {folder}. Use that one."))
             site.home.chmod(0o700)
             (site.home / ".gitignore").write_text("*\n")
+        print("Starting Prefect", file=sys.stderr)
         asyncio.run(run(stack.enter_context(prefect_server(site))))
 
 

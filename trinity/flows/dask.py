@@ -185,6 +185,7 @@ async def dask_cluster(address: str, progress: Progress) -> AsyncIterator[DaskCl
                 f"dask.scheduler: {address} does not answer ({clip(str(error), 200)}).\n"
                 "Start it, or remove the [dask] table to run on this machine."
             ) from None
+        progress.say(f"Episodes go to the Dask scheduler at {address}")
         async with contextlib.aclosing(DaskCluster(client, inbox, address)) as cluster:
             chores = [asyncio.create_task(cluster.listen()), asyncio.create_task(cluster.keep_in_touch(progress))]
             try:

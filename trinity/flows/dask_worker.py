@@ -1,4 +1,4 @@
-"""A job as a Dask task. It talks to the host through queues on the scheduler, so the host opens no port."""
+"""A job as a Dask task. It talks to the host through queues on the scheduler, so it needs no way to the host."""
 
 import asyncio
 import contextlib

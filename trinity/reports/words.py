@@ -34,7 +34,7 @@ def dollars(usd: float | None) -> str:
 
 
 def spend_so_far(calls: int, usd: float | None) -> str:
-    return f"{calls} calls, " + ("price unknown" if usd is None else f"${usd:.2f}")
+    return f"{calls} calls, " + ("price unknown" if usd is None else dollars(usd))
 
 
 def cost(spent: Totals) -> str:

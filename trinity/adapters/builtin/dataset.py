@@ -23,6 +23,7 @@ from trinity.core.driver import Driver, Observation, Receipt, Session
 from trinity.core.errors import BadInput
 from trinity.core.prompts import render
 
+_SUMMARIES = ("total", "totals", "grand total", "subtotal")
 _LABEL_CHARS = 100
 
 
@@ -116,6 +117,8 @@ class DataSet(Driver):
         question, answer, _, choices = self._columns
         if missing := [name for name in (question, answer, choices) if name and row.cells.get(name, []) == []]:
             raise BadInput(f"{row.place}: has no {missing[0]}; it has {', '.join(row.cells) or 'nothing'}.")
+        if column_name(_text(row.cells[question])).rstrip(":") in _SUMMARIES:
+            raise BadInput(f"{row.place}: looks like a spreadsheet's summary, and not a question. Remove that row.")
         offered = tuple(dict.fromkeys(map(_text, _several(row.cells[choices])))) if choices else ()
         cell, answers = row.cells[answer], []
         for each in cell if isinstance(cell, list) else [cell]:
