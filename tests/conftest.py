@@ -32,8 +32,8 @@ def pytest_sessionstart():
 
 
 def pytest_collection_modifyitems(items):
-    """The longest test goes first, so that no core waits for it at the end."""
-    items.sort(key=lambda item: "the_example_replays" not in item.name)
+    """The longest test goes first, so that no core waits for it. The sandboxes follow, so that CI has time for them."""
+    items.sort(key=lambda item: ("the_example_replays" not in item.name, item.path.parent.name != "sandbox"))
 
 
 def pytest_runtest_setup():
