@@ -21,7 +21,7 @@ from trinity.stages.discover.terms import BUDGET
 @contextlib.contextmanager
 def _standing(run: Path) -> Iterator[Standing]:
     with snapshot(run) as still:
-        yield require_standing(still.stages or runs.verified(still.folder), run)
+        yield require_standing(still.verified(), run)
 
 
 def print_budget(run: Path) -> None:

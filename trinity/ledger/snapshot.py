@@ -23,6 +23,9 @@ class Snapshot(NamedTuple):
     #: None if it has not been verified.
     stages: dict[str, Inspection] | None = None
 
+    def verified(self) -> dict[str, Inspection]:
+        return runs.verified(self.folder) if self.stages is None else self.stages
+
 
 @contextlib.contextmanager
 def snapshot(run: Path) -> Iterator[Snapshot]:

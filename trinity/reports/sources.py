@@ -47,4 +47,4 @@ def opened(folders: Sequence[Path]) -> Iterator[list[Source]]:
     distinct = {folder.resolve(): folder for folder in folders}.values()
     with contextlib.ExitStack() as stack:
         stills = {str(folder): stack.enter_context(snapshot(folder)) for folder in distinct}
-        yield [Source(name, still.stages or runs.verified(still.folder)) for name, still in stills.items()]
+        yield [Source(name, still.verified()) for name, still in stills.items()]

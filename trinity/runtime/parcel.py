@@ -8,6 +8,7 @@ from pathlib import Path
 
 from trinity.core.errors import BadInput
 from trinity.ledger.run import stages_in
+from trinity.ledger.seals import HEAD_FILE
 
 MAX_BYTES, MAX_FILES = 200_000_000, 20_000
 
@@ -41,5 +42,5 @@ def _files(folder: Path, left_out: Collection[Path]) -> Iterator[Path]:
 
 def _is_sent(folder: Path, left_out: Collection[Path]) -> bool:
     made = folder.name[0] == "." or folder.name == "__pycache__" or (folder / "pyvenv.cfg").exists()
-    a_run = (folder / ".lock").exists() or any((folder / stage / "head.json").exists() for stage in stages_in(folder))
+    a_run = (folder / ".lock").exists() or any((folder / stage / HEAD_FILE).exists() for stage in stages_in(folder))
     return not (made or a_run or folder.resolve() in left_out)
