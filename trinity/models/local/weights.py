@@ -25,7 +25,7 @@ def load(name: str) -> tuple[Any, Any]:
     attending = {"text_config": attention.NAME, "vision_config": "sdpa"} if sees else attention.NAME
     network: Any = loader.from_pretrained(name, dtype=dtype, attn_implementation=attending, use_safetensors=True)
     kinds = set(getattr(network.config, "layer_types", None) or ())
-    if not network.is_backend_compatible() or kinds - {"full_attention", "sliding_attention"}:
+    if not network.is_backend_compatible() or kinds - {"attention", "full_attention", "sliding_attention"}:
         raise ValueError("its architecture is not a plain decoder; serve it and use the openai provider")
     network = network.to(device).eval().requires_grad_(False)
     if device == "cpu" and dtype == torch.float32 and _can_pack():
