@@ -96,7 +96,7 @@ def write_project(folder, url, *, driver=DRIVER, tasks=TASKS, model=None, **tabl
         "models": {"server": server | (model or {})},
         "agent": {"max_tokens": 20},
         "authoring": {"max_tokens": 50, "proposers": 1, "review_rounds": 0, "code": False},
-        "training": {"iterations": 2, "gate_pairs": 12},
+        "training": {"iterations": 2, "gate_pairs": 12, "worlds_first": True},
         "evaluation": {"instances": 12},
         "tasks": [{"driver": "./driver.py"} | task for task in tasks],
     } | tables

@@ -80,6 +80,7 @@ class Training(Section):
     starters: StrictBool = True
     start_from: str | None = None
     worlds: Literal["any", "tuned", "coded"] = "any"
+    worlds_first: StrictBool = False
     episodes: Count = 5
     world_attempts: int = Field(default=5, strict=True, ge=0, le=20)
     module_attempts: int = Field(default=3, strict=True, ge=1, le=20)

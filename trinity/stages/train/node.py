@@ -113,6 +113,7 @@ class NodeTrainer(ABC):
         if not self._context.project.training.starters:
             return []
         dropped = {change.module for change in self.changes if not change.kept and task.id in change.tasks}
+        dropped |= {each.module.id for each in self._rejections if each.task == task.id}
         return await shortlist(self._shared.rehearsal, self.harness, failures(episodes), dropped)
 
     def _brief(self, task: Task, episodes: list[Episode]) -> Brief:

@@ -33,13 +33,26 @@ class SequentialTrainer(NodeTrainer):
         if (task := await self._weakest_task()) is None:
             return Lore()
         self._turns[task.id] += 1
+        eager = self._context.project.training.worlds_first or self._turns[task.id] > 1
+        if offered := [] if eager else await self._starters(task, self._evidence(task)):
+            picked = await self._explorer(task, None).pick(address.at(step="propose"), offered)
+            if await self._judge(address, picked) is not None or not self._context.project.author_codes:
+                return Lore()
         lesson = await self._lesson_for(address, task, lore)
-        starters = await self._starters(task, lesson.episodes + self._evidence(task))
-        explorer = Explorer(self._context, self._brief(task, self._telling(task, lesson)), partial(self._vet, lesson))
-        if (vetted := await explorer.propose(address, starters)) is None:
-            return await lesson.learnt(None)
-        verdict = await self._put_to_gate(address.at(step="gate"), vetted, await self._affected(vetted.proposal.module))
-        return await lesson.learnt(verdict.kept)
+        starters = [] if offered else await self._starters(task, lesson.episodes + self._evidence(task))
+        vetted = await self._explorer(task, lesson).propose(address, starters)
+        return await lesson.learnt(await self._judge(address, vetted))
+
+    def _explorer(self, task: Task, lesson: Lesson | None) -> Explorer:
+        brief = self._brief(task, self._telling(task, lesson.episodes if lesson else []))
+        return Explorer(self._context, brief, partial(self._vet, lesson))
+
+    async def _judge(self, address: Address, vetted: Vetted | None) -> bool | None:
+        """Is the change kept? None if there is none."""
+        if vetted is None:
+            return None
+        tasks = await self._affected(vetted.proposal.module)
+        return (await self._put_to_gate(address.at(step="gate"), vetted, tasks)).kept
 
     async def _weakest_task(self) -> Task | None:
         """The task to work on, of those with failures that a module might mend. Each gets its turn."""
@@ -59,17 +72,17 @@ class SequentialTrainer(NodeTrainer):
                 self._context.progress.say(f"{task.id}: no world ({lesson.problem}); learning from practice episodes")
         return self._lessons[key]
 
-    def _telling(self, task: Task, lesson: Lesson) -> list[Episode]:
+    def _telling(self, task: Task, in_world: list[Episode]) -> list[Episode]:
         """The failures to show. A module that is written may serve the node's other tasks too."""
-        own = [failures(lesson.episodes), failures(self._evidence(task))]
+        own = [failures(in_world), failures(self._evidence(task))]
         if not self._context.project.author_codes:
             return own[0] + own[1]
         return mixed(*own, *(failures(self.practice[other.id]) for other in self._tasks if other != task))
 
-    async def _vet(self, lesson: Lesson, address: Address, proposal: Proposal) -> Vetted:
+    async def _vet(self, lesson: Lesson | None, address: Address, proposal: Proposal) -> Vetted:
         """Cheap checks before the gate, on episodes that the author may read afterwards."""
         module, practice = proposal.module, mixed(*self.practice.values())
-        if fault := await self._shared.rehearsal.fault(module, practice + lesson.episodes):
+        if fault := await self._shared.rehearsal.fault(module, practice + (lesson.episodes if lesson else [])):
             return Vetted(proposal=proposal, problem=fault)
         if not (tasks := await self._affected(module)):
             return Vetted(proposal=proposal, problem="it says nothing new in any practice episode of the real tasks")
@@ -84,9 +97,12 @@ class SequentialTrainer(NodeTrainer):
             problem += f", and won {sum(each.won for each in world)} of {len(world)} in the world" if world else ""
         return Vetted(proposal=proposal, problem=problem, episodes=tuple(mixed(real, world)))
 
-    async def _retry_world(self, address: Address, lesson: Lesson, module: Module) -> list[Episode]:
+    async def _retry_world(self, address: Address, lesson: Lesson | None, module: Module) -> list[Episode]:
+        """Only an author that codes reads these."""
+        if lesson is None or lesson.world is None or not self._context.project.author_codes:
+            return []
         cases = [episode.case for episode in failures(lesson.episodes)]
-        return await lesson.creator.play(address, lesson.world, cases, self._with(module)) if lesson.world else []
+        return await lesson.creator.play(address, lesson.world, cases, self._with(module))
 
     async def _put_to_gate(self, address: Address, vetted: Vetted, tasks: list[Task]) -> Verdict:
         module = vetted.proposal.module

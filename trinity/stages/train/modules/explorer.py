@@ -19,7 +19,7 @@ _REASON_CHARS = 1000
 
 
 class Vetted(Record):
-    """A written module, and what the checks before the gate made of it."""
+    """A proposed module, and what the checks before the gate made of it."""
 
     proposal: Proposal
     problem: str | None = None
@@ -27,7 +27,7 @@ class Vetted(Record):
     episodes: tuple[Episode, ...] = ()
 
 
-#: A protocol's own checks of a written module that has passed its examples.
+#: A protocol's own checks of a module that has passed its examples.
 Vet = Callable[[Address, Proposal], Awaitable[Vetted]]
 
 
@@ -39,19 +39,29 @@ class Explorer:
 
     async def propose(self, address: Address, starters: Sequence[Option]) -> Vetted | None:
         """None when no attempt gave a change that is worth judging."""
-        if starters and (proposal := await pick(self.context, address.at(step="propose"), self.brief, starters)):
-            return Vetted(proposal=proposal)
+        if picked := await self.pick(address.at(step="propose"), starters):
+            return picked
         if not self.context.project.author_codes:
             return None
         for attempt in range(1, self.context.project.training.module_attempts + 1):
             here = address.at(module=attempt)
             if (proposal := await write(self.context, here, self.brief)) is None:
                 return None
-            vetted = await self.context.journal.once("proposal", here, Vetted, partial(self._check, here, proposal))
-            if vetted.problem is None:
+            if vetted := await self._passing(here, partial(self._check, here, proposal)):
                 return vetted
-            self.brief.rejections.append(Rejection(proposal.module, vetted.problem, vetted.episodes))
-            self.context.progress.say(f"{self.brief.node}: {proposal.module.id} is rejected: {vetted.problem[:200]}")
+        return None
+
+    async def pick(self, address: Address, starters: Sequence[Option]) -> Vetted | None:
+        proposal = await pick(self.context, address, self.brief, starters) if starters else None
+        return proposal and await self._passing(address, partial(self.vet, address, proposal))
+
+    async def _passing(self, address: Address, check: Callable[[], Awaitable[Vetted]]) -> Vetted | None:
+        vetted = await self.context.journal.once("proposal", address, Vetted, check)
+        if vetted.problem is None:
+            return vetted
+        module = vetted.proposal.module
+        self.brief.rejections.append(Rejection(module, vetted.problem, vetted.episodes, self.brief.tasks[0].id))
+        self.context.progress.say(f"{self.brief.node}: {module.id} is rejected: {vetted.problem[:200]}")
         return None
 
     async def _check(self, address: Address, proposal: Proposal) -> Vetted:

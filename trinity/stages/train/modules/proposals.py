@@ -28,6 +28,8 @@ class Rejection:
     reason: str
     #: Practice and world episodes that were played with it.
     episodes: tuple[Episode, ...] = ()
+    #: The task that it was proposed for, if it never reached the gate.
+    task: str | None = None
 
 
 @dataclass(frozen=True)
