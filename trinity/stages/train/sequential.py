@@ -1,6 +1,7 @@
 """The default protocol: every change and every inheritance has to pass the gate."""
 
 from functools import partial
+from statistics import fmean
 
 from trinity.config.project import Task
 from trinity.core.concurrency import together
@@ -61,7 +62,9 @@ class SequentialTrainer(NodeTrainer):
             lost = failures(self._evidence(task))
             starters = [] if self._context.project.author_codes else await self._starters(task, lost)
             if lost and (starters or self._context.project.author_codes):
-                ranked.append((self._turns[task.id], -len(lost) * (starters[0].reach if starters else 1), task.id))
+                # A starter is worth trying by the failures that it speaks to, for the calls that trying it takes.
+                worth = starters[0].reach / fmean(max(each.calls, 1) for each in lost) if starters else 1
+                ranked.append((self._turns[task.id], -len(lost) * worth, task.id))
         return self._context.project.task(min(ranked)[2]) if ranked else None
 
     async def _lesson_for(self, address: Address, task: Task, lore: Lore) -> Lesson:
