@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from trinity.core.driver import Axis, Driver, Observation, Receipt, Route, Session
     from trinity.core.errors import TrinityError
-    from trinity.harness.deploy import load
+    from trinity.deploy.trained import load
 
 __version__ = "0.1.0"
 __all__ = ["Axis", "Driver", "Observation", "Receipt", "Route", "Session", "TrinityError", "load"]
-_HOMES = {"TrinityError": "trinity.core.errors", "load": "trinity.harness.deploy"}
+_HOMES = {"TrinityError": "trinity.core.errors", "load": "trinity.deploy.trained"}
 
 
 def __getattr__(name: str) -> object:

@@ -30,7 +30,7 @@ def complete(engine, requests):
     generations = [engine.begin(request) for request in requests]
     while unfinished := [generation for generation in generations if not generation.finished]:
         engine.advance(unfinished)
-    return [generation.reply() for generation in generations]
+    return [generation.result() for generation in generations]
 
 
 @pytest.fixture(scope="module")

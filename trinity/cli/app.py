@@ -11,6 +11,7 @@ import typer
 from trinity import __version__
 from trinity.cli.arguments import Out, ProjectPath, RunPath, Source
 from trinity.cli.discover_app import discover_app
+from trinity.cli.team_app import team_app
 from trinity.core.errors import BadInput, TrinityError
 
 app = typer.Typer(
@@ -23,6 +24,8 @@ app = typer.Typer(
 )
 
 app.add_typer(discover_app, name="discover")
+app.add_typer(team_app("coordinator", "A team led by an evolved head, which chooses each turn."), name="coordinator")
+app.add_typer(team_app("conductor", "A team led by a model, which writes a whole workflow."), name="conductor")
 
 TrainingRun = Annotated[Path | None, typer.Option(metavar="RUN", help="The run that holds the sealed training.")]
 
@@ -90,8 +93,9 @@ def run(
 ) -> None:
     """Run all stages, and print what was learnt and gained."""
     from trinity.cli.launch import launch
+    from trinity.flows.orders import Order
 
-    launch(project, "run", out, finish=finish)
+    launch(Order.of(project, "run", out, finish=finish))
 
 
 @app.command()
@@ -107,9 +111,10 @@ def explore(
 ) -> None:
     """Watch the bare agent on practice instances."""
     from trinity.cli.launch import launch, run_of
+    from trinity.flows.orders import Order
 
     stage = "explore" if cohort is Cohort.train else "explore-unseen"
-    launch(project, stage, out, [training_run, source, run_of(handoff, "discover/handoff.json")])
+    launch(Order.of(project, stage, out, [training_run, source, run_of(handoff, "discover/handoff.json")]))
 
 
 @app.command()
@@ -121,8 +126,9 @@ def analyse(
 ) -> None:
     """Name the capabilities behind the failures, and build their tree."""
     from trinity.cli.launch import launch, run_of
+    from trinity.flows.orders import Order
 
-    launch(project, "analyse", out, [source, run_of(runs, "explore/runs.json")])
+    launch(Order.of(project, "analyse", out, [source, run_of(runs, "explore/runs.json")]))
 
 
 @app.command()
@@ -141,8 +147,9 @@ def prepare(
 def train(project: ProjectPath, out: Out, source: Source = None) -> None:
     """Build worlds, try modules, and keep those that pass the gate."""
     from trinity.cli.launch import launch
+    from trinity.flows.orders import Order
 
-    launch(project, "train", out, [source])
+    launch(Order.of(project, "train", out, [source]))
 
 
 @app.command()
@@ -155,8 +162,9 @@ def route(
 ) -> None:
     """Choose a harness for each task, and take the sealed test."""
     from trinity.cli.launch import launch
+    from trinity.flows.orders import Order
 
-    launch(project, "route", out, [training_run, source], plan=plan)
+    launch(Order.of(project, "route", out, [training_run, source], plan=plan))
 
 
 @app.command()
@@ -175,8 +183,9 @@ def evaluate(
 ) -> None:
     """Test an export on a project's tasks and actor, with no training."""
     from trinity.cli.launch import launch
+    from trinity.flows.orders import Order
 
-    launch(project, "evaluate", out, export=export)
+    launch(Order.of(project, "evaluate", out, export=export))
 
 
 @app.command()
@@ -236,7 +245,7 @@ def sql(
     query: Annotated[str, typer.Argument(metavar="QUERY")],
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list of rows.")] = False,
 ) -> None:
-    """Query a run: events, calls, prompts, episodes, worlds, proposals, gates, choices."""
+    """Query a run: events, calls, prompts, episodes, worlds, proposals, gates, choices, teamwork."""
     from trinity.cli.ledgers import print_query
 
     print_query(run, query, as_json=as_json)

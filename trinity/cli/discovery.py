@@ -10,6 +10,7 @@ from trinity.config.loading import load_project
 from trinity.config.project import Project
 from trinity.core.data import JsonObject, printable
 from trinity.core.errors import BadInput
+from trinity.flows.orders import Order
 from trinity.runtime.context import open_host
 from trinity.stages import controls
 
@@ -19,7 +20,7 @@ def search_for_tasks(path: Path, out: Path, source: Path | None, *, new: bool) -
         load_project(path)
         if earlier := controls.start_anew(out):
             print(printable(f"What the run held is now in {earlier}. To resume this search, leave out --new."))
-    launch(path, "discover", out, [source])
+    launch(Order.of(path, "discover", out, [source]))
 
 
 def change_budget(run: Path, amounts: dict[str, int]) -> None:
@@ -41,7 +42,7 @@ def split_again(path: Path, out: Path, source: Path | None, fraction: float | No
             await controls.order_split(host, out, source, orders)
 
     asyncio.run(order())
-    launch(path, "discover", out, finish=True)
+    launch(Order.of(path, "discover", out, finish=True))
 
 
 def try_connection(path: Path) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 from trinity.cli.library import print_status
@@ -21,17 +20,8 @@ from trinity.stages.discover.exports import run_behind
 from trinity.stages.prepare import prepare
 
 
-def launch(
-    path: Path,
-    command: str,
-    out: Path,
-    sources: Sequence[Path | None] = (),
-    *,
-    finish: bool = False,
-    plan: Path | None = None,
-    export: Path | None = None,
-) -> None:
-    order = Order.of(path, command, out, sources, finish=finish, plan=plan, export=export)
+def launch(order: Order) -> None:
+    out = order.out
 
     async def run(server: Server | None, progress: Progress) -> None:
         async with order.opened(progress) as (host, pending):
@@ -52,8 +42,13 @@ def launch(
     if (last := order.stages[-1]) in runs.TESTS:
         print_metrics([out])
         print(f"\nThe run is sealed in {out}. See `trinity metrics --html FILE`, `trinity sql` and `trinity verify`.")
+    elif last in ("profile", *runs.TEAMS):
+        print_metrics([out])
+        print(
+            f"\nThe team is in {out / last / 'team'}" if last in runs.TEAMS else f"\nprofile is sealed in {out / last}"
+        )
     else:
-        if command == "discover" and order.project.discover is not None:
+        if last == "discover" and order.project.discover is not None:
             print_status(out)
         print(f"{last} is sealed in {out / last}")
 

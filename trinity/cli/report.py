@@ -11,6 +11,7 @@ from trinity.core.files import write_whole
 from trinity.ledger.run import STAGES
 from trinity.reports.metrics import Metrics, RunMetrics, measure
 from trinity.reports.spreadsheet import as_csv
+from trinity.reports.team_tables import team_tables
 from trinity.reports.usage import EpisodeTotals, Totals
 from trinity.reports.words import CLAIMS, SCORE_COLUMNS, cost, helpers, percent, points, score_cells, span
 
@@ -39,9 +40,14 @@ def print_metrics(runs: Sequence[Path], by: str = "stage") -> None:
             print(printable(f"\n== {run.run}"))
         if run.discovery:
             print(f"\nDiscovered: {run.discovery.sentence}")
-        if "evaluate" not in metrics.model_usage.by_stage or run.changes:
+        if run.changes or not {"evaluate", "profile"} & {*metrics.model_usage.by_stage}:
             _print_changes(run)
         _print_scores(run)
+        for table in team_tables(run):
+            print(f"\n{table.title}")
+            print_table(table.header, table.rows)
+            if table.remark:
+                print(printable(table.remark))
     _print_spend(metrics, by)
     for warning in metrics.warnings:
         print(f"Warning: {printable(warning)}")

@@ -8,10 +8,12 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from trinity.config import project as sections
+from trinity.config import team
 from trinity.config.discover import Discover
 from trinity.config.model import ModelConfig, Price
 from trinity.config.presets import table_from_variables
 from trinity.config.project import AgentConfig, Project
+from trinity.config.saved_team import read_team
 from trinity.config.section import Section
 from trinity.config.toml import read_toml
 from trinity.core.data import causes, clip
@@ -34,6 +36,11 @@ _TABLES: dict[str, type[Section]] = {
     "discover": Discover,
     "dask": sections.Dask,
     "tasks": sections.Task,
+    "team": team.Team,
+    "members": team.Member,
+    "coordinator": team.Coordinator,
+    "conductor": team.Conductor,
+    "grpo": team.Grpo,
 }
 
 
@@ -59,7 +66,20 @@ def load_project(path: Path, *, trains: bool = True) -> tuple[Project, Path]:
         for task in project.tasks
     )
     project = project.model_copy(update={"agent": _with_prompt(project.agent, file, "agent"), "tasks": tasks})
-    return project, file.resolve().parent
+    return _with_teams(project, file), file.resolve().parent
+
+
+def _with_teams(project: Project, file: Path) -> Project:
+    teams, models = {}, dict(project.models)
+    plain = {name: config for name, config in models.items() if config.provider != "team"}
+    for name, config in project.models.items():
+        if name not in plain:
+            try:
+                teams[name] = read_team(file.parent / str(config.folder)).served_by(plain)
+            except BadInput as error:
+                raise BadInput(f"{file}: models.{name}: {error}") from None
+            models[name] = config.model_copy(update={"model": teams[name].label})
+    return project.model_copy(update={"models": models}).with_given(teams=teams)
 
 
 def model_from_variables(model: str | None = None) -> ModelConfig:
@@ -120,7 +140,11 @@ def _fix(error: ErrorDetails) -> str:
     *parents, name = map(str, error["loc"])
     if name.lower() in ("api_key", "key"):
         return "keys never sit in a file; put it in an environment variable and name that in api_key_env"
-    section = _TABLES[next((part for part in reversed(parents) if part in _TABLES), "")]
+    # The user names the tables under these two, and may well call one "team".
+    tables = [
+        part for before, part in zip(["", *parents], parents, strict=False) if before not in ("models", "members")
+    ]
+    section = _TABLES[next((part for part in reversed(tables) if part in _TABLES), "")]
     known = [field for field in section.model_fields if field != "given"]
     close = difflib.get_close_matches(name.lower(), known, n=1)
     return f"is not a setting; the nearest is {close[0]}" if close else f"is not a setting; use {', '.join(known)}"

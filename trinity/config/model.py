@@ -8,7 +8,7 @@ from trinity.config.section import Dollars, Seconds, Section, plain_url
 from trinity.core.data import JsonObject
 
 #: The providers whose `model` is only a label.
-UNNAMED = ("command", "mailbox")
+UNNAMED = ("command", "mailbox", "team")
 _HTTP_SETTINGS = ("base_url", "api_key_env", "auth", "effort", "native_tools")
 _OWN_SETTINGS = {
     "local": ("vision",),
@@ -16,6 +16,7 @@ _OWN_SETTINGS = {
     "openai": (*_HTTP_SETTINGS, "temperature"),
     "command": ("command", "plain"),
     "mailbox": ("folder",),
+    "team": ("folder",),
 }
 
 
@@ -29,7 +30,7 @@ class Price(Section):
 
 
 class ModelConfig(Section):
-    provider: Literal["local", "anthropic", "openai", "command", "mailbox"]
+    provider: Literal["local", "anthropic", "openai", "command", "mailbox", "team"]
     model: str = Field(min_length=1)
     command: tuple[Annotated[str, Field(pattern=r"^[^\x00]*$")], ...] | None = Field(default=None, min_length=1)
     plain: StrictBool | None = None
@@ -73,6 +74,8 @@ class ModelConfig(Section):
             raise ValueError('names no program; add command = ["python", "agent.py"]')
         if self.provider == "mailbox" and self.folder is None:
             raise ValueError('names no folder for its requests; add folder = "mailbox"')
+        if self.provider == "team" and (self.folder is None or self.usd_per_mtok is not None):
+            raise ValueError('a team needs a folder, such as "run/coordinator/team", and has its members\' prices')
         return self
 
     @property

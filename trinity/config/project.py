@@ -9,7 +9,9 @@ from pydantic import Field, StrictBool, field_validator, model_validator
 from trinity.config.discover import Discover
 from trinity.config.model import UNNAMED, ModelConfig
 from trinity.config.plan import GivenPlan
+from trinity.config.saved_team import SavedTeam
 from trinity.config.section import Count, Dollars, Name, Seconds, Section
+from trinity.config.team import Conductor, Coordinator, Member, Team
 from trinity.core.data import JsonObject, Record, canonical
 from trinity.core.model import Role
 
@@ -107,6 +109,10 @@ class Given(Record):
     plan: GivenPlan | None = None
     #: An export, to evaluate or to start from.
     export: JsonObject | None = None
+    #: By the names of their tables under [models].
+    teams: dict[str, SavedTeam] = Field(default_factory=dict)
+    #: By the names of the members that use them.
+    member_exports: dict[str, JsonObject] = Field(default_factory=dict)
 
 
 class PoolSizes(Section):
@@ -168,6 +174,9 @@ class Project(Section):
     training: Training = Training()
     evaluation: Evaluation = Evaluation()
     discover: Discover | None = None
+    team: Team | None = None
+    coordinator: Coordinator = Coordinator()
+    conductor: Conductor = Conductor()
     #: Where the work is done decides no result, so it is not sealed.
     dask: Dask | None = Field(default=None, exclude=True)
     tasks: tuple[Task, ...] = Field(default=(), max_length=1000)
@@ -185,11 +194,13 @@ class Project(Section):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         names = ", ".join(self.models)
-        if self.roles.actor is None and len(self.models) > 1:
-            raise ValueError(f"roles.actor: is needed when there are several models; set it to one of {names}")
-        for role, name in self.roles:
+        if self.team is None and (problem := self.missing_actor):
+            raise ValueError(problem)
+        named = {f"roles.{role}": name for role, name in self.roles} | {"conductor.model": self.conductor.model}
+        named |= {f"team.members.{name}.model": member.model for name, member in self.members.items()}
+        for setting, name in named.items():
             if name is not None and name not in self.models:
-                raise ValueError(f"roles.{role}: there is no [models.{name}]; use one of {names}")
+                raise ValueError(f"{setting}: there is no [models.{name}]; use one of {names}")
         if not self.tasks and self.discover is None:
             raise ValueError("tasks: is missing; add a [[tasks]] table, or a [discover] table with a topic")
         if self.searches_by_model and self.model_for("searcher").provider != "anthropic":
@@ -203,8 +214,21 @@ class Project(Section):
         return self
 
     @property
+    def missing_actor(self) -> str | None:
+        """A project that only trains a team needs none."""
+        problem = f"roles.actor: is needed when there are several models; set it to one of {', '.join(self.models)}"
+        return problem if self.roles.actor is None and len(self.models) > 1 else None
+
+    @property
+    def members(self) -> dict[str, Member]:
+        """Of the team to train."""
+        everyone = {name: Member(model=name) for name, config in self.models.items() if config.provider != "team"}
+        return {} if self.team is None else self.team.members or everyone
+
+    @property
     def author_codes(self) -> bool:
-        return self.model_for("author").provider != "local" if self.authoring.code is None else self.authoring.code
+        strong = any(config.provider != "local" for config in self.models_behind("author").values())
+        return strong if self.authoring.code is None else self.authoring.code
 
     @property
     def searches_by_model(self) -> bool:
@@ -225,7 +249,7 @@ class Project(Section):
 
     def images_for(self, role: Role) -> int:
         """The most images in one prompt of the author or the reviewer."""
-        return self.authoring.images if self.model_for(role).reads_images else 0
+        return self.authoring.images if all(each.reads_images for each in self.models_behind(role).values()) else 0
 
     def cohort(self, cohort: Cohort) -> tuple[Task, ...]:
         return tuple(task for task in self.tasks if task.cohort == cohort)
@@ -244,10 +268,27 @@ class Project(Section):
     def model_for(self, role: Role) -> ModelConfig:
         return self.models[self.model_name(role)]
 
+    def team_for(self, role: Role) -> SavedTeam | None:
+        return self.given.teams.get(self.model_name(role))
+
+    def models_behind(self, role: Role) -> dict[str, ModelConfig]:
+        """The role's model, or those of its team."""
+        if (team := self.team_for(role)) is None:
+            return {self.model_name(role): self.model_for(role)}
+        return {self.name_in_team(role, name): config for name, config in team.roster.models.items()}
+
+    def name_in_team(self, role: Role, model: str) -> str:
+        return model if model in self.models else f"{self.model_name(role)}.{model}"
+
+    def calls_per_answer(self, role: Role) -> float:
+        return team.calls if (team := self.team_for(role)) else 1
+
     def models_in_use(self) -> dict[str, ModelConfig]:
         roles: list[Role] = ["actor", "author", "reviewer", "environment"]
         roles += ["searcher"] if self.searches_by_model else []
-        return {self.model_name(role): self.model_for(role) for role in roles}
+        others = [member.model for member in self.members.values()] + [*filter(None, [self.conductor.model])]
+        found = {name: config for role in roles for name, config in self.models_behind(role).items()}
+        return found | {name: self.models[name] for name in others if self.models[name].provider != "team"}
 
     def agent_for(self, task: Task) -> AgentConfig:
         return self.agent.model_copy(update=task.agent.model_dump(exclude_none=True))

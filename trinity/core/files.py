@@ -7,12 +7,14 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from trinity.core.data import parse_json
+from trinity.core.data import Record, clip, explain, parse_json
 from trinity.core.errors import BadInput, TrinityError
 
-MAX_TYPED_BYTES = 1_000_000
+R = TypeVar("R", bound=Record)
+
+MAX_TYPED_BYTES, MAX_SAVED_BYTES = 1_000_000, 64 << 20
 #: What an author may call a module, a world or an axis. Such a name can be part of a file's.
 PLAIN_NAME = re.compile("[a-z][a-z0-9_]{0,39}")
 
@@ -33,6 +35,18 @@ def read_typed(path: Path, most: int = MAX_TYPED_BYTES) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{path}: line {line} is not UTF-8 text. Save the file as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_versioned(file: Path, shape: type[R], remedy: str) -> R:
+    """A JSON file that Trinity saved. `remedy` says what to do about a damaged one."""
+    try:
+        table = parse_json(read_typed(file, MAX_SAVED_BYTES))
+        version = table.get("version") if isinstance(table, dict) else None
+        if isinstance(version, int) and version > shape.model_fields["version"].default:
+            raise BadInput(f"{file} has format {version}. Upgrade Trinity to open it.")
+        return shape.model_validate(table)
+    except ValueError as error:
+        raise BadInput(f"{file} is damaged: {clip(explain(error), 300)}. {remedy}") from None
 
 
 def json_lines(path: Path, most: int) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Protocol
 
-from pydantic import Field
+from pydantic import Field, JsonValue
 
 from trinity.core.data import JsonObject, Record
 from trinity.core.driver import Observation
@@ -26,6 +26,12 @@ class Message(Record):
     result_of: str | None = Field(default=None, exclude_if=lambda call: call is None)
 
 
+class PastStep(Record):
+    observation: Observation
+    action_schema: JsonObject
+    action: JsonValue
+
+
 class Turn(Record):
     """What an actor's request says in words, as data, for a program that is a whole agent."""
 
@@ -35,6 +41,8 @@ class Turn(Record):
     notes: tuple[str, ...] = ()
     #: Why its earlier answers in this step were not used.
     refusals: tuple[str, ...] = ()
+    #: Only for a team, whose members may have modules that need to catch up.
+    earlier: tuple[PastStep, ...] = Field(default=(), exclude_if=lambda steps: not steps)
 
 
 class Request(Record):

@@ -29,6 +29,7 @@ Source = Annotated[str, Field(description="Take the earlier stages from this run
 Finish = Annotated[bool, Field(description="Stop training, and test what was kept so far.")]
 Cohort = Annotated[Literal["train", "unseen"], Field(description="Unseen tasks need a sealed training.")]
 Plan = Annotated[str, Field(description="The file of a routing plan. Empty: generated.")]
+TeamStage = Annotated[Literal["profile", "coordinator", "conductor"], Field(description="A profile trains nothing.")]
 ExportPath = Annotated[str, Field(min_length=1, description="An export's folder.")]
 RunPath = Annotated[str, Field(min_length=1, description="A run's folder. It may still be running.")]
 
@@ -84,12 +85,18 @@ async def evaluate(export: ExportPath, project: ProjectPath, out: Out) -> State[
 
 
 @form
+async def team(project: ProjectPath, out: Out, stage: TeamStage = "coordinator", source: Source = "") -> State[Any]:
+    """Profile a pool of models, and train and test a leader for it."""
+    return await _stage(stage, project, out, source)
+
+
+@form
 async def metrics(run: RunPath) -> State[Any]:
     """Show a run's tree, scores and spend as artifacts. Spends nothing."""
     return await _reported(lambda: publish(_path(run)))
 
 
-FORMS = (run, discover, explore, analyse, train, route, evaluate, metrics)
+FORMS = (run, discover, explore, analyse, train, route, evaluate, team, metrics)
 
 
 async def _stage(name: str, project: str, out: str, source: str = "", plan: str = "") -> State[Any]:

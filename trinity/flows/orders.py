@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Self
 
@@ -14,10 +13,13 @@ from trinity.core.errors import BadInput
 from trinity.flows.interrupts import interruptible
 from trinity.harness.export import read_export
 from trinity.ledger import run as runs
+from trinity.models.providers import require_extra
 from trinity.runtime.context import Host, open_host
 from trinity.runtime.progress import Progress
 from trinity.stages.pipeline import Pending, open_run
 from trinity.stages.plan import WHOLE_RUN, before
+
+_OF_TEAMS = ("profile", *runs.TEAMS)
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,10 @@ class Order:
             raise BadInput(
                 f"{path}: an evaluation needs listed tasks. List the tasks.toml of `trinity discover export` instead."
             )
-        if command == "explore" and source is None:
-            stages = ["discover", "explore"]
+        if command in ("explore", *_OF_TEAMS) and source is None:
+            stages = [*before(command), command]
+        if command not in _OF_TEAMS and (problem := project.missing_actor):
+            raise BadInput(f"{path}: {problem}.")
         require_dask(project)
         return cls(project, folder, stages, out, source, finish)
 
@@ -63,8 +67,8 @@ class Order:
 
 
 def require_dask(project: Project) -> None:
-    if project.dask is not None and find_spec("prefect_dask") is None:
-        raise BadInput("[dask] needs Trinity's `dask` extra: in a checkout, pip install '.[dask]'.")
+    if project.dask is not None:
+        require_extra("[dask]", "dask")
 
 
 def _one_source(command: str, sources: list[Path]) -> Path | None:

@@ -1,13 +1,13 @@
 """The agent: a frozen model inside a harness, asked for one action at a time."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from pydantic import JsonValue
 
 from trinity.config.project import AgentConfig
 from trinity.core.data import JsonObject, Record, compact
 from trinity.core.driver import Observation
-from trinity.core.model import Reply, Request, Turn
+from trinity.core.model import PastStep, Reply, Request, Turn
 from trinity.core.prompts import render
 from trinity.core.tools import tools_in
 from trinity.harness.conversation import Conversation
@@ -45,26 +45,36 @@ class Agent:
         step_tokens: float = 0,
         *,
         native_tools: bool = False,
+        recounts: bool = False,
     ) -> None:
-        """With `step_tokens`, the actor checks each answer again until it has used that many tokens a step."""
+        """With `step_tokens`, the actor checks each answer again until it has used that many tokens a step.
+
+        With `recounts`, each request holds the earlier steps as data too.
+        """
         self._runner, self._actor, self._call_budget, self._step_tokens = runner, actor, call_budget, step_tokens
         self._config, self._native_tools = config, native_tools
         self._tools = {module.id: module for module in runner.harness.modules if module.hook == "tool"}
         self._conversation = Conversation(config.max_images)
         self._format: Format = JsonFormat({}, {})
         self._system = ""
+        self._recounts = recounts
+        self._earlier: tuple[PastStep, ...] = ()
         self._schema: JsonObject | None = None
         self._step = self._asks = 0
         self.calls = 0
         #: Read and written. None once a reply has come without its counts.
         self.tokens: int | None = 0
 
-    async def act(self, observation: Observation, action_schema: JsonObject) -> Decision:
-        """Raises ModuleFault, and whatever the actor raises."""
-        self._step, self._asks = self._step + 1, 0
-        notes = await self._runner.advise(observation, action_schema)
-        self._show(observation, action_schema, notes)
-        turn = Turn(step=self._step, observation=observation, action_schema=action_schema)
+    async def recall(self, step: PastStep) -> None:
+        """Go through a step that was decided without this agent. Raises ModuleFault."""
+        await self._begin(step.observation, step.action_schema, ())
+        self._conversation.hear(Reply(text=compact({"answer": step.action})))
+        self._runner.took(step.action)
+
+    async def act(self, observation: Observation, action_schema: JsonObject, told: Sequence[str] = ()) -> Decision:
+        """`told` stands before the modules' notes. Raises ModuleFault, and whatever the actor raises."""
+        notes = await self._begin(observation, action_schema, told)
+        turn = Turn(step=self._step, observation=observation, action_schema=action_schema, earlier=self._earlier)
         vetoes: list[Note] = []
         for ask in range(1, ASKS_PER_STEP + 1):
             action, problem = await self._propose(turn, notes)
@@ -75,12 +85,20 @@ class Agent:
             if problem is None and not objections:
                 action = await self._think_again(action, turn)
                 self._runner.took(action)
+                if self._recounts:
+                    self._earlier += (PastStep(observation=observation, action_schema=action_schema, action=action),)
                 return Decision(action=action, notes=tuple(notes), vetoes=tuple(vetoes))
             vetoes += objections
             reasons = [problem] if problem else [objection.text for objection in objections]
             turn = turn.model_copy(update={"refusals": (*turn.refusals, *reasons)})
             self._tell("again", reasons=reasons)
         return Decision(notes=tuple(notes), vetoes=tuple(vetoes), problem=problem)
+
+    async def _begin(self, observation: Observation, action_schema: JsonObject, told: Sequence[str]) -> list[Note]:
+        self._step, self._asks = self._step + 1, 0
+        notes = [Note(module="", text=text) for text in told] + await self._runner.advise(observation, action_schema)
+        self._show(observation, action_schema, notes)
+        return notes
 
     async def _propose(self, turn: Turn, notes: list[Note]) -> tuple[JsonValue, str | None]:
         """An action, or why there is none. What the tools say on the way is added to `notes`."""

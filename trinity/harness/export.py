@@ -4,14 +4,13 @@ from pathlib import Path
 from typing import Literal
 
 from trinity.config.project import AgentConfig
-from trinity.core.data import JsonObject, Record, clip, explain, parse_json
+from trinity.core.data import JsonObject, Record
 from trinity.core.errors import BadInput
-from trinity.core.files import read_typed, write_whole
+from trinity.core.files import read_typed, read_versioned, write_whole
 from trinity.harness.module import Module, module_files
 from trinity.harness.router import NONE, Candidate, Routing
 
-FILE_NAME, VERSION = "export.json", 1
-MAX_BYTES = 64 << 20
+FILE_NAME = "export.json"
 
 
 class KnownTask(Record):
@@ -63,13 +62,7 @@ def read_export(folder: Path) -> Export:
         raise BadInput(
             f"{folder} is not an export: it has no {FILE_NAME}. Make one with `trinity export RUN --out DIR`."
         )
-    try:
-        table = parse_json(read_typed(file, MAX_BYTES))
-        if isinstance(table, dict) and isinstance(table.get("version"), int) and table["version"] > VERSION:
-            raise BadInput(f"{file} has format {table['version']}. Upgrade Trinity to open it.")
-        export = Export.model_validate(table)
-    except ValueError as error:
-        raise BadInput(f"{file} is damaged: {clip(explain(error), 300)}. Export the run again.") from None
+    export = read_versioned(file, Export, "Export the run again.")
     for name, source in export.files().items():
         # An edit of the readable copy would otherwise be ignored in silence.
         if (folder / name).exists() and read_typed(folder / name).splitlines() != source.decode().splitlines():

@@ -103,14 +103,14 @@ async def choose(
 
 def similar_records(task: PublicTask, records: Sequence[PastRecord]) -> list[PastRecord]:
     """The task's own records if it has any, and else those whose openings share most words with its own."""
-    words = _words(task.opening)
-
-    def distance(record: PastRecord) -> float:
-        theirs = _words(record.opening)
-        return -len(words & theirs) / max(len(words | theirs), 1)
-
     own = [record for record in records if record.task == task.id]
-    return (own or sorted(records, key=distance))[:MOST_RECORDS]
+    return (own or sorted(records, key=lambda record: -likeness(task.opening, record.opening)))[:MOST_RECORDS]
+
+
+def likeness(one: str, other: str) -> float:
+    """The share of their words and signs that two texts have in common. Numbers do not count."""
+    mine, theirs = _words(one), _words(other)
+    return len(mine & theirs) / max(len(mine | theirs), 1)
 
 
 def _words(text: str) -> set[str]:

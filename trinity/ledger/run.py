@@ -13,7 +13,9 @@ from trinity.ledger.reader import Reader, connect
 from trinity.ledger.seals import HEAD_FILE
 from trinity.ledger.verify import Inspection, inspect
 
-STAGES = ("discover", "explore", "analyse", "train", "explore-unseen", "route", "evaluate")
+#: The stages that train a team, and test it.
+TEAMS = ("coordinator", "conductor")
+STAGES = ("discover", "explore", "analyse", "train", "explore-unseen", "route", "evaluate", "profile", *TEAMS)
 #: The stages that take a sealed test.
 TESTS = ("route", "evaluate")
 _MOST_PROBLEMS = 20

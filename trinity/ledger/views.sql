@@ -119,3 +119,22 @@ CREATE VIEW choices AS
 SELECT payload->>'task' AS task, payload->>'harness' AS harness, payload->>'name' AS modules,
     payload->>'hash' AS hash
 FROM logged WHERE kind = 'choice';
+
+CREATE VIEW teamwork AS
+WITH answers AS (
+    SELECT payload->>'address' AS address, payload->'$.contributions[*]' AS turns
+    FROM logged WHERE kind = 'teamwork'
+    QUALIFY row_number() OVER (PARTITION BY ledger, payload->>'address' ORDER BY seq DESC) = 1
+), turns AS (
+    SELECT address, generate_subscripts(turns, 1) AS turn, unnest(turns) AS done FROM answers
+)
+SELECT
+    split_part(address, '/', 1) AS stage,
+    address,
+    regexp_extract(address, '/role=([^/]*)', 1) AS role,
+    turn,
+    done->>'member' AS member,
+    done->>'part' AS part,
+    json_array_length(done, '$.usage')::INTEGER AS calls,
+    done->>'problem' AS problem
+FROM turns;

@@ -1,15 +1,39 @@
 """From a model's table in the project file to a `Model`. Each provider's libraries load on use."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
 from trinity.config.model import ModelConfig
 from trinity.config.presets import api_key
+from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput
 from trinity.core.model import Model
 from trinity.models.command import CommandModel, require_program
 from trinity.models.mailbox import MailboxModel
+
+_EXTRAS = {"local": ("torch", "transformers", "llguidance"), "grpo": ("trl", "peft"), "dask": ("prefect_dask",)}
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """Trained changes to an embedded model's weights. A replay needs only their hash."""
+
+    hash: str
+    read: Callable[[], bytes]
+
+
+@dataclass(frozen=True)
+class Callee:
+    """Whom a call goes to."""
+
+    name: str
+    config: ModelConfig
+    adapter: Adapter | None = None
+
+    def identity(self) -> JsonObject:
+        return self.config.identity() | ({"adapter": self.adapter.hash} if self.adapter else {})
 
 
 def require_usable(config: ModelConfig, folder: Path) -> None:
@@ -21,14 +45,21 @@ def require_usable(config: ModelConfig, folder: Path) -> None:
             raise BadInput(f"{mailbox} is not a folder, so it cannot be a mailbox. Name another as `folder`.")
     elif config.provider != "local":
         api_key(config)
-    elif missing := [name for name in ("torch", "transformers", "llguidance") if find_spec(name) is None]:
+    else:
+        require_extra("The local provider", "local")
+
+
+def require_extra(user: str, extra: str) -> None:
+    if missing := [name for name in _EXTRAS[extra] if find_spec(name) is None]:
         raise BadInput(
-            f"The local provider needs {', '.join(missing)}. Install Trinity with its `local` extra: "
-            "in a checkout, pip install '.[local]'."
+            f"{user} needs {', '.join(missing)}. Install Trinity with its `{extra}` extra: "
+            f"in a checkout, pip install '.[{extra}]'."
         )
 
 
-def open_model(config: ModelConfig, folder: Path = Path(), say: Callable[[str], None] = print) -> Model:
+def open_model(
+    config: ModelConfig, folder: Path = Path(), say: Callable[[str], None] = print, adapter: Adapter | None = None
+) -> Model:
     """Paths in `config` start from `folder`."""
     require_usable(config, folder)
     if config.command is not None:
@@ -45,4 +76,4 @@ def open_model(config: ModelConfig, folder: Path = Path(), say: Callable[[str], 
         return OpenAIModel(config)
     from trinity.models.local.model import LocalModel
 
-    return LocalModel(config.model)
+    return LocalModel(config.model, adapter.read() if adapter else None)

@@ -8,6 +8,7 @@ from trinity.core.data import printable
 from trinity.ledger.run import STAGES
 from trinity.reports.metrics import Metrics, RunMetrics, measure_sources
 from trinity.reports.sources import opened
+from trinity.reports.team_tables import team_tables
 from trinity.reports.words import CLAIMS, SCORE_COLUMNS, cost, helpers, points, score_cells, span
 from trinity.stages.analyse.stage import Analysis
 
@@ -19,6 +20,7 @@ def documents_of(run: Path) -> dict[str, str]:
     parts = {
         "tree": analysis and _tree(Analysis.model_validate_json(analysis), metrics.runs[0]),
         "scores": _scores(metrics.runs[0]),
+        "teams": _teams(metrics.runs[0]),
         "spend": _spend(metrics),
     }
     return {key: f"# {key.capitalize()} of {literal(str(run))}\n\n{part}\n" for key, part in parts.items() if part}
@@ -57,6 +59,15 @@ def _scores(run: RunMetrics) -> str | None:
         [*rows, ["overall", "", *score_cells(run.overall), ""]],
     )
     return f"{CLAIMS[run.overall.verdict]}: {points(run.overall.gain)} points, {span(run.overall)}.\n\n{table}"
+
+
+def _teams(run: RunMetrics) -> str:
+    return "\n\n".join(
+        f"## {each.title}\n\n"
+        + _table([*map(literal, each.header)], ([literal(str(cell)) for cell in row] for row in each.rows))
+        + f"\n\n{literal(each.remark)}"
+        for each in team_tables(run)
+    )
 
 
 def _spend(metrics: Metrics) -> str:

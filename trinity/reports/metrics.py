@@ -15,6 +15,7 @@ from trinity.reports.discovery import Discovery, discovery_of
 from trinity.reports.figures import Figures
 from trinity.reports.scores import Arm, Score, TaskScore, arms, main_comparison, task_scores
 from trinity.reports.sources import Source, opened
+from trinity.reports.teams import Duty, Pool, TeamTest, duties, pool_of, team_tests
 from trinity.reports.usage import Episodes, Usage, episodes, usage, usage_warnings
 from trinity.stages.discover.standing import standing_of
 from trinity.stages.route.looks import training_of
@@ -50,6 +51,10 @@ class RunMetrics(Tested):
     #: Training tasks for which the gate kept nothing, and on which no module spoke in the test. None after
     #: --finish, which ends the search before it could say so.
     unhelped_tasks: list[str]
+    pool: Pool | None
+    teams: list[TeamTest]
+    #: Where teams played the project's roles.
+    duties: list[Duty]
 
 
 class Metrics(Tested):
@@ -76,7 +81,7 @@ def measure_sources(sources: Sequence[Source]) -> Metrics:
         warnings = usage_warnings(spent) + _recorded_warnings(connection)
     reports = [*map(_measure_run, sources)]
     warnings += [f"The split has a gap. {gap}" for each in reports if each.discovery for gap in each.discovery.gaps]
-    warnings += [_unfinished(source) for source in sources if source.test is None]
+    warnings += [_unfinished(source) for source, report in zip(sources, reports, strict=True) if not report.complete]
     tested = [
         *{source.test.head: report for source, report in zip(sources, reports, strict=True) if source.test}.values()
     ]
@@ -142,13 +147,19 @@ def _measure_run(source: Source) -> RunMetrics:
             connection, f"SELECT {', '.join(Change.model_fields)} FROM gates ORDER BY iteration, address"
         )
         changes = [Change.model_validate(dict(zip(Change.model_fields, row, strict=True))) for row in rows]
+    with query.over(source.folders()) as connection:
+        shared_out = duties(connection)
+    teams, unsealed = team_tests(source), not all(stage.sealed for stage in source.stages.values())
     results, main = source.results, main_comparison(source.results)
     helped = {task for change in changes if change.kept for task in change.tasks}
     unheard = [task for task in results.tasks if task.cohort == "train" and not task.spoke]
     searched = source.training is not None and not source.training.finished_early
     return RunMetrics(
         run=source.name,
-        complete=source.test is not None,
+        complete=source.test is not None or (bool(teams) and not unsealed),
+        pool=pool_of(source),
+        teams=teams,
+        duties=shared_out,
         discovery=discovery_of(standing_of(source.stages.get("discover"))),
         changes=changes,
         unhelped_tasks=[task.task for task in unheard if searched and (task.benchmark or task.task) not in helped],

@@ -55,6 +55,11 @@ def main_comparison(results: Results) -> Comparison | None:
     return _compare(results, {task.task: [(pair.base, pair.trained) for pair in task.pairs] for task in results.tasks})
 
 
+def score_of(tasks: Sequence[Pairs]) -> Score:
+    """One claim over all of them."""
+    return _family({"": tasks})[""]
+
+
 def task_scores(results: Results, main: Comparison) -> list[TaskScore]:
     return [
         TaskScore(
@@ -101,7 +106,7 @@ def _compare(results: Results, pairs: Mapping[str, Pairs]) -> Comparison | None:
         return None
     cohorts = dict.fromkeys(task.cohort for task in tasks)
     return Comparison(
-        overall=_family({"": [pairs[task.task] for task in tasks]})[""],
+        overall=score_of([pairs[task.task] for task in tasks]),
         cohorts=_family({name: [pairs[task.task] for task in tasks if task.cohort == name] for name in cohorts}),
         tasks=_family({task.task: [pairs[task.task]] for task in tasks}),
     )

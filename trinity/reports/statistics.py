@@ -42,6 +42,12 @@ def interval(tallies: Sequence[Tally]) -> tuple[float, float]:
     return max(min(centre - margin, observed), -1.0), min(max(centre + margin, observed), 1.0)
 
 
+def share_interval(share: float, cases: float) -> tuple[float, float]:
+    """Wilson's 95% interval. It is on the wide side for a mean over tasks that differ."""
+    centre, spread = share + _Z**2 / 2 / cases, _Z * math.sqrt(share * (1 - share) / cases + _Z**2 / 4 / cases**2)
+    return max((centre - spread) / (1 + _Z**2 / cases), 0.0), min((centre + spread) / (1 + _Z**2 / cases), 1.0)
+
+
 def p_value(tallies: Sequence[Tally]) -> float:
     """Exact and two-sided: if training did nothing, each pair's two results could as well have been swapped.
 

@@ -7,15 +7,15 @@ from trinity.core.data import JsonObject, compact
 from trinity.core.errors import TechnicalFailure
 from trinity.core.model import Message, Request, Role
 from trinity.core.prompts import render
-from trinity.runtime.calls import Calls
+from trinity.runtime.calls import Call
 from trinity.runtime.journal import Address, Journal
 
 _ASKS = 2
 
 
 class Authors:
-    def __init__(self, calls: Calls, journal: Journal, max_tokens: int) -> None:
-        self._calls, self._journal, self._max_tokens = calls, journal, max_tokens
+    def __init__(self, call: Call, journal: Journal, max_tokens: int) -> None:
+        self._call, self._journal, self._max_tokens = call, journal, max_tokens
 
     async def ask(
         self,
@@ -40,7 +40,7 @@ class Authors:
                 return None
             request = Request(system=system, messages=tuple(messages), reply_schema=schema, max_tokens=self._max_tokens)
             try:
-                reply = await self._calls.call(here, role, request)
+                reply = await self._call(here, role, request)
             except TechnicalFailure as failure:
                 await self._journal.record("unanswered", here, {"problem": str(failure)})
                 return None

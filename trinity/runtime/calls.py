@@ -16,6 +16,7 @@ from trinity.core.errors import BadInput, TechnicalFailure, TrinityError
 from trinity.core.model import Message, Model, ProviderError, Reply, Request, Role
 from trinity.core.schemas import object_of, one_of
 from trinity.models.pace import Pace
+from trinity.models.providers import Callee
 from trinity.models.retries import LONGEST_WAIT, persist
 from trinity.runtime.budget import Budget, Hold, cost, worst_cost
 from trinity.runtime.journal import Address, Journal
@@ -45,9 +46,9 @@ class Calls:
         journal: Journal,
         budget: Budget,
         progress: Progress,
-        model_for: Callable[[Role], Model] | None,
+        model_for: Callable[[Callee], Model] | None,
     ) -> None:
-        self._project, self._journal, self._budget, self._model_for = project, journal, budget, model_for
+        self._journal, self._budget, self._model_for = journal, budget, model_for
         self._progress, self._quiet_until = progress, 0.0
         self._slots = asyncio.Semaphore(project.limits.concurrency)
         # Each step of an episode repeats all of its earlier turns.
@@ -60,33 +61,33 @@ class Calls:
         """From now on serve only recorded replies."""
         self._model_for = None
 
-    async def call(self, address: Address, role: Role, request: Request) -> Reply:
+    async def call(self, callee: Callee, address: Address, role: Role, request: Request) -> Reply:
         """Raises TechnicalFailure if this one request cannot be answered, and TrinityError if the run must stop."""
-        shape = self._shape(role, request)
+        shape = self._shape(callee, request)
         if recorded := self._journal.find("reply", address):
             # A journal that holds replies without their requests asks for them to be matched by address alone.
             if (call := self._journal.find("call", address)) and call["request"] != shape:
                 raise self._budget.stop(_mismatch(address, call["request"], shape))
             return Reply.model_validate(recorded["reply"])
-        pace, retries = self._paces[self._project.model_name(role)], self._project.model_for(role).retries
+        pace, retries = self._paces[callee.name], callee.config.retries
 
         async def attempt() -> Reply:
             async with pace.turn():
-                return await self._attempt(address, role, request, shape)
+                return await self._attempt(callee, address, role, request, shape)
 
         async with self._slots:
             try:
-                return await persist(attempt, retries, partial(self._waiting, role), lambda: pace.answered)
+                return await persist(attempt, retries, partial(self._waiting, callee.name), lambda: pace.answered)
             except ProviderError as error:
-                raise await self._give_up(address, role, error) from None
+                raise await self._give_up(callee, address, role, error) from None
 
-    def _shape(self, role: Role, request: Request) -> JsonObject:
+    def _shape(self, callee: Callee, request: Request) -> JsonObject:
         """The request by the hashes of its parts, which are stored once however many calls repeat them."""
         put, tools = self._journal.artifacts.put, [tool.as_json() for tool in request.tools]
         system = [self._put_words("system", request.system)] if request.system else []
         return {
             **({"tools": put(compact(tools).encode())} if tools else {}),
-            "model": self._project.model_for(role).identity(),
+            "model": callee.identity(),
             "messages": [*system, *map(self._put_message, request.messages)],
             "schema": put(compact(request.reply_schema).encode()),
             "max_tokens": request.max_tokens,
@@ -101,17 +102,18 @@ class Calls:
     def _put_turn(self, turn: object) -> str:
         return self._journal.artifacts.put(canonical(turn).encode())
 
-    def _waiting(self, role: Role, error: ProviderError, seconds: float) -> None:
+    def _waiting(self, name: str, error: ProviderError, seconds: float) -> None:
         if time.monotonic() > self._quiet_until:
             self._quiet_until = time.monotonic() + LONGEST_WAIT
-            name = self._project.model_name(role)
             slower = f", with {self._paces[name].width} calls at once" * (error.kind == "throttled")
             self._progress.say(f"models.{name}: {error}; trying again in {seconds:.1f} s{slower}")
 
-    async def _attempt(self, address: Address, role: Role, request: Request, shape: JsonObject) -> Reply:
+    async def _attempt(
+        self, callee: Callee, address: Address, role: Role, request: Request, shape: JsonObject
+    ) -> Reply:
         if self._model_for is None:
             raise Unrecorded(address)
-        model, config = self._model_for(role), self._project.model_for(role)
+        model, config = self._model_for(callee), callee.config
         price, last = price_of(config), self._journal.find("call", address) or {"attempt": 0, "request": None}
         worst = None if price is None else worst_cost(request, price) + request.searches * search_price(config)
         sent: JsonObject = {"attempt": last["attempt"] + 1, "role": role, "reserved_usd": worst, "request": shape}
@@ -141,15 +143,15 @@ class Calls:
         await self._journal.record("reply", address, {"attempt": attempt, "usd": usd, "reply": reply.as_json()})
         return reply
 
-    async def _give_up(self, address: Address, role: Role, error: ProviderError) -> Exception:
+    async def _give_up(self, callee: Callee, address: Address, role: Role, error: ProviderError) -> Exception:
         """Blame the request only if the model still answers another: an outage must not become a run of holes."""
         if error.kind in ("transient", "rejected"):
             try:
-                await self._attempt(address.at(probe=1), role, PROBE, self._shape(role, PROBE))
+                await self._attempt(callee, address.at(probe=1), role, PROBE, self._shape(callee, PROBE))
                 return TechnicalFailure(f"the {role} model failed: {error}")
             except ProviderError:
                 pass
-        name, url = self._project.model_name(role), self._project.model_for(role).base_url
+        name, url = callee.name, callee.config.base_url
         where = f"\nIt was asked as the {role}." + (f" Its base_url is {url}." if url else "")
         advice = "Mend that, then run the same command to go on."
         return self._budget.stop(TrinityError(f"models.{name} does not answer: {error}{where}\n{advice}"))

@@ -30,6 +30,7 @@ class Setup(Record):
     action_budget: int
     call_budget: int | None
     step_tokens: float
+    recounts: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,13 @@ async def play_out(setup: Setup, environment: Playable, sandbox: Sandbox, link: 
         running(setup.harness, sandbox) as runner,
     ):
         agent = Agent(
-            setup.agent, runner, ask_actor, setup.call_budget, setup.step_tokens, native_tools=setup.native_tools
+            setup.agent,
+            runner,
+            ask_actor,
+            setup.call_budget,
+            setup.step_tokens,
+            native_tools=setup.native_tools,
+            recounts=setup.recounts,
         )
         result = await _steps(agent, session, setup.action_budget, link)
         counts = {"calls": agent.calls, "tokens": agent.tokens, "environment_calls": asker.calls}

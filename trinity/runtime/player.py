@@ -14,7 +14,7 @@ from trinity.core.data import JsonObject
 from trinity.core.errors import TechnicalFailure, TrinityError
 from trinity.harness.module import Harness
 from trinity.runtime.budget import Budget
-from trinity.runtime.calls import Calls
+from trinity.runtime.calls import Call
 from trinity.runtime.episode import Episode, Pool
 from trinity.runtime.jobs import MOST_LOSSES, TOO_MANY_LOSSES, WorkerLost
 from trinity.runtime.journal import Address, Journal
@@ -41,6 +41,8 @@ class Match:
     call_budget: int | None = None
     #: Tokens that the actor is made to use in each step, on average.
     step_tokens: float = 0
+    #: A team in training takes the episode's calls. None is the project's roles.
+    team: Call | None = None
 
 
 class Player:
@@ -48,13 +50,13 @@ class Player:
         self,
         project: Project,
         journal: Journal,
-        calls: Calls,
+        call: Call,
         budget: Budget,
         environments: Environments,
         venue: Venue,
     ) -> None:
         self._project, self._journal, self._budget = project, journal, budget
-        self._environments, self._venue, self._link = environments, venue, Link(calls.call, journal.artifacts.put)
+        self._environments, self._venue, self._call = environments, venue, call
         self._turns: WeakValueDictionary[Address, asyncio.Lock] = WeakValueDictionary()
         most = project.limits.concurrency
         self._slots = asyncio.Semaphore(most)
@@ -91,10 +93,11 @@ class Player:
     async def _attempt(self, address: Address, match: Match) -> dict[str, object]:
         """A lost worker says nothing about the episode, so it costs none of its tries."""
         environment = match.environment or self._environments.of(match.task)
+        link = Link(match.team or self._call, self._journal.artifacts.put)
         for _ in range(MOST_LOSSES):
             setup = self._setup(await self._scope_of_calls(address, match.task), match)
             with contextlib.suppress(WorkerLost):
-                return await self._venue(setup, environment, self._link)
+                return await self._venue(setup, environment, link)
         raise self._budget.stop(TrinityError(TOO_MANY_LOSSES))
 
     async def _scope_of_calls(self, address: Address, task: Task) -> Address:
@@ -113,7 +116,8 @@ class Player:
             instance=match.case.instance,
             harness=match.harness,
             agent=self._project.agent_for(match.task),
-            native_tools=self._project.model_for("actor").calls_tools,
+            native_tools=match.team is None and self._project.model_for("actor").calls_tools,
+            recounts=match.team is not None or self._project.team_for("actor") is not None,
             action_budget=match.task.action_budget,
             call_budget=match.call_budget,
             step_tokens=match.step_tokens,

@@ -32,7 +32,7 @@ class Remote:
         self._job = Job(
             kind="cell", release=__version__, driver_seconds=limits.driver_seconds, module_seconds=limits.module_seconds
         )
-        mailboxes = [folder / model.folder for model in project.models.values() if model.folder]
+        mailboxes = [folder / model.folder for model in project.models_in_use().values() if model.folder]
         self._parcel = base64.b64encode(pack(folder, mailboxes)).decode()
         self._fingerprints: dict[str, asyncio.Task[str]] = {}
 

@@ -90,5 +90,8 @@ def _acting(project: Project, task: Task, episodes: float, opening: float, *, hi
 
 
 def _priced(project: Project, role: Role, calls: float, read: float, written: float) -> Amount:
-    price = price_of(project.model_for(role))
-    return Amount(round(calls), calls * (read * price.input + written * price.output) / 1e6 if price else None)
+    """A team's calls are priced as its dearest member's."""
+    calls *= project.calls_per_answer(role)
+    prices = [*map(price_of, project.models_behind(role).values())]
+    each = [(read * price.input + written * price.output) / 1e6 for price in prices if price]
+    return Amount(round(calls), calls * max(each) if len(each) == len(prices) else None)

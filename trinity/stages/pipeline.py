@@ -16,7 +16,7 @@ from trinity.ledger import run as runs
 from trinity.ledger.seals import Begin, Head, Link, Seal, export, write_head
 from trinity.ledger.verify import Inspection, inspect
 from trinity.ledger.writer import Writer
-from trinity.models.providers import require_usable
+from trinity.models.providers import require_extra, require_usable
 from trinity.runtime.artifacts import Artifacts
 from trinity.runtime.budget import Budget, history_of
 from trinity.runtime.context import Context, Host
@@ -96,7 +96,11 @@ async def _require_ready(host: Host, names: Sequence[str], begun: Container[str]
             require_usable(config, host.environments.folder)
         if warning := preflight.cap_warning(host.project):
             host.progress.warn(warning)
-    if {"train", *runs.TESTS} & set(names):
+    if "coordinator" in names or any(team.leader.kind == "coordinator" for team in host.project.given.teams.values()):
+        require_extra("A coordinator", "local")
+    if "conductor" in names and host.project.conductor.grpo:
+        require_extra("[conductor.grpo]", "grpo")
+    if {"train", *runs.TESTS} & set(names) or host.project.given.member_exports:
         async with host.sandbox.cell():
             pass
 

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
+from trinity.config.presets import price_of
 from trinity.config.project import Project
 from trinity.core.data import JsonObject, digest
 from trinity.core.errors import BadInput, TechnicalFailure
@@ -13,6 +14,11 @@ from trinity.stages.explore.stage import Exploration, explore, explore_unseen
 from trinity.stages.output import Output
 from trinity.stages.route.results import Results
 from trinity.stages.route.stage import evaluate, route
+from trinity.stages.team.conductor import prompted_model, train_conductor
+from trinity.stages.team.coordinator import train_coordinator
+from trinity.stages.team.pool import roster_of, team_of
+from trinity.stages.team.profile import Profile, profile
+from trinity.stages.team.results import TeamResults
 from trinity.stages.train.results import Training
 from trinity.stages.train.stage import train
 
@@ -33,6 +39,9 @@ STAGES = {
     "explore-unseen": Stage(explore_unseen, ("discover", "train"), Exploration),
     "route": Stage(route, ("discover", "train"), Results),
     "evaluate": Stage(evaluate, ("discover",), Results),
+    "profile": Stage(profile, ("discover",), Profile),
+    "coordinator": Stage(train_coordinator, ("discover", "profile"), TeamResults),
+    "conductor": Stage(train_conductor, ("discover", "profile"), TeamResults),
 }
 WHOLE_RUN = ("discover", "explore", "analyse", "train", "route")
 
@@ -97,4 +106,27 @@ def settings_of(name: str, project: Project, drivers: Mapping[str, str]) -> Json
             return {"evaluation": project.evaluation.as_json(), "the plan": plan}
         case "evaluate":
             return acting | authoring | {"evaluation": project.evaluation.as_json()}
+        case "profile":
+            roster = roster_of(project)
+            members: JsonObject = {
+                seat.name: [roster.models[seat.model].identity(), digest(seat.harness)] for seat in roster.seats
+            }
+            return acting | {"actor": None, "team": {"members": members, "instances": team_of(project).instances}}
+        case "coordinator":
+            return _leading(project) | {"coordinator": project.coordinator.as_json()}
+        case "conductor":
+            model = project.models[prompted_model(project)].identity()
+            return _leading(project) | authoring | {"conductor": project.conductor.as_json() | {"model": model}}
     return {}
+
+
+def _leading(project: Project) -> JsonObject:
+    """With a price term, prices decide what is learnt."""
+    team, models = team_of(project), roster_of(project).models
+    prices: JsonObject = {name: price.as_json() for name, config in models.items() if (price := price_of(config))}
+    own = team.model_dump(mode="json", exclude={"members", "instances"})
+    return {
+        "team": own,
+        "evaluation": {"instances": project.evaluation.instances},
+        "prices": prices if team.price_weight else None,
+    }

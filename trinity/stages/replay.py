@@ -26,7 +26,19 @@ from trinity.stages.pipeline import output_of
 from trinity.stages.plan import STAGES
 
 #: What came from outside, and cannot be worked out again. The recorded calls say which request each reply is for.
-_GIVEN = ("reply", "unanswered", "finish", "public-task", "orders", "round", "search", "capture", "unreadable", "logs")
+_GIVEN: tuple[str, ...] = (
+    "reply",
+    "unanswered",
+    "finish",
+    "public-task",
+    "orders",
+    "round",
+    "search",
+    "capture",
+    "unreadable",
+    "logs",
+)
+_GIVEN += ("move", "state", "workflows", "adapter")
 #: What has to come out the same, besides each stage's result.
 #: With each, the fields that hold no wording of Trinity's own.
 _DERIVED = {

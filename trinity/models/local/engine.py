@@ -25,12 +25,12 @@ class Engine:
         config = network.config.get_text_config()
         self._eye = Eye(network) if network.config.model_type in FAMILIES else None
         # Inside its window, sliding attention is plain attention.
-        self._context = min(slots, config.max_position_embeddings, getattr(config, "sliding_window", None) or slots)
+        self.context = min(slots, config.max_position_embeddings, getattr(config, "sliding_window", None) or slots)
         self._vocabulary = Vocabulary(tokenizer, config.vocab_size, self._eye)
         self._prefixes, self._store = Prefixes(slots), Store(slots)
 
     def begin(self, request: Request) -> Generation:
-        return Generation(request, self._vocabulary, self._context)
+        return Generation(request, self._vocabulary, self.context)
 
     @torch.inference_mode()
     def advance(self, generations: list[Generation]) -> None:

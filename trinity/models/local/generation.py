@@ -95,7 +95,7 @@ class Generation:
             self.tokens += forced
             self._ended = self._matcher.is_stopped()
 
-    def reply(self) -> Reply:
+    def result(self) -> Reply:
         written = self.tokens[self.prompt_length :]
         return Reply(
             text=self._vocabulary.guide.decode_str(written),

@@ -4,6 +4,7 @@ import ctypes
 import sys
 from typing import Any
 
+import safetensors.torch
 import torch
 import transformers
 from torch import Tensor, nn
@@ -12,8 +13,8 @@ from trinity.models.local import attention
 from trinity.models.local.vision import FAMILIES
 
 
-def load(name: str) -> tuple[Any, Any]:
-    """The network and its tokenizer, from the model hub or a folder."""
+def load(name: str, adapter: bytes | None = None) -> tuple[Any, Any]:
+    """The network and its tokenizer, from the model hub or a folder. `adapter` is safetensors of LoRA factors."""
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     device, dtype = _hardware()
@@ -28,9 +29,17 @@ def load(name: str) -> tuple[Any, Any]:
     if not network.is_backend_compatible() or kinds - {"attention", "full_attention", "sliding_attention"}:
         raise ValueError("its architecture is not a plain decoder; serve it and use the openai provider")
     network = network.to(device).eval().requires_grad_(False)
+    if adapter is not None:
+        _merge(network, safetensors.torch.load(adapter))
     if device == "cpu" and dtype == torch.float32 and _can_pack():
         _pack(network.base_model)
     return network, tokenizer
+
+
+def _merge(network: nn.Module, factors: dict[str, Tensor]) -> None:
+    for layer in {name.rpartition(".")[0] for name in factors}:
+        weight = network.get_parameter(f"{layer}.weight")
+        weight.add_((factors[f"{layer}.up"] @ factors[f"{layer}.down"]).to(weight))
 
 
 def _hardware() -> tuple[str, torch.dtype]:

@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from trinity import __version__
 from trinity.ledger.run import STAGES
-from trinity.reports import words
+from trinity.reports import team_tables, words
 from trinity.reports.metrics import measure_sources
 from trinity.reports.page.curve import curve_of
 from trinity.reports.page.episodes import viewer_of
@@ -30,6 +30,7 @@ def page_of(folders: Sequence[Path]) -> str:
     templates.filters |= {
         name: getattr(words, name) for name in ("points", "percent", "span", "dollars", "cost", "helpers")
     }
+    templates.filters |= {"claim": team_tables.claim, "price": team_tables.price}
     templates.filters["count"] = "{:,}".format
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     script, style = (files(__package__).joinpath(f"templates/page.{kind}").read_text("utf-8") for kind in ("js", "css"))
@@ -56,6 +57,7 @@ def _part(source: Source) -> dict[str, object]:
         "run": metrics.runs[0],
         "skills": {task.task: task.skill for task in source.results.tasks if task.skill},
         "heads": {name: stage.head for name, stage in source.stages.items()},
+        "team_tables": [*team_tables.team_tables(metrics.runs[0])],
         "tree": tree_of(source),
         "curve": curve_of(source),
         "histories": histories_of(source),

@@ -132,7 +132,7 @@ class Sources:
         here = Address(address).at(role="searcher", turn=turn)
         if turn > 1:
             await self._count(here, None)  # A paused turn that goes on may search again.
-        return await self._context.calls.call(here, "searcher", request)
+        return await self._context.roles.call(here, "searcher", request)
 
     async def _captured(self, scope: Address, place: str) -> Capture | str:
         """The capture, or why there is none. A later round tries a failed place again."""

@@ -17,7 +17,7 @@ FILE_NAME = "test-looks.jsonl"
 
 class Look(Record):
     version: Literal[1] = 1
-    #: A hash of the harnesses that were tested.
+    #: A hash of the harnesses, or of the team, that were tested.
     training: str
     cases: tuple[str, ...]
     #: How many of the cases had been tested before, and how many of those with other harnesses.
@@ -29,8 +29,11 @@ def training_of(routing: Routing) -> str:
     return digest(sorted(candidate.harness.id for candidate in routing.candidates))[:16]
 
 
-async def record_look(context: Context, routing: Routing, trials: Sequence[Trial]) -> Look:
-    look = Look(training=training_of(routing), cases=tuple(sorted({case.id for each in trials for case in each.test})))
+def look_at(routing: Routing, trials: Sequence[Trial]) -> Look:
+    return Look(training=training_of(routing), cases=tuple(sorted({case.id for each in trials for case in each.test})))
+
+
+async def record_look(context: Context, look: Look) -> Look:
     if context.journal.replaying:
         return look
     look = await context.journal.once("look", context.address, Look, partial(_compare, context, look))

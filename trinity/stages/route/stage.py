@@ -15,7 +15,7 @@ from trinity.stages.discover.dealing import dealt_before
 from trinity.stages.discover.stage import Handoff
 from trinity.stages.route.arms import ROUTED, Arms
 from trinity.stages.route.choices import Prediction, predict
-from trinity.stages.route.looks import record_look
+from trinity.stages.route.looks import look_at, record_look
 from trinity.stages.route.plans import Trial, plans_of, trials_of
 from trinity.stages.route.results import Pair, Results, TaskResult
 from trinity.stages.route.skills import Skills
@@ -38,7 +38,7 @@ async def route(context: Context, handoff: Handoff, training: Training) -> Resul
     plans, trials = await _freeze(context, training.routing, handoff, dict.fromkeys(training.world_cases, "world"))
     skills = Skills(context, trials, given.skills if given else {}, prepare=context.project.prepares_skills)
     entries = await together(_enter(context, trial, training.routing, skills) for trial in trials)
-    await record_look(context, training.routing, trials)
+    await record_look(context, look_at(training.routing, trials))
     return Results(tasks=await _test(context, entries), plans=plans)
 
 
@@ -49,7 +49,7 @@ async def evaluate(context: Context, handoff: Handoff) -> Results:
     frozen = {skill_file(name, task.harness): task.skill for name, task in export.tasks.items() if task.harness}
     skills = Skills(context, trials, frozen, prepare=False)
     entries = await together(_enter(context, trial, export.routing, skills, export) for trial in trials)
-    look = await record_look(context, export.routing, trials)
+    look = await record_look(context, look_at(export.routing, trials))
     if look.repeated and not look.retrained:
         text = f"{look.repeated} of the {len(look.cases)} cases were tested before. Change `seed` for new ones."
         await context.warn(context.address.at(pool="test"), text)

@@ -1,6 +1,7 @@
 """In each iteration every node is trained, parents first and siblings side by side."""
 
 import contextlib
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -111,7 +112,7 @@ def _test_calls(project: Project, handoff: Handoff, exploration: Exploration, an
         more = len(pools.practice) >= project.exploration.episodes
         cases = project.evaluation.instances if more else min(project.evaluation.instances, len(pools.test))
         total += 2 + calls * test_episodes(project, cases, candidates)
-    return total
+    return math.ceil(total * project.calls_per_answer("actor"))
 
 
 def _routing(project: Project, exploration: Exploration, trainers: list[NodeTrainer]) -> Routing:

@@ -53,7 +53,7 @@ class Explorer:
 
     async def pick(self, address: Address, starters: Sequence[Option]) -> Vetted | None:
         proposal = await pick(self.context, address, self.brief, starters) if starters else None
-        return proposal and await self._passing(address, partial(self.vet, address, proposal))
+        return await self._passing(address, partial(self.vet, address, proposal)) if proposal else None
 
     async def _passing(self, address: Address, check: Callable[[], Awaitable[Vetted]]) -> Vetted | None:
         vetted = await self.context.journal.once("proposal", address, Vetted, check)

@@ -17,10 +17,10 @@ from trinity.core.driver import Observation
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.model import Message, Reply, Request
 from trinity.core.tools import with_tools
+from trinity.deploy.line import Line, ModelChoice, open_line
 from trinity.harness import router as routes
 from trinity.harness.agent import Agent
 from trinity.harness.export import Export, read_export
-from trinity.harness.line import Line, ModelChoice
 from trinity.harness.runner import ModuleFault, running
 from trinity.sandbox.workers import Workers
 
@@ -31,8 +31,8 @@ def load(folder: str | os.PathLike[str], model: ModelChoice = None, *, router: M
     A model is a table like those under [models], a name as for TRINITY_MODEL, or a function from a request to its
     reply. With None, the TRINITY_* variables choose.
     """
-    export, actor = read_export(Path(folder)), Line(model)
-    return TrainedAgent(export, actor, actor if router is None else Line(router))
+    export, actor = read_export(Path(folder)), open_line(model)
+    return TrainedAgent(export, actor, actor if router is None else open_line(router))
 
 
 class TrainedAgent(Closing):
@@ -45,7 +45,7 @@ class TrainedAgent(Closing):
         self._routed: dict[str, routes.Candidate] = {}
         self._background = Background()
         self._background.stacks.append(own := contextlib.AsyncExitStack())
-        for close in {self._sandbox.close, actor.model.close, router.model.close}:
+        for close in {self._sandbox.close, actor.close, router.close}:
             own.push_async_callback(close)
         super().__init__(self._background.stop)
 
@@ -72,7 +72,9 @@ class TrainedAgent(Closing):
             return await self._actor.ask(request, f"{scope}/step={step}/ask={ask}")
 
         config = known.agent if known else self._export.agent
-        return chosen.name, Agent(config, runner, actor, native_tools=self._actor.calls_tools)
+        return chosen.name, Agent(
+            config, runner, actor, native_tools=self._actor.calls_tools, recounts=self._actor.is_team
+        )
 
     async def _route(self, task: str, observation: Observation, schema: JsonObject) -> routes.Candidate:
         """A task is routed once, as in a run."""

@@ -1,0 +1,81 @@
+"""One question to a saved team."""
+
+import asyncio
+import contextlib
+import json
+import sys
+from pathlib import Path
+
+from trinity.config.loading import load_project
+from trinity.config.project import AgentConfig
+from trinity.config.saved_team import read_team
+from trinity.core.data import JsonObject, compact, legible, parse_json, printable
+from trinity.core.driver import Observation
+from trinity.core.errors import BadInput, TrinityError
+from trinity.core.files import MAX_TYPED_BYTES
+from trinity.core.model import Reply, Request
+from trinity.core.schemas import require_schema
+from trinity.deploy.line import TeamLine
+from trinity.harness.agent import Agent, Decision
+from trinity.harness.module import Harness
+from trinity.harness.runner import Runner
+from trinity.teams.crew import Contribution
+
+
+def ask_team(kind: str, path: Path, question: str, schema: str, project: Path | None, *, as_json: bool) -> None:
+    folder = path / kind / "team" if (path / kind).is_dir() else path
+    team, home = read_team(folder), Path()
+    if team.leader.kind != kind:
+        raise BadInput(f"{folder} is led by a {team.leader.kind}. Use `trinity {team.leader.kind} ask`.")
+    if project is not None:
+        loaded, home = load_project(project, trains=False)
+        team = team.served_by(loaded.models)
+    seen, wanted, turns = Observation(text=_question(question)), _schema(schema), list[Contribution]()
+
+    async def ask() -> Decision:
+        """As an actor's step, which is what the team was trained on."""
+        line = TeamLine(team, folder, home)
+
+        async def actor(request: Request, _step: int, number: int) -> Reply:
+            reply, crew = await line.work(request, f"ask={number}")
+            turns.extend(crew.contributions)
+            return reply
+
+        try:
+            agent = Agent(AgentConfig(max_tokens=team.roster.max_tokens), Runner(Harness(), None), actor)
+            return await agent.act(seen, wanted)
+        finally:
+            await line.close()
+
+    decision = asyncio.run(ask())
+    for turn in () if as_json else turns:
+        print(
+            printable(f"{turn.part}: {turn.member}" + f", failed: {turn.problem}" * bool(turn.problem)), file=sys.stderr
+        )
+    if decision.problem is not None:
+        raise TrinityError(f"The team gave no valid answer: {decision.problem}.")
+    if as_json:
+        print(
+            json.dumps({"version": 1, "answer": decision.action, "turns": [turn.as_json() for turn in turns]}, indent=2)
+        )
+    else:
+        print(printable(decision.action if isinstance(decision.action, str) else legible(decision.action)))
+
+
+def _question(given: str) -> str:
+    with contextlib.suppress(UnicodeError):
+        text = sys.stdin.buffer.read(MAX_TYPED_BYTES + 1).decode() if given == "-" else given
+        if text.strip() and len(text.encode()) <= MAX_TYPED_BYTES:
+            return text.strip()
+    raise BadInput(f"QUESTION must be UTF-8 text, not empty, and at most {MAX_TYPED_BYTES:,} bytes.")
+
+
+def _schema(text: str) -> JsonObject:
+    try:
+        schema = parse_json(text)
+        require_schema(schema)
+        if isinstance(schema, dict):
+            return schema
+    except ValueError:
+        pass
+    raise BadInput(f"--schema must be a JSON Schema, such as '{compact({'type': 'integer'})}'.")

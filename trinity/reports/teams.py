@@ -1,0 +1,174 @@
+"""What a team's pool offers, what its leader made of it, and who did what."""
+
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+
+from duckdb import DuckDBPyConnection
+
+from trinity.ledger.query import frugally
+from trinity.ledger.run import TEAMS
+from trinity.reports import statistics
+from trinity.reports.figures import Figures
+from trinity.reports.scores import Score, score_of
+from trinity.reports.sources import Source
+from trinity.stages.team.profile import Profile, mean_usd, oracle, success
+from trinity.stages.team.results import TeamResults
+from trinity.stages.team.trials import Outcome
+
+ORACLE = "oracle (hindsight)"
+
+
+class Standing(Figures):
+    """A member alone, a leader or the oracle. Tasks weigh the same."""
+
+    name: str
+    success: float
+    success_interval: tuple[float, float]
+    by_task: dict[str, float]
+    #: Means for one episode, as if nothing had been cached.
+    usd: float | None
+    calls: float
+
+
+class TeamArm(Standing):
+    against_best: Score
+    #: Of the distance from the best member to the oracle. None if there is none.
+    gap_closed: float | None
+    #: For a conductor: 0 for a malformed workflow, 0.5 for a loss and 1 for a win.
+    reward: float | None
+
+
+class Pool(Figures):
+    """On training cases."""
+
+    cases: int
+    members: list[Standing]
+    oracle: Standing
+
+
+class Difficulty(Figures):
+    """The test cases that this many members won alone, and what the team did with them."""
+
+    solved_by: int
+    cases: int
+    success: float
+    steps: float
+    usd: float | None
+    #: By member, the share of the cases that it handled alone.
+    alone: dict[str, float]
+
+
+class Duty(Figures):
+    #: The project's role that the team played.
+    role: str
+    member: str
+    part: str
+    turns: int
+
+
+class TeamTest(Figures):
+    leader: str
+    cases: int
+    left_out: int
+    #: On these very cases, which makes it the hardest to beat.
+    best_member: str
+    #: The team's first.
+    arms: list[TeamArm]
+    difficulty: list[Difficulty]
+    duties: list[Duty]
+    #: The mean of each step of GRPO.
+    rewards: list[float]
+
+
+def pool_of(source: Source) -> Pool | None:
+    if (output := source.output("profile")) is None:
+        return None
+    outcomes = Profile.model_validate_json(output).outcomes
+    members = [_standing(name, each) for name, each in outcomes.items()]
+    return Pool(cases=len(best := oracle(outcomes)), members=members, oracle=_standing(ORACLE, best))
+
+
+def team_tests(source: Source) -> list[TeamTest]:
+    return [_test(TeamResults.model_validate_json(output)) for stage in TEAMS if (output := source.output(stage))]
+
+
+def duties(connection: DuckDBPyConnection) -> list[Duty]:
+    """Of the teams that played the project's roles."""
+    query = (
+        "SELECT role, member, part, count(*) FROM teamwork WHERE address NOT LIKE '%/lead=%' GROUP BY ALL ORDER BY ALL"
+    )
+    return [Duty(**dict(zip(Duty.model_fields, row, strict=True))) for row in frugally(connection, query)]
+
+
+def _test(results: TeamResults) -> TeamTest:
+    members, own = results.members, next(iter(results.leaders.values()))
+    best = max(members, key=lambda name: success(members[name]))
+    floor, gap = success(members[best]), success(oracle(members)) - success(members[best])
+    named = [*results.leaders.items(), *((f"{name} alone", each) for name, each in members.items())]
+    arms = [
+        TeamArm(
+            **dict(_standing(name, outcomes)),
+            against_best=_against(members[best], outcomes),
+            gap_closed=(success(outcomes) - floor) / gap if gap > 1e-9 else None,
+            reward=_reward(outcomes) if name in results.leaders and "conductor" in name else None,
+        )
+        for name, outcomes in [*named, (ORACLE, tuple(oracle(members)))]
+    ]
+    turns = Counter(turn for each in own for turn in each.turns)
+    solved = [sum(bool(each.won) for each in row) for row in zip(*members.values(), strict=True)]
+    return TeamTest(
+        leader=results.team.leader.kind,
+        cases=len(own),
+        left_out=results.left_out,
+        best_member=best,
+        arms=arms,
+        difficulty=[
+            _difficulty(level, [each for each, count in zip(own, solved, strict=True) if count == level])
+            for level in sorted(set(solved), reverse=True)
+        ],
+        duties=[
+            Duty(role="actor", member=member, part=part, turns=count) for (member, part), count in sorted(turns.items())
+        ],
+        rewards=[*results.rewards],
+    )
+
+
+def _standing(name: str, outcomes: Sequence[Outcome]) -> Standing:
+    tasks = {
+        task: [each for each in outcomes if each.task == task] for task in dict.fromkeys(each.task for each in outcomes)
+    }
+    return Standing(
+        name=name,
+        success=success(outcomes),
+        success_interval=statistics.share_interval(
+            success(outcomes), len(tasks) ** 2 / sum(1 / len(each) for each in tasks.values())
+        ),
+        by_task={task: success(each) for task, each in tasks.items()},
+        usd=mean_usd(outcomes),
+        calls=fmean(each.calls for each in outcomes),
+    )
+
+
+def _against(base: Sequence[Outcome], other: Sequence[Outcome]) -> Score:
+    pairs: dict[str, list[tuple[bool, bool]]] = {}
+    for one, two in zip(base, other, strict=True):
+        pairs.setdefault(one.task, []).append((bool(one.won), bool(two.won)))
+    return score_of([*pairs.values()])
+
+
+def _reward(outcomes: Sequence[Outcome]) -> float:
+    return fmean(0 if each.malformed else 1 if each.won else 0.5 for each in outcomes)
+
+
+def _difficulty(level: int, outcomes: Sequence[Outcome]) -> Difficulty:
+    steps = [[member for member, part in each.turns if part != "conductor"] for each in outcomes]
+    alone = Counter(members[0] for members in steps if len(set(members)) == 1)
+    return Difficulty(
+        solved_by=level,
+        cases=len(outcomes),
+        success=fmean(bool(each.won) for each in outcomes),
+        steps=fmean(map(len, steps)),
+        usd=mean_usd(outcomes),
+        alone={member: count / len(outcomes) for member, count in alone.most_common()},
+    )

@@ -1,0 +1,75 @@
+"""From a role to whoever plays it: one model, or a team whose members' calls are recorded one by one."""
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+from trinity.config.project import Project
+from trinity.config.saved_team import Roster
+from trinity.core.data import JsonObject, Record
+from trinity.core.errors import TechnicalFailure
+from trinity.core.model import Reply, Request, Role
+from trinity.core.sandbox import Sandbox
+from trinity.models.providers import Callee
+from trinity.runtime.calls import Calls
+from trinity.runtime.journal import Address, Journal
+from trinity.teams.coordinator import Decide, Move, Options
+from trinity.teams.crew import Contribution, Crew, Leader, Send, answer
+from trinity.teams.readers import Readers
+from trinity.teams.saved import OpenTeam
+
+
+class Teamwork(Record):
+    """Who did what for one answer."""
+
+    contributions: tuple[Contribution, ...]
+    trace: JsonObject
+
+
+class Roles:
+    def __init__(
+        self, project: Project, folder: Path, journal: Journal, calls: Calls, sandbox: Sandbox, readers: Readers
+    ) -> None:
+        self._project, self._journal, self._calls, self._sandbox = project, journal, calls, sandbox
+        self._teams = {
+            name: OpenTeam(saved, folder / str(project.models[name].folder), readers)
+            for name, saved in project.given.teams.items()
+        }
+
+    async def call(self, address: Address, role: Role, request: Request) -> Reply:
+        """Raises TechnicalFailure if this one request cannot be answered, and TrinityError if the run must stop."""
+        name = self._project.model_name(role)
+        if (team := self._teams.get(name)) is None:
+            return await self._calls.call(Callee(name, self._project.models[name]), address, role, request)
+
+        async def send(scopes: Mapping[str, object], model: str, asked: Request) -> Reply:
+            callee = team.callee(model, self._project.name_in_team(role, model))
+            return await self.ask_member(callee, address.at(**scopes), role, asked)
+
+        leader = team.leader(partial(self._recording, address))
+        return await self.lead(address, team.saved.roster, leader, request, send)
+
+    async def lead(self, address: Address, roster: Roster, leader: Leader, request: Request, send: Send) -> Reply:
+        crew = Crew(roster, request, send, self._sandbox)
+        reply = await answer(crew, leader)
+        done = Teamwork(contributions=tuple(crew.contributions), trace=crew.trace)
+        await self._journal.record("teamwork", address, done.as_json())
+        return reply
+
+    async def ask_member(self, callee: Callee, address: Address, role: Role, request: Request) -> Reply:
+        """The others went on without a member that failed, so on a resume it must fail again."""
+        if recorded := self._journal.find("unanswered", address):
+            raise TechnicalFailure(recorded["problem"])
+        try:
+            return await self._calls.call(callee, address, role, request)
+        except TechnicalFailure as failure:
+            await self._journal.record("unanswered", address, {"problem": str(failure)})
+            raise
+
+    def _recording(self, address: Address, decide: Decide) -> Decide:
+        async def recorded(transcript: str, options: Options, turn: int) -> Move:
+            return await self._journal.once(
+                "move", address.at(turn=turn), Move, lambda: decide(transcript, options, turn)
+            )
+
+        return recorded

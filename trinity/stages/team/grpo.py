@@ -1,0 +1,105 @@
+"""GRPO's side of the run: its prompts, its rewards from real episodes, and its place in the ledger."""
+
+import asyncio
+import itertools
+import os
+import random
+import threading
+from collections.abc import Sequence
+from functools import partial
+from statistics import fmean
+
+from trinity.config.saved_team import Roster, SavedConductor
+from trinity.config.team import Grpo
+from trinity.core.concurrency import together
+from trinity.core.data import Record, clip, digest, explain, seed_for
+from trinity.core.errors import Interrupted, TrinityError
+from trinity.stages.team.pool import Entry
+from trinity.stages.team.profile import Ground
+from trinity.teams.conductor import conductor_request, follow
+from trinity.teams.workflow import Workflow, read_workflow, workflow_schema
+
+_SECOND_STEP = "Check that answer, and give the right one."
+
+
+class Trained(Record):
+    #: The artifacts of the adapter after the warm-up, and at the end.
+    before: str
+    after: str
+    #: The mean of each step.
+    rewards: tuple[float, ...]
+
+
+class Trainer:
+    def __init__(self, ground: Ground, roster: Roster, conductor: SavedConductor, settings: Grpo) -> None:
+        self._ground, self._roster, self._conductor, self._settings = ground, roster, conductor, settings
+        self._context, self._batches = ground.trials.context, 0
+
+    async def train(self) -> Trained:
+        """The optimiser's state is not kept, so a resume trains from the start. The members' replies are."""
+        journal, address = self._context.journal, self._context.address
+        while recorded := journal.find("workflows", address.at(batch=self._batches)):
+            await self._score(recorded["prompts"], recorded["texts"])
+        return await journal.once("adapter", address, Trained, self._train)
+
+    async def _train(self) -> Trained:
+        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+        loop, ended, means = asyncio.get_running_loop(), threading.Event(), list[float]()
+        openings = [self._ground.profile.openings[case.id] for _, case in self._ground.entries]
+        prompts = [conductor_request(self._conductor, self._roster, opening) for opening in openings]
+
+        def tick() -> None:
+            if ended.is_set():
+                raise Interrupted
+            self._context.budget.require_running()
+            loop.call_soon_threadsafe(self._context.progress.advance)
+
+        def score(numbers: list[int], texts: list[str]) -> list[float | None]:
+            rewards = asyncio.run_coroutine_threadsafe(self._score(numbers, texts), loop).result()
+            means.append(round(fmean([each for each in rewards if each is not None] or [0]), 4))
+            return rewards
+
+        def work() -> tuple[bytes, bytes]:
+            from trinity.stages.team import adapter
+
+            seed = seed_for(self._context.project.seed, "grpo")
+            lessons = _lessons(self._roster, seed, self._settings.warm_up * adapter.WARM_UP_BATCH)
+            return adapter.train_adapter(self._settings, seed, prompts, lessons, score, tick)
+
+        try:
+            before, after = map(self._context.journal.artifacts.put, await asyncio.to_thread(work))
+        except (OSError, ValueError, RuntimeError) as error:
+            raise TrinityError(
+                f"conductor.grpo: cannot train {self._settings.base}: {clip(explain(error), 400)}"
+            ) from None
+        finally:
+            ended.set()
+        return Trained(before=before, after=after, rewards=tuple(means))
+
+    async def _score(self, numbers: Sequence[int], texts: Sequence[str]) -> list[float | None]:
+        address, self._batches = self._context.address.at(batch=self._batches), self._batches + 1
+        await self._context.journal.record("workflows", address, {"prompts": [*numbers], "texts": [*texts]})
+        return await together(map(self._reward, (self._ground.entries[number] for number in numbers), texts))
+
+    async def _reward(self, entry: Entry, text: str) -> float | None:
+        """As published: 0 if malformed, 0.5 if wrong, 1 if right. The price term is halved with the rest."""
+        try:
+            workflow = read_workflow(
+                text, workflow_schema(self._roster.names, self._roster.aside_chars), self._roster.may_check
+            )
+        except ValueError:
+            return 0
+        label = f"workflow {digest(workflow.as_json())[:16]}"
+        outcome = (await self._ground.trials.play(label, self._roster, partial(follow, workflow), entry)).outcome
+        return None if outcome.won is None else max(0.5 + self._ground.reward(outcome) / 2, 0.01)
+
+
+def _lessons(roster: Roster, seed: int, count: int) -> list[str]:
+    """Well-formed workflows with members drawn blindly: they teach the format, and nothing of who is good at what."""
+    chance, alone = random.Random(seed), [*map(Workflow.of_one, roster.names)]
+    pairs = [
+        Workflow(workers=(first, second), subtasks=("", clip(_SECOND_STEP, roster.aside_chars)), access=((), (1,)))
+        for first, second in itertools.permutations(roster.names, 2)
+        if roster.may_check(second, first)
+    ]
+    return [chance.choice(pairs if pairs and chance.random() < 0.2 else alone).text for _ in range(count)]

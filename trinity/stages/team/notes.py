@@ -1,0 +1,88 @@
+"""A prompted conductor's notes on its pool: what was measured on each task, and the author's advice from that."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from statistics import fmean
+
+from trinity.config.saved_team import Note, Roster, SavedConductor, Showing
+from trinity.core.concurrency import together
+from trinity.core.data import clip
+from trinity.core.prompts import render
+from trinity.core.schemas import object_of, text_of
+from trinity.runtime.journal import Address
+from trinity.stages.team.pool import Entry
+from trinity.stages.team.profile import Ground
+from trinity.stages.team.trials import Outcome, Played
+from trinity.teams.conductor import conduct
+from trinity.teams.workflow import Workflow
+
+_OPENING_CHARS = 300
+
+Tried = list[tuple[Workflow, Outcome]]
+
+
+async def learn_notes(ground: Ground, roster: Roster, conductor: SavedConductor) -> SavedConductor:
+    """It starts from the profile. New notes come from half of the cases, and must do better on the other half."""
+    context = ground.trials.context
+    tried = [(Workflow.of_one(name), each) for name, outcomes in ground.profile.outcomes.items() for each in outcomes]
+    conductor = conductor.model_copy(update={"notes": _measured(ground, tried)})
+    lessons, checks = ground.entries[: len(ground.entries) // 2], ground.entries[len(ground.entries) // 2 :]
+    kept = 0
+
+    async def play(which: SavedConductor, version: int, entries: Sequence[Entry]) -> list[Played]:
+        return await ground.trials.all(f"notes {version}", roster, partial(conduct, which), entries)
+
+    for number in range(1, context.project.conductor.rounds + 1):
+        tried += [each for each in _workflows(await play(conductor, kept, lessons)) if each not in tried]
+        address = context.address.at(round=number)
+        notes = await together(_advised(ground, address, note) for note in _measured(ground, tried))
+        new = conductor.model_copy(update={"notes": tuple(notes)})
+        pairs = zip(await play(conductor, kept, checks), await play(new, number, checks), strict=True)
+        gains = [ground.reward(after.outcome) - ground.reward(before.outcome) for before, after in pairs]
+        if better := sum(gain for gain in gains if gain == gain) > 0:
+            conductor, kept = new, number
+        context.progress.say(f"The notes of round {number} are {'kept' if better else 'dropped'}")
+        context.progress.advance()
+    return conductor
+
+
+def _workflows(played: Sequence[Played]) -> Tried:
+    """An episode counts for the workflow of its first answer."""
+    first = [(each.answers[0].trace.get("workflow"), each.outcome) for each in played if each.answers]
+    return [(Workflow.model_validate(written), each) for written, each in first if written and each.won is not None]
+
+
+def _measured(ground: Ground, tried: Tried) -> tuple[Note, ...]:
+    groups: dict[str, dict[tuple[str, ...], Tried]] = defaultdict(lambda: defaultdict(list))
+    for workflow, outcome in tried:
+        known = groups[outcome.task][workflow.workers]
+        if all(outcome.case != earlier.case for _, earlier in known):
+            known.append((workflow, outcome))
+    notes = []
+    for task, by_workers in groups.items():
+        showings = [_showing(ground, group) for group in by_workers.values()]
+        # Two imagined losses keep one lucky episode from the top.
+        showings.sort(key=lambda each: -each.reward * each.episodes / (each.episodes + 2))
+        opening = ground.profile.openings[next(iter(by_workers.values()))[0][1].case]
+        notes.append(Note(task=task, opening=clip(opening, _OPENING_CHARS), showings=tuple(showings)))
+    return tuple(notes)
+
+
+def _showing(ground: Ground, group: Tried) -> Showing:
+    workflow, _ = max(group, key=lambda each: bool(each[1].won))
+    return Showing(
+        workers=workflow.workers,
+        wins=sum(bool(outcome.won) for _, outcome in group),
+        episodes=len(group),
+        reward=round(fmean(ground.reward(outcome) for _, outcome in group), 4),
+        example=workflow.text,
+    )
+
+
+async def _advised(ground: Ground, address: Address, note: Note) -> Note:
+    context = ground.trials.context
+    chars = context.project.authoring.text_chars
+    prompt, schema = render(__package__, "advice", note=note, chars=chars), object_of(advice=text_of(chars, 0))
+    answer = await context.authors.ask(address.at(task=note.task), "author", prompt, schema)
+    return note.model_copy(update={"advice": answer["advice"] if answer else ""})

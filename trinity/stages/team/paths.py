@@ -1,0 +1,149 @@
+"""Every line of moves that a coordinator has played, by case. A policy that keeps to them is scored without playing."""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from trinity.core.concurrency import together
+from trinity.core.data import Record, compact, digest
+from trinity.core.errors import BadInput
+from trinity.core.model import Reply
+from trinity.runtime.context import Context
+from trinity.runtime.episode import Pool
+from trinity.stages.team.pool import Entry
+from trinity.stages.team.profile import Ground
+from trinity.stages.team.trials import Outcome, Played
+from trinity.teams.coordinator import Move, Options, coordinate
+from trinity.teams.crew import Crew
+from trinity.teams.head import Array
+
+#: Takes a state, the options, and how many moves the episode has had. It must give the same move each time.
+Policy = Callable[[Array, Options, int], Move]
+
+
+class _Stored(Record):
+    artifact: str
+    shape: tuple[int, ...]
+
+
+class _Choice(Record):
+    state: str
+    options: Options
+    move: Move
+
+
+class States:
+    """Each is computed once and recorded, since a second pass in another batch would differ in its last bits."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._known: dict[str, Array] = {}
+        self._reading: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def read(self, transcript: str | None, rows: int | None = None) -> str:
+        """Gives the state's name. None stands for the reader's first `rows` singular directions."""
+        context, name = self._context, digest(transcript)[:24]
+
+        async def compute() -> _Stored:
+            found = (await context.readers.read(context.project.coordinator.reader, transcript))[:, :rows]
+            return _Stored(artifact=context.journal.artifacts.put(found.astype("<f4").tobytes()), shape=found.shape)
+
+        async with self._reading.setdefault(name, asyncio.Lock()):
+            if name not in self._known:
+                await context.journal.once("state", context.address.at(state=name), _Stored, compute)
+        return name
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self._known:
+            stored = self._context.journal.find("state", self._context.address.at(state=name))
+            data = self._context.journal.artifacts.get(stored["artifact"])
+            self._known[name] = np.frombuffer(data, "<f4").reshape(stored["shape"])
+        return self._known[name]
+
+
+@dataclass
+class Fork:
+    """A point in an episode: a choice to make, an end, or neither while it is unexplored."""
+
+    name: str
+    state: Array | None = None
+    options: Options = field(default_factory=dict)
+    after: dict[Move, "Fork"] = field(default_factory=dict)
+    outcome: Outcome | None = None
+
+    def next(self, move: Move) -> "Fork":
+        if move not in self.after:
+            self.after[move] = Fork(digest([self.name, move.as_json()])[:16])
+        return self.after[move]
+
+
+@dataclass(frozen=True)
+class Walk:
+    steps: list[tuple[Fork, Move]]
+    end: Fork
+
+
+class Paths:
+    def __init__(self, ground: Ground, states: States) -> None:
+        self._ground, self._states = ground, states
+        self._roots: dict[tuple[str, str], Fork] = {}
+
+    async def walk(self, wanted: Sequence[tuple[Policy, Entry]]) -> list[Walk]:
+        """Where several reach the same unexplored point, the first of them plays on from it."""
+        walks = [self._follow(*each) for each in wanted]
+        while open_ends := [place for place, walk in enumerate(walks) if walk.end.outcome is None]:
+            firsts = {id(walks[place].end): place for place in reversed(open_ends)}.values()
+            await together(self._explore(*wanted[place], walks[place].end) for place in firsts)
+            for place in open_ends:
+                walks[place] = self._follow(*wanted[place])
+        return walks
+
+    async def play(self, label: str, policy: Policy, entry: Entry, pool: Pool) -> Played:
+        trials, moves = self._ground.trials, itertools.count()
+
+        async def lead(crew: Crew) -> Reply:
+            choices = crew.trace["choices"] = []
+
+            async def decide(transcript: str, options: Options, _turn: int) -> Move:
+                state = await self._states.read(transcript)
+                move = policy(self._states[state], options, next(moves))
+                choices.append(_Choice(state=state, options=options, move=move).as_json())
+                return move
+
+            return await coordinate(trials.context.project.coordinator.turns, decide, crew)
+
+        return await trials.play(label, self._ground.roster, lead, entry, pool)
+
+    def _root(self, entry: Entry) -> Fork:
+        return self._roots.setdefault((entry[0].id, entry[1].id), Fork("start"))
+
+    def _follow(self, policy: Policy, entry: Entry) -> Walk:
+        fork, steps = self._root(entry), list[tuple[Fork, Move]]()
+        while fork.state is not None and fork.outcome is None:
+            steps.append((fork, move := policy(fork.state, fork.options, len(steps))))
+            fork = fork.next(move)
+        return Walk(steps, fork)
+
+    async def _explore(self, policy: Policy, entry: Entry, end: Fork) -> None:
+        played, fork = await self.play(end.name, policy, entry, "practice"), self._root(entry)
+        if played.outcome.won is None:
+            end.outcome = played.outcome
+            return
+        for choice in _choices(played):
+            fork.state, fork.options = self._states[choice.state], choice.options
+            fork = fork.next(choice.move)
+        fork.outcome = played.outcome
+        if end.state is None and end.outcome is None:
+            raise BadInput(
+                f"tasks[{entry[0].id}]: the instance {compact(entry[1].instance)[:100]} did not play the same way "
+                "twice. `trinity check` says more."
+            )
+
+
+def _choices(played: Played) -> list[_Choice]:
+    recorded = [answer.trace["choices"] for answer in played.answers]
+    return [_Choice.model_validate(each) for choices in recorded if isinstance(choices, list) for each in choices]

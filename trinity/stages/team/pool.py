@@ -1,0 +1,70 @@
+"""The members of the team to train, and the cases that it is trained and tested on."""
+
+from trinity.adapters.worlds import Case
+from trinity.config.presets import price_of
+from trinity.config.project import Project, Task
+from trinity.config.saved_team import Roster, Seat
+from trinity.config.team import CONDUCTOR, Team
+from trinity.core.data import JsonObject
+from trinity.core.errors import BadInput
+from trinity.harness.export import Export
+from trinity.stages.discover.stage import Handoff
+
+Entry = tuple[Task, Case]
+
+
+def team_of(project: Project) -> Team:
+    if project.team is None:
+        raise BadInput("The project has no team. Add a [team] table: every table under [models] is then a member.")
+    return project.team
+
+
+def roster_of(project: Project) -> Roster:
+    """Raises BadInput for a team that cannot be trained."""
+    team, members = team_of(project), project.members
+    if len(members) < 2 or CONDUCTOR in members:
+        raise BadInput(f"team.members: a team needs two members or more, and none may be called {CONDUCTOR}.")
+    models = {member.model: project.models[member.model] for member in members.values()}
+    if nested := [name for name, config in models.items() if config.provider == "team"]:
+        raise BadInput(f"team.members: models.{nested[0]} is a team, which cannot be a member of another.")
+    if live := [task.id for task in project.tasks if not task.replayable]:
+        raise BadInput(f"tasks[{live[0]}]: a team is trained on cached episodes, so its tasks must be replayable.")
+    prices = [*map(price_of, models.values())]
+    if team.price_weight and (None in prices or not any(price and price.input + price.output for price in prices)):
+        raise BadInput("team.price_weight: needs usd_per_mtok for each member's model, and not all of them free.")
+    seats = [Seat(name=name, model=member.model, harness=_harness(project, name)) for name, member in members.items()]
+    settings = team.model_dump(include={"self_verify", "aside_chars", "max_tokens"})
+    return Roster(models=models, seats=tuple(seats), **settings)
+
+
+def _harness(project: Project, member: str) -> JsonObject | None:
+    if (given := project.given.member_exports.get(member)) is None:
+        return None
+    export, wanted = Export.model_validate(given), project.members[member].harness
+    offered = {each.name: each.harness for each in export.routing.candidates if each.harness.modules}
+    if wanted is None and len(offered) == 1:
+        [wanted] = offered
+    offered |= {task: found[0].harness.with_skill(found[1]) for task in export.tasks if (found := export.routed(task))}
+    if wanted not in offered:
+        raise BadInput(f"team.members.{member}.harness: must be one of {', '.join(map(repr, offered))}.")
+    return offered[wanted].as_json()
+
+
+def training_cases(project: Project, handoff: Handoff) -> list[Entry]:
+    """From the practice and gate pools. The tasks take turns, so that any stretch of the list covers them evenly."""
+    hands = [
+        (task, [*{case.id: case for case in pools.practice + pools.gate}.values()])
+        for task in project.cohort("train")
+        for pools in [handoff.pools[task.id]]
+    ]
+    places = range(min(team_of(project).instances, max(len(cases) for _, cases in hands)))
+    return [(task, cases[place]) for place in places for task, cases in hands if place < len(cases)]
+
+
+def test_cases(project: Project, handoff: Handoff) -> list[Entry]:
+    """Without those that a member's harness was trained on."""
+    seen = {case for given in project.given.member_exports.values() for case in Export.model_validate(given).trained_on}
+    most = project.evaluation.instances
+    return [
+        (task, case) for task in project.tasks for case in handoff.pools[task.id].test[:most] if case.id not in seen
+    ]

@@ -1,0 +1,77 @@
+"""A team's sealed test: every member alone, the plain leaders and the trained ones, on the same cases."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from statistics import fmean
+
+from pydantic import Field
+
+from trinity.config.saved_team import TEAM_FILE, WEIGHTS_FILE, SavedTeam
+from trinity.core.concurrency import together
+from trinity.core.errors import TrinityError
+from trinity.stages.discover.stage import Handoff
+from trinity.stages.output import Output, readable
+from trinity.stages.route.looks import Look, record_look
+from trinity.stages.team.pool import Entry, test_cases
+from trinity.stages.team.profile import Ground
+from trinity.stages.team.trials import Outcome, Played
+from trinity.teams.plain import alone, drawn, majority
+
+#: Plays a test case, under a label.
+Contender = Callable[[str, Entry], Awaitable[Played]]
+
+
+class TeamResults(Output):
+    team: SavedTeam
+    weights: bytes | None
+    #: Both have the same cases, in the same order. The first leader is the team's.
+    members: dict[str, tuple[Outcome, ...]]
+    leaders: dict[str, tuple[Outcome, ...]]
+    left_out: int
+    #: Where GRPO trained the team's conductor: the prompted one, and the mean reward of each step.
+    prompted: SavedTeam | None = None
+    rewards: tuple[float, ...] = Field(default=())
+
+    def files(self) -> dict[str, bytes]:
+        tested = self.model_dump_json(include={"version", "members", "leaders", "left_out", "rewards"})
+        files = {f"team/{TEAM_FILE}": readable(self.team), "test-results.json": tested.encode() + b"\n"}
+        files |= {f"team/{WEIGHTS_FILE}": self.weights} if self.weights else {}
+        return files | ({f"prompted/{TEAM_FILE}": readable(self.prompted)} if self.prompted else {})
+
+
+async def take_test(
+    ground: Ground, handoff: Handoff, team: SavedTeam, weights: bytes | None, contenders: Mapping[str, Contender]
+) -> TeamResults:
+    """The team is recorded before any test case is played. A case with a technical failure is left out for all."""
+    context, roster = ground.trials.context, ground.roster
+    entries = test_cases(context.project, handoff)
+    await context.journal.record("frozen", context.address, {"team": team.label})
+    await record_look(context, Look(training=team.label, cases=tuple(sorted({case.id for _, case in entries}))))
+    plain = {"random choice": partial(drawn, context.project.seed), "majority vote": majority}
+    plain |= {f"{name} alone": partial(alone, name) for name in roster.names}
+    arms = {
+        name: lambda label, entry, leader=leader: ground.trials.play(label, roster, leader, entry, "test")
+        for name, leader in reversed(plain.items())
+    } | dict(contenders)
+    context.progress.begin("test", len(arms))
+    played = {}
+    for name, play in arms.items():
+        episodes = partial(together, (play(f"test {name}", entry) for entry in entries))
+        played[name] = [each.outcome for each in await context.tracker.task(f"test {name}", episodes)]
+        context.progress.advance()
+    whole = [place for place in range(len(entries)) if all(each[place].won is not None for each in played.values())]
+    if not whole:
+        raise TrinityError("No test case could be played by every arm. See `trinity metrics`.")
+    kept = {name: tuple(outcomes[place] for place in whole) for name, outcomes in played.items()}
+    members = {name: kept.pop(f"{name} alone") for name in roster.names}
+    leaders = {name: kept[name] for name in [*contenders, *plain] if name in kept}
+    calls = fmean(each.calls for each in next(iter(leaders.values()))) / max(
+        min(fmean(each.calls for each in outcomes) for outcomes in members.values()), 1
+    )
+    return TeamResults(
+        team=team.model_copy(update={"calls": round(max(calls, 1), 2)}),
+        weights=weights,
+        members=members,
+        leaders=leaders,
+        left_out=len(entries) - len(whole),
+    )

@@ -1,0 +1,147 @@
+"""Ways to find a head: separable CMA-ES, and its three baselines. Those that play get the same cases and episodes."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from trinity.core.data import seed_for
+from trinity.stages.team.paths import Paths, Policy, Walk
+from trinity.stages.team.pool import Entry
+from trinity.stages.team.profile import Ground, Reward
+from trinity.stages.team.space import Space, Vector
+from trinity.teams.coordinator import Move, Options
+from trinity.teams.head import PARTS, Array, Head, best_move
+
+_SIGMA = 1.0
+_IMITATION_STEPS, _IMITATION_RATE, _IMITATION_DECAY = 2000, 2.0, 1e-3
+_REINFORCE_RATE = 0.3
+
+
+@dataclass(frozen=True)
+class Search:
+    ground: Ground
+    paths: Paths
+    space: Space
+    reward: Reward
+
+    async def evolve(self) -> Head:
+        from cmaes import SepCMA
+
+        project = self.ground.trials.context.project
+        size = project.coordinator.population
+        search = SepCMA(self.space.start(), _SIGMA, seed=seed_for(project.seed, "evolve"), population_size=size)
+        for entries in self._generations():
+            vectors = [search.ask() for _ in range(size)]
+            search.tell([*zip(vectors, -await self._fitness(vectors, entries), strict=True)])
+        return self.space.head(search.mean)
+
+    async def search_at_random(self) -> Head:
+        """The best of each generation meet on all the training cases, which is beyond the budget."""
+        chance, start, finalists = self._chance("random"), self.space.start(), []
+        for entries in self._generations():
+            size = self.ground.trials.context.project.coordinator.population
+            vectors = [start + _SIGMA * chance.standard_normal(len(start)) for _ in range(size)]
+            finalists.append(vectors[int(np.argmax(await self._fitness(vectors, entries)))])
+        return self.space.head(finalists[int(np.argmax(await self._fitness(finalists, self.ground.entries)))])
+
+    async def imitate(self) -> Head:
+        """Softmax regression from each case's first state to the members that did best on it in the profile."""
+        start, members = self.space.start(), self.space.members
+        walks = await self.paths.walk([(greedy(self.space.head(start)), entry) for entry in self.ground.entries])
+        rewards = np.array([[*map(self.reward, self.ground.profile.outcomes[name])] for name in members]).T
+        telling = [place for place, walk in enumerate(walks) if walk.steps and np.ptp(rewards[place]) > 0]
+        features = np.array([self._features(walks[place], 0) for place in telling]).reshape(-1, self.space.shape[1])
+        best = rewards[telling] == rewards[telling].max(axis=1, keepdims=True)
+        labels, weights = best / best.sum(axis=1, keepdims=True), self.space.weights(start)[: len(members)]
+        for _ in range(_IMITATION_STEPS if telling else 0):
+            error = labels - _softmax(features @ weights.T)
+            weights += _IMITATION_RATE * (error.T @ features / len(features) - _IMITATION_DECAY * weights)
+        return self.space.head(start)
+
+    async def reinforce(self) -> Head:
+        """Sampled moves, each case's mean reward as the baseline, and Adam."""
+        vector, chance = self.space.start(), self._chance("reinforce")
+        weights, size = self.space.weights(vector), self.ground.trials.context.project.coordinator.population
+        mean, square = np.zeros_like(weights), np.zeros_like(weights)
+        for step, entries in enumerate(self._generations(), 1):
+            head, seeds = self.space.head(vector), chance.integers(2**62, size=(size, len(entries))).tolist()
+            wanted = [
+                (partial(_sampled, head, seed), entry)
+                for row in seeds
+                for seed, entry in zip(row, entries, strict=True)
+            ]
+            rewards = self._rewards(walks := await self.paths.walk(wanted), size)
+            advantages = np.nan_to_num(rewards - rewards.mean(axis=0)).ravel()
+            gradient = sum(
+                (
+                    advantage * self._slope(head, walk)
+                    for advantage, walk in zip(advantages, walks, strict=True)
+                    if advantage
+                ),
+                np.zeros_like(weights),
+            )
+            mean, square = 0.9 * mean + 0.1 * gradient, 0.999 * square + 0.001 * gradient**2
+            weights += _REINFORCE_RATE * mean / (1 - 0.9**step) / (np.sqrt(square / (1 - 0.999**step)) + 1e-8)
+        return self.space.head(vector)
+
+    def _generations(self) -> Iterator[list[Entry]]:
+        """The cases of each. A whole generation plays the same ones, so that luck in the draw ranks nobody."""
+        context, entries = self.ground.trials.context, self.ground.entries
+        settings, stream = context.project.coordinator, itertools.cycle(entries)
+        for _ in range(settings.generations):
+            yield [*itertools.islice(stream, min(settings.episodes, len(entries)))]
+            context.progress.advance()
+
+    async def _fitness(self, vectors: Sequence[Vector], entries: Sequence[Entry]) -> Vector:
+        """A case with a technical failure is left out for all."""
+        policies = [greedy(self.space.head(vector)) for vector in vectors]
+        rewards = self._rewards(await self.paths.walk([*itertools.product(policies, entries)]), len(vectors))
+        fitness: Vector = rewards[:, ~np.isnan(rewards).any(axis=0)].sum(axis=1) / len(entries)
+        return fitness
+
+    def _rewards(self, walks: Sequence[Walk], rows: int) -> Vector:
+        return np.array([self.reward(walk.end.outcome) for walk in walks if walk.end.outcome]).reshape(rows, -1)
+
+    def _slope(self, head: Head, walk: Walk) -> Vector:
+        """Of the log-probability of the walk's moves, by the weights."""
+        slope, members = np.zeros(self.space.shape), [*self.space.members]
+        for place, (fork, move) in enumerate(walk.steps):
+            assert fork.state is not None
+            scores, features = head.scores(fork.state), self._features(walk, place)
+            groups = [
+                ([len(members) + PARTS.index(part) for part in fork.options], len(members) + PARTS.index(move.part))
+            ]
+            if move.member is not None:
+                groups.append(([*map(members.index, fork.options[move.part])], members.index(move.member)))
+            for rows, chosen in groups:
+                slope[rows] += np.outer((np.array(rows) == chosen) - _softmax(scores[rows]), features)
+        return slope
+
+    def _features(self, walk: Walk, place: int) -> Array:
+        state = walk.steps[place][0].state
+        assert state is not None
+        features: Array = self.space.basis @ state[0]
+        return features
+
+    def _chance(self, purpose: str) -> np.random.Generator:
+        return np.random.default_rng(seed_for(self.ground.trials.context.project.seed, purpose))
+
+
+def greedy(head: Head) -> Policy:
+    return lambda state, options, _: head.move(state, options)
+
+
+def _sampled(head: Head, seed: int, state: Array, options: Options, moves: int) -> Move:
+    """The largest of scores with Gumbel noise is a draw from their softmax."""
+    scores = head.scores(state)
+    noise = np.random.default_rng([seed, moves]).gumbel(size=len(scores)).astype(np.float32)
+    return best_move(head.members, scores + noise, options)
+
+
+def _softmax(scores: Array | Vector) -> Vector:
+    raised = np.exp(scores - scores.max(axis=-1, keepdims=True), dtype=np.float64)
+    shares: Vector = raised / raised.sum(axis=-1, keepdims=True)
+    return shares

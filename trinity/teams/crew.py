@@ -1,0 +1,128 @@
+"""A team's members at work on one request. A leader decides who does what; the crew asks them and keeps the log."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, Literal
+
+from trinity.config.saved_team import Roster
+from trinity.core.data import JsonObject, Record
+from trinity.core.errors import TechnicalFailure
+from trinity.core.model import Reply, Request, Usage
+from trinity.core.sandbox import Sandbox
+from trinity.harness.module import Harness
+from trinity.teams.harnessed import through_harness
+
+Part = Literal["thinker", "worker", "verifier", "conductor"]
+#: Sends a request to one of the roster's models. The scopes tell the call from the others for the same answer.
+#: Raises TechnicalFailure if that model cannot answer it.
+Send = Callable[[Mapping[str, object], str, Request], Awaitable[Reply]]
+
+
+class Contribution(Record):
+    """One member's turn."""
+
+    #: Its number. A step of a workflow that step 2 wrote is at (2, n), and writing that workflow at (2, 0).
+    place: tuple[int, ...]
+    member: str
+    model: str
+    part: Part
+    #: One for each call.
+    usage: tuple[Usage | None, ...]
+    problem: str | None = None
+
+
+class Crew:
+    def __init__(self, roster: Roster, request: Request, send: Send, sandbox: Sandbox) -> None:
+        self.roster, self.request, self._send, self._sandbox = roster, request, send, sandbox
+        self._log: list[Contribution] = []
+        #: What the leader wants on record besides.
+        self.trace: JsonObject = {}
+
+    @property
+    def contributions(self) -> list[Contribution]:
+        """In the order of their places, whichever finished first."""
+        return sorted(self._log, key=lambda each: each.place)
+
+    @property
+    def able(self) -> list[str]:
+        """The members that have not failed at their work, the strongest first."""
+        failed = {each.member for each in self._log if each.problem and each.part == "worker"}
+        return [name for name in self.roster.names if name not in failed]
+
+    async def work(self, place: tuple[int, ...], member: str, brief: str = "", *, final: bool = True) -> Reply | None:
+        """The member's answer, or None if it fails. Work that is not `final` is free text, for other members."""
+        seat, aside = self.roster.seat(member), {"reply_schema": None, "max_tokens": self.roster.max_tokens}
+
+        async def answer(ask: Callable[[Request], Awaitable[Reply]]) -> Reply:
+            if seat.harness is not None:
+                return await through_harness(
+                    Harness.model_validate(seat.harness), self._sandbox, self.request, brief, ask
+                )
+            return await ask(self.briefed(brief).model_copy(update={} if final else aside))
+
+        reply: Reply | None = await self.turn(place, member, seat.model, "worker", answer)
+        return reply
+
+    async def remark(self, place: tuple[int, ...], member: str, part: Part, brief: str, schema: JsonObject) -> Any:
+        """What the member's bare model says about the request, in a schema. None if it fails."""
+        changes = {"reply_schema": schema, "max_tokens": self.roster.max_tokens, "turn": None}
+
+        async def answer(ask: Callable[[Request], Awaitable[Reply]]) -> Any:
+            return (await ask(self.briefed(brief).model_copy(update=changes))).read(schema)
+
+        return await self.turn(place, member, self.roster.seat(member).model, part, answer)
+
+    async def stand_in(self, place: int, members: Sequence[str] = ()) -> Reply:
+        """The answer of the first member that gives one. Raises TechnicalFailure if none does."""
+        for member in dict.fromkeys([*members, *self.able]):
+            if reply := await self.work((place := place + 1,), member):
+                return reply
+        raise TechnicalFailure(f"no member of the team could answer: {self.contributions[-1].problem}")
+
+    def briefed(self, brief: str) -> Request:
+        """The request with a word from the team at its end, so that its beginning stays in the providers' caches."""
+        *earlier, last = self.request.messages
+        turn = self.request.turn
+        told = turn and turn.model_copy(update={"earlier": (), "notes": turn.notes + (brief,) * bool(brief)})
+        last = last.model_copy(update={"text": f"{last.text}\n\n{brief}"}) if brief else last
+        return self.request.model_copy(update={"messages": (*earlier, last), "turn": told})
+
+    async def turn(
+        self,
+        place: tuple[int, ...],
+        member: str,
+        model: str,
+        part: Part,
+        work: Callable[[Callable[[Request], Awaitable[Reply]]], Awaitable[Any]],
+    ) -> Any:
+        """What `work` makes of its calls to `model`, or None if one fails or it raises ValueError."""
+        usage: list[Usage | None] = []
+        scopes = {"turn": ".".join(map(str, place)), "member": member, "as": part}
+
+        async def ask(request: Request) -> Reply:
+            reply = await self._send(scopes | {"call": len(usage) + 1}, model, request)
+            usage.append(reply.usage)
+            if reply.stop == "refusal":
+                raise ValueError("the model refused")
+            # One member's thinking is not valid in another's history.
+            return reply.model_copy(update={"thinking": ()})
+
+        try:
+            result, problem = await work(ask), None
+        except (TechnicalFailure, ValueError) as error:
+            result, problem = None, str(error)
+        done = Contribution(place=place, member=member, model=model, part=part, usage=tuple(usage), problem=problem)
+        self._log.append(done)
+        return result
+
+
+#: Raises TechnicalFailure if nobody answers.
+Leader = Callable[[Crew], Awaitable[Reply]]
+
+
+async def answer(crew: Crew, leader: Leader) -> Reply:
+    """The team's reply, with the tokens of all who worked on it."""
+    reply = await leader(crew)
+    used = [usage for each in crew.contributions for usage in each.usage]
+    counted = [usage for usage in used if usage is not None]
+    total = Usage(**{name: sum(getattr(usage, name) for usage in counted) for name in Usage.model_fields})
+    return reply.model_copy(update={"usage": total if len(counted) == len(used) else None})

@@ -1,0 +1,41 @@
+"""A saved team, ready to answer. Its weights are read when they are first needed, which in a replay is never."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from pathlib import Path
+
+from trinity.config.saved_team import SavedTeam, read_weights
+from trinity.models.providers import Adapter, Callee
+from trinity.teams.conductor import conduct
+from trinity.teams.coordinator import Decide, Move, Options, coordinate
+from trinity.teams.crew import Leader
+from trinity.teams.head import Head
+from trinity.teams.readers import Readers
+
+
+class OpenTeam:
+    def __init__(self, saved: SavedTeam, folder: Path, readers: Readers) -> None:
+        self.saved, self._readers = saved, readers
+        self._weights = partial(read_weights, folder, saved.weights or "")
+
+    def leader(self, around: Callable[[Decide], Decide] = lambda decide: decide) -> Leader:
+        """`around` may record a coordinator's moves, which rest on arithmetic that is not bit-reproducible."""
+        own = self.saved.leader
+        return (
+            partial(conduct, own) if own.kind == "conductor" else partial(coordinate, own.turns, around(self._decide))
+        )
+
+    def callee(self, model: str, name: str) -> Callee:
+        own, weights = self.saved.leader, self.saved.weights
+        trained = own.kind == "conductor" and own.model == model
+        return Callee(
+            name, self.saved.roster.models[model], Adapter(weights, self._weights) if trained and weights else None
+        )
+
+    @cached_property
+    def _head(self) -> Head:
+        return Head.load(self.saved.roster.names, self._weights())
+
+    async def _decide(self, transcript: str, options: Options, _turn: int) -> Move:
+        assert self.saved.leader.kind == "coordinator"
+        return self._head.move(await self._readers.read(self.saved.leader.reader, transcript), options)
