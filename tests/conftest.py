@@ -11,7 +11,7 @@ from hypothesis import settings
 from tests.support.projects import close_loop, run, write_project
 from tests.support.server import ModelServer
 from tests.support.site import Site
-from trinity.cli.checks import try_sandbox
+from trinity.cli.doctor import try_sandbox
 from trinity.core.errors import TrinityError
 from trinity.flows.server import Server
 

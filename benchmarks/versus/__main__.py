@@ -18,12 +18,12 @@ from benchmarks.versus.replies import Remembering
 from benchmarks.versus.trinity_arms import TRAINING, trinity_points
 from trinity.config.loading import load_project
 from trinity.config.model import ModelConfig
-from trinity.config.project import Authoring, Roles
+from trinity.config.tables import Authoring, Roles
 from trinity.core.model import Usage
 from trinity.harness.catalogue import starters
 from trinity.harness.module import Harness
 from trinity.models.mailbox import MailboxModel
-from trinity.runtime.context import open_host
+from trinity.runtime.host import open_host
 from trinity.stages.discover.stage import Handoff
 
 BUDGET, STRONG_BUDGET = 600, 400

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trinity.core.concurrency import together
 from trinity.harness.module import Harness
-from trinity.runtime.context import Host
+from trinity.runtime.host import Host
 from trinity.runtime.loop import Link, Setup
 from trinity.stages.discover.stage import Handoff
 from trinity.stages.pipeline import open_run, run_pending

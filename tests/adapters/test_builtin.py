@@ -7,7 +7,7 @@ import pytest
 from trinity.adapters.builtin.reasoning import INTEGER_ANSWERS, ReasoningGym
 from trinity.adapters.check import check_tasks
 from trinity.adapters.environment import Environments
-from trinity.config.project import Task
+from trinity.config.task import Task
 from trinity.core.errors import TechnicalFailure
 from trinity.stages.train.worlds.audits import Auditor
 from trinity.stages.train.worlds.designs import Design

@@ -6,7 +6,7 @@ import pytest
 from tests.support.projects import COUNTDOWN, DRIVER
 from trinity.adapters.check import check_tasks
 from trinity.adapters.environment import Environments
-from trinity.config.project import Task
+from trinity.config.task import Task
 from trinity.testing import check_driver, check_project
 
 STEP = "    def step(self, session, action):\n"

@@ -2,9 +2,10 @@ import pytest
 from pydantic import ValidationError
 
 from trinity import Observation, Receipt
-from trinity.core.data import clip, differences, parse_json
+from trinity.core.data import differences, parse_json
 from trinity.core.model import Reply
 from trinity.core.schemas import object_of, violation
+from trinity.core.text import clip
 
 
 @pytest.mark.parametrize("text", ["NaN", "[1e999]", '"\\ud800"', "[" * 65 + "]" * 65, "[" * 100_000, "9" * 5000])

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from trinity import Observation
-from trinity.config.project import AgentConfig
+from trinity.config.task import AgentConfig
 from trinity.core.model import Reply
 from trinity.harness.agent import Agent
 from trinity.harness.catalogue import starters

@@ -10,7 +10,7 @@ from tests.support.projects import DRIVER, TASKS
 from trinity import Axis
 from trinity.adapters.coded import CodedWorld
 from trinity.adapters.environment import Environments
-from trinity.config.project import Task
+from trinity.config.task import Task
 from trinity.sandbox.workers import Workers
 from trinity.stages.train.worlds.audits import Auditor
 from trinity.stages.train.worlds.designs import Design

@@ -17,7 +17,7 @@ from trinity.core.errors import BadInput, LimitReached
 from trinity.ledger.reader import Reader
 from trinity.ledger.run import verified
 from trinity.reports.metrics import measure
-from trinity.runtime.context import open_host
+from trinity.runtime.host import open_host
 from trinity.runtime.progress import Progress
 from trinity.stages import controls
 from trinity.stages.discover.standing import standing_of

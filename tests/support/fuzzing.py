@@ -31,12 +31,12 @@ from trinity.adapters.transcripts import read_transcripts
 from trinity.config.loading import load_project
 from trinity.config.model import ModelConfig
 from trinity.config.plan import load_plan
-from trinity.core.data import explain
 from trinity.core.errors import BadInput, TechnicalFailure, TrinityError
 from trinity.core.model import Message, ProviderError, Reply, Request
 from trinity.core.pipe import Pipe
 from trinity.core.sandbox import SandboxFault
 from trinity.core.schemas import object_of
+from trinity.core.text import explain
 from trinity.core.tools import ToolCall, with_tools
 from trinity.harness.export import read_export
 from trinity.harness.formats import JsonFormat, NativeFormat

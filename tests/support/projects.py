@@ -12,7 +12,7 @@ from trinity.adapters.check import check_tasks
 from trinity.config.loading import load_project
 from trinity.ledger import query
 from trinity.ledger.run import stages_in
-from trinity.runtime.context import open_host
+from trinity.runtime.host import open_host
 from trinity.runtime.progress import Progress
 from trinity.sandbox.workers import Workers
 from trinity.stages.pipeline import open_run, run_pending

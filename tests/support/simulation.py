@@ -15,7 +15,8 @@ from trinity.core.model import Reply
 from trinity.reports.scores import main_comparison
 from trinity.runtime.artifacts import Artifacts
 from trinity.runtime.budget import Budget, History
-from trinity.runtime.context import Context, Host
+from trinity.runtime.context import Context
+from trinity.runtime.host import Host
 from trinity.runtime.journal import Journal
 from trinity.runtime.progress import Progress
 from trinity.stages.plan import STAGES, WHOLE_RUN

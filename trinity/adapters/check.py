@@ -10,11 +10,12 @@ from PIL import Image
 
 from trinity.adapters.environment import Environment, Environments, LiveSession
 from trinity.adapters.guesses import example_of
-from trinity.config.project import Task
-from trinity.core.data import JsonObject, clip, compact, differences, sha256
+from trinity.config.task import Task
+from trinity.core.data import JsonObject, compact, differences, sha256
 from trinity.core.driver import Observation
 from trinity.core.errors import TechnicalFailure
 from trinity.core.schemas import violation
+from trinity.core.text import clip
 
 INSTANCES, _STEPS = 3, 8
 #: How to mend a failure, by the first pattern that its message holds.

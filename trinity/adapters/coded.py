@@ -9,11 +9,12 @@ from typing import Any
 from pydantic import JsonValue
 
 from trinity.adapters.worlds import Asker, Case
-from trinity.core.data import JsonObject, compact, digest, explain, seed_for
+from trinity.core.data import JsonObject, compact, digest, seed_for
 from trinity.core.driver import Observation, Receipt, Route
 from trinity.core.errors import TechnicalFailure
 from trinity.core.sandbox import Cell, Sandbox, SandboxFault, SandboxTimeout
 from trinity.core.schemas import require_schema
+from trinity.core.text import explain
 
 
 class Overdue(TechnicalFailure):

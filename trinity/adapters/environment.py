@@ -11,7 +11,7 @@ from trinity.adapters.catalogue import Catalogue
 from trinity.adapters.guesses import stand_in
 from trinity.adapters.pool import Pool, Worker
 from trinity.adapters.worlds import Asker, Case
-from trinity.config.project import Task
+from trinity.config.task import Task
 from trinity.core.data import JsonObject, Record, compact, digest
 from trinity.core.driver import Axis, Observation, Receipt, Route
 from trinity.core.errors import TechnicalFailure

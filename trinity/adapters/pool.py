@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 from trinity.adapters.guesses import stand_in
 from trinity.adapters.worlds import Asker
-from trinity.core.data import JsonObject, clip, compact
+from trinity.core.data import JsonObject, compact
 from trinity.core.driver import Question
 from trinity.core.errors import TechnicalFailure
 from trinity.core.pipe import Pipe, PipeBroken
 from trinity.core.secrets import without_secrets
+from trinity.core.text import clip
 
 MAX_MESSAGE_BYTES = 64 << 20
 _IMPORT_SECONDS, _QUIT_SECONDS, _MOST_QUESTIONS = 120, 5, 100

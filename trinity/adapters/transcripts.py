@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from pydantic import JsonValue
 
-from trinity.core.data import JsonObject, explain, parse_json
+from trinity.core.data import JsonObject, parse_json
 from trinity.core.driver import Observation
 from trinity.core.errors import BadInput
 from trinity.core.files import json_lines
+from trinity.core.text import explain
 
 MAX_BYTES = 100_000_000
 _OUTCOMES = dict.fromkeys(("true", "1", "1.0", "won", "success", "pass", "passed", "resolved"), True)

@@ -20,9 +20,10 @@ from pydantic import TypeAdapter
 from trinity.adapters.catalogue import Catalogue
 from trinity.adapters.loading import catalogue_of, factory_of, load_driver, own_sources
 from trinity.core import lifeline
-from trinity.core.data import JsonObject, canonical, compact, digest, explain
+from trinity.core.data import JsonObject, canonical, compact, digest
 from trinity.core.driver import Axis, Driver, Observation, Question, Receipt, Route, Session
 from trinity.core.errors import TrinityError
+from trinity.core.text import explain
 from trinity.core.tools import with_tools
 
 T = TypeVar("T")

@@ -72,7 +72,7 @@ def init(
 @app.command()
 def doctor(project: Annotated[Path | None, typer.Argument(metavar="[PROJECT]")] = None) -> None:
     """Check the sandbox, models, keys and drivers, and estimate the cost. Spends nothing."""
-    from trinity.cli.checks import diagnose
+    from trinity.cli.doctor import diagnose
 
     diagnose(project)
 
@@ -257,7 +257,7 @@ def main() -> None:
     try:
         app(prog_name="trinity")
     except (TrinityError, OSError) as error:
-        from trinity.core.data import printable
+        from trinity.core.text import printable
 
         print(printable(str(error)), file=sys.stderr)
         sys.exit(error.exit_status if isinstance(error, TrinityError) else 1)

@@ -7,14 +7,15 @@ import sys
 from pathlib import Path
 
 from trinity.config.loading import load_project
-from trinity.config.project import AgentConfig
 from trinity.config.saved_team import read_team
-from trinity.core.data import JsonObject, compact, legible, parse_json, printable
+from trinity.config.task import AgentConfig
+from trinity.core.data import JsonObject, compact, legible, parse_json
 from trinity.core.driver import Observation
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.files import MAX_TYPED_BYTES
 from trinity.core.model import Reply, Request
 from trinity.core.schemas import require_schema
+from trinity.core.text import printable
 from trinity.deploy.line import TeamLine
 from trinity.harness.agent import Agent, Decision
 from trinity.harness.module import Harness

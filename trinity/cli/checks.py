@@ -1,156 +1,25 @@
-"""The commands that look for trouble before it costs anything: `check` and `doctor`."""
+"""`trinity check`."""
 
 import asyncio
-import contextlib
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from trinity.config.discover import Discover
-from trinity.config.loading import load_project, model_from_variables
-from trinity.config.model import ModelConfig
-from trinity.config.presets import price_of
-from trinity.config.project import Limits, Project
-from trinity.core.data import printable
-from trinity.core.errors import TechnicalFailure, TrinityError
-from trinity.flows.orders import require_dask
-from trinity.models.http import require_reachable
-from trinity.models.providers import require_usable
-from trinity.reports.statistics import detectable_gain
-from trinity.reports.words import dollars
-from trinity.runtime.context import open_host
-from trinity.sandbox.workers import Workers
-from trinity.search.folder import documents_in
-from trinity.stages.discover.stage import offers_of
-from trinity.stages.estimate import estimate, opening_tokens
+from trinity.config.loading import load_project
+from trinity.core.errors import TrinityError
+from trinity.core.text import printable
 from trinity.stages.examination import Report, examine
-from trinity.stages.plan import fingerprints
-from trinity.stages.preflight import cap_warning
 
 
 def check_drivers(path: Path) -> None:
     reports = asyncio.run(examine(*load_project(path, trains=False)))
     if not reports:
         print("The project lists no task. `trinity discover` checks each one that it finds.")
-    if failed := _print_reports(reports):
+    if failed := print_reports(reports):
         raise TrinityError(f"{failed} of {len(reports)} tasks fail the check.")
 
 
-def _print_reports(reports: Sequence[Report]) -> int:
+def print_reports(reports: Sequence[Report]) -> int:
     """Gives how many failed."""
     for report in reports:
         print(*map(printable, report.lines()), sep="\n")
     return sum(report.problem is not None for report in reports)
-
-
-class Diagnosis:
-    def __init__(self) -> None:
-        self.failures = 0
-
-    @contextlib.contextmanager
-    def of(self, subject: str) -> Iterator[list[str]]:
-        """What is added to the list is shown with the subject."""
-        found: list[str] = []
-        try:
-            yield found
-        except TrinityError as error:
-            self.failures += 1
-            print(printable(f"FAIL  {subject}: {error}"))
-        else:
-            print(printable(f"ok    {subject}" + "".join(f" ({each})" for each in found)))
-
-
-def diagnose(path: Path | None) -> None:
-    project, folder = load_project(path) if path else (None, Path())
-    diagnosis = Diagnosis()
-    with diagnosis.of("sandbox") as found:
-        found.append(try_sandbox())
-    for name, config in (project.models_in_use() if project else {"default": model_from_variables()}).items():
-        with diagnosis.of(f"models.{name} ({_describe(config)})"):
-            require_usable(config, folder)
-            if config.base_url:
-                require_reachable(config.base_url)
-    if project:
-        openings = None
-        if project.discover:
-            with diagnosis.of(f"search ({project.discover.search}), and the drivers' catalogues"):
-                asyncio.run(_try_search(project, project.discover, folder))
-        with diagnosis.of("drivers and export load" if project.training.start_from else "drivers load"):
-            openings = asyncio.run(_open_tasks(project, folder))
-        reports = asyncio.run(examine(project, folder)) if openings else []
-        diagnosis.failures += _print_reports(reports)
-        if project.dask:
-            with diagnosis.of("the dask extra"):
-                require_dask(project)
-        with diagnosis.of(f"limits ({_caps(project.limits)})"):
-            if warning := cap_warning(project):
-                print(f"Warning: {warning}")
-        if project.discover:
-            most = f"{project.discover.turns} calls and {project.discover.searches} searches"
-            print(f"\nThe search for tasks takes at most {most}. `trinity discover connect-test` tries it for real.")
-            print(
-                "For an estimate that covers what it finds, list the tasks.toml of `trinity discover export` instead."
-            )
-        if openings and all(report.test_cases for report in reports):
-            _print_forecast(project, openings, [report.test_cases for report in reports])
-    if diagnosis.failures:
-        raise TrinityError(f"Checks that failed: {diagnosis.failures}.")
-
-
-def _caps(limits: Limits) -> str:
-    caps = limits.model_dump(include={"max_usd", "max_calls"}, exclude_none=True)
-    return ", ".join(f"{name} = {value}" for name, value in caps.items()) or "no cap is set"
-
-
-def _describe(config: ModelConfig) -> str:
-    price = price_of(config)
-    rates = "price unknown" if price is None else f"${price.input:g} in and ${price.output:g} out per million tokens"
-    return f"{config.provider}, {config.model}, {rates}"
-
-
-def try_sandbox() -> str:
-    async def enter() -> str:
-        sandbox = Workers(Limits().module_seconds)
-        async with sandbox.cell():
-            pass
-        await sandbox.close()
-        return str(sandbox.kind)
-
-    return asyncio.run(enter())
-
-
-async def _try_search(project: Project, config: Discover, folder: Path) -> None:
-    if config.search == "folder":
-        documents_in(folder / config.folder)
-    elif config.url:
-        require_reachable(config.url, "discover.url")
-    async with open_host(project, folder) as host:
-        await offers_of(host.environments, config)
-
-
-async def _open_tasks(project: Project, folder: Path) -> dict[str, float]:
-    async with open_host(project, folder) as host:
-        await fingerprints(host)
-        try:
-            return await opening_tokens(host)
-        except TechnicalFailure as failure:
-            raise TrinityError(f"{failure}. `trinity check` says more.") from None
-
-
-def _print_forecast(project: Project, openings: dict[str, float], test_cases: Sequence[int]) -> None:
-    low, high = (estimate(project, openings, high=end) for end in (False, True))
-    cost = "a price is unknown" if high.usd is None else f"{dollars(low.usd)} to {dollars(high.usd)}"
-    print(f"\nA whole run: about {low.calls:,} to {high.calls:,} calls; {cost}.")
-    print(
-        "  The low end has episodes of one step, and modules kept at once. The high end runs everything to its limit."
-    )
-    limits = project.limits
-    if low.calls > (math.inf if limits.max_calls is None else limits.max_calls) or (low.usd or 0) > (
-        math.inf if limits.max_usd is None else limits.max_usd
-    ):
-        print("  Warning: even the low end is above the cap, so the run will stop early.")
-    each, tasks = min(test_cases), len(test_cases)
-    print(f"The least gain that {each} instances a task reveal in 4 runs of 5, if the bare agent wins half:")
-    for where, gain in (("overall", detectable_gain(each * tasks)), ("on one task", detectable_gain(each, tasks))):
-        size = "over 50 points, which needs a weaker bare agent" if gain is None else f"{round(100 * gain)} points"
-        print(f"  {where}: {size}")

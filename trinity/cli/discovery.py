@@ -8,11 +8,13 @@ from trinity.cli.library import print_budget
 from trinity.cli.progress import ProgressDisplay
 from trinity.config.loading import load_project
 from trinity.config.project import Project
-from trinity.core.data import JsonObject, printable
+from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput
+from trinity.core.text import printable
 from trinity.flows.orders import Order
-from trinity.runtime.context import open_host
+from trinity.runtime.host import open_host
 from trinity.stages import controls
+from trinity.stages.connection import test_connection
 
 
 def search_for_tasks(path: Path, out: Path, source: Path | None, *, new: bool) -> None:
@@ -48,7 +50,7 @@ def split_again(path: Path, out: Path, source: Path | None, fraction: float | No
 def try_connection(path: Path) -> None:
     async def connect(progress: ProgressDisplay) -> None:
         async with open_host(*_searching(path), progress) as host:
-            async for line in controls.test_connection(host):
+            async for line in test_connection(host):
                 print(printable(f"ok    {line}"))
 
     with ProgressDisplay() as progress:

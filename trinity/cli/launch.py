@@ -9,12 +9,12 @@ from trinity.cli.library import print_status
 from trinity.cli.progress import ProgressDisplay
 from trinity.cli.report import print_metrics
 from trinity.config.loading import load_project
-from trinity.core.data import printable
 from trinity.core.errors import BadInput
+from trinity.core.text import printable
 from trinity.flows.orders import Order
 from trinity.flows.server import Server, ServerLost, prefect_server
 from trinity.ledger import run as runs
-from trinity.runtime.context import open_host
+from trinity.runtime.host import open_host
 from trinity.runtime.progress import Progress
 from trinity.stages.discover.exports import run_behind
 from trinity.stages.prepare import prepare

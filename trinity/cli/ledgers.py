@@ -7,8 +7,8 @@ from pathlib import Path
 import duckdb
 
 from trinity.cli.text import print_table
-from trinity.core.data import printable
 from trinity.core.errors import BadInput, TrinityError
+from trinity.core.text import printable
 from trinity.ledger import query
 from trinity.ledger import run as runs
 from trinity.ledger.chain import FILE_NAME

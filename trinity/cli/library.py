@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trinity.cli.text import print_table
-from trinity.core.data import printable
 from trinity.core.errors import BadInput, LimitReached
 from trinity.core.files import write_new, write_whole
+from trinity.core.text import printable
 from trinity.ledger import run as runs
 from trinity.ledger.snapshot import snapshot
 from trinity.reports.discovery import discovery_of

@@ -6,7 +6,7 @@ from typing import Self
 from rich import progress as bars
 from rich.console import Console
 
-from trinity.core.data import printable
+from trinity.core.text import printable
 from trinity.reports.words import spend_so_far
 from trinity.runtime.progress import Progress
 

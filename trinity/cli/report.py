@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from trinity.cli.text import print_table
-from trinity.core.data import printable
 from trinity.core.errors import BadInput
 from trinity.core.files import write_whole
+from trinity.core.text import printable
 from trinity.ledger.run import STAGES
 from trinity.reports.metrics import Metrics, RunMetrics, measure
 from trinity.reports.spreadsheet import as_csv

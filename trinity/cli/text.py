@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Sequence
 
-from trinity.core.data import printable
+from trinity.core.text import printable
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

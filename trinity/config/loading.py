@@ -7,18 +7,19 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from trinity.config import project as sections
+from trinity.config import tables as sections
 from trinity.config import team
 from trinity.config.discover import Discover
 from trinity.config.model import ModelConfig, Price
 from trinity.config.presets import table_from_variables
-from trinity.config.project import AgentConfig, Project
+from trinity.config.project import Project
 from trinity.config.saved_team import read_team
 from trinity.config.section import Section
+from trinity.config.task import AgentConfig, Task
 from trinity.config.toml import read_toml
-from trinity.core.data import causes, clip
 from trinity.core.errors import BadInput
 from trinity.core.files import read_typed
+from trinity.core.text import causes, clip
 
 FILE_NAME = "trinity.toml"
 
@@ -35,7 +36,7 @@ _TABLES: dict[str, type[Section]] = {
     "evaluation": sections.Evaluation,
     "discover": Discover,
     "dask": sections.Dask,
-    "tasks": sections.Task,
+    "tasks": Task,
     "team": team.Team,
     "members": team.Member,
     "coordinator": team.Coordinator,

@@ -9,9 +9,10 @@ from pydantic import ConfigDict, Field, ValidationError, model_validator
 from pydantic.alias_generators import to_camel
 
 from trinity.config.section import Name, PathText
-from trinity.core.data import JsonObject, Record, explain, parse_json
+from trinity.core.data import JsonObject, Record, parse_json
 from trinity.core.errors import BadInput
 from trinity.core.files import read_typed
+from trinity.core.text import explain
 
 PREPARATION_WORLDS, SKILL_CHARS = 5, 2000
 Positive = Annotated[int, Field(strict=True, ge=1, le=1_000_000)]

@@ -1,106 +1,20 @@
-"""What a project file may say."""
+"""A whole project file, and who plays which role in it."""
 
-import re
 from pathlib import PurePosixPath
 from typing import Literal, Self
 
-from pydantic import Field, StrictBool, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from trinity.config.discover import Discover
 from trinity.config.model import UNNAMED, ModelConfig
 from trinity.config.plan import GivenPlan
 from trinity.config.saved_team import SavedTeam
-from trinity.config.section import Count, Dollars, Name, Seconds, Section
+from trinity.config.section import Name, Section
+from trinity.config.tables import Authoring, Dask, Evaluation, Exploration, Limits, Roles, Training
+from trinity.config.task import AgentConfig, Cohort, Task
 from trinity.config.team import Conductor, Coordinator, Member, Team
-from trinity.core.data import JsonObject, Record, canonical
+from trinity.core.data import JsonObject, Record
 from trinity.core.model import Role
-
-Cohort = Literal["train", "unseen"]
-Arm = Literal["random", "oracle", "skills-only", "modules-only", "ablations", "equal-tokens"]
-
-
-class Roles(Section):
-    actor: str | None = None
-    author: str | None = None
-    reviewer: str | None = None
-    searcher: str | None = None
-    environment: str | None = None
-
-
-class AgentConfig(Section):
-    """The user's own agent. A task's settings override the project's one by one."""
-
-    system_prompt: str | None = None
-    #: Read when the project is loaded; its text becomes `system_prompt`.
-    system_prompt_file: str | None = None
-    max_tokens: Count | None = None
-    max_images: Count | None = None
-
-
-class Limits(Section):
-    max_usd: Dollars | None = None
-    max_calls: int | None = Field(default=None, strict=True, ge=0)
-    concurrency: int = Field(default=16, strict=True, ge=1, le=1024)
-    driver_seconds: Seconds = 60
-    module_seconds: Seconds = 10
-
-
-class Dask(Section):
-    scheduler: str
-
-    @field_validator("scheduler")
-    @classmethod
-    def _address(cls, address: str) -> str:
-        if not re.fullmatch(r"((tcp|tls)://)?([\w.-]+|\[[0-9a-fA-F:]+\]):\d{1,5}", address):
-            raise ValueError('must be an address such as "tcp://10.0.0.5:8786"')
-        return address
-
-
-class Exploration(Section):
-    episodes: Count = 5
-
-
-class Authoring(Section):
-    """How much the author reads and writes in one call."""
-
-    max_tokens: Count = 16_384
-    evidence_chars: int = Field(default=12_000, strict=True, ge=200, le=1_000_000)
-    text_chars: int = Field(default=300, strict=True, ge=20, le=10_000)
-    behaviours: int = Field(default=3, strict=True, ge=1, le=20)
-    capabilities: int = Field(default=6, strict=True, ge=1, le=20)
-    proposers: int = Field(default=3, strict=True, ge=1, le=10)
-    review_rounds: int = Field(default=2, strict=True, ge=0, le=10)
-    images: int = Field(default=4, strict=True, ge=0, le=20)
-    #: None: true, unless the author is the embedded model.
-    code: StrictBool | None = None
-    code_chars: int = Field(default=20_000, strict=True, ge=200, le=200_000)
-
-
-class Training(Section):
-    iterations: int = Field(default=4, strict=True, ge=0, le=100)
-    protocol: Literal["sequential", "paper"] = "sequential"
-    starters: StrictBool = True
-    start_from: str | None = None
-    worlds: Literal["any", "tuned", "coded"] = "any"
-    worlds_first: StrictBool = False
-    episodes: Count = 5
-    world_attempts: int = Field(default=5, strict=True, ge=0, le=20)
-    module_attempts: int = Field(default=3, strict=True, ge=1, le=20)
-    gate_pairs: int = Field(default=40, strict=True, ge=1, le=10_000)
-    gate_wealth: float = Field(default=10, strict=True, gt=1)
-
-    @model_validator(mode="after")
-    def _gate_can_open(self) -> Self:
-        if 1.5 ** min(self.gate_pairs, 1000) < self.gate_wealth:
-            raise ValueError("no change could ever be kept; raise gate_pairs or lower gate_wealth")
-        return self
-
-
-class Evaluation(Section):
-    instances: Count = 40
-    #: None: true for an author that codes, and in the published protocol.
-    skills: StrictBool | None = None
-    arms: tuple[Arm, ...] = ()
 
 
 class Given(Record):
@@ -113,53 +27,6 @@ class Given(Record):
     teams: dict[str, SavedTeam] = Field(default_factory=dict)
     #: By the names of the members that use them.
     member_exports: dict[str, JsonObject] = Field(default_factory=dict)
-
-
-class PoolSizes(Section):
-    practice: Count
-    gate: int = Field(strict=True, ge=0, le=100_000)
-    test: Count
-
-
-class Task(Section):
-    id: Name
-    driver: str = Field(min_length=1)
-    options: JsonObject = Field(default_factory=dict)
-    cohort: Cohort = "train"
-    action_budget: Count = 20
-    description: str = ""
-    domain: str | None = None
-    replayable: StrictBool = True
-    concurrency: Count | None = None
-    agent: AgentConfig = AgentConfig()
-    #: The key under which each instance names its pool, or the size of each pool.
-    split: Name | PoolSizes | None = None
-    logs: str | None = Field(default=None, pattern=r"^[^\x00]+$")
-
-    @field_validator("split", mode="before")
-    @classmethod
-    def _key_or_sizes(cls, split: object) -> object:
-        try:
-            return split if split is None or (split and isinstance(split, str)) else PoolSizes.model_validate(split)
-        except ValueError:
-            raise ValueError(
-                "must name a key of the instances, or be like { practice = 10, gate = 20, test = 30 }"
-            ) from None
-
-    @field_validator("options")
-    @classmethod
-    def _finite(cls, options: JsonObject) -> JsonObject:
-        canonical(options)
-        return options
-
-    @property
-    def benchmark(self) -> str:
-        """The id of the project's task that this one is, or is a variant of."""
-        return self.id
-
-    @property
-    def domain_name(self) -> str:
-        return self.domain or PurePosixPath(self.driver).stem
 
 
 class Project(Section):

@@ -112,10 +112,6 @@ class SavedTeam(Record):
         models = {name: config.identity() for name, config in self.roster.models.items()}
         return f"{self.leader.kind} {digest([deciding, models])[:12]}"
 
-    @property
-    def has_harnesses(self) -> bool:
-        return any(seat.harness for seat in self.roster.seats)
-
     def served_by(self, models: Mapping[str, ModelConfig]) -> Self:
         """A project's table stands in for the saved one of its name, to give another address, key or price."""
         own = {name: config for name, config in models.items() if name in self.roster.models}

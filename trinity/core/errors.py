@@ -19,6 +19,13 @@ class LimitReached(TrinityError):
     exit_status = 3
 
 
+class Outage(TrinityError):
+    """Something outside the run has stopped it. Nothing is lost."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"{problem}\nMend that, then run the same command to go on.")
+
+
 class Interrupted(TrinityError):
     """By Ctrl-C or SIGTERM."""
 

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from trinity.core.data import Record, clip, explain, parse_json
+from trinity.core.data import Record, parse_json
 from trinity.core.errors import BadInput, TrinityError
+from trinity.core.text import clip, explain
 
 R = TypeVar("R", bound=Record)
 

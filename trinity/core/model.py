@@ -58,6 +58,11 @@ class Request(Record):
     #: Where in the run the call is made. It tells equal requests apart, and is the same after a restart.
     address: str = ""
 
+    def after(self, reply: "Reply", text: str) -> "Request":
+        """The same request, gone on by its reply and an answer to that."""
+        said = Message(role="assistant", text=reply.text, thinking=reply.thinking)
+        return self.model_copy(update={"messages": (*self.messages, said, Message(role="user", text=text))})
+
 
 class Usage(Record):
     """`input_tokens` includes both cache counts, and `output_tokens` includes thinking."""

@@ -1,7 +1,7 @@
 """JSON Schemas: building the ones that models answer in, and reading the answers."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -11,7 +11,8 @@ from pydantic import JsonValue
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
-from trinity.core.data import JsonObject, clip, compact, parse_json
+from trinity.core.data import JsonObject, compact, parse_json
+from trinity.core.text import clip
 
 
 def object_of(**fields: JsonObject) -> JsonObject:
@@ -28,6 +29,11 @@ def one_of(choices: Iterable[JsonValue]) -> JsonObject:
 
 def text_of(most: int, least: int = 1) -> JsonObject:
     return {"type": "string", "minLength": least, "maxLength": most}
+
+
+def definitions_of(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """References look for these at the root, so they move there when the schema becomes part of another."""
+    return {key: schema[key] for key in ("$defs", "definitions") if key in schema}
 
 
 def require_schema(schema: JsonObject) -> None:

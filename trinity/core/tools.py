@@ -5,11 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trinity.core.data import JsonObject, Record
-from trinity.core.schemas import object_of, one_of, require_schema
+from trinity.core.schemas import definitions_of, object_of, one_of, require_schema
 
 #: On an action schema: how many of its first alternatives are tools.
 _MARK = "x-tools"
-_DEFINITIONS = ("$defs", "definitions")
 
 
 class Tool(Record):
@@ -52,7 +51,7 @@ def tools_in(schema: Any) -> tuple[list[Tool], JsonObject | None]:
     """What `with_tools` was given."""
     if not (count := schema.get(_MARK)):
         return [], schema
-    root = {key: schema[key] for key in _DEFINITIONS if key in schema}
+    root = definitions_of(schema)
 
     def whole(part: Any) -> Any:
         return part | root if "'$ref'" in repr(part) else part
@@ -85,9 +84,9 @@ def _require_schema(schema: JsonObject, what: str) -> None:
 
 
 def _hoisted(schema: Mapping[str, Any], root: dict[str, Any]) -> JsonObject:
-    """References look for their definitions at the root, so those move there."""
-    for key in _DEFINITIONS:
-        for name, definition in schema.get(key, {}).items():
+    """Without its definitions, which are added to `root`."""
+    for key, definitions in (own := definitions_of(schema)).items():
+        for name, definition in definitions.items():
             if root.setdefault(key, {}).setdefault(name, definition) != definition:
                 raise ValueError(f"tools: two schemas define {name} differently; rename one")
-    return {key: value for key, value in schema.items() if key not in _DEFINITIONS}
+    return {key: value for key, value in schema.items() if key not in own}

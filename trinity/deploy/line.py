@@ -7,11 +7,11 @@ from typing import Any
 
 from trinity.config.loading import model_from_variables
 from trinity.config.model import ModelConfig
-from trinity.config.project import Limits
 from trinity.config.saved_team import SavedTeam, read_team
-from trinity.core.data import explain
+from trinity.config.tables import Limits
 from trinity.core.errors import BadInput, TechnicalFailure, TrinityError
 from trinity.core.model import Model, ProviderError, Reply, Request
+from trinity.core.text import explain
 from trinity.models.function import Function, FunctionModel
 from trinity.models.providers import open_model
 from trinity.models.retries import persist

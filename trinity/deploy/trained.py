@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trinity.config.project import Authoring, Limits
+from trinity.config.tables import Authoring, Limits
 from trinity.core.background import Background, Closing
 from trinity.core.data import JsonObject
 from trinity.core.driver import Observation

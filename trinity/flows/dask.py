@@ -17,15 +17,15 @@ from distributed import Client, KilledWorker, Queue
 from distributed.client import FutureCancelledError
 from prefect_dask.task_runners import DaskTaskRunner
 
-from trinity.core.data import clip, compact, explain
-from trinity.core.errors import TechnicalFailure, TrinityError
+from trinity.core.data import compact
+from trinity.core.errors import Outage, TechnicalFailure, TrinityError
+from trinity.core.text import clip, explain
 from trinity.flows.dask_loop import on_loop_of
 from trinity.flows.dask_worker import work
 from trinity.runtime.jobs import Ask, Job, WorkerLost
 from trinity.runtime.progress import Progress
 
 _CONNECT_SECONDS, _WATCH_SECONDS = 15, 3
-_GO_ON = "Mend that, then run the same command to go on."
 
 
 @dataclass
@@ -152,7 +152,7 @@ class DaskCluster:
         return {} if answering.cancelled() else answering.result()
 
     def _lost(self, error: BaseException) -> TrinityError:
-        return TrinityError(f"The Dask scheduler at {self._address} was lost ({clip(str(error), 200)}).\n{_GO_ON}")
+        return Outage(f"The Dask scheduler at {self._address} was lost ({clip(str(error), 200)}).")
 
 
 def _break(sent: _Sent, error: Exception) -> None:
@@ -166,7 +166,7 @@ def _result(ending: dict[str, Any] | Exception) -> Any:
     if "failure" in ending:
         raise TechnicalFailure(ending["failure"])
     if "error" in ending:
-        raise TrinityError(f"A Dask worker cannot do the work. {ending['error']}\n{_GO_ON}")
+        raise Outage(f"A Dask worker cannot do the work. {ending['error']}")
     if "result" not in ending:
         raise WorkerLost
     return ending["result"]

@@ -1,27 +1,19 @@
 """The flows that `trinity serve` deploys. Prefect makes each one's form from its signature."""
 
 import os
-import signal
-import time
-from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from prefect import flow, get_run_logger
+from prefect import flow
 from prefect.client.schemas.objects import State
 from prefect.runtime import deployment, flow_run
-from prefect.states import Completed
 from pydantic import Field
 
-from trinity.core import lifeline
-from trinity.core.data import printable
-from trinity.core.errors import BadInput, Interrupted, TrinityError
+from trinity.core.errors import BadInput
+from trinity.core.text import printable
+from trinity.flows.launches import launch, reported
 from trinity.flows.orders import Order
-from trinity.flows.pipeline import publish, run_stages
-from trinity.flows.progress import FlowProgress
-from trinity.flows.tracker import state_of
-
-_GRACE_SECONDS = 30
+from trinity.flows.pipeline import publish
 
 ProjectPath = Annotated[str, Field(min_length=1, description="A trinity.toml, or its folder.")]
 Out = Annotated[str, Field(min_length=1, description="The run's folder. Launching with the same one resumes.")]
@@ -45,7 +37,7 @@ form = flow(name="trinity", flow_run_name=_run_name, persist_result=False)
 @form
 async def run(project: ProjectPath, out: Out, finish: Finish = False) -> State[Any]:
     """Run all stages, from the tasks to the sealed test."""
-    return await _launch(lambda: Order.of(_path(project), "run", _path(out), finish=finish))
+    return await launch(lambda: Order.of(_path(project), "run", _path(out), finish=finish))
 
 
 @form
@@ -81,7 +73,7 @@ async def route(project: ProjectPath, out: Out, source: Source = "", plan: Plan 
 @form
 async def evaluate(export: ExportPath, project: ProjectPath, out: Out) -> State[Any]:
     """Test an export on a project's tasks and actor, with no training."""
-    return await _launch(lambda: Order.of(_path(project), "evaluate", _path(out), export=_path(export)))
+    return await launch(lambda: Order.of(_path(project), "evaluate", _path(out), export=_path(export)))
 
 
 @form
@@ -93,41 +85,14 @@ async def team(project: ProjectPath, out: Out, stage: TeamStage = "coordinator",
 @form
 async def metrics(run: RunPath) -> State[Any]:
     """Show a run's tree, scores and spend as artifacts. Spends nothing."""
-    return await _reported(lambda: publish(_path(run)))
+    return await reported(lambda: publish(_path(run)))
 
 
 FORMS = (run, discover, explore, analyse, train, route, evaluate, team, metrics)
 
 
 async def _stage(name: str, project: str, out: str, source: str = "", plan: str = "") -> State[Any]:
-    return await _launch(lambda: Order.of(_path(project), name, _path(out), [_optional(source)], plan=_optional(plan)))
-
-
-async def _launch(order: Callable[[], Order]) -> State[Any]:
-    async def work() -> None:
-        lifeline.when_orphaned(os.getppid(), _stop_unbidden)
-        progress = FlowProgress()
-        async with progress.shown(), order().opened(progress, patient=True) as (host, pending):
-            await run_stages(host, pending, watched=True)
-
-    return await _reported(work)
-
-
-def _stop_unbidden() -> None:
-    """`serve` was killed. Do as its runner would have done on Cancel."""
-    os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(_GRACE_SECONDS)
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-async def _reported(work: Callable[[], Awaitable[None]]) -> State[Any]:
-    try:
-        await work()
-    except (TrinityError, OSError) as error:
-        if not isinstance(error, Interrupted):
-            get_run_logger().error("%s", printable(str(error)))
-        return state_of(error)
-    return Completed()
+    return await launch(lambda: Order.of(_path(project), name, _path(out), [_optional(source)], plan=_optional(plan)))
 
 
 def _path(text: str) -> Path:

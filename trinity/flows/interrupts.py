@@ -6,7 +6,7 @@ import signal
 from collections.abc import Iterator
 
 from trinity.core.errors import Interrupted
-from trinity.runtime.context import Host
+from trinity.runtime.host import Host
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 

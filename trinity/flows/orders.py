@@ -10,11 +10,11 @@ from trinity.config.loading import load_project
 from trinity.config.plan import load_plan
 from trinity.config.project import Project
 from trinity.core.errors import BadInput
+from trinity.core.extras import require_extra
 from trinity.flows.interrupts import interruptible
 from trinity.harness.export import read_export
 from trinity.ledger import run as runs
-from trinity.models.providers import require_extra
-from trinity.runtime.context import Host, open_host
+from trinity.runtime.host import Host, open_host
 from trinity.runtime.progress import Progress
 from trinity.stages.pipeline import Pending, open_run
 from trinity.stages.plan import WHOLE_RUN, before

@@ -10,11 +10,11 @@ from pathlib import Path
 from prefect.artifacts import acreate_markdown_artifact
 from prefect.client.orchestration import get_client
 
-from trinity.core.data import clip, explain
 from trinity.core.errors import TrinityError
+from trinity.core.text import clip, explain
 from trinity.flows.tracker import PrefectTracker
 from trinity.reports.markdown import documents_of
-from trinity.runtime.context import Host
+from trinity.runtime.host import Host
 from trinity.runtime.remote import Remote
 from trinity.stages.pipeline import Pending, run_pending
 

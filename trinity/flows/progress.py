@@ -9,7 +9,7 @@ from uuid import UUID
 from prefect import get_run_logger
 from prefect.artifacts import acreate_progress_artifact, aupdate_progress_artifact
 
-from trinity.core.data import printable
+from trinity.core.text import printable
 from trinity.reports.words import spend_so_far
 from trinity.runtime.progress import Progress
 

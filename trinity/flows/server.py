@@ -18,8 +18,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from trinity.core.data import clip
 from trinity.core.errors import BadInput, TrinityError
+from trinity.core.text import clip
 
 _START_SECONDS = 180
 

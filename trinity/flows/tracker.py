@@ -10,8 +10,8 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 from prefect.states import Cancelled, Completed, Failed
 
-from trinity.core.data import clip, explain
 from trinity.core.errors import Interrupted, LimitReached, TrinityError
+from trinity.core.text import clip, explain
 from trinity.flows.server import ServerLost
 from trinity.runtime.progress import Tracker
 

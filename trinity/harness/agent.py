@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from pydantic import JsonValue
 
-from trinity.config.project import AgentConfig
+from trinity.config.task import AgentConfig
 from trinity.core.data import JsonObject, Record, compact
 from trinity.core.driver import Observation
 from trinity.core.model import PastStep, Reply, Request, Turn

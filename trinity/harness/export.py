@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Literal
 
-from trinity.config.project import AgentConfig
-from trinity.core.data import JsonObject, Record
+from trinity.config.task import AgentConfig
+from trinity.core.data import JsonObject, Record, readable
 from trinity.core.errors import BadInput
 from trinity.core.files import read_typed, read_versioned, write_whole
 from trinity.harness.module import Module, module_files
@@ -53,7 +53,7 @@ class Export(Record):
 def write_export(export: Export, folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise BadInput(f"{folder} already exists, and is left as it is. Choose a new folder for --out.")
-    for name, data in (export.files() | {FILE_NAME: export.model_dump_json(indent=1).encode() + b"\n"}).items():
+    for name, data in (export.files() | {FILE_NAME: readable(export)}).items():
         write_whole(folder / name, data)
 
 

@@ -7,7 +7,7 @@ from pydantic import JsonValue
 
 from trinity.core.data import JsonObject, parse_json
 from trinity.core.model import Reply
-from trinity.core.schemas import object_of, one_of, violation
+from trinity.core.schemas import definitions_of, object_of, one_of, violation
 from trinity.core.tools import Tool, tools_in
 from trinity.harness.module import Module
 
@@ -41,8 +41,8 @@ class JsonFormat:
         self._query = object_of(call_module=one_of(modules), query=_QUERY)
 
     def reply_schema(self, *, modules_open: bool) -> JsonObject:
-        """Structured output needs an object at the root, which is also where references look for definitions."""
-        hoisted = {key: self._action[key] for key in ("$defs", "definitions") if key in self._action}
+        """Structured output needs an object at the root."""
+        hoisted = definitions_of(self._action)
         action = {key: value for key, value in self._action.items() if key not in hoisted}
         return (
             object_of(answer={"anyOf": [action, self._query]} if modules_open and self._modules else action) | hoisted

@@ -5,11 +5,12 @@ import string
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Literal
 
-from trinity.core.data import JsonObject, Record, clip
+from trinity.core.data import JsonObject, Record
 from trinity.core.driver import Observation
 from trinity.core.prompts import render
 from trinity.core.sandbox import Sandbox
 from trinity.core.schemas import object_of, one_of
+from trinity.core.text import clip
 from trinity.harness.module import BARE, Harness
 from trinity.harness.runner import ModuleFault, running
 

@@ -6,9 +6,10 @@ from collections.abc import AsyncIterator, Callable, Iterable
 
 from pydantic import JsonValue
 
-from trinity.core.data import JsonObject, Record, clip, compact, legible, sha256
+from trinity.core.data import JsonObject, Record, compact, legible, sha256
 from trinity.core.driver import Observation
 from trinity.core.sandbox import Cell, Sandbox, SandboxFault
+from trinity.core.text import clip
 from trinity.harness.module import Harness, Hook, Module
 
 MAX_NOTE_CHARS = 4000

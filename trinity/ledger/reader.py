@@ -9,8 +9,8 @@ from typing import Any, Self
 
 import duckdb
 
-from trinity.core.data import clip
 from trinity.core.errors import TrinityError
+from trinity.core.text import clip
 from trinity.ledger.chain import FILE_NAME, SETTINGS, Event
 
 _CACHED_ROWS = 50_000

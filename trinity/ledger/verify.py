@@ -7,8 +7,9 @@ from pathlib import Path
 import duckdb
 from pydantic import ValidationError
 
-from trinity.core.data import clip, sha256
+from trinity.core.data import sha256
 from trinity.core.errors import BadInput, TrinityError
+from trinity.core.text import clip
 from trinity.ledger.chain import FILE_NAME, GENESIS, VERSION, Event, event_hash
 from trinity.ledger.reader import LedgerBusy, Reader
 from trinity.ledger.seals import HEAD_FILE, Begin, Head, Seal

@@ -10,8 +10,9 @@ from typing import NamedTuple, Self
 
 import duckdb
 
-from trinity.core.data import JsonObject, clip, compact, sha256
-from trinity.core.errors import TrinityError
+from trinity.core.data import JsonObject, compact, sha256
+from trinity.core.errors import Outage, TrinityError
+from trinity.core.text import clip
 from trinity.ledger.chain import FILE_NAME, GENESIS, TABLES, Event, event_hash
 from trinity.ledger.reader import Reader, connect, quoted, views_sql
 
@@ -97,9 +98,7 @@ class Writer(Reader):
                 self._insert(events, [artifact for group in groups for artifact in group.artifacts])
                 self.head = events[-1].seq, events[-1].hash
         except Exception as error:
-            self._failure = TrinityError(
-                f"The ledger cannot be written: {clip(str(error), 300)}\nMend that, then run the same command to go on."
-            )
+            self._failure = Outage(f"The ledger cannot be written: {clip(str(error), 300)}")
         groups[0].done.get_loop().call_soon_threadsafe(_wake, groups)
 
     def _insert(self, events: list[Event], artifacts: list[tuple[str, bytes]]) -> None:

@@ -13,10 +13,11 @@ from typing import IO
 
 from trinity.config.model import ModelConfig
 from trinity.core import lifeline
-from trinity.core.data import clip, compact, explain, parse_json, sha256
+from trinity.core.data import compact, parse_json, sha256
 from trinity.core.errors import BadInput
 from trinity.core.model import ProviderError, Reply, Request
 from trinity.core.secrets import without_secrets
+from trinity.core.text import clip, explain
 from trinity.models import documents
 
 _LOOK_SECONDS = 0.2

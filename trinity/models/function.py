@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from trinity.core.data import explain
 from trinity.core.model import ProviderError, Reply, Request
+from trinity.core.text import explain
 from trinity.models import documents
 
 Function = Callable[[dict[str, Any]], str | dict[str, Any]]

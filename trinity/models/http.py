@@ -7,14 +7,14 @@ from email.utils import parsedate_to_datetime
 
 import httpx2
 
-from trinity.core.data import clip
 from trinity.core.errors import TrinityError
 from trinity.core.model import ProviderError
+from trinity.core.text import clip, one_line
 
 
 def redact(text: str, key: str | None) -> str:
     """A server's words, fit for a log: some servers repeat the key that they refuse."""
-    return clip(" ".join((text.replace(key, "[key]") if key else text).split()), 400)
+    return clip(one_line(text.replace(key, "[key]") if key else text), 400)
 
 
 def status_error(status: int, headers: Mapping[str, str], body: str, key: str | None) -> ProviderError:

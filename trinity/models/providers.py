@@ -2,18 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 
 from trinity.config.model import ModelConfig
 from trinity.config.presets import api_key
 from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput
+from trinity.core.extras import require_extra
 from trinity.core.model import Model
 from trinity.models.command import CommandModel, require_program
 from trinity.models.mailbox import MailboxModel
-
-_EXTRAS = {"local": ("torch", "transformers", "llguidance"), "grpo": ("trl", "peft"), "dask": ("prefect_dask",)}
 
 
 @dataclass(frozen=True)
@@ -47,14 +45,6 @@ def require_usable(config: ModelConfig, folder: Path) -> None:
         api_key(config)
     else:
         require_extra("The local provider", "local")
-
-
-def require_extra(user: str, extra: str) -> None:
-    if missing := [name for name in _EXTRAS[extra] if find_spec(name) is None]:
-        raise BadInput(
-            f"{user} needs {', '.join(missing)}. Install Trinity with its `{extra}` extra: "
-            f"in a checkout, pip install '.[{extra}]'."
-        )
 
 
 def open_model(

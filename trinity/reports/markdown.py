@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from trinity.core.data import printable
+from trinity.core.text import one_line, printable
 from trinity.ledger.run import STAGES
 from trinity.reports.metrics import Metrics, RunMetrics, measure_sources
 from trinity.reports.sources import opened
@@ -28,7 +28,7 @@ def documents_of(run: Path) -> dict[str, str]:
 
 def literal(text: str) -> str:
     """A code span, in which nothing is a link, an image or a tag. No escape of a bar holds in every table."""
-    line = printable(" ".join(text.split())).replace("|", "\N{BROKEN BAR}")
+    line = printable(one_line(text)).replace("|", "\N{BROKEN BAR}")
     fence = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
     return f"{fence} {line} {fence}" if line else ""
 

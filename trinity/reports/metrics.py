@@ -18,7 +18,7 @@ from trinity.reports.sources import Source, opened
 from trinity.reports.teams import Duty, Pool, TeamTest, duties, pool_of, team_tests
 from trinity.reports.usage import Episodes, Usage, episodes, usage, usage_warnings
 from trinity.stages.discover.standing import standing_of
-from trinity.stages.route.looks import training_of
+from trinity.stages.looks import training_of
 
 
 class Change(Figures):

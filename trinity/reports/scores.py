@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from trinity.config.project import Cohort
+from trinity.config.task import Cohort
 from trinity.reports import statistics
 from trinity.reports.figures import Figures
 from trinity.reports.statistics import Tally, Verdict

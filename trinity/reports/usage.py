@@ -4,6 +4,7 @@ from typing import TypeVar
 
 from duckdb import DuckDBPyConnection
 
+from trinity.core.text import counted
 from trinity.ledger.query import frugally
 from trinity.reports.figures import Figures
 
@@ -110,5 +111,7 @@ def usage_warnings(total: Usage) -> list[str]:
     ]
     if total.unknown_calls:
         bound = f" They cost at most ${total.unknown_cost_bound:.4f} more." if total.unknown_cost_bound else ""
-        warnings.append(f"{total.unknown_calls} calls have no count of their tokens, which are left out.{bound}")
+        warnings.append(
+            f"The tokens of {counted(total.unknown_calls, 'call')} were not counted, and are left out.{bound}"
+        )
     return warnings

@@ -1,5 +1,6 @@
 """Figures in words, the same on a terminal and on a page."""
 
+from trinity.core.text import counted
 from trinity.harness.module import BARE
 from trinity.reports.scores import Score, TaskScore
 from trinity.reports.usage import Totals
@@ -34,7 +35,7 @@ def dollars(usd: float | None) -> str:
 
 
 def spend_so_far(calls: int, usd: float | None) -> str:
-    return f"{calls} calls, " + ("price unknown" if usd is None else dollars(usd))
+    return f"{counted(calls, 'call')}, " + ("price unknown" if usd is None else dollars(usd))
 
 
 def cost(spent: Totals) -> str:

@@ -31,14 +31,14 @@ class Authors:
 
         `images` are hashes. `read` converts the answer. It raises ValueError for a fault that a schema cannot rule out.
         """
-        messages = [Message(role="user", text=prompt, images=tuple(map(self._journal.artifacts.get, images)))]
+        asked = Message(role="user", text=prompt, images=tuple(map(self._journal.artifacts.get, images)))
         system = render(__package__, "system")
+        request = Request(system=system, messages=(asked,), reply_schema=schema, max_tokens=self._max_tokens)
         for ask in range(1, _ASKS + 1):
             here = address.at(role=role, ask=ask)
             # Later work was built on there being no answer, so a resume must not get one.
             if self._journal.find("unanswered", here):
                 return None
-            request = Request(system=system, messages=tuple(messages), reply_schema=schema, max_tokens=self._max_tokens)
             try:
                 reply = await self._call(here, role, request)
             except TechnicalFailure as failure:
@@ -48,9 +48,5 @@ class Authors:
                 return read(reply.read(schema))
             except ValueError as error:
                 await self._journal.record("unusable", here, {"problem": str(error)})
-                again = render(__package__, "again", problem=error, schema=compact(schema))
-                messages += [
-                    Message(role="assistant", text=reply.text, thinking=reply.thinking),
-                    Message(role="user", text=again),
-                ]
+                request = request.after(reply, render(__package__, "again", problem=error, schema=compact(schema)))
         return None

@@ -6,18 +6,12 @@ from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from trinity.config.model import Price
-from trinity.config.project import Limits
-from trinity.core.data import Record, compact
+from trinity.config.tables import Limits
+from trinity.core.data import Record
 from trinity.core.errors import LimitReached, TrinityError
-from trinity.core.model import Request, Usage
+from trinity.core.text import counted
 from trinity.ledger import query
 from trinity.runtime.progress import Progress
-
-# A token is never less than a byte. The rest is what a server adds: its chat template, and the largest image.
-_HIDDEN_TOKENS, _MESSAGE_TOKENS, _IMAGE_TOKENS = 1024, 16, 5000
-# The results of a search are billed as input. No bound is published, so this one is a guess on the high side.
-_SEARCH_TOKENS = 100_000
 
 _SPENT = """
 SELECT count(*), coalesce(sum(coalesce(usd, reserved_usd)), 0), count(*) FILTER (outcome <> 'refused'),
@@ -46,25 +40,6 @@ def history_of(folders: Iterable[Path]) -> History:
     with query.over(folders) as connection:
         [(calls, usd, served, mean, largest)] = query.frugally(connection, _SPENT)
     return History(spent=Spend(calls=calls, usd=usd), served=served, mean_actor_usd=mean, largest_reservation=largest)
-
-
-def cost(usage: Usage, price: Price) -> float:
-    read = price.input if price.cache_read is None else price.cache_read
-    write = price.input if price.cache_write is None else price.cache_write
-    plain = max(usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens, 0)
-    total = plain * price.input + usage.cache_read_tokens * read + usage.cache_write_tokens * write
-    return (total + usage.output_tokens * price.output) / 1e6
-
-
-def worst_cost(request: Request, price: Price) -> float:
-    tokens = _HIDDEN_TOKENS + len(request.system.encode()) + len(compact(request.reply_schema))
-    tokens += _SEARCH_TOKENS * request.searches + sum(len(tool.model_dump_json().encode()) for tool in request.tools)
-    for message in request.messages:
-        tokens += _MESSAGE_TOKENS + len(message.text.encode()) + _IMAGE_TOKENS * len(message.images)
-        tokens += len(compact(message.thinking)) if message.thinking else 0
-        tokens += len(message.tool_call.model_dump_json().encode()) if message.tool_call else 0
-    dearest = max(price.input, price.cache_read or 0, price.cache_write or 0)
-    return (tokens * dearest + request.max_tokens * price.output) / 1e6
 
 
 @dataclass
@@ -177,7 +152,7 @@ class Budget:
         return text
 
     def _amount(self, spend: Spend) -> str:
-        return f"{spend.calls} calls" + (f" and ${spend.usd:.4f}" if spend.usd else "")
+        return counted(spend.calls, "call") + (f" and ${spend.usd:.4f}" if spend.usd else "")
 
     def _show(self) -> None:
         self._progress.spent(self._calls, self._usd if self._priced else None)

@@ -12,14 +12,16 @@ from trinity.config.model import ModelConfig
 from trinity.config.presets import price_of, search_price
 from trinity.config.project import Project
 from trinity.core.data import JsonObject, canonical, compact, differences
-from trinity.core.errors import BadInput, TechnicalFailure, TrinityError
+from trinity.core.errors import BadInput, Outage, TechnicalFailure
 from trinity.core.model import Message, Model, ProviderError, Reply, Request, Role
 from trinity.core.schemas import object_of, one_of
+from trinity.core.text import counted
 from trinity.models.pace import Pace
 from trinity.models.providers import Callee
 from trinity.models.retries import LONGEST_WAIT, persist
-from trinity.runtime.budget import Budget, Hold, cost, worst_cost
+from trinity.runtime.budget import Budget, Hold
 from trinity.runtime.journal import Address, Journal
+from trinity.runtime.prices import cost, worst_cost
 from trinity.runtime.progress import Progress
 
 _TURNS_KEPT = 4096
@@ -105,7 +107,7 @@ class Calls:
     def _waiting(self, name: str, error: ProviderError, seconds: float) -> None:
         if time.monotonic() > self._quiet_until:
             self._quiet_until = time.monotonic() + LONGEST_WAIT
-            slower = f", with {self._paces[name].width} calls at once" * (error.kind == "throttled")
+            slower = f", with {counted(self._paces[name].width, 'call')} at once" * (error.kind == "throttled")
             self._progress.say(f"models.{name}: {error}; trying again in {seconds:.1f} s{slower}")
 
     async def _attempt(
@@ -153,8 +155,7 @@ class Calls:
                 pass
         name, url = callee.name, callee.config.base_url
         where = f"\nIt was asked as the {role}." + (f" Its base_url is {url}." if url else "")
-        advice = "Mend that, then run the same command to go on."
-        return self._budget.stop(TrinityError(f"models.{name} does not answer: {error}{where}\n{advice}"))
+        return self._budget.stop(Outage(f"models.{name} does not answer: {error}{where}"))
 
 
 def _mismatch(address: Address, earlier: JsonObject, shape: JsonObject) -> BadInput:

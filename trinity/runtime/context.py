@@ -1,78 +1,13 @@
 """What a stage is given to work with."""
 
-import contextlib
-from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
-from pathlib import Path
-
-from trinity.adapters.environment import Environments
-from trinity.adapters.worlds import Playable
-from trinity.config.project import Project
-from trinity.core.model import Model
 from trinity.core.sandbox import Sandbox
-from trinity.harness.export import read_export
-from trinity.models.providers import Callee, open_model
 from trinity.runtime.authors import Authors
 from trinity.runtime.budget import Budget
 from trinity.runtime.calls import Calls
+from trinity.runtime.host import Host
 from trinity.runtime.journal import Address, Journal
-from trinity.runtime.loop import Link, Setup, play_out
 from trinity.runtime.player import Player
-from trinity.runtime.progress import Progress, Tracker
-from trinity.runtime.remote import Remote
 from trinity.runtime.roles import Roles
-from trinity.sandbox.workers import Workers
-from trinity.teams.readers import Readers
-
-
-@dataclass
-class Host:
-    """What outlives a stage: the models and the workers. Each starts on first use."""
-
-    project: Project
-    environments: Environments
-    sandbox: Sandbox
-    progress: Progress
-    tracker: Tracker = field(default_factory=Tracker)
-    #: Of the stage that is running.
-    budget: Budget | None = None
-    models: dict[str, Model] = field(default_factory=dict)
-    readers: Readers = field(default_factory=Readers)
-    #: Where episodes and sandbox work go, if not to this machine.
-    remote: Remote | None = None
-
-    async def play_here(self, setup: Setup, environment: Playable, link: Link) -> dict[str, object]:
-        return await play_out(setup, environment, self.sandbox, link)
-
-    def model_for(self, callee: Callee) -> Model:
-        name = f"{callee.name} {callee.adapter.hash}" if callee.adapter else callee.name
-        if name not in self.models:
-            if callee.config.provider == "local":
-                self.progress.say(f"Loading {callee.config.model}, after downloading it if this is its first use")
-            self.models[name] = open_model(callee.config, self.environments.folder, self.progress.say, callee.adapter)
-        return self.models[name]
-
-
-@contextlib.asynccontextmanager
-async def open_host(project: Project, folder: Path, progress: Progress | None = None) -> AsyncIterator[Host]:
-    if project.training.start_from is not None and project.given.export is None:
-        project = project.with_given(export=read_export(folder / project.training.start_from).as_json())
-    if not project.given.member_exports:
-        exports = {name: folder / member.export for name, member in project.members.items() if member.export}
-        project = project.with_given(
-            member_exports={name: read_export(each).as_json() for name, each in exports.items()}
-        )
-    environments = Environments(folder, project.limits.driver_seconds)
-    sandbox = Workers(project.limits.module_seconds)
-    host = Host(project, environments, sandbox, progress or Progress())
-    try:
-        yield host
-    finally:
-        await environments.aclose()
-        await sandbox.close()
-        await host.readers.close()
-        for model in host.models.values():
-            await model.close()
 
 
 class Context:

@@ -7,7 +7,7 @@ from trinity.core.driver import Question
 from trinity.core.errors import TechnicalFailure
 from trinity.core.model import Message, Request
 from trinity.core.prompts import render
-from trinity.core.schemas import object_of
+from trinity.core.schemas import definitions_of, object_of
 from trinity.runtime.calls import Call
 from trinity.runtime.journal import Address
 
@@ -21,17 +21,14 @@ class EnvironmentModel:
 
     async def __call__(self, question: Question) -> JsonValue:
         """A reply that cannot be used is a technical failure: a broken judge must not decide a score."""
-        messages = [Message(role=said.role, text=said.content) for said in question.messages]
+        messages = tuple(Message(role=said.role, text=said.content) for said in question.messages)
         system, schema = question.system, question.reply_schema
         if schema is not None:
-            root = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-            schema = object_of(answer=schema) | root
+            schema = object_of(answer=schema) | definitions_of(schema)
             system = render(__package__, "environment", system=system, schema=compact(schema))
+        request = Request(system=system, messages=messages, reply_schema=schema, max_tokens=question.max_tokens)
         for _ in range(_ASKS):
             self.calls += 1
-            request = Request(
-                system=system, messages=tuple(messages), reply_schema=schema, max_tokens=question.max_tokens
-            )
             reply = await self._call(self._scope.at(role="environment", ask=self.calls), "environment", request)
             try:
                 answer: JsonValue = reply.whole_text() if schema is None else reply.read(schema)["answer"]
@@ -40,9 +37,5 @@ class EnvironmentModel:
                 problem = error
             if schema is None:
                 break
-            again = render(__package__, "again", problem=problem, schema=compact(schema))
-            messages += [
-                Message(role="assistant", text=reply.text, thinking=reply.thinking),
-                Message(role="user", text=again),
-            ]
+            request = request.after(reply, render(__package__, "again", problem=problem, schema=compact(schema)))
         raise TechnicalFailure(f"the environment model gave no usable reply to self.ask: {problem}")

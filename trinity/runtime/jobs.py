@@ -28,14 +28,17 @@ class DriverRef(Record):
 
 
 class Job(Record):
-    #: A "cell" job holds a sandbox, and asks what to run next until the answer is None.
-    kind: Literal["episode", "cell"]
     release: str
     driver_seconds: float
     module_seconds: float
     setup: Setup | None = None
     #: An episode's environment: a driver, or the source of a coded world.
     environment: DriverRef | str | None = None
+
+    @property
+    def kind(self) -> Literal["episode", "cell"]:
+        """A "cell" job holds a sandbox, and asks what to run next until the answer is None."""
+        return "cell" if self.setup is None else "episode"
 
 
 class Cluster(Protocol):

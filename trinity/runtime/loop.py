@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from trinity.adapters.worlds import Live, Playable
-from trinity.config.project import AgentConfig
+from trinity.config.task import AgentConfig
 from trinity.core.data import JsonObject, Record
 from trinity.core.model import Reply, Request
 from trinity.core.sandbox import Sandbox

@@ -9,7 +9,8 @@ from weakref import WeakValueDictionary
 
 from trinity.adapters.environment import Environments
 from trinity.adapters.worlds import Case, Playable
-from trinity.config.project import Project, Task
+from trinity.config.project import Project
+from trinity.config.task import Task
 from trinity.core.data import JsonObject
 from trinity.core.errors import TechnicalFailure, TrinityError
 from trinity.harness.module import Harness

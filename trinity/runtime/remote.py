@@ -29,9 +29,7 @@ class Remote:
 
     def __init__(self, cluster: Cluster, project: Project, folder: Path) -> None:
         self._cluster, limits = cluster, project.limits
-        self._job = Job(
-            kind="cell", release=__version__, driver_seconds=limits.driver_seconds, module_seconds=limits.module_seconds
-        )
+        self._job = Job(release=__version__, driver_seconds=limits.driver_seconds, module_seconds=limits.module_seconds)
         mailboxes = [folder / model.folder for model in project.models_in_use().values() if model.folder]
         self._parcel = base64.b64encode(pack(folder, mailboxes)).decode()
         self._fingerprints: dict[str, asyncio.Task[str]] = {}
@@ -43,7 +41,7 @@ class Remote:
             request = Request.model_validate_json(compact(question["request"]))
             return (await link.call(Address(question["address"]), question["role"], request)).as_json()
 
-        fields = {"kind": "episode", "setup": setup, "environment": await self._named(environment)}
+        fields = {"setup": setup, "environment": await self._named(environment)}
         result: dict[str, Any] = await self._cluster.run(self._job.model_copy(update=fields), answer)
         for image in result.pop("images"):
             link.put(base64.b64decode(image))

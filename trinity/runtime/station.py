@@ -12,7 +12,7 @@ from trinity import __version__
 from trinity.adapters.coded import CodedWorld
 from trinity.adapters.environment import Environments
 from trinity.adapters.worlds import Playable
-from trinity.config.project import Task
+from trinity.config.task import Task
 from trinity.core.data import sha256
 from trinity.core.errors import TechnicalFailure, TrinityError
 from trinity.core.model import Reply, Request, Role

@@ -16,7 +16,8 @@ from docker.errors import DockerException, ImageNotFound
 from docker.utils.socket import STDOUT, frames_iter
 
 from trinity.core import lifeline
-from trinity.core.data import clip, digest
+from trinity.core.data import digest
+from trinity.core.text import clip, one_line
 from trinity.sandbox import terms
 
 LABEL = "trinity.sandbox.host"
@@ -122,7 +123,7 @@ def main(host: str, *preload: str) -> None:
         _relay(client, name)
     except (DockerException, OSError) as error:
         with contextlib.suppress(OSError):
-            print(clip(" ".join(str(error).split()), 400), file=sys.stderr, flush=True)
+            print(clip(one_line(str(error)), 400), file=sys.stderr, flush=True)
     finally:
         end()
 

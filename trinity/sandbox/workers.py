@@ -9,10 +9,11 @@ from collections.abc import AsyncIterator, Sequence
 
 from pydantic import JsonValue
 
-from trinity.core.data import JsonObject, clip
+from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.pipe import Pipe, PipeBroken
 from trinity.core.sandbox import SandboxFault, SandboxTimeout
+from trinity.core.text import clip
 from trinity.sandbox import bubblewrap
 
 MAX_OUTPUT_BYTES = 1_000_000

@@ -11,7 +11,8 @@ from email.message import Message
 from pathlib import Path
 
 from trinity.core import lifeline
-from trinity.core.data import clip, compact
+from trinity.core.data import compact
+from trinity.core.text import clip
 from trinity.search.backend import Unreadable
 from trinity.search.reader import Text
 

@@ -13,7 +13,7 @@ import httpx2
 from protego import Protego
 
 from trinity.config.discover import Discover
-from trinity.core.data import clip
+from trinity.core.text import clip
 from trinity.search.backend import Document, Unreadable, too_large
 
 AGENT = "TrinityDiscover"

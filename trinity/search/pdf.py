@@ -8,6 +8,7 @@ from pathlib import Path
 import pypdf
 from pypdf.errors import DependencyError
 
+from trinity.core.text import one_line
 from trinity.search.backend import Unreadable
 
 _GAP = re.compile(r"(?<=\S) {3,}(?=\S)")
@@ -79,7 +80,7 @@ def _page_text(page: pypdf.PageObject) -> str:
         else:
             ordered.append(row[0])
             right.append(row[1])
-    return "\n".join(" ".join(line.split()) for line in [*ordered, *right] if line.strip())
+    return "\n".join(one_line(line) for line in [*ordered, *right] if line.strip())
 
 
 def _gutter(lines: list[str]) -> int | None:

@@ -4,8 +4,9 @@ import asyncio
 
 import httpx2
 
-from trinity.core.data import clip, parse_json
+from trinity.core.data import parse_json
 from trinity.core.errors import TrinityError
+from trinity.core.text import clip
 from trinity.search.backend import Document, Found, SearchDown, web_places
 from trinity.search.fetch import Fetcher, read_body
 

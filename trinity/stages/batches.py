@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from trinity.core.concurrency import together
-from trinity.core.errors import TrinityError
+from trinity.core.errors import Outage
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode
 from trinity.runtime.player import Match
@@ -24,6 +24,4 @@ async def play_batch(context: Context, name: str, matches: Sequence[Match], kept
 def require_some_scored(episodes: Sequence[Episode]) -> None:
     """A stage in which everything failed stays open, so that it can be tried again."""
     if episodes and not any(episode.scored for episode in episodes):
-        raise TrinityError(
-            f"No episode could be played: {episodes[0].reason}.\nMend that, then run the same command to go on."
-        )
+        raise Outage(f"No episode could be played: {episodes[0].reason}.")

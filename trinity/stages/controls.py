@@ -1,26 +1,20 @@
-"""What a user may order of a search from outside: more budget, another split, a new start, a test of the connection."""
+"""What a user may order of a search from outside: more budget, another split, or a new start."""
 
 import contextlib
-import tempfile
-from collections.abc import AsyncIterator
 from pathlib import Path
 
 from trinity.core.data import JsonObject
-from trinity.core.errors import BadInput, TechnicalFailure, TrinityError
-from trinity.core.model import Role
+from trinity.core.errors import BadInput
 from trinity.ledger import run as runs
 from trinity.ledger.writer import Writer
 from trinity.runtime.artifacts import Artifacts
-from trinity.runtime.budget import Budget, History
-from trinity.runtime.calls import PROBE
-from trinity.runtime.context import Context, Host
+from trinity.runtime.host import Host
 from trinity.runtime.journal import Address, Journal
 from trinity.stages import preflight
-from trinity.stages.discover.sources import open_sources
 from trinity.stages.discover.standing import Standing, require_standing
-from trinity.stages.discover.terms import BUDGET, Terms
+from trinity.stages.discover.terms import BUDGET
 from trinity.stages.pipeline import mark_head
-from trinity.stages.plan import fingerprints, settings_of
+from trinity.stages.settings import fingerprints, settings_of
 
 
 async def raise_budget(run: Path, amounts: dict[str, int]) -> None:
@@ -66,25 +60,3 @@ def start_anew(run: Path) -> Path | None:
         return None
     with runs.locked(run):
         return runs.set_aside(run)
-
-
-async def test_connection(host: Host) -> AsyncIterator[str]:
-    """Make one real request of each kind that a search makes, and say how each went. Raises at the first that fails."""
-    project, config = host.project, host.project.discover
-    assert config is not None
-    with tempfile.TemporaryDirectory(prefix="trinity-connect-") as scratch:
-        async with contextlib.aclosing(Writer.open(Path(scratch))) as ledger:
-            budget = Budget(project.limits, History(), host.progress, priced=not preflight.unpriced(project))
-            context = Context("discover", host, Journal((), Artifacts((), ledger), ledger), budget)
-            roles: tuple[Role, ...] = ("reviewer", "author")
-            for name, role in {project.model_name(role): role for role in roles}.items():
-                try:
-                    await context.roles.call(context.address.at(role=role), role, PROBE)
-                except TechnicalFailure as failure:
-                    raise TrinityError(f"models.{name}: {failure}") from None
-                yield f"models.{name} answers"
-            async with open_sources(context, config, Terms.of(config, {"searches": 10})) as sources:
-                await sources.gather(context.address, [config.topic])
-                if not sources.captures:
-                    raise TrinityError(f"The {config.search} search for the topic led to no document that can be read.")
-                yield f"the {config.search} search led to {len(sources.captures)} documents that can be read"

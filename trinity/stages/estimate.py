@@ -7,10 +7,11 @@ from statistics import fmean
 
 from trinity.config.plan import PREPARATION_WORLDS
 from trinity.config.presets import price_of
-from trinity.config.project import Project, Task
+from trinity.config.project import Project
+from trinity.config.task import Task
 from trinity.core.data import compact
 from trinity.core.model import Role
-from trinity.runtime.context import Host
+from trinity.runtime.host import Host
 from trinity.stages.train.gate import Bet
 from trinity.stages.train.worlds.attempts import SCREENING_EPISODES
 

@@ -1,10 +1,10 @@
 """Episodes as an author reads them. It cites steps by reference and the host resolves them, so no quote is invented."""
 
-import itertools
 from collections.abc import Sequence
 
-from trinity.core.data import JsonObject, Record, clip, legible
+from trinity.core.data import JsonObject, Record, legible
 from trinity.core.schemas import one_of
+from trinity.core.text import clip, one_line
 from trinity.runtime.episode import Episode, Step
 
 _LEAST_STEP_CHARS, _LEAST_EPISODE_CHARS = 100, 200
@@ -95,7 +95,7 @@ def _step_text(step: Step) -> str:
     parts += [
         f"Agent: {legible(decision.action)}." if decision.problem is None else f"Agent: (invalid: {decision.problem})."
     ]
-    return " ".join(" ".join([*parts, step.feedback or ""]).split())
+    return one_line(" ".join([*parts, step.feedback or ""]))
 
 
 def _exact_text(step: Step) -> str:
@@ -109,11 +109,6 @@ def _exact_text(step: Step) -> str:
         parts.append(f"{note.module}{asked} said {legible(note.text)}")
     parts.append(f"action={legible(decision.action)}" if decision.problem is None else "no valid action")
     return " | ".join([*parts, f"feedback={legible(step.feedback)}"] if step.feedback else parts)
-
-
-def mixed(*groups: Sequence[Episode]) -> list[Episode]:
-    """One of each group in turn, so that a cut at the end is fair to all."""
-    return [episode for row in itertools.zip_longest(*groups) for episode in row if episode]
 
 
 def _fair_share(lengths: list[int], room: int) -> int:

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from trinity.adapters.advice import Advice
 from trinity.adapters.check import check_tasks
-from trinity.config.project import Project, Task
+from trinity.config.project import Project
+from trinity.config.task import Task
 from trinity.core.errors import BadInput
-from trinity.runtime.context import Host, open_host
 from trinity.runtime.episode import Pool
+from trinity.runtime.host import Host, open_host
 from trinity.stages.discover.dealing import deal_task, dealt_before
 from trinity.stages.discover.logs import usable_logs
 

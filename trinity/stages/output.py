@@ -11,7 +11,3 @@ class Output(Record):
     def files(self) -> dict[str, bytes]:
         """The readable files to put beside the ledger, by path."""
         raise NotImplementedError
-
-
-def readable(record: Record) -> bytes:
-    return record.model_dump_json(indent=1).encode() + b"\n"

@@ -10,23 +10,27 @@ from pathlib import Path
 import duckdb
 
 from trinity import __version__
-from trinity.core.data import JsonObject, clip
-from trinity.core.errors import TrinityError
+from trinity.core.data import JsonObject, readable
+from trinity.core.errors import Outage
+from trinity.core.extras import require_extra
+from trinity.core.text import clip
 from trinity.ledger import run as runs
 from trinity.ledger.seals import Begin, Head, Link, Seal, export, write_head
 from trinity.ledger.verify import Inspection, inspect
 from trinity.ledger.writer import Writer
-from trinity.models.providers import require_extra, require_usable
+from trinity.models.providers import require_usable
 from trinity.runtime.artifacts import Artifacts
 from trinity.runtime.budget import Budget, history_of
-from trinity.runtime.context import Context, Host
+from trinity.runtime.context import Context
+from trinity.runtime.host import Host
 from trinity.runtime.journal import Journal
 from trinity.search.folder import documents_in
 from trinity.stages import preflight
 from trinity.stages.discover.stage import Handoff
-from trinity.stages.output import Output, readable
-from trinity.stages.plan import STAGES, before, fingerprints, settings_of, take_discovered
+from trinity.stages.output import Output
+from trinity.stages.plan import STAGES, before
 from trinity.stages.route.plans import plans_of
+from trinity.stages.settings import fingerprints, settings_of, take_discovered
 from trinity.stages.train.results import Training
 
 
@@ -109,10 +113,7 @@ async def _on_disk(host: Host, pending: Pending, name: str) -> None:
     try:
         await _run_stage(host, pending, name)
     except (OSError, duckdb.IOException, duckdb.TransactionException, duckdb.FatalException) as error:
-        raise TrinityError(
-            f"The {name} stage of {pending.out} was stopped: {clip(str(error), 300)}\n"
-            "Mend that, then run the same command to go on."
-        ) from None
+        raise Outage(f"The {name} stage of {pending.out} was stopped: {clip(str(error), 300)}") from None
 
 
 async def _run_stage(host: Host, pending: Pending, name: str) -> None:

@@ -3,16 +3,17 @@
 from pathlib import Path
 from typing import Literal
 
-from trinity.config.project import Task, Training
-from trinity.core.data import JsonObject, Record
+from trinity.config.tables import Training
+from trinity.config.task import Task
+from trinity.core.data import JsonObject, Record, readable
 from trinity.core.files import write_new
 from trinity.ledger import run as runs
-from trinity.runtime.context import Host
+from trinity.runtime.host import Host
 from trinity.stages import preflight
 from trinity.stages.analyse.stage import Analysis
 from trinity.stages.discover.stage import Handoff
-from trinity.stages.output import readable
-from trinity.stages.plan import before, fingerprints, settings_of, take_discovered
+from trinity.stages.plan import before
+from trinity.stages.settings import fingerprints, settings_of, take_discovered
 
 
 class TrainingConfiguration(Record):

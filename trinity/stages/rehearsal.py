@@ -3,9 +3,10 @@
 import itertools
 from collections.abc import Sequence
 
-from trinity.core.data import JsonObject, clip, legible
+from trinity.core.data import JsonObject, legible
 from trinity.core.driver import Observation
 from trinity.core.sandbox import Sandbox
+from trinity.core.text import clip
 from trinity.harness.module import Harness, Module
 from trinity.harness.runner import ModuleFault, running
 from trinity.runtime.artifacts import Artifacts

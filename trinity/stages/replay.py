@@ -18,7 +18,8 @@ from trinity.ledger.verify import Inspection
 from trinity.runtime.artifacts import Artifacts
 from trinity.runtime.budget import Budget, History
 from trinity.runtime.calls import Unrecorded
-from trinity.runtime.context import Context, Host, open_host
+from trinity.runtime.context import Context
+from trinity.runtime.host import Host, open_host
 from trinity.runtime.journal import Address, Journal
 from trinity.runtime.progress import Progress
 from trinity.stages.output import Output

@@ -6,9 +6,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from trinity.config.saved_team import Roster, SavedConductor
 from trinity.config.team import CONDUCTOR
 from trinity.core.concurrency import together
-from trinity.core.data import clip, compact
+from trinity.core.data import compact
 from trinity.core.model import Message, Reply, Request
 from trinity.core.prompts import render
+from trinity.core.text import clip
 from trinity.harness.router import likeness
 from trinity.teams.crew import Crew
 from trinity.teams.workflow import MOST_STEPS, Workflow, read_workflow, workflow_schema
@@ -94,9 +95,7 @@ async def _write(
                 return read_workflow(reply.whole_text(), first.reply_schema or {}, crew.roster.may_check)
             except ValueError as error:
                 crew.trace["malformed"] = problem = str(error)
-            again = Message(role="user", text=render(__package__, "again", problem=problem))
-            said = Message(role="assistant", text=reply.text)
-            request = request.model_copy(update={"messages": (*request.messages, said, again)})
+            request = request.after(reply, render(__package__, "again", problem=problem))
         raise ValueError(f"the workflow is malformed: {problem}")
 
     workflow: Workflow | None = await crew.turn((*place, 0), CONDUCTOR, conductor.model, "conductor", write)

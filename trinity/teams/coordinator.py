@@ -3,10 +3,11 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from trinity.core.data import Record, clip
+from trinity.core.data import Record
 from trinity.core.model import Reply
 from trinity.core.prompts import render
 from trinity.core.schemas import object_of, text_of
+from trinity.core.text import clip
 from trinity.teams.crew import Crew, Part
 
 _REQUEST_CHARS, _TURN_CHARS = 2000, 300

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 
-from trinity.config.project import AgentConfig
+from trinity.config.task import AgentConfig
 from trinity.core.data import compact
 from trinity.core.driver import Observation
 from trinity.core.model import Reply, Request, Turn

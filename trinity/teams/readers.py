@@ -3,9 +3,9 @@
 import numpy as np
 
 from trinity.core.errors import TrinityError
+from trinity.core.extras import require_extra
 from trinity.core.model import ProviderError
 from trinity.models.local.model import LocalReader
-from trinity.models.providers import require_extra
 from trinity.teams.head import Array
 
 

@@ -10,7 +10,7 @@ from gymnasium.envs.registration import load_env_creator
 from minigrid.core.constants import IDX_TO_COLOR, IDX_TO_OBJECT
 from minigrid.utils.baby_ai_bot import BabyAIBot
 
-from trinity.adapters.builtin.options import png
+from trinity.adapters.builtin.pictures import png
 from trinity.adapters.builtin.summaries import summary
 from trinity.core.driver import Axis, Driver, Observation, Receipt, Route, Session
 from trinity.core.errors import BadInput

@@ -14,14 +14,16 @@ from typing import Any, Literal
 from PIL import Image
 from pydantic import Field
 
-from trinity.adapters.builtin.options import png, read_options
+from trinity.adapters.builtin.options import read_options
+from trinity.adapters.builtin.pictures import png
 from trinity.adapters.builtin.scorers import TEXT_SCORERS, folded, read_number
 from trinity.adapters.builtin.tables import Row, read_rows
 from trinity.adapters.loading import load_own, parts_of
-from trinity.core.data import Record, clip, column_name, digest, parse_json, sha256
+from trinity.core.data import Record, digest, parse_json, sha256
 from trinity.core.driver import Driver, Observation, Receipt, Session
 from trinity.core.errors import BadInput
 from trinity.core.prompts import render
+from trinity.core.text import clip, column_name
 
 _SUMMARIES = ("total", "totals", "grand total", "subtotal")
 _LABEL_CHARS = 100

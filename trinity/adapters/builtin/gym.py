@@ -11,7 +11,8 @@ import gymnasium
 import numpy
 from pydantic import ConfigDict, Field
 
-from trinity.adapters.builtin.options import Observe, png, read_options
+from trinity.adapters.builtin.options import read_options
+from trinity.adapters.builtin.pictures import Observe, png
 from trinity.core.data import Record, digest, legible
 from trinity.core.driver import Driver, Observation, Receipt, Session
 from trinity.core.errors import BadInput

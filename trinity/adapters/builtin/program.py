@@ -9,9 +9,10 @@ from typing import Any
 from pydantic import ConfigDict, Field
 
 from trinity.adapters.builtin.options import read_options
-from trinity.core.data import Record, clip, compact, digest, parse_json, sha256
+from trinity.core.data import Record, compact, digest, parse_json, sha256
 from trinity.core.driver import Driver, Observation, Receipt, Session
 from trinity.core.errors import BadInput, TrinityError
+from trinity.core.text import clip
 
 VERSION, MAX_LINE_BYTES = 1, 48 << 20
 

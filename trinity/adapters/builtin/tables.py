@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import duckdb
 
-from trinity.core.data import clip, column_name
 from trinity.core.errors import BadInput
 from trinity.core.files import json_lines, read_typed
+from trinity.core.text import clip, column_name
 from trinity.ledger.chain import SETTINGS
 
 MAX_BYTES, MAX_ROWS = 200_000_000, 200_000

@@ -13,7 +13,8 @@ from typing import Any
 
 from playwright.sync_api import Browser, Page, sync_playwright
 
-from trinity.adapters.builtin.options import Observe, read_options
+from trinity.adapters.builtin.options import read_options
+from trinity.adapters.builtin.pictures import Observe
 from trinity.core.data import Record, digest, legible
 from trinity.core.driver import Driver, Observation, Receipt, Session
 from trinity.core.errors import BadInput

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, Protocol, TypeVar
 
-from trinity.core.data import clip, explain
 from trinity.core.model import ProviderError
+from trinity.core.text import clip, explain
 
 Asked = TypeVar("Asked", contravariant=True)
 Result = TypeVar("Result")

@@ -5,8 +5,9 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from trinity.core.data import clip, legible
+from trinity.core.data import legible
 from trinity.core.driver import media_type
+from trinity.core.text import clip
 from trinity.harness.module import BARE
 from trinity.ledger.reader import Reader
 from trinity.reports.sources import Source

@@ -1,9 +1,10 @@
 """An analyst names the behaviours behind a task's failures, and a reviewer checks each against its quote."""
 
-from trinity.config.project import Task
-from trinity.core.data import Record, clip
+from trinity.config.task import Task
+from trinity.core.data import Record
 from trinity.core.prompts import render
 from trinity.core.schemas import list_of, object_of, text_of
+from trinity.core.text import clip
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode
 from trinity.stages.evidence import Evidence, Quote, failures

@@ -2,16 +2,17 @@
 
 from functools import partial
 
-from trinity.config.project import Task
+from trinity.config.task import Task
 from trinity.core.concurrency import together
+from trinity.core.data import readable
+from trinity.core.turns import mixed
 from trinity.runtime.context import Context
 from trinity.stages.analyse.behaviours import Behaviour, find_behaviours
 from trinity.stages.analyse.capabilities import Capability
 from trinity.stages.analyse.induction import Review, induce
 from trinity.stages.analyse.tree import Node, build_tree
-from trinity.stages.evidence import mixed
 from trinity.stages.explore.stage import Exploration
-from trinity.stages.output import Output, readable
+from trinity.stages.output import Output
 
 
 class Analysis(Output):

@@ -9,9 +9,10 @@ from trinity.core.data import digest
 from trinity.core.model import Role
 from trinity.core.prompts import render
 from trinity.core.schemas import list_of, object_of, one_of, text_of
+from trinity.core.text import one_line
 from trinity.runtime.context import Context
 from trinity.stages.discover.library import Direction, Specification
-from trinity.stages.discover.names import NAME_CHARS, one_line
+from trinity.stages.discover.names import NAME_CHARS
 
 _MOST_GAPS, _BATCH = 3, 20
 UNSORTED = Direction(name="Unsorted", definition="Tasks for which the author named no direction.")

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from trinity.adapters.environment import Environment
-from trinity.config.project import PoolSizes, Project, Task
+from trinity.config.project import Project
+from trinity.config.task import PoolSizes, Task
 from trinity.core.errors import BadInput, TechnicalFailure
 from trinity.harness.export import Export
 from trinity.runtime.episode import Pool

@@ -9,7 +9,7 @@ import tomli_w
 
 from trinity.adapters.loading import installed_drivers
 from trinity.config.section import PathText
-from trinity.core.data import Record
+from trinity.core.data import Record, readable
 from trinity.core.errors import BadInput
 from trinity.core.prompts import render
 from trinity.ledger import run as runs
@@ -17,7 +17,6 @@ from trinity.ledger.verify import Inspection
 from trinity.stages.discover.library import Library
 from trinity.stages.discover.stage import Handoff
 from trinity.stages.discover.tree import tree_text
-from trinity.stages.output import readable
 
 
 class DatedHandoff(Record):

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from trinity.adapters.catalogue import Offer
-from trinity.config.project import Cohort
+from trinity.config.task import Cohort
 from trinity.core.data import Record
 
 ASPECTS = ("inputs", "outputs", "actions", "success")

@@ -7,10 +7,11 @@ from pathlib import Path
 from trinity.adapters.environment import Environment
 from trinity.adapters.transcripts import Transcript, read_transcripts
 from trinity.adapters.worlds import Case
-from trinity.config.project import Task
-from trinity.core.data import JsonObject, Record, column_name, digest
+from trinity.config.task import Task
+from trinity.core.data import JsonObject, Record, digest
 from trinity.core.driver import Observation
 from trinity.core.errors import BadInput, TechnicalFailure
+from trinity.core.text import column_name
 from trinity.harness.agent import Decision
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode, Seen, Step

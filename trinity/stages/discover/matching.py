@@ -7,7 +7,7 @@ from typing import NamedTuple
 from trinity.adapters.catalogue import Offer
 from trinity.adapters.check import check_tasks
 from trinity.config.discover import Discover
-from trinity.config.project import Task
+from trinity.config.task import Task
 from trinity.core.concurrency import together
 from trinity.core.data import digest
 from trinity.core.prompts import render

@@ -11,10 +11,6 @@ def squashed(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
-def one_line(text: str) -> str:
-    return " ".join(text.split())
-
-
 def new_id(name: str, taken: Container[str]) -> str:
     """Fit to be a file's name, whatever the page said."""
     words = re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())

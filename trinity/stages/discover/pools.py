@@ -6,9 +6,10 @@ from typing import Self
 
 from trinity.adapters.environment import Environment
 from trinity.adapters.worlds import Case
-from trinity.config.project import PoolSizes, Task
-from trinity.core.data import JsonObject, Record, clip, column_name, compact, seed_for
+from trinity.config.task import PoolSizes, Task
+from trinity.core.data import JsonObject, Record, compact, seed_for
 from trinity.core.errors import BadInput
+from trinity.core.text import clip, column_name
 from trinity.runtime.episode import Pool
 
 # The order of the deal. It gives a small, finite task 40% for the test, 20% for practice and 40% for the gate.

@@ -9,7 +9,7 @@ from functools import partial
 from trinity.config.discover import Discover
 from trinity.core.concurrency import together
 from trinity.core.data import Record, digest
-from trinity.core.errors import TrinityError
+from trinity.core.errors import Outage
 from trinity.core.model import Reply, Request
 from trinity.runtime.calls import Unrecorded
 from trinity.runtime.context import Context
@@ -115,8 +115,7 @@ class Sources:
             except SearchDown as down:
                 await self._journal.record("search-failed", attempt, {"problem": str(down)})
                 if (seconds := next(waits, None)) is None:
-                    message = f"The search does not work: {down}.\nMend that, then run the same command to go on."
-                    raise self._context.budget.stop(TrinityError(message)) from None
+                    raise self._context.budget.stop(Outage(f"The search does not work: {down}.")) from None
                 await asyncio.sleep(seconds)
         raise AssertionError
 

@@ -5,15 +5,17 @@ import re
 from typing import Any
 
 from trinity.config.discover import Discover
-from trinity.core.data import JsonObject, clip, legible
+from trinity.core.data import JsonObject, legible
 from trinity.core.prompts import render
 from trinity.core.schemas import object_of, one_of, text_of
+from trinity.core.text import clip, one_line
+from trinity.core.turns import mixed
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
 from trinity.search.passages import Passage, joined
 from trinity.search.quotes import locate
 from trinity.stages.discover.library import ASPECTS, Claim, Quote, Rejection, Specification
-from trinity.stages.discover.names import one_line, squashed
+from trinity.stages.discover.names import squashed
 from trinity.stages.discover.sources import Sources
 from trinity.stages.discover.sweep import Lead
 
@@ -69,8 +71,7 @@ class Specifier:
             index.around(lead.passage),
             naming(lead.benchmark, f"{lead.benchmark} {_GENERAL}"),
         )
-        mixed = dict.fromkeys([lead.passage, *filter(None, itertools.chain(*itertools.zip_longest(*others)))])
-        return joined([*mixed][: self._config.passages])
+        return joined([*dict.fromkeys([lead.passage, *mixed(*others)])][: self._config.passages])
 
     async def _draft(
         self,

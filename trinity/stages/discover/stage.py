@@ -9,8 +9,8 @@ from trinity.adapters.check import check_tasks
 from trinity.adapters.environment import Environments
 from trinity.adapters.loading import installed_drivers
 from trinity.config.discover import Discover
-from trinity.config.project import Task
-from trinity.core.data import JsonObject
+from trinity.config.task import Task
+from trinity.core.data import JsonObject, readable
 from trinity.core.errors import BadInput, TechnicalFailure
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Pool
@@ -21,7 +21,7 @@ from trinity.stages.discover.matching import task_of
 from trinity.stages.discover.pools import Pools
 from trinity.stages.discover.survey import survey
 from trinity.stages.discover.tree import tree_text
-from trinity.stages.output import Output, readable
+from trinity.stages.output import Output
 
 
 class Handoff(Output):

@@ -7,6 +7,7 @@ from functools import partial
 from trinity.adapters.catalogue import Offer
 from trinity.config.discover import Discover
 from trinity.core.concurrency import together
+from trinity.core.data import readable
 from trinity.core.errors import LimitReached
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
@@ -19,7 +20,6 @@ from trinity.stages.discover.specify import Specifier
 from trinity.stages.discover.split import Member, source_groups, split
 from trinity.stages.discover.sweep import Lead, Sweeper
 from trinity.stages.discover.terms import Terms
-from trinity.stages.output import readable
 
 
 async def survey(context: Context, config: Discover, offers: Sequence[Offer]) -> Library:

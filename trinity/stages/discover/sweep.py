@@ -11,11 +11,13 @@ from trinity.config.discover import Discover
 from trinity.core.concurrency import together
 from trinity.core.prompts import render
 from trinity.core.schemas import list_of, object_of, one_of, text_of
+from trinity.core.text import one_line
+from trinity.core.turns import mixed
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
 from trinity.search.passages import Passage
 from trinity.stages.discover.library import Specification
-from trinity.stages.discover.names import NAME_CHARS, one_line, squashed
+from trinity.stages.discover.names import NAME_CHARS, squashed
 from trinity.stages.discover.sources import Sources
 
 _QUERY_CHARS, _SHORT_LINES = 120, 3
@@ -61,7 +63,7 @@ class Sweeper:
             for number, (query, own) in enumerate(zip(queries, readings, strict=True), 1)
             if own
         )
-        return [lead for row in itertools.zip_longest(*leads) for lead in row if lead]
+        return mixed(*leads)
 
     async def _name_tasks(self, address: Address, query: str, passages: list[Passage]) -> list[Lead]:
         if self._context.project.author_codes:

@@ -3,6 +3,7 @@
 import re
 
 from trinity.core.prompts import render
+from trinity.core.text import one_line
 from trinity.stages.discover.library import Library
 
 
@@ -12,4 +13,4 @@ def tree_text(library: Library) -> str:
 
 def _plain(text: object) -> str:
     """A page's or a model's words, on one line, and never a link, an image or a tag."""
-    return re.sub(r"[\\`*_\[\]<>&|#~]", r"\\\g<0>", " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", str(text)).split()))
+    return re.sub(r"[\\`*_\[\]<>&|#~]", r"\\\g<0>", one_line(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", str(text))))

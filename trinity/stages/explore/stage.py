@@ -1,14 +1,15 @@
 """The bare agent plays each task's practice instances."""
 
-from trinity.config.project import Cohort
+from trinity.config.task import Cohort
 from trinity.core.concurrency import together
+from trinity.core.data import readable
 from trinity.harness.module import Harness
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode
 from trinity.runtime.player import Match
 from trinity.stages.batches import play_batch, require_some_scored
 from trinity.stages.discover.stage import Handoff
-from trinity.stages.output import Output, readable
+from trinity.stages.output import Output
 
 #: Later stages hold all of these in memory, and an author reads only a few.
 MOST_HANDED_ON = 5000

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from trinity.adapters.worlds import Case
 from trinity.config.plan import PREPARATION_WORLDS, Plan, PlannedTask, skill_file
-from trinity.config.project import Cohort, PoolSizes, Project, Task
+from trinity.config.project import Project
+from trinity.config.task import Cohort, PoolSizes, Task
 from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput, TechnicalFailure
 from trinity.harness.agent import ASKS_PER_STEP, TOOL_CALLS_PER_STEP

@@ -1,9 +1,9 @@
 """What the sealed test found."""
 
 from trinity.config.plan import Plan, skill_file
-from trinity.config.project import Cohort
-from trinity.core.data import Record
-from trinity.stages.output import Output, readable
+from trinity.config.task import Cohort
+from trinity.core.data import Record, readable
+from trinity.stages.output import Output
 
 
 class Pair(Record):

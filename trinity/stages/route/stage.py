@@ -1,6 +1,7 @@
 """The plan is frozen, then every choice and skill. Only then are the sealed test instances played."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trinity.config.plan import Plan, skill_file
@@ -13,9 +14,9 @@ from trinity.runtime.episode import Episode, Pool
 from trinity.stages.batches import play_batch, require_some_scored
 from trinity.stages.discover.dealing import dealt_before
 from trinity.stages.discover.stage import Handoff
+from trinity.stages.looks import Look, record_look, training_of
 from trinity.stages.route.arms import ROUTED, Arms
 from trinity.stages.route.choices import Prediction, predict
-from trinity.stages.route.looks import look_at, record_look
 from trinity.stages.route.plans import Trial, plans_of, trials_of
 from trinity.stages.route.results import Pair, Results, TaskResult
 from trinity.stages.route.skills import Skills
@@ -128,3 +129,7 @@ async def _result(context: Context, entry: Entry, bare: list[Episode], routed: l
         left_out=len(bare) - len(both),
         arms=tuple(arm.model_copy(update=counted) if arm.name == ROUTED else arm for arm in results),
     )
+
+
+def look_at(routing: Routing, trials: Sequence[Trial]) -> Look:
+    return Look(training=training_of(routing), cases=tuple(sorted({case.id for each in trials for case in each.test})))

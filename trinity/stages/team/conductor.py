@@ -10,9 +10,10 @@ from trinity.core.errors import BadInput
 from trinity.models.providers import Adapter
 from trinity.runtime.context import Context
 from trinity.stages.discover.stage import Handoff
+from trinity.stages.team.ground import Ground, ground_of
 from trinity.stages.team.grpo import Trainer
 from trinity.stages.team.notes import learn_notes
-from trinity.stages.team.profile import Ground, Profile, ground_of
+from trinity.stages.team.profile import Profile
 from trinity.stages.team.results import Contender, TeamResults, take_test
 from trinity.teams.conductor import conduct
 

@@ -9,9 +9,10 @@ from trinity.config.saved_team import SavedCoordinator, SavedTeam
 from trinity.core.data import sha256
 from trinity.runtime.context import Context
 from trinity.stages.discover.stage import Handoff
+from trinity.stages.team.ground import Ground, Reward, ground_of
 from trinity.stages.team.paths import Paths, States
 from trinity.stages.team.pool import Entry
-from trinity.stages.team.profile import Ground, Profile, Reward, ground_of
+from trinity.stages.team.profile import Profile
 from trinity.stages.team.results import TeamResults, take_test
 from trinity.stages.team.searches import Search, greedy
 from trinity.stages.team.space import Space

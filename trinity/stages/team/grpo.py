@@ -12,10 +12,11 @@ from statistics import fmean
 from trinity.config.saved_team import Roster, SavedConductor
 from trinity.config.team import Grpo
 from trinity.core.concurrency import together
-from trinity.core.data import Record, clip, digest, explain, seed_for
+from trinity.core.data import Record, digest, seed_for
 from trinity.core.errors import Interrupted, TrinityError
+from trinity.core.text import clip, explain
+from trinity.stages.team.ground import Ground
 from trinity.stages.team.pool import Entry
-from trinity.stages.team.profile import Ground
 from trinity.teams.conductor import conductor_request, follow
 from trinity.teams.workflow import Workflow, read_workflow, workflow_schema
 

@@ -7,12 +7,12 @@ from statistics import fmean
 
 from trinity.config.saved_team import Note, Roster, SavedConductor, Showing
 from trinity.core.concurrency import together
-from trinity.core.data import clip
 from trinity.core.prompts import render
 from trinity.core.schemas import object_of, text_of
+from trinity.core.text import clip
 from trinity.runtime.journal import Address
+from trinity.stages.team.ground import Ground
 from trinity.stages.team.pool import Entry
-from trinity.stages.team.profile import Ground
 from trinity.stages.team.trials import Outcome, Played
 from trinity.teams.conductor import conduct
 from trinity.teams.workflow import Workflow

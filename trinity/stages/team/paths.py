@@ -14,8 +14,8 @@ from trinity.core.errors import BadInput
 from trinity.core.model import Reply
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Pool
+from trinity.stages.team.ground import Ground
 from trinity.stages.team.pool import Entry
-from trinity.stages.team.profile import Ground
 from trinity.stages.team.trials import Outcome, Played
 from trinity.teams.coordinator import Move, Options, coordinate
 from trinity.teams.crew import Crew

@@ -2,11 +2,13 @@
 
 from trinity.adapters.worlds import Case
 from trinity.config.presets import price_of
-from trinity.config.project import Project, Task
+from trinity.config.project import Project
 from trinity.config.saved_team import Roster, Seat
+from trinity.config.task import Task
 from trinity.config.team import CONDUCTOR, Team
 from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput
+from trinity.core.turns import mixed
 from trinity.harness.export import Export
 from trinity.stages.discover.stage import Handoff
 
@@ -52,13 +54,13 @@ def _harness(project: Project, member: str) -> JsonObject | None:
 
 def training_cases(project: Project, handoff: Handoff) -> list[Entry]:
     """From the practice and gate pools. The tasks take turns, so that any stretch of the list covers them evenly."""
-    hands = [
-        (task, [*{case.id: case for case in pools.practice + pools.gate}.values()])
-        for task in project.cohort("train")
-        for pools in [handoff.pools[task.id]]
-    ]
-    places = range(min(team_of(project).instances, max(len(cases) for _, cases in hands)))
-    return [(task, cases[place]) for place in places for task, cases in hands if place < len(cases)]
+    most = team_of(project).instances
+
+    def hand(task: Task) -> list[Entry]:
+        pools = handoff.pools[task.id]
+        return [*{case.id: (task, case) for case in pools.practice + pools.gate}.values()][:most]
+
+    return mixed(*map(hand, project.cohort("train")))
 
 
 def test_cases(project: Project, handoff: Handoff) -> list[Entry]:

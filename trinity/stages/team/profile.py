@@ -1,18 +1,15 @@
 """Each member alone on the training cases: what it wins, what it costs, and how much a choice among them could gain."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
 
-from trinity.config.project import Project
-from trinity.config.saved_team import Roster
 from trinity.core.errors import TrinityError
 from trinity.core.model import Reply
 from trinity.runtime.context import Context
 from trinity.stages.discover.stage import Handoff
 from trinity.stages.output import Output
-from trinity.stages.team.pool import Entry, roster_of, team_of, training_cases
+from trinity.stages.team.pool import roster_of, training_cases
 from trinity.stages.team.trials import Outcome, Trials
 from trinity.teams.plain import alone
 
@@ -30,28 +27,6 @@ class Profile(Output):
 
     def files(self) -> dict[str, bytes]:
         return {"profile.json": self.model_dump_json(indent=1, exclude={"replies"}).encode() + b"\n"}
-
-
-@dataclass(frozen=True)
-class Reward:
-    """1 for a win, less the price term."""
-
-    per_usd: float = 0
-
-    def __call__(self, outcome: Outcome) -> float:
-        """Not a number for a technical failure."""
-        return float("nan") if outcome.won is None else outcome.won - self.per_usd * (outcome.usd or 0)
-
-
-@dataclass(frozen=True)
-class Ground:
-    """What both kinds of training start from."""
-
-    trials: Trials
-    roster: Roster
-    profile: Profile
-    entries: list[Entry]
-    reward: Reward
 
 
 async def profile(context: Context, handoff: Handoff) -> Profile:
@@ -76,24 +51,6 @@ async def profile(context: Context, handoff: Handoff) -> Profile:
         )
     openings = {row[0].outcome.case: row[0].opening for row in scored}
     return Profile(outcomes={name: outcomes[name] for name in ranked}, openings=openings, replies=trials.replies)
-
-
-def ground_of(context: Context, handoff: Handoff, found: Profile) -> Ground:
-    roster, played = (
-        roster_of(context.project),
-        {(each.task, each.case) for each in next(iter(found.outcomes.values()))},
-    )
-    roster = roster.model_copy(update={"seats": tuple(map(roster.seat, found.outcomes))})
-    entries = [(task, case) for task, case in training_cases(context.project, handoff) if (task.id, case.id) in played]
-    return Ground(Trials(context, found.replies), roster, found, entries, _reward(context.project, found))
-
-
-def _reward(project: Project, found: Profile) -> Reward:
-    """The price term is `price_weight` for an episode that costs what the dearest member's do."""
-    weight, prices = team_of(project).price_weight, [*map(mean_usd, found.outcomes.values())]
-    if weight and (None in prices or not any(prices)):
-        raise TrinityError("team.price_weight: the profile has no cost for some member. Its model must count tokens.")
-    return Reward(weight / max(filter(None, prices)) if weight else 0)
 
 
 def oracle(outcomes: Mapping[str, Sequence[Outcome]]) -> list[Outcome]:

@@ -8,12 +8,13 @@ from pydantic import Field
 
 from trinity.config.saved_team import TEAM_FILE, WEIGHTS_FILE, SavedTeam
 from trinity.core.concurrency import together
+from trinity.core.data import readable
 from trinity.core.errors import TrinityError
 from trinity.stages.discover.stage import Handoff
-from trinity.stages.output import Output, readable
-from trinity.stages.route.looks import Look, record_look
+from trinity.stages.looks import Look, record_look
+from trinity.stages.output import Output
+from trinity.stages.team.ground import Ground
 from trinity.stages.team.pool import Entry, test_cases
-from trinity.stages.team.profile import Ground
 from trinity.stages.team.trials import Outcome, Played
 from trinity.teams.plain import alone, drawn, majority
 

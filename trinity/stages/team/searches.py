@@ -8,9 +8,9 @@ from functools import partial
 import numpy as np
 
 from trinity.core.data import seed_for
+from trinity.stages.team.ground import Ground, Reward
 from trinity.stages.team.paths import Paths, Policy, Walk
 from trinity.stages.team.pool import Entry
-from trinity.stages.team.profile import Ground, Reward
 from trinity.stages.team.space import Space, Vector
 from trinity.teams.coordinator import Move, Options
 from trinity.teams.head import PARTS, Array, Head, best_move

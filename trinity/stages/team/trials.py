@@ -8,15 +8,16 @@ from weakref import WeakValueDictionary
 from trinity.config.presets import price_of
 from trinity.config.saved_team import Roster
 from trinity.core.concurrency import together
-from trinity.core.data import Record, clip, digest
+from trinity.core.data import Record, digest
 from trinity.core.model import Reply, Request, Role
+from trinity.core.text import clip
 from trinity.harness.module import Harness
 from trinity.models.providers import Adapter, Callee
-from trinity.runtime.budget import cost
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode, Pool
 from trinity.runtime.journal import Address
 from trinity.runtime.player import Match
+from trinity.runtime.prices import cost
 from trinity.runtime.roles import Teamwork
 from trinity.stages.team.pool import Entry
 from trinity.teams.conductor import QUESTION_CHARS

@@ -1,14 +1,14 @@
 """The gate: a sequential test, on matched pairs of real episodes, of whether a change helps."""
 
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from trinity.adapters.worlds import Case
-from trinity.config.project import Task
+from trinity.config.task import Task
 from trinity.core.concurrency import together
 from trinity.core.data import Record
+from trinity.core.turns import mixed
 from trinity.harness.module import Harness
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode
@@ -119,7 +119,7 @@ class Gate:
     def _block(self, tasks: Sequence[Task]) -> list[tuple[Task, int]]:
         """Places in the tasks' pools, interleaved. No case stands twice in one block."""
         rows = [[(task, self._used[task.id] + step) for step in range(len(self._pools[task.id]))] for task in tasks]
-        return [entry for column in itertools.zip_longest(*rows) for entry in column if entry]
+        return mixed(*rows)
 
     async def _pair(self, address: Address, task: Task, place: int, old: Harness, new: Harness) -> Pair:
         pool = self._pools[task.id]

@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
-from trinity.config.project import Task
+from trinity.config.task import Task
 from trinity.core.concurrency import together
+from trinity.core.turns import mixed
 from trinity.harness.module import Harness, Module
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode
@@ -14,7 +15,7 @@ from trinity.runtime.journal import Address
 from trinity.runtime.player import Match
 from trinity.stages.analyse.capabilities import Capability
 from trinity.stages.analyse.tree import Node
-from trinity.stages.evidence import failures, mixed
+from trinity.stages.evidence import failures
 from trinity.stages.explore.stage import Exploration
 from trinity.stages.rehearsal import Rehearsal
 from trinity.stages.train.gate import Gate, Verdict

@@ -1,10 +1,10 @@
 """What training hands on."""
 
-from trinity.core.data import digest
+from trinity.core.data import digest, readable
 from trinity.harness.module import Harness, module_files
 from trinity.harness.router import Routing
 from trinity.stages.evidence import Quote
-from trinity.stages.output import Output, readable
+from trinity.stages.output import Output
 from trinity.stages.train.gate import Verdict
 from trinity.stages.train.modules.proposals import ChangeKind
 from trinity.stages.train.worlds.attempts import Program

@@ -3,14 +3,15 @@
 from functools import partial
 from statistics import fmean
 
-from trinity.config.project import Task
+from trinity.config.task import Task
 from trinity.core.concurrency import together
+from trinity.core.turns import mixed
 from trinity.harness.module import Module
 from trinity.runtime.episode import Episode
 from trinity.runtime.journal import Address
 from trinity.stages.analyse.capabilities import Capability
 from trinity.stages.analyse.tree import Node
-from trinity.stages.evidence import failures, mixed
+from trinity.stages.evidence import failures
 from trinity.stages.train.gate import Verdict
 from trinity.stages.train.modules.explorer import Explorer, Vetted
 from trinity.stages.train.modules.proposals import Proposal, Rejection

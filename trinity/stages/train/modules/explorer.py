@@ -4,7 +4,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from trinity.core.data import Record, clip
+from trinity.core.data import Record
+from trinity.core.text import clip
 from trinity.harness.module import Module
 from trinity.harness.runner import failed_example
 from trinity.runtime.context import Context

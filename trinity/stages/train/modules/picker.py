@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from trinity.core.data import clip
 from trinity.core.prompts import render
 from trinity.core.schemas import list_of, object_of, one_of
+from trinity.core.text import clip
 from trinity.harness.runner import failed_example
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address

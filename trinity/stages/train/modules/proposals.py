@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from trinity.config.project import Task
+from trinity.config.task import Task
 from trinity.core.data import Record
 from trinity.harness.module import Harness, Module
 from trinity.runtime.episode import Episode

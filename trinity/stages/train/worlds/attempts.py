@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from trinity.adapters.worlds import Case
-from trinity.config.project import Task
+from trinity.config.task import Task
 from trinity.core.data import JsonObject, Record, compact
 from trinity.harness.module import Harness
 from trinity.runtime.episode import Episode

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from trinity.adapters.coded import BrokenContract, CodedWorld, Overdue
 from trinity.adapters.environment import Environment
 from trinity.adapters.worlds import Playable
-from trinity.core.data import JsonObject, Record, canonical, clip, digest, legible
+from trinity.core.data import JsonObject, Record, canonical, digest, legible
 from trinity.core.errors import TechnicalFailure
+from trinity.core.text import clip
 from trinity.stages.train.worlds import shortcuts
 from trinity.stages.train.worlds.designs import Design
 from trinity.stages.train.worlds.plays import IllegalRoute, Play, Traced, follow

@@ -7,10 +7,11 @@ from functools import partial
 from trinity.adapters.coded import CodedWorld
 from trinity.adapters.worlds import Case, Playable
 from trinity.core.concurrency import together
-from trinity.core.data import JsonObject, clip, seed_for
+from trinity.core.data import JsonObject, seed_for
 from trinity.core.errors import TechnicalFailure
 from trinity.core.prompts import render
 from trinity.core.schemas import object_of, one_of
+from trinity.core.text import clip
 from trinity.harness.module import Harness
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode

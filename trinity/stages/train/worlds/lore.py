@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trinity.core.data import JsonObject, Record, clip
+from trinity.core.data import JsonObject, Record
 from trinity.core.sandbox import Sandbox, SandboxFault
+from trinity.core.text import clip
 from trinity.stages.train.worlds.attempts import Attempt
 from trinity.stages.train.worlds.audits import Audit
 

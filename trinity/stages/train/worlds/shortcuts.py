@@ -10,7 +10,8 @@ from pydantic import JsonValue
 
 from trinity.adapters.guesses import example_of
 from trinity.adapters.worlds import Playable
-from trinity.core.data import JsonObject, canonical, clip, compact, parse_json
+from trinity.core.data import JsonObject, canonical, compact, parse_json
+from trinity.core.text import clip
 from trinity.stages.train.worlds.plays import Move, Play, Policy, leaves, wins_blind
 
 #: A blind policy plays this many instances, and may win about a third of them.

@@ -1,7 +1,6 @@
 """Who has looked at which test cases. A test that is taken again after more training is no longer sealed."""
 
 import contextlib
-from collections.abc import Sequence
 from functools import partial
 from typing import Literal
 
@@ -9,7 +8,6 @@ from trinity.core.data import Record, digest
 from trinity.harness.export import Export
 from trinity.harness.router import Routing
 from trinity.runtime.context import Context
-from trinity.stages.route.plans import Trial
 
 #: In the project's folder, since separate runs know nothing of each other.
 FILE_NAME = "test-looks.jsonl"
@@ -27,10 +25,6 @@ class Look(Record):
 
 def training_of(routing: Routing) -> str:
     return digest(sorted(candidate.harness.id for candidate in routing.candidates))[:16]
-
-
-def look_at(routing: Routing, trials: Sequence[Trial]) -> Look:
-    return Look(training=training_of(routing), cases=tuple(sorted({case.id for each in trials for case in each.test})))
 
 
 async def record_look(context: Context, look: Look) -> Look:

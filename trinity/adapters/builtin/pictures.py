@@ -1,0 +1,14 @@
+"""Pictures in the observations of built-in drivers."""
+
+import io
+from typing import Any, Literal
+
+from PIL import Image
+
+Observe = Literal["text", "image", "both"]
+
+
+def png(picture: Any) -> bytes:
+    """Of a Pillow image, or of an array of pixels."""
+    (picture if isinstance(picture, Image.Image) else Image.fromarray(picture)).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()

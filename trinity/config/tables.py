@@ -1,0 +1,84 @@
+"""The tables of a project file that tune a run."""
+
+import re
+from typing import Literal, Self
+
+from pydantic import Field, StrictBool, field_validator, model_validator
+
+from trinity.config.section import Count, Dollars, Seconds, Section
+
+Arm = Literal["random", "oracle", "skills-only", "modules-only", "ablations", "equal-tokens"]
+
+
+class Roles(Section):
+    actor: str | None = None
+    author: str | None = None
+    reviewer: str | None = None
+    searcher: str | None = None
+    environment: str | None = None
+
+
+class Limits(Section):
+    max_usd: Dollars | None = None
+    max_calls: int | None = Field(default=None, strict=True, ge=0)
+    concurrency: int = Field(default=16, strict=True, ge=1, le=1024)
+    driver_seconds: Seconds = 60
+    module_seconds: Seconds = 10
+
+
+class Dask(Section):
+    scheduler: str
+
+    @field_validator("scheduler")
+    @classmethod
+    def _address(cls, address: str) -> str:
+        if not re.fullmatch(r"((tcp|tls)://)?([\w.-]+|\[[0-9a-fA-F:]+\]):\d{1,5}", address):
+            raise ValueError('must be an address such as "tcp://10.0.0.5:8786"')
+        return address
+
+
+class Exploration(Section):
+    episodes: Count = 5
+
+
+class Authoring(Section):
+    """How much the author reads and writes in one call."""
+
+    max_tokens: Count = 16_384
+    evidence_chars: int = Field(default=12_000, strict=True, ge=200, le=1_000_000)
+    text_chars: int = Field(default=300, strict=True, ge=20, le=10_000)
+    behaviours: int = Field(default=3, strict=True, ge=1, le=20)
+    capabilities: int = Field(default=6, strict=True, ge=1, le=20)
+    proposers: int = Field(default=3, strict=True, ge=1, le=10)
+    review_rounds: int = Field(default=2, strict=True, ge=0, le=10)
+    images: int = Field(default=4, strict=True, ge=0, le=20)
+    #: None: true, unless the author is the embedded model.
+    code: StrictBool | None = None
+    code_chars: int = Field(default=20_000, strict=True, ge=200, le=200_000)
+
+
+class Training(Section):
+    iterations: int = Field(default=4, strict=True, ge=0, le=100)
+    protocol: Literal["sequential", "paper"] = "sequential"
+    starters: StrictBool = True
+    start_from: str | None = None
+    worlds: Literal["any", "tuned", "coded"] = "any"
+    worlds_first: StrictBool = False
+    episodes: Count = 5
+    world_attempts: int = Field(default=5, strict=True, ge=0, le=20)
+    module_attempts: int = Field(default=3, strict=True, ge=1, le=20)
+    gate_pairs: int = Field(default=40, strict=True, ge=1, le=10_000)
+    gate_wealth: float = Field(default=10, strict=True, gt=1)
+
+    @model_validator(mode="after")
+    def _gate_can_open(self) -> Self:
+        if 1.5 ** min(self.gate_pairs, 1000) < self.gate_wealth:
+            raise ValueError("no change could ever be kept; raise gate_pairs or lower gate_wealth")
+        return self
+
+
+class Evaluation(Section):
+    instances: Count = 40
+    #: None: true for an author that codes, and in the published protocol.
+    skills: StrictBool | None = None
+    arms: tuple[Arm, ...] = ()

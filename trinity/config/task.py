@@ -1,0 +1,68 @@
+"""A [[tasks]] table, and the agent that plays it."""
+
+from pathlib import PurePosixPath
+from typing import Literal
+
+from pydantic import Field, StrictBool, field_validator
+
+from trinity.config.section import Count, Name, Section
+from trinity.core.data import JsonObject, canonical
+
+Cohort = Literal["train", "unseen"]
+
+
+class AgentConfig(Section):
+    """The user's own agent. A task's settings override the project's one by one."""
+
+    system_prompt: str | None = None
+    #: Read when the project is loaded; its text becomes `system_prompt`.
+    system_prompt_file: str | None = None
+    max_tokens: Count | None = None
+    max_images: Count | None = None
+
+
+class PoolSizes(Section):
+    practice: Count
+    gate: int = Field(strict=True, ge=0, le=100_000)
+    test: Count
+
+
+class Task(Section):
+    id: Name
+    driver: str = Field(min_length=1)
+    options: JsonObject = Field(default_factory=dict)
+    cohort: Cohort = "train"
+    action_budget: Count = 20
+    description: str = ""
+    domain: str | None = None
+    replayable: StrictBool = True
+    concurrency: Count | None = None
+    agent: AgentConfig = AgentConfig()
+    #: The key under which each instance names its pool, or the size of each pool.
+    split: Name | PoolSizes | None = None
+    logs: str | None = Field(default=None, pattern=r"^[^\x00]+$")
+
+    @field_validator("split", mode="before")
+    @classmethod
+    def _key_or_sizes(cls, split: object) -> object:
+        try:
+            return split if split is None or (split and isinstance(split, str)) else PoolSizes.model_validate(split)
+        except ValueError:
+            raise ValueError(
+                "must name a key of the instances, or be like { practice = 10, gate = 20, test = 30 }"
+            ) from None
+
+    @field_validator("options")
+    @classmethod
+    def _finite(cls, options: JsonObject) -> JsonObject:
+        canonical(options)
+        return options
+
+    @property
+    def benchmark(self) -> str:
+        """The id of the project's task that this one is, or is a variant of."""
+        return self.id
+
+    @property
+    def domain_name(self) -> str:
+        return self.domain or PurePosixPath(self.driver).stem

@@ -1,0 +1,29 @@
+"""What a call has cost, and the most that it could."""
+
+from trinity.config.model import Price
+from trinity.core.data import compact
+from trinity.core.model import Request, Usage
+
+# A token is never less than a byte. The rest is what a server adds: its chat template, and the largest image.
+_HIDDEN_TOKENS, _MESSAGE_TOKENS, _IMAGE_TOKENS = 1024, 16, 5000
+# The results of a search are billed as input. No bound is published, so this one is a guess on the high side.
+_SEARCH_TOKENS = 100_000
+
+
+def cost(usage: Usage, price: Price) -> float:
+    read = price.input if price.cache_read is None else price.cache_read
+    write = price.input if price.cache_write is None else price.cache_write
+    plain = max(usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens, 0)
+    total = plain * price.input + usage.cache_read_tokens * read + usage.cache_write_tokens * write
+    return (total + usage.output_tokens * price.output) / 1e6
+
+
+def worst_cost(request: Request, price: Price) -> float:
+    tokens = _HIDDEN_TOKENS + len(request.system.encode()) + len(compact(request.reply_schema))
+    tokens += _SEARCH_TOKENS * request.searches + sum(len(tool.model_dump_json().encode()) for tool in request.tools)
+    for message in request.messages:
+        tokens += _MESSAGE_TOKENS + len(message.text.encode()) + _IMAGE_TOKENS * len(message.images)
+        tokens += len(compact(message.thinking)) if message.thinking else 0
+        tokens += len(message.tool_call.model_dump_json().encode()) if message.tool_call else 0
+    dearest = max(price.input, price.cache_read or 0, price.cache_write or 0)
+    return (tokens * dearest + request.max_tokens * price.output) / 1e6
