@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from trinity.reports.figures import Figures
 from trinity.reports.metrics import Metrics, RunMetrics
+from trinity.reports.teams import TeamArm
 
 HEADER = ("table", "run", "arm", "by", "key", "figure", "value")
 Row = tuple[object, ...]
@@ -25,6 +26,7 @@ def _rows(metrics: Metrics) -> Iterator[Row]:
             yield from _groups((table, "", ""), name.removeprefix("by_"), groups) if name.startswith("by_") else ()
     for run in metrics.runs:
         yield from _scores(run)
+        yield from _teams(run)
 
 
 def _scores(run: RunMetrics) -> Iterator[Row]:
@@ -41,6 +43,15 @@ def _scores(run: RunMetrics) -> Iterator[Row]:
             yield from _groups(place, "task", comparison.tasks)
 
 
+def _teams(run: RunMetrics) -> Iterator[Row]:
+    standings = [("pool", each) for each in [*run.pool.members, run.pool.oracle]] if run.pool else []
+    for table, each in standings + [(test.leader, arm) for test in run.teams for arm in test.arms]:
+        place = (table, run.run, each.name)
+        yield from _figures((*place, "total", ""), each)
+        yield from ((*place, "task", task, "success", success) for task, success in each.by_task.items())
+        yield from _figures((*place, "againstBest", ""), each.against_best) if isinstance(each, TeamArm) else ()
+
+
 def _groups(place: Row, by: str, groups: Mapping[str, Figures]) -> Iterator[Row]:
     for key, figures in groups.items():
         yield from _figures((*place, by, key), figures)
@@ -49,8 +60,8 @@ def _groups(place: Row, by: str, groups: Mapping[str, Figures]) -> Iterator[Row]
 def _figures(place: Row, figures: Figures) -> Iterator[Row]:
     for name, field in type(figures).model_fields.items():
         value = getattr(figures, name)
-        if name == "interval":
-            yield from ((*place, end, bound) for end, bound in zip(("intervalLow", "intervalHigh"), value, strict=True))
+        if name.endswith("interval"):
+            yield from ((*place, f"{field.alias}{end}", at) for end, at in zip(("Low", "High"), value, strict=True))
         elif isinstance(value, str | int | float) or (value is None and name != "overall"):
             yield (*place, field.alias, value)
 

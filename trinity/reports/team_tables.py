@@ -1,22 +1,14 @@
 """The tables about teams, the same on a terminal, in a page and in Markdown."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from trinity.reports.metrics import RunMetrics
+from trinity.reports.tables import Table
 from trinity.reports.teams import Duty, Pool, Standing, TeamTest
 from trinity.reports.words import percent, points, span
 
 _CLAIMS = {"better": "is better than", "worse": "is worse than", "unclear": "is not shown to differ from"}
 _PRICE = "dollars per 1,000 episodes"
-
-
-class Table(NamedTuple):
-    title: str
-    header: Sequence[str]
-    rows: Sequence[Sequence[object]]
-    #: What it comes to.
-    remark: str = ""
 
 
 def team_tables(run: RunMetrics) -> Iterator[Table]:

@@ -10,7 +10,6 @@ CLAIMS = {
     "worse": "The trained agent is worse",
     "unclear": "No gain is claimed",
 }
-SCORE_COLUMNS = ("cases", "bare", "trained", "gain", "95% interval", "verdict")
 
 
 def points(share: float) -> str:
@@ -23,11 +22,6 @@ def percent(share: float) -> str:
 
 def span(score: Score) -> str:
     return " to ".join(map(points, score.interval))
-
-
-def score_cells(score: Score) -> list[object]:
-    shares = [percent(score.base), percent(score.trained)]
-    return [score.instances, *shares, points(score.gain), span(score), score.verdict]
 
 
 def dollars(usd: float | None) -> str:

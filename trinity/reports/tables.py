@@ -1,0 +1,82 @@
+"""A run's modules, scores and spend as tables, the same on a terminal and in Markdown."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from trinity.ledger.run import STAGES
+from trinity.reports.metrics import Metrics, RunMetrics
+from trinity.reports.scores import Score
+from trinity.reports.usage import EpisodeTotals, Totals
+from trinity.reports.words import CLAIMS, cost, helpers, percent, points, span
+
+
+class Table(NamedTuple):
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    #: What it comes to.
+    remark: str = ""
+
+
+def changes_table(run: RunMetrics) -> Table:
+    rows = [
+        [
+            *(each.module, each.change, ", ".join(each.tasks), each.wins, each.losses, each.pairs),
+            *("dropped" if not each.kept else "kept" if each.pairs else "kept ungated", each.node),
+        ]
+        for each in run.changes
+    ]
+    title = "Learnt (each module against the harness without it, on matched pairs of gate instances)"
+    return Table(title, ["module", "change", "tried on", "pairs won", "lost", "played", "gate", "tree node"], rows)
+
+
+def scores_table(run: RunMetrics, overall: Score) -> Table:
+    rows = [[score.task_id, score.cohort, *_score(score), helpers(score)] for score in run.scores]
+    rows += [["all", name, *_score(score), ""] for name, score in run.cohorts.items() if len(run.cohorts) > 1]
+    header = ["task", "cohort", "cases", "bare", "trained", "gain", "95% interval", "verdict", "modules that spoke"]
+    return Table("Sealed test", header, [*rows, ["overall", "", *_score(overall), ""]])
+
+
+def verdict(overall: Score) -> str:
+    return f"{CLAIMS[overall.verdict]}: {points(overall.gain)} points, {span(overall)}."
+
+
+def _score(score: Score) -> list[object]:
+    shares = [percent(score.base), percent(score.trained)]
+    return [score.instances, *shares, points(score.gain), span(score), score.verdict]
+
+
+def arms_table(run: RunMetrics) -> Table:
+    rows = [
+        [
+            *(arm.name, len(bare.tasks), percent(bare.overall.trained)),
+            *(percent(bare.cohorts[name].trained) if name in bare.cohorts else "" for name in run.cohorts),
+            *(f"{points(each.overall.gain)} ({span(each.overall)})" for each in (bare, arm.against_routed)),
+            "unknown" if arm.tokens is None else round(arm.tokens),
+        ]
+        for arm in run.arms
+        if (bare := arm.against_bare)
+    ]
+    header = ["arm", "tasks", "success", *run.cohorts, "against bare", "against routed", "tokens an episode"]
+    return Table("Arms, on the same cases", header, rows)
+
+
+def spend_table(metrics: Metrics, by: str = "stage") -> Table:
+    spent: Mapping[str, Totals] = getattr(metrics.model_usage, f"by_{by}")
+    played: Mapping[str, EpisodeTotals] = getattr(metrics.episodes, f"by_{by}", {})
+    names = [name for name in STAGES if name in spent] if by == "stage" else [*spent]
+    total = "total" if by in ("stage", "role", "model") else f"total, with or without a {by}"
+    rows = [_spend(name, spent[name], played.get(name)) for name in names]
+    header = [by, "calls", "uncounted", "input tokens", "cached", "output tokens", "thinking", "searches", "dollars"]
+    header += ["episodes", "their cost", "mean score"]
+    return Table("Spend", header, [*rows, _spend(total, metrics.model_usage, metrics.episodes)])
+
+
+def _spend(name: str, spent: Totals, played: EpisodeTotals | None) -> list[object]:
+    counted = [spent.input_tokens, spent.cache_read_tokens, spent.output_tokens, spent.thinking_tokens, spent.searches]
+    score = "" if played is None or played.mean_score is None else f"{played.mean_score:.3g}"
+    return [
+        *(name, spent.calls, spent.unknown_calls, *(["unknown"] * len(counted) if spent.uncounted else counted)),
+        cost(spent),
+        *((played.episodes, f"{played.cost:g}", score) if played else ("", "", "")),
+    ]
