@@ -1,0 +1,175 @@
+"""Training a team, and using it afterwards."""
+
+import asyncio
+import json
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+import trinity as package
+from tests.support.projects import Heard, rows, run, trinity, write_project
+from tests.support.server import ModelServer, Refusal, last_text
+from tests.support.teams import DRIVER, TASKS, models, pool, word_counts_as_states, write_team_project
+from trinity.config.loading import load_project
+from trinity.core.errors import BadInput, LimitReached
+from trinity.harness.export import write_export
+from trinity.ledger.run import verified
+from trinity.reports.markdown import documents_of
+from trinity.reports.metrics import measure
+from trinity.reports.page.page import page_of
+from trinity.reports.spreadsheet import as_csv
+from trinity.runtime.progress import Progress
+from trinity.stages.exports import export_of
+from trinity.stages.replay import replay
+
+PROFILE = ["discover", "profile"]
+COORDINATOR = {"turns": 3, "generations": 25, "population": 16, "directions": 4}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _reader():
+    with word_counts_as_states():
+        yield
+
+
+@pytest.fixture
+def server():
+    with ModelServer(pool) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder, baselines = tmp_path_factory.mktemp("teams"), ["unpriced", "random-search", "imitation", "reinforce"]
+    with ModelServer(pool) as server:
+        project = write_team_project(folder / "project", server.url, coordinator=COORDINATOR | {"baselines": baselines})
+        out = run(project, folder / "run", [*PROFILE, "coordinator", "conductor"])
+        return SimpleNamespace(run=out, metrics=measure([out]), requests=server.requests)
+
+
+def test_both_leaders_learn_whom_to_ask_and_give_easy_cases_to_the_cheap_member(trained):
+    [measured] = trained.metrics.runs
+    assert [(each.name, round(each.success, 2)) for each in measured.pool.members] == [
+        ("adder", 0.67),
+        ("parrot", 0.67),
+        ("cheap", 0.33),
+    ]
+    for test in measured.teams:
+        own, easy = test.arms[0], test.difficulty[0]
+        assert (own.success, own.gap_closed, own.against_best.verdict) == (1, 1, "better")
+        assert (easy.solved_by, easy.steps, easy.alone) == (3, 1, {"cheap": 1})
+    arms = {arm.name: arm for arm in measured.teams[0].arms}
+    assert all(arms[name].success > 0.7 for name in ("imitation", "REINFORCE", "coordinator without the price term"))
+    assert arms["coordinator"].usd == pytest.approx(arms["oracle (hindsight)"].usd) == pytest.approx(110 * 7 / 1e6)
+    assert (arms["majority vote"].calls, round(arms["majority vote"].success, 2)) == (3, 0.33)
+
+    assert trained.metrics.model_usage.calls == len(trained.requests)
+    scored = 4 * COORDINATOR["generations"] * COORDINATOR["population"] * measured.pool.cases
+    assert trained.metrics.model_usage.by_stage["coordinator"].calls < scored / 50
+    assert rows(trained.run, "SELECT count(*) FROM episodes GROUP BY case_id HAVING count(DISTINCT pool) > 1") == []
+    asyncio.run(replay(verified(trained.run), Progress()))
+    assert "<h3>Success against cost, for the coordinator</h3>" in page_of([trained.run])
+    assert "| coordinator | 100% (86 to 100) |" in documents_of(trained.run)["teams"]
+    assert f"conductor,{trained.run},prompted conductor,total,,gapClosed,1.0" in as_csv(trained.metrics)
+
+
+@pytest.mark.parametrize("kind", ["coordinator", "conductor"])
+def test_a_saved_team_loads_elsewhere_and_plays_every_role_under_the_cap(trained, server, tmp_path, kind):
+    def project(**tables):
+        own = models(server.url) | {"team": {"provider": "team", "folder": "moved"}}
+        tables |= {"models": own, "roles": {"actor": "team"}, "evaluation": {"instances": 2}}
+        return write_project(tmp_path / "p", "", driver=DRIVER, tasks=TASKS, exploration={"episodes": 2}, **tables)
+
+    team = shutil.copytree(trained.run / kind / "team", project(limits={"max_calls": 3}) / "moved")
+    assert {file.name for file in team.iterdir()} <= {"team.json", "weights.safetensors"}
+    with pytest.raises(LimitReached):
+        run(tmp_path / "p", tmp_path / "run")
+    assert len(server.requests) == 3
+    metrics = measure([run(project(), tmp_path / "run")])
+    assert metrics.overall.base == 1 and metrics.model_usage.calls == len(server.requests)
+    assert {"adder", "parrot", "cheap"} == {each.member for each in metrics.runs[0].duties if each.part == "worker"}
+    asyncio.run(replay(verified(tmp_path / "run"), Progress()))
+
+
+def test_a_team_as_author_and_reviewer_leads_to_a_kept_module(trained, server, tmp_path):
+    own = models(server.url) | {"team": {"provider": "team", "folder": str(trained.run / "conductor/team")}}
+    project = write_project(
+        tmp_path / "p", "", driver=DRIVER, tasks=TASKS[:1], models=own, roles={"actor": "cheap", "author": "team"}
+    )
+    metrics = measure([run(project, tmp_path / "run")])
+    assert metrics.overall.gain == 1 and {each.role for each in metrics.runs[0].duties} == {"author", "reviewer"}
+
+
+def test_ask_answers_with_who_did_what_and_a_member_that_is_down_gets_a_stand_in(trained, server, tmp_path):
+    def policy(body):
+        if body["model"] == "cheap":
+            raise Refusal(401)
+        return pool(body)
+
+    server.policy = policy
+    given = ["--schema", '{"type":"integer"}', "--project", write_team_project(tmp_path / "p", server.url)]
+    said = trinity("conductor", "ask", trained.run, "What is 40 + 2?", *given)
+    assert (said.stdout, said.stderr.split()) == ("42\n", ["conductor:", "conductor", "worker:", "adder"])
+    said = json.loads(trinity("conductor", "ask", trained.run, "Say zero, 5.", "--json", *given).stdout)
+    assert said["answer"] == 0
+    assert [(each["member"], bool(each["problem"])) for each in said["turns"][1:]] == [
+        ("cheap", True),
+        ("adder", False),
+    ]
+    assert trinity("coordinator", "ask", trained.run / "conductor/team", "Hello").returncode == 2
+
+
+def test_a_team_whose_weights_were_changed_is_refused(trained, tmp_path):
+    team = shutil.copytree(trained.run / "coordinator/team", tmp_path / "team")
+    (team / "weights.safetensors").write_bytes((team / "weights.safetensors").read_bytes()[:-1] + b"?")
+    project = write_project(tmp_path, "", models={"team": {"provider": "team", "folder": "team"}})
+    with pytest.raises(BadInput, match="is not the one that was trained"):
+        load_project(project)
+
+
+@pytest.mark.slow
+def test_training_that_was_capped_goes_on_to_the_same_team_and_pays_nothing_twice(trained, server, tmp_path):
+    stages = [*PROFILE, "coordinator"]
+    with pytest.raises(LimitReached):
+        run(write_team_project(tmp_path / "p", server.url, limits={"max_calls": 70}), tmp_path / "run", stages)
+    run(write_team_project(tmp_path / "p", server.url), tmp_path / "run", stages)
+    weights = [(each / "coordinator/team/weights.safetensors").read_bytes() for each in (trained.run, tmp_path / "run")]
+    assert weights[0] == weights[1]
+    assert len({json.dumps(body) for body in server.requests}) == len(server.requests) > 70
+
+
+def test_a_member_may_have_an_exported_harness_and_a_pool_with_nothing_to_gain_is_said_to_be(
+    reference, server, tmp_path
+):
+    write_export(export_of(reference.run), tmp_path / "export")
+    members = {"bare": {"model": "cheap"}, "helped": {"model": "cheap", "export": "../export"}}
+    project = write_team_project(tmp_path / "p", server.url, team={"instances": 3, "members": members})
+    profile = measure([run(project, tmp_path / "run", PROFILE, heard := Heard())]).runs[0].pool
+    assert {each.name: each.by_task["sum"] for each in profile.members} == {"helped": 1, "bare": 0}
+    assert any("no success to gain" in text for text in heard.warnings)
+
+
+def test_a_team_is_the_model_of_an_export(trained, reference, server, tmp_path):
+    write_export(export_of(reference.run), tmp_path / "export")
+    saved = (trained.run / "conductor/team/team.json").read_text()
+    url = json.loads(saved)["roster"]["models"]["adder"]["base_url"]
+    (tmp_path / "team.json").write_text(saved.replace(url, server.url))
+    with package.load(tmp_path / "export", {"provider": "team", "folder": str(tmp_path)}) as agent:
+        assert agent.start("sums").act("What is 40 + 2?", {"type": "integer"}) == 42
+    assert "Note: 40 + 2 = 42" in last_text(server.requests[-1])
+
+
+@pytest.mark.parametrize(
+    ("tables", "said"),
+    [
+        ({"team": {"members": {"a": {"model": "adder"}, "b": {"model": "ghost"}}}}, r"there is no \[models.ghost\]"),
+        ({"team": {"members": {"a": {"model": "adder"}, "b": {"modle": "adder"}}}}, "the nearest is model"),
+        ({"models": {"one": {"provider": "mailbox", "folder": "m"}}}, "two members or more"),
+        ({"models": {name: {"provider": "mailbox", "folder": "m"} for name in "ab"}}, "needs usd_per_mtok"),
+    ],
+)
+def test_a_team_that_cannot_be_trained_is_refused_before_any_call(server, tmp_path, tables, said):
+    with pytest.raises(BadInput, match=said):
+        run(write_team_project(tmp_path / "p", server.url, **tables), tmp_path / "run", PROFILE)
+    assert not server.requests
