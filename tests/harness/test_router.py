@@ -1,9 +1,11 @@
 import asyncio
 
+import pytest
+
 from trinity import Observation
 from trinity.harness.catalogue import starters
 from trinity.harness.module import Harness
-from trinity.harness.router import Candidate, PastRecord, PublicTask, choose, similar_records
+from trinity.harness.router import Candidate, PastRecord, PublicTask, choose, contenders, similar_records
 from trinity.sandbox.workers import Workers
 
 BARE = Candidate(name="bare", harness=Harness())
@@ -52,3 +54,17 @@ def test_the_router_reads_at_most_ten_records_and_the_most_similar_first():
     ]
     similar = similar_records(task("What is 3 * 4?"), records)
     assert (len(similar), similar[0].task) == (10, "near")
+
+
+@pytest.mark.parametrize(
+    ("bare", "helped", "episodes", "left"),
+    [(0, 5, 5, ["helped"]), (4, 0, 5, ["bare", "untried"]), (1, 3, 5, ["bare", "helped", "untried"]), (0, 2, 2, None)],
+)
+def test_the_router_is_not_offered_a_harness_that_practice_on_the_task_has_clearly_beaten(bare, helped, episodes, left):
+    candidates = [BARE] + [Candidate(name=name, harness=Harness().with_skill(name)) for name in ("helped", "untried")]
+    records = [
+        PastRecord(task="t", opening="", harness=each.harness.id, wins=wins, episodes=episodes, cost=0)
+        for each, wins in zip(candidates, (bare, helped), strict=False)
+    ]
+    assert [each.name for each in contenders("t", candidates, records)] == (left or ["bare", "helped", "untried"])
+    assert contenders("another", candidates, records) == candidates

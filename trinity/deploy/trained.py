@@ -83,9 +83,8 @@ class TrainedAgent(Closing):
             about = known.description if known else ""
             public = routes.PublicTask(id=task, description=about, openings=((observation, schema),))
             chars = Authoring().evidence_chars // 4
-            choice = await routes.choose(
-                public, routing.candidates, routing.records, self._sandbox, self._choose, chars
-            )
+            offered = routes.contenders(task, routing.candidates, routing.records)
+            choice = await routes.choose(public, offered, routing.records, self._sandbox, self._choose, chars)
             if choice.fallback:
                 warnings.warn(
                     f"The router gave no usable choice for the new task {task!r}, so it runs bare.", stacklevel=1

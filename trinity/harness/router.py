@@ -15,6 +15,8 @@ from trinity.harness.module import BARE, Harness
 from trinity.harness.runner import ModuleFault, running
 
 MOST_RECORDS, MOST_OFFERS = 10, 20
+#: A lead in practice success, over at least so many episodes, that no router may overrule.
+_CLEAR_LEAD, _LEAST_EPISODES = 0.55, 4
 
 
 class Candidate(Record):
@@ -100,6 +102,15 @@ async def choose(
     prompt = render(__package__, "route", task=task, opening=clip(task.opening, chars), offers=lettered)
     answer = await ask(prompt, object_of(harness=one_of(lettered)))
     return Choice(candidate=lettered[answer["harness"]].candidate) if answer else Choice(candidate=NONE, fallback=True)
+
+
+def contenders(task: str, candidates: Sequence[Candidate], records: Sequence[PastRecord]) -> list[Candidate]:
+    """Without those that practice on this very task has clearly beaten. One with no record stands as the bare agent."""
+    own = [record for record in records if record.task == task and record.episodes >= _LEAST_EPISODES]
+    known = {record.harness: record.wins / record.episodes for record in own}
+    rates = [known.get(each.harness.id, known.get(BARE)) for each in candidates]
+    best = max(filter(None, rates), default=0)
+    return [each for each, rate in zip(candidates, rates, strict=True) if rate is None or best - rate < _CLEAR_LEAD]
 
 
 def similar_records(task: PublicTask, records: Sequence[PastRecord]) -> list[PastRecord]:

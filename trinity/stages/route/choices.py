@@ -6,7 +6,7 @@ from functools import partial
 
 from trinity.core.data import compact, digest
 from trinity.core.errors import TechnicalFailure
-from trinity.harness.router import NONE, Candidate, Choice, PastRecord, PublicTask, choose
+from trinity.harness.router import NONE, Candidate, Choice, PastRecord, PublicTask, choose, contenders
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
 from trinity.stages.route.plans import Trial
@@ -41,9 +41,8 @@ async def predict(
 async def _ask(context: Context, address: Address, trial: Trial, records: tuple[PastRecord, ...]) -> Choice:
     ask = partial(context.authors.ask, address, "author")
     chars = context.project.authoring.evidence_chars // 4
-    choice = await choose(
-        await _public(context, address, trial), trial.candidates, records, context.sandbox, ask, chars
-    )
+    offered = trial.candidates if context.project.published else contenders(trial.task.id, trial.candidates, records)
+    choice = await choose(await _public(context, address, trial), offered, records, context.sandbox, ask, chars)
     if choice.fallback:
         fate = "it counts as lost, as published" if context.project.published else "it runs bare"
         await context.warn(address, f"The router gave no usable choice for {trial.task.id}, so {fate}.")
