@@ -7,7 +7,6 @@ The same command goes on after a stop. With --strong, the author answers through
 
 import argparse
 import asyncio
-import contextlib
 import shutil
 from functools import partial
 from pathlib import Path
@@ -28,6 +27,7 @@ from trinity.stages.discover.stage import Handoff
 
 BUDGET, STRONG_BUDGET = 600, 400
 STRONG_TASKS = ("arithmetic", "equations", "factors", "backward", "decimals", "reversal")
+STRONG_ARMS = ("bare", "all starters", "GEPA", "Trinity", "Trinity without worlds")
 _CHARS_PER_TOKEN = 3.5
 
 
@@ -71,22 +71,25 @@ def arms_of(bench, budget, *, sealed):
 
 async def run_seed(project, actor, options):
     (folder := options.out / f"seed-{project.seed}").mkdir(exist_ok=True)
-    async with open_host(project, folder) as host, contextlib.AsyncExitStack() as stack:
-        author = Estimating(options.out / "mailbox", print) if options.strong else actor
-        host.models = {"small": actor, "strong": author}
-        stack.callback(setattr, host, "models", {})  # The seeds share the actor, so none of them closes it.
+
+    def author_of(arm):
+        """Each arm has a mailbox of its own, so that no author carries what it learns to another."""
+        return Estimating(options.out / "mailbox" / arm.replace(" ", "-"), print) if options.strong else actor
+
+    async with open_host(project, folder) as host:
         await run_stages(host, ["discover"], folder / "pools")
         handoff = Handoff.model_validate_json((folder / "pools/discover/handoff.json").read_text())
-        bench = Bench(host, folder, handoff, actor, author)
+        bench = Bench(host, folder, handoff, actor, author_of)
         arms = arms_of(bench, STRONG_BUDGET if options.strong else BUDGET, sealed=not options.practice)
-        wanted = [name for name in arms if name in (options.arms or arms)]
+        wanted = [name for name in arms if name in (options.arms or (STRONG_ARMS if options.strong else arms))]
 
         async def in_turn(names):
             for name in names:
                 await bench.once(name, arms[name])
 
-        # GEPA mostly waits for one long reply, so it goes beside the others.
-        await asyncio.gather(*(in_turn([name for name in wanted if (name == "GEPA") == own]) for own in (True, False)))
+        # GEPA mostly waits for one long reply, and with a strong author every arm does.
+        lines = [[name] for name in wanted] if options.strong else [["GEPA"], [name for name in arms if name != "GEPA"]]
+        await asyncio.gather(*(in_turn([name for name in line if name in wanted]) for line in lines))
 
 
 async def main(options):
@@ -94,7 +97,7 @@ async def main(options):
     project, _ = load_project(shutil.copy(Path(__file__).with_name("trinity.toml"), options.out / "trinity.toml"))
     actor = Remembering(project.models["small"].model, options.out / "replies.jsonl")
     project = with_strong_author(project) if options.strong else project
-    seeds = options.seeds or ([1] if options.strong else [1, 2, 3])
+    seeds = options.seeds or ([4] if options.strong else [4, 5, 6])
     await asyncio.gather(*(run_seed(project.model_copy(update={"seed": seed}), actor, options) for seed in seeds))
     await actor.close()
 

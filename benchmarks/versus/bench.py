@@ -36,7 +36,8 @@ class Bench:
     folder: Path
     handoff: Handoff
     actor: object
-    author: object
+    #: Takes the name of an arm.
+    author_of: object
     slots: asyncio.Semaphore = dataclasses.field(default_factory=lambda: asyncio.Semaphore(16))
 
     async def play(self, task, case, harness=BARE, system=None):

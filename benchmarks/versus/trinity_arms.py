@@ -50,7 +50,7 @@ def _host(bench, arm, arms=(), left=float("inf")):
         "evaluation": project.evaluation.model_copy(update={"arms": arms}),
     }
     host = dataclasses.replace(bench.host, project=project.model_copy(update=tables))
-    host.models = {name: Rationed(model, host, left) for name, model in bench.host.models.items()}
+    host.models = {"small": Rationed(bench.actor, host, left), "strong": bench.author_of(arm)}
     return host
 
 
