@@ -88,7 +88,7 @@ def _chat(request: Request) -> list[dict[str, str]]:
 def _arguments(scratch: str, seed: int) -> dict[str, Any]:
     gpu = torch.cuda.is_available()
     quiet = {"report_to": "none", "save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
-    hardware = {"use_cpu": not gpu, "bf16": gpu and torch.cuda.is_bf16_supported(), "gradient_checkpointing": gpu}
+    hardware = {"use_cpu": not gpu, "bf16": gpu and torch.cuda.is_bf16_supported(), "activation_checkpointing": gpu}
     return {"output_dir": scratch, "seed": seed} | quiet | hardware
 
 
