@@ -38,7 +38,7 @@ def loaded():
     torch.set_num_threads(1)  # Tests run side by side, and threads that wait for a busy core are very slow.
     # In bfloat16 the order of a sum can change a token, so equality is tested in float32.
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(weights, "_hardware", lambda: ("cpu", torch.float32))
+        patch.setattr(weights, "hardware", lambda: ("cpu", torch.float32))
         return weights.load(MODEL)
 
 

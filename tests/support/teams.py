@@ -44,7 +44,8 @@ def pool(body):
     if "answer" not in fields or "Note: " in text:
         return follower(body)
     asked = re.search({"adder": r"What is (\d+) \+ (\d+)", "parrot": r"Repeat (\d+)"}.get(body["model"], "$"), text)
-    return json.dumps({"answer": sum(map(int, asked.groups())) if asked else 0})
+    number = sum(map(int, asked.groups())) if asked else 0
+    return json.dumps({"answer": str(number) if fields["answer"].get("type") == "string" else number})
 
 
 def models(url):

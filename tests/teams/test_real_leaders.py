@@ -32,7 +32,7 @@ def tiny(tmp_path_factory):
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(weights, "_hardware", lambda: ("cpu", torch.float32))
+        patch.setattr(weights, "hardware", lambda: ("cpu", torch.float32))
         yield str(folder)
 
 

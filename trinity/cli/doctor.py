@@ -14,6 +14,7 @@ from trinity.config.presets import price_of
 from trinity.config.project import Project
 from trinity.config.tables import Limits
 from trinity.core.errors import TechnicalFailure, TrinityError
+from trinity.core.extras import require_extra
 from trinity.core.text import printable
 from trinity.flows.orders import require_dask
 from trinity.models.http import require_reachable
@@ -28,6 +29,7 @@ from trinity.stages.estimate import estimate, opening_tokens
 from trinity.stages.examination import examine
 from trinity.stages.preflight import cap_warning
 from trinity.stages.settings import fingerprints
+from trinity.stages.team.pool import roster_of
 
 
 class Diagnosis:
@@ -58,30 +60,40 @@ def diagnose(path: Path | None) -> None:
             if config.base_url:
                 require_reachable(config.base_url)
     if project:
-        openings = None
-        if project.discover:
-            with diagnosis.of(f"search ({project.discover.search}), and the drivers' catalogues"):
-                asyncio.run(_try_search(project, project.discover, folder))
-        with diagnosis.of("drivers and export load" if project.training.start_from else "drivers load"):
-            openings = asyncio.run(_open_tasks(project, folder))
-        reports = asyncio.run(examine(project, folder)) if openings else []
-        diagnosis.failures += print_reports(reports)
-        if project.dask:
-            with diagnosis.of("the dask extra"):
-                require_dask(project)
-        with diagnosis.of(f"limits ({_caps(project.limits)})"):
-            if warning := cap_warning(project):
-                print(f"Warning: {warning}")
-        if project.discover:
-            most = f"{project.discover.turns} calls and {project.discover.searches} searches"
-            print(f"\nThe search for tasks takes at most {most}. `trinity discover connect-test` tries it for real.")
-            print(
-                "For an estimate that covers what it finds, list the tasks.toml of `trinity discover export` instead."
-            )
-        if openings and all(report.test_cases for report in reports):
-            _print_forecast(project, openings, [report.test_cases for report in reports])
+        _diagnose_project(diagnosis, project, folder)
     if diagnosis.failures:
         raise TrinityError(f"Checks that failed: {diagnosis.failures}.")
+
+
+def _diagnose_project(diagnosis: Diagnosis, project: Project, folder: Path) -> None:
+    openings = None
+    if project.discover:
+        with diagnosis.of(f"search ({project.discover.search}), and the drivers' catalogues"):
+            asyncio.run(_try_search(project, project.discover, folder))
+    with diagnosis.of("drivers and export load" if project.training.start_from else "drivers load"):
+        openings = asyncio.run(_open_tasks(project, folder))
+    reports = asyncio.run(examine(project, folder)) if openings else []
+    diagnosis.failures += print_reports(reports)
+    if project.team:
+        with diagnosis.of(f"team ({', '.join(project.members)})"):
+            asyncio.run(_try_team(project, folder))
+    if project.dask:
+        with diagnosis.of("the dask extra"):
+            require_dask(project)
+    with diagnosis.of(f"limits ({_caps(project.limits)})"):
+        if warning := cap_warning(project):
+            print(f"Warning: {warning}")
+    if project.discover:
+        most = f"{project.discover.turns} calls and {project.discover.searches} searches"
+        print(f"\nThe search for tasks takes at most {most}. `trinity discover connect-test` tries it for real.")
+        print("For an estimate that covers what it finds, list the tasks.toml of `trinity discover export` instead.")
+    if project.team:
+        episodes = project.team.instances * len(project.cohort("train")) * len(project.members)
+        print(
+            f"\nThe team's profile plays up to {episodes:,} episodes. What training adds is not estimated: set a cap."
+        )
+    if openings and not project.missing_actor and all(report.test_cases for report in reports):
+        _print_forecast(project, openings, [report.test_cases for report in reports])
 
 
 def _caps(limits: Limits) -> str:
@@ -113,6 +125,13 @@ async def _try_search(project: Project, config: Discover, folder: Path) -> None:
         require_reachable(config.url, "discover.url")
     async with open_host(project, folder) as host:
         await offers_of(host.environments, config)
+
+
+async def _try_team(project: Project, folder: Path) -> None:
+    async with open_host(project, folder) as host:
+        roster_of(host.project)
+    if project.conductor.grpo:
+        require_extra("[conductor.grpo]", "grpo")
 
 
 async def _open_tasks(project: Project, folder: Path) -> dict[str, float]:

@@ -17,7 +17,7 @@ def load(name: str, adapter: bytes | None = None) -> tuple[Any, Any]:
     """The network and its tokenizer, from the model hub or a folder. `adapter` is safetensors of LoRA factors."""
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    device, dtype = _hardware()
+    device, dtype = hardware()
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     if tokenizer.chat_template is None:
         raise ValueError("it has no chat template; use an instruction-tuned model")
@@ -42,7 +42,7 @@ def _merge(network: nn.Module, factors: dict[str, Tensor]) -> None:
         weight.add_((factors[f"{layer}.up"] @ factors[f"{layer}.down"]).to(weight))
 
 
-def _hardware() -> tuple[str, torch.dtype]:
+def hardware() -> tuple[str, torch.dtype]:
     if torch.cuda.is_available():
         return "cuda", torch.bfloat16 if torch.cuda.is_bf16_supported() else torch.float16
     # Emulated bfloat16 is several times slower than float32.

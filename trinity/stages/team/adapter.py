@@ -13,6 +13,7 @@ from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from trinity.config.team import Grpo
 from trinity.core.model import Request
+from trinity.models.local import weights
 
 _RANK, _WARM_UP_RATE, WARM_UP_BATCH = 8, 2e-3, 4
 
@@ -34,9 +35,9 @@ def train_adapter(
     disable_progress_bars()
     transformers.set_seed(seed)
     tokenizer = transformers.AutoTokenizer.from_pretrained(settings.base)
-    network = transformers.AutoModelForCausalLM.from_pretrained(
-        settings.base, dtype=torch.float32, use_safetensors=True
-    )
+    # The adapter stays in float32 either way. Gradients in float16 would need scaling.
+    dtype = torch.bfloat16 if weights.hardware()[1] == torch.bfloat16 else torch.float32
+    network = transformers.AutoModelForCausalLM.from_pretrained(settings.base, dtype=dtype, use_safetensors=True)
     depth = network.config.num_hidden_layers
     layers = [*range(max(depth - (settings.layers or depth), 0), depth)]
     linear = {
@@ -88,7 +89,7 @@ def _chat(request: Request) -> list[dict[str, str]]:
 def _arguments(scratch: str, seed: int) -> dict[str, Any]:
     gpu = torch.cuda.is_available()
     quiet = {"report_to": "none", "save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
-    hardware = {"use_cpu": not gpu, "bf16": gpu and torch.cuda.is_bf16_supported(), "activation_checkpointing": gpu}
+    hardware = {"use_cpu": not gpu, "bf16": False, "activation_checkpointing": gpu}
     return {"output_dir": scratch, "seed": seed} | quiet | hardware
 
 

@@ -1,0 +1,92 @@
+"""The commands that the manual shows exist, are complete, and run."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import typer
+
+from tests.support.projects import trinity, write_project
+from tests.support.researcher import Researcher, search_project
+from tests.support.server import follower
+from tests.support.teams import pool, write_team_project
+from trinity.cli.app import app
+from trinity.harness.export import write_export
+from trinity.stages.exports import export_of
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*/README.md"))]
+#: Their commands need a real model, a cluster or a browser. The tests of those features run them.
+ELSEWHERE = ("results.md", "dask.md", "prefect.md")
+VALUES = {"RUN...": "RUN", "QUERY": "FROM gates", "TEAM": "RUN", "QUESTION": "Say zero.", "TASK": "flat-maze"}
+
+
+def quoted(page):
+    text = page.read_text()
+    return [each.partition(" #")[0] for each in re.findall(r"(?m)(?:^|`| )trinity ((?!import)[a-z][^`\n]*)", text)]
+
+
+def leaves(command, path=()):
+    below = getattr(command, "commands", {})
+    return {name: leaf for key, each in below.items() for name, leaf in leaves(each, (*path, key)).items()} or {
+        " ".join(path): {flag for each in command.params if not each.hidden for flag in each.opts if flag[0] == "-"}
+    }
+
+
+def test_the_manual_shows_every_command_and_option_and_none_that_does_not_exist():
+    known = leaves(typer.main.get_command(app))
+    shown = {name.replace("coordinator", "conductor"): set() for name in known}
+    for line in (line for page in PAGES for line in quoted(page)):
+        first, second, *_ = [*line.replace("coordinator", "conductor").split(), ""]
+        name = (
+            f"{first} {second}" if f"{first} {second}" in known else {"discover": "discover search"}.get(first, first)
+        )
+        if line not in ("coordinator", "conductor"):
+            shown[name] |= {*re.findall(r"(?<![\w-])--[a-z-]+", line)}
+    # One paragraph covers this option for all stages.
+    assert {name: flags - {"--from"} for name, flags in shown.items()} == {
+        name: known[name] - {"--from"} for name in shown
+    }
+
+
+def sessions():
+    """Each block and each table of commands, without what is optional."""
+    for page in (each for each in PAGES if each.name not in ELSEWHERE and "examples" not in each.parts):
+        parts = re.findall(r"(?ms)^```sh\n.*?^```|(?:^\|[^\n]*\n)+", page.read_text())
+        found = [re.findall(r"(?m)^(?:\| `)?trinity ((?!serve)[^`\n]*)", part) for part in parts]
+        for number, lines in enumerate(filter(None, found), 1):
+            words = [shlex.split(re.sub(r" \[[-A-Z].*", "", line), comments=True) for line in lines]
+            yield pytest.param(page.name, words, id=f"{page.stem}-{number}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("page", "commands"), [*sessions()])
+def test_the_commands_run_in_the_order_shown(page, commands, reference, server, prefect, tmp_path):
+    server.policy = {"teams.md": pool, "discover.md": Researcher()}.get(page, follower)
+    small = {
+        "team": {"instances": 2},
+        "coordinator": {"generations": 2, "population": 4},
+        "evaluation": {"instances": 2},
+    }
+    if page == "teams.md":
+        write_team_project(tmp_path / "PROJECT", server.url, **small)
+    else:
+        (search_project if page == "discover.md" else write_project)(tmp_path / "PROJECT", server.url)
+    here = tmp_path / "PROJECT" if "." in commands[0] else tmp_path
+    made = any(each[-2:] == ["--out", "RUN"] for each in commands[:1])
+    for name in ["OLD", "runs/strong-author", *["RUN"] * (not made)]:
+        shutil.copytree(reference.run, tmp_path / name)
+    write_export(export_of(reference.run), tmp_path / "EXPORT")
+    variables = {"TRINITY_PROVIDER": "openai", "TRINITY_MODEL": "m", "TRINITY_BASE_URL": server.url}
+
+    for words in commands:
+        words = [*words[:-1], "NEW"] if words[0] == "evaluate" else [VALUES.get(word, word) for word in words]
+        done = trinity(*words, cwd=here, env=prefect | variables)
+        assert done.returncode == 0 and done.stdout, (words, done.stderr)
+        if words[0] == "init" and words[-1] == "discover":
+            # The scripted model knows only its own documents.
+            shutil.rmtree(here / words[1])
+            search_project(here / words[1], server.url)
+            server.policy = Researcher()
