@@ -20,8 +20,6 @@ from trinity.stages.team.pool import Entry
 from trinity.teams.conductor import conductor_request, follow
 from trinity.teams.workflow import Workflow, read_workflow, workflow_schema
 
-_SECOND_STEP = "Check that answer, and give the right one."
-
 
 class Trained(Record):
     #: The artifacts of the adapter after the warm-up, and at the end.
@@ -99,8 +97,13 @@ def _lessons(roster: Roster, seed: int, count: int) -> list[str]:
     """Well-formed workflows with members drawn blindly: they teach the format, and nothing of who is good at what."""
     chance, alone = random.Random(seed), [*map(Workflow.of_one, roster.names)]
     pairs = [
-        Workflow(workers=(first, second), subtasks=("", clip(_SECOND_STEP, roster.aside_chars)), access=((), (1,)))
+        Workflow(workers=(first, second), subtasks=("", ""), access=((), (1,)))
         for first, second in itertools.permutations(roster.names, 2)
         if roster.may_check(second, first)
     ]
-    return [chance.choice(pairs if pairs and chance.random() < 0.2 else alone).text for _ in range(count)]
+    # Dealt in rounds, so that chance favours no member.
+    dealt: list[Workflow] = []
+    while len(dealt) < count:
+        hand = alone + chance.sample(pairs, bool(pairs))
+        dealt += chance.sample(hand, len(hand))
+    return [workflow.text for workflow in dealt[:count]]
