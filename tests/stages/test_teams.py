@@ -120,8 +120,10 @@ def test_ask_answers_with_who_did_what_and_a_member_that_is_down_gets_a_stand_in
     assert trinity("coordinator", "ask", trained.run / "conductor/team", "Hello").returncode == 2
 
 
-def test_a_team_whose_weights_were_changed_is_refused(trained, tmp_path):
+def test_a_team_with_a_damaged_harness_or_changed_weights_is_refused(trained, tmp_path):
     team = shutil.copytree(trained.run / "coordinator/team", tmp_path / "team")
+    (team / "team.json").write_text((team / "team.json").read_text().replace('"harness": null', '"harness": {"a": 1}'))
+    assert "the member adder is damaged" in trinity("coordinator", "ask", team, "Hello").stderr
     (team / "weights.safetensors").write_bytes((team / "weights.safetensors").read_bytes()[:-1] + b"?")
     project = write_project(tmp_path, "", models={"team": {"provider": "team", "folder": "team"}})
     with pytest.raises(BadInput, match="is not the one that was trained"):

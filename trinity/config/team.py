@@ -60,7 +60,7 @@ class Grpo(Section):
     steps: Count = 100
     group: int = Field(default=8, strict=True, ge=2, le=256)
     prompts: int = Field(default=4, strict=True, ge=1, le=256)
-    learning_rate: float = Field(default=1e-3, strict=True, gt=0, le=1)
+    learning_rate: float = Field(default=5e-4, strict=True, gt=0, le=1)
     #: How many of the last layers get an adapter. None is all.
     layers: Count | None = None
     max_tokens: Count = 128

@@ -5,6 +5,9 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from trinity.config.saved_team import SavedTeam, read_weights
+from trinity.core.errors import BadInput
+from trinity.core.text import explain
+from trinity.harness.module import Harness
 from trinity.models.providers import Adapter, Callee
 from trinity.teams.conductor import conduct
 from trinity.teams.coordinator import Decide, Move, Options, coordinate
@@ -15,6 +18,12 @@ from trinity.teams.readers import Readers
 
 class OpenTeam:
     def __init__(self, saved: SavedTeam, folder: Path, readers: Readers) -> None:
+        """Raises BadInput for a damaged harness, which would otherwise pass for a member that always fails."""
+        for seat in saved.roster.seats:
+            try:
+                Harness.model_validate(seat.harness or {})
+            except ValueError as error:
+                raise BadInput(f"{folder}: the member {seat.name} is damaged ({explain(error)}).") from None
         self.saved, self._readers = saved, readers
         self._weights = partial(read_weights, folder, saved.weights or "")
 

@@ -16,7 +16,7 @@ from trinity.core.model import Request
 from trinity.models.local import weights
 
 _RANK, _WARM_UP_RATE, WARM_UP_BATCH = 8, 2e-3, 4
-_ENTROPY_BONUS, _MOMENTUM = 0.1, 0.5
+_MOMENTUM = 0.5
 
 #: Takes the number of each completion's prompt, and the completions. None leaves one out of its group.
 Score = Callable[[list[int], list[str]], list[float | None]]
@@ -77,8 +77,8 @@ def train_adapter(
             scale_rewards="none",
             # The tasks take turns in the prompts, so each step hears from several, and no one member runs away.
             shuffle_dataset=False,
-            # A member that is no longer tried can never be found out. Momentum would hurry that on.
-            entropy_coef=_ENTROPY_BONUS,
+            # With the usual momentum, a few lucky steps leave some members untried for good. An entropy bonus is no
+            # cure: it unlearns the format.
             adam_beta1=_MOMENTUM,
             **shared,
         )
