@@ -66,7 +66,7 @@ def draw(axes, found, tasks, title):
             continue
         rows = [(0, 100 * floor, 0, 0)] * (len(curve) > 1)
         for budget, score in curve:
-            below, above = (100 * abs(end - score.gain) for end in score.interval)
+            below, above = (100 * abs(min(max(floor + end, 0), 1) - score.trained) for end in score.interval)
             rows.append((budget + (number - 3) * last / 120, 100 * score.trained, below, above))
         calls, success, *errors = zip(*rows, strict=True)
         axes.errorbar(calls, success, errors, marker="o", capsize=3, label=arm, color=COLOURS.get(arm, "#7a5195"))
