@@ -69,7 +69,9 @@ def test_both_leaders_learn_whom_to_ask_and_give_easy_cases_to_the_cheap_member(
     assert trained.metrics.model_usage.by_stage["coordinator"].calls < scored / 50
     assert rows(trained.run, "SELECT count(*) FROM episodes GROUP BY case_id HAVING count(DISTINCT pool) > 1") == []
     asyncio.run(replay(verified(trained.run), Progress()))
-    assert "<h3>Success against cost, for the coordinator</h3>" in page_of([trained.run])
+    page = page_of([trained.run])
+    assert "<h3>Success against cost, for the coordinator</h3>" in page
+    assert "<h2>Spend</h2>" in page and "Gain against spend" not in page
     assert "| coordinator | 100% (86 to 100) |" in documents_of(trained.run)["teams"]
     assert f"conductor,{trained.run},prompted conductor,total,,gapClosed,1.0" in as_csv(trained.metrics)
 

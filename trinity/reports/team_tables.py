@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from trinity.reports.metrics import RunMetrics
 from trinity.reports.tables import Table
-from trinity.reports.teams import Duty, Pool, Standing, TeamTest
+from trinity.reports.teams import Duty, Pool, Standing, TeamArm, TeamTest
 from trinity.reports.words import percent, points, span
 
 _CLAIMS = {"better": "is better than", "worse": "is worse than", "unclear": "is not shown to differ from"}
@@ -45,10 +45,10 @@ def _pool(pool: Pool) -> Table:
 
 
 def _arms(test: TeamTest) -> Table:
-    conducted = test.leader == "conductor"
+    conducted, best = test.leader == "conductor", f"{test.best_member} alone"
     rows = [
         [
-            *(arm.name, _success(arm), f"{points(arm.against_best.gain)} ({span(arm.against_best)})"),
+            *(arm.name, _success(arm), "" if arm.name == best else _lead(arm)),
             *("" if arm.gap_closed is None else percent(arm.gap_closed), price(arm.usd), f"{arm.calls:.2f}"),
             *["" if arm.reward is None else f"{arm.reward:.2f}"] * conducted,
         ]
@@ -78,6 +78,10 @@ def _difficulty(test: TeamTest) -> Table:
 
 def _duties(title: str, duties: Sequence[Duty]) -> Table:
     return Table(title, ["role", "member", "part", "turns"], [[*dict(each).values()] for each in duties])
+
+
+def _lead(arm: TeamArm) -> str:
+    return f"{points(arm.against_best.gain)} ({span(arm.against_best)})"
 
 
 def _success(standing: Standing) -> str:
