@@ -90,8 +90,9 @@ def test_an_invalid_choice_falls_back_to_the_bare_agent(finished, project, serve
         '{"harness": "magic"}' if "harness" in schema_of(body)["properties"] else follower(body)
     )
     metrics = measure([run(project, tmp_path / "new", ["route"], source=finished)])
-    assert {score.harness for score in metrics.scores} == {"bare"}
-    assert any("no usable choice for sums" in warning for warning in metrics.warnings)
+    # Practice has settled `sums`, so the router is not asked about it.
+    assert [score.harness for score in metrics.scores] == ["calculator", "bare", "bare"]
+    assert any("no usable choice for big sums" in warning for warning in metrics.warnings)
 
 
 @pytest.mark.slow

@@ -86,14 +86,17 @@ def test_a_child_inherits_through_the_gate_and_only_what_speaks_to_its_tasks(ser
     assert blocks[0][0] == 2 * blocks[0][1], "each gate takes fresh cases"
 
 
-def test_a_module_that_misleads_is_dropped_and_not_proposed_again(server, tmp_path):
+def test_a_module_that_misleads_is_dropped_before_the_gate_and_not_proposed_again(server, tmp_path):
     def answer(text):
         a, b = map(int, re.search(r"(\d+) \+ (\d+)", text).groups())
         return a + b if "Note" not in text and a % 2 else int(a + b == 0)
 
     server.policy = scripted(answer=answer)
     run(write_project(tmp_path / "p", server.url, tasks=TASKS[:1]), tmp_path / "run", TRAIN)
-    assert rows(tmp_path / "run", "SELECT module, kept, wins FROM gates") == [("calculator", False, 0)]
+    query = "SELECT payload->>'$.proposal.module.id', payload->>'$.problem' FROM events WHERE kind = 'proposal'"
+    [(module, problem)] = rows(tmp_path / "run", query)
+    assert module == "calculator" and "still lost" in problem
+    assert rows(tmp_path / "run", "SELECT module FROM gates") == []
 
 
 def test_behaviours_that_the_reviewer_rejects_make_no_capability(project, server, tmp_path):
