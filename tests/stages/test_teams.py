@@ -9,7 +9,7 @@ import pytest
 
 import trinity as package
 from tests.support.projects import Heard, rows, run, trinity, write_project
-from tests.support.server import ModelServer, Refusal, last_text
+from tests.support.server import ModelServer, Refusal, last_text, schema_of
 from tests.support.teams import DRIVER, TASKS, models, pool, word_counts_as_states, write_team_project
 from trinity.config.loading import load_project
 from trinity.core.errors import BadInput, LimitReached
@@ -122,6 +122,25 @@ def test_ask_answers_with_who_did_what_and_a_member_that_is_down_gets_a_stand_in
     assert trinity("coordinator", "ask", trained.run / "conductor/team", "Hello").returncode == 2
 
 
+def test_a_conductor_that_lives_on_its_stand_in_is_reported(trained, server, tmp_path):
+    server.policy = lambda body: "{}" if "workers" in schema_of(body)["properties"] else pool(body)
+    project = write_team_project(tmp_path / "p", server.url, conductor={"rounds": 0}, evaluation={"instances": 2})
+    metrics = measure([run(project, tmp_path / "run", [*PROFILE, "conductor"])])
+    own = metrics.runs[0].teams[0].arms[0]
+    assert own.success > 0 and (own.malformed, own.reward) == (6, 0)
+    assert any("In 6 of 6 test cases, the prompted conductor wrote a malformed" in each for each in metrics.warnings)
+    assert not any("malformed" in each for each in trained.metrics.warnings)
+
+
+def test_the_advice_on_a_teams_run_speaks_of_teams(trained, server, tmp_path):
+    copy = shutil.copytree(trained.run, tmp_path / "run")
+    with pytest.raises(BadInput, match="trinity coordinator train PROJECT --from"):
+        run(write_team_project(tmp_path / "p", server.url), copy, [*PROFILE, "coordinator"])
+    with pytest.raises(BadInput, match="trained a team, which needs no export"):
+        export_of(copy)
+    assert "no test" not in trinity("verify", copy).stdout
+
+
 def test_a_team_with_a_damaged_harness_or_changed_weights_is_refused(trained, tmp_path):
     team = shutil.copytree(trained.run / "coordinator/team", tmp_path / "team")
     (team / "team.json").write_text((team / "team.json").read_text().replace('"harness": null', '"harness": {"a": 1}'))
@@ -169,6 +188,7 @@ def test_a_team_is_the_model_of_an_export(trained, reference, server, tmp_path):
     [
         ({"team": {"members": {"a": {"model": "adder"}, "b": {"model": "ghost"}}}}, r"there is no \[models.ghost\]"),
         ({"team": {"members": {"a": {"model": "adder"}, "b": {"modle": "adder"}}}}, "the nearest is model"),
+        ({"team": {"members": {"a": {"model": "adder"}}}}, "two members or more"),
         ({"models": {"one": {"provider": "mailbox", "folder": "m"}}}, "two members or more"),
         ({"models": {name: {"provider": "mailbox", "folder": "m"} for name in "ab"}}, "needs usd_per_mtok"),
     ],

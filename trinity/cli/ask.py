@@ -77,6 +77,7 @@ def _schema(text: str) -> JsonObject:
         require_schema(schema)
         if isinstance(schema, dict):
             return schema
-    except ValueError:
-        pass
-    raise BadInput(f"--schema must be a JSON Schema, such as '{compact({'type': 'integer'})}'.")
+        problem = "is not an object"
+    except ValueError as error:
+        problem = str(error)
+    raise BadInput(f"--schema: {problem}. Give one such as '{compact({'type': 'integer'})}'.")

@@ -27,7 +27,7 @@ def verify_run(run: Path, *, replay: bool, by_address: bool) -> None:
     stages = runs.verified(run)
     for name, stage in stages.items():
         print(f"{name}: {stage.events} events intact, {'sealed' if stage.sealed else 'not sealed'}, head {stage.head}")
-    if not stages.keys() & {*runs.TESTS}:
+    if not stages.keys() & {*runs.TESTS, "profile"}:
         print("route: not begun, so this run has no test")
     sealed = {name: stage for name, stage in stages.items() if stage.sealed}
     if replay and sealed:

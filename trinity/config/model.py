@@ -74,8 +74,10 @@ class ModelConfig(Section):
             raise ValueError('names no program; add command = ["python", "agent.py"]')
         if self.provider == "mailbox" and self.folder is None:
             raise ValueError('names no folder for its requests; add folder = "mailbox"')
-        if self.provider == "team" and (self.folder is None or self.usd_per_mtok is not None):
-            raise ValueError('a team needs a folder, such as "run/coordinator/team", and has its members\' prices')
+        if self.provider == "team" and self.folder is None:
+            raise ValueError('names no team; add folder = "run/coordinator/team"')
+        if self.provider == "team" and self.usd_per_mtok is not None:
+            raise ValueError("a team has its members' prices; remove usd_per_mtok")
         return self
 
     @property

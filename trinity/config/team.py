@@ -28,7 +28,7 @@ class Member(Section):
 
 class Team(Section):
     #: None is one member for each table under [models].
-    members: dict[Name, Member] | None = Field(default=None, min_length=2, max_length=32)
+    members: dict[Name, Member] | None = Field(default=None, max_length=32)
     instances: int = Field(default=32, strict=True, ge=2, le=100_000)
     price_weight: float = Field(default=0, strict=True, ge=0, le=10)
     self_verify: StrictBool = False
@@ -37,7 +37,9 @@ class Team(Section):
 
     @field_validator("members")
     @classmethod
-    def _not_the_leader(cls, members: dict[str, Member] | None) -> dict[str, Member] | None:
+    def _form_a_team(cls, members: dict[str, Member] | None) -> dict[str, Member] | None:
+        if members is not None and len(members) < 2:
+            raise ValueError("a team needs two members or more")
         if members and CONDUCTOR in members:
             raise ValueError(f"no member may be called {CONDUCTOR}; choose another name")
         return members

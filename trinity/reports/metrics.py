@@ -15,7 +15,7 @@ from trinity.reports.discovery import Discovery, discovery_of
 from trinity.reports.figures import Figures
 from trinity.reports.scores import Arm, Score, TaskScore, arms, main_comparison, task_scores
 from trinity.reports.sources import Source, opened
-from trinity.reports.teams import Duty, Pool, TeamTest, duties, pool_of, team_tests
+from trinity.reports.teams import Duty, Pool, TeamTest, duties, pool_of, team_tests, team_warnings
 from trinity.reports.usage import Episodes, Usage, episodes, usage, usage_warnings
 from trinity.stages.discover.standing import standing_of
 from trinity.stages.looks import training_of
@@ -81,6 +81,7 @@ def measure_sources(sources: Sequence[Source]) -> Metrics:
         warnings = usage_warnings(spent) + _recorded_warnings(connection)
     reports = [*map(_measure_run, sources)]
     warnings += [f"The split has a gap. {gap}" for each in reports if each.discovery for gap in each.discovery.gaps]
+    warnings += [warning for each in reports for test in each.teams for warning in team_warnings(test)]
     warnings += [_unfinished(source) for source, report in zip(sources, reports, strict=True) if not report.complete]
     tested = [
         *{source.test.head: report for source, report in zip(sources, reports, strict=True) if source.test}.values()

@@ -23,6 +23,7 @@ def team_tables(run: RunMetrics) -> Iterator[Table]:
 def claim(test: TeamTest) -> str:
     own = test.arms[0]
     gain = f"{points(own.against_best.gain)} points, {span(own.against_best)}"
+    gain += f", p = {own.against_best.p_value:.2g}" * (own.against_best.verdict == "unclear")
     return f"The {own.name} {_CLAIMS[own.against_best.verdict]} its best member, {test.best_member}: {gain}"
 
 

@@ -13,10 +13,11 @@ from trinity.reports.figures import Figures
 from trinity.reports.scores import Score, score_of
 from trinity.reports.sources import Source
 from trinity.stages.team.profile import Profile, mean_usd, oracle, success
-from trinity.stages.team.results import TeamResults
+from trinity.stages.team.results import PROMPTED, TeamResults
 from trinity.stages.team.trials import Outcome
 
 ORACLE = "oracle (hindsight)"
+_MORE_GRPO = "warm_up or max_tokens under [conductor.grpo]."
 
 
 class Standing(Figures):
@@ -37,6 +38,8 @@ class TeamArm(Standing):
     gap_closed: float | None
     #: For a conductor: 0 for a malformed workflow, 0.5 for a loss and 1 for a win.
     reward: float | None
+    #: How many cases had a malformed workflow.
+    malformed: int
 
 
 class Pool(Figures):
@@ -93,6 +96,19 @@ def team_tests(source: Source) -> list[TeamTest]:
     return [_test(TeamResults.model_validate_json(output)) for stage in TEAMS if (output := source.output(stage))]
 
 
+def team_warnings(test: TeamTest) -> list[str]:
+    warnings = [
+        f"In {arm.malformed} of {test.cases} test cases, the {arm.name} wrote a malformed workflow. After two, the "
+        "strongest member answers, and that counts as the team's answer. Raise "
+        + ("team.max_tokens, or choose another conductor.model." if arm.name == PROMPTED else _MORE_GRPO)
+        for arm in test.arms
+        if arm.malformed
+    ]
+    if any(arm.name == PROMPTED and arm.success > test.arms[0].success for arm in test.arms):
+        warnings += ["The prompted conductor won more cases than the trained one. Its folder is conductor/prompted."]
+    return warnings
+
+
 def duties(connection: DuckDBPyConnection) -> list[Duty]:
     """Of the teams that played the project's roles."""
     query = (
@@ -112,6 +128,7 @@ def _test(results: TeamResults) -> TeamTest:
             against_best=_against(members[best], outcomes),
             gap_closed=(success(outcomes) - floor) / gap if gap > 1e-9 else None,
             reward=_reward(outcomes) if name in results.leaders and "conductor" in name else None,
+            malformed=sum(each.malformed for each in outcomes),
         )
         for name, outcomes in [*named, (ORACLE, tuple(oracle(members)))]
     ]

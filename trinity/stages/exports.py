@@ -18,6 +18,8 @@ def export_of(run: Path) -> Export:
     if "train" not in stages or stages["train"].seal is None:
         if "evaluate" in stages:
             raise BadInput(f"{run} is the evaluation of an export, and holds no training of its own.")
+        if teams := [name for name in runs.TEAMS if name in stages]:
+            raise BadInput(f"{run} trained a team, which needs no export. Copy the folder {run / teams[0] / 'team'}.")
         raise BadInput(f"{run} has no sealed train stage to export. Resume it, or end it with `trinity run --finish`.")
     project = Project.model_validate(stages["train"].seal.project)
     handoff = Handoff.model_validate_json(runs.output_of(stages["discover"]))

@@ -59,12 +59,13 @@ def require_unchanged(stage: Inspection, settings: JsonObject) -> None:
     if changes := differences(stage.begin.settings, settings):
         name, run = stage.folder.name, stage.folder.parent
         lines = "".join(f"\n  {change}" for change in changes[:10])
-        keep = f"\nTo keep the stages before it: trinity {name} PROJECT --from {run} --out NEW"
+        command = f"{name} train" if name in runs.TEAMS else name
+        keep = f"\nTo keep the stages before it: trinity {command} PROJECT --from {run} --out NEW"
         if "discover" in settings:
             keep = (
                 "\n`trinity discover --new` starts anew, and `trinity discover split` takes another --unseen-fraction."
             )
-        elif not STAGES[name].needs:
+        elif name == "profile" or not STAGES[name].needs:
             keep = ""
         raise BadInput(
             f"The project has changed since the {name} stage of {run} began:{lines}\nUndo that, or choose another "

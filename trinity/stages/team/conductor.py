@@ -14,7 +14,7 @@ from trinity.stages.team.ground import Ground, ground_of
 from trinity.stages.team.grpo import Trainer
 from trinity.stages.team.notes import learn_notes
 from trinity.stages.team.profile import Profile
-from trinity.stages.team.results import Contender, TeamResults, take_test
+from trinity.stages.team.results import PROMPTED, Contender, TeamResults, take_test
 from trinity.teams.conductor import conduct
 
 TRAINED_MODEL = "trained conductor"
@@ -32,7 +32,7 @@ async def train_conductor(context: Context, handoff: Handoff, profile: Profile) 
     grpo = settings.grpo
     context.progress.begin("conductor", settings.rounds + (grpo.warm_up + grpo.steps if grpo else 0))
     prompted = await context.tracker.task("learn notes", partial(_prompted, ground))
-    contenders = {"prompted conductor": _contender(ground, prompted)}
+    contenders = {PROMPTED: _contender(ground, prompted)}
     if grpo is None:
         return await take_test(ground, handoff, prompted, None, contenders)
 

@@ -20,6 +20,7 @@ from trinity.teams.plain import alone, drawn, majority
 
 #: Plays a test case, under a label.
 Contender = Callable[[str, Entry], Awaitable[Played]]
+PROMPTED = "prompted conductor"
 
 
 class TeamResults(Output):
