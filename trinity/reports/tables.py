@@ -7,7 +7,7 @@ from trinity.ledger.run import STAGES
 from trinity.reports.metrics import Metrics, RunMetrics
 from trinity.reports.scores import Score
 from trinity.reports.usage import EpisodeTotals, Totals
-from trinity.reports.words import CLAIMS, cost, helpers, percent, points, span
+from trinity.reports.words import CLAIMS, cost, helpers, lead, percent, points, span
 
 
 class Table(NamedTuple):
@@ -51,7 +51,7 @@ def arms_table(run: RunMetrics) -> Table:
         [
             *(arm.name, len(bare.tasks), percent(bare.overall.trained)),
             *(percent(bare.cohorts[name].trained) if name in bare.cohorts else "" for name in run.cohorts),
-            *(f"{points(each.overall.gain)} ({span(each.overall)})" for each in (bare, arm.against_routed)),
+            *(lead(each.overall) for each in (bare, arm.against_routed)),
             "unknown" if arm.tokens is None else round(arm.tokens),
         ]
         for arm in run.arms

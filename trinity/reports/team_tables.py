@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from trinity.reports.metrics import RunMetrics
 from trinity.reports.tables import Table
-from trinity.reports.teams import Duty, Pool, Standing, TeamArm, TeamTest
-from trinity.reports.words import percent, points, span
+from trinity.reports.teams import Duty, Pool, Standing, TeamTest
+from trinity.reports.words import lead, percent, points, span
+from trinity.stages.team.results import solo_arm
 
 _CLAIMS = {"better": "is better than", "worse": "is worse than", "unclear": "is not shown to differ from"}
 _PRICE = "dollars per 1,000 episodes"
@@ -36,20 +37,20 @@ def _pool(pool: Pool) -> Table:
         [each.name, _success(each), price(each.usd), *map(percent, each.by_task.values())]
         for each in [*pool.members, pool.oracle]
     ]
-    lead = points(pool.oracle.success - pool.members[0].success)
+    gain = points(pool.oracle.success - pool.members[0].success)
     return Table(
         f"Each member alone, on {pool.cases} training cases",
         ["member", "success (95%)", _PRICE, *pool.oracle.by_task],
         rows,
-        f"A perfect choice for each case would gain {lead} points on {pool.members[0].name}.",
+        f"A perfect choice for each case would gain {gain} points on {pool.members[0].name}.",
     )
 
 
 def _arms(test: TeamTest) -> Table:
-    conducted, best = test.leader == "conductor", f"{test.best_member} alone"
+    conducted, best = test.leader == "conductor", solo_arm(test.best_member)
     rows = [
         [
-            *(arm.name, _success(arm), "" if arm.name == best else _lead(arm)),
+            *(arm.name, _success(arm), "" if arm.name == best else lead(arm.against_best)),
             *("" if arm.gap_closed is None else percent(arm.gap_closed), price(arm.usd), f"{arm.calls:.2f}"),
             *["" if arm.reward is None else f"{arm.reward:.2f}"] * conducted,
         ]
@@ -79,10 +80,6 @@ def _difficulty(test: TeamTest) -> Table:
 
 def _duties(title: str, duties: Sequence[Duty]) -> Table:
     return Table(title, ["role", "member", "part", "turns"], [[*dict(each).values()] for each in duties])
-
-
-def _lead(arm: TeamArm) -> str:
-    return f"{points(arm.against_best.gain)} ({span(arm.against_best)})"
 
 
 def _success(standing: Standing) -> str:

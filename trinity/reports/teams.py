@@ -13,7 +13,7 @@ from trinity.reports.figures import Figures
 from trinity.reports.scores import Score, score_of
 from trinity.reports.sources import Source
 from trinity.stages.team.profile import Profile, mean_usd, oracle, success
-from trinity.stages.team.results import PROMPTED, TeamResults
+from trinity.stages.team.results import PROMPTED, TeamResults, solo_arm
 from trinity.stages.team.trials import Outcome
 
 ORACLE = "oracle (hindsight)"
@@ -121,7 +121,7 @@ def _test(results: TeamResults) -> TeamTest:
     members, own = results.members, next(iter(results.leaders.values()))
     best = max(members, key=lambda name: success(members[name]))
     floor, gap = success(members[best]), success(oracle(members)) - success(members[best])
-    named = [*results.leaders.items(), *((f"{name} alone", each) for name, each in members.items())]
+    named = [*results.leaders.items(), *((solo_arm(name), each) for name, each in members.items())]
     arms = [
         TeamArm(
             **dict(_standing(name, outcomes)),

@@ -24,6 +24,10 @@ def span(score: Score) -> str:
     return " to ".join(map(points, score.interval))
 
 
+def lead(score: Score) -> str:
+    return f"{points(score.gain)} ({span(score)})"
+
+
 def dollars(usd: float | None) -> str:
     return "unknown" if usd is None else f"${usd:,.2f}" if usd >= 1 or usd == 0 else f"${usd:.4f}"
 

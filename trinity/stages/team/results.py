@@ -41,6 +41,10 @@ class TeamResults(Output):
         return files | ({f"prompted/{TEAM_FILE}": readable(self.prompted)} if self.prompted else {})
 
 
+def solo_arm(member: str) -> str:
+    return f"{member} alone"
+
+
 async def take_test(
     ground: Ground, handoff: Handoff, team: SavedTeam, weights: bytes | None, contenders: Mapping[str, Contender]
 ) -> TeamResults:
@@ -50,7 +54,7 @@ async def take_test(
     await context.journal.record("frozen", context.address, {"team": team.label})
     await record_look(context, Look(training=team.label, cases=tuple(sorted({case.id for _, case in entries}))))
     plain = {"random choice": partial(drawn, context.project.seed), "majority vote": majority}
-    plain |= {f"{name} alone": partial(alone, name) for name in roster.names}
+    plain |= {solo_arm(name): partial(alone, name) for name in roster.names}
     arms = {
         name: lambda label, entry, leader=leader: ground.trials.play(label, roster, leader, entry, "test")
         for name, leader in reversed(plain.items())
@@ -65,7 +69,7 @@ async def take_test(
     if not whole:
         raise TrinityError("No test case could be played by every arm. See `trinity metrics`.")
     kept = {name: tuple(outcomes[place] for place in whole) for name, outcomes in played.items()}
-    members = {name: kept.pop(f"{name} alone") for name in roster.names}
+    members = {name: kept.pop(solo_arm(name)) for name in roster.names}
     leaders = {name: kept[name] for name in [*contenders, *plain] if name in kept}
     calls = fmean(each.calls for each in next(iter(leaders.values()))) / max(
         min(fmean(each.calls for each in outcomes) for outcomes in members.values()), 1
