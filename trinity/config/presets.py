@@ -6,6 +6,7 @@ from pathlib import Path
 from trinity.config.model import ModelConfig, Price
 from trinity.config.toml import read_toml
 from trinity.core.errors import BadInput
+from trinity.core.secrets import protect
 
 DEFAULT_MODELS = {"local": "HuggingFaceTB/SmolLM2-360M-Instruct", "anthropic": "claude-opus-5-6"}
 KEY_VARIABLES = {"anthropic": "ANTHROPIC_API_KEY", "openai": "OPENAI_API_KEY"}
@@ -46,6 +47,7 @@ def search_price(config: ModelConfig) -> float:
 def api_key(config: ModelConfig) -> str | None:
     """The key, or None for a server that needs none."""
     names = [config.api_key_env] if config.api_key_env else [KEY_VARIABLES[config.provider], "TRINITY_API_KEY"]
+    protect(names)
     for name in names:
         if key := os.environ.get(name, "").strip():
             if not (key.isascii() and key.isprintable()):

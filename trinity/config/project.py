@@ -157,5 +157,10 @@ class Project(Section):
         found = {name: config for role in roles for name, config in self.models_behind(role).items()}
         return found | {name: self.models[name] for name in others if self.models[name].provider != "team"}
 
+    def key_variables(self) -> list[str]:
+        """The variables that hold keys for any of its models, in use or not."""
+        tables = [self.models, *(team.roster.models for team in self.given.teams.values())]
+        return sorted({config.api_key_env for models in tables for config in models.values() if config.api_key_env})
+
     def agent_for(self, task: Task) -> AgentConfig:
         return self.agent.model_copy(update=task.agent.model_dump(exclude_none=True))

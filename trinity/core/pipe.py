@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from trinity.core.data import compact, parse_json
+from trinity.core.secrets import without_keys
 
 
 class PipeBroken(Exception):
@@ -56,7 +57,7 @@ class Pipe:
             if not self.alive:
                 raise ConnectionError
             async with asyncio.timeout(seconds):
-                answer = parse_json(await self._stdout.readuntil())
+                answer = parse_json(without_keys(await self._stdout.readuntil()))
             if isinstance(answer, dict):
                 return answer
             problem = "sent something that is not a JSON object"

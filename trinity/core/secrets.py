@@ -1,13 +1,45 @@
-"""Keeping the environment's secrets out of what a user's program says."""
+"""Keeping API keys out of whatever a user's program says, and so out of ledgers, reports and prompts."""
 
+import json
 import os
 import re
+from collections.abc import Iterable
 
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD|AUTH_STRING")
+#: A shorter value is a placeholder, such as "EMPTY", and hiding it would damage ordinary text.
+_LEAST_CHARS = 8
+#: An error message may have been cut in the middle of a key. A piece this long is hidden too.
+_PIECE_CHARS = 12
+
+_key_variables = {"ANTHROPIC_API_KEY", "OPENAI_API_KEY", "TRINITY_API_KEY"}
 
 
-def without_secrets(text: str) -> str:
-    for name, value in os.environ.items():
-        if len(value) >= 8 and _SECRET_NAME.search(name.upper()):
-            text = text.replace(value, f"[{name}]")
-    return text
+def protect(variables: Iterable[str]) -> None:
+    """From now on, treat the values of these environment variables as keys."""
+    _key_variables.update(variables)
+
+
+def without_keys(data: bytes) -> bytes:
+    """Replace each API key in JSON or plain text by its variable's name. Nothing else changes."""
+    for name, key in _values(_key_variables):
+        for form in {key, json.dumps(key)[1:-1]}:
+            data = data.replace(os.fsencode(form), f"[{name}]".encode())
+    return data
+
+
+def without_secrets(message: str) -> str:
+    """Hide more in an error message: every variable that is named like a secret, and pieces of keys."""
+    for name, value in _values(_key_variables | {name for name in os.environ if _SECRET_NAME.search(name.upper())}):
+        message = message.replace(value, f"[{name}]")
+    for name, key in _values(_key_variables):
+        for start in range(len(key) - _PIECE_CHARS + 1):
+            if (piece := key[start : start + _PIECE_CHARS]) in message:
+                rest = "".join(f"{re.escape(letter)}?" for letter in key[start + _PIECE_CHARS :])
+                message = re.sub(re.escape(piece) + rest, f"[{name}]", message)
+    return message
+
+
+def _values(names: Iterable[str]) -> list[tuple[str, str]]:
+    """The longest first, since one may hold another."""
+    found = [(name, os.environ.get(name, "").strip()) for name in sorted(names)]
+    return sorted((each for each in found if len(each[1]) >= _LEAST_CHARS), key=lambda each: -len(each[1]))

@@ -17,9 +17,11 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.text import clip
+from trinity.flows.guard import is_loopback
 
 _START_SECONDS = 180
 
@@ -64,6 +66,7 @@ class Server:
                 "PREFECT_HOME": str(self._home),
                 "PREFECT_PROFILE": "ephemeral",
             } | ({"PREFECT_API_AUTH_STRING": password} if password else {})
+            self.settings |= _without_proxy(self.url)
             own = {
                 "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
                 "PREFECT_UI_ENABLED": str(site is not None).lower(),
@@ -106,12 +109,21 @@ def prefect_server(site: Site | None = None) -> Iterator[Server | None]:
     """Point Prefect, which must not be imported yet, at the user's own server or else at one of ours."""
     for name, value in (_NO_REPORTS | ({} if site else _QUIET)).items():
         os.environ.setdefault(name, value)
-    if os.environ.get("PREFECT_API_URL"):
+    if url := os.environ.get("PREFECT_API_URL"):
+        os.environ.update(_without_proxy(url) if is_loopback(urlsplit(url).hostname) else {})
         yield None
         return
     with contextlib.closing(Server(site)) as server:
         os.environ.update(server.settings)
         yield server
+
+
+def _without_proxy(url: str) -> dict[str, str]:
+    """Variables that keep traffic to this server, and so its password, away from any proxy that the user has set."""
+    server, listed = urlsplit(url), os.environ.get("no_proxy", os.environ.get("NO_PROXY", ""))
+    # httpx cannot read a port after an IPv6 address here.
+    own = str(server.hostname) if "[" in server.netloc else server.netloc.rpartition("@")[2]
+    return dict.fromkeys(("no_proxy", "NO_PROXY"), listed if listed == "*" else f"{listed},{own}".lstrip(","))
 
 
 def _listening(host: str, port: int) -> socket.socket:

@@ -16,7 +16,7 @@ from trinity.core import lifeline
 from trinity.core.data import compact, parse_json, sha256
 from trinity.core.errors import BadInput
 from trinity.core.model import ProviderError, Reply, Request
-from trinity.core.secrets import without_secrets
+from trinity.core.secrets import without_keys, without_secrets
 from trinity.core.text import clip, explain
 from trinity.models import documents
 
@@ -73,7 +73,7 @@ class CommandModel:
                 last = said.read().decode(errors="replace").strip().splitlines()[-3:]
                 raise _failure(f"ended with status {process.returncode}: {' '.join(last)}")
             out.seek(0)
-            return out.read()
+            return without_keys(out.read())
 
     async def _watch(self, process: asyncio.subprocess.Process, *outputs: IO[bytes]) -> None:
         deadline = asyncio.get_running_loop().time() + self._config.timeout_seconds

@@ -9,12 +9,13 @@ import httpx2
 
 from trinity.core.errors import TrinityError
 from trinity.core.model import ProviderError
+from trinity.core.secrets import without_secrets
 from trinity.core.text import clip, one_line
 
 
 def redact(text: str, key: str | None) -> str:
     """A server's words, fit for a log: some servers repeat the key that they refuse."""
-    return clip(one_line(text.replace(key, "[key]") if key else text), 400)
+    return clip(one_line(without_secrets(text.replace(key, "[key]") if key else text)), 400)
 
 
 def status_error(status: int, headers: Mapping[str, str], body: str, key: str | None) -> ProviderError:

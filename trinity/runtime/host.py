@@ -10,6 +10,7 @@ from trinity.adapters.worlds import Playable
 from trinity.config.project import Project
 from trinity.core.model import Model
 from trinity.core.sandbox import Sandbox
+from trinity.core.secrets import protect
 from trinity.harness.export import read_export
 from trinity.models.providers import Callee, open_model
 from trinity.runtime.budget import Budget
@@ -50,6 +51,7 @@ class Host:
 
 @contextlib.asynccontextmanager
 async def open_host(project: Project, folder: Path, progress: Progress | None = None) -> AsyncIterator[Host]:
+    protect(project.key_variables())
     if project.training.start_from is not None and project.given.export is None:
         project = project.with_given(export=read_export(folder / project.training.start_from).as_json())
     if not project.given.member_exports:

@@ -31,6 +31,8 @@ class Job(Record):
     release: str
     driver_seconds: float
     module_seconds: float
+    #: Their names only. A worker hides their values, if it has any.
+    key_variables: tuple[str, ...]
     setup: Setup | None = None
     #: An episode's environment: a driver, or the source of a coded world.
     environment: DriverRef | str | None = None

@@ -29,7 +29,12 @@ class Remote:
 
     def __init__(self, cluster: Cluster, project: Project, folder: Path) -> None:
         self._cluster, limits = cluster, project.limits
-        self._job = Job(release=__version__, driver_seconds=limits.driver_seconds, module_seconds=limits.module_seconds)
+        self._job = Job(
+            release=__version__,
+            driver_seconds=limits.driver_seconds,
+            module_seconds=limits.module_seconds,
+            key_variables=tuple(project.key_variables()),
+        )
         mailboxes = [folder / model.folder for model in project.models_in_use().values() if model.folder]
         self._parcel = base64.b64encode(pack(folder, mailboxes)).decode()
         self._fingerprints: dict[str, asyncio.Task[str]] = {}

@@ -17,6 +17,7 @@ from trinity.core.data import sha256
 from trinity.core.errors import TechnicalFailure, TrinityError
 from trinity.core.model import Reply, Request, Role
 from trinity.core.sandbox import SandboxFault, SandboxTimeout
+from trinity.core.secrets import protect
 from trinity.runtime.jobs import Ask, DriverRef, Job
 from trinity.runtime.journal import Address
 from trinity.runtime.loop import Link, play_out
@@ -28,6 +29,7 @@ class Station:
     def __init__(self, job: Job) -> None:
         if job.release != __version__:
             raise TrinityError(f"It has Trinity {__version__}, and the host has {job.release}. Install the same.")
+        protect(job.key_variables)
         self._folder = tempfile.TemporaryDirectory(prefix="trinity-worker-")
         self._environments = Environments(Path(self._folder.name), job.driver_seconds)
         self._sandbox = Workers(job.module_seconds)
