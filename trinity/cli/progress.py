@@ -46,8 +46,8 @@ class ProgressDisplay(Progress):
         self._bars.advance(self._bars.task_ids[-1])
         self._log(force=self._bars.tasks[-1].finished)
 
-    def spent(self, calls: int, usd: float | None) -> None:
-        self.spend = spend_so_far(calls, usd)
+    def spent(self, calls: int, usd: float | None, *, at_least: bool = False) -> None:
+        self.spend = spend_so_far(calls, usd, at_least=at_least)
         if self._bars.tasks and not self._bars.tasks[-1].finished:
             self._bars.update(self._bars.task_ids[-1], spend=self.spend)
             self._log(force=False)

@@ -37,8 +37,8 @@ class FlowProgress(Progress):
     def advance(self) -> None:
         self._bars[-1].done += 1
 
-    def spent(self, calls: int, usd: float | None) -> None:
-        self._spend = spend_so_far(calls, usd)
+    def spent(self, calls: int, usd: float | None, *, at_least: bool = False) -> None:
+        self._spend = spend_so_far(calls, usd, at_least=at_least)
 
     def say(self, text: str) -> None:
         self._log.info("%s", printable(text))

@@ -137,11 +137,16 @@ def _reply(completion: dict[str, Any]) -> Reply:
 
 
 def _usage(usage: dict[str, Any]) -> Usage | None:
-    if usage.get("prompt_tokens") is None or usage.get("completion_tokens") is None:
+    """Some servers bill reasoning that is not in `completion_tokens`. It shows in the total, or in the details."""
+    read, written = usage.get("prompt_tokens"), usage.get("completion_tokens")
+    if read is None or written is None:
         return None
+    thinking = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
+    total = usage.get("total_tokens") or 0
+    besides = max(total - read - written, thinking if thinking > written else 0)
     return Usage(
-        input_tokens=usage["prompt_tokens"],
-        output_tokens=usage["completion_tokens"],
+        input_tokens=read,
+        output_tokens=written + besides,
         cache_read_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
-        thinking_tokens=(usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0,
+        thinking_tokens=max(thinking, besides),
     )

@@ -78,7 +78,7 @@ def measure_sources(sources: Sequence[Source]) -> Metrics:
     shared = _shared([stage for source in sources for stage in source.stages.values()])
     with query.over(shared, skip=shared) as connection:
         spent, played = usage(connection), episodes(connection)
-        warnings = usage_warnings(spent) + _recorded_warnings(connection)
+        warnings = usage_warnings(spent, connection) + _recorded_warnings(connection)
     reports = [*map(_measure_run, sources)]
     warnings += [f"The split has a gap. {gap}" for each in reports if each.discovery for gap in each.discovery.gaps]
     warnings += [warning for each in reports for test in each.teams for warning in team_warnings(test)]

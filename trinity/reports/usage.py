@@ -7,6 +7,7 @@ from duckdb import DuckDBPyConnection
 from trinity.core.text import counted
 from trinity.ledger.query import frugally
 from trinity.reports.figures import Figures
+from trinity.runtime.budget import overrun_warning
 
 _TOTALS = """
 count(*),
@@ -21,6 +22,9 @@ round(coalesce(sum(reserved_usd) FILTER (usd IS NULL), 0), 9)
 _EPISODE_TOTALS = """
 count(*), count(*) FILTER (outcome = 'won'), count(*) FILTER (outcome = 'failed'),
 round(coalesce(sum(cost), 0), 9), round(avg(score), 9)
+"""
+_OVERRUNS = """
+SELECT model, max(usd), arg_max(reserved_usd, usd) FROM calls WHERE usd > reserved_usd GROUP BY model ORDER BY model
 """
 
 F = TypeVar("F", bound=Figures)
@@ -41,7 +45,7 @@ class Totals(Figures):
     searches: int
     #: None when a price is unknown.
     monetary_cost: float | None
-    #: The most that the unknown calls can have cost besides, where their price is known.
+    #: What was reserved for the unknown calls, where their price is known.
     unknown_cost_bound: float
 
     @property
@@ -102,15 +106,16 @@ def _grouped(connection: DuckDBPyConnection, view: str, sums: str, part: type[Fi
     return whole.model_validate(total | groups)
 
 
-def usage_warnings(total: Usage) -> list[str]:
-    warnings = [
+def usage_warnings(total: Usage, connection: DuckDBPyConnection) -> list[str]:
+    warnings = [overrun_warning(*row) for row in frugally(connection, _OVERRUNS)]
+    warnings += [
         f"The price of {model} is unknown, so there is no cost in dollars."
         + (" It counts no tokens either." if totals.uncounted else " Set its usd_per_mtok.")
         for model, totals in total.by_model.items()
         if totals.monetary_cost is None
     ]
     if total.unknown_calls:
-        bound = f" They cost at most ${total.unknown_cost_bound:.4f} more." if total.unknown_cost_bound else ""
+        bound = f" ${total.unknown_cost_bound:.4f} was reserved for them." if total.unknown_cost_bound else ""
         warnings.append(
             f"The tokens of {counted(total.unknown_calls, 'call')} were not counted, and are left out.{bound}"
         )

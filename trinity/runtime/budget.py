@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+from pydantic import Field
 
 from trinity.config.tables import Limits
 from trinity.core.data import Record
@@ -14,11 +17,18 @@ from trinity.ledger import query
 from trinity.runtime.progress import Progress
 
 _SPENT = """
-SELECT count(*), coalesce(sum(coalesce(usd, reserved_usd)), 0), count(*) FILTER (outcome <> 'refused'),
+SELECT count(*), coalesce(sum(usd), 0), coalesce(sum(reserved_usd) FILTER (usd IS NULL), 0),
+    count(*) FILTER (outcome <> 'refused'),
     coalesce(avg(usd) FILTER (role IN ('actor', 'environment') AND outcome = 'replied'), 0),
     coalesce(max(reserved_usd), 0)
 FROM calls
 """
+_BY_MODEL = """
+SELECT model, count(*) FILTER (outcome = 'replied'), coalesce(max(usd) FILTER (usd > reserved_usd), 0)
+FROM calls GROUP BY model
+"""
+#: Once a model has billed more than was reserved, each of its calls reserves this many times that bill.
+_OVERRUN_MARGIN = 2
 
 
 class Spend(Record):
@@ -26,37 +36,58 @@ class Spend(Record):
     usd: float = 0
 
 
+@dataclass
+class Billing:
+    """What one model's bills have shown."""
+
+    replies: int = 0
+    #: The largest bill that exceeded its reservation.
+    overrun: float = 0
+    in_flight: int = 0
+
+
 class History(Record):
-    """What some ledgers have spent. A call of unknown outcome stands at its reservation."""
+    """What some ledgers have spent."""
 
     spent: Spend = Spend()
+    #: The reservations of the calls whose cost is unknown. They count against the cap, but are not known to be spent.
+    unsettled_usd: float = 0
     #: Calls that were, or may have been, answered.
     served: int = 0
     mean_actor_usd: float = 0
     largest_reservation: float = 0
+    billing: dict[str, Billing] = Field(default_factory=dict)
 
 
 def history_of(folders: Iterable[Path]) -> History:
     with query.over(folders) as connection:
-        [(calls, usd, served, mean, largest)] = query.frugally(connection, _SPENT)
-    return History(spent=Spend(calls=calls, usd=usd), served=served, mean_actor_usd=mean, largest_reservation=largest)
+        [(calls, usd, unsettled, served, mean, largest)] = query.frugally(connection, _SPENT)
+        billing = {model: Billing(*figures) for model, *figures in query.frugally(connection, _BY_MODEL)}
+    return History(
+        spent=Spend(calls=calls, usd=usd),
+        unsettled_usd=unsettled,
+        served=served,
+        mean_actor_usd=mean,
+        largest_reservation=largest,
+        billing=billing,
+    )
 
 
 @dataclass
-class Hold:
-    """What a call is charged: its worst cost, unless its real one becomes known."""
+class Reservation:
+    """The dollars that are held for a call in flight."""
 
     usd: float
-
-    def charge(self, usd: float) -> float:
-        self.usd = usd
-        return usd
+    #: None while it is unknown.
+    billed: float | None = None
+    answered: bool = False
 
 
 class Budget:
     def __init__(self, limits: Limits, history: History, progress: Progress, *, priced: bool) -> None:
         self._limits, self._history, self._progress, self._priced = limits, history, progress, priced
-        self._calls, self._usd = history.spent.calls, history.spent.usd
+        self._calls, self._usd, self._unsettled = history.spent.calls, history.spent.usd, history.unsettled_usd
+        self._billing = defaultdict(Billing, {model: replace(each) for model, each in history.billing.items()})
         self._reserved: list[float] = []
         self._settled = asyncio.Event()
         self._test = Spend()
@@ -93,37 +124,53 @@ class Budget:
             raise self._stop
 
     @contextlib.asynccontextmanager
-    async def holding(self, usd: float) -> AsyncIterator[Hold]:
-        """Count one call, and hold its worst cost while it is in flight. Raises LimitReached."""
-        await self._reserve(usd)
-        hold = Hold(usd)
+    async def reserving(self, model: str, worst_usd: float) -> AsyncIterator[Reservation]:
+        """Count one call, and hold the most that it should cost while it is in flight. Raises LimitReached."""
+        billing = self._billing[model]
+        held = Reservation(await self._reserve(billing, worst_usd))
         try:
-            yield hold
+            yield held
         finally:
-            self._reserved.remove(usd)
-            self._usd += hold.usd
+            self._reserved.remove(held.usd)
+            billing.in_flight -= 1
+            billing.replies += held.answered
+            self._usd += held.billed or 0
+            self._unsettled += held.usd if held.billed is None else 0
+            if held.billed is not None and held.billed > held.usd:
+                self._note_overrun(model, held.billed, held.usd)
             self._settled.set()
             self._show()
 
-    async def _reserve(self, usd: float) -> None:
+    async def _reserve(self, billing: Billing, worst_usd: float) -> float:
         while True:
             self.require_running()
             if self._stage_cap and self._calls >= self._stage_cap[0]:
                 raise self.stop(LimitReached(self._stage_cap[1]))
+            usd = max(worst_usd, _OVERRUN_MARGIN * billing.overrun)
             short = self._short_of(1 + self._test.calls, usd + sum(self._reserved) + self._test.usd)
-            if short is None:
+            # Only a bill shows whether a server keeps to max_tokens. So under a cap, calls go one, two, four at once.
+            too_many = self._limits.max_usd is not None and usd > 0 and billing.in_flight > billing.replies
+            if short is None and not too_many:
                 break
-            if short == "max_calls" or not self._reserved:
+            if short == "max_calls" or (short and not self._reserved):
                 raise self.stop(LimitReached(self._why_stopped(short, usd)))
             await self._next_settlement()  # Calls in flight will hand back most of what they hold.
         self._calls += 1
+        billing.in_flight += 1
         self._reserved.append(usd)
         self._warn_in_time()
+        return usd
+
+    def _note_overrun(self, model: str, billed: float, reserved: float) -> None:
+        billing = self._billing[model]
+        if not billing.overrun:
+            self._progress.warn(overrun_warning(model, billed, reserved))
+        billing.overrun = max(billing.overrun, billed)
 
     def _short_of(self, calls: float, usd: float) -> str | None:
         if self._limits.max_calls is not None and self._calls + calls > self._limits.max_calls:
             return "max_calls"
-        if self._limits.max_usd is not None and self._usd + usd > self._limits.max_usd:
+        if self._limits.max_usd is not None and self._usd + self._unsettled + usd > self._limits.max_usd:
             return "max_usd"
         return None
 
@@ -143,7 +190,9 @@ class Budget:
         spent = self._amount(Spend(calls=self._calls, usd=self._usd))
         text = f"Stopped at limits.{limit} = {getattr(self._limits, limit)}, after {spent}."
         if limit == "max_usd":
-            text += f" The next call could cost up to ${next_usd:.4f}, if it used all of its max_tokens."
+            if self._unsettled:
+                text += f" A further ${self._unsettled:.4f} is reserved for calls whose cost is unknown."
+            text += f" The next call would have to reserve ${next_usd:.4f}."
         if self._test.calls:
             text += f" Training leaves about {self._amount(self._test)} for the sealed test."
         text += " Raise the cap and run the same command to go on; nothing is paid twice."
@@ -155,4 +204,12 @@ class Budget:
         return counted(spend.calls, "call") + (f" and ${spend.usd:.4f}" if spend.usd else "")
 
     def _show(self) -> None:
-        self._progress.spent(self._calls, self._usd if self._priced else None)
+        self._progress.spent(self._calls, self._usd if self._priced else None, at_least=self._unsettled > 0)
+
+
+def overrun_warning(model: str, billed: float, reserved: float) -> str:
+    return (
+        f"A reply of {model} cost ${billed:.4f}, where ${reserved:.4f} was reserved: the server bills more than "
+        f"max_tokens allows. Its later calls reserve {_OVERRUN_MARGIN} times the largest such bill, but those in "
+        "flight can pass limits.max_usd."
+    )

@@ -6,8 +6,6 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from functools import lru_cache, partial
 
-from pydantic import JsonValue
-
 from trinity.config.model import ModelConfig
 from trinity.config.presets import price_of, search_price
 from trinity.config.project import Project
@@ -19,7 +17,7 @@ from trinity.core.text import counted
 from trinity.models.pace import Pace
 from trinity.models.providers import Callee
 from trinity.models.retries import LONGEST_WAIT, persist
-from trinity.runtime.budget import Budget, Hold
+from trinity.runtime.budget import Budget, Reservation
 from trinity.runtime.journal import Address, Journal
 from trinity.runtime.prices import cost, worst_cost
 from trinity.runtime.progress import Progress
@@ -118,31 +116,36 @@ class Calls:
         model, config = self._model_for(callee), callee.config
         price, last = price_of(config), self._journal.find("call", address) or {"attempt": 0, "request": None}
         worst = None if price is None else worst_cost(request, price) + request.searches * search_price(config)
-        sent: JsonObject = {"attempt": last["attempt"] + 1, "role": role, "reserved_usd": worst, "request": shape}
         send = partial(self._send, model, request.model_copy(update={"address": address}), config)
-        if config.provider != "mailbox":
-            async with self._budget.holding(worst or 0) as hold:
-                await self._journal.record("call", address, sent)
-                return await send(sent["attempt"], hold)
         # A posted request outlives the process. So a stop need not wait for it, and a restart is no new attempt.
+        posted = config.provider == "mailbox"
         failed = self._journal.find("error", address) or {"attempt": 0}
-        if last["request"] != shape or failed["attempt"] == last["attempt"]:
-            async with self._budget.holding(worst or 0):
-                await self._journal.record("call", address, last := sent)
-        return await send(last["attempt"], Hold(0))
+        if posted and last["request"] == shape and failed["attempt"] != last["attempt"]:
+            return await send(last["attempt"], Reservation(0))
+        attempt = last["attempt"] + 1
+        async with self._budget.reserving(config.model, worst or 0) as held:
+            reserved = None if worst is None else held.usd
+            sent: JsonObject = {"attempt": attempt, "role": role, "reserved_usd": reserved, "request": shape}
+            await self._journal.record("call", address, sent)
+            if not posted:
+                return await send(attempt, held)
+        return await send(attempt, Reservation(0))
 
-    async def _send(self, model: Model, request: Request, config: ModelConfig, attempt: JsonValue, hold: Hold) -> Reply:
+    async def _send(
+        self, model: Model, request: Request, config: ModelConfig, attempt: int, held: Reservation
+    ) -> Reply:
         address, price = Address(request.address), price_of(config)
         try:
             reply = await model.complete(request)
         except ProviderError as error:
-            usd = None if error.maybe_billed else hold.charge(0.0)
-            failure: JsonObject = {"attempt": attempt, "usd": usd, "maybe_billed": error.maybe_billed}
+            held.billed = None if error.maybe_billed else 0.0
+            failure: JsonObject = {"attempt": attempt, "usd": held.billed, "maybe_billed": error.maybe_billed}
             await self._journal.record("error", address, failure | {"message": str(error)})
             raise
-        usage = reply.usage
-        usd = hold.charge(cost(usage, price) + usage.searches * search_price(config)) if usage and price else None
-        await self._journal.record("reply", address, {"attempt": attempt, "usd": usd, "reply": reply.as_json()})
+        held.answered = True
+        if price and (usage := reply.usage):
+            held.billed = cost(usage, price) + usage.searches * search_price(config)
+        await self._journal.record("reply", address, {"attempt": attempt, "usd": held.billed, "reply": reply.as_json()})
         return reply
 
     async def _give_up(self, callee: Callee, address: Address, role: Role, error: ProviderError) -> Exception:

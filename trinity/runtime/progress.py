@@ -15,8 +15,8 @@ class Progress:
     def advance(self) -> None:
         """One piece is done."""
 
-    def spent(self, calls: int, usd: float | None) -> None:
-        """The run's totals so far. Dollars are None when a price is unknown."""
+    def spent(self, calls: int, usd: float | None, *, at_least: bool = False) -> None:
+        """The run's totals so far. Dollars are None when a price is unknown, and `at_least` when a call's cost is."""
 
     def say(self, text: str) -> None: ...
 
