@@ -37,3 +37,7 @@ class Interrupted(TrinityError):
 
 class TechnicalFailure(Exception):
     """A provider or a driver failed on one piece of work. It is counted, and never scored."""
+
+
+class Rejected(TechnicalFailure):
+    """A working model turned down an actor's request, such as a prompt that is too long. The episode is lost."""

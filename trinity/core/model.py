@@ -12,6 +12,8 @@ from trinity.core.tools import Tool, ToolCall
 Role = Literal["actor", "author", "reviewer", "searcher", "environment"]
 #: A server's word for a count. A larger one would break the sums.
 Tally = Annotated[int, Field(ge=0, le=10**12)]
+#: Why a request led to no whole reply.
+REFUSED, CUT_OFF, REJECTED = "the model refused", "the reply was cut off at max_tokens", "the request was rejected"
 
 
 class Message(Record):
@@ -88,7 +90,7 @@ class Reply(Record):
     def whole_text(self) -> str:
         """Raises ValueError, saying why, if the reply is not whole."""
         if self.stop != "end":
-            raise ValueError("the model refused" if self.stop == "refusal" else "the reply was cut off at max_tokens")
+            raise ValueError(REFUSED if self.stop == "refusal" else CUT_OFF)
         return self.text
 
     def read(self, schema: JsonObject) -> Any:

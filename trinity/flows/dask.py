@@ -18,7 +18,7 @@ from distributed.client import FutureCancelledError
 from prefect_dask.task_runners import DaskTaskRunner
 
 from trinity.core.data import compact
-from trinity.core.errors import Outage, TechnicalFailure, TrinityError
+from trinity.core.errors import Outage, Rejected, TechnicalFailure, TrinityError
 from trinity.core.text import clip, explain
 from trinity.flows.dask_loop import on_loop_of
 from trinity.flows.dask_worker import work
@@ -142,7 +142,7 @@ class DaskCluster:
             try:
                 return {"answer": await sent.answer(question)}
             except TechnicalFailure as failure:
-                return {"failure": str(failure)}
+                return {"failure": str(failure), "rejected": isinstance(failure, Rejected)}
             except Exception as error:
                 _break(sent, error)
                 return {}

@@ -11,7 +11,7 @@ from distributed import Client, Queue, get_client, get_worker, secede
 
 from trinity.core.background import Background
 from trinity.core.data import compact
-from trinity.core.errors import TechnicalFailure, TrinityError
+from trinity.core.errors import Rejected, TechnicalFailure, TrinityError
 from trinity.flows.dask_loop import on_loop_of
 from trinity.runtime.jobs import Job
 from trinity.runtime.station import Station
@@ -67,7 +67,7 @@ class Post:
             message = compact({"job": number, "from": self._name, "question": question}).encode()
             await on_loop_of(self._client, lambda: self._to_host.put(message))
             if "failure" in (said := await waiting):
-                raise TechnicalFailure(said["failure"])
+                raise (Rejected if said["rejected"] else TechnicalFailure)(said["failure"])
             if "answer" not in said:
                 raise Dismissed
             return said["answer"]

@@ -7,7 +7,8 @@ from pydantic import JsonValue
 from trinity.config.task import AgentConfig
 from trinity.core.data import JsonObject, Record, compact
 from trinity.core.driver import Observation
-from trinity.core.model import PastStep, Reply, Request, Turn
+from trinity.core.errors import Rejected
+from trinity.core.model import REJECTED, PastStep, Reply, Request, Turn
 from trinity.core.prompts import render
 from trinity.core.tools import tools_in
 from trinity.harness.conversation import Conversation
@@ -78,7 +79,7 @@ class Agent:
         vetoes: list[Note] = []
         for ask in range(1, ASKS_PER_STEP + 1):
             action, problem = await self._propose(turn, notes)
-            if problem == OUT_OF_CALLS:
+            if _is_final(problem):
                 break
             # The last word is the actor's.
             objections = await self._runner.veto(action) if problem is None and ask < ASKS_PER_STEP else []
@@ -105,7 +106,10 @@ class Agent:
         while self._call_budget is None or self.calls < self._call_budget:
             left = TOOL_CALLS_PER_STEP - sum(note.query is not None for note in notes)
             schema = self._format.reply_schema(modules_open=left > 0)
-            reply = await self._ask(schema, turn.model_copy(update={"notes": tuple(note.text for note in notes)}))
+            try:
+                reply = await self._ask(schema, turn.model_copy(update={"notes": tuple(note.text for note in notes)}))
+            except Rejected as rejection:
+                return None, f"{REJECTED}: {rejection}"
             try:
                 answer = self._format.read(reply, modules_open=left > 0)
             except ValueError as error:
@@ -122,6 +126,8 @@ class Agent:
                 break
             self._tell("check")
             second, problem = await self._propose(turn, [])
+            if _is_final(problem):
+                break
             action = action if problem else second
         return action
 
@@ -170,3 +176,8 @@ class Agent:
         self.tokens = None if self.tokens is None or used is None else self.tokens + used
         self._conversation.hear(reply)
         return reply
+
+
+def _is_final(problem: str | None) -> bool:
+    """Asking again cannot help: no call is left, or the request would only grow."""
+    return problem is not None and problem.startswith((OUT_OF_CALLS, REJECTED))

@@ -8,6 +8,8 @@ from typing import Literal
 from duckdb import DuckDBPyConnection
 from pydantic import Field
 
+from trinity.core.model import REJECTED
+from trinity.harness.module import BARE
 from trinity.ledger import query
 from trinity.ledger.reader import Reader
 from trinity.ledger.verify import Inspection
@@ -172,11 +174,17 @@ def _measure_run(source: Source) -> RunMetrics:
 
 
 def _recorded_warnings(connection: DuckDBPyConnection) -> list[str]:
-    said = "SELECT DISTINCT payload->>'text' FROM events WHERE kind = 'warning' ORDER BY 1"
-    failed = """
-        SELECT stage, task, count(*), min(reason) FROM episodes WHERE outcome = 'failed' GROUP BY ALL ORDER BY ALL
+    said = "SELECT DISTINCT payload->>'text' FROM latest WHERE kind IN ('warning', 'halt') ORDER BY 1"
+    unplayed = f"""
+        SELECT stage, task, outcome, count(*), count(*) FILTER (harness = '{BARE}'), min(reason) FROM episodes
+        WHERE outcome = 'failed' OR contains(reason, '{REJECTED}') GROUP BY ALL ORDER BY ALL
     """
+    fates = {
+        "failed": "were technical failures and were left out with their pairs, and a claim must hold however they "
+        "would have ended",
+        "lost": "count as lost",
+    }
     return [text for (text,) in query.frugally(connection, said)] + [
-        f"In {stage}, {count} episodes of {task} were technical failures and were left out with their pairs: {reason}."
-        for stage, task, count, reason in query.frugally(connection, failed)
+        f"In {stage}, {count} episodes of {task} ({bare} of the bare agent) {fates[outcome]}: {reason}."
+        for stage, task, outcome, count, bare, reason in query.frugally(connection, unplayed)
     ]

@@ -4,14 +4,15 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from trinity.config.task import Cohort
+from trinity.harness.module import BARE
 from trinity.reports import statistics
 from trinity.reports.figures import Figures
-from trinity.reports.statistics import Tally, Verdict
+from trinity.reports.statistics import Readings, Tally, Verdict
 from trinity.stages.route.arms import BARE_ARM, HINDSIGHT, ROUTED, WITHOUT
 from trinity.stages.route.results import Results, TaskResult
 
-#: For one task, each matched case: did the base win, and did the other arm?
-Pairs = Sequence[tuple[bool, bool]]
+#: For one task, each case: did the base win, and did the other arm? None stands for a technical failure.
+Pairs = Sequence[tuple[bool | None, bool | None]]
 
 
 class Score(Figures):
@@ -52,7 +53,7 @@ class Arm(Figures):
 
 
 def main_comparison(results: Results) -> Comparison | None:
-    return _compare(results, {task.task: [(pair.base, pair.trained) for pair in task.pairs] for task in results.tasks})
+    return _compare(results, {task.task: _pairs(task, BARE_ARM, ROUTED) for task in results.tasks})
 
 
 def score_of(tasks: Sequence[Pairs]) -> Score:
@@ -95,42 +96,60 @@ def arms(results: Results) -> list[Arm]:
 
 
 def _pairs(task: TaskResult, base: str, other: str) -> Pairs:
-    won = {arm.name: arm.won for arm in task.arms}
-    return [(won[base][case], wins) for case, wins in won.get(other, {}).items() if case in won[base]]
+    won = {arm.name: arm.won for arm in task.arms} or {
+        BARE_ARM: {pair.case: pair.base for pair in task.pairs},
+        ROUTED: {pair.case: pair.trained for pair in task.pairs},
+    }
+    if other not in won:
+        return []
+    pairs = [(won[base].get(case), won[other].get(case)) for case in won[base] | won[other]]
+    # One agent on both sides would have tied, whatever became of the cases that failed.
+    same = base == other or (task.played == BARE and {base, other} == {BARE_ARM, ROUTED})
+    return pairs + [(None, None)] * (0 if same else len(task.pairs) + task.left_out - len(pairs))
 
 
 def _compare(results: Results, pairs: Mapping[str, Pairs]) -> Comparison | None:
-    """A task with no pair at all has no score."""
+    """A task with no whole pair has no score of its own, but still weighs on the others."""
     tasks = [task for task in results.tasks if pairs[task.task]]
-    if not tasks:
+    if not (scored := [task for task in tasks if _whole(pairs[task.task])]):
         return None
-    cohorts = dict.fromkeys(task.cohort for task in tasks)
+    cohorts = dict.fromkeys(task.cohort for task in scored)
     return Comparison(
         overall=score_of([pairs[task.task] for task in tasks]),
         cohorts=_family({name: [pairs[task.task] for task in tasks if task.cohort == name] for name in cohorts}),
-        tasks=_family({task.task: [pairs[task.task]] for task in tasks}),
+        tasks=_family({task.task: [pairs[task.task]] for task in scored}),
     )
 
 
 def _family(groups: Mapping[str, Sequence[Pairs]]) -> dict[str, Score]:
     """A score for each group of tasks, corrected for the number of groups."""
-    tallies = {name: [*map(_tally, tasks)] for name, tasks in groups.items()}
-    corrected = statistics.holm([statistics.p_value(each) for each in tallies.values()])
-    return {name: _score(groups[name], tallies[name], p) for name, p in zip(groups, corrected, strict=True)}
+    readings = {name: Readings(_tallies(tasks, False), _tallies(tasks, True)) for name, tasks in groups.items()}
+    corrected = statistics.holm([each.p_value for each in readings.values()])
+    return {name: _score(groups[name], readings[name], p) for name, p in zip(groups, corrected, strict=True)}
 
 
-def _tally(pairs: Pairs) -> Tally:
-    differences = [other - base for base, other in pairs]
-    return Tally(len(differences), differences.count(1), differences.count(-1))
+def _whole(pairs: Pairs) -> list[tuple[bool, bool]]:
+    return [(base, other) for base, other in pairs if base is not None and other is not None]
 
 
-def _score(tasks: Sequence[Pairs], tallies: Sequence[Tally], p: float) -> Score:
+def _tallies(tasks: Sequence[Pairs], kindly: bool) -> list[Tally]:
+    """Every episode that failed is read as in the other arm's favour, or as against it."""
+    differences = (
+        [(kindly if other is None else other) - (not kindly if base is None else base) for base, other in pairs]
+        for pairs in tasks
+    )
+    return [Tally(len(each), each.count(1), each.count(-1)) for each in differences]
+
+
+def _score(tasks: Sequence[Pairs], readings: Readings, p: float) -> Score:
+    whole = [*filter(None, map(_whole, tasks))]
+    gain, (low, high) = statistics.gain(_tallies(whole, False)), readings.interval
     return Score(
-        instances=sum(tally.pairs for tally in tallies),
-        base=fmean(fmean(base for base, _ in pairs) for pairs in tasks),
-        trained=fmean(fmean(other for _, other in pairs) for pairs in tasks),
-        gain=statistics.gain(tallies),
-        interval=statistics.interval(tallies),
+        instances=sum(map(len, whole)),
+        base=fmean(fmean(base for base, _ in pairs) for pairs in whole),
+        trained=fmean(fmean(other for _, other in pairs) for pairs in whole),
+        gain=gain,
+        interval=(min(low, gain), max(high, gain)),
         p_value=p,
-        verdict=statistics.verdict(tallies, p),
+        verdict=statistics.verdict((low, high), p),
     )

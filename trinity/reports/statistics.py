@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 ALPHA = 0.05
 _Z = 1.959964
+_SMALL_TASK = 10
 
 Verdict = Literal["better", "worse", "unclear"]
 
@@ -29,7 +30,8 @@ def interval(tallies: Sequence[Tally]) -> tuple[float, float]:
     """A 95% adjusted Wald interval for `gain`.
 
     One imagined pair is added in each direction, spread over the tasks. Without them, a task on which all pairs agree
-    would have an interval of no width.
+    would have an interval of no width. Each task's variance is measured around its own mean, which hides some of it:
+    with many small tasks, nearly all. That is added back.
     """
     share = 1 / len(tallies)
     centre = variance = 0.0
@@ -37,9 +39,17 @@ def interval(tallies: Sequence[Tally]) -> tuple[float, float]:
         pairs = tally.pairs + 2 * share
         better, worse = (tally.better + share) / pairs, (tally.worse + share) / pairs
         centre += share * (better - worse)
-        variance += share**2 * (better + worse - (better - worse) ** 2) / pairs
+        variance += share**2 * (better + worse - (better - worse) ** 2 + _hidden(tally, share) / pairs) / pairs
     margin, observed = _Z * math.sqrt(variance), gain(tallies)
     return max(min(centre - margin, observed), -1.0), min(max(centre + margin, observed), 1.0)
+
+
+def _hidden(tally: Tally, share: float) -> float:
+    """Bessel's correction to a task's sum of squares. A single pair shows no spread, so its square is the bound."""
+    squares, total = tally.better + tally.worse, tally.better - tally.worse
+    correction = squares if tally.pairs == 1 else (squares - total**2 / tally.pairs) / (tally.pairs - 1)
+    # The imagined pairs already make up for some. Small tasks need them besides, for the noise in their variances.
+    return (1 - share) * correction if tally.pairs < _SMALL_TASK else max(correction - 2 * share, 0)
 
 
 def share_interval(share: float, cases: float) -> tuple[float, float]:
@@ -79,9 +89,25 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return corrected
 
 
-def verdict(tallies: Sequence[Tally], p: float) -> Verdict:
+class Readings(NamedTuple):
+    """The same tasks, with the pairs that were left out read at their worst and at their best."""
+
+    worst: Sequence[Tally]
+    best: Sequence[Tally]
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return interval(self.worst)[0], interval(self.best)[1]
+
+    @property
+    def p_value(self) -> float:
+        """Of the reading that is nearest to no gain."""
+        return p_value(self.worst) if gain(self.worst) > 0 else p_value(self.best) if gain(self.best) < 0 else 1.0
+
+
+def verdict(span: tuple[float, float], p: float) -> Verdict:
     """A claim needs both the test and the interval."""
-    low, high = interval(tallies)
+    low, high = span
     if p > ALPHA or low <= 0 <= high:
         return "unclear"
     return "better" if low > 0 else "worse"

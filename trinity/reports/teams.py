@@ -122,10 +122,12 @@ def _test(results: TeamResults) -> TeamTest:
     best = max(members, key=lambda name: success(members[name]))
     floor, gap = success(members[best]), success(oracle(members)) - success(members[best])
     named = [*results.leaders.items(), *((solo_arm(name), each) for name, each in members.items())]
+    # Results that do not say where their cases were left out are read as if in the task where that weighs most.
+    left_out = results.left_out_of or (Counter(each.task for each in own).most_common()[-1][0],) * results.left_out
     arms = [
         TeamArm(
             **dict(_standing(name, outcomes)),
-            against_best=_against(members[best], outcomes),
+            against_best=_against(members[best], outcomes, () if name == solo_arm(best) else left_out),
             gap_closed=(success(outcomes) - floor) / gap if gap > 1e-9 else None,
             reward=_reward(outcomes) if name in results.leaders and "conductor" in name else None,
             malformed=sum(each.malformed for each in outcomes),
@@ -167,8 +169,10 @@ def _standing(name: str, outcomes: Sequence[Outcome]) -> Standing:
     )
 
 
-def _against(base: Sequence[Outcome], other: Sequence[Outcome]) -> Score:
-    pairs: dict[str, list[tuple[bool, bool]]] = {}
+def _against(base: Sequence[Outcome], other: Sequence[Outcome], left_out: Sequence[str]) -> Score:
+    pairs: dict[str, list[tuple[bool | None, bool | None]]] = {}
+    for task in left_out:
+        pairs.setdefault(task, []).append((None, None))
     for one, two in zip(base, other, strict=True):
         pairs.setdefault(one.task, []).append((bool(one.won), bool(two.won)))
     return score_of([*pairs.values()])

@@ -10,7 +10,7 @@ from trinity.config.model import ModelConfig
 from trinity.config.presets import price_of, search_price
 from trinity.config.project import Project
 from trinity.core.data import JsonObject, canonical, compact, differences
-from trinity.core.errors import BadInput, Outage, TechnicalFailure
+from trinity.core.errors import BadInput, Outage, Rejected, TechnicalFailure
 from trinity.core.model import Message, Model, ProviderError, Reply, Request, Role
 from trinity.core.schemas import object_of, one_of
 from trinity.core.text import counted
@@ -69,6 +69,8 @@ class Calls:
             if (call := self._journal.find("call", address)) and call["request"] != shape:
                 raise self._budget.stop(_mismatch(address, call["request"], shape))
             return Reply.model_validate(recorded["reply"])
+        if rejection := self._journal.find("rejected", address):
+            raise Rejected(rejection["problem"])
         pace, retries = self._paces[callee.name], callee.config.retries
 
         async def attempt() -> Reply:
@@ -153,9 +155,14 @@ class Calls:
         if error.kind in ("transient", "rejected"):
             try:
                 await self._attempt(callee, address.at(probe=1), role, PROBE, self._shape(callee, PROBE))
-                return TechnicalFailure(f"the {role} model failed: {error}")
             except ProviderError:
                 pass
+            else:
+                problem = f"the {role} model failed: {error}"
+                if error.kind == "transient" or role != "actor":
+                    return TechnicalFailure(problem)
+                await self._journal.record("rejected", address, {"problem": problem})
+                return Rejected(problem)
         name, url = callee.name, callee.config.base_url
         where = f"\nIt was asked as the {role}." + (f" Its base_url is {url}." if url else "")
         return self._budget.stop(Outage(f"models.{name} does not answer: {error}{where}"))

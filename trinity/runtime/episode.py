@@ -8,6 +8,7 @@ from pydantic import Field, JsonValue
 from trinity.adapters.worlds import Case
 from trinity.core.data import JsonObject, Record
 from trinity.core.driver import Observation
+from trinity.core.model import REJECTED
 from trinity.harness.agent import Decision
 
 #: A task's three pools, and the instances of a built world.
@@ -60,6 +61,16 @@ class Episode(Record):
     @property
     def scored(self) -> bool:
         return self.outcome != "failed"
+
+    @property
+    def problem(self) -> str:
+        """Why the actor's last step has no action, or ""."""
+        return (self.steps[-1].decision.problem or "") if self.steps else ""
+
+    @property
+    def rejected(self) -> bool:
+        """It was lost because the model turned down the agent's request."""
+        return self.problem.startswith(REJECTED)
 
     @property
     def speakers(self) -> set[str]:

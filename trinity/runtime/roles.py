@@ -7,7 +7,7 @@ from pathlib import Path
 from trinity.config.project import Project
 from trinity.config.saved_team import Roster
 from trinity.core.data import JsonObject, Record
-from trinity.core.errors import TechnicalFailure
+from trinity.core.errors import Rejected, TechnicalFailure
 from trinity.core.model import Reply, Request, Role
 from trinity.core.sandbox import Sandbox
 from trinity.models.providers import Callee
@@ -51,9 +51,12 @@ class Roles:
 
     async def lead(self, address: Address, roster: Roster, leader: Leader, request: Request, send: Send) -> Reply:
         crew = Crew(roster, request, send, self._sandbox)
-        reply = await answer(crew, leader)
-        done = Teamwork(contributions=tuple(crew.contributions), trace=crew.trace)
-        await self._journal.record("teamwork", address, done.as_json())
+        try:
+            reply = await answer(crew, leader)
+        except Rejected:
+            await self._record(address, crew)
+            raise
+        await self._record(address, crew)
         return reply
 
     async def ask_member(self, callee: Callee, address: Address, role: Role, request: Request) -> Reply:
@@ -63,8 +66,13 @@ class Roles:
         try:
             return await self._calls.call(callee, address, role, request)
         except TechnicalFailure as failure:
-            await self._journal.record("unanswered", address, {"problem": str(failure)})
+            if not isinstance(failure, Rejected):  # That is on record already.
+                await self._journal.record("unanswered", address, {"problem": str(failure)})
             raise
+
+    async def _record(self, address: Address, crew: Crew) -> None:
+        done = Teamwork(contributions=tuple(crew.contributions), trace=crew.trace)
+        await self._journal.record("teamwork", address, done.as_json())
 
     def _recording(self, address: Address, decide: Decide) -> Decide:
         async def recorded(transcript: str, options: Options, turn: int) -> Move:

@@ -30,6 +30,7 @@ from trinity.stages.plan import STAGES
 _GIVEN: tuple[str, ...] = (
     "reply",
     "unanswered",
+    "rejected",
     "finish",
     "public-task",
     "orders",

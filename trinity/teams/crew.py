@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from trinity.config.saved_team import Roster
 from trinity.core.data import JsonObject, Record
-from trinity.core.errors import TechnicalFailure
-from trinity.core.model import Reply, Request, Usage
+from trinity.core.errors import Rejected, TechnicalFailure
+from trinity.core.model import REFUSED, Reply, Request, Usage
 from trinity.core.sandbox import Sandbox
 from trinity.harness.module import Harness
 from trinity.teams.harnessed import through_harness
@@ -34,6 +34,8 @@ class Crew:
     def __init__(self, roster: Roster, request: Request, send: Send, sandbox: Sandbox) -> None:
         self.roster, self.request, self._send, self._sandbox = roster, request, send, sandbox
         self._log: list[Contribution] = []
+        #: A member's service failed, which is not the team's fault.
+        self.service_failed = False
         #: What the leader wants on record besides.
         self.trace: JsonObject = {}
 
@@ -72,11 +74,16 @@ class Crew:
         return await self.turn(place, member, self.roster.seat(member).model, part, answer)
 
     async def stand_in(self, place: int, members: Sequence[str] = ()) -> Reply:
-        """The answer of the first member that gives one. Raises TechnicalFailure if none does."""
+        """The answer of the first member that gives one. Raises `failure()` if none does."""
         for member in dict.fromkeys([*members, *self.able]):
             if reply := await self.work((place := place + 1,), member):
                 return reply
-        raise TechnicalFailure(f"no member of the team could answer: {self.contributions[-1].problem}")
+        raise self.failure()
+
+    def failure(self) -> TechnicalFailure:
+        """Why there is no answer. Unless a service failed, it is the team's own loss."""
+        kind = TechnicalFailure if self.service_failed else Rejected
+        return kind(f"no member of the team could answer: {self.contributions[-1].problem}")
 
     def briefed(self, brief: str) -> Request:
         """The request with a word from the team at its end, so that its beginning stays in the providers' caches."""
@@ -102,7 +109,7 @@ class Crew:
             reply = await self._send(scopes | {"call": len(usage) + 1}, model, request)
             usage.append(reply.usage)
             if reply.stop == "refusal":
-                raise ValueError("the model refused")
+                raise ValueError(REFUSED)
             # One member's thinking is not valid in another's history.
             return reply.model_copy(update={"thinking": ()})
 
@@ -110,6 +117,7 @@ class Crew:
             result, problem = await work(ask), None
         except (TechnicalFailure, ValueError) as error:
             result, problem = None, str(error)
+            self.service_failed |= not isinstance(error, Rejected | ValueError)
         done = Contribution(place=place, member=member, model=model, part=part, usage=tuple(usage), problem=problem)
         self._log.append(done)
         return result

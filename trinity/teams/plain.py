@@ -6,7 +6,6 @@ from collections import Counter
 
 from trinity.core.concurrency import together
 from trinity.core.data import canonical, seed_for
-from trinity.core.errors import TechnicalFailure
 from trinity.core.model import Reply
 from trinity.teams.crew import Crew
 
@@ -14,9 +13,8 @@ from trinity.teams.crew import Crew
 async def alone(member: str, crew: Crew) -> Reply:
     if reply := await crew.work((1,), member):
         return reply
-    [done] = crew.contributions
-    if not done.usage and crew.roster.seat(member).harness is None:
-        raise TechnicalFailure(f"{member} failed: {done.problem}")
+    if crew.service_failed:
+        raise crew.failure()
     return Reply(text="", stop="refusal")
 
 

@@ -114,7 +114,7 @@ async def _result(context: Context, entry: Entry, bare: list[Episode], routed: l
     pairs = [
         Pair(case=old.case.id, base=old.won, trained=new.won and not entry.prediction.forfeit) for old, new in both
     ]
-    counted = {"won": {pair.case: pair.trained for pair in pairs}}
+    counted = {"won": {new.case.id: new.won and not entry.prediction.forfeit for new in routed if new.scored}}
     return TaskResult(
         task=task.id,
         benchmark=task.benchmark,

@@ -30,6 +30,8 @@ class TeamResults(Output):
     members: dict[str, tuple[Outcome, ...]]
     leaders: dict[str, tuple[Outcome, ...]]
     left_out: int
+    #: The task of each case that was left out.
+    left_out_of: tuple[str, ...] = Field(default=(), exclude_if=lambda tasks: not tasks)
     #: Where GRPO trained the team's conductor: the prompted one, and the mean reward of each step.
     prompted: SavedTeam | None = None
     rewards: tuple[float, ...] = Field(default=())
@@ -80,4 +82,5 @@ async def take_test(
         members=members,
         leaders=leaders,
         left_out=len(entries) - len(whole),
+        left_out_of=tuple(entries[place][0].id for place in sorted({*range(len(entries))} - {*whole})),
     )

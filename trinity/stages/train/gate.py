@@ -1,5 +1,6 @@
 """The gate: a sequential test, on matched pairs of real episodes, of whether a change helps."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from dataclasses import dataclass, field
 from trinity.adapters.worlds import Case
 from trinity.config.task import Task
 from trinity.core.concurrency import together
-from trinity.core.data import Record
+from trinity.core.data import Record, seed_for
 from trinity.core.turns import mixed
 from trinity.harness.module import Harness
 from trinity.runtime.context import Context
@@ -16,6 +17,9 @@ from trinity.runtime.journal import Address
 from trinity.runtime.player import Match
 
 DROP_AT = 0.2
+
+#: Tasks, each with a place in its gate pool.
+Round = list[tuple[Task, int]]
 
 
 @dataclass
@@ -78,7 +82,9 @@ class Pair:
 
     @property
     def difference(self) -> int | None:
-        return self.after.won - self.before.won if self.before.scored and self.after.scored else None
+        """A fault in the new arm alone may be the change's doing, so it forfeits a case that the old arm won."""
+        counts = self.before.scored and (self.after.scored or self.before.won)
+        return self.after.won - self.before.won if counts else None
 
 
 class Gate:
@@ -89,43 +95,72 @@ class Gate:
         self._used = dict.fromkeys(pools, 0)
 
     async def judge(self, address: Address, tasks: Sequence[Task], old: Harness, new: Harness) -> Verdict:
+        """Decide only between rounds, each of which has one pair of every task. So no task can be passed over."""
+        if recorded := self._recorded(address, tasks, old):
+            return recorded
         settings = self._context.project.training
-        block = self._block(tasks)[: settings.gate_pairs]
-        bet = Bet(settings.gate_wealth, len(block))
+        rounds = self._rounds(address, tasks, max(settings.gate_pairs, len(tasks)))
+        bet = Bet(settings.gate_wealth, sum(map(len, rounds)))
         pairs: list[Pair] = []
         while not bet.decided:
-            # No wave is longer than the shortest way to keep the change, and each is read in order.
-            wave = await self._play(address, block[len(pairs) : len(pairs) + bet.wins_needed], old, new)
-            pairs += wave
-            for pair in wave:
-                if not bet.decided:
-                    bet.add(pair.difference)
+            # No more is played at once than the shortest way to keep the change.
+            if len(pairs) == len(bet.pairs):
+                pairs += await self._play(address, _first_rounds(rounds, bet.wins_needed), old, new)
+            for pair in pairs[len(bet.pairs) :][: len(rounds.pop(0))]:
+                bet.add(pair.difference)
         read = pairs[: len(bet.pairs)]
         unheard = bet.kept and not _heard(old, new, read)
         return _verdict(read, kept=bet.kept and not unheard, unheard=unheard)
 
     async def compare(self, address: Address, tasks: Sequence[Task], old: Harness, new: Harness, each: int) -> Verdict:
         """The published rule: more wins over `each` pairs for each task, with no technical failure."""
-        block = [(task, place) for task, place in self._block(tasks) if place < self._used[task.id] + each]
-        pairs = await self._play(address, block, old, new)
+        rounds = self._rounds(address, tasks, each * len(tasks))[:each]
+        pairs = await self._play(address, [*itertools.chain(*rounds)], old, new)
         differences = [pair.difference for pair in pairs]
-        return _verdict(pairs, kept=None not in differences and differences.count(1) > differences.count(-1))
+        whole = all(pair.before.scored and pair.after.scored for pair in pairs)
+        return _verdict(pairs, kept=whole and differences.count(1) > differences.count(-1))
 
-    async def _play(self, address: Address, block: list[tuple[Task, int]], old: Harness, new: Harness) -> list[Pair]:
-        for task, _ in block:
+    def _recorded(self, address: Address, tasks: Sequence[Task], old: Harness) -> Verdict | None:
+        """A verdict stands once it is recorded, even if this release would have played other pairs for it."""
+        journal = self._context.journal
+        if (recorded := journal.find("gate", address)) is None:
+            return None
+        for task, place in itertools.chain(*self._rounds(address, tasks, None)):
+            played = address.at(task=task.id, case=self._case(task, place).id, harness=old.id)
+            self._used[task.id] += journal.find("episode", played) is not None
+        return Verdict.model_validate({name: recorded[name] for name in Verdict.model_fields if name in recorded})
+
+    def _rounds(self, address: Address, tasks: Sequence[Task], most: int | None) -> list[Round]:
+        """At most `most` pairs, with no case twice. Chance picks the tasks of a last round that is cut short."""
+        order = sorted(tasks, key=lambda task: seed_for(self._context.project.seed, address, task.id))
+        places = mixed(*([(step, task) for step in range(len(self._pools[task.id]))] for task in order))[:most]
+        return [
+            [(task, self._used[task.id] + step) for _, task in round_]
+            for step, round_ in itertools.groupby(places, key=lambda place: place[0])
+        ]
+
+    async def _play(self, address: Address, places: Round, old: Harness, new: Harness) -> list[Pair]:
+        for task, _ in places:
             self._used[task.id] += 1
-        return await together(self._pair(address, task, place, old, new) for task, place in block)
+        return await together(self._pair(address, task, place, old, new) for task, place in places)
 
-    def _block(self, tasks: Sequence[Task]) -> list[tuple[Task, int]]:
-        """Places in the tasks' pools, interleaved. No case stands twice in one block."""
-        rows = [[(task, self._used[task.id] + step) for step in range(len(self._pools[task.id]))] for task in tasks]
-        return mixed(*rows)
+    def _case(self, task: Task, place: int) -> Case:
+        return self._pools[task.id][place % len(self._pools[task.id])]
 
     async def _pair(self, address: Address, task: Task, place: int, old: Harness, new: Harness) -> Pair:
-        pool = self._pools[task.id]
-        matches = (Match(task, "gate", pool[place % len(pool)], harness) for harness in (old, new))
+        matches = (Match(task, "gate", self._case(task, place), harness) for harness in (old, new))
         before, after = await together(self._context.player.play(address, match) for match in matches)
-        return Pair(before, after, reused=place >= len(pool))
+        return Pair(before, after, reused=place >= len(self._pools[task.id]))
+
+
+def _first_rounds(rounds: Sequence[Round], pairs: int) -> Round:
+    """The fewest whole rounds that hold this many pairs."""
+    places: Round = []
+    for each in rounds:
+        if len(places) >= pairs:
+            break
+        places += each
+    return places
 
 
 def _heard(old: Harness, new: Harness, pairs: Sequence[Pair]) -> bool:
