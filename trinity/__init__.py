@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from trinity.core.errors import TrinityError
     from trinity.deploy.trained import load
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Axis", "Driver", "Observation", "Receipt", "Route", "Session", "TrinityError", "load"]
 _HOMES = {"TrinityError": "trinity.core.errors", "load": "trinity.deploy.trained"}
 

@@ -80,7 +80,11 @@ class Environment:
     async def case(self, world: JsonObject, instance: JsonObject) -> Case:
         if not self.task.replayable:
             return Case(id=digest([self.task.driver, world, instance])[:16], instance=instance)
-        return Case(id=await self._ask("case_id", world, instance), instance=instance)
+        return Case(id=await self.state_hash(world, instance), instance=instance)
+
+    async def state_hash(self, world: JsonObject, instance: JsonObject) -> str:
+        """The hash of the driver's `initial_state`."""
+        return str(await self._ask("case_id", world, instance))
 
     async def holdings(self) -> dict[str, int]:
         return dict(await self._ask("holdings"))

@@ -25,7 +25,7 @@ def launch(order: Order) -> None:
 
     async def run(server: Server | None, progress: Progress) -> None:
         async with order.opened(progress) as (host, pending):
-            if pending.settings:
+            if pending.stages:
                 progress.say("Starting Prefect")
                 from trinity.flows.pipeline import run_flow
 

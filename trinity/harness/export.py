@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from trinity.config.task import AgentConfig
 from trinity.core.data import JsonObject, Record, readable
 from trinity.core.errors import BadInput
@@ -21,8 +23,18 @@ class KnownTask(Record):
     skill: str = ""
 
 
+class LoggedCase(Record):
+    """What tells which case an imported log was of."""
+
+    task: str
+    #: Of its first message. Images stand here by their hashes.
+    text: str
+    images: tuple[str, ...]
+    instance: JsonObject
+
+
 class Export(Record):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     release: str
     #: What it was trained with. Loading it starts no model by itself.
     actor: JsonObject
@@ -33,6 +45,8 @@ class Export(Record):
     #: The cases that training could have seen, by their pool, and those that were tested.
     trained_on: dict[str, Literal["practice", "gate", "world"]]
     tested_on: tuple[str, ...]
+    #: The logs that authors could read. None in format 1, which does not say.
+    logged: tuple[LoggedCase, ...] | None = Field(default=None, exclude_if=lambda logs: logs is None)
 
     def routed(self, task_id: str) -> tuple[Candidate, str] | None:
         """The frozen choice for a task, and its skill."""

@@ -3,7 +3,7 @@
 import hashlib
 from typing import NamedTuple
 
-VERSION = 1
+VERSION = 2
 FILE_NAME = "ledger.duckdb"
 GENESIS = "0" * 64
 

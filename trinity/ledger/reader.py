@@ -66,8 +66,8 @@ class Reader:
         query = f"SELECT seq, kind, payload, prev_hash, hash FROM events {only} {'' if in_order else 'ORDER BY seq'}"
         return self._rows(query, kinds, 2048)
 
-    def payloads(self, kind: str) -> Iterator[Any]:
-        return (json.loads(event.payload) for event in self.events(kind))
+    def payloads(self, kind: str, after: int = 0) -> Iterator[Any]:
+        return (json.loads(event.payload) for event in self.events(kind) if event.seq > after)
 
     def artifacts(self) -> Iterator[tuple[str, bytes]]:
         return self._rows("SELECT hash, data FROM artifacts", (), 64)

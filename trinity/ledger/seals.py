@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from trinity.core.data import JsonObject, Record
 from trinity.core.files import write_whole
 from trinity.ledger.reader import Reader
@@ -16,9 +18,9 @@ class Link(Record):
 
 
 class Begin(Record):
-    """The first event."""
+    """The first event. A stage that was halted begins again with another, from format 2 on."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     release: str
     at: str
     stage: str
@@ -26,6 +28,8 @@ class Begin(Record):
     inputs: tuple[Link, ...]
     #: The part of the project that decides this stage's results.
     settings: JsonObject
+    #: Settings of earlier stages that were mended after a halt. They hold from here on.
+    mended: JsonObject = Field(default_factory=dict)
 
 
 class Seal(Record):

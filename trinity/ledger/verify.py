@@ -25,7 +25,11 @@ class Inspection:
     problems: list[str] = field(default_factory=list)
     events: int = 0
     head: str = GENESIS
+    #: The latest, with the number of its event.
     begin: Begin | None = None
+    begun_at: int = 0
+    #: Since then it was stopped for a fault in its set-up, and so has to begin again.
+    halted: bool = False
     seal: Seal | None = None
     #: False for a stage that was killed between its seal and the writing of its files.
     exported: bool = False
@@ -78,7 +82,7 @@ def _check_events(ledger: Reader, head: Head | None, found: Inspection) -> dict[
             found.report(FILE_NAME, _broken_link(Event._make(row), found, intact=intact))
         elif seq == marked and head and own != head.hash:
             found.report(FILE_NAME, f"event {seq} or one before it was rewritten: {HEAD_FILE} has another hash")
-        if intact and kind in ("artifact", "begin", "seal"):
+        if intact and kind in ("artifact", "begin", "halt", "seal"):
             _read_frame(seq, kind, payload, found, artifacts)
         found.events, found.head = seq or found.events, own
     if head and head.events > found.events:
@@ -111,12 +115,14 @@ def _read_frame(seq: int, kind: str, text: str, found: Inspection, artifacts: di
         payload = json.loads(text)
         if kind == "artifact":
             artifacts[payload["hash"]] = seq
+        elif kind == "halt":
+            found.halted = True
         elif kind == "seal":
             found.seal = Seal.model_validate(payload)
         elif payload["version"] > VERSION:
             raise BadInput(f"{found.folder} has ledger format {payload['version']}. Upgrade Trinity to open it.")
         else:
-            found.begin = Begin.model_validate(payload)
+            found.begin, found.begun_at, found.halted = Begin.model_validate(payload), seq, False
     except (ValueError, LookupError, TypeError):
         found.report(FILE_NAME, f"event {seq} ({kind}) is malformed")
 

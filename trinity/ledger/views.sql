@@ -1,6 +1,12 @@
 -- Typed views over `logged`: the events of one or more ledgers, each with its ledger's number. Two runs share addresses.
 -- Fields are taken out of a payload before a join or a window, which would otherwise hold every payload in memory.
 
+-- Without what a stage decided before it was halted and began again. Its calls and episodes still count.
+CREATE VIEW latest AS
+SELECT logged.* FROM logged
+LEFT JOIN (SELECT ledger, max(seq) AS begun FROM logged WHERE kind = 'begin' GROUP BY ledger) USING (ledger)
+WHERE seq >= coalesce(begun, 0);
+
 CREATE VIEW calls AS
 WITH sent AS (
     SELECT
@@ -42,7 +48,8 @@ FROM sent LEFT JOIN settled USING (ledger, address, attempt);
 CREATE VIEW prompts AS
 WITH parts AS (
     SELECT payload->>'address' AS address, payload->>'$.request.messages[*]' AS hashes
-    FROM logged WHERE kind = 'call' AND (payload->>'attempt') = '1'
+    FROM logged WHERE kind = 'call'
+    QUALIFY row_number() OVER (PARTITION BY ledger, payload->>'address' ORDER BY seq DESC) = 1
 ), turns AS (
     SELECT address, generate_subscripts(hashes, 1) AS turn, unnest(hashes) AS hash FROM parts
 ), texts AS (
@@ -85,7 +92,7 @@ SELECT
     (payload->>'screening_wins')::INTEGER AS screening_wins,
     (payload->>'problem') IS NULL AS passed,
     payload->>'problem' AS problem
-FROM logged WHERE kind = 'world';
+FROM latest WHERE kind = 'world';
 
 CREATE VIEW proposals AS
 SELECT
@@ -97,7 +104,7 @@ SELECT
     payload->>'$.proposal.module.source' AS source,
     payload->'$.proposal.evidence' AS evidence,
     payload->>'problem' AS problem
-FROM logged WHERE kind = 'proposal';
+FROM latest WHERE kind = 'proposal';
 
 CREATE VIEW gates AS
 SELECT
@@ -113,12 +120,12 @@ SELECT
     (payload->>'losses')::INTEGER AS losses,
     (payload->>'left_out')::INTEGER AS left_out,
     (payload->>'reused')::INTEGER AS reused
-FROM logged WHERE kind = 'gate';
+FROM latest WHERE kind = 'gate';
 
 CREATE VIEW choices AS
 SELECT payload->>'task' AS task, payload->>'harness' AS harness, payload->>'name' AS modules,
     payload->>'hash' AS hash
-FROM logged WHERE kind = 'choice';
+FROM latest WHERE kind = 'choice';
 
 CREATE VIEW teamwork AS
 WITH answers AS (

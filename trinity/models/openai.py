@@ -129,7 +129,7 @@ def _reply(completion: dict[str, Any]) -> Reply:
     message, reason = choice["message"], choice.get("finish_reason")
     refused = reason == "content_filter" or message.get("refusal")
     return Reply(
-        text=message.get("content") or "",
+        text=message.get("content") or message.get("refusal") or "",
         stop="refusal" if refused else "max_tokens" if reason == "length" else "end",
         tool_call=next(map(_tool_call, message.get("tool_calls") or ()), None),
         usage=_usage(completion.get("usage") or {}),

@@ -20,7 +20,6 @@ from trinity.reports.sources import Source, opened
 from trinity.reports.teams import Duty, Pool, TeamTest, duties, pool_of, team_tests, team_warnings
 from trinity.reports.usage import Episodes, Usage, episodes, usage, usage_warnings
 from trinity.stages.discover.standing import standing_of
-from trinity.stages.looks import training_of
 
 
 class Change(Figures):
@@ -112,12 +111,13 @@ def _shared(stages: Sequence[Inspection]) -> dict[Path, int]:
 
 
 def _in_common(one: Inspection, other: Inspection) -> int:
-    if one.begin != other.begin:
+    if one.folder.name != other.folder.name:
         return 0
     if one.head == other.head:
         return one.events
     with Reader.open(one.folder) as first, Reader.open(other.folder) as second:
-        return sum(mine.hash == theirs.hash for mine, theirs in zip(first.events(), second.events(), strict=False))
+        same = (mine.hash == theirs.hash for mine, theirs in zip(first.events(), second.events(), strict=False))
+        return sum(itertools.takewhile(bool, same))
 
 
 def _unfinished(source: Source) -> str:
@@ -127,20 +127,12 @@ def _unfinished(source: Source) -> str:
 
 
 def _second_looks(sources: Sequence[Source]) -> list[str]:
-    looks = [
-        (
-            each.name,
-            training_of(each.training.routing),
-            {pair.case for task in each.results.tasks for pair in task.pairs},
-        )
-        for each in sources
-        if each.training
-    ]
+    looks = [(each.name, look) for each in sources if (look := each.look)]
     return [
-        f"{one} and {other} tested different harnesses on {len(cases & theirs)} of the same cases. The better of the "
-        "two gains is overstated."
-        for (one, trained, cases), (other, retrained, theirs) in itertools.combinations(looks, 2)
-        if trained != retrained and cases & theirs
+        f"{one} and {other} tested different harnesses, skills, plans or prompts on {len(shared)} of the same cases. "
+        "The better of the two gains is overstated."
+        for (one, mine), (other, theirs) in itertools.combinations(looks, 2)
+        if mine.differs_from(theirs) and (shared := {*mine.cases} & {*theirs.cases})
     ]
 
 

@@ -64,11 +64,8 @@ class Calls:
     async def call(self, callee: Callee, address: Address, role: Role, request: Request) -> Reply:
         """Raises TechnicalFailure if this one request cannot be answered, and TrinityError if the run must stop."""
         shape = self._shape(callee, request)
-        if recorded := self._journal.find("reply", address):
-            # A journal that holds replies without their requests asks for them to be matched by address alone.
-            if (call := self._journal.find("call", address)) and call["request"] != shape:
-                raise self._budget.stop(_mismatch(address, call["request"], shape))
-            return Reply.model_validate(recorded["reply"])
+        if reply := self._recorded(address, shape):
+            return reply
         if rejection := self._journal.find("rejected", address):
             raise Rejected(rejection["problem"])
         pace, retries = self._paces[callee.name], callee.config.retries
@@ -82,6 +79,17 @@ class Calls:
                 return await persist(attempt, retries, partial(self._waiting, callee.name), lambda: pace.answered)
             except ProviderError as error:
                 raise await self._give_up(callee, address, role, error) from None
+
+    def _recorded(self, address: Address, shape: JsonObject) -> Reply | None:
+        if (recorded := self._journal.find("reply", address)) is None:
+            return None
+        # A journal that holds replies without their requests asks for them to be matched by address alone.
+        call = self._journal.find("call", address)
+        if call is None or (call["request"] == shape and call["attempt"] == recorded["attempt"]):
+            return Reply.model_validate(recorded["reply"])
+        if ("reply", address) in self._journal.carried_over:
+            return None
+        raise self._budget.stop(_mismatch(address, call["request"], shape))
 
     def _shape(self, callee: Callee, request: Request) -> JsonObject:
         """The request by the hashes of its parts, which are stored once however many calls repeat them."""

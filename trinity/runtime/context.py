@@ -8,6 +8,7 @@ from trinity.runtime.host import Host
 from trinity.runtime.journal import Address, Journal
 from trinity.runtime.player import Player
 from trinity.runtime.roles import Roles
+from trinity.runtime.watchdog import Watchdog
 
 
 class Context:
@@ -27,7 +28,8 @@ class Context:
         self.roles = Roles(self.project, self.environments.folder, journal, self.calls, host.sandbox, host.readers)
         venue = host.remote or host.play_here
         self.player = Player(self.project, journal, self.roles.call, budget, self.environments, venue)
-        self.authors = Authors(self.roles.call, journal, self.project.authoring.max_tokens)
+        self.watchdog = Watchdog(journal, budget, awake=not (finish or journal.replaying))
+        self.authors = Authors(self.roles.call, journal, self.watchdog, self.project.authoring.max_tokens)
 
     async def warn(self, address: Address, text: str) -> None:
         """Tell the user now, and again in `metrics`."""

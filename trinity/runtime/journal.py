@@ -15,6 +15,7 @@ from trinity.runtime.artifacts import Artifacts
 R = TypeVar("R", bound=Record)
 
 _OF_EPISODES = ("call", "reply", "error", "attempt")
+_LASTING = (*_OF_EPISODES, "rejected", "episode", "orders", "finish")
 _EPISODE = re.compile(".*/harness=[^/]*(?=/)")
 #: An address is escaped as in a URL, so it holds no quote. `record` writes it first.
 _ADDRESS = re.compile(r'\{"address":"([^"\\]*)"')
@@ -30,14 +31,22 @@ class Address(str):
 class Journal:
     """With no ledger it remembers and stores nothing durably, which is how a replay runs."""
 
-    def __init__(self, known: Iterable[Event], artifacts: Artifacts, ledger: Writer | None = None) -> None:
+    def __init__(
+        self, known: Iterable[Event], artifacts: Artifacts, ledger: Writer | None = None, *, begun_at: int = 0
+    ) -> None:
+        """`begun_at` is the number of the stage's latest `begin` event."""
         self.artifacts, self._ledger = artifacts, ledger
         #: The latest payload of each kind at each address.
         self.entries: dict[tuple[str, str], str] = {}
+        #: The entries from before a halt. Such a reply may be for a request that is no longer made.
+        self.carried_over: set[tuple[str, str]] = set()
         self._under: dict[str, set[tuple[str, str]]] = defaultdict(set)
-        for _, kind, text, _, _ in known:
-            if kind not in ("artifact", "begin", "seal"):
-                self._keep(kind, found[1] if (found := _ADDRESS.match(text)) else json.loads(text)["address"], text)
+        for seq, kind, text, _, _ in known:
+            if kind == "begin":
+                self._begin_again()
+            elif kind not in ("artifact", "seal"):
+                address = found[1] if (found := _ADDRESS.match(text)) else json.loads(text)["address"]
+                self._keep(kind, address, text, forget=seq > begun_at)
 
     @property
     def replaying(self) -> bool:
@@ -67,13 +76,26 @@ class Journal:
                 self._ledger.append_text(kind, text)
                 await self._ledger.commit()
 
-    def _keep(self, kind: str, address: str, text: str) -> None:
+    def _begin_again(self) -> None:
+        """Keep what was paid for, but not what a halt blamed, and no decision: it may rest on what was blamed."""
+        halts = [json.loads(text) for (kind, _), text in self.entries.items() if kind == "halt"]
+        blamed = {(kind, address) for halt in halts for kind, address in halt["blamed"]}
+        self.entries = {key: text for key, text in self.entries.items() if key[0] in _LASTING and key not in blamed}
+        self.carried_over = set(self.entries)
+
+    def _keep(self, kind: str, address: str, text: str, *, forget: bool = True) -> None:
         """A scored episode is never played again, so its calls, which are most of a ledger, can leave the memory."""
         self.entries[kind, address] = text
-        if self.replaying:
+        self.carried_over.discard((kind, address))
+        if self.replaying or not forget:
             return
         if kind in _OF_EPISODES and (episode := _EPISODE.match(address)):
             self._under[episode[0]].add((kind, address))
-        elif kind == "episode" and json.loads(text)["outcome"] != "failed":
+        elif kind == "episode" and _is_settled(json.loads(text)):
             for key in self._under.pop(address, ()):
                 del self.entries[key]
+
+
+def _is_settled(episode: Any) -> bool:
+    """No retry and no halt will come back to its calls."""
+    return episode["outcome"] != "failed" and not any(step["decision"]["problem"] for step in episode["steps"][-1:])

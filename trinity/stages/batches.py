@@ -14,6 +14,7 @@ async def play_batch(context: Context, name: str, matches: Sequence[Match], kept
 
     async def play(place: int) -> Episode | None:
         episode = await context.player.play(context.address, matches[place], retry_failed=True)
+        context.watchdog.played(episode)
         context.progress.advance()
         return episode if kept is None or place < kept else None
 
@@ -21,7 +22,8 @@ async def play_batch(context: Context, name: str, matches: Sequence[Match], kept
     return [*filter(None, played)]
 
 
-def require_some_scored(episodes: Sequence[Episode]) -> None:
-    """A stage in which everything failed stays open, so that it can be tried again."""
-    if episodes and not any(episode.scored for episode in episodes):
-        raise Outage(f"No episode could be played: {episodes[0].reason}.")
+def require_some_scored(what: str, arms: Sequence[Sequence[Episode]], remedy: str = "") -> None:
+    """Keep the stage open unless some case was scored in every arm, so that its failures can be tried again."""
+    failed = [episode for arm in arms for episode in arm if not episode.scored]
+    if failed and not any(all(episode.scored for episode in case) for case in zip(*arms, strict=True)):
+        raise Outage(f"No {what} could be played: {failed[0].reason}. {remedy}".strip())

@@ -31,7 +31,7 @@ def test_episodes(project: Project, cases: int, candidates: int) -> int:
     others = candidates - 2 if arms & {"random", "oracle"} else 0
     extra = max(others, 0) if "oracle" in arms else "random" in arms
     extra += len(arms & {"skills-only", "modules-only"}) + 2 * len(arms & {"ablations", "equal-tokens"})
-    return cases * (2 + extra) + project.prepares_skills * (1 + max(others, 0)) * (2 * PREPARATION_WORLDS + 1)
+    return cases * (2 + extra) + project.prepares_skills * (1 + max(others, 0)) * (3 * PREPARATION_WORLDS + 1)
 
 
 async def opening_tokens(host: Host) -> dict[str, float]:

@@ -8,10 +8,11 @@ from trinity.adapters.check import check_tasks
 from trinity.config.project import Project
 from trinity.config.task import Task
 from trinity.core.errors import BadInput
-from trinity.runtime.episode import Pool
+from trinity.evaluation.register import Register
 from trinity.runtime.host import Host, open_host
-from trinity.stages.discover.dealing import deal_task, dealt_before
-from trinity.stages.discover.logs import usable_logs
+from trinity.stages.discover.dealing import deal_task, open_register
+from trinity.stages.discover.logs import nameless_warning, screen_logs
+from trinity.stages.discover.pools import Pools
 
 
 @dataclass
@@ -30,24 +31,30 @@ class Report:
 
 async def examine(project: Project, folder: Path) -> list[Report]:
     async with open_host(project, folder) as host:
-        problems, owners = await check_tasks(host.environments, project.tasks), dealt_before(host.project)
-        reports = [Report(task.id, problems[task.id]) for task in project.tasks]
-        for task, report in zip(project.tasks, reports, strict=True):
-            if report.problem is None:
-                try:
-                    await _look_closer(host, task, owners, report)
-                except BadInput as error:
-                    report.problem = str(error).removeprefix(f"tasks[{task.id}]: ")
+        problems, register = await check_tasks(host.environments, project.tasks), open_register(host.project, folder)
+        reports, pools = [Report(task.id, problems[task.id]) for task in project.tasks], dict[str, Pools]()
+        # Logs are held against every task's pools, so those come first.
+        for look in (_look_at_pools, _look_at_logs):
+            for task, report in zip(project.tasks, reports, strict=True):
+                if report.problem is None:
+                    try:
+                        await look(host, task, register, pools, report)
+                    except BadInput as error:
+                        report.problem = str(error).removeprefix(f"tasks[{task.id}]: ")
         return reports
 
 
-async def _look_closer(host: Host, task: Task, owners: dict[str, Pool], report: Report) -> None:
+async def _look_at_pools(host: Host, task: Task, register: Register, pools: dict[str, Pools], report: Report) -> None:
     environment = host.environments.of(task)
     report.warnings += await (advice := Advice(environment)).gather()
-    pools, warnings = await deal_task(host.project, environment, owners)
+    pools[task.id], warnings = await deal_task(host.project, environment, register)
     report.warnings += [f"it {text.removeprefix(f'{task.id} ')}" for text in warnings.values()]
-    report.test_cases = len(pools.test)
-    report.facts += [f"cases: {pools.sizes}", f"{advice.step_seconds * 1000:.3g} ms a step"]
+    report.test_cases = len(pools[task.id].test)
+    report.facts += [f"cases: {pools[task.id].sizes}", f"{advice.step_seconds * 1000:.3g} ms a step"]
+
+
+async def _look_at_logs(host: Host, task: Task, register: Register, pools: dict[str, Pools], report: Report) -> None:
     if task.logs:
-        usable, withheld = await usable_logs(environment, host.environments.folder / task.logs, pools)
+        usable, withheld, nameless = await screen_logs(host.project, host.environments, task, pools, register)
         report.facts.append(f"{len(usable)} logs are usable, and {withheld} are of sealed cases")
+        report.warnings += [nameless_warning(task, nameless)] if nameless else []

@@ -5,8 +5,12 @@ from pathlib import Path
 from trinity import __version__
 from trinity.config.project import Project
 from trinity.core.errors import BadInput
+from trinity.evaluation.register import Register
 from trinity.harness.export import Export, KnownTask
 from trinity.ledger import run as runs
+from trinity.ledger.reader import Reader
+from trinity.ledger.verify import Inspection
+from trinity.runtime.episode import Pool
 from trinity.stages.discover.stage import Handoff
 from trinity.stages.route.results import Results
 from trinity.stages.train.results import Training
@@ -33,8 +37,12 @@ def export_of(run: Path) -> Export:
         routed = {"harness": result.harness_id or hashes.get(result.harness), "skill": result.skill}
         tasks[result.task] = origins[result.benchmark or result.task].model_copy(update=routed)
 
-    earlier = Export.model_validate(project.given.export) if project.given.export else None
-    seen = dict.fromkeys(training.world_cases, "world") | handoff.owners()
+    register = Register(project)
+    register.enter(handoff.owners() | dict.fromkeys(training.world_cases, "world"))
+    for stage in (stages[name] for name in ("discover", "train", "route") if name in stages):
+        register.enter(_seen_in(stage))
+    earlier = Export.model_validate(project.given.export).tested_on if project.given.export else ()
+    logged = [*register.logged, *(case for logs in handoff.logs.values() for case in logs.cases())]
     return Export.model_validate(
         {
             "release": __version__,
@@ -42,10 +50,15 @@ def export_of(run: Path) -> Export:
             "agent": project.agent,
             "routing": training.routing,
             "tasks": tasks,
-            "trained_on": (earlier.trained_on if earlier else {})
-            | {c: pool for c, pool in seen.items() if pool != "test"},
-            "tested_on": sorted(
-                {*(earlier.tested_on if earlier else ()), *(pair.case for task in results for pair in task.pairs)}
-            ),
+            "trained_on": {case: pool for case, pool in register.pools.items() if pool != "test"},
+            "tested_on": sorted({*earlier, *(pair.case for task in results for pair in task.pairs)}),
+            "logged": logged if register.knows_all_logs or logged else None,
         }
     )
+
+
+def _seen_in(stage: Inspection) -> dict[str, Pool]:
+    """The cases that a stage played or set aside, beyond those that its result names."""
+    with Reader.open(stage.folder) as ledger:
+        played = {each["case"]["id"]: each["pool"] for each in ledger.payloads("episode")}
+        return played | {case: pool for each in ledger.payloads("seen") for case, pool in each["cases"].items()}

@@ -1,9 +1,12 @@
-"""Who has looked at which test cases. A test that is taken again after more training is no longer sealed."""
+"""Who has looked at which test cases. A test that is taken again after any change is no longer sealed."""
 
 import contextlib
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Literal
 
+from trinity.config.plan import Plan
+from trinity.config.project import Project
 from trinity.core.data import Record, digest
 from trinity.harness.export import Export
 from trinity.harness.router import Routing
@@ -14,30 +17,47 @@ FILE_NAME = "test-looks.jsonl"
 
 
 class Look(Record):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     #: A hash of the harnesses, or of the team, that were tested.
     training: str
+    #: A hash of all else that decides the result. None where that is not known, as in format 1.
+    setup: str | None = None
     cases: tuple[str, ...]
-    #: How many of the cases had been tested before, and how many of those with other harnesses.
+    #: How many of the cases had been tested before in a set-up that is not known, and how many in another.
     repeated: int = 0
     retrained: int = 0
+
+    def differs_from(self, other: "Look") -> bool:
+        return self.training != other.training or len({self.setup, other.setup} - {None}) > 1
 
 
 def training_of(routing: Routing) -> str:
     return digest(sorted(candidate.harness.id for candidate in routing.candidates))[:16]
 
 
-async def record_look(context: Context, look: Look) -> Look:
+def setup_of(project: Project, plans: Sequence[Plan] = (), played: Mapping[str, str | None] | None = None) -> str:
+    """`played` gives the hash of each planned task's harness with its skill."""
+    tasks = [task.model_dump(exclude={"public_task", "preparation_worlds"}) for plan in plans for task in plan.tasks]
+    agents = {task.id: [project.agent_for(task).as_json(), task.action_budget] for task in project.tasks}
+    models = [] if project.missing_actor else [project.model_for(role).identity() for role in ("actor", "environment")]
+    # A test that is made longer until it shows a gain is a second look too.
+    return digest([tasks, played, agents, models, project.evaluation.instances])[:16]
+
+
+async def record_look(context: Context, look: Look) -> None:
     if context.journal.replaying:
-        return look
+        return
     look = await context.journal.once("look", context.address, Look, partial(_compare, context, look))
     if look.retrained:
         await context.warn(
             context.address.at(pool="test"),
-            f"{look.retrained} of the {len(look.cases)} test cases were looked at before, after other training. A gain "
-            "that is picked from several looks is overstated. Change `seed` for a fresh test.",
+            f"{look.retrained} of the {len(look.cases)} test cases were looked at before, with other training, skills, "
+            "plans, prompts, models or numbers of cases. A gain that is picked from several looks is overstated. "
+            "Change `seed` for a fresh test.",
         )
-    return look
+    elif look.repeated:
+        text = f"{look.repeated} of the {len(look.cases)} cases were tested before. Change `seed` for new ones."
+        await context.warn(context.address.at(pool="test"), text)
 
 
 async def _compare(context: Context, look: Look) -> Look:
@@ -56,6 +76,7 @@ async def _compare(context: Context, look: Look) -> Look:
     except OSError as error:
         problem = f"{FILE_NAME} cannot be written in the project's folder ({error.strerror})"
         await context.warn(context.address.at(file=FILE_NAME), f"{problem}, so a second look would go unnoticed.")
-    seen = {case for each in earlier for case in each.cases}
-    otherwise = {case for each in earlier if each.training != look.training for case in each.cases}
+    # An evaluation is meant for new cases, so there even the very same test is worth a word.
+    seen = {case for each in earlier if each.setup is None or context.address == "evaluate" for case in each.cases}
+    otherwise = {case for each in earlier if each.differs_from(look) for case in each.cases}
     return look.model_copy(update={"repeated": len(seen & {*look.cases}), "retrained": len(otherwise & {*look.cases})})

@@ -10,7 +10,7 @@ from pathlib import Path
 import duckdb
 
 from trinity import __version__
-from trinity.core.data import JsonObject, readable
+from trinity.core.data import JsonObject, differences, readable
 from trinity.core.errors import Outage
 from trinity.core.extras import require_extra
 from trinity.core.text import clip
@@ -24,6 +24,7 @@ from trinity.runtime.budget import Budget, history_of
 from trinity.runtime.context import Context
 from trinity.runtime.host import Host
 from trinity.runtime.journal import Journal
+from trinity.runtime.watchdog import Halted
 from trinity.search.folder import documents_in
 from trinity.stages import preflight
 from trinity.stages.discover.stage import Handoff
@@ -39,7 +40,8 @@ class Pending:
     """The stages that are still to run, in a run that is locked and has passed every check."""
 
     out: Path
-    #: By stage, in order.
+    stages: Sequence[str]
+    #: By stage, for these and the ones before them.
     settings: dict[str, JsonObject]
     #: The stages that the run has begun.
     found: dict[str, Inspection]
@@ -55,8 +57,9 @@ async def open_run(
     preflight.require_one_purpose(names, out)
     drivers = await fingerprints(host)
     settings = {name: settings_of(name, host.project, drivers) for name in [*inputs, *names]}
+    begun = inputs | runs.verified(out) if inputs else {}
     for name, stage in inputs.items():
-        preflight.require_unchanged(stage, settings[name])
+        preflight.require_unchanged(stage, settings[name], begun.values())
     if inputs:
         await take_handoff(host, inputs["discover"])
     if names[0] == "route":
@@ -68,13 +71,13 @@ async def open_run(
         sealed = [name for name in names if name in found and found[name].sealed]
         if sealed:
             host.progress.say(f"Already sealed: {', '.join(sealed)}")
-        pending = Pending(out, {name: settings[name] for name in names if name not in sealed}, found, finish)
-        await _require_ready(host, [*pending.settings], begun=found)
+        pending = Pending(out, [name for name in names if name not in sealed], settings, found, finish)
+        await _require_ready(host, pending.stages, begun=found)
         yield pending
 
 
 async def run_pending(host: Host, pending: Pending) -> None:
-    for name in pending.settings:
+    for name in pending.stages:
         if name != "discover":
             await take_handoff(host, pending.found["discover"])
             preflight.require_something_to_train(name, host.project, pending.out)
@@ -123,15 +126,21 @@ async def _run_stage(host: Host, pending: Pending, name: str) -> None:
     host.budget = Budget(project.limits, history, host.progress, priced=not preflight.unpriced(project))
     seal = found[name].seal if name in found else None
     async with contextlib.aclosing(Writer.open(folder)) as ledger:
-        if name not in found:
-            ledger.append("begin", _beginning(pending, name).as_json())
+        begun_at = found[name].begun_at if name in found else 0
+        if seal is None and (begin := _beginning(pending, name)):
+            ledger.append("begin", begin.as_json())
             await ledger.commit()
+            begun_at, _ = ledger.head
         if seal is None:
             artifacts = Artifacts([found[stage].folder for stage in before(name)], ledger)
-            journal = Journal(ledger.events(), artifacts, ledger)
+            journal = Journal(ledger.events(), artifacts, ledger, begun_at=begun_at)
             context = Context(name, host, journal, host.budget, finish=pending.finish)
             try:
                 output = await STAGES[name].run(context, *inputs)
+                context.watchdog.require_answers()
+            except Halted as halted:
+                await context.watchdog.record(context.address, halted)
+                raise
             finally:
                 mark_head(folder, ledger, sealed=False)
             seal = await _seal(ledger, output, project.as_json())
@@ -139,10 +148,16 @@ async def _run_stage(host: Host, pending: Pending, name: str) -> None:
         mark_head(folder, ledger, sealed=True)
 
 
-def _beginning(pending: Pending, name: str) -> Begin:
+def _beginning(pending: Pending, name: str) -> Begin | None:
+    """None for a stage that goes on where it was. A halted one begins again, unless it is only to be finished."""
+    settings, mended = pending.settings[name], preflight.mended(name, pending.found, pending.settings)
+    if (stage := pending.found.get(name)) and stage.begin:
+        unchanged = not differences([stage.begin.settings, stage.begin.mended], [settings, mended])
+        if not stage.halted or (pending.finish and name == "train" and unchanged):
+            return None
     links = tuple(Link(stage=need, head=pending.found[need].head) for need in STAGES[name].needs)
     now = datetime.now(UTC).isoformat()
-    return Begin(release=__version__, at=now, stage=name, inputs=links, settings=pending.settings[name])
+    return Begin(release=__version__, at=now, stage=name, inputs=links, settings=settings, mended=mended)
 
 
 async def _seal(ledger: Writer, output: Output, project: JsonObject) -> Seal:

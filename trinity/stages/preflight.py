@@ -1,6 +1,6 @@
 """Everything that can be refused before a run spends anything."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from trinity.config.presets import price_of
@@ -11,6 +11,8 @@ from trinity.ledger import run as runs
 from trinity.ledger.verify import Inspection
 from trinity.runtime.budget import history_of
 from trinity.stages.plan import STAGES, before
+
+_AUTHORS = ("author", "reviewer", "authoring")
 
 
 def unpriced(project: Project) -> list[str]:
@@ -54,9 +56,23 @@ def sealed_inputs(name: str, run: Path) -> dict[str, Inspection]:
     return {need: found[need] for need in before(name)}
 
 
-def require_unchanged(stage: Inspection, settings: JsonObject) -> None:
+def mended(name: str, found: Mapping[str, Inspection], settings: Mapping[str, JsonObject]) -> JsonObject:
+    """The authors' settings that differ from those which the stages before this one began with."""
+    earlier = [(begin.settings, settings[each]) for each in before(name) if (begin := found[each].begin)]
+    return {key: now[key] for then, now in earlier for key in _AUTHORS if key in now and now[key] != then.get(key)}
+
+
+def require_unchanged(stage: Inspection, settings: JsonObject, others: Iterable[Inspection] = ()) -> None:
+    """A halt is mended by changing that stage's own settings, or the authors'. `others` are the run's stages."""
     assert stage.begin is not None
-    if changes := differences(stage.begin.settings, settings):
+    if stage.halted and stage.seal is None:
+        return
+    fixed = stage.begin.settings
+    for later in (each for each in others if stage.folder.name in before(each.folder.name)):
+        assert later.begin is not None
+        replaced = settings if later.halted and later.seal is None else later.begin.mended
+        fixed = fixed | {key: replaced[key] for key in _AUTHORS if key in fixed and key in replaced}
+    if changes := differences(fixed, settings):
         name, run = stage.folder.name, stage.folder.parent
         lines = "".join(f"\n  {change}" for change in changes[:10])
         command = f"{name} train" if name in runs.TEAMS else name
@@ -77,7 +93,7 @@ def without_stale(found: Mapping[str, Inspection], settings: Mapping[str, JsonOb
     """A stage cannot go on under other settings. But one whose results nobody paid for may simply start again."""
     for name in (name for name in found if name in settings):
         try:
-            require_unchanged(found[name], settings[name])
+            require_unchanged(found[name], settings[name], found.values())
         except BadInput:
             stale = [each for later, each in found.items() if later == name or name in before(later)]
             if history_of(stage.folder for stage in stale).served:

@@ -77,8 +77,8 @@ async def _replay_stage(
 ) -> Output:
     name = stage.folder.name
     with Reader.open(stage.folder) as ledger:
-        recorded = Journal(ledger.events(*_DERIVED), artifacts)
-        journal = Journal(ledger.events(*_GIVEN, *[] if by_address else ["call"]), artifacts)
+        recorded = Journal(ledger.events("begin", "halt", *_DERIVED), artifacts)
+        journal = Journal(ledger.events("begin", "halt", *_GIVEN, *[] if by_address else ["call"]), artifacts)
     journal.entries |= {key: text for key, text in recorded.entries.items() if _is_given(key[0], text, host.project)}
     budget = Budget(host.project.limits, History(), Progress(), priced=False)
     try:
@@ -89,7 +89,9 @@ async def _replay_stage(
         raise _diverged(stage, str(error)) from None
     for (kind, address), text in recorded.entries.items():
         then, now = json.loads(text), journal.find(kind, Address(address))
-        if by_address and now is not None:
+        if now is None and (kind, address) in recorded.carried_over:
+            continue
+        if by_address and now is not None and kind in _DERIVED:
             then, now = _outcome(kind, then), _outcome(kind, now)
         if changes := differences(then, now):
             raise _diverged(stage, f"in the {kind} at {address}, {changes[0]}")

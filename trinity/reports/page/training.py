@@ -104,7 +104,7 @@ def _diff(old: Module, new: Module) -> list[str]:
 
 
 def _events(source: Source, kind: str, shape: type[R]) -> Iterator[tuple[str, R]]:
-    for folder in source.folders("train"):
-        with Reader.open(folder) as ledger:
-            for payload in ledger.payloads(kind):
+    if stage := source.stages.get("train"):
+        with Reader.open(stage.folder) as ledger:
+            for payload in ledger.payloads(kind, stage.begun_at):
                 yield payload.pop("address"), shape.model_validate(payload)

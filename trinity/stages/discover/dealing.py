@@ -1,13 +1,16 @@
 """One task's pools as its project asks for them, and what its owner should know about their sizes."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 from trinity.adapters.environment import Environment
+from trinity.adapters.transcripts import read_transcripts
 from trinity.config.project import Project
 from trinity.config.task import PoolSizes, Task
 from trinity.core.errors import BadInput, TechnicalFailure
-from trinity.harness.export import Export
+from trinity.evaluation.register import Register
 from trinity.runtime.episode import Pool
+from trinity.stages.discover.logs import logged_case
 from trinity.stages.discover.pools import Pools, deal
 from trinity.stages.train.gate import Bet
 
@@ -21,16 +24,18 @@ class Dealt(NamedTuple):
     warnings: dict[Pool, str]
 
 
-def dealt_before(project: Project) -> dict[str, Pool]:
-    """The cases of the project's export keep their pools, so none that it was trained on is ever tested."""
-    if project.given.export is None:
-        return {}
-    export = Export.model_validate(project.given.export)
-    tested: dict[str, Pool] = dict.fromkeys(export.tested_on, "test")
-    return tested | export.trained_on
+def open_register(project: Project, folder: Path) -> Register:
+    """The register before a run has dealt anything. Raises BadInput."""
+    register = Register(project)
+    # An export that does not say which logs it has read may have read all of the project's.
+    for task in project.tasks if not register.knows_all_logs else ():
+        register.logged += (
+            [logged_case(task, each) for each in read_transcripts(folder / task.logs)] if task.logs else []
+        )
+    return register
 
 
-async def deal_task(project: Project, environment: Environment, owners: dict[str, Pool]) -> Dealt:
+async def deal_task(project: Project, environment: Environment, register: Register) -> Dealt:
     """Raises BadInput."""
     task = environment.task
     gates = max(project.training.iterations, 1) if task.cohort == "train" else 0
@@ -40,7 +45,7 @@ async def deal_task(project: Project, environment: Environment, owners: dict[str
         "test": project.evaluation.instances,
     }
     try:
-        own = await deal(environment, project.seed, quotas, owners)
+        own = await deal(environment, project.seed, quotas, register)
         listed = len(await environment.manifest(task.options, _FEW, 0)) < _FEW or task.split is not None
     except TechnicalFailure as failure:
         raise BadInput(f"tasks[{task.id}]: {failure}.") from None

@@ -1,88 +1,95 @@
 """A task's existing logs, as practice evidence. They are never played, and so never stand in a gate or test pool."""
 
-from collections import Counter
+from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
+from typing import NamedTuple
 
-from trinity.adapters.environment import Environment
+from trinity.adapters.environment import Environments
 from trinity.adapters.transcripts import Transcript, read_transcripts
 from trinity.adapters.worlds import Case
+from trinity.config.project import Project
 from trinity.config.task import Task
-from trinity.core.data import JsonObject, Record, digest
-from trinity.core.driver import Observation
+from trinity.core.data import Record, sha256
 from trinity.core.errors import BadInput, TechnicalFailure
-from trinity.core.text import column_name
+from trinity.evaluation.register import Register, opens_with
 from trinity.harness.agent import Decision
+from trinity.harness.export import LoggedCase
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode, Seen, Step
 from trinity.stages.discover.pools import Pools
 
-MOST_KEPT, _TELLING_CHARS = 200, 15
+MOST_KEPT = 200
 
 
 class Logs(Record):
     episodes: tuple[Episode, ...]
-    #: Logs of cases that stand in the gate or test pool.
+    #: Logs of cases that stand in a gate or test pool.
     withheld: int
 
+    def cases(self) -> list[LoggedCase]:
+        return [
+            LoggedCase(task=each.task, text=first.text, images=first.images, instance=each.case.instance)
+            for each in self.episodes
+            if (first := each.steps[0].observation)
+        ]
 
-async def import_logs(context: Context, task: Task, pools: Pools) -> Logs:
+
+class Screened(NamedTuple):
+    #: The logs that authors may read, losses first.
+    usable: list[Transcript]
+    withheld: int
+    #: How many of the usable ones could be of any case.
+    nameless: int
+
+
+async def import_logs(context: Context, task: Task, pools: Mapping[str, Pools], register: Register) -> Logs:
     address = context.address.at(logs=task.id)
-    logs = await context.journal.once("logs", address, Logs, partial(_import, context, task, pools))
+
+    async def read() -> Logs:
+        screened = await screen_logs(context.project, context.environments, task, pools, register)
+        if screened.nameless:
+            await context.warn(address.at(check="names"), nameless_warning(task, screened.nameless))
+        episodes = (_episode(context, task, number, each) for number, each in enumerate(screened.usable[:MOST_KEPT], 1))
+        return Logs(episodes=tuple(episodes), withheld=screened.withheld)
+
+    logs = await context.journal.once("logs", address, Logs, read)
+    register.logged += logs.cases()
     context.progress.say(f"{task.id}: {len(logs.episodes)} logged episodes are practice evidence")
     if logs.withheld:
-        await context.warn(
-            address, f"{logs.withheld} logs of {task.id} are of its gate or test cases, and were left out."
-        )
+        await context.warn(address, f"{logs.withheld} logs of {task.id} are of gate or test cases, and were left out.")
     return logs
 
 
-async def usable_logs(environment: Environment, file: Path, pools: Pools) -> tuple[list[Transcript], int]:
-    """Those that may be read, losses first, and how many may not. Raises BadInput."""
-    logged, sealed = [*read_transcripts(file)], pools.gate + pools.test
-    try:
-        openings = await _telling_openings(environment, pools)
-    except TechnicalFailure as failure:
-        raise BadInput(f"tasks[{environment.task.id}]: {failure}.") from None
-    labels = [_labels(case.instance) for case in sealed]
-    usable = [
-        each
-        for each in logged
-        if not (each.instance and any(_labels(each.instance) <= own for own in labels))
-        and not any(_same_opening(each.steps[0][0], opening) for opening in openings)
-    ]
-    return sorted(usable, key=lambda each: each.won), len(logged) - len(usable)
-
-
-async def _import(context: Context, task: Task, pools: Pools) -> Logs:
+async def screen_logs(
+    project: Project, environments: Environments, task: Task, pools: Mapping[str, Pools], register: Register
+) -> Screened:
+    """Hold a task's logs against the sealed cases of every task. Raises BadInput."""
     assert task.logs is not None
-    usable, withheld = await usable_logs(context.environments.of(task), context.environments.folder / task.logs, pools)
-    episodes = (_episode(context, task, number, each) for number, each in enumerate(usable[:MOST_KEPT], 1))
-    return Logs(episodes=tuple(episodes), withheld=withheld)
+    transcripts = [*read_transcripts(environments.folder / task.logs)]
+    logs, sealed = [logged_case(task, each) for each in transcripts], set[int]()
+    try:
+        greetings = await register.greetings(environments.of(task))
+        for name, dealt in pools.items():
+            for case in dealt.gate + dealt.test:
+                sealed |= await register.logs_of(environments.of(project.task(name)), case, logs)
+    except TechnicalFailure as failure:
+        raise BadInput(f"tasks[{task.id}]: {failure}.") from None
+    usable = [place for place in range(len(logs)) if place not in sealed]
+    nameless = sum(not logs[at].instance and any(opens_with(logs[at], each) for each in greetings) for at in usable)
+    return Screened(sorted((transcripts[at] for at in usable), key=lambda each: each.won), len(sealed), nameless)
 
 
-async def _telling_openings(environment: Environment, pools: Pools) -> list[Observation]:
-    """The first observations of the sealed cases. One that most cases share, such as a greeting, tells nothing."""
-    if not environment.task.replayable:
-        return []
-    openings = []
-    for case in pools.gate + pools.test:
-        async with environment.session(environment.task.options, case.instance) as session:
-            openings.append(session.observation)
-    counts = Counter(digest(each.as_json()) for each in openings)
-    return [each for each in openings if counts[digest(each.as_json())] <= max(len(openings) // 2, 1)]
+def logged_case(task: Task, transcript: Transcript) -> LoggedCase:
+    first, _ = transcript.steps[0]
+    images = tuple(map(sha256, first.images))
+    return LoggedCase(task=task.id, text=first.text, images=images, instance=transcript.instance)
 
 
-def _same_opening(logged: Observation, sealed: Observation) -> bool:
-    """Either text may have more around it, such as a driver's instructions or an application's template."""
-    mine, theirs = (f" {' '.join(each.text.casefold().split())} " for each in (logged, sealed))
-    if sealed.images:
-        return bool({*sealed.images} & {*logged.images})
-    return mine == theirs or (min(len(mine), len(theirs)) > _TELLING_CHARS and (mine in theirs or theirs in mine))
-
-
-def _labels(instance: JsonObject) -> set[tuple[str, str]]:
-    return {(column_name(key), str(value)) for key, value in instance.items()}
+def nameless_warning(task: Task, count: int) -> str:
+    return (
+        f"{count} logs of {task.id} open as most of its cases do, so they may be of test cases. "
+        'Give each log an "instance".'
+    )
 
 
 def _episode(context: Context, task: Task, number: int, transcript: Transcript) -> Episode:
@@ -100,7 +107,7 @@ def _episode(context: Context, task: Task, number: int, transcript: Transcript) 
         address=context.address.at(logs=task.id, log=number),
         task=task.id,
         pool="practice",
-        case=Case(id=f"log-{number}", instance={}),
+        case=Case(id=f"log-{number}", instance=transcript.instance),
         harness="logged",
         outcome="won" if transcript.won else "lost",
         reason="its log says so",

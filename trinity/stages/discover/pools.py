@@ -10,6 +10,7 @@ from trinity.config.task import PoolSizes, Task
 from trinity.core.data import JsonObject, Record, compact, seed_for
 from trinity.core.errors import BadInput
 from trinity.core.text import clip, column_name
+from trinity.evaluation.register import Register
 from trinity.runtime.episode import Pool
 
 # The order of the deal. It gives a small, finite task 40% for the test, 20% for practice and 40% for the gate.
@@ -51,12 +52,13 @@ class Dealer:
     def wants(self, among: Collection[Pool]) -> bool:
         return any(map(self._has_room, among))
 
-    def deal(self, case: Case, among: Collection[Pool] = _ORDER) -> None:
-        """A case that already stands in a pool outside `among` is dropped."""
-        if case.id not in self._owners and self.wants(among):
-            self._owners[case.id] = next(pool for pool in self._turns if pool in among and self._has_room(pool))
-        if (pool := self._owners.get(case.id)) and pool in among and self._has_room(pool):
-            self._hands[pool].setdefault(case.id, case)
+    def deal(self, case: Case, among: Collection[Pool] = _ORDER, key: str | None = None) -> None:
+        """A case that already stands in a pool outside `among` is dropped. Cases with the same `key` are one."""
+        key = key or case.id
+        if key not in self._owners and self.wants(among):
+            self._owners[key] = next(pool for pool in self._turns if pool in among and self._has_room(pool))
+        if (pool := self._owners.get(key)) and pool in among and self._has_room(pool):
+            self._hands[pool].setdefault(key, case)
 
     def pools(self) -> Pools:
         return Pools(**{pool: tuple(hand.values()) for pool, hand in self._hands.items()})
@@ -65,16 +67,28 @@ class Dealer:
         return len(self._hands.get(pool, ())) < self._quotas.get(pool, 0)
 
 
-async def deal(environment: Environment, seed: int, quotas: Mapping[Pool, int], owners: dict[str, Pool]) -> Pools:
-    """Fill the quotas from the task's manifest, as far as it has distinct cases."""
+async def deal(
+    environment: Environment, seed: int, quotas: Mapping[Pool, int], register: Register, earlier: Pools | None = None
+) -> Pools:
+    """Fill the quotas from an earlier deal and then from the task's manifest, as far as it has distinct cases."""
     task = environment.task
     if isinstance(task.split, PoolSizes):
         quotas = {pool: getattr(task.split, pool) for pool in quotas}
-    dealer, enough = Dealer(quotas, owners), _WHOLE if isinstance(task.split, str) else 3 * sum(quotas.values()) + 50
+    dealer = Dealer(quotas, register.pools)
+    for pool in quotas if earlier else ():
+        for case in getattr(earlier, pool):
+            if dealer.wants([pool]):
+                dealer.deal(case, [pool], await register.identify(environment, case))
+    if not dealer.wants(quotas):
+        return dealer.pools()
+    # The manifest begins with the cases that are spoken for, so it has to reach beyond them.
+    spoken_for = len(register.pools) + len(register.logged)
+    enough = _WHOLE if isinstance(task.split, str) else 3 * sum(quotas.values()) + 50 + spoken_for * bool(earlier)
     instances = await environment.manifest(task.options, enough, seed_for(seed, task.id))
     for instance, among in zip(instances, _allowed(task, instances), strict=True):
         if dealer.wants(among):
-            dealer.deal(await environment.case(task.options, instance), among)
+            case = await environment.case(task.options, instance)
+            dealer.deal(case, among, await register.identify(environment, case))
     return dealer.pools()
 
 

@@ -12,9 +12,10 @@ from trinity.config.discover import Discover
 from trinity.config.task import Task
 from trinity.core.data import JsonObject, readable
 from trinity.core.errors import BadInput, TechnicalFailure
+from trinity.evaluation.register import Register
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Pool
-from trinity.stages.discover.dealing import deal_task, dealt_before
+from trinity.stages.discover.dealing import deal_task, open_register
 from trinity.stages.discover.library import Library
 from trinity.stages.discover.logs import Logs, import_logs
 from trinity.stages.discover.matching import task_of
@@ -39,9 +40,22 @@ class Handoff(Output):
         return {"handoff.json": readable(self)} | tree
 
     def owners(self) -> dict[str, Pool]:
-        """The pool of every dealt case."""
-        names: tuple[Pool, ...] = ("practice", "gate", "test")
+        """The pool of every dealt case. One that stands in several counts as the least secret."""
+        names: tuple[Pool, ...] = ("test", "gate", "practice")
         return {case.id: name for name in names for pools in self.pools.values() for case in getattr(pools, name)}
+
+    async def register(self, context: Context) -> Register:
+        """The register as it stood after the deal. Raises BadInput."""
+        register = open_register(context.project, context.environments.folder)
+        register.enter(self.owners())
+        register.logged += [case for logs in self.logs.values() for case in logs.cases()]
+        for task in (task for task in context.project.tasks if not task.replayable):
+            try:
+                for case in self.pools[task.id].practice + self.pools[task.id].gate:
+                    await register.identify(context.environments.of(task), case)
+            except TechnicalFailure as failure:
+                raise BadInput(f"tasks[{task.id}]: {failure}.") from None
+        return register
 
 
 async def discover(context: Context) -> Handoff:
@@ -49,9 +63,9 @@ async def discover(context: Context) -> Handoff:
     findings = await check_tasks(context.environments, listed)
     if problems := [f"tasks[{task}]: {problem}" for task, problem in findings.items() if problem]:
         raise BadInput("\n".join(problems))
-    owners = dealt_before(context.project)
-    pools = await _deal_listed(context, owners)
-    logs = {task.id: await import_logs(context, task, pools[task.id]) for task in listed if task.logs}
+    register = open_register(context.project, context.environments.folder)
+    pools = await _deal_listed(context, register)
+    logs = {task.id: await import_logs(context, task, pools, register) for task in listed if task.logs}
     if config is None:
         return Handoff(pools=pools, logs=logs)
     offers, sources = await offers_of(context.environments, config)
@@ -65,7 +79,7 @@ async def discover(context: Context) -> Handoff:
             update={"cohort": found.cohort, "domain": found.direction}
         )
         try:
-            pools[task.id] = await _deal(context, task, owners)
+            pools[task.id] = await _deal(context, task, register)
             tasks.append(task)
         except BadInput as problem:
             await context.warn(context.address.at(task=task.id), f"A discovered task is left out: {problem}")
@@ -88,18 +102,23 @@ async def offers_of(environments: Environments, config: Discover) -> tuple[list[
     return offers, sources
 
 
-async def _deal_listed(context: Context, owners: dict[str, Pool]) -> dict[str, Pools]:
+async def _deal_listed(context: Context, register: Register) -> dict[str, Pools]:
     if tasks := context.project.tasks:
         context.progress.begin("discover", len(tasks))
-    pools = {task.id: await _deal(context, task, owners) for task in tasks}
+    pools = {task.id: await _deal(context, task, register) for task in tasks}
     await _keep_sources(
         context, {task.driver: (await context.environments.of(task).describe()).sources for task in tasks}
     )
     return pools
 
 
-async def _deal(context: Context, task: Task, owners: dict[str, Pool]) -> Pools:
-    pools, warnings = await deal_task(context.project, context.environments.of(task), owners)
+async def _deal(context: Context, task: Task, register: Register) -> Pools:
+    pools, warnings = await deal_task(context.project, context.environments.of(task), register)
+    if not task.replayable:
+        # For an export, which has no driver to ask which cases are repeats of these.
+        seen = [await register.identify(context.environments.of(task), case) for case in pools.practice + pools.gate]
+        keys: JsonObject = {key: register.pools[key] for key in seen if register.pools.get(key, "test") != "test"}
+        await context.journal.record("seen", context.address.at(task=task.id), {"cases": keys})
     for pool, text in warnings.items():
         await context.warn(
             context.address.at(task=task.id) if pool == "test" else context.address.at(gate=task.id), text

@@ -30,8 +30,9 @@ def standing_of(stage: Inspection | None) -> Standing | None:
         terms = [*ledger.payloads("terms")]
         if not terms:
             return None
-        turns, searches, rounds = (sum(1 for _ in ledger.events(kind)) for kind in ("call", "searching", "round"))
-        by_round = {each["address"]: each["library"] for each in ledger.payloads("library")}
+        turns = sum(1 for _ in ledger.events("call"))
+        searches, rounds = (len([*ledger.payloads(kind, stage.begun_at)]) for kind in ("searching", "round"))
+        by_round = {each["address"]: each["library"] for each in ledger.payloads("library", stage.begun_at)}
         library = Library.model_validate_json(ledger.artifact([*by_round.values()][-1])) if by_round else None
     latest = Terms.model_validate({name: terms[-1][name] for name in Terms.model_fields})
     return Standing(stage, latest, turns, searches, rounds, library)

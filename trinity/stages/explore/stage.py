@@ -44,8 +44,12 @@ async def explore(context: Context, handoff: Handoff, cohort: Cohort = "train") 
         await context.warn(context.address, said)
     batches = await together(play_batch(context, f"explore {task}", batch, kept) for task, batch in matches.items())
     episodes = tuple(episode for batch in batches for episode in batch)
-    require_some_scored(episodes)
+    require_some_scored("episode", [episodes])
+    context.watchdog.require_answers()
     for task, batch in zip(matches, batches, strict=True):
+        # The user can mend or remove a task that is listed, but not one that a search found.
+        if task not in {found.id for found in handoff.tasks}:
+            require_some_scored(f"episode of {task}", [batch])
         await _warn_if_mute(context, task, batch)
     logged = (episode for task, logs in handoff.logs.items() if task in matches for episode in logs.episodes)
     return Exploration(episodes=episodes, logged=tuple(logged))

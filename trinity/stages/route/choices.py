@@ -39,7 +39,7 @@ async def predict(
 
 
 async def _ask(context: Context, address: Address, trial: Trial, records: tuple[PastRecord, ...]) -> Choice:
-    ask = partial(context.authors.ask, address, "author")
+    ask = partial(context.authors.ask, address, "author", may_miss=True)
     chars = context.project.authoring.evidence_chars // 4
     offered = trial.candidates if context.project.published else contenders(trial.task.id, trial.candidates, records)
     choice = await choose(await _public(context, address, trial), offered, records, context.sandbox, ask, chars)

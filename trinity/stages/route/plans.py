@@ -4,18 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trinity.adapters.worlds import Case
-from trinity.config.plan import PREPARATION_WORLDS, Plan, PlannedTask, skill_file
+from trinity.config.plan import PREPARATION_WORLDS, Plan, PlannedTask, PreparationWorld, skill_file
 from trinity.config.project import Project
-from trinity.config.task import Cohort, PoolSizes, Task
+from trinity.config.task import Cohort, Task
 from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput, TechnicalFailure
+from trinity.evaluation.register import Register
 from trinity.harness.agent import ASKS_PER_STEP, TOOL_CALLS_PER_STEP
 from trinity.harness.module import Harness
 from trinity.harness.router import NONE, Candidate, Routing
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Pool
 from trinity.runtime.player import Match
-from trinity.stages.discover.pools import deal
+from trinity.stages.discover.pools import Pools, deal
 from trinity.stages.discover.stage import Handoff
 
 
@@ -38,6 +39,8 @@ class Trial:
     candidates: tuple[Candidate, ...]
     #: Each with its world. The router and the writer of skills may see these.
     preparation: tuple[tuple[JsonObject, Case], ...]
+    #: The cases that a skill is judged on, which no author sees.
+    gate: tuple[Case, ...]
     test: tuple[Case, ...]
 
     def match(self, case: Case, harness: Harness, step_tokens: float = 0) -> Match:
@@ -101,40 +104,50 @@ def _candidates(plan: Plan, routing: Routing) -> tuple[Candidate, ...]:
 
 
 async def trials_of(
-    context: Context, plans: Sequence[Plan], routing: Routing, handoff: Handoff, owners: dict[str, Pool]
+    context: Context, plans: Sequence[Plan], routing: Routing, handoff: Handoff, register: Register
 ) -> list[Trial]:
-    """`owners` gives the pool of every case that is spoken for."""
     trials = []
     for plan in plans:
         for planned in plan.tasks:
             try:
-                trials.append(await _trial(context, planned, _candidates(plan, routing), handoff, owners))
+                trials.append(await _trial(context, planned, _candidates(plan, routing), handoff, register))
             except TechnicalFailure as failure:
                 raise BadInput(f"tasks[{planned.task_id}]: {failure}.") from None
     return trials
 
 
 async def _trial(
-    context: Context, planned: PlannedTask, candidates: tuple[Candidate, ...], handoff: Handoff, owners: dict[str, Pool]
+    context: Context, planned: PlannedTask, candidates: tuple[Candidate, ...], handoff: Handoff, register: Register
 ) -> Trial:
     project, origin = context.project, context.project.task(planned.benchmark_id)
     own = {"id": planned.task_id, "options": planned.world, "description": planned.public_task, "origin": origin.id}
     task = Variant.model_validate(origin.model_dump() | own | {"action_budget": min(planned.budget, 100_000)})
-    environment, wanted = context.environments.of(task), project.evaluation.instances
-    wanted = origin.split.test if isinstance(origin.split, PoolSizes) else wanted
-    dealt = handoff.pools[origin.id] if planned.world == origin.options else None
-    practice, test = (dealt.practice, dealt.test) if dealt else ((), ())
-    if len(test) < wanted:
-        quotas: dict[Pool, int] = {"test": wanted, "practice": 0 if dealt else PREPARATION_WORLDS}
-        more = await deal(environment, project.seed, quotas, owners)
-        practice, test = practice or more.practice, tuple({case.id: case for case in test + more.test}.values())
-    if not test:
+    environment = context.environments.of(task)
+    dealt = handoff.pools[origin.id] if planned.world == origin.options else Pools(practice=(), gate=(), test=())
+    quotas: dict[Pool, int] = {"test": project.evaluation.instances}
+    quotas |= {} if dealt.practice else {"practice": PREPARATION_WORLDS}
+    # The owner of a task with a single case has been told that its test is not sealed.
+    pools = await deal(environment, project.seed, quotas, register, dealt) if dealt.disjoint else dealt
+    if not pools.test:
         raise BadInput(f"tasks[{task.id}]: it has no instance that training has not seen.")
-    preparation = [(task.options, case) for case in practice[:PREPARATION_WORLDS]]
+    preparation = [(task.options, case) for case in (dealt.practice or pools.practice)[:PREPARATION_WORLDS]]
     if planned.preparation_worlds:
-        worlds = [(task.options if each.world is None else each.world, each) for each in planned.preparation_worlds]
-        preparation = [(world, await environment.case(world, each.instance)) for world, each in worlds]
-        if any(owners.setdefault(case.id, "practice") == "test" for _, case in preparation):
-            raise BadInput(f"The plan's tasks[{task.id}].preparationWorlds: one is a test case. Choose another.")
-    distinct = {case.id: (world, case) for world, case in preparation}
-    return Trial(task, planned.model_call_budget, candidates, tuple(distinct.values()), test[:wanted])
+        preparation = [await _planned_case(context, task, each, register) for each in planned.preparation_worlds]
+    prepared = {case.id: (world, case) for world, case in preparation}
+    gate: tuple[Case, ...] = ()
+    if project.prepares_skills and not project.published:
+        spare = await deal(environment, project.seed, {"gate": PREPARATION_WORLDS}, register, dealt)
+        gate = tuple(case for case in spare.gate if case.id not in prepared)[:PREPARATION_WORLDS]
+    return Trial(task, planned.model_call_budget, candidates, tuple(prepared.values()), gate, pools.test)
+
+
+async def _planned_case(
+    context: Context, task: Variant, planned: PreparationWorld, register: Register
+) -> tuple[JsonObject, Case]:
+    world = task.options if planned.world is None else planned.world
+    environment = context.environments.of(task.model_copy(update={"options": world}))
+    case = await environment.case(world, planned.instance)
+    if register.pools.get(key := await register.identify(environment, case)) == "test":
+        raise BadInput(f"The plan's tasks[{task.id}].preparationWorlds: one is a test case. Choose another.")
+    register.enter({key: "practice"})
+    return world, case

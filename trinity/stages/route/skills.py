@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 
 from trinity.config.plan import SKILL_CHARS, skill_file
@@ -13,6 +14,7 @@ from trinity.harness.module import Harness
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode
 from trinity.runtime.journal import Address
+from trinity.runtime.player import Match
 from trinity.stages.evidence import Evidence
 from trinity.stages.route.plans import Trial
 
@@ -44,21 +46,28 @@ class Skills:
             return Skill(text=text, why="it was supplied")
         if not self._prepare or not harness.modules:
             return Skill(why="none is prepared")
-        before = await self._play(address, trial, harness)
-        heard = any(module.always_shows for module in harness.modules) or any(each.speakers for each in before)
-        if not before or not (project.published or (heard and not all(each.won for each in before))):
+        lessons = trial.rehearsals(harness)
+        checks = [replace(trial.match(case, harness), pool="gate") for case in trial.gate]
+        if not checks and not project.published:
+            # A task with no case to spare gives up some of its preparation.
+            lessons, checks = lessons[len(lessons) // 2 :], lessons[: len(lessons) // 2]
+        played = [episode for episode in await self._play(address, lessons) if episode.scored]
+        heard = any(module.always_shows for module in harness.modules) or any(each.speakers for each in played)
+        if not played or not (project.published or (heard and not all(each.won for each in played))):
             return Skill(why="the harness won every preparation episode, or had nothing to say in them")
-        if not (text := await self._write(address, trial, harness, before)):
+        if not (text := await self._write(address, trial, harness, played)):
             return Skill(why="the author wrote none")
         if project.published:
             return Skill(text=text, why="it was prepared")
-        after = await self._play(address, trial, harness.with_skill(text))
-        old, new = (sum(episode.won for episode in episodes) for episodes in (before, after))
-        return Skill(text=text if new > old else "", why=f"preparation won {old} episodes without it and {new} with it")
+        skilled = [replace(match, harness=harness.with_skill(text)) for match in checks]
+        before, after = await together(self._play(address, matches) for matches in (checks, skilled))
+        # A fault is read against the skill.
+        old, new = sum(each.won or not each.scored for each in before), sum(each.won for each in after)
+        why = f"of {len(checks)} cases that its author never saw, {old} were won without it and {new} with it"
+        return Skill(text=text if new > old else "", why=why)
 
-    async def _play(self, address: Address, trial: Trial, harness: Harness) -> list[Episode]:
-        episodes = await together(self._context.player.play(address, match) for match in trial.rehearsals(harness))
-        return [episode for episode in episodes if episode.scored]
+    async def _play(self, address: Address, matches: list[Match]) -> list[Episode]:
+        return await together(self._context.player.play(address, match) for match in matches)
 
     async def _write(self, address: Address, trial: Trial, harness: Harness, episodes: list[Episode]) -> str:
         project = self._context.project

@@ -10,11 +10,10 @@ from trinity.harness.export import Export
 from trinity.harness.module import Harness
 from trinity.harness.router import Routing
 from trinity.runtime.context import Context
-from trinity.runtime.episode import Episode, Pool
+from trinity.runtime.episode import Episode
 from trinity.stages.batches import play_batch, require_some_scored
-from trinity.stages.discover.dealing import dealt_before
 from trinity.stages.discover.stage import Handoff
-from trinity.stages.looks import Look, record_look, training_of
+from trinity.stages.looks import Look, record_look, setup_of, training_of
 from trinity.stages.route.arms import ROUTED, Arms
 from trinity.stages.route.choices import Prediction, predict
 from trinity.stages.route.plans import Trial, plans_of, trials_of
@@ -36,37 +35,46 @@ class Entry:
 
 async def route(context: Context, handoff: Handoff, training: Training) -> Results:
     given = context.project.given.plan
-    plans, trials = await _freeze(context, training.routing, handoff, dict.fromkeys(training.world_cases, "world"))
+    plans, trials = await _freeze(context, training.routing, handoff, training.world_cases)
     skills = Skills(context, trials, given.skills if given else {}, prepare=context.project.prepares_skills)
     entries = await together(_enter(context, trial, training.routing, skills) for trial in trials)
-    await record_look(context, look_at(training.routing, trials))
+    await _look(context, training.routing, plans, entries)
     return Results(tasks=await _test(context, entries), plans=plans)
 
 
 async def evaluate(context: Context, handoff: Handoff) -> Results:
     """The same test for an export, as it is deployed: with its frozen choices and skills, and no training."""
     export = Export.model_validate(context.project.given.export)
-    plans, trials = await _freeze(context, export.routing, handoff, {})
+    plans, trials = await _freeze(context, export.routing, handoff, ())
     frozen = {skill_file(name, task.harness): task.skill for name, task in export.tasks.items() if task.harness}
     skills = Skills(context, trials, frozen, prepare=False)
     entries = await together(_enter(context, trial, export.routing, skills, export) for trial in trials)
-    look = await record_look(context, look_at(export.routing, trials))
-    if look.repeated and not look.retrained:
-        text = f"{look.repeated} of the {len(look.cases)} cases were tested before. Change `seed` for new ones."
-        await context.warn(context.address.at(pool="test"), text)
+    await _look(context, export.routing, plans, entries)
     return Results(tasks=await _test(context, entries), plans=plans)
 
 
 async def _freeze(
-    context: Context, routing: Routing, handoff: Handoff, trained_on: dict[str, Pool]
+    context: Context, routing: Routing, handoff: Handoff, world_cases: Sequence[str]
 ) -> tuple[tuple[Plan, ...], list[Trial]]:
-    earlier = dealt_before(context.project)
-    plans = plans_of(context.project, routing)
-    trials = await trials_of(context, plans, routing, handoff, earlier | trained_on | handoff.owners())
+    plans, register = plans_of(context.project, routing), await handoff.register(context)
+    register.enter(dict.fromkeys(world_cases, "world"))
+    known = dict(register.pools)
+    trials = await trials_of(context, plans, routing, handoff, register)
     for plan in plans:
         await context.journal.record("plan", context.address.at(split=plan.split), plan.as_json())
+    if seen := {key: pool for key, pool in register.pools.items() if pool not in ("test", known.get(key))}:
+        await context.journal.record("seen", context.address, {"cases": {**seen}})
     context.progress.begin("route", len(trials))
     return plans, trials
+
+
+async def _look(context: Context, routing: Routing, plans: Sequence[Plan], entries: Sequence[Entry]) -> None:
+    """The last step before a test case is played."""
+    context.watchdog.require_answers()
+    played = {entry.trial.task.id: _main_arms(entry)[-1].id for entry in entries}
+    cases = tuple(sorted({case.id for entry in entries for case in entry.trial.test}))
+    setup = setup_of(context.project, plans, played)
+    await record_look(context, Look(training=training_of(routing), setup=setup, cases=cases))
 
 
 async def _enter(
@@ -83,7 +91,11 @@ async def _enter(
 async def _test(context: Context, entries: list[Entry]) -> tuple[TaskResult, ...]:
     context.progress.begin("test", sum(len(entry.trial.test) * len(_main_arms(entry)) for entry in entries))
     played = await together(_play(context, entry) for entry in entries)
-    require_some_scored([episode for bare, routed in played for episode in bare + routed])
+    require_some_scored("test case", [[each for arms in played for each in arms[side]] for side in (0, 1)])
+    for entry, arms in zip(entries, played, strict=True) if not context.finish else ():
+        remedy = "`trinity run --finish` seals the test as it is, and reads this task at its worst."
+        require_some_scored(f"test case of {entry.trial.task.id}", arms, remedy)
+    context.watchdog.require_answers()
     if context.project.evaluation.arms:
         context.progress.begin("arms", len(entries))
     return tuple(await together(_result(context, entry, *both) for entry, both in zip(entries, played, strict=True)))
@@ -129,7 +141,3 @@ async def _result(context: Context, entry: Entry, bare: list[Episode], routed: l
         left_out=len(bare) - len(both),
         arms=tuple(arm.model_copy(update=counted) if arm.name == ROUTED else arm for arm in results),
     )
-
-
-def look_at(routing: Routing, trials: Sequence[Trial]) -> Look:
-    return Look(training=training_of(routing), cases=tuple(sorted({case.id for each in trials for case in each.test})))

@@ -10,6 +10,7 @@ from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput
 from trinity.core.turns import mixed
 from trinity.harness.export import Export
+from trinity.runtime.context import Context
 from trinity.stages.discover.stage import Handoff
 
 Entry = tuple[Task, Case]
@@ -63,10 +64,15 @@ def training_cases(project: Project, handoff: Handoff) -> list[Entry]:
     return mixed(*map(hand, project.cohort("train")))
 
 
-def test_cases(project: Project, handoff: Handoff) -> list[Entry]:
+async def test_cases(context: Context, handoff: Handoff) -> list[Entry]:
     """Without those that a member's harness was trained on."""
-    seen = {case for given in project.given.member_exports.values() for case in Export.model_validate(given).trained_on}
-    most = project.evaluation.instances
-    return [
-        (task, case) for task in project.tasks for case in handoff.pools[task.id].test[:most] if case.id not in seen
-    ]
+    register, entries = await handoff.register(context), []
+    for task in context.project.tasks:
+        pools = handoff.pools[task.id]
+        for case in pools.test[: context.project.evaluation.instances]:
+            if (
+                not pools.disjoint
+                or register.pools[await register.identify(context.environments.of(task), case)] == "test"
+            ):
+                entries.append((task, case))
+    return entries

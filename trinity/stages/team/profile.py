@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from statistics import fmean
 
-from trinity.core.errors import TrinityError
 from trinity.core.model import Reply
 from trinity.runtime.context import Context
+from trinity.runtime.watchdog import Halted
 from trinity.stages.discover.stage import Handoff
 from trinity.stages.output import Output
 from trinity.stages.team.pool import roster_of, training_cases
@@ -39,7 +39,7 @@ async def profile(context: Context, handoff: Handoff) -> Profile:
         context.progress.advance()
     scored = [row for row in zip(*played.values(), strict=True) if all(each.outcome.won is not None for each in row)]
     if not scored:
-        raise TrinityError("No case could be played by every member. See `trinity metrics`, mend it, and start anew.")
+        raise Halted("No case could be played by every member. See `trinity metrics`.")
     outcomes = {name: tuple(row[place].outcome for row in scored) for place, name in enumerate(played)}
     ranked = sorted(outcomes, key=lambda name: (-success(outcomes[name]), mean_usd(outcomes[name]) or 0))
     best, ceiling = success(outcomes[ranked[0]]), success(oracle(outcomes))

@@ -9,9 +9,10 @@ from pydantic import Field
 from trinity.config.saved_team import TEAM_FILE, WEIGHTS_FILE, SavedTeam
 from trinity.core.concurrency import together
 from trinity.core.data import readable
-from trinity.core.errors import TrinityError
+from trinity.core.errors import BadInput
+from trinity.runtime.watchdog import Halted
 from trinity.stages.discover.stage import Handoff
-from trinity.stages.looks import Look, record_look
+from trinity.stages.looks import Look, record_look, setup_of
 from trinity.stages.output import Output
 from trinity.stages.team.ground import Ground
 from trinity.stages.team.pool import Entry, test_cases
@@ -52,9 +53,11 @@ async def take_test(
 ) -> TeamResults:
     """The team is recorded before any test case is played. A case with a technical failure is left out for all."""
     context, roster = ground.trials.context, ground.roster
-    entries = test_cases(context.project, handoff)
+    context.watchdog.require_answers()
+    entries = await test_cases(context, handoff)
     await context.journal.record("frozen", context.address, {"team": team.label})
-    await record_look(context, Look(training=team.label, cases=tuple(sorted({case.id for _, case in entries}))))
+    cases = tuple(sorted({case.id for _, case in entries}))
+    await record_look(context, Look(training=team.label, setup=setup_of(context.project), cases=cases))
     plain = {"random choice": partial(drawn, context.project.seed), "majority vote": majority}
     plain |= {solo_arm(name): partial(alone, name) for name in roster.names}
     arms = {
@@ -68,8 +71,10 @@ async def take_test(
         played[name] = [each.outcome for each in await context.tracker.task(f"test {name}", episodes)]
         context.progress.advance()
     whole = [place for place in range(len(entries)) if all(each[place].won is not None for each in played.values())]
-    if not whole:
-        raise TrinityError("No test case could be played by every arm. See `trinity metrics`.")
+    if not entries:
+        raise BadInput("The members' harnesses were trained on every test case. Give the tasks more, or change `seed`.")
+    if dropped := sorted({task.id for task, _ in entries} - {entries[place][0].id for place in whole}):
+        raise Halted(f"No test case of {dropped[0]} could be played by every arm. See `trinity metrics`.")
     kept = {name: tuple(outcomes[place] for place in whole) for name, outcomes in played.items()}
     members = {name: kept.pop(solo_arm(name)) for name in roster.names}
     leaders = {name: kept[name] for name in [*contenders, *plain] if name in kept}

@@ -66,7 +66,7 @@ class NodeTrainer(ABC):
         self._tasks = [shared.context.project.task(task) for task in node.tasks]
         self.harness = Harness()
         self.changes: list[Change] = []
-        self.worlds: list[Attempt] = []
+        self.creators: list[Creator] = []
         #: For each task, practice episodes that stand for the current harness.
         self.practice = {task: shared.exploration.of(task) for task in node.tasks}
         self._turns = Counter[str]()
@@ -95,13 +95,13 @@ class NodeTrainer(ABC):
         practice = sorted(self.practice[task.id], key=lambda episode: episode.won)
         order = Order(self.node.id, self._capability, task, self.harness, practice)
         creator = Creator(self._context, address, order, lore, self._shared.sealed)
+        self.creators.append(creator)
         try:
             world = await creator.build()
         except NoWorld as reason:
             await self._context.journal.record("no-world", address, {"task": task.id, "reason": str(reason)})
             return Lesson(creator, None, [], str(reason))
         self._context.progress.say(f"{task.id}: the world {world.label} passed audits and screening")
-        self.worlds.append(world)
         cases = world.cases[SCREENING_EPISODES:][: self._context.project.training.episodes]
         return Lesson(creator, world, await creator.play(address.at(phase="training"), world, cases, self.harness))
 

@@ -28,7 +28,7 @@ from trinity.stages.train.worlds.lore import Lore
 
 
 async def train(context: Context, handoff: Handoff, exploration: Exploration, analysis: Analysis) -> Training:
-    sealed = {case for case, pool in handoff.owners().items() if pool != "practice"}
+    sealed = {case.id for pools in handoff.pools.values() for case in pools.gate + pools.test}
     gate = Gate(context, {task: pools.gate for task, pools in handoff.pools.items()})
     exported = Export.model_validate(given).modules() if (given := context.project.given.export) else []
     shared = Shared(context, exploration, gate, Rehearsal(context.sandbox, context.journal.artifacts), sealed, exported)
@@ -50,14 +50,15 @@ async def train(context: Context, handoff: Handoff, exploration: Exploration, an
         await context.warn(context.address.at(pool="gate"), f"A gate pool ran out, so {reused} pairs reused its cases.")
     # After --finish, a child may never have had its turn to inherit what its parent kept.
     candidates = [trainer for trainer in trainers if trainer.node.ending or finishing]
-    worlds = [world for trainer in trainers for world in trainer.worlds]
+    # The author also reads the screening episodes of a world that was refused.
+    attempts = [attempt for trainer in trainers for creator in trainer.creators for attempt in creator.attempts]
     return Training(
         harnesses={trainer.node.id: trainer.harness for trainer in trainers},
         changes=tuple(changes),
         routing=_routing(context.project, exploration, candidates),
-        world_cases=tuple(sorted({case.id for world in worlds for case in world.cases})),
+        world_cases=tuple(sorted({case.id for attempt in attempts for case in attempt.cases})),
         finished_early=finishing,
-        worlds=tuple(world.program for world in worlds if world.program),
+        worlds=tuple(attempt.program for attempt in attempts if attempt.program and not attempt.problem),
         skills=lore.skills,
         rules=lore.rules,
     )
@@ -70,6 +71,7 @@ async def _finishing(context: Context) -> bool:
     if context.journal.find("finish", context.address) is None:
         return False
     context.calls.close()
+    context.watchdog.awake = False
     await context.warn(context.address, "Training was ended by --finish; the test covers what was kept until then.")
     return True
 

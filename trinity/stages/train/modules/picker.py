@@ -31,7 +31,7 @@ async def pick(context: Context, address: Address, brief: Brief, options: Sequen
     )
     quotes = list_of(evidence.reference(), 1, min(MOST_QUOTES, len(evidence.quotes)))
     schema = object_of(module=one_of([*by_name, *own]), steps=quotes)
-    answer = await context.authors.ask(address, "author", prompt, schema)
+    answer = await context.authors.ask(address, "author", prompt, schema, purpose="pick a module")
     if answer is None or answer["module"] == _OWN:
         return None
     module = by_name[answer["module"]].module

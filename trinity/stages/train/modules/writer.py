@@ -47,7 +47,7 @@ async def write(context: Context, address: Address, brief: Brief) -> Proposal | 
     schema = _schema(evidence, editable, project.authoring.code_chars)
     read = partial(_proposal, brief, evidence)
     proposal: Proposal | None = await context.authors.ask(
-        address, "author", prompt, schema, images=evidence.images, read=read
+        address, "author", prompt, schema, images=evidence.images, read=read, purpose="write a module"
     )
     return proposal
 

@@ -1,0 +1,1 @@
+"""Which cases may be tested, and what a test shows."""

@@ -1,0 +1,123 @@
+"""The one register of the cases that are spoken for. Every split is screened against it."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+
+from trinity.adapters.environment import Environment
+from trinity.adapters.worlds import Case
+from trinity.config.project import Project
+from trinity.core.data import JsonObject, canonical, sha256
+from trinity.core.text import column_name
+from trinity.harness.export import Export, LoggedCase
+from trinity.runtime.episode import Pool
+
+#: How many instances show what a task's cases have in common.
+_SAMPLE = 30
+#: With fewer initial states in the sample, a live back end keeps what tells its cases apart out of sight.
+_LEAST_STATES = 5
+#: A shorter text could stand in another by chance.
+_TELLING_CHARS = 15
+
+#: A first observation: its text, and the hashes of its images.
+Opening = tuple[str, tuple[str, ...]]
+
+
+class Register:
+    """Knows the pool of each case that was dealt or played, and the logs that authors could read.
+
+    Every method that takes an environment raises TechnicalFailure when its driver does.
+    """
+
+    def __init__(self, project: Project) -> None:
+        """It starts from all that the project's exports have seen."""
+        #: By the cases' keys.
+        self.pools: dict[str, Pool] = {}
+        self.logged: list[LoggedCase] = []
+        #: An export of format 1 does not say which logs it has read.
+        self.knows_all_logs = True
+        self._tasks = {task.id for task in project.tasks}
+        self._by_state: dict[str, bool] = {}
+        self._greetings: dict[str, set[Opening]] = {}
+        for given in filter(None, [project.given.export, *project.given.member_exports.values()]):
+            export = Export.model_validate(given)
+            self.enter(dict.fromkeys(export.tested_on, "test"))
+            self.enter(export.trained_on)
+            self.logged += export.logged or ()
+            self.knows_all_logs &= export.logged is not None
+
+    def enter(self, pools: Mapping[str, Pool]) -> None:
+        """A case that training could see never becomes a test case."""
+        self.pools |= {key: pool for key, pool in pools.items() if pool != "test" or key not in self.pools}
+
+    async def identify(self, environment: Environment, case: Case) -> str:
+        """Give the case's key, which its repeats share, after entering what is known of it under that key."""
+        key = case.id
+        # Such a task names its cases by their instances, so a repeated row has a name of its own.
+        if not environment.task.replayable and await self._states_differ(environment):
+            key = await environment.state_hash(environment.task.options, case.instance)
+            self.enter({key: self.pools[case.id]} if case.id in self.pools else {})
+        if self.pools.get(key, "test") == "test" and await self.logs_of(environment, case, self.logged):
+            self.pools[key] = "practice"
+        return key
+
+    async def logs_of(self, environment: Environment, case: Case, logs: Iterable[LoggedCase]) -> set[int]:
+        """The places in `logs` of those that are of this case."""
+        if not (logs := [*logs]):
+            return set()
+        labels, opening = _labels(case.instance), await _opening(environment, case.instance)
+        telling = opening not in await self.greetings(environment)
+
+        def names_it(log: LoggedCase) -> bool:
+            # Row 3 of another task is another case. But an export's task may go by a new name here.
+            own = log.task == environment.task.benchmark or log.task not in self._tasks
+            return own and bool(log.instance) and _labels(log.instance) <= labels
+
+        return {place for place, log in enumerate(logs) if names_it(log) or (telling and opens_with(log, opening))}
+
+    async def greetings(self, environment: Environment) -> set[Opening]:
+        """The opening that most of a task's cases share, if there is one. It says nothing of which case a log is."""
+        if (name := _name(environment)) not in self._greetings:
+            counts = Counter([await _opening(environment, instance) for instance in await _sample(environment)])
+            self._greetings[name] = {each for each, count in counts.items() if count > max(counts.total() // 2, 1)}
+        return self._greetings[name]
+
+    async def _states_differ(self, environment: Environment) -> bool:
+        if (name := _name(environment)) not in self._by_state:
+            states: set[str] = set()
+            for instance in await _sample(environment):
+                if len(states) < _LEAST_STATES:
+                    states.add(await environment.state_hash(environment.task.options, instance))
+            self._by_state[name] = len(states) >= _LEAST_STATES
+        return self._by_state[name]
+
+
+def opens_with(log: LoggedCase, opening: Opening) -> bool:
+    """Either text may have more around it, such as a driver's instructions or an application's template."""
+    text, images = opening
+    if images:
+        return bool({*images} & {*log.images})
+    mine, theirs = _words(log.text), _words(text)
+    return mine == theirs or (min(len(mine), len(theirs)) > _TELLING_CHARS and (mine in theirs or theirs in mine))
+
+
+@lru_cache(maxsize=100_000)
+def _words(text: str) -> str:
+    return f" {' '.join(text.casefold().split())} "
+
+
+def _labels(instance: JsonObject) -> set[tuple[str, str]]:
+    return {(column_name(key), str(value)) for key, value in instance.items()}
+
+
+def _name(environment: Environment) -> str:
+    return canonical([environment.task.driver, environment.task.options])
+
+
+async def _sample(environment: Environment) -> list[JsonObject]:
+    return await environment.manifest(environment.task.options, _SAMPLE, 0)
+
+
+async def _opening(environment: Environment, instance: JsonObject) -> Opening:
+    async with environment.session(environment.task.options, instance) as session:
+        return session.observation.text, tuple(map(sha256, session.observation.images))

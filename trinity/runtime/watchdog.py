@@ -1,0 +1,124 @@
+"""Halting a stage whose models cannot do their part, before it spends on a result that would say nothing."""
+
+import contextlib
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from trinity.core.data import JsonObject
+from trinity.core.errors import TrinityError
+from trinity.core.model import CUT_OFF, REFUSED
+from trinity.core.text import counted
+from trinity.runtime.budget import Budget
+from trinity.runtime.episode import Episode
+from trinity.runtime.journal import Address, Journal
+
+_FAILED_REQUESTS, _MUTE_EPISODES = 3, 16
+_AUTHOR_REMEDY = "You may change its model and [authoring]; what else was paid for is kept."
+_ACTOR_REMEDY = "Until exploration is sealed you may change its model and [agent], such as max_tokens."
+
+
+class Halted(TrinityError):
+    """The same command begins the stage again, and asks once more where it got no answer."""
+
+    def __init__(self, problem: str, remedy: str = "") -> None:
+        super().__init__(f"{problem}\nMend that, then run the same command to go on. {remedy}".strip())
+        self.problem = problem
+
+
+@dataclass
+class Inquiry:
+    """One request to an author, with its retry."""
+
+    address: Address
+    #: Why it got no usable answer.
+    problem: str | None = None
+
+
+@dataclass
+class _Record:
+    """How one kind of request has fared."""
+
+    pending: int = 0
+    answered: bool = False
+    #: The requests that are or were in flight together. Failures come back first, so they are judged as one.
+    wave: list[Inquiry] = field(default_factory=list)
+    #: Since the last wave with an answer.
+    failures: list[Inquiry] = field(default_factory=list)
+
+
+class Watchdog:
+    def __init__(self, journal: Journal, budget: Budget, *, awake: bool) -> None:
+        self._journal, self._budget, self.awake = journal, budget, awake
+        self._records: dict[str, _Record] = defaultdict(_Record)
+        self._unanswered: list[Inquiry] = []
+        self._mute: list[Episode] = []
+        self._actor_works = False
+
+    @contextlib.contextmanager
+    def watching(self, address: Address, kinds: Sequence[str]) -> Iterator[Inquiry]:
+        """Follow one request to an author, which counts among each of `kinds`. Raises Halted."""
+        question, records = Inquiry(address), [self._records[kind] for kind in kinds]
+        for record in records:
+            record.pending += 1
+        try:
+            yield question
+        finally:
+            for record in records:
+                record.pending -= 1
+        self._unanswered += [question] if question.problem else []
+        for kind, record in zip(kinds, records, strict=True):
+            record.wave.append(question)
+            record.answered |= question.problem is None
+            if not record.pending:
+                wave, record.wave = record.wave, []
+                record.failures = record.failures + wave if all(each.problem for each in wave) else []
+                if len(record.failures) >= _FAILED_REQUESTS:
+                    self._halt_for_author(kind)
+
+    def played(self, episode: Episode) -> None:
+        """Follow an episode of an exploration or a test. Raises Halted."""
+        if episode.problem in (CUT_OFF, REFUSED) or episode.rejected:
+            self._mute.append(episode)
+        else:
+            self._actor_works |= episode.scored
+        # Rejections come back first, and so say nothing yet of the episodes that are still being played.
+        if not self._actor_works and sum(not each.rejected for each in self._mute) >= _MUTE_EPISODES:
+            self._halt_for_actor()
+
+    def require_answers(self) -> None:
+        """Raise Halted if the actor, or any kind of request to an author, has had nothing but failures."""
+        for kind, record in self._records.items():
+            if record.failures and not record.answered:
+                self._halt_for_author(kind)
+        if self._mute and not self._actor_works:
+            self._halt_for_actor()
+
+    async def record(self, address: Address, halted: Halted) -> None:
+        """Put the halt on record, with the replies and episodes that must not serve again."""
+        asks = tuple(f"{question.address}/ask=" for question in self._unanswered)
+        actor_failed = bool(self._mute) and not self._actor_works
+
+        def is_blamed(kind: str, place: str, text: str) -> bool:
+            if kind in ("episode", "rejected"):
+                return actor_failed or json.loads(text).get("outcome") == "failed"
+            cut_short = kind == "reply" and actor_failed and json.loads(text)["reply"]["stop"] != "end"
+            return cut_short or (kind == "reply" and place.startswith(asks))
+
+        blamed = sorted(key for key, text in self._journal.entries.items() if is_blamed(*key, text))
+        halt: JsonObject = {"text": halted.problem, "blamed": [[*key] for key in blamed]}
+        await self._journal.record("halt", address, halt)
+
+    def _halt_for_author(self, kind: str) -> None:
+        failures = self._records[kind].failures
+        asked = counted(len(failures), "request") + " in a row" * (len(failures) > 1)
+        self._halt(Halted(f"The {kind} gave no usable answer to {asked}: {failures[-1].problem}.", _AUTHOR_REMEDY))
+
+    def _halt_for_actor(self) -> None:
+        played = counted(len(self._mute), "episode")
+        self._halt(Halted(f"The actor finished none of its {played}: {self._mute[-1].problem}.", _ACTOR_REMEDY))
+
+    def _halt(self, halted: Halted) -> None:
+        if self.awake:
+            raise self._budget.stop(halted)
