@@ -1,7 +1,6 @@
 import asyncio
 import os
 import shutil
-import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,6 +18,20 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-skips", action="store_true", help="Fail a test that lacks a program, instead of skipping it."
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", f"It was skipped: {report.longrepr[-1]}"
+    return report
+
+
 def pytest_sessionstart():
     for name in list(os.environ):
         if name.startswith(("TRINITY_", "PREFECT_")) or name in ("ANTHROPIC_API_KEY", "OPENAI_API_KEY"):
@@ -29,16 +42,6 @@ def pytest_sessionstart():
         try_sandbox()
     except TrinityError as error:
         pytest.exit(str(error), returncode=1)
-
-
-def pytest_collection_modifyitems(items):
-    """The longest test goes first, so that no core waits for it. The sandboxes follow, so that CI has time for them."""
-    items.sort(key=lambda item: ("the_example_replays" not in item.name, item.path.parent.name != "sandbox"))
-
-
-def pytest_runtest_setup():
-    if time.time() > float(os.environ.get("TESTS_DEADLINE", "inf")):
-        pytest.skip("NOT RUN, for want of time on this machine; scripts/test runs it")
 
 
 def pytest_sessionfinish():

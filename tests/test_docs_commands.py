@@ -61,7 +61,6 @@ def sessions():
             yield pytest.param(page.name, words, id=f"{page.stem}-{number}")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("page", "commands"), [*sessions()])
 def test_the_commands_run_in_the_order_shown(page, commands, reference, server, prefect, tmp_path):
     server.policy = {"teams.md": pool, "discover.md": Researcher()}.get(page, follower)

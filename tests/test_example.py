@@ -22,7 +22,6 @@ def reworded(monkeypatch):
     monkeypatch.setattr(jinja2.Template, "render", lambda *given, **named: f"Please. {render(*given, **named)}")
 
 
-@pytest.mark.slow
 def test_the_example_replays_for_real_although_every_prompt_is_reworded(tmp_path, reworded):
     shutil.unpack_archive(ARCHIVE, tmp_path, filter="data")
     asyncio.run(replay(verified(tmp_path), Progress(), by_address=True))

@@ -87,13 +87,11 @@ def fail(error):
     raise error
 
 
-@pytest.mark.slow
 def test_kill_9(night, prefect):
     assert night.interrupt(prefect, subprocess.Popen.kill)[0] == -signal.SIGKILL
     night.ends_right(lost_at_most=16)
 
 
-@pytest.mark.slow
 def test_ctrl_c_after_a_second_writer_was_refused(night, prefect):
     def act(process):
         with pytest.raises(TrinityError, match="another trinity process"):
@@ -106,7 +104,6 @@ def test_ctrl_c_after_a_second_writer_was_refused(night, prefect):
     night.ends_right()
 
 
-@pytest.mark.slow
 def test_a_full_disk(night, prefect):
     (disk := night.mark / "disk").mkdir()
     small = ["bwrap", "--dev-bind", "/", "/", "--size", str(night.chance.randrange(20_000, 2_500_000)), "--tmpfs", disk]
@@ -132,9 +129,7 @@ def test_storms_of_429_500_and_529(night):
     assert measure([night.out]).model_usage.refused_calls == len(night.server.requests) - len(night.answered) > 20
 
 
-@pytest.mark.parametrize(
-    "status", [401, pytest.param(429, marks=pytest.mark.slow), pytest.param(500, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("status", [401, 429, 500])
 def test_a_revoked_key_or_a_storm_that_does_not_end(night, status):
     night.fault = lambda number, _: number >= night.moment and fail(Refusal(status))
     with pytest.raises(TrinityError, match=f"(?s)does not answer: HTTP {status}.*{GO_ON}"):
@@ -142,7 +137,7 @@ def test_a_revoked_key_or_a_storm_that_does_not_end(night, status):
     night.ends_right()
 
 
-@pytest.mark.parametrize("provider", ["anthropic", pytest.param("openai", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("provider", ["anthropic", "openai"])
 def test_cut_and_stalled_streams(night, provider):
     with ModelServer() as calm:
         run(write_project(night.mark / "q", calm.url, model={"provider": provider}), night.mark / "calm", EXPLORE)
@@ -154,7 +149,6 @@ def test_cut_and_stalled_streams(night, provider):
     assert measure([night.out]).model_usage.unknown_calls == len(night.server.requests) - len(calm.requests) >= 3
 
 
-@pytest.mark.slow
 def test_context_overflow_leaves_its_pair_out_and_scores_no_loss(night):
     noted = "SELECT text FROM prompts WHERE address LIKE 'route/task=sums%' AND text LIKE '%Note%' ORDER BY 1"
     [text] = night.chance.choice(rows(night.reference.run, noted))
@@ -165,7 +159,7 @@ def test_context_overflow_leaves_its_pair_out_and_scores_no_loss(night):
     assert subprocess.run(command("verify", night.out, "--replay"), capture_output=True).returncode == 0
 
 
-@pytest.mark.parametrize("how", ["os._exit(1)", pytest.param("time.sleep(999)", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("how", ["os._exit(1)", "time.sleep(999)"])
 def test_a_driver_that_dies_or_hangs_on_one_case_costs_only_that_episode(night, how):
     card = night.chance.choice(re.findall(r"#\d+", (night.reference.run / "explore/runs.json").read_text()))
     faulty = (
@@ -195,7 +189,6 @@ def test_a_changed_project_or_driver_is_refused_on_resume_until_it_is_undone(nig
     night.ends_right()
 
 
-@pytest.mark.slow
 def test_a_program_that_plays_the_model_does_not_outlive_a_killed_run(night, prefect):
     waiting = {
         "provider": "command",

@@ -41,13 +41,11 @@ async def play(environment, actions, seed=1):
         return [await session.step(action) for action in actions]
 
 
-@pytest.mark.slow
 def test_they_keep_the_contract(wait, environments):
     assert wait(check_tasks(environments, TASKS)) == dict.fromkeys(task.id for task in TASKS)
 
 
 @pytest.mark.parametrize("task", TASKS, ids=lambda task: task.id)
-@pytest.mark.slow
 def test_their_hardest_tuned_world_passes_every_audit(wait, environments, task):
     # Drawing every frame of the blind policies' games would take half a minute.
     task = task.model_copy(update={"options": {key: value for key, value in task.options.items() if key != "observe"}})

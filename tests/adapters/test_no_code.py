@@ -111,7 +111,6 @@ def web_project(tmp_path, server, names):
 
 
 @needs_chromium
-@pytest.mark.slow
 def test_five_web_tasks_are_won_and_replayed_and_leave_no_browser(tmp_path, server, monkeypatch):
     monkeypatch.setenv("MARK", str(tmp_path))
     monkeypatch.setattr("trinity.adapters.check.INSTANCES", 1)
@@ -124,7 +123,6 @@ def test_five_web_tasks_are_won_and_replayed_and_leave_no_browser(tmp_path, serv
 
 
 @needs_chromium
-@pytest.mark.slow
 def test_no_browser_outlives_a_killed_command(tmp_path, server, monkeypatch):
     monkeypatch.setenv("MARK", str(tmp_path))
     with subprocess.Popen(command("check", web_project(tmp_path, server, ["click-button"]))) as process:

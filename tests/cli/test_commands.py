@@ -70,7 +70,6 @@ def test_check_exits_1_for_a_broken_driver_and_calls_no_model(server, tmp_path):
     assert (result.returncode, "ZeroDivisionError" in result.stdout, server.requests) == (1, True, [])
 
 
-@pytest.mark.slow
 def test_doctor_names_a_missing_key(project, server):
     assert trinity("doctor", project).returncode == 0
     result = trinity("doctor", write_project(project, server.url, model={"api_key_env": "UNSET_KEY"}))

@@ -69,7 +69,6 @@ def test_the_results_equal_one_machines_and_a_killed_worker_loses_nothing(
     wait_until(lambda: set(marked(tmp_path, "python")) == {cluster.scheduler.pid, cluster.workers[1].pid})
 
 
-@pytest.mark.slow
 def test_one_cap_holds_all_workers_and_a_killed_host_or_scheduler_leaves_the_run_resumable(
     reference, cluster, server, prefect, tmp_path
 ):
@@ -102,7 +101,6 @@ def test_one_cap_holds_all_workers_and_a_killed_host_or_scheduler_leaves_the_run
     assert all((tmp_path / "run" / file).read_text() == (reference.run / file).read_text() for file in RESULTS)
 
 
-@pytest.mark.slow
 def test_a_worker_whose_driver_differs_stops_the_run_and_scores_nothing(cluster, server, prefect, tmp_path):
     cluster.add_worker()
     differing = "    def fingerprint(self):\n        import os\n        return os.environ.get('WORKER', '')\n\n"

@@ -82,7 +82,6 @@ def test_a_run_killed_in_every_stage_ends_the_same_and_pays_again_only_for_calls
     )
 
 
-@pytest.mark.slow
 def test_with_its_own_server_a_killed_run_leaves_no_process_and_a_whole_one_prints_no_noise(project, server, tmp_path):
     environment, arguments = os.environ | {"MARK": str(tmp_path)}, ["run", project, "--out", tmp_path / "run"]
     signal_at(server, 30, arguments, environment, signal.SIGKILL)
@@ -97,7 +96,6 @@ def test_with_its_own_server_a_killed_run_leaves_no_process_and_a_whole_one_prin
     assert processes_marked(f"MARK={tmp_path}") == []
 
 
-@pytest.mark.slow
 def test_sigterm_records_the_calls_in_flight_and_stops_with_one_line(project, server, prefect, tmp_path):
     status, said = signal_at(server, 40, ["run", project, "--out", tmp_path / "run"], prefect, signal.SIGTERM)
     assert (status, "Traceback" in said) == (130, False), said
@@ -106,7 +104,6 @@ def test_sigterm_records_the_calls_in_flight_and_stops_with_one_line(project, se
     assert (usage.calls, usage.unknown_calls) == (len(server.requests), 0)
 
 
-@pytest.mark.slow
 def test_a_cap_exits_3_and_a_raised_one_goes_on(server, prefect, tmp_path):
     arguments = ["run", tmp_path / "p", "--out", tmp_path / "run"]
     write_project(tmp_path / "p", server.url, limits={"max_calls": 6})
@@ -116,7 +113,6 @@ def test_a_cap_exits_3_and_a_raised_one_goes_on(server, prefect, tmp_path):
     assert trinity(*arguments, env=prefect).returncode == 0
 
 
-@pytest.mark.slow
 def test_each_stage_runs_alone_as_a_flow_with_named_tasks(server, prefect, tmp_path):
     project = write_project(tmp_path / "p", server.url, tasks=[TASKS[0] | {"id": "{odd} [b]name"}, TASKS[2]])
     a, b, c = (tmp_path / name for name in "abc")
@@ -151,7 +147,6 @@ def test_each_stage_runs_alone_as_a_flow_with_named_tasks(server, prefect, tmp_p
     assert httpx2.post(f"{api}/flows/filter").status_code == 401
 
 
-@pytest.mark.slow
 def test_a_prefect_server_that_dies_stops_the_run_clearly_and_loses_no_call(project, server, tmp_path):
     with contextlib.closing(Server()) as own:
         asyncio.run(own.ready())

@@ -84,7 +84,6 @@ def test_in_the_ui_a_form_launches_a_stage_whose_artifacts_can_be_read_and_other
 
 
 @needs_chromium
-@pytest.mark.slow
 def test_cancel_in_the_ui_stops_every_child_and_the_same_form_resumes(reference, server, tmp_path):
     reached, cancelled = threading.Event(), threading.Event()
 
@@ -118,7 +117,6 @@ def test_cancel_in_the_ui_stops_every_child_and_the_same_form_resumes(reference,
     assert sent == needed
 
 
-@pytest.mark.slow
 def test_an_existing_server_with_a_password_gets_the_forms_and_a_mistake_is_one_message(finished, tmp_path):
     password, other = "a long enough one", tmp_path / "other"
     other.mkdir()

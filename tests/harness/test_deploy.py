@@ -142,7 +142,6 @@ def evaluate(exported, project, out):
     return run(project, out, ["discover", "evaluate"], given={"export": read_export(exported).as_json()})
 
 
-@pytest.mark.slow
 def test_evaluate_measures_new_cases_with_no_training(reference, exported, server, tmp_path, prefect):
     tasks = [
         TASKS[0] | {"cohort": "unseen"},
@@ -176,7 +175,6 @@ def test_no_case_that_an_export_trained_on_is_ever_tested(reference, exported, s
     }
 
 
-@pytest.mark.slow
 def test_a_later_project_starts_from_an_export_through_the_gate(exported, server, tmp_path):
     training = {"iterations": 1, "gate_pairs": 12, "start_from": str(exported)}
     folder = run(write_project(tmp_path / "p", server.url, seed=1, training=training), tmp_path / "run")

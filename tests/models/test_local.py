@@ -95,7 +95,6 @@ def test_a_model_that_cannot_be_loaded_is_fatal(tmp_path):
     assert caught.value.kind == "fatal"
 
 
-@pytest.mark.slow
 def test_the_vision_model_tells_two_pictures_apart_and_a_text_model_says_that_it_cannot(loaded):
     def about(colour):
         Image.new("RGB", (64, 64), colour).save(file := io.BytesIO(), "PNG")

@@ -65,7 +65,6 @@ def test_a_request_can_be_refused(tmp_path):
     assert answer(tmp_path, b"Refuse\n")[0].stop == "refusal"
 
 
-@pytest.mark.slow
 def test_a_run_waits_and_survives_a_kill_and_an_interrupt_with_one_call_for_each_request(tmp_path, prefect):
     one_step = {"driver": COUNTDOWN, "tasks": [{"id": "down", "action_budget": 1}]}
     project = write_project(tmp_path / "p", "", models={"me": {"provider": "mailbox", "folder": "post"}}, **one_step)

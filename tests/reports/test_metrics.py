@@ -53,7 +53,6 @@ def test_totals_equal_the_servers_tally_through_retries_429s_and_a_resume(server
     assert metrics.accounting_complete and usage.refused_calls > 10
 
 
-@pytest.mark.slow
 def test_a_live_run_reports_and_after_a_kill_its_unknown_calls_bound_the_difference(server, tmp_path, prefect):
     numbers, held, release = itertools.count(1), threading.Semaphore(0), threading.Event()
 
@@ -124,7 +123,6 @@ def test_a_name_cannot_be_a_formula_in_a_spreadsheet(server, tmp_path):
     assert keys == {'\'=HYPERLINK("x"), /1'} and rows(folder, "SELECT DISTINCT task FROM calls") == [(tasks[0]["id"],)]
 
 
-@pytest.mark.slow
 def test_doctors_estimate_brackets_what_the_run_took(reference, project):
     said = trinity("doctor", project).stdout.replace(",", "")
     low, high, cheap, dear = map(float, re.search(r"about (\d+) to (\d+) calls; \$(\S+) to \$(\S+)\.", said).groups())

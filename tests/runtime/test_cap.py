@@ -33,7 +33,6 @@ def test_dollars_never_pass_the_cap_with_many_calls_in_flight(server, tmp_path, 
     assert measure([tmp_path / "run"]).monetary_cost == pytest.approx(len(server.requests) * CALL_USD)
 
 
-@pytest.mark.slow
 def test_training_warns_and_leaves_enough_to_test_what_it_kept(reference, server, tmp_path):
     [(before_test,)] = rows(reference.run, "SELECT count(*) FROM calls WHERE stage <> 'route'")
     cap = before_test - 2 + 3 * (2 + 2 * 12)

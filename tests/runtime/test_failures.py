@@ -41,7 +41,6 @@ def test_a_broken_reply_is_retried_and_counted_as_unknown_not_as_free(project, s
     assert metrics.model_usage.unknown_cost_bound > 0
 
 
-@pytest.mark.slow
 def test_a_server_that_rejects_everything_stops_the_run_without_holes(reference, project, server, tmp_path):
     calls = itertools.count()
     server.policy = failing(lambda _: next(calls) >= 30, Refusal(400))
@@ -85,7 +84,6 @@ def test_a_reply_is_not_reused_for_another_request(server, tmp_path):
         run(write_project(project, server.url, driver=moody), tmp_path / "run", EXPLORE)
 
 
-@pytest.mark.slow
 def test_a_task_that_does_not_replay_starts_an_interrupted_episode_as_a_new_attempt(server, tmp_path):
     live = DRIVER.replace("{tag}", "{random.random()}").replace("done=True", "done=False")
     live = live.replace("success=action == session.state", "success=False")

@@ -123,7 +123,6 @@ def test_a_judge_that_gives_no_verdict_scores_nothing(server, tmp_path):
         run(write_project(tmp_path / "p", server.url, driver=JUDGED, tasks=TASKS[:1]), tmp_path / "run", EXPLORE)
 
 
-@pytest.mark.slow
 def test_logs_are_evidence_but_never_played_and_never_of_a_sealed_case(reference, server, tmp_path):
     tested = "SELECT trajectory->0->'observation'->>'text' FROM episodes WHERE pool = 'test' AND task = 'sums'"
     sealed = rows(reference.run, tested)[0][0]

@@ -109,7 +109,6 @@ def test_a_reader_that_hangs_is_replaced(read, monkeypatch):
     assert read(b"second", "text/plain").text == "second"
 
 
-@pytest.mark.slow
 def test_a_300_page_pdf_is_not_held_in_memory(tmp_path):
     pages = [[(50, 0, f"This is page {number} of a long and heavy report on cards.")] for number in range(1, 301)]
     (file := tmp_path / "long.pdf").write_bytes(pdf(*pages, picture=150))

@@ -190,7 +190,6 @@ def test_a_sound_tuned_world_passes_but_the_easiest_has_no_control(failed):
     assert "easier control" in failed(None, level=0)
 
 
-@pytest.mark.slow
 def test_a_driver_inspects_the_plays_of_a_coded_world(failed):
     driver = member("inspect(self, world, plays): return [] if '+' in plays[0]['steps'][0]['text'] else ['no sum']")
     assert (failed(WORLD, driver), failed(LARGEST, driver)) == ([], ["driver's inspection"])

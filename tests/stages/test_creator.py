@@ -4,7 +4,6 @@ import base64
 import io
 import json
 
-import pytest
 from PIL import Image
 
 from tests.support.author import AXIS, DOTS, WORLD, Author, coding_project, in_turn, module, world
@@ -33,7 +32,6 @@ def result(folder):
     return json.loads((folder / "train/training-complete.json").read_text())
 
 
-@pytest.mark.slow
 def test_a_task_with_no_axes_and_no_starter_gains_from_a_written_world_and_module(server, tmp_path):
     server.policy = Author()
     folder = run(coding_project(tmp_path / "p", server.url, tasks=[TASKS[0], TASKS[2]]), tmp_path / "run")
@@ -52,7 +50,6 @@ def test_a_repair_reads_the_failed_audit_and_what_its_own_script_printed(server,
     assert "42 <object object>\nZeroDivisionError" in repair
 
 
-@pytest.mark.slow
 def test_a_repair_that_swaps_the_puzzle_is_out_of_scope(server, tmp_path):
     folder = train(server, tmp_path, Author(trial=in_turn(world(ALWAYS_WON), world(SHOUTING), world())))
     assert "'repair in scope' failed" in problems(folder)[1] and problems(folder)[2] is None
@@ -65,7 +62,6 @@ def test_at_the_attempt_limit_the_node_learns_from_practice(server, tmp_path):
     assert rows(folder, "SELECT module, kept FROM gates") == [("adder", True)]
 
 
-@pytest.mark.slow
 def test_a_world_that_is_too_hard_moves_one_axis_and_is_rewritten_when_no_move_is_left(server, tmp_path):
     hard = WORLD.replace("Drill", "Exam")
     idea = {"name": "drill", "idea": "Add.", "axes": [AXIS | {"start": 80}]}
@@ -76,7 +72,6 @@ def test_a_world_that_is_too_hard_moves_one_axis_and_is_rewritten_when_no_move_i
     assert 'text="Exam: What is' in author.asked["trial"][1]
 
 
-@pytest.mark.slow
 def test_a_reviewer_in_a_fresh_context_can_send_a_world_back(server, tmp_path):
     verdicts = in_turn(
         {"reason": "It shouts.", "needs_capability": False}, {"reason": "Fine.", "needs_capability": True}
@@ -102,7 +97,6 @@ def two_worlds(server, tmp_path, rule, second):
     return author, train(server, tmp_path, author, tasks=tasks, training={"iterations": 2})
 
 
-@pytest.mark.slow
 def test_learnt_skills_and_rules_carry_to_later_worlds(server, tmp_path):
     author, folder = two_worlds(server, tmp_path, RULE, world(SHOUTING))
     assert problems(folder)[2] == "the audit 'learnt: quiet' failed: It shouts."
@@ -110,19 +104,16 @@ def test_learnt_skills_and_rules_carry_to_later_worlds(server, tmp_path):
     assert "Speak softly." in author.asked["trial"][2] and "learnt rule: quiet" in author.asked["trial"][2]
 
 
-@pytest.mark.slow
 def test_a_learnt_rule_cannot_waive_an_audit(server, tmp_path):
     _, folder = two_worlds(server, tmp_path, RULE, world(ALWAYS_WON))
     assert result(folder)["rules"] and "'wrong route loses' failed" in problems(folder)[2]
 
 
-@pytest.mark.slow
 def test_a_rule_that_refuses_a_sound_world_is_not_kept(server, tmp_path):
     _, folder = two_worlds(server, tmp_path, "def run(inputs, carry): return 'No.', None", world())
     assert result(folder)["rules"] == [] and problems(folder)[2] is None
 
 
-@pytest.mark.slow
 def test_a_worlds_images_reach_the_actor_the_reviewer_and_the_ledger(server, tmp_path):
     base, turn = Author(trial=lambda _: world(DOTS)), iter(range(1000))
 
@@ -144,7 +135,6 @@ def dots(part):
     return image.getchannel("R").histogram()[255]
 
 
-@pytest.mark.slow
 def test_the_drivers_build_contract_reaches_the_evolver_the_creator_and_the_reviewer(server, tmp_path):
     driver = PLAIN_DRIVER.replace(
         "def unused(self, world):", "def build_contract(self, world):\n        return 'Be brief.'"
@@ -153,7 +143,6 @@ def test_the_drivers_build_contract_reaches_the_evolver_the_creator_and_the_revi
     assert all("Be brief." in author.asked[mark][0] for mark in ("axes", "trial", "needs_capability"))
 
 
-@pytest.mark.slow
 def test_where_a_driver_has_axes_the_evolver_chooses_the_kind_of_world(server, tmp_path):
     for kind, names in (("tuned", {None}), ("coded", {"drill"})):
         (tmp_path / kind).mkdir()
@@ -168,7 +157,6 @@ def test_a_design_with_no_control_is_asked_for_again(server, tmp_path):
     assert "so that an easier control exists" in author.asked["axes"][1]
 
 
-@pytest.mark.slow
 def test_an_author_of_valid_nonsense_completes_the_run_and_claims_nothing(server, tmp_path):
     server.policy = nonsense
     project = coding_project(tmp_path / "p", server.url, tasks=TASKS, authoring={"proposers": 3, "review_rounds": 2})

@@ -155,7 +155,6 @@ def test_a_spent_budget_stops_the_search_and_a_raised_one_ends_the_same_with_not
     assert [(len(server.requests),)] == rows(whole.run, "SELECT count(*) FROM calls WHERE stage = 'discover'")
 
 
-@pytest.mark.slow
 def test_a_gap_is_named_and_starts_a_further_search(server, tmp_path):
     def twist(step, prompt, answer):
         missed = step == "groups" and "You audit" in prompt
@@ -186,7 +185,6 @@ def test_splitting_again_pays_nothing_and_leaves_a_trained_run_alone(whole, tmp_
     asyncio.run(replay(verified(out), Progress()))
 
 
-@pytest.mark.slow
 def test_a_scaffold_fails_the_check_until_it_is_written_and_is_then_handed_on(whole, server, tmp_path):
     server.policy, out = Researcher(), tmp_path / "run"
     project = search_project(tmp_path / "p", server.url, {"drivers": ["./driver.py", "./maze.py"]})

@@ -165,7 +165,6 @@ def test_a_child_forks_what_it_inherited_and_its_parent_keeps_its_own(server, tm
     assert held == {"root": [], "root>all": [("adder", None)], "root>all>sums": [("whole", "adder")]}
 
 
-@pytest.mark.slow
 def test_siblings_train_side_by_side(server, tmp_path):
     both = threading.Barrier(2, timeout=60)
 
@@ -179,7 +178,6 @@ def test_siblings_train_side_by_side(server, tmp_path):
     assert not both.broken and len(proposals(folder)) == 3
 
 
-@pytest.mark.slow
 def test_a_perception_module_gets_images_and_so_does_its_author(server, tmp_path):
     def eye(prompt):
         red = re.search(r"feedback=\"(\d+)", prompt)[1]
@@ -214,7 +212,6 @@ def test_an_author_may_pass_over_the_starters_and_write_its_own(server, tmp_path
     assert "- calculator:" in author.asked["module"][0]
 
 
-@pytest.mark.slow
 def test_the_prompts_stop_growing_however_long_the_run(server, tmp_path):
     serial = itertools.count(100)
     author = Author(hook=lambda _: adder("return 'It is 0.', None", id=f"try{next(serial)}"))
@@ -234,7 +231,6 @@ def test_the_prompts_stop_growing_however_long_the_run(server, tmp_path):
     assert max(map(len, author.asked["hook"][5:])) < 1.05 * len(author.asked["hook"][5])
 
 
-@pytest.mark.slow
 def test_a_run_that_is_stopped_again_and_again_asks_its_author_nothing_twice(server, tmp_path):
     server.policy = author = Author(hook=in_turn(adder("return 'It is 0.', None"), module()))
     for cap in range(35, 200, 14):

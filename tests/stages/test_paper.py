@@ -28,7 +28,6 @@ def project(tmp_path, server, author, iterations=4, **tables):
     return coding_project(tmp_path / "p", server.url, training=PAPER | {"iterations": iterations}, **tables)
 
 
-@pytest.mark.slow
 def test_the_numbers_are_the_published_ones_and_a_harmful_change_stays(server, tmp_path):
     author = Author(hook=serial_modules(error=-1))
     folder = run(project(tmp_path, server, author), tmp_path / "run")
@@ -46,7 +45,6 @@ def test_the_numbers_are_the_published_ones_and_a_harmful_change_stays(server, t
 
 
 @pytest.mark.parametrize(("error", "broken", "kept"), [(0, False, True), (-1, False, False), (0, True, False)])
-@pytest.mark.slow
 def test_inheritance_takes_more_wins_of_five_and_no_technical_failure(server, tmp_path, error, broken, kept):
     author, cards = two_levels(hook=serial_modules(error)), []
 
@@ -73,7 +71,6 @@ def test_a_world_that_cannot_be_built_ends_training_and_finish_tests_what_was_ke
     assert measure([run(path, tmp_path / "run", finish=True)]).overall.verdict == "better"
 
 
-@pytest.mark.slow
 def test_an_invalid_choice_counts_as_a_failure(server, tmp_path):
     def right(text):
         if found := re.search(r"Card #\d+: What is (\d+) \+ (\d+)", text):

@@ -70,7 +70,6 @@ def test_a_driver_with_only_reset_and_step_runs_through_all_stages(server, tmp_p
 
 
 @pytest.mark.parametrize("provider", ["openai", "anthropic"])
-@pytest.mark.slow
 def test_valid_nonsense_completes_the_run_and_no_gain_is_claimed(server, tmp_path, provider):
     server.policy = nonsense
     metrics = measure([run(write_project(tmp_path / "p", server.url, model={"provider": provider}), tmp_path / "run")])
@@ -95,7 +94,6 @@ def test_an_invalid_choice_falls_back_to_the_bare_agent(finished, project, serve
     assert any("no usable choice for big sums" in warning for warning in metrics.warnings)
 
 
-@pytest.mark.slow
 def test_stages_one_by_one_in_separate_folders_give_the_same_results_and_are_counted_once(reference, project, tmp_path):
     source = None
     for name in WHOLE_RUN:
@@ -136,7 +134,6 @@ def test_a_changed_project_is_refused_by_name(finished, server, tmp_path, change
     assert server.requests == [] and measure([finished]).overall
 
 
-@pytest.mark.slow
 def test_a_mistake_that_cost_nothing_can_be_mended_in_place(server, tmp_path):
     def policy(body):
         if body["model"] == "typo":
@@ -149,7 +146,6 @@ def test_a_mistake_that_cost_nothing_can_be_mended_in_place(server, tmp_path):
     assert measure([run(write_project(tmp_path / "p", server.url), tmp_path / "run")]).overall.verdict == "better"
 
 
-@pytest.mark.slow
 def test_a_moved_run_replays_without_its_project_or_its_model(server, tmp_path):
     project = write_project(tmp_path / "p", server.url, driver="from quiz import *")
     (project / "quiz.py").write_text(DRIVER)
@@ -161,7 +157,6 @@ def test_a_moved_run_replays_without_its_project_or_its_model(server, tmp_path):
     assert "the results are the same" in result.stdout
 
 
-@pytest.mark.slow
 def test_a_run_that_was_finished_early_replays(server, tmp_path):
     project = write_project(tmp_path / "p", server.url, limits={"max_calls": 105})
     with pytest.raises(LimitReached):

@@ -32,7 +32,6 @@ def test_a_generated_plan_can_be_handed_back_and_gives_the_same_scores(reference
     assert again.model_dump(exclude={"p_value"}) == first.model_dump(exclude={"p_value"})
 
 
-@pytest.mark.slow
 def test_a_planned_task_may_have_a_world_and_a_description_of_its_own(reference, project, server, tmp_path):
     task = {"taskId": "huge", "world": {"kind": "sum", "top": 10**6}, "publicTask": "Huge sums."}
     folder = with_plan(reference, project, tmp_path, task)
@@ -130,7 +129,6 @@ def test_a_skill_that_does_not_help_in_preparation_is_not_used(server, tmp_path)
     ]
 
 
-@pytest.mark.slow
 def test_every_arm_plays_the_same_cases_and_none_is_paid_for_twice(reference, server, tmp_path):
     def counted(body):
         """Tokens are the prompt's length, so a note costs some."""
@@ -173,7 +171,6 @@ def test_cohorts_have_their_own_scores(reference):
     ]
 
 
-@pytest.mark.slow
 def test_a_second_look_after_other_training_is_recorded_and_warned_of(reference, project, server, tmp_path):
     shutil.copy(reference.project / "test-looks.jsonl", project)
     same = run(project, tmp_path / "same", ["route"], source=reference.run)
@@ -187,7 +184,6 @@ def test_a_second_look_after_other_training_is_recorded_and_warned_of(reference,
     assert len((project / "test-looks.jsonl").read_text().splitlines()) == 2
 
 
-@pytest.mark.slow
 def test_a_marker_in_every_test_instance_and_unseen_task_is_in_no_request_before_training_is_sealed(server, tmp_path):
     driver = (
         DRIVER.replace('f"Card #{tag}', 'mark(world, instance) + f"Card #{tag}')

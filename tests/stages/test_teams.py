@@ -151,7 +151,6 @@ def test_a_team_with_a_damaged_harness_or_changed_weights_is_refused(trained, tm
         load_project(project)
 
 
-@pytest.mark.slow
 def test_training_that_was_capped_goes_on_to_the_same_team_and_pays_nothing_twice(trained, server, tmp_path):
     stages = [*PROFILE, "coordinator"]
     with pytest.raises(LimitReached):

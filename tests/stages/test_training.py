@@ -62,7 +62,6 @@ def branching_tree():
     )
 
 
-@pytest.mark.slow
 def test_finishing_tests_what_a_parent_kept_before_any_child_inherited_it(project, server, tmp_path):
     server.policy = branching_tree()
     run(project, tmp_path / "whole", TRAIN)

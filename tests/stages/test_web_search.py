@@ -28,7 +28,6 @@ def found(out):
     return figures.tasks_found, figures.quotes_verified, figures.tasks_runnable
 
 
-@pytest.mark.slow
 def test_the_commands_go_from_a_searxng_search_to_metrics(site, server, pages, tmp_path, prefect):
     site.search_with(lambda query: [pages.get(query, pages["sums"]) + "#top", site.url + "/gone"])
     project = search_project(tmp_path / "p", server.url, {"url": site.url, "allow_private": [site.host], "turns": 3})

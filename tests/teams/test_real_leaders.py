@@ -52,7 +52,6 @@ def test_a_state_with_offsets_is_that_of_the_model_whose_singular_values_were_sc
     assert ours / np.linalg.norm(ours) == pytest.approx(theirs / np.linalg.norm(theirs), abs=1e-4)
 
 
-@pytest.mark.slow
 def test_grpo_raises_what_is_rewarded_in_the_model_that_the_provider_loads(tiny):
     from trinity.stages.team.adapter import train_adapter
 
@@ -77,7 +76,6 @@ def test_grpo_raises_what_is_rewarded_in_the_model_that_the_provider_loads(tiny)
     assert chance(after) > chance(before) + 0.1
 
 
-@pytest.mark.slow
 def test_a_coordinator_with_offsets_and_a_conductor_with_grpo_are_saved_as_safetensors(tiny, tmp_path):
     tables = {
         "team": {"instances": 2, "aside_chars": 10},
