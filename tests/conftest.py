@@ -19,9 +19,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--no-skips", action="store_true", help="Fail a test that lacks a program, instead of skipping it."
-    )
+    parser.addoption("--no-skips", action="store_true", help="Fail any test that is skipped.")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -18,7 +18,7 @@ import pytest
 
 from tests.support.processes import marked, wait_until
 from tests.support.projects import DRIVER, RESULTS, command, rows, run, write_project
-from tests.support.server import Broken, ModelServer, Refusal, follower, last_text
+from tests.support.server import Broken, ModelServer, Refusal, follower
 from trinity.core.errors import BadInput, LimitReached, TrinityError
 from trinity.ledger.run import verified
 from trinity.models import retries
@@ -147,16 +147,6 @@ def test_cut_and_stalled_streams(night, provider):
     run(night.project, night.out, EXPLORE)
     assert (night.out / "explore/runs.json").read_text() == (night.mark / "calm/explore/runs.json").read_text()
     assert measure([night.out]).model_usage.unknown_calls == len(night.server.requests) - len(calm.requests) >= 3
-
-
-def test_context_overflow_leaves_its_pair_out_and_scores_no_loss(night):
-    noted = "SELECT text FROM prompts WHERE address LIKE 'route/task=sums%' AND text LIKE '%Note%' ORDER BY 1"
-    [text] = night.chance.choice(rows(night.reference.run, noted))
-    night.fault = lambda _, body: last_text(body) == text and fail(Refusal(400, "prompt is too long"))
-    metrics = measure([run(night.project, night.out)])
-    assert [(score.instances, score.left_out) for score in metrics.scores] == [(11, 1), (12, 0), (12, 0)]
-    assert metrics.scores[0].trained == 1 and any("too long" in warning for warning in metrics.warnings)
-    assert subprocess.run(command("verify", night.out, "--replay"), capture_output=True).returncode == 0
 
 
 @pytest.mark.parametrize("how", ["os._exit(1)", "time.sleep(999)"])

@@ -1,10 +1,12 @@
 import itertools
 import random
+from statistics import fmean
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.sampling import FAULTS, RATES, coverage, false_claims
 from trinity.reports import statistics
 from trinity.reports.statistics import Tally, gain, holm, interval, p_value, verdict
 
@@ -50,7 +52,9 @@ def test_the_interval_holds_the_gain_and_mirrors_with_the_arms(tallies):
 
 
 def test_five_wins_of_five_are_no_claim_but_six_of_six_are():
-    assert [verdict([each], p_value([each])) for each in (Tally(5, 5, 0), Tally(6, 6, 0), Tally(6, 0, 6))] == [
+    assert [
+        verdict(interval([each]), p_value([each])) for each in (Tally(5, 5, 0), Tally(6, 6, 0), Tally(6, 0, 6))
+    ] == [
         "unclear",
         "better",
         "worse",
@@ -64,10 +68,20 @@ def test_the_interval_covers_the_true_gain_about_as_often_as_it_says(rates):
     assert sum(low <= truth <= high for low, high in spans) / 2000 >= 0.935
 
 
+@pytest.mark.parametrize("shape", [(31, 4), (50, 2), (100, 1)], ids=str)
+def test_it_does_so_for_many_small_tasks_too(shape):
+    assert fmean(coverage(*shape, rates, 400) for rates in RATES) >= 0.94
+
+
+@pytest.mark.parametrize("shape", [(1, 40), (31, 4)], ids=str)
+def test_an_arm_that_hides_its_losses_as_faults_gains_nothing_by_it(shape):
+    assert max(false_claims(*shape, faults, 300) for faults in FAULTS) <= 0.05
+
+
 def test_noise_is_rarely_called_a_change():
     chance = random.Random(0)
     runs = [simulate(chance, [(0.5, 0.5)] * 4, 24) for _ in range(1000)]
-    assert sum(verdict(each, p_value(each)) != "unclear" for each in runs) <= 50
+    assert sum(verdict(interval(each), p_value(each)) != "unclear" for each in runs) <= 50
 
 
 @pytest.mark.parametrize(("pairs", "claims"), [(40, 1), (100, 5), (300, 1)])
@@ -76,5 +90,5 @@ def test_the_detectable_gain_is_found_about_four_times_in_five(pairs, claims):
     for _ in range(400):
         differences = [(chance.random() < 0.5 + effect) - (chance.random() < 0.5) for _ in range(pairs)]
         tallies = [statistics.Tally(pairs, differences.count(1), differences.count(-1))]
-        found += statistics.verdict(tallies, claims * statistics.p_value(tallies)) == "better"
+        found += verdict(interval(tallies), claims * statistics.p_value(tallies)) == "better"
     assert 0.75 <= found / 400 <= 0.9

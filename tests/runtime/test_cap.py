@@ -1,9 +1,10 @@
 import json
+import re
 
 import pytest
 
 from tests.support.projects import Heard, rows, run, write_project
-from tests.support.server import INPUT_TOKENS, OUTPUT_TOKENS
+from tests.support.server import INPUT_TOKENS, OUTPUT_TOKENS, Raw, completion, follower
 from trinity.core.errors import BadInput, LimitReached
 from trinity.ledger.run import verified
 from trinity.reports.metrics import measure
@@ -31,6 +32,44 @@ def test_dollars_never_pass_the_cap_with_many_calls_in_flight(server, tmp_path, 
         run(write_project(tmp_path / "p", server.url, limits={"max_usd": cap}), tmp_path / "run")
     assert 0 < len(server.requests) * CALL_USD <= cap
     assert measure([tmp_path / "run"]).monetary_cost == pytest.approx(len(server.requests) * CALL_USD)
+
+
+def billing(**usage):
+    def policy(body):
+        raise Raw(json.dumps(json.loads(completion(follower(body))) | {"usage": usage}))
+
+    return policy
+
+
+@pytest.mark.parametrize(
+    "usage",
+    [
+        {"completion_tokens": 10, "total_tokens": 20_000},
+        {"completion_tokens": 10, "completion_tokens_details": {"reasoning_tokens": 19_890}},
+        {"completion_tokens": 19_900, "total_tokens": 20_000, "completion_tokens_details": {"reasoning_tokens": 9000}},
+    ],
+    ids=["reasoning in the total", "reasoning in the details", "past max_tokens"],
+)
+def test_a_server_that_bills_more_than_was_reserved_is_booked_in_full_and_held_to_the_cap(server, tmp_path, usage):
+    server.policy, bill, heard = billing(prompt_tokens=100, **usage), (100 + 19_900 * 5) / 1e6, Heard()
+    for cap in (0.5, 1):
+        project = write_project(tmp_path / "p", server.url, limits={"max_usd": cap}, exploration={"episodes": 20})
+        with pytest.raises(LimitReached, match="max_usd"):
+            run(project, tmp_path / "run", progress=heard)
+        metrics = measure([tmp_path / "run"])
+        assert (
+            cap / 2 < metrics.monetary_cost == pytest.approx(len(server.requests) * bill)
+            and metrics.monetary_cost <= cap
+        )
+    [said] = heard.warnings
+    assert "cost $0.0996" in said and said in metrics.warnings
+
+
+def test_a_reservation_is_not_called_money_spent(server, tmp_path):
+    server.policy = billing()
+    with pytest.raises(LimitReached) as stop:
+        run(write_project(tmp_path / "p", server.url, limits={"max_usd": 0.005}), tmp_path / "run")
+    assert re.search(r"after \d calls\. A further \$0\.004\d is reserved for calls whose cost", str(stop.value))
 
 
 def test_training_warns_and_leaves_enough_to_test_what_it_kept(reference, server, tmp_path):

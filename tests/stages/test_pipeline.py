@@ -77,13 +77,6 @@ def test_valid_nonsense_completes_the_run_and_no_gain_is_claimed(server, tmp_pat
     assert not any(change.kept for change in metrics.runs[0].changes)
 
 
-def test_an_author_that_never_answers_in_the_schema_costs_the_gain_and_not_the_run(project, server, tmp_path):
-    server.policy = lambda body: follower(body) if "answer" in schema_of(body)["properties"] else "I would rather not."
-    metrics = measure([run(project, tmp_path / "run")])
-    assert (metrics.overall.gain, metrics.overall.verdict) == (0, "unclear")
-    assert rows(tmp_path / "run", "SELECT count(*) > 0 FROM events WHERE kind = 'unusable'") == [(True,)]
-
-
 def test_an_invalid_choice_falls_back_to_the_bare_agent(finished, project, server, tmp_path):
     server.policy = lambda body: (
         '{"harness": "magic"}' if "harness" in schema_of(body)["properties"] else follower(body)

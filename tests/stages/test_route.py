@@ -1,8 +1,7 @@
-"""Plans, skills, arms, and second looks at the test."""
+"""Plans, skills and arms."""
 
 import json
 import re
-import shutil
 
 import pytest
 
@@ -129,6 +128,19 @@ def test_a_skill_that_does_not_help_in_preparation_is_not_used(server, tmp_path)
     ]
 
 
+def test_a_skill_that_only_recites_its_own_cases_is_not_used(server, tmp_path):
+    def policy(body):
+        """The actor ignores two notes in three, unless its skill names the card."""
+        card = "answer" in schema_of(body)["properties"] and re.search(r"#(\d+)", prompt_of(body))
+        ignores = card and int(card[1]) % 3 and card[0] not in body["messages"][0]["content"]
+        return '{"answer": 0}' if ignores else author(body)
+
+    server.policy, author = policy, Author(notes=lambda text: {"notes": " ".join(re.findall(r"#\d+", text))})
+    training = {"world_attempts": 0, "gate_pairs": 40}
+    folder = run(coding_project(tmp_path / "p", server.url, training=training), tmp_path / "run")
+    assert author.asked["notes"] and not [*folder.glob("route/skills/*")]
+
+
 def test_every_arm_plays_the_same_cases_and_none_is_paid_for_twice(reference, server, tmp_path):
     def counted(body):
         """Tokens are the prompt's length, so a note costs some."""
@@ -169,19 +181,6 @@ def test_cohorts_have_their_own_scores(reference):
         ("train", 24, 0.5),
         ("unseen", 12, 1.0),
     ]
-
-
-def test_a_second_look_after_other_training_is_recorded_and_warned_of(reference, project, server, tmp_path):
-    shutil.copy(reference.project / "test-looks.jsonl", project)
-    same = run(project, tmp_path / "same", ["route"], source=reference.run)
-    assert measure([same]).warnings == []
-
-    write_project(project, server.url, training={"iterations": 0})
-    run(project, tmp_path / "more", ["train"], source=reference.run)
-    more = run(project, tmp_path / "more", ["route"])
-    assert "36 of the 36 test cases were looked at before" in measure([more]).warnings[0]
-    assert any("on 36 of the same cases" in warning for warning in measure([reference.run, more]).warnings)
-    assert len((project / "test-looks.jsonl").read_text().splitlines()) == 2
 
 
 def test_a_marker_in_every_test_instance_and_unseen_task_is_in_no_request_before_training_is_sealed(server, tmp_path):

@@ -180,12 +180,13 @@ def evaluate(
     export: Annotated[Path, typer.Argument(metavar="EXPORT", help="An export's folder.")],
     project: ProjectPath,
     out: Out,
+    finish: Annotated[bool, typer.Option("--finish", help="Seal the test although a task dropped out of it.")] = False,
 ) -> None:
     """Test an export on a project's tasks and actor, with no training."""
     from trinity.cli.launch import launch
     from trinity.flows.orders import Order
 
-    launch(Order.of(project, "evaluate", out, export=export))
+    launch(Order.of(project, "evaluate", out, export=export, finish=finish))
 
 
 @app.command()

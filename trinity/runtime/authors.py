@@ -40,7 +40,7 @@ class Authors:
         asked = Message(role="user", text=prompt, images=tuple(map(self._journal.artifacts.get, images)))
         system = render(__package__, "system")
         request = Request(system=system, messages=(asked,), reply_schema=schema, max_tokens=self._max_tokens)
-        kinds = [role, f"{role}, asked to {purpose},"] if purpose else [role]
+        kinds = [f"{role}, asked to {purpose},", role] if purpose else [role]
         with self._watchdog.watching(address.at(role=role), kinds) as inquiry:
             for ask in range(1, _ASKS + 1):
                 try:

@@ -47,7 +47,7 @@ async def explore(context: Context, handoff: Handoff, cohort: Cohort = "train") 
     require_some_scored("episode", [episodes])
     context.watchdog.require_answers()
     for task, batch in zip(matches, batches, strict=True):
-        # The user can mend or remove a task that is listed, but not one that a search found.
+        # A task that a search found is not the user's to mend, so the run goes on without it.
         if task not in {found.id for found in handoff.tasks}:
             require_some_scored(f"episode of {task}", [batch])
         await _warn_if_mute(context, task, batch)

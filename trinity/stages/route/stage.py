@@ -92,8 +92,12 @@ async def _test(context: Context, entries: list[Entry]) -> tuple[TaskResult, ...
     context.progress.begin("test", sum(len(entry.trial.test) * len(_main_arms(entry)) for entry in entries))
     played = await together(_play(context, entry) for entry in entries)
     require_some_scored("test case", [[each for arms in played for each in arms[side]] for side in (0, 1)])
-    for entry, arms in zip(entries, played, strict=True) if not context.finish else ():
-        remedy = "`trinity run --finish` seals the test as it is, and reads this task at its worst."
+    if context.finish:
+        await context.journal.record("finish", context.address, {})
+    as_it_is = context.finish or (context.journal.replaying and context.journal.find("finish", context.address))
+    for entry, arms in zip(entries, played, strict=True) if not as_it_is else ():
+        command = "evaluate" if context.address == "evaluate" else "run"
+        remedy = f"`trinity {command} --finish` seals the test as it is, and reads this task at its worst."
         require_some_scored(f"test case of {entry.trial.task.id}", arms, remedy)
     context.watchdog.require_answers()
     if context.project.evaluation.arms:

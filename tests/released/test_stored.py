@@ -1,0 +1,107 @@
+"""What users stored with a release opens whole in every later one.
+
+`small-run-v1.tar.xz` is `examples/small`. Its replies are model-written, by SmolLM2-360M-Instruct.
+"""
+
+import collections
+import contextlib
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import trinity
+from tests.support import teams
+from tests.support.projects import rows, run
+from trinity.cli.ledgers import print_query
+from trinity.harness.export import read_export
+from trinity.ledger.run import verified
+from trinity.reports.metrics import measure
+from trinity.reports.page.page import page_of
+from trinity.stages.exports import export_of
+from trinity.stages.pipeline import output_of
+
+RUNS = ["sealed", "stopped", "teams"]
+
+
+def only_as_in(old, new):
+    """`new` without the keys that later releases have added."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return {key: only_as_in(value, new[key]) for key, value in old.items()}
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return [*map(only_as_in, old, new)]
+    return pytest.approx(new) if isinstance(new, float) else new
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_verifies_and_gives_the_same_figures_and_the_same_rows(released, name, capsys):
+    expected = released.expected[name]
+    # That release's intervals were too narrow for tasks of under ten cases, such as these.
+    for test in expected["metrics"]["runs"][0]["teams"]:
+        corrected = test["arms"][1]["againstBest"]
+        assert corrected["interval"] == pytest.approx([-0.18817, 0.18817], abs=1e-5)
+        corrected["interval"] = [-0.19348559798133302, 0.19348559798133302]
+    with contextlib.chdir(released.folder):
+        assert only_as_in(expected["metrics"], measure([Path(name)]).as_json()) == expected["metrics"]
+        assert "Trinity report" in page_of([Path(name)])
+        for query, answer in expected["sql"].items():
+            print_query(Path(name), query, as_json=True)
+            assert only_as_in(answer, json.loads(capsys.readouterr().out)) == answer, query
+
+
+def test_a_sealed_run_exports_what_it_did_then_and_is_not_played_again(released, server):
+    then, now = read_export(released.folder / "export"), export_of(released.folder / "sealed")
+    assert (now.routing, now.tasks, now.agent, now.tested_on) == (then.routing, then.tasks, then.agent, then.tested_on)
+    assert now.trained_on.keys() >= then.trained_on.keys()
+    run(released.folder / "project", released.folder / "sealed")
+    assert server.requests == []
+
+
+def test_a_run_that_stopped_at_its_cap_is_sealed_without_paying_for_a_request_that_it_holds(released, server):
+    folder, held = released.folder / "stopped", released.expected["sent by the stopped run"]
+    before = set(rows(folder, "SELECT address FROM calls"))
+    metrics = measure([run(released.folder / "project", folder)])
+    assert metrics.overall.verdict == "better" and metrics.model_usage.calls == len(held) + len(server.requests)
+    assert rows(folder, "SELECT address FROM calls GROUP BY 1 HAVING count(*) > 1") == []
+    # Practice plays a case again on purpose, so the measure is what an uninterrupted run asks, as often as it does.
+    resumed = collections.Counter(map(json.dumps, held + server.requests))
+    server.requests.clear()
+    whole = run(released.folder / "project", released.folder / "whole")
+    assert resumed == collections.Counter(map(json.dumps, server.requests))
+    assert before < set(rows(whole, "SELECT address FROM calls"))
+
+
+def test_a_run_that_stopped_at_its_cap_can_be_finished_with_what_it_kept(released):
+    metrics = measure([run(released.folder / "project", released.folder / "stopped", finish=True)])
+    assert metrics.overall.verdict == "better"
+
+
+def test_an_export_sends_the_same_request_and_can_be_evaluated(released, server):
+    export = released.folder / "export"
+    with trinity.load(export, model={"provider": "openai", "model": "m", "base_url": server.url}) as agent:
+        assert agent.start("sums").act("What is 20 + 22?", {"type": "integer"}) == 42
+    assert server.requests == released.expected["sent by the export"]
+    given = {"export": read_export(export).as_json()}
+    assert given["export"] == json.loads((export / "export.json").read_text())
+    folder = run(released.folder / "project", released.folder / "again", ["discover", "evaluate"], given=given)
+    assert measure([folder]).overall.verdict == "better"
+
+
+@pytest.mark.parametrize("leader", ["coordinator", "conductor"])
+def test_a_team_still_asks_the_right_member(released, server, leader):
+    server.policy, folder = teams.pool, released.folder / "teams" / leader / "team"
+    file = folder / "team.json"
+    file.write_text(file.read_text().replace(released.expected["team url"], server.url))
+    model = {"provider": "team", "folder": str(folder)}
+    with teams.word_counts_as_states(), trinity.load(released.folder / "export", model=model) as agent:
+        assert agent.start("riddles").act("Repeat 4711.", {"type": "integer"}) == 4711
+
+
+def test_a_run_of_a_real_model_verifies_reports_and_hands_on_every_stage(tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name("small-run-v1.tar.xz"), tmp_path, filter="data")
+    assert [output_of(name, stage).version for name, stage in verified(tmp_path).items()] == [1] * 5
+    metrics = measure([tmp_path])
+    assert (metrics.model_usage.calls, round(metrics.overall.gain, 2), metrics.overall.verdict) == (88, 0.79, "better")
+    assert rows(tmp_path, "SELECT module, kept FROM gates") == [("calculator", True)]
+    assert export_of(tmp_path).routed("sums")[0].name == "calculator" and "+79 points" in page_of([tmp_path])
