@@ -103,7 +103,7 @@ def _pairs(task: TaskResult, base: str, other: str) -> Pairs:
     if other not in won:
         return []
     pairs = [(won[base].get(case), won[other].get(case)) for case in won[base] | won[other]]
-    # One agent on both sides would have tied, whatever became of the cases that failed. But a task must keep its weight.
+    # One agent on both sides would have tied in the cases that failed. But a task must keep its weight.
     same = pairs and (base == other or (task.played == BARE and {base, other} == {BARE_ARM, ROUTED}))
     return pairs + [(None, None)] * (0 if same else len(task.pairs) + task.left_out - len(pairs))
 
