@@ -19,7 +19,8 @@ import torch
 import transformers
 
 from trinity.config.model import ModelConfig
-from trinity.core.model import Message, Request
+from trinity.core.messages import Message
+from trinity.core.model import Request
 from trinity.ledger import query
 from trinity.ledger.run import stages_in
 from trinity.models.providers import open_model

@@ -9,9 +9,9 @@ import pytest
 
 from trinity.core.errors import TrinityError
 from trinity.ledger.run import verified
+from trinity.pipeline.replay import replay
 from trinity.reports.metrics import measure
 from trinity.runtime.progress import Progress
-from trinity.stages.replay import replay
 
 ARCHIVE = Path(__file__).parents[1] / "examples/strong-author/run.tar.xz"
 

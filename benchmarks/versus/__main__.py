@@ -17,7 +17,7 @@ from benchmarks.versus.replies import Remembering
 from benchmarks.versus.trinity_arms import TRAINING, trinity_points
 from trinity.config.loading import load_project
 from trinity.config.model import ModelConfig
-from trinity.config.tables import Authoring, Roles
+from trinity.config.tables import Authoring, RolesConfig
 from trinity.core.model import Usage
 from trinity.harness.catalogue import starters
 from trinity.harness.module import Harness
@@ -44,7 +44,7 @@ class Estimating(MailboxModel):
 def with_strong_author(project):
     tables = {
         "models": project.models | {"strong": ModelConfig(provider="mailbox", model="strong", folder="mailbox")},
-        "roles": Roles(actor="small", author="strong"),
+        "roles": RolesConfig(actor="small", author="strong"),
         "authoring": Authoring(behaviours=1, proposers=1, review_rounds=0),
         "training": project.training.model_copy(update={"iterations": 4}),
         "evaluation": project.evaluation.model_copy(update={"instances": 16, "skills": False}),

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trinity.core.concurrency import together
+from trinity.harness.agent import ActorTraits
 from trinity.harness.module import Harness
+from trinity.pipeline.run import open_run, run_pending
 from trinity.runtime.host import Host
-from trinity.runtime.loop import Link, Setup
+from trinity.runtime.loop import EpisodeSetup, HostLink
 from trinity.stages.discover.stage import Handoff
-from trinity.stages.pipeline import open_run, run_pending
 
 BARE = Harness()
 
@@ -42,18 +43,17 @@ class Bench:
 
     async def play(self, task, case, harness=BARE, system=None):
         """Through Trinity's own episode loop, so that no arm has a better format."""
-        setup = Setup(
+        setup = EpisodeSetup(
             scope="versus",
             world=task.options,
             instance=case.instance,
             harness=harness,
             agent=self.host.project.agent_for(task).model_copy(update={"system_prompt": system}),
-            native_tools=False,
+            traits=ActorTraits(),
             action_budget=task.action_budget,
-            call_budget=None,
-            step_tokens=0,
+            score_range=None,
         )
-        link = Link(lambda address, role, request: self.actor.complete(request), lambda image: "")
+        link = HostLink(lambda address, role, request: self.actor.complete(request), lambda image: "")
         async with self.slots:
             return await self.host.play_here(setup, self.host.environments.of(task), link)
 

@@ -1,4 +1,4 @@
-"""GEPA from PyPI, with its defaults, evolving the one system prompt that all tasks share."""
+"""GEPA from PyPI in its prompt mode, with its defaults, evolving the one system prompt that all tasks share."""
 
 import asyncio
 
@@ -8,7 +8,8 @@ from gepa.core.adapter import EvaluationBatch
 from benchmarks.versus.bench import Point
 from trinity.core.concurrency import together
 from trinity.core.data import legible
-from trinity.core.model import Message, Request
+from trinity.core.messages import Message
+from trinity.core.model import Request
 
 SEED_PROMPT = "Solve the task."
 #: Its guide asks for a validation set that is small, but covers the tasks.

@@ -9,7 +9,7 @@ from trinity.core.errors import LimitReached
 from trinity.ledger import query
 from trinity.ledger.run import stages_in
 from trinity.reports.sources import opened
-from trinity.stages.train.paper import Aborted
+from trinity.stages.train.search.paper import Aborted
 
 #: By arm, how its [training] table differs. The published protocol keeps its published numbers.
 TRAINING = {

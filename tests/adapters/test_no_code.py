@@ -15,8 +15,8 @@ from tests.support.projects import command, rows, run, write_project
 from trinity.adapters.builtin import gym, program
 from trinity.core.errors import TrinityError
 from trinity.ledger.run import verified
+from trinity.pipeline.replay import replay
 from trinity.runtime.progress import Progress
-from trinity.stages.replay import replay
 from trinity.testing import check_project
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

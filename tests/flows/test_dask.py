@@ -19,7 +19,7 @@ from tests.support.projects import DRIVER, RESULTS, command, rows, trinity, writ
 from tests.support.server import follower
 from trinity.config.loading import load_project
 from trinity.core.errors import BadInput
-from trinity.runtime import parcel
+from trinity.runtime import project_archive
 
 STEP = "    def step(self, session, action):\n"
 #: Notes where each step is taken, and needs a data file of the project's.
@@ -115,13 +115,13 @@ def test_workers_get_the_projects_files_without_hidden_ones_runs_or_mailboxes(re
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("12345")
     shutil.copytree(reference.run, tmp_path / "runs/first")
-    assert sorted(zipfile.ZipFile(BytesIO(parcel.pack(tmp_path, [tmp_path / "mailbox"]))).namelist()) == [
+    assert sorted(zipfile.ZipFile(BytesIO(project_archive.pack(tmp_path, [tmp_path / "mailbox"]))).namelist()) == [
         "data/a.csv",
         "driver.py",
     ]
-    monkeypatch.setattr(parcel, "MAX_BYTES", 9)
+    monkeypatch.setattr(project_archive, "MAX_BYTES", 9)
     with pytest.raises(BadInput, match="too large to send"):
-        parcel.pack(tmp_path, [])
+        project_archive.pack(tmp_path, [])
 
 
 @pytest.mark.parametrize("address", ["", "local", "http://a:1", "tcp://user:word@a:1"])

@@ -6,7 +6,7 @@ import pytest
 from trinity import Observation
 from trinity.config.task import AgentConfig
 from trinity.core.model import Reply
-from trinity.harness.agent import Agent
+from trinity.harness.agent import ActorTraits, Agent
 from trinity.harness.catalogue import starters
 from trinity.harness.module import Harness, Module
 from trinity.harness.runner import ModuleFault, running
@@ -37,7 +37,7 @@ def play(modules, texts, replies, schemas=None):
         sandbox = Workers(10)
         try:
             async with running(Harness(modules=tuple(modules)), sandbox) as runner:
-                agent = Agent(AgentConfig(system_prompt="Mine: {{ 1 + 1 }}"), runner, actor)
+                agent = Agent(AgentConfig(system_prompt="Mine: {{ 1 + 1 }}"), runner, actor, ActorTraits())
                 steps = zip(texts, schemas or [NUMBER] * len(texts), strict=True)
                 return [await agent.act(Observation(text=text), schema) for text, schema in steps]
         finally:

@@ -16,8 +16,8 @@ from tests.support.projects import TASKS, rows, run, write_project
 from tests.support.server import nonsense
 from trinity.core.errors import BadInput
 from trinity.harness.export import read_export, write_export
+from trinity.pipeline.exports import export_of
 from trinity.reports.metrics import measure
-from trinity.stages.exports import export_of
 
 NUMBER = {"type": "integer"}
 
@@ -117,7 +117,7 @@ def test_mistakes_are_clear_errors(exported):
     [
         ("modules/*.py", "def run", "def walk", "is not the module that was trained"),
         ("export.json", "def run", "def walk", "is not the one that was tested"),
-        ("export.json", '"version": 1', '"version": 2', "Upgrade Trinity"),
+        ("export.json", '"version": 2', '"version": 3', "Upgrade Trinity"),
         ("export.json", '"id": "calculator"', '"id": "../calculator"', "is damaged"),
         ("export.json", "{", "", "is damaged"),
     ],

@@ -5,7 +5,16 @@ import pytest
 from trinity import Observation
 from trinity.harness.catalogue import starters
 from trinity.harness.module import Harness
-from trinity.harness.router import Candidate, PastRecord, PublicTask, choose, contenders, similar_records
+from trinity.harness.router import (
+    Candidate,
+    PastRecord,
+    PublicTask,
+    RouterSettings,
+    Routing,
+    choose,
+    contenders,
+    similar_records,
+)
 from trinity.sandbox.workers import Workers
 
 BARE = Candidate(name="bare", harness=Harness())
@@ -24,12 +33,14 @@ def record(candidate, wins, task="new", opening=""):
 
 
 def route(public, letter, records=()):
-    async def ask(prompt, schema):
-        return {"harness": letter}
+    async def ask(prompt, wanted):
+        return wanted.parse({"harness": letter})
 
     async def go():
         sandbox = Workers(10)
-        choice = await choose(public, CANDIDATES, records, sandbox, ask, 500)
+        choice = await choose(
+            public, Routing(candidates=CANDIDATES, records=records), RouterSettings(prunes=False), sandbox, ask
+        )
         await sandbox.close()
         return choice.candidate.name
 

@@ -8,7 +8,8 @@ import pytest
 from tests.support.projects import COUNTDOWN, TASKS, rows, run, write_project
 from trinity.config.model import ModelConfig
 from trinity.core.errors import BadInput, LimitReached, TrinityError
-from trinity.core.model import Message, ProviderError, Request
+from trinity.core.messages import Message
+from trinity.core.model import ProviderError, Request
 from trinity.models.providers import open_model
 from trinity.reports.metrics import measure
 

@@ -7,7 +7,8 @@ import pytest
 
 from tests.support.server import Raw, Refusal, completion, events, stream
 from trinity.config.model import ModelConfig
-from trinity.core.model import Message, ProviderError, Request
+from trinity.core.messages import Message
+from trinity.core.model import ProviderError, Request
 from trinity.core.schemas import object_of
 from trinity.models.http import retry_after
 from trinity.models.providers import open_model

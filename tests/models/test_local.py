@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from PIL import Image
 from transformers import AutoModelForCausalLM
 
-from trinity.core.model import Message, ProviderError, Request
+from trinity.core.messages import Message
+from trinity.core.model import ProviderError, Request
 from trinity.core.schemas import list_of, object_of, one_of, text_of
 from trinity.models.local import weights
 from trinity.models.local.engine import Engine

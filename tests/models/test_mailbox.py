@@ -7,7 +7,8 @@ import time
 import pytest
 
 from tests.support.projects import COUNTDOWN, command, rows, write_project
-from trinity.core.model import Message, Request
+from trinity.core.messages import Message
+from trinity.core.model import Request
 from trinity.core.schemas import object_of
 from trinity.models.mailbox import MailboxModel
 

@@ -86,7 +86,7 @@ def test_a_live_run_reports_and_after_a_kill_its_unknown_calls_bound_the_differe
     assert (usage.calls, usage.unknown_calls) == (len(server.requests), 2)
     assert metrics.monetary_cost < billed <= metrics.monetary_cost + usage.unknown_cost_bound
     assert (
-        f"The tokens of 2 calls were not counted, and are left out. They cost at most ${usage.unknown_cost_bound:.4f}"
+        f"The tokens of 2 calls were not counted, and are left out. ${usage.unknown_cost_bound:.4f} was reserved"
         in metrics.warnings[0]
     )
 

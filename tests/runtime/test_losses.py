@@ -11,10 +11,10 @@ from tests.support.projects import PLAIN_DRIVER, TASKS, rows, run, write_project
 from tests.support.server import Refusal, follower, last_text, schema_of
 from trinity.core.errors import TrinityError
 from trinity.ledger.run import verified
+from trinity.pipeline.replay import replay
+from trinity.pipeline.stages import WHOLE_RUN
 from trinity.reports.metrics import measure
 from trinity.runtime.progress import Progress
-from trinity.stages.plan import WHOLE_RUN
-from trinity.stages.replay import replay
 
 STEP = "    def step(self, session, action):\n"
 TOO_LONG = Refusal(400, "the prompt is longer than the context")
@@ -105,6 +105,7 @@ def test_a_task_that_drops_out_of_the_test_keeps_it_open(server, tmp_path, mende
     assert len(server.requests) == paid
     assert (metrics.overall.instances, metrics.overall.verdict) == ((24, "better") if mended else (12, "unclear"))
     if not mended:
+        (project / "down").unlink()
         asyncio.run(replay(verified(tmp_path / "run"), Progress()))
 
 

@@ -9,30 +9,21 @@ import pytest
 
 import trinity
 from tests.support.projects import DRIVER, TASKS, rows, run, write_project
-from tests.support.server import Raw, events, follower, last_text, stream
+from tests.support.server import calling, follower, last_text
 from trinity.core.errors import BadInput, LimitReached
-from trinity.core.model import Reply
+from trinity.core.messages import Message
+from trinity.core.model import Reply, Request, Turn
 from trinity.core.schemas import object_of, violation
 from trinity.core.tools import tools_in, with_tools
-from trinity.harness.conversation import Conversation
+from trinity.harness.actor import Actor
 from trinity.harness.export import write_export
 from trinity.ledger.run import verified
+from trinity.pipeline.exports import export_of
+from trinity.pipeline.replay import replay
 from trinity.runtime.progress import Progress
-from trinity.stages.exports import export_of
-from trinity.stages.replay import replay
 
 EXPLORE = ["discover", "explore"]
 SHOP = Path(__file__).parents[2] / "examples/support"
-
-
-def call(provider, name, arguments):
-    if provider == "openai":
-        made = {"id": "c1", "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
-        return Raw(json.dumps({"choices": [{"message": {"content": None, "tool_calls": [made]}}]}))
-    start, begin, delta, *rest = events("", "tool_use")
-    begin["content_block"] = {"type": "tool_use", "id": "c1", "name": name, "input": {}}
-    delta["delta"] = {"type": "input_json_delta", "partial_json": json.dumps(arguments)}
-    return Raw(stream([start, begin, delta, *rest]))
 
 
 @pytest.mark.parametrize("provider", ["openai", "anthropic"])
@@ -45,7 +36,7 @@ def test_tools_go_to_the_model_natively_and_plain_text_is_an_action(server, tmp_
 
     def agent(body):
         if (turn := sum(message["role"] == "assistant" for message in body["messages"])) < len(script):
-            raise call(provider, *script[turn])
+            raise calling(provider, script[turn])
         return "It is cancelled."
 
     server.policy, task = agent, {"id": "t", "driver": "./shop.py:Support", "split": "part"}
@@ -70,7 +61,7 @@ def test_tools_go_to_the_model_natively_and_plain_text_is_an_action(server, tmp_
 
 def test_an_export_takes_tools_too(reference, server, tmp_path):
     def agent(_):
-        raise call("openai", "add", {"n": 2})
+        raise calling("openai", ("add", {"n": 2}))
 
     write_export(export_of(reference.run), tmp_path / "export")
     server.policy, tool = (
@@ -162,11 +153,19 @@ def test_logs_are_evidence_but_never_played_and_never_of_a_sealed_case(reference
 
 
 def test_old_images_leave_by_halves_and_take_signed_thinking_with_them():
-    conversation, held = Conversation(max_images=4), []
+    sent, messages = [], []
+
+    async def send(request, step, ask):
+        sent.append(request.messages)
+        return Reply(text="", thinking=({"type": "thinking"}, {"state": step}))
+
+    actor = Actor(send, 4, None, is_team=False)
     for number in range(8):
-        conversation.say(f"step {number}", bytes([number]))
-        held.append([image[0] for message in conversation.messages for image in message.images])
-        conversation.hear(Reply(text="", thinking=({"type": "thinking"}, {"state": number})))
+        messages.append(Message.user(f"step {number}", [bytes([number])]))
+        turn = Turn(step=number, observation=trinity.Observation(), action_schema={})
+        reply = asyncio.run(actor.complete(Request(system="", messages=messages, max_tokens=1, turn=turn)))
+        messages.append(Message.assistant(reply))
+    held = [[image[0] for message in each for image in message.images] for each in sent]
     assert held[3:] == [[0, 1, 2, 3], [3, 4], [3, 4, 5], [3, 4, 5, 6], [6, 7]]
-    first, reply = conversation.messages[:2]
+    first, reply = sent[-1][:2]
     assert (first.text, reply.thinking) == ("(An image is no longer shown.)\nstep 0", ({"state": 0},))

@@ -11,9 +11,9 @@ from tests.support.projects import RESULTS, rows, run, write_project
 from tests.support.server import Raw, Refusal, completion, follower, schema_of
 from trinity.core.errors import BadInput, TrinityError
 from trinity.ledger.run import stages_in, verified
+from trinity.pipeline.replay import replay
 from trinity.reports.metrics import measure
 from trinity.runtime.progress import Progress
-from trinity.stages.replay import replay
 
 REFUSAL = json.dumps({"choices": [{"message": {"content": None, "refusal": "Not with this policy."}}]})
 

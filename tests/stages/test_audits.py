@@ -129,7 +129,7 @@ def failed(tmp_path_factory):
         real = drivers[driver].of(Task(driver="./driver.py", **TASKS[0]))
         axes = [Axis(name="top", levels=[20, 40])] if source else await real.axes()
         sandbox = hasty if "while 1" in (source or "") else patient
-        auditor = Auditor(CodedWorld(source, sandbox) if source else real, real, 0, published)
+        auditor = Auditor(CodedWorld(source, sandbox) if source else real, real, 0, not published)
         found = await auditor.audit(Design(axes, {axis.name: axis.levels[level] for axis in axes}))
         return [each.name for each in found.audits if each.problem]
 

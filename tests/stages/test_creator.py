@@ -4,19 +4,21 @@ import base64
 import io
 import json
 
+import pytest
 from PIL import Image
 
-from tests.support.author import AXIS, DOTS, WORLD, Author, coding_project, in_turn, module, world
+from tests.support.author import AXIS, DOTS, WORLD, Author, coding_project, example, in_turn, module, world
 from tests.support.projects import DRIVER, PLAIN_DRIVER, TASKS, rows, run, trinity
 from tests.support.server import nonsense
+from trinity.pipeline.stages import WHOLE_RUN
 from trinity.reports.metrics import measure
-from trinity.stages.plan import WHOLE_RUN
+from trinity.runtime.watchdog import Halted
 
 TRAIN = WHOLE_RUN[:4]
 ALWAYS_WON = WORLD.replace("action == state", "True")
 SHOUTING = WORLD.replace('{b}?"', '{b}?!!"')
 RULE = "def run(inputs, carry):\n    return '!!' in inputs['plays'][0]['steps'][0]['text'] and 'It shouts.', None"
-NO_MODULE = module(examples=[])
+NO_MODULE = module(examples=[example("1 + 2", "It is 4.")] * 2)
 
 
 def train(server, tmp_path, author, **tables):
@@ -157,8 +159,9 @@ def test_a_design_with_no_control_is_asked_for_again(server, tmp_path):
     assert "so that an easier control exists" in author.asked["axes"][1]
 
 
-def test_an_author_of_valid_nonsense_completes_the_run_and_claims_nothing(server, tmp_path):
+def test_an_author_that_never_writes_a_usable_module_halts_training(server, tmp_path):
     server.policy = nonsense
     project = coding_project(tmp_path / "p", server.url, tasks=TASKS, authoring={"proposers": 3, "review_rounds": 2})
-    metrics = measure([run(project, tmp_path / "run")])
-    assert (metrics.overall.verdict, metrics.runs[0].changes) == ("unclear", [])
+    with pytest.raises(Halted, match="the id must start with a letter"):
+        run(project, tmp_path / "run")
+    assert measure([tmp_path / "run"]).overall is None

@@ -8,37 +8,39 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trinity.adapters.worlds import Case
+from trinity.evaluation.evidence import Evidence
+from trinity.evaluation.splits import Splitter
 from trinity.harness.agent import Decision
 from trinity.runtime.episode import Episode, Seen, Step
 from trinity.stages.analyse.tree import build_tree
-from trinity.stages.discover.pools import Dealer
-from trinity.stages.evidence import Evidence
-from trinity.stages.train.gate import Bet
+from trinity.stages.train.search.gate import SequentialTest
 
 states = st.lists(st.integers(0, 30), max_size=60)
 quotas = st.fixed_dictionaries({pool: st.integers(1, 10) for pool in ("practice", "gate", "test")})
 needs = st.dictionaries(st.sampled_from("stuvw"), st.sets(st.sampled_from("abcd")), min_size=1)
 
 
-def deal(states, quotas, owners):
-    dealer = Dealer(quotas, owners)
+def split(states, quotas, owners):
+    splitter = Splitter(quotas, owners)
     for number, state in enumerate(states):
-        dealer.deal(Case(id=str(state), instance={"seed": number}))
-    return dealer.pools()
+        splitter.add(Case(id=str(state), instance={"seed": number}))
+    return splitter.pools()
 
 
 @given(states, states, quotas)
 def test_no_case_stands_in_two_pools_even_across_tasks_or_twice_in_one(first, second, quotas):
     owners = {}
-    hands = [deal(first, quotas, owners), deal(second, quotas, owners)]
-    ids = {pool: {case.id for hand in hands for case in getattr(hand, pool)} for pool in quotas}
+    splits = [split(first, quotas, owners), split(second, quotas, owners)]
+    ids = {pool: {case.id for hand in splits for case in getattr(hand, pool)} for pool in quotas}
     assert all(not ids[one] & ids[other] for one, other in itertools.combinations(ids, 2))
-    assert all(len({case.id for case in cases}) == len(cases) <= quotas[pool] for hand in hands for pool, cases in hand)
+    assert all(
+        len({case.id for case in cases}) == len(cases) <= quotas[pool] for hand in splits for pool, cases in hand
+    )
 
 
 @given(states, quotas)
 def test_every_distinct_case_is_dealt_until_the_pools_are_full(states, quotas):
-    pools = deal(states, quotas, {})
+    pools = split(states, quotas, {})
     assert sum(len(cases) for _, cases in pools) == min(len(set(states)), sum(quotas.values()))
     assert pools.filled().disjoint == (len(set(states)) != 1)
 
@@ -67,12 +69,12 @@ def test_capabilities_are_ordered_by_domains_then_tasks_then_key():
 
 
 def decide(differences, limit=40):
-    bet = Bet(10, limit)
+    test = SequentialTest(10, limit)
     for difference in differences:
-        if bet.decided:
+        if test.decided:
             break
-        bet.add(difference)
-    return bet
+        test.add(difference)
+    return test
 
 
 @pytest.mark.parametrize(
@@ -80,8 +82,8 @@ def decide(differences, limit=40):
     [([1] * 9, True, 6), ([-1] * 9, False, 3), ([0] * 50, False, 35), ([None, 1, 0] * 9, True, 17)],
 )
 def test_the_gate_stops_as_soon_as_it_knows(differences, kept, pairs):
-    bet = decide(differences)
-    assert (bet.decided, bet.kept, len(bet.pairs)) == (True, kept, pairs)
+    test = decide(differences)
+    assert (test.decided, test.kept, len(test.pairs)) == (True, kept, pairs)
 
 
 @given(st.lists(st.sampled_from([-1, 0, 1, 1]), min_size=20, max_size=20))

@@ -16,13 +16,13 @@ from trinity.core.data import sha256
 from trinity.core.errors import BadInput, LimitReached
 from trinity.ledger.reader import Reader
 from trinity.ledger.run import verified
+from trinity.pipeline import controls
+from trinity.pipeline.exports import export_of
+from trinity.pipeline.replay import replay
 from trinity.reports.metrics import measure
 from trinity.runtime.host import open_host
 from trinity.runtime.progress import Progress
-from trinity.stages import controls
 from trinity.stages.discover.standing import standing_of
-from trinity.stages.exports import export_of
-from trinity.stages.replay import replay
 
 SEARCH = ["discover"]
 

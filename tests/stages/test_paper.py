@@ -45,16 +45,19 @@ def test_the_numbers_are_the_published_ones_and_a_harmful_change_stays(server, t
 
 
 @pytest.mark.parametrize(("error", "broken", "kept"), [(0, False, True), (-1, False, False), (0, True, False)])
-def test_inheritance_takes_more_wins_of_five_and_no_technical_failure(server, tmp_path, error, broken, kept):
+def test_inheritance_takes_more_wins_of_five_and_no_technical_failure(
+    server, tmp_path, monkeypatch, error, broken, kept
+):
+    monkeypatch.setattr("trinity.models.client._FIRST_WAIT", 0.01)
     author, cards = two_levels(hook=serial_modules(error)), []
 
     def policy(body):
-        """The first card that is met only in the comparison is refused, every time."""
+        """The first card that is met only in the comparison fails, every time."""
         card = re.search(r"Card #\d+", prompt_of(body)) if "answer" in str(body["response_format"]) else None
         if card and card[0] not in cards:
             cards.append(card[0])
         if broken and card and cards.index(card[0]) == 5:
-            raise Refusal(400)
+            raise Refusal(500, retry_after=0)
         return author(body)
 
     folder = run(project(tmp_path, server, policy, 1), tmp_path / "run")

@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trinity.stages.discover.split import Member, source_groups, split
+from trinity.stages.discover.cohorts import CohortTask, source_groups, split
 
 FRACTIONS, SEEDS = st.floats(0.01, 0.99), st.integers(0, 99)
 
@@ -17,7 +17,7 @@ def libraries(draw):
 
 def members_of(tasks, links):
     groups = source_groups(tasks, links)
-    return [Member(task, direction, groups[task], *flags) for task, (direction, *flags) in tasks.items()]
+    return [CohortTask(task, direction, groups[task], *flags) for task, (direction, *flags) in tasks.items()]
 
 
 @given(libraries(), FRACTIONS, SEEDS)

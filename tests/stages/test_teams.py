@@ -15,13 +15,13 @@ from trinity.config.loading import load_project
 from trinity.core.errors import BadInput, LimitReached
 from trinity.harness.export import write_export
 from trinity.ledger.run import verified
+from trinity.pipeline.exports import export_of
+from trinity.pipeline.replay import replay
 from trinity.reports.markdown import documents_of
 from trinity.reports.metrics import measure
 from trinity.reports.page.page import page_of
 from trinity.reports.spreadsheet import as_csv
 from trinity.runtime.progress import Progress
-from trinity.stages.exports import export_of
-from trinity.stages.replay import replay
 
 PROFILE = ["discover", "profile"]
 COORDINATOR = {"turns": 3, "generations": 25, "population": 16, "directions": 4}

@@ -32,7 +32,8 @@ from trinity.config.loading import load_project
 from trinity.config.model import ModelConfig
 from trinity.config.plan import load_plan
 from trinity.core.errors import BadInput, TechnicalFailure, TrinityError
-from trinity.core.model import Message, ProviderError, Reply, Request
+from trinity.core.messages import Message
+from trinity.core.model import ProviderError, Reply, Request
 from trinity.core.pipe import Pipe
 from trinity.core.sandbox import SandboxFault
 from trinity.core.schemas import object_of
@@ -44,9 +45,9 @@ from trinity.ledger.run import verified
 from trinity.models import openai
 from trinity.models.anthropic import AnthropicModel
 from trinity.models.command import CommandModel
+from trinity.pipeline.exports import export_of
 from trinity.sandbox.workers import WorkerCell
 from trinity.stages.discover.exports import DatedHandoff, run_behind
-from trinity.stages.exports import export_of
 
 CPU_SECONDS, MEMORY_BYTES = 10, 1 << 30
 _VALUES = [None, True, 0, -1, 1.5, 10**400, 1e308, "", "\0", "\ud800", "../x", "{{7*7}}", "a" * 100_000, [], {}, [[]]]
@@ -131,11 +132,11 @@ def parsers(run, folder):
         return lambda data: LOOP.run(read(data))
 
     def action(data):
-        JsonFormat(ACTION, {}).read(Reply(text=data.decode(errors="replace")), modules_open=False)
+        JsonFormat(ACTION, {}).read(Reply(text=data.decode(errors="replace")), module_calls=0)
 
     def tool_call(data):
         call = ToolCall(id="1", name="go", arguments=data.decode(errors="replace"))
-        NativeFormat(TOOLS, {}).read(Reply(text="", tool_call=call), modules_open=False)
+        NativeFormat(TOOLS, {}).read(Reply(text="", tool_call=call), module_calls=0)
 
     discover, seen = verified(run)["discover"], {"text": "a", "data": {"b": [1]}, "images": []}
     handoff = json.loads((run / "discover/handoff.json").read_text())

@@ -9,6 +9,18 @@ from trinity.reports.scores import score_of
 RATES = [(0.5, 0.5), (0.3, 0.7), (0.1, 0.2), (0.1, 0.9), (0.9, 0.95), None]
 #: How often an episode that the bare agent, and one that the trained agent, would have lost is left out instead.
 FAULTS = [(0, 0), (0, 0.1), (0, 0.5), (0.1, 0.9), (0.5, 0), (0.3, 0.3)]
+#: Graded scores without training and with it, each as the two parameters of a beta distribution. Some are skewed.
+GRADED = [((2, 2), (2, 2)), ((2, 8), (8, 2)), ((0.2, 2), (20, 1)), ((9, 1), (0.9, 0.1)), ((0.2, 0.2), (0.3, 0.2))]
+
+
+def graded_coverage(tasks, cases, scores, runs):
+    chance = random.Random(f"{tasks} {cases} {scores}")
+    old, new = (wins / (wins + losses) for wins, losses in scores)
+    tests = (
+        [[[chance.betavariate(*arm) for arm in scores] for _ in range(cases)] for _ in range(tasks)]
+        for _ in range(runs)
+    )
+    return fmean(low <= new - old <= high for low, high in (score_of(test).interval for test in tests))
 
 
 def coverage(tasks, cases, rates, runs):

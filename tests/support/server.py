@@ -83,9 +83,28 @@ def completion(text, reason="stop"):
     )
 
 
+def calling(provider, *calls, text=""):
+    """For a policy to raise: a reply with these tool calls, each a name and its arguments, and text before them."""
+    calls = [(f"c{number}", name, json.dumps(arguments)) for number, (name, arguments) in enumerate(calls, 1)]
+    if provider == "openai":
+        made = [{"id": id_, "function": {"name": name, "arguments": arguments}} for id_, name, arguments in calls]
+        return Raw(json.dumps({"choices": [{"message": {"content": text or None, "tool_calls": made}}]}))
+    *found, ending, stop = events(text, "tool_use")
+    for index, (id_, name, arguments) in enumerate(calls, 1):
+        block = {"type": "tool_use", "id": id_, "name": name, "input": {}}
+        delta = {"type": "input_json_delta", "partial_json": arguments}
+        found += [
+            {"type": "content_block_start", "index": index, "content_block": block},
+            {"type": "content_block_delta", "index": index, "delta": delta},
+            {"type": "content_block_stop", "index": index},
+        ]
+    return Raw(stream([*found, ending, stop]))
+
+
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        self.server.bodies.append(sent := self.rfile.read(int(self.headers["content-length"])))
+        body = json.loads(sent)
         self.server.requests.append(body)
         self.server.headers.append({name.lower(): value for name, value in self.headers.items()})
         self.server.times.append(time.monotonic())
@@ -127,7 +146,7 @@ class ModelServer(ThreadingHTTPServer):
 
     def __init__(self, policy=follower):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.policy, self.requests, self.headers, self.times = policy, [], [], []
+        self.policy, self.requests, self.bodies, self.headers, self.times = policy, [], [], [], []
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 

@@ -12,15 +12,15 @@ from trinity.adapters.guesses import example_of
 from trinity.adapters.worlds import Case
 from trinity.config.project import Project
 from trinity.core.model import Reply
+from trinity.pipeline.stages import STAGES, WHOLE_RUN
 from trinity.reports.scores import main_comparison
 from trinity.runtime.artifacts import Artifacts
-from trinity.runtime.budget import Budget, History
+from trinity.runtime.budget import Budget, SpendHistory
 from trinity.runtime.context import Context
 from trinity.runtime.host import Host
 from trinity.runtime.journal import Journal
 from trinity.runtime.progress import Progress
-from trinity.stages.plan import STAGES, WHOLE_RUN
-from trinity.stages.train.paper import Aborted
+from trinity.stages.train.search.paper import Aborted
 
 BASE_RATE, PLANTED = 0.5, "Planted."
 
@@ -41,7 +41,7 @@ class Coins:
 
     @contextlib.asynccontextmanager
     async def session(self, world, instance, asker=None):
-        async def step(action):
+        async def step(action, turn=None):
             return Receipt(observation=Observation(), done=True, success=action == 2 * instance["seed"])
 
         observation = Observation(text=f"{self.task.id} {world} {instance['seed']}")
@@ -142,7 +142,7 @@ def simulate(seed, protocol, effect, instances, offers=100):
 
 
 async def _stages(host):
-    outputs, budget = {}, Budget(host.project.limits, History(), Progress(), priced=False)
+    outputs, budget = {}, Budget(host.project.limits, SpendHistory(), Progress(), priced=False)
     for name in WHOLE_RUN:
         journal, inputs = Memory([], Artifacts()), [outputs[need] for need in STAGES[name].needs]
         try:

@@ -9,7 +9,8 @@ import pytest
 from trinity.config.model import ModelConfig
 from trinity.config.saved_team import Roster, SavedConductor, Seat
 from trinity.core.errors import TechnicalFailure
-from trinity.core.model import Message, Reply, Request, Usage
+from trinity.core.messages import Message
+from trinity.core.model import Reply, Request, Usage
 from trinity.teams.conductor import conduct
 from trinity.teams.coordinator import Move, coordinate
 from trinity.teams.crew import Crew, answer

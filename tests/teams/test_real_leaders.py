@@ -13,11 +13,12 @@ from tests.support.server import ModelServer
 from tests.support.teams import pool, write_team_project
 from trinity.config.saved_team import read_team
 from trinity.config.team import SMALLEST_MODEL, Grpo
-from trinity.core.model import Message, Request
+from trinity.core.messages import Message
+from trinity.core.model import Request
 from trinity.models.local import weights
-from trinity.models.local.states import States
+from trinity.models.local.states import HiddenStates
 from trinity.reports.metrics import measure
-from trinity.teams.head import Head
+from trinity.teams.head import CoordinatorHead
 
 
 @pytest.fixture(scope="module")
@@ -38,9 +39,9 @@ def tiny(tmp_path_factory):
 
 def test_a_state_with_offsets_is_that_of_the_model_whose_singular_values_were_scaled(tiny):
     text, offsets = "user: What is 2 + 2?\nnext:", np.array([0.5, -0.3, 0.2], np.float32)
-    states = States(*weights.load(tiny))
+    states = HiddenStates(*weights.load(tiny))
     states.advance([reading := states.begin(text)])
-    head = Head([], np.eye(16, dtype=np.float32), states.begin(None).result()[:, :3], offsets)
+    head = CoordinatorHead([], np.eye(16, dtype=np.float32), states.begin(None).result()[:, :3], offsets)
 
     network = transformers.AutoModel.from_pretrained(tiny).requires_grad_(False)
     tokens = transformers.AutoTokenizer.from_pretrained(tiny)(text, return_tensors="pt")

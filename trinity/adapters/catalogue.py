@@ -6,7 +6,7 @@ from trinity.config.section import Count, Name
 from trinity.core.data import JsonObject, Record
 
 
-class Entry(Record):
+class CatalogueEntry(Record):
     """One item of a driver's `catalogue()`."""
 
     name: Name
@@ -19,7 +19,7 @@ class Entry(Record):
     action_budget: Count = 20
 
 
-class Offer(Entry):
+class CatalogueTask(CatalogueEntry):
     driver: str
 
     @property
@@ -32,6 +32,6 @@ class Offer(Entry):
 
 
 class Catalogue(Record):
-    entries: tuple[Entry, ...] = Field(max_length=20_000)
+    entries: tuple[CatalogueEntry, ...] = Field(max_length=20_000)
     #: For a driver in a file: its text and its siblings', by path from its folder.
     sources: dict[str, str]

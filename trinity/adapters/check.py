@@ -10,6 +10,7 @@ from PIL import Image
 
 from trinity.adapters.environment import Environment, Environments, LiveSession
 from trinity.adapters.guesses import example_of
+from trinity.adapters.worlds import grade_of
 from trinity.config.task import Task
 from trinity.core.data import JsonObject, compact, differences, sha256
 from trinity.core.driver import Observation
@@ -24,6 +25,7 @@ _MENDS = {
     "process died": "Look for exit(), a crash in native code, or too much memory. Run it by hand to see it.",
     "sent more than": "Make its observation smaller.",
     r"Receipt: (cost|score|reward)": "Give a finite number, and for cost not a negative one.",
+    "outside score_range": "Set the task's score_range to the lowest and the highest score.",
     "success=True needs": "Report success only with the step that ends the episode.",
     "Observation: images": "Save each image as PNG or JPEG into a BytesIO, and pass its getvalue().",
     "not JSON serializable|valid JSON value": "Use plain dicts, lists, text and numbers; numpy has tolist().",
@@ -98,7 +100,7 @@ async def _require_replay(
 
 async def walk(environment: Environment, instance: JsonObject, intruder: JsonObject | None = None) -> JsonObject:
     """What a few seeded, legal actions lead to. An episode of `intruder` is played right after its reset."""
-    chance, world = random.Random(0), environment.task.options
+    chance, world, score = random.Random(0), environment.task.options, None
     async with environment.session(world, instance) as session:
         trace: JsonObject = {"reset": {"observation": _shown(session.observation), "action_schema": _legal(session)}}
         if intruder is not None:
@@ -108,6 +110,9 @@ async def walk(environment: Environment, instance: JsonObject, intruder: JsonObj
             if violation(action, session.action_schema):
                 break  # The schema asks for more than can be guessed, and a driver is owed legal actions.
             receipt = await session.step(action)
+            score = score if receipt.score is None else receipt.score
+            if score_range := environment.task.graded_range:
+                grade_of(score, score_range, done=receipt.done)
             trace[f"step {number}"] = receipt.as_json() | {"observation": _shown(receipt.observation)}
             if receipt.done:
                 break

@@ -10,7 +10,7 @@ from pydantic import JsonValue
 
 from trinity.adapters.worlds import Asker, Case
 from trinity.core.data import JsonObject, compact, digest, seed_for
-from trinity.core.driver import Observation, Receipt, Route
+from trinity.core.driver import AgentTurn, Observation, Receipt, Route
 from trinity.core.errors import TechnicalFailure
 from trinity.core.sandbox import Cell, Sandbox, SandboxFault, SandboxTimeout
 from trinity.core.schemas import require_schema
@@ -39,7 +39,7 @@ class CodedSession:
             if opened:
                 raise ValueError(f"{next(iter(opened))!r} is not one of its keys")
 
-    async def step(self, action: JsonValue) -> Receipt:
+    async def step(self, action: JsonValue, turn: AgentTurn | None = None) -> Receipt:
         result, self.state = await _call(self._cell, self._inputs | {"call": "step", "action": action}, self.state)
         with _contract("step"):
             observation = _observation(result)

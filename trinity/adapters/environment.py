@@ -9,11 +9,11 @@ from pydantic import JsonValue
 
 from trinity.adapters.catalogue import Catalogue
 from trinity.adapters.guesses import stand_in
-from trinity.adapters.pool import Pool, Worker
+from trinity.adapters.pool import Worker, WorkerPool
 from trinity.adapters.worlds import Asker, Case
 from trinity.config.task import Task
 from trinity.core.data import JsonObject, Record, compact, digest
-from trinity.core.driver import Axis, Observation, Receipt, Route
+from trinity.core.driver import AgentTurn, Axis, Observation, Receipt, Route
 from trinity.core.errors import TechnicalFailure
 
 
@@ -32,8 +32,9 @@ class LiveSession:
         self.observation = Observation.model_validate_json(compact(opened["observation"]))
         self.action_schema: JsonObject = opened["action_schema"]
 
-    async def step(self, action: JsonValue) -> Receipt:
-        answer = await self._worker.ask("step", self._options, self._handle, action, asker=self._asker)
+    async def step(self, action: JsonValue, turn: AgentTurn | None = None) -> Receipt:
+        whole = turn and turn.as_json()
+        answer = await self._worker.ask("step", self._options, self._handle, action, whole, asker=self._asker)
         receipt = Receipt.model_validate_json(compact(answer))
         self.observation = receipt.observation
         if receipt.action_schema is not None:
@@ -51,7 +52,7 @@ class LiveSession:
 class Environment:
     """Every method raises TechnicalFailure when the driver does."""
 
-    def __init__(self, task: Task, pool: Pool) -> None:
+    def __init__(self, task: Task, pool: WorkerPool) -> None:
         self.task, self._pool = task, pool
 
     @contextlib.asynccontextmanager
@@ -117,7 +118,7 @@ class Environments:
 
     def __init__(self, folder: Path, seconds: float) -> None:
         self.folder, self._seconds = folder, seconds
-        self._pools: dict[str, Pool] = {}
+        self._pools: dict[str, WorkerPool] = {}
         #: Driver files to load from somewhere else than the project says.
         self.paths: dict[str, str] = {}
 
@@ -128,9 +129,9 @@ class Environments:
         """Raises TechnicalFailure."""
         return Catalogue.model_validate(await self._pool(driver).catalogue())
 
-    def _pool(self, driver: str) -> Pool:
+    def _pool(self, driver: str) -> WorkerPool:
         if driver not in self._pools:
-            self._pools[driver] = Pool(self.paths.get(driver, driver), self.folder, self._seconds)
+            self._pools[driver] = WorkerPool(self.paths.get(driver, driver), self.folder, self._seconds)
         return self._pools[driver]
 
     def twin(self) -> "Environments":

@@ -21,7 +21,7 @@ MAX_MESSAGE_BYTES = 64 << 20
 _IMPORT_SECONDS, _QUIT_SECONDS, _MOST_QUESTIONS = 120, 5, 100
 
 
-class _Order(NamedTuple):
+class _Operation(NamedTuple):
     #: The operation, the driver's options, and the arguments, as a JSON list.
     message: str
     seconds: float
@@ -34,7 +34,7 @@ class Worker:
         self.pipe, self._seconds = pipe, seconds
         #: It serves many episodes at once.
         self.shared = False
-        self._orders: list[_Order] = []
+        self._orders: list[_Operation] = []
         self._serving: asyncio.Task[None] | None = None
         self._printed = b""
         self._listener = asyncio.create_task(self._listen())
@@ -42,7 +42,7 @@ class Worker:
     async def ask(self, operation: str, options: JsonObject, *arguments: object, asker: Asker = stand_in) -> Any:
         """Raises TechnicalFailure when the driver raises, hangs or dies, and whatever `asker` raises."""
         seconds = max(self._seconds, _IMPORT_SECONDS) if operation in ("describe", "catalogue") else self._seconds
-        order = _Order(compact([operation, options, arguments]), seconds, asker, asyncio.Future())
+        order = _Operation(compact([operation, options, arguments]), seconds, asker, asyncio.Future())
         self._orders.append(order)
         if self._serving is None:
             self._serving = asyncio.create_task(self._serve())
@@ -86,7 +86,7 @@ class Worker:
                         order.reply.set_exception(error)
         self._serving = None
 
-    async def _converse(self, order: _Order) -> dict[str, Any]:
+    async def _converse(self, order: _Operation) -> dict[str, Any]:
         """The wait for a model is not the driver's time. A driver cannot catch the cap and go on to a score."""
         failure: Exception | None = None
         for _ in range(_MOST_QUESTIONS + 1):
@@ -107,7 +107,7 @@ class Worker:
             self._printed = (self._printed + chunk)[-2000:]
 
 
-class Pool:
+class WorkerPool:
     """The workers of one driver: one for each episode in progress, or one for all if the driver allows it."""
 
     def __init__(self, name: str, folder: Path, seconds: float) -> None:

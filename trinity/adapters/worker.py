@@ -21,7 +21,7 @@ from trinity.adapters.catalogue import Catalogue
 from trinity.adapters.loading import catalogue_of, factory_of, load_driver, own_sources
 from trinity.core import lifeline
 from trinity.core.data import JsonObject, canonical, compact, digest
-from trinity.core.driver import Axis, Driver, Observation, Question, Receipt, Route, Session
+from trinity.core.driver import AgentTurn, Axis, Driver, Observation, Question, Receipt, Route, Session
 from trinity.core.errors import TrinityError
 from trinity.core.text import explain
 from trinity.core.tools import with_tools
@@ -42,7 +42,7 @@ _MEMBERS: dict[str, TypeAdapter[Any]] = {
 
 
 @dataclass
-class _Episode:
+class _OpenSession:
     driver: Driver
     session: Session
     generator: Any
@@ -56,7 +56,7 @@ class Service:
         self._loaded: object = None
         self._sources: dict[str, str] = {}
         self._drivers: dict[str, Driver] = {}
-        self._episodes: dict[int, _Episode] = {}
+        self._episodes: dict[int, _OpenSession] = {}
         self._handles = itertools.count()
         self._schemas: dict[str, JsonObject] = {}
 
@@ -86,11 +86,12 @@ class Service:
         session = _expect(driver.reset(world, instance), Session, "reset")
         observation = _expect(session.observation, Observation, "Session.observation")
         schema, handle = self._schema_of(session), next(self._handles)
-        self._episodes[handle] = _Episode(driver, session, random.getstate(), schema)
+        self._episodes[handle] = _OpenSession(driver, session, random.getstate(), schema)
         return {"handle": handle, "observation": observation.as_json(), "action_schema": schema}
 
-    def step(self, _: Driver, handle: int, action: object) -> object:
+    def step(self, _: Driver, handle: int, action: object, turn: JsonObject | None) -> object:
         with self._resumed(handle) as episode:
+            episode.session.agent_turn = AgentTurn.model_validate(turn) if turn else None
             receipt = _expect(episode.driver.step(episode.session, action), Receipt, "step")
         episode.session.observation = receipt.observation
         if receipt.action_schema is not None:
@@ -112,7 +113,7 @@ class Service:
         episode.driver.close(episode.session)
 
     @contextlib.contextmanager
-    def _resumed(self, handle: int) -> Iterator[_Episode]:
+    def _resumed(self, handle: int) -> Iterator[_OpenSession]:
         """Episodes that share this process each keep their own state of the `random` module."""
         episode = self._episodes[handle]
         random.setstate(episode.generator)

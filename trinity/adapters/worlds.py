@@ -7,7 +7,8 @@ from typing import Protocol
 from pydantic import JsonValue
 
 from trinity.core.data import JsonObject, Record
-from trinity.core.driver import Observation, Question, Receipt, Route
+from trinity.core.driver import AgentTurn, Observation, Question, Receipt, Route
+from trinity.core.errors import TechnicalFailure
 
 #: Answers a driver's `self.ask`.
 Asker = Callable[[Question], Awaitable[JsonValue]]
@@ -20,11 +21,23 @@ class Case(Record):
     instance: JsonObject
 
 
+def grade_of(score: float | None, score_range: tuple[float, float], *, done: bool) -> float:
+    """The latest score's place in the range, from 0 to 1. Raises TechnicalFailure if it is missing or outside."""
+    low, high = score_range
+    if score is None:
+        if done:
+            raise TechnicalFailure('objective = "score" needs a Receipt with a score, and the episode ended with none')
+        return 0.0
+    if not low <= score <= high:
+        raise TechnicalFailure(f"the score {score:g} lies outside score_range = [{low:g}, {high:g}]")
+    return (score - low) / (high - low)
+
+
 class Live(Protocol):
     observation: Observation
     action_schema: JsonObject
 
-    async def step(self, action: JsonValue) -> Receipt: ...
+    async def step(self, action: JsonValue, turn: AgentTurn | None = None) -> Receipt: ...
 
 
 class Playable(Protocol):

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from trinity import __version__
-from trinity.cli.arguments import Out, ProjectPath, RunPath, Source
+from trinity.cli.arguments import FromOption, OutOption, ProjectPath, RunPath
 from trinity.cli.discover_app import discover_app
 from trinity.cli.team_app import team_app
 from trinity.core.errors import BadInput, TrinityError
@@ -30,7 +30,7 @@ app.add_typer(team_app("conductor", "A team led by a model, which writes a whole
 TrainingRun = Annotated[Path | None, typer.Option(metavar="RUN", help="The run that holds the sealed training.")]
 
 
-class Cohort(StrEnum):
+class CohortOption(StrEnum):
     train = "train"
     unseen = "unseen"
 
@@ -88,47 +88,47 @@ def check(project: ProjectPath) -> None:
 @app.command()
 def run(
     project: ProjectPath,
-    out: Out,
+    out: OutOption,
     finish: Annotated[bool, typer.Option("--finish", help="Stop training, and test what was kept so far.")] = False,
 ) -> None:
     """Run all stages, and print what was learnt and gained."""
     from trinity.cli.launch import launch
-    from trinity.flows.orders import Order
+    from trinity.flows.orders import Launch
 
-    launch(Order.of(project, "run", out, finish=finish))
+    launch(Launch.of(project, "run", out, finish=finish))
 
 
 @app.command()
 def explore(
     project: ProjectPath,
-    out: Out,
-    source: Source = None,
+    out: OutOption,
+    source: FromOption = None,
     handoff: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A run's discover/handoff.json, or a dated one.")
     ] = None,
-    cohort: Annotated[Cohort, typer.Option(help="Unseen tasks need a sealed training run.")] = Cohort.train,
+    cohort: Annotated[CohortOption, typer.Option(help="Unseen tasks need a sealed training run.")] = CohortOption.train,
     training_run: TrainingRun = None,
 ) -> None:
     """Watch the bare agent on practice instances."""
     from trinity.cli.launch import launch, run_of
-    from trinity.flows.orders import Order
+    from trinity.flows.orders import Launch
 
-    stage = "explore" if cohort is Cohort.train else "explore-unseen"
-    launch(Order.of(project, stage, out, [training_run, source, run_of(handoff, "discover/handoff.json")]))
+    stage = "explore" if cohort is CohortOption.train else "explore-unseen"
+    launch(Launch.of(project, stage, out, [training_run, source, run_of(handoff, "discover/handoff.json")]))
 
 
 @app.command()
 def analyse(
     project: ProjectPath,
-    out: Out,
-    source: Source = None,
+    out: OutOption,
+    source: FromOption = None,
     runs: Annotated[Path | None, typer.Option(metavar="FILE", help="A run's explore/runs.json.")] = None,
 ) -> None:
     """Name the capabilities behind the failures, and build their tree."""
     from trinity.cli.launch import launch, run_of
-    from trinity.flows.orders import Order
+    from trinity.flows.orders import Launch
 
-    launch(Order.of(project, "analyse", out, [source, run_of(runs, "explore/runs.json")]))
+    launch(Launch.of(project, "analyse", out, [source, run_of(runs, "explore/runs.json")]))
 
 
 @app.command()
@@ -144,27 +144,27 @@ def prepare(
 
 
 @app.command()
-def train(project: ProjectPath, out: Out, source: Source = None) -> None:
+def train(project: ProjectPath, out: OutOption, source: FromOption = None) -> None:
     """Build worlds, try modules, and keep those that pass the gate."""
     from trinity.cli.launch import launch
-    from trinity.flows.orders import Order
+    from trinity.flows.orders import Launch
 
-    launch(Order.of(project, "train", out, [source]))
+    launch(Launch.of(project, "train", out, [source]))
 
 
 @app.command()
 def route(
     project: ProjectPath,
-    out: Out,
-    source: Source = None,
+    out: OutOption,
+    source: FromOption = None,
     plan: Annotated[Path | None, typer.Option(metavar="FILE", help="A routing plan. Default: generated.")] = None,
     training_run: TrainingRun = None,
 ) -> None:
     """Choose a harness for each task, and take the sealed test."""
     from trinity.cli.launch import launch
-    from trinity.flows.orders import Order
+    from trinity.flows.orders import Launch
 
-    launch(Order.of(project, "route", out, [training_run, source], plan=plan))
+    launch(Launch.of(project, "route", out, [training_run, source], plan=plan))
 
 
 @app.command()
@@ -179,14 +179,14 @@ def export(run: RunPath, out: Annotated[Path, typer.Option(metavar="DIR", help="
 def evaluate(
     export: Annotated[Path, typer.Argument(metavar="EXPORT", help="An export's folder.")],
     project: ProjectPath,
-    out: Out,
+    out: OutOption,
     finish: Annotated[bool, typer.Option("--finish", help="Seal the test although a task dropped out of it.")] = False,
 ) -> None:
     """Test an export on a project's tasks and actor, with no training."""
     from trinity.cli.launch import launch
-    from trinity.flows.orders import Order
+    from trinity.flows.orders import Launch
 
-    launch(Order.of(project, "evaluate", out, export=export, finish=finish))
+    launch(Launch.of(project, "evaluate", out, export=export, finish=finish))
 
 
 @app.command()

@@ -16,8 +16,8 @@ from trinity.core.files import MAX_TYPED_BYTES
 from trinity.core.model import Reply, Request
 from trinity.core.schemas import require_schema
 from trinity.core.text import printable
-from trinity.deploy.line import TeamLine
-from trinity.harness.agent import Agent, Decision
+from trinity.deploy.clients import TeamClient
+from trinity.harness.agent import ActorTraits, Agent, Decision
 from trinity.harness.module import Harness
 from trinity.harness.runner import Runner
 from trinity.teams.crew import Contribution
@@ -35,18 +35,18 @@ def ask_team(kind: str, path: Path, question: str, schema: str, project: Path | 
 
     async def ask() -> Decision:
         """As an actor's step, which is what the team was trained on."""
-        line = TeamLine(team, folder, home)
+        client = TeamClient(team, folder, home)
 
         async def actor(request: Request, _step: int, number: int) -> Reply:
-            reply, crew = await line.work(request, f"ask={number}")
+            reply, crew = await client.work(request, f"ask={number}")
             turns.extend(crew.contributions)
             return reply
 
         try:
-            agent = Agent(AgentConfig(max_tokens=team.roster.max_tokens), Runner(Harness(), None), actor)
+            agent = Agent(AgentConfig(max_tokens=team.roster.max_tokens), Runner(Harness(), None), actor, ActorTraits())
             return await agent.act(seen, wanted)
         finally:
-            await line.close()
+            await client.close()
 
     decision = asyncio.run(ask())
     for turn in () if as_json else turns:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from trinity.cli.arguments import Out, ProjectPath, Source
+from trinity.cli.arguments import FromOption, OutOption, ProjectPath
 
 
 class _SearchByDefault(TyperGroup):
@@ -18,7 +18,7 @@ class _SearchByDefault(TyperGroup):
 
 discover_app = typer.Typer(
     cls=_SearchByDefault,
-    help="Find tasks for a topic, check them, and deal their instances into pools.\n\n"
+    help="Find tasks for a topic, check them, and split their instances into pools.\n\n"
     "`trinity discover PROJECT --out RUN` is short for `trinity discover search PROJECT --out RUN`.",
     no_args_is_help=True,
     rich_markup_mode=None,
@@ -33,8 +33,8 @@ Total = Annotated[int | None, typer.Option(metavar="N", min=0, max=1_000_000, he
 @discover_app.command()
 def search(
     project: ProjectPath,
-    out: Out,
-    source: Source = None,
+    out: OutOption,
+    source: FromOption = None,
     new: Annotated[bool, typer.Option("--new", help="Set the run's stages aside, and start anew.")] = False,
 ) -> None:
     """Search for the project's topic, or go on searching. Without a topic, take the listed tasks."""
@@ -77,8 +77,8 @@ def budget(
 @discover_app.command()
 def split(
     project: ProjectPath,
-    out: Out,
-    source: Source = None,
+    out: OutOption,
+    source: FromOption = None,
     unseen_fraction: Annotated[float | None, typer.Option(metavar="F", help="Between 0 and 1.")] = None,
     accept_gaps: Annotated[bool, typer.Option("--accept-gaps", help="Seal it even with too few unseen tasks.")] = False,
 ) -> None:

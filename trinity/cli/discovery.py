@@ -11,10 +11,10 @@ from trinity.config.project import Project
 from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput
 from trinity.core.text import printable
-from trinity.flows.orders import Order
+from trinity.flows.orders import Launch
+from trinity.pipeline import controls
+from trinity.pipeline.connection import test_connection
 from trinity.runtime.host import open_host
-from trinity.stages import controls
-from trinity.stages.connection import test_connection
 
 
 def search_for_tasks(path: Path, out: Path, source: Path | None, *, new: bool) -> None:
@@ -22,7 +22,7 @@ def search_for_tasks(path: Path, out: Path, source: Path | None, *, new: bool) -
         load_project(path)
         if earlier := controls.start_anew(out):
             print(printable(f"What the run held is now in {earlier}. To resume this search, leave out --new."))
-    launch(Order.of(path, "discover", out, [source]))
+    launch(Launch.of(path, "discover", out, [source]))
 
 
 def change_budget(run: Path, amounts: dict[str, int]) -> None:
@@ -44,7 +44,7 @@ def split_again(path: Path, out: Path, source: Path | None, fraction: float | No
             await controls.order_split(host, out, source, orders)
 
     asyncio.run(order())
-    launch(Order.of(path, "discover", out, finish=True))
+    launch(Launch.of(path, "discover", out, finish=True))
 
 
 def try_connection(path: Path) -> None:

@@ -16,19 +16,19 @@ from trinity.config.tables import Limits
 from trinity.core.errors import TechnicalFailure, TrinityError
 from trinity.core.extras import require_extra
 from trinity.core.text import printable
+from trinity.evaluation.statistics import detectable_gain
 from trinity.flows.orders import require_dask
 from trinity.models.http import require_reachable
 from trinity.models.providers import require_usable
-from trinity.reports.statistics import detectable_gain
+from trinity.pipeline.check import examine
+from trinity.pipeline.estimate import estimate, opening_tokens
+from trinity.pipeline.preflight import cap_warning
+from trinity.pipeline.settings import fingerprints
 from trinity.reports.words import dollars
 from trinity.runtime.host import open_host
 from trinity.sandbox.workers import Workers
 from trinity.search.folder import documents_in
 from trinity.stages.discover.stage import offers_of
-from trinity.stages.estimate import estimate, opening_tokens
-from trinity.stages.examination import examine
-from trinity.stages.preflight import cap_warning
-from trinity.stages.settings import fingerprints
 from trinity.stages.team.pool import roster_of
 
 

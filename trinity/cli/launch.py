@@ -11,16 +11,16 @@ from trinity.cli.report import print_metrics
 from trinity.config.loading import load_project
 from trinity.core.errors import BadInput
 from trinity.core.text import printable
-from trinity.flows.orders import Order
+from trinity.flows.orders import Launch
 from trinity.flows.server import Server, ServerLost, prefect_server
 from trinity.ledger import run as runs
+from trinity.pipeline.prepare import prepare
 from trinity.runtime.host import open_host
 from trinity.runtime.progress import Progress
 from trinity.stages.discover.exports import run_behind
-from trinity.stages.prepare import prepare
 
 
-def launch(order: Order) -> None:
+def launch(order: Launch) -> None:
     out = order.out
 
     async def run(server: Server | None, progress: Progress) -> None:

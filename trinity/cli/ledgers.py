@@ -39,7 +39,7 @@ def verify_run(run: Path, *, replay: bool, by_address: bool) -> None:
 
 def _replay(stages: dict[str, Inspection], *, by_address: bool) -> None:
     from trinity.cli.progress import ProgressDisplay
-    from trinity.stages.replay import replay
+    from trinity.pipeline.replay import replay
 
     with ProgressDisplay() as progress:
         asyncio.run(replay(stages, progress, by_address=by_address))
@@ -67,7 +67,7 @@ def _ledgers_in(run: Path) -> list[Path]:
 
 def export_run(run: Path, out: Path) -> None:
     from trinity.harness.export import write_export
-    from trinity.stages.exports import export_of
+    from trinity.pipeline.exports import export_of
 
     write_export(export := export_of(run), out)
     trained = sum(bool(candidate.harness.modules) for candidate in export.routing.candidates)

@@ -14,12 +14,12 @@ from trinity.ledger.snapshot import snapshot
 from trinity.reports.discovery import discovery_of
 from trinity.stages.discover.exports import library_files, scaffold
 from trinity.stages.discover.library import Library
-from trinity.stages.discover.standing import Standing, require_standing
+from trinity.stages.discover.standing import SearchStatus, require_standing
 from trinity.stages.discover.terms import BUDGET
 
 
 @contextlib.contextmanager
-def _standing(run: Path) -> Iterator[Standing]:
+def _standing(run: Path) -> Iterator[SearchStatus]:
     with snapshot(run) as still:
         yield require_standing(still.verified(), run)
 
@@ -29,7 +29,7 @@ def print_budget(run: Path) -> None:
         _print_budget(standing)
 
 
-def _print_budget(standing: Standing) -> None:
+def _print_budget(standing: SearchStatus) -> None:
     print(
         "Used: " + ", ".join(f"{getattr(standing, name)} of {getattr(standing.terms, name)} {name}" for name in BUDGET)
     )
@@ -91,7 +91,7 @@ def write_scaffold(run: Path, task: str, file: Path | None) -> None:
     print(printable(f"Wrote {file}. Its first lines say what to do."))
 
 
-def _library(standing: Standing) -> Library:
+def _library(standing: SearchStatus) -> Library:
     if standing.library is None:
         raise LimitReached("No round of the search is complete yet. Run `trinity discover` to go on.")
     return standing.library

@@ -5,27 +5,27 @@ from typing import Annotated
 
 import typer
 
-from trinity.cli.arguments import Out, ProjectPath, Source
+from trinity.cli.arguments import FromOption, OutOption, ProjectPath
 
 
 def team_app(kind: str, about: str) -> typer.Typer:
     app = typer.Typer(help=about, no_args_is_help=True, rich_markup_mode=None)
 
     @app.command()
-    def profile(project: ProjectPath, out: Out) -> None:
+    def profile(project: ProjectPath, out: OutOption) -> None:
         """Measure each member alone, and what a choice among them could gain. `train` reuses it."""
         from trinity.cli.launch import launch
-        from trinity.flows.orders import Order
+        from trinity.flows.orders import Launch
 
-        launch(Order.of(project, "profile", out))
+        launch(Launch.of(project, "profile", out))
 
     @app.command()
-    def train(project: ProjectPath, out: Out, source: Source = None) -> None:
+    def train(project: ProjectPath, out: OutOption, source: FromOption = None) -> None:
         """Profile the members, train the leader, and take the sealed test."""
         from trinity.cli.launch import launch
-        from trinity.flows.orders import Order
+        from trinity.flows.orders import Launch
 
-        launch(Order.of(project, kind, out, [source]))
+        launch(Launch.of(project, kind, out, [source]))
 
     @app.command()
     def ask(

@@ -18,17 +18,17 @@ PREPARATION_WORLDS, SKILL_CHARS = 5, 2000
 Positive = Annotated[int, Field(strict=True, ge=1, le=1_000_000)]
 
 
-class Part(Record):
+class PlanRecord(Record):
     model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, serialize_by_alias=True)
 
 
-class PreparationWorld(Part):
+class PreparationWorld(PlanRecord):
     #: None is the planned task's own.
     world: JsonObject | None = None
     instance: JsonObject
 
 
-class PlannedTask(Part):
+class PlannedTask(PlanRecord):
     task_id: Name
     #: The project's task whose driver and agent it uses.
     benchmark_id: Name
@@ -42,7 +42,7 @@ class PlannedTask(Part):
     )
 
 
-class Plan(Part):
+class Plan(PlanRecord):
     format: Literal["trinity-routing-plan-v1"] = "trinity-routing-plan-v1"
     protocol_id: Name
     split: Literal["train", "unseen"]

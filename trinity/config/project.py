@@ -10,7 +10,7 @@ from trinity.config.model import UNNAMED, ModelConfig
 from trinity.config.plan import GivenPlan
 from trinity.config.saved_team import SavedTeam
 from trinity.config.section import Name, Section
-from trinity.config.tables import Authoring, Dask, Evaluation, Exploration, Limits, Roles, Training
+from trinity.config.tables import Authoring, Dask, Evaluation, ExplorationConfig, Limits, RolesConfig, TrainingConfig
 from trinity.config.task import AgentConfig, Cohort, Task
 from trinity.config.team import Conductor, Coordinator, Member, Team
 from trinity.core.data import JsonObject, Record
@@ -33,12 +33,12 @@ class Project(Section):
     version: Literal[1] = 1
     seed: int = Field(default=0, strict=True)
     models: dict[Name, ModelConfig] = Field(min_length=1)
-    roles: Roles = Roles()
+    roles: RolesConfig = RolesConfig()
     agent: AgentConfig = AgentConfig()
     limits: Limits = Limits()
-    exploration: Exploration = Exploration()
+    exploration: ExplorationConfig = ExplorationConfig()
     authoring: Authoring = Authoring()
-    training: Training = Training()
+    training: TrainingConfig = TrainingConfig()
     evaluation: Evaluation = Evaluation()
     discover: Discover | None = None
     team: Team | None = None
@@ -100,14 +100,6 @@ class Project(Section):
     @property
     def searches_by_model(self) -> bool:
         return self.discover is not None and self.discover.search == "anthropic"
-
-    @property
-    def published(self) -> bool:
-        return self.training.protocol == "paper"
-
-    @property
-    def prepares_skills(self) -> bool:
-        return self.author_codes or self.published if self.evaluation.skills is None else self.evaluation.skills
 
     @property
     def actor_label(self) -> str:

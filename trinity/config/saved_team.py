@@ -52,7 +52,7 @@ class Roster(Record):
         return self.self_verify or self.seat(member).model != self.seat(builder).model
 
 
-class Showing(Record):
+class WorkflowRecord(Record):
     """How one sequence of workers did on a task."""
 
     workers: tuple[str, ...]
@@ -64,13 +64,13 @@ class Showing(Record):
     example: str
 
 
-class Note(Record):
+class TaskNote(Record):
     """What a prompted conductor knows of one task, from practice."""
 
     task: str
     opening: str
     #: The best first.
-    showings: tuple[Showing, ...] = Field(min_length=1)
+    showings: tuple[WorkflowRecord, ...] = Field(min_length=1)
     advice: str = ""
 
 
@@ -85,7 +85,7 @@ class SavedConductor(Record):
     model: Name
     recursion: int = Field(default=0, ge=0, le=3)
     #: A conductor with weights of its own has none.
-    notes: tuple[Note, ...] = ()
+    notes: tuple[TaskNote, ...] = ()
     notes_shown: int = Field(default=0, ge=0)
     max_tokens: Count
 

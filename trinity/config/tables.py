@@ -7,10 +7,10 @@ from pydantic import Field, StrictBool, field_validator, model_validator
 
 from trinity.config.section import Count, Dollars, Seconds, Section
 
-Arm = Literal["random", "oracle", "skills-only", "modules-only", "ablations", "equal-tokens"]
+ArmName = Literal["random", "oracle", "skills-only", "modules-only", "ablations", "equal-tokens"]
 
 
-class Roles(Section):
+class RolesConfig(Section):
     actor: str | None = None
     author: str | None = None
     reviewer: str | None = None
@@ -37,7 +37,7 @@ class Dask(Section):
         return address
 
 
-class Exploration(Section):
+class ExplorationConfig(Section):
     episodes: Count = 5
 
 
@@ -57,7 +57,7 @@ class Authoring(Section):
     code_chars: int = Field(default=20_000, strict=True, ge=200, le=200_000)
 
 
-class Training(Section):
+class TrainingConfig(Section):
     iterations: int = Field(default=4, strict=True, ge=0, le=100)
     protocol: Literal["sequential", "paper"] = "sequential"
     starters: StrictBool = True
@@ -81,4 +81,4 @@ class Evaluation(Section):
     instances: Count = 40
     #: None: true for an author that codes, and in the published protocol.
     skills: StrictBool | None = None
-    arms: tuple[Arm, ...] = ()
+    arms: tuple[ArmName, ...] = ()

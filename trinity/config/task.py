@@ -1,9 +1,11 @@
 """A [[tasks]] table, and the agent that plays it."""
 
+import contextlib
+import math
 from pathlib import PurePosixPath
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, StrictBool, field_validator
+from pydantic import Field, StrictBool, StrictFloat, ValidatorFunctionWrapHandler, field_validator, model_validator
 
 from trinity.config.section import Count, Name, Section
 from trinity.core.data import JsonObject, canonical
@@ -41,6 +43,13 @@ class Task(Section):
     #: The key under which each instance names its pool, or the size of each pool.
     split: Name | PoolSizes | None = None
     logs: str | None = Field(default=None, pattern=r"^[^\x00]+$")
+    # These are left out at their defaults, so that the settings of runs that began without them still compare equal.
+    #: None counts wins, as "success" does, and warns when that hides a rise in scores.
+    objective: Literal["success", "score"] | None = Field(default=None, exclude_if=lambda name: name is None)
+    #: The lowest and the highest score.
+    score_range: tuple[StrictFloat, StrictFloat] = Field(default=(0, 1), exclude_if=lambda ends: ends == (0, 1))
+    #: How often each case is played in the sealed test.
+    trials: int = Field(default=1, strict=True, ge=1, le=100, exclude_if=lambda count: count == 1)
 
     @field_validator("split", mode="before")
     @classmethod
@@ -57,6 +66,26 @@ class Task(Section):
     def _finite(cls, options: JsonObject) -> JsonObject:
         canonical(options)
         return options
+
+    @field_validator("score_range", mode="wrap")
+    @classmethod
+    def _low_to_high(cls, given: object, read: ValidatorFunctionWrapHandler) -> object:
+        with contextlib.suppress(ValueError):
+            low, high = read(given)
+            if 0 < high - low < math.inf:
+                return low, high
+        raise ValueError("must be the lowest score and then the highest, such as [0, 10]")
+
+    @model_validator(mode="after")
+    def _range_has_a_use(self) -> Self:
+        if self.score_range != (0, 1) and self.objective is None:
+            raise ValueError('has a score_range, and no objective; add objective = "score"')
+        return self
+
+    @property
+    def graded_range(self) -> tuple[float, float] | None:
+        """None if only wins count."""
+        return self.score_range if self.objective == "score" else None
 
     @property
     def benchmark(self) -> str:

@@ -38,6 +38,15 @@ class Observation(Record):
         return tuple(images)
 
 
+class AgentTurn(Record):
+    """A reply that holds several tool calls, or text beside one. Its calls come as actions, one a step."""
+
+    text: str
+    calls: tuple[JsonValue, ...]
+    #: Which of `calls` this step's action is, from 0.
+    index: int = 0
+
+
 @dataclass(kw_only=True)
 class Session:
     """One episode in progress. `state` is the driver's own, and never leaves its worker."""
@@ -48,6 +57,8 @@ class Session:
     state: Any = None
     #: Each with `name`, `description` and `input_schema`. A call comes as {"tool": name, "arguments": {...}}.
     tools: Sequence[Mapping[str, Any]] = ()
+    #: Set before each `step`. None when the action is all that the agent said.
+    agent_turn: AgentTurn | None = None
 
 
 class Receipt(Record):

@@ -1,31 +1,21 @@
 """The interface between Trinity and a model."""
 
-from typing import Annotated, Any, Literal, Protocol
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Any, Literal, Protocol, Self
 
 from pydantic import Field, JsonValue
 
 from trinity.core.data import JsonObject, Record
 from trinity.core.driver import Observation
+from trinity.core.messages import Content, Message, Text
 from trinity.core.schemas import read_object
-from trinity.core.tools import Tool, ToolCall
+from trinity.core.tools import Tool
 
 Role = Literal["actor", "author", "reviewer", "searcher", "environment"]
 #: A server's word for a count. A larger one would break the sums.
-Tally = Annotated[int, Field(ge=0, le=10**12)]
+TokenCount = Annotated[int, Field(ge=0, le=10**12)]
 #: Why a request led to no whole reply.
 REFUSED, CUT_OFF, REJECTED = "the model refused", "the reply was cut off at max_tokens", "the request was rejected"
-
-
-class Message(Record):
-    role: Literal["user", "assistant"]
-    text: str
-    images: tuple[bytes, ...] = ()
-    #: For an assistant's turn: the `Reply.thinking` that came with it, which has to go back unchanged.
-    thinking: tuple[JsonObject, ...] = ()
-    # These two are left out when empty, so that the hashes of recorded requests without them still hold.
-    tool_call: ToolCall | None = Field(default=None, exclude_if=lambda call: call is None)
-    #: For a user's turn: the id of the tool call whose result it is.
-    result_of: str | None = Field(default=None, exclude_if=lambda call: call is None)
 
 
 class PastStep(Record):
@@ -43,7 +33,7 @@ class Turn(Record):
     notes: tuple[str, ...] = ()
     #: Why its earlier answers in this step were not used.
     refusals: tuple[str, ...] = ()
-    #: Only for a team, whose members may have modules that need to catch up.
+    #: For a harness to catch up on the steps that it was not asked about. Of the models, only a team is sent these.
     earlier: tuple[PastStep, ...] = Field(default=(), exclude_if=lambda steps: not steps)
 
 
@@ -53,7 +43,7 @@ class Request(Record):
     reply_schema: JsonObject | None = None
     max_tokens: int
     turn: Turn | None = None
-    #: For a provider with native tool calls. The model calls at most one in a reply.
+    #: For a provider with native tool calls.
     tools: tuple[Tool, ...] = ()
     #: How often the model may use its provider's web search.
     searches: int = 0
@@ -61,31 +51,31 @@ class Request(Record):
     address: str = ""
 
     def after(self, reply: "Reply", text: str) -> "Request":
-        """The same request, gone on by its reply and an answer to that."""
-        said = Message(role="assistant", text=reply.text, thinking=reply.thinking)
-        return self.model_copy(update={"messages": (*self.messages, said, Message(role="user", text=text))})
+        """Continue the conversation with `reply`, and with `text` as the answer to it."""
+        messages = (*self.messages, Message.assistant(reply), Message.answering(reply, text))
+        return self.model_copy(update={"messages": messages})
 
 
 class Usage(Record):
     """`input_tokens` includes both cache counts, and `output_tokens` includes thinking."""
 
-    input_tokens: Tally
-    output_tokens: Tally
-    cache_read_tokens: Tally = 0
-    cache_write_tokens: Tally = 0
-    thinking_tokens: Tally = 0
-    searches: Tally = 0
+    input_tokens: TokenCount
+    output_tokens: TokenCount
+    cache_read_tokens: TokenCount = 0
+    cache_write_tokens: TokenCount = 0
+    thinking_tokens: TokenCount = 0
+    searches: TokenCount = 0
 
 
-class Reply(Record):
-    text: str
+class Reply(Content):
     #: "pause" comes only where the request allows searches. The turn goes on when it is sent back.
     stop: Literal["end", "max_tokens", "refusal", "pause"] = "end"
     #: None when the server did not say.
     usage: Usage | None = None
-    #: The provider's own blocks: thinking, and where the request allows searches, all of the turn.
-    thinking: tuple[JsonObject, ...] = ()
-    tool_call: ToolCall | None = Field(default=None, exclude_if=lambda call: call is None)
+
+    @classmethod
+    def of(cls, text: str) -> Self:
+        return cls(parts=(Text(text=text),))
 
     def whole_text(self) -> str:
         """Raises ValueError, saying why, if the reply is not whole."""
@@ -117,6 +107,10 @@ class ProviderError(Exception):
         self.kind = kind
         self.maybe_billed = maybe_billed
         self.retry_after = retry_after
+
+
+#: Answers a request: a model, or a wrapper around one.
+Complete = Callable[[Request], Awaitable[Reply]]
 
 
 class Model(Protocol):

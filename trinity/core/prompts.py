@@ -23,6 +23,10 @@ def _templates(package: str) -> Environment:
 
 
 def render(package: str | None, template: str, /, **values: object) -> str:
+    return render_unstripped(package, template, **values).strip()
+
+
+def render_unstripped(package: str | None, template: str, /, **values: object) -> str:
     """Fill a template of the caller's `__package__`. Values stay text: they are never rendered themselves."""
     assert package is not None
-    return _templates(package).get_template(f"{template}.jinja").render(values).strip()
+    return _templates(package).get_template(f"{template}.jinja").render(values)

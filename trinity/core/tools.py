@@ -17,13 +17,6 @@ class Tool(Record):
     input_schema: JsonObject
 
 
-class ToolCall(Record):
-    id: str
-    name: str
-    #: JSON text, which a model may have got wrong.
-    arguments: str
-
-
 def with_tools(schema: Mapping[str, Any] | None, tools: Sequence[Mapping[str, Any]]) -> JsonObject:
     """The schema of an action that is a call of one of `tools`, or else fits `schema`. Raises ValueError."""
     if not isinstance(schema, Mapping) and not (schema is None and tools):

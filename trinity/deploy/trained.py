@@ -10,18 +10,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trinity.config.tables import Authoring, Limits
+from trinity.config.tables import Limits
 from trinity.core.background import Background, Closing
 from trinity.core.data import JsonObject
-from trinity.core.driver import Observation
+from trinity.core.driver import AgentTurn, Observation
 from trinity.core.errors import BadInput, TrinityError
-from trinity.core.model import Message, Reply, Request
+from trinity.core.model import Reply, Request
+from trinity.core.replies import ReplyFormat
 from trinity.core.tools import with_tools
-from trinity.deploy.line import Line, ModelChoice, open_line
+from trinity.deploy.clients import Client, ModelChoice, open_client
 from trinity.harness import router as routes
 from trinity.harness.agent import Agent
 from trinity.harness.export import Export, read_export
 from trinity.harness.runner import ModuleFault, running
+from trinity.models.structured import UnusableReply, ask_for, author_request
 from trinity.sandbox.workers import Workers
 
 
@@ -31,16 +33,17 @@ def load(folder: str | os.PathLike[str], model: ModelChoice = None, *, router: M
     A model is a table like those under [models], a name as for TRINITY_MODEL, or a function from a request to its
     reply. With None, the TRINITY_* variables choose.
     """
-    export, actor = read_export(Path(folder)), open_line(model)
-    return TrainedAgent(export, actor, actor if router is None else open_line(router))
+    export, actor = read_export(Path(folder)), open_client(model)
+    return TrainedAgent(export, actor, actor if router is None else open_client(router))
 
 
 class TrainedAgent(Closing):
     """Made by `load`. Its episodes may be played from several threads. Close it, or use it in a `with`."""
 
-    def __init__(self, export: Export, actor: Line, router: Line) -> None:
+    def __init__(self, export: Export, actor: Client, router: Client) -> None:
         self._export, self._actor, self._router = export, actor, router
         self._sandbox = Workers(Limits().module_seconds)
+        self._settings = export.router or routes.RouterSettings()
         self._numbers = itertools.count(1)
         self._routed: dict[str, routes.Candidate] = {}
         self._background = Background()
@@ -72,19 +75,15 @@ class TrainedAgent(Closing):
             return await self._actor.ask(request, f"{scope}/step={step}/ask={ask}")
 
         config = known.agent if known else self._export.agent
-        return chosen.name, Agent(
-            config, runner, actor, native_tools=self._actor.calls_tools, recounts=self._actor.is_team
-        )
+        return chosen.name, Agent(config, runner, actor, self._actor.traits)
 
     async def _route(self, task: str, observation: Observation, schema: JsonObject) -> routes.Candidate:
         """A task is routed once, as in a run."""
         if task not in self._routed:
-            known, routing = self._export.tasks.get(task), self._export.routing
+            known = self._export.tasks.get(task)
             about = known.description if known else ""
             public = routes.PublicTask(id=task, description=about, openings=((observation, schema),))
-            chars = Authoring().evidence_chars // 4
-            offered = routes.contenders(task, routing.candidates, routing.records)
-            choice = await routes.choose(public, offered, routing.records, self._sandbox, self._choose, chars)
+            choice = await routes.choose(public, self._export.routing, self._settings, self._sandbox, self._ask_router)
             if choice.fallback:
                 warnings.warn(
                     f"The router gave no usable choice for the new task {task!r}, so it runs bare.", stacklevel=1
@@ -93,11 +92,10 @@ class TrainedAgent(Closing):
             self._routed[task] = choice.candidate
         return self._routed[task]
 
-    async def _choose(self, prompt: str, schema: JsonObject) -> Any:
-        messages = (Message(role="user", text=prompt),)
-        request = Request(system="", messages=messages, reply_schema=schema, max_tokens=Authoring().max_tokens)
-        with contextlib.suppress(ValueError):
-            return (await self._router.ask(request, "route")).read(schema)
+    async def _ask_router(self, prompt: str, wanted: ReplyFormat[routes.HarnessPick]) -> routes.HarnessPick | None:
+        complete = partial(self._router.ask, address="route")
+        with contextlib.suppress(UnusableReply):
+            return await ask_for(wanted, complete, author_request(prompt, self._settings.max_tokens))
         return None
 
 
@@ -114,6 +112,8 @@ class TrainedEpisode(Closing):
         self.harness: str | None = None
         #: What the modules said before the last action.
         self.notes: list[str] = []
+        #: The reply that the last action is part of, as in a Session.
+        self.agent_turn: AgentTurn | None = None
 
     def act(
         self,
@@ -152,7 +152,7 @@ class TrainedEpisode(Closing):
             decision = await self._agent.act(observation, schema)
         except ModuleFault as fault:
             raise TrinityError(f"No action: {fault}.") from None
-        self.notes = [note.text for note in decision.notes]
+        self.notes, self.agent_turn = [note.text for note in decision.notes], decision.turn
         if decision.problem is not None:
             raise TrinityError(f"The model gave no valid action: {decision.problem}.")
         return decision.action

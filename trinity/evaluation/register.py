@@ -24,7 +24,7 @@ Opening = tuple[str, tuple[str, ...]]
 
 
 class Register:
-    """Knows the pool of each case that was dealt or played, and the logs that authors could read.
+    """Knows the pool of each case that was put in one or played, and the logs that authors could read.
 
     Every method that takes an environment raises TechnicalFailure when its driver does.
     """

@@ -22,7 +22,7 @@ from trinity.core.errors import Outage, Rejected, TechnicalFailure, TrinityError
 from trinity.core.text import clip, explain
 from trinity.flows.dask_loop import on_loop_of
 from trinity.flows.dask_worker import work
-from trinity.runtime.jobs import Ask, Job, WorkerLost
+from trinity.runtime.jobs import AskHost, Job, WorkerLost
 from trinity.runtime.progress import Progress
 
 _CONNECT_SECONDS, _WATCH_SECONDS = 15, 3
@@ -30,7 +30,7 @@ _CONNECT_SECONDS, _WATCH_SECONDS = 15, 3
 
 @dataclass
 class _Sent:
-    answer: Ask
+    answer: AskHost
     #: A call that is in flight is paid for, so it has to be recorded before the job is sent again.
     paid: bool
     #: Done when the host knows better than the task how the job ended.
@@ -44,11 +44,11 @@ class DaskCluster:
         self._client, self._inbox, self._address = client, inbox, address
         self._numbers = itertools.count()
         self._sent: dict[int, _Sent] = {}
-        self._posts: dict[str, Queue] = {}
+        self._channels: dict[str, Queue] = {}
         self._replies: set[asyncio.Task[None]] = set()
         self._fault: TrinityError | None = None
 
-    async def run(self, job: Job, answer: Ask) -> Any:
+    async def run(self, job: Job, answer: AskHost) -> Any:
         if self._fault:
             raise self._fault
         number = next(self._numbers)
@@ -83,14 +83,14 @@ class DaskCluster:
                 if had_any and not workers:
                     progress.say(f"Waiting for a worker to join the Dask scheduler at {self._address}")
                 had_any = bool(workers)
-                for name in [name for name in self._posts if name.partition(" ")[2] in workers]:
+                for name in [name for name in self._channels if name.partition(" ")[2] in workers]:
                     await self._send(name, b'{"job":null}')
                 await asyncio.sleep(_WATCH_SECONDS)
 
     async def aclose(self) -> None:
         """An empty message ends whoever listens."""
         with contextlib.suppress(Exception):
-            for queue in () if self._fault else (self._inbox, *self._posts.values()):
+            for queue in () if self._fault else (self._inbox, *self._channels.values()):
                 await asyncio.wait_for(on_loop_of(self._client, partial(queue.put, b"")), _WATCH_SECONDS)
                 queue.close()
 
@@ -103,10 +103,10 @@ class DaskCluster:
             for sent in self._sent.values():
                 _break(sent, self._fault)
 
-    async def _send(self, post: str, text: bytes) -> None:
-        if post not in self._posts:
-            self._posts[post] = await on_loop_of(self._client, lambda: Queue(post, client=self._client))
-        await on_loop_of(self._client, partial(self._posts[post].put, text))
+    async def _send(self, channel: str, text: bytes) -> None:
+        if channel not in self._channels:
+            self._channels[channel] = await on_loop_of(self._client, lambda: Queue(channel, client=self._client))
+        await on_loop_of(self._client, partial(self._channels[channel].put, text))
 
     async def _submit(self, number: int, job: Job) -> dict[str, Any] | Exception:
         host = self._client.id

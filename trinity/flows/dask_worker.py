@@ -14,12 +14,12 @@ from trinity.core.data import compact
 from trinity.core.errors import Rejected, TechnicalFailure, TrinityError
 from trinity.flows.dask_loop import on_loop_of
 from trinity.runtime.jobs import Job
-from trinity.runtime.station import Station
+from trinity.runtime.remote_worker import RemoteWorker
 
 #: A host speaks every few seconds. One that is silent for this long was killed.
 _SILENCE_SECONDS = 20
 #: By the id of their host's client.
-_posts: dict[str, "Post"] = {}
+_channels: dict[str, "WorkerChannel"] = {}
 _opening = threading.Lock()
 
 
@@ -33,10 +33,10 @@ def work(host: str, number: int, text: str) -> str:
     job = Job.model_validate_json(text)
     try:
         with _opening:
-            if host not in _posts:
-                _posts[host] = Post(get_client(), host, Station(job))
-            post = _posts[host]
-            running = post.background.start(post.run(number, job))
+            if host not in _channels:
+                _channels[host] = WorkerChannel(get_client(), host, RemoteWorker(job))
+            channel = _channels[host]
+            running = channel.background.start(channel.run(number, job))
         return compact({"result": running.result()})
     except TechnicalFailure as failure:
         return compact({"failure": str(failure)})
@@ -46,18 +46,18 @@ def work(host: str, number: int, text: str) -> str:
         return compact({"dismissed": True})
 
 
-class Post:
-    """One host's station on this worker. It closes when that host says so, or falls silent."""
+class WorkerChannel:
+    """This worker's connection to one host. It closes when that host says so, or falls silent."""
 
-    def __init__(self, client: Client, host: str, station: Station) -> None:
-        self._client, self._host, self._station = client, host, station
+    def __init__(self, client: Client, host: str, worker: RemoteWorker) -> None:
+        self._client, self._host, self._worker = client, host, worker
         self._name = f"{uuid.uuid4().hex} {get_worker().address}"
         self._to_host, self._from_host = (Queue(name, client=client) for name in (host, self._name))
         self._waiting: dict[int, asyncio.Future[dict[str, Any]]] = {}
         self._gone = False
         self._jobs: set[asyncio.Task[object]] = set()
         self.background = Background()
-        threading.Thread(target=self._serve, name="trinity-post", daemon=True).start()
+        threading.Thread(target=self._serve, name="trinity-channel", daemon=True).start()
 
     async def run(self, number: int, job: Job) -> object:
         async def ask(question: dict[str, Any] | None) -> Any:
@@ -73,14 +73,14 @@ class Post:
             return said["answer"]
 
         await ask(None)  # Dask starts a lost task again. The host tells by this that it has been begun before.
-        self._jobs.add(running := asyncio.create_task(self._station.run(job, ask)))
+        self._jobs.add(running := asyncio.create_task(self._worker.run(job, ask)))
         running.add_done_callback(self._jobs.discard)
         return await running
 
     def _serve(self) -> None:
         self.background.run(self._listen())
         with _opening:
-            del _posts[self._host]
+            del _channels[self._host]
         self.background.run(self._close())
         self.background.stop()
 
@@ -96,7 +96,7 @@ class Post:
         while self._waiting:
             self._waiting.popitem()[1].set_result({})
         await asyncio.gather(*self._jobs, return_exceptions=True)
-        await self._station.aclose()
+        await self._worker.aclose()
         with contextlib.suppress(OSError, RuntimeError):
             self._from_host.close()
             self._to_host.close()

@@ -12,18 +12,22 @@ from pydantic import Field
 from trinity.core.errors import BadInput
 from trinity.core.text import printable
 from trinity.flows.launches import launch, reported
-from trinity.flows.orders import Order
+from trinity.flows.orders import Launch
 from trinity.flows.pipeline import publish
 
-ProjectPath = Annotated[str, Field(min_length=1, description="A trinity.toml, or its folder.")]
-Out = Annotated[str, Field(min_length=1, description="The run's folder. Launching with the same one resumes.")]
-Source = Annotated[str, Field(description="Take the earlier stages from this run. Empty: from the run's own folder.")]
-Finish = Annotated[bool, Field(description="Stop training, and test what was kept so far.")]
-Cohort = Annotated[Literal["train", "unseen"], Field(description="Unseen tasks need a sealed training.")]
-Plan = Annotated[str, Field(description="The file of a routing plan. Empty: generated.")]
-TeamStage = Annotated[Literal["profile", "coordinator", "conductor"], Field(description="A profile trains nothing.")]
-ExportPath = Annotated[str, Field(min_length=1, description="An export's folder.")]
-RunPath = Annotated[str, Field(min_length=1, description="A run's folder. It may still be running.")]
+ProjectField = Annotated[str, Field(min_length=1, description="A trinity.toml, or its folder.")]
+OutField = Annotated[str, Field(min_length=1, description="The run's folder. Launching with the same one resumes.")]
+SourceField = Annotated[
+    str, Field(description="Take the earlier stages from this run. Empty: from the run's own folder.")
+]
+FinishField = Annotated[bool, Field(description="Stop training, and test what was kept so far.")]
+CohortField = Annotated[Literal["train", "unseen"], Field(description="Unseen tasks need a sealed training.")]
+PlanField = Annotated[str, Field(description="The file of a routing plan. Empty: generated.")]
+TeamStageField = Annotated[
+    Literal["profile", "coordinator", "conductor"], Field(description="A profile trains nothing.")
+]
+ExportField = Annotated[str, Field(min_length=1, description="An export's folder.")]
+RunField = Annotated[str, Field(min_length=1, description="A run's folder. It may still be running.")]
 
 
 def _run_name() -> str:
@@ -35,55 +39,59 @@ form = flow(name="trinity", flow_run_name=_run_name, persist_result=False)
 
 
 @form
-async def run(project: ProjectPath, out: Out, finish: Finish = False) -> State[Any]:
+async def run(project: ProjectField, out: OutField, finish: FinishField = False) -> State[Any]:
     """Run all stages, from the tasks to the sealed test."""
-    return await launch(lambda: Order.of(_path(project), "run", _path(out), finish=finish))
+    return await launch(lambda: Launch.of(_path(project), "run", _path(out), finish=finish))
 
 
 @form
-async def discover(project: ProjectPath, out: Out) -> State[Any]:
-    """Search for the project's topic. Without a topic, check the listed tasks and deal their instances."""
+async def discover(project: ProjectField, out: OutField) -> State[Any]:
+    """Search for the project's topic. Without a topic, check the listed tasks and split their instances."""
     return await _stage("discover", project, out)
 
 
 @form
-async def explore(project: ProjectPath, out: Out, source: Source = "", cohort: Cohort = "train") -> State[Any]:
+async def explore(
+    project: ProjectField, out: OutField, source: SourceField = "", cohort: CohortField = "train"
+) -> State[Any]:
     """Watch the bare agent on practice instances."""
     return await _stage("explore" if cohort == "train" else "explore-unseen", project, out, source)
 
 
 @form
-async def analyse(project: ProjectPath, out: Out, source: Source = "") -> State[Any]:
+async def analyse(project: ProjectField, out: OutField, source: SourceField = "") -> State[Any]:
     """Name the capabilities behind the failures, and build their tree."""
     return await _stage("analyse", project, out, source)
 
 
 @form
-async def train(project: ProjectPath, out: Out, source: Source = "") -> State[Any]:
+async def train(project: ProjectField, out: OutField, source: SourceField = "") -> State[Any]:
     """Build worlds, try modules, and keep those that pass the gate."""
     return await _stage("train", project, out, source)
 
 
 @form
-async def route(project: ProjectPath, out: Out, source: Source = "", plan: Plan = "") -> State[Any]:
+async def route(project: ProjectField, out: OutField, source: SourceField = "", plan: PlanField = "") -> State[Any]:
     """Choose a harness for each task, and take the sealed test."""
     return await _stage("route", project, out, source, plan)
 
 
 @form
-async def evaluate(export: ExportPath, project: ProjectPath, out: Out) -> State[Any]:
+async def evaluate(export: ExportField, project: ProjectField, out: OutField) -> State[Any]:
     """Test an export on a project's tasks and actor, with no training."""
-    return await launch(lambda: Order.of(_path(project), "evaluate", _path(out), export=_path(export)))
+    return await launch(lambda: Launch.of(_path(project), "evaluate", _path(out), export=_path(export)))
 
 
 @form
-async def team(project: ProjectPath, out: Out, stage: TeamStage = "coordinator", source: Source = "") -> State[Any]:
+async def team(
+    project: ProjectField, out: OutField, stage: TeamStageField = "coordinator", source: SourceField = ""
+) -> State[Any]:
     """Profile a pool of models, and train and test a leader for it."""
     return await _stage(stage, project, out, source)
 
 
 @form
-async def metrics(run: RunPath) -> State[Any]:
+async def metrics(run: RunField) -> State[Any]:
     """Show a run's tree, scores and spend as artifacts. Spends nothing."""
     return await reported(lambda: publish(_path(run)))
 
@@ -92,7 +100,7 @@ FORMS = (run, discover, explore, analyse, train, route, evaluate, team, metrics)
 
 
 async def _stage(name: str, project: str, out: str, source: str = "", plan: str = "") -> State[Any]:
-    return await launch(lambda: Order.of(_path(project), name, _path(out), [_optional(source)], plan=_optional(plan)))
+    return await launch(lambda: Launch.of(_path(project), name, _path(out), [_optional(source)], plan=_optional(plan)))
 
 
 def _path(text: str) -> Path:

@@ -5,10 +5,10 @@ from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 from urllib.parse import urlsplit
 
-Message = MutableMapping[str, Any]
-Send = Callable[[Message], Awaitable[None]]
-Receive = Callable[[], Awaitable[Message]]
-App = Callable[[Message, Receive, Send], Awaitable[None]]
+AsgiMessage = MutableMapping[str, Any]
+AsgiSend = Callable[[AsgiMessage], Awaitable[None]]
+AsgiReceive = Callable[[], Awaitable[AsgiMessage]]
+AsgiApp = Callable[[AsgiMessage, AsgiReceive, AsgiSend], Awaitable[None]]
 
 #: No page may frame the UI, and the UI may fetch from nowhere else.
 _POLICY = (b"content-security-policy", b"frame-ancestors 'none'; connect-src 'self'; img-src 'self' data: blob:")
@@ -22,11 +22,11 @@ def is_loopback(name: str | None) -> bool:
 
 
 class Guard:
-    def __init__(self, app: App, *, has_password: bool) -> None:
+    def __init__(self, app: AsgiApp, *, has_password: bool) -> None:
         self._app, self._has_password = app, has_password
 
-    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        async def with_policy(message: Message) -> None:
+    async def __call__(self, scope: AsgiMessage, receive: AsgiReceive, send: AsgiSend) -> None:
+        async def with_policy(message: AsgiMessage) -> None:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message.get("headers", ()), _POLICY]
             await send(message)

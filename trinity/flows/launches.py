@@ -13,7 +13,7 @@ from prefect.states import Completed
 from trinity.core import lifeline
 from trinity.core.errors import Interrupted, TrinityError
 from trinity.core.text import printable
-from trinity.flows.orders import Order
+from trinity.flows.orders import Launch
 from trinity.flows.pipeline import run_stages
 from trinity.flows.progress import FlowProgress
 from trinity.flows.tracker import state_of
@@ -21,7 +21,7 @@ from trinity.flows.tracker import state_of
 _GRACE_SECONDS = 30
 
 
-async def launch(order: Callable[[], Order]) -> State[Any]:
+async def launch(order: Callable[[], Launch]) -> State[Any]:
     async def work() -> None:
         lifeline.when_orphaned(os.getppid(), _stop_unbidden)
         progress = FlowProgress()

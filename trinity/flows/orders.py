@@ -14,16 +14,16 @@ from trinity.core.extras import require_extra
 from trinity.flows.interrupts import interruptible
 from trinity.harness.export import read_export
 from trinity.ledger import run as runs
+from trinity.pipeline.run import Pending, open_run
+from trinity.pipeline.stages import WHOLE_RUN, before
 from trinity.runtime.host import Host, open_host
 from trinity.runtime.progress import Progress
-from trinity.stages.pipeline import Pending, open_run
-from trinity.stages.plan import WHOLE_RUN, before
 
 _OF_TEAMS = ("profile", *runs.TEAMS)
 
 
 @dataclass(frozen=True)
-class Order:
+class Launch:
     project: Project
     folder: Path
     stages: Sequence[str]

@@ -13,10 +13,10 @@ from prefect.client.orchestration import get_client
 from trinity.core.errors import TrinityError
 from trinity.core.text import clip, explain
 from trinity.flows.tracker import PrefectTracker
+from trinity.pipeline.run import Pending, run_pending
 from trinity.reports.markdown import documents_of
 from trinity.runtime.host import Host
 from trinity.runtime.remote import Remote
-from trinity.stages.pipeline import Pending, run_pending
 
 
 async def require_server() -> None:

@@ -1,31 +1,27 @@
-"""The agent: a frozen model inside a harness, asked for one action at a time."""
+"""The built-in agent loop, for drivers. It shows observations to a model, and reads actions from its replies."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
+from itertools import zip_longest
 
-from pydantic import JsonValue
+from pydantic import Field, JsonValue
 
 from trinity.config.task import AgentConfig
 from trinity.core.data import JsonObject, Record, compact
-from trinity.core.driver import Observation
+from trinity.core.driver import AgentTurn, Observation
 from trinity.core.errors import Rejected
+from trinity.core.messages import Message, ToolCall, ToolResult
 from trinity.core.model import REJECTED, PastStep, Reply, Request, Turn
-from trinity.core.prompts import render
-from trinity.core.tools import tools_in
-from trinity.harness.conversation import Conversation
-from trinity.harness.formats import Format, JsonFormat, NativeFormat, Query
+from trinity.core.prompts import render, render_unstripped
+from trinity.core.schemas import violation
+from trinity.harness.actor import Actor, OutOfCalls, SendToActor
+from trinity.harness.formats import Format, Query, format_for
+from trinity.harness.middleware import ASKS_PER_STEP, Middleware
 from trinity.harness.runner import Note, Runner
 
 DEFAULT_MAX_TOKENS = 4096
-#: How often the actor is asked in one step, when its replies are invalid or vetoed.
-ASKS_PER_STEP = 3
-#: How often it may call a tool in one step, besides.
-TOOL_CALLS_PER_STEP = 2
-#: How often it may be asked to think again in one step, to use up an allowance of tokens.
+#: How often the actor may be asked to think again in one step, to use up an allowance of tokens.
 SECOND_THOUGHTS = 8
-OUT_OF_CALLS = "the budget of model calls ran out"
-
-#: Sends the actor a request, as the given ask of the given step.
-Actor = Callable[[Request, int, int], Awaitable[Reply]]
+_NOT_RUN = "This call was not run: after the calls before it, it is no longer allowed."
 
 
 class Decision(Record):
@@ -34,150 +30,142 @@ class Decision(Record):
     vetoes: tuple[Note, ...] = ()
     #: Why there is no action.
     problem: str | None = None
+    turn: AgentTurn | None = Field(default=None, exclude_if=lambda turn: turn is None)
+
+
+class ActorTraits(Record):
+    """What the loop has to know of its model, and how much of it an episode may use."""
+
+    native_tools: bool = False
+    is_team: bool = False
+    call_budget: int | None = None
+    #: The actor checks each answer again until it has used this many tokens a step.
+    step_tokens: float = 0
 
 
 class Agent:
-    def __init__(
-        self,
-        config: AgentConfig,
-        runner: Runner,
-        actor: Actor,
-        call_budget: int | None = None,
-        step_tokens: float = 0,
-        *,
-        native_tools: bool = False,
-        recounts: bool = False,
-    ) -> None:
-        """With `step_tokens`, the actor checks each answer again until it has used that many tokens a step.
+    """Its requests go through the harness, and then through the actor's limits to `send`."""
 
-        With `recounts`, each request holds the earlier steps as data too.
-        """
-        self._runner, self._actor, self._call_budget, self._step_tokens = runner, actor, call_budget, step_tokens
-        self._config, self._native_tools = config, native_tools
-        self._tools = {module.id: module for module in runner.harness.modules if module.hook == "tool"}
-        self._conversation = Conversation(config.max_images)
-        self._format: Format = JsonFormat({}, {})
-        self._system = ""
-        self._recounts = recounts
+    def __init__(self, config: AgentConfig, runner: Runner, send: SendToActor, traits: ActorTraits) -> None:
+        self._config, self._traits = config, traits
+        self.actor = Actor(send, config.max_images, traits.call_budget, is_team=traits.is_team)
+        self._harness = Middleware(runner, self.actor.complete)
+        self._messages: list[Message] = []
         self._earlier: tuple[PastStep, ...] = ()
         self._schema: JsonObject | None = None
-        self._step = self._asks = 0
-        self.calls = 0
-        #: Read and written. None once a reply has come without its counts.
-        self.tokens: int | None = 0
+        self._format: Format = format_for({}, {}, native=False)
+        #: The last reply's calls and what the driver was told of it, and the results that have come so far.
+        self._calls: list[ToolCall] = []
+        self._turn: AgentTurn | None = None
+        self._results: list[ToolResult] = []
 
-    async def recall(self, step: PastStep) -> None:
-        """Go through a step that was decided without this agent. Raises ModuleFault."""
-        await self._begin(step.observation, step.action_schema, ())
-        self._conversation.hear(Reply(text=compact({"answer": step.action})))
-        self._runner.took(step.action)
+    def recall(self, step: PastStep) -> None:
+        """Add a step that was decided without this agent."""
+        self._messages += [Message.user(self._show(step.observation, step.action_schema), step.observation.images)]
+        self._messages += [Message.assistant(Reply.of(compact({"answer": step.action})))]
+        self._earlier += (step,)
 
     async def act(self, observation: Observation, action_schema: JsonObject, told: Sequence[str] = ()) -> Decision:
-        """`told` stands before the modules' notes. Raises ModuleFault, and whatever the actor raises."""
-        notes = await self._begin(observation, action_schema, told)
-        turn = Turn(step=self._step, observation=observation, action_schema=action_schema, earlier=self._earlier)
-        vetoes: list[Note] = []
-        for ask in range(1, ASKS_PER_STEP + 1):
-            action, problem = await self._propose(turn, notes)
-            if _is_final(problem):
-                break
-            # The last word is the actor's.
-            objections = await self._runner.veto(action) if problem is None and ask < ASKS_PER_STEP else []
-            if problem is None and not objections:
-                action = await self._think_again(action, turn)
-                self._runner.took(action)
-                if self._recounts:
-                    self._earlier += (PastStep(observation=observation, action_schema=action_schema, action=action),)
-                return Decision(action=action, notes=tuple(notes), vetoes=tuple(vetoes))
-            vetoes += objections
-            reasons = [problem] if problem else [objection.text for objection in objections]
-            turn = turn.model_copy(update={"refusals": (*turn.refusals, *reasons)})
-            self._tell("again", reasons=reasons)
-        return Decision(notes=tuple(notes), vetoes=tuple(vetoes), problem=problem)
+        """Decide one step. `told` stands before the modules' notes. Raises ModuleFault, and whatever `send` raises."""
+        decision = self._take_in(observation, action_schema, told) or await self._decide(
+            Turn(
+                step=len(self._earlier) + 1,
+                observation=observation,
+                action_schema=action_schema,
+                notes=tuple(told),
+                earlier=self._earlier,
+            )
+        )
+        self._earlier += (PastStep(observation=observation, action_schema=action_schema, action=decision.action),)
+        self._turn = decision.turn
+        return decision
 
-    async def _begin(self, observation: Observation, action_schema: JsonObject, told: Sequence[str]) -> list[Note]:
-        self._step, self._asks = self._step + 1, 0
-        notes = [Note(module="", text=text) for text in told] + await self._runner.advise(observation, action_schema)
-        self._show(observation, action_schema, notes)
-        return notes
+    def _take_in(self, observation: Observation, schema: JsonObject, told: Sequence[str]) -> Decision | None:
+        """Add the observation to the messages. Gives the last reply's next tool call, if one is left and allowed."""
+        text = self._show(observation, schema, told)
+        if not self._calls:
+            self._messages.append(Message.user(text, observation.images))
+            return None
+        done = len(self._results)
+        self._results.append(ToolResult(call_id=self._calls[done].id, text=text, images=tuple(observation.images)))
+        if self._turn and done + 1 < len(self._turn.calls) and not violation(self._turn.calls[done + 1], schema):
+            return Decision(action=self._turn.calls[done + 1], turn=self._turn.model_copy(update={"index": done + 1}))
+        pairs = zip_longest(self._calls, self._results)
+        results = tuple(result or ToolResult(call_id=call.id, text=_NOT_RUN) for call, result in pairs)
+        self._messages.append(Message(role="user", parts=results))
+        self._calls, self._results = [], []
+        return None
 
-    async def _propose(self, turn: Turn, notes: list[Note]) -> tuple[JsonValue, str | None]:
-        """An action, or why there is none. What the tools say on the way is added to `notes`."""
-        while self._call_budget is None or self.calls < self._call_budget:
-            left = TOOL_CALLS_PER_STEP - sum(note.query is not None for note in notes)
-            schema = self._format.reply_schema(modules_open=left > 0)
-            try:
-                reply = await self._ask(schema, turn.model_copy(update={"notes": tuple(note.text for note in notes)}))
-            except Rejected as rejection:
-                return None, f"{REJECTED}: {rejection}"
-            try:
-                answer = self._format.read(reply, modules_open=left > 0)
-            except ValueError as error:
-                return None, str(error)
-            if not isinstance(answer, Query):
-                return answer, None
-            notes.append(await self._runner.call(self._tools[answer.module], answer.text))
-            self._tell("result", note=notes[-1], more=left > 1)
-        return None, OUT_OF_CALLS
-
-    async def _think_again(self, action: JsonValue, turn: Turn) -> JsonValue:
-        for _ in range(SECOND_THOUGHTS):
-            if self.tokens is None or self.tokens >= self._step_tokens * self._step:
-                break
-            self._tell("check")
-            second, problem = await self._propose(turn, [])
-            if _is_final(problem):
-                break
-            action = action if problem else second
-        return action
-
-    def _show(self, observation: Observation, action_schema: JsonObject, notes: list[Note]) -> None:
-        earlier = self._format
+    def _show(self, observation: Observation, action_schema: JsonObject, told: Sequence[str] = ()) -> str:
+        before = self._format.stated
         if action_schema is not self._schema:
-            self._adopt(action_schema)
+            self._schema, self._format = action_schema, format_for(action_schema, {}, native=self._traits.native_tools)
         stated = self._format.stated
-        self._tell(
+        return render_unstripped(
+            __package__,
             "turn",
-            *observation.images,
-            schema=compact(stated) if stated is not None and (self._step == 1 or stated != earlier.stated) else None,
+            native=bool(self._format.tools),
+            schema=compact(stated) if stated is not None and (not self._earlier or stated != before) else None,
             text=observation.text,
             data=None if observation.data is None else compact(observation.data),
-            notes=notes,
+            notes=told,
         )
 
-    def _adopt(self, action_schema: JsonObject) -> None:
-        native = self._native_tools and bool(tools_in(action_schema)[0])
-        self._schema, self._format = action_schema, (NativeFormat if native else JsonFormat)(action_schema, self._tools)
-        self._system = render(
-            __package__,
-            "system",
-            own=self._config.system_prompt,
-            prompts=[module.prompt for module in self._runner.harness.modules if module.prompt],
-            tools={} if native else self._tools,
-            most=TOOL_CALLS_PER_STEP,
+    async def _decide(self, turn: Turn) -> Decision:
+        decision = Decision()
+        try:
+            for ask in range(1, ASKS_PER_STEP + 1):
+                reply, decision = await self._propose(turn)
+                if decision.problem is None:
+                    decision = await self._think_again(turn, reply, decision)
+                if decision.problem is None or max(ask, self._harness.log.proposals) >= ASKS_PER_STEP:
+                    break
+                turn = turn.model_copy(update={"refusals": (*turn.refusals, decision.problem)})
+                self._answer(reply, "again", reasons=[decision.problem])
+        except OutOfCalls as error:
+            decision = Decision(problem=str(error))
+        except Rejected as rejection:
+            decision = Decision(problem=f"{REJECTED}: {rejection}")
+        log = self._harness.log
+        return decision.model_copy(update={"notes": tuple(log.notes), "vetoes": tuple(log.vetoes)})
+
+    async def _propose(self, turn: Turn) -> tuple[Reply, Decision]:
+        own = self._config.system_prompt
+        reply = await self._harness.complete(
+            Request(
+                system="Solve the task." if own is None else own,
+                messages=tuple(self._messages),
+                reply_schema=self._format.reply_schema(modules_open=False),
+                max_tokens=self._config.max_tokens or DEFAULT_MAX_TOKENS,
+                turn=turn,
+                tools=self._format.tools,
+            )
         )
+        self._messages.append(Message.assistant(reply))
+        self._calls = reply.tool_calls
+        try:
+            actions = [each for each in self._format.read(reply, module_calls=0) if not isinstance(each, Query)]
+        except ValueError as error:
+            return reply, Decision(problem=str(error))
+        more = len(actions) > 1 or (self._calls and reply.text.strip())
+        whole = AgentTurn(text=reply.text.strip(), calls=tuple(actions)) if more else None
+        return reply, Decision(action=actions[0], turn=whole)
 
-    def _tell(self, template: str, *images: bytes, **values: object) -> None:
-        self._conversation.say(render(__package__, template, native=bool(self._format.tools), **values), *images)
+    async def _think_again(self, turn: Turn, reply: Reply, decision: Decision) -> Decision:
+        """Have the actor check its answer until its allowance of tokens is used. Its last valid answer stands."""
+        for _ in range(SECOND_THOUGHTS):
+            if self.actor.tokens is None or self.actor.tokens >= self._traits.step_tokens * turn.step:
+                break
+            self._answer(reply, "check")
+            try:
+                reply, second = await self._propose(turn)
+            except (OutOfCalls, Rejected):
+                break
+            # The calls of an answer that was taken back have had their results, so only one can still be run.
+            decision = decision.model_copy(update={"turn": None}) if second.problem else second
+        return decision
 
-    async def _ask(self, schema: JsonObject | None, turn: Turn) -> Reply:
-        request = Request(
-            system=self._system,
-            messages=tuple(self._conversation.messages),
-            reply_schema=schema,
-            max_tokens=self._config.max_tokens or DEFAULT_MAX_TOKENS,
-            turn=turn,
-            tools=self._format.tools,
-        )
-        self._asks += 1
-        reply = await self._actor(request, self._step, self._asks)
-        self.calls += 1
-        used = reply.usage.input_tokens + reply.usage.output_tokens if reply.usage else None
-        self.tokens = None if self.tokens is None or used is None else self.tokens + used
-        self._conversation.hear(reply)
-        return reply
-
-
-def _is_final(problem: str | None) -> bool:
-    """Asking again cannot help: no call is left, or the request would only grow."""
-    return problem is not None and problem.startswith((OUT_OF_CALLS, REJECTED))
+    def _answer(self, reply: Reply, template: str, **values: object) -> None:
+        text = render(__package__, template, native=bool(self._format.tools), **values)
+        self._messages.append(Message.answering(reply, text))
+        self._calls = []

@@ -10,7 +10,7 @@ from trinity.core.data import JsonObject, Record, readable
 from trinity.core.errors import BadInput
 from trinity.core.files import read_typed, read_versioned, write_whole
 from trinity.harness.module import Module, module_files
-from trinity.harness.router import NONE, Candidate, Routing
+from trinity.harness.router import NONE, Candidate, RouterSettings, Routing
 
 FILE_NAME = "export.json"
 
@@ -47,6 +47,8 @@ class Export(Record):
     tested_on: tuple[str, ...]
     #: The logs that authors could read. None in format 1, which does not say.
     logged: tuple[LoggedCase, ...] | None = Field(default=None, exclude_if=lambda logs: logs is None)
+    #: None is the defaults, as in format 1.
+    router: RouterSettings | None = Field(default=None, exclude_if=lambda settings: settings is None)
 
     def routed(self, task_id: str) -> tuple[Candidate, str] | None:
         """The frozen choice for a task, and its skill."""

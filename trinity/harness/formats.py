@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from pydantic import JsonValue
 
 from trinity.core.data import JsonObject, parse_json
+from trinity.core.messages import ToolCall
 from trinity.core.model import Reply
 from trinity.core.schemas import definitions_of, object_of, one_of, violation
 from trinity.core.tools import Tool, tools_in
@@ -28,8 +29,13 @@ class Format(Protocol):
 
     def reply_schema(self, *, modules_open: bool) -> JsonObject | None: ...
 
-    def read(self, reply: Reply, *, modules_open: bool) -> JsonValue | Query:
-        """A legal action, or a call of a module. Raises ValueError, saying why it is neither."""
+    def read(self, reply: Reply, *, module_calls: int) -> list[JsonValue | Query]:
+        """Its actions, and at most `module_calls` calls of modules. Raises ValueError unless all of it is legal."""
+
+
+def format_for(action_schema: JsonObject, modules: Mapping[str, Module], *, native: bool) -> Format:
+    """`native` says that the model can call tools."""
+    return (NativeFormat if native and tools_in(action_schema)[0] else JsonFormat)(action_schema, modules)
 
 
 class JsonFormat:
@@ -48,12 +54,10 @@ class JsonFormat:
             object_of(answer={"anyOf": [action, self._query]} if modules_open and self._modules else action) | hoisted
         )
 
-    def read(self, reply: Reply, *, modules_open: bool) -> JsonValue | Query:
-        answer = reply.read(self.reply_schema(modules_open=modules_open))["answer"]
-        if modules_open and self._modules and not violation(answer, self._query):
-            return Query(answer["call_module"], answer["query"])
-        action: JsonValue = answer
-        return action
+    def read(self, reply: Reply, *, module_calls: int) -> list[JsonValue | Query]:
+        answer = reply.read(self.reply_schema(modules_open=module_calls > 0))["answer"]
+        is_query = module_calls and self._modules and not violation(answer, self._query)
+        return [Query(answer["call_module"], answer["query"]) if is_query else answer]
 
 
 class NativeFormat:
@@ -75,14 +79,19 @@ class NativeFormat:
     def reply_schema(self, *, modules_open: bool) -> JsonObject | None:
         return self._json.reply_schema(modules_open=False) if self._json else None
 
-    def read(self, reply: Reply, *, modules_open: bool) -> JsonValue | Query:
+    def read(self, reply: Reply, *, module_calls: int) -> list[JsonValue | Query]:
         text = reply.whole_text().strip()
-        if (call := reply.tool_call) is None:
-            if self._json:
-                return self._json.read(reply, modules_open=False)
-            if self._other is None or not text:
-                raise ValueError("the reply calls no tool" + " and says nothing" * (self._other is not None))
-            return _fitting(text, self._other)
+        if asked := [*map(self._read_call, reply.tool_calls)]:
+            if sum(isinstance(each, Query) for each in asked) > module_calls:
+                raise ValueError("no more modules may be called in this step")
+            return asked
+        if self._json:
+            return self._json.read(reply, module_calls=0)
+        if self._other is None or not text:
+            raise ValueError("the reply calls no tool" + " and says nothing" * (self._other is not None))
+        return [_fitting(text, self._other)]
+
+    def _read_call(self, call: ToolCall) -> JsonValue | Query:
         if (tool := next((each for each in self.tools if each.name == call.name), None)) is None:
             raise ValueError(f"there is no tool {call.name[:100]!r}")
         try:
@@ -92,8 +101,6 @@ class NativeFormat:
         _fitting(arguments, tool.input_schema)
         if call.name in self._own:
             return {"tool": call.name, "arguments": arguments}
-        if not modules_open:
-            raise ValueError("no more modules may be called in this step")
         return Query(self._modules[call.name].id, arguments["query"])
 
 

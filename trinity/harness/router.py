@@ -3,13 +3,14 @@
 import re
 import string
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Literal
+from typing import Annotated, Literal
 
+from trinity.config.tables import Authoring
 from trinity.core.data import JsonObject, Record
 from trinity.core.driver import Observation
 from trinity.core.prompts import render
+from trinity.core.replies import AuthorReply, ReplyFormat, chosen
 from trinity.core.sandbox import Sandbox
-from trinity.core.schemas import object_of, one_of
 from trinity.core.text import clip
 from trinity.harness.module import BARE, Harness
 from trinity.harness.runner import ModuleFault, running
@@ -34,7 +35,8 @@ class PastRecord(Record):
     #: One of the task's first observations.
     opening: str
     harness: str
-    wins: int
+    #: Where the score is the objective, the sum of the grades.
+    wins: int | float
     episodes: int
     cost: float
 
@@ -73,19 +75,29 @@ class Choice(Record):
     fallback: bool = False
 
 
-#: Puts a prompt to a model, and gives its answer in the schema, or None.
-Ask = Callable[[str, JsonObject], Awaitable[Any]]
+class RouterSettings(Record):
+    """How a run asks its router. An export keeps them, and asks in the same way."""
+
+    max_tokens: int = Authoring().max_tokens
+    #: The most that is shown of a task's opening.
+    opening_chars: int = Authoring().evidence_chars // 4
+    #: Offer only `contenders`.
+    prunes: bool = True
+
+
+class HarnessPick(AuthorReply):
+    harness: Annotated[str, chosen("letters")]
+
+
+#: Puts a prompt to a model as to an author, and gives its answer or None.
+AskRouter = Callable[[str, ReplyFormat[HarnessPick]], Awaitable[HarnessPick | None]]
 
 
 async def choose(
-    task: PublicTask,
-    candidates: Sequence[Candidate],
-    records: Sequence[PastRecord],
-    sandbox: Sandbox,
-    ask: Ask,
-    chars: int,
+    task: PublicTask, routing: Routing, settings: RouterSettings, sandbox: Sandbox, ask: AskRouter
 ) -> Choice:
-    """The task's opening is shown in at most `chars` characters."""
+    records = routing.records
+    candidates = contenders(task.id, routing.candidates, records) if settings.prunes else routing.candidates
     if len(candidates) == 1:
         return Choice(candidate=candidates[0])
     similar = similar_records(task, records)
@@ -99,9 +111,11 @@ async def choose(
     ]
     # Letters, not names: a small model prefers whichever name is shortest.
     lettered = dict(zip(string.ascii_uppercase, ranked(task, offers), strict=False))
-    prompt = render(__package__, "route", task=task, opening=clip(task.opening, chars), offers=lettered)
-    answer = await ask(prompt, object_of(harness=one_of(lettered)))
-    return Choice(candidate=lettered[answer["harness"]].candidate) if answer else Choice(candidate=NONE, fallback=True)
+    prompt = render(
+        __package__, "route", task=task, opening=clip(task.opening, settings.opening_chars), offers=lettered
+    )
+    answer = await ask(prompt, HarnessPick.within(letters=lettered))
+    return Choice(candidate=lettered[answer.harness].candidate) if answer else Choice(candidate=NONE, fallback=True)
 
 
 def contenders(task: str, candidates: Sequence[Candidate], records: Sequence[PastRecord]) -> list[Candidate]:

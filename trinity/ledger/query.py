@@ -39,7 +39,7 @@ def over(folders: Iterable[Path], skip: Mapping[Path, int] | None = None) -> Ite
         yield connection
 
 
-def frugally(connection: duckdb.DuckDBPyConnection, query: str) -> list[tuple[Any, ...]]:
+def with_memory_limit(connection: duckdb.DuckDBPyConnection, query: str) -> list[tuple[Any, ...]]:
     """The rows of a query over whole ledgers, which DuckDB would keep in memory. It gets more only if it must."""
     try:
         with contextlib.suppress(duckdb.OutOfMemoryException):

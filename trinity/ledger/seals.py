@@ -12,7 +12,7 @@ from trinity.ledger.reader import Reader
 HEAD_FILE = "head.json"
 
 
-class Link(Record):
+class StageInput(Record):
     stage: str
     head: str
 
@@ -25,7 +25,7 @@ class Begin(Record):
     at: str
     stage: str
     #: The sealed stages that this one read.
-    inputs: tuple[Link, ...]
+    inputs: tuple[StageInput, ...]
     #: The part of the project that decides this stage's results.
     settings: JsonObject
     #: Settings of earlier stages that were mended after a halt. They hold from here on.

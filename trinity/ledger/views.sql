@@ -32,6 +32,7 @@ WITH sent AS (
         (payload->>'usd')::DOUBLE AS usd,
         payload->>'$.reply.text' AS reply,
         payload->'$.reply.tool_call' AS tool_call,
+        payload->'$.reply.parts' AS parts,
         payload->>'message' AS error
     FROM logged WHERE kind IN ('reply', 'error')
 )
@@ -42,7 +43,7 @@ SELECT
     nullif(url_decode(regexp_extract(address, '/(?:task|skill)=([^/]*)', 1)), '') AS task,
     attempt, role, model, coalesce(outcome, 'unknown') AS outcome,
     input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, thinking_tokens, searches,
-    reserved_usd, usd, reply, tool_call, error
+    reserved_usd, usd, reply, tool_call, error, parts
 FROM sent LEFT JOIN settled USING (ledger, address, attempt);
 
 CREATE VIEW prompts AS
@@ -76,7 +77,8 @@ SELECT * EXCLUDE (ledger, seq) FROM (SELECT
     (payload->>'tokens')::BIGINT AS tokens,
     (payload->>'cost')::DOUBLE AS cost,
     (payload->>'score')::DOUBLE AS score,
-    payload->'steps' AS trajectory
+    payload->'steps' AS trajectory,
+    coalesce(nullif(regexp_extract(payload->>'address', '/trial=(\d+)/', 1), ''), '1')::INTEGER AS trial
 FROM logged WHERE kind = 'episode')
 QUALIFY row_number() OVER (PARTITION BY ledger, address ORDER BY seq DESC) = 1;
 

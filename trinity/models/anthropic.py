@@ -13,8 +13,8 @@ from trinity.config.model import ModelConfig
 from trinity.config.presets import api_key
 from trinity.core.data import JsonObject, compact, legible, parse_json
 from trinity.core.driver import media_type
-from trinity.core.model import Message, ProviderError, Reply, Request, Usage
-from trinity.core.tools import ToolCall
+from trinity.core.messages import Image, Message, Part, ProviderBlock, Text, ToolCall, ToolResult
+from trinity.core.model import ProviderError, Reply, Request, Usage
 from trinity.models.http import broken_reply, status_error, transport_error
 
 _CACHE = {"type": "ephemeral"}
@@ -93,7 +93,6 @@ class AnthropicModel:
             messages[-1]["content"][-1]["cache_control"] = _CACHE
         if request.tools:
             body["tools"] = [tool.as_json() for tool in request.tools]
-            body["tool_choice"] = {"type": "auto", "disable_parallel_tool_use": True}
         if request.system:
             body["system"] = [{"type": "text", "text": request.system, "cache_control": _CACHE}]
         if self._config.thinking is not None:
@@ -127,21 +126,35 @@ def _has_open_object(schema: object) -> bool:
 def _content(message: Message) -> list[dict[str, Any]]:
     if any(block["type"] not in _THINKING for block in message.thinking):
         return [*message.thinking]  # A whole turn, which has to go back as it came.
-    images = [
-        {
-            "type": "image",
-            "source": {"type": "base64", "media_type": media_type(image), "data": base64.b64encode(image).decode()},
-        }
-        for image in message.images
-    ]
-    # The API refuses a blank text block.
-    text = {"type": "text", "text": message.text if message.text.strip() else "(empty)"}
-    if message.result_of is not None:
-        return [{"type": "tool_result", "tool_use_id": message.result_of, "content": [*images, text]}]
-    if (call := message.tool_call) is not None:
-        use = {"type": "tool_use", "id": call.id, "name": call.name, "input": json.loads(call.arguments)}
-        return [*message.thinking, *[text] * bool(message.text.strip()), use]
-    return [*message.thinking, *images, text]
+    # The API refuses a blank text block, and a turn that says nothing.
+    parts = [part for part in message.parts if not isinstance(part, Text) or part.text.strip()]
+    silent = all(isinstance(part, ProviderBlock | Image) for part in parts)
+    return [*map(_block, parts + [Text(text="")] * silent)]
+
+
+def _block(part: Part) -> dict[str, Any]:
+    match part:
+        case Text():
+            return {"type": "text", "text": part.text if part.text.strip() else "(empty)"}
+        case Image():
+            data = base64.b64encode(part.data).decode()
+            return {"type": "image", "source": {"type": "base64", "media_type": media_type(part.data), "data": data}}
+        case ToolCall():
+            return {"type": "tool_use", "id": part.id, "name": part.name, "input": json.loads(part.arguments)}
+        case ToolResult():
+            content = [*map(_block, Message.user(part.text, part.images).parts)]
+            return {"type": "tool_result", "tool_use_id": part.call_id, "content": content}
+        case ProviderBlock():
+            return part.block
+
+
+def _parts(block: anthropic.types.ContentBlock, *, searching: bool) -> list[Part]:
+    """A turn with searches has to go back whole, so there every block is kept as it came."""
+    kept = searching or block.type in _THINKING
+    parts: list[Part] = [ProviderBlock(block=block.model_dump(mode="json", exclude_none=True))] if kept else []
+    if block.type == "tool_use":
+        parts.append(ToolCall(id=block.id, name=block.name, arguments=legible(block.input)))
+    return [*parts, Text(text=block.text)] if block.type == "text" and block.text else parts
 
 
 def _reply(message: anthropic.types.Message, *, searching: bool) -> Reply:
@@ -149,14 +162,10 @@ def _reply(message: anthropic.types.Message, *, searching: bool) -> Reply:
         raise ProviderError("transient", "the server paused a turn that uses no server tool", maybe_billed=True)
     usage = message.usage
     read, written = usage.cache_read_input_tokens or 0, usage.cache_creation_input_tokens or 0
-    thinking = [block for block in message.content if searching or block.type in _THINKING]
-    uses = (block for block in message.content if block.type == "tool_use")
     return Reply.model_validate(
         {
-            "tool_call": next((ToolCall(id=use.id, name=use.name, arguments=legible(use.input)) for use in uses), None),
-            "text": "".join(block.text for block in message.content if block.type == "text"),
+            "parts": [part for block in message.content for part in _parts(block, searching=searching)],
             "stop": _STOPS.get(message.stop_reason or "", "end"),
-            "thinking": [block.model_dump(mode="json", exclude_none=True) for block in thinking],
             "usage": Usage(
                 input_tokens=usage.input_tokens + read + written,
                 output_tokens=usage.output_tokens,

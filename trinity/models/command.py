@@ -40,10 +40,10 @@ class CommandModel:
         with tempfile.TemporaryDirectory(prefix="trinity-command-") as scratch:
             if self._config.plain:
                 printed = await self._run(documents.as_text(request, partial(_place, Path(scratch))))
-                return Reply(text=printed.decode(errors="replace").strip())
+                return Reply.of(printed.decode(errors="replace").strip())
             printed = await self._run(compact(documents.as_json(request)) + "\n")
         try:
-            return documents.Answer.model_validate(parse_json(printed)).reply()
+            return documents.ProgramReply.model_validate(parse_json(printed)).reply()
         except ValueError as error:
             raise _failure(f"did not print one reply in the protocol ({explain(error)})") from None
 

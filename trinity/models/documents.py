@@ -9,6 +9,7 @@ from pydantic import JsonValue, model_validator
 
 from trinity.core.data import JsonObject, Record, compact
 from trinity.core.driver import media_type
+from trinity.core.messages import ProviderBlock, Text
 from trinity.core.model import Reply, Request, Usage
 from trinity.core.prompts import render
 
@@ -16,7 +17,7 @@ VERSION = 1
 MAX_REPLY_BYTES = 4_000_000
 
 
-class Answer(Record):
+class ProgramReply(Record):
     """What a program replies."""
 
     version: Literal[1] = 1
@@ -35,8 +36,8 @@ class Answer(Record):
     def reply(self) -> Reply:
         text = compact({"answer": self.action}) if self.text is None else self.text
         # The state travels as thinking does: recorded with the reply, and handed back with the next request.
-        thinking = () if self.state is None else ({"state": self.state},)
-        return Reply(text=text, stop=self.stop, usage=self.usage, thinking=thinking)
+        state = [] if self.state is None else [ProviderBlock(block={"state": self.state})]
+        return Reply(parts=(*state, Text(text=text)), stop=self.stop, usage=self.usage)
 
 
 def as_json(request: Request) -> JsonObject:

@@ -18,7 +18,9 @@ class FunctionModel:
     async def complete(self, request: Request) -> Reply:
         answer = await asyncio.to_thread(self._function, documents.as_json(request))
         try:
-            return Reply(text=answer) if isinstance(answer, str) else documents.Answer.model_validate(answer).reply()
+            return (
+                Reply.of(answer) if isinstance(answer, str) else documents.ProgramReply.model_validate(answer).reply()
+            )
         except ValueError as error:
             raise ProviderError(
                 "fatal", f'its function must return a str, or a dict with "text" or "action" ({explain(error)})'

@@ -71,8 +71,8 @@ def _stamp(file: Path) -> tuple[int, int] | None:
 def _read(request: Request, file: Path) -> Reply:
     text = read_typed(file).strip()
     if text.lower() == REFUSAL:
-        return Reply(text="", stop="refusal")
-    reply = Reply(text=text)
+        return Reply(stop="refusal")
+    reply = Reply.of(text)
     if request.reply_schema is not None:
         reply.read(request.reply_schema)
     return reply

@@ -17,8 +17,9 @@ from trinity.config.model import ModelConfig
 from trinity.config.presets import api_key
 from trinity.core.data import legible, parse_json
 from trinity.core.driver import media_type
-from trinity.core.model import Message, Reply, Request, Usage
-from trinity.core.tools import Tool, ToolCall
+from trinity.core.messages import Message, Text, ToolCall, ToolResult
+from trinity.core.model import Reply, Request, Usage
+from trinity.core.tools import Tool
 from trinity.models.http import broken_reply, status_error, transport_error
 
 _OPENAI = "https://api.openai.com/v1"
@@ -75,7 +76,7 @@ class OpenAIModel:
             "max_completion_tokens" if self._base_url == _OPENAI else "max_tokens": request.max_tokens,
         }
         if request.tools:
-            body |= {"tools": [*map(_function, request.tools)], "parallel_tool_calls": False}
+            body["tools"] = [*map(_function, request.tools)]
         # Most servers would hold the whole reply to the schema, and so allow no tool call.
         elif request.reply_schema is not None:
             schema = {"name": "reply", "schema": request.reply_schema}
@@ -102,23 +103,27 @@ def _function(tool: Tool) -> dict[str, Any]:
 def _messages(message: Message) -> list[dict[str, Any]]:
     urls = [f"data:{media_type(image)};base64,{base64.b64encode(image).decode()}" for image in message.images]
     images = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
-    if message.result_of is not None:
+    if results := message.only(ToolResult):
         # A tool's result can hold no image.
-        result = {"role": "tool", "tool_call_id": message.result_of, "content": message.text}
-        return [result, {"role": "user", "content": images}] if images else [result]
-    if (call := message.tool_call) is not None:
-        made = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-        return [{"role": message.role, "content": message.text, "tool_calls": [made]}]
+        turns = [{"role": "tool", "tool_call_id": result.call_id, "content": result.text} for result in results]
+        rest = images + [{"type": "text", "text": part.text} for part in message.only(Text)]
+        return [*turns, {"role": "user", "content": rest}] if rest else [*turns]
+    if message.tool_calls:
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in message.tool_calls
+        ]
+        return [{"role": message.role, "content": message.text, "tool_calls": calls}]
     return [
         {"role": message.role, "content": [*images, {"type": "text", "text": message.text}] if images else message.text}
     ]
 
 
-def _tool_call(call: dict[str, Any]) -> ToolCall:
+def _tool_call(number: int, call: dict[str, Any]) -> ToolCall:
     """Some servers give no id, or the arguments as an object."""
     name, arguments = call["function"]["name"], call["function"].get("arguments") or "{}"
     return ToolCall(
-        id=call.get("id") or "call",
+        id=call.get("id") or f"call{number if number > 1 else ''}",
         name=name,
         arguments=arguments if isinstance(arguments, str) else legible(arguments),
     )
@@ -128,10 +133,11 @@ def _reply(completion: dict[str, Any]) -> Reply:
     choice = completion["choices"][0]
     message, reason = choice["message"], choice.get("finish_reason")
     refused = reason == "content_filter" or message.get("refusal")
+    text = message.get("content") or message.get("refusal")
+    calls = [_tool_call(number, call) for number, call in enumerate(message.get("tool_calls") or (), 1)]
     return Reply(
-        text=message.get("content") or message.get("refusal") or "",
+        parts=(Text(text=text), *calls) if text else (*calls,),
         stop="refusal" if refused else "max_tokens" if reason == "length" else "end",
-        tool_call=next(map(_tool_call, message.get("tool_calls") or ()), None),
         usage=_usage(completion.get("usage") or {}),
     )
 

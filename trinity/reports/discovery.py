@@ -3,7 +3,7 @@
 from collections import Counter
 
 from trinity.reports.figures import Figures
-from trinity.stages.discover.standing import Standing
+from trinity.stages.discover.standing import SearchStatus
 
 
 class Discovery(Figures):
@@ -33,7 +33,7 @@ class Discovery(Figures):
         )
 
 
-def discovery_of(standing: Standing | None) -> Discovery | None:
+def discovery_of(standing: SearchStatus | None) -> Discovery | None:
     if standing is None or (library := standing.library) is None:
         return None
     return Discovery(

@@ -17,12 +17,12 @@ from trinity.reports.discovery import Discovery, discovery_of
 from trinity.reports.figures import Figures
 from trinity.reports.scores import Arm, Score, TaskScore, arms, main_comparison, task_scores
 from trinity.reports.sources import Source, opened
-from trinity.reports.teams import Duty, Pool, TeamTest, duties, pool_of, team_tests, team_warnings
-from trinity.reports.usage import Episodes, Usage, episodes, usage, usage_warnings
+from trinity.reports.teams import Duty, MemberProfile, TeamTest, duties, pool_of, team_tests, team_warnings
+from trinity.reports.usage import Episodes, UsageTotals, episodes, usage, usage_warnings
 from trinity.stages.discover.standing import standing_of
 
 
-class Change(Figures):
+class GatedChange(Figures):
     """A module that went to the gate."""
 
     node: str
@@ -48,11 +48,11 @@ class RunMetrics(Tested):
     complete: bool
     #: None unless it searched for tasks.
     discovery: Discovery | None
-    changes: list[Change]
+    changes: list[GatedChange]
     #: Training tasks for which the gate kept nothing, and on which no module spoke in the test. None after
     #: --finish, which ends the search before it could say so.
     unhelped_tasks: list[str]
-    pool: Pool | None
+    pool: MemberProfile | None
     teams: list[TeamTest]
     #: Where teams played the project's roles.
     duties: list[Duty]
@@ -65,7 +65,7 @@ class Metrics(Tested):
     accounting_complete: bool
     warnings: list[str]
     monetary_cost: float | None
-    model_usage: Usage
+    model_usage: UsageTotals
     episodes: Episodes
     runs: list[RunMetrics]
 
@@ -89,7 +89,7 @@ def measure_sources(sources: Sequence[Source]) -> Metrics:
     ]
     if len(tested) > 1:
         warnings += ["These runs took separate tests, so each has its own scores and none are pooled."]
-        warnings += _second_looks(sources)
+        warnings += _reused_tests(sources)
     return Metrics(
         accounting_complete=spent.monetary_cost is not None and not spent.unknown_calls,
         warnings=warnings,
@@ -126,22 +126,22 @@ def _unfinished(source: Source) -> str:
     return f"{source.name} has no sealed test yet, so no scores.{where}"
 
 
-def _second_looks(sources: Sequence[Source]) -> list[str]:
-    looks = [(each.name, look) for each in sources if (look := each.look)]
+def _reused_tests(sources: Sequence[Source]) -> list[str]:
+    uses = [(each.name, test_use) for each in sources if (test_use := each.test_use)]
     return [
         f"{one} and {other} tested different harnesses, skills, plans or prompts on {len(shared)} of the same cases. "
         "The better of the two gains is overstated."
-        for (one, mine), (other, theirs) in itertools.combinations(looks, 2)
+        for (one, mine), (other, theirs) in itertools.combinations(uses, 2)
         if mine.differs_from(theirs) and (shared := {*mine.cases} & {*theirs.cases})
     ]
 
 
 def _measure_run(source: Source) -> RunMetrics:
     with query.over(source.folders("train")) as connection:
-        rows = query.frugally(
-            connection, f"SELECT {', '.join(Change.model_fields)} FROM gates ORDER BY iteration, address"
+        rows = query.with_memory_limit(
+            connection, f"SELECT {', '.join(GatedChange.model_fields)} FROM gates ORDER BY iteration, address"
         )
-        changes = [Change.model_validate(dict(zip(Change.model_fields, row, strict=True))) for row in rows]
+        changes = [GatedChange.model_validate(dict(zip(GatedChange.model_fields, row, strict=True))) for row in rows]
     with query.over(source.folders()) as connection:
         shared_out = duties(connection)
     teams, unsealed = team_tests(source), not all(stage.sealed for stage in source.stages.values())
@@ -176,7 +176,7 @@ def _recorded_warnings(connection: DuckDBPyConnection) -> list[str]:
         "would have ended",
         "lost": "count as lost",
     }
-    return [text for (text,) in query.frugally(connection, said)] + [
+    return [text for (text,) in query.with_memory_limit(connection, said)] + [
         f"In {stage}, {count} episodes of {task} ({bare} of the bare agent) {fates[outcome]}: {reason}."
-        for stage, task, outcome, count, bare, reason in query.frugally(connection, unplayed)
+        for stage, task, outcome, count, bare, reason in query.with_memory_limit(connection, unplayed)
     ]

@@ -3,16 +3,18 @@
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from trinity.config.task import Cohort
-from trinity.harness.module import BARE
-from trinity.reports import statistics
-from trinity.reports.figures import Figures
-from trinity.reports.statistics import Readings, Tally, Verdict
-from trinity.stages.route.arms import BARE_ARM, HINDSIGHT, ROUTED, WITHOUT
-from trinity.stages.route.results import Results, TaskResult
+from pydantic import Field
 
-#: For one task, each case: did the base win, and did the other arm? None stands for a technical failure.
-Pairs = Sequence[tuple[bool | None, bool | None]]
+from trinity.config.task import Cohort
+from trinity.evaluation import statistics
+from trinity.evaluation.statistics import Differences, Readings, Verdict
+from trinity.harness.module import BARE
+from trinity.reports.figures import Figures
+from trinity.stages.route.arms import BARE_ARM, HINDSIGHT, ROUTED, WITHOUT
+from trinity.stages.route.results import Repeats, Results, TaskResult
+
+#: For one task, each case's value in the base and in the other arm. None stands for a technical failure.
+Pairs = Sequence[tuple[float | None, float | None]]
 
 
 class Score(Figures):
@@ -23,6 +25,15 @@ class Score(Figures):
     interval: tuple[float, float]
     p_value: float
     verdict: Verdict
+    #: If all its tasks are graded on one range, the figures are on that scale. Otherwise they run from 0 to 1.
+    score_range: tuple[float, float] | None = Field(default=None, exclude_if=lambda ends: ends is None)
+    #: Is it more than a share of wins?
+    graded: bool = Field(default=False, exclude_if=lambda graded: not graded)
+
+    @property
+    def width(self) -> float:
+        """The largest gain there could be."""
+        return self.score_range[1] - self.score_range[0] if self.score_range else 1
 
 
 class TaskScore(Score):
@@ -32,6 +43,7 @@ class TaskScore(Score):
     #: For each module that said anything, the number of test episodes in which it did.
     modules_heard: dict[str, int]
     left_out: int
+    pass_k: Repeats | None = Field(default=None, exclude_if=lambda repeats: repeats is None)
 
 
 class Comparison(Figures):
@@ -69,6 +81,7 @@ def task_scores(results: Results, main: Comparison) -> list[TaskScore]:
             harness=task.harness,
             modules_heard=task.spoke,
             left_out=task.left_out,
+            pass_k=task.repeats,
             **dict(main.tasks[task.task]),
         )
         for task in results.tasks
@@ -113,37 +126,51 @@ def _compare(results: Results, pairs: Mapping[str, Pairs]) -> Comparison | None:
     tasks = [task for task in results.tasks if pairs[task.task]]
     if not (scored := [task for task in tasks if _whole(pairs[task.task])]):
         return None
-    cohorts = dict.fromkeys(task.cohort for task in scored)
+    cohorts = {each.cohort: [task for task in tasks if task.cohort == each.cohort] for each in scored}
+
+    def scores(groups: Mapping[str, list[TaskResult]]) -> dict[str, Score]:
+        family = _family({name: [pairs[task.task] for task in group] for name, group in groups.items()})
+        return {name: _on_own_scale(score, groups[name]) for name, score in family.items()}
+
     return Comparison(
-        overall=score_of([pairs[task.task] for task in tasks]),
-        cohorts=_family({name: [pairs[task.task] for task in tasks if task.cohort == name] for name in cohorts}),
-        tasks=_family({task.task: [pairs[task.task]] for task in scored}),
+        overall=scores({"": tasks})[""],
+        cohorts=scores({str(name): group for name, group in cohorts.items()}),
+        tasks=scores({task.task: [task] for task in scored}),
     )
+
+
+def _on_own_scale(score: Score, tasks: Sequence[TaskResult]) -> Score:
+    ranges = {task.score_range for task in tasks}
+    if len(ranges) > 1 or not (ends := next(iter(ranges))):
+        return score.model_copy(update={"graded": any(ranges)})
+    low, width = ends[0], ends[1] - ends[0]
+    levels = {"base": low + width * score.base, "trained": low + width * score.trained, "gain": width * score.gain}
+    interval = tuple(width * end for end in score.interval)
+    return score.model_copy(update=levels | {"interval": interval, "score_range": ends, "graded": True})
 
 
 def _family(groups: Mapping[str, Sequence[Pairs]]) -> dict[str, Score]:
     """A score for each group of tasks, corrected for the number of groups."""
-    readings = {name: Readings(_tallies(tasks, False), _tallies(tasks, True)) for name, tasks in groups.items()}
+    readings = {name: Readings(_differences(tasks, False), _differences(tasks, True)) for name, tasks in groups.items()}
     corrected = statistics.holm([each.p_value for each in readings.values()])
     return {name: _score(groups[name], readings[name], p) for name, p in zip(groups, corrected, strict=True)}
 
 
-def _whole(pairs: Pairs) -> list[tuple[bool, bool]]:
+def _whole(pairs: Pairs) -> list[tuple[float, float]]:
     return [(base, other) for base, other in pairs if base is not None and other is not None]
 
 
-def _tallies(tasks: Sequence[Pairs], kindly: bool) -> list[Tally]:
+def _differences(tasks: Sequence[Pairs], kindly: bool) -> list[Differences]:
     """Every episode that failed is read as in the other arm's favour, or as against it."""
-    differences = (
+    return [
         [(kindly if other is None else other) - (not kindly if base is None else base) for base, other in pairs]
         for pairs in tasks
-    )
-    return [Tally(len(each), each.count(1), each.count(-1)) for each in differences]
+    ]
 
 
 def _score(tasks: Sequence[Pairs], readings: Readings, p: float) -> Score:
     whole = [*filter(None, map(_whole, tasks))]
-    gain, (low, high) = statistics.gain(_tallies(whole, False)), readings.interval
+    gain, (low, high) = statistics.gain(_differences(whole, False)), readings.interval
     return Score(
         instances=sum(map(len, whole)),
         base=fmean(fmean(base for base, _ in pairs) for pairs in whole),

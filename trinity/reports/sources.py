@@ -7,11 +7,11 @@ from functools import cached_property
 from pathlib import Path
 
 from trinity.config.project import Project
+from trinity.evaluation.test_uses import SealedTestUse, setup_of, training_of
 from trinity.harness.export import Export
 from trinity.ledger import run as runs
 from trinity.ledger.snapshot import snapshot
 from trinity.ledger.verify import Inspection
-from trinity.stages.looks import Look, setup_of, training_of
 from trinity.stages.route.results import Results
 from trinity.stages.train.results import Training
 
@@ -38,7 +38,7 @@ class Source:
         return Training.model_validate_json(output) if (output := self.output("train")) else None
 
     @property
-    def look(self) -> Look | None:
+    def test_use(self) -> SealedTestUse | None:
         """What its sealed test looked at."""
         if self.test is None or self.test.seal is None:
             return None
@@ -46,7 +46,7 @@ class Source:
         routing = self.training.routing if self.training else Export.model_validate(project.given.export).routing
         setup = setup_of(project, self.results.plans, {task.task: task.played for task in tasks})
         cases = tuple(pair.case for task in tasks for pair in task.pairs)
-        return Look(training=training_of(routing), setup=setup, cases=cases)
+        return SealedTestUse(training=training_of(routing), setup=setup, cases=cases)
 
     def output(self, stage: str) -> bytes | None:
         return runs.output_of(self.stages[stage]) if stage in self.stages and self.stages[stage].sealed else None

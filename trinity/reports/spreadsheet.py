@@ -7,9 +7,10 @@ from collections.abc import Iterator, Mapping
 from trinity.reports.figures import Figures
 from trinity.reports.metrics import Metrics, RunMetrics
 from trinity.reports.teams import TeamArm
+from trinity.stages.route.results import Repeats
 
 HEADER = ("table", "run", "arm", "by", "key", "figure", "value")
-Row = tuple[object, ...]
+CsvRow = tuple[object, ...]
 
 
 def as_csv(metrics: Metrics) -> str:
@@ -17,7 +18,7 @@ def as_csv(metrics: Metrics) -> str:
     return text.getvalue()
 
 
-def _rows(metrics: Metrics) -> Iterator[Row]:
+def _rows(metrics: Metrics) -> Iterator[CsvRow]:
     yield from _figures(("summary", "", "", "", ""), metrics)
     yield from (("summary", "", "", "", "", "warning", text) for text in metrics.warnings)
     for table, totals in (("modelUsage", metrics.model_usage), ("episodes", metrics.episodes)):
@@ -29,7 +30,7 @@ def _rows(metrics: Metrics) -> Iterator[Row]:
         yield from _teams(run)
 
 
-def _scores(run: RunMetrics) -> Iterator[Row]:
+def _scores(run: RunMetrics) -> Iterator[CsvRow]:
     place = ("scores", run.run, "routed")
     yield from _figures((*place, "total", ""), run.overall) if run.overall else ()
     yield from _groups(place, "cohort", run.cohorts)
@@ -43,7 +44,7 @@ def _scores(run: RunMetrics) -> Iterator[Row]:
             yield from _groups(place, "task", comparison.tasks)
 
 
-def _teams(run: RunMetrics) -> Iterator[Row]:
+def _teams(run: RunMetrics) -> Iterator[CsvRow]:
     standings = [("pool", each) for each in [*run.pool.members, run.pool.oracle]] if run.pool else []
     for table, each in standings + [(test.leader, arm) for test in run.teams for arm in test.arms]:
         place = (table, run.run, each.name)
@@ -52,16 +53,20 @@ def _teams(run: RunMetrics) -> Iterator[Row]:
         yield from _figures((*place, "againstBest", ""), each.against_best) if isinstance(each, TeamArm) else ()
 
 
-def _groups(place: Row, by: str, groups: Mapping[str, Figures]) -> Iterator[Row]:
+def _groups(place: CsvRow, by: str, groups: Mapping[str, Figures]) -> Iterator[CsvRow]:
     for key, figures in groups.items():
         yield from _figures((*place, by, key), figures)
 
 
-def _figures(place: Row, figures: Figures) -> Iterator[Row]:
+def _figures(place: CsvRow, figures: Figures) -> Iterator[CsvRow]:
     for name, field in type(figures).model_fields.items():
         value = getattr(figures, name)
-        if name.endswith("interval"):
+        if name.endswith(("interval", "range")) and value:
             yield from ((*place, f"{field.alias}{end}", at) for end, at in zip(("Low", "High"), value, strict=True))
+        elif isinstance(value, Repeats):
+            yield from ((*place, f"{field.alias}{part.title()}", figure) for part, figure in value)
+        elif field.exclude_if and field.exclude_if(value):
+            continue
         elif isinstance(value, str | int | float) or (value is None and name != "overall"):
             yield (*place, field.alias, value)
 

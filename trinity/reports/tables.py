@@ -7,7 +7,7 @@ from trinity.ledger.run import STAGES
 from trinity.reports.metrics import Metrics, RunMetrics
 from trinity.reports.scores import Score
 from trinity.reports.usage import EpisodeTotals, Totals
-from trinity.reports.words import CLAIMS, cost, helpers, lead, percent, points, span
+from trinity.reports.words import CLAIMS, cost, gain, gain_with_unit, helpers, lead, level, pass_k, span
 
 
 class Table(NamedTuple):
@@ -34,30 +34,44 @@ def scores_table(run: RunMetrics, overall: Score) -> Table:
     rows = [[score.task_id, score.cohort, *_score(score), helpers(score)] for score in run.scores]
     rows += [["all", name, *_score(score), ""] for name, score in run.cohorts.items() if len(run.cohorts) > 1]
     header = ["task", "cohort", "cases", "bare", "trained", "gain", "95% interval", "verdict", "modules that spoke"]
-    return Table("Sealed test", header, [*rows, ["overall", "", *_score(overall), ""]])
+    repeated = "; ".join(f"{score.task_id}: {pass_k(score)}" for score in run.scores if score.pass_k)
+    remark = f"Cases won in every trial, bare and trained. {repeated}." if repeated else ""
+    return Table("Sealed test", header, [*rows, ["overall", "", *_score(overall), ""]], remark)
 
 
 def verdict(overall: Score) -> str:
-    return f"{CLAIMS[overall.verdict]}: {points(overall.gain)} points, {span(overall)}."
+    return f"{CLAIMS[overall.verdict]}: {gain_with_unit(overall)}, {span(overall)}."
 
 
 def _score(score: Score) -> list[object]:
-    shares = [percent(score.base), percent(score.trained)]
-    return [score.instances, *shares, points(score.gain), span(score), score.verdict]
+    shares = [level(score, score.base), level(score, score.trained)]
+    return [score.instances, *shares, gain(score), span(score), score.verdict]
+
+
+def _trained(score: Score) -> str:
+    return level(score, score.trained)
 
 
 def arms_table(run: RunMetrics) -> Table:
     rows = [
         [
-            *(arm.name, len(bare.tasks), percent(bare.overall.trained)),
-            *(percent(bare.cohorts[name].trained) if name in bare.cohorts else "" for name in run.cohorts),
+            *(arm.name, len(bare.tasks), _trained(bare.overall)),
+            *(_trained(bare.cohorts[name]) if name in bare.cohorts else "" for name in run.cohorts),
             *(lead(each.overall) for each in (bare, arm.against_routed)),
             "unknown" if arm.tokens is None else round(arm.tokens),
         ]
         for arm in run.arms
         if (bare := arm.against_bare)
     ]
-    header = ["arm", "tasks", "success", *run.cohorts, "against bare", "against routed", "tokens an episode"]
+    header = [
+        "arm",
+        "tasks",
+        "score" if run.overall and run.overall.graded else "success",
+        *run.cohorts,
+        "against bare",
+        "against routed",
+        "tokens an episode",
+    ]
     return Table("Arms, on the same cases", header, rows)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from trinity.reports.metrics import RunMetrics
 from trinity.reports.tables import Table
-from trinity.reports.teams import Duty, Pool, Standing, TeamTest
+from trinity.reports.teams import Duty, MemberProfile, TeamFigures, TeamTest
 from trinity.reports.words import lead, percent, points, span
 from trinity.stages.team.results import solo_arm
 
@@ -32,7 +32,7 @@ def price(usd: float | None) -> str:
     return "unknown" if usd is None else f"{1000 * usd:,.0f}" if usd >= 1 else f"{1000 * usd:.3g}"
 
 
-def _pool(pool: Pool) -> Table:
+def _pool(pool: MemberProfile) -> Table:
     rows = [
         [each.name, _success(each), price(each.usd), *map(percent, each.by_task.values())]
         for each in [*pool.members, pool.oracle]
@@ -82,5 +82,5 @@ def _duties(title: str, duties: Sequence[Duty]) -> Table:
     return Table(title, ["role", "member", "part", "turns"], [[*dict(each).values()] for each in duties])
 
 
-def _success(standing: Standing) -> str:
+def _success(standing: TeamFigures) -> str:
     return f"{percent(standing.success)} ({' to '.join(str(round(100 * end)) for end in standing.success_interval)})"

@@ -6,21 +6,21 @@ from statistics import fmean
 
 from duckdb import DuckDBPyConnection
 
-from trinity.ledger.query import frugally
+from trinity.evaluation import statistics
+from trinity.ledger.query import with_memory_limit
 from trinity.ledger.run import TEAMS
-from trinity.reports import statistics
 from trinity.reports.figures import Figures
 from trinity.reports.scores import Score, score_of
 from trinity.reports.sources import Source
+from trinity.stages.team.episodes import Outcome
 from trinity.stages.team.profile import Profile, mean_usd, oracle, success
 from trinity.stages.team.results import PROMPTED, TeamResults, solo_arm
-from trinity.stages.team.trials import Outcome
 
 ORACLE = "oracle (hindsight)"
 _MORE_GRPO = "warm_up or max_tokens under [conductor.grpo]."
 
 
-class Standing(Figures):
+class TeamFigures(Figures):
     """A member alone, a leader or the oracle. Tasks weigh the same."""
 
     name: str
@@ -32,7 +32,7 @@ class Standing(Figures):
     calls: float
 
 
-class TeamArm(Standing):
+class TeamArm(TeamFigures):
     against_best: Score
     #: Of the distance from the best member to the oracle. None if there is none.
     gap_closed: float | None
@@ -42,12 +42,12 @@ class TeamArm(Standing):
     malformed: int
 
 
-class Pool(Figures):
+class MemberProfile(Figures):
     """On training cases."""
 
     cases: int
-    members: list[Standing]
-    oracle: Standing
+    members: list[TeamFigures]
+    oracle: TeamFigures
 
 
 class Difficulty(Figures):
@@ -84,12 +84,12 @@ class TeamTest(Figures):
     rewards: list[float]
 
 
-def pool_of(source: Source) -> Pool | None:
+def pool_of(source: Source) -> MemberProfile | None:
     if (output := source.output("profile")) is None:
         return None
     outcomes = Profile.model_validate_json(output).outcomes
     members = [_standing(name, each) for name, each in outcomes.items()]
-    return Pool(cases=len(best := oracle(outcomes)), members=members, oracle=_standing(ORACLE, best))
+    return MemberProfile(cases=len(best := oracle(outcomes)), members=members, oracle=_standing(ORACLE, best))
 
 
 def team_tests(source: Source) -> list[TeamTest]:
@@ -114,7 +114,7 @@ def duties(connection: DuckDBPyConnection) -> list[Duty]:
     query = (
         "SELECT role, member, part, count(*) FROM teamwork WHERE address NOT LIKE '%/lead=%' GROUP BY ALL ORDER BY ALL"
     )
-    return [Duty(**dict(zip(Duty.model_fields, row, strict=True))) for row in frugally(connection, query)]
+    return [Duty(**dict(zip(Duty.model_fields, row, strict=True))) for row in with_memory_limit(connection, query)]
 
 
 def _test(results: TeamResults) -> TeamTest:
@@ -153,11 +153,11 @@ def _test(results: TeamResults) -> TeamTest:
     )
 
 
-def _standing(name: str, outcomes: Sequence[Outcome]) -> Standing:
+def _standing(name: str, outcomes: Sequence[Outcome]) -> TeamFigures:
     tasks = {
         task: [each for each in outcomes if each.task == task] for task in dict.fromkeys(each.task for each in outcomes)
     }
-    return Standing(
+    return TeamFigures(
         name=name,
         success=success(outcomes),
         success_interval=statistics.share_interval(
@@ -170,7 +170,7 @@ def _standing(name: str, outcomes: Sequence[Outcome]) -> Standing:
 
 
 def _against(base: Sequence[Outcome], other: Sequence[Outcome], left_out: Sequence[str]) -> Score:
-    pairs: dict[str, list[tuple[bool | None, bool | None]]] = {}
+    pairs: dict[str, list[tuple[float | None, float | None]]] = {}
     for task in left_out:
         pairs.setdefault(task, []).append((None, None))
     for one, two in zip(base, other, strict=True):

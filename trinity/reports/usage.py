@@ -5,7 +5,7 @@ from typing import TypeVar
 from duckdb import DuckDBPyConnection
 
 from trinity.core.text import counted
-from trinity.ledger.query import frugally
+from trinity.ledger.query import with_memory_limit
 from trinity.reports.figures import Figures
 from trinity.runtime.budget import overrun_warning
 
@@ -54,7 +54,7 @@ class Totals(Figures):
         return 0 < self.unknown_calls == self.calls - self.refused_calls
 
 
-class Usage(Totals):
+class UsageTotals(Totals):
     by_role: dict[str, Totals]
     by_stage: dict[str, Totals]
     by_model: dict[str, Totals]
@@ -80,8 +80,8 @@ class Episodes(EpisodeTotals):
     by_task: dict[str, EpisodeTotals]
 
 
-def usage(connection: DuckDBPyConnection) -> Usage:
-    return _grouped(connection, "calls", _TOTALS, Totals, Usage)
+def usage(connection: DuckDBPyConnection) -> UsageTotals:
+    return _grouped(connection, "calls", _TOTALS, Totals, UsageTotals)
 
 
 def episodes(connection: DuckDBPyConnection) -> Episodes:
@@ -96,7 +96,7 @@ def _grouped(connection: DuckDBPyConnection, view: str, sums: str, part: type[Fi
     total: dict[str, object] = {}
     names = ", ".join(columns)
     query = f"SELECT grouping({names}), {names}, {sums} FROM {view} GROUP BY GROUPING SETS ((), {sets}) ORDER BY ALL"
-    for ungrouped, *row in frugally(connection, query):
+    for ungrouped, *row in with_memory_limit(connection, query):
         figures = dict(zip(part.model_fields, row[len(columns) :], strict=True))
         if ungrouped == 2 ** len(columns) - 1:
             total = figures
@@ -106,8 +106,8 @@ def _grouped(connection: DuckDBPyConnection, view: str, sums: str, part: type[Fi
     return whole.model_validate(total | groups)
 
 
-def usage_warnings(total: Usage, connection: DuckDBPyConnection) -> list[str]:
-    warnings = [overrun_warning(*row) for row in frugally(connection, _OVERRUNS)]
+def usage_warnings(total: UsageTotals, connection: DuckDBPyConnection) -> list[str]:
+    warnings = [overrun_warning(*row) for row in with_memory_limit(connection, _OVERRUNS)]
     warnings += [
         f"The price of {model} is unknown, so there is no cost in dollars."
         + (" It counts no tokens either." if totals.uncounted else " Set its usd_per_mtok.")

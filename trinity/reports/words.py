@@ -1,5 +1,7 @@
 """Figures in words, the same on a terminal and on a page."""
 
+import math
+
 from trinity.core.text import counted
 from trinity.harness.module import BARE
 from trinity.reports.scores import Score, TaskScore
@@ -20,12 +22,39 @@ def percent(share: float) -> str:
     return f"{share:.0%}"
 
 
+def level(score: Score, figure: float) -> str:
+    """Its base or its trained figure."""
+    return _on_scale(score, figure) if score.score_range else percent(figure)
+
+
+def gain(score: Score, figure: float | None = None) -> str:
+    """Its gain, or one end of the gain's interval."""
+    figure = score.gain if figure is None else figure
+    if score.score_range is None:
+        return points(figure)
+    return f"+{text}" if float(text := _on_scale(score, figure)) > 0 else text
+
+
+def gain_with_unit(score: Score) -> str:
+    return gain(score) + (" on a scale of {:g} to {:g}".format(*score.score_range) if score.score_range else " points")
+
+
 def span(score: Score) -> str:
-    return " to ".join(map(points, score.interval))
+    return " to ".join(gain(score, end) for end in score.interval)
 
 
 def lead(score: Score) -> str:
-    return f"{points(score.gain)} ({span(score)})"
+    return f"{gain(score)} ({span(score)})"
+
+
+def pass_k(score: TaskScore) -> str:
+    repeats = score.pass_k
+    return f"pass^{repeats.trials} {percent(repeats.base)} to {percent(repeats.trained)}" if repeats else ""
+
+
+def _on_scale(score: Score, figure: float) -> str:
+    """To about a hundredth of the range."""
+    return f"{round(figure, 2 - math.floor(math.log10(score.width))) + 0.0:.12g}"
 
 
 def dollars(usd: float | None) -> str:

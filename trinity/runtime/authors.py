@@ -1,18 +1,20 @@
 """Asking the author or the reviewer for an answer in a schema."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeVar
 
-from trinity.core.data import JsonObject, compact, legible
+from trinity.core.data import legible
 from trinity.core.errors import TechnicalFailure
-from trinity.core.model import Message, Reply, Request, Role
-from trinity.core.prompts import render
+from trinity.core.model import Reply, Request, Role
+from trinity.core.replies import ReplyFormat
 from trinity.core.text import clip
-from trinity.runtime.calls import Call
+from trinity.models.structured import UnusableReply, ask_for, author_request
+from trinity.runtime.calls import Call, failing_again
 from trinity.runtime.journal import Address, Journal
 from trinity.runtime.watchdog import Watchdog
 
-_ASKS, _SAID_CHARS = 2, 200
+T = TypeVar("T")
+_SAID_CHARS = 200
 
 
 class Authors:
@@ -24,46 +26,35 @@ class Authors:
         address: Address,
         role: Role,
         prompt: str,
-        schema: JsonObject,
+        wanted: ReplyFormat[T],
         *,
         images: Sequence[str] = (),
-        read: Callable[[Any], Any] = lambda answer: answer,
         purpose: str | None = None,
         may_miss: bool = False,
-    ) -> Any:
+    ) -> T | None:
         """The answer, from a fresh context, or None. Raises Halted when too many requests get none.
 
-        `images` are hashes. `read` converts the answer. It raises ValueError for a fault that a schema cannot rule out.
-        Requests with a `purpose` are ones that the stage is useless without, however well the others are answered.
-        With `may_miss`, a whole reply that misses its schema is a result and no fault of the set-up.
+        `images` are hashes. Give a `purpose` to requests that the stage is useless without, however well the others
+        are answered. With `may_miss`, a whole reply that misses its schema is a result and no fault of the set-up.
         """
-        asked = Message(role="user", text=prompt, images=tuple(map(self._journal.artifacts.get, images)))
-        system = render(__package__, "system")
-        request = Request(system=system, messages=(asked,), reply_schema=schema, max_tokens=self._max_tokens)
-        kinds = [f"{role}, asked to {purpose},", role] if purpose else [role]
-        with self._watchdog.watching(address.at(role=role), kinds) as inquiry:
-            for ask in range(1, _ASKS + 1):
-                try:
-                    reply = await self._reply(here := inquiry.address.at(ask=ask), role, request)
-                except TechnicalFailure as failure:
-                    inquiry.problem = str(failure)
-                    return None
-                try:
-                    answer, inquiry.problem = read(reply.read(schema)), None
-                    return answer
-                except ValueError as error:
-                    await self._journal.record("unusable", here, {"problem": str(error)})
-                    said = f" (it said {legible(clip(reply.text, _SAID_CHARS))})" if reply.text else ""
-                    inquiry.problem = None if may_miss and reply.stop == "end" else f"{error}{said}"
-                    request = request.after(reply, render(__package__, "again", problem=error, schema=compact(schema)))
-        return None
+        address, asks = address.at(role=role), 0
 
-    async def _reply(self, address: Address, role: Role, request: Request) -> Reply:
-        """Later work is built on there being no answer, so a resume must not get one."""
-        if recorded := self._journal.find("unanswered", address):
-            raise TechnicalFailure(recorded["problem"])
-        try:
-            return await self._call(address, role, request)
-        except TechnicalFailure as failure:
-            await self._journal.record("unanswered", address, {"problem": str(failure)})
-            raise
+        async def complete(request: Request) -> Reply:
+            nonlocal asks
+            here = address.at(ask=(asks := asks + 1))
+            return await failing_again(self._journal, here, lambda: self._call(here, role, request))
+
+        async def record(unusable: UnusableReply) -> None:
+            await self._journal.record("unusable", address.at(ask=asks), {"problem": str(unusable)})
+
+        first = author_request(prompt, self._max_tokens, map(self._journal.artifacts.get, images))
+        kinds = [f"{role}, asked to {purpose},", role] if purpose else [role]
+        with self._watchdog.watching(address, kinds) as watched:
+            try:
+                return await ask_for(wanted, complete, first, record)
+            except TechnicalFailure as failure:
+                watched.problem = str(failure)
+            except UnusableReply as unusable:
+                said = f" (it said {legible(clip(text, _SAID_CHARS))})" if (text := unusable.reply.text) else ""
+                watched.problem = None if may_miss and unusable.reply.stop == "end" else f"{unusable}{said}"
+        return None

@@ -46,7 +46,7 @@ class Billing:
     in_flight: int = 0
 
 
-class History(Record):
+class SpendHistory(Record):
     """What some ledgers have spent."""
 
     spent: Spend = Spend()
@@ -59,11 +59,11 @@ class History(Record):
     billing: dict[str, Billing] = Field(default_factory=dict)
 
 
-def history_of(folders: Iterable[Path]) -> History:
+def history_of(folders: Iterable[Path]) -> SpendHistory:
     with query.over(folders) as connection:
-        [(calls, usd, unsettled, served, mean, largest)] = query.frugally(connection, _SPENT)
-        billing = {model: Billing(*figures) for model, *figures in query.frugally(connection, _BY_MODEL)}
-    return History(
+        [(calls, usd, unsettled, served, mean, largest)] = query.with_memory_limit(connection, _SPENT)
+        billing = {model: Billing(*figures) for model, *figures in query.with_memory_limit(connection, _BY_MODEL)}
+    return SpendHistory(
         spent=Spend(calls=calls, usd=usd),
         unsettled_usd=unsettled,
         served=served,
@@ -84,7 +84,7 @@ class Reservation:
 
 
 class Budget:
-    def __init__(self, limits: Limits, history: History, progress: Progress, *, priced: bool) -> None:
+    def __init__(self, limits: Limits, history: SpendHistory, progress: Progress, *, priced: bool) -> None:
         self._limits, self._history, self._progress, self._priced = limits, history, progress, priced
         self._calls, self._usd, self._unsettled = history.spent.calls, history.spent.usd, history.unsettled_usd
         self._billing = defaultdict(Billing, {model: replace(each) for model, each in history.billing.items()})

@@ -1,8 +1,6 @@
-"""The one way to call a model: found in the journal, or else capped, recorded, sent and retried."""
+"""A run's model calls. Each is found in the journal, or else capped and recorded around the model's client."""
 
 import asyncio
-import time
-from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from functools import lru_cache, partial
 
@@ -11,12 +9,11 @@ from trinity.config.presets import price_of, search_price
 from trinity.config.project import Project
 from trinity.core.data import JsonObject, canonical, compact, differences
 from trinity.core.errors import BadInput, Outage, Rejected, TechnicalFailure
-from trinity.core.model import Message, Model, ProviderError, Reply, Request, Role
+from trinity.core.messages import Message, Text
+from trinity.core.model import Model, ProviderError, Reply, Request, Role
 from trinity.core.schemas import object_of, one_of
-from trinity.core.text import counted
-from trinity.models.pace import Pace
+from trinity.models.client import ModelClient
 from trinity.models.providers import Callee
-from trinity.models.retries import LONGEST_WAIT, persist
 from trinity.runtime.budget import Budget, Reservation
 from trinity.runtime.journal import Address, Journal
 from trinity.runtime.prices import cost, worst_cost
@@ -26,7 +23,7 @@ _TURNS_KEPT = 4096
 
 PROBE = Request(
     system="",
-    messages=(Message(role="user", text='Reply with {"ok": true}.'),),
+    messages=(Message.user('Reply with {"ok": true}.'),),
     reply_schema=object_of(ok=one_of([True])),
     max_tokens=16,
 )
@@ -49,13 +46,13 @@ class Calls:
         model_for: Callable[[Callee], Model] | None,
     ) -> None:
         self._journal, self._budget, self._model_for = journal, budget, model_for
-        self._progress, self._quiet_until = progress, 0.0
+        self._progress, self._concurrency = progress, project.limits.concurrency
         self._slots = asyncio.Semaphore(project.limits.concurrency)
         # Each step of an episode repeats all of its earlier turns.
         self._put_words = lru_cache(maxsize=_TURNS_KEPT)(
-            lambda role, text: self._put_turn(Message(role="user", text=text).as_json() | {"role": role})
+            lambda role, text: self._put_turn(Message.user(text).as_json() | {"role": role})
         )
-        self._paces: dict[str, Pace] = defaultdict(partial(Pace, project.limits.concurrency))
+        self._clients: dict[str, ModelClient] = {}
 
     def close(self) -> None:
         """From now on serve only recorded replies."""
@@ -68,15 +65,11 @@ class Calls:
             return reply
         if rejection := self._journal.find("rejected", address):
             raise Rejected(rejection["problem"])
-        pace, retries = self._paces[callee.name], callee.config.retries
-
-        async def attempt() -> Reply:
-            async with pace.turn():
-                return await self._attempt(callee, address, role, request, shape)
-
         async with self._slots:
             try:
-                return await persist(attempt, retries, partial(self._waiting, callee.name), lambda: pace.answered)
+                return await self._client(callee).complete(
+                    partial(self._attempt, callee, address, role, shape), request
+                )
             except ProviderError as error:
                 raise await self._give_up(callee, address, role, error) from None
 
@@ -104,22 +97,22 @@ class Calls:
         }
 
     def _put_message(self, message: Message) -> str:
-        if not (message.images or message.thinking or message.tool_call) and message.result_of is None:
-            return self._put_words(message.role, message.text)
-        images = [*map(self._journal.artifacts.put, message.images)]
-        return self._put_turn(message.model_dump(mode="json", exclude={"images"}) | {"images": images})
+        if len(message.parts) == 1 and isinstance(part := message.parts[0], Text):
+            return self._put_words(message.role, part.text)
+        return self._put_turn(_by_hashes(message.model_dump(), self._journal.artifacts.put))
 
     def _put_turn(self, turn: object) -> str:
         return self._journal.artifacts.put(canonical(turn).encode())
 
-    def _waiting(self, name: str, error: ProviderError, seconds: float) -> None:
-        if time.monotonic() > self._quiet_until:
-            self._quiet_until = time.monotonic() + LONGEST_WAIT
-            slower = f", with {counted(self._paces[name].width, 'call')} at once" * (error.kind == "throttled")
-            self._progress.say(f"models.{name}: {error}; trying again in {seconds:.1f} s{slower}")
+    def _client(self, callee: Callee) -> ModelClient:
+        if (name := callee.name) not in self._clients:
+            self._clients[name] = ModelClient(
+                callee.config.retries, self._concurrency, lambda text: self._progress.say(f"models.{name}: {text}")
+            )
+        return self._clients[name]
 
     async def _attempt(
-        self, callee: Callee, address: Address, role: Role, request: Request, shape: JsonObject
+        self, callee: Callee, address: Address, role: Role, shape: JsonObject, request: Request
     ) -> Reply:
         if self._model_for is None:
             raise Unrecorded(address)
@@ -162,7 +155,7 @@ class Calls:
         """Blame the request only if the model still answers another: an outage must not become a run of holes."""
         if error.kind in ("transient", "rejected"):
             try:
-                await self._attempt(callee, address.at(probe=1), role, PROBE, self._shape(callee, PROBE))
+                await self._attempt(callee, address.at(probe=1), role, self._shape(callee, PROBE), PROBE)
             except ProviderError:
                 pass
             else:
@@ -174,6 +167,27 @@ class Calls:
         name, url = callee.name, callee.config.base_url
         where = f"\nIt was asked as the {role}." + (f" Its base_url is {url}." if url else "")
         return self._budget.stop(Outage(f"models.{name} does not answer: {error}{where}"))
+
+
+async def failing_again(journal: Journal, address: Address, call: Callable[[], Awaitable[Reply]]) -> Reply:
+    """Record a call's failure, and repeat it on a resume. For calls whose failure later work is built on."""
+    if recorded := journal.find("unanswered", address):
+        raise TechnicalFailure(recorded["problem"])
+    try:
+        return await call()
+    except TechnicalFailure as failure:
+        if not isinstance(failure, Rejected):  # That is on record already.
+            await journal.record("unanswered", address, {"problem": str(failure)})
+        raise
+
+
+def _by_hashes(value: object, put: Callable[[bytes], str]) -> object:
+    """Replace each image by its hash."""
+    if isinstance(value, dict):
+        return {key: _by_hashes(item, put) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_by_hashes(item, put) for item in value]
+    return put(value) if isinstance(value, bytes) else value
 
 
 def _mismatch(address: Address, earlier: JsonObject, shape: JsonObject) -> BadInput:

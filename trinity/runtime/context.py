@@ -26,8 +26,8 @@ class Context:
         self.calls = Calls(self.project, journal, budget, self.progress, None if journal.replaying else host.model_for)
         # A member's modules stay on this machine: on a cluster they would wait for the worker that waits for them.
         self.roles = Roles(self.project, self.environments.folder, journal, self.calls, host.sandbox, host.readers)
-        venue = host.remote or host.play_here
-        self.player = Player(self.project, journal, self.roles.call, budget, self.environments, venue)
+        executor = host.remote or host.play_here
+        self.player = Player(self.project, journal, self.roles.call, budget, self.environments, executor)
         self.watchdog = Watchdog(journal, budget, awake=not (finish or journal.replaying))
         self.authors = Authors(self.roles.call, journal, self.watchdog, self.project.authoring.max_tokens)
 

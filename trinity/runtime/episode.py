@@ -53,6 +53,13 @@ class Episode(Record):
     tokens: int | None = None
     cost: float = 0
     score: float | None = None
+    #: Where the score is the objective: its place in the task's range, from 0 to 1.
+    grade: float | None = Field(default=None, exclude_if=lambda grade: grade is None)
+
+    @property
+    def value(self) -> float:
+        """What training and the test count, from 0 to 1. A win is its special case."""
+        return self.won if self.grade is None else self.grade
 
     @property
     def won(self) -> bool:

@@ -14,7 +14,7 @@ from trinity.core.secrets import protect
 from trinity.harness.export import read_export
 from trinity.models.providers import Callee, open_model
 from trinity.runtime.budget import Budget
-from trinity.runtime.loop import Link, Setup, play_out
+from trinity.runtime.loop import EpisodeSetup, HostLink, run_episode
 from trinity.runtime.progress import Progress, Tracker
 from trinity.runtime.remote import Remote
 from trinity.sandbox.workers import Workers
@@ -37,8 +37,8 @@ class Host:
     #: Where episodes and sandbox work go, if not to this machine.
     remote: Remote | None = None
 
-    async def play_here(self, setup: Setup, environment: Playable, link: Link) -> dict[str, object]:
-        return await play_out(setup, environment, self.sandbox, link)
+    async def play_here(self, setup: EpisodeSetup, environment: Playable, link: HostLink) -> dict[str, object]:
+        return await run_episode(setup, environment, self.sandbox, link)
 
     def model_for(self, callee: Callee) -> Model:
         name = f"{callee.name} {callee.adapter.hash}" if callee.adapter else callee.name

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Literal, Protocol
 
 from trinity.core.data import JsonObject, Record
-from trinity.runtime.loop import Setup
+from trinity.runtime.loop import EpisodeSetup
 
 MOST_LOSSES = 6
 TOO_MANY_LOSSES = (
@@ -13,7 +13,7 @@ TOO_MANY_LOSSES = (
 )
 
 #: Takes a worker's question to the host, and gives the answer.
-Ask = Callable[[dict[str, Any]], Awaitable[Any]]
+AskHost = Callable[[dict[str, Any]], Awaitable[Any]]
 
 
 class WorkerLost(Exception):
@@ -33,7 +33,7 @@ class Job(Record):
     module_seconds: float
     #: Their names only. A worker hides their values, if it has any.
     key_variables: tuple[str, ...]
-    setup: Setup | None = None
+    setup: EpisodeSetup | None = None
     #: An episode's environment: a driver, or the source of a coded world.
     environment: DriverRef | str | None = None
 
@@ -44,5 +44,5 @@ class Job(Record):
 
 
 class Cluster(Protocol):
-    async def run(self, job: Job, answer: Ask) -> Any:
+    async def run(self, job: Job, answer: AskHost) -> Any:
         """The job's result. Raises WorkerLost, TechnicalFailure, TrinityError, and whatever `answer` raises."""

@@ -3,12 +3,12 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from trinity.adapters.worlds import Live, Playable
+from trinity.adapters.worlds import Live, Playable, grade_of
 from trinity.config.task import AgentConfig
 from trinity.core.data import JsonObject, Record
 from trinity.core.model import Reply, Request
 from trinity.core.sandbox import Sandbox
-from trinity.harness.agent import Agent
+from trinity.harness.agent import ActorTraits, Agent
 from trinity.harness.module import Harness
 from trinity.harness.runner import ModuleFault, running
 from trinity.runtime.calls import Call
@@ -17,7 +17,7 @@ from trinity.runtime.episode import Seen, Step
 from trinity.runtime.journal import Address
 
 
-class Setup(Record):
+class EpisodeSetup(Record):
     """All that decides an episode, besides its environment and the replies."""
 
     #: The address that its calls lie under.
@@ -26,15 +26,14 @@ class Setup(Record):
     instance: JsonObject
     harness: Harness
     agent: AgentConfig
-    native_tools: bool
+    traits: ActorTraits
     action_budget: int
-    call_budget: int | None
-    step_tokens: float
-    recounts: bool = False
+    #: None if only a win counts.
+    score_range: tuple[float, float] | None
 
 
 @dataclass(frozen=True)
-class Link:
+class HostLink:
     """An episode's way to the run."""
 
     call: Call
@@ -42,7 +41,9 @@ class Link:
     put: Callable[[bytes], str]
 
 
-async def play_out(setup: Setup, environment: Playable, sandbox: Sandbox, link: Link) -> dict[str, object]:
+async def run_episode(
+    setup: EpisodeSetup, environment: Playable, sandbox: Sandbox, link: HostLink
+) -> dict[str, object]:
     """The fields of an `Episode` that playing decides. Raises TechnicalFailure, and whatever `link.call` raises."""
     scope = Address(setup.scope)
 
@@ -54,41 +55,37 @@ async def play_out(setup: Setup, environment: Playable, sandbox: Sandbox, link: 
         environment.session(setup.world, setup.instance, asker) as session,
         running(setup.harness, sandbox) as runner,
     ):
-        agent = Agent(
-            setup.agent,
-            runner,
-            ask_actor,
-            setup.call_budget,
-            setup.step_tokens,
-            native_tools=setup.native_tools,
-            recounts=setup.recounts,
-        )
-        result = await _steps(agent, session, setup.action_budget, link)
-        counts = {"calls": agent.calls, "tokens": agent.tokens, "environment_calls": asker.calls}
+        agent = Agent(setup.agent, runner, ask_actor, setup.traits)
+        result = await _steps(agent, session, setup, link)
+        counts = {"calls": agent.actor.calls, "tokens": agent.actor.tokens, "environment_calls": asker.calls}
         return result | counts | {"last": Seen.of(session.observation, link.put)}
 
 
-async def _steps(agent: Agent, session: Live, action_budget: int, link: Link) -> dict[str, object]:
+async def _steps(agent: Agent, session: Live, setup: EpisodeSetup, link: HostLink) -> dict[str, object]:
+    """The latest score stands when the actions run out. An episode that the agent breaks off has the lowest grade."""
     steps: list[Step] = []
-    cost, score, schema = 0.0, None, None
+    cost, grade, score, schema = 0.0, 0.0, None, None
     outcome, reason = "lost", "the action budget ran out"
-    for _ in range(action_budget):
+    for _ in range(setup.action_budget):
         changed, schema = session.action_schema != schema, session.action_schema
         try:
             decision = await agent.act(session.observation, schema)
         except ModuleFault as fault:
-            reason = str(fault)
+            grade, reason = 0.0, str(fault)
             break
         seen = Seen.of(session.observation, link.put)
         step = Step(observation=seen, action_schema=schema if changed else None, decision=decision)
         if decision.problem is not None:
             steps.append(step)
-            reason = f"the actor gave no valid action: {decision.problem}"
+            grade, reason = 0.0, f"the actor gave no valid action: {decision.problem}"
             break
-        receipt = await session.step(decision.action)
+        receipt = await session.step(decision.action, decision.turn)
         steps.append(step.model_copy(update={"feedback": receipt.feedback}))
         cost, score = cost + receipt.cost, score if receipt.score is None else receipt.score
+        if setup.score_range:
+            grade = grade_of(score, setup.score_range, done=receipt.done)
         if receipt.done:
             outcome, reason = "won" if receipt.success else "lost", "the environment ended it"
             break
-    return {"outcome": outcome, "reason": reason, "steps": steps, "cost": cost, "score": score}
+    graded = {"grade": grade} if setup.score_range else {}
+    return {"outcome": outcome, "reason": reason, "steps": steps, "cost": cost, "score": score} | graded

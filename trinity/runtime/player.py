@@ -7,34 +7,35 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
+from trinity.adapters.coded import CodedWorld
 from trinity.adapters.environment import Environments
 from trinity.adapters.worlds import Case, Playable
 from trinity.config.project import Project
 from trinity.config.task import Task
 from trinity.core.data import JsonObject
 from trinity.core.errors import TechnicalFailure, TrinityError
+from trinity.harness.agent import ActorTraits
 from trinity.harness.module import Harness
 from trinity.runtime.budget import Budget
 from trinity.runtime.calls import Call
 from trinity.runtime.episode import Episode, Pool
 from trinity.runtime.jobs import MOST_LOSSES, TOO_MANY_LOSSES, WorkerLost
 from trinity.runtime.journal import Address, Journal
-from trinity.runtime.loop import Link, Setup
+from trinity.runtime.loop import EpisodeSetup, HostLink
 
 TRIES = 2
 
 #: Runs the episode loop somewhere.
-Venue = Callable[[Setup, Playable, Link], Awaitable[dict[str, object]]]
+Executor = Callable[[EpisodeSetup, Playable, HostLink], Awaitable[dict[str, object]]]
 
 
 @dataclass(frozen=True)
-class Match:
-    """An episode to be played."""
+class EpisodeSpec:
+    """A case, and how it is to be played with whichever harness."""
 
     task: Task
     pool: Pool
     case: Case
-    harness: Harness
     #: None is the task's own.
     world: JsonObject | None = None
     #: None is the task's driver.
@@ -44,6 +45,8 @@ class Match:
     step_tokens: float = 0
     #: A team in training takes the episode's calls. None is the project's roles.
     team: Call | None = None
+    #: Which repeat of the case it is.
+    trial: int = 1
 
 
 class Player:
@@ -54,51 +57,52 @@ class Player:
         call: Call,
         budget: Budget,
         environments: Environments,
-        venue: Venue,
+        executor: Executor,
     ) -> None:
         self._project, self._journal, self._budget = project, journal, budget
-        self._environments, self._venue, self._call = environments, venue, call
+        self._environments, self._executor, self._call = environments, executor, call
         self._turns: WeakValueDictionary[Address, asyncio.Lock] = WeakValueDictionary()
         most = project.limits.concurrency
         self._slots = asyncio.Semaphore(most)
         self._task_slots = {task.id: asyncio.Semaphore(task.concurrency or most) for task in project.tasks}
 
-    async def play(self, scope: Address, match: Match, *, retry_failed: bool = False) -> Episode:
+    async def play(self, scope: Address, harness: Harness, spec: EpisodeSpec, *, retry_failed: bool = False) -> Episode:
         """The recorded episode, or else a new one.
 
         `retry_failed` lets a resume try a technical failure again. It is for stages that built nothing on it.
         """
-        address = scope.at(task=match.task.id, case=match.case.id, harness=match.harness.id)
+        scope = scope.at(trial=spec.trial) if spec.trial > 1 else scope
+        address = scope.at(task=spec.task.id, case=spec.case.id, harness=harness.id)
         # Whoever asks for an episode that is being played waits for it, so that it is paid for once.
         async with self._turns.setdefault(address, asyncio.Lock()):
             if recorded := self._journal.find("episode", address):
                 episode = Episode.model_validate(recorded)
                 if episode.scored or not retry_failed or self._journal.replaying:
                     return episode
-            async with self._task_slots[match.task.benchmark], self._slots:
+            async with self._task_slots[spec.task.benchmark], self._slots:
                 self._budget.require_running()
-                episode = await self._persist(address, match)
+                episode = await self._with_retries(address, harness, spec)
             await self._journal.record("episode", address, episode.as_json())
         return episode
 
-    async def _persist(self, address: Address, match: Match) -> Episode:
-        known = {"address": address, "task": match.task.id, "pool": match.pool, "harness": match.harness.id}
+    async def _with_retries(self, address: Address, harness: Harness, spec: EpisodeSpec) -> Episode:
+        known = {"address": address, "task": spec.task.id, "pool": spec.pool, "harness": harness.id}
         for _ in range(TRIES):
             try:
-                result = await self._attempt(address, match)
+                result = await self._attempt(address, harness, spec)
                 break
             except TechnicalFailure as failure:
                 result = {"outcome": "failed", "reason": str(failure)}
-        return Episode.model_validate(known | result | {"case": match.case})
+        return Episode.model_validate(known | result | {"case": spec.case})
 
-    async def _attempt(self, address: Address, match: Match) -> dict[str, object]:
+    async def _attempt(self, address: Address, harness: Harness, spec: EpisodeSpec) -> dict[str, object]:
         """A lost worker says nothing about the episode, so it costs none of its tries."""
-        environment = match.environment or self._environments.of(match.task)
-        link = Link(match.team or self._call, self._journal.artifacts.put)
+        environment = spec.environment or self._environments.of(spec.task)
+        link = HostLink(spec.team or self._call, self._journal.artifacts.put)
         for _ in range(MOST_LOSSES):
-            setup = self._setup(await self._scope_of_calls(address, match.task), match)
+            setup = self._setup(await self._scope_of_calls(address, spec.task), harness, spec)
             with contextlib.suppress(WorkerLost):
-                return await self._venue(setup, environment, link)
+                return await self._executor(setup, environment, link)
         raise self._budget.stop(TrinityError(TOO_MANY_LOSSES))
 
     async def _scope_of_calls(self, address: Address, task: Task) -> Address:
@@ -110,16 +114,20 @@ class Player:
         await self._journal.record("attempt", fresh, {})
         return fresh
 
-    def _setup(self, scope: Address, match: Match) -> Setup:
-        return Setup(
+    def _setup(self, scope: Address, harness: Harness, spec: EpisodeSpec) -> EpisodeSetup:
+        return EpisodeSetup(
             scope=scope,
-            world=match.task.options if match.world is None else match.world,
-            instance=match.case.instance,
-            harness=match.harness,
-            agent=self._project.agent_for(match.task),
-            native_tools=match.team is None and self._project.model_for("actor").calls_tools,
-            recounts=match.team is not None or self._project.team_for("actor") is not None,
-            action_budget=match.task.action_budget,
-            call_budget=match.call_budget,
-            step_tokens=match.step_tokens,
+            world=spec.task.options if spec.world is None else spec.world,
+            instance=spec.case.instance,
+            harness=harness,
+            agent=self._project.agent_for(spec.task),
+            traits=ActorTraits(
+                native_tools=spec.team is None and self._project.model_for("actor").calls_tools,
+                is_team=spec.team is not None or self._project.team_for("actor") is not None,
+                call_budget=spec.call_budget,
+                step_tokens=spec.step_tokens,
+            ),
+            action_budget=spec.task.action_budget,
+            # A coded world knows only wins.
+            score_range=None if isinstance(spec.environment, CodedWorld) else spec.task.graded_range,
         )

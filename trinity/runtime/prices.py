@@ -22,8 +22,10 @@ def worst_cost(request: Request, price: Price) -> float:
     tokens = _HIDDEN_TOKENS + len(request.system.encode()) + len(compact(request.reply_schema))
     tokens += _SEARCH_TOKENS * request.searches + sum(len(tool.model_dump_json().encode()) for tool in request.tools)
     for message in request.messages:
-        tokens += _MESSAGE_TOKENS + len(message.text.encode()) + _IMAGE_TOKENS * len(message.images)
+        tokens += (
+            _MESSAGE_TOKENS * len(message.parts) + len(message.text.encode()) + _IMAGE_TOKENS * len(message.images)
+        )
         tokens += len(compact(message.thinking)) if message.thinking else 0
-        tokens += len(message.tool_call.model_dump_json().encode()) if message.tool_call else 0
+        tokens += sum(len(call.model_dump_json().encode()) for call in message.tool_calls)
     dearest = max(price.input, price.cache_read or 0, price.cache_write or 0)
     return (tokens * dearest + request.max_tokens * price.output) / 1e6

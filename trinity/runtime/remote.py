@@ -20,12 +20,12 @@ from trinity.core.model import Request
 from trinity.core.sandbox import SandboxFault, SandboxTimeout
 from trinity.runtime.jobs import MOST_LOSSES, TOO_MANY_LOSSES, Cluster, DriverRef, Job, WorkerLost
 from trinity.runtime.journal import Address
-from trinity.runtime.loop import Link, Setup
-from trinity.runtime.parcel import pack
+from trinity.runtime.loop import EpisodeSetup, HostLink
+from trinity.runtime.project_archive import pack
 
 
 class Remote:
-    """A `Venue` and a `Sandbox`. The ledger, the cap, the models and their keys stay here."""
+    """An `Executor` and a `Sandbox`. The ledger, the cap, the models and their keys stay here."""
 
     def __init__(self, cluster: Cluster, project: Project, folder: Path) -> None:
         self._cluster, limits = cluster, project.limits
@@ -36,13 +36,13 @@ class Remote:
             key_variables=tuple(project.key_variables()),
         )
         mailboxes = [folder / model.folder for model in project.models_in_use().values() if model.folder]
-        self._parcel = base64.b64encode(pack(folder, mailboxes)).decode()
+        self._archive = base64.b64encode(pack(folder, mailboxes)).decode()
         self._fingerprints: dict[str, asyncio.Task[str]] = {}
 
-    async def __call__(self, setup: Setup, environment: Playable, link: Link) -> dict[str, object]:
+    async def __call__(self, setup: EpisodeSetup, environment: Playable, link: HostLink) -> dict[str, object]:
         async def answer(question: dict[str, Any]) -> object:
-            if "parcel" in question:
-                return self._parcel
+            if "archive" in question:
+                return self._archive
             request = Request.model_validate_json(compact(question["request"]))
             return (await link.call(Address(question["address"]), question["role"], request)).as_json()
 

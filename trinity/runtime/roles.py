@@ -7,13 +7,13 @@ from pathlib import Path
 from trinity.config.project import Project
 from trinity.config.saved_team import Roster
 from trinity.core.data import JsonObject, Record
-from trinity.core.errors import Rejected, TechnicalFailure
+from trinity.core.errors import Rejected
 from trinity.core.model import Reply, Request, Role
 from trinity.core.sandbox import Sandbox
 from trinity.models.providers import Callee
-from trinity.runtime.calls import Calls
+from trinity.runtime.calls import Calls, failing_again
 from trinity.runtime.journal import Address, Journal
-from trinity.teams.coordinator import Decide, Move, Options
+from trinity.teams.coordinator import Decide, Move, MoveOptions
 from trinity.teams.crew import Contribution, Crew, Leader, Send, answer
 from trinity.teams.readers import Readers
 from trinity.teams.saved import OpenTeam
@@ -60,22 +60,15 @@ class Roles:
         return reply
 
     async def ask_member(self, callee: Callee, address: Address, role: Role, request: Request) -> Reply:
-        """The others went on without a member that failed, so on a resume it must fail again."""
-        if recorded := self._journal.find("unanswered", address):
-            raise TechnicalFailure(recorded["problem"])
-        try:
-            return await self._calls.call(callee, address, role, request)
-        except TechnicalFailure as failure:
-            if not isinstance(failure, Rejected):  # That is on record already.
-                await self._journal.record("unanswered", address, {"problem": str(failure)})
-            raise
+        """Call one member of a team. Raises TechnicalFailure, and then does so on every resume."""
+        return await failing_again(self._journal, address, partial(self._calls.call, callee, address, role, request))
 
     async def _record(self, address: Address, crew: Crew) -> None:
         done = Teamwork(contributions=tuple(crew.contributions), trace=crew.trace)
         await self._journal.record("teamwork", address, done.as_json())
 
     def _recording(self, address: Address, decide: Decide) -> Decide:
-        async def recorded(transcript: str, options: Options, turn: int) -> Move:
+        async def recorded(transcript: str, options: MoveOptions, turn: int) -> Move:
             return await self._journal.once(
                 "move", address.at(turn=turn), Move, lambda: decide(transcript, options, turn)
             )

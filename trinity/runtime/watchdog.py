@@ -28,7 +28,7 @@ class Halted(TrinityError):
 
 
 @dataclass
-class Inquiry:
+class AuthorRequest:
     """One request to an author, with its retry."""
 
     address: Address
@@ -37,29 +37,29 @@ class Inquiry:
 
 
 @dataclass
-class _Record:
+class _Failures:
     """How one kind of request has fared."""
 
     pending: int = 0
     answered: bool = False
     #: The requests that are or were in flight together. Failures come back first, so they are judged as one.
-    wave: list[Inquiry] = field(default_factory=list)
+    wave: list[AuthorRequest] = field(default_factory=list)
     #: Since the last wave with an answer.
-    failures: list[Inquiry] = field(default_factory=list)
+    failures: list[AuthorRequest] = field(default_factory=list)
 
 
 class Watchdog:
     def __init__(self, journal: Journal, budget: Budget, *, awake: bool) -> None:
         self._journal, self._budget, self.awake = journal, budget, awake
-        self._records: dict[str, _Record] = defaultdict(_Record)
-        self._unanswered: list[Inquiry] = []
+        self._records: dict[str, _Failures] = defaultdict(_Failures)
+        self._unanswered: list[AuthorRequest] = []
         self._mute: list[Episode] = []
         self._actor_works = False
 
     @contextlib.contextmanager
-    def watching(self, address: Address, kinds: Sequence[str]) -> Iterator[Inquiry]:
+    def watching(self, address: Address, kinds: Sequence[str]) -> Iterator[AuthorRequest]:
         """Follow one request to an author, which counts among each of `kinds`. Raises Halted."""
-        question, records = Inquiry(address), [self._records[kind] for kind in kinds]
+        question, records = AuthorRequest(address), [self._records[kind] for kind in kinds]
         for record in records:
             record.pending += 1
         try:

@@ -5,7 +5,8 @@ from typing import Any
 
 from trinity.core.data import legible
 from trinity.core.errors import TechnicalFailure
-from trinity.core.model import Message, Reply, Request
+from trinity.core.messages import Message, ProviderBlock
+from trinity.core.model import Reply, Request
 from trinity.core.prompts import render
 from trinity.search.backend import Document, Found, SearchDown, web_places
 from trinity.search.fetch import Fetcher
@@ -42,10 +43,12 @@ class AnthropicSearch:
         return await self._fetcher.fetch(place)
 
     async def _whole_turn(self, query: str, address: str) -> list[Any]:
-        asked = Message(role="user", text=render(__package__, "search", query=legible(query)))
+        asked = Message.user(render(__package__, "search", query=legible(query)))
         blocks: list[Any] = []
         for turn in range(1, _MOST_TURNS + 1):
-            so_far = [Message(role="assistant", text="", thinking=tuple(blocks))] if blocks else []
+            so_far = (
+                [Message(role="assistant", parts=tuple(ProviderBlock(block=each) for each in blocks))] if blocks else []
+            )
             request = Request(system="", messages=(asked, *so_far), max_tokens=_MAX_TOKENS, searches=1)
             reply = await self._searcher(request, address, turn)
             blocks += reply.thinking

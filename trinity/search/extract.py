@@ -14,14 +14,14 @@ from trinity.core import lifeline
 from trinity.core.data import compact
 from trinity.core.text import clip
 from trinity.search.backend import Unreadable
-from trinity.search.reader import Text
+from trinity.search.reader import DocumentText
 
 MEMORY_BYTES, MAX_CHARS = 1 << 30, 5_000_000
 _HTML = re.compile(r"\s*(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)*<(!doctype\s+html|html|head|body)\b", re.I | re.S)
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0e-\x1f\x7f\ud800-\udfff]")
 
 
-def extract(file: Path, label: str, pdf_pages: int) -> Text:
+def extract(file: Path, label: str, pdf_pages: int) -> DocumentText:
     with file.open("rb") as stream:
         start = stream.read(1024)
     note = None
@@ -35,7 +35,9 @@ def extract(file: Path, label: str, pdf_pages: int) -> Text:
         text, note = text[:MAX_CHARS], f"only its first {MAX_CHARS:,} characters were read"
     if not text.strip():
         raise Unreadable("holds no text")
-    return Text(text=_CONTROL.sub("\ufffd", text.replace("\r\n", "\n").replace("\r", "\n")), kind=kind, note=note)
+    return DocumentText(
+        text=_CONTROL.sub("\ufffd", text.replace("\r\n", "\n").replace("\r", "\n")), kind=kind, note=note
+    )
 
 
 def _read_markup(data: bytes, label: str) -> tuple[str, str]:

@@ -23,7 +23,7 @@ _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 
 
 @dataclass(frozen=True)
-class _Answer:
+class _Response:
     status: int
     headers: Mapping[str, str]
     body: bytes
@@ -71,7 +71,7 @@ class Fetcher:
     async def aclose(self) -> None:
         await self._transport.aclose()
 
-    async def _follow(self, url: httpx2.URL, most: int, *, by_rules: bool) -> tuple[httpx2.URL, _Answer]:
+    async def _follow(self, url: httpx2.URL, most: int, *, by_rules: bool) -> tuple[httpx2.URL, _Response]:
         for _ in range(self._config.redirects + 1):
             delay = self._config.fetch_delay
             if by_rules:
@@ -101,7 +101,7 @@ class Fetcher:
                 self._rules[key] = Protego.parse(text)
         return self._rules[key]
 
-    async def _in_turn(self, url: httpx2.URL, most: int, delay: float) -> _Answer:
+    async def _in_turn(self, url: httpx2.URL, most: int, delay: float) -> _Response:
         """One request at a time to a host, with a pause after the last."""
         async with self._turns[url.host]:
             if url.host in self._last:
@@ -116,7 +116,7 @@ class Fetcher:
             finally:
                 self._last[url.host] = time.monotonic()
 
-    async def _get(self, url: httpx2.URL, most: int) -> _Answer:
+    async def _get(self, url: httpx2.URL, most: int) -> _Response:
         *others, last = await self._vetted_addresses(url)
         for address in others:
             try:
@@ -125,7 +125,7 @@ class Fetcher:
                 continue
         return await self._get_from(last, url, most)
 
-    async def _get_from(self, address: str, url: httpx2.URL, most: int) -> _Answer:
+    async def _get_from(self, address: str, url: httpx2.URL, most: int) -> _Response:
         """From the very address that was vetted: a second look-up of the name could give another."""
         headers = {"host": url.netloc.decode(), "user-agent": AGENT, "accept-encoding": "gzip"}
         options = {"sni_hostname": url.raw_host.decode(), "timeout": {"connect": self._config.fetch_seconds / 3}}
@@ -136,7 +136,7 @@ class Fetcher:
             body = await read_body(response, most) if response.status_code == 200 else b""
         finally:
             await response.aclose()
-        return _Answer(response.status_code, response.headers, body)
+        return _Response(response.status_code, response.headers, body)
 
     async def _vetted_addresses(self, url: httpx2.URL) -> list[str]:
         port = url.port or (443 if url.scheme == "https" else 80)

@@ -14,7 +14,7 @@ SECONDS = 300
 _MAX_LINE = 64 << 20
 
 
-class Text(Record):
+class DocumentText(Record):
     #: A PDF's pages are parted by form feeds.
     text: str
     kind: str
@@ -29,20 +29,20 @@ class TextReader:
         self._child: Pipe | None = None
         self._turn = asyncio.Lock()
 
-    async def read(self, document: Document) -> Text:
+    async def read(self, document: Document) -> DocumentText:
         """Raises Unreadable. A text is kept on disk, since a folder's documents are read to index and to capture."""
         known = Path(self._scratch.name, digest([sha256(document.data), document.label]))
         async with self._turn:
             if not known.exists():
                 known.write_text((await self._extract(document)).model_dump_json(), "utf-8")
-        return Text.model_validate_json(known.read_bytes())
+        return DocumentText.model_validate_json(known.read_bytes())
 
     async def aclose(self) -> None:
         if self._child is not None:
             await self._child.close()
         self._scratch.cleanup()
 
-    async def _extract(self, document: Document) -> Text:
+    async def _extract(self, document: Document) -> DocumentText:
         if self._child is None:
             command = [sys.executable, "-P", "-B", "-m", "trinity.search.extract", str(os.getpid())]
             # The parsers meet strangers' files, and have no need of the user's keys.
@@ -57,4 +57,4 @@ class TextReader:
             raise Unreadable(f"could not be read: its reader {error}") from None
         if "problem" in answer:
             raise Unreadable(answer["problem"])
-        return Text.model_validate(answer)
+        return DocumentText.model_validate(answer)

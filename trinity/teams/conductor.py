@@ -7,7 +7,8 @@ from trinity.config.saved_team import Roster, SavedConductor
 from trinity.config.team import CONDUCTOR
 from trinity.core.concurrency import together
 from trinity.core.data import compact
-from trinity.core.model import Message, Reply, Request
+from trinity.core.messages import Message
+from trinity.core.model import Complete, Reply, Request
 from trinity.core.prompts import render
 from trinity.core.text import clip
 from trinity.harness.router import likeness
@@ -18,15 +19,15 @@ QUESTION_CHARS = 2000
 _ASKS = 2
 
 #: What an earlier step said: its number, who it was, and its output. None if it failed.
-Seen = Sequence[tuple[int, str, Reply | None]]
+EarlierSteps = Sequence[tuple[int, str, Reply | None]]
 #: Takes a conductor's step: its place, its subtask, what it sees, and whether its output may be the answer.
-Recurse = Callable[[tuple[int, ...], str, Seen, bool], Awaitable[Reply | None]]
+Recurse = Callable[[tuple[int, ...], str, EarlierSteps, bool], Awaitable[Reply | None]]
 
 
 async def conduct(conductor: SavedConductor, crew: Crew) -> Reply:
     """Where the workflow is malformed twice or its last step fails, the strongest member that is able answers."""
 
-    async def recurse(place: tuple[int, ...], subtask: str, seen: Seen, final: bool) -> Reply | None:
+    async def recurse(place: tuple[int, ...], subtask: str, seen: EarlierSteps, final: bool) -> Reply | None:
         workflow = await _write(conductor, crew, place, subtask, seen)
         reply = await carry_out(workflow, crew, recurse, place, final=final) if workflow and workflow.workers else None
         return reply or (seen[-1][2] if seen else None)
@@ -67,7 +68,7 @@ def question_of(request: Request) -> str:
 
 
 def conductor_request(
-    conductor: SavedConductor, roster: Roster, question: str, depth: int = 0, subtask: str = "", seen: Seen = ()
+    conductor: SavedConductor, roster: Roster, question: str, depth: int = 0, subtask: str = "", seen: EarlierSteps = ()
 ) -> Request:
     recursive = depth < conductor.recursion
     # The likest note stands next to the request.
@@ -76,18 +77,18 @@ def conductor_request(
     text = render(__package__, "request", notes=notes, question=question, subtask=subtask, seen=seen)
     return Request(
         system=render(__package__, "prompted" if conductor.notes else "trained", **told),
-        messages=(Message(role="user", text=text),),
+        messages=(Message.user(text),),
         reply_schema=workflow_schema([*roster.names, *[CONDUCTOR] * recursive], roster.aside_chars, int(not depth)),
         max_tokens=conductor.max_tokens,
     )
 
 
 async def _write(
-    conductor: SavedConductor, crew: Crew, place: tuple[int, ...], subtask: str, seen: Seen
+    conductor: SavedConductor, crew: Crew, place: tuple[int, ...], subtask: str, seen: EarlierSteps
 ) -> Workflow | None:
     first = conductor_request(conductor, crew.roster, question_of(crew.request), len(place), subtask, seen)
 
-    async def write(ask: Callable[[Request], Awaitable[Reply]]) -> Workflow:
+    async def write(ask: Complete) -> Workflow:
         request, problem = first, ""
         for _ in range(_ASKS):
             reply = await ask(request)

@@ -8,26 +8,26 @@ from trinity.core.model import Reply
 from trinity.core.prompts import render
 from trinity.core.schemas import object_of, text_of
 from trinity.core.text import clip
-from trinity.teams.crew import Crew, Part
+from trinity.teams.crew import Crew, TeamRole
 
 _REQUEST_CHARS, _TURN_CHARS = 2000, 300
 
 #: For each part that is open, who may take it. A Worker with nobody to take it lets the answer stand.
-Options = dict[Part, list[str]]
+MoveOptions = dict[TeamRole, list[str]]
 
 
 class Move(Record):
-    part: Part
+    part: TeamRole
     #: None ends the exchange.
     member: str | None
 
 
 #: Takes the transcript, the options and the number of the turn.
-Decide = Callable[[str, Options, int], Awaitable[Move]]
+Decide = Callable[[str, MoveOptions, int], Awaitable[Move]]
 
 
 @dataclass
-class _Standing:
+class _Exchange:
     """The exchange so far."""
 
     lines: list[str]
@@ -41,7 +41,7 @@ class _Standing:
 
 async def coordinate(turns: int, decide: Decide, crew: Crew) -> Reply:
     asked = "\n".join(f"{message.role}: {message.text}" for message in crew.request.messages)
-    now = _Standing([clip(asked, _REQUEST_CHARS)])
+    now = _Exchange([clip(asked, _REQUEST_CHARS)])
     for turn in range(1, turns + 1):
         if now.accepted or not any((options := _options(crew, now, left=turns - turn)).values()):
             break
@@ -53,10 +53,10 @@ async def coordinate(turns: int, decide: Decide, crew: Crew) -> Reply:
     return now.answer or await crew.stand_in(turns)
 
 
-def _options(crew: Crew, now: _Standing, left: int) -> Options:
+def _options(crew: Crew, now: _Exchange, left: int) -> MoveOptions:
     """A plan or a verdict is of use only while a turn is left to act on it."""
     settled = now.answer is not None and now.plan is None and now.objection is None
-    options: Options = {"worker": [] if settled else crew.able}
+    options: MoveOptions = {"worker": [] if settled else crew.able}
     if left and now.plan is None and crew.able:
         options["thinker"] = crew.able
     if left and settled and (others := [name for name in crew.able if crew.roster.may_check(name, now.builder)]):
@@ -64,7 +64,7 @@ def _options(crew: Crew, now: _Standing, left: int) -> Options:
     return options
 
 
-async def _take(crew: Crew, now: _Standing, part: Part, member: str, place: tuple[int, ...]) -> str:
+async def _take(crew: Crew, now: _Exchange, part: TeamRole, member: str, place: tuple[int, ...]) -> str:
     """Gives what the transcript shows of the turn."""
     chars = crew.roster.aside_chars
     answer = now.answer.text if now.answer else None

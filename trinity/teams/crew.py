@@ -6,12 +6,13 @@ from typing import Any, Literal
 from trinity.config.saved_team import Roster
 from trinity.core.data import JsonObject, Record
 from trinity.core.errors import Rejected, TechnicalFailure
-from trinity.core.model import REFUSED, Reply, Request, Usage
+from trinity.core.messages import Message, ProviderBlock
+from trinity.core.model import REFUSED, Complete, Reply, Request, Usage
 from trinity.core.sandbox import Sandbox
 from trinity.harness.module import Harness
 from trinity.teams.harnessed import through_harness
 
-Part = Literal["thinker", "worker", "verifier", "conductor"]
+TeamRole = Literal["thinker", "worker", "verifier", "conductor"]
 #: Sends a request to one of the roster's models. The scopes tell the call from the others for the same answer.
 #: Raises TechnicalFailure if that model cannot answer it.
 Send = Callable[[Mapping[str, object], str, Request], Awaitable[Reply]]
@@ -24,7 +25,7 @@ class Contribution(Record):
     place: tuple[int, ...]
     member: str
     model: str
-    part: Part
+    part: TeamRole
     #: One for each call.
     usage: tuple[Usage | None, ...]
     problem: str | None = None
@@ -54,7 +55,7 @@ class Crew:
         """The member's answer, or None if it fails. Work that is not `final` is free text, for other members."""
         seat, aside = self.roster.seat(member), {"reply_schema": None, "max_tokens": self.roster.max_tokens}
 
-        async def answer(ask: Callable[[Request], Awaitable[Reply]]) -> Reply:
+        async def answer(ask: Complete) -> Reply:
             if seat.harness is not None:
                 return await through_harness(
                     Harness.model_validate(seat.harness), self._sandbox, self.request, brief, ask
@@ -64,11 +65,11 @@ class Crew:
         reply: Reply | None = await self.turn(place, member, seat.model, "worker", answer)
         return reply
 
-    async def remark(self, place: tuple[int, ...], member: str, part: Part, brief: str, schema: JsonObject) -> Any:
+    async def remark(self, place: tuple[int, ...], member: str, part: TeamRole, brief: str, schema: JsonObject) -> Any:
         """What the member's bare model says about the request, in a schema. None if it fails."""
         changes = {"reply_schema": schema, "max_tokens": self.roster.max_tokens, "turn": None}
 
-        async def answer(ask: Callable[[Request], Awaitable[Reply]]) -> Any:
+        async def answer(ask: Complete) -> Any:
             return (await ask(self.briefed(brief).model_copy(update=changes))).read(schema)
 
         return await self.turn(place, member, self.roster.seat(member).model, part, answer)
@@ -90,7 +91,7 @@ class Crew:
         *earlier, last = self.request.messages
         turn = self.request.turn
         told = turn and turn.model_copy(update={"earlier": (), "notes": turn.notes + (brief,) * bool(brief)})
-        last = last.model_copy(update={"text": f"{last.text}\n\n{brief}"}) if brief else last
+        last = Message.user(f"{last.text}\n\n{brief}", last.images) if brief else last
         return self.request.model_copy(update={"messages": (*earlier, last), "turn": told})
 
     async def turn(
@@ -98,8 +99,8 @@ class Crew:
         place: tuple[int, ...],
         member: str,
         model: str,
-        part: Part,
-        work: Callable[[Callable[[Request], Awaitable[Reply]]], Awaitable[Any]],
+        part: TeamRole,
+        work: Callable[[Complete], Awaitable[Any]],
     ) -> Any:
         """What `work` makes of its calls to `model`, or None if one fails or it raises ValueError."""
         usage: list[Usage | None] = []
@@ -111,7 +112,7 @@ class Crew:
             if reply.stop == "refusal":
                 raise ValueError(REFUSED)
             # One member's thinking is not valid in another's history.
-            return reply.model_copy(update={"thinking": ()})
+            return reply.with_parts(part for part in reply.parts if not isinstance(part, ProviderBlock))
 
         try:
             result, problem = await work(ask), None

@@ -1,31 +1,27 @@
 """A member that is a model with an exported harness."""
 
-from collections.abc import Awaitable, Callable
-
 from trinity.config.task import AgentConfig
 from trinity.core.data import compact
 from trinity.core.driver import Observation
-from trinity.core.model import Reply, Request, Turn
+from trinity.core.model import Complete, Reply, Request, Turn
 from trinity.core.sandbox import Sandbox
-from trinity.harness.agent import Agent
+from trinity.harness.agent import ActorTraits, Agent
 from trinity.harness.module import Harness
 from trinity.harness.runner import ModuleFault, running
 
 
-async def through_harness(
-    harness: Harness, sandbox: Sandbox, request: Request, brief: str, ask: Callable[[Request], Awaitable[Reply]]
-) -> Reply:
-    """It keeps nothing between requests: its modules go through the episode's earlier steps again, without the model.
+async def through_harness(harness: Harness, sandbox: Sandbox, request: Request, brief: str, ask: Complete) -> Reply:
+    """Answer one request. Nothing is kept between requests, so the modules first catch up on the earlier steps.
 
     Raises ValueError if a module fails, or there is no valid answer.
     """
     turn = request.turn or _as_turn(request)
     config = AgentConfig(system_prompt=request.system or None, max_tokens=request.max_tokens)
     async with running(harness, sandbox) as runner:
-        agent = Agent(config, runner, lambda asked, *_: ask(asked))
+        agent = Agent(config, runner, lambda asked, *_: ask(asked), ActorTraits())
         try:
             for step in turn.earlier:
-                await agent.recall(step)
+                agent.recall(step)
             told = [*turn.notes, *turn.refusals, *filter(None, [brief])]
             decision = await agent.act(turn.observation, turn.action_schema, told)
         except ModuleFault as fault:
@@ -33,8 +29,8 @@ async def through_harness(
     if decision.problem is not None:
         raise ValueError(decision.problem)
     if request.turn is not None:
-        return Reply(text=compact({"answer": decision.action}))
-    return Reply(text=str(decision.action) if request.reply_schema is None else compact(decision.action))
+        return Reply.of(compact({"answer": decision.action}))
+    return Reply.of(str(decision.action) if request.reply_schema is None else compact(decision.action))
 
 
 def _as_turn(request: Request) -> Turn:

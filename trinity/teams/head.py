@@ -8,15 +8,15 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from trinity.teams.coordinator import Move, Options
-from trinity.teams.crew import Part
+from trinity.teams.coordinator import Move, MoveOptions
+from trinity.teams.crew import TeamRole
 
 Array = NDArray[np.float32]
-PARTS: tuple[Part, ...] = ("thinker", "worker", "verifier")
+PARTS: tuple[TeamRole, ...] = ("thinker", "worker", "verifier")
 
 
 @dataclass(frozen=True)
-class Head:
+class CoordinatorHead:
     members: Sequence[str]
     #: A row for each member, then one for each of PARTS.
     weights: Array
@@ -32,7 +32,7 @@ class Head:
         scores: Array = self.weights @ hidden
         return scores
 
-    def move(self, state: Array, options: Options) -> Move:
+    def move(self, state: Array, options: MoveOptions) -> Move:
         return best_move(self.members, self.scores(state), options)
 
     def save(self) -> bytes:
@@ -44,7 +44,7 @@ class Head:
         return cls(members, **safetensors.numpy.load(data))
 
 
-def best_move(members: Sequence[str], scores: Array, options: Options) -> Move:
+def best_move(members: Sequence[str], scores: Array, options: MoveOptions) -> Move:
     score = scores.tolist()
     part = max(options, key=lambda each: score[len(members) + PARTS.index(each)])
     return Move(part=part, member=max(options[part], key=lambda each: score[members.index(each)], default=None))

@@ -15,7 +15,7 @@ async def alone(member: str, crew: Crew) -> Reply:
         return reply
     if crew.service_failed:
         raise crew.failure()
-    return Reply(text="", stop="refusal")
+    return Reply(stop="refusal")
 
 
 async def drawn(seed: int, crew: Crew) -> Reply:

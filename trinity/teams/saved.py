@@ -10,9 +10,9 @@ from trinity.core.text import explain
 from trinity.harness.module import Harness
 from trinity.models.providers import Adapter, Callee
 from trinity.teams.conductor import conduct
-from trinity.teams.coordinator import Decide, Move, Options, coordinate
+from trinity.teams.coordinator import Decide, Move, MoveOptions, coordinate
 from trinity.teams.crew import Leader
-from trinity.teams.head import Head
+from trinity.teams.head import CoordinatorHead
 from trinity.teams.readers import Readers
 
 
@@ -42,9 +42,9 @@ class OpenTeam:
         )
 
     @cached_property
-    def _head(self) -> Head:
-        return Head.load(self.saved.roster.names, self._weights())
+    def _head(self) -> CoordinatorHead:
+        return CoordinatorHead.load(self.saved.roster.names, self._weights())
 
-    async def _decide(self, transcript: str, options: Options, _turn: int) -> Move:
+    async def _decide(self, transcript: str, options: MoveOptions, _turn: int) -> Move:
         assert self.saved.leader.kind == "coordinator"
         return self._head.move(await self._readers.read(self.saved.leader.reader, transcript), options)

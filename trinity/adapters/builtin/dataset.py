@@ -29,7 +29,7 @@ _SUMMARIES = ("total", "totals", "grand total", "subtotal")
 _LABEL_CHARS = 100
 
 
-class Options(Record):
+class DataSetOptions(Record):
     path: str
     scorer: str = "exact"
     #: The names of columns.
@@ -62,7 +62,7 @@ class DataSet(Driver):
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__(options)
-        own = self._own = read_options(Options, options)
+        own = self._own = read_options(DataSetOptions, options)
         self._columns = [column_name(name or "") for name in (own.question, own.answer, own.images, own.choices)]
         self._scorer, self._scorer_source = _own_scorer(own.scorer)
         self._rows = read_rows(Path(own.path), [*filter(None, self._columns)])

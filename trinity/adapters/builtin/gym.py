@@ -20,7 +20,7 @@ from trinity.core.errors import BadInput
 _PROBE_STEPS, _MOST_NUMBERS = 20, 2000
 
 
-class Options(Record):
+class GymOptions(Record):
     """Any other goes to `gymnasium.make`."""
 
     model_config = ConfigDict(extra="allow")
@@ -34,9 +34,9 @@ class Options(Record):
 
 
 @dataclass
-class _Episode:
+class _GymState:
     env: Any
-    options: Options
+    options: GymOptions
     actions: list[str]
     threshold: float
     total: float = 0
@@ -47,7 +47,7 @@ class Gymnasium(Driver):
         return f"gymnasium {version('gymnasium')}, driver 1"
 
     def reset(self, world: dict[str, Any], instance: dict[str, Any] | None = None) -> Session:
-        episode = _make(options := read_options(Options, world))
+        episode = _make(options := read_options(GymOptions, world))
         seen, _ = episode.env.reset(seed=(instance or {"seed": 0})["seed"])
         observation = _look(episode, seen, options.instructions)
         return Session(
@@ -55,7 +55,7 @@ class Gymnasium(Driver):
         )
 
     def step(self, session: Session, action: Any) -> Receipt:
-        episode: _Episode = session.state
+        episode: _GymState = session.state
         before, number = episode.total, int(episode.env.action_space.start) + episode.actions.index(action)
         for _ in range(episode.options.repeat):
             seen, reward, ended, cut_off, _ = episode.env.step(number)
@@ -74,7 +74,7 @@ class Gymnasium(Driver):
 
     def initial_state(self, world: dict[str, Any], instance: dict[str, Any]) -> str:
         """What some fixed actions lead to, since a seed may show only in how the episode goes on."""
-        env, chance = _make(read_options(Options, world)).env, random.Random(0)
+        env, chance = _make(read_options(GymOptions, world)).env, random.Random(0)
         trace = [env.reset(seed=instance["seed"])[0]]
         for _ in range(_PROBE_STEPS):
             seen, reward, ended, cut_off, _ = env.step(
@@ -90,7 +90,7 @@ class Gymnasium(Driver):
         session.state.env.close()
 
 
-def _make(options: Options) -> _Episode:
+def _make(options: GymOptions) -> _GymState:
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     drawing: dict[str, Any] = {} if options.observe == "text" else {"render_mode": "rgb_array"}
     try:
@@ -107,10 +107,10 @@ def _make(options: Options) -> _Episode:
     own = env.spec.reward_threshold if env.spec else None
     if (threshold := own if options.success_threshold is None else options.success_threshold) is None:
         raise BadInput(f"{options.env_id} does not say which return is a success; set options.success_threshold")
-    return _Episode(env, options, actions, threshold)
+    return _GymState(env, options, actions, threshold)
 
 
-def _look(episode: _Episode, seen: Any, opening: str = "") -> Observation:
+def _look(episode: _GymState, seen: Any, opening: str = "") -> Observation:
     lines, observe = [opening], episode.options.observe
     if observe != "image":
         drawn = episode.env.render() if episode.env.render_mode == "ansi" else None

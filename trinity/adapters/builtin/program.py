@@ -17,7 +17,7 @@ from trinity.core.text import clip
 VERSION, MAX_LINE_BYTES = 1, 48 << 20
 
 
-class Options(Record):
+class ProgramOptions(Record):
     model_config = ConfigDict(extra="allow")
 
     command: tuple[str, ...] = Field(min_length=1)
@@ -28,7 +28,7 @@ class Program(Driver):
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__(options)
-        self._command = read_options(Options, options).command
+        self._command = read_options(ProgramOptions, options).command
         self._start()
 
     def fingerprint(self) -> str:
@@ -47,7 +47,8 @@ class Program(Driver):
         return Session(**answer)
 
     def step(self, session: Session, action: Any) -> Receipt:
-        answer = self._call("step", action=action)
+        turn = {"agent_turn": session.agent_turn.as_json()} if session.agent_turn else {}
+        answer = self._call("step", action=action, **turn)
         session.tools = answer.pop("tools", session.tools)
         return Receipt.model_validate(answer | {"observation": _observation(answer)})
 

@@ -49,16 +49,16 @@ _idle: list[tuple[Page, int]] = []
 _MOST_USES = 30
 
 
-class Options(Record):
+class WebOptions(Record):
     task: str
     observe: Observe = "text"
 
 
 @dataclass
-class _Episode:
+class _PageState:
     page: Page
     uses: int
-    options: Options
+    options: WebOptions
 
 
 class MiniWoB(Driver):
@@ -66,19 +66,19 @@ class MiniWoB(Driver):
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__(options)
-        _page_of(read_options(Options, options).task)
+        _page_of(read_options(WebOptions, options).task)
 
     def fingerprint(self) -> str:
         return f"miniwob {version('miniwob')}, driver 1"
 
     def reset(self, world: dict[str, Any], instance: dict[str, Any] | None = None) -> Session:
-        options = read_options(Options, world)
+        options = read_options(WebOptions, world)
         page, uses = _idle.pop() if _idle else (_new_page(), 0)
         try:
             page.clock.set_system_time(_START)
             page.goto(_page_of(options.task).as_uri())
             page.evaluate(_BEGIN, (instance or {"seed": 0})["seed"])
-            state, episode = _settled(page), _Episode(page, uses + 1, options)
+            state, episode = _settled(page), _PageState(page, uses + 1, options)
             return Session(observation=_look(episode, state), action_schema=_actions(state), state=episode)
         except BaseException:
             page.context.close()
@@ -173,7 +173,7 @@ def _actions(state: Any) -> dict[str, Any]:
     return {"anyOf": [*kinds, object_of(press=one_of(_KEYS))]}
 
 
-def _look(episode: _Episode, state: Any) -> Observation:
+def _look(episode: _PageState, state: Any) -> Observation:
     observe = episode.options.observe
     lines = [state["said"], *(_describe(leaf, by_place=observe == "image") for leaf in state["leaves"])]
     images = [] if observe == "text" else [episode.page.screenshot(clip=_VIEW, animations="disabled")]  # type: ignore[arg-type]

@@ -15,7 +15,7 @@ _GROUP_AREA = 16_384
 
 
 @dataclass
-class Run:
+class TokenSpan:
     """The last `count` slots of `path` are computed in this pass, from `tokens`."""
 
     path: list[int]
@@ -46,14 +46,14 @@ class Store:
 class Packing:
     """Where each token of one forward pass is stored, and what it may look at."""
 
-    def __init__(self, runs: list[Run], store: Store, device: torch.device) -> None:
+    def __init__(self, runs: list[TokenSpan], store: Store, device: torch.device) -> None:
         self.store = store
         self.slots = torch.tensor([slot for run in runs for slot in run.path[-run.count :]], device=device)
         self.groups = [(slots.to(device), mask.to(device)) for slots, mask in map(_mask, _grouped(runs))]
 
 
-def _grouped(runs: list[Run]) -> list[list[Run]]:
-    groups: list[list[Run]] = []
+def _grouped(runs: list[TokenSpan]) -> list[list[TokenSpan]]:
+    groups: list[list[TokenSpan]] = []
     rows, columns = 0, set[int]()
     for run in runs:
         rows, columns = rows + run.count, columns.union(run.path)
@@ -64,7 +64,7 @@ def _grouped(runs: list[Run]) -> list[list[Run]]:
     return groups
 
 
-def _mask(runs: list[Run]) -> tuple[Tensor, Tensor]:
+def _mask(runs: list[TokenSpan]) -> tuple[Tensor, Tensor]:
     column = {slot: index for index, slot in enumerate(dict.fromkeys(slot for run in runs for slot in run.path))}
     blocks = []
     for run in runs:

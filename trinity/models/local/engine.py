@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from trinity.core.model import Request
-from trinity.models.local.attention import Packing, Run, Store
+from trinity.models.local.attention import Packing, Store, TokenSpan
 from trinity.models.local.generation import Generation, Vocabulary
 from trinity.models.local.prefixes import Prefixes
-from trinity.models.local.vision import FAMILIES, Eye
+from trinity.models.local.vision import FAMILIES, ImageEncoder
 
 _CPU_SLOTS, _GPU_SLOTS = 4096, 32_768
 _CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 384, 4096
@@ -23,7 +23,7 @@ class Engine:
         slots = slots or (_CPU_SLOTS if on_cpu else _GPU_SLOTS)
         self._pass_tokens = _CPU_PASS_TOKENS if on_cpu else _GPU_PASS_TOKENS
         config = network.config.get_text_config()
-        self._eye = Eye(network) if network.config.model_type in FAMILIES else None
+        self._eye = ImageEncoder(network) if network.config.model_type in FAMILIES else None
         # Inside its window, sliding attention is plain attention.
         self.context = min(slots, config.max_position_embeddings, getattr(config, "sliding_window", None) or slots)
         self._vocabulary = Vocabulary(tokenizer, config.vocab_size, self._eye)
@@ -35,7 +35,7 @@ class Engine:
     @torch.inference_mode()
     def advance(self, generations: list[Generation]) -> None:
         """Make one forward pass for unfinished generations, of which the earliest have the first claim on memory."""
-        runs: list[Run] = []
+        runs: list[TokenSpan] = []
         rows: dict[int, int] = {}
         choosing: list[Generation] = []
         room = self._make_room(generations)
@@ -58,7 +58,7 @@ class Engine:
             latest.path, latest.reused = [], 0
         return min(free, self._pass_tokens)
 
-    def _extend(self, generation: Generation, room: int, rows: dict[int, int]) -> Run | None:
+    def _extend(self, generation: Generation, room: int, rows: dict[int, int]) -> TokenSpan | None:
         """Walk the known prefix, then give slots to what is new. `rows` maps the slots of this pass to its rows."""
         path, tokens = generation.path, generation.tokens
         fresh: list[int] = []
@@ -74,9 +74,9 @@ class Engine:
                 generation.reused += 1
             path.append(slot)
         self._prefixes.touch(path)
-        return Run(list(path), fresh) if fresh else None
+        return TokenSpan(list(path), fresh) if fresh else None
 
-    def _forward(self, runs: list[Run], rows: list[int], images: Mapping[int, bytes]) -> torch.Tensor:
+    def _forward(self, runs: list[TokenSpan], rows: list[int], images: Mapping[int, bytes]) -> torch.Tensor:
         device, tokens = self._network.device, [token for run in runs for token in run.tokens]
         positions = [position for run in runs for position in range(len(run.path) - run.count, len(run.path))]
         output = self._network(

@@ -7,14 +7,15 @@ from llguidance import LLMatcher, LLTokenizer
 from llguidance.hf import from_tokenizer
 
 from trinity.core.data import JsonObject
+from trinity.core.messages import Text
 from trinity.core.model import ProviderError, Reply, Request, Usage
-from trinity.models.local.vision import Eye
+from trinity.models.local.vision import ImageEncoder
 
 
 class Vocabulary:
     """The tokenizer, as both transformers and the grammar engine see it."""
 
-    def __init__(self, tokenizer: Any, size: int, eye: Eye | None) -> None:
+    def __init__(self, tokenizer: Any, size: int, eye: ImageEncoder | None) -> None:
         self._tokenizer, self._eye = tokenizer, eye
         self.guide: LLTokenizer = from_tokenizer(tokenizer, n_vocab=size)
         self.end: int = tokenizer.eos_token_id
@@ -98,7 +99,7 @@ class Generation:
     def result(self) -> Reply:
         written = self.tokens[self.prompt_length :]
         return Reply(
-            text=self._vocabulary.guide.decode_str(written),
+            parts=(Text(text=self._vocabulary.guide.decode_str(written)),),
             stop="end" if self._ended else "max_tokens",
             usage=Usage(
                 input_tokens=self.prompt_length,

@@ -23,6 +23,6 @@ class LocalReader(Batcher[str | None, Any]):
         def load() -> Batched[str | None]:
             from trinity.models.local import states, weights
 
-            return states.States(*weights.load(name))
+            return states.HiddenStates(*weights.load(name))
 
         super().__init__(name, load)

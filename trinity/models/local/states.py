@@ -52,7 +52,7 @@ class _Tapped(nn.Module):
         return torch.cat([self.norm(hidden), self._added * hidden.pow(2).mean(-1, keepdim=True).rsqrt()], dim=-1)
 
 
-class States:
+class HiddenStates:
     def __init__(self, network: Any, tokenizer: Any) -> None:
         body, self._tokenizer = network.base_model, tokenizer
         if not hasattr(body, "norm"):

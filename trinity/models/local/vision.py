@@ -17,7 +17,7 @@ PLACE = "<image>"
 _IMAGES_KEPT = 256
 
 
-class Eye:
+class ImageEncoder:
     """An image is scaled to one square of the encoder's size, and is not cut into tiles."""
 
     def __init__(self, network: Any) -> None:

@@ -21,8 +21,8 @@ def curve_of(source: Source) -> list[Point]:
     """The mean gain on the training tasks' practice instances: at the start, after each kept change, and at the end."""
     calls = 0
     usd: float | None = 0.0
-    bare: dict[str, list[bool]] = defaultdict(list)
-    batches: dict[tuple[str, str], list[bool]] = defaultdict(list)
+    bare: dict[str, list[float]] = defaultdict(list)
+    batches: dict[tuple[str, str], list[float]] = defaultdict(list)
     gains: dict[str, float] = {}
     points = [Point(0, 0.0, 0.0)]
     for folder in source.folders("explore", "analyse", "train"):
@@ -35,10 +35,11 @@ def curve_of(source: Source) -> list[Point]:
                 if event.kind != "episode" or payload["outcome"] == "failed":
                     continue
                 task, (scope, phase, _) = payload["task"], payload["address"].partition("/phase=practice/")
+                value = payload.get("grade", payload["outcome"] == "won")
                 if folder.name == "explore":
-                    bare[task].append(payload["outcome"] == "won")
+                    bare[task].append(value)
                 elif phase and task in bare:
-                    (batch := batches[scope, task]).append(payload["outcome"] == "won")
+                    (batch := batches[scope, task]).append(value)
                     if len(batch) == len(bare[task]):
                         gains[task] = fmean(batch) - fmean(bare[task])
                         points.append(Point(calls, usd, sum(gains.values()) / len(bare)))

@@ -2,6 +2,7 @@
 
 import base64
 import itertools
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ TEXT_CHARS, IMAGE_BYTES = 4000, 30 << 20
 
 @dataclass(frozen=True)
 class Viewer:
-    #: For each task its matched pairs, each with the bare and the trained episode.
+    #: For each task its matched pairs, each with the bare and the trained episode of the first trial.
     tasks: dict[str, list[list[Any]]]
     #: Data URLs, by hash.
     images: dict[str, str]
@@ -31,7 +32,7 @@ def viewer_of(source: Source) -> Viewer | None:
         played = {
             (each["task"], each["case"]["id"], each["harness"]): each
             for each in ledger.payloads("episode")
-            if each["pool"] == "test" and "/arm=" not in each["address"]
+            if each["pool"] == "test" and not re.search("/(arm|trial)=", each["address"])
         }
         arms = _trained_arms(source, played)
         tasks = {
@@ -62,7 +63,8 @@ def _episode(episode: Any) -> dict[str, Any]:
         for step in episode["steps"]
     ]
     last = [_seen(episode["last"])] if episode["last"] else []
-    return {"won": episode["outcome"] == "won", "reason": episode["reason"], "steps": steps + last}
+    scored = f", with the score {episode['score']:g}" if "grade" in episode and episode["score"] is not None else ""
+    return {"won": episode["outcome"] == "won", "reason": episode["reason"] + scored, "steps": steps + last}
 
 
 def _seen(observation: Any) -> dict[str, Any]:

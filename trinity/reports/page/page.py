@@ -27,9 +27,8 @@ def page_of(folders: Sequence[Path]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {
-        name: getattr(words, name) for name in ("points", "percent", "span", "dollars", "cost", "helpers")
-    }
+    filters = ("points", "percent", "level", "gain", "gain_with_unit", "span", "lead", "pass_k", "dollars", "cost")
+    templates.filters |= {name: getattr(words, name) for name in (*filters, "helpers")}
     templates.filters |= {"claim": team_tables.claim, "price": team_tables.price}
     templates.filters["count"] = "{:,}".format
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}

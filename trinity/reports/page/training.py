@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from trinity.core.data import Record
+from trinity.evaluation.evidence import Quote
 from trinity.harness.catalogue import starters
 from trinity.harness.module import Module
 from trinity.ledger.reader import Reader
 from trinity.reports.sources import Source
 from trinity.stages.analyse.stage import Analysis
-from trinity.stages.evidence import Quote
-from trinity.stages.train.modules.explorer import Vetted
+from trinity.stages.train.proposers.explorer import Vetted
 from trinity.stages.train.results import Change
 from trinity.stages.train.worlds.attempts import Attempt
 
@@ -40,7 +40,7 @@ class Version:
 
 
 @dataclass
-class History:
+class ModuleHistory:
     """All that was tried under one id."""
 
     versions: list[Version] = field(default_factory=list)
@@ -66,25 +66,25 @@ def tree_of(source: Source) -> Branch | None:
     return branches[analysis.nodes[0].id]
 
 
-def histories_of(source: Source) -> dict[str, History]:
+def histories_of(source: Source) -> dict[str, ModuleHistory]:
     """By module id, the kept ones first."""
-    found: dict[str, History] = {}
+    found: dict[str, ModuleHistory] = {}
     for _, vetted in _events(source, "proposal", Vetted):
         version = Version(vetted.proposal.module, vetted.problem, vetted.proposal.evidence)
-        found.setdefault(version.module.id, History()).versions.append(version)
+        found.setdefault(version.module.id, ModuleHistory()).versions.append(version)
     # Modules that were picked or imported have no proposal of their own.
     harnesses = source.training.harnesses.values() if source.training else ()
     others = {each.module.id: each.module for each in starters()} | {
         m.id: m for each in harnesses for m in each.modules
     }
     for _, change in _events(source, "gate", Change):
-        history = found.setdefault(change.module, History())
+        history = found.setdefault(change.module, ModuleHistory())
         history.gates.append(change)
         if not history.versions and change.module in others:
             history.versions.append(Version(others[change.module], evidence=change.evidence))
     for history in found.values():
         for place, version in enumerate(history.versions):
-            origin = found.get(version.module.forked_from or "", History()).versions
+            origin = found.get(version.module.forked_from or "", ModuleHistory()).versions
             earlier = history.versions[:place] or [each for each in origin if each.problem is None]
             version.diff = _diff(earlier[-1].module, version.module) if earlier else []
     return dict(sorted(found.items(), key=lambda item: not item[1].kept))

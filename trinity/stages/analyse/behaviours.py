@@ -1,15 +1,30 @@
 """An analyst names the behaviours behind a task's failures, and a reviewer checks each against its quote."""
 
+from typing import Annotated
+
 from trinity.config.task import Task
 from trinity.core.data import Record
 from trinity.core.prompts import render
-from trinity.core.schemas import list_of, object_of, text_of
+from trinity.core.replies import AuthorReply, chosen, sized
 from trinity.core.text import clip
+from trinity.evaluation.evidence import Evidence, Quote, failures
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode
-from trinity.stages.evidence import Evidence, Quote, failures
 
 _LEAST_QUOTE_CHARS = 200
+
+
+class Mistake(AuthorReply):
+    step: Annotated[str, chosen("steps")]
+    mistake: Annotated[str, sized(1, "chars")]
+
+
+class Mistakes(AuthorReply):
+    behaviours: Annotated[list[Mistake], sized(1, "most")]
+
+
+class MistakesReview(AuthorReply):
+    supported: Annotated[list[bool], sized("claims", "claims")]
 
 
 class Behaviour(Record):
@@ -31,12 +46,11 @@ async def find_behaviours(context: Context, task: Task, episodes: list[Episode])
         return []
     limits, address = context.project.authoring, context.address.at(task=task.id)
     evidence = Evidence(lost, limits.evidence_chars, images=context.project.images_for("author"))
-    finding = object_of(step=evidence.reference(), mistake=text_of(limits.text_chars))
     answer = await context.authors.ask(
         address,
         "author",
         render(__package__, "analyst", task=task, evidence=evidence.text, limits=limits),
-        object_of(behaviours=list_of(finding, 1, limits.behaviours)),
+        Mistakes.within(steps=evidence.quotes, chars=limits.text_chars, most=limits.behaviours),
         images=evidence.images,
     )
     if answer is None:
@@ -45,21 +59,21 @@ async def find_behaviours(context: Context, task: Task, episodes: list[Episode])
     claims = [
         Behaviour(
             task=task.id,
-            text=item["mistake"],
-            quote=evidence.quotes[item["step"]],
-            lead_up=evidence.lead_up(item["step"]),
+            text=item.mistake,
+            quote=evidence.quotes[item.step],
+            lead_up=evidence.lead_up(item.step),
         )
-        for item in answer["behaviours"]
+        for item in answer.behaviours
     ]
     review = await context.authors.ask(
         address,
         "reviewer",
         render(__package__, "reviewer", claims=claims, chars=limits.evidence_chars),
-        object_of(supported=list_of({"type": "boolean"}, len(claims), len(claims))),
+        MistakesReview.within(claims=len(claims)),
     )
     if review is None:
         await context.warn(address, f"The reviewer gave no usable answer for {task.id}.")
-    verdicts = review["supported"] if review else [False] * len(claims)
+    verdicts = review.supported if review else [False] * len(claims)
     return [claim.model_copy(update={"accepted": verdict}) for claim, verdict in zip(claims, verdicts, strict=True)]
 
 

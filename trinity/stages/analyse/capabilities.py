@@ -1,11 +1,12 @@
 """From behaviours to a catalogue of the capabilities that they show to be missing."""
 
 import re
+from typing import Annotated
 
 from trinity.core.concurrency import together
 from trinity.core.data import Record
 from trinity.core.prompts import render
-from trinity.core.schemas import list_of, object_of, one_of, text_of
+from trinity.core.replies import AuthorReply, Definition, chosen, sized
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
 from trinity.stages.analyse.behaviours import Behaviour, quoted
@@ -13,15 +14,23 @@ from trinity.stages.analyse.behaviours import Behaviour, quoted
 _NAME_CHARS = 40
 
 
+class NamedCapabilities(AuthorReply):
+    capabilities: Annotated[list[Definition], sized(1, "most")]
+
+
+class Assignment(AuthorReply):
+    capability: Annotated[str, chosen("keys")]
+
+
 class Capability(Record):
     key: str
     definition: str
 
 
-Catalogue = list[Capability]
+Capabilities = list[Capability]
 
 
-async def propose(context: Context, behaviours: list[Behaviour]) -> Catalogue:
+async def propose(context: Context, behaviours: list[Behaviour]) -> Capabilities:
     """Each proposer reads the behaviours in another order and from another angle. A judge merges what they offer."""
     count = context.project.authoring.proposers
     offers = await together(_offer(context, number, behaviours) for number in range(count))
@@ -31,39 +40,39 @@ async def propose(context: Context, behaviours: list[Behaviour]) -> Catalogue:
     return await judge(context, context.address.at(step="judge"), behaviours, offers, []) or offers[0]
 
 
-async def _offer(context: Context, number: int, behaviours: list[Behaviour]) -> Catalogue:
+async def _offer(context: Context, number: int, behaviours: list[Behaviour]) -> Capabilities:
     first = number * len(behaviours) // context.project.authoring.proposers
     address = context.address.at(step="induce", proposer=number + 1)
     return await _ask(context, address, "induce", behaviours[first:] + behaviours[:first], angle=number)
 
 
 async def judge(
-    context: Context, address: Address, behaviours: list[Behaviour], offers: list[Catalogue], objections: list[str]
-) -> Catalogue:
+    context: Context, address: Address, behaviours: list[Behaviour], offers: list[Capabilities], objections: list[str]
+) -> Capabilities:
     steps = quoted(behaviours, context.project.authoring.evidence_chars)
     return await _ask(context, address, "judge", behaviours, quoted=steps, offers=offers, objections=objections)
 
 
 async def _ask(
     context: Context, address: Address, template: str, behaviours: list[Behaviour], **values: object
-) -> Catalogue:
+) -> Capabilities:
     limits = context.project.authoring
-    entry = object_of(name=text_of(_NAME_CHARS), definition=text_of(limits.text_chars))
+    most = min(limits.capabilities, len(behaviours))
     answer = await context.authors.ask(
         address,
         "author",
         render(__package__, template, behaviours=behaviours, limits=limits, name_chars=_NAME_CHARS, **values),
-        object_of(capabilities=list_of(entry, 1, min(limits.capabilities, len(behaviours)))),
+        NamedCapabilities.within(most=most, name_chars=_NAME_CHARS, chars=limits.text_chars),
     )
     catalogue: dict[str, Capability] = {}
-    for item in answer["capabilities"] if answer else ():
-        key = "-".join(re.findall(r"[^\W_]+", item["name"].lower())) or "unnamed"
-        catalogue.setdefault(key, Capability(key=key, definition=item["definition"]))
+    for item in answer.capabilities if answer else ():
+        key = "-".join(re.findall(r"[^\W_]+", item.name.lower())) or "unnamed"
+        catalogue.setdefault(key, Capability(key=key, definition=item.definition))
     return list(catalogue.values())
 
 
 async def assign(
-    context: Context, address: Address, behaviour: Behaviour, catalogue: Catalogue, objections: list[str]
+    context: Context, address: Address, behaviour: Behaviour, catalogue: Capabilities, objections: list[str]
 ) -> Behaviour:
     """Give the behaviour exactly one capability. Without a usable answer it has none."""
     if len(catalogue) == 1:
@@ -72,6 +81,6 @@ async def assign(
         address,
         "author",
         render(__package__, "assign", behaviour=behaviour, catalogue=catalogue, objections=objections),
-        object_of(capability=one_of(capability.key for capability in catalogue)),
+        Assignment.within(keys=[capability.key for capability in catalogue]),
     )
-    return behaviour.model_copy(update=answer or {"capability": None})
+    return behaviour.model_copy(update={"capability": answer and answer.capability})

@@ -1,18 +1,22 @@
 """Capability induction: propose, judge, assign, and review until no reviewer objects or the rounds are spent."""
 
 from collections.abc import Sequence
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
 
 from trinity.core.concurrency import together
 from trinity.core.data import Record
 from trinity.core.prompts import render
-from trinity.core.schemas import list_of, object_of, text_of
+from trinity.core.replies import AuthorReply, sized
 from trinity.runtime.context import Context
 from trinity.stages.analyse.behaviours import Behaviour, quoted
-from trinity.stages.analyse.capabilities import Capability, Catalogue, assign, judge, propose
+from trinity.stages.analyse.capabilities import Capabilities, Capability, assign, judge, propose
 
 Subject = Literal["definitions", "evidence", "assignments", "coverage"]
 _MOST_OBJECTIONS = 3
+
+
+class Objections(AuthorReply):
+    objections: Annotated[tuple[Annotated[str, sized(1, "chars")], ...], sized(0, _MOST_OBJECTIONS)]
 
 
 class Review(Record):
@@ -53,7 +57,7 @@ async def induce(context: Context, behaviours: list[Behaviour]) -> Induction:
 
 
 async def _assign_all(
-    context: Context, number: int, behaviours: list[Behaviour], catalogue: Catalogue, objections: list[str]
+    context: Context, number: int, behaviours: list[Behaviour], catalogue: Capabilities, objections: list[str]
 ) -> list[Behaviour]:
     address = context.address.at(step="assign", round=number)
     return await together(
@@ -63,7 +67,7 @@ async def _assign_all(
 
 
 async def _review(
-    context: Context, number: int, subject: Subject, behaviours: list[Behaviour], catalogue: Catalogue
+    context: Context, number: int, subject: Subject, behaviours: list[Behaviour], catalogue: Capabilities
 ) -> Review:
     limits = context.project.authoring
     steps = quoted(behaviours, limits.evidence_chars)
@@ -71,9 +75,9 @@ async def _review(
         context.address.at(review=subject, round=number),
         "reviewer",
         render(__package__, "review", subject=subject, catalogue=catalogue, quoted=steps, limits=limits),
-        object_of(objections=list_of(text_of(limits.text_chars), 0, _MOST_OBJECTIONS)),
+        Objections.within(chars=limits.text_chars),
     )
-    return Review(round=number, subject=subject, objections=answer and answer["objections"])
+    return Review(round=number, subject=subject, objections=answer.objections if answer else None)
 
 
 async def _warn_of_doubts(context: Context, reviews: list[Review]) -> None:

@@ -5,14 +5,14 @@ from functools import partial
 from trinity.config.task import Task
 from trinity.core.concurrency import together
 from trinity.core.data import readable
-from trinity.core.turns import mixed
+from trinity.core.interleave import interleave
 from trinity.runtime.context import Context
+from trinity.runtime.output import Output
 from trinity.stages.analyse.behaviours import Behaviour, find_behaviours
 from trinity.stages.analyse.capabilities import Capability
 from trinity.stages.analyse.induction import Review, induce
 from trinity.stages.analyse.tree import Node, build_tree
 from trinity.stages.explore.stage import Exploration
-from trinity.stages.output import Output
 
 
 class Analysis(Output):
@@ -49,7 +49,7 @@ async def analyse(context: Context, exploration: Exploration) -> Analysis:
 
 
 async def _study(context: Context, task: Task, exploration: Exploration) -> list[Behaviour]:
-    work = partial(find_behaviours, context, task, mixed(exploration.of(task.id), exploration.logs_of(task.id)))
+    work = partial(find_behaviours, context, task, interleave(exploration.of(task.id), exploration.logs_of(task.id)))
     behaviours = await context.tracker.task(f"analyse {task.id}", work)
     context.progress.advance()
     return behaviours

@@ -1,26 +1,43 @@
 """Judgements on the library as a whole: what it lacks, its directions, and which tasks share an origin."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from trinity.config.discover import Discover
 from trinity.core.concurrency import together
 from trinity.core.data import digest
 from trinity.core.model import Role
 from trinity.core.prompts import render
-from trinity.core.schemas import list_of, object_of, one_of, text_of
+from trinity.core.replies import AuthorReply, Definition, choice_for_each, chosen, sized
 from trinity.core.text import one_line
 from trinity.runtime.context import Context
-from trinity.stages.discover.library import Direction, Specification
+from trinity.stages.discover.library import Specification, TaskDirection
 from trinity.stages.discover.names import NAME_CHARS
 
 _MOST_GAPS, _BATCH = 3, 20
-UNSORTED = Direction(name="Unsorted", definition="Tasks for which the author named no direction.")
+UNSORTED = TaskDirection(name="Unsorted", definition="Tasks for which the author named no direction.")
+
+
+class CoverageGaps(AuthorReply):
+    gaps: Annotated[list[Annotated[str, sized(1, "chars")]], sized(0, _MOST_GAPS)]
+
+
+class NamedDirections(AuthorReply):
+    directions: Annotated[list[Definition], sized(1, "most")]
+
+
+class SharedOrigin(AuthorReply):
+    tasks: Annotated[list[Annotated[str, chosen("ids")]], sized(2, "count")]
+    origin: Annotated[str, sized(1, "chars")]
+
+
+class Origins(AuthorReply):
+    groups: Annotated[list[SharedOrigin], sized(0, "most")]
 
 
 class Arrangement(NamedTuple):
     coverage_gaps: tuple[str, ...]
-    directions: tuple[Direction, ...]
+    directions: tuple[TaskDirection, ...]
     #: By task.
     direction_of: dict[str, str]
     #: Tasks with a common origin.
@@ -49,38 +66,37 @@ class Arranger:
         return Arrangement(gaps, (*used.values(),), direction_of, links + (missed or []), audited=missed is not None)
 
     async def _audit_coverage(self) -> tuple[str, ...]:
-        schema = object_of(gaps=list_of(text_of(self._chars), 0, _MOST_GAPS))
+        wanted = CoverageGaps.within(chars=self._chars)
         prompt = self._prompt("coverage", most=_MOST_GAPS)
-        answer = await self._context.authors.ask(self._scope.at(step="coverage"), "reviewer", prompt, schema)
-        return (*dict.fromkeys(map(one_line, answer["gaps"])),) if answer else ("The coverage audit gave no answer.",)
+        answer = await self._context.authors.ask(self._scope.at(step="coverage"), "reviewer", prompt, wanted)
+        return (*dict.fromkeys(map(one_line, answer.gaps)),) if answer else ("The coverage audit gave no answer.",)
 
-    async def _name_directions(self) -> list[Direction]:
+    async def _name_directions(self) -> list[TaskDirection]:
         most = max(min(self._config.areas, len(self._tasks) // 2), 1)
-        direction = object_of(name=text_of(NAME_CHARS // 2), definition=text_of(self._chars))
-        prompt, schema = self._prompt("directions", most=most), object_of(directions=list_of(direction, 1, most))
-        answer = await self._context.authors.ask(self._scope.at(step="directions"), "author", prompt, schema)
-        named = (
-            {one_line(each["name"]): one_line(each["definition"]) for each in answer["directions"]} if answer else {}
-        )
-        return [Direction(name=name, definition=text) for name, text in named.items() if name] or [UNSORTED]
+        prompt = self._prompt("directions", most=most)
+        wanted = NamedDirections.within(most=most, name_chars=NAME_CHARS // 2, chars=self._chars)
+        answer = await self._context.authors.ask(self._scope.at(step="directions"), "author", prompt, wanted)
+        named = {one_line(each.name): one_line(each.definition) for each in answer.directions} if answer else {}
+        return [TaskDirection(name=name, definition=text) for name, text in named.items() if name] or [UNSORTED]
 
-    async def _assign(self, number: int, batch: Sequence[Specification], directions: list[Direction]) -> dict[str, str]:
+    async def _assign(
+        self, number: int, batch: Sequence[Specification], directions: list[TaskDirection]
+    ) -> dict[str, str]:
         ids = [task.id for task in batch]
         if len(directions) == 1:
             return dict.fromkeys(ids, directions[0].name)
-        schema = object_of(**dict.fromkeys(ids, one_of(each.name for each in directions)))
+        wanted = choice_for_each({task: [each.name for each in directions] for task in ids})
         prompt = self._prompt("assign", tasks=batch, directions=directions)
-        answer = await self._context.authors.ask(self._scope.at(step="assign", batch=number), "author", prompt, schema)
-        return answer or dict.fromkeys(ids, UNSORTED.name)
+        answer = await self._context.authors.ask(self._scope.at(step="assign", batch=number), "author", prompt, wanted)
+        return {task: str(answer[task]) if answer else UNSORTED.name for task in ids}
 
     async def _link(self, role: Role, known: list[list[str]]) -> list[list[str]] | None:
         if (count := len(self._tasks)) == 1:
             return []
-        group = object_of(tasks=list_of(one_of(task.id for task in self._tasks), 2, count), origin=text_of(self._chars))
         prompt = self._prompt("groups", known=known, auditing=role == "reviewer")
-        schema = object_of(groups=list_of(group, 0, count // 2))
-        answer = await self._context.authors.ask(self._scope.at(step="groups"), role, prompt, schema)
-        return None if answer is None else [each["tasks"] for each in answer["groups"]]
+        wanted = Origins.within(ids=[task.id for task in self._tasks], count=count, most=count // 2, chars=self._chars)
+        answer = await self._context.authors.ask(self._scope.at(step="groups"), role, prompt, wanted)
+        return None if answer is None else [each.tasks for each in answer.groups]
 
     def _prompt(self, template: str, **values: object) -> str:
         # Each task's line gets a share of the room, and its id is never cut.

@@ -2,14 +2,14 @@
 
 from typing import Literal
 
-from trinity.adapters.catalogue import Offer
+from trinity.adapters.catalogue import CatalogueTask
 from trinity.config.task import Cohort
 from trinity.core.data import Record
 
 ASPECTS = ("inputs", "outputs", "actions", "success")
 
 
-class Quote(Record):
+class SourceQuote(Record):
     """The capture's own words, never the model's copy of them."""
 
     text: str
@@ -25,7 +25,7 @@ class Quote(Record):
 
 class Claim(Record):
     text: str
-    quote: Quote
+    quote: SourceQuote
 
 
 class Specification(Record):
@@ -38,13 +38,13 @@ class Specification(Record):
     published: bool = False
 
 
-class Rejection(Record):
+class RejectedTask(Record):
     name: str
     place: str
     reason: str
 
 
-class Direction(Record):
+class TaskDirection(Record):
     name: str
     definition: str
 
@@ -58,7 +58,7 @@ class LibraryTask(Specification):
     cohort: Cohort
     #: "listed" is a task that the project, or an earlier task of the library, already has under another id.
     status: Literal["runnable", "needs-driver", "fails-check", "listed"]
-    offer: Offer | None = None
+    offer: CatalogueTask | None = None
     problem: str | None = None
 
 
@@ -80,9 +80,9 @@ class Library(Record):
     topic: str
     rounds: int
     unseen_fraction: float
-    directions: tuple[Direction, ...]
+    directions: tuple[TaskDirection, ...]
     tasks: tuple[LibraryTask, ...]
-    rejected: tuple[Rejection, ...]
+    rejected: tuple[RejectedTask, ...]
     #: Named in a sweep, but beyond `tasks_per_round`.
     waiting: int
     #: Quotes that a model gave and the host did not find.

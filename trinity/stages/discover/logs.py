@@ -12,11 +12,11 @@ from trinity.config.task import Task
 from trinity.core.data import Record, sha256
 from trinity.core.errors import BadInput, TechnicalFailure
 from trinity.evaluation.register import Register, opens_with
+from trinity.evaluation.splits import Pools
 from trinity.harness.agent import Decision
 from trinity.harness.export import LoggedCase
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode, Seen, Step
-from trinity.stages.discover.pools import Pools
 
 MOST_KEPT = 200
 
@@ -69,8 +69,8 @@ async def screen_logs(
     logs, sealed = [logged_case(task, each) for each in transcripts], set[int]()
     try:
         greetings = await register.greetings(environments.of(task))
-        for name, dealt in pools.items():
-            for case in dealt.gate + dealt.test:
+        for name, split in pools.items():
+            for case in split.gate + split.test:
                 sealed |= await register.logs_of(environments.of(project.task(name)), case, logs)
     except TechnicalFailure as failure:
         raise BadInput(f"tasks[{task.id}]: {failure}.") from None

@@ -2,16 +2,16 @@
 
 import difflib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from trinity.adapters.catalogue import Offer
+from trinity.adapters.catalogue import CatalogueTask
 from trinity.adapters.check import check_tasks
 from trinity.config.discover import Discover
 from trinity.config.task import Task
 from trinity.core.concurrency import together
 from trinity.core.data import digest
 from trinity.core.prompts import render
-from trinity.core.schemas import object_of, one_of
+from trinity.core.replies import AuthorReply, chosen
 from trinity.runtime.context import Context
 from trinity.stages.discover.library import Specification
 from trinity.stages.discover.names import squashed
@@ -20,13 +20,17 @@ _SHORTLIST, _LEAST_LIKENESS = 6, 0.6
 _NONE = "none"
 
 
+class DriverPick(AuthorReply):
+    answer: Annotated[str, chosen("keys")]
+
+
 class Fit(NamedTuple):
     status: str
-    offer: Offer | None = None
+    offer: CatalogueTask | None = None
     problem: str | None = None
 
 
-def task_of(task_id: str, offer: Offer, config: Discover) -> Task:
+def task_of(task_id: str, offer: CatalogueTask, config: Discover) -> Task:
     return Task(
         id=task_id,
         driver=offer.driver,
@@ -36,10 +40,10 @@ def task_of(task_id: str, offer: Offer, config: Discover) -> Task:
     )
 
 
-def shortlist(name: str, offers: Sequence[Offer], least: float) -> list[Offer]:
+def shortlist(name: str, offers: Sequence[CatalogueTask], least: float) -> list[CatalogueTask]:
     """The offers with a like name, the likest first."""
 
-    def likeness(offer: Offer) -> float:
+    def likeness(offer: CatalogueTask) -> float:
         matchers = (
             difflib.SequenceMatcher(None, squashed(name), squashed(each)) for each in (offer.name, *offer.aliases)
         )
@@ -50,7 +54,7 @@ def shortlist(name: str, offers: Sequence[Offer], least: float) -> list[Offer]:
 
 
 class Matcher:
-    def __init__(self, context: Context, config: Discover, offers: Sequence[Offer]) -> None:
+    def __init__(self, context: Context, config: Discover, offers: Sequence[CatalogueTask]) -> None:
         self._context, self._config, self._offers = context, config, offers
         self._problems: dict[str, str | None] = {}
 
@@ -78,7 +82,7 @@ class Matcher:
                 fits[task.id], taken[offer.key] = Fit("runnable", offer), task.id
         return fits
 
-    async def _choose(self, task: Specification) -> Offer | None:
+    async def _choose(self, task: Specification) -> CatalogueTask | None:
         """A small model takes whatever is offered first, so it is offered only equal names."""
         least = _LEAST_LIKENESS if self._context.project.author_codes else 1
         if not (offers := {offer.key: offer for offer in shortlist(task.name, self._offers, least)}):
@@ -86,9 +90,9 @@ class Matcher:
         prompt = render(__package__, "match", task=task, offers=offers, nothing=_NONE)
         # By the prompt, so that a driver that is added later leads to a new question.
         address = self._context.address.at(found=task.id, match=digest(prompt)[:12])
-        answer = await self._context.authors.ask(address, "author", prompt, object_of(answer=one_of([*offers, _NONE])))
-        return offers.get(answer["answer"]) if answer else None
+        answer = await self._context.authors.ask(address, "author", prompt, DriverPick.within(keys=[*offers, _NONE]))
+        return offers.get(answer.answer) if answer else None
 
 
-def _is(task: Task, offer: Offer) -> bool:
+def _is(task: Task, offer: CatalogueTask) -> bool:
     return task.driver == offer.driver and all(task.options.get(name) == value for name, value in offer.options.items())

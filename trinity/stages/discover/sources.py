@@ -21,7 +21,7 @@ from trinity.search.folder import Folder
 from trinity.search.passages import Index, Passage, passages_of
 from trinity.search.reader import TextReader
 from trinity.search.searxng import SearXNG
-from trinity.stages.discover.library import Quote
+from trinity.stages.discover.library import SourceQuote
 from trinity.stages.discover.terms import Terms
 
 #: Before the second and the third try of a search.
@@ -70,9 +70,9 @@ class Sources:
                 self._keep(place, capture)
         return [{self.captures[place].text for place in own if place in self.captures} for own in places]
 
-    def quote(self, passage: Passage, start: int, end: int) -> Quote:
+    def quote(self, passage: Passage, start: int, end: int) -> SourceQuote:
         capture = self._by_text[passage.source]
-        return Quote(
+        return SourceQuote(
             text=passage.text[start:end],
             place=capture.place,
             capture=capture.file,

@@ -2,19 +2,19 @@
 
 import itertools
 import re
-from typing import Any
+from typing import Annotated, Literal
 
 from trinity.config.discover import Discover
-from trinity.core.data import JsonObject, legible
+from trinity.core.data import legible
+from trinity.core.interleave import interleave
 from trinity.core.prompts import render
-from trinity.core.schemas import object_of, one_of, text_of
+from trinity.core.replies import AuthorReply, sized
 from trinity.core.text import clip, one_line
-from trinity.core.turns import mixed
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
 from trinity.search.passages import Passage, joined
 from trinity.search.quotes import locate
-from trinity.stages.discover.library import ASPECTS, Claim, Quote, Rejection, Specification
+from trinity.stages.discover.library import ASPECTS, Claim, RejectedTask, SourceQuote, Specification
 from trinity.stages.discover.names import squashed
 from trinity.stages.discover.sources import Sources
 from trinity.stages.discover.sweep import Lead
@@ -23,8 +23,32 @@ LEAST_QUOTE_CHARS, MOST_QUOTE_CHARS = 12, 600
 _SHORT_QUOTE_CHARS, _MOST_CHOICES = 200, 24
 #: What a benchmark tends to say once for all its tasks.
 _GENERAL = "score reward answer evaluation action observation"
-_KEEP = "specified"
-_DROP = ("needs audio", "not a task", "too little evidence")
+
+
+class QuotedClaim(AuthorReply):
+    quote: Annotated[str, sized(0, MOST_QUOTE_CHARS, choices="sentences")]
+    claim: Annotated[str, sized("least", "chars")]
+
+
+class TaskDraft(AuthorReply):
+    inputs: QuotedClaim
+    outputs: QuotedClaim
+    actions: QuotedClaim
+    success: QuotedClaim
+
+
+class _DraftOutcome(AuthorReply):
+    outcome: Literal["specified", "needs audio", "not a task", "too little evidence"]
+
+
+class JudgedDraft(TaskDraft, _DraftOutcome):
+    """A strong author may also drop the task, and says so first."""
+
+
+class DraftReview(AuthorReply):
+    accept: bool
+    published: bool
+    reason: Annotated[str, sized(0, "chars")]
 
 
 class Specifier:
@@ -33,15 +57,15 @@ class Specifier:
         self._copies, self._chars = context.project.author_codes, context.project.authoring.text_chars
         self.quotes_refused = 0
 
-    async def specify(self, scope: Address, task_id: str, lead: Lead) -> Specification | Rejection:
+    async def specify(self, scope: Address, task_id: str, lead: Lead) -> Specification | RejectedTask:
         passages, objection, earlier = self._evidence(lead), None, None
-        quote = text_of(MOST_QUOTE_CHARS, 0) if self._copies else one_of(_sentences(passages))
+        sentences = None if self._copies else _sentences(passages)
         reason = "its passage holds no sentence to quote"
-        for version in range(1, self._config.revisions + 2) if quote.get("enum", True) else ():
+        for version in range(1, self._config.revisions + 2) if sentences != [] else ():
             address = scope.at(found=task_id, version=version)
-            earlier = await self._draft(address, lead, passages, quote, earlier, objection)
-            if earlier is None or earlier.get("outcome", _KEEP) != _KEEP:
-                reason = f"the author says: {earlier['outcome']}" if earlier else "the author gave no usable answer"
+            earlier = await self._draft(address, lead, passages, sentences, earlier, objection)
+            if earlier is None or (isinstance(earlier, JudgedDraft) and earlier.outcome != "specified"):
+                reason = f"the author says: {earlier.outcome}" if earlier else "the author gave no usable answer"
                 break
             claims, objection = self._verified(earlier, passages)
             if objection is None:
@@ -49,11 +73,11 @@ class Specifier:
                 if (review := await self._review(address, draft, passages)) is None:
                     reason = "the reviewer gave no usable answer"
                     break
-                if review["accept"]:
-                    return draft.model_copy(update={"published": review["published"]})
-                objection = f"the reviewer returned it: {one_line(review['reason'])}"
+                if review.accept:
+                    return draft.model_copy(update={"published": review.published})
+                objection = f"the reviewer returned it: {one_line(review.reason)}"
             reason = objection
-        return Rejection(name=lead.name, place=lead.passage.place, reason=reason)
+        return RejectedTask(name=lead.name, place=lead.passage.place, reason=reason)
 
     def _evidence(self, lead: Lead) -> list[Passage]:
         """Its own passage, then others that name it, its neighbours, and its benchmark's general rules."""
@@ -71,19 +95,17 @@ class Specifier:
             index.around(lead.passage),
             naming(lead.benchmark, f"{lead.benchmark} {_GENERAL}"),
         )
-        return joined([*dict.fromkeys([lead.passage, *mixed(*others)])][: self._config.passages])
+        return joined([*dict.fromkeys([lead.passage, *interleave(*others)])][: self._config.passages])
 
     async def _draft(
         self,
         address: Address,
         lead: Lead,
         passages: list[Passage],
-        quote: JsonObject,
-        earlier: Any,
+        sentences: list[str] | None,
+        earlier: TaskDraft | None,
         objection: str | None,
-    ) -> Any:
-        claim = object_of(quote=quote, claim=text_of(self._chars, 0 if self._copies else 1))
-        outcome = {"outcome": one_of([_KEEP, *_DROP])} if self._copies else {}
+    ) -> TaskDraft | None:
         prompt = render(
             __package__,
             "specify",
@@ -92,16 +114,17 @@ class Specifier:
             copies=self._copies,
             chars=self._chars,
             lengths=(LEAST_QUOTE_CHARS, MOST_QUOTE_CHARS),
-            earlier=legible(earlier),
+            earlier=legible(earlier and earlier.as_written),
             objection=objection,
         )
-        schema = object_of(**outcome, **dict.fromkeys(ASPECTS, claim))
-        return await self._context.authors.ask(address, "author", prompt, schema)
+        shape = JudgedDraft if self._copies else TaskDraft
+        wanted = shape.within(sentences=sentences, least=0 if self._copies else 1, chars=self._chars)
+        return await self._context.authors.ask(address, "author", prompt, wanted)
 
-    def _verified(self, answer: Any, passages: list[Passage]) -> tuple[dict[str, Claim], str | None]:
+    def _verified(self, answer: TaskDraft, passages: list[Passage]) -> tuple[dict[str, Claim], str | None]:
         claims, faults = {}, []
         for aspect in ASPECTS:
-            said, text = answer[aspect]["quote"], one_line(answer[aspect]["claim"])
+            said, text = getattr(answer, aspect).quote, one_line(getattr(answer, aspect).claim)
             if not text or len(one_line(said)) < LEAST_QUOTE_CHARS:
                 faults.append(f"{aspect} needs a claim, and a quote of {LEAST_QUOTE_CHARS} characters or more")
             elif quote := self._find(said, passages):
@@ -111,17 +134,16 @@ class Specifier:
                 faults.append(f"the quote for {aspect} is not in the passages: {legible(clip(said, 100))}")
         return claims, "; ".join(faults) or None
 
-    def _find(self, said: str, passages: list[Passage]) -> Quote | None:
+    def _find(self, said: str, passages: list[Passage]) -> SourceQuote | None:
         spans = ((passage, locate(said, passage.text)) for passage in passages)
         return next((self._sources.quote(passage, *span) for passage, span in spans if span), None)
 
-    async def _review(self, address: Address, draft: Specification, passages: list[Passage]) -> Any:
-        yes_or_no: JsonObject = {"type": "boolean"}
+    async def _review(self, address: Address, draft: Specification, passages: list[Passage]) -> DraftReview | None:
         prompt = render(
             __package__, "review", task=draft, passages=passages, topic=self._config.topic, chars=self._chars
         )
-        schema = object_of(accept=yes_or_no, published=yes_or_no, reason=text_of(self._chars, 0))
-        return await self._context.authors.ask(address, "reviewer", prompt, schema)
+        wanted = DraftReview.within(chars=self._chars)
+        return await self._context.authors.ask(address, "reviewer", prompt, wanted)
 
 
 def _sentences(passages: list[Passage]) -> list[str]:

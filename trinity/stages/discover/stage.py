@@ -1,10 +1,10 @@
-"""The handoff: the tasks that the project lists and those that a search finds, checked and dealt into pools."""
+"""The handoff: the tasks that the project lists and those that a search finds, checked and split into pools."""
 
 from collections.abc import Mapping
 
 from pydantic import Field
 
-from trinity.adapters.catalogue import Offer
+from trinity.adapters.catalogue import CatalogueTask
 from trinity.adapters.check import check_tasks
 from trinity.adapters.environment import Environments
 from trinity.adapters.loading import installed_drivers
@@ -13,16 +13,16 @@ from trinity.config.task import Task
 from trinity.core.data import JsonObject, readable
 from trinity.core.errors import BadInput, TechnicalFailure
 from trinity.evaluation.register import Register
+from trinity.evaluation.splits import Pools
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Pool
-from trinity.stages.discover.dealing import deal_task, open_register
+from trinity.runtime.output import Output
 from trinity.stages.discover.library import Library
 from trinity.stages.discover.logs import Logs, import_logs
 from trinity.stages.discover.matching import task_of
-from trinity.stages.discover.pools import Pools
 from trinity.stages.discover.survey import survey
+from trinity.stages.discover.task_splits import open_register, split_task
 from trinity.stages.discover.tree import tree_text
-from trinity.stages.output import Output
 
 
 class Handoff(Output):
@@ -40,12 +40,12 @@ class Handoff(Output):
         return {"handoff.json": readable(self)} | tree
 
     def owners(self) -> dict[str, Pool]:
-        """The pool of every dealt case. One that stands in several counts as the least secret."""
+        """The pool of every case. One that stands in several counts as the least secret."""
         names: tuple[Pool, ...] = ("test", "gate", "practice")
         return {case.id: name for name in names for pools in self.pools.values() for case in getattr(pools, name)}
 
     async def register(self, context: Context) -> Register:
-        """The register as it stood after the deal. Raises BadInput."""
+        """The register as it stood after the split. Raises BadInput."""
         register = open_register(context.project, context.environments.folder)
         register.enter(self.owners())
         register.logged += [case for logs in self.logs.values() for case in logs.cases()]
@@ -58,13 +58,13 @@ class Handoff(Output):
         return register
 
 
-async def discover(context: Context) -> Handoff:
+async def discover(context: Context, gate_cases: int) -> Handoff:
     listed, config = context.project.tasks, context.project.discover
     findings = await check_tasks(context.environments, listed)
     if problems := [f"tasks[{task}]: {problem}" for task, problem in findings.items() if problem]:
         raise BadInput("\n".join(problems))
     register = open_register(context.project, context.environments.folder)
-    pools = await _deal_listed(context, register)
+    pools = await _split_listed(context, register, gate_cases)
     logs = {task.id: await import_logs(context, task, pools, register) for task in listed if task.logs}
     if config is None:
         return Handoff(pools=pools, logs=logs)
@@ -79,7 +79,7 @@ async def discover(context: Context) -> Handoff:
             update={"cohort": found.cohort, "domain": found.direction}
         )
         try:
-            pools[task.id] = await _deal(context, task, register)
+            pools[task.id] = await _split(context, task, register, gate_cases)
             tasks.append(task)
         except BadInput as problem:
             await context.warn(context.address.at(task=task.id), f"A discovered task is left out: {problem}")
@@ -87,7 +87,9 @@ async def discover(context: Context) -> Handoff:
     return Handoff(pools=pools, tasks=tuple(tasks), fingerprints=fingerprints, library=library, logs=logs)
 
 
-async def offers_of(environments: Environments, config: Discover) -> tuple[list[Offer], dict[str, dict[str, str]]]:
+async def offers_of(
+    environments: Environments, config: Discover
+) -> tuple[list[CatalogueTask], dict[str, dict[str, str]]]:
     """All that the drivers offer, and by driver the code of those in files."""
     offers, sources = [], {}
     for driver in installed_drivers() if config.drivers is None else config.drivers:
@@ -97,23 +99,23 @@ async def offers_of(environments: Environments, config: Discover) -> tuple[list[
             raise BadInput(f"discover.drivers: {driver}: {failure}. Mend it, or list only the others.") from None
         if not catalogue.entries and config.drivers is not None:
             raise BadInput(f"discover.drivers: {driver} offers nothing. Give it a function catalogue().")
-        offers += [Offer(driver=driver, **dict(entry)) for entry in catalogue.entries]
+        offers += [CatalogueTask(driver=driver, **dict(entry)) for entry in catalogue.entries]
         sources[driver] = catalogue.sources
     return offers, sources
 
 
-async def _deal_listed(context: Context, register: Register) -> dict[str, Pools]:
+async def _split_listed(context: Context, register: Register, gate_cases: int) -> dict[str, Pools]:
     if tasks := context.project.tasks:
         context.progress.begin("discover", len(tasks))
-    pools = {task.id: await _deal(context, task, register) for task in tasks}
+    pools = {task.id: await _split(context, task, register, gate_cases) for task in tasks}
     await _keep_sources(
         context, {task.driver: (await context.environments.of(task).describe()).sources for task in tasks}
     )
     return pools
 
 
-async def _deal(context: Context, task: Task, register: Register) -> Pools:
-    pools, warnings = await deal_task(context.project, context.environments.of(task), register)
+async def _split(context: Context, task: Task, register: Register, gate_cases: int) -> Pools:
+    pools, warnings = await split_task(context.project, context.environments.of(task), register, gate_cases)
     if not task.replayable:
         # For an export, which has no driver to ask which cases are repeats of these.
         seen = [await register.identify(context.environments.of(task), case) for case in pools.practice + pools.gate]

@@ -11,7 +11,7 @@ from trinity.stages.discover.terms import Terms
 
 
 @dataclass(frozen=True)
-class Standing:
+class SearchStatus:
     stage: Inspection
     terms: Terms
     turns: int
@@ -22,7 +22,7 @@ class Standing:
     library: Library | None
 
 
-def standing_of(stage: Inspection | None) -> Standing | None:
+def standing_of(stage: Inspection | None) -> SearchStatus | None:
     """None unless it is a discover stage that searches."""
     if stage is None:
         return None
@@ -35,10 +35,10 @@ def standing_of(stage: Inspection | None) -> Standing | None:
         by_round = {each["address"]: each["library"] for each in ledger.payloads("library", stage.begun_at)}
         library = Library.model_validate_json(ledger.artifact([*by_round.values()][-1])) if by_round else None
     latest = Terms.model_validate({name: terms[-1][name] for name in Terms.model_fields})
-    return Standing(stage, latest, turns, searches, rounds, library)
+    return SearchStatus(stage, latest, turns, searches, rounds, library)
 
 
-def require_standing(stages: dict[str, Inspection], run: Path) -> Standing:
+def require_standing(stages: dict[str, Inspection], run: Path) -> SearchStatus:
     if (standing := standing_of(stages.get("discover"))) is None:
         raise BadInput(
             f"{run} holds no search for tasks. Give its project a [discover] table, and run `trinity discover`."

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from trinity.adapters.catalogue import Offer
+from trinity.adapters.catalogue import CatalogueTask
 from trinity.config.discover import Discover
 from trinity.core.concurrency import together
 from trinity.core.data import readable
@@ -12,17 +12,17 @@ from trinity.core.errors import LimitReached
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
 from trinity.stages.discover.arrange import Arranger
-from trinity.stages.discover.library import Library, LibraryTask, Rejection, Specification
+from trinity.stages.discover.cohorts import CohortTask, source_groups, split
+from trinity.stages.discover.library import Library, LibraryTask, RejectedTask, Specification
 from trinity.stages.discover.matching import Matcher
 from trinity.stages.discover.names import new_id, squashed
 from trinity.stages.discover.sources import Sources, open_sources
 from trinity.stages.discover.specify import Specifier
-from trinity.stages.discover.split import Member, source_groups, split
 from trinity.stages.discover.sweep import Lead, Sweeper
 from trinity.stages.discover.terms import Terms
 
 
-async def survey(context: Context, config: Discover, offers: Sequence[Offer]) -> Library:
+async def survey(context: Context, config: Discover, offers: Sequence[CatalogueTask]) -> Library:
     """Raises LimitReached when the budget is spent, and for a split with gaps."""
     terms = Terms.of(config, context.journal.find("orders", context.address))
     await context.journal.record("terms", context.address, terms.as_json())
@@ -51,14 +51,14 @@ def _about_gaps(gaps: list[str], library: Library) -> str:
 
 class Survey:
     def __init__(
-        self, context: Context, config: Discover, terms: Terms, sources: Sources, offers: Sequence[Offer]
+        self, context: Context, config: Discover, terms: Terms, sources: Sources, offers: Sequence[CatalogueTask]
     ) -> None:
         self._context, self._config, self._terms, self._sources = context, config, terms, sources
         self._sweeper, self._specifier = Sweeper(context, config, sources), Specifier(context, config, sources)
         self._matcher = Matcher(context, config, offers)
         self._ids = {task.id for task in context.project.tasks}
         self._accepted: list[tuple[Lead, Specification]] = []
-        self._rejected: list[Rejection] = []
+        self._rejected: list[RejectedTask] = []
         self._waiting: list[Lead] = []
 
     async def run(self) -> Library | None:
@@ -94,14 +94,14 @@ class Survey:
         leads, self._waiting = leads[: self._config.tasks_per_round], leads[self._config.tasks_per_round :]
         self._context.progress.begin("specify", len(leads))
 
-        async def specify(lead: Lead, task_id: str) -> Specification | Rejection:
+        async def specify(lead: Lead, task_id: str) -> Specification | RejectedTask:
             work = partial(self._specifier.specify, scope, task_id, lead)
             result = await self._context.tracker.task(f"specify {task_id}", work)
             self._context.progress.advance()
             return result
 
         results = await together([specify(lead, self._new_id(lead)) for lead in leads])
-        self._rejected += [each for each in results if isinstance(each, Rejection)]
+        self._rejected += [each for each in results if isinstance(each, RejectedTask)]
         self._accepted += [pair for pair in zip(leads, results, strict=True) if isinstance(pair[1], Specification)]  # type: ignore[misc]
 
     def _new_id(self, lead: Lead) -> str:
@@ -120,7 +120,7 @@ class Survey:
                 relatives["kin", offer.kin].append(task.id)
         groups = source_groups(fits, [*arranged.links, *relatives.values()])
         members = [
-            Member(
+            CohortTask(
                 task.id,
                 arranged.direction_of[task.id],
                 groups[task.id],

@@ -5,14 +5,14 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from trinity.config.discover import Discover
 from trinity.core.concurrency import together
+from trinity.core.interleave import interleave
 from trinity.core.prompts import render
-from trinity.core.schemas import list_of, object_of, one_of, text_of
+from trinity.core.replies import AuthorReply, sized
 from trinity.core.text import one_line
-from trinity.core.turns import mixed
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
 from trinity.search.passages import Passage
@@ -21,6 +21,24 @@ from trinity.stages.discover.names import NAME_CHARS, squashed
 from trinity.stages.discover.sources import Sources
 
 _QUERY_CHARS, _SHORT_LINES = 120, 3
+
+
+class SearchArea(AuthorReply):
+    area: Annotated[str, sized(1, NAME_CHARS)]
+    queries: Annotated[list[Annotated[str, sized(1, _QUERY_CHARS)]], sized(1, "queries")]
+
+
+class SearchPlan(AuthorReply):
+    areas: Annotated[list[SearchArea], sized(1, "areas")]
+
+
+class NamedTask(AuthorReply):
+    name: Annotated[str, sized(1, NAME_CHARS, choices="titles")]
+    benchmark: Annotated[str, sized(1, "benchmark_chars")]
+
+
+class NamedTasks(AuthorReply):
+    tasks: Annotated[list[NamedTask], sized("least", "most")]
 
 
 class Lead(NamedTuple):
@@ -40,13 +58,12 @@ class Sweeper:
     async def plan(self, scope: Address, gaps: Sequence[str], known: Sequence[Specification]) -> list[str]:
         """Queries for the areas of the topic, or in a later round for the gaps."""
         config, chars = self._config, self._context.project.authoring.evidence_chars
-        area = object_of(area=text_of(NAME_CHARS), queries=list_of(text_of(_QUERY_CHARS), 1, config.queries))
         prompt = render(__package__, "plan", config=config, gaps=gaps, known=known, asked=self._asked, chars=chars)
-        schema = object_of(areas=list_of(area, 1, config.areas))
-        answer = await self._context.authors.ask(scope.at(step="plan"), "author", prompt, schema)
+        wanted = SearchPlan.within(areas=config.areas, queries=config.queries)
+        answer = await self._context.authors.ask(scope.at(step="plan"), "author", prompt, wanted)
         if answer is None:
             await self._context.warn(scope, "The author planned no search, so the topic itself was searched for.")
-        queries = [query for area in answer["areas"] for query in area["queries"]] if answer else []
+        queries = [query for area in answer.areas for query in area.queries] if answer else []
         queries = [*dict.fromkeys(filter(None, map(one_line, queries)))] or [one_line(config.topic)]
         self._asked += queries
         return queries
@@ -63,21 +80,20 @@ class Sweeper:
             for number, (query, own) in enumerate(zip(queries, readings, strict=True), 1)
             if own
         )
-        return mixed(*leads)
+        return interleave(*leads)
 
     async def _name_tasks(self, address: Address, query: str, passages: list[Passage]) -> list[Lead]:
+        most = self._config.tasks_per_round
         if self._context.project.author_codes:
-            name, benchmark, counts = text_of(NAME_CHARS), text_of(NAME_CHARS), (0, self._config.tasks_per_round)
-        elif titles := _titles(passages):
+            wanted = NamedTasks.within(least=0, most=most, titles=None, benchmark_chars=NAME_CHARS)
+        elif most := len(titles := _titles(passages)):
             # A small model cannot copy, so it picks.
-            name, benchmark, counts = one_of(titles), text_of(NAME_CHARS // 2), (1, len(titles))
+            wanted = NamedTasks.within(least=1, most=most, titles=titles, benchmark_chars=NAME_CHARS // 2)
         else:
             return []
-        topic = self._config.topic
-        prompt = render(__package__, "sweep", topic=topic, query=query, passages=passages, most=counts[1])
-        schema = object_of(tasks=list_of(object_of(name=name, benchmark=benchmark), *counts))
-        answer = await self._context.authors.ask(address, "author", prompt, schema)
-        named = [(one_line(task["name"]), one_line(task["benchmark"])) for task in answer["tasks"]] if answer else []
+        prompt = render(__package__, "sweep", topic=self._config.topic, query=query, passages=passages, most=most)
+        answer = await self._context.authors.ask(address, "author", prompt, wanted)
+        named = [(one_line(task.name), one_line(task.benchmark)) for task in answer.tasks] if answer else []
         return [Lead(name, benchmark, home) for name, benchmark in named if (home := _home_of(name, passages))]
 
 

@@ -3,13 +3,13 @@
 from trinity.config.task import Cohort
 from trinity.core.concurrency import together
 from trinity.core.data import readable
+from trinity.evaluation.evaluate import require_some_scored, run_batch
 from trinity.harness.module import Harness
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode
-from trinity.runtime.player import Match
-from trinity.stages.batches import play_batch, require_some_scored
+from trinity.runtime.output import Output
+from trinity.runtime.player import EpisodeSpec
 from trinity.stages.discover.stage import Handoff
-from trinity.stages.output import Output
 
 #: Later stages hold all of these in memory, and an author reads only a few.
 MOST_HANDED_ON = 5000
@@ -33,25 +33,26 @@ class Exploration(Output):
 
 async def explore(context: Context, handoff: Handoff, cohort: Cohort = "train") -> Exploration:
     count, bare = context.project.exploration.episodes, Harness()
-    matches = {
-        task.id: [Match(task, "practice", case, bare) for case in handoff.pools[task.id].practice[:count]]
+    cases = {
+        task.id: [EpisodeSpec(task, "practice", case) for case in handoff.pools[task.id].practice[:count]]
         for task in context.project.cohort(cohort)
     }
-    context.progress.begin(context.address, sum(map(len, matches.values())))
-    kept = MOST_HANDED_ON // max(len(matches), 1)
-    if any(len(batch) > kept for batch in matches.values()):
+    context.progress.begin(context.address, sum(map(len, cases.values())))
+    kept = MOST_HANDED_ON // max(len(cases), 1)
+    if any(len(batch) > kept for batch in cases.values()):
         said = f"runs.json and later stages get the first {kept} episodes of each task. The ledger holds them all."
         await context.warn(context.address, said)
-    batches = await together(play_batch(context, f"explore {task}", batch, kept) for task, batch in matches.items())
+    tables = await together(run_batch(context, f"explore {task}", [bare], own, kept) for task, own in cases.items())
+    batches = [table[bare] for table in tables]
     episodes = tuple(episode for batch in batches for episode in batch)
     require_some_scored("episode", [episodes])
     context.watchdog.require_answers()
-    for task, batch in zip(matches, batches, strict=True):
+    for task, batch in zip(cases, batches, strict=True):
         # A task that a search found is not the user's to mend, so the run goes on without it.
         if task not in {found.id for found in handoff.tasks}:
             require_some_scored(f"episode of {task}", [batch])
         await _warn_if_mute(context, task, batch)
-    logged = (episode for task, logs in handoff.logs.items() if task in matches for episode in logs.episodes)
+    logged = (episode for task, logs in handoff.logs.items() if task in cases for episode in logs.episodes)
     return Exploration(episodes=episodes, logged=tuple(logged))
 
 

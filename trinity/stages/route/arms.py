@@ -3,16 +3,20 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from statistics import fmean
 
 from trinity.adapters.worlds import Case
 from trinity.core.concurrency import together
 from trinity.core.data import seed_for
+from trinity.evaluation.dry_run import DryRun
+from trinity.evaluation.evaluate import evaluate
+from trinity.evaluation.score_table import case_scores, total
 from trinity.harness.module import Harness
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode
-from trinity.stages.rehearsal import Rehearsal
-from trinity.stages.route.plans import Trial
+from trinity.runtime.player import EpisodeSpec
+from trinity.stages.route.plans import TaskPlan
 from trinity.stages.route.results import ArmResult
 
 BARE_ARM, ROUTED, HINDSIGHT, HELD_OUT = "bare", "routed", "oracle (hindsight)", "oracle (held out)"
@@ -22,13 +26,13 @@ WITHOUT = "without "
 @dataclass
 class Arms:
     context: Context
-    trial: Trial
+    task_plan: TaskPlan
     #: The chosen harness, without its skill.
     harness: Harness
     skill: str
     #: Every candidate with its skill, if an arm needs them.
     candidates: list[Harness]
-    #: In the order of the trial's cases.
+    #: In the order of the plan's `test_specs`.
     bare: list[Episode]
     routed: list[Episode]
 
@@ -39,9 +43,9 @@ class Arms:
         wanted, arms = self.context.project.evaluation.arms, {BARE_ARM: self.bare, ROUTED: self.routed}
         if "oracle" in wanted:
             played = [await self._all(harness) for harness in self.candidates]
-            arms |= {HINDSIGHT: max(played, key=_wins), HELD_OUT: held_out(played)}
+            arms |= {HINDSIGHT: max(played, key=total), HELD_OUT: held_out(played, self.task_plan.task.trials)}
         if "random" in wanted:
-            arms["random routing"] = await self._each([*map(self._drawn, self.trial.test)])
+            arms["random routing"] = await self._each([self._drawn(each.case) for each in self.bare])
         if "skills-only" in wanted:
             arms["skills only"] = await self._all(Harness().with_skill(self.skill))
         if "modules-only" in wanted:
@@ -53,28 +57,29 @@ class Arms:
         return [_result(name, episodes) for name, episodes in arms.items()]
 
     def _drawn(self, case: Case) -> Harness:
-        return random.Random(seed_for(self.context.project.seed, self.trial.task.id, case.id)).choice(self.candidates)
+        return random.Random(seed_for(self.context.project.seed, self.task_plan.task.id, case.id)).choice(
+            self.candidates
+        )
 
     async def _all(self, harness: Harness) -> list[Episode]:
-        return await self._each([harness] * len(self.trial.test))
+        return await self._each([harness] * len(self.bare))
 
     async def _each(self, harnesses: list[Harness]) -> list[Episode]:
         """Play each case with its harness."""
-        rehearsal = Rehearsal(self.context.sandbox, self.context.journal.artifacts)
+        dry_run = DryRun(self.context.sandbox, self.context.journal.artifacts)
         for harness in harnesses:
             if harness.id not in self._silent:
                 routed = harness.id == self.routed[0].harness
-                self._silent[harness.id] = not routed and await rehearsal.is_silent(harness, self.bare)
-        return await together(map(self._one, self.bare, self.routed, harnesses))
+                self._silent[harness.id] = not routed and await dry_run.is_silent(harness, self.bare)
+        return await together(map(self._one, self.task_plan.test_specs(), self.bare, self.routed, harnesses))
 
-    async def _one(self, bare: Episode, routed: Episode, harness: Harness) -> Episode:
+    async def _one(self, spec: EpisodeSpec, bare: Episode, routed: Episode, harness: Harness) -> Episode:
         """Arms that come to the same agent share its episodes, which are paid for once."""
         if self._silent[harness.id]:
             return bare
         if harness.id == routed.harness:
             return routed
-        match = self.trial.match(bare.case, harness)
-        return await self.context.player.play(self.context.address, match, retry_failed=True)
+        return (await evaluate(self.context, self.context.address, harness, [spec], retry_failed=True))[0]
 
     async def _equal_tokens(self) -> list[Episode] | None:
         """The bare agent checks its answers again, until it has used what the routed one used on the same case."""
@@ -83,27 +88,25 @@ class Arms:
             await self.context.warn(address, "The actor's tokens are unknown, so there is no arm at equal tokens.")
             return None
 
-        async def play(bare: Episode, routed: Episode) -> Episode:
+        async def play(spec: EpisodeSpec, bare: Episode, routed: Episode) -> Episode:
             if not bare.scored or (bare.tokens or 0) >= (routed.tokens or 0):
                 return bare
-            match = self.trial.match(bare.case, Harness(), (routed.tokens or 0) / max(len(bare.steps), 1))
-            return await self.context.player.play(address, replace(match, call_budget=None), retry_failed=True)
+            spec = replace(spec, call_budget=None, step_tokens=(routed.tokens or 0) / max(len(bare.steps), 1))
+            return (await evaluate(self.context, address, Harness(), [spec], retry_failed=True))[0]
 
-        return await together(map(play, self.bare, self.routed))
+        return await together(map(play, self.task_plan.test_specs(), self.bare, self.routed))
 
 
-def held_out(played: Sequence[list[Episode]]) -> list[Episode]:
+def held_out(played: Sequence[list[Episode]], trials: int = 1) -> list[Episode]:
     """Each half of the cases is played by the candidate that did best on the other half."""
-    best = [max(played, key=lambda episodes: _wins(episodes[1 - half :: 2])) for half in (0, 1)]
-    return [best[place % 2][place] for place in range(len(played[0]))]
-
-
-def _wins(episodes: Sequence[Episode]) -> int:
-    return sum(episode.won for episode in episodes)
+    halves = [place // trials % 2 for place in range(len(played[0]))]
+    others = ([each != half for each in halves] for half in (0, 1))
+    best = [max(played, key=lambda episodes: total(compress(episodes, other))) for other in others]
+    return [best[half][place] for place, half in enumerate(halves)]
 
 
 def _result(name: str, episodes: Sequence[Episode]) -> ArmResult:
     scored = [episode for episode in episodes if episode.scored]
     tokens = [episode.tokens for episode in scored if episode.tokens is not None]
     mean = fmean(tokens) if tokens and len(tokens) == len(scored) else None
-    return ArmResult(name=name, won={episode.case.id: episode.won for episode in scored}, tokens=mean)
+    return ArmResult(name=name, won=case_scores(episodes), tokens=mean)

@@ -6,10 +6,11 @@ from functools import partial
 
 from trinity.core.data import compact, digest
 from trinity.core.errors import TechnicalFailure
-from trinity.harness.router import NONE, Candidate, Choice, PastRecord, PublicTask, choose, contenders
+from trinity.harness.router import NONE, Candidate, Choice, PastRecord, PublicTask, Routing, choose
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
-from trinity.stages.route.plans import Trial
+from trinity.stages.route.parts import RoutingParts
+from trinity.stages.route.plans import TaskPlan
 
 _OPENINGS = 3
 
@@ -23,41 +24,49 @@ class Prediction:
 
 
 async def predict(
-    context: Context, trial: Trial, records: tuple[PastRecord, ...], frozen: Candidate | None = None
+    parts: RoutingParts,
+    context: Context,
+    task_plan: TaskPlan,
+    records: tuple[PastRecord, ...],
+    frozen: Candidate | None = None,
 ) -> Prediction:
     """`frozen` is a choice that an export has already made."""
-    task, address = trial.task, context.address.at(task=trial.task.id)
+    task, address = task_plan.task, context.address.at(task=task_plan.task.id)
     if (recorded := context.journal.find("choice", address)) is None:
-        choice = Choice(candidate=frozen) if frozen else await _ask(context, address, trial, records)
+        choice = Choice(candidate=frozen) if frozen else await _ask(parts, context, address, task_plan, records)
         harness = choice.candidate.harness.id
         recorded = {"task": task.id, "name": choice.candidate.name, "harness": harness, "fallback": choice.fallback}
-        recorded["hash"] = digest([task.id, harness, choice.fallback, [case.id for case in trial.test]])
+        recorded["hash"] = digest([task.id, harness, choice.fallback, [case.id for case in task_plan.test]])
         await context.journal.record("choice", address, recorded)
     context.progress.advance()
-    candidate = next(each for each in [*trial.candidates, NONE] if each.harness.id == recorded["harness"])
-    return Prediction(candidate, recorded["fallback"] and context.project.published, recorded["hash"])
+    candidate = next(each for each in [*task_plan.candidates, NONE] if each.harness.id == recorded["harness"])
+    return Prediction(candidate, recorded["fallback"] and parts.forfeits, recorded["hash"])
 
 
-async def _ask(context: Context, address: Address, trial: Trial, records: tuple[PastRecord, ...]) -> Choice:
+async def _ask(
+    parts: RoutingParts, context: Context, address: Address, task_plan: TaskPlan, records: tuple[PastRecord, ...]
+) -> Choice:
     ask = partial(context.authors.ask, address, "author", may_miss=True)
-    chars = context.project.authoring.evidence_chars // 4
-    offered = trial.candidates if context.project.published else contenders(trial.task.id, trial.candidates, records)
-    choice = await choose(await _public(context, address, trial), offered, records, context.sandbox, ask, chars)
+    public, routing = (
+        await _public(context, address, task_plan),
+        Routing(candidates=task_plan.candidates, records=records),
+    )
+    choice = await choose(public, routing, parts.router_settings(context.project), context.sandbox, ask)
     if choice.fallback:
-        fate = "it counts as lost, as published" if context.project.published else "it runs bare"
-        await context.warn(address, f"The router gave no usable choice for {trial.task.id}, so {fate}.")
+        fate = "it counts as lost, as published" if parts.forfeits else "it runs bare"
+        await context.warn(address, f"The router gave no usable choice for {task_plan.task.id}, so {fate}.")
     return choice
 
 
-async def _public(context: Context, address: Address, trial: Trial) -> PublicTask:
+async def _public(context: Context, address: Address, task_plan: TaskPlan) -> PublicTask:
     """Recorded, since an environment that does not replay would show the router something else on a resume."""
     if recorded := context.journal.find("public-task", address):
         return PublicTask.model_validate_json(compact(recorded["task"]))
     openings = []
-    for world, case in trial.preparation[:_OPENINGS]:
+    for world, case in task_plan.preparation[:_OPENINGS]:
         with contextlib.suppress(TechnicalFailure):
-            async with context.environments.of(trial.task).session(world, case.instance) as session:
+            async with context.environments.of(task_plan.task).session(world, case.instance) as session:
                 openings.append((session.observation, session.action_schema))
-    public = PublicTask(id=trial.task.id, description=trial.task.description, openings=tuple(openings))
+    public = PublicTask(id=task_plan.task.id, description=task_plan.task.description, openings=tuple(openings))
     await context.journal.record("public-task", address, {"task": public.as_json()})
     return public

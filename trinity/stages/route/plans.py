@@ -1,7 +1,7 @@
 """From a plan, generated or the user's, to the cases that will be played."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from trinity.adapters.worlds import Case
 from trinity.config.plan import PREPARATION_WORLDS, Plan, PlannedTask, PreparationWorld, skill_file
@@ -10,13 +10,12 @@ from trinity.config.task import Cohort, Task
 from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput, TechnicalFailure
 from trinity.evaluation.register import Register
-from trinity.harness.agent import ASKS_PER_STEP, TOOL_CALLS_PER_STEP
-from trinity.harness.module import Harness
+from trinity.evaluation.splits import Pools, split_cases
+from trinity.harness.middleware import ASKS_PER_STEP, TOOL_CALLS_PER_STEP
 from trinity.harness.router import NONE, Candidate, Routing
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Pool
-from trinity.runtime.player import Match
-from trinity.stages.discover.pools import Pools, deal
+from trinity.runtime.player import EpisodeSpec
 from trinity.stages.discover.stage import Handoff
 
 
@@ -31,7 +30,7 @@ class Variant(Task):
 
 
 @dataclass(frozen=True)
-class Trial:
+class TaskPlan:
     """A planned task, ready to be played."""
 
     task: Variant
@@ -43,14 +42,13 @@ class Trial:
     gate: tuple[Case, ...]
     test: tuple[Case, ...]
 
-    def match(self, case: Case, harness: Harness, step_tokens: float = 0) -> Match:
-        return Match(self.task, "test", case, harness, call_budget=self.call_budget, step_tokens=step_tokens)
+    def specs(self, pool: Pool, cases: Iterable[Case], world: JsonObject | None = None) -> list[EpisodeSpec]:
+        return [EpisodeSpec(self.task, pool, case, world, call_budget=self.call_budget) for case in cases]
 
-    def rehearsals(self, harness: Harness) -> list[Match]:
-        return [
-            Match(self.task, "practice", case, harness, world, call_budget=self.call_budget)
-            for world, case in self.preparation
-        ]
+    def test_specs(self) -> list[EpisodeSpec]:
+        """Every trial of every test case, case by case."""
+        trials = range(1, self.task.trials + 1)
+        return [replace(spec, trial=trial) for spec in self.specs("test", self.test) for trial in trials]
 
 
 def plans_of(project: Project, routing: Routing) -> tuple[Plan, ...]:
@@ -103,42 +101,49 @@ def _candidates(plan: Plan, routing: Routing) -> tuple[Candidate, ...]:
     return tuple({known[name].harness.id: known[name] for name in plan.candidates}.values())
 
 
-async def trials_of(
-    context: Context, plans: Sequence[Plan], routing: Routing, handoff: Handoff, register: Register
-) -> list[Trial]:
-    trials = []
+async def task_plans_of(
+    context: Context, plans: Sequence[Plan], routing: Routing, handoff: Handoff, register: Register, gate_cases: int
+) -> list[TaskPlan]:
+    task_plans = []
     for plan in plans:
         for planned in plan.tasks:
             try:
-                trials.append(await _trial(context, planned, _candidates(plan, routing), handoff, register))
+                task_plans.append(
+                    await _task_plan(context, planned, _candidates(plan, routing), handoff, register, gate_cases)
+                )
             except TechnicalFailure as failure:
                 raise BadInput(f"tasks[{planned.task_id}]: {failure}.") from None
-    return trials
+    return task_plans
 
 
-async def _trial(
-    context: Context, planned: PlannedTask, candidates: tuple[Candidate, ...], handoff: Handoff, register: Register
-) -> Trial:
+async def _task_plan(
+    context: Context,
+    planned: PlannedTask,
+    candidates: tuple[Candidate, ...],
+    handoff: Handoff,
+    register: Register,
+    gate_cases: int,
+) -> TaskPlan:
     project, origin = context.project, context.project.task(planned.benchmark_id)
     own = {"id": planned.task_id, "options": planned.world, "description": planned.public_task, "origin": origin.id}
     task = Variant.model_validate(origin.model_dump() | own | {"action_budget": min(planned.budget, 100_000)})
     environment = context.environments.of(task)
-    dealt = handoff.pools[origin.id] if planned.world == origin.options else Pools(practice=(), gate=(), test=())
+    earlier = handoff.pools[origin.id] if planned.world == origin.options else Pools(practice=(), gate=(), test=())
     quotas: dict[Pool, int] = {"test": project.evaluation.instances}
-    quotas |= {} if dealt.practice else {"practice": PREPARATION_WORLDS}
+    quotas |= {} if earlier.practice else {"practice": PREPARATION_WORLDS}
     # The owner of a task with a single case has been told that its test is not sealed.
-    pools = await deal(environment, project.seed, quotas, register, dealt) if dealt.disjoint else dealt
+    pools = await split_cases(environment, project.seed, quotas, register, earlier) if earlier.disjoint else earlier
     if not pools.test:
         raise BadInput(f"tasks[{task.id}]: it has no instance that training has not seen.")
-    preparation = [(task.options, case) for case in (dealt.practice or pools.practice)[:PREPARATION_WORLDS]]
+    preparation = [(task.options, case) for case in (earlier.practice or pools.practice)[:PREPARATION_WORLDS]]
     if planned.preparation_worlds:
         preparation = [await _planned_case(context, task, each, register) for each in planned.preparation_worlds]
     prepared = {case.id: (world, case) for world, case in preparation}
     gate: tuple[Case, ...] = ()
-    if project.prepares_skills and not project.published:
-        spare = await deal(environment, project.seed, {"gate": PREPARATION_WORLDS}, register, dealt)
-        gate = tuple(case for case in spare.gate if case.id not in prepared)[:PREPARATION_WORLDS]
-    return Trial(task, planned.model_call_budget, candidates, tuple(prepared.values()), gate, pools.test)
+    if gate_cases:
+        spare = await split_cases(environment, project.seed, {"gate": gate_cases}, register, earlier)
+        gate = tuple(case for case in spare.gate if case.id not in prepared)[:gate_cases]
+    return TaskPlan(task, planned.model_call_budget, candidates, tuple(prepared.values()), gate, pools.test)
 
 
 async def _planned_case(

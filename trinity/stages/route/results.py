@@ -1,26 +1,37 @@
 """What the sealed test found."""
 
+from pydantic import Field
+
 from trinity.config.plan import Plan, skill_file
 from trinity.config.task import Cohort
 from trinity.core.data import Record, readable
-from trinity.stages.output import Output
+from trinity.runtime.output import Output
 
 
 class Pair(Record):
-    """Both arms on one test case: did each win?"""
+    """Both arms on one test case: whether each won, or else its mean value from 0 to 1."""
 
     case: str
-    base: bool
-    trained: bool
+    base: bool | float
+    trained: bool | float
 
 
 class ArmResult(Record):
     """A further arm, on the cases that it has a score for."""
 
     name: str
-    won: dict[str, bool]
+    #: By case, as in a Pair.
+    won: dict[str, bool | float]
     #: The actor's mean for one episode. None if unknown.
     tokens: float | None
+
+
+class Repeats(Record):
+    """pass^k: the share of the pairs' cases that each arm won in all of their k trials."""
+
+    trials: int
+    base: float
+    trained: float
 
 
 class TaskResult(Record):
@@ -41,6 +52,9 @@ class TaskResult(Record):
     #: The hash of the harness with its skill, as the trained episodes name it.
     played: str | None = None
     arms: tuple[ArmResult, ...] = ()
+    #: Where the score is the objective, what the values 0 and 1 stand for.
+    score_range: tuple[float, float] | None = Field(default=None, exclude_if=lambda ends: ends is None)
+    repeats: Repeats | None = Field(default=None, exclude_if=lambda repeats: repeats is None)
 
 
 class Results(Output):

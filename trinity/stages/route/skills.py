@@ -2,21 +2,22 @@
 
 import asyncio
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
+from typing import Annotated, ClassVar
 
-from trinity.config.plan import SKILL_CHARS, skill_file
-from trinity.core.concurrency import together
+from trinity.config.plan import PREPARATION_WORLDS, SKILL_CHARS, skill_file
 from trinity.core.data import Record
 from trinity.core.prompts import render
-from trinity.core.schemas import object_of, text_of
+from trinity.core.replies import AuthorReply, sized
+from trinity.evaluation.evaluate import compare, evaluate
+from trinity.evaluation.evidence import Evidence
+from trinity.evaluation.score_table import total
 from trinity.harness.module import Harness
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode
 from trinity.runtime.journal import Address
-from trinity.runtime.player import Match
-from trinity.stages.evidence import Evidence
-from trinity.stages.route.plans import Trial
+from trinity.runtime.player import EpisodeSpec
+from trinity.stages.route.plans import TaskPlan
 
 
 class Skill(Record):
@@ -25,57 +26,89 @@ class Skill(Record):
     why: str
 
 
+class WrittenSkill(AuthorReply):
+    notes: Annotated[str, sized(0, "chars")]
+
+
 class Skills:
-    def __init__(self, context: Context, trials: list[Trial], supplied: Mapping[str, str], *, prepare: bool) -> None:
+    """As published: a skill is written for every harness that has modules, and used unchecked."""
+
+    #: How many cases it wants from each task's gate pool.
+    gate_cases: ClassVar[int] = 0
+
+    def __init__(
+        self, context: Context, task_plans: list[TaskPlan], supplied: Mapping[str, str], *, prepare: bool
+    ) -> None:
         """`supplied` holds frozen skills by their file names. With `prepare`, the missing ones are written."""
-        self._context, self._supplied, self._prepare = context, supplied, prepare
+        self._context, self._supplied, self._prepares = context, supplied, prepare
         # A benchmark is prepared on its first task in the plan.
-        self._first = {trial.task.benchmark: trial for trial in reversed(trials)}
+        self._first = {task_plan.task.benchmark: task_plan for task_plan in reversed(task_plans)}
         self._turns: dict[Address, asyncio.Lock] = {}
 
-    async def of(self, trial: Trial, harness: Harness) -> str:
-        benchmark = trial.task.benchmark
+    async def of(self, task_plan: TaskPlan, harness: Harness) -> str:
+        benchmark = task_plan.task.benchmark
         address = self._context.address.at(skill=benchmark, of=harness.id)
         async with self._turns.setdefault(address, asyncio.Lock()):
             work = partial(self._make, address, self._first[benchmark], harness)
             return (await self._context.journal.once("skill", address, Skill, work)).text
 
-    async def _make(self, address: Address, trial: Trial, harness: Harness) -> Skill:
-        project = self._context.project
-        if (text := self._supplied.get(skill_file(trial.task.benchmark, harness.id))) is not None:
+    async def _make(self, address: Address, task_plan: TaskPlan, harness: Harness) -> Skill:
+        if (text := self._supplied.get(skill_file(task_plan.task.benchmark, harness.id))) is not None:
             return Skill(text=text, why="it was supplied")
-        if not self._prepare or not harness.modules:
+        if not self._prepares or not harness.modules:
             return Skill(why="none is prepared")
-        lessons = trial.rehearsals(harness)
-        checks = [replace(trial.match(case, harness), pool="gate") for case in trial.gate]
-        if not checks and not project.published:
-            # A task with no case to spare gives up some of its preparation.
-            lessons, checks = lessons[len(lessons) // 2 :], lessons[: len(lessons) // 2]
-        played = [episode for episode in await self._play(address, lessons) if episode.scored]
-        heard = any(module.always_shows for module in harness.modules) or any(each.speakers for each in played)
-        if not played or not (project.published or (heard and not all(each.won for each in played))):
+        lessons = [spec for world, case in task_plan.preparation for spec in task_plan.specs("practice", [case], world)]
+        return await self._prepare(address, task_plan, harness, lessons)
+
+    async def _prepare(
+        self, address: Address, task_plan: TaskPlan, harness: Harness, lessons: list[EpisodeSpec]
+    ) -> Skill:
+        played = [episode for episode in await evaluate(self._context, address, harness, lessons) if episode.scored]
+        if not self._has_room(harness, played):
             return Skill(why="the harness won every preparation episode, or had nothing to say in them")
-        if not (text := await self._write(address, trial, harness, played)):
-            return Skill(why="the author wrote none")
-        if project.published:
-            return Skill(text=text, why="it was prepared")
-        skilled = [replace(match, harness=harness.with_skill(text)) for match in checks]
-        before, after = await together(self._play(address, matches) for matches in (checks, skilled))
-        # A fault is read against the skill.
-        old, new = sum(each.won or not each.scored for each in before), sum(each.won for each in after)
-        why = f"of {len(checks)} cases that its author never saw, {old} were won without it and {new} with it"
-        return Skill(text=text if new > old else "", why=why)
+        text = await self._write(address, task_plan, harness, played)
+        return Skill(text=text, why="it was prepared" if text else "the author wrote none")
 
-    async def _play(self, address: Address, matches: list[Match]) -> list[Episode]:
-        return await together(self._context.player.play(address, match) for match in matches)
+    def _has_room(self, harness: Harness, played: list[Episode]) -> bool:
+        return bool(played)
 
-    async def _write(self, address: Address, trial: Trial, harness: Harness, episodes: list[Episode]) -> str:
+    async def _write(self, address: Address, task_plan: TaskPlan, harness: Harness, episodes: list[Episode]) -> str:
         project = self._context.project
         chars = SKILL_CHARS if project.author_codes else min(project.authoring.text_chars, SKILL_CHARS)
         evidence = Evidence(episodes, project.authoring.evidence_chars, exact=True, images=project.images_for("author"))
         prompt = render(
-            __package__, "skill", task=trial.task, harness=harness, evidence=evidence.text, project=project, chars=chars
+            __package__,
+            "skill",
+            task=task_plan.task,
+            harness=harness,
+            evidence=evidence.text,
+            project=project,
+            chars=chars,
         )
-        schema = object_of(notes=text_of(chars, 0))
-        answer = await self._context.authors.ask(address, "author", prompt, schema, images=evidence.images)
-        return answer["notes"].strip() if answer else ""
+        wanted = WrittenSkill.within(chars=chars)
+        answer = await self._context.authors.ask(address, "author", prompt, wanted, images=evidence.images)
+        return answer.notes.strip() if answer else ""
+
+
+class CheckedSkills(Skills):
+    """A skill is written only where it could help, and kept if it does better on cases that its author never saw."""
+
+    gate_cases = PREPARATION_WORLDS
+
+    async def _prepare(
+        self, address: Address, task_plan: TaskPlan, harness: Harness, lessons: list[EpisodeSpec]
+    ) -> Skill:
+        if not (checks := task_plan.specs("gate", task_plan.gate)):
+            # A task with no case to spare gives up some of its preparation.
+            lessons, checks = lessons[len(lessons) // 2 :], lessons[: len(lessons) // 2]
+        if not (skill := await super()._prepare(address, task_plan, harness, lessons)).text:
+            return skill
+        table = await compare(self._context, address, [harness, skilled := harness.with_skill(skill.text)], checks)
+        # A fault is read against the skill.
+        old, new = total(table[harness]) + sum(not each.scored for each in table[harness]), total(table[skilled])
+        why = f"of {len(checks)} cases that its author never saw, {old:g} were won without it and {new:g} with it"
+        return Skill(text=skill.text if new > old else "", why=why)
+
+    def _has_room(self, harness: Harness, played: list[Episode]) -> bool:
+        heard = any(module.always_shows for module in harness.modules) or any(each.speakers for each in played)
+        return heard and any(each.value < 1 for each in played)

@@ -19,7 +19,7 @@ _RANK, _WARM_UP_RATE, WARM_UP_BATCH = 8, 2e-3, 4
 _MOMENTUM = 0.5
 
 #: Takes the number of each completion's prompt, and the completions. None leaves one out of its group.
-Score = Callable[[list[int], list[str]], list[float | None]]
+RewardFunction = Callable[[list[int], list[str]], list[float | None]]
 
 
 def train_adapter(
@@ -27,7 +27,7 @@ def train_adapter(
     seed: int,
     prompts: Sequence[Request],
     lessons: Sequence[str],
-    score: Score,
+    score: RewardFunction,
     tick: Callable[[], None],
 ) -> tuple[bytes, bytes]:
     """The adapter before and after GRPO. `lessons` are the warm-up's completions. `tick` follows each step."""

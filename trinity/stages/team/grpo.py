@@ -15,8 +15,8 @@ from trinity.core.concurrency import together
 from trinity.core.data import Record, digest, seed_for
 from trinity.core.errors import Interrupted, TrinityError
 from trinity.core.text import clip, explain
-from trinity.stages.team.ground import Ground
-from trinity.stages.team.pool import Entry
+from trinity.stages.team.pool import TaskCase
+from trinity.stages.team.training_data import TeamTrainingData
 from trinity.teams.conductor import conductor_request, follow
 from trinity.teams.workflow import Workflow, read_workflow, workflow_schema
 
@@ -30,9 +30,9 @@ class Trained(Record):
 
 
 class Trainer:
-    def __init__(self, ground: Ground, roster: Roster, conductor: SavedConductor, settings: Grpo) -> None:
-        self._ground, self._roster, self._conductor, self._settings = ground, roster, conductor, settings
-        self._context, self._batches = ground.trials.context, 0
+    def __init__(self, training: TeamTrainingData, roster: Roster, conductor: SavedConductor, settings: Grpo) -> None:
+        self._training, self._roster, self._conductor, self._settings = training, roster, conductor, settings
+        self._context, self._batches = training.player.context, 0
 
     async def train(self) -> Trained:
         """The optimiser's state is not kept, so a resume trains from the start. The members' replies are."""
@@ -44,7 +44,7 @@ class Trainer:
     async def _train(self) -> Trained:
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         loop, ended, means = asyncio.get_running_loop(), threading.Event(), list[float]()
-        openings = [self._ground.profile.openings[case.id] for _, case in self._ground.entries]
+        openings = [self._training.profile.openings[case.id] for _, case in self._training.entries]
         prompts = [conductor_request(self._conductor, self._roster, opening) for opening in openings]
 
         def tick() -> None:
@@ -78,9 +78,9 @@ class Trainer:
     async def _score(self, numbers: Sequence[int], texts: Sequence[str]) -> list[float | None]:
         address, self._batches = self._context.address.at(batch=self._batches), self._batches + 1
         await self._context.journal.record("workflows", address, {"prompts": [*numbers], "texts": [*texts]})
-        return await together(map(self._reward, (self._ground.entries[number] for number in numbers), texts))
+        return await together(map(self._reward, (self._training.entries[number] for number in numbers), texts))
 
-    async def _reward(self, entry: Entry, text: str) -> float | None:
+    async def _reward(self, entry: TaskCase, text: str) -> float | None:
         """As published: 0 if malformed, 0.5 if wrong, 1 if right. The price term is halved with the rest."""
         try:
             workflow = read_workflow(
@@ -89,8 +89,8 @@ class Trainer:
         except ValueError:
             return 0
         label = f"workflow {digest(workflow.as_json())[:16]}"
-        outcome = (await self._ground.trials.play(label, self._roster, partial(follow, workflow), entry)).outcome
-        return None if outcome.won is None else max(0.5 + self._ground.reward(outcome) / 2, 0.01)
+        outcome = (await self._training.player.play(label, self._roster, partial(follow, workflow), entry)).outcome
+        return None if outcome.won is None else max(0.5 + self._training.reward(outcome) / 2, 0.01)
 
 
 def _lessons(roster: Roster, seed: int, count: int) -> list[str]:

@@ -4,16 +4,17 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from statistics import fmean
+from typing import Annotated
 
-from trinity.config.saved_team import Note, Roster, SavedConductor, Showing
+from trinity.config.saved_team import Roster, SavedConductor, TaskNote, WorkflowRecord
 from trinity.core.concurrency import together
 from trinity.core.prompts import render
-from trinity.core.schemas import object_of, text_of
+from trinity.core.replies import AuthorReply, sized
 from trinity.core.text import clip
 from trinity.runtime.journal import Address
-from trinity.stages.team.ground import Ground
-from trinity.stages.team.pool import Entry
-from trinity.stages.team.trials import Outcome, Played
+from trinity.stages.team.episodes import Outcome, Played
+from trinity.stages.team.pool import TaskCase
+from trinity.stages.team.training_data import TeamTrainingData
 from trinity.teams.conductor import conduct
 from trinity.teams.workflow import Workflow
 
@@ -22,24 +23,28 @@ _OPENING_CHARS = 300
 Tried = list[tuple[Workflow, Outcome]]
 
 
-async def learn_notes(ground: Ground, roster: Roster, conductor: SavedConductor) -> SavedConductor:
+class WrittenAdvice(AuthorReply):
+    advice: Annotated[str, sized(0, "chars")]
+
+
+async def learn_notes(training: TeamTrainingData, roster: Roster, conductor: SavedConductor) -> SavedConductor:
     """It starts from the profile. New notes come from half of the cases, and must do better on the other half."""
-    context = ground.trials.context
-    tried = [(Workflow.of_one(name), each) for name, outcomes in ground.profile.outcomes.items() for each in outcomes]
-    conductor = conductor.model_copy(update={"notes": _measured(ground, tried)})
-    lessons, checks = ground.entries[: len(ground.entries) // 2], ground.entries[len(ground.entries) // 2 :]
+    context = training.player.context
+    tried = [(Workflow.of_one(name), each) for name, outcomes in training.profile.outcomes.items() for each in outcomes]
+    conductor = conductor.model_copy(update={"notes": _measured(training, tried)})
+    lessons, checks = training.entries[: len(training.entries) // 2], training.entries[len(training.entries) // 2 :]
     kept = 0
 
-    async def play(which: SavedConductor, version: int, entries: Sequence[Entry]) -> list[Played]:
-        return await ground.trials.all(f"notes {version}", roster, partial(conduct, which), entries)
+    async def play(which: SavedConductor, version: int, entries: Sequence[TaskCase]) -> list[Played]:
+        return await training.player.all(f"notes {version}", roster, partial(conduct, which), entries)
 
     for number in range(1, context.project.conductor.rounds + 1):
         tried += [each for each in _workflows(await play(conductor, kept, lessons)) if each not in tried]
         address = context.address.at(round=number)
-        notes = await together(_advised(ground, address, note) for note in _measured(ground, tried))
+        notes = await together(_advised(training, address, note) for note in _measured(training, tried))
         new = conductor.model_copy(update={"notes": tuple(notes)})
         pairs = zip(await play(conductor, kept, checks), await play(new, number, checks), strict=True)
-        gains = [ground.reward(after.outcome) - ground.reward(before.outcome) for before, after in pairs]
+        gains = [training.reward(after.outcome) - training.reward(before.outcome) for before, after in pairs]
         if better := sum(gain for gain in gains if gain == gain) > 0:
             conductor, kept = new, number
         context.progress.say(f"The notes of round {number} are {'kept' if better else 'dropped'}")
@@ -53,7 +58,7 @@ def _workflows(played: Sequence[Played]) -> Tried:
     return [(Workflow.model_validate(written), each) for written, each in first if written and each.won is not None]
 
 
-def _measured(ground: Ground, tried: Tried) -> tuple[Note, ...]:
+def _measured(training: TeamTrainingData, tried: Tried) -> tuple[TaskNote, ...]:
     groups: dict[str, dict[tuple[str, ...], Tried]] = defaultdict(lambda: defaultdict(list))
     for workflow, outcome in tried:
         known = groups[outcome.task][workflow.workers]
@@ -61,28 +66,28 @@ def _measured(ground: Ground, tried: Tried) -> tuple[Note, ...]:
             known.append((workflow, outcome))
     notes = []
     for task, by_workers in groups.items():
-        showings = [_showing(ground, group) for group in by_workers.values()]
+        showings = [_showing(training, group) for group in by_workers.values()]
         # Two imagined losses keep one lucky episode from the top.
         showings.sort(key=lambda each: -each.reward * each.episodes / (each.episodes + 2))
-        opening = ground.profile.openings[next(iter(by_workers.values()))[0][1].case]
-        notes.append(Note(task=task, opening=clip(opening, _OPENING_CHARS), showings=tuple(showings)))
+        opening = training.profile.openings[next(iter(by_workers.values()))[0][1].case]
+        notes.append(TaskNote(task=task, opening=clip(opening, _OPENING_CHARS), showings=tuple(showings)))
     return tuple(notes)
 
 
-def _showing(ground: Ground, group: Tried) -> Showing:
+def _showing(training: TeamTrainingData, group: Tried) -> WorkflowRecord:
     workflow, _ = max(group, key=lambda each: bool(each[1].won))
-    return Showing(
+    return WorkflowRecord(
         workers=workflow.workers,
         wins=sum(bool(outcome.won) for _, outcome in group),
         episodes=len(group),
-        reward=round(fmean(ground.reward(outcome) for _, outcome in group), 4),
+        reward=round(fmean(training.reward(outcome) for _, outcome in group), 4),
         example=workflow.text,
     )
 
 
-async def _advised(ground: Ground, address: Address, note: Note) -> Note:
-    context = ground.trials.context
+async def _advised(training: TeamTrainingData, address: Address, note: TaskNote) -> TaskNote:
+    context = training.player.context
     chars = context.project.authoring.text_chars
-    prompt, schema = render(__package__, "advice", note=note, chars=chars), object_of(advice=text_of(chars, 0))
-    answer = await context.authors.ask(address.at(task=note.task), "author", prompt, schema)
-    return note.model_copy(update={"advice": answer["advice"] if answer else ""})
+    prompt, wanted = render(__package__, "advice", note=note, chars=chars), WrittenAdvice.within(chars=chars)
+    answer = await context.authors.ask(address.at(task=note.task), "author", prompt, wanted)
+    return note.model_copy(update={"advice": answer.advice if answer else ""})

@@ -14,15 +14,15 @@ from trinity.core.errors import BadInput
 from trinity.core.model import Reply
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Pool
-from trinity.stages.team.ground import Ground
-from trinity.stages.team.pool import Entry
-from trinity.stages.team.trials import Outcome, Played
-from trinity.teams.coordinator import Move, Options, coordinate
+from trinity.stages.team.episodes import Outcome, Played
+from trinity.stages.team.pool import TaskCase
+from trinity.stages.team.training_data import TeamTrainingData
+from trinity.teams.coordinator import Move, MoveOptions, coordinate
 from trinity.teams.crew import Crew
 from trinity.teams.head import Array
 
 #: Takes a state, the options, and how many moves the episode has had. It must give the same move each time.
-Policy = Callable[[Array, Options, int], Move]
+MovePolicy = Callable[[Array, MoveOptions, int], Move]
 
 
 class _Stored(Record):
@@ -30,13 +30,13 @@ class _Stored(Record):
     shape: tuple[int, ...]
 
 
-class _Choice(Record):
+class _RecordedMove(Record):
     state: str
-    options: Options
+    options: MoveOptions
     move: Move
 
 
-class States:
+class RecordedStates:
     """Each is computed once and recorded, since a second pass in another batch would differ in its last bits."""
 
     def __init__(self, context: Context) -> None:
@@ -71,7 +71,7 @@ class Fork:
 
     name: str
     state: Array | None = None
-    options: Options = field(default_factory=dict)
+    options: MoveOptions = field(default_factory=dict)
     after: dict[Move, "Fork"] = field(default_factory=dict)
     outcome: Outcome | None = None
 
@@ -88,11 +88,11 @@ class Walk:
 
 
 class Paths:
-    def __init__(self, ground: Ground, states: States) -> None:
-        self._ground, self._states = ground, states
+    def __init__(self, training: TeamTrainingData, states: RecordedStates) -> None:
+        self._training, self._states = training, states
         self._roots: dict[tuple[str, str], Fork] = {}
 
-    async def walk(self, wanted: Sequence[tuple[Policy, Entry]]) -> list[Walk]:
+    async def walk(self, wanted: Sequence[tuple[MovePolicy, TaskCase]]) -> list[Walk]:
         """Where several reach the same unexplored point, the first of them plays on from it."""
         walks = [self._follow(*each) for each in wanted]
         while open_ends := [place for place, walk in enumerate(walks) if walk.end.outcome is None]:
@@ -102,33 +102,33 @@ class Paths:
                 walks[place] = self._follow(*wanted[place])
         return walks
 
-    async def play(self, label: str, policy: Policy, entry: Entry, pool: Pool) -> Played:
-        trials, moves = self._ground.trials, itertools.count()
+    async def play(self, label: str, policy: MovePolicy, entry: TaskCase, pool: Pool) -> Played:
+        player, moves = self._training.player, itertools.count()
 
         async def lead(crew: Crew) -> Reply:
             choices = crew.trace["choices"] = []
 
-            async def decide(transcript: str, options: Options, _turn: int) -> Move:
+            async def decide(transcript: str, options: MoveOptions, _turn: int) -> Move:
                 state = await self._states.read(transcript)
                 move = policy(self._states[state], options, next(moves))
-                choices.append(_Choice(state=state, options=options, move=move).as_json())
+                choices.append(_RecordedMove(state=state, options=options, move=move).as_json())
                 return move
 
-            return await coordinate(trials.context.project.coordinator.turns, decide, crew)
+            return await coordinate(player.context.project.coordinator.turns, decide, crew)
 
-        return await trials.play(label, self._ground.roster, lead, entry, pool)
+        return await player.play(label, self._training.roster, lead, entry, pool)
 
-    def _root(self, entry: Entry) -> Fork:
+    def _root(self, entry: TaskCase) -> Fork:
         return self._roots.setdefault((entry[0].id, entry[1].id), Fork("start"))
 
-    def _follow(self, policy: Policy, entry: Entry) -> Walk:
+    def _follow(self, policy: MovePolicy, entry: TaskCase) -> Walk:
         fork, steps = self._root(entry), list[tuple[Fork, Move]]()
         while fork.state is not None and fork.outcome is None:
             steps.append((fork, move := policy(fork.state, fork.options, len(steps))))
             fork = fork.next(move)
         return Walk(steps, fork)
 
-    async def _explore(self, policy: Policy, entry: Entry, end: Fork) -> None:
+    async def _explore(self, policy: MovePolicy, entry: TaskCase, end: Fork) -> None:
         played, fork = await self.play(end.name, policy, entry, "practice"), self._root(entry)
         if played.outcome.won is None:
             end.outcome = played.outcome
@@ -144,6 +144,6 @@ class Paths:
             )
 
 
-def _choices(played: Played) -> list[_Choice]:
+def _choices(played: Played) -> list[_RecordedMove]:
     recorded = [answer.trace["choices"] for answer in played.answers]
-    return [_Choice.model_validate(each) for choices in recorded if isinstance(choices, list) for each in choices]
+    return [_RecordedMove.model_validate(each) for choices in recorded if isinstance(choices, list) for each in choices]

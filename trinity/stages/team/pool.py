@@ -8,12 +8,12 @@ from trinity.config.task import Task
 from trinity.config.team import CONDUCTOR, Team
 from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput
-from trinity.core.turns import mixed
+from trinity.core.interleave import interleave
 from trinity.harness.export import Export
 from trinity.runtime.context import Context
 from trinity.stages.discover.stage import Handoff
 
-Entry = tuple[Task, Case]
+TaskCase = tuple[Task, Case]
 
 
 def team_of(project: Project) -> Team:
@@ -32,6 +32,8 @@ def roster_of(project: Project) -> Roster:
         raise BadInput(f"team.members: models.{nested[0]} is a team, which cannot be a member of another.")
     if live := [task.id for task in project.tasks if not task.replayable]:
         raise BadInput(f"tasks[{live[0]}]: a team is trained on cached episodes, so its tasks must be replayable.")
+    if graded := [task.id for task in project.tasks if task.graded_range or task.trials > 1]:
+        raise BadInput(f"tasks[{graded[0]}]: a team is trained and tested on single wins; remove objective and trials.")
     prices = [*map(price_of, models.values())]
     if team.price_weight and (None in prices or not any(price and price.input + price.output for price in prices)):
         raise BadInput("team.price_weight: needs usd_per_mtok for each member's model, and not all of them free.")
@@ -53,18 +55,18 @@ def _harness(project: Project, member: str) -> JsonObject | None:
     return offered[wanted].as_json()
 
 
-def training_cases(project: Project, handoff: Handoff) -> list[Entry]:
+def training_cases(project: Project, handoff: Handoff) -> list[TaskCase]:
     """From the practice and gate pools. The tasks take turns, so that any stretch of the list covers them evenly."""
     most = team_of(project).instances
 
-    def hand(task: Task) -> list[Entry]:
+    def hand(task: Task) -> list[TaskCase]:
         pools = handoff.pools[task.id]
         return [*{case.id: (task, case) for case in pools.practice + pools.gate}.values()][:most]
 
-    return mixed(*map(hand, project.cohort("train")))
+    return interleave(*map(hand, project.cohort("train")))
 
 
-async def test_cases(context: Context, handoff: Handoff) -> list[Entry]:
+async def test_cases(context: Context, handoff: Handoff) -> list[TaskCase]:
     """Without those that a member's harness was trained on."""
     register, entries = await handoff.register(context), []
     for task in context.project.tasks:

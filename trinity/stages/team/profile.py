@@ -6,11 +6,11 @@ from statistics import fmean
 
 from trinity.core.model import Reply
 from trinity.runtime.context import Context
+from trinity.runtime.output import Output
 from trinity.runtime.watchdog import Halted
 from trinity.stages.discover.stage import Handoff
-from trinity.stages.output import Output
+from trinity.stages.team.episodes import Outcome, TeamEpisodes
 from trinity.stages.team.pool import roster_of, training_cases
-from trinity.stages.team.trials import Outcome, Trials
 from trinity.teams.plain import alone
 
 #: An oracle's lead that is too small for any leader to show.
@@ -30,11 +30,15 @@ class Profile(Output):
 
 
 async def profile(context: Context, handoff: Handoff) -> Profile:
-    roster, entries, trials = roster_of(context.project), training_cases(context.project, handoff), Trials(context, {})
+    roster, entries, player = (
+        roster_of(context.project),
+        training_cases(context.project, handoff),
+        TeamEpisodes(context, {}),
+    )
     context.progress.begin("profile", len(roster.seats))
     played = {}
     for name in roster.names:
-        work = partial(trials.all, name, roster, partial(alone, name), entries)
+        work = partial(player.all, name, roster, partial(alone, name), entries)
         played[name] = await context.tracker.task(f"profile {name}", work)
         context.progress.advance()
     scored = [row for row in zip(*played.values(), strict=True) if all(each.outcome.won is not None for each in row)]
@@ -50,7 +54,7 @@ async def profile(context: Context, handoff: Handoff) -> Profile:
             f"each case {ceiling:.0%}. A team could only save money, or gain by working together.",
         )
     openings = {row[0].outcome.case: row[0].opening for row in scored}
-    return Profile(outcomes={name: outcomes[name] for name in ranked}, openings=openings, replies=trials.replies)
+    return Profile(outcomes={name: outcomes[name] for name in ranked}, openings=openings, replies=player.replies)
 
 
 def oracle(outcomes: Mapping[str, Sequence[Outcome]]) -> list[Outcome]:

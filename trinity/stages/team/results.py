@@ -10,17 +10,17 @@ from trinity.config.saved_team import TEAM_FILE, WEIGHTS_FILE, SavedTeam
 from trinity.core.concurrency import together
 from trinity.core.data import readable
 from trinity.core.errors import BadInput
+from trinity.evaluation.test_uses import SealedTestUse, record_test_use, setup_of
+from trinity.runtime.output import Output
 from trinity.runtime.watchdog import Halted
 from trinity.stages.discover.stage import Handoff
-from trinity.stages.looks import Look, record_look, setup_of
-from trinity.stages.output import Output
-from trinity.stages.team.ground import Ground
-from trinity.stages.team.pool import Entry, test_cases
-from trinity.stages.team.trials import Outcome, Played
+from trinity.stages.team.episodes import Outcome, Played
+from trinity.stages.team.pool import TaskCase, test_cases
+from trinity.stages.team.training_data import TeamTrainingData
 from trinity.teams.plain import alone, drawn, majority
 
 #: Plays a test case, under a label.
-Contender = Callable[[str, Entry], Awaitable[Played]]
+Contender = Callable[[str, TaskCase], Awaitable[Played]]
 PROMPTED = "prompted conductor"
 
 
@@ -49,19 +49,23 @@ def solo_arm(member: str) -> str:
 
 
 async def take_test(
-    ground: Ground, handoff: Handoff, team: SavedTeam, weights: bytes | None, contenders: Mapping[str, Contender]
+    training: TeamTrainingData,
+    handoff: Handoff,
+    team: SavedTeam,
+    weights: bytes | None,
+    contenders: Mapping[str, Contender],
 ) -> TeamResults:
     """The team is recorded before any test case is played. A case with a technical failure is left out for all."""
-    context, roster = ground.trials.context, ground.roster
+    context, roster = training.player.context, training.roster
     context.watchdog.require_answers()
     entries = await test_cases(context, handoff)
     await context.journal.record("frozen", context.address, {"team": team.label})
     cases = tuple(sorted({case.id for _, case in entries}))
-    await record_look(context, Look(training=team.label, setup=setup_of(context.project), cases=cases))
+    await record_test_use(context, SealedTestUse(training=team.label, setup=setup_of(context.project), cases=cases))
     plain = {"random choice": partial(drawn, context.project.seed), "majority vote": majority}
     plain |= {solo_arm(name): partial(alone, name) for name in roster.names}
     arms = {
-        name: lambda label, entry, leader=leader: ground.trials.play(label, roster, leader, entry, "test")
+        name: lambda label, entry, leader=leader: training.player.play(label, roster, leader, entry, "test")
         for name, leader in reversed(plain.items())
     } | dict(contenders)
     context.progress.begin("test", len(arms))

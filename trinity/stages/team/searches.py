@@ -8,12 +8,12 @@ from functools import partial
 import numpy as np
 
 from trinity.core.data import seed_for
-from trinity.stages.team.ground import Ground, Reward
-from trinity.stages.team.paths import Paths, Policy, Walk
-from trinity.stages.team.pool import Entry
+from trinity.stages.team.paths import MovePolicy, Paths, Walk
+from trinity.stages.team.pool import TaskCase
 from trinity.stages.team.space import Space, Vector
-from trinity.teams.coordinator import Move, Options
-from trinity.teams.head import PARTS, Array, Head, best_move
+from trinity.stages.team.training_data import Reward, TeamTrainingData
+from trinity.teams.coordinator import Move, MoveOptions
+from trinity.teams.head import PARTS, Array, CoordinatorHead, best_move
 
 _SIGMA = 1.0
 _IMITATION_STEPS, _IMITATION_RATE, _IMITATION_DECAY = 2000, 2.0, 1e-3
@@ -21,16 +21,16 @@ _REINFORCE_RATE = 0.3
 
 
 @dataclass(frozen=True)
-class Search:
-    ground: Ground
+class HeadSearch:
+    training: TeamTrainingData
     paths: Paths
     space: Space
     reward: Reward
 
-    async def evolve(self) -> Head:
+    async def evolve(self) -> CoordinatorHead:
         from cmaes import SepCMA
 
-        project = self.ground.trials.context.project
+        project = self.training.player.context.project
         size = project.coordinator.population
         search = SepCMA(self.space.start(), _SIGMA, seed=seed_for(project.seed, "evolve"), population_size=size)
         for entries in self._generations():
@@ -38,20 +38,20 @@ class Search:
             search.tell([*zip(vectors, -await self._fitness(vectors, entries), strict=True)])
         return self.space.head(search.mean)
 
-    async def search_at_random(self) -> Head:
+    async def search_at_random(self) -> CoordinatorHead:
         """The best of each generation meet on all the training cases, which is beyond the budget."""
         chance, start, finalists = self._chance("random"), self.space.start(), []
         for entries in self._generations():
-            size = self.ground.trials.context.project.coordinator.population
+            size = self.training.player.context.project.coordinator.population
             vectors = [start + _SIGMA * chance.standard_normal(len(start)) for _ in range(size)]
             finalists.append(vectors[int(np.argmax(await self._fitness(vectors, entries)))])
-        return self.space.head(finalists[int(np.argmax(await self._fitness(finalists, self.ground.entries)))])
+        return self.space.head(finalists[int(np.argmax(await self._fitness(finalists, self.training.entries)))])
 
-    async def imitate(self) -> Head:
+    async def imitate(self) -> CoordinatorHead:
         """Softmax regression from each case's first state to the members that did best on it in the profile."""
         start, members = self.space.start(), self.space.members
-        walks = await self.paths.walk([(greedy(self.space.head(start)), entry) for entry in self.ground.entries])
-        rewards = np.array([[*map(self.reward, self.ground.profile.outcomes[name])] for name in members]).T
+        walks = await self.paths.walk([(greedy(self.space.head(start)), entry) for entry in self.training.entries])
+        rewards = np.array([[*map(self.reward, self.training.profile.outcomes[name])] for name in members]).T
         telling = [place for place, walk in enumerate(walks) if walk.steps and np.ptp(rewards[place]) > 0]
         features = np.array([self._features(walks[place], 0) for place in telling]).reshape(-1, self.space.shape[1])
         best = rewards[telling] == rewards[telling].max(axis=1, keepdims=True)
@@ -61,10 +61,10 @@ class Search:
             weights += _IMITATION_RATE * (error.T @ features / len(features) - _IMITATION_DECAY * weights)
         return self.space.head(start)
 
-    async def reinforce(self) -> Head:
+    async def reinforce(self) -> CoordinatorHead:
         """Sampled moves, each case's mean reward as the baseline, and Adam."""
         vector, chance = self.space.start(), self._chance("reinforce")
-        weights, size = self.space.weights(vector), self.ground.trials.context.project.coordinator.population
+        weights, size = self.space.weights(vector), self.training.player.context.project.coordinator.population
         mean, square = np.zeros_like(weights), np.zeros_like(weights)
         for step, entries in enumerate(self._generations(), 1):
             head, seeds = self.space.head(vector), chance.integers(2**62, size=(size, len(entries))).tolist()
@@ -87,15 +87,15 @@ class Search:
             weights += _REINFORCE_RATE * mean / (1 - 0.9**step) / (np.sqrt(square / (1 - 0.999**step)) + 1e-8)
         return self.space.head(vector)
 
-    def _generations(self) -> Iterator[list[Entry]]:
+    def _generations(self) -> Iterator[list[TaskCase]]:
         """The cases of each. A whole generation plays the same ones, so that luck in the draw ranks nobody."""
-        context, entries = self.ground.trials.context, self.ground.entries
+        context, entries = self.training.player.context, self.training.entries
         settings, stream = context.project.coordinator, itertools.cycle(entries)
         for _ in range(settings.generations):
             yield [*itertools.islice(stream, min(settings.episodes, len(entries)))]
             context.progress.advance()
 
-    async def _fitness(self, vectors: Sequence[Vector], entries: Sequence[Entry]) -> Vector:
+    async def _fitness(self, vectors: Sequence[Vector], entries: Sequence[TaskCase]) -> Vector:
         """A case with a technical failure is left out for all."""
         policies = [greedy(self.space.head(vector)) for vector in vectors]
         rewards = self._rewards(await self.paths.walk([*itertools.product(policies, entries)]), len(vectors))
@@ -105,7 +105,7 @@ class Search:
     def _rewards(self, walks: Sequence[Walk], rows: int) -> Vector:
         return np.array([self.reward(walk.end.outcome) for walk in walks if walk.end.outcome]).reshape(rows, -1)
 
-    def _slope(self, head: Head, walk: Walk) -> Vector:
+    def _slope(self, head: CoordinatorHead, walk: Walk) -> Vector:
         """Of the log-probability of the walk's moves, by the weights."""
         slope, members = np.zeros(self.space.shape), [*self.space.members]
         for place, (fork, move) in enumerate(walk.steps):
@@ -127,14 +127,14 @@ class Search:
         return features
 
     def _chance(self, purpose: str) -> np.random.Generator:
-        return np.random.default_rng(seed_for(self.ground.trials.context.project.seed, purpose))
+        return np.random.default_rng(seed_for(self.training.player.context.project.seed, purpose))
 
 
-def greedy(head: Head) -> Policy:
+def greedy(head: CoordinatorHead) -> MovePolicy:
     return lambda state, options, _: head.move(state, options)
 
 
-def _sampled(head: Head, seed: int, state: Array, options: Options, moves: int) -> Move:
+def _sampled(head: CoordinatorHead, seed: int, state: Array, options: MoveOptions, moves: int) -> Move:
     """The largest of scores with Gumbel noise is a draw from their softmax."""
     scores = head.scores(state)
     noise = np.random.default_rng([seed, moves]).gumbel(size=len(scores)).astype(np.float32)

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from trinity.teams.head import PARTS, Array, Head
+from trinity.teams.head import PARTS, Array, CoordinatorHead
 
 Vector = NDArray[np.float64]
 
@@ -54,8 +54,8 @@ class Space:
         """A view of the vector's first part."""
         return vector[: self.shape[0] * self.shape[1]].reshape(self.shape)
 
-    def head(self, vector: Vector) -> Head:
+    def head(self, vector: Vector) -> CoordinatorHead:
         weights, offsets = self.weights(vector), vector[len(vector) - self.directions.shape[1] :] * _OFFSET_SCALE
-        return Head(
+        return CoordinatorHead(
             self.members, (weights @ self.basis).astype(np.float32), self.directions, offsets.astype(np.float32)
         )

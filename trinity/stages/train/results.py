@@ -1,17 +1,17 @@
 """What training hands on."""
 
 from trinity.core.data import digest, readable
+from trinity.evaluation.evidence import Quote
 from trinity.harness.module import Harness, module_files
 from trinity.harness.router import Routing
-from trinity.stages.evidence import Quote
-from trinity.stages.output import Output
-from trinity.stages.train.gate import Verdict
-from trinity.stages.train.modules.proposals import ChangeKind
-from trinity.stages.train.worlds.attempts import Program
-from trinity.stages.train.worlds.lore import Rule
+from trinity.runtime.output import Output
+from trinity.stages.train.proposers.proposals import ChangeKind
+from trinity.stages.train.search.gate import GateResult
+from trinity.stages.train.worlds.attempts import WorldProgram
+from trinity.stages.train.worlds.memory import Rule
 
 
-class Change(Verdict):
+class Change(GateResult):
     """A change that went to the gate, with the gate's verdict."""
 
     node: str
@@ -32,7 +32,7 @@ class Training(Output):
     world_cases: tuple[str, ...]
     finished_early: bool
     #: The coded worlds that were trained in, and what the Creator learnt.
-    worlds: tuple[Program, ...] = ()
+    worlds: tuple[WorldProgram, ...] = ()
     skills: tuple[str, ...] = ()
     rules: tuple[Rule, ...] = ()
 

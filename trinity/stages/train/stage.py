@@ -1,12 +1,13 @@
 """In each iteration every node is trained, parents first and siblings side by side."""
 
 import contextlib
-import math
 from collections.abc import Sequence
 from functools import partial
 
 from trinity.config.project import Project
 from trinity.core.concurrency import together
+from trinity.evaluation.dry_run import DryRun
+from trinity.evaluation.score_table import total
 from trinity.harness.export import Export
 from trinity.harness.module import BARE, Harness
 from trinity.harness.router import Candidate, PastRecord, Routing
@@ -14,36 +15,32 @@ from trinity.runtime.calls import Unrecorded
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode
 from trinity.stages.analyse.stage import Analysis
-from trinity.stages.discover.dealing import small_gate
 from trinity.stages.discover.stage import Handoff
-from trinity.stages.estimate import test_episodes
+from trinity.stages.discover.task_splits import small_gate
 from trinity.stages.explore.stage import Exploration
-from trinity.stages.rehearsal import Rehearsal
-from trinity.stages.train.gate import Gate
-from trinity.stages.train.node import NodeTrainer, Shared
-from trinity.stages.train.paper import Aborted, PaperTrainer, departures
 from trinity.stages.train.results import Training
-from trinity.stages.train.sequential import SequentialTrainer
-from trinity.stages.train.worlds.lore import Lore
+from trinity.stages.train.search.gate import Gate
+from trinity.stages.train.search.node import NodeTrainer, Shared, TrainingParts
+from trinity.stages.train.search.paper import Aborted
+from trinity.stages.train.worlds.memory import CreatorMemory
 
 
-async def train(context: Context, handoff: Handoff, exploration: Exploration, analysis: Analysis) -> Training:
+async def train(
+    parts: TrainingParts, context: Context, handoff: Handoff, exploration: Exploration, analysis: Analysis
+) -> Training:
     sealed = {case.id for pools in handoff.pools.values() for case in pools.gate + pools.test}
     gate = Gate(context, {task: pools.gate for task, pools in handoff.pools.items()})
     exported = Export.model_validate(given).modules() if (given := context.project.given.export) else []
-    shared = Shared(context, exploration, gate, Rehearsal(context.sandbox, context.journal.artifacts), sealed, exported)
-    published = context.project.published
-    protocol = PaperTrainer if published else SequentialTrainer
-    trainers: list[NodeTrainer] = [protocol(shared, node, analysis.capability_of(node)) for node in analysis.nodes]
+    dry_run = DryRun(context.sandbox, context.journal.artifacts)
+    shared = Shared(context, parts, exploration, gate, dry_run, sealed, exported)
+    trainers = [parts.search(shared, node, analysis.capability_of(node)) for node in analysis.nodes]
     finishing = await _finishing(context)
-    await (_warn_of_departures(context) if published else _warn_of_small_gates(context, handoff))
-    context.budget.set_aside(_test_calls(context.project, handoff, exploration, analysis))
-
-    iterations, lore = context.project.training.iterations, Lore()
+    await _warn_of_settings(parts, context, handoff)
+    iterations, memory = context.project.training.iterations, CreatorMemory()
     context.progress.begin("train", iterations * len(trainers))
     with contextlib.suppress(Unrecorded, Aborted) if finishing else contextlib.nullcontext():
         for iteration in range(1, iterations + 1):
-            lore += await _train_down(context, trainers, trainers[0], iteration, Harness(), lore)
+            memory += await _train_down(context, trainers, trainers[0], iteration, Harness(), memory)
 
     changes = sorted((change for trainer in trainers for change in trainer.changes), key=lambda each: each.iteration)
     if reused := sum(change.reused for change in changes):
@@ -55,12 +52,12 @@ async def train(context: Context, handoff: Handoff, exploration: Exploration, an
     return Training(
         harnesses={trainer.node.id: trainer.harness for trainer in trainers},
         changes=tuple(changes),
-        routing=_routing(context.project, exploration, candidates),
+        routing=_routing(context.project, exploration, candidates, offers_bare=parts.offers_bare),
         world_cases=tuple(sorted({case.id for attempt in attempts for case in attempt.cases})),
         finished_early=finishing,
         worlds=tuple(attempt.program for attempt in attempts if attempt.program and not attempt.problem),
-        skills=lore.skills,
-        rules=lore.rules,
+        skills=memory.skills,
+        rules=memory.rules,
     )
 
 
@@ -76,51 +73,38 @@ async def _finishing(context: Context) -> bool:
     return True
 
 
-async def _warn_of_small_gates(context: Context, handoff: Handoff) -> None:
-    """Again, since the gate's settings may have changed after the pools were dealt."""
-    for task in context.project.tasks:
-        if text := small_gate(context.project, task, handoff.pools[task.id]):
+async def _warn_of_settings(parts: TrainingParts, context: Context, handoff: Handoff) -> None:
+    """Small gate pools are pointed out again, since the gate's settings may have changed after the split."""
+    project = context.project
+    for task in project.tasks:
+        if text := small_gate(task, handoff.pools[task.id], parts.gate_cases(project)):
             await context.warn(context.address.at(task=task.id), text)
-
-
-async def _warn_of_departures(context: Context) -> None:
-    if changed := departures(context.project):
-        await context.warn(context.address.at(protocol="paper"), f"Not as published: {'; '.join(changed)}.")
+    if text := parts.caveat(project):
+        await context.warn(context.address.at(protocol=project.training.protocol), text)
 
 
 async def _train_down(
-    context: Context, trainers: list[NodeTrainer], trainer: NodeTrainer, iteration: int, inherited: Harness, lore: Lore
-) -> Lore:
+    context: Context,
+    trainers: list[NodeTrainer],
+    trainer: NodeTrainer,
+    iteration: int,
+    inherited: Harness,
+    memory: CreatorMemory,
+) -> CreatorMemory:
     """Gives what the Creator learnt in the subtree. Siblings hear of it next iteration, so no race decides a prompt."""
-    new = Lore()
+    new = CreatorMemory()
     if trainer.node.tasks:
         name = f"train {trainer.node.id}, iteration {iteration}"
-        new = await context.tracker.task(name, partial(trainer.iterate, iteration, inherited, lore))
+        new = await context.tracker.task(name, partial(trainer.iterate, iteration, inherited, memory))
     context.progress.advance()
     children = (each for each in trainers if each.node.parent == trainer.node.id)
-    below = (_train_down(context, trainers, child, iteration, trainer.harness, lore + new) for child in children)
+    below = (_train_down(context, trainers, child, iteration, trainer.harness, memory + new) for child in children)
     return sum(await together(below), new)
 
 
-def _test_calls(project: Project, handoff: Handoff, exploration: Exploration, analysis: Analysis) -> int:
-    """About what the route stage will need, with each episode as long as the longest that was explored."""
-    longest = max(episode.calls for episode in exploration.episodes)
-    candidates, total = 1 + sum(bool(node.ending) for node in analysis.nodes), 0
-    for task in project.tasks:
-        played = exploration.of(task.id)
-        calls = max((each.calls + each.environment_calls for each in played), default=min(longest, task.action_budget))
-        pools = handoff.pools[task.id]
-        # A task that could not fill its other pools has no further test cases either.
-        more = len(pools.practice) >= project.exploration.episodes
-        cases = project.evaluation.instances if more else min(project.evaluation.instances, len(pools.test))
-        total += 2 + calls * test_episodes(project, cases, candidates)
-    return math.ceil(total * project.calls_per_answer("actor"))
-
-
-def _routing(project: Project, exploration: Exploration, trainers: list[NodeTrainer]) -> Routing:
+def _routing(project: Project, exploration: Exploration, trainers: list[NodeTrainer], *, offers_bare: bool) -> Routing:
     practice = {BARE: {task.id: exploration.of(task.id) for task in project.cohort("train")}}
-    # As published, the bare agent is a candidate only as the harness of a node that has learnt nothing.
-    harnesses = {} if project.published else {BARE: Harness()}
+    harnesses = {BARE: Harness()} if offers_bare else {}
     for trainer in trainers:
         harnesses.setdefault(trainer.harness.id, trainer.harness)
         if trainer.harness.modules:
@@ -141,7 +125,7 @@ def _record(episodes: Sequence[Episode], harness: str) -> PastRecord:
         task=episodes[0].task,
         opening=next((episode.steps[0].observation.text for episode in episodes if episode.steps), ""),
         harness=harness,
-        wins=sum(episode.won for episode in episodes),
+        wins=round(total(episodes), 2),
         episodes=len(episodes),
         cost=sum(episode.cost for episode in episodes),
     )

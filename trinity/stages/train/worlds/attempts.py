@@ -20,7 +20,19 @@ class NoWorld(Exception):
 
 
 @dataclass(frozen=True)
-class Order:
+class WorldChecks:
+    """What a protocol asks of a world, besides the published audits and screening."""
+
+    #: No blind policy wins, and no answer leaks.
+    shortcuts: bool
+    #: A reviewer finds that a coded world needs the capability.
+    review: bool
+    #: It has as many cases again, to validate a change on.
+    validation: bool
+
+
+@dataclass(frozen=True)
+class WorldRequest:
     """What a world is wanted for."""
 
     node: str
@@ -31,7 +43,7 @@ class Order:
     episodes: list[Episode]
 
 
-class Program(Record):
+class WorldProgram(Record):
     """What a coded world has besides its settings."""
 
     name: str
@@ -45,14 +57,14 @@ class Program(Record):
 class Draft:
     design: Design
     #: None for a tuned world.
-    program: Program | None = None
+    program: WorldProgram | None = None
 
 
 class Attempt(Record):
     node: str
     task: str
     design: JsonObject
-    program: Program | None = None
+    program: WorldProgram | None = None
     audits: tuple[Audit, ...]
     #: For a coded world: the audits' routes, a hash of their first observations, and what its script printed.
     plays: tuple[Play, ...] = ()

@@ -38,8 +38,8 @@ class Auditor:
     #: Of the real task. For a tuned world it is the environment too.
     driver: Environment
     seed: int
-    #: Only the audits of the published method.
-    published: bool = False
+    #: Also look for ways to win without the capability, which the published method does not.
+    finds_shortcuts: bool = True
 
     async def audit(self, design: Design) -> Findings:
         try:
@@ -61,7 +61,7 @@ class Auditor:
             problems["same seed replays"] = None
             problems["one axis at a time"] = await self._tangled_axes(design, world)
             problems["easier control"] = await self._missing_control(design)
-            problems |= {} if self.published else await self._shortcuts(world)
+            problems |= await self._shortcuts(world) if self.finds_shortcuts else {}
             options = self.driver.task.options if self._coded else world
             objections = await self.driver.inspect(options, [play.as_json() for play in plays])
             problems["driver's inspection"] = "; ".join(objections) or None

@@ -3,26 +3,35 @@
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Annotated
 
 from trinity.adapters.coded import CodedWorld
 from trinity.adapters.worlds import Case, Playable
-from trinity.core.concurrency import together
 from trinity.core.data import JsonObject, seed_for
 from trinity.core.errors import TechnicalFailure
 from trinity.core.prompts import render
-from trinity.core.schemas import object_of, one_of
+from trinity.core.replies import AuthorReply, chosen
 from trinity.core.text import clip
+from trinity.evaluation.evaluate import evaluate
+from trinity.evaluation.evidence import Evidence
 from trinity.harness.module import Harness
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode
 from trinity.runtime.journal import Address
-from trinity.runtime.player import Match
-from trinity.stages.evidence import Evidence
-from trinity.stages.train.worlds.attempts import SCREENING_EPISODES, Attempt, Draft, NoWorld, Order, Program
+from trinity.runtime.player import EpisodeSpec
+from trinity.stages.train.worlds.attempts import (
+    SCREENING_EPISODES,
+    Attempt,
+    Draft,
+    NoWorld,
+    WorldChecks,
+    WorldProgram,
+    WorldRequest,
+)
 from trinity.stages.train.worlds.audits import Audit, Auditor
 from trinity.stages.train.worlds.designs import Design, Direction
 from trinity.stages.train.worlds.evolver import Blueprint, evolve
-from trinity.stages.train.worlds.lore import Lore, Outcome, audit_rules
+from trinity.stages.train.worlds.memory import CreatorMemory, WorldOutcome, audit_rules
 from trinity.stages.train.worlds.scope import audit_scope
 from trinity.stages.train.worlds.workspace import Workspace
 
@@ -32,14 +41,19 @@ _DIRECTIONS: dict[int | None, list[Direction]] = {0: ["easier"], SCREENING_EPISO
 _EITHER: list[Direction] = ["easier", "harder"]
 
 
+class MovePick(AuthorReply):
+    move: Annotated[str, chosen("moves")]
+
+
 @dataclass
 class Creator:
     context: Context
     address: Address
-    order: Order
-    lore: Lore
+    order: WorldRequest
+    memory: CreatorMemory
     #: Cases of the gate and test pools, which no world may show.
     sealed: Set[str]
+    checks: WorldChecks
     attempts: list[Attempt] = field(default_factory=list)
     _workspace: Workspace | None = None
 
@@ -62,31 +76,31 @@ class Creator:
 
     async def play(self, address: Address, world: Attempt, cases: Sequence[Case], harness: Harness) -> list[Episode]:
         environment = self._environment(world.program)
-        matches = (Match(self.order.task, "world", case, harness, world.world, environment) for case in cases)
-        return await together(self.context.player.play(address, match) for match in matches)
+        specs = (EpisodeSpec(self.order.task, "world", case, world.world, environment) for case in cases)
+        return await evaluate(self.context, address, harness, specs)
 
-    async def learnt(self, outcome: str) -> Lore:
+    async def learnt(self, outcome: str) -> CreatorMemory:
         """What later worlds take from this one, given what became of it."""
         if not self.attempts:
-            return Lore()
+            return CreatorMemory()
         last = self.attempts[-1]
         world = f"{last.label} ({clip(last.program.idea, 300)})" if last.program else last.label
-        told = Outcome(task=last.task, coded=last.program is not None, world=world, text=clip(outcome, 300))
-        own = await self._workspace.learnt(None if last.problem else last) if self._workspace else Lore()
-        return own + Lore(outcomes=(told,))
+        told = WorldOutcome(task=last.task, coded=last.program is not None, world=world, text=clip(outcome, 300))
+        own = await self._workspace.learnt(None if last.problem else last) if self._workspace else CreatorMemory()
+        return own + CreatorMemory(outcomes=(told,))
 
     def _address_of(self, attempt: int) -> Address:
         return self.address.at(world=attempt)
 
-    def _environment(self, program: Program | None) -> Playable:
+    def _environment(self, program: WorldProgram | None) -> Playable:
         driver = self.context.environments.of(self.order.task)
         return CodedWorld(program.source, self.context.sandbox) if program else driver
 
     async def _first_draft(self) -> Draft:
-        plan = await evolve(self.context, self.address, self.order, self.lore)
+        plan = await evolve(self.context, self.address, self.order, self.memory)
         if not isinstance(plan, Blueprint):
             return Draft(plan)
-        self._workspace = Workspace(self.context, self.order, plan, self.lore)
+        self._workspace = Workspace(self.context, self.order, plan, self.memory, self.checks)
         return await self._workspace.write(self._address_of(1), plan.design)
 
     async def _repair(self, draft: Draft) -> Draft:
@@ -115,9 +129,9 @@ class Creator:
         if len(moves) < 2:
             return next(iter(moves.values()), None)
         prompt = render(__package__, "move", attempts=same_code, axes=design.axes, screening=screening, moves=moves)
-        if (answer := await self.context.authors.ask(address, "author", prompt, object_of(move=one_of(moves)))) is None:
+        if (answer := await self.context.authors.ask(address, "author", prompt, MovePick.within(moves=moves))) is None:
             raise NoWorld("the author gave no usable repair")
-        return moves[answer["move"]]
+        return moves[answer.move]
 
     async def _try(self, address: Address, draft: Draft) -> Attempt:
         attempt = await self._audit(draft)
@@ -126,7 +140,7 @@ class Creator:
                 attempt = await self._screen(address, attempt)
             except TechnicalFailure as failure:
                 attempt = attempt.with_audits(Audit(name="runs", problem=str(failure)))
-        if attempt.problem is None and self._workspace and not self.context.project.published:
+        if attempt.problem is None and self._workspace and self.checks.review:
             review = await self._workspace.review(address, attempt, await self._screening(address, attempt))
             attempt = attempt.with_audits(review)
         if attempt.problem and draft.program and draft.program.trial.strip():
@@ -138,16 +152,14 @@ class Creator:
         # One seed for all attempts, so that a repair meets the very instances that failed.
         seed = seed_for(self.context.project.seed, self.address)
         driver = self.context.environments.of(self.order.task)
-        found = await Auditor(self._environment(draft.program), driver, seed, self.context.project.published).audit(
-            draft.design
-        )
+        found = await Auditor(self._environment(draft.program), driver, seed, self.checks.shortcuts).audit(draft.design)
         attempt = Attempt(node=self.order.node, task=self.order.task.id, design=draft.design.settings, audits=())
         if draft.program is None:
             return attempt.with_audits(*found.audits)
         attempt = attempt.model_copy(
             update={"program": draft.program, "plays": found.plays, "openings": found.openings}
         )
-        learnt = await audit_rules(self.lore.rules, attempt, self.context.sandbox) if found.plays else []
+        learnt = await audit_rules(self.memory.rules, attempt, self.context.sandbox) if found.plays else []
         return attempt.with_audits(*found.audits, *audit_scope(self.attempts, attempt), *learnt)
 
     async def _screen(self, address: Address, attempt: Attempt) -> Attempt:
@@ -169,9 +181,7 @@ class Creator:
         return await self.play(address, attempt, attempt.cases[:SCREENING_EPISODES], self.order.harness)
 
     async def _cases(self, environment: Playable, world: JsonObject, seed: int) -> tuple[Case, ...]:
-        wanted = SCREENING_EPISODES + self.context.project.training.episodes * (
-            2 if self.context.project.published else 1
-        )
+        wanted = SCREENING_EPISODES + self.context.project.training.episodes * (1 + self.checks.validation)
         found: dict[str, Case] = {}
         for instance in await environment.manifest(world, 5 * wanted, seed):
             case = await environment.case(world, instance)

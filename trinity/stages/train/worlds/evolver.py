@@ -1,21 +1,38 @@
 """The Evolver designs a world that isolates a node's capability."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Literal
 
 from trinity.core.driver import Axis
 from trinity.core.errors import TechnicalFailure
 from trinity.core.files import PLAIN_NAME
 from trinity.core.prompts import render
-from trinity.core.schemas import list_of, object_of, one_of, text_of
+from trinity.core.replies import AuthorReply, choice_for_each, sized
+from trinity.evaluation.evidence import Evidence
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
-from trinity.stages.evidence import Evidence
-from trinity.stages.train.worlds.attempts import NoWorld, Order
+from trinity.stages.train.worlds.attempts import NoWorld, WorldRequest
 from trinity.stages.train.worlds.designs import Design
-from trinity.stages.train.worlds.lore import SHOWN, Lore
+from trinity.stages.train.worlds.memory import SHOWN, CreatorMemory
 
 IDEA_CHARS, _CONTRACT_CHARS = 2000, 4000
+
+
+class WorldKind(AuthorReply):
+    world: Literal["tuned", "coded"]
+
+
+class DesignedAxis(AuthorReply):
+    name: Annotated[str, sized(1, 40)]
+    description: Annotated[str, sized(1, 300)]
+    levels: Annotated[list[int], sized(3, 8)]
+    start: int
+
+
+class WorldDesign(AuthorReply):
+    name: Annotated[str, sized(1, 40)]
+    idea: Annotated[str, sized(1, IDEA_CHARS)]
+    axes: Annotated[list[DesignedAxis], sized(1, 3)]
 
 
 @dataclass(frozen=True)
@@ -29,7 +46,7 @@ class Blueprint:
     contract: str
 
 
-async def evolve(context: Context, address: Address, order: Order, lore: Lore) -> Design | Blueprint:
+async def evolve(context: Context, address: Address, order: WorldRequest, memory: CreatorMemory) -> Design | Blueprint:
     """Levels on the driver's own axes, or a new world. Raises NoWorld."""
     wanted, driver = context.project.training.worlds, context.environments.of(order.task)
     can_code = context.project.author_codes and wanted != "tuned"
@@ -41,28 +58,34 @@ async def evolve(context: Context, address: Address, order: Order, lore: Lore) -
     if not axes and not can_code:
         replays = order.task.replayable
         raise NoWorld("the driver has no difficulty axes" if replays else "the task does not replay, so has no audit")
-    if axes and not (can_code and await _prefers_code(context, address, order, axes, lore)):
-        return await _tune(context, address, order, axes, lore)
-    return await _draw(context, address, order, contract, lore)
+    if axes and not (can_code and await _prefers_code(context, address, order, axes, memory)):
+        return await _tune(context, address, order, axes, memory)
+    return await _draw(context, address, order, contract, memory)
 
 
-async def _prefers_code(context: Context, address: Address, order: Order, axes: list[Axis], lore: Lore) -> bool:
-    prompt = render(__package__, "kind", order=order, axes=axes, outcomes=lore.outcomes[-SHOWN:])
-    schema = object_of(world=one_of(["tuned", "coded"]))
-    return bool(await context.authors.ask(address.at(step="kind"), "author", prompt, schema) == {"world": "coded"})
+async def _prefers_code(
+    context: Context, address: Address, order: WorldRequest, axes: list[Axis], memory: CreatorMemory
+) -> bool:
+    prompt = render(__package__, "kind", order=order, axes=axes, outcomes=memory.outcomes[-SHOWN:])
+    answer = await context.authors.ask(address.at(step="kind"), "author", prompt, WorldKind.within())
+    return answer is not None and answer.world == "coded"
 
 
-async def _tune(context: Context, address: Address, order: Order, axes: list[Axis], lore: Lore) -> Design:
-    own = [each for each in lore.outcomes if each.task == order.task.id and not each.coded]
+async def _tune(
+    context: Context, address: Address, order: WorldRequest, axes: list[Axis], memory: CreatorMemory
+) -> Design:
+    own = [each for each in memory.outcomes if each.task == order.task.id and not each.coded]
     prompt = render(__package__, "tune", order=order, axes=axes, outcomes=own[-SHOWN:])
     # The easiest design can have no control. With one axis, the schema itself can rule it out.
-    schema = object_of(**{axis.name: one_of(axis.levels[len(axes) == 1 :]) for axis in axes})
-    if (settings := await context.authors.ask(address.at(world=1), "author", prompt, schema)) is None:
+    wanted = choice_for_each({axis.name: axis.levels[len(axes) == 1 :] for axis in axes})
+    if (settings := await context.authors.ask(address.at(world=1), "author", prompt, wanted)) is None:
         raise NoWorld("the author gave no usable design")
     return Design(axes, settings)
 
 
-async def _draw(context: Context, address: Address, order: Order, contract: str, lore: Lore) -> Blueprint:
+async def _draw(
+    context: Context, address: Address, order: WorldRequest, contract: str, memory: CreatorMemory
+) -> Blueprint:
     project = context.project
     evidence = Evidence(
         order.episodes, project.authoring.evidence_chars // 2, exact=True, images=project.images_for("author")
@@ -74,35 +97,26 @@ async def _draw(context: Context, address: Address, order: Order, contract: str,
         actor=project.actor_label,
         contract=contract,
         evidence=evidence.text,
-        outcomes=lore.outcomes[-SHOWN:],
-        skills=lore.skills[-SHOWN:],
+        outcomes=memory.outcomes[-SHOWN:],
+        skills=memory.skills[-SHOWN:],
         idea_chars=IDEA_CHARS,
     )
-    level: Any = {"type": "integer"}
-    axis = object_of(name=text_of(40), description=text_of(300), levels=list_of(level, 3, 8), start=level)
-    schema = object_of(name=text_of(40), idea=text_of(IDEA_CHARS), axes=list_of(axis, 1, 3))
-    blueprint: Blueprint | None = await context.authors.ask(
-        address.at(step="design"),
-        "author",
-        prompt,
-        schema,
-        images=evidence.images,
-        read=lambda answer: _blueprint(answer, contract),
-    )
+    wanted = WorldDesign.within().then(lambda answer: _blueprint(answer, contract))
+    blueprint = await context.authors.ask(address.at(step="design"), "author", prompt, wanted, images=evidence.images)
     if blueprint is None:
         raise NoWorld("the author gave no usable design")
     return blueprint
 
 
-def _blueprint(answer: Any, contract: str) -> Blueprint:
-    names = [axis["name"] for axis in answer["axes"]]
-    if not all(map(PLAIN_NAME.fullmatch, [answer["name"], *names])) or len(set(names)) < len(names):
+def _blueprint(answer: WorldDesign, contract: str) -> Blueprint:
+    names = [axis.name for axis in answer.axes]
+    if not all(map(PLAIN_NAME.fullmatch, [answer.name, *names])) or len(set(names)) < len(names):
         raise ValueError("the names must differ, start with a letter, and hold only a-z, 0-9 and _")
-    for axis in answer["axes"]:
-        if len(set(axis["levels"])) < len(axis["levels"]) or axis["start"] not in axis["levels"]:
-            raise ValueError(f"the levels of {axis['name']} must differ, and its start must be one of them")
-    axes = [Axis(name=axis["name"], levels=axis["levels"], description=axis["description"]) for axis in answer["axes"]]
-    design = Design(axes, {axis["name"]: axis["start"] for axis in answer["axes"]})
+    for axis in answer.axes:
+        if len(set(axis.levels)) < len(axis.levels) or axis.start not in axis.levels:
+            raise ValueError(f"the levels of {axis.name} must differ, and its start must be one of them")
+    axes = [Axis(name=axis.name, levels=axis.levels, description=axis.description) for axis in answer.axes]
+    design = Design(axes, {axis.name: axis.start for axis in answer.axes})
     if not design.moves("easier"):
         raise ValueError("one axis at least must start above its first level, so that an easier control exists")
-    return Blueprint(answer["name"], answer["idea"], design, contract)
+    return Blueprint(answer.name, answer.idea, design, contract)

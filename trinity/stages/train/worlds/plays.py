@@ -15,7 +15,7 @@ class IllegalRoute(TechnicalFailure):
     """A route holds an action that the actor could not take."""
 
 
-class Move(Record):
+class RouteStep(Record):
     """What was public at one step, and what was done."""
 
     text: str
@@ -29,7 +29,7 @@ class Move(Record):
 class Play(Record):
     kind: str
     instance: JsonObject
-    steps: tuple[Move, ...]
+    steps: tuple[RouteStep, ...]
     won: bool
 
 
@@ -42,7 +42,7 @@ class Traced(Record):
 
 
 async def follow(environment: Playable, world: JsonObject, instance: JsonObject, route: Route) -> Traced:
-    steps: list[Move] = []
+    steps: list[RouteStep] = []
     won = False
     async with environment.session(world, instance) as session:
         trace: list[object] = [[session.observation.as_json(), session.action_schema]]
@@ -51,7 +51,7 @@ async def follow(environment: Playable, world: JsonObject, instance: JsonObject,
             if problem := violation(action, schema):
                 raise IllegalRoute(f"a {route.kind} route holds an action that the actor cannot take: {problem}")
             steps.append(
-                Move(text=seen.text, data=seen.data, images=len(seen.images), action_schema=schema, action=action)
+                RouteStep(text=seen.text, data=seen.data, images=len(seen.images), action_schema=schema, action=action)
             )
             receipt = await session.step(action)
             trace.append(receipt.as_json())
@@ -63,10 +63,12 @@ async def follow(environment: Playable, world: JsonObject, instance: JsonObject,
 
 
 #: Gives an action from the schema alone.
-Policy = Callable[[JsonObject], JsonValue]
+BlindPolicy = Callable[[JsonObject], JsonValue]
 
 
-async def wins_blind(environment: Playable, world: JsonObject, instance: JsonObject, policy: Policy, most: int) -> bool:
+async def wins_blind(
+    environment: Playable, world: JsonObject, instance: JsonObject, policy: BlindPolicy, most: int
+) -> bool:
     async with environment.session(world, instance) as session:
         for _ in range(most):
             if violation(action := policy(session.action_schema), session.action_schema):

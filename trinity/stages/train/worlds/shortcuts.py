@@ -12,7 +12,7 @@ from trinity.adapters.guesses import example_of
 from trinity.adapters.worlds import Playable
 from trinity.core.data import JsonObject, canonical, compact, parse_json
 from trinity.core.text import clip
-from trinity.stages.train.worlds.plays import Move, Play, Policy, leaves, wins_blind
+from trinity.stages.train.worlds.plays import BlindPolicy, Play, RouteStep, leaves, wins_blind
 
 #: A blind policy plays this many instances, and may win about a third of them.
 BLIND_INSTANCES, MOST_BLIND_WINS = 32, 11
@@ -20,15 +20,15 @@ BLIND_INSTANCES, MOST_BLIND_WINS = 32, 11
 _LEAKING = 0.9
 
 
-def random_policies(seed: int) -> dict[str, Policy]:
+def random_policies(seed: int) -> dict[str, BlindPolicy]:
     return {"acting at random": partial(example_of, chance=random.Random(seed))}
 
 
-def constant_policies(solutions: Sequence[Play]) -> dict[str, Policy]:
+def constant_policies(solutions: Sequence[Play]) -> dict[str, BlindPolicy]:
     """The solutions' commonest actions, and the ends of a list of choices that changes."""
     steps = [step for play in solutions for step in play.steps]
     common = [parse_json(text) for text, _ in Counter(canonical(step.action) for step in steps).most_common(3)]
-    policies: dict[str, Policy] = {
+    policies: dict[str, BlindPolicy] = {
         f"always answering {clip(compact(action), 60)}": partial(_same, action) for action in common
     }
     if len({canonical(step.action_schema.get("enum")) for step in steps}) > 1:
@@ -47,7 +47,11 @@ def _listed(place: int, schema: JsonObject) -> JsonValue:
 
 
 async def blind_winner(
-    environment: Playable, world: JsonObject, instances: Sequence[JsonObject], policies: dict[str, Policy], most: int
+    environment: Playable,
+    world: JsonObject,
+    instances: Sequence[JsonObject],
+    policies: dict[str, BlindPolicy],
+    most: int,
 ) -> str | None:
     """Names a policy that wins too often in `most` actions."""
     allowed = len(instances) * MOST_BLIND_WINS // BLIND_INSTANCES
@@ -80,7 +84,7 @@ def leak(solutions: Sequence[Play]) -> str | None:
     return None
 
 
-def _places(step: Move, answer: JsonValue) -> list[str]:
+def _places(step: RouteStep, answer: JsonValue) -> list[str]:
     """Each way to say where the answer stands: counted from either end, or by the word before it."""
     wanted, found = _words(answer), []
     for part, value in (("text", step.text), ("data", step.data), ("action schema", step.action_schema)):

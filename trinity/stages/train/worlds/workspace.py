@@ -3,24 +3,41 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Annotated
 
 from trinity.core.data import Record
 from trinity.core.prompts import render
-from trinity.core.schemas import object_of, text_of
+from trinity.core.replies import AuthorReply, sized
+from trinity.evaluation.evidence import Evidence
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode
 from trinity.runtime.journal import Address
-from trinity.stages.evidence import Evidence
 from trinity.stages.train.worlds import shortcuts
-from trinity.stages.train.worlds.attempts import Attempt, Draft, NoWorld, Order, Program
+from trinity.stages.train.worlds.attempts import Attempt, Draft, NoWorld, WorldChecks, WorldProgram, WorldRequest
 from trinity.stages.train.worlds.audits import Audit
 from trinity.stages.train.worlds.designs import Design
 from trinity.stages.train.worlds.evolver import IDEA_CHARS, Blueprint
-from trinity.stages.train.worlds.lore import SHOWN, Lore, Rule, unproven
+from trinity.stages.train.worlds.memory import SHOWN, CreatorMemory, Rule, unproven
 from trinity.stages.train.worlds.scope import scope_of
 
 _SCRIPT_CHARS, _SKILL_CHARS, _RULE_CHARS, _REASON_CHARS = 4000, 400, 100, 600
+
+
+class WrittenWorld(AuthorReply):
+    source: Annotated[str, sized(1, "code_chars")]
+    trial: Annotated[str, sized(0, _SCRIPT_CHARS)]
+
+
+class RepairedWorld(WrittenWorld):
+    idea: Annotated[str, sized(0, IDEA_CHARS)]
+    skill: Annotated[str, sized(0, _SKILL_CHARS)]
+    rule_description: Annotated[str, sized(0, _RULE_CHARS)]
+    rule_source: Annotated[str, sized(0, _SCRIPT_CHARS)]
+
+
+class WorldReview(AuthorReply):
+    reason: Annotated[str, sized(1, _REASON_CHARS)]
+    needs_capability: bool
 
 
 class Learnt(Record):
@@ -32,9 +49,10 @@ class Learnt(Record):
 @dataclass
 class Workspace:
     context: Context
-    order: Order
+    order: WorldRequest
     blueprint: Blueprint
-    lore: Lore
+    memory: CreatorMemory
+    checks: WorldChecks
     _skills: list[str] = field(default_factory=list)
     #: Each with the address of its repair, and the version that it was written against.
     _rules: list[tuple[Address, Rule, Attempt]] = field(default_factory=list)
@@ -53,32 +71,25 @@ class Workspace:
             blueprint=self.blueprint,
             design=design,
             evidence=evidence.text,
-            skills=[*self.lore.skills, *self._skills][-SHOWN:],
-            rules=self.lore.rules[-SHOWN:],
+            skills=[*self.memory.skills, *self._skills][-SHOWN:],
+            rules=self.memory.rules[-SHOWN:],
             last=earlier[-1] if earlier else None,
             scope=scope and scope[1],
             screening=screening,
             left=project.training.world_attempts - len(earlier),
             project=project,
+            checks=self.checks,
             shortcuts=shortcuts,
         )
-        fields = {"source": text_of(project.authoring.code_chars), "trial": text_of(_SCRIPT_CHARS, 0)}
-        if earlier:
-            sizes = {
-                "idea": IDEA_CHARS,
-                "skill": _SKILL_CHARS,
-                "rule_description": _RULE_CHARS,
-                "rule_source": _SCRIPT_CHARS,
-            }
-            fields |= {name: text_of(size, 0) for name, size in sizes.items()}
-        answer = await self.context.authors.ask(address, "author", prompt, object_of(**fields), images=evidence.images)
+        wanted = (RepairedWorld if earlier else WrittenWorld).within(code_chars=project.authoring.code_chars)
+        answer = await self.context.authors.ask(address, "author", prompt, wanted, images=evidence.images)
         if answer is None:
             raise NoWorld("the author gave no usable code")
-        if earlier:
+        if isinstance(answer, RepairedWorld):
             self._note(address, answer, earlier[-1])
-            self.blueprint = replace(self.blueprint, idea=answer["idea"].strip() or self.blueprint.idea)
+            self.blueprint = replace(self.blueprint, idea=answer.idea.strip() or self.blueprint.idea)
         named = {"name": self.blueprint.name, "idea": self.blueprint.idea}
-        return Draft(design, Program(**named, source=answer["source"], trial=answer["trial"]))
+        return Draft(design, WorldProgram(**named, source=answer.source, trial=answer.trial))
 
     async def review(self, address: Address, attempt: Attempt, screening: Sequence[Episode]) -> Audit:
         """A reviewer who took no part in the building says whether the world needs the capability."""
@@ -88,28 +99,31 @@ class Workspace:
         prompt = render(
             __package__, "review", order=self.order, blueprint=self.blueprint, attempt=attempt, evidence=evidence.text
         )
-        schema = object_of(reason=text_of(_REASON_CHARS), needs_capability={"type": "boolean"})
-        answer = await self.context.authors.ask(address, "reviewer", prompt, schema, images=evidence.images)
-        answer = answer or {"needs_capability": False, "reason": "the reviewer gave no usable answer"}
-        return Audit(name="needs the capability", problem=None if answer["needs_capability"] else answer["reason"])
+        answer = await self.context.authors.ask(
+            address, "reviewer", prompt, WorldReview.within(), images=evidence.images
+        )
+        answer = answer or WorldReview(reason="the reviewer gave no usable answer", needs_capability=False)
+        return Audit(name="needs the capability", problem=None if answer.needs_capability else answer.reason)
 
-    async def learnt(self, world: Attempt | None) -> Lore:
+    async def learnt(self, world: Attempt | None) -> CreatorMemory:
         """What goes on to later worlds. Without a world that passed, no rule can be shown to be sound."""
         if world is None:
-            return Lore(skills=tuple(self._skills))
+            return CreatorMemory(skills=tuple(self._skills))
         judged = [
             await self.context.journal.once("rule", address, Learnt, partial(self._judge, rule, faulty, world))
             for address, rule, faulty in self._rules
         ]
         rules = tuple(each.rule for each in judged if each.problem is None)
-        return Lore(skills=tuple(self._skills), rules=rules, sound=(world,))
+        return CreatorMemory(skills=tuple(self._skills), rules=rules, sound=(world,))
 
     async def _judge(self, rule: Rule, faulty: Attempt, world: Attempt) -> Learnt:
-        return Learnt(rule=rule, problem=await unproven(rule, faulty, [world, *self.lore.sound], self.context.sandbox))
+        return Learnt(
+            rule=rule, problem=await unproven(rule, faulty, [world, *self.memory.sound], self.context.sandbox)
+        )
 
-    def _note(self, address: Address, answer: Any, faulty: Attempt) -> None:
-        if answer["skill"].strip():
-            self._skills.append(answer["skill"].strip())
-        if answer["rule_source"].strip():
-            rule = Rule(description=answer["rule_description"].strip() or "a rule", source=answer["rule_source"])
+    def _note(self, address: Address, answer: RepairedWorld, faulty: Attempt) -> None:
+        if answer.skill.strip():
+            self._skills.append(answer.skill.strip())
+        if answer.rule_source.strip():
+            rule = Rule(description=answer.rule_description.strip() or "a rule", source=answer.rule_source)
             self._rules.append((address, rule, faulty))

@@ -1,0 +1,80 @@
+"""Running a module over recorded episodes, as if it had been there. This takes the sandbox and no model."""
+
+import itertools
+from collections.abc import Sequence
+
+from trinity.core.data import JsonObject, legible
+from trinity.core.driver import Observation
+from trinity.core.sandbox import Sandbox
+from trinity.core.text import clip
+from trinity.harness.module import Harness, Module
+from trinity.harness.runner import ModuleFault, running
+from trinity.runtime.artifacts import Artifacts
+from trinity.runtime.episode import Episode
+
+#: What a module would have said at each step of an episode; "" for nothing.
+Remarks = tuple[str, ...]
+
+
+class DryRun:
+    def __init__(self, sandbox: Sandbox, artifacts: Artifacts) -> None:
+        self._sandbox, self._artifacts = sandbox, artifacts
+        self._known: dict[tuple[str, str], Remarks] = {}
+
+    async def remarks(self, module: Module | None, episodes: Sequence[Episode]) -> Remarks:
+        """An episode in which the module would have crashed counts as silent."""
+        said: Remarks = ()
+        for episode in episodes:
+            try:
+                said += await self._once(module, episode) if module else ("",) * len(episode.steps)
+            except ModuleFault:
+                said += ("",) * len(episode.steps)
+        return said
+
+    async def matters(self, module: Module, harness: Harness, episodes: Sequence[Episode]) -> bool:
+        """Would putting `module` in `harness` have changed anything that the actor read in these episodes?"""
+        replaced = harness.replaced_by(module)
+        if len(replaced) > 1 or any(each.always_shows for each in [module, *replaced]):
+            return True
+        return await self.remarks(next(iter(replaced), None), episodes) != await self.remarks(module, episodes)
+
+    async def is_silent(self, harness: Harness, episodes: Sequence[Episode]) -> bool:
+        """Would the actor have read the very same with this harness, and no module have crashed?"""
+        try:
+            for module, episode in itertools.product(harness.modules, episodes):
+                if module.always_shows or any(await self._once(module, episode)):
+                    return False
+        except ModuleFault:
+            return False
+        return True
+
+    async def fault(self, module: Module, episodes: Sequence[Episode]) -> str | None:
+        """A crash, or output that is not a function of the inputs, which no run could resume or replay."""
+        for episode in episodes:
+            try:
+                if await self._once(module, episode) != await self._run(module, episode):
+                    return "it says other things when it is run again; use no clock and no unseeded chance"
+            except ModuleFault as fault:
+                return str(fault)
+        return None
+
+    async def _once(self, module: Module, episode: Episode) -> Remarks:
+        if (key := (module.behaviour, episode.address)) not in self._known:
+            self._known[key] = await self._run(module, episode)
+        return self._known[key]
+
+    async def _run(self, module: Module, episode: Episode) -> Remarks:
+        said = []
+        schema: JsonObject = {}
+        async with running(Harness(modules=(module,)), self._sandbox) as runner:
+            for step in episode.steps:
+                seen, schema = step.observation, schema if step.action_schema is None else step.action_schema
+                images = [*map(self._artifacts.get, seen.images)]
+                try:
+                    notes = await runner.advise(Observation(text=seen.text, data=seen.data, images=images), schema)
+                    notes += await runner.veto(step.decision.action) if step.decision.problem is None else []
+                except ModuleFault as fault:
+                    raise ModuleFault(f"{fault}, on the text {legible(clip(seen.text, 300))}") from None
+                runner.took(step.decision.action)
+                said.append(" ".join(note.text for note in notes))
+        return tuple(said)

@@ -1,0 +1,59 @@
+"""`evaluate`: the one call on which everything that learns or tests stands."""
+
+from collections.abc import Iterable, Sequence
+
+from trinity.core.concurrency import together
+from trinity.core.errors import Outage
+from trinity.evaluation.score_table import ScoreTable
+from trinity.harness.module import Harness
+from trinity.runtime.context import Context
+from trinity.runtime.episode import Episode
+from trinity.runtime.journal import Address
+from trinity.runtime.player import EpisodeSpec
+
+
+async def evaluate(
+    context: Context, address: Address, harness: Harness, cases: Iterable[EpisodeSpec], *, retry_failed: bool = False
+) -> list[Episode]:
+    """Play each case with the harness, and return the scored episodes in the same order.
+
+    An episode that is on record under `address` is not played again. With `retry_failed`, a technical failure is.
+    """
+    return await together(context.player.play(address, harness, case, retry_failed=retry_failed) for case in cases)
+
+
+async def compare(
+    context: Context, address: Address, harnesses: Sequence[Harness], cases: Sequence[EpisodeSpec]
+) -> ScoreTable:
+    """Evaluate each harness on the same cases, side by side, so that a change in the service strikes all alike."""
+    played = await together(evaluate(context, address, harness, [case]) for case in cases for harness in harnesses)
+    return _table(harnesses, [episode for [episode] in played])
+
+
+async def run_batch(
+    context: Context, name: str, harnesses: Sequence[Harness], cases: Sequence[EpisodeSpec], kept: int | None = None
+) -> ScoreTable:
+    """`compare` for a stage's own episodes, on which nothing else in it depends. It shows progress under `name`.
+
+    Only the first `kept` cases are returned. The others are recorded, and then take no memory.
+    """
+
+    async def play(place: int, harness: Harness) -> Episode | None:
+        [episode] = await evaluate(context, context.address, harness, [cases[place]], retry_failed=True)
+        context.watchdog.played(episode)
+        context.progress.advance()
+        return episode if kept is None or place < kept else None
+
+    work = (play(place, harness) for place in range(len(cases)) for harness in harnesses)
+    return _table(harnesses, [*filter(None, await context.tracker.task(name, lambda: together(work)))])
+
+
+def _table(harnesses: Sequence[Harness], episodes: list[Episode]) -> ScoreTable:
+    return ScoreTable({harness.id: episodes[place :: len(harnesses)] for place, harness in enumerate(harnesses)})
+
+
+def require_some_scored(what: str, arms: Sequence[Sequence[Episode]], remedy: str = "") -> None:
+    """Keep the stage open unless some case was scored in every arm, so that its failures can be tried again."""
+    failed = [episode for arm in arms for episode in arm if not episode.scored]
+    if failed and not any(all(episode.scored for episode in case) for case in zip(*arms, strict=True)):
+        raise Outage(f"No {what} could be played: {failed[0].reason}. {remedy}".strip())

@@ -1,0 +1,110 @@
+"""Splitting a task's instances into disjoint practice, gate and test pools."""
+
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Self
+
+from trinity.adapters.environment import Environment
+from trinity.adapters.worlds import Case
+from trinity.config.task import PoolSizes, Task
+from trinity.core.data import JsonObject, Record, compact, seed_for
+from trinity.core.errors import BadInput
+from trinity.core.text import clip, column_name
+from trinity.evaluation.register import Register
+from trinity.runtime.episode import Pool
+
+# The order in which pools take cases. A small task gets 40% for the test, 20% for practice, 40% for the gate.
+_ORDER: tuple[Pool, ...] = ("test", "practice", "gate", "test", "gate")
+
+_NAMES: dict[str, Pool] = {"test": "test", "train": "practice", "practice": "practice"}
+_NAMES |= dict.fromkeys(("gate", "validation", "val", "dev"), "gate")
+_WHOLE = 200_000
+
+
+class Pools(Record):
+    practice: tuple[Case, ...]
+    gate: tuple[Case, ...]
+    test: tuple[Case, ...]
+
+    @property
+    def disjoint(self) -> bool:
+        return not {case.id for case in self.test} & {case.id for case in self.practice + self.gate}
+
+    @property
+    def sizes(self) -> str:
+        shared = " (the practice cases again)" * bool(self.gate and self.gate == self.practice)
+        return f"{len(self.practice)} practice, {len(self.gate)} gate{shared}, {len(self.test)} test"
+
+    def filled(self) -> Self:
+        """For a task with too few cases: an empty pool borrows, and from the test pool only as a last resort."""
+        spare = self.practice or self.gate or self.test
+        return self.model_copy(update={"practice": spare, "gate": self.gate or spare, "test": self.test or spare})
+
+
+class Splitter:
+    """`owners` says which pool each known case stands in. All tasks share it, and splitting adds to it."""
+
+    def __init__(self, quotas: Mapping[Pool, int], owners: dict[str, Pool]) -> None:
+        self._quotas, self._owners = quotas, owners
+        self._cases: dict[Pool, dict[str, Case]] = {pool: {} for pool in _ORDER}
+        self._turns = itertools.cycle(_ORDER)
+
+    def wants(self, among: Collection[Pool]) -> bool:
+        return any(map(self._has_room, among))
+
+    def add(self, case: Case, among: Collection[Pool] = _ORDER, key: str | None = None) -> None:
+        """A case that already stands in a pool outside `among` is dropped. Cases with the same `key` are one."""
+        key = key or case.id
+        if key not in self._owners and self.wants(among):
+            self._owners[key] = next(pool for pool in self._turns if pool in among and self._has_room(pool))
+        if (pool := self._owners.get(key)) and pool in among and self._has_room(pool):
+            self._cases[pool].setdefault(key, case)
+
+    def pools(self) -> Pools:
+        return Pools(**{pool: tuple(cases.values()) for pool, cases in self._cases.items()})
+
+    def _has_room(self, pool: Pool) -> bool:
+        return len(self._cases.get(pool, ())) < self._quotas.get(pool, 0)
+
+
+async def split_cases(
+    environment: Environment, seed: int, quotas: Mapping[Pool, int], register: Register, earlier: Pools | None = None
+) -> Pools:
+    """Fill the quotas from an earlier split and then from the task's manifest, as far as it has distinct cases."""
+    task = environment.task
+    if isinstance(task.split, PoolSizes):
+        quotas = {pool: getattr(task.split, pool) for pool in quotas}
+    splitter = Splitter(quotas, register.pools)
+    for pool in quotas if earlier else ():
+        for case in getattr(earlier, pool):
+            if splitter.wants([pool]):
+                splitter.add(case, [pool], await register.identify(environment, case))
+    if not splitter.wants(quotas):
+        return splitter.pools()
+    # The manifest begins with the cases that are spoken for, so it has to reach beyond them.
+    spoken_for = len(register.pools) + len(register.logged)
+    enough = _WHOLE if isinstance(task.split, str) else 3 * sum(quotas.values()) + 50 + spoken_for * bool(earlier)
+    instances = await environment.manifest(task.options, enough, seed_for(seed, task.id))
+    for instance, among in zip(instances, _allowed(task, instances), strict=True):
+        if splitter.wants(among):
+            case = await environment.case(task.options, instance)
+            splitter.add(case, among, await register.identify(environment, case))
+    return splitter.pools()
+
+
+def _allowed(task: Task, instances: Sequence[JsonObject]) -> list[Collection[Pool]]:
+    """For each instance, the pools that the task's own split lets it go to."""
+    if not isinstance(task.split, str):
+        return [_ORDER] * len(instances)
+    named: list[Pool] = []
+    for instance in instances:
+        labels = {column_name(key): str(value).strip().lower() for key, value in instance.items()}
+        if (pool := _NAMES.get(labels.get(column_name(task.split), ""))) is None:
+            raise BadInput(
+                f"tasks[{task.id}].split: the instance {clip(compact(instance), 150)} must have {task.split!r} set to "
+                f"one of {', '.join(_NAMES)}."
+            )
+        named.append(pool)
+    # With only a training and a test part, the gate takes its cases from the training part.
+    shared = "gate" not in named
+    return [("practice", "gate") if pool == "practice" and shared else (pool,) for pool in named]

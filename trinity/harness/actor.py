@@ -1,0 +1,77 @@
+"""The frozen model as one episode uses it. This layer lies under the harness, so it sees and counts every call."""
+
+from collections.abc import Awaitable, Callable
+
+from trinity.core.messages import Image, Message, Part, ProviderBlock, Text, ToolResult
+from trinity.core.model import Reply, Request
+
+DEFAULT_MAX_IMAGES = 16
+_LEFT_OUT = "(An image is no longer shown.)\n"
+#: Sends the model a request, as the given ask of the given step.
+SendToActor = Callable[[Request, int, int], Awaitable[Reply]]
+
+
+class OutOfCalls(Exception):
+    def __init__(self) -> None:
+        super().__init__("the budget of model calls ran out")
+
+
+class Actor:
+    """Each request must extend the one before. So the provider can reuse its prefix, until images have to go."""
+
+    def __init__(self, send: SendToActor, max_images: int | None, call_budget: int | None, *, is_team: bool) -> None:
+        self._send, self._call_budget, self._is_team = send, call_budget, is_team
+        self._max_images = max_images or DEFAULT_MAX_IMAGES
+        self._shown: list[Message] = []
+        self._step = self._asks = self.calls = 0
+        #: Read and written. None once a reply has come without its counts.
+        self.tokens: int | None = 0
+
+    async def complete(self, request: Request) -> Reply:
+        """Raises OutOfCalls, and whatever sending raises."""
+        turn = request.turn
+        assert turn is not None
+        if self._call_budget is not None and self.calls >= self._call_budget:
+            raise OutOfCalls
+        for message in request.messages[len(self._shown) :]:
+            self._show(message)
+        self._step, self._asks = turn.step, self._asks + 1 if turn.step == self._step else 1
+        turn = turn if self._is_team or not turn.earlier else turn.model_copy(update={"earlier": ()})
+        changes = {"system": request.system.strip(), "messages": tuple(self._shown), "turn": turn}
+        reply = await self._send(request.model_copy(update=changes), self._step, self._asks)
+        self.calls += 1
+        used = reply.usage.input_tokens + reply.usage.output_tokens if reply.usage else None
+        self.tokens = None if self.tokens is None or used is None else self.tokens + used
+        return reply
+
+    def _show(self, message: Message) -> None:
+        if (new := len(message.images)) and sum(len(each.images) for each in self._shown) + new > self._max_images:
+            self._keep_images(max(self._max_images // 2 - new, 0))
+        self._shown.append(message.with_parts(map(_stripped, message.parts)) if message.role == "user" else message)
+
+    def _keep_images(self, room: int) -> None:
+        """Drop all but the latest `room` images. Half go at once, since each cut costs the cache."""
+        for place, message in reversed([*enumerate(self._shown)]):
+            gone = max(len(message.images) - room, 0)
+            room -= len(message.images) - gone
+            self._shown[place] = message.with_parts(_without_images(message, gone))
+
+
+def _stripped(part: Part) -> Part:
+    return part.model_copy(update={"text": part.text.strip()}) if isinstance(part, Text | ToolResult) else part
+
+
+def _without_images(message: Message, count: int) -> list[Part]:
+    """Its parts without the first `count` images, and without signed thinking, which needs an unchanged history."""
+    parts: list[Part] = []
+    marks = _LEFT_OUT * count
+    for part in message.parts:
+        if isinstance(part, ToolResult):
+            gone = len(part.images[:count])
+            parts.append(part.model_copy(update={"text": _LEFT_OUT * gone + part.text, "images": part.images[gone:]}))
+            count -= gone
+        elif isinstance(part, Image) and count:
+            count -= 1
+        elif not (isinstance(part, ProviderBlock) and "type" in part.block):
+            parts.append(Text(text=marks + part.text) if isinstance(part, Text) else part)
+    return parts

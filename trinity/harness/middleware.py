@@ -1,0 +1,136 @@
+"""A harness as middleware on an agent's model calls. It takes a request and gives a reply, in runs and exports."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from pydantic import JsonValue
+
+from trinity.core.messages import Message, Text, ToolResult
+from trinity.core.model import Complete, Reply, Request, Turn
+from trinity.core.prompts import render, render_unstripped
+from trinity.harness.formats import Format, Query, format_for
+from trinity.harness.runner import Note, Runner
+
+#: How many actions the actor may propose in one step, when its replies are invalid or vetoed. The last is not vetoed.
+ASKS_PER_STEP = 3
+#: How often it may call a module in one step, besides.
+TOOL_CALLS_PER_STEP = 2
+_NOT_RUN = "This call was not run, since it came with a call of a module. Make it again if you still want it."
+
+
+@dataclass
+class StepLog:
+    """What the harness has done since the agent's last action."""
+
+    notes: list[Note] = field(default_factory=list)
+    vetoes: list[Note] = field(default_factory=list)
+    #: Why each proposal was not used, by the harness or by the agent.
+    refusals: list[str] = field(default_factory=list)
+    proposals: int = 0
+
+
+class Middleware:
+    """It serves one episode, in which each request extends the one before. The empty harness changes no request.
+
+    The model's history also holds the modules' notes, calls and vetoes, which the agent never sees.
+    """
+
+    def __init__(self, runner: Runner, model: Complete) -> None:
+        self._runner, self._model, self._modules = runner, model, runner.harness.modules
+        self._tools = {module.id: module for module in self._modules if module.hook == "tool"}
+        self._history: list[Message] = []
+        #: How many of the agent's messages, steps and refusals have been read.
+        self._messages = self._steps = self._refusals = 0
+        self.log = StepLog()
+
+    async def complete(self, request: Request) -> Reply:
+        """Raises ModuleFault, and whatever the model raises."""
+        turn = request.turn
+        assert turn is not None
+        if not self._modules:
+            return await self._model(request)
+        await self._read(request, turn)
+        format_ = format_for(turn.action_schema, self._tools, native=bool(request.tools))
+        while True:
+            reply = await self._model(self._rewritten(request, turn, format_))
+            if (answer := await self._intercept(reply, format_)) is None:
+                return reply
+            self._history += [Message.assistant(reply), answer]
+
+    async def _read(self, request: Request, turn: Turn) -> None:
+        """Take in the agent's new messages, and add the advice for each new step to that step's observation."""
+        new = request.messages[self._messages :]
+        if turn.step > self._steps:
+            self.log, self._refusals = StepLog(), 0
+            advice = iter([await self._advise(turn, step) for step in range(self._steps, turn.step)])
+            new = tuple(_with_notes(message, advice) if message.role == "user" else message for message in new)
+        self._history += new
+        self.log.refusals += turn.refusals[self._refusals :]
+        self._messages, self._steps, self._refusals = len(request.messages), turn.step, len(turn.refusals)
+
+    async def _advise(self, turn: Turn, step: int) -> str:
+        """`step` counts from 0."""
+        if step:
+            self._runner.took(turn.earlier[step - 1].action)
+        shown = turn.earlier[step] if step < len(turn.earlier) else turn
+        notes = await self._runner.advise(shown.observation, shown.action_schema)
+        self.log.notes += notes
+        return render_unstripped(__package__, "notes", notes=[note.text for note in notes])
+
+    def _rewritten(self, request: Request, turn: Turn, format_: Format) -> Request:
+        prompts = [module.prompt for module in self._modules if module.prompt]
+        offered = {} if format_.tools else self._tools
+        told = {"notes": (*turn.notes, *(note.text for note in self.log.notes)), "refusals": tuple(self.log.refusals)}
+        changes = {
+            "system": render(
+                __package__, "system", own=request.system, prompts=prompts, tools=offered, most=TOOL_CALLS_PER_STEP
+            ),
+            "messages": tuple(self._history),
+            "reply_schema": format_.reply_schema(modules_open=self._calls_left > 0),
+            "tools": format_.tools,
+            "turn": turn.model_copy(update=told),
+        }
+        return request.model_copy(update=changes)
+
+    @property
+    def _calls_left(self) -> int:
+        return TOOL_CALLS_PER_STEP - sum(note.query is not None for note in self.log.notes)
+
+    async def _intercept(self, reply: Reply, format_: Format) -> Message | None:
+        """The harness's own answer to a reply, or None to hand the reply on to the agent."""
+        try:
+            asked = format_.read(reply, module_calls=self._calls_left)
+        except ValueError as error:
+            # Only a harness that has changed the format can say what is wrong.
+            return self._refuse(reply, format_, [str(error)] if self._tools else [])
+        if any(isinstance(each, Query) for each in asked):
+            texts = [await self._call(each) if isinstance(each, Query) else _NOT_RUN for each in asked]
+            if not format_.tools:
+                return Message.answering(reply, texts[0])
+            results = zip(reply.tool_calls, texts, strict=True)
+            return Message(role="user", parts=tuple(ToolResult(call_id=call.id, text=text) for call, text in results))
+        actions: list[JsonValue] = [each for each in asked if not isinstance(each, Query)]
+        last = self.log.proposals + 1 >= ASKS_PER_STEP
+        vetoes = [] if last else [veto for action in actions for veto in await self._runner.veto(action)]
+        self.log.vetoes += vetoes
+        return self._refuse(reply, format_, [veto.text for veto in vetoes])
+
+    async def _call(self, query: Query) -> str:
+        self.log.notes.append(note := await self._runner.call(self._tools[query.module], query.text))
+        return render(__package__, "result", note=note, more=self._calls_left > 0)
+
+    def _refuse(self, reply: Reply, format_: Format, reasons: list[str]) -> Message | None:
+        """Count one proposal, and ask for another if there are reasons and an ask is left."""
+        self.log.proposals += 1
+        if not reasons or self.log.proposals >= ASKS_PER_STEP:
+            return None
+        self.log.refusals += reasons
+        return Message.answering(reply, render(__package__, "again", reasons=reasons, native=bool(format_.tools)))
+
+
+def _with_notes(message: Message, advice: Iterator[str]) -> Message:
+    """Each text in it is the observation of one step."""
+    return message.with_parts(
+        part.model_copy(update={"text": part.text + next(advice, "")}) if isinstance(part, Text | ToolResult) else part
+        for part in message.parts
+    )

@@ -1,0 +1,70 @@
+"""How many calls one model is sent at once. It follows the server's refusals, as TCP follows lost packets."""
+
+import asyncio
+import contextlib
+import time
+from collections import deque
+from collections.abc import AsyncIterator
+
+from trinity.core.model import ProviderError
+
+_SHRINK, LONGEST_RETRY_AFTER = 0.7, 900.0
+
+
+class AdaptiveLimiter:
+    def __init__(self, most: int) -> None:
+        self._most, self._window = most, float(most)
+        self._flying = 0
+        self._waiting: deque[asyncio.Future[None]] = deque()
+        self._shrunk_at = self._closed_until = 0.0
+        #: How many calls the model has answered.
+        self.answered = 0
+
+    @property
+    def width(self) -> int:
+        return int(self._window)
+
+    @contextlib.asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        await self._enter()
+        began = time.monotonic()
+        try:
+            while began < self._closed_until:
+                await asyncio.sleep(self._closed_until - began)
+                began = time.monotonic()
+            yield
+            self.answered += 1
+            self._window = min(self._window + 1 / self._window, self._most)
+        except ProviderError as error:
+            if error.kind == "throttled":
+                self._slow_down(began, error.retry_after or 0)
+            raise
+        finally:
+            self._leave()
+
+    def _slow_down(self, began: float, retry_after: float) -> None:
+        """The calls that were already on their way count as one refusal."""
+        now = time.monotonic()
+        if began >= self._shrunk_at:
+            self._shrunk_at, self._window = now, max(min(self._window, self._flying) * _SHRINK, 1)
+        if retry_after <= LONGEST_RETRY_AFTER:
+            self._closed_until = max(self._closed_until, now + retry_after)
+
+    async def _enter(self) -> None:
+        if self._flying < self.width and not self._waiting:
+            self._flying += 1
+            return
+        self._waiting.append(place := asyncio.Future[None]())
+        try:
+            await place
+        except asyncio.CancelledError:
+            if not place.cancelled():
+                self._leave()
+            raise
+
+    def _leave(self) -> None:
+        self._flying -= 1
+        while self._waiting and self._flying < self.width:
+            if not (place := self._waiting.popleft()).done():
+                self._flying += 1
+                place.set_result(None)

@@ -1,0 +1,1 @@
+"""Which stage reads what; running, resuming and replaying stages; checks and estimates before a run."""

@@ -1,0 +1,62 @@
+"""All that can be told of a project's tasks without a model: the contract, the pools, the logs, and advice."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trinity.adapters.advice import Advice
+from trinity.adapters.check import check_tasks
+from trinity.config.project import Project
+from trinity.config.task import Task
+from trinity.core.errors import BadInput
+from trinity.evaluation.register import Register
+from trinity.evaluation.splits import Pools
+from trinity.pipeline.protocols import protocol_of
+from trinity.runtime.host import Host, open_host
+from trinity.stages.discover.logs import nameless_warning, screen_logs
+from trinity.stages.discover.task_splits import open_register, split_task
+
+
+@dataclass
+class Report:
+    task: str
+    #: What would stop a run.
+    problem: str | None
+    warnings: list[str] = field(default_factory=list)
+    facts: list[str] = field(default_factory=list)
+    test_cases: int = 0
+
+    def lines(self) -> list[str]:
+        first = f"FAIL  {self.task}: {self.problem}" if self.problem else f"ok    {self.task}: {'; '.join(self.facts)}"
+        return [first, *(f"warn  {self.task}: {text}" for text in self.warnings)]
+
+
+async def examine(project: Project, folder: Path) -> list[Report]:
+    async with open_host(project, folder) as host:
+        problems, register = await check_tasks(host.environments, project.tasks), open_register(host.project, folder)
+        reports, pools = [Report(task.id, problems[task.id]) for task in project.tasks], dict[str, Pools]()
+        # Logs are held against every task's pools, so those come first.
+        for look in (_look_at_pools, _look_at_logs):
+            for task, report in zip(project.tasks, reports, strict=True):
+                if report.problem is None:
+                    try:
+                        await look(host, task, register, pools, report)
+                    except BadInput as error:
+                        report.problem = str(error).removeprefix(f"tasks[{task.id}]: ")
+        return reports
+
+
+async def _look_at_pools(host: Host, task: Task, register: Register, pools: dict[str, Pools], report: Report) -> None:
+    environment = host.environments.of(task)
+    report.warnings += await (advice := Advice(environment)).gather()
+    gate_cases = protocol_of(host.project).training.gate_cases(host.project)
+    pools[task.id], warnings = await split_task(host.project, environment, register, gate_cases)
+    report.warnings += [f"it {text.removeprefix(f'{task.id} ')}" for text in warnings.values()]
+    report.test_cases = len(pools[task.id].test)
+    report.facts += [f"cases: {pools[task.id].sizes}", f"{advice.step_seconds * 1000:.3g} ms a step"]
+
+
+async def _look_at_logs(host: Host, task: Task, register: Register, pools: dict[str, Pools], report: Report) -> None:
+    if task.logs:
+        usable, withheld, nameless = await screen_logs(host.project, host.environments, task, pools, register)
+        report.facts.append(f"{len(usable)} logs are usable, and {withheld} are of sealed cases")
+        report.warnings += [nameless_warning(task, nameless)] if nameless else []

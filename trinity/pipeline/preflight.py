@@ -1,0 +1,104 @@
+"""Everything that can be refused before a run spends anything."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from trinity.config.presets import price_of
+from trinity.config.project import Project
+from trinity.core.data import JsonObject, differences
+from trinity.core.errors import BadInput
+from trinity.ledger import run as runs
+from trinity.ledger.verify import Inspection
+from trinity.pipeline.stages import STAGES, before
+from trinity.runtime.budget import history_of
+
+_AUTHORS = ("author", "reviewer", "authoring")
+
+
+def unpriced(project: Project) -> list[str]:
+    return [name for name, config in project.models_in_use().items() if price_of(config) is None]
+
+
+def cap_warning(project: Project) -> str | None:
+    """A cap in dollars cannot hold a model with no price. It is refused when nothing else would."""
+    names = unpriced(project)
+    if project.limits.max_usd is None or not names:
+        return None
+    problem = f"limits.max_usd cannot cap models.{names[0]}, whose price is unknown."
+    fix = f"Give it usd_per_mtok = {{ input = ..., output = ... }} under [models.{names[0]}] (0 for a free server)"
+    if project.limits.max_calls is None:
+        raise BadInput(f"{problem} {fix}, or set limits.max_calls.")
+    return f"{problem} Only limits.max_calls holds it. {fix}."
+
+
+def require_one_purpose(names: Sequence[str], out: Path) -> None:
+    """A run has one test, so it either trains or evaluates an export."""
+    if {"evaluate"} < {*names, *runs.stages_in(out)} - {"discover"}:
+        raise BadInput(f"{out} cannot hold both a training run and an evaluation. Choose another --out.")
+
+
+def require_something_to_train(name: str, project: Project, run: Path) -> None:
+    if name != "evaluate" and not project.cohort("train"):
+        raise BadInput(
+            f"No training task that the search found has a driver. `trinity discover status {run}` lists them, and "
+            f"`trinity discover scaffold {run} TASK` starts one."
+        )
+
+
+def sealed_inputs(name: str, run: Path) -> dict[str, Inspection]:
+    """The verified stages that `name` rests on."""
+    found = runs.verified(run) if STAGES[name].needs else {}
+    for need in before(name):
+        if need not in found or not found[need].sealed:
+            raise BadInput(
+                f"{name} needs a sealed {need} stage in {run}. Run `trinity {need}`, or `trinity run` for all."
+            )
+    return {need: found[need] for need in before(name)}
+
+
+def mended(name: str, found: Mapping[str, Inspection], settings: Mapping[str, JsonObject]) -> JsonObject:
+    """The authors' settings that differ from those which the stages before this one began with."""
+    earlier = [(begin.settings, settings[each]) for each in before(name) if (begin := found[each].begin)]
+    return {key: now[key] for then, now in earlier for key in _AUTHORS if key in now and now[key] != then.get(key)}
+
+
+def require_unchanged(stage: Inspection, settings: JsonObject, others: Iterable[Inspection] = ()) -> None:
+    """A halt is mended by changing that stage's own settings, or the authors'. `others` are the run's stages."""
+    assert stage.begin is not None
+    if stage.halted and stage.seal is None:
+        return
+    fixed = stage.begin.settings
+    for later in (each for each in others if stage.folder.name in before(each.folder.name)):
+        assert later.begin is not None
+        replaced = settings if later.halted and later.seal is None else later.begin.mended
+        fixed = fixed | {key: replaced[key] for key in _AUTHORS if key in fixed and key in replaced}
+    if changes := differences(fixed, settings):
+        name, run = stage.folder.name, stage.folder.parent
+        lines = "".join(f"\n  {change}" for change in changes[:10])
+        command = f"{name} train" if name in runs.TEAMS else name
+        keep = f"\nTo keep the stages before it: trinity {command} PROJECT --from {run} --out NEW"
+        if "discover" in settings:
+            keep = (
+                "\n`trinity discover --new` starts anew, and `trinity discover split` takes another --unseen-fraction."
+            )
+        elif name == "profile" or not STAGES[name].needs:
+            keep = ""
+        raise BadInput(
+            f"The project has changed since the {name} stage of {run} began:{lines}\nUndo that, or choose another "
+            f"--out. Limits, keys and prices may always change.{keep}"
+        )
+
+
+def without_stale(found: Mapping[str, Inspection], settings: Mapping[str, JsonObject]) -> dict[str, Inspection]:
+    """A stage cannot go on under other settings. But one whose results nobody paid for may simply start again."""
+    for name in (name for name in found if name in settings):
+        try:
+            require_unchanged(found[name], settings[name], found.values())
+        except BadInput:
+            stale = [each for later, each in found.items() if later == name or name in before(later)]
+            if history_of(stage.folder for stage in stale).served:
+                raise
+            for stage in reversed(stale):
+                runs.discard(stage)
+            return {kept: stage for kept, stage in found.items() if stage not in stale}
+    return dict(found)

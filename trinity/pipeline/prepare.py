@@ -1,0 +1,52 @@
+"""What training would start from, written out for a person to read before paying for it."""
+
+from pathlib import Path
+from typing import Literal
+
+from trinity.config.tables import TrainingConfig
+from trinity.config.task import Task
+from trinity.core.data import JsonObject, Record, readable
+from trinity.core.files import write_new
+from trinity.ledger import run as runs
+from trinity.pipeline import preflight
+from trinity.pipeline.settings import fingerprints, settings_of, take_discovered
+from trinity.pipeline.stages import before
+from trinity.runtime.host import Host
+from trinity.stages.analyse.stage import Analysis
+from trinity.stages.discover.stage import Handoff
+
+
+class TrainingConfiguration(Record):
+    version: Literal[1] = 1
+    #: The head hash of each stage that training reads.
+    inputs: dict[str, str]
+    seed: int
+    actor: JsonObject
+    author: JsonObject
+    training: TrainingConfig
+    tasks: tuple[Task, ...]
+    #: For each training task, the number of cases in each pool.
+    pools: dict[str, dict[str, int]]
+    analysis: Analysis
+
+
+async def prepare(host: Host, source: Path, file: Path) -> None:
+    project = host.project
+    found = preflight.sealed_inputs("train", source)
+    drivers = await fingerprints(host)
+    for name in before("train"):
+        preflight.require_unchanged(found[name], settings_of(name, project, drivers))
+    handoff = Handoff.model_validate_json(runs.output_of(found["discover"]))
+    await take_discovered(host, handoff)
+    tasks = host.project.cohort("train")
+    configuration = TrainingConfiguration(
+        inputs={name: stage.head for name, stage in found.items()},
+        seed=project.seed,
+        actor=project.model_for("actor").identity(),
+        author=project.model_for("author").identity(),
+        training=project.training,
+        tasks=tasks,
+        pools={task.id: {pool: len(cases) for pool, cases in handoff.pools[task.id]} for task in tasks},
+        analysis=Analysis.model_validate_json(runs.output_of(found["analyse"])),
+    )
+    write_new(file, readable(configuration), "--out")

@@ -1,0 +1,173 @@
+"""Running stages in a run's folder: open the ledger, bind its inputs, do the work, seal it."""
+
+import contextlib
+from collections.abc import AsyncIterator, Container, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+
+import duckdb
+
+from trinity import __version__
+from trinity.core.data import JsonObject, differences, readable
+from trinity.core.errors import Outage
+from trinity.core.extras import require_extra
+from trinity.core.text import clip
+from trinity.ledger import run as runs
+from trinity.ledger.seals import Begin, Head, Seal, StageInput, export, write_head
+from trinity.ledger.verify import Inspection, inspect
+from trinity.ledger.writer import Writer
+from trinity.models.providers import require_usable
+from trinity.pipeline import preflight
+from trinity.pipeline.settings import fingerprints, settings_of, take_discovered
+from trinity.pipeline.stages import STAGES, before
+from trinity.runtime.artifacts import Artifacts
+from trinity.runtime.budget import Budget, history_of
+from trinity.runtime.context import Context
+from trinity.runtime.host import Host
+from trinity.runtime.journal import Journal
+from trinity.runtime.output import Output
+from trinity.runtime.watchdog import Halted
+from trinity.search.folder import documents_in
+from trinity.stages.discover.stage import Handoff
+from trinity.stages.route.plans import plans_of
+from trinity.stages.train.results import Training
+
+
+@dataclass(frozen=True)
+class Pending:
+    """The stages that are still to run, in a run that is locked and has passed every check."""
+
+    out: Path
+    stages: Sequence[str]
+    #: By stage, for these and the ones before them.
+    settings: dict[str, JsonObject]
+    #: The stages that the run has begun.
+    found: dict[str, Inspection]
+    finish: bool
+
+
+@contextlib.asynccontextmanager
+async def open_run(
+    host: Host, names: Sequence[str], out: Path, *, source: Path | None = None, finish: bool = False
+) -> AsyncIterator[Pending]:
+    """Refuse what can be refused. `source` holds the stages that the first of `names` reads."""
+    inputs = preflight.sealed_inputs(names[0], source or out)
+    preflight.require_one_purpose(names, out)
+    drivers = await fingerprints(host)
+    settings = {name: settings_of(name, host.project, drivers) for name in [*inputs, *names]}
+    begun = inputs | runs.verified(out) if inputs else {}
+    for name, stage in inputs.items():
+        preflight.require_unchanged(stage, settings[name], begun.values())
+    if inputs:
+        await take_handoff(host, inputs["discover"])
+    if names[0] == "route":
+        plans_of(host.project, Training.model_validate_json(runs.output_of(inputs["train"])).routing)
+    with runs.locked(out):
+        for stage in inputs.values():
+            runs.adopt(stage, out)
+        found = preflight.without_stale(runs.verified(out), settings)
+        sealed = [name for name in names if name in found and found[name].sealed]
+        if sealed:
+            host.progress.say(f"Already sealed: {', '.join(sealed)}")
+        pending = Pending(out, [name for name in names if name not in sealed], settings, found, finish)
+        await _require_ready(host, pending.stages, begun=found)
+        yield pending
+
+
+async def run_pending(host: Host, pending: Pending) -> None:
+    for name in pending.stages:
+        if name != "discover":
+            await take_handoff(host, pending.found["discover"])
+            preflight.require_something_to_train(name, host.project, pending.out)
+        await host.tracker.stage(name, partial(_on_disk, host, pending, name))
+        pending.found[name] = inspect(pending.out / name)
+
+
+def output_of(name: str, stage: Inspection) -> Output:
+    return STAGES[name].output.model_validate_json(runs.output_of(stage))
+
+
+async def take_handoff(host: Host, discover: Inspection) -> None:
+    if host.project.discover is not None:
+        await take_discovered(host, Handoff.model_validate_json(runs.output_of(discover)))
+
+
+async def _require_ready(host: Host, names: Sequence[str], begun: Container[str]) -> None:
+    search = host.project.discover if "discover" in names else None
+    if search and search.search == "folder" and "discover" not in begun:
+        documents_in(host.environments.folder / search.folder)
+    if search or set(names) - {"discover"}:
+        for config in host.project.models_in_use().values():
+            require_usable(config, host.environments.folder)
+        if warning := preflight.cap_warning(host.project):
+            host.progress.warn(warning)
+    if "coordinator" in names or any(team.leader.kind == "coordinator" for team in host.project.given.teams.values()):
+        require_extra("A coordinator", "local")
+    if "conductor" in names and host.project.conductor.grpo:
+        require_extra("[conductor.grpo]", "grpo")
+    if {"train", *runs.TESTS} & set(names) or host.project.given.member_exports:
+        async with host.sandbox.cell():
+            pass
+
+
+async def _on_disk(host: Host, pending: Pending, name: str) -> None:
+    try:
+        await _run_stage(host, pending, name)
+    except (OSError, duckdb.IOException, duckdb.TransactionException, duckdb.FatalException) as error:
+        raise Outage(f"The {name} stage of {pending.out} was stopped: {clip(str(error), 300)}") from None
+
+
+async def _run_stage(host: Host, pending: Pending, name: str) -> None:
+    project, folder, found = host.project, pending.out / name, pending.found
+    inputs = [output_of(need, found[need]) for need in STAGES[name].needs]
+    history = history_of(stage.folder for stage in found.values())
+    host.budget = Budget(project.limits, history, host.progress, priced=not preflight.unpriced(project))
+    seal = found[name].seal if name in found else None
+    async with contextlib.aclosing(Writer.open(folder)) as ledger:
+        begun_at = found[name].begun_at if name in found else 0
+        if seal is None and (begin := _beginning(pending, name)):
+            ledger.append("begin", begin.as_json())
+            await ledger.commit()
+            begun_at, _ = ledger.head
+        if seal is None:
+            artifacts = Artifacts([found[stage].folder for stage in before(name)], ledger)
+            journal = Journal(ledger.events(), artifacts, ledger, begun_at=begun_at)
+            context = Context(name, host, journal, host.budget, finish=pending.finish)
+            try:
+                output = await STAGES[name].run(context, *inputs)
+                context.watchdog.require_answers()
+            except Halted as halted:
+                await context.watchdog.record(context.address, halted)
+                raise
+            finally:
+                mark_head(folder, ledger, sealed=False)
+            seal = await _seal(ledger, output, project.as_json())
+        export(folder, ledger, seal)
+        mark_head(folder, ledger, sealed=True)
+
+
+def _beginning(pending: Pending, name: str) -> Begin | None:
+    """None for a stage that goes on where it was. A halted one begins again, unless it is only to be finished."""
+    settings, mended = pending.settings[name], preflight.mended(name, pending.found, pending.settings)
+    if (stage := pending.found.get(name)) and stage.begin:
+        unchanged = not differences([stage.begin.settings, stage.begin.mended], [settings, mended])
+        if not stage.halted or (pending.finish and name == "train" and unchanged):
+            return None
+    links = tuple(StageInput(stage=need, head=pending.found[need].head) for need in STAGES[name].needs)
+    now = datetime.now(UTC).isoformat()
+    return Begin(release=__version__, at=now, stage=name, inputs=links, settings=settings, mended=mended)
+
+
+async def _seal(ledger: Writer, output: Output, project: JsonObject) -> Seal:
+    files = {path: ledger.put(data) for path, data in output.files().items()}
+    seal = Seal(output=ledger.put(readable(output)), files=files, project=project)
+    ledger.append("seal", seal.as_json())
+    await ledger.commit()
+    return seal
+
+
+def mark_head(folder: Path, ledger: Writer, *, sealed: bool) -> None:
+    events, last = ledger.head
+    write_head(folder, Head(events=events, hash=last, sealed=sealed))

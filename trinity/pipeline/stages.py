@@ -1,0 +1,62 @@
+"""The stages, and what each reads."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from trinity.pipeline.estimate import test_calls
+from trinity.pipeline.protocols import protocol_of
+from trinity.runtime.context import Context
+from trinity.runtime.output import Output
+from trinity.stages.analyse.stage import Analysis, analyse
+from trinity.stages.discover.stage import Handoff, discover
+from trinity.stages.explore.stage import Exploration, explore, explore_unseen
+from trinity.stages.route.results import Results
+from trinity.stages.route.stage import evaluate_export, route
+from trinity.stages.team.profile import Profile, profile
+from trinity.stages.team.results import TeamResults
+from trinity.stages.team.train_conductor import train_conductor
+from trinity.stages.team.train_coordinator import train_coordinator
+from trinity.stages.train.results import Training
+from trinity.stages.train.stage import train
+
+
+@dataclass(frozen=True)
+class Stage:
+    #: Takes a context, then the output of each stage in `needs`.
+    run: Callable[..., Awaitable[Output]]
+    needs: tuple[str, ...]
+    output: type[Output]
+
+
+async def _discover(context: Context) -> Handoff:
+    return await discover(context, protocol_of(context.project).training.gate_cases(context.project))
+
+
+async def _train(context: Context, handoff: Handoff, exploration: Exploration, analysis: Analysis) -> Training:
+    context.budget.set_aside(test_calls(context.project, handoff, exploration, analysis))
+    return await train(protocol_of(context.project).training, context, handoff, exploration, analysis)
+
+
+def _routing(stage: Callable[..., Awaitable[Results]]) -> Callable[..., Awaitable[Results]]:
+    return lambda context, *inputs: stage(protocol_of(context.project).routing, context, *inputs)
+
+
+STAGES = {
+    "discover": Stage(_discover, (), Handoff),
+    "explore": Stage(explore, ("discover",), Exploration),
+    "analyse": Stage(analyse, ("explore",), Analysis),
+    "train": Stage(_train, ("discover", "explore", "analyse"), Training),
+    "explore-unseen": Stage(explore_unseen, ("discover", "train"), Exploration),
+    "route": Stage(_routing(route), ("discover", "train"), Results),
+    "evaluate": Stage(_routing(evaluate_export), ("discover",), Results),
+    "profile": Stage(profile, ("discover",), Profile),
+    "coordinator": Stage(train_coordinator, ("discover", "profile"), TeamResults),
+    "conductor": Stage(train_conductor, ("discover", "profile"), TeamResults),
+}
+WHOLE_RUN = ("discover", "explore", "analyse", "train", "route")
+
+
+def before(name: str) -> list[str]:
+    """Every stage that this one rests on, in order."""
+    found = {each for need in STAGES[name].needs for each in (*before(need), need)}
+    return [stage for stage in STAGES if stage in found]

@@ -1,0 +1,79 @@
+"""One task's pools as its project asks for them, and what its owner should know about their sizes."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from trinity.adapters.environment import Environment
+from trinity.adapters.transcripts import read_transcripts
+from trinity.config.project import Project
+from trinity.config.task import PoolSizes, Task
+from trinity.core.errors import BadInput, TechnicalFailure
+from trinity.evaluation.register import Register
+from trinity.evaluation.splits import Pools, split_cases
+from trinity.runtime.episode import Pool
+from trinity.stages.discover.logs import logged_case
+
+#: A manifest that ends before this is a list of cases, which its owner can lengthen.
+_FEW = 50
+
+
+class TaskSplit(NamedTuple):
+    pools: Pools
+    #: By the pool that each is about.
+    warnings: dict[Pool, str]
+
+
+def open_register(project: Project, folder: Path) -> Register:
+    """The register before a run has split anything. Raises BadInput."""
+    register = Register(project)
+    # An export that does not say which logs it has read may have read all of the project's.
+    for task in project.tasks if not register.knows_all_logs else ():
+        register.logged += (
+            [logged_case(task, each) for each in read_transcripts(folder / task.logs)] if task.logs else []
+        )
+    return register
+
+
+async def split_task(project: Project, environment: Environment, register: Register, gate_cases: int) -> TaskSplit:
+    """Warns of a gate pool with fewer than `gate_cases`. Raises BadInput."""
+    task = environment.task
+    gates = max(project.training.iterations, 1) if task.cohort == "train" else 0
+    quotas: dict[Pool, int] = {
+        "practice": project.exploration.episodes,
+        "gate": gates * project.training.gate_pairs,
+        "test": project.evaluation.instances,
+    }
+    try:
+        own = await split_cases(environment, project.seed, quotas, register)
+        listed = len(await environment.manifest(task.options, _FEW, 0)) < _FEW or task.split is not None
+    except TechnicalFailure as failure:
+        raise BadInput(f"tasks[{task.id}]: {failure}.") from None
+    if not (pools := own.filled()).test:
+        raise BadInput(f"tasks[{task.id}]: all its instances stand in other tasks' gate pools. Give it its own.")
+    if listed and not pools.disjoint:
+        raise BadInput(
+            f"tasks[{task.id}]: it has too few distinct cases for disjoint pools ({own.sizes}), so no gain could be "
+            "claimed. Give it more; about 60 is a start."
+        )
+    warnings = _warnings(project, task, pools, listed=listed)
+    return TaskSplit(pools, warnings | ({"gate": text} if (text := small_gate(task, pools, gate_cases)) else {}))
+
+
+def _warnings(project: Project, task: Task, pools: Pools, *, listed: bool) -> dict[Pool, str]:
+    found: dict[Pool, str] = {}
+    hint = "Add cases." if listed else "If its instances differ in hidden ways, define initial_state() in its driver."
+    asked = task.split.test if isinstance(task.split, PoolSizes) else project.evaluation.instances
+    if not pools.disjoint:
+        found["test"] = f"{task.id} has too few distinct cases for disjoint pools, so its test is not sealed. {hint}"
+    elif len(pools.test) < asked:
+        found["test"] = f"{task.id} has only {len(pools.test)} distinct test cases of {asked} asked for. {hint}"
+    return found
+
+
+def small_gate(task: Task, pools: Pools, needed: int) -> str | None:
+    if task.cohort != "train" or len(pools.gate) >= needed:
+        return None
+    return (
+        f"{task.id} has {len(pools.gate)} gate cases, and keeping a change takes {needed} won pairs. "
+        "Give it more instances, or lower training.gate_wealth."
+    )

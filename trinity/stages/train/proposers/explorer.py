@@ -1,0 +1,73 @@
+"""The Explorer makes one change: it takes its proposers' attempts in turn, until one passes the checks."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from trinity.core.data import Record
+from trinity.core.text import clip
+from trinity.harness.module import Module
+from trinity.harness.runner import failed_example
+from trinity.runtime.context import Context
+from trinity.runtime.episode import Episode
+from trinity.runtime.journal import Address
+from trinity.stages.train.proposers.proposals import Brief, Proposal, Proposer, Rejection
+
+_REASON_CHARS = 1000
+
+
+class Vetted(Record):
+    """A proposed module, and what the checks before the gate made of it."""
+
+    proposal: Proposal
+    problem: str | None = None
+    #: Practice and world episodes that were played with it.
+    episodes: tuple[Episode, ...] = ()
+
+
+#: A protocol's own checks of a module that has passed its examples.
+Vet = Callable[[Address, Proposal], Awaitable[Vetted]]
+
+
+@dataclass(frozen=True)
+class Explorer:
+    context: Context
+    brief: Brief
+    vet: Vet
+
+    async def propose(self, address: Address, proposers: Sequence[Proposer]) -> Vetted | None:
+        """None when no attempt gave a change that is worth judging."""
+        for proposer in proposers:
+            async for here, proposal in proposer(self.context, address, self.brief):
+                if vetted := await self._passing(here, proposal):
+                    return vetted
+        return None
+
+    async def _passing(self, address: Address, proposal: Proposal) -> Vetted | None:
+        vetted = await self.context.journal.once("proposal", address, Vetted, partial(self._check, address, proposal))
+        if vetted.problem is None:
+            return vetted
+        module = vetted.proposal.module
+        self.brief.rejections.append(Rejection(module, vetted.problem, vetted.episodes, self.brief.tasks[0].id))
+        self.context.progress.say(f"{self.brief.node}: {module.id} is rejected: {vetted.problem[:200]}")
+        return None
+
+    async def _check(self, address: Address, proposal: Proposal) -> Vetted:
+        if problem := await self._problem(proposal.module):
+            return Vetted(proposal=proposal, problem=clip(problem, _REASON_CHARS))
+        return await self.vet(address, proposal)
+
+    async def _problem(self, module: Module) -> str | None:
+        if any(_doing(module) == _doing(each) for each in self.brief.harness.modules):
+            return "it changes nothing: the harness already has this very module"
+        if module.source:
+            if problem := await failed_example(module, self.context.sandbox, self.context.journal.artifacts.get):
+                return f"it fails its examples: {problem}"
+            if not any(example.output for example in module.examples):
+                return "none of its examples has an output"
+        return None
+
+
+def _doing(module: Module) -> object:
+    """Its behaviour, whatever it is called."""
+    return Module.model_validate(module.model_dump() | {"id": ""}).behaviour

@@ -1,0 +1,63 @@
+"""What the Explorer is told, and what it proposes."""
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from trinity.config.task import Task
+from trinity.core.data import Record
+from trinity.evaluation.evidence import Quote
+from trinity.harness.module import Harness, Module
+from trinity.runtime.context import Context
+from trinity.runtime.episode import Episode
+from trinity.runtime.journal import Address
+from trinity.stages.analyse.capabilities import Capability
+from trinity.stages.train.proposers.shortlist import Option
+
+MOST_QUOTES, REJECTIONS_SHOWN = 12, 5
+ChangeKind = Literal["inherit", "install", "revise", "fork"]
+
+
+class Proposal(Record):
+    change: ChangeKind
+    module: Module
+    evidence: tuple[Quote, ...] = ()
+
+
+@dataclass(frozen=True)
+class Rejection:
+    """A change that was not kept, for the next proposal to learn from."""
+
+    module: Module
+    reason: str
+    #: Practice and world episodes that were played with it.
+    episodes: tuple[Episode, ...] = ()
+    #: The task that it was proposed for, if it never reached the gate.
+    task: str | None = None
+
+
+@dataclass(frozen=True)
+class Brief:
+    node: str
+    capability: Capability | None
+    #: The node's tasks, the one to work on first.
+    tasks: list[Task]
+    harness: Harness
+    #: To be shown and cited, the most telling first.
+    episodes: list[Episode]
+    #: The node's own list, which grows as its changes are rejected.
+    rejections: list[Rejection]
+    #: The starter modules that would have said something new in those episodes.
+    starters: Sequence[Option]
+
+    def owns(self, module: Module) -> bool:
+        return module.node == self.node
+
+    def propose(self, change: ChangeKind, module: Module, evidence: tuple[Quote, ...]) -> Proposal:
+        earlier = self.harness.find(module.id)
+        owned = {"node": self.node, "version": earlier.version + 1 if earlier else 1}
+        return Proposal(change=change, module=module.model_copy(update=owned), evidence=evidence)
+
+
+#: Yields its attempts, each with an address of its own. The brief gains a rejection for each one that fails.
+Proposer = Callable[[Context, Address, Brief], AsyncIterator[tuple[Address, Proposal]]]

@@ -1,0 +1,47 @@
+"""Which starter modules have something to say about a set of failures?"""
+
+import itertools
+from collections.abc import Sequence, Set
+
+from trinity.core.data import Record, compact
+from trinity.evaluation.dry_run import DryRun
+from trinity.harness.catalogue import Starter, starters
+from trinity.harness.module import Harness, Module
+from trinity.runtime.episode import Episode
+
+
+class Option(Record):
+    name: str
+    module: Module
+    #: The share of the failed steps at which it speaks.
+    reach: float
+    #: One thing that it says there.
+    sample: str
+
+
+async def shortlist(dry_run: DryRun, harness: Harness, lost: Sequence[Episode], barred: Set[str]) -> list[Option]:
+    """Starters, or other settings of installed ones, that would have said something new. The widest reach first."""
+    options = []
+    for starter in starters():
+        if starter.module.id in barred:
+            continue
+        heard = {await dry_run.remarks(harness.find(starter.module.id), lost)}
+        for name, module in _variants(starter):
+            remarks = await dry_run.remarks(module, lost)
+            if remarks not in heard and (said := [text for text in remarks if text]):
+                heard.add(remarks)
+                options.append(Option(name=name, module=module, reach=len(said) / len(remarks), sample=said[0]))
+    return sorted(options, key=lambda option: -option.reach)
+
+
+def _variants(starter: Starter) -> list[tuple[str, Module]]:
+    module, found = starter.module, []
+    for values in itertools.product(*starter.choices.values()):
+        parameters = dict(zip(starter.choices, values, strict=True))
+        own = ", ".join(
+            f"{key}={compact(value)}" for key, value in parameters.items() if value != module.parameters[key]
+        )
+        # Built anew, not copied: a copy would keep the cached hash.
+        variant = Module.model_validate(module.model_dump() | {"parameters": parameters})
+        found.append((f"{module.id}({own})" if own else module.id, variant))
+    return found

@@ -1,0 +1,1 @@
+"""What to try at a node, and whether to keep it."""

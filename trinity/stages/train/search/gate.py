@@ -1,0 +1,176 @@
+"""The gate: a sequential test, on matched pairs of real episodes, of whether a change helps."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from pydantic import Field
+
+from trinity.adapters.worlds import Case
+from trinity.config.task import Task
+from trinity.core.data import Record, seed_for
+from trinity.core.interleave import interleave
+from trinity.evaluation.evaluate import compare
+from trinity.evaluation.score_table import EpisodePair, difference, ignored_rise
+from trinity.harness.module import Harness
+from trinity.runtime.context import Context
+from trinity.runtime.journal import Address
+from trinity.runtime.player import EpisodeSpec
+
+DROP_AT = 0.2
+
+#: Tasks, each with a place in its gate pool.
+Round = list[tuple[Task, int]]
+
+
+@dataclass
+class SequentialTest:
+    """A test by betting. Wealth starts at 1, and each pair multiplies it by 1 + d/2.
+
+    d is the pair's difference as a share of the largest so far, so for wins it is +1, 0 or -1. If a pair's two results
+    could as well have been swapped, wealth ever reaches `goal` with a probability of at most 1 / goal.
+    """
+
+    goal: float
+    limit: int
+    #: None stands for a pair that was left out after a technical failure.
+    pairs: list[float | None] = field(default_factory=list)
+    wealth: float = 1.0
+    _largest: float = 0
+
+    def add(self, difference: float | None) -> None:
+        self.pairs.append(difference)
+        if difference:
+            self._largest = max(self._largest, abs(difference))
+            self.wealth *= 1 + difference / self._largest / 2
+
+    @property
+    def kept(self) -> bool:
+        """Many small gains must not hide one loss that outweighs them."""
+        return self.wealth >= self.goal and sum(filter(None, self.pairs)) > 0
+
+    @property
+    def wins_needed(self) -> int:
+        return max(math.ceil(math.log(self.goal / self.wealth, 1.5) - 1e-9), 1)
+
+    @property
+    def decided(self) -> bool:
+        """Also when the pairs that remain could no longer reach the goal."""
+        return self.kept or self.wealth <= DROP_AT or self.wins_needed > self.limit - len(self.pairs)
+
+
+class GateResult(Record):
+    kept: bool = False
+    pairs: int = 0
+    wins: int = 0
+    losses: int = 0
+    left_out: int = 0
+    #: Pairs on cases that an earlier gate had used.
+    reused: int = 0
+    #: The change had nothing to say in any pair that it won, so those were luck.
+    unheard: bool = False
+    #: In the published protocol a change meets no pairs. These are its wins and episodes of validation in the world.
+    validation: tuple[int, int] | None = None
+    #: A rise in scores that did not count, in words.
+    ignored_rise: str | None = Field(default=None, exclude_if=lambda text: text is None)
+
+    @property
+    def counts(self) -> str:
+        if self.validation:
+            return "won {} of {} validation episodes".format(*self.validation)
+        silent = "; it was silent in every pair that it won" if self.unheard else ""
+        return f"{self.wins} better, {self.losses} worse, of {self.pairs} pairs{silent}"
+
+
+class Gate:
+    """Hands each gate the next block of each task's gate pool, and starts again when a pool is used up."""
+
+    def __init__(self, context: Context, pools: Mapping[str, Sequence[Case]]) -> None:
+        self._context, self._pools = context, pools
+        self._used = dict.fromkeys(pools, 0)
+
+    async def judge(self, address: Address, tasks: Sequence[Task], old: Harness, new: Harness) -> GateResult:
+        """Decide only between rounds, each of which has one pair of every task. So no task can be passed over."""
+        if recorded := self._recorded(address, tasks, old):
+            return recorded
+        settings = self._context.project.training
+        rounds = self._rounds(address, tasks, max(settings.gate_pairs, len(tasks)))
+        test = SequentialTest(settings.gate_wealth, sum(map(len, rounds)))
+        places, pairs = [*itertools.chain(*rounds)], list[EpisodePair]()
+        while not test.decided:
+            # No more is played at once than the shortest way to keep the change.
+            if len(pairs) == len(test.pairs):
+                pairs += await self._play(address, _first_rounds(rounds, test.wins_needed), old, new)
+            for pair in pairs[len(test.pairs) :][: len(rounds.pop(0))]:
+                test.add(difference(pair))
+        read = pairs[: len(test.pairs)]
+        unheard = test.kept and not _heard(old, new, read)
+        return self._result(places, read, kept=test.kept and not unheard, unheard=unheard)
+
+    async def compare(
+        self, address: Address, tasks: Sequence[Task], old: Harness, new: Harness, each: int
+    ) -> GateResult:
+        """The published rule: more wins over `each` pairs for each task, with no technical failure."""
+        places = [*itertools.chain(*self._rounds(address, tasks, each * len(tasks))[:each])]
+        pairs = await self._play(address, places, old, new)
+        whole = all(episode.scored for pair in pairs for episode in pair)
+        return self._result(places, pairs, kept=whole and sum(filter(None, map(difference, pairs))) > 0)
+
+    def _recorded(self, address: Address, tasks: Sequence[Task], old: Harness) -> GateResult | None:
+        """A verdict stands once it is recorded, even if this release would have played other pairs for it."""
+        journal = self._context.journal
+        if (recorded := journal.find("gate", address)) is None:
+            return None
+        for task, place in itertools.chain(*self._rounds(address, tasks, None)):
+            played = address.at(task=task.id, case=self._case(task, place).id, harness=old.id)
+            self._used[task.id] += journal.find("episode", played) is not None
+        return GateResult.model_validate({name: recorded[name] for name in GateResult.model_fields if name in recorded})
+
+    def _rounds(self, address: Address, tasks: Sequence[Task], most: int | None) -> list[Round]:
+        """At most `most` pairs, with no case twice. Chance picks the tasks of a last round that is cut short."""
+        order = sorted(tasks, key=lambda task: seed_for(self._context.project.seed, address, task.id))
+        places = interleave(*([(step, task) for step in range(len(self._pools[task.id]))] for task in order))[:most]
+        return [
+            [(task, self._used[task.id] + step) for _, task in round_]
+            for step, round_ in itertools.groupby(places, key=lambda place: place[0])
+        ]
+
+    async def _play(self, address: Address, places: Round, old: Harness, new: Harness) -> list[EpisodePair]:
+        for task, _ in places:
+            self._used[task.id] += 1
+        cases = [EpisodeSpec(task, "gate", self._case(task, place)) for task, place in places]
+        return (await compare(self._context, address, [old, new], cases)).pairs(old, new)
+
+    def _case(self, task: Task, place: int) -> Case:
+        return self._pools[task.id][place % len(self._pools[task.id])]
+
+    def _result(self, places: Round, pairs: list[EpisodePair], *, kept: bool, unheard: bool = False) -> GateResult:
+        differences = [*map(difference, pairs)]
+        return GateResult(
+            kept=kept,
+            pairs=len(pairs),
+            wins=sum(each > 0 for each in filter(None, differences)),
+            losses=sum(each < 0 for each in filter(None, differences)),
+            left_out=differences.count(None),
+            reused=sum(place >= len(self._pools[task.id]) for task, place in places[: len(pairs)]),
+            unheard=unheard,
+            ignored_rise=None if kept else ignored_rise(pairs),
+        )
+
+
+def _first_rounds(rounds: Sequence[Round], pairs: int) -> Round:
+    """The fewest whole rounds that hold this many pairs."""
+    places: Round = []
+    for each in rounds:
+        if len(places) >= pairs:
+            break
+        places += each
+    return places
+
+
+def _heard(old: Harness, new: Harness, pairs: Sequence[EpisodePair]) -> bool:
+    """Did the change speak in a pair that it won? One that knows only the practice cases could pass by chance."""
+    changed = [each for each in old.modules + new.modules if (each in old.modules) != (each in new.modules)]
+    spoke = {name for pair in pairs if (difference(pair) or 0) > 0 for episode in pair for name in episode.speakers}
+    return any(module.always_shows or module.id in spoke for module in changed)

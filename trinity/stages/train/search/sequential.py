@@ -1,0 +1,134 @@
+"""The default protocol: every change and every inheritance has to pass the gate."""
+
+from functools import partial
+from statistics import fmean
+
+from trinity.config.project import Project
+from trinity.config.task import Task
+from trinity.core.concurrency import together
+from trinity.core.interleave import interleave
+from trinity.evaluation.evidence import failures
+from trinity.evaluation.score_table import ignored_rise, total
+from trinity.harness.module import Module
+from trinity.runtime.episode import Episode
+from trinity.runtime.journal import Address
+from trinity.stages.analyse.capabilities import Capability
+from trinity.stages.analyse.tree import Node
+from trinity.stages.train.proposers.explorer import Explorer, Vetted
+from trinity.stages.train.proposers.picker import pick
+from trinity.stages.train.proposers.proposals import Proposal, Rejection
+from trinity.stages.train.proposers.shortlist import Option
+from trinity.stages.train.search.gate import GateResult, SequentialTest
+from trinity.stages.train.search.node import Lesson, NodeTrainer, Shared
+from trinity.stages.train.worlds.memory import CreatorMemory
+
+
+def gate_cases(project: Project) -> int:
+    return SequentialTest(project.training.gate_wealth, project.training.gate_pairs).wins_needed
+
+
+class SequentialTrainer(NodeTrainer):
+    def __init__(self, shared: Shared, node: Node, capability: Capability | None) -> None:
+        super().__init__(shared, node, capability)
+        self._offered: set[str] = set()
+        self._lessons: dict[tuple[str, str], Lesson] = {}
+
+    async def _inherit(self, address: Address, proposal: Proposal) -> None:
+        if proposal.module.behaviour not in self._offered:
+            self._offered.add(proposal.module.behaviour)
+            if tasks := await self._affected(proposal.module):
+                await self._put_to_gate(address, Vetted(proposal=proposal), tasks)
+
+    async def _learn(self, address: Address, memory: CreatorMemory) -> CreatorMemory:
+        if (task := await self._weakest_task()) is None:
+            return CreatorMemory()
+        self._turns[task.id] += 1
+        eager = self._context.project.training.worlds_first or self._turns[task.id] > 1
+        if offered := [] if eager else await self._starters(task, self._evidence(task)):
+            picked = await self._explorer(task, None, offered).propose(address, [pick])
+            if await self._judge(address, picked) is not None or not self._context.project.author_codes:
+                return CreatorMemory()
+        lesson = await self._lesson_for(address, task, memory)
+        starters = [] if offered else await self._starters(task, lesson.episodes + self._evidence(task))
+        vetted = await self._explorer(task, lesson, starters).propose(address, self._shared.parts.proposers)
+        return await lesson.learnt(await self._judge(address, vetted))
+
+    def _explorer(self, task: Task, lesson: Lesson | None, starters: list[Option]) -> Explorer:
+        brief = self._brief(task, self._telling(task, lesson.episodes if lesson else []), starters)
+        return Explorer(self._context, brief, partial(self._vet, lesson))
+
+    async def _judge(self, address: Address, vetted: Vetted | None) -> bool | None:
+        """Is the change kept? None if there is none."""
+        if vetted is None:
+            return None
+        tasks = await self._affected(vetted.proposal.module)
+        return (await self._put_to_gate(address.at(step="gate"), vetted, tasks)).kept
+
+    async def _weakest_task(self) -> Task | None:
+        """The task to work on, of those with failures that a module might mend. Each gets its turn."""
+        ranked = []
+        for task in self._tasks:
+            lost = failures(self._evidence(task))
+            starters = [] if self._context.project.author_codes else await self._starters(task, lost)
+            if lost and (starters or self._context.project.author_codes):
+                # A starter is worth trying by the failures that it speaks to, for the calls that trying it takes.
+                worth = starters[0].reach / fmean(max(each.calls, 1) for each in lost) if starters else 1
+                ranked.append((self._turns[task.id], -len(lost) * worth, task.id))
+        return self._context.project.task(min(ranked)[2]) if ranked else None
+
+    async def _lesson_for(self, address: Address, task: Task, memory: CreatorMemory) -> Lesson:
+        """A world's episodes stay good for as long as the harness stays the same."""
+        if (key := (task.id, self.harness.id)) not in self._lessons:
+            lesson = self._lessons[key] = await self._lesson(address, task, memory)
+            if lesson.problem:
+                self._context.progress.say(f"{task.id}: no world ({lesson.problem}); learning from practice episodes")
+        return self._lessons[key]
+
+    def _telling(self, task: Task, in_world: list[Episode]) -> list[Episode]:
+        """The failures to show. A module that is written may serve the node's other tasks too."""
+        own = [failures(in_world), failures(self._evidence(task))]
+        if not self._context.project.author_codes:
+            return own[0] + own[1]
+        return interleave(*own, *(failures(self.practice[other.id]) for other in self._tasks if other != task))
+
+    async def _vet(self, lesson: Lesson | None, address: Address, proposal: Proposal) -> Vetted:
+        """Cheap checks before the gate, on episodes that the author may read afterwards."""
+        module, practice = proposal.module, interleave(*self.practice.values())
+        if fault := await self._shared.dry_run.fault(module, practice + (lesson.episodes if lesson else [])):
+            return Vetted(proposal=proposal, problem=fault)
+        if not (tasks := await self._affected(module)):
+            return Vetted(proposal=proposal, problem="it says nothing new in any practice episode of the real tasks")
+        lost = interleave(*(failures(self.practice[task.id]) for task in tasks))[
+            : self._context.project.training.episodes
+        ]
+        real, world = await together(
+            [self._play_again(address, lost, self._with(module)), self._retry_world(address, lesson, module)]
+        )
+        pairs = [(before, after) for before, after in zip(lost, real, strict=True) if after.scored]
+        real, problem = [after for _, after in pairs], None
+        if real and total(real) <= total(before for before, _ in pairs):
+            how = "still lost all" if all(each.grade is None for each in real) else "scored no higher in the"
+            problem = f"with it the agent {how} {len(real)} lost practice episodes that it played again"
+            problem += f", and won {sum(each.won for each in world)} of {len(world)} in the world" if world else ""
+            await self._warn_of_ignored(address, module, tasks, ignored_rise(pairs))
+        return Vetted(proposal=proposal, problem=problem, episodes=tuple(interleave(real, world)))
+
+    async def _retry_world(self, address: Address, lesson: Lesson | None, module: Module) -> list[Episode]:
+        """Only an author that codes reads these."""
+        if lesson is None or lesson.world is None or not self._context.project.author_codes:
+            return []
+        cases = [episode.case for episode in failures(lesson.episodes)]
+        return await lesson.creator.play(address, lesson.world, cases, self._with(module))
+
+    async def _put_to_gate(self, address: Address, vetted: Vetted, tasks: list[Task]) -> GateResult:
+        module = vetted.proposal.module
+        verdict = await self._shared.gate.judge(address, tasks, self.harness, self._with(module))
+        if not verdict.kept:
+            self._rejections.append(Rejection(module, f"at the gate, {verdict.counts}", vetted.episodes))
+        await self._settle(address, vetted.proposal, tasks, verdict)
+        return verdict
+
+    async def _affected(self, module: Module) -> list[Task]:
+        """Where a module is silent both arms get the same prompts, so pairs there would only dilute the gate."""
+        dry_run = self._shared.dry_run
+        return [task for task in self._tasks if await dry_run.matters(module, self.harness, self._evidence(task))]
