@@ -43,6 +43,22 @@ def test_retry_after_holds_back_the_other_calls_too():
     assert asyncio.run(go()) >= 0.2
 
 
+def test_a_burst_of_calls_starts_spread_out_once_the_model_is_known_to_be_slow():
+    async def go():
+        limiter, starts = AdaptiveLimiter(10), []
+
+        async def slow():
+            async with limiter.turn():
+                starts.append(time.monotonic())
+                await asyncio.sleep(0.1)
+
+        for _ in range(2):
+            await asyncio.gather(*(slow() for _ in range(10)))
+        return starts[-1] - starts[-10]
+
+    assert asyncio.run(go()) > 0.01
+
+
 def test_a_server_that_takes_four_calls_at_once_refuses_few_and_fails_none(server, tmp_path, monkeypatch):
     monkeypatch.setattr(client, "_FIRST_WAIT", 0.1)
     seats = threading.Semaphore(4)

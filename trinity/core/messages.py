@@ -67,16 +67,21 @@ class Content(Record):
         shown = (image for result in self.only(ToolResult) for image in result.images)
         return (*shown, *(part.data for part in self.only(Image)))
 
-    @property
+    @cached_property
     def thinking(self) -> tuple[JsonObject, ...]:
         return tuple(part.block for part in self.only(ProviderBlock))
 
-    @property
+    @cached_property
     def tool_calls(self) -> list[ToolCall]:
         return self.only(ToolCall)
 
+    @cached_property
+    def is_plain(self) -> bool:
+        """It is one text and nothing else, as most are. Each step sends all earlier ones again, so this is cached."""
+        return len(self.parts) == 1 and type(self.parts[0]) is Text
+
     def only(self, kind: type[T]) -> list[T]:
-        return [part for part in self.parts if isinstance(part, kind)]
+        return [part for part in self.parts if type(part) is kind]
 
     def with_parts(self, parts: Iterable[Part]) -> Self:
         """Use this, and not `model_copy`, which would keep the cached text."""

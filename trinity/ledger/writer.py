@@ -16,13 +16,13 @@ from trinity.core.text import clip
 from trinity.ledger.chain import FILE_NAME, GENESIS, TABLES, Event, event_hash
 from trinity.ledger.reader import Reader, connect, quoted, views_sql
 
-# Every call waits for two commits, and most of a commit's time is spent for each statement, not for each row. So a
+# Every call waits for a commit, and most of a commit's time is spent for each statement, not for each row. So a
 # group is one prepared statement, which takes one value for each column, with a line for each row.
 _LINES = "unnest(string_split(?, chr(10)))"
 _ARTIFACTS = f"INSERT INTO artifacts SELECT {_LINES}, from_base64({_LINES})"
 _EVENTS = f"INSERT INTO events SELECT {', '.join([_LINES] * len(Event._fields))}"
 _PREPARE = f"PREPARE add_events AS {_EVENTS}; PREPARE add_both AS WITH stored AS ({_ARTIFACTS}) {_EVENTS}"
-_LARGE_BYTES = 100_000
+_LARGE_BYTES, _SOON_SECONDS = 100_000, 0.02
 
 
 class _Group(NamedTuple):
@@ -46,6 +46,7 @@ class Writer(Reader):
         self._artifacts: list[tuple[str, bytes]] = []
         self._groups: SimpleQueue[_Group] = SimpleQueue()
         self._failure: TrinityError | None = None
+        self._timer: asyncio.TimerHandle | None = None
         # It goes from one transaction to the next by itself: a turn of a busy event loop takes longer than either.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="trinity-ledger")
 
@@ -76,16 +77,28 @@ class Writer(Reader):
 
     async def commit(self) -> None:
         if self.head != self._tip:
-            done: asyncio.Future[None] = asyncio.Future()
-            self._groups.put(_Group(self._events, self._artifacts, done))
-            self._events, self._artifacts = [], []
-            self._thread.submit(self._write_queued)
-            await done
+            await self._send()
         if self._failure:
             raise self._failure
 
+    def commit_soon(self) -> None:
+        """Most often another commit comes first, and carries what is queued."""
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_SOON_SECONDS, self._send)
+
+    def _send(self) -> asyncio.Future[None]:
+        if self._timer is not None:
+            self._timer.cancel()
+        done: asyncio.Future[None] = asyncio.Future()
+        self._groups.put(_Group(self._events, self._artifacts, done))
+        self._events, self._artifacts, self._timer = [], [], None
+        self._thread.submit(self._write_queued)
+        return done
+
     async def aclose(self) -> None:
         """A commit that its callers gave up on may still be using the connection."""
+        if self._timer is not None:
+            self._send()
         await asyncio.to_thread(self._thread.shutdown)
         self._connection.close()
 

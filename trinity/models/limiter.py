@@ -9,6 +9,8 @@ from collections.abc import AsyncIterator
 from trinity.core.model import ProviderError
 
 _SHRINK, LONGEST_RETRY_AFTER = 0.7, 900.0
+#: The gap between two starts, as a share of an even spread, and in seconds at most.
+_SPREAD, _LONGEST_GAP = 0.7, 0.005
 
 
 class AdaptiveLimiter:
@@ -16,7 +18,7 @@ class AdaptiveLimiter:
         self._most, self._window = most, float(most)
         self._flying = 0
         self._waiting: deque[asyncio.Future[None]] = deque()
-        self._shrunk_at = self._closed_until = 0.0
+        self._shrunk_at = self._closed_until = self._last_start = self._latency = 0.0
         #: How many calls the model has answered.
         self.answered = 0
 
@@ -27,12 +29,13 @@ class AdaptiveLimiter:
     @contextlib.asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
         await self._enter()
-        began = time.monotonic()
         try:
+            began = await self._paced()
             while began < self._closed_until:
                 await asyncio.sleep(self._closed_until - began)
                 began = time.monotonic()
             yield
+            self._latency += (time.monotonic() - began - self._latency) / 8
             self.answered += 1
             self._window = min(self._window + 1 / self._window, self._most)
         except ProviderError as error:
@@ -41,6 +44,14 @@ class AdaptiveLimiter:
             raise
         finally:
             self._leave()
+
+    async def _paced(self) -> float:
+        """Spread the calls' starts. Replies that come in a burst wait for each other, and the burst lasts."""
+        now = time.monotonic()
+        self._last_start = max(now, self._last_start + min(_SPREAD * self._latency / self._window, _LONGEST_GAP))
+        if self._last_start > now:
+            await asyncio.sleep(self._last_start - now)
+        return time.monotonic()
 
     def _slow_down(self, began: float, retry_after: float) -> None:
         """The calls that were already on their way count as one refusal."""

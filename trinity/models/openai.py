@@ -101,6 +101,8 @@ def _function(tool: Tool) -> dict[str, Any]:
 
 
 def _messages(message: Message) -> list[dict[str, Any]]:
+    if message.is_plain:
+        return [{"role": message.role, "content": message.text}]
     urls = [f"data:{media_type(image)};base64,{base64.b64encode(image).decode()}" for image in message.images]
     images = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
     if results := message.only(ToolResult):

@@ -9,7 +9,7 @@ from trinity.config.presets import price_of, search_price
 from trinity.config.project import Project
 from trinity.core.data import JsonObject, canonical, compact, differences
 from trinity.core.errors import BadInput, Outage, Rejected, TechnicalFailure
-from trinity.core.messages import Message, Text
+from trinity.core.messages import Message
 from trinity.core.model import Model, ProviderError, Reply, Request, Role
 from trinity.core.schemas import object_of, one_of
 from trinity.models.client import ModelClient
@@ -50,7 +50,7 @@ class Calls:
         self._slots = asyncio.Semaphore(project.limits.concurrency)
         # Each step of an episode repeats all of its earlier turns.
         self._put_words = lru_cache(maxsize=_TURNS_KEPT)(
-            lambda role, text: self._put_turn(Message.user(text).as_json() | {"role": role})
+            lambda role, text: self._put_turn({"role": role, "text": text, "images": [], "thinking": []})
         )
         self._clients: dict[str, ModelClient] = {}
 
@@ -97,8 +97,8 @@ class Calls:
         }
 
     def _put_message(self, message: Message) -> str:
-        if len(message.parts) == 1 and isinstance(part := message.parts[0], Text):
-            return self._put_words(message.role, part.text)
+        if message.is_plain:
+            return self._put_words(message.role, message.text)
         return self._put_turn(_by_hashes(message.model_dump(), self._journal.artifacts.put))
 
     def _put_turn(self, turn: object) -> str:
@@ -148,7 +148,7 @@ class Calls:
         held.answered = True
         if price and (usage := reply.usage):
             held.billed = cost(usage, price) + usage.searches * search_price(config)
-        await self._journal.record("reply", address, {"attempt": attempt, "usd": held.billed, "reply": reply.as_json()})
+        self._journal.record_soon("reply", address, {"attempt": attempt, "usd": held.billed, "reply": reply.as_json()})
         return reply
 
     async def _give_up(self, callee: Callee, address: Address, role: Role, error: ProviderError) -> Exception:

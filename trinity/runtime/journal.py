@@ -68,13 +68,18 @@ class Journal:
 
     async def record(self, kind: str, address: Address, payload: JsonObject) -> None:
         """Make an event durable, unless it already is."""
-        payload = {"address": str(address)} | payload
-        text = compact(payload)
+        self.record_soon(kind, address, payload)
+        if self._ledger is not None:
+            await self._ledger.commit()
+
+    def record_soon(self, kind: str, address: Address, payload: JsonObject) -> None:
+        """Do not wait: the event is durable within moments, and before any later one is."""
+        text = compact({"address": str(address)} | payload)
         if self.entries.get((kind, address)) != text:
             self._keep(kind, address, text)
             if self._ledger is not None:
                 self._ledger.append_text(kind, text)
-                await self._ledger.commit()
+                self._ledger.commit_soon()
 
     def _begin_again(self) -> None:
         """Keep what was paid for, but not what a halt blamed, and no decision: it may rest on what was blamed."""

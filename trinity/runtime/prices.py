@@ -25,7 +25,7 @@ def worst_cost(request: Request, price: Price) -> float:
         tokens += (
             _MESSAGE_TOKENS * len(message.parts) + len(message.text.encode()) + _IMAGE_TOKENS * len(message.images)
         )
-        tokens += len(compact(message.thinking)) if message.thinking else 0
-        tokens += sum(len(call.model_dump_json().encode()) for call in message.tool_calls)
+        if not message.is_plain:
+            tokens += len(compact([message.thinking, [call.as_json() for call in message.tool_calls]]))
     dearest = max(price.input, price.cache_read or 0, price.cache_write or 0)
     return (tokens * dearest + request.max_tokens * price.output) / 1e6
