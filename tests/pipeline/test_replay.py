@@ -1,19 +1,16 @@
-"""The shipped run of a strong author. Its replies are model-written; see examples/strong-author."""
+"""Replay, of runs that the tests make anew."""
 
 import asyncio
-import shutil
-from pathlib import Path
 
 import jinja2
 import pytest
 
+from tests.support.author import Author, coding_project
+from tests.support.projects import rows, run
 from trinity.core.errors import TrinityError
 from trinity.ledger.run import verified
 from trinity.pipeline.replay import replay
-from trinity.reports.metrics import measure
 from trinity.runtime.progress import Progress
-
-ARCHIVE = Path(__file__).parents[1] / "examples/strong-author/run.tar.xz"
 
 
 @pytest.fixture
@@ -22,13 +19,16 @@ def reworded(monkeypatch):
     monkeypatch.setattr(jinja2.Template, "render", lambda *given, **named: f"Please. {render(*given, **named)}")
 
 
-def test_the_example_replays_for_real_although_every_prompt_is_reworded(tmp_path, reworded):
-    shutil.unpack_archive(ARCHIVE, tmp_path, filter="data")
-    asyncio.run(replay(verified(tmp_path), Progress(), by_address=True))
-    assert {name: score.verdict for name, score in measure([tmp_path]).cohorts.items()} == {
-        "train": "better",
-        "unseen": "better",
-    }
+def test_a_run_with_a_written_world_and_module_replays_by_address_when_every_prompt_is_reworded(
+    server, tmp_path, request
+):
+    server.policy = Author()
+    out = run(coding_project(tmp_path / "p", server.url), tmp_path / "run")
+    assert rows(out, "SELECT name, module FROM worlds, gates WHERE passed AND kept") == [("drill", "adder")]
+    server.requests.clear()
+    request.getfixturevalue("reworded")
+    asyncio.run(replay(verified(out), Progress(), by_address=True))
+    assert server.requests == []
 
 
 def test_a_strict_replay_refuses_a_reworded_prompt(reference, reworded):

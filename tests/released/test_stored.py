@@ -105,3 +105,14 @@ def test_a_run_of_a_real_model_verifies_reports_and_hands_on_every_stage(tmp_pat
     assert (metrics.model_usage.calls, round(metrics.overall.gain, 2), metrics.overall.verdict) == (88, 0.79, "better")
     assert rows(tmp_path, "SELECT module, kept FROM gates") == [("calculator", True)]
     assert export_of(tmp_path).routed("sums")[0].name == "calculator" and "+79 points" in page_of([tmp_path])
+
+
+def test_the_example_run_verifies_reports_and_exports(tmp_path):
+    shutil.unpack_archive(Path(__file__).parents[2] / "examples/strong-author/run.tar.xz", tmp_path, filter="data")
+    assert [output_of(name, stage).version for name, stage in verified(tmp_path).items()] == [1] * 5
+    cohorts = measure([tmp_path]).cohorts
+    assert {name: (round(each.gain, 2), each.verdict) for name, each in cohorts.items()} == {
+        "train": (0.97, "better"),
+        "unseen": (0.9, "better"),
+    }
+    assert "solve_actual_input" in export_of(tmp_path).routed("backward")[0].name
