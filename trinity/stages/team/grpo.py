@@ -101,9 +101,9 @@ def _lessons(roster: Roster, seed: int, count: int) -> list[str]:
         for first, second in itertools.permutations(roster.names, 2)
         if roster.may_check(second, first)
     ]
-    # Dealt in rounds, so that chance favours no member.
-    dealt: list[Workflow] = []
-    while len(dealt) < count:
+    # Drawn in rounds, so that chance favours no member.
+    drawn: list[Workflow] = []
+    while len(drawn) < count:
         hand = alone + chance.sample(pairs, bool(pairs))
-        dealt += chance.sample(hand, len(hand))
-    return [workflow.text for workflow in dealt[:count]]
+        drawn += chance.sample(hand, len(hand))
+    return [workflow.text for workflow in drawn[:count]]
