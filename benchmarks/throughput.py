@@ -6,13 +6,17 @@ PYTHON is an interpreter with `inspect-ai` and `openai` installed. CPU time is t
 children, which for Trinity are the driver's worker and the Prefect server.
 """
 
+import asyncio
 import contextlib
 import resource
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import median
 
+import aiohttp
 import httpx2
 
 from benchmarks.corridor import STEPS
@@ -47,7 +51,7 @@ def measured(arguments: list[str], url: str, episodes: int) -> tuple[float, floa
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
     subprocess.run(arguments, check=True, stdout=subprocess.DEVNULL)
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    calls, seconds = httpx2.get(f"{url}/tally").json()
+    calls, seconds, _ = httpx2.get(f"{url}/tally").json()
     assert calls == episodes * STEPS, calls
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, calls / seconds
 
@@ -58,10 +62,38 @@ def trinity(folder: Path, url: str, episodes: int) -> tuple[float, float]:
     return figures
 
 
+def first_call(folder: Path) -> float:
+    """Seconds from `trinity run` to its first model call, which is all that its cap allows."""
+    with quick_server(0) as url:
+        arguments, began = (
+            command("run", corridor(folder, url, 1, max_calls=1), "--out", folder / "run"),
+            time.monotonic(),
+        )
+        subprocess.run(arguments, capture_output=True)
+        return httpx2.get(f"{url}/tally").json()[2] - began
+
+
+async def bare_client(url: str, calls: int) -> None:
+    """Requests and nothing else: the most that this machine allows."""
+
+    async def episode() -> None:
+        for _ in range(calls // AT_ONCE):
+            async with session.post(f"{url}/chat/completions", data=b" " * 2000) as response:
+                await response.read()
+
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        await asyncio.gather(*(episode() for _ in range(AT_ONCE)))
+
+
 def main(out: Path, python: str | None = None) -> None:
     def inspect_ai(folder: Path, url: str, episodes: int) -> tuple[float, float]:
         return measured([python, str(HERE / "corridor_inspect.py"), url, str(episodes), str(folder)], url, episodes)
 
+    print(f"first call after {median(first_call(out / f'first-{n}') for n in range(5)):.1f} s", flush=True)
+    with quick_server(latency := SLOW[0][0]) as url:
+        asyncio.run(bare_client(url, 100 * AT_ONCE))
+        calls, seconds, _ = httpx2.get(f"{url}/tally").json()
+        print(f"{latency} s, a bare client: {calls / seconds * latency / AT_ONCE:.1%} of the ideal", flush=True)
     for latency, episodes in SLOW:
         with quick_server(latency) as url:
             _, rate = trinity(out / f"slow-{latency}", url, episodes)

@@ -2,7 +2,8 @@
 
     python -m tests.support.quick_server SECONDS
 
-It prints its URL. `GET /tally` gives the calls since the last tally, and the seconds from the first to the last reply.
+It prints its URL. `GET /tally` gives the calls since the last tally, the seconds from the first to the last reply, and
+when the first came, on the monotonic clock.
 """
 
 import asyncio
@@ -39,7 +40,7 @@ async def serve(latency):
                 arrivals.append(time.monotonic())
                 asyncio.get_running_loop().call_later(latency, self.transport.write, reply)
             else:
-                self.transport.write(_response([len(arrivals), arrivals[-1] + latency - arrivals[0]]))
+                self.transport.write(_response([len(arrivals), arrivals[-1] + latency - arrivals[0], arrivals[0]]))
                 arrivals.clear()
 
     server = await asyncio.get_running_loop().create_server(Connection, "127.0.0.1", 0, backlog=1024)
