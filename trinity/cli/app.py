@@ -92,10 +92,10 @@ def run(
     finish: Annotated[bool, typer.Option("--finish", help="Stop training, and test what was kept so far.")] = False,
 ) -> None:
     """Run all stages, and print what was learnt and gained."""
-    from trinity.cli.launch import launch
-    from trinity.flows.orders import Launch
+    from trinity.cli.launch import run_launch
+    from trinity.flows.launch import Launch
 
-    launch(Launch.of(project, "run", out, finish=finish))
+    run_launch(Launch.of(project, "run", out, finish=finish))
 
 
 @app.command()
@@ -110,11 +110,11 @@ def explore(
     training_run: TrainingRun = None,
 ) -> None:
     """Watch the bare agent on practice instances."""
-    from trinity.cli.launch import launch, run_of
-    from trinity.flows.orders import Launch
+    from trinity.cli.launch import run_launch, run_of
+    from trinity.flows.launch import Launch
 
     stage = "explore" if cohort is CohortOption.train else "explore-unseen"
-    launch(Launch.of(project, stage, out, [training_run, source, run_of(handoff, "discover/handoff.json")]))
+    run_launch(Launch.of(project, stage, out, [training_run, source, run_of(handoff, "discover/handoff.json")]))
 
 
 @app.command()
@@ -125,10 +125,10 @@ def analyse(
     runs: Annotated[Path | None, typer.Option(metavar="FILE", help="A run's explore/runs.json.")] = None,
 ) -> None:
     """Name the capabilities behind the failures, and build their tree."""
-    from trinity.cli.launch import launch, run_of
-    from trinity.flows.orders import Launch
+    from trinity.cli.launch import run_launch, run_of
+    from trinity.flows.launch import Launch
 
-    launch(Launch.of(project, "analyse", out, [source, run_of(runs, "explore/runs.json")]))
+    run_launch(Launch.of(project, "analyse", out, [source, run_of(runs, "explore/runs.json")]))
 
 
 @app.command()
@@ -146,10 +146,10 @@ def prepare(
 @app.command()
 def train(project: ProjectPath, out: OutOption, source: FromOption = None) -> None:
     """Build worlds, try modules, and keep those that pass the gate."""
-    from trinity.cli.launch import launch
-    from trinity.flows.orders import Launch
+    from trinity.cli.launch import run_launch
+    from trinity.flows.launch import Launch
 
-    launch(Launch.of(project, "train", out, [source]))
+    run_launch(Launch.of(project, "train", out, [source]))
 
 
 @app.command()
@@ -161,10 +161,10 @@ def route(
     training_run: TrainingRun = None,
 ) -> None:
     """Choose a harness for each task, and take the sealed test."""
-    from trinity.cli.launch import launch
-    from trinity.flows.orders import Launch
+    from trinity.cli.launch import run_launch
+    from trinity.flows.launch import Launch
 
-    launch(Launch.of(project, "route", out, [training_run, source], plan=plan))
+    run_launch(Launch.of(project, "route", out, [training_run, source], plan=plan))
 
 
 @app.command()
@@ -183,10 +183,10 @@ def evaluate(
     finish: Annotated[bool, typer.Option("--finish", help="Seal the test although a task dropped out of it.")] = False,
 ) -> None:
     """Test an export on a project's tasks and actor, with no training."""
-    from trinity.cli.launch import launch
-    from trinity.flows.orders import Launch
+    from trinity.cli.launch import run_launch
+    from trinity.flows.launch import Launch
 
-    launch(Launch.of(project, "evaluate", out, export=export, finish=finish))
+    run_launch(Launch.of(project, "evaluate", out, export=export, finish=finish))
 
 
 @app.command()

@@ -34,7 +34,7 @@ def ask_team(kind: str, path: Path, question: str, schema: str, project: Path | 
     seen, wanted, turns = Observation(text=_question(question)), _schema(schema), list[Contribution]()
 
     async def ask() -> Decision:
-        """As an actor's step, which is what the team was trained on."""
+        """Ask the question as one step of an agent, since that is what the team was trained on."""
         client = TeamClient(team, folder, home)
 
         async def actor(request: Request, _step: int, number: int) -> Reply:

@@ -19,7 +19,7 @@ def check_drivers(path: Path) -> None:
 
 
 def print_reports(reports: Sequence[Report]) -> int:
-    """Gives how many failed."""
+    """Print the reports, and return how many failed."""
     for report in reports:
         print(*map(printable, report.lines()), sep="\n")
     return sum(report.problem is not None for report in reports)

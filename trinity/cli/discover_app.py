@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from trinity.cli.arguments import FromOption, OutOption, ProjectPath
+from trinity.cli.arguments import FromOption, OutOption, ProjectPath, RunPath
 
 
 class _SearchByDefault(TyperGroup):
@@ -24,9 +24,8 @@ discover_app = typer.Typer(
     rich_markup_mode=None,
 )
 
-# As with every stage, `PROJECT --out RUN` is understood too.
-Searched = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
-Instead = Annotated[Path | None, typer.Option("--out", metavar="RUN", hidden=True)]
+# Commands that take RUN also accept `PROJECT --out RUN`, as every stage does.
+HiddenOut = Annotated[Path | None, typer.Option("--out", metavar="RUN", hidden=True)]
 Total = Annotated[int | None, typer.Option(metavar="N", min=0, max=1_000_000, help="The new total.")]
 
 
@@ -44,7 +43,7 @@ def search(
 
 
 @discover_app.command()
-def connect_test(project: ProjectPath, out: Instead = None) -> None:
+def connect_test(project: ProjectPath, out: HiddenOut = None) -> None:
     """Make one real request to the author, the reviewer and the search, and fetch what it finds."""
     from trinity.cli.discovery import try_connection
 
@@ -53,8 +52,8 @@ def connect_test(project: ProjectPath, out: Instead = None) -> None:
 
 @discover_app.command()
 def status(
-    run: Searched,
-    out: Instead = None,
+    run: RunPath,
+    out: HiddenOut = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show the budget, the tasks, the gaps and the skipped sources, of a live run too."""
@@ -65,7 +64,7 @@ def status(
 
 @discover_app.command()
 def budget(
-    run: Searched, out: Instead = None, turns: Total = None, searches: Total = None, rounds: Total = None
+    run: RunPath, out: HiddenOut = None, turns: Total = None, searches: Total = None, rounds: Total = None
 ) -> None:
     """Show the search's budget, or raise it."""
     from trinity.cli.discovery import change_budget
@@ -90,8 +89,8 @@ def split(
 
 @discover_app.command()
 def export(
-    run: Searched,
-    out: Instead = None,
+    run: RunPath,
+    out: HiddenOut = None,
     to: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: RUN/library.")] = None,
 ) -> None:
     """Write the task tree, a dated handoff, and the runnable tasks as TOML."""
@@ -102,7 +101,7 @@ def export(
 
 @discover_app.command()
 def scaffold(
-    run: Searched,
+    run: RunPath,
     task: Annotated[str, typer.Argument(metavar="TASK", help="Its id, as `status` shows it.")],
     to: Annotated[Path | None, typer.Option(metavar="FILE", help="A new file. Default: TASK.py.")] = None,
 ) -> None:

@@ -1,9 +1,9 @@
-"""The commands that start or steer a search for tasks."""
+"""The commands that start or control a search for tasks."""
 
 import asyncio
 from pathlib import Path
 
-from trinity.cli.launch import launch
+from trinity.cli.launch import run_launch
 from trinity.cli.library import print_budget
 from trinity.cli.progress import ProgressDisplay
 from trinity.config.loading import load_project
@@ -11,7 +11,7 @@ from trinity.config.project import Project
 from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput
 from trinity.core.text import printable
-from trinity.flows.orders import Launch
+from trinity.flows.launch import Launch
 from trinity.pipeline import controls
 from trinity.pipeline.connection import test_connection
 from trinity.runtime.host import open_host
@@ -22,7 +22,7 @@ def search_for_tasks(path: Path, out: Path, source: Path | None, *, new: bool) -
         load_project(path)
         if earlier := controls.start_anew(out):
             print(printable(f"What the run held is now in {earlier}. To resume this search, leave out --new."))
-    launch(Launch.of(path, "discover", out, [source]))
+    run_launch(Launch.of(path, "discover", out, [source]))
 
 
 def change_budget(run: Path, amounts: dict[str, int]) -> None:
@@ -39,17 +39,17 @@ def split_again(path: Path, out: Path, source: Path | None, fraction: float | No
     orders: JsonObject = {"accept_gaps": accept_gaps}
     orders |= {} if fraction is None else {"unseen_fraction": fraction}
 
-    async def order() -> None:
-        async with open_host(*_searching(path)) as host:
+    async def record_split() -> None:
+        async with open_host(*_load_search_project(path)) as host:
             await controls.order_split(host, out, source, orders)
 
-    asyncio.run(order())
-    launch(Launch.of(path, "discover", out, finish=True))
+    asyncio.run(record_split())
+    run_launch(Launch.of(path, "discover", out, finish=True))
 
 
 def try_connection(path: Path) -> None:
     async def connect(progress: ProgressDisplay) -> None:
-        async with open_host(*_searching(path), progress) as host:
+        async with open_host(*_load_search_project(path), progress) as host:
             async for line in test_connection(host):
                 print(printable(f"ok    {line}"))
 
@@ -58,7 +58,7 @@ def try_connection(path: Path) -> None:
     print(f"This test belongs to no run. It took {progress.spend}.")
 
 
-def _searching(path: Path) -> tuple[Project, Path]:
+def _load_search_project(path: Path) -> tuple[Project, Path]:
     project, folder = load_project(path)
     if project.discover is None:
         raise BadInput(f'{path}: the project searches for nothing. Add a [discover] table with topic = "...".')

@@ -1,4 +1,4 @@
-"""`trinity doctor`: trouble, and the cost of a run, before anything is spent."""
+"""`trinity doctor`: find problems and estimate the cost of a run, before anything is spent."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from trinity.core.errors import TechnicalFailure, TrinityError
 from trinity.core.extras import require_extra
 from trinity.core.text import printable
 from trinity.evaluation.statistics import detectable_gain
-from trinity.flows.orders import require_dask
+from trinity.flows.launch import require_dask
 from trinity.models.http import require_reachable
 from trinity.models.providers import require_usable
 from trinity.pipeline.check import examine
@@ -38,7 +38,7 @@ class Diagnosis:
 
     @contextlib.contextmanager
     def of(self, subject: str) -> Iterator[list[str]]:
-        """What is added to the list is shown with the subject."""
+        """Run one check, and print "ok" or "FAIL". Details added to the yielded list are printed after "ok"."""
         found: list[str] = []
         try:
             yield found

@@ -11,7 +11,7 @@ from trinity.cli.report import print_metrics
 from trinity.config.loading import load_project
 from trinity.core.errors import BadInput
 from trinity.core.text import printable
-from trinity.flows.orders import Launch
+from trinity.flows.launch import TEAM_STAGES, Launch
 from trinity.flows.server import Server, ServerLost, prefect_server
 from trinity.ledger import run as runs
 from trinity.pipeline.prepare import prepare
@@ -20,18 +20,19 @@ from trinity.runtime.progress import Progress
 from trinity.stages.discover.exports import run_behind
 
 
-def launch(order: Launch) -> None:
-    out = order.out
+def run_launch(launch: Launch) -> None:
+    """Run the stages of a launch under Prefect, and print the result."""
+    out = launch.out
 
     async def run(server: Server | None, progress: Progress) -> None:
-        async with order.opened(progress) as (host, pending):
+        async with launch.opened(progress) as (host, pending):
             if pending.stages:
                 progress.say("Starting Prefect")
                 from trinity.flows.pipeline import run_flow
 
                 if server is not None:
                     await server.ready()
-                await run_flow(host, pending, watched=server is None)
+                await run_flow(host, pending, has_ui=server is None)
 
     try:
         with prefect_server() as server, ProgressDisplay() as progress:
@@ -39,22 +40,22 @@ def launch(order: Launch) -> None:
     except ServerLost as error:
         print(printable(str(error)), file=sys.stderr, flush=True)
         os._exit(error.exit_status)
-    if (last := order.stages[-1]) in runs.TESTS:
+    if (last := launch.stages[-1]) in runs.TESTS:
         print_metrics([out])
         print(f"\nThe run is sealed in {out}. See `trinity metrics --html FILE`, `trinity sql` and `trinity verify`.")
-    elif last in ("profile", *runs.TEAMS):
+    elif last in TEAM_STAGES:
         print_metrics([out])
         print(
             f"\nThe team is in {out / last / 'team'}" if last in runs.TEAMS else f"\nprofile is sealed in {out / last}"
         )
     else:
-        if last == "discover" and order.project.discover is not None:
+        if last == "discover" and launch.project.discover is not None:
             print_status(out)
         print(f"{last} is sealed in {out / last}")
 
 
 def run_of(file: Path | None, place: str) -> Path | None:
-    """The run that a readable file belongs to. Only its ledger can vouch for it."""
+    """Return the run that a stage's output file belongs to, since only that run's ledger can be verified."""
     if file is None:
         return None
     if place.startswith("discover/") and (run := run_behind(file)):

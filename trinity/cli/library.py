@@ -19,35 +19,33 @@ from trinity.stages.discover.terms import BUDGET
 
 
 @contextlib.contextmanager
-def _standing(run: Path) -> Iterator[SearchStatus]:
-    with snapshot(run) as still:
-        yield require_standing(still.verified(), run)
+def _open_status(run: Path) -> Iterator[SearchStatus]:
+    with snapshot(run) as copy:
+        yield require_standing(copy.verified(), run)
 
 
 def print_budget(run: Path) -> None:
-    with _standing(run) as standing:
-        _print_budget(standing)
+    with _open_status(run) as status:
+        _print_budget(status)
 
 
-def _print_budget(standing: SearchStatus) -> None:
-    print(
-        "Used: " + ", ".join(f"{getattr(standing, name)} of {getattr(standing.terms, name)} {name}" for name in BUDGET)
-    )
+def _print_budget(status: SearchStatus) -> None:
+    print("Used: " + ", ".join(f"{getattr(status, name)} of {getattr(status.terms, name)} {name}" for name in BUDGET))
 
 
 def print_status(run: Path, *, as_json: bool = False) -> None:
-    with _standing(run) as standing:
-        library, figures = standing.library, discovery_of(standing)
+    with _open_status(run) as status:
+        library, figures = status.library, discovery_of(status)
     if as_json:
-        budget = {name: {"used": getattr(standing, name), "limit": getattr(standing.terms, name)} for name in BUDGET}
+        budget = {name: {"used": getattr(status, name), "limit": getattr(status.terms, name)} for name in BUDGET}
         found = {"discovery": figures and figures.as_json(), "library": library and library.as_json()}
-        print(json.dumps({"version": 1, "sealed": standing.stage.sealed, "budget": budget} | found, indent=1))
+        print(json.dumps({"version": 1, "sealed": status.stage.sealed, "budget": budget} | found, indent=1))
         return
     if library and figures:
         _print_library(library)
         print(f"\n{figures.sentence}")
-    _print_budget(standing)
-    print("The search is sealed." if standing.stage.sealed else "The search is not sealed.")
+    _print_budget(status)
+    print("The search is sealed." if status.stage.sealed else "The search is not sealed.")
 
 
 def _print_library(library: Library) -> None:
@@ -75,23 +73,23 @@ def export_library(run: Path, folder: Path | None) -> None:
     folder = folder or run / "library"
     if folder.resolve().parent == run.resolve() and folder.name in runs.STAGES:
         raise BadInput(f"{folder} is a stage's own folder. Choose another with --to.")
-    with _standing(run) as standing:
-        files = library_files(_library(standing), standing.stage, run, folder)
+    with _open_status(run) as status:
+        files = library_files(_library(status), status.stage, run, folder)
     for name, data in files.items():
         write_whole(folder / name, data)
         print(printable(f"Wrote {folder / name}"))
-    if not standing.stage.sealed:
+    if not status.stage.sealed:
         raise LimitReached("The search is not sealed, so there is no handoff yet. `trinity discover status` says more.")
 
 
 def write_scaffold(run: Path, task: str, file: Path | None) -> None:
-    with _standing(run) as standing:
-        source = scaffold(_library(standing), task)
+    with _open_status(run) as status:
+        source = scaffold(_library(status), task)
     write_new(file := file or Path(f"{task}.py"), source.encode(), "--to")
     print(printable(f"Wrote {file}. Its first lines say what to do."))
 
 
-def _library(standing: SearchStatus) -> Library:
-    if standing.library is None:
+def _library(status: SearchStatus) -> Library:
+    if status.library is None:
         raise LimitReached("No round of the search is complete yet. Run `trinity discover` to go on.")
-    return standing.library
+    return status.library

@@ -12,7 +12,7 @@ _LEAST_CHARS = 150
 
 
 def manuals() -> dict[str, bytes]:
-    """By path: each package's README, and for each of its modules the docstrings, word for word."""
+    """Return files by path: each package's README, and the unchanged docstrings of each of its modules."""
     found = {}
     for package in _PACKAGES:
         try:

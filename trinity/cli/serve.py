@@ -10,7 +10,7 @@ from trinity.config.loading import load_project
 from trinity.core.errors import BadInput
 from trinity.core.files import held
 from trinity.flows.guard import is_loopback
-from trinity.flows.server import Server, Site, prefect_server
+from trinity.flows.server import Server, UiConfig, prefect_server
 
 HOME = ".trinity-serve"
 _PASSWORD, _LEAST_CHARS = "TRINITY_PASSWORD", 12
@@ -18,11 +18,11 @@ _PASSWORD, _LEAST_CHARS = "TRINITY_PASSWORD", 12
 
 def serve(project: Path | None, host: str | None, port: int | None) -> None:
     folder = load_project(project, trains=False)[1] if project else Path.cwd()
-    theirs = bool(os.environ.get("PREFECT_API_URL"))
-    if theirs and (host is not None or port is not None):
+    external_server = bool(os.environ.get("PREFECT_API_URL"))
+    if external_server and (host is not None or port is not None):
         raise BadInput("PREFECT_API_URL names a server already. Unset it, or leave out --host and --port.")
     host = "127.0.0.1" if host is None else host
-    site = Site(host, 4200 if port is None else port, _password(host), folder.resolve() / HOME)
+    ui = UiConfig(host, 4200 if port is None else port, _password(host), folder.resolve() / HOME)
 
     async def run(server: Server | None) -> None:
         from trinity.flows.deployments import serve_forms
@@ -33,12 +33,12 @@ def serve(project: Path | None, host: str | None, port: int | None) -> None:
         await serve_forms(project, lambda: print(f"Launch from {where}\nCtrl-C stops it, and its runs.", flush=True))
 
     with contextlib.ExitStack() as stack:
-        if not theirs:
-            stack.enter_context(held(site.home, f"Another `trinity serve` is running for {folder}. Use that one."))
-            site.home.chmod(0o700)
-            (site.home / ".gitignore").write_text("*\n")
+        if not external_server:
+            stack.enter_context(held(ui.home, f"Another `trinity serve` is running for {folder}. Use that one."))
+            ui.home.chmod(0o700)
+            (ui.home / ".gitignore").write_text("*\n")
         print("Starting Prefect", file=sys.stderr)
-        asyncio.run(run(stack.enter_context(prefect_server(site))))
+        asyncio.run(run(stack.enter_context(prefect_server(ui))))
 
 
 def _password(host: str) -> str | None:

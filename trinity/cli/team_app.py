@@ -14,18 +14,18 @@ def team_app(kind: str, about: str) -> typer.Typer:
     @app.command()
     def profile(project: ProjectPath, out: OutOption) -> None:
         """Measure each member alone, and what a choice among them could gain. `train` reuses it."""
-        from trinity.cli.launch import launch
-        from trinity.flows.orders import Launch
+        from trinity.cli.launch import run_launch
+        from trinity.flows.launch import Launch
 
-        launch(Launch.of(project, "profile", out))
+        run_launch(Launch.of(project, "profile", out))
 
     @app.command()
     def train(project: ProjectPath, out: OutOption, source: FromOption = None) -> None:
         """Profile the members, train the leader, and take the sealed test."""
-        from trinity.cli.launch import launch
-        from trinity.flows.orders import Launch
+        from trinity.cli.launch import run_launch
+        from trinity.flows.launch import Launch
 
-        launch(Launch.of(project, kind, out, [source]))
+        run_launch(Launch.of(project, kind, out, [source]))
 
     @app.command()
     def ask(

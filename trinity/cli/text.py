@@ -1,4 +1,4 @@
-"""Putting users' and models' text on a terminal, as text."""
+"""Printing tables of users' and models' text, with control characters escaped."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -7,7 +7,7 @@ from trinity.core.text import printable
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Plain columns that are never cut short, so that the output can be searched and pasted."""
+    """Print plain columns that are never cut short, so that the output can be searched and pasted."""
     lines = [[printable(str(cell)).replace("\n", "\\n") for cell in row] for row in [header, *rows]]
     widths = [min(max(map(len, column)), 90) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])

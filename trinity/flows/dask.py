@@ -1,6 +1,6 @@
 """A Dask cluster, reached through Prefect's task runner for it.
 
-Jobs are plain Dask tasks inside the host's Prefect tasks, so workers need no way to Prefect and get no password of it.
+Jobs are plain Dask tasks inside the host's Prefect tasks, so workers need neither Prefect's server nor its password.
 """
 
 import asyncio
@@ -29,12 +29,12 @@ _CONNECT_SECONDS, _WATCH_SECONDS = 15, 3
 
 
 @dataclass
-class _Sent:
+class _SentJob:
     answer: AskHost
     #: A call that is in flight is paid for, so it has to be recorded before the job is sent again.
     paid: bool
-    #: Done when the host knows better than the task how the job ended.
-    broken: asyncio.Future[Exception] = field(default_factory=asyncio.Future)
+    #: Set when the host ends the job with an error, which overrides whatever the Dask task returns.
+    failed: asyncio.Future[Exception] = field(default_factory=asyncio.Future)
     begun: bool = False
     answering: asyncio.Task[Any] | None = None
 
@@ -43,7 +43,7 @@ class DaskCluster:
     def __init__(self, client: Client, inbox: Queue, address: str) -> None:
         self._client, self._inbox, self._address = client, inbox, address
         self._numbers = itertools.count()
-        self._sent: dict[int, _Sent] = {}
+        self._sent: dict[int, _SentJob] = {}
         self._channels: dict[str, Queue] = {}
         self._replies: set[asyncio.Task[None]] = set()
         self._fault: TrinityError | None = None
@@ -52,9 +52,9 @@ class DaskCluster:
         if self._fault:
             raise self._fault
         number = next(self._numbers)
-        self._sent[number] = sent = _Sent(answer, paid=job.kind == "episode")
+        self._sent[number] = sent = _SentJob(answer, paid=job.kind == "episode")
         task = asyncio.create_task(self._submit(number, job))
-        endings: list[asyncio.Future[Any]] = [task, sent.broken]
+        endings: list[asyncio.Future[Any]] = [task, sent.failed]
         try:
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
             if sent.answering and sent.paid:
@@ -64,8 +64,8 @@ class DaskCluster:
             task.cancel()
             if sent.answering:
                 sent.answering.cancel()
-        if sent.broken.done():
-            raise sent.broken.result()
+        if sent.failed.done():
+            raise sent.failed.result()
         return _result(task.result())
 
     async def listen(self) -> None:
@@ -74,8 +74,8 @@ class DaskCluster:
                 self._replies.add(reply := asyncio.create_task(self._reply(json.loads(message))))
                 reply.add_done_callback(self._replies.discard)
 
-    async def keep_in_touch(self, progress: Progress) -> None:
-        """Tell the workers that the host lives, and the user when there are none."""
+    async def send_heartbeats(self, progress: Progress) -> None:
+        """Send heartbeats to the workers, and tell the user when the scheduler has no worker."""
         had_any = True
         with self._reporting_loss():
             while True:
@@ -88,7 +88,7 @@ class DaskCluster:
                 await asyncio.sleep(_WATCH_SECONDS)
 
     async def aclose(self) -> None:
-        """An empty message ends whoever listens."""
+        """Close every queue, after sending the empty message that stops its listener."""
         with contextlib.suppress(Exception):
             for queue in () if self._fault else (self._inbox, *self._channels.values()):
                 await asyncio.wait_for(on_loop_of(self._client, partial(queue.put, b"")), _WATCH_SECONDS)
@@ -101,7 +101,7 @@ class DaskCluster:
         except Exception as error:
             self._fault = self._lost(error)
             for sent in self._sent.values():
-                _break(sent, self._fault)
+                _fail_job(sent, self._fault)
 
     async def _send(self, channel: str, text: bytes) -> None:
         if channel not in self._channels:
@@ -124,15 +124,15 @@ class DaskCluster:
             }
 
     async def _reply(self, message: dict[str, Any]) -> None:
-        said = await self._answer(self._sent.get(message["job"]), message["question"])
+        reply = await self._answer(self._sent.get(message["job"]), message["question"])
         with self._reporting_loss():
-            await self._send(message["from"], compact(said | {"job": message["job"]}).encode())
+            await self._send(message["from"], compact(reply | {"job": message["job"]}).encode())
 
-    async def _answer(self, sent: _Sent | None, question: dict[str, Any] | None) -> dict[str, Any]:
-        """With neither an answer nor a failure, the job ends."""
+    async def _answer(self, sent: _SentJob | None, question: dict[str, Any] | None) -> dict[str, Any]:
+        """Return the reply to a worker's question. An empty reply tells the worker to end the job."""
         if sent is not None and question is None and sent.begun:
-            _break(sent, WorkerLost())
-        if sent is None or sent.broken.done():
+            _fail_job(sent, WorkerLost())
+        if sent is None or sent.failed.done():
             return {}
         if question is None:
             sent.begun = True
@@ -144,7 +144,7 @@ class DaskCluster:
             except TechnicalFailure as failure:
                 return {"failure": str(failure), "rejected": isinstance(failure, Rejected)}
             except Exception as error:
-                _break(sent, error)
+                _fail_job(sent, error)
                 return {}
 
         sent.answering = answering = asyncio.create_task(answer())
@@ -155,9 +155,9 @@ class DaskCluster:
         return Outage(f"The Dask scheduler at {self._address} was lost ({clip(str(error), 200)}).")
 
 
-def _break(sent: _Sent, error: Exception) -> None:
-    if not sent.broken.done():
-        sent.broken.set_result(error)
+def _fail_job(sent: _SentJob, error: Exception) -> None:
+    if not sent.failed.done():
+        sent.failed.set_result(error)
 
 
 def _result(ending: dict[str, Any] | Exception) -> Any:
@@ -187,9 +187,9 @@ async def dask_cluster(address: str, progress: Progress) -> AsyncIterator[DaskCl
             ) from None
         progress.say(f"Episodes go to the Dask scheduler at {address}")
         async with contextlib.aclosing(DaskCluster(client, inbox, address)) as cluster:
-            chores = [asyncio.create_task(cluster.listen()), asyncio.create_task(cluster.keep_in_touch(progress))]
+            background = [asyncio.create_task(cluster.listen()), asyncio.create_task(cluster.send_heartbeats(progress))]
             try:
                 yield cluster
             finally:
-                for chore in chores:
-                    chore.cancel()
+                for task in background:
+                    task.cancel()

@@ -1,4 +1,4 @@
-"""A Dask client has an event loop of its own, in another thread."""
+"""Calling a Dask client on its own event loop, which runs in another thread."""
 
 import asyncio
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from distributed import Client
 
 
 async def on_loop_of(client: Client, call: Callable[[], Any]) -> Any:
-    """On that loop the client's blocking methods give awaitables, so no thread has to wait."""
+    """Await `call` on the client's loop, where its blocking methods return awaitables and so block no thread."""
 
     async def there() -> Any:
         return await call()

@@ -1,4 +1,4 @@
-"""A job as a Dask task. It talks to the host through queues on the scheduler, so it needs no way to the host."""
+"""A job as a Dask task. It talks to the host through queues on the scheduler, so it needs no route to the host."""
 
 import asyncio
 import contextlib
@@ -16,20 +16,20 @@ from trinity.flows.dask_loop import on_loop_of
 from trinity.runtime.jobs import Job
 from trinity.runtime.remote_worker import RemoteWorker
 
-#: A host speaks every few seconds. One that is silent for this long was killed.
+#: A host sends a heartbeat every few seconds. One that is silent for this long is taken to be dead.
 _SILENCE_SECONDS = 20
-#: By the id of their host's client.
+#: The open channels, by the id of the host's Dask client.
 _channels: dict[str, "WorkerChannel"] = {}
 _opening = threading.Lock()
 
 
-class Dismissed(Exception):
-    """The host has no more use for this job, or is gone."""
+class JobDismissed(Exception):
+    """The host has cancelled this job, or is gone."""
 
 
 def work(host: str, number: int, text: str) -> str:
-    """An episode mostly waits for a model, so it gives back its thread's place: the host limits how many there are."""
-    secede()
+    """Run one job on a Dask worker, and return its outcome as JSON."""
+    secede()  # An episode mostly waits for a model, so free the thread slot. The host limits the number of jobs.
     job = Job.model_validate_json(text)
     try:
         with _opening:
@@ -42,7 +42,7 @@ def work(host: str, number: int, text: str) -> str:
         return compact({"failure": str(failure)})
     except TrinityError as error:
         return compact({"error": str(error)})
-    except Dismissed:
+    except JobDismissed:
         return compact({"dismissed": True})
 
 
@@ -62,17 +62,17 @@ class WorkerChannel:
     async def run(self, number: int, job: Job) -> object:
         async def ask(question: dict[str, Any] | None) -> Any:
             if self._gone:
-                raise Dismissed
+                raise JobDismissed
             self._waiting[number] = waiting = asyncio.Future[dict[str, Any]]()
             message = compact({"job": number, "from": self._name, "question": question}).encode()
             await on_loop_of(self._client, lambda: self._to_host.put(message))
-            if "failure" in (said := await waiting):
-                raise (Rejected if said["rejected"] else TechnicalFailure)(said["failure"])
-            if "answer" not in said:
-                raise Dismissed
-            return said["answer"]
+            if "failure" in (reply := await waiting):
+                raise (Rejected if reply["rejected"] else TechnicalFailure)(reply["failure"])
+            if "answer" not in reply:
+                raise JobDismissed
+            return reply["answer"]
 
-        await ask(None)  # Dask starts a lost task again. The host tells by this that it has been begun before.
+        await ask(None)  # Announce the start, so that the host notices when Dask restarts a lost task.
         self._jobs.add(running := asyncio.create_task(self._worker.run(job, ask)))
         running.add_done_callback(self._jobs.discard)
         return await running
@@ -88,8 +88,8 @@ class WorkerChannel:
         # The wait is timed here, since the scheduler would log each of its own timeouts as an error.
         with contextlib.suppress(OSError, RuntimeError):
             while text := await asyncio.wait_for(on_loop_of(self._client, self._from_host.get), _SILENCE_SECONDS):
-                if waiting := self._waiting.pop((said := json.loads(text))["job"], None):
-                    waiting.set_result(said)
+                if waiting := self._waiting.pop((reply := json.loads(text))["job"], None):
+                    waiting.set_result(reply)
 
     async def _close(self) -> None:
         self._gone = True

@@ -15,7 +15,7 @@ _ASK_SECONDS, _MOST_AT_ONCE = 1, 8
 
 
 async def serve_forms(project: Path | None, announce: Callable[[], None]) -> None:
-    """Until SIGINT or SIGTERM, which cancels the launches that are running."""
+    """Serve the forms until SIGINT or SIGTERM, which cancels the launches that are running."""
     await require_server()
     runner = Runner(name="trinity", query_seconds=_ASK_SECONDS, limit=_MOST_AT_ONCE, pause_on_shutdown=False)
     defaults = _defaults(project)

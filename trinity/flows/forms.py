@@ -1,19 +1,27 @@
 """The flows that `trinity serve` deploys. Prefect makes each one's form from its signature."""
 
 import os
+import signal
+import time
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from prefect import flow
+from prefect import flow, get_run_logger
 from prefect.client.schemas.objects import State
 from prefect.runtime import deployment, flow_run
+from prefect.states import Completed
 from pydantic import Field
 
-from trinity.core.errors import BadInput
+from trinity.core import lifeline
+from trinity.core.errors import BadInput, Interrupted, TrinityError
 from trinity.core.text import printable
-from trinity.flows.launches import launch, reported
-from trinity.flows.orders import Launch
-from trinity.flows.pipeline import publish
+from trinity.flows.launch import Launch
+from trinity.flows.pipeline import publish, run_stages
+from trinity.flows.progress import FlowProgress
+from trinity.flows.tracker import state_of
+
+_GRACE_SECONDS = 30
 
 ProjectField = Annotated[str, Field(min_length=1, description="A trinity.toml, or its folder.")]
 OutField = Annotated[str, Field(min_length=1, description="The run's folder. Launching with the same one resumes.")]
@@ -41,7 +49,7 @@ form = flow(name="trinity", flow_run_name=_run_name, persist_result=False)
 @form
 async def run(project: ProjectField, out: OutField, finish: FinishField = False) -> State[Any]:
     """Run all stages, from the tasks to the sealed test."""
-    return await launch(lambda: Launch.of(_path(project), "run", _path(out), finish=finish))
+    return await _launch(lambda: Launch.of(_path(project), "run", _path(out), finish=finish))
 
 
 @form
@@ -79,7 +87,7 @@ async def route(project: ProjectField, out: OutField, source: SourceField = "", 
 @form
 async def evaluate(export: ExportField, project: ProjectField, out: OutField) -> State[Any]:
     """Test an export on a project's tasks and actor, with no training."""
-    return await launch(lambda: Launch.of(_path(project), "evaluate", _path(out), export=_path(export)))
+    return await _launch(lambda: Launch.of(_path(project), "evaluate", _path(out), export=_path(export)))
 
 
 @form
@@ -93,18 +101,47 @@ async def team(
 @form
 async def metrics(run: RunField) -> State[Any]:
     """Show a run's tree, scores and spend as artifacts. Spends nothing."""
-    return await reported(lambda: publish(_path(run)))
+    return await _final_state(lambda: publish(_path(run)))
 
 
 FORMS = (run, discover, explore, analyse, train, route, evaluate, team, metrics)
 
 
 async def _stage(name: str, project: str, out: str, source: str = "", plan: str = "") -> State[Any]:
-    return await launch(lambda: Launch.of(_path(project), name, _path(out), [_optional(source)], plan=_optional(plan)))
+    return await _launch(lambda: Launch.of(_path(project), name, _path(out), [_optional(source)], plan=_optional(plan)))
+
+
+async def _launch(make_launch: Callable[[], Launch]) -> State[Any]:
+    """Run a launch in the form's flow. It is made here, so that bad input also ends as a state with a message."""
+
+    async def work() -> None:
+        lifeline.when_orphaned(os.getppid(), _stop_orphan)
+        progress = FlowProgress()
+        async with progress.shown(), make_launch().opened(progress, always_drain=True) as (host, pending):
+            await run_stages(host, pending, has_ui=True)
+
+    return await _final_state(work)
+
+
+def _stop_orphan() -> None:
+    """Stop this process after `serve` was killed, as its runner does on Cancel: SIGTERM, and later SIGKILL."""
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(_GRACE_SECONDS)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+async def _final_state(work: Callable[[], Awaitable[None]]) -> State[Any]:
+    try:
+        await work()
+    except (TrinityError, OSError) as error:
+        if not isinstance(error, Interrupted):
+            get_run_logger().error("%s", printable(str(error)))
+        return state_of(error)
+    return Completed()
 
 
 def _path(text: str) -> Path:
-    """No shell stands between a form and the file system."""
+    """Parse a required path from a form. No shell has seen it, so spaces are stripped and ~ is expanded here."""
     if not (path := _optional(text)):
         raise BadInput("A path that is needed was left blank. Fill it in, and launch again.")
     return path

@@ -1,4 +1,4 @@
-"""What keeps other web pages away from a Prefect server, which by itself obeys them all."""
+"""ASGI middleware that refuses cross-origin requests, which a Prefect server would otherwise accept."""
 
 import ipaddress
 from collections.abc import Awaitable, Callable, MutableMapping
@@ -42,7 +42,7 @@ class Guard:
             await send({"type": "http.response.body", "body": b"This server answers only its own pages.\n"})
 
     def _admits(self, headers: dict[bytes, str]) -> bool:
-        """Without a password the name matters too: a page can point its own name at loopback."""
+        """Allow only same-origin requests. With no password, Host must also be loopback, against DNS rebinding."""
         host, origin = headers.get(b"host", ""), headers.get(b"origin")
         try:
             own_page = origin is None or urlsplit(origin).netloc == host

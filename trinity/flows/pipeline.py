@@ -35,28 +35,28 @@ async def require_server() -> None:
             ) from None
 
 
-async def run_flow(host: Host, pending: Pending, *, watched: bool) -> None:
+async def run_flow(host: Host, pending: Pending, *, has_ui: bool) -> None:
     await require_server()
-    work = partial(run_stages, host, pending, watched=watched)
+    work = partial(run_stages, host, pending, has_ui=has_ui)
     await PrefectTracker().flow("trinity", pending.out.resolve().name, work)
 
 
-async def run_stages(host: Host, pending: Pending, *, watched: bool) -> None:
-    """Inside a flow. `watched` says that its server has a UI."""
+async def run_stages(host: Host, pending: Pending, *, has_ui: bool) -> None:
+    """Run the pending stages inside the current flow. If the server `has_ui`, publish the run's reports too."""
     host.tracker = PrefectTracker()
-    # A full collection would walk through all that Prefect has imported, while every episode waits.
+    # A full garbage collection would traverse all that Prefect has imported, and block every episode meanwhile.
     gc.freeze()
     gc.set_threshold(20_000)
     try:
         await _on_cluster(host, partial(run_pending, host, pending))
     finally:
-        if watched:
-            with contextlib.suppress(Exception):  # How the run ended matters more, and `metrics` can say it again.
+        if has_ui:
+            with contextlib.suppress(Exception):  # Do not hide how the run ended. `metrics` can publish again.
                 await publish(pending.out)
 
 
 async def publish(run: Path) -> None:
-    """The capability tree, the scores and the spend, as artifacts of the running flow."""
+    """Publish the capability tree, the scores and the spend as artifacts of the running flow."""
     for key, text in (await asyncio.to_thread(documents_of, run)).items():
         await acreate_markdown_artifact(text, key=key)
 

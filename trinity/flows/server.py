@@ -25,12 +25,12 @@ from trinity.flows.guard import is_loopback
 
 _START_SECONDS = 180
 
-_NO_REPORTS = {
+_NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
 }
-#: The ledger is the record and the command line is the display.
+#: Prefect's logs are not needed: the ledger records the run, and the command line shows its progress.
 _QUIET = {
     "PREFECT_LOGGING_LEVEL": "CRITICAL",
     "PREFECT_LOGGING_INTERNAL_LEVEL": "CRITICAL",
@@ -39,11 +39,11 @@ _QUIET = {
 
 
 class ServerLost(TrinityError):
-    """At exit, Prefect would now try for minutes to deliver its last events."""
+    """The Prefect server failed. Exit without clean-up, or Prefect tries for minutes to deliver its last events."""
 
 
 @dataclass(frozen=True)
-class Site:
+class UiConfig:
     """Where a server with a UI listens, and keeps its history."""
 
     host: str
@@ -53,13 +53,13 @@ class Site:
 
 
 class Server:
-    """Starts at once, so that it comes up while the command does its own imports."""
+    """A Prefect server process. It starts on construction, so that it comes up while the command imports."""
 
-    def __init__(self, site: Site | None = None) -> None:
-        password = site.password if site else f"trinity:{secrets.token_urlsafe()}"
-        with _listening(*(site.host, site.port) if site else ("127.0.0.1", 0)) as listener:
-            self._home = site.home if site else Path(tempfile.mkdtemp(prefix="trinity-prefect-"))
-            self._private, self.url = site is None, _url_of(listener)
+    def __init__(self, ui: UiConfig | None = None) -> None:
+        password = ui.password if ui else f"trinity:{secrets.token_urlsafe()}"
+        with _listening(*(ui.host, ui.port) if ui else ("127.0.0.1", 0)) as listener:
+            self._home = ui.home if ui else Path(tempfile.mkdtemp(prefix="trinity-prefect-"))
+            self._private, self.url = ui is None, _url_of(listener)
             #: What a client of this server needs in its environment.
             self.settings = {
                 "PREFECT_API_URL": f"{self.url}/api",
@@ -69,7 +69,7 @@ class Server:
             self.settings |= _without_proxy(self.url)
             own = {
                 "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
-                "PREFECT_UI_ENABLED": str(site is not None).lower(),
+                "PREFECT_UI_ENABLED": str(ui is not None).lower(),
                 "PREFECT_UI_API_URL": "/api",
                 "PREFECT_UI_STATIC_DIRECTORY": str(self._home / "ui"),
                 "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
@@ -79,7 +79,7 @@ class Server:
             with (self._home / "server.log").open("wb") as log:
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-m", f"{__name__}_process", str(listener.fileno()), str(os.getpid())],
-                    env=inherited | _NO_REPORTS | _QUIET | self.settings | own,
+                    env=inherited | _NO_TELEMETRY | _QUIET | self.settings | own,
                     cwd=self._home,
                     stdin=subprocess.DEVNULL,
                     stdout=log,
@@ -105,15 +105,15 @@ class Server:
 
 
 @contextlib.contextmanager
-def prefect_server(site: Site | None = None) -> Iterator[Server | None]:
+def prefect_server(ui: UiConfig | None = None) -> Iterator[Server | None]:
     """Point Prefect, which must not be imported yet, at the user's own server or else at one of ours."""
-    for name, value in (_NO_REPORTS | ({} if site else _QUIET)).items():
+    for name, value in (_NO_TELEMETRY | ({} if ui else _QUIET)).items():
         os.environ.setdefault(name, value)
     if url := os.environ.get("PREFECT_API_URL"):
         os.environ.update(_without_proxy(url) if is_loopback(urlsplit(url).hostname) else {})
         yield None
         return
-    with contextlib.closing(Server(site)) as server:
+    with contextlib.closing(Server(ui)) as server:
         os.environ.update(server.settings)
         yield server
 

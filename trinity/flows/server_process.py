@@ -14,12 +14,12 @@ from trinity.flows.guard import Guard
 
 
 def _blank_database() -> Path:
-    """Prefect's migrations take half of the server's start, so their result is cached for each of its versions."""
+    """Return the path of the cached empty database for this Prefect version. Migrations take half of start-up."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111 (must not raise)
     return cache / "trinity" / f"prefect-{version('prefect')}.db"
 
 
-def _keep_copy(database: Path, blank: Path) -> None:
+def _cache_blank_database(database: Path, blank: Path) -> None:
     with contextlib.suppress(OSError, sqlite3.Error):
         if not blank.exists():
             blank.parent.mkdir(parents=True, exist_ok=True)
@@ -42,16 +42,16 @@ def _serve(descriptor: int, host: int) -> None:
             shutil.copyfile(blank, partial := home / "partial.db")
             partial.replace(database)
 
-    class Announcing(uvicorn.Server):
+    class SignalsWhenReady(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             await super().startup(sockets)
             if self.started:
                 if new:
-                    _keep_copy(database, blank)
+                    _cache_blank_database(database, blank)
                 (home / "ready").touch()
 
     app = Guard(create_app(ephemeral=private, final=True), has_password="PREFECT_SERVER_API_AUTH_STRING" in os.environ)
-    Announcing(uvicorn.Config(app, log_level="error", lifespan="on")).run([socket.socket(fileno=descriptor)])
+    SignalsWhenReady(uvicorn.Config(app, log_level="error", lifespan="on")).run([socket.socket(fileno=descriptor)])
 
 
 if __name__ == "__main__":

@@ -19,22 +19,22 @@ T = TypeVar("T")
 
 
 def state_of(error: BaseException) -> State[Any]:
-    """Returned by a flow or a task, it is shown as its message, where an exception would show a traceback."""
+    """Turn an error into a state for a flow or task to return, so that the UI shows a message and no traceback."""
     if isinstance(error, Interrupted | asyncio.CancelledError):
         return Cancelled(message="Stopped. Launch it again with the same `out` to go on.")
     message = str(error) if isinstance(error, TrinityError) else repr(error)
     return Failed(message=clip(message, 2000), name="Capped" if isinstance(error, LimitReached) else "Failed")
 
 
-class _Work(Generic[T]):
-    """Results stay out of Prefect: the ledger is the cache, and Prefect would walk through every one of them."""
+class _TrackedWork(Generic[T]):
+    """Keeps a result or error out of Prefect, which would traverse every result. The ledger is the cache."""
 
     def __init__(self, work: Callable[[], Awaitable[T]]) -> None:
         self._work = work
         self._results: list[T] = []
         self._error: BaseException | None = None
 
-    async def inside(self) -> State[Any]:
+    async def execute(self) -> State[Any]:
         try:
             self._results.append(await self._work())
         except (Exception, asyncio.CancelledError) as error:
@@ -42,7 +42,7 @@ class _Work(Generic[T]):
             return state_of(error)
         return Completed()
 
-    async def outside(self, tracked: Callable[..., Awaitable[object]]) -> T:
+    async def track(self, tracked: Callable[..., Awaitable[object]]) -> T:
         try:
             await tracked(return_state=True)
         except Exception as error:
@@ -59,22 +59,22 @@ class PrefectTracker(Tracker):
         return await self.flow(f"trinity-{name}", name, work)
 
     async def flow(self, name: str, run_name: str, work: Callable[[], Awaitable[T]]) -> T:
-        kept, own_handler = _Work(work), signal.getsignal(signal.SIGTERM)
+        tracked_work, own_handler = _TrackedWork(work), signal.getsignal(signal.SIGTERM)
 
-        # A run name is a template unless a function gives it, and names hold the user's text.
+        # Prefect treats a string run name as a template, and names hold the user's text, so pass a function.
         @flow(name=name, flow_run_name=lambda: run_name, persist_result=False)
         async def body() -> State[Any]:
             # Prefect's handler raises wherever the loop happens to be, and would lose the calls in flight.
             signal.signal(signal.SIGTERM, own_handler)
-            return await kept.inside()
+            return await tracked_work.execute()
 
-        return await kept.outside(body)
+        return await tracked_work.track(body)
 
     async def task(self, name: str, work: Callable[[], Awaitable[T]]) -> T:
-        kept = _Work(work)
+        tracked_work = _TrackedWork(work)
 
         @task(name=name.split()[0], task_run_name=lambda: name, cache_policy=NO_CACHE, persist_result=False)
         async def stage_task() -> State[Any]:
-            return await kept.inside()
+            return await tracked_work.execute()
 
-        return await kept.outside(stage_task)
+        return await tracked_work.track(stage_task)

@@ -1,1 +1,1 @@
-"""Finding documents, fetching them, and reading their text. It knows no ledger."""
+"""Finding documents, fetching them, and reading their text. Nothing here uses the ledger."""

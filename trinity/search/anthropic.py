@@ -1,4 +1,4 @@
-"""Anthropic's web search tool. Its results are encrypted but for their addresses, so each page is fetched here."""
+"""Anthropic's web search tool. Only the URLs of its results are readable, so Trinity fetches each page itself."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -8,20 +8,19 @@ from trinity.core.errors import TechnicalFailure
 from trinity.core.messages import Message, ProviderBlock
 from trinity.core.model import Reply, Request
 from trinity.core.prompts import render
-from trinity.search.backend import Document, Found, SearchDown, web_places
-from trinity.search.fetch import Fetcher
+from trinity.search.backend import Found, SearchDown, web_places
 
 _MAX_TOKENS, _MOST_TURNS = 2048, 4
-#: The errors that the query is to blame for.
-_OWN_FAULTS = ("invalid_tool_input", "query_too_long", "request_too_large", "max_uses_exceeded")
+#: The errors that are caused by the query, not by the service.
+_QUERY_ERRORS = ("invalid_tool_input", "query_too_long", "request_too_large", "max_uses_exceeded")
 
 #: Sends a request, as the given turn of the search at the given address.
 Searcher = Callable[[Request, str, int], Awaitable[Reply]]
 
 
 class AnthropicSearch:
-    def __init__(self, searcher: Searcher, fetcher: Fetcher) -> None:
-        self._searcher, self._fetcher = searcher, fetcher
+    def __init__(self, searcher: Searcher) -> None:
+        self._searcher = searcher
 
     async def search(self, query: str, address: str) -> Found:
         try:
@@ -33,14 +32,11 @@ class AnthropicSearch:
         lists = [outcome for outcome in outcomes if isinstance(outcome, list)]
         errors = [outcome.get("error_code") for outcome in outcomes if isinstance(outcome, dict)]
         places = web_places([result.get("url") for results in lists for result in results])
-        if not places and (faults := [code for code in errors if code not in _OWN_FAULTS]):
+        if not places and (faults := [code for code in errors if code not in _QUERY_ERRORS]):
             raise SearchDown(f"the web search tool said {faults[0]}")
         if lists:
             return Found(places=places)
         return Found(problem=f"the web search tool said {errors[0]}" if errors else "the model did not search")
-
-    async def fetch(self, place: str) -> Document:
-        return await self._fetcher.fetch(place)
 
     async def _whole_turn(self, query: str, address: str) -> list[Any]:
         asked = Message.user(render(__package__, "search", query=legible(query)))

@@ -14,7 +14,7 @@ class Found(Record):
     places: tuple[str, ...] = ()
     #: Places that could not be searched, each with the reason.
     skipped: dict[str, str] = Field(default_factory=dict)
-    #: Why this query found nothing, where the query is to blame.
+    #: Why nothing was found, if the cause is this query and not the back end.
     problem: str | None = None
 
 
@@ -22,24 +22,21 @@ class Document(Record):
     data: bytes
     #: The Content-Type that came with it, or the one that its name suggests.
     label: str
-    #: Where it lies, after redirects.
+    #: Its URL after redirects, or its path.
     place: str
 
 
 class SearchDown(Exception):
-    """The back end failed in a way that a later try may not."""
+    """The back end failed, and a retry may succeed."""
 
 
 class Unreadable(Exception):
-    """One source cannot be used. The message says why, and reads on from the source's name."""
+    """One source cannot be used. The message says why, as the rest of a sentence that starts with its name."""
 
 
 class Search(Protocol):
     async def search(self, query: str, address: str) -> Found:
-        """Make one attempt. Raises SearchDown, and TrinityError for what only the user can mend."""
-
-    async def fetch(self, place: str) -> Document:
-        """Raises Unreadable."""
+        """Make one attempt. Raises SearchDown, and TrinityError for a problem that only the user can fix."""
 
 
 def too_large(most: int) -> Unreadable:
@@ -47,6 +44,6 @@ def too_large(most: int) -> Unreadable:
 
 
 def web_places(urls: list[object]) -> tuple[str, ...]:
-    """The distinct pages among what a service returned."""
+    """Return the distinct URLs in a service's results, without their fragments."""
     pages = (url.partition("#")[0] for url in urls if isinstance(url, str) and len(url) <= MAX_PLACE_CHARS)
     return tuple(dict.fromkeys(filter(None, pages)))

@@ -1,4 +1,4 @@
-"""The process that turns a file into text. What a file is, is told from its bytes; its label is only a hint."""
+"""The process that turns a file into text. The format is detected from the bytes; the label is only a hint."""
 
 import codecs
 import contextlib
@@ -62,7 +62,7 @@ def _decode(data: bytes, encoding: str) -> str:
 
 
 def _main_text(page: str) -> str:
-    """Without menus, scripts and comments, and with its headings as in Markdown."""
+    """Return a page's main text with Markdown headings, and without menus, scripts and comments."""
     import trafilatura
 
     main = trafilatura.extract(page, output_format="markdown", favor_recall=True, include_comments=False)

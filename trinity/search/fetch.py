@@ -1,4 +1,4 @@
-"""Fetching pages that strangers name: politely, within limits, and never from a private address unasked."""
+"""Fetching untrusted URLs, within robots.txt and our limits, and from a private address only if it is allowed."""
 
 import asyncio
 import ipaddress
@@ -30,7 +30,7 @@ class _Response:
 
 
 def is_public(address: str) -> bool:
-    """An IPv6 address that stands for an IPv4 one is judged as that."""
+    """Whether an IP address is public. An IPv6 address that embeds an IPv4 one is judged by the IPv4 one."""
     ip = ipaddress.ip_address(address)
     if isinstance(ip, ipaddress.IPv6Address):
         if ip.is_site_local:
@@ -40,7 +40,7 @@ def is_public(address: str) -> bool:
 
 
 async def read_body(response: httpx2.Response, most: int) -> bytes:
-    """Up to a little more than `most` bytes, counted after decompression."""
+    """Read a response's body, stopping once it exceeds `most` bytes after decompression."""
     body = bytearray()
     async for chunk in response.aiter_bytes():
         body += chunk
@@ -55,13 +55,14 @@ class Fetcher:
         # A bare transport keeps no cookie, follows no redirect, and takes no proxy that would go around the guard.
         self._transport = httpx2.AsyncHTTPTransport(limits=httpx2.Limits(max_keepalive_connections=0))
         self._rules: dict[str, Protego] = {}
-        self._asking: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._last: dict[str, float] = {}
+        self._robots_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._host_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._last_request: dict[str, float] = {}
 
     async def fetch(self, place: str) -> Document:
+        """Download a page. Raises Unreadable."""
         most = self._config.source_bytes
-        url, answer = await self._follow(_parse(place), most, by_rules=True)
+        url, answer = await self._follow(_parse(place), most, obey_robots=True)
         if answer.status != 200:
             raise Unreadable(f"answered HTTP {answer.status}")
         if len(answer.body) > most:
@@ -71,10 +72,10 @@ class Fetcher:
     async def aclose(self) -> None:
         await self._transport.aclose()
 
-    async def _follow(self, url: httpx2.URL, most: int, *, by_rules: bool) -> tuple[httpx2.URL, _Response]:
+    async def _follow(self, url: httpx2.URL, most: int, *, obey_robots: bool) -> tuple[httpx2.URL, _Response]:
         for _ in range(self._config.redirects + 1):
             delay = self._config.fetch_delay
-            if by_rules:
+            if obey_robots:
                 rules = await self._rules_for(url)
                 if not rules.can_fetch(str(url), AGENT):
                     raise Unreadable("is forbidden by its site's robots.txt")
@@ -83,29 +84,29 @@ class Fetcher:
                         f"is on a site that asks for {asked:g} s between pages; raise discover.fetch_delay"
                     )
                 delay = max(delay, asked)
-            answer = await self._in_turn(url, most, delay)
+            answer = await self._throttled_get(url, most, delay)
             if answer.status not in _REDIRECTS or "location" not in answer.headers:
                 return url, answer
             url = _parse(answer.headers["location"], url)
         raise Unreadable(f"redirects more than discover.redirects = {self._config.redirects} times")
 
     async def _rules_for(self, url: httpx2.URL) -> Protego:
-        """As RFC 9309 has it: no file allows everything, and a server that fails allows nothing."""
+        """Return a site's robots.txt rules. By RFC 9309, a missing file allows all, and a server error nothing."""
         file = url.join("/robots.txt")
-        async with self._asking[key := str(file)]:
+        async with self._robots_locks[key := str(file)]:
             if key not in self._rules:
-                _, answer = await self._follow(file, _ROBOTS_BYTES, by_rules=False)
+                _, answer = await self._follow(file, _ROBOTS_BYTES, obey_robots=False)
                 if answer.status >= 500 or answer.status == 429:
                     raise Unreadable(f"is on a site whose robots.txt answered HTTP {answer.status}")
                 text = answer.body.decode("utf-8-sig", "replace") if answer.status == 200 else ""
                 self._rules[key] = Protego.parse(text)
         return self._rules[key]
 
-    async def _in_turn(self, url: httpx2.URL, most: int, delay: float) -> _Response:
-        """One request at a time to a host, with a pause after the last."""
-        async with self._turns[url.host]:
-            if url.host in self._last:
-                await asyncio.sleep(self._last[url.host] + delay - time.monotonic())
+    async def _throttled_get(self, url: httpx2.URL, most: int, delay: float) -> _Response:
+        """Send a GET, with one request at a time to each host and `delay` seconds between them."""
+        async with self._host_locks[url.host]:
+            if url.host in self._last_request:
+                await asyncio.sleep(self._last_request[url.host] + delay - time.monotonic())
             try:
                 async with asyncio.timeout(self._config.fetch_seconds):
                     return await self._get(url, most)
@@ -114,7 +115,7 @@ class Fetcher:
             except (httpx2.HTTPError, OSError, ValueError) as error:
                 raise Unreadable(f"could not be fetched ({type(error).__name__}: {clip(str(error), 200)})") from None
             finally:
-                self._last[url.host] = time.monotonic()
+                self._last_request[url.host] = time.monotonic()
 
     async def _get(self, url: httpx2.URL, most: int) -> _Response:
         *others, last = await self._vetted_addresses(url)
@@ -126,7 +127,7 @@ class Fetcher:
         return await self._get_from(last, url, most)
 
     async def _get_from(self, address: str, url: httpx2.URL, most: int) -> _Response:
-        """From the very address that was vetted: a second look-up of the name could give another."""
+        """Send a GET to the IP address that was checked, since a second DNS look-up could give a different one."""
         headers = {"host": url.netloc.decode(), "user-agent": AGENT, "accept-encoding": "gzip"}
         options = {"sni_hostname": url.raw_host.decode(), "timeout": {"connect": self._config.fetch_seconds / 3}}
         request = httpx2.Request("GET", url.copy_with(host=address), headers=headers, extensions=options)

@@ -20,7 +20,7 @@ MAX_FILES = 20_000
 
 
 def documents_in(folder: Path) -> list[str]:
-    """By their paths from the folder. Hidden files are left out, and links to folders are not followed."""
+    """Return the documents' relative paths. Hidden files are left out, and links to folders are not followed."""
     found: list[str] = []
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]

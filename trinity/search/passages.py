@@ -17,7 +17,7 @@ _MOST_WORDS = 60
 
 
 class Passage(NamedTuple):
-    #: Names the text that it is part of.
+    #: Identifies the text that the passage is part of.
     source: str
     place: str
     start: int
@@ -31,7 +31,7 @@ class Passage(NamedTuple):
 
 
 def passages_of(source: str, place: str, text: str, most: int) -> Iterator[Passage]:
-    """Together they are the whole text."""
+    """Cut a text into passages of at most `most` characters, which together make up the whole text."""
     start, page = 0, 1
     for piece in _pieces(text, most, 0):
         yield Passage(source, place, start, page, piece)
@@ -60,7 +60,7 @@ def _pieces(text: str, most: int, level: int) -> Iterator[str]:
 
 
 def joined(passages: Iterable[Passage]) -> list[Passage]:
-    """Neighbours made one, so that a quote may run over a cut. They keep the order of their first parts."""
+    """Merge adjacent passages, so that a quote may span a cut. Each result takes its earliest part's position."""
     rank = {passage: number for number, passage in enumerate(dict.fromkeys(passages))}
     whole: list[tuple[int, Passage]] = []
     for passage in sorted(rank):
@@ -72,13 +72,13 @@ def joined(passages: Iterable[Passage]) -> list[Passage]:
 
 
 def _searchable(text: str) -> str:
-    """With ligatures and hyphenation undone, and with GoToObj also as three words."""
+    """Undo ligatures and hyphenation, and append the separate words of camel-case names such as GoToObj."""
     text = re.sub(r"(?<=\w)[-\xad]\n(?=[a-z])", "", unicodedata.normalize("NFKC", text))
     return " ".join([text, *(_CAMEL.sub(" ", word) for word in re.findall(r"\w+", text) if _CAMEL.search(word))])
 
 
 class Index:
-    """Ranks by BM25. It lies in a temporary file, so its size is not that of the memory."""
+    """A BM25 index of passages. It is kept in a temporary file, so memory does not limit its size."""
 
     def __init__(self) -> None:
         self._table = sqlite3.connect("")
@@ -99,7 +99,7 @@ class Index:
         return (passage for passage in map(Passage._make, rows) if sources is None or passage.source in sources)
 
     def sources(self, query: str, most: int) -> tuple[str, ...]:
-        """Those with the best passages."""
+        """Return up to `most` sources, in the order of their best passages for the query."""
         found: dict[str, None] = {}
         for passage in self.ranked(query):
             found[passage.source] = None
@@ -108,7 +108,7 @@ class Index:
         return tuple(found)
 
     def around(self, passage: Passage) -> list[Passage]:
-        """The one after it, and the one before."""
+        """Return the next passage and the previous one, where they exist."""
         near = "source = ? AND (start = ? OR start + length(text) = ?)"
         found = f"SELECT {', '.join(Passage._fields)} FROM passages WHERE {near} ORDER BY start DESC"
         return [*map(Passage._make, self._table.execute(found, [passage.source, passage.end, passage.start]))]

@@ -13,12 +13,12 @@ from trinity.search.backend import Unreadable
 
 _GAP = re.compile(r"(?<=\S) {3,}(?=\S)")
 _LEAST_ROWS, _LEAST_WORDS, _DRIFT = 4, 3, 4
-#: A page with less holds no more than a number or a stamp.
+#: A page with fewer characters holds only a page number or a stamp.
 _LEAST_PAGE_CHARS = 40
 
 
 def read_pdf(file: Path, most_pages: int, most_chars: int) -> tuple[str, str | None]:
-    """The text, and what was left out of it."""
+    """Return a PDF's text, and a note on what was left out."""
     pages: list[str] = []
     scanned = damaged = chars = 0
     with file.open("rb") as stream:
@@ -48,7 +48,7 @@ def read_pdf(file: Path, most_pages: int, most_chars: int) -> tuple[str, str | N
 
 
 def _open(stream: object) -> pypdf.PdfReader:
-    # Many a public PDF is encrypted with an empty password, only to restrict editing.
+    # Many public PDFs are encrypted with an empty password, only to restrict editing.
     with contextlib.suppress(DependencyError, NotImplementedError):
         reader = pypdf.PdfReader(stream)  # type: ignore[arg-type]
         if not reader.is_encrypted or reader.decrypt(""):
@@ -57,7 +57,7 @@ def _open(stream: object) -> pypdf.PdfReader:
 
 
 def _page_text(page: pypdf.PageObject) -> str:
-    """Most programs draw one column after the other. For those that draw row by row, the columns are parted here."""
+    """Return a page's text. If two columns were drawn row by row, put the left one before the right one."""
     drawn = page.extract_text()
     if drawn.count(" ") < 2 * _LEAST_ROWS * _LEAST_WORDS:
         return drawn
@@ -84,7 +84,7 @@ def _page_text(page: pypdf.PageObject) -> str:
 
 
 def _gutter(lines: list[str]) -> int | None:
-    """Where a second column of prose starts. A table has more gaps, or fewer words."""
+    """Return the offset of a second column of prose, or None. Tables have more gaps or fewer words a line."""
     starts: Counter[int] = Counter()
     for line in lines:
         gaps = [*_GAP.finditer(line)]

@@ -12,8 +12,8 @@ _LAYOUT = re.compile(r"(?<=[^\W\d_]{2})[-\u2010\u2011](?=\s*[^\W\d_]{2})|(?<=[\u
 _BOLD = re.compile(r"(?<![\w)])\*\*(?=\S)|(?<=\S)\*\*(?![\w(])")
 
 
-def _skeleton(text: str) -> tuple[str, list[int]]:
-    """What is compared, and for each of its characters the place in `text`."""
+def _normalise(text: str) -> tuple[str, list[int]]:
+    """Return `text` without its typesetting, and the index in `text` of each character that is left."""
     dropped = {at for mark in (_LAYOUT, _BOLD) for found in mark.finditer(text) for at in range(*found.span())}
     kept: list[str] = []
     places: list[int] = []
@@ -23,7 +23,7 @@ def _skeleton(text: str) -> tuple[str, list[int]]:
         elif at in dropped or character.isspace() or unicodedata.category(character) == "Cf":
             continue
         else:
-            # A raised digit is not the plain one.
+            # A superscript digit must stay different from the plain one.
             form = "NFD" if unicodedata.category(character) == "No" else "NFKD"
             parts = unicodedata.normalize(form, character.translate(_SAME)).casefold()  # type: ignore[arg-type]
         kept += parts
@@ -33,7 +33,7 @@ def _skeleton(text: str) -> tuple[str, list[int]]:
 
 def locate(quote: str, text: str) -> tuple[int, int] | None:
     """The first span of `text` that says the same as `quote`, from the start of a word to the end of one."""
-    wanted, (body, places) = _skeleton(quote)[0], _skeleton(text)
+    wanted, (body, places) = _normalise(quote)[0], _normalise(text)
     at = body.find(wanted) if wanted else -1
     while at >= 0:
         start, end = places[at], places[at + len(wanted) - 1] + 1
@@ -44,7 +44,7 @@ def locate(quote: str, text: str) -> tuple[int, int] | None:
 
 
 def _inside_word(text: str, at: int) -> bool:
-    """Scripts that are written without spaces may be cut anywhere."""
+    """Whether a cut at `at` would split a word or a number. Scripts without spaces may be cut anywhere."""
     before, after = text[max(at - 8, 0) : at], text[at : at + 8]
     if re.search(r"[^\W\d_][-\xad]\s*\n\s*\Z", before) or re.match(r"[-\xad]\s*\n\s*[^\W\d_]", after):
         return True

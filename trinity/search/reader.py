@@ -1,4 +1,4 @@
-"""The text of a document. A child process reads it under limits, so a bad file costs only itself."""
+"""Extracting a document's text in a child process with limits, so that a bad file cannot harm the run."""
 
 import asyncio
 import os
@@ -15,7 +15,7 @@ _MAX_LINE = 64 << 20
 
 
 class DocumentText(Record):
-    #: A PDF's pages are parted by form feeds.
+    #: A PDF's pages are separated by form feeds.
     text: str
     kind: str
     #: What was left out.
@@ -27,15 +27,15 @@ class TextReader:
         self._pdf_pages = pdf_pages
         self._scratch = tempfile.TemporaryDirectory(prefix="trinity-reader-")
         self._child: Pipe | None = None
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def read(self, document: Document) -> DocumentText:
-        """Raises Unreadable. A text is kept on disk, since a folder's documents are read to index and to capture."""
-        known = Path(self._scratch.name, digest([sha256(document.data), document.label]))
-        async with self._turn:
-            if not known.exists():
-                known.write_text((await self._extract(document)).model_dump_json(), "utf-8")
-        return DocumentText.model_validate_json(known.read_bytes())
+        """Return the text, or raise Unreadable. It is cached on disk, since indexing and capture both read it."""
+        cached = Path(self._scratch.name, digest([sha256(document.data), document.label]))
+        async with self._lock:
+            if not cached.exists():
+                cached.write_text((await self._extract(document)).model_dump_json(), "utf-8")
+        return DocumentText.model_validate_json(cached.read_bytes())
 
     async def aclose(self) -> None:
         if self._child is not None:
@@ -45,7 +45,7 @@ class TextReader:
     async def _extract(self, document: Document) -> DocumentText:
         if self._child is None:
             command = [sys.executable, "-P", "-B", "-m", "trinity.search.extract", str(os.getpid())]
-            # The parsers meet strangers' files, and have no need of the user's keys.
+            # The parsers read untrusted files, so the user's keys are kept out of their environment.
             needed = {name: value for name, value in os.environ.items() if name.startswith(("PYTHON", "LD_", "HOME"))}
             self._child = await Pipe.start(command, needed, _MAX_LINE)
         (file := Path(self._scratch.name, "document")).write_bytes(document.data)

@@ -1,4 +1,4 @@
-"""A SearXNG instance, through its JSON interface. The user names it, so it may be private; its results may not."""
+"""Search by SearXNG's JSON API. The user chose the instance, so it may have a private address; results may not."""
 
 import asyncio
 
@@ -7,15 +7,15 @@ import httpx2
 from trinity.core.data import parse_json
 from trinity.core.errors import TrinityError
 from trinity.core.text import clip
-from trinity.search.backend import Document, Found, SearchDown, web_places
-from trinity.search.fetch import Fetcher, read_body
+from trinity.search.backend import Found, SearchDown, web_places
+from trinity.search.fetch import read_body
 
 _MOST_BYTES = 4_000_000
 
 
 class SearXNG:
-    def __init__(self, url: str, fetcher: Fetcher, seconds: float) -> None:
-        self._url, self._fetcher, self._seconds = url.rstrip("/").removesuffix("/search"), fetcher, seconds
+    def __init__(self, url: str, seconds: float) -> None:
+        self._url, self._seconds = url.rstrip("/").removesuffix("/search"), seconds
 
     async def search(self, query: str, address: str) -> Found:
         # A leading ! or : would choose an engine or a language, and !! would redirect to another site.
@@ -44,6 +44,3 @@ class SearXNG:
         if not places and (failed := answer.get("unresponsive_engines")):
             return Found(problem=f"no results, and some engines did not answer: {clip(str(failed), 200)}")
         return Found(places=places)
-
-    async def fetch(self, place: str) -> Document:
-        return await self._fetcher.fetch(place)

@@ -31,9 +31,9 @@ class Behaviour(Record):
     task: str
     text: str
     quote: Quote
-    #: Steps before the quoted one, without which a habit cannot be seen.
+    #: The steps before the quoted one, which are needed to see a repeated mistake.
     lead_up: tuple[str, ...] = ()
-    #: By the reviewer.
+    #: The reviewer agreed that the quote supports it.
     accepted: bool = False
     capability: str | None = None
 
@@ -78,5 +78,5 @@ async def find_behaviours(context: Context, task: Task, episodes: list[Episode])
 
 
 def quoted(behaviours: list[Behaviour], chars: int) -> list[tuple[Behaviour, str]]:
-    """Each with its steps, in about `chars` characters for all."""
+    """Pair each behaviour with its quoted steps, clipped to about `chars` characters in total."""
     return [(each, each.steps(max(chars // len(behaviours), _LEAST_QUOTE_CHARS))) for each in behaviours]

@@ -31,7 +31,7 @@ Capabilities = list[Capability]
 
 
 async def propose(context: Context, behaviours: list[Behaviour]) -> Capabilities:
-    """Each proposer reads the behaviours in another order and from another angle. A judge merges what they offer."""
+    """Have several proposers name capabilities, each from its own order and angle, and a judge merge the lists."""
     count = context.project.authoring.proposers
     offers = await together(_offer(context, number, behaviours) for number in range(count))
     offers = [offer for offer in offers if offer]

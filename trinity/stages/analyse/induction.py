@@ -45,7 +45,7 @@ async def induce(context: Context, behaviours: list[Behaviour]) -> Induction:
         reviews += (latest := await together(work))
         objections = [text for review in latest for text in review.objections or ()]
         if number == rounds or not objections:
-            await _warn_of_doubts(context, latest)
+            await _warn_of_open_objections(context, latest)
             break
         address = context.address.at(step="judge", round=number + 1)
         catalogue = await judge(context, address, behaviours, [catalogue], objections) or catalogue
@@ -80,7 +80,7 @@ async def _review(
     return Review(round=number, subject=subject, objections=answer.objections if answer else None)
 
 
-async def _warn_of_doubts(context: Context, reviews: list[Review]) -> None:
+async def _warn_of_open_objections(context: Context, reviews: list[Review]) -> None:
     if doubted := [review.subject for review in reviews if review.objections != ()]:
         await context.warn(
             context.address.at(step="review"),

@@ -31,7 +31,7 @@ class Analysis(Output):
 async def analyse(context: Context, exploration: Exploration) -> Analysis:
     tasks = context.project.cohort("train")
     context.progress.begin("analyse", len(tasks) + 1)
-    by_task = await together(_study(context, task, exploration) for task in tasks)
+    by_task = await together(_analyse_task(context, task, exploration) for task in tasks)
     found = [behaviour for behaviours in by_task for behaviour in behaviours]
     accepted = [behaviour for behaviour in found if behaviour.accepted]
     induction = await context.tracker.task("induce capabilities", partial(induce, context, accepted))
@@ -48,7 +48,7 @@ async def analyse(context: Context, exploration: Exploration) -> Analysis:
     )
 
 
-async def _study(context: Context, task: Task, exploration: Exploration) -> list[Behaviour]:
+async def _analyse_task(context: Context, task: Task, exploration: Exploration) -> list[Behaviour]:
     work = partial(find_behaviours, context, task, interleave(exploration.of(task.id), exploration.logs_of(task.id)))
     behaviours = await context.tracker.task(f"analyse {task.id}", work)
     context.progress.advance()

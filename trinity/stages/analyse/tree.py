@@ -8,7 +8,7 @@ ROOT = "root"
 
 
 class Node(Record):
-    #: The capabilities on the way here, joined by ">".
+    #: The path from the root to this node, joined by ">".
     id: str
     parent: str | None
     #: The tasks that the node trains on: all whose path leads through it, and for the root only those that end there.
@@ -22,7 +22,7 @@ class Node(Record):
 
 
 def build_tree(needs: Mapping[str, Set[str]], domains: Mapping[str, str]) -> tuple[Node, ...]:
-    """Nodes with parents first, from each task's capabilities and domain."""
+    """Build the tree from each task's capabilities and domain, and return its nodes with parents first."""
 
     def rank(capability: str) -> tuple[int, int, str]:
         tasks = [task for task in needs if capability in needs[task]]

@@ -38,7 +38,7 @@ class Origins(AuthorReply):
 class Arrangement(NamedTuple):
     coverage_gaps: tuple[str, ...]
     directions: tuple[TaskDirection, ...]
-    #: By task.
+    #: The name of each task's direction, by task id.
     direction_of: dict[str, str]
     #: Tasks with a common origin.
     links: list[list[str]]
@@ -46,7 +46,7 @@ class Arrangement(NamedTuple):
 
 
 class Arranger:
-    """Its calls are addressed by the tasks, so a round that finds none asks nothing again."""
+    """Audits and groups the tasks. Addresses hash the task ids, so a round with no new task makes no new call."""
 
     def __init__(self, context: Context, config: Discover, tasks: Sequence[Specification]) -> None:
         self._context, self._config, self._tasks = context, config, tasks
@@ -99,7 +99,7 @@ class Arranger:
         return None if answer is None else [each.tasks for each in answer.groups]
 
     def _prompt(self, template: str, **values: object) -> str:
-        # Each task's line gets a share of the room, and its id is never cut.
+        # Each task's line gets an equal share of the character limit. Its id is never cut.
         room = self._context.project.authoring.evidence_chars // len(self._tasks)
         shared = {"tasks": self._tasks, "topic": self._config.topic, "chars": self._chars, "room": room}
         return render(__package__, template, **shared | values)

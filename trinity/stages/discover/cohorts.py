@@ -12,7 +12,7 @@ class CohortTask(NamedTuple):
     id: str
     direction: str
     group: str
-    #: Audited, and published.
+    #: Audited, published and not already listed. Only such a task may be unseen.
     vouched: bool
     runnable: bool
 
@@ -23,7 +23,7 @@ class Split(NamedTuple):
 
 
 def source_groups(ids: Iterable[str], links: Iterable[Collection[str]]) -> dict[str, str]:
-    """For each task, the least id among all that a chain of links joins it to."""
+    """Map each task to the smallest id in its connected component under `links`."""
     groups = {task: {task} for task in ids}
     for link in links:
         merged = {member for task in link for member in groups[task]}

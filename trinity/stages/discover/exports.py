@@ -1,4 +1,4 @@
-"""A library's files for use outside its run: the tree, a dated handoff, its tasks as TOML, a driver to fill in."""
+"""Files made from a library for use outside its run: the tree, a dated handoff, TOML tasks and a driver stub."""
 
 import os
 from datetime import date
@@ -22,15 +22,15 @@ from trinity.stages.discover.tree import tree_text
 class DatedHandoff(Record):
     format: Literal["trinity-handoff-v1"] = "trinity-handoff-v1"
     date: date
-    #: From this file's folder.
+    #: The run's folder, relative to this file's folder.
     run: PathText
-    #: Of the discover ledger that vouches for it.
+    #: The head hash of the discover ledger that the handoff came from.
     head: str
     handoff: Handoff
 
 
 def library_files(library: Library, stage: Inspection, run: Path, folder: Path) -> dict[str, bytes]:
-    """Only a sealed search has a handoff."""
+    """Return the exported files by name. The handoff and tasks.toml are included only if the search is sealed."""
     files = {"task-tree.md": tree_text(library).encode(), "task-tree.json": readable(library)}
     if stage.sealed:
         handoff = Handoff.model_validate_json(runs.output_of(stage))
@@ -47,7 +47,7 @@ def _table(task: dict[str, object]) -> str:
 
 
 def run_behind(file: Path) -> Path | None:
-    """The run that a dated handoff came from. None if the file is something else."""
+    """Return the run that a dated handoff came from, after checking that they agree. None for any other file."""
     try:
         dated = DatedHandoff.model_validate_json(file.read_bytes())
     except (OSError, ValueError):
@@ -64,7 +64,7 @@ def run_behind(file: Path) -> Path | None:
 
 
 def scaffold(library: Library, task_id: str) -> str:
-    """A page's words stand in it only as string literals."""
+    """Return the source of a driver stub for a task. Text from web pages appears only in string literals."""
     if (task := next((each for each in library.tasks if each.id == task_id), None)) is None:
         waiting = ", ".join(each.id for each in library.tasks if each.status != "runnable") or "none"
         raise BadInput(f"The library has no task {task_id!r}. Those without a driver: {waiting}.")

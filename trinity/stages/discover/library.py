@@ -19,7 +19,7 @@ class SourceQuote(Record):
     source: str
     start: int
     end: int
-    #: In a PDF.
+    #: The page number, if the source is a PDF.
     page: int | None
 
 
@@ -34,7 +34,7 @@ class Specification(Record):
     benchmark: str
     #: One for each of ASPECTS.
     claims: dict[str, Claim]
-    #: By the reviewer: its sources present it as part of a public benchmark or environment.
+    #: The reviewer found that its sources present it as part of a public benchmark or environment.
     published: bool = False
 
 
@@ -51,7 +51,7 @@ class TaskDirection(Record):
 
 class LibraryTask(Specification):
     direction: str
-    #: The least id in its source group.
+    #: Its source group, named after the first task id in sort order.
     group: str
     #: The reviewer has checked its source group.
     audited: bool
@@ -83,7 +83,7 @@ class Library(Record):
     directions: tuple[TaskDirection, ...]
     tasks: tuple[LibraryTask, ...]
     rejected: tuple[RejectedTask, ...]
-    #: Named in a sweep, but beyond `tasks_per_round`.
+    #: How many tasks a sweep named beyond `tasks_per_round`. They wait for the next round.
     waiting: int
     #: Quotes that a model gave and the host did not find.
     quotes_refused: int
@@ -102,5 +102,5 @@ class Library(Record):
         return sum(len(task.claims) for task in self.tasks)
 
     def shortfalls(self) -> list[str]:
-        """What keeps the split from being whole."""
+        """Return a message for each gap in the split, or one that says that no task was found."""
         return [*map(str, self.gaps)] if self.tasks else ["No task was found and accepted."]

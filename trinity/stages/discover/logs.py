@@ -1,4 +1,4 @@
-"""A task's existing logs, as practice evidence. They are never played, and so never stand in a gate or test pool."""
+"""A task's existing logs, as practice evidence. They are never played, so they are never in a gate or test pool."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -23,7 +23,7 @@ MOST_KEPT = 200
 
 class Logs(Record):
     episodes: tuple[Episode, ...]
-    #: Logs of cases that stand in a gate or test pool.
+    #: How many logs were left out because their case is in a gate or test pool.
     withheld: int
 
     def cases(self) -> list[LoggedCase]:
@@ -34,11 +34,11 @@ class Logs(Record):
         ]
 
 
-class Screened(NamedTuple):
+class ScreenedLogs(NamedTuple):
     #: The logs that authors may read, losses first.
     usable: list[Transcript]
     withheld: int
-    #: How many of the usable ones could be of any case.
+    #: How many usable logs name no instance and open as most cases do, so that their case is unknown.
     nameless: int
 
 
@@ -62,8 +62,8 @@ async def import_logs(context: Context, task: Task, pools: Mapping[str, Pools], 
 
 async def screen_logs(
     project: Project, environments: Environments, task: Task, pools: Mapping[str, Pools], register: Register
-) -> Screened:
-    """Hold a task's logs against the sealed cases of every task. Raises BadInput."""
+) -> ScreenedLogs:
+    """Read a task's logs, and withhold those that match a gate or test case of any task. Raises BadInput."""
     assert task.logs is not None
     transcripts = [*read_transcripts(environments.folder / task.logs)]
     logs, sealed = [logged_case(task, each) for each in transcripts], set[int]()
@@ -76,7 +76,7 @@ async def screen_logs(
         raise BadInput(f"tasks[{task.id}]: {failure}.") from None
     usable = [place for place in range(len(logs)) if place not in sealed]
     nameless = sum(not logs[at].instance and any(opens_with(logs[at], each) for each in greetings) for at in usable)
-    return Screened(sorted((transcripts[at] for at in usable), key=lambda each: each.won), len(sealed), nameless)
+    return ScreenedLogs(sorted((transcripts[at] for at in usable), key=lambda each: each.won), len(sealed), nameless)
 
 
 def logged_case(task: Task, transcript: Transcript) -> LoggedCase:

@@ -1,4 +1,4 @@
-"""From a specified task to a driver that runs it. Options come from a driver's catalogue, never from a page."""
+"""Matching each specified task to a driver. Options come from a driver's catalogue, never from a page."""
 
 import difflib
 from collections.abc import Sequence
@@ -14,9 +14,9 @@ from trinity.core.prompts import render
 from trinity.core.replies import AuthorReply, chosen
 from trinity.runtime.context import Context
 from trinity.stages.discover.library import Specification
-from trinity.stages.discover.names import squashed
+from trinity.stages.discover.names import name_key
 
-_SHORTLIST, _LEAST_LIKENESS = 6, 0.6
+_SHORTLIST, _LEAST_SIMILARITY = 6, 0.6
 _NONE = "none"
 
 
@@ -24,7 +24,7 @@ class DriverPick(AuthorReply):
     answer: Annotated[str, chosen("keys")]
 
 
-class Fit(NamedTuple):
+class DriverMatch(NamedTuple):
     status: str
     offer: CatalogueTask | None = None
     problem: str | None = None
@@ -41,15 +41,15 @@ def task_of(task_id: str, offer: CatalogueTask, config: Discover) -> Task:
 
 
 def shortlist(name: str, offers: Sequence[CatalogueTask], least: float) -> list[CatalogueTask]:
-    """The offers with a like name, the likest first."""
+    """Return the catalogue tasks with a similar name, most similar first."""
 
-    def likeness(offer: CatalogueTask) -> float:
+    def similarity(offer: CatalogueTask) -> float:
         matchers = (
-            difflib.SequenceMatcher(None, squashed(name), squashed(each)) for each in (offer.name, *offer.aliases)
+            difflib.SequenceMatcher(None, name_key(name), name_key(each)) for each in (offer.name, *offer.aliases)
         )
         return max(matcher.ratio() for matcher in matchers)
 
-    scored = sorted(((likeness(offer), offer) for offer in offers), key=lambda pair: (-pair[0], len(pair[1].name)))
+    scored = sorted(((similarity(offer), offer) for offer in offers), key=lambda pair: (-pair[0], len(pair[1].name)))
     return [offer for score, offer in scored[:_SHORTLIST] if score >= least]
 
 
@@ -58,41 +58,44 @@ class Matcher:
         self._context, self._config, self._offers = context, config, offers
         self._problems: dict[str, str | None] = {}
 
-    async def match(self, tasks: Sequence[Specification]) -> dict[str, Fit]:
+    async def match(self, tasks: Sequence[Specification]) -> dict[str, DriverMatch]:
         chosen = await together(map(self._choose, tasks))
         untried = {offer.key: offer for offer in chosen if offer and offer.key not in self._problems}
         if trials := [task_of(key[:100], offer, self._config) for key, offer in untried.items()]:
             self._problems |= zip(
                 untried, (await check_tasks(self._context.environments, trials)).values(), strict=True
             )
-        # A relative of a listed task could stand on the other side of that task's cohort.
+        # A task of the same family as a listed one is not run, since the two could end up in different cohorts.
         listed = {
-            offer.kin: task.id for task in self._context.project.tasks for offer in self._offers if _is(task, offer)
+            offer.kin: task.id
+            for task in self._context.project.tasks
+            for offer in self._offers
+            if _is_same_task(task, offer)
         }
         taken: dict[str, str] = {}
-        fits = {}
+        matches = {}
         for task, offer in zip(tasks, chosen, strict=True):
             if offer is None:
-                fits[task.id] = Fit("needs-driver")
+                matches[task.id] = DriverMatch("needs-driver")
             elif problem := self._problems[offer.key]:
-                fits[task.id] = Fit("fails-check", offer, problem)
+                matches[task.id] = DriverMatch("fails-check", offer, problem)
             elif other := listed.get(offer.kin) or taken.get(offer.key):
-                fits[task.id] = Fit("listed", offer, f"it is run as {other}.")
+                matches[task.id] = DriverMatch("listed", offer, f"it is run as {other}.")
             else:
-                fits[task.id], taken[offer.key] = Fit("runnable", offer), task.id
-        return fits
+                matches[task.id], taken[offer.key] = DriverMatch("runnable", offer), task.id
+        return matches
 
     async def _choose(self, task: Specification) -> CatalogueTask | None:
-        """A small model takes whatever is offered first, so it is offered only equal names."""
-        least = _LEAST_LIKENESS if self._context.project.author_codes else 1
+        """Ask the author to pick a catalogue task. A small model picks the first, so it sees only exact matches."""
+        least = _LEAST_SIMILARITY if self._context.project.author_codes else 1
         if not (offers := {offer.key: offer for offer in shortlist(task.name, self._offers, least)}):
             return None
         prompt = render(__package__, "match", task=task, offers=offers, nothing=_NONE)
-        # By the prompt, so that a driver that is added later leads to a new question.
+        # The address includes the prompt's hash, so the question is asked again if a driver is added later.
         address = self._context.address.at(found=task.id, match=digest(prompt)[:12])
         answer = await self._context.authors.ask(address, "author", prompt, DriverPick.within(keys=[*offers, _NONE]))
         return offers.get(answer.answer) if answer else None
 
 
-def _is(task: Task, offer: CatalogueTask) -> bool:
+def _is_same_task(task: Task, offer: CatalogueTask) -> bool:
     return task.driver == offer.driver and all(task.options.get(name) == value for name, value in offer.options.items())

@@ -24,7 +24,7 @@ from trinity.search.searxng import SearXNG
 from trinity.stages.discover.library import SourceQuote
 from trinity.stages.discover.terms import Terms
 
-#: Before the second and the third try of a search.
+#: Seconds to wait before the second and the third try of a search.
 WAITS = (2.0, 10.0)
 _AT_ONCE = 4
 
@@ -44,12 +44,14 @@ class Sources:
         self._reader, self._slots = reader, asyncio.Semaphore(_AT_ONCE)
         self._searches = sum(kind == "searching" for kind, _ in self._journal.entries)
         self._backend: Search
+        self._fetch = fetcher.fetch
         if config.url is not None:
-            self._backend = SearXNG(config.url, fetcher, config.fetch_seconds)
+            self._backend = SearXNG(config.url, config.fetch_seconds)
         elif config.search == "anthropic":
-            self._backend = AnthropicSearch(self._ask_searcher, fetcher)
+            self._backend = AnthropicSearch(self._ask_searcher)
         else:
-            self._backend = Folder(context.environments.folder / config.folder, config, reader, context.progress.say)
+            folder = Folder(context.environments.folder / config.folder, config, reader, context.progress.say)
+            self._backend, self._fetch = folder, folder.fetch
         self.index = Index()
         #: By the place that a search gave, and by the hash of their text.
         self.captures: dict[str, Capture] = {}
@@ -57,7 +59,7 @@ class Sources:
         self.skipped: dict[str, str] = {}
 
     async def gather(self, scope: Address, queries: Sequence[str]) -> list[set[str]]:
-        """Search, then capture and index what is new. Gives the texts that each query led to."""
+        """Search, then capture and index what is new. Return the hashes of the texts that each query found."""
         results = await together(self._found(scope.at(query=digest(query)[:12]), query) for query in queries)
         places = [found.places[: self._config.results] for found in results]
         for query, found in zip(queries, results, strict=True):
@@ -102,7 +104,7 @@ class Sources:
             return await self._journal.once("search", address, Found, partial(self._search, address, query))
 
     async def _search(self, address: Address, query: str) -> Found:
-        """An outage stops the run rather than leave holes in the library. A resume makes new attempts."""
+        """Search with retries. An outage stops the run, so that no query is skipped. A resume tries again."""
         if self._journal.replaying:
             raise Unrecorded(address)
         waits = iter(WAITS)
@@ -134,7 +136,7 @@ class Sources:
         return await self._context.roles.call(here, "searcher", request)
 
     async def _captured(self, scope: Address, place: str) -> Capture | str:
-        """The capture, or why there is none. A later round tries a failed place again."""
+        """Return the capture of a place, or the reason why it failed. A later round tries a failed place again."""
         address = scope.at(place=digest(place)[:16])
         if failed := self._journal.find("unreadable", address):
             return str(failed["problem"])
@@ -149,7 +151,7 @@ class Sources:
         if self._journal.replaying:
             raise Unrecorded(address)
         self._context.budget.require_running()
-        document, put = await self._backend.fetch(place), self._journal.artifacts.put
+        document, put = await self._fetch(place), self._journal.artifacts.put
         read = await self._reader.read(document)
         file, text = put(document.data), put(read.text.encode())
         return Capture(place=document.place, file=file, text=text, kind=read.kind, note=read.note)

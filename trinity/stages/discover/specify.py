@@ -15,14 +15,14 @@ from trinity.runtime.journal import Address
 from trinity.search.passages import Passage, joined
 from trinity.search.quotes import locate
 from trinity.stages.discover.library import ASPECTS, Claim, RejectedTask, SourceQuote, Specification
-from trinity.stages.discover.names import squashed
+from trinity.stages.discover.names import name_key
 from trinity.stages.discover.sources import Sources
 from trinity.stages.discover.sweep import Lead
 
 LEAST_QUOTE_CHARS, MOST_QUOTE_CHARS = 12, 600
 _SHORT_QUOTE_CHARS, _MOST_CHOICES = 200, 24
-#: What a benchmark tends to say once for all its tasks.
-_GENERAL = "score reward answer evaluation action observation"
+#: Search words for the rules that a benchmark states once for all its tasks.
+_GENERAL_RULES_QUERY = "score reward answer evaluation action observation"
 
 
 class QuotedClaim(AuthorReply):
@@ -54,12 +54,12 @@ class DraftReview(AuthorReply):
 class Specifier:
     def __init__(self, context: Context, config: Discover, sources: Sources) -> None:
         self._context, self._config, self._sources = context, config, sources
-        self._copies, self._chars = context.project.author_codes, context.project.authoring.text_chars
+        self._can_copy, self._chars = context.project.author_codes, context.project.authoring.text_chars
         self.quotes_refused = 0
 
     async def specify(self, scope: Address, task_id: str, lead: Lead) -> Specification | RejectedTask:
         passages, objection, earlier = self._evidence(lead), None, None
-        sentences = None if self._copies else _sentences(passages)
+        sentences = None if self._can_copy else _sentences(passages)
         reason = "its passage holds no sentence to quote"
         for version in range(1, self._config.revisions + 2) if sentences != [] else ():
             address = scope.at(found=task_id, version=version)
@@ -80,20 +80,20 @@ class Specifier:
         return RejectedTask(name=lead.name, place=lead.passage.place, reason=reason)
 
     def _evidence(self, lead: Lead) -> list[Passage]:
-        """Its own passage, then others that name it, its neighbours, and its benchmark's general rules."""
+        """Return the lead's passage, others that name the task, its neighbours, and the benchmark's general rules."""
         index = self._sources.index
-        if not self._copies:
-            # A small model would quote whatever it is shown, of whichever task.
+        if not self._can_copy:
+            # A small model quotes whatever it is shown, even about another task, so show only nearby passages.
             return joined([lead.passage, *index.around(lead.passage)][: self._config.passages])
 
         def naming(name: str, query: str) -> list[Passage]:
             best = itertools.islice(index.ranked(query), 50)
-            return [each for each in best if squashed(name) in squashed(each.text) and each != lead.passage][:2]
+            return [each for each in best if name_key(name) in name_key(each.text) and each != lead.passage][:2]
 
         others = (
             naming(lead.name, lead.name),
             index.around(lead.passage),
-            naming(lead.benchmark, f"{lead.benchmark} {_GENERAL}"),
+            naming(lead.benchmark, f"{lead.benchmark} {_GENERAL_RULES_QUERY}"),
         )
         return joined([*dict.fromkeys([lead.passage, *interleave(*others)])][: self._config.passages])
 
@@ -111,14 +111,14 @@ class Specifier:
             "specify",
             lead=lead,
             passages=passages,
-            copies=self._copies,
+            copies=self._can_copy,
             chars=self._chars,
             lengths=(LEAST_QUOTE_CHARS, MOST_QUOTE_CHARS),
             earlier=legible(earlier and earlier.as_written),
             objection=objection,
         )
-        shape = JudgedDraft if self._copies else TaskDraft
-        wanted = shape.within(sentences=sentences, least=0 if self._copies else 1, chars=self._chars)
+        shape = JudgedDraft if self._can_copy else TaskDraft
+        wanted = shape.within(sentences=sentences, least=0 if self._can_copy else 1, chars=self._chars)
         return await self._context.authors.ask(address, "author", prompt, wanted)
 
     def _verified(self, answer: TaskDraft, passages: list[Passage]) -> tuple[dict[str, Claim], str | None]:
@@ -147,7 +147,7 @@ class Specifier:
 
 
 def _sentences(passages: list[Passage]) -> list[str]:
-    """What a model that cannot copy picks its quotes from."""
+    """Return the sentences offered as quotes to a model that cannot copy text exactly."""
     prose = "\n\n".join(re.sub(r"(?m)^#.*", "", passage.text) for passage in passages)
     pieces = map(one_line, re.split(r"(?<=[.!?])\s+|\n\s*\n|\n(?=\s*[-*|])", prose))
     fitting = (each for each in pieces if 2 * LEAST_QUOTE_CHARS <= len(each) <= _SHORT_QUOTE_CHARS)

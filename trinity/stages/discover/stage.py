@@ -40,12 +40,12 @@ class Handoff(Output):
         return {"handoff.json": readable(self)} | tree
 
     def owners(self) -> dict[str, Pool]:
-        """The pool of every case. One that stands in several counts as the least secret."""
+        """Map each case to its pool. For a case in several, practice wins over gate, and gate over test."""
         names: tuple[Pool, ...] = ("test", "gate", "practice")
         return {case.id: name for name in names for pools in self.pools.values() for case in getattr(pools, name)}
 
     async def register(self, context: Context) -> Register:
-        """The register as it stood after the split. Raises BadInput."""
+        """Rebuild the register of seen cases as it was after the split. Raises BadInput."""
         register = open_register(context.project, context.environments.folder)
         register.enter(self.owners())
         register.logged += [case for logs in self.logs.values() for case in logs.cases()]
@@ -90,7 +90,7 @@ async def discover(context: Context, gate_cases: int) -> Handoff:
 async def offers_of(
     environments: Environments, config: Discover
 ) -> tuple[list[CatalogueTask], dict[str, dict[str, str]]]:
-    """All that the drivers offer, and by driver the code of those in files."""
+    """Return the tasks in all the drivers' catalogues, and the source code of each driver that is a file."""
     offers, sources = [], {}
     for driver in installed_drivers() if config.drivers is None else config.drivers:
         try:
@@ -117,7 +117,7 @@ async def _split_listed(context: Context, register: Register, gate_cases: int) -
 async def _split(context: Context, task: Task, register: Register, gate_cases: int) -> Pools:
     pools, warnings = await split_task(context.project, context.environments.of(task), register, gate_cases)
     if not task.replayable:
-        # For an export, which has no driver to ask which cases are repeats of these.
+        # Recorded for exports, which have no driver to ask whether a case repeats one of these.
         seen = [await register.identify(context.environments.of(task), case) for case in pools.practice + pools.gate]
         keys: JsonObject = {key: register.pools[key] for key in seen if register.pools.get(key, "test") != "test"}
         await context.journal.record("seen", context.address.at(task=task.id), {"cases": keys})
@@ -130,7 +130,7 @@ async def _split(context: Context, task: Task, register: Register, gate_cases: i
 
 
 async def _keep_sources(context: Context, drivers: Mapping[str, Mapping[str, str]]) -> None:
-    """For a replay: where the project lies, and the code of its own drivers in case it no longer does."""
+    """Record the project's folder for replay, and its drivers' code in case that folder is gone by then."""
     for driver, sources in drivers.items():
         stored: JsonObject = {path: context.journal.artifacts.put(text.encode()) for path, text in sources.items()}
         kept: JsonObject = {"driver": driver, "folder": str(context.environments.folder), "files": stored}

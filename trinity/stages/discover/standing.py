@@ -16,14 +16,14 @@ class SearchStatus:
     terms: Terms
     turns: int
     searches: int
-    #: Begun.
+    #: Rounds begun, whether complete or not.
     rounds: int
-    #: After the latest complete round.
+    #: The library after the latest complete round.
     library: Library | None
 
 
 def standing_of(stage: Inspection | None) -> SearchStatus | None:
-    """None unless it is a discover stage that searches."""
+    """Return the status of a discover stage's search, or None if there is no stage or it has no search."""
     if stage is None:
         return None
     with Reader.open(stage.folder) as ledger:
@@ -39,8 +39,8 @@ def standing_of(stage: Inspection | None) -> SearchStatus | None:
 
 
 def require_standing(stages: dict[str, Inspection], run: Path) -> SearchStatus:
-    if (standing := standing_of(stages.get("discover"))) is None:
+    if (status := standing_of(stages.get("discover"))) is None:
         raise BadInput(
             f"{run} holds no search for tasks. Give its project a [discover] table, and run `trinity discover`."
         )
-    return standing
+    return status

@@ -15,7 +15,7 @@ from trinity.stages.discover.arrange import Arranger
 from trinity.stages.discover.cohorts import CohortTask, source_groups, split
 from trinity.stages.discover.library import Library, LibraryTask, RejectedTask, Specification
 from trinity.stages.discover.matching import Matcher
-from trinity.stages.discover.names import new_id, squashed
+from trinity.stages.discover.names import name_key, new_id
 from trinity.stages.discover.sources import Sources, open_sources
 from trinity.stages.discover.specify import Specifier
 from trinity.stages.discover.sweep import Lead, Sweeper
@@ -23,7 +23,7 @@ from trinity.stages.discover.terms import Terms
 
 
 async def survey(context: Context, config: Discover, offers: Sequence[CatalogueTask]) -> Library:
-    """Raises LimitReached when the budget is spent, and for a split with gaps."""
+    """Search for tasks and return the library. Raises LimitReached if the budget ends or the split has gaps."""
     terms = Terms.of(config, context.journal.find("orders", context.address))
     await context.journal.record("terms", context.address, terms.as_json())
     context.budget.stop_at(terms.turns, str(terms.spent("turns")))
@@ -32,14 +32,14 @@ async def survey(context: Context, config: Discover, offers: Sequence[CatalogueT
     if library is None:
         raise LimitReached("No round of the search is complete, so there is nothing to split. Resume it first.")
     if (gaps := library.shortfalls()) and not (terms.accept_gaps and library.tasks):
-        raise LimitReached(_about_gaps(gaps, library))
+        raise LimitReached(_gaps_message(gaps, library))
     await context.journal.record("finish", context.address, {"rounds": library.rounds})
     for gap in gaps:
         context.progress.warn(f"The split has a gap. {gap}")
     return library
 
 
-def _about_gaps(gaps: list[str], library: Library) -> str:
+def _gaps_message(gaps: list[str], library: Library) -> str:
     further = f"`trinity discover budget RUN --rounds {library.rounds + 1}` and `trinity discover` search further."
     other = (
         "`trinity discover split PROJECT --out RUN` takes a smaller --unseen-fraction, or --accept-gaps."
@@ -74,7 +74,7 @@ class Survey:
         return library
 
     async def _next_round(self, library: Library | None) -> list[str] | None:
-        """The gaps that the next round is for, or None. Once begun it keeps them, however the split changes."""
+        """Return the gaps for the next round to fill, or None to stop. A resumed round keeps its recorded gaps."""
         context, journal, done = self._context, self._context.journal, library.rounds if library else 0
         scope = context.address.at(round=done + 1)
         if journal.replaying and done == journal.find("finish", context.address)["rounds"]:
@@ -90,7 +90,7 @@ class Survey:
         return gaps
 
     async def _specify(self, scope: Address, found: list[Lead]) -> None:
-        leads = _unknown([*found, *self._waiting], (lead for lead, _ in self._accepted))
+        leads = _new_leads([*found, *self._waiting], (lead for lead, _ in self._accepted))
         leads, self._waiting = leads[: self._config.tasks_per_round], leads[self._config.tasks_per_round :]
         self._context.progress.begin("specify", len(leads))
 
@@ -111,28 +111,28 @@ class Survey:
     async def _library(self, rounds: int) -> Library:
         tasks, fraction = [task for _, task in self._accepted], self._terms.unseen_fraction
         arranged = await Arranger(self._context, self._config, tasks).arrange()
-        fits = await self._matcher.match(tasks)
-        # The host joins what it can see for itself: namesakes, and relatives in a driver's catalogue.
+        matches = await self._matcher.match(tasks)
+        # Besides the models' links, group tasks that have the same name or the same family in a driver's catalogue.
         relatives = defaultdict(list)
         for task in tasks:
-            relatives["name", squashed(task.name)].append(task.id)
-            if offer := fits[task.id].offer:
+            relatives["name", name_key(task.name)].append(task.id)
+            if offer := matches[task.id].offer:
                 relatives["kin", offer.kin].append(task.id)
-        groups = source_groups(fits, [*arranged.links, *relatives.values()])
+        groups = source_groups(matches, [*arranged.links, *relatives.values()])
         members = [
             CohortTask(
                 task.id,
                 arranged.direction_of[task.id],
                 groups[task.id],
-                vouched=arranged.audited and task.published and fits[task.id].status != "listed",
-                runnable=fits[task.id].status == "runnable",
+                vouched=arranged.audited and task.published and matches[task.id].status != "listed",
+                runnable=matches[task.id].status == "runnable",
             )
             for task in tasks
         ]
         unseen, gaps = split(members, fraction, self._context.project.seed)
         placed = [
             {"direction": member.direction, "group": member.group, "audited": arranged.audited}
-            | {"cohort": "unseen" if member.id in unseen else "train", **fits[member.id]._asdict()}
+            | {"cohort": "unseen" if member.id in unseen else "train", **matches[member.id]._asdict()}
             for member in members
         ]
         return Library(
@@ -153,11 +153,11 @@ class Survey:
         )
 
 
-def _unknown(leads: list[Lead], known: Iterable[Lead]) -> list[Lead]:
-    """A name is the same task again within one document, or within one benchmark."""
+def _new_leads(leads: list[Lead], known: Iterable[Lead]) -> list[Lead]:
+    """Drop repeated leads. Two are the same task if they share a name, and either a document or a benchmark."""
 
     def keys(lead: Lead) -> set[tuple[str, str]]:
-        return {(squashed(lead.name), home) for home in (lead.passage.source, squashed(lead.benchmark))}
+        return {(name_key(lead.name), origin) for origin in (lead.passage.source, name_key(lead.benchmark))}
 
     seen = {key for lead in known for key in keys(lead)}
     fresh = []

@@ -17,7 +17,7 @@ from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
 from trinity.search.passages import Passage
 from trinity.stages.discover.library import Specification
-from trinity.stages.discover.names import NAME_CHARS, squashed
+from trinity.stages.discover.names import NAME_CHARS, name_key
 from trinity.stages.discover.sources import Sources
 
 _QUERY_CHARS, _SHORT_LINES = 120, 3
@@ -56,7 +56,7 @@ class Sweeper:
         self._read: set[Passage] = set()
 
     async def plan(self, scope: Address, gaps: Sequence[str], known: Sequence[Specification]) -> list[str]:
-        """Queries for the areas of the topic, or in a later round for the gaps."""
+        """Return search queries for the areas of the topic or, in a later round, for the gaps."""
         config, chars = self._config, self._context.project.authoring.evidence_chars
         prompt = render(__package__, "plan", config=config, gaps=gaps, known=known, asked=self._asked, chars=chars)
         wanted = SearchPlan.within(areas=config.areas, queries=config.queries)
@@ -69,7 +69,7 @@ class Sweeper:
         return queries
 
     async def sweep(self, scope: Address, queries: Sequence[str]) -> list[Lead]:
-        """One lead of each query in turn, so that a cut at the end is fair to all areas."""
+        """Run the queries and return their leads, interleaved so that truncating the list is fair to all areas."""
         readings = []
         for query, texts in zip(queries, await self._sources.gather(scope, queries), strict=True):
             unread = (each for each in self._sources.index.ranked(query, texts) if each not in self._read)
@@ -87,25 +87,29 @@ class Sweeper:
         if self._context.project.author_codes:
             wanted = NamedTasks.within(least=0, most=most, titles=None, benchmark_chars=NAME_CHARS)
         elif most := len(titles := _titles(passages)):
-            # A small model cannot copy, so it picks.
+            # A small model cannot copy a name exactly, so it picks from the passages' titles.
             wanted = NamedTasks.within(least=1, most=most, titles=titles, benchmark_chars=NAME_CHARS // 2)
         else:
             return []
         prompt = render(__package__, "sweep", topic=self._config.topic, query=query, passages=passages, most=most)
         answer = await self._context.authors.ask(address, "author", prompt, wanted)
         named = [(one_line(task.name), one_line(task.benchmark)) for task in answer.tasks] if answer else []
-        return [Lead(name, benchmark, home) for name, benchmark in named if (home := _home_of(name, passages))]
+        return [
+            Lead(name, benchmark, passage)
+            for name, benchmark in named
+            if (passage := _introducing_passage(name, passages))
+        ]
 
 
-def _home_of(name: str, passages: list[Passage]) -> Passage | None:
-    """The passage that introduces a name. A name that stands in none is invented."""
-    naming = [each for each in passages if squashed(name) and squashed(name) in squashed(each.text)]
-    titled = (each for each in naming if squashed(name) in map(squashed, _titles([each])))
+def _introducing_passage(name: str, passages: list[Passage]) -> Passage | None:
+    """Return the passage that introduces a name. None if no passage has it, which means the model invented it."""
+    naming = [each for each in passages if name_key(name) and name_key(name) in name_key(each.text)]
+    titled = (each for each in naming if name_key(name) in map(name_key, _titles([each])))
     return next(itertools.chain(titled, naming), None)
 
 
 def _titles(passages: list[Passage]) -> list[str]:
-    """The highest headings of each passage. In one that has none, its short lines."""
+    """Return each passage's top-level headings, or its short lines if it has no heading."""
     titles: list[str] = []
     for passage in passages:
         headings = re.findall(r"^(#{1,6}) +(\S.*)", passage.text, re.MULTILINE)

@@ -1,4 +1,4 @@
-"""One task's pools as its project asks for them, and what its owner should know about their sizes."""
+"""Splitting one task's cases into pools, with warnings for pools that are too small."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -13,18 +13,18 @@ from trinity.evaluation.splits import Pools, split_cases
 from trinity.runtime.episode import Pool
 from trinity.stages.discover.logs import logged_case
 
-#: A manifest that ends before this is a list of cases, which its owner can lengthen.
-_FEW = 50
+#: A manifest shorter than this is taken to be a fixed list of cases, to which the user can add.
+_SHORT_MANIFEST = 50
 
 
 class TaskSplit(NamedTuple):
     pools: Pools
-    #: By the pool that each is about.
+    #: At most one for each pool.
     warnings: dict[Pool, str]
 
 
 def open_register(project: Project, folder: Path) -> Register:
-    """The register before a run has split anything. Raises BadInput."""
+    """Return the register of seen cases as it is before the run splits any task. Raises BadInput."""
     register = Register(project)
     # An export that does not say which logs it has read may have read all of the project's.
     for task in project.tasks if not register.knows_all_logs else ():
@@ -35,7 +35,7 @@ def open_register(project: Project, folder: Path) -> Register:
 
 
 async def split_task(project: Project, environment: Environment, register: Register, gate_cases: int) -> TaskSplit:
-    """Warns of a gate pool with fewer than `gate_cases`. Raises BadInput."""
+    """Split a task's cases into pools, with a warning if the gate has fewer than `gate_cases`. Raises BadInput."""
     task = environment.task
     gates = max(project.training.iterations, 1) if task.cohort == "train" else 0
     quotas: dict[Pool, int] = {
@@ -45,7 +45,10 @@ async def split_task(project: Project, environment: Environment, register: Regis
     }
     try:
         own = await split_cases(environment, project.seed, quotas, register)
-        listed = len(await environment.manifest(task.options, _FEW, 0)) < _FEW or task.split is not None
+        listed = (
+            len(await environment.manifest(task.options, _SHORT_MANIFEST, 0)) < _SHORT_MANIFEST
+            or task.split is not None
+        )
     except TechnicalFailure as failure:
         raise BadInput(f"tasks[{task.id}]: {failure}.") from None
     if not (pools := own.filled()).test:

@@ -1,4 +1,4 @@
-"""The terms of a search that may change while it runs: its budget, and how it is split."""
+"""The settings of a search that may change after it has begun: its budget, and how its tasks are split."""
 
 from typing import Any, Self
 
@@ -18,7 +18,7 @@ class Terms(Record):
 
     @classmethod
     def of(cls, config: Discover, orders: dict[str, Any] | None) -> Self:
-        """`orders` were given by command. The larger budget holds, so that either way of raising it works."""
+        """Merge the project's settings with `orders` from the command line. The larger of two budgets applies."""
         own, given = config.model_dump(include={*cls.model_fields}), orders or {}
         raised = {name: max(own[name], given.get(name, own[name])) for name in (*BUDGET, "accept_gaps")}
         return cls(**raised, unseen_fraction=given.get("unseen_fraction", config.unseen_fraction))

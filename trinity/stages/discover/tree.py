@@ -12,5 +12,5 @@ def tree_text(library: Library) -> str:
 
 
 def _plain(text: object) -> str:
-    """A page's or a model's words, on one line, and never a link, an image or a tag."""
+    """Put untrusted text on one line, escaped so that Markdown cannot make a link, an image or a tag of it."""
     return re.sub(r"[\\`*_\[\]<>&|#~]", r"\\\g<0>", one_line(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", str(text))))

@@ -11,7 +11,7 @@ from trinity.runtime.output import Output
 from trinity.runtime.player import EpisodeSpec
 from trinity.stages.discover.stage import Handoff
 
-#: Later stages hold all of these in memory, and an author reads only a few.
+#: The limit on episodes passed to later stages, which hold them all in memory. An author reads only a few.
 MOST_HANDED_ON = 5000
 
 
@@ -40,24 +40,24 @@ async def explore(context: Context, handoff: Handoff, cohort: Cohort = "train") 
     context.progress.begin(context.address, sum(map(len, cases.values())))
     kept = MOST_HANDED_ON // max(len(cases), 1)
     if any(len(batch) > kept for batch in cases.values()):
-        said = f"runs.json and later stages get the first {kept} episodes of each task. The ledger holds them all."
-        await context.warn(context.address, said)
+        warning = f"runs.json and later stages get the first {kept} episodes of each task. The ledger holds them all."
+        await context.warn(context.address, warning)
     tables = await together(run_batch(context, f"explore {task}", [bare], own, kept) for task, own in cases.items())
     batches = [table[bare] for table in tables]
     episodes = tuple(episode for batch in batches for episode in batch)
     require_some_scored("episode", [episodes])
     context.watchdog.require_answers()
     for task, batch in zip(cases, batches, strict=True):
-        # A task that a search found is not the user's to mend, so the run goes on without it.
+        # The user cannot be expected to fix a discovered task, so the run goes on if one has no scored episode.
         if task not in {found.id for found in handoff.tasks}:
             require_some_scored(f"episode of {task}", [batch])
-        await _warn_if_mute(context, task, batch)
+        await _warn_of_invalid_actions(context, task, batch)
     logged = (episode for task, logs in handoff.logs.items() if task in cases for episode in logs.episodes)
     return Exploration(episodes=episodes, logged=tuple(logged))
 
 
-async def _warn_if_mute(context: Context, task: str, episodes: list[Episode]) -> None:
-    """An agent that is wired up wrongly would make any harness look good."""
+async def _warn_of_invalid_actions(context: Context, task: str, episodes: list[Episode]) -> None:
+    """Warn if most episodes had an invalid action: a misconfigured agent would make any harness look good."""
     problems = [step.decision.problem for episode in episodes for step in episode.steps if step.decision.problem]
     if 2 * len(problems) > len(episodes):
         await context.warn(

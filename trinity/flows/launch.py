@@ -1,4 +1,4 @@
-"""One launch, from the command line or a form. It imports no Prefect, so that a mistake is refused at once."""
+"""One launch, from the command line or a form. Prefect is not imported, so bad input is refused at once."""
 
 import contextlib
 from collections.abc import AsyncIterator, Sequence
@@ -19,7 +19,7 @@ from trinity.pipeline.stages import WHOLE_RUN, before
 from trinity.runtime.host import Host, open_host
 from trinity.runtime.progress import Progress
 
-_OF_TEAMS = ("profile", *runs.TEAMS)
+TEAM_STAGES = ("profile", *runs.TEAMS)
 
 
 @dataclass(frozen=True)
@@ -51,17 +51,17 @@ class Launch:
             raise BadInput(
                 f"{path}: an evaluation needs listed tasks. List the tasks.toml of `trinity discover export` instead."
             )
-        if command in ("explore", *_OF_TEAMS) and source is None:
+        if command in ("explore", *TEAM_STAGES) and source is None:
             stages = [*before(command), command]
-        if command not in _OF_TEAMS and (problem := project.missing_actor):
+        if command not in TEAM_STAGES and (problem := project.missing_actor):
             raise BadInput(f"{path}: {problem}.")
         require_dask(project)
         return cls(project, folder, stages, out, source, finish)
 
     @contextlib.asynccontextmanager
-    async def opened(self, progress: Progress, *, patient: bool = False) -> AsyncIterator[tuple[Host, Pending]]:
+    async def opened(self, progress: Progress, *, always_drain: bool = False) -> AsyncIterator[tuple[Host, Pending]]:
         async with open_host(self.project, self.folder, progress) as host:
-            with interruptible(host, patient=patient):
+            with interruptible(host, always_drain=always_drain):
                 async with open_run(host, self.stages, self.out, source=self.source, finish=self.finish) as pending:
                     yield host, pending
 
@@ -72,7 +72,7 @@ def require_dask(project: Project) -> None:
 
 
 def _one_source(command: str, sources: list[Path]) -> Path | None:
-    """Several options may name the input. They must agree on every stage that they both hold."""
+    """Return the run to take earlier stages from. If several are named, the stages they share must be the same."""
     for source in sources:
         runs.require_run(source)
     for other in sources[1:]:
