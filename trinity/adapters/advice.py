@@ -3,7 +3,7 @@
 import time
 from collections.abc import AsyncIterator
 
-from trinity.adapters.check import Breach, walk, with_mend
+from trinity.adapters.check import ContractViolation, walk, with_fix
 from trinity.adapters.environment import Environment
 from trinity.core.data import JsonObject, compact
 from trinity.core.driver import Route
@@ -14,11 +14,11 @@ _SAMPLE, _EPISODES, SLOW_SECONDS = 20, 3, 1.0
 
 
 class Advice:
-    """For a driver that has passed the check."""
+    """Collects warnings about a driver that has passed the check."""
 
     def __init__(self, environment: Environment) -> None:
         self._environment, self._world = environment, environment.task.options
-        #: For one call of the driver, on average.
+        #: The mean time of one call of the driver.
         self.step_seconds = 0.0
 
     async def gather(self) -> list[str]:
@@ -28,9 +28,9 @@ class Advice:
             try:
                 found += [text async for text in part(instances)]
             except TechnicalFailure as failure:
-                found.append(with_mend(failure))
-            except Breach as breach:
-                found.append(str(breach))
+                found.append(with_fix(failure))
+            except ContractViolation as error:
+                found.append(str(error))
         return found
 
     async def _distinctness(self, instances: list[JsonObject]) -> AsyncIterator[str]:
@@ -46,12 +46,12 @@ class Advice:
             seen = session.observation
         if not (seen.text.strip() or seen.images or seen.data is not None):
             yield "its first observation is empty, so the agent does not know its task. Say it in Observation.text."
-        if session.unclean:
-            yield with_mend(session.unclean)
-        before, began = await self._environment.holdings(), time.monotonic()
+        if session.close_failure:
+            yield with_fix(session.close_failure)
+        before, began = await self._environment.open_resources(), time.monotonic()
         traces = [await walk(self._environment, instances[number % len(instances)]) for number in range(_EPISODES)]
         self.step_seconds = (time.monotonic() - began) / sum(map(len, traces))
-        for kind, count in (await self._environment.holdings()).items():
+        for kind, count in (await self._environment.open_resources()).items():
             if count - before[kind] >= _EPISODES:
                 yield f"each episode leaves {kind} behind. Release them in close(self, session)."
         if not any("step 1" in trace for trace in traces):

@@ -12,7 +12,7 @@ class CatalogueEntry(Record):
     name: Name
     options: JsonObject = Field(default_factory=dict)
     description: str = Field(default="", max_length=1000)
-    #: Other names under which documents speak of it.
+    #: Other names that documents use for it.
     aliases: tuple[Name, ...] = ()
     #: Entries of one family share an origin, and are never split.
     family: Name | None = None

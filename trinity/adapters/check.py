@@ -1,4 +1,4 @@
-"""Does a driver keep the contract that every score rests on? No model is called."""
+"""Checking that a driver keeps the contract that every score depends on. No model is called."""
 
 import contextlib
 import io
@@ -19,8 +19,8 @@ from trinity.core.schemas import violation
 from trinity.core.text import clip
 
 INSTANCES, _STEPS = 3, 8
-#: How to mend a failure, by the first pattern that its message holds.
-_MENDS = {
+#: How to fix a failure, by the first pattern that its message matches.
+_FIXES = {
     "no answer within": "Look for an endless loop or a wait for input, or raise limits.driver_seconds.",
     "process died": "Look for exit(), a crash in native code, or too much memory. Run it by hand to see it.",
     "sent more than": "Make its observation smaller.",
@@ -38,17 +38,17 @@ _MENDS = {
 }
 
 
-class Breach(Exception):
-    """Says what is wrong, and how to mend it."""
+class ContractViolation(Exception):
+    """A driver broke the contract. The message says what is wrong, and how to fix it."""
 
 
-def with_mend(failure: TechnicalFailure) -> str:
-    mend = next((advice for pattern, advice in _MENDS.items() if re.search(pattern, str(failure))), "")
-    return f"{str(failure).rstrip('.')}. {mend}".rstrip()
+def with_fix(failure: TechnicalFailure) -> str:
+    fix = next((advice for pattern, advice in _FIXES.items() if re.search(pattern, str(failure))), "")
+    return f"{str(failure).rstrip('.')}. {fix}".rstrip()
 
 
 async def check_tasks(environments: Environments, tasks: Sequence[Task]) -> dict[str, str | None]:
-    """For each task, the first problem found and how to mend it, or None."""
+    """For each task, the first problem found and how to fix it, or None."""
     async with contextlib.aclosing(environments.twin()) as others:
         return {task.id: await _check(environments.of(task), others.of(task)) for task in tasks}
 
@@ -56,7 +56,9 @@ async def check_tasks(environments: Environments, tasks: Sequence[Task]) -> dict
 async def _check(first: Environment, second: Environment) -> str | None:
     try:
         if await first.fingerprint() != await second.fingerprint():
-            raise Breach("fingerprint() differs between two processes. Build it from versions and data, not the clock.")
+            raise ContractViolation(
+                "fingerprint() differs between two processes. Build it from versions and data, not the clock."
+            )
         instances = await _instances(first, second)
         await first.axes()
         await first.build_contract()
@@ -64,17 +66,17 @@ async def _check(first: Environment, second: Environment) -> str | None:
         if first.task.replayable:
             await _require_replay(first, second, instances, traces)
     except TechnicalFailure as failure:
-        return with_mend(failure)
-    except Breach as breach:
-        return str(breach)
+        return with_fix(failure)
+    except ContractViolation as error:
+        return str(error)
     return None
 
 
 async def _instances(first: Environment, second: Environment) -> list[JsonObject]:
     if not (instances := await first.manifest(first.task.options, INSTANCES, 0)):
-        raise Breach("it has no instance. Return at least one from load_benchmark() or instance_manifest().")
+        raise ContractViolation("it has no instance. Return at least one from load_benchmark() or instance_manifest().")
     if (await second.manifest(first.task.options, INSTANCES + 2, 0))[: len(instances)] != instances:
-        raise Breach(
+        raise ContractViolation(
             "instance_manifest() changes its first instances when asked again for more. Shuffle by its seed, then cut "
             "at count; or define load_benchmark() instead."
         )
@@ -84,27 +86,27 @@ async def _instances(first: Environment, second: Environment) -> list[JsonObject
 async def _require_replay(
     first: Environment, second: Environment, instances: list[JsonObject], traces: list[JsonObject]
 ) -> None:
-    async def require_same(place: int, when: str, mend: str, intruder: JsonObject | None = None) -> None:
-        if changes := differences(traces[place], await walk(second, instances[place], intruder)):
+    async def require_same(place: int, when: str, fix: str, interleaved: JsonObject | None = None) -> None:
+        if changes := differences(traces[place], await walk(second, instances[place], interleaved)):
             instance = clip(compact(instances[place]), 100)
-            raise Breach(f"the instance {instance} plays differently {when}: {changes[0]}. {mend}")
+            raise ContractViolation(f"the instance {instance} plays differently {when}: {changes[0]}. {fix}")
 
     seeded = "Draw every random choice from the instance's seed and sort sets, or set replayable = false for the task."
     await require_same(0, "in two processes", seeded)
     for place in reversed(range(len(instances))):
         await require_same(place, "after other episodes", f"Let reset() start from a fresh copy of all state. {seeded}")
     if (await second.describe()).shares_process:
-        mend = "With shares_process = True all state must live in the session; move it there, or remove that line."
-        await require_same(0, "while another is open", mend, instances[-1])
+        fix = "With shares_process = True all state must live in the session; move it there, or remove that line."
+        await require_same(0, "while another is open", fix, instances[-1])
 
 
-async def walk(environment: Environment, instance: JsonObject, intruder: JsonObject | None = None) -> JsonObject:
-    """What a few seeded, legal actions lead to. An episode of `intruder` is played right after its reset."""
+async def walk(environment: Environment, instance: JsonObject, interleaved: JsonObject | None = None) -> JsonObject:
+    """Play a few seeded, legal actions and return the trace. An episode of `interleaved` is played after the reset."""
     chance, world, score = random.Random(0), environment.task.options, None
     async with environment.session(world, instance) as session:
         trace: JsonObject = {"reset": {"observation": _shown(session.observation), "action_schema": _legal(session)}}
-        if intruder is not None:
-            await walk(environment, intruder)
+        if interleaved is not None:
+            await walk(environment, interleaved)
         for number in range(1, min(_STEPS, environment.task.action_budget) + 1):
             action = example_of(_legal(session), chance)
             if violation(action, session.action_schema):
@@ -121,9 +123,9 @@ async def walk(environment: Environment, instance: JsonObject, intruder: JsonObj
 
 def _legal(session: LiveSession) -> JsonObject:
     if session.action_schema.get("enum") == []:
-        raise Breach("its action_schema allows no action at all. End the episode with done=True instead.")
+        raise ContractViolation("its action_schema allows no action at all. End the episode with done=True instead.")
     if "points outside it" in (problem := violation(None, session.action_schema) or ""):
-        raise Breach(f"{problem}. Put the definition under its own $defs.")
+        raise ContractViolation(f"{problem}. Put the definition under its own $defs.")
     return session.action_schema
 
 
@@ -133,7 +135,7 @@ def _shown(observation: Observation) -> JsonObject:
             Image.open(io.BytesIO(image)).load()
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
             problem = type(error).__name__
-            raise Breach(
+            raise ContractViolation(
                 f"one of its images cannot be decoded ({problem}). Pass the bytes of the whole file."
             ) from None
     return observation.as_json() | {"images": [sha256(image)[:12] for image in observation.images]}

@@ -60,7 +60,7 @@ class CodedWorld:
     async def session(
         self, world: JsonObject, instance: JsonObject, asker: Asker | None = None
     ) -> AsyncIterator[CodedSession]:
-        """It can ask no model."""
+        """Open an episode. `asker` is ignored, since a coded world cannot ask a model."""
         inputs: JsonObject = {"source": self.source, "settings": world}
         async with self._sandbox.cell() as cell:
             yield CodedSession(cell, inputs, *await _call(cell, inputs | {"call": "reset", "seed": instance["seed"]}))
@@ -123,7 +123,7 @@ def _contract(function: str) -> Iterator[None]:
 
 
 def _observation(result: dict[str, Any]) -> Observation:
-    """Takes its fields out of `result`."""
+    """Build the observation, and remove its fields from `result`."""
     fields = {name: result.pop(name) for name in Observation.model_fields if name in result}
     return Observation.model_validate_json(compact(fields))
 

@@ -28,7 +28,7 @@ class LiveSession:
     def __init__(self, worker: Worker, options: JsonObject, opened: dict[str, Any], asker: Asker) -> None:
         self._worker, self._options, self._handle, self._asker = worker, options, opened["handle"], asker
         #: Why the clean-up failed. The outcome stands all the same.
-        self.unclean: TechnicalFailure | None = None
+        self.close_failure: TechnicalFailure | None = None
         self.observation = Observation.model_validate_json(compact(opened["observation"]))
         self.action_schema: JsonObject = opened["action_schema"]
 
@@ -46,11 +46,11 @@ class LiveSession:
             if self._worker.pipe.alive:
                 await self._worker.ask("close", self._options, self._handle)
         except TechnicalFailure as failure:
-            self.unclean = failure
+            self.close_failure = failure
 
 
 class Environment:
-    """Every method raises TechnicalFailure when the driver does."""
+    """One task's driver. Every method raises TechnicalFailure when the driver fails."""
 
     def __init__(self, task: Task, pool: WorkerPool) -> None:
         self.task, self._pool = task, pool
@@ -87,7 +87,7 @@ class Environment:
         """The hash of the driver's `initial_state`."""
         return str(await self._ask("case_id", world, instance))
 
-    async def holdings(self) -> dict[str, int]:
+    async def open_resources(self) -> dict[str, int]:
         return dict(await self._ask("holdings"))
 
     async def axes(self) -> list[Axis]:
@@ -126,7 +126,7 @@ class Environments:
         return Environment(task, self._pool(task.driver))
 
     async def catalogue(self, driver: str) -> Catalogue:
-        """Raises TechnicalFailure."""
+        """Return the driver's catalogue. Raises TechnicalFailure."""
         return Catalogue.model_validate(await self._pool(driver).catalogue())
 
     def _pool(self, driver: str) -> WorkerPool:

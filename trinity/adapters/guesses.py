@@ -1,4 +1,4 @@
-"""Values that fit a schema, for playing a driver with no model."""
+"""Example values that fit a schema, for playing a driver with no model."""
 
 import random
 from typing import Any

@@ -30,13 +30,13 @@ Factory = Callable[[dict[str, Any]], Driver]
 
 
 def installed_drivers() -> list[str]:
-    """Those that may have a catalogue."""
+    """The names of the installed drivers that may have a catalogue."""
     built_in = [name for name, (_, needs) in BUILT_IN.items() if needs and all(map(importlib.util.find_spec, needs))]
     return [*built_in, *sorted(entry_points(group=ENTRY_POINTS).names)]
 
 
 def load_driver(name: str, folder: Path) -> object:
-    """Its module, or the function or class that follows a colon or that its entry point names."""
+    """Load a driver's module, or the function or class that follows a colon or that its entry point names."""
     if name in BUILT_IN:
         return _load_built_in(name)
     if parts_of(name)[0].endswith(".py"):
@@ -61,7 +61,7 @@ def load_own(name: str, folder: Path) -> object:
 
 
 def parts_of(name: str) -> tuple[str, str]:
-    """The file or module, and the member or ""."""
+    """Split a driver's name into its file or module, and its member or ""."""
     place, _, member = name.rpartition(":")
     return (place, member) if place and member.isidentifier() else (name, "")
 
@@ -113,7 +113,7 @@ def own_sources(name: str, folder: Path) -> dict[str, str]:
 
 
 def _is_sibling(file: Path, home: Path) -> bool:
-    """A virtual environment or Trinity's own checkout may lie in the same folder."""
+    """Whether a file is the driver's own, and not from a virtual environment or Trinity checkout in its folder."""
     libraries = [
         Path(entry) for entry in sys.path if entry and Path(entry) != home and Path(entry).is_relative_to(home)
     ]

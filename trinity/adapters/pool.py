@@ -40,7 +40,7 @@ class Worker:
         self._listener = asyncio.create_task(self._listen())
 
     async def ask(self, operation: str, options: JsonObject, *arguments: object, asker: Asker = stand_in) -> Any:
-        """Raises TechnicalFailure when the driver raises, hangs or dies, and whatever `asker` raises."""
+        """Run a driver operation. Raises TechnicalFailure if it raises, hangs or dies, and whatever `asker` raises."""
         seconds = max(self._seconds, _IMPORT_SECONDS) if operation in ("describe", "catalogue") else self._seconds
         order = _Operation(compact([operation, options, arguments]), seconds, asker, asyncio.Future())
         self._orders.append(order)
@@ -63,7 +63,7 @@ class Worker:
         return reply["result"]
 
     async def close(self) -> None:
-        """Its `atexit` functions get a moment, if it is idle."""
+        """End the worker. If it is idle, its `atexit` functions get a moment to run first."""
         if self._serving is not None:
             self._serving.cancel()
         elif self.pipe.alive:
@@ -72,13 +72,13 @@ class Worker:
         await self.pipe.close()
 
     async def _serve(self) -> None:
-        """All that waits goes in one line, since the way there and back takes longer than most steps."""
+        """Send all waiting operations in one line, since a round trip takes longer than most steps."""
         while orders := self._orders:
             self._orders = []
             self.pipe.send(f"[{','.join(order.message for order in orders)}]")
             for order in orders:
                 try:
-                    reply = await self._converse(order)
+                    reply = await self._await_result(order)
                     if not order.reply.done():
                         order.reply.set_result(reply)
                 except Exception as error:
@@ -86,8 +86,12 @@ class Worker:
                         order.reply.set_exception(error)
         self._serving = None
 
-    async def _converse(self, order: _Operation) -> dict[str, Any]:
-        """The wait for a model is not the driver's time. A driver cannot catch the cap and go on to a score."""
+    async def _await_result(self, order: _Operation) -> dict[str, Any]:
+        """Answer the driver's questions to a model until it gives its result.
+
+        Waiting for the model does not count against the driver's timeout. A failed question is raised even if the
+        driver catches it, so that a driver cannot ignore the cap and go on to a score.
+        """
         failure: Exception | None = None
         for _ in range(_MOST_QUESTIONS + 1):
             if "ask" not in (reply := await self.pipe.receive(order.seconds)):
@@ -127,7 +131,7 @@ class WorkerPool:
                 self._idle.append(worker)
 
     async def catalogue(self) -> Any:
-        """In a worker of its own, since it needs no options and so no driver."""
+        """Fetch the catalogue in a separate worker, since it needs no options and so no driver instance."""
         worker = await self._start()
         try:
             return await worker.ask("catalogue", {})
@@ -149,7 +153,7 @@ class WorkerPool:
             self._idle = [worker for worker in self._idle if worker.pipe.alive]
             if self._idle:
                 return self._idle[0] if self._idle[0].shared else self._idle.pop()
-            # One episode's hang or crash ended all that shared its process. Their next tries must stand alone.
+            # A hang or crash in a shared worker ends all its episodes, so their retries get separate workers.
             may_share = all(worker.pipe.alive for worker in self._workers if worker.shared)
             self._workers.append(worker := await self._start())
             try:

@@ -30,7 +30,7 @@ class Transcript(NamedTuple):
 
 
 def read_transcripts(file: Path) -> Iterator[Transcript]:
-    """Raises BadInput."""
+    """Yield each conversation in a log file. Raises BadInput."""
     for place, fields in json_lines(file, MAX_BYTES):
         record = {name.strip().lower(): value for name, value in fields.items()}
         if (won := _OUTCOMES.get(str(record.get("success", record.get("outcome"))).strip().lower())) is None:
@@ -74,7 +74,7 @@ def _text(blocks: list[Any]) -> str:
 
 
 def _observation(blocks: list[Any]) -> Observation:
-    """Images that are only linked, or of another kind than PNG and JPEG, are left out."""
+    """Build an observation, leaving out images that are only linked or are neither PNG nor JPEG."""
     sources = [block["source"] for block in blocks if block["type"] == "image"]
     urls = [f"data:{each.get('media_type')};base64,{each.get('data')}" for each in sources]
     urls += [block["image_url"]["url"] for block in blocks if block["type"] == "image_url"]
@@ -83,7 +83,7 @@ def _observation(blocks: list[Any]) -> Observation:
 
 
 def _action(message: Any) -> JsonValue:
-    """Several calls in one message are one action: a list."""
+    """Read the action in an assistant's message. Several tool calls become one action, a list."""
     blocks = _blocks(message.get("content"))
     calls: list[JsonValue] = [
         {"tool": each["name"], "arguments": each["input"]} for each in blocks if each["type"] == "tool_use"

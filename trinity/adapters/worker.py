@@ -46,7 +46,7 @@ class _OpenSession:
     driver: Driver
     session: Session
     generator: Any
-    #: The schema that the host last heard of.
+    #: The schema that was last sent to the host.
     schema: JsonObject
 
 
@@ -102,7 +102,7 @@ class Service:
         return receipt.as_json() | {"action_schema": episode.schema if changed else None}
 
     def holdings(self, _: Driver) -> object:
-        """What an episode that does not clean up would leave more of."""
+        """Count the open files, threads and child processes, which an episode that does not clean up would leak."""
         gc.collect()
         children = (file.read_text().split() for file in Path("/proc/self/task").glob("*/children"))
         counts = {"open files": len([*Path("/dev/fd").iterdir()]), "threads": threading.active_count()}
@@ -127,7 +127,7 @@ class Service:
         return self._drivers[key]
 
     def _schema_of(self, session: Session) -> JsonObject:
-        """Checking a schema takes longer than most steps, and most steps keep theirs."""
+        """Return the session's full action schema. Cached, since checking one takes longer than most steps."""
         if (key := compact([session.action_schema, session.tools])) not in self._schemas:
             if len(self._schemas) > _SCHEMAS_KEPT:
                 self._schemas.clear()

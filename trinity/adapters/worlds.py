@@ -22,7 +22,7 @@ class Case(Record):
 
 
 def grade_of(score: float | None, score_range: tuple[float, float], *, done: bool) -> float:
-    """The latest score's place in the range, from 0 to 1. Raises TechnicalFailure if it is missing or outside."""
+    """Scale a score to its range, from 0 to 1. Raises TechnicalFailure if it is outside, or missing at the end."""
     low, high = score_range
     if score is None:
         if done:

@@ -105,7 +105,7 @@ def _with_prompt(agent: AgentConfig, file: Path, field: str) -> AgentConfig:
 
 
 def _describe(error: ErrorDetails, table: dict[str, Any]) -> str:
-    """The field and the fix. The value is never repeated, since it may be a key in the wrong place."""
+    """Name the field and the fix. The value is never shown, since it may be an API key in the wrong place."""
     place = error["loc"][:6]
     field = "".join(
         f"[{_task_name(table if place[0] == 'tasks' else {}, part)}]" if isinstance(part, int) else f".{part}"

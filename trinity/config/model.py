@@ -82,7 +82,7 @@ class ModelConfig(Section):
 
     @property
     def calls_tools(self) -> bool:
-        """Natively. Any other model is given tools as part of its reply's schema."""
+        """Whether it calls tools natively. Any other model is given tools as part of its reply's schema."""
         return self.provider in ("anthropic", "openai") and self.native_tools is not False
 
     @property
@@ -90,6 +90,6 @@ class ModelConfig(Section):
         return self.provider != "local" or ("vlm" in self.model.lower() if self.vision is None else self.vision)
 
     def identity(self) -> JsonObject:
-        """What decides the replies. The address or command, key, price and patience may change on resume."""
+        """The settings that decide the replies. The URL or command, key, price, timeout and retries may change."""
         deciding = {"provider", "model", "effort", "thinking", "temperature", "plain", "native_tools", "vision"}
         return self.model_dump(mode="json", include=deciding, exclude_none=True)

@@ -82,13 +82,13 @@ class Project(Section):
 
     @property
     def missing_actor(self) -> str | None:
-        """A project that only trains a team needs none."""
+        """The error message if roles.actor is ambiguous, or None. A project that only trains a team needs no actor."""
         problem = f"roles.actor: is needed when there are several models; set it to one of {', '.join(self.models)}"
         return problem if self.roles.actor is None and len(self.models) > 1 else None
 
     @property
     def members(self) -> dict[str, Member]:
-        """Of the team to train."""
+        """The members of the team to train."""
         everyone = {name: Member(model=name) for name, config in self.models.items() if config.provider != "team"}
         return {} if self.team is None else self.team.members or everyone
 

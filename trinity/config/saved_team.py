@@ -17,7 +17,7 @@ MAX_WEIGHT_BYTES = 1 << 30
 
 
 class Seat(Record):
-    """A member."""
+    """One member of a team."""
 
     name: Name
     model: Name
@@ -48,7 +48,7 @@ class Roster(Record):
         return next(seat for seat in self.seats if seat.name == name)
 
     def may_check(self, member: str, builder: str) -> bool:
-        """Another harness around the same model is no second opinion."""
+        """Whether `member` may check `builder`'s work. It needs another model, unless `self_verify` is set."""
         return self.self_verify or self.seat(member).model != self.seat(builder).model
 
 
@@ -58,7 +58,7 @@ class WorkflowRecord(Record):
     workers: tuple[str, ...]
     wins: int = Field(ge=0)
     episodes: int = Field(ge=1)
-    #: Their mean, with the price term.
+    #: The episodes' mean reward, including the price term.
     reward: float
     #: The whole workflow, as a conductor would write it.
     example: str
@@ -96,7 +96,7 @@ class SavedTeam(Record):
     leader: SavedCoordinator | SavedConductor = Field(discriminator="kind")
     #: The hash of the weights file: a coordinator's head, or the adapter of a conductor's model.
     weights: str | None = None
-    #: The mean for one answer in the sealed test.
+    #: The mean number of calls for one answer in the sealed test.
     calls: float = Field(default=1, ge=0, le=1000)
 
     @model_validator(mode="after")
@@ -107,13 +107,13 @@ class SavedTeam(Record):
 
     @property
     def label(self) -> str:
-        """It changes with whatever decides the team's replies."""
+        """A name for the team that changes with anything that decides its replies."""
         deciding = self.model_dump(mode="json", exclude={"roster": {"models"}, "calls": True})
         models = {name: config.identity() for name, config in self.roster.models.items()}
         return f"{self.leader.kind} {digest([deciding, models])[:12]}"
 
     def served_by(self, models: Mapping[str, ModelConfig]) -> Self:
-        """A project's table stands in for the saved one of its name, to give another address, key or price."""
+        """Replace saved model tables with the project's of the same name, to give another URL, key or price."""
         own = {name: config for name, config in models.items() if name in self.roster.models}
         for name, config in own.items():
             if changes := differences(self.roster.models[name].identity(), config.identity()):

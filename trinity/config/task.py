@@ -84,7 +84,7 @@ class Task(Section):
 
     @property
     def graded_range(self) -> tuple[float, float] | None:
-        """None if only wins count."""
+        """The score range, or None if only wins count."""
         return self.score_range if self.objective == "score" else None
 
     @property

@@ -27,7 +27,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def _pasted(text: str, error: str) -> str:
-    """Name what a copy from a web page leaves on the faulty line, since it is hard to see."""
+    """Name any hard-to-see character that pasting from a web page left on the faulty line."""
     number = re.search(r"at line (\d+)", error)
     line = text.split("\n")[int(number[1]) - 1] if number else ""
     return next(

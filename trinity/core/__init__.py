@@ -1,1 +1,1 @@
-"""The shared words: observations, drivers, models and sandboxes."""
+"""The shared types and protocols: observations, drivers, models and sandboxes."""

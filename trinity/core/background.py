@@ -14,14 +14,14 @@ T = TypeVar("T")
 
 
 class Background:
-    """A loop in its own thread: the caller may be inside another, and a sandbox ends with the thread it began in."""
+    """An event loop in its own thread, as the caller may be in another loop and a sandbox dies with its thread."""
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="trinity", daemon=True)
         self._thread.start()
         self._stopped = False
-        #: What is closed at the end, the latest first.
+        #: Closed by `stop`, the latest first.
         self.stacks: list[contextlib.AsyncExitStack] = []
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
@@ -34,7 +34,7 @@ class Background:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def release(self, stack: contextlib.AsyncExitStack) -> None:
-        """Close one early. The collector may call this in any thread, so it does not wait."""
+        """Close one stack early. It does not wait, since the garbage collector may call it from any thread."""
 
         async def release() -> None:
             if stack in self.stacks:

@@ -1,4 +1,4 @@
-"""Running work side by side without losing what is already paid for."""
+"""Running work concurrently without losing calls that are already paid for."""
 
 import asyncio
 from collections.abc import Awaitable, Iterable
@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 async def together(work: Iterable[Awaitable[T]]) -> list[T]:
-    """The results in the order given. On an error the rest still finish, so calls in flight get recorded."""
+    """Return the results in order. After an error the rest still finish, so that calls in flight are recorded."""
     outcomes = await asyncio.gather(*work, return_exceptions=True)
     for outcome in outcomes:
         if isinstance(outcome, BaseException):

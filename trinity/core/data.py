@@ -27,7 +27,7 @@ class Record(BaseModel):
 
 
 def canonical(value: object) -> str:
-    """The one JSON text of `value`, whatever the order of its keys."""
+    """Canonical JSON text, which does not depend on the order of keys."""
     return _CANONICAL.encode(value)
 
 
@@ -37,7 +37,7 @@ def compact(value: object) -> str:
 
 
 def legible(value: object) -> str:
-    """JSON text for a reader, in which every letter stands as itself."""
+    """JSON text for people and models to read, with non-ASCII characters left unescaped."""
     return json.dumps(value, separators=(",", ":"), allow_nan=False, ensure_ascii=False)
 
 
@@ -83,7 +83,7 @@ def differences(old: object, new: object, path: str = "") -> list[str]:
     if canonical(old) == canonical(new):
         return []
     texts = [compact(old), compact(new)]
-    # Of a long value, the place where the two part.
+    # For long values, show the place where the two first differ.
     parting = next((at for at, (one, other) in enumerate(zip(*texts, strict=False)) if one != other), 0)
     start = parting - 20 if clip(texts[0], 60) == clip(texts[1], 60) else 0
     then, now = (f"... {text[start : start + 56]}" if start > 0 else clip(text, 60) for text in texts)

@@ -114,7 +114,7 @@ class Driver:
 
     #: True lets one worker process serve many episodes in turn. All state must then live in the session.
     shares_process: ClassVar[bool] = False
-    #: Set in a worker, for all drivers.
+    #: Sends a question to the host. The worker sets it, for all drivers.
     _host: ClassVar[Callable[[Question], Any] | None] = None
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
@@ -148,7 +148,7 @@ class Driver:
         """Release what an episode held. Called once for each session, however it ended."""
 
     def fingerprint(self) -> str:
-        """Names what the behaviour depends on besides the driver's source, such as a data set's version."""
+        """Identify what the behaviour depends on besides the driver's source, such as a data set's version."""
         return ""
 
     def load_benchmark(self, world: dict[str, Any]) -> Sequence[dict[str, Any]] | None:
@@ -162,7 +162,7 @@ class Driver:
         return sorted(cases, key=lambda case: digest([seed, case]))[:count]
 
     def initial_state(self, world: dict[str, Any], instance: dict[str, Any]) -> JsonValue:
-        """What makes an instance the case that it is. Instances with equal initial states are one case."""
+        """Return the state that identifies an instance. Instances with equal initial states are one case."""
         session = self.reset(world, instance)
         try:
             return [session.observation.as_json(), session.action_schema, _visible(session.state, 12)]
@@ -174,7 +174,7 @@ class Driver:
         return ()
 
     def build_contract(self, world: dict[str, Any]) -> str:
-        """What a coded world for this task must keep to, in words for those who design, write and review it."""
+        """The rules that a coded world for this task must follow, in prose for its designer, writer and reviewer."""
         return ""
 
     def validate_design(self, world: dict[str, Any], design: dict[str, Any]) -> Sequence[str]:

@@ -1,4 +1,4 @@
-"""What can go wrong, sorted by who has to act."""
+"""The exception types, grouped by who has to act on them."""
 
 
 class TrinityError(Exception):
@@ -27,7 +27,7 @@ class Outage(TrinityError):
 
 
 class Interrupted(TrinityError):
-    """By Ctrl-C or SIGTERM."""
+    """The command was stopped by Ctrl-C or SIGTERM."""
 
     exit_status = 130
 

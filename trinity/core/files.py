@@ -1,4 +1,4 @@
-"""Reading the files that people type, and writing files that are never seen half done."""
+"""Reading hand-written files, and writing files atomically."""
 
 import codecs
 import contextlib
@@ -16,12 +16,12 @@ from trinity.core.text import clip, explain
 R = TypeVar("R", bound=Record)
 
 MAX_TYPED_BYTES, MAX_SAVED_BYTES = 1_000_000, 64 << 20
-#: What an author may call a module, a world or an axis. Such a name can be part of a file's.
+#: The names that an author may give a module, a world or an axis. They are safe to use in file names.
 PLAIN_NAME = re.compile("[a-z][a-z0-9_]{0,39}")
 
 
 def read_typed(path: Path, most: int = MAX_TYPED_BYTES) -> str:
-    """A text file as any editor may have saved it, with plain newlines."""
+    """Read a text file in UTF-8 or UTF-16, with or without a byte order mark, and normalise its newlines."""
     try:
         with path.open("rb") as file:
             data = file.read(most + 1)
@@ -39,7 +39,7 @@ def read_typed(path: Path, most: int = MAX_TYPED_BYTES) -> str:
 
 
 def read_versioned(file: Path, shape: type[R], remedy: str) -> R:
-    """A JSON file that Trinity saved. `remedy` says what to do about a damaged one."""
+    """Read a JSON file that Trinity saved. `remedy` tells the user what to do if it is damaged."""
     try:
         table = parse_json(read_typed(file, MAX_SAVED_BYTES))
         version = table.get("version") if isinstance(table, dict) else None
@@ -51,7 +51,7 @@ def read_versioned(file: Path, shape: type[R], remedy: str) -> R:
 
 
 def json_lines(path: Path, most: int) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The objects of a JSONL file, or of a file that is one JSON list, each with its place for messages."""
+    """Yield each object of a JSONL file or a JSON list, with its location for error messages."""
     text = read_typed(path, most)
     whole = text.lstrip().startswith("[")
     for number, line in enumerate([text] if whole else text.split("\n"), 1):
@@ -69,7 +69,7 @@ def json_lines(path: Path, most: int) -> Iterator[tuple[str, dict[str, Any]]]:
 
 @contextlib.contextmanager
 def held(folder: Path, if_taken: str) -> Iterator[None]:
-    """Make a folder, and hold it for one process. The system drops the lock when that ends, however it ends."""
+    """Create a folder and lock it for this process. The system releases the lock however the process ends."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / ".lock").open("w") as lock:
         try:
@@ -80,7 +80,7 @@ def held(folder: Path, if_taken: str) -> Iterator[None]:
 
 
 def write_new(path: Path, data: bytes, option: str) -> None:
-    """`option` is how the user named it."""
+    """Write a file that must not exist yet. `option` is the command-line option that named it."""
     try:
         with path.open("xb") as file:
             file.write(data)

@@ -1,4 +1,4 @@
-"""Several lists as one."""
+"""Merging lists round-robin."""
 
 import itertools
 from collections.abc import Iterable
@@ -8,5 +8,5 @@ T = TypeVar("T")
 
 
 def interleave(*groups: Iterable[T]) -> list[T]:
-    """One of each group in turn, so that a cut at the end is fair to all."""
+    """Take one item from each group in turn, so that truncating the result is fair to all groups."""
     return [each for row in itertools.zip_longest(*groups) for each in row if each is not None]

@@ -1,4 +1,4 @@
-"""Child processes do not outlive the host, even when it is killed outright."""
+"""Making sure that child processes end with the host, even when it is killed outright."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ def end_process_group() -> None:
 
 @contextlib.contextmanager
 def tied(group: int) -> Iterator[None]:
-    """For the host, around a program that is not ours: its process group ends when the host does."""
+    """Kill the process group of a third-party program if the host dies inside this block."""
     watch = ["/bin/sh", "-c", 'read _; kill -9 "-$0"', str(group)]
     with subprocess.Popen(watch, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True) as watcher:
         try:
@@ -25,9 +25,11 @@ def tied(group: int) -> Iterator[None]:
             watcher.kill()
 
 
-def follow(host: int, last_act: Callable[[], None] = lambda: None) -> None:
+def follow(host: int, clean_up: Callable[[], None] = lambda: None) -> None:
+    """When the parent process `host` dies, run `clean_up` and end this process group."""
+
     def end() -> None:
-        last_act()
+        clean_up()
         end_process_group()
 
     when_orphaned(host, end)

@@ -23,7 +23,7 @@ class Image(Record):
 
 
 class ProviderBlock(Record):
-    """Thinking, or any other field of the provider's own that has to go back unchanged."""
+    """Thinking, or other provider-specific content that must be sent back unchanged."""
 
     type: Literal["provider"] = "provider"
     block: JsonObject
@@ -77,14 +77,14 @@ class Content(Record):
 
     @cached_property
     def is_plain(self) -> bool:
-        """It is one text and nothing else, as most are. Each step sends all earlier ones again, so this is cached."""
+        """Whether it is a single text part, as most are. Cached, since each step resends all earlier messages."""
         return len(self.parts) == 1 and type(self.parts[0]) is Text
 
     def only(self, kind: type[T]) -> list[T]:
         return [part for part in self.parts if type(part) is kind]
 
     def with_parts(self, parts: Iterable[Part]) -> Self:
-        """Use this, and not `model_copy`, which would keep the cached text."""
+        """Return a copy with other parts. Do not use `model_copy`, which would keep the cached text."""
         return type(self)(**{name: getattr(self, name) for name in type(self).model_fields} | {"parts": tuple(parts)})
 
     @model_validator(mode="before")
@@ -134,6 +134,6 @@ class Message(Content):
 
     @classmethod
     def answering(cls, reply: Content, text: str) -> Self:
-        """The user's turn after `reply`. Each tool call in that needs a result, and gets this text."""
+        """Build the user message that answers `reply`. If that has tool calls, each gets `text` as its result."""
         results = tuple(ToolResult(call_id=call.id, text=text) for call in reply.tool_calls)
         return cls(role="user", parts=results) if results else cls.user(text)

@@ -12,9 +12,9 @@ from trinity.core.schemas import read_object
 from trinity.core.tools import Tool
 
 Role = Literal["actor", "author", "reviewer", "searcher", "environment"]
-#: A server's word for a count. A larger one would break the sums.
+#: A token count that a server reports. It is bounded so that sums cannot overflow.
 TokenCount = Annotated[int, Field(ge=0, le=10**12)]
-#: Why a request led to no whole reply.
+#: Why a request got no complete reply.
 REFUSED, CUT_OFF, REJECTED = "the model refused", "the reply was cut off at max_tokens", "the request was rejected"
 
 
@@ -25,7 +25,7 @@ class PastStep(Record):
 
 
 class Turn(Record):
-    """What an actor's request says in words, as data, for a program that is a whole agent."""
+    """The content of an actor's request as structured data, for a program that is a whole agent."""
 
     step: int
     observation: Observation
@@ -33,7 +33,7 @@ class Turn(Record):
     notes: tuple[str, ...] = ()
     #: Why its earlier answers in this step were not used.
     refusals: tuple[str, ...] = ()
-    #: For a harness to catch up on the steps that it was not asked about. Of the models, only a team is sent these.
+    #: Earlier steps, so that a harness can catch up on those it missed. A team is sent them, but a model is not.
     earlier: tuple[PastStep, ...] = Field(default=(), exclude_if=lambda steps: not steps)
 
 
@@ -68,7 +68,7 @@ class Usage(Record):
 
 
 class Reply(Content):
-    #: "pause" comes only where the request allows searches. The turn goes on when it is sent back.
+    #: "pause" occurs only if the request allows searches. Sending the reply back continues the turn.
     stop: Literal["end", "max_tokens", "refusal", "pause"] = "end"
     #: None when the server did not say.
     usage: Usage | None = None
@@ -78,7 +78,7 @@ class Reply(Content):
         return cls(parts=(Text(text=text),))
 
     def whole_text(self) -> str:
-        """Raises ValueError, saying why, if the reply is not whole."""
+        """Return the text. Raises ValueError, saying why, if the reply was refused or cut off."""
         if self.stop != "end":
             raise ValueError(REFUSED if self.stop == "refusal" else CUT_OFF)
         return self.text

@@ -1,4 +1,4 @@
-"""A child process that speaks one JSON value a line. Driver workers and sandbox workers are both of this kind."""
+"""A child process that exchanges one JSON value per line. Driver workers and sandbox workers both use it."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from trinity.core.secrets import without_keys
 
 
 class PipeBroken(Exception):
-    """The child died, timed out or spoke nonsense. It has been ended."""
+    """The child died, timed out or sent invalid output. It has been killed."""
 
     def __init__(self, problem: str, *, overdue: bool) -> None:
         super().__init__(problem)
@@ -34,7 +34,7 @@ class Pipe:
         max_line: int,
         ending: signal.Signals = signal.SIGKILL,
     ) -> Self:
-        """`ending` is the signal that ends it."""
+        """Start the child. `ending` is the signal that `kill` sends it."""
         pipe = asyncio.subprocess.PIPE
         process = await asyncio.create_subprocess_exec(
             *command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, limit=max_line, start_new_session=True
@@ -47,7 +47,7 @@ class Pipe:
         return await self.receive(seconds)
 
     def send(self, line: str) -> None:
-        """If the child is gone or does not read, `receive` says so."""
+        """Write one line. If the child is gone or does not read, the next `receive` raises."""
         if self.alive:
             self._stdin.write(line.encode() + b"\n")
 
@@ -90,5 +90,5 @@ class Pipe:
             async with asyncio.timeout(2 if self._ending == signal.SIGKILL else 30):
                 await self._stdout.read()
                 await self._process.wait()
-        # asyncio has no public way to this, and complains when it outlives the event loop.
+        # asyncio has no public way to close the transport, and warns if it outlives the event loop.
         self._process._transport.close()  # type: ignore[attr-defined]

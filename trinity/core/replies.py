@@ -14,7 +14,7 @@ U = TypeVar("U")
 
 
 def sized(least: int | str, most: int | str, *, choices: str | None = None) -> Any:
-    """Annotates a text or a list with its length. If `choices` are given a value, they take the text's place."""
+    """Annotate a text or a list with its length bounds. If `choices` is bound to values, it becomes an enum."""
     return Field(json_schema_extra={"length": [least, most], "choices": choices})
 
 
@@ -38,7 +38,7 @@ class AuthorReply(Record):
 
     @property
     def as_written(self) -> JsonValue:
-        """With the author's own order of keys, for quoting it back."""
+        """The reply's JSON in the author's own key order, for quoting it back."""
         return self._written
 
     @classmethod
@@ -60,7 +60,7 @@ class Definition(AuthorReply):
 
 
 def choice_for_each(choices: Mapping[str, Iterable[JsonValue]]) -> ReplyFormat[JsonObject]:
-    """For a reply whose very keys are known only when the author is asked."""
+    """Build the format of a reply whose keys are known only when the author is asked."""
     return ReplyFormat(object_of(**{key: one_of(values) for key, values in choices.items()}), dict)
 
 

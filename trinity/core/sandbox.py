@@ -13,7 +13,7 @@ class SandboxFault(Exception):
 
 
 class SandboxTimeout(SandboxFault):
-    """The limit that it broke was that of time."""
+    """The sandboxed code ran out of time."""
 
 
 class Cell(Protocol):

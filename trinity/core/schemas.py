@@ -32,15 +32,15 @@ def text_of(most: int, least: int = 1) -> JsonObject:
 
 
 def definitions_of(schema: Mapping[str, Any]) -> dict[str, Any]:
-    """References look for these at the root, so they move there when the schema becomes part of another."""
+    """Return the schema's definitions. When it is nested in another, they must move to the root for `$ref`."""
     return {key: schema[key] for key in ("$defs", "definitions") if key in schema}
 
 
-def require_schema(schema: JsonObject) -> None:
+def require_schema(schema: JsonObject, name: str = "") -> None:
     try:
         Draft202012Validator.check_schema(schema)
     except SchemaError as error:
-        raise ValueError(f"is not a JSON Schema: {clip(error.message, 200)}") from None
+        raise ValueError(f"{name} is not a JSON Schema: {clip(error.message, 200)}".lstrip()) from None
 
 
 @lru_cache(maxsize=256)
@@ -62,6 +62,13 @@ def violation(value: JsonValue, schema: JsonObject) -> str | None:
     return None if error is None else clip(error.message, 200)
 
 
+def validated(value: JsonValue, schema: JsonObject) -> JsonValue:
+    """Return `value`. Raises ValueError, saying why, unless it fits `schema`."""
+    if problem := violation(value, schema):
+        raise ValueError(problem)
+    return value
+
+
 def read_object(text: str, schema: JsonObject) -> Any:
     """The JSON object in a text. Raises ValueError, saying why, unless it fits `schema`.
 
@@ -74,6 +81,4 @@ def read_object(text: str, schema: JsonObject) -> Any:
         value = parse_json(text[start : end + 1])
     except ValueError as error:
         raise ValueError(f"the reply is not valid JSON: {error}") from None
-    if problem := violation(value, schema):
-        raise ValueError(problem)
-    return value
+    return validated(value, schema)

@@ -1,4 +1,4 @@
-"""Keeping API keys out of whatever a user's program says, and so out of ledgers, reports and prompts."""
+"""Redacting API keys from the output of a user's program, so that they reach no ledger, report or prompt."""
 
 import json
 import os
@@ -28,7 +28,7 @@ def without_keys(data: bytes) -> bytes:
 
 
 def without_secrets(message: str) -> str:
-    """Hide more in an error message: every variable that is named like a secret, and pieces of keys."""
+    """Redact an error message: the value of every variable named like a secret, and fragments of API keys."""
     for name, value in _values(_key_variables | {name for name in os.environ if _SECRET_NAME.search(name.upper())}):
         message = message.replace(value, f"[{name}]")
     for name, key in _values(_key_variables):
@@ -40,6 +40,6 @@ def without_secrets(message: str) -> str:
 
 
 def _values(names: Iterable[str]) -> list[tuple[str, str]]:
-    """The longest first, since one may hold another."""
+    """Return each variable's name and value, longest value first, since one value may contain another."""
     found = [(name, os.environ.get(name, "").strip()) for name in sorted(names)]
     return sorted((each for each in found if len(each[1]) >= _LEAST_CHARS), key=lambda each: -len(each[1]))

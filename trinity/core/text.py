@@ -1,4 +1,4 @@
-"""Text from users, models and errors, made fit to show."""
+"""Formatting text from users, models and errors for display."""
 
 import re
 
@@ -10,8 +10,8 @@ _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 def column_name(name: str) -> str:
-    """Equal for the ways in which people head one column."""
-    return " ".join(name.replace("_", " ").split()).casefold()
+    """Normalise a column header, ignoring case, underscores and extra spaces."""
+    return one_line(name.replace("_", " ")).casefold()
 
 
 def clip(text: str, limit: int) -> str:
@@ -27,12 +27,12 @@ def counted(number: int, noun: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Escape sequences in an observation must not drive a terminal."""
+    """Escape control characters, so that text from an observation cannot control the terminal."""
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def causes(error: ValidationError) -> list[ErrorDetails]:
-    """Without the complaint that a list is too short, where that is only because one of its items is faulty."""
+    """List the errors, omitting "too short" for a list that is short only because one of its items is invalid."""
     found = error.errors()
     parents = {item["loc"][:length] for item in found for length in range(len(item["loc"]))}
     return [item for item in found if item["type"] != "too_short" or item["loc"] not in parents]

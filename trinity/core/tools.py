@@ -1,4 +1,4 @@
-"""Tools as actions. They travel inside the action schema, so modules, checks and ledgers need nothing else."""
+"""Tool calls as actions. Tools are encoded in the action schema, so modules, checks and ledgers need nothing else."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 from trinity.core.data import JsonObject, Record
 from trinity.core.schemas import definitions_of, object_of, one_of, require_schema
 
-#: On an action schema: how many of its first alternatives are tools.
+#: The key in an action schema that says how many of its first alternatives are tools.
 _MARK = "x-tools"
 
 
@@ -22,7 +22,7 @@ def with_tools(schema: Mapping[str, Any] | None, tools: Sequence[Mapping[str, An
     if not isinstance(schema, Mapping) and not (schema is None and tools):
         raise ValueError("action_schema must be a JSON Schema, as a dict; only a session with tools may leave it out")
     if schema is not None:
-        _require_schema({**schema}, "action_schema")
+        require_schema({**schema}, "action_schema")
         if not tools:
             return {**schema}
     parsed = [*map(_read_tool, tools)]
@@ -41,7 +41,7 @@ def with_tools(schema: Mapping[str, Any] | None, tools: Sequence[Mapping[str, An
 
 
 def tools_in(schema: Any) -> tuple[list[Tool], JsonObject | None]:
-    """What `with_tools` was given."""
+    """Undo `with_tools`: return the tools, and the schema of the other actions."""
     if not (count := schema.get(_MARK)):
         return [], schema
     root = definitions_of(schema)
@@ -58,26 +58,19 @@ def tools_in(schema: Any) -> tuple[list[Tool], JsonObject | None]:
 
 
 def _read_tool(tool: Any) -> Tool:
-    """In Anthropic's form or in OpenAI's."""
+    """Parse a tool definition in Anthropic's or OpenAI's format."""
     fields = tool.get("function", tool) if isinstance(tool, Mapping) else {}
     if not isinstance(name := fields.get("name"), str) or not re.fullmatch(r"[\w-]{1,64}", name, re.ASCII):
         raise ValueError('tools: each must be a dict with a "name" of up to 64 letters, digits, _ and -')
     arguments = fields.get("input_schema", fields.get("parameters", object_of()))
     if not isinstance(arguments, dict) or arguments.get("type") != "object":
         raise ValueError(f'tools: the input_schema of {name} must have "type": "object"')
-    _require_schema(arguments, f"tools: the input_schema of {name}")
+    require_schema(arguments, f"tools: the input_schema of {name}")
     return Tool(name=name, description=fields.get("description") or "", input_schema=arguments)
 
 
-def _require_schema(schema: JsonObject, what: str) -> None:
-    try:
-        require_schema(schema)
-    except ValueError as error:
-        raise ValueError(f"{what} {error}") from None
-
-
 def _hoisted(schema: Mapping[str, Any], root: dict[str, Any]) -> JsonObject:
-    """Without its definitions, which are added to `root`."""
+    """Return the schema without its definitions, and add those to `root`."""
     for key, definitions in (own := definitions_of(schema)).items():
         for name, definition in definitions.items():
             if root.setdefault(key, {}).setdefault(name, definition) != definition:

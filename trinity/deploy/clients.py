@@ -1,4 +1,4 @@
-"""A model or a team as the user's own program names it, outside any run."""
+"""Clients for the model or team that the user's own program names, outside any run."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -42,7 +42,7 @@ class DirectClient:
 
 
 class TeamClient:
-    """A saved team. A member whose service is down is passed over, since there is no measurement to spoil."""
+    """A saved team. A member whose service is down is skipped, since nothing is being measured."""
 
     traits = ActorTraits(is_team=True)
 

@@ -1,4 +1,4 @@
-"""An export at work inside the user's own program."""
+"""Using an export inside the user's own program."""
 
 import contextlib
 import copy
@@ -78,7 +78,7 @@ class TrainedAgent(Closing):
         return chosen.name, Agent(config, runner, actor, self._actor.traits)
 
     async def _route(self, task: str, observation: Observation, schema: JsonObject) -> routes.Candidate:
-        """A task is routed once, as in a run."""
+        """Choose a harness for a task. The choice is made once and reused, as in a run."""
         if task not in self._routed:
             known = self._export.tasks.get(task)
             about = known.description if known else ""
@@ -122,7 +122,7 @@ class TrainedEpisode(Closing):
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> Any:
-        """The next action. The schema and the tools, which are as in a Session, may be left out while they stay.
+        """Return the next action. The schema and tools are as in a Session, and may be omitted while unchanged.
 
         Raises TrinityError if the model gives no valid action, or a module fails. The episode is then over.
         """

@@ -1,4 +1,4 @@
-"""Running a module over recorded episodes, as if it had been there. This takes the sandbox and no model."""
+"""Running a module over recorded episodes as if it had been installed. This needs a sandbox but no model."""
 
 import itertools
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ class DryRun:
         self._known: dict[tuple[str, str], Remarks] = {}
 
     async def remarks(self, module: Module | None, episodes: Sequence[Episode]) -> Remarks:
-        """An episode in which the module would have crashed counts as silent."""
+        """Return the module's output at each step. An episode in which it would have crashed counts as silent."""
         said: Remarks = ()
         for episode in episodes:
             try:
@@ -39,7 +39,7 @@ class DryRun:
         return await self.remarks(next(iter(replaced), None), episodes) != await self.remarks(module, episodes)
 
     async def is_silent(self, harness: Harness, episodes: Sequence[Episode]) -> bool:
-        """Would the actor have read the very same with this harness, and no module have crashed?"""
+        """Whether this harness would have left the actor's input unchanged, with no module crashing."""
         try:
             for module, episode in itertools.product(harness.modules, episodes):
                 if module.always_shows or any(await self._once(module, episode)):
@@ -49,7 +49,7 @@ class DryRun:
         return True
 
     async def fault(self, module: Module, episodes: Sequence[Episode]) -> str | None:
-        """A crash, or output that is not a function of the inputs, which no run could resume or replay."""
+        """Describe a crash or non-deterministic output, which would break resume and replay. None if neither occurs."""
         for episode in episodes:
             try:
                 if await self._once(module, episode) != await self._run(module, episode):

@@ -1,4 +1,4 @@
-"""`evaluate`: the one call on which everything that learns or tests stands."""
+"""Scoring harnesses on cases. All training and testing goes through `evaluate`."""
 
 from collections.abc import Iterable, Sequence
 
@@ -25,7 +25,7 @@ async def evaluate(
 async def compare(
     context: Context, address: Address, harnesses: Sequence[Harness], cases: Sequence[EpisodeSpec]
 ) -> ScoreTable:
-    """Evaluate each harness on the same cases, side by side, so that a change in the service strikes all alike."""
+    """Evaluate each harness on the same cases, interleaved so that a change in the service affects all alike."""
     played = await together(evaluate(context, address, harness, [case]) for case in cases for harness in harnesses)
     return _table(harnesses, [episode for [episode] in played])
 
@@ -33,7 +33,7 @@ async def compare(
 async def run_batch(
     context: Context, name: str, harnesses: Sequence[Harness], cases: Sequence[EpisodeSpec], kept: int | None = None
 ) -> ScoreTable:
-    """`compare` for a stage's own episodes, on which nothing else in it depends. It shows progress under `name`.
+    """Like `compare`, for episodes that nothing else in the stage depends on. Shows progress under `name`.
 
     Only the first `kept` cases are returned. The others are recorded, and then take no memory.
     """
@@ -53,7 +53,7 @@ def _table(harnesses: Sequence[Harness], episodes: list[Episode]) -> ScoreTable:
 
 
 def require_some_scored(what: str, arms: Sequence[Sequence[Episode]], remedy: str = "") -> None:
-    """Keep the stage open unless some case was scored in every arm, so that its failures can be tried again."""
+    """Raise Outage if failures left no case scored in every arm, so that the stage stays open to retry them."""
     failed = [episode for arm in arms for episode in arm if not episode.scored]
     if failed and not any(all(episode.scored for episode in case) for case in zip(*arms, strict=True)):
         raise Outage(f"No {what} could be played: {failed[0].reason}. {remedy}".strip())

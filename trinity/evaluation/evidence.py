@@ -1,4 +1,4 @@
-"""Episodes as an author reads them. It cites steps by reference and the host resolves them, so no quote is invented."""
+"""Episodes as text for an author. It cites steps by reference and the host resolves them, so no quote is invented."""
 
 from collections.abc import Sequence
 
@@ -38,7 +38,7 @@ class Evidence:
                 break
             room = max(left // (len(episodes) - number + 1), min(left, 2 * _LEAST_EPISODE_CHARS))
             # Each of the first episodes gets a picture before any gets a second.
-            lines += self._tell(number, episode, room, len(self.images) + max(images // len(episodes), 1))
+            lines += self._episode_lines(number, episode, room, len(self.images) + max(images // len(episodes), 1))
         self.text = "\n".join(lines)
 
     def resolve(self, references: Sequence[str]) -> tuple[Quote, ...]:
@@ -56,7 +56,7 @@ class Evidence:
         """The episode, and the number of the step."""
         return self._episodes[self.quotes[reference].episode], self.quotes[reference].step
 
-    def _tell(self, number: int, episode: Episode, room: int, images: int) -> list[str]:
+    def _episode_lines(self, number: int, episode: Episode, room: int, images: int) -> list[str]:
         texts = {
             index: (_exact_text if self._exact else _step_text)(step) for index, step in enumerate(episode.steps, 1)
         }
@@ -81,7 +81,7 @@ class Evidence:
 
 
 def failures(episodes: Sequence[Episode]) -> list[Episode]:
-    """Those that were lost, or whose graded score falls short of the highest."""
+    """The episodes that were lost, or whose graded score is below the maximum."""
     return [episode for episode in episodes if episode.scored and episode.value < 1 and episode.steps]
 
 

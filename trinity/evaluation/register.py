@@ -1,4 +1,4 @@
-"""The one register of the cases that are spoken for. Every split is screened against it."""
+"""The register of cases that are already assigned or seen. Every split is screened against it."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -8,16 +8,16 @@ from trinity.adapters.environment import Environment
 from trinity.adapters.worlds import Case
 from trinity.config.project import Project
 from trinity.core.data import JsonObject, canonical, sha256
-from trinity.core.text import column_name
+from trinity.core.text import column_name, one_line
 from trinity.harness.export import Export, LoggedCase
 from trinity.runtime.episode import Pool
 
-#: How many instances show what a task's cases have in common.
+#: How many instances are sampled to find what a task's cases have in common.
 _SAMPLE = 30
-#: With fewer initial states in the sample, a live back end keeps what tells its cases apart out of sight.
+#: With fewer distinct initial states in the sample, a live back end is taken to hide what tells its cases apart.
 _LEAST_STATES = 5
-#: A shorter text could stand in another by chance.
-_TELLING_CHARS = 15
+#: A shorter text could occur inside another by chance.
+_LEAST_MATCH_CHARS = 15
 
 #: A first observation: its text, and the hashes of its images.
 Opening = tuple[str, tuple[str, ...]]
@@ -30,7 +30,7 @@ class Register:
     """
 
     def __init__(self, project: Project) -> None:
-        """It starts from all that the project's exports have seen."""
+        """Start with every case and log that the project's exports have seen."""
         #: By the cases' keys.
         self.pools: dict[str, Pool] = {}
         self.logged: list[LoggedCase] = []
@@ -47,11 +47,11 @@ class Register:
             self.knows_all_logs &= export.logged is not None
 
     def enter(self, pools: Mapping[str, Pool]) -> None:
-        """A case that training could see never becomes a test case."""
+        """Record the pool of each case. A case that training could see never becomes a test case."""
         self.pools |= {key: pool for key, pool in pools.items() if pool != "test" or key not in self.pools}
 
     async def identify(self, environment: Environment, case: Case) -> str:
-        """Give the case's key, which its repeats share, after entering what is known of it under that key."""
+        """Return the key that the case shares with its duplicates, and register what is known of it under that key."""
         key = case.id
         # Such a task names its cases by their instances, so a repeated row has a name of its own.
         if not environment.task.replayable and await self._states_differ(environment):
@@ -62,21 +62,21 @@ class Register:
         return key
 
     async def logs_of(self, environment: Environment, case: Case, logs: Iterable[LoggedCase]) -> set[int]:
-        """The places in `logs` of those that are of this case."""
+        """Return the indexes in `logs` of the logs that belong to this case."""
         if not (logs := [*logs]):
             return set()
         labels, opening = _labels(case.instance), await _opening(environment, case.instance)
-        telling = opening not in await self.greetings(environment)
+        distinctive = opening not in await self.greetings(environment)
 
         def names_it(log: LoggedCase) -> bool:
             # Row 3 of another task is another case. But an export's task may go by a new name here.
             own = log.task == environment.task.benchmark or log.task not in self._tasks
             return own and bool(log.instance) and _labels(log.instance) <= labels
 
-        return {place for place, log in enumerate(logs) if names_it(log) or (telling and opens_with(log, opening))}
+        return {place for place, log in enumerate(logs) if names_it(log) or (distinctive and opens_with(log, opening))}
 
     async def greetings(self, environment: Environment) -> set[Opening]:
-        """The opening that most of a task's cases share, if there is one. It says nothing of which case a log is."""
+        """The opening that most of a task's cases share, if any. It cannot identify the case of a log."""
         if (name := _name(environment)) not in self._greetings:
             counts = Counter([await _opening(environment, instance) for instance in await _sample(environment)])
             self._greetings[name] = {each for each, count in counts.items() if count > max(counts.total() // 2, 1)}
@@ -93,17 +93,17 @@ class Register:
 
 
 def opens_with(log: LoggedCase, opening: Opening) -> bool:
-    """Either text may have more around it, such as a driver's instructions or an application's template."""
+    """Whether a log starts with this opening. Either may have extra text, such as instructions or a template."""
     text, images = opening
     if images:
         return bool({*images} & {*log.images})
     mine, theirs = _words(log.text), _words(text)
-    return mine == theirs or (min(len(mine), len(theirs)) > _TELLING_CHARS and (mine in theirs or theirs in mine))
+    return mine == theirs or (min(len(mine), len(theirs)) > _LEAST_MATCH_CHARS and (mine in theirs or theirs in mine))
 
 
 @lru_cache(maxsize=100_000)
 def _words(text: str) -> str:
-    return f" {' '.join(text.casefold().split())} "
+    return f" {one_line(text.casefold())} "
 
 
 def _labels(instance: JsonObject) -> set[tuple[str, str]]:

@@ -30,7 +30,7 @@ def total(episodes: Iterable[Episode]) -> float:
 
 
 def trials_by_case(episodes: Iterable[Episode]) -> dict[str, list[Episode]]:
-    """Without the cases in which a trial was a technical failure."""
+    """Group episodes by case, leaving out the cases in which any trial was a technical failure."""
     cases = defaultdict(list)
     for episode in episodes:
         cases[episode.case.id].append(episode)

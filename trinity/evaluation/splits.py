@@ -36,13 +36,13 @@ class Pools(Record):
         return f"{len(self.practice)} practice, {len(self.gate)} gate{shared}, {len(self.test)} test"
 
     def filled(self) -> Self:
-        """For a task with too few cases: an empty pool borrows, and from the test pool only as a last resort."""
+        """Fill empty pools from the others, for a task with too few cases. The test pool is the last resort."""
         spare = self.practice or self.gate or self.test
         return self.model_copy(update={"practice": spare, "gate": self.gate or spare, "test": self.test or spare})
 
 
 class Splitter:
-    """`owners` says which pool each known case stands in. All tasks share it, and splitting adds to it."""
+    """Assigns cases to pools. `owners` maps each known case to its pool; all tasks share it and add to it."""
 
     def __init__(self, quotas: Mapping[Pool, int], owners: dict[str, Pool]) -> None:
         self._quotas, self._owners = quotas, owners
@@ -53,7 +53,7 @@ class Splitter:
         return any(map(self._has_room, among))
 
     def add(self, case: Case, among: Collection[Pool] = _ORDER, key: str | None = None) -> None:
-        """A case that already stands in a pool outside `among` is dropped. Cases with the same `key` are one."""
+        """Add a case, unless it already belongs to a pool outside `among`. Cases with the same `key` are one."""
         key = key or case.id
         if key not in self._owners and self.wants(among):
             self._owners[key] = next(pool for pool in self._turns if pool in among and self._has_room(pool))
@@ -81,9 +81,9 @@ async def split_cases(
                 splitter.add(case, [pool], await register.identify(environment, case))
     if not splitter.wants(quotas):
         return splitter.pools()
-    # The manifest begins with the cases that are spoken for, so it has to reach beyond them.
-    spoken_for = len(register.pools) + len(register.logged)
-    enough = _WHOLE if isinstance(task.split, str) else 3 * sum(quotas.values()) + 50 + spoken_for * bool(earlier)
+    # The manifest begins with the cases that are already assigned, so it has to reach beyond them.
+    assigned = len(register.pools) + len(register.logged)
+    enough = _WHOLE if isinstance(task.split, str) else 3 * sum(quotas.values()) + 50 + assigned * bool(earlier)
     instances = await environment.manifest(task.options, enough, seed_for(seed, task.id))
     for instance, among in zip(instances, _allowed(task, instances), strict=True):
         if splitter.wants(among):

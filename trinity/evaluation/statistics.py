@@ -35,14 +35,14 @@ def interval(tasks: Sequence[Differences]) -> tuple[float, float]:
     centre = variance = 0.0
     for task in tasks:
         pairs, total, squares = len(task) + 2 * share, sum(task), sum(each * each for each in task)
-        hidden = _hidden(len(task), total, squares, share)
+        hidden = _bessel_correction(len(task), total, squares, share)
         centre += share * total / pairs
         variance += share**2 * ((squares + 2 * share + hidden) / pairs - (total / pairs) ** 2) / pairs
     margin, observed = _Z * math.sqrt(variance), gain(tasks)
     return max(min(centre - margin, observed), -1.0), min(max(centre + margin, observed), 1.0)
 
 
-def _hidden(pairs: int, total: float, squares: float, share: float) -> float:
+def _bessel_correction(pairs: int, total: float, squares: float, share: float) -> float:
     """Bessel's correction to a task's sum of squares. A single pair shows no spread, so its square is the bound."""
     correction = squares if pairs == 1 else (squares - total**2 / pairs) / (pairs - 1)
     # The imagined pairs already make up for some. Small tasks need them besides, for the noise in their variances.
@@ -56,7 +56,7 @@ def share_interval(share: float, cases: float) -> tuple[float, float]:
 
 
 def p_value(tasks: Sequence[Differences]) -> float:
-    """Exact and two-sided: if training did nothing, each pair's two results could as well have been swapped.
+    """An exact two-sided permutation test: if training did nothing, each pair's results could be swapped.
 
     For the wins of one task this is McNemar's exact test. Weights are rounded to keep the sums few; it stays exact.
     """
@@ -80,7 +80,7 @@ def p_value(tasks: Sequence[Differences]) -> float:
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """The p-values, corrected for there being many."""
+    """Apply Holm's correction for multiple comparisons."""
     corrected, largest = [1.0] * len(p_values), 0.0
     for rank, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
         corrected[index] = largest = max(largest, min((len(p_values) - rank) * p_values[index], 1.0))
@@ -88,7 +88,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 
 class Readings(NamedTuple):
-    """The same tasks, with the pairs that were left out read at their worst and at their best."""
+    """The same tasks twice: with the missing pairs counted at their worst, and at their best."""
 
     worst: Sequence[Differences]
     best: Sequence[Differences]
@@ -99,12 +99,12 @@ class Readings(NamedTuple):
 
     @property
     def p_value(self) -> float:
-        """Of the reading that is nearest to no gain."""
+        """The p-value of the reading that is nearest to no gain."""
         return p_value(self.worst) if gain(self.worst) > 0 else p_value(self.best) if gain(self.best) < 0 else 1.0
 
 
 def verdict(span: tuple[float, float], p: float) -> Verdict:
-    """A claim needs both the test and the interval."""
+    """Say "better" or "worse" only if both the p-value and the interval support it."""
     low, high = span
     if p > ALPHA or low <= 0 <= high:
         return "unclear"
@@ -112,14 +112,14 @@ def verdict(span: tuple[float, float], p: float) -> Verdict:
 
 
 def detectable_gain(pairs: int, claims: int = 1) -> float | None:
-    """The least gain over a base rate of 50% that this many pairs show four times in five, among `claims` claims.
+    """The smallest gain over a 50% base rate that this many pairs detect with 80% power, among `claims` claims.
 
     None if not even winning every case would be enough. It takes the arms as independent, which is the harder case.
     """
     threshold, power = NormalDist().inv_cdf(1 - ALPHA / claims / 2), NormalDist().inv_cdf(0.8)
     for points in range(1, 51):
         gain = points / 100
-        # Half of all pairs disagree, whatever the gain. The last term is the exact test's want of continuity.
+        # Half of all pairs disagree, whatever the gain. The last term is a continuity correction.
         if gain * pairs >= math.sqrt(pairs) * (threshold * math.sqrt(0.5) + power * math.sqrt(0.5 - gain**2)) + 1:
             return gain
     return None

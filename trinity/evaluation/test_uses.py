@@ -1,4 +1,4 @@
-"""Who has looked at which test cases. A test that is taken again after any change is no longer sealed."""
+"""The record of which test cases were used. A test that is repeated after any change is no longer sealed."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -36,7 +36,7 @@ def training_of(routing: Routing) -> str:
 
 
 def setup_of(project: Project, plans: Sequence[Plan] = (), played: Mapping[str, str | None] | None = None) -> str:
-    """`played` gives the hash of each planned task's harness with its skill."""
+    """Hash the test's set-up. `played` gives the hash of each planned task's harness with its skill."""
     tasks = [task.model_dump(exclude={"public_task", "preparation_worlds"}) for plan in plans for task in plan.tasks]
     agents: dict[str, list[object]] = {
         task.id: [project.agent_for(task).as_json(), task.action_budget] for task in project.tasks
@@ -81,7 +81,7 @@ async def _compare(context: Context, test_use: SealedTestUse) -> SealedTestUse:
     except OSError as error:
         problem = f"{FILE_NAME} cannot be written in the project's folder ({error.strerror})"
         await context.warn(context.address.at(file=FILE_NAME), f"{problem}, so a second look would go unnoticed.")
-    # An evaluation is meant for new cases, so there even the very same test is worth a word.
+    # An evaluation is meant for new cases, so there even an identical test gets a warning.
     seen = {case for each in earlier if each.setup is None or context.address == "evaluate" for case in each.cases}
     otherwise = {case for each in earlier if each.differs_from(test_use) for case in each.cases}
     return test_use.model_copy(

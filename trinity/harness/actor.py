@@ -7,7 +7,7 @@ from trinity.core.model import Reply, Request
 
 DEFAULT_MAX_IMAGES = 16
 _LEFT_OUT = "(An image is no longer shown.)\n"
-#: Sends the model a request, as the given ask of the given step.
+#: Sends a request to the model. The two numbers are the step, and the ask within that step.
 SendToActor = Callable[[Request, int, int], Awaitable[Reply]]
 
 
@@ -17,18 +17,18 @@ class OutOfCalls(Exception):
 
 
 class Actor:
-    """Each request must extend the one before. So the provider can reuse its prefix, until images have to go."""
+    """Enforces the call and image limits. Requests only grow, so the prompt cache holds until images are dropped."""
 
     def __init__(self, send: SendToActor, max_images: int | None, call_budget: int | None, *, is_team: bool) -> None:
         self._send, self._call_budget, self._is_team = send, call_budget, is_team
         self._max_images = max_images or DEFAULT_MAX_IMAGES
         self._shown: list[Message] = []
         self._step = self._asks = self.calls = 0
-        #: Read and written. None once a reply has come without its counts.
+        #: Input plus output tokens. None once a reply has come without its counts.
         self.tokens: int | None = 0
 
     async def complete(self, request: Request) -> Reply:
-        """Raises OutOfCalls, and whatever sending raises."""
+        """Send one request and count it. Raises OutOfCalls, and whatever sending raises."""
         turn = request.turn
         assert turn is not None
         if self._call_budget is not None and self.calls >= self._call_budget:
@@ -50,7 +50,7 @@ class Actor:
         self._shown.append(message.with_parts(map(_stripped, message.parts)) if message.role == "user" else message)
 
     def _keep_images(self, room: int) -> None:
-        """Drop all but the latest `room` images. Half go at once, since each cut costs the cache."""
+        """Drop all but the latest `room` images. Half are dropped at once, since each cut invalidates the cache."""
         for place, message in reversed([*enumerate(self._shown)]):
             gone = max(len(message.images) - room, 0)
             room -= len(message.images) - gone

@@ -20,7 +20,7 @@ from trinity.harness.runner import Note, Runner
 
 DEFAULT_MAX_TOKENS = 4096
 #: How often the actor may be asked to think again in one step, to use up an allowance of tokens.
-SECOND_THOUGHTS = 8
+MAX_RECHECKS = 8
 _NOT_RUN = "This call was not run: after the calls before it, it is no longer allowed."
 
 
@@ -44,7 +44,7 @@ class ActorTraits(Record):
 
 
 class Agent:
-    """Its requests go through the harness, and then through the actor's limits to `send`."""
+    """Chooses an action for each step. Its requests go through the harness, then the actor's limits, to `send`."""
 
     def __init__(self, config: AgentConfig, runner: Runner, send: SendToActor, traits: ActorTraits) -> None:
         self._config, self._traits = config, traits
@@ -66,8 +66,8 @@ class Agent:
         self._earlier += (step,)
 
     async def act(self, observation: Observation, action_schema: JsonObject, told: Sequence[str] = ()) -> Decision:
-        """Decide one step. `told` stands before the modules' notes. Raises ModuleFault, and whatever `send` raises."""
-        decision = self._take_in(observation, action_schema, told) or await self._decide(
+        """Decide one step. `told` is shown before the modules' notes. Raises ModuleFault, and what `send` raises."""
+        decision = self._observe(observation, action_schema, told) or await self._decide(
             Turn(
                 step=len(self._earlier) + 1,
                 observation=observation,
@@ -80,8 +80,8 @@ class Agent:
         self._turn = decision.turn
         return decision
 
-    def _take_in(self, observation: Observation, schema: JsonObject, told: Sequence[str]) -> Decision | None:
-        """Add the observation to the messages. Gives the last reply's next tool call, if one is left and allowed."""
+    def _observe(self, observation: Observation, schema: JsonObject, told: Sequence[str]) -> Decision | None:
+        """Add the observation to the messages. Return the last reply's next tool call, if one is left and legal."""
         text = self._show(observation, schema, told)
         if not self._calls:
             self._messages.append(Message.user(text, observation.images))
@@ -117,7 +117,7 @@ class Agent:
             for ask in range(1, ASKS_PER_STEP + 1):
                 reply, decision = await self._propose(turn)
                 if decision.problem is None:
-                    decision = await self._think_again(turn, reply, decision)
+                    decision = await self._recheck(turn, reply, decision)
                 if decision.problem is None or max(ask, self._harness.log.proposals) >= ASKS_PER_STEP:
                     break
                 turn = turn.model_copy(update={"refusals": (*turn.refusals, decision.problem)})
@@ -151,9 +151,9 @@ class Agent:
         whole = AgentTurn(text=reply.text.strip(), calls=tuple(actions)) if more else None
         return reply, Decision(action=actions[0], turn=whole)
 
-    async def _think_again(self, turn: Turn, reply: Reply, decision: Decision) -> Decision:
+    async def _recheck(self, turn: Turn, reply: Reply, decision: Decision) -> Decision:
         """Have the actor check its answer until its allowance of tokens is used. Its last valid answer stands."""
-        for _ in range(SECOND_THOUGHTS):
+        for _ in range(MAX_RECHECKS):
             if self.actor.tokens is None or self.actor.tokens >= self._traits.step_tokens * turn.step:
                 break
             self._answer(reply, "check")
@@ -161,7 +161,7 @@ class Agent:
                 reply, second = await self._propose(turn)
             except (OutOfCalls, Rejected):
                 break
-            # The calls of an answer that was taken back have had their results, so only one can still be run.
+            # The earlier answer's tool calls already have results, so only its first action can still be run.
             decision = decision.model_copy(update={"turn": None}) if second.problem else second
         return decision
 

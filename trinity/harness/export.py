@@ -24,10 +24,10 @@ class KnownTask(Record):
 
 
 class LoggedCase(Record):
-    """What tells which case an imported log was of."""
+    """The fields that identify which case an imported log belongs to."""
 
     task: str
-    #: Of its first message. Images stand here by their hashes.
+    #: The text of its first message, and the hashes of that message's images.
     text: str
     images: tuple[str, ...]
     instance: JsonObject
@@ -36,7 +36,7 @@ class LoggedCase(Record):
 class Export(Record):
     version: Literal[1, 2] = 2
     release: str
-    #: What it was trained with. Loading it starts no model by itself.
+    #: The actor that it was trained with. Loading the export does not start this model.
     actor: JsonObject
     #: For a task that is not in `tasks`.
     agent: AgentConfig
@@ -57,7 +57,7 @@ class Export(Record):
         return (chosen[0], known.skill) if known and chosen else None
 
     def modules(self) -> list[Module]:
-        """The latest version of each, as no node's own."""
+        """The latest version of each module, marked as belonging to the export and not to a node."""
         every = [module for candidate in self.routing.candidates for module in candidate.harness.modules]
         latest = {module.id: module for module in sorted(every, key=lambda each: each.version)}
         return [module.model_copy(update={"node": "export"}) for module in latest.values()]

@@ -8,7 +8,7 @@ from pydantic import JsonValue
 from trinity.core.data import JsonObject, parse_json
 from trinity.core.messages import ToolCall
 from trinity.core.model import Reply
-from trinity.core.schemas import definitions_of, object_of, one_of, violation
+from trinity.core.schemas import definitions_of, object_of, one_of, validated, violation
 from trinity.core.tools import Tool, tools_in
 from trinity.harness.module import Module
 
@@ -30,11 +30,11 @@ class Format(Protocol):
     def reply_schema(self, *, modules_open: bool) -> JsonObject | None: ...
 
     def read(self, reply: Reply, *, module_calls: int) -> list[JsonValue | Query]:
-        """Its actions, and at most `module_calls` calls of modules. Raises ValueError unless all of it is legal."""
+        """Return the reply's actions and up to `module_calls` module calls. Raises ValueError if any is illegal."""
 
 
 def format_for(action_schema: JsonObject, modules: Mapping[str, Module], *, native: bool) -> Format:
-    """`native` says that the model can call tools."""
+    """Choose the format for an action schema. `native` says that the model can call tools."""
     return (NativeFormat if native and tools_in(action_schema)[0] else JsonFormat)(action_schema, modules)
 
 
@@ -47,7 +47,7 @@ class JsonFormat:
         self._query = object_of(call_module=one_of(modules), query=_QUERY)
 
     def reply_schema(self, *, modules_open: bool) -> JsonObject:
-        """Structured output needs an object at the root."""
+        """Wrap the action in an `answer` field, since structured output needs an object at the root."""
         hoisted = definitions_of(self._action)
         action = {key: value for key, value in self._action.items() if key not in hoisted}
         return (
@@ -61,7 +61,7 @@ class JsonFormat:
 
 
 class NativeFormat:
-    """Beside tool calls, an action that is free text is simply the reply's text, as in a chat."""
+    """Actions as native tool calls. An action that is free text is simply the reply's text, as in a chat."""
 
     def __init__(self, action_schema: JsonObject, modules: Mapping[str, Module]) -> None:
         own, self._other = tools_in(action_schema)
@@ -89,7 +89,7 @@ class NativeFormat:
             return self._json.read(reply, module_calls=0)
         if self._other is None or not text:
             raise ValueError("the reply calls no tool" + " and says nothing" * (self._other is not None))
-        return [_fitting(text, self._other)]
+        return [validated(text, self._other)]
 
     def _read_call(self, call: ToolCall) -> JsonValue | Query:
         if (tool := next((each for each in self.tools if each.name == call.name), None)) is None:
@@ -98,13 +98,7 @@ class NativeFormat:
             arguments = parse_json(call.arguments)
         except ValueError as error:
             raise ValueError(f"the arguments are not valid JSON: {error}") from None
-        _fitting(arguments, tool.input_schema)
+        validated(arguments, tool.input_schema)
         if call.name in self._own:
             return {"tool": call.name, "arguments": arguments}
         return Query(self._modules[call.name].id, arguments["query"])
-
-
-def _fitting(value: JsonValue, schema: JsonObject) -> JsonValue:
-    if problem := violation(value, schema):
-        raise ValueError(problem)
-    return value

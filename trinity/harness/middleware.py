@@ -13,7 +13,7 @@ from trinity.harness.runner import Note, Runner
 
 #: How many actions the actor may propose in one step, when its replies are invalid or vetoed. The last is not vetoed.
 ASKS_PER_STEP = 3
-#: How often it may call a module in one step, besides.
+#: How many module calls it may make in one step, in addition.
 TOOL_CALLS_PER_STEP = 2
 _NOT_RUN = "This call was not run, since it came with a call of a module. Make it again if you still want it."
 
@@ -30,7 +30,7 @@ class StepLog:
 
 
 class Middleware:
-    """It serves one episode, in which each request extends the one before. The empty harness changes no request.
+    """Applies a harness to one episode. Each request must extend the one before. The empty harness changes none.
 
     The model's history also holds the modules' notes, calls and vetoes, which the agent never sees.
     """
@@ -44,7 +44,7 @@ class Middleware:
         self.log = StepLog()
 
     async def complete(self, request: Request) -> Reply:
-        """Raises ModuleFault, and whatever the model raises."""
+        """Answer the agent's request through the harness. Raises ModuleFault, and whatever the model raises."""
         turn = request.turn
         assert turn is not None
         if not self._modules:
@@ -69,7 +69,7 @@ class Middleware:
         self._messages, self._steps, self._refusals = len(request.messages), turn.step, len(turn.refusals)
 
     async def _advise(self, turn: Turn, step: int) -> str:
-        """`step` counts from 0."""
+        """Run the advise modules for one step, counted from 0, and return their notes as text."""
         if step:
             self._runner.took(turn.earlier[step - 1].action)
         shown = turn.earlier[step] if step < len(turn.earlier) else turn
@@ -97,11 +97,11 @@ class Middleware:
         return TOOL_CALLS_PER_STEP - sum(note.query is not None for note in self.log.notes)
 
     async def _intercept(self, reply: Reply, format_: Format) -> Message | None:
-        """The harness's own answer to a reply, or None to hand the reply on to the agent."""
+        """Return the harness's own answer to a reply, or None to pass the reply on to the agent."""
         try:
             asked = format_.read(reply, module_calls=self._calls_left)
         except ValueError as error:
-            # Only a harness that has changed the format can say what is wrong.
+            # Tool modules change the reply format, so the harness reports the error. Otherwise the agent does.
             return self._refuse(reply, format_, [str(error)] if self._tools else [])
         if any(isinstance(each, Query) for each in asked):
             texts = [await self._call(each) if isinstance(each, Query) else _NOT_RUN for each in asked]
@@ -129,7 +129,7 @@ class Middleware:
 
 
 def _with_notes(message: Message, advice: Iterator[str]) -> Message:
-    """Each text in it is the observation of one step."""
+    """Append one step's advice to each text or tool result, since each is the observation of one step."""
     return message.with_parts(
         part.model_copy(update={"text": part.text + next(advice, "")}) if isinstance(part, Text | ToolResult) else part
         for part in message.parts

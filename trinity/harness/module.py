@@ -18,7 +18,7 @@ Input = Literal["observation", "action_schema", "last_action", "history", "propo
 class Example(Record):
     """A call that the function must get right before the module is tried."""
 
-    #: Images stand here by their hashes.
+    #: Images are given by their hashes.
     inputs: JsonObject
     carry: JsonValue = None
     output: JsonValue = None
@@ -54,7 +54,7 @@ class Module(Record):
 
     @property
     def always_shows(self) -> bool:
-        """Does the actor read of it even while its function is silent?"""
+        """Whether the module appears in the actor's prompt even when its function returns nothing."""
         return bool(self.prompt) or self.hook == "tool"
 
 
@@ -73,7 +73,7 @@ class Harness(Record):
         return next((module for module in self.modules if module.id == module_id), None)
 
     def replaced_by(self, module: Module) -> list[Module]:
-        """Its earlier version, and what it was forked from."""
+        """The modules that `module` would replace: its earlier version, and the one it was forked from."""
         return [each for each in self.modules if each.id in (module.id, module.forked_from)]
 
     def with_module(self, module: Module) -> "Harness":
@@ -81,7 +81,7 @@ class Harness(Record):
         return Harness(modules=tuple(sorted([*others, module], key=lambda each: each.id)))
 
     def with_skill(self, text: str) -> "Harness":
-        """A skill is notes on using a harness at one task. Its id is one that no author can give a module."""
+        """Add a skill (notes on using a harness at one task) as a prompt module, under an id that no author can use."""
         skill = Module(id="(skill)", kind="orchestration", hook="prompt", description="", prompt=text)
         return self.with_module(skill) if text else self
 
@@ -90,6 +90,6 @@ class Harness(Record):
 
 
 def module_files(harnesses: Iterable[Harness]) -> dict[str, bytes]:
-    """Each module's source, by a path to put it at."""
+    """Map a relative file path to the source of each module."""
     modules = [module for harness in harnesses for module in harness.modules if module.source]
     return {f"modules/{module.id}-{module.behaviour[:8]}.py": module.source.encode() for module in modules}

@@ -16,7 +16,7 @@ from trinity.harness.module import BARE, Harness
 from trinity.harness.runner import ModuleFault, running
 
 MOST_RECORDS, MOST_OFFERS = 10, 20
-#: A lead in practice success, over at least so many episodes, that no router may overrule.
+#: The router cannot overrule a lead this large in practice success, measured over at least this many episodes.
 _CLEAR_LEAD, _LEAST_EPISODES = 0.55, 4
 
 
@@ -42,7 +42,7 @@ class PastRecord(Record):
 
 
 class Routing(Record):
-    """All that the router will know, from practice instances alone."""
+    """Everything that the router may know. It comes from practice instances only."""
 
     version: Literal[1] = 1
     candidates: tuple[Candidate, ...]
@@ -61,7 +61,7 @@ class PublicTask(Record):
 
 
 class Offer(Record):
-    """A candidate as the router reads of it."""
+    """A candidate as it is shown to the router."""
 
     candidate: Candidate
     #: What its modules say about the task's openings.
@@ -71,7 +71,7 @@ class Offer(Record):
 
 class Choice(Record):
     candidate: Candidate
-    #: The router's answer was unusable, so the bare agent stands in.
+    #: The router's answer was unusable, so the bare agent is used.
     fallback: bool = False
 
 
@@ -89,7 +89,7 @@ class HarnessPick(AuthorReply):
     harness: Annotated[str, chosen("letters")]
 
 
-#: Puts a prompt to a model as to an author, and gives its answer or None.
+#: Sends a prompt to a model, as for an author, and returns its answer or None.
 AskRouter = Callable[[str, ReplyFormat[HarnessPick]], Awaitable[HarnessPick | None]]
 
 
@@ -119,7 +119,7 @@ async def choose(
 
 
 def contenders(task: str, candidates: Sequence[Candidate], records: Sequence[PastRecord]) -> list[Candidate]:
-    """Without those that practice on this very task has clearly beaten. One with no record stands as the bare agent."""
+    """Drop the candidates that clearly lost in practice on this task. One with no record gets the bare rate."""
     own = [record for record in records if record.task == task and record.episodes >= _LEAST_EPISODES]
     known = {record.harness: record.wins / record.episodes for record in own}
     rates = [known.get(each.harness.id, known.get(BARE)) for each in candidates]
@@ -134,7 +134,7 @@ def similar_records(task: PublicTask, records: Sequence[PastRecord]) -> list[Pas
 
 
 def likeness(one: str, other: str) -> float:
-    """The share of their words and signs that two texts have in common. Numbers do not count."""
+    """The Jaccard similarity of two texts' words and symbols, ignoring numbers."""
     mine, theirs = _words(one), _words(other)
     return len(mine & theirs) / max(len(mine | theirs), 1)
 
@@ -144,7 +144,7 @@ def _words(text: str) -> set[str]:
 
 
 def ranked(task: PublicTask, offers: Sequence[Offer]) -> list[Offer]:
-    """By practice success on this very task, then by how often the modules speak. The bare agent always stays."""
+    """Rank by practice success on this task, then by how often the modules give notes. Bare is always kept."""
 
     def own_rate(offer: Offer) -> float | None:
         return next((record.wins / record.episodes for record in offer.records if record.task == task.id), None)
@@ -154,7 +154,7 @@ def ranked(task: PublicTask, offers: Sequence[Offer]) -> list[Offer]:
 
     def evidence(offer: Offer) -> tuple[float, int, bool]:
         rate = own_rate(offer)
-        # On a task that was practised, a tie goes to the bare agent. On a new one, modules may yet speak later on.
+        # A tie goes to the bare agent on a practised task, and to the modules on a new one, as they may help later.
         return (baseline or 0) if rate is None else rate, len(offer.remarks), (offer is bare) == (baseline is not None)
 
     best = sorted(offers, key=evidence, reverse=True)

@@ -37,7 +37,7 @@ class Runner:
         self._observation = Observation()
 
     async def advise(self, observation: Observation, action_schema: JsonObject) -> list[Note]:
-        """Begin a step."""
+        """Begin a step: run the advise modules on its observation, and return their notes."""
         self._observation = observation
         if self._cell is not None:
             # Hashes tell two pictures apart. Only a module that asks for `images` is sent their pixels.
@@ -55,7 +55,7 @@ class Runner:
         return await self._run_all("veto")
 
     def took(self, action: JsonValue) -> None:
-        """End a step."""
+        """End a step by recording the action that was taken."""
         self._public["last_action"] = action
         self._history.append({"text": self._observation.text, "action": action})
 
@@ -76,7 +76,7 @@ class Runner:
 
 
 def _inputs(module: Module, public: JsonObject, images: Iterable[bytes]) -> JsonObject:
-    """Only what the module declares."""
+    """Select the inputs that the module declares, and add its parameters."""
     inputs = {name: public.get(name) for name in module.inputs} | {"parameters": module.parameters}
     if "images" in inputs:
         inputs["images"] = [base64.b64encode(image).decode() for image in images]

@@ -75,7 +75,7 @@ class AnthropicModel:
         await self._client.close()
 
     async def _finishes(self, stream: AsyncIterable[Any]) -> bool:
-        """A stream that sends only pings has stalled, though its connection never falls silent."""
+        """Read the stream, and return whether it ended properly. One that sends only pings times out as stalled."""
         finished, patience = False, self._config.timeout_seconds
         async with asyncio.timeout(patience) as deadline:
             async for event in stream:
@@ -149,7 +149,7 @@ def _block(part: Part) -> dict[str, Any]:
 
 
 def _parts(block: anthropic.types.ContentBlock, *, searching: bool) -> list[Part]:
-    """A turn with searches has to go back whole, so there every block is kept as it came."""
+    """Convert a content block to parts. A turn with searches must be sent back whole, so there all blocks are kept."""
     kept = searching or block.type in _THINKING
     parts: list[Part] = [ProviderBlock(block=block.model_dump(mode="json", exclude_none=True))] if kept else []
     if block.type == "tool_use":

@@ -14,7 +14,7 @@ _FIRST_WAIT, LONGEST_WAIT = 0.5, 30.0
 
 class ModelClient:
     def __init__(self, retries: int, most_at_once: int, say: Callable[[str], None] = lambda text: None) -> None:
-        """`say` hears of a wait, at most once in LONGEST_WAIT seconds."""
+        """`say` is told about waits, at most once in LONGEST_WAIT seconds."""
         self._retries, self._limiter = retries, AdaptiveLimiter(most_at_once)
         self._say, self._quiet_until = say, 0.0
 

@@ -13,14 +13,14 @@ from typing import IO
 
 from trinity.config.model import ModelConfig
 from trinity.core import lifeline
-from trinity.core.data import compact, parse_json, sha256
+from trinity.core.data import compact, parse_json
 from trinity.core.errors import BadInput
 from trinity.core.model import ProviderError, Reply, Request
 from trinity.core.secrets import without_keys, without_secrets
 from trinity.core.text import clip, explain
 from trinity.models import documents
 
-_LOOK_SECONDS = 0.2
+_POLL_SECONDS = 0.2
 
 
 def require_program(command: Sequence[str], folder: Path) -> None:
@@ -79,7 +79,7 @@ class CommandModel:
         deadline = asyncio.get_running_loop().time() + self._config.timeout_seconds
         while process.returncode is None:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(process.wait(), _LOOK_SECONDS)
+                await asyncio.wait_for(process.wait(), _POLL_SECONDS)
             if any(os.fstat(output.fileno()).st_size > documents.MAX_REPLY_BYTES for output in outputs):
                 raise _failure(f"printed more than {documents.MAX_REPLY_BYTES:,} bytes")
             if process.returncode is None and asyncio.get_running_loop().time() > deadline:
@@ -87,11 +87,11 @@ class CommandModel:
 
 
 def _place(folder: Path, image: bytes) -> str:
-    file = folder / f"{sha256(image)[:16]}{documents.suffix(image)}"
+    file = folder / documents.file_name(image)
     file.write_bytes(image)
     return str(file)
 
 
 def _failure(problem: str) -> ProviderError:
-    """The program may have paid a service of its own before it failed."""
+    """Build the error. It counts as maybe billed, since the program may have paid a service before it failed."""
     return ProviderError("transient", f"the program {clip(without_secrets(problem), 500)}", maybe_billed=True)

@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 from pydantic import JsonValue, model_validator
 
-from trinity.core.data import JsonObject, Record, compact
+from trinity.core.data import JsonObject, Record, compact, sha256
 from trinity.core.driver import media_type
 from trinity.core.messages import ProviderBlock, Text
 from trinity.core.model import Reply, Request, Usage
@@ -35,7 +35,7 @@ class ProgramReply(Record):
 
     def reply(self) -> Reply:
         text = compact({"answer": self.action}) if self.text is None else self.text
-        # The state travels as thinking does: recorded with the reply, and handed back with the next request.
+        # The state is handled like thinking: recorded with the reply, and sent back with the next request.
         state = [] if self.state is None else [ProviderBlock(block={"state": self.state})]
         return Reply(parts=(*state, Text(text=text)), stop=self.stop, usage=self.usage)
 
@@ -62,14 +62,14 @@ def as_json(request: Request) -> JsonObject:
 
 
 def as_text(request: Request, place: Callable[[bytes], str]) -> str:
-    """`place` saves an image, and gives the name by which the reader finds it."""
+    """Render a request as plain text. `place` saves an image, and returns the name that the reader finds it by."""
     turns = [(message, [*map(place, message.images)]) for message in request.messages]
     schema = None if request.reply_schema is None else json.dumps(request.reply_schema)
     return render(__package__, "request", system=request.system, turns=turns, schema=schema) + "\n"
 
 
-def suffix(image: bytes) -> str:
-    return "." + media_type(image).removeprefix("image/")
+def file_name(image: bytes) -> str:
+    return f"{sha256(image)[:16]}.{media_type(image).removeprefix('image/')}"
 
 
 def _inline(image: bytes) -> JsonValue:

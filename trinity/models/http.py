@@ -1,4 +1,4 @@
-"""What the providers that speak HTTP have in common: reading a failure."""
+"""Error handling shared by the HTTP providers."""
 
 import math
 import time
@@ -14,7 +14,7 @@ from trinity.core.text import clip, one_line
 
 
 def redact(text: str, key: str | None) -> str:
-    """A server's words, fit for a log: some servers repeat the key that they refuse."""
+    """Make a server's message safe to log, since some servers echo the key that they refuse."""
     return clip(one_line(without_secrets(text.replace(key, "[key]") if key else text)), 400)
 
 
@@ -40,7 +40,7 @@ def broken_reply(problem: str, key: str | None) -> ProviderError:
 
 
 def require_reachable(url: str, setting: str = "base_url") -> None:
-    """Any answer will do. The request carries no key and asks for no work."""
+    """Raise unless the URL gives any response. The request carries no key and asks for no work."""
     try:
         httpx2.head(url, timeout=10)
     except httpx2.HTTPError as error:

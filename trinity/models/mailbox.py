@@ -5,14 +5,14 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
-from trinity.core.data import digest, sha256
+from trinity.core.data import digest
 from trinity.core.errors import BadInput
 from trinity.core.files import read_typed, write_whole
 from trinity.core.model import ProviderError, Reply, Request
 from trinity.models import documents
 
 REFUSAL = "refuse"
-_LOOK_SECONDS = 0.2
+_POLL_SECONDS = 0.2
 
 
 class MailboxModel:
@@ -37,12 +37,12 @@ class MailboxModel:
         pass
 
     def _place(self, image: bytes) -> str:
-        name = f"images/{sha256(image)[:16]}{documents.suffix(image)}"
+        name = f"images/{documents.file_name(image)}"
         write_whole(self._folder / name, image)
         return name
 
     async def _wait(self, request: Request, file: Path, problem: Path) -> Reply:
-        """A file that does not fit may be half written or mistyped, so it is pointed out and never spent."""
+        """Poll for a valid reply. An invalid file may be half written or mistyped, so it is reported and not used."""
         last = judged = None
         while True:
             now = _stamp(file)
@@ -57,7 +57,7 @@ class MailboxModel:
                     write_whole(problem, f"{text}\n".encode())
                     self._say(text)
             last = now
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
 
 
 def _stamp(file: Path) -> tuple[int, int] | None:

@@ -122,7 +122,7 @@ def _messages(message: Message) -> list[dict[str, Any]]:
 
 
 def _tool_call(number: int, call: dict[str, Any]) -> ToolCall:
-    """Some servers give no id, or the arguments as an object."""
+    """Parse a tool call. Some servers give no id, or give the arguments as an object."""
     name, arguments = call["function"]["name"], call["function"].get("arguments") or "{}"
     return ToolCall(
         id=call.get("id") or f"call{number if number > 1 else ''}",
@@ -145,7 +145,7 @@ def _reply(completion: dict[str, Any]) -> Reply:
 
 
 def _usage(usage: dict[str, Any]) -> Usage | None:
-    """Some servers bill reasoning that is not in `completion_tokens`. It shows in the total, or in the details."""
+    """Parse the usage, adding any billed reasoning that shows only in the total or the details."""
     read, written = usage.get("prompt_tokens"), usage.get("completion_tokens")
     if read is None or written is None:
         return None

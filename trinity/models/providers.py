@@ -24,7 +24,7 @@ class Adapter:
 
 @dataclass(frozen=True)
 class Callee:
-    """Whom a call goes to."""
+    """The model that a call goes to."""
 
     name: str
     config: ModelConfig
@@ -50,7 +50,7 @@ def require_usable(config: ModelConfig, folder: Path) -> None:
 def open_model(
     config: ModelConfig, folder: Path = Path(), say: Callable[[str], None] = print, adapter: Adapter | None = None
 ) -> Model:
-    """Paths in `config` start from `folder`."""
+    """Open the model that `config` describes. Its paths are relative to `folder`."""
     require_usable(config, folder)
     if config.command is not None:
         return CommandModel(config, folder)

@@ -31,7 +31,7 @@ async def ask_for(
     request: Request,
     on_unusable: Callable[[UnusableReply], Awaitable[None]] | None = None,
 ) -> T:
-    """Raises UnusableReply, and whatever `complete` raises."""
+    """Return the parsed answer, asking twice at most. Raises UnusableReply, and whatever `complete` raises."""
     request = request.model_copy(update={"reply_schema": wanted.schema})
     for _ in range(_ASKS):
         reply = await complete(request)

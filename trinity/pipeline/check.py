@@ -1,4 +1,4 @@
-"""All that can be told of a project's tasks without a model: the contract, the pools, the logs, and advice."""
+"""Checking a project's tasks without a model: the driver contract, the pools, the logs, and advice."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -34,18 +34,18 @@ async def examine(project: Project, folder: Path) -> list[Report]:
     async with open_host(project, folder) as host:
         problems, register = await check_tasks(host.environments, project.tasks), open_register(host.project, folder)
         reports, pools = [Report(task.id, problems[task.id]) for task in project.tasks], dict[str, Pools]()
-        # Logs are held against every task's pools, so those come first.
-        for look in (_look_at_pools, _look_at_logs):
+        # Logs are screened against every task's pools, so those come first.
+        for check in (_check_pools, _check_logs):
             for task, report in zip(project.tasks, reports, strict=True):
                 if report.problem is None:
                     try:
-                        await look(host, task, register, pools, report)
+                        await check(host, task, register, pools, report)
                     except BadInput as error:
                         report.problem = str(error).removeprefix(f"tasks[{task.id}]: ")
         return reports
 
 
-async def _look_at_pools(host: Host, task: Task, register: Register, pools: dict[str, Pools], report: Report) -> None:
+async def _check_pools(host: Host, task: Task, register: Register, pools: dict[str, Pools], report: Report) -> None:
     environment = host.environments.of(task)
     report.warnings += await (advice := Advice(environment)).gather()
     gate_cases = protocol_of(host.project).training.gate_cases(host.project)
@@ -55,7 +55,7 @@ async def _look_at_pools(host: Host, task: Task, register: Register, pools: dict
     report.facts += [f"cases: {pools[task.id].sizes}", f"{advice.step_seconds * 1000:.3g} ms a step"]
 
 
-async def _look_at_logs(host: Host, task: Task, register: Register, pools: dict[str, Pools], report: Report) -> None:
+async def _check_logs(host: Host, task: Task, register: Register, pools: dict[str, Pools], report: Report) -> None:
     if task.logs:
         usable, withheld, nameless = await screen_logs(host.project, host.environments, task, pools, register)
         report.facts.append(f"{len(usable)} logs are usable, and {withheld} are of sealed cases")

@@ -1,4 +1,4 @@
-"""A trial of all that a search for tasks needs, outside any run."""
+"""Testing the models and the search back end that task discovery needs, outside any run."""
 
 import contextlib
 import tempfile

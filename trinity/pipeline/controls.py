@@ -1,4 +1,4 @@
-"""What a user may order of a search from outside: more budget, another split, or a new start."""
+"""A user's changes to a search for tasks: more budget, another split, or a new start."""
 
 import contextlib
 from pathlib import Path
@@ -18,7 +18,7 @@ from trinity.stages.discover.terms import BUDGET
 
 
 async def raise_budget(run: Path, amounts: dict[str, int]) -> None:
-    """A sealed search is opened again, to go on."""
+    """Raise the search's budget. A sealed search is reopened, so that it can continue."""
     runs.require_run(run)
     with runs.locked(run):
         standing = require_standing(runs.verified(run), run)
@@ -55,7 +55,7 @@ async def _order(standing: SearchStatus, run: Path, orders: JsonObject) -> None:
 
 
 def start_anew(run: Path) -> Path | None:
-    """Where the earlier stages now lie, if there were any."""
+    """Move the run's stages aside, and return their new folder. None if there were none."""
     if not runs.stages_in(run):
         return None
     with runs.locked(run):

@@ -1,4 +1,4 @@
-"""What a run will take, judged before it starts: from the least that it could plausibly need to the most."""
+"""Estimating a run's calls and cost before it starts, from a plausible minimum to a maximum."""
 
 import math
 from collections.abc import Mapping
@@ -111,7 +111,7 @@ def _acting(project: Project, task: Task, episodes: float, opening: float, *, hi
 
 
 def _priced(project: Project, role: Role, calls: float, read: float, written: float) -> Amount:
-    """A team's calls are priced as its dearest member's."""
+    """Price a role's calls. A team's calls are priced at the rate of its most expensive member."""
     calls *= project.calls_per_answer(role)
     prices = [*map(price_of, project.models_behind(role).values())]
     each = [(read * price.input + written * price.output) / 1e6 for price in prices if price]

@@ -1,4 +1,4 @@
-"""Everything that can be refused before a run spends anything."""
+"""The checks that can refuse a run before it spends anything."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -20,7 +20,7 @@ def unpriced(project: Project) -> list[str]:
 
 
 def cap_warning(project: Project) -> str | None:
-    """A cap in dollars cannot hold a model with no price. It is refused when nothing else would."""
+    """Warn that max_usd cannot cap a model with no price. Raises BadInput if max_calls is not set either."""
     names = unpriced(project)
     if project.limits.max_usd is None or not names:
         return None
@@ -63,7 +63,7 @@ def mended(name: str, found: Mapping[str, Inspection], settings: Mapping[str, Js
 
 
 def require_unchanged(stage: Inspection, settings: JsonObject, others: Iterable[Inspection] = ()) -> None:
-    """A halt is mended by changing that stage's own settings, or the authors'. `others` are the run's stages."""
+    """Refuse changed settings. After a halt, that stage's or the authors' may change. `others` are the run's stages."""
     assert stage.begin is not None
     if stage.halted and stage.seal is None:
         return
@@ -90,7 +90,7 @@ def require_unchanged(stage: Inspection, settings: JsonObject, others: Iterable[
 
 
 def without_stale(found: Mapping[str, Inspection], settings: Mapping[str, JsonObject]) -> dict[str, Inspection]:
-    """A stage cannot go on under other settings. But one whose results nobody paid for may simply start again."""
+    """Discard stages whose settings changed, so that they start again. Raises BadInput if they had paid calls."""
     for name in (name for name in found if name in settings):
         try:
             require_unchanged(found[name], settings[name], found.values())

@@ -1,4 +1,4 @@
-"""The whole run again: drivers, audits and modules for real, and every model reply from the ledger."""
+"""Replaying a run: drivers, audits and modules run again, and every model reply comes from the ledger."""
 
 import contextlib
 import dataclasses
@@ -26,7 +26,7 @@ from trinity.runtime.journal import Address, Journal
 from trinity.runtime.output import Output
 from trinity.runtime.progress import Progress
 
-#: What came from outside, and cannot be worked out again. The recorded calls say which request each reply is for.
+#: Events that came from outside and cannot be recomputed. The recorded calls say which request each reply is for.
 _GIVEN: tuple[str, ...] = (
     "reply",
     "unanswered",
@@ -95,7 +95,7 @@ async def _replay_stage(
             then, now = _outcome(kind, then), _outcome(kind, now)
         if changes := differences(then, now):
             raise _diverged(stage, f"in the {kind} at {address}, {changes[0]}")
-    # Earlier results hold quotes and reasons. That they were the same shows in the addresses that follow from them.
+    # Earlier stages' results hold wording, so by address they are checked only through the addresses they lead to.
     if (not by_address or name in TESTS) and (
         changes := differences(output_of(name, stage).as_json(), output.as_json())
     ):
@@ -108,7 +108,7 @@ def _outcome(kind: str, payload: JsonObject) -> JsonObject:
 
 
 def _is_given(kind: str, payload: str, project: Project) -> bool:
-    """A technical failure cannot be made to happen again, and nor can an episode of a live back end."""
+    """Whether an event is an episode that cannot be reproduced: a technical failure, or one of a live back end."""
     if kind != "episode":
         return False
     episode = json.loads(payload)
@@ -125,7 +125,7 @@ def _diverged(stage: Inspection, problem: str) -> TrinityError:
 
 @contextlib.contextmanager
 def _drivers(discover: Inspection) -> Iterator[tuple[Path, dict[str, str]]]:
-    """The project's folder if its driver files are as they were, with the data beside them. Else the stored code."""
+    """Yield the project's folder if its driver files are unchanged, and otherwise a folder of the stored code."""
     with Reader.open(discover.folder) as ledger:
         drivers = [*{each["driver"]: each for each in ledger.payloads("sources")}.values()]
         code = {name: ledger.artifact(name) for driver in drivers for name in driver["files"].values()}

@@ -52,7 +52,7 @@ class Pending:
 async def open_run(
     host: Host, names: Sequence[str], out: Path, *, source: Path | None = None, finish: bool = False
 ) -> AsyncIterator[Pending]:
-    """Refuse what can be refused. `source` holds the stages that the first of `names` reads."""
+    """Check and lock a run, and yield its pending stages. `source` holds the inputs of the first of `names`."""
     inputs = preflight.sealed_inputs(names[0], source or out)
     preflight.require_one_purpose(names, out)
     drivers = await fingerprints(host)
@@ -81,7 +81,7 @@ async def run_pending(host: Host, pending: Pending) -> None:
         if name != "discover":
             await take_handoff(host, pending.found["discover"])
             preflight.require_something_to_train(name, host.project, pending.out)
-        await host.tracker.stage(name, partial(_on_disk, host, pending, name))
+        await host.tracker.stage(name, partial(_run_stage_or_outage, host, pending, name))
         pending.found[name] = inspect(pending.out / name)
 
 
@@ -112,7 +112,7 @@ async def _require_ready(host: Host, names: Sequence[str], begun: Container[str]
             pass
 
 
-async def _on_disk(host: Host, pending: Pending, name: str) -> None:
+async def _run_stage_or_outage(host: Host, pending: Pending, name: str) -> None:
     try:
         await _run_stage(host, pending, name)
     except (OSError, duckdb.IOException, duckdb.TransactionException, duckdb.FatalException) as error:
@@ -149,7 +149,7 @@ async def _run_stage(host: Host, pending: Pending, name: str) -> None:
 
 
 def _beginning(pending: Pending, name: str) -> Begin | None:
-    """None for a stage that goes on where it was. A halted one begins again, unless it is only to be finished."""
+    """The `begin` event to write, or None to resume. A halted stage begins again, unless it is only being finished."""
     settings, mended = pending.settings[name], preflight.mended(name, pending.found, pending.settings)
     if (stage := pending.found.get(name)) and stage.begin:
         unchanged = not differences([stage.begin.settings, stage.begin.mended], [settings, mended])

@@ -13,7 +13,7 @@ from trinity.stages.team.train_conductor import prompted_model
 
 
 async def fingerprints(host: Host) -> dict[str, str]:
-    """Of each task's driver. This starts the drivers, and refuses one that does not load."""
+    """Return the fingerprint of each task's driver. This starts the drivers, and raises if one does not load."""
     found = {}
     for task in host.project.tasks:
         try:
@@ -24,7 +24,7 @@ async def fingerprints(host: Host) -> dict[str, str]:
 
 
 async def take_discovered(host: Host, handoff: Handoff) -> None:
-    """From here on the project holds the discovered tasks too."""
+    """Add the discovered tasks to the host's project, and check that their drivers are unchanged."""
     new = tuple(task for task in handoff.tasks if task not in host.project.tasks)
     host.project = host.project.model_copy(update={"tasks": host.project.tasks + new})
     now = await fingerprints(host) if new else {}
@@ -77,15 +77,15 @@ def settings_of(name: str, project: Project, drivers: Mapping[str, str]) -> Json
             }
             return acting | {"actor": None, "team": {"members": members, "instances": team_of(project).instances}}
         case "coordinator":
-            return _leading(project) | {"coordinator": project.coordinator.as_json()}
+            return _leader_settings(project) | {"coordinator": project.coordinator.as_json()}
         case "conductor":
             model = project.models[prompted_model(project)].identity()
-            return _leading(project) | authoring | {"conductor": project.conductor.as_json() | {"model": model}}
+            return _leader_settings(project) | authoring | {"conductor": project.conductor.as_json() | {"model": model}}
     return {}
 
 
-def _leading(project: Project) -> JsonObject:
-    """With a price term, prices decide what is learnt."""
+def _leader_settings(project: Project) -> JsonObject:
+    """The settings that training a leader holds fixed. They include prices if the reward has a price term."""
     team, models = team_of(project), roster_of(project).models
     prices: JsonObject = {name: price.as_json() for name, config in models.items() if (price := price_of(config))}
     own = team.model_dump(mode="json", exclude={"members", "instances"})

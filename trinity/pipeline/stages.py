@@ -57,6 +57,6 @@ WHOLE_RUN = ("discover", "explore", "analyse", "train", "route")
 
 
 def before(name: str) -> list[str]:
-    """Every stage that this one rests on, in order."""
+    """Every stage that this one depends on, directly or not, in order."""
     found = {each for need in STAGES[name].needs for each in (*before(need), need)}
     return [stage for stage in STAGES if stage in found]

@@ -1,4 +1,4 @@
-"""Images and other large things, by their hashes."""
+"""Images and other large data, stored by hash."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -10,7 +10,7 @@ from trinity.ledger.writer import Writer
 
 
 class Artifacts:
-    """New ones go to `ledger`, or with none stay in memory. Old ones may also lie in the sealed stages in `folders`."""
+    """Writes to `ledger`, or to memory if there is none. Also reads from the sealed stages in `folders`."""
 
     def __init__(self, folders: Sequence[Path] = (), ledger: Writer | None = None) -> None:
         self._folders, self._ledger = folders, ledger
@@ -19,7 +19,7 @@ class Artifacts:
         self.get = lru_cache(maxsize=256)(self._find)
 
     def put(self, data: bytes) -> str:
-        """Store an artifact with the next event, and name it."""
+        """Store an artifact with the next event, and return its hash."""
         if self._ledger is not None:
             return self._ledger.put(data)
         self._kept[name := sha256(data)] = data

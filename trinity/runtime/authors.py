@@ -32,7 +32,7 @@ class Authors:
         purpose: str | None = None,
         may_miss: bool = False,
     ) -> T | None:
-        """The answer, from a fresh context, or None. Raises Halted when too many requests get none.
+        """Ask in a fresh context, and return the answer or None. Raises Halted when too many requests get none.
 
         `images` are hashes. Give a `purpose` to requests that the stage is useless without, however well the others
         are answered. With `may_miss`, a whole reply that misses its schema is a result and no fault of the set-up.

@@ -38,7 +38,7 @@ class Spend(Record):
 
 @dataclass
 class Billing:
-    """What one model's bills have shown."""
+    """One model's billing so far."""
 
     replies: int = 0
     #: The largest bill that exceeded its reservation.
@@ -97,12 +97,12 @@ class Budget:
         self._show()
 
     def set_aside(self, actor_calls: int) -> None:
-        """Keep enough for this many calls of the sealed test. Notes make its prompts longer than the bare ones."""
+        """Reserve budget for this many calls of the sealed test, with a margin since notes lengthen its prompts."""
         usd = 1.5 * actor_calls * self._history.mean_actor_usd + self._history.largest_reservation
         self._test = Spend(calls=actor_calls, usd=usd)
 
     def stop_at(self, calls: int, why: str) -> None:
-        """A stage's own limit on the run's calls."""
+        """Set a stage's own limit on the run's total number of calls."""
         self._stage_cap = calls, why
 
     def stop(self, reason: TrinityError) -> TrinityError:
@@ -148,7 +148,7 @@ class Budget:
                 raise self.stop(LimitReached(self._stage_cap[1]))
             usd = max(worst_usd, _OVERRUN_MARGIN * billing.overrun)
             short = self._short_of(1 + self._test.calls, usd + sum(self._reserved) + self._test.usd)
-            # Only a bill shows whether a server keeps to max_tokens. So under a cap, calls go one, two, four at once.
+            # Only a bill shows whether a server respects max_tokens, so under a cap concurrency grows as 1, 2, 4.
             too_many = self._limits.max_usd is not None and usd > 0 and billing.in_flight > billing.replies
             if short is None and not too_many:
                 break

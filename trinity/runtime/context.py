@@ -24,7 +24,7 @@ class Context:
         self.finish = finish
         self.readers = host.readers
         self.calls = Calls(self.project, journal, budget, self.progress, None if journal.replaying else host.model_for)
-        # A member's modules stay on this machine: on a cluster they would wait for the worker that waits for them.
+        # A team member's modules run locally. On a cluster they could deadlock with the worker that awaits them.
         self.roles = Roles(self.project, self.environments.folder, journal, self.calls, host.sandbox, host.readers)
         executor = host.remote or host.play_here
         self.player = Player(self.project, journal, self.roles.call, budget, self.environments, executor)

@@ -23,7 +23,7 @@ class EnvironmentModel:
         self.calls = 0
 
     async def __call__(self, question: Question) -> JsonValue:
-        """A reply that cannot be used is a technical failure: a broken judge must not decide a score."""
+        """Answer a driver's question. An unusable reply is a technical failure, so a broken judge decides no score."""
         messages = tuple(Message(role=said.role, parts=(Text(text=said.content),)) for said in question.messages)
         request = Request(system=question.system, messages=messages, max_tokens=question.max_tokens)
         try:

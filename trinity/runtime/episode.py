@@ -49,11 +49,11 @@ class Episode(Record):
     calls: int = 0
     #: Left out when 0, so that episodes recorded without it still compare equal.
     environment_calls: int = Field(default=0, exclude_if=lambda count: not count)
-    #: The actor's, read and written. None if unknown.
+    #: The actor's input plus output tokens. None if unknown.
     tokens: int | None = None
     cost: float = 0
     score: float | None = None
-    #: Where the score is the objective: its place in the task's range, from 0 to 1.
+    #: If the score is the objective: the score scaled to the task's range, from 0 to 1.
     grade: float | None = Field(default=None, exclude_if=lambda grade: grade is None)
 
     @property
@@ -76,10 +76,10 @@ class Episode(Record):
 
     @property
     def rejected(self) -> bool:
-        """It was lost because the model turned down the agent's request."""
+        """Whether it was lost because the model rejected the agent's request."""
         return self.problem.startswith(REJECTED)
 
     @property
     def speakers(self) -> set[str]:
-        """The modules that said anything."""
+        """The ids of the modules that gave a note or a veto."""
         return {note.module for step in self.steps for note in step.decision.notes + step.decision.vetoes}

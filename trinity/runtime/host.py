@@ -30,7 +30,7 @@ class Host:
     sandbox: Sandbox
     progress: Progress
     tracker: Tracker = field(default_factory=Tracker)
-    #: Of the stage that is running.
+    #: The budget of the running stage.
     budget: Budget | None = None
     models: dict[str, Model] = field(default_factory=dict)
     readers: Readers = field(default_factory=Readers)

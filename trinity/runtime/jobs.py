@@ -1,4 +1,4 @@
-"""What the host and a cluster's workers say to each other. It is all JSON, and the worker always speaks first."""
+"""The messages between the host and a cluster's workers. All are JSON, and the worker starts each exchange."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal, Protocol
@@ -23,7 +23,7 @@ class WorkerLost(Exception):
 class DriverRef(Record):
     name: str
     options: JsonObject
-    #: The host's. A worker with other code or data would measure something else.
+    #: The host's fingerprint. A worker with other code or data would measure something else.
     fingerprint: str
 
 
@@ -31,7 +31,7 @@ class Job(Record):
     release: str
     driver_seconds: float
     module_seconds: float
-    #: Their names only. A worker hides their values, if it has any.
+    #: The names of the variables that hold API keys. A worker redacts their values, if it has any.
     key_variables: tuple[str, ...]
     setup: EpisodeSetup | None = None
     #: An episode's environment: a driver, or the source of a coded world.

@@ -34,7 +34,7 @@ class EpisodeSetup(Record):
 
 @dataclass(frozen=True)
 class HostLink:
-    """An episode's way to the run."""
+    """The callbacks through which an episode reaches the host."""
 
     call: Call
     #: Stores an image, and gives its hash.
@@ -44,7 +44,7 @@ class HostLink:
 async def run_episode(
     setup: EpisodeSetup, environment: Playable, sandbox: Sandbox, link: HostLink
 ) -> dict[str, object]:
-    """The fields of an `Episode` that playing decides. Raises TechnicalFailure, and whatever `link.call` raises."""
+    """Play one episode and return its `Episode` fields. Raises TechnicalFailure, and what `link.call` raises."""
     scope = Address(setup.scope)
 
     def ask_actor(request: Request, step: int, ask: int) -> Awaitable[Reply]:
@@ -62,7 +62,7 @@ async def run_episode(
 
 
 async def _steps(agent: Agent, session: Live, setup: EpisodeSetup, link: HostLink) -> dict[str, object]:
-    """The latest score stands when the actions run out. An episode that the agent breaks off has the lowest grade."""
+    """Play the steps. If the budget runs out the latest score counts; if the agent breaks off, the grade is 0."""
     steps: list[Step] = []
     cost, grade, score, schema = 0.0, 0.0, None, None
     outcome, reason = "lost", "the action budget ran out"

@@ -1,4 +1,4 @@
-"""What a stage hands on."""
+"""The base class of a stage's result."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""Playing an episode once: found in the journal, or else given a slot, played, tried again and recorded."""
+"""Playing each episode once: return it from the journal, or else play it with retries and record it."""
 
 import asyncio
 import contextlib
@@ -31,19 +31,19 @@ Executor = Callable[[EpisodeSetup, Playable, HostLink], Awaitable[dict[str, obje
 
 @dataclass(frozen=True)
 class EpisodeSpec:
-    """A case, and how it is to be played with whichever harness."""
+    """A case and the settings for playing it, apart from the harness."""
 
     task: Task
     pool: Pool
     case: Case
-    #: None is the task's own.
+    #: None means the task's own options.
     world: JsonObject | None = None
-    #: None is the task's driver.
+    #: None means the task's driver.
     environment: Playable | None = None
     call_budget: int | None = None
     #: Tokens that the actor is made to use in each step, on average.
     step_tokens: float = 0
-    #: A team in training takes the episode's calls. None is the project's roles.
+    #: A team in training that answers the episode's calls. None means the project's roles.
     team: Call | None = None
     #: Which repeat of the case it is.
     trial: int = 1
@@ -67,7 +67,7 @@ class Player:
         self._task_slots = {task.id: asyncio.Semaphore(task.concurrency or most) for task in project.tasks}
 
     async def play(self, scope: Address, harness: Harness, spec: EpisodeSpec, *, retry_failed: bool = False) -> Episode:
-        """The recorded episode, or else a new one.
+        """Return the recorded episode, or else play and record a new one.
 
         `retry_failed` lets a resume try a technical failure again. It is for stages that built nothing on it.
         """
@@ -96,7 +96,7 @@ class Player:
         return Episode.model_validate(known | result | {"case": spec.case})
 
     async def _attempt(self, address: Address, harness: Harness, spec: EpisodeSpec) -> dict[str, object]:
-        """A lost worker says nothing about the episode, so it costs none of its tries."""
+        """Play one attempt. If its worker is lost, play it again without using up one of the episode's tries."""
         environment = spec.environment or self._environments.of(spec.task)
         link = HostLink(spec.team or self._call, self._journal.artifacts.put)
         for _ in range(MOST_LOSSES):
@@ -106,7 +106,7 @@ class Player:
         raise self._budget.stop(TrinityError(TOO_MANY_LOSSES))
 
     async def _scope_of_calls(self, address: Address, task: Task) -> Address:
-        """An environment that does not replay shows new things after a reset, so old replies are of no use."""
+        """Return the address for the episode's calls. A task that does not replay gets a new one for each attempt."""
         if task.replayable:
             return address
         attempts = (address.at(attempt=number) for number in itertools.count(1))

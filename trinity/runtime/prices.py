@@ -1,4 +1,4 @@
-"""What a call has cost, and the most that it could."""
+"""The cost of a call, and an upper bound on it before it is sent."""
 
 from trinity.config.model import Price
 from trinity.core.data import compact

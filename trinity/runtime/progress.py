@@ -7,7 +7,7 @@ T = TypeVar("T")
 
 
 class Progress:
-    """Says nothing. The command line draws bars instead."""
+    """Reports nothing. The command line overrides it to draw progress bars."""
 
     def begin(self, stage: str, total: int) -> None:
         """A stage has `total` pieces of work."""
@@ -16,7 +16,7 @@ class Progress:
         """One piece is done."""
 
     def spent(self, calls: int, usd: float | None, *, at_least: bool = False) -> None:
-        """The run's totals so far. Dollars are None when a price is unknown, and `at_least` when a call's cost is."""
+        """Report the run's totals. `usd` is None if a price is unknown; `at_least` means that a call's cost is."""
 
     def say(self, text: str) -> None: ...
 
@@ -24,7 +24,7 @@ class Progress:
 
 
 class Tracker:
-    """Runs each named part of a run as it is. The flows run them as Prefect flows and tasks instead."""
+    """Runs each named part of a run directly. The flows override it to run them as Prefect flows and tasks."""
 
     async def stage(self, name: str, work: Callable[[], Awaitable[T]]) -> T:
         return await work()

@@ -14,7 +14,7 @@ MAX_BYTES, MAX_FILES = 200_000_000, 20_000
 
 
 def pack(folder: Path, left_out: Collection[Path]) -> bytes:
-    """Without hidden files, which often hold keys, and without runs and virtual environments."""
+    """Zip the folder, leaving out hidden files (which often hold keys), runs and virtual environments."""
     size, packed = 0, io.BytesIO()
     with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as archive:
         for count, file in enumerate(_files(folder, {each.resolve() for each in left_out}), 1):

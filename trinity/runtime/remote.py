@@ -75,7 +75,7 @@ class Remote:
 
 
 class RemoteCell:
-    """The host keeps each carry, so a call whose worker was lost is simply made again on another."""
+    """A sandbox cell on a worker. The host keeps each carry, so a call whose worker was lost is retried elsewhere."""
 
     def __init__(self, start: Callable[[Any], asyncio.Task[Any]]) -> None:
         self._start = start

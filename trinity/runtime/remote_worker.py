@@ -73,7 +73,7 @@ class RemoteWorker:
                     said = {"fault": str(fault), "overdue": isinstance(fault, SandboxTimeout)}
 
     async def _driver(self, driver: DriverRef, ask: AskHost) -> Playable:
-        """A driver that works for the host and not here is a fault of the set-up, and no episode's."""
+        """Load and check the driver. One that works only on the host is a set-up error, not a failed episode."""
         environment = self._environments.of(Task(id="remote", driver=driver.name, options=driver.options))
         async with self._preparing:
             if not self._unpacked:

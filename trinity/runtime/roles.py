@@ -1,4 +1,4 @@
-"""From a role to whoever plays it: one model, or a team whose members' calls are recorded one by one."""
+"""Sending a role's calls to its model, or to its team, whose members' calls are recorded one by one."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -37,7 +37,7 @@ class Roles:
         }
 
     async def call(self, address: Address, role: Role, request: Request) -> Reply:
-        """Raises TechnicalFailure if this one request cannot be answered, and TrinityError if the run must stop."""
+        """Call the role. Raises TechnicalFailure if only this request fails, and TrinityError if the run must stop."""
         name = self._project.model_name(role)
         if (team := self._teams.get(name)) is None:
             return await self._calls.call(Callee(name, self._project.models[name]), address, role, request)
@@ -60,7 +60,7 @@ class Roles:
         return reply
 
     async def ask_member(self, callee: Callee, address: Address, role: Role, request: Request) -> Reply:
-        """Call one member of a team. Raises TechnicalFailure, and then does so on every resume."""
+        """Call one member of a team. A TechnicalFailure is recorded, and raised again on every resume."""
         return await failing_again(self._journal, address, partial(self._calls.call, callee, address, role, request))
 
     async def _record(self, address: Address, crew: Crew) -> None:

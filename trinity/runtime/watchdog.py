@@ -1,4 +1,4 @@
-"""Halting a stage whose models cannot do their part, before it spends on a result that would say nothing."""
+"""Halting a stage whose models keep failing, before it pays for a meaningless result."""
 
 import contextlib
 import json
@@ -14,13 +14,13 @@ from trinity.runtime.budget import Budget
 from trinity.runtime.episode import Episode
 from trinity.runtime.journal import Address, Journal
 
-_FAILED_REQUESTS, _MUTE_EPISODES = 3, 16
+_FAILED_REQUESTS, _UNFINISHED_EPISODES = 3, 16
 _AUTHOR_REMEDY = "You may change its model and [authoring]; what else was paid for is kept."
 _ACTOR_REMEDY = "Until exploration is sealed you may change its model and [agent], such as max_tokens."
 
 
 class Halted(TrinityError):
-    """The same command begins the stage again, and asks once more where it got no answer."""
+    """The stage was halted. Running the command again restarts it, and repeats the requests that got no answer."""
 
     def __init__(self, problem: str, remedy: str = "") -> None:
         super().__init__(f"{problem}\nMend that, then run the same command to go on. {remedy}".strip())
@@ -38,13 +38,13 @@ class AuthorRequest:
 
 @dataclass
 class _Failures:
-    """How one kind of request has fared."""
+    """The recent outcomes of one kind of request."""
 
     pending: int = 0
     answered: bool = False
-    #: The requests that are or were in flight together. Failures come back first, so they are judged as one.
+    #: Requests that overlapped in time. They are judged together, since failures come back sooner than answers.
     wave: list[AuthorRequest] = field(default_factory=list)
-    #: Since the last wave with an answer.
+    #: The failed requests since the last wave that had an answer.
     failures: list[AuthorRequest] = field(default_factory=list)
 
 
@@ -53,12 +53,12 @@ class Watchdog:
         self._journal, self._budget, self.awake = journal, budget, awake
         self._records: dict[str, _Failures] = defaultdict(_Failures)
         self._unanswered: list[AuthorRequest] = []
-        self._mute: list[Episode] = []
+        self._unfinished: list[Episode] = []
         self._actor_works = False
 
     @contextlib.contextmanager
     def watching(self, address: Address, kinds: Sequence[str]) -> Iterator[AuthorRequest]:
-        """Follow one request to an author, which counts among each of `kinds`. Raises Halted."""
+        """Track one request to an author, counting it under each of `kinds`. Raises Halted."""
         question, records = AuthorRequest(address), [self._records[kind] for kind in kinds]
         for record in records:
             record.pending += 1
@@ -78,13 +78,13 @@ class Watchdog:
                     self._halt_for_author(kind)
 
     def played(self, episode: Episode) -> None:
-        """Follow an episode of an exploration or a test. Raises Halted."""
+        """Track an episode of an exploration or a test. Raises Halted."""
         if episode.problem in (CUT_OFF, REFUSED) or episode.rejected:
-            self._mute.append(episode)
+            self._unfinished.append(episode)
         else:
             self._actor_works |= episode.scored
-        # Rejections come back first, and so say nothing yet of the episodes that are still being played.
-        if not self._actor_works and sum(not each.rejected for each in self._mute) >= _MUTE_EPISODES:
+        # Rejections come back sooner than other episodes, so they do not count towards an early halt.
+        if not self._actor_works and sum(not each.rejected for each in self._unfinished) >= _UNFINISHED_EPISODES:
             self._halt_for_actor()
 
     def require_answers(self) -> None:
@@ -92,13 +92,13 @@ class Watchdog:
         for kind, record in self._records.items():
             if record.failures and not record.answered:
                 self._halt_for_author(kind)
-        if self._mute and not self._actor_works:
+        if self._unfinished and not self._actor_works:
             self._halt_for_actor()
 
     async def record(self, address: Address, halted: Halted) -> None:
-        """Put the halt on record, with the replies and episodes that must not serve again."""
+        """Record the halt, with the replies and episodes that a resume must not reuse."""
         asks = tuple(f"{question.address}/ask=" for question in self._unanswered)
-        actor_failed = bool(self._mute) and not self._actor_works
+        actor_failed = bool(self._unfinished) and not self._actor_works
 
         def is_blamed(kind: str, place: str, text: str) -> bool:
             if kind in ("episode", "rejected"):
@@ -116,8 +116,8 @@ class Watchdog:
         self._halt(Halted(f"The {kind} gave no usable answer to {asked}: {failures[-1].problem}.", _AUTHOR_REMEDY))
 
     def _halt_for_actor(self) -> None:
-        played = counted(len(self._mute), "episode")
-        self._halt(Halted(f"The actor finished none of its {played}: {self._mute[-1].problem}.", _ACTOR_REMEDY))
+        played = counted(len(self._unfinished), "episode")
+        self._halt(Halted(f"The actor finished none of its {played}: {self._unfinished[-1].problem}.", _ACTOR_REMEDY))
 
     def _halt(self, halted: Halted) -> None:
         if self.awake:

@@ -20,7 +20,7 @@ ADVICE = """Trinity runs every module in a sandbox, and never without one. Start
 
 
 def command(preload: Sequence[str]) -> list[str]:
-    """With nothing to preload, the code sees Python, numpy and Pillow, and can write nowhere.
+    """Build the command. With nothing to preload, the code sees Python, numpy and Pillow, and can write nowhere.
 
     To preload a package it gets all installed packages and a small scratch folder. That is for scorers, not modules.
     """

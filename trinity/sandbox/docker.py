@@ -1,4 +1,4 @@
-"""The process that stands between the host and one container, and removes it when either of them ends."""
+"""The relay process between the host and one container. It removes the container when either of them ends."""
 
 import contextlib
 import io
@@ -25,7 +25,7 @@ _NOBODY, _MOST_PROCESSES, _PARENT_BYTES = "65534:65534", 16, 256 << 20
 
 
 def recipe(preload: Sequence[str]) -> str:
-    """The host's own releases, so that a module gives the same output in either sandbox."""
+    """Return the Dockerfile. It pins the host's versions, so that a module gives the same output in either sandbox."""
     names = ["numpy", "pillow", *(packages_distributions()[module][0] for module in preload)]
     pins = " ".join(f"{name}=={version(name)}" for name in names)
     return (

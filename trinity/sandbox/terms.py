@@ -1,4 +1,4 @@
-"""What every sandbox gives its guest."""
+"""The settings that every sandbox back end gives its guest program."""
 
 import json
 from collections.abc import Sequence

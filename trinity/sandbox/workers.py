@@ -94,7 +94,7 @@ def _choices() -> Sequence[str]:
 
 
 async def _renew(worker: Pipe, seconds: float) -> bool:
-    """End the worker's child, and take only its parent's word for that."""
+    """End the worker's child process, and return whether its parent confirmed that. The child is not trusted."""
     try:
         if await worker.exchange(None, seconds) != {"ended": 0}:
             return False

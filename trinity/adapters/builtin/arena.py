@@ -37,13 +37,13 @@ class TextArena(Driver):
             raise BadInput(f"{world['env_id']} cannot start with one player ({error}); choose a solo game") from None
         # The game's state holds its secret, which is what tells two instances with one opening text apart.
         state = {"env": env, "game": env.state.game_state}
-        return Session(observation=_news(env), action_schema=self._game.action_schema(env), state=state)
+        return Session(observation=_new_messages(env), action_schema=self._game.action_schema(env), state=state)
 
     def step(self, session: Session, action: Any) -> Receipt:
         env = session.state["env"]
         done, _ = env.step(self._game.move(action))
         if not done:
-            return Receipt(observation=_news(env))
+            return Receipt(observation=_new_messages(env))
         rewards, details = env.close()
         # A lost game may be paid a share of the reward for its progress.
         won = rewards[0] >= 1 and not details[0].get("invalid_move")
@@ -62,14 +62,14 @@ class TextArena(Driver):
         return self._game.routes(self.reset(world, instance).state["env"])
 
 
-def _news(env: Any) -> Observation:
+def _new_messages(env: Any) -> Observation:
     _, messages = env.get_observation()
     texts = [text.strip() for _, text, kind in messages if kind != textarena.ObservationType.PLAYER_ACTION]
     return Observation(text="\n".join(texts))
 
 
 def catalogue() -> Iterator[dict[str, Any]]:
-    """Without the games that download corpora or call a model of their own. Running one shows if it is solo."""
+    """List the games, except those that download corpora or call a model. Only running one shows if it is solo."""
     for env_id, spec in ENV_REGISTRY.items():
         if env_id.endswith("-v0-raw") and isinstance(spec.entry_point, str):
             module, _, game = spec.entry_point.partition(":")

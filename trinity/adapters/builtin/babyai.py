@@ -37,7 +37,7 @@ class BabyAI(Driver):
 
     def reset(self, world: dict[str, Any], instance: dict[str, Any] | None = None) -> Session:
         env = _start(world, instance)
-        observation = self._look(env, f"Mission: {env.mission}.")
+        observation = self._observation(env, f"Mission: {env.mission}.")
         return Session(observation=observation, action_schema={"type": "string", "enum": [*ACTIONS]}, state=env)
 
     def initial_state(self, world: dict[str, Any], instance: dict[str, Any]) -> list[Any]:
@@ -47,7 +47,7 @@ class BabyAI(Driver):
     def step(self, session: Session, action: Any) -> Receipt:
         _, reward, ended, cut_off, _ = session.state.step(ACTIONS.index(action))
         won = bool(ended and reward > 0)
-        return Receipt(observation=self._look(session.state), done=ended or cut_off, success=won, reward=reward)
+        return Receipt(observation=self._observation(session.state), done=ended or cut_off, success=won, reward=reward)
 
     def close(self, session: Session) -> None:
         session.state.close()
@@ -71,7 +71,7 @@ class BabyAI(Driver):
             Route(kind="detour", actions=["turn left", "turn right", *solution]),
         ]
 
-    def _look(self, env: Any, *opening: str) -> Observation:
+    def _observation(self, env: Any, *opening: str) -> Observation:
         lines, images = list(opening), []
         if self._observe != "image":
             lines.append(_describe(env))

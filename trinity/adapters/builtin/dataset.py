@@ -74,7 +74,7 @@ class DataSet(Driver):
                 raise BadInput(f"{row.place}: asks the same as {earlier.place}, with another answer. Remove one.")
 
     def fingerprint(self) -> str:
-        """Of the content, so that saving the file in another way changes nothing."""
+        """Hash the content, so that saving the file in another format changes nothing."""
         return digest([[item.as_json() for item in self._items], self._scorer_source, "driver 1"])
 
     def load_benchmark(self, world: dict[str, Any]) -> list[dict[str, Any]]:
@@ -121,7 +121,7 @@ class DataSet(Driver):
             raise BadInput(f"{row.place}: has no {missing[0]}; it has {', '.join(row.cells) or 'nothing'}.")
         if column_name(_text(row.cells[question])).rstrip(":") in _SUMMARIES:
             raise BadInput(f"{row.place}: looks like a spreadsheet's summary, and not a question. Remove that row.")
-        offered = tuple(dict.fromkeys(map(_text, _several(row.cells[choices])))) if choices else ()
+        offered = tuple(dict.fromkeys(map(_text, _as_list(row.cells[choices])))) if choices else ()
         cell, answers = row.cells[answer], []
         for each in cell if isinstance(cell, list) else [cell]:
             try:
@@ -152,7 +152,7 @@ class DataSet(Driver):
 
     def _images(self, row: Row) -> list[bytes]:
         found = []
-        for cell in _several(row.cells.get(self._columns[2], [])):
+        for cell in _as_list(row.cells.get(self._columns[2], [])):
             held = (cell.get("bytes") or cell.get("path")) if isinstance(cell, dict) else cell
             try:
                 if not isinstance(held, bytes):
@@ -170,7 +170,7 @@ class DataSet(Driver):
 
 
 def _own_scorer(name: str) -> tuple[Callable[[str, str], Any], str]:
-    """With its source, if it is the user's."""
+    """Return the scorer, and its source if the user wrote it."""
     if name in (*TEXT_SCORERS, "number", "judge"):
         return TEXT_SCORERS.get(name, TEXT_SCORERS["exact"]), ""
     if not parts_of(name)[1] or not callable(function := load_own(name, Path())):
@@ -178,8 +178,8 @@ def _own_scorer(name: str) -> tuple[Callable[[str, str], Any], str]:
     return function, inspect.getsource(inspect.getmodule(function) or function)
 
 
-def _several(cell: Any) -> list[Any]:
-    """A list, or in one cell of text a JSON list or items between bars."""
+def _as_list(cell: Any) -> list[Any]:
+    """Read a cell as a list. Text may hold a JSON list, or items separated by `|`."""
     if isinstance(cell, str) and cell.startswith("["):
         with contextlib.suppress(ValueError):
             cell = parse_json(cell)

@@ -21,7 +21,7 @@ _PROBE_STEPS, _MOST_NUMBERS = 20, 2000
 
 
 class GymOptions(Record):
-    """Any other goes to `gymnasium.make`."""
+    """The driver's own options. Any others are passed to `gymnasium.make`."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -49,7 +49,7 @@ class Gymnasium(Driver):
     def reset(self, world: dict[str, Any], instance: dict[str, Any] | None = None) -> Session:
         episode = _make(options := read_options(GymOptions, world))
         seen, _ = episode.env.reset(seed=(instance or {"seed": 0})["seed"])
-        observation = _look(episode, seen, options.instructions)
+        observation = _observation(episode, seen, options.instructions)
         return Session(
             observation=observation, action_schema={"type": "string", "enum": episode.actions}, state=episode
         )
@@ -62,10 +62,10 @@ class Gymnasium(Driver):
             episode.total += float(reward)
             if ended or cut_off:
                 break
-        # Where a return of nothing would do, idling until the time is up must not.
+        # If the threshold is 0 or less, idling until the time limit must not count as a success.
         finished = ended or (cut_off and episode.threshold > 0)
         return Receipt(
-            observation=_look(episode, seen),
+            observation=_observation(episode, seen),
             done=bool(ended or cut_off),
             success=bool(finished and episode.total >= episode.threshold),
             reward=episode.total - before,
@@ -73,7 +73,7 @@ class Gymnasium(Driver):
         )
 
     def initial_state(self, world: dict[str, Any], instance: dict[str, Any]) -> str:
-        """What some fixed actions lead to, since a seed may show only in how the episode goes on."""
+        """Hash the results of some fixed actions, since a seed may only show later in the episode."""
         env, chance = _make(read_options(GymOptions, world)).env, random.Random(0)
         trace = [env.reset(seed=instance["seed"])[0]]
         for _ in range(_PROBE_STEPS):
@@ -110,7 +110,7 @@ def _make(options: GymOptions) -> _GymState:
     return _GymState(env, options, actions, threshold)
 
 
-def _look(episode: _GymState, seen: Any, opening: str = "") -> Observation:
+def _observation(episode: _GymState, seen: Any, opening: str = "") -> Observation:
     lines, observe = [opening], episode.options.observe
     if observe != "image":
         drawn = episode.env.render() if episode.env.render_mode == "ansi" else None

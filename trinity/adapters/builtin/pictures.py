@@ -9,6 +9,6 @@ Observe = Literal["text", "image", "both"]
 
 
 def png(picture: Any) -> bytes:
-    """Of a Pillow image, or of an array of pixels."""
+    """Encode a Pillow image or an array of pixels as PNG."""
     (picture if isinstance(picture, Image.Image) else Image.fromarray(picture)).save(file := io.BytesIO(), "PNG")
     return file.getvalue()

@@ -24,7 +24,7 @@ class ProgramOptions(Record):
 
 
 class Program(Driver):
-    """It plays one episode at a time, and ends with its worker, whose process group it is in."""
+    """Runs the program, one episode at a time. It is in the worker's process group, and so ends with the worker."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__(options)

@@ -25,7 +25,7 @@ TEXT_SCORERS: dict[str, Callable[[str, str], bool]] = {
 
 
 def read_number(cell: object, decimal: str | None) -> Decimal:
-    """Raises ValueError, saying why, unless it can be read in only one way."""
+    """Parse a cell as a number. Raises ValueError, saying why, if it is ambiguous or not a number."""
     if not isinstance(cell, str):
         text = str(cell)
     else:

@@ -27,7 +27,7 @@ class Row(NamedTuple):
 
 
 def read_rows(file: Path, needed: Collection[str]) -> list[Row]:
-    """Without blank rows. `needed` are the columns by which the header is known."""
+    """Read the rows that are not blank. The header is found by the column names in `needed`."""
     readers = {".csv": _csv, ".tsv": _csv, ".txt": _csv, ".jsonl": _jsonl, ".ndjson": _jsonl, ".json": _jsonl}
     if (reader := (readers | {".parquet": _parquet}).get(file.suffix.lower())) is None:
         raise BadInput(f"{file}: a data set must be a .jsonl, .csv, .tsv or .parquet file. Save it as one.")

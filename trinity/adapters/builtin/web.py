@@ -79,7 +79,7 @@ class MiniWoB(Driver):
             page.goto(_page_of(options.task).as_uri())
             page.evaluate(_BEGIN, (instance or {"seed": 0})["seed"])
             state, episode = _settled(page), _PageState(page, uses + 1, options)
-            return Session(observation=_look(episode, state), action_schema=_actions(state), state=episode)
+            return Session(observation=_observation(episode, state), action_schema=_actions(state), state=episode)
         except BaseException:
             page.context.close()
             raise
@@ -90,10 +90,10 @@ class MiniWoB(Driver):
         if state["done"]:
             reward = float(state["reward"])
             return Receipt(observation=Observation(text="Over."), done=True, success=reward >= 1, score=reward)
-        return Receipt(observation=_look(session.state, state), action_schema=_actions(state))
+        return Receipt(observation=_observation(session.state, state), action_schema=_actions(state))
 
     def initial_state(self, world: dict[str, Any], instance: dict[str, Any]) -> str:
-        """The page's markup, which holds what is hidden too."""
+        """Hash the page's markup, which includes hidden elements."""
         session = self.reset(world, instance)
         try:
             return digest([world["task"], session.state.page.evaluate("document.getElementById('wrap').innerHTML")])
@@ -121,7 +121,7 @@ def _page_of(task: str) -> Path:
 
 @cache
 def _browser() -> Browser:
-    """It is driven through a pipe, and ends when that closes, however its worker ends."""
+    """Launch Chromium. It is driven through a pipe and exits when that closes, however its worker ends."""
     names = [os.environ.get("MINIWOB_CHROME_BINARY") or "chromium", "chromium-browser", "google-chrome"]
     if (binary := next(filter(None, map(shutil.which, names)), None)) is None:
         raise BadInput("no Chromium was found; install it, or set MINIWOB_CHROME_BINARY to its path")
@@ -173,7 +173,7 @@ def _actions(state: Any) -> dict[str, Any]:
     return {"anyOf": [*kinds, object_of(press=one_of(_KEYS))]}
 
 
-def _look(episode: _PageState, state: Any) -> Observation:
+def _observation(episode: _PageState, state: Any) -> Observation:
     observe = episode.options.observe
     lines = [state["said"], *(_describe(leaf, by_place=observe == "image") for leaf in state["leaves"])]
     images = [] if observe == "text" else [episode.page.screenshot(clip=_VIEW, animations="disabled")]  # type: ignore[arg-type]

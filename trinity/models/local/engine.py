@@ -23,10 +23,10 @@ class Engine:
         slots = slots or (_CPU_SLOTS if on_cpu else _GPU_SLOTS)
         self._pass_tokens = _CPU_PASS_TOKENS if on_cpu else _GPU_PASS_TOKENS
         config = network.config.get_text_config()
-        self._eye = ImageEncoder(network) if network.config.model_type in FAMILIES else None
+        self._image_encoder = ImageEncoder(network) if network.config.model_type in FAMILIES else None
         # Inside its window, sliding attention is plain attention.
         self.context = min(slots, config.max_position_embeddings, getattr(config, "sliding_window", None) or slots)
-        self._vocabulary = Vocabulary(tokenizer, config.vocab_size, self._eye)
+        self._vocabulary = Vocabulary(tokenizer, config.vocab_size, self._image_encoder)
         self._prefixes, self._store = Prefixes(slots), Store(slots)
 
     def begin(self, request: Request) -> Generation:
@@ -80,8 +80,8 @@ class Engine:
         device, tokens = self._network.device, [token for run in runs for token in run.tokens]
         positions = [position for run in runs for position in range(len(run.path) - run.count, len(run.path))]
         output = self._network(
-            input_ids=None if self._eye else torch.tensor([tokens], device=device),
-            inputs_embeds=self._eye.embed(tokens, images)[None] if self._eye else None,
+            input_ids=None if self._image_encoder else torch.tensor([tokens], device=device),
+            inputs_embeds=self._image_encoder.embed(tokens, images)[None] if self._image_encoder else None,
             position_ids=torch.tensor([positions], device=device),
             logits_to_keep=torch.tensor(rows, dtype=torch.long, device=device),
             use_cache=False,

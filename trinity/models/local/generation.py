@@ -15,25 +15,29 @@ from trinity.models.local.vision import ImageEncoder
 class Vocabulary:
     """The tokenizer, as both transformers and the grammar engine see it."""
 
-    def __init__(self, tokenizer: Any, size: int, eye: ImageEncoder | None) -> None:
-        self._tokenizer, self._eye = tokenizer, eye
+    def __init__(self, tokenizer: Any, size: int, image_encoder: ImageEncoder | None) -> None:
+        self._tokenizer, self._image_encoder = tokenizer, image_encoder
         self.guide: LLTokenizer = from_tokenizer(tokenizer, n_vocab=size)
         self.end: int = tokenizer.eos_token_id
         added = tokenizer.added_tokens_decoder.values()
         self._control = [token.content for token in added if token.special and len(token.content) > 1]
 
     def prompt(self, request: Request) -> tuple[list[int], dict[int, bytes]]:
-        """Its tokens, and the images that they stand for."""
+        """Return the prompt's tokens, and the images that its placeholder tokens stand for."""
         turns = [("system", request.system, 0)] if request.system else []
         turns += [(message.role, message.text, len(message.images)) for message in request.messages]
         chat = [{"role": role, "content": self._content(text, images)} for role, text, images in turns]
         text = self._tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-        tokens = list(self._tokenizer.encode(self._eye.framed(text) if self._eye else text, add_special_tokens=False))
+        tokens = list(
+            self._tokenizer.encode(
+                self._image_encoder.framed(text) if self._image_encoder else text, add_special_tokens=False
+            )
+        )
         images = [image for message in request.messages for image in message.images]
-        return self._eye.spread(tokens, images) if self._eye else (tokens, {})
+        return self._image_encoder.spread(tokens, images) if self._image_encoder else (tokens, {})
 
     def _content(self, text: str, images: int) -> object:
-        if self._eye:
+        if self._image_encoder:
             return [*[{"type": "image"}] * images, {"type": "text", "text": self._as_text(text)}]
         if images:
             raise ProviderError(
@@ -89,7 +93,7 @@ class Generation:
             self._take_forced()
 
     def _take_forced(self) -> None:
-        """Tokens that the schema leaves no choice about need no forward pass of their own."""
+        """Append the tokens that the schema forces, which need no forward pass of their own."""
         if self._matcher is not None:
             forced = self._matcher.compute_ff_tokens()[: self._limit - len(self.tokens)]
             self._matcher.consume_tokens(forced)

@@ -1,4 +1,4 @@
-"""The embedded model, as a writer of replies and as a reader of texts. Torch loads on first use."""
+"""The embedded model, for generating replies and for reading hidden states. Torch loads on first use."""
 
 from typing import Any
 

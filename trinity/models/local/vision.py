@@ -30,7 +30,7 @@ class ImageEncoder:
         return prompt.replace(PLACE, f"<fake_token_around_image><global-img>{PLACE}<fake_token_around_image>")
 
     def spread(self, tokens: list[int], images: Sequence[bytes]) -> tuple[list[int], dict[int, bytes]]:
-        """The tokens with negative ones for each image, and the images by the number in those."""
+        """Expand each image token into negative placeholders. Also return the images by placeholder number."""
         numbers = [_number(image) for image in images]
         runs = (range(-number * self._length, -(number + 1) * self._length, -1) for number in numbers)
         spread = [each for token in tokens for each in (next(runs) if token == self._token else [token])]

@@ -64,7 +64,7 @@ class _PackedLinear(nn.Module):
 
 
 def _can_pack() -> bool:
-    """These operators are private to torch and missing from some builds, so they are tried first."""
+    """Whether oneDNN packing works here. Its operators are private to torch and missing from some builds."""
     layer, inputs = nn.Linear(8, 8).requires_grad_(False), torch.ones(1, 2, 8)
     try:
         return torch.allclose(_PackedLinear(layer)(inputs), layer(inputs), atol=1e-5)
