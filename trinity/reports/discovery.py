@@ -1,6 +1,4 @@
-"""What a run's search for tasks came to."""
-
-from collections import Counter
+"""The figures of a run's search for tasks."""
 
 from trinity.reports.figures import Figures
 from trinity.stages.discover.standing import SearchStatus
@@ -33,20 +31,20 @@ class Discovery(Figures):
         )
 
 
-def discovery_of(standing: SearchStatus | None) -> Discovery | None:
-    if standing is None or (library := standing.library) is None:
+def discovery_of(status: SearchStatus | None) -> Discovery | None:
+    if status is None or (library := status.library) is None:
         return None
     return Discovery(
         topic=library.topic,
         rounds=library.rounds,
-        turns=standing.turns,
-        searches=standing.searches,
+        turns=status.turns,
+        searches=status.searches,
         sources_captured=len(library.captures),
         sources_skipped=len(library.skipped.keys() - library.captures.keys()),
         tasks_found=len(library.tasks),
         tasks_rejected=len(library.rejected),
         tasks_runnable=len(library.runnable),
-        tasks_unseen=Counter(task.cohort for task in library.runnable)["unseen"],
+        tasks_unseen=sum(task.cohort == "unseen" for task in library.runnable),
         quotes_verified=library.quotes_verified,
         quotes_refused=library.quotes_refused,
         gaps=library.shortfalls(),

@@ -12,7 +12,7 @@ from trinity.stages.analyse.stage import Analysis
 
 
 def documents_of(run: Path) -> dict[str, str]:
-    """By their keys. Only those that the run has come far enough for."""
+    """Return the Markdown documents by key, leaving out those whose stage the run has not reached."""
     with opened([run]) as sources:
         metrics, analysis = measure_sources(sources), sources[0].output("analyse")
     [measured] = metrics.runs
@@ -27,7 +27,7 @@ def documents_of(run: Path) -> dict[str, str]:
 
 
 def literal(text: str) -> str:
-    """A code span, in which nothing is a link, an image or a tag. No escape of a bar holds in every table."""
+    """Quote text as a code span, so that it holds no markup. Bars are replaced: no escape works in every table."""
     line = printable(one_line(text)).replace("|", "\N{BROKEN BAR}")
     fence = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
     return f"{fence} {line} {fence}" if line else ""

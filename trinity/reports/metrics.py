@@ -1,4 +1,4 @@
-"""What one or more runs spent, learnt and gained. Every ledger is verified before it is believed."""
+"""What one or more runs spent, learnt and gained. Every ledger is verified before it is read."""
 
 import itertools
 from collections.abc import Sequence
@@ -54,12 +54,12 @@ class RunMetrics(Tested):
     unhelped_tasks: list[str]
     pool: MemberProfile | None
     teams: list[TeamTest]
-    #: Where teams played the project's roles.
+    #: Each member's turns, where teams played the project's roles.
     duties: list[Duty]
 
 
 class Metrics(Tested):
-    """The scores are those of the one run that has any. Separate tests are never pooled; see `runs`."""
+    """The metrics of all runs. Scores are set only if there is one test, since tests are never pooled; see `runs`."""
 
     version: Literal[1] = 1
     accounting_complete: bool
@@ -102,7 +102,7 @@ def measure_sources(sources: Sequence[Source]) -> Metrics:
 
 
 def _shared(stages: Sequence[Inspection]) -> dict[Path, int]:
-    """For each stage, how many of its first events a longer copy holds too. Those were paid for once."""
+    """Count each stage's first events that a longer copy of it also holds, so that their cost is counted once."""
     ordered = sorted({stage.folder: stage for stage in stages}.values(), key=lambda each: -each.events)
     return {
         stage.folder: max((_in_common(other, stage) for other in ordered[:index]), default=0)
@@ -143,21 +143,21 @@ def _measure_run(source: Source) -> RunMetrics:
         )
         changes = [GatedChange.model_validate(dict(zip(GatedChange.model_fields, row, strict=True))) for row in rows]
     with query.over(source.folders()) as connection:
-        shared_out = duties(connection)
+        team_duties = duties(connection)
     teams, unsealed = team_tests(source), not all(stage.sealed for stage in source.stages.values())
     results, main = source.results, main_comparison(source.results)
     helped = {task for change in changes if change.kept for task in change.tasks}
-    unheard = [task for task in results.tasks if task.cohort == "train" and not task.spoke]
+    silent = [task for task in results.tasks if task.cohort == "train" and not task.spoke]
     searched = source.training is not None and not source.training.finished_early
     return RunMetrics(
         run=source.name,
         complete=source.test is not None or (bool(teams) and not unsealed),
         pool=pool_of(source),
         teams=teams,
-        duties=shared_out,
+        duties=team_duties,
         discovery=discovery_of(standing_of(source.stages.get("discover"))),
         changes=changes,
-        unhelped_tasks=[task.task for task in unheard if searched and (task.benchmark or task.task) not in helped],
+        unhelped_tasks=[task.task for task in silent if searched and (task.benchmark or task.task) not in helped],
         scores=task_scores(results, main) if main else [],
         cohorts=main.cohorts if main else {},
         overall=main.overall if main else None,
@@ -166,17 +166,17 @@ def _measure_run(source: Source) -> RunMetrics:
 
 
 def _recorded_warnings(connection: DuckDBPyConnection) -> list[str]:
-    said = "SELECT DISTINCT payload->>'text' FROM latest WHERE kind IN ('warning', 'halt') ORDER BY 1"
+    recorded = "SELECT DISTINCT payload->>'text' FROM latest WHERE kind IN ('warning', 'halt') ORDER BY 1"
     unplayed = f"""
         SELECT stage, task, outcome, count(*), count(*) FILTER (harness = '{BARE}'), min(reason) FROM episodes
         WHERE outcome = 'failed' OR contains(reason, '{REJECTED}') GROUP BY ALL ORDER BY ALL
     """
-    fates = {
+    consequences = {
         "failed": "were technical failures and were left out with their pairs, and a claim must hold however they "
         "would have ended",
         "lost": "count as lost",
     }
-    return [text for (text,) in query.with_memory_limit(connection, said)] + [
-        f"In {stage}, {count} episodes of {task} ({bare} of the bare agent) {fates[outcome]}: {reason}."
+    return [text for (text,) in query.with_memory_limit(connection, recorded)] + [
+        f"In {stage}, {count} episodes of {task} ({bare} of the bare agent) {consequences[outcome]}: {reason}."
         for stage, task, outcome, count, bare, reason in query.with_memory_limit(connection, unplayed)
     ]

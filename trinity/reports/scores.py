@@ -27,7 +27,7 @@ class Score(Figures):
     verdict: Verdict
     #: If all its tasks are graded on one range, the figures are on that scale. Otherwise they run from 0 to 1.
     score_range: tuple[float, float] | None = Field(default=None, exclude_if=lambda ends: ends is None)
-    #: Is it more than a share of wins?
+    #: Is any of its tasks graded? If not, the figures are shares of wins.
     graded: bool = Field(default=False, exclude_if=lambda graded: not graded)
 
     @property
@@ -56,7 +56,7 @@ class Comparison(Figures):
 
 class Arm(Figures):
     name: str
-    #: It was chosen with the outcomes in view, so no user could have had it, and its figures claim nothing.
+    #: It was chosen after seeing the outcomes, so no user could have had it, and it supports no claim.
     hindsight: bool
     #: The actor's mean for one episode, with tasks weighted equally.
     tokens: float | None
@@ -69,8 +69,8 @@ def main_comparison(results: Results) -> Comparison | None:
 
 
 def score_of(tasks: Sequence[Pairs]) -> Score:
-    """One claim over all of them."""
-    return _family({"": tasks})[""]
+    """Return one score over all the tasks."""
+    return _corrected_scores({"": tasks})[""]
 
 
 def task_scores(results: Results, main: Comparison) -> list[TaskScore]:
@@ -90,7 +90,7 @@ def task_scores(results: Results, main: Comparison) -> list[TaskScore]:
 
 
 def arms(results: Results) -> list[Arm]:
-    """An arm covers the tasks that have it: a module is removed only where the routed harness holds it."""
+    """Compare each arm with bare and routed, on the tasks that have it. An ablation needs its module routed."""
     found = []
     names = dict.fromkeys(arm.name for task in results.tasks for arm in task.arms)
     for name in sorted(names, key=lambda name: name.startswith(WITHOUT)):
@@ -116,20 +116,20 @@ def _pairs(task: TaskResult, base: str, other: str) -> Pairs:
     if other not in won:
         return []
     pairs = [(won[base].get(case), won[other].get(case)) for case in won[base] | won[other]]
-    # One agent on both sides would have tied in the cases that failed. But a task must keep its weight.
+    # The same agent on both sides would tie, so failed cases are added only to keep an empty task's weight.
     same = pairs and (base == other or (task.played == BARE and {base, other} == {BARE_ARM, ROUTED}))
     return pairs + [(None, None)] * (0 if same else len(task.pairs) + task.left_out - len(pairs))
 
 
 def _compare(results: Results, pairs: Mapping[str, Pairs]) -> Comparison | None:
-    """A task with no whole pair has no score of its own, but still weighs on the others."""
+    """Score overall, by cohort and by task. A task with no complete pair has no score, but counts in the groups."""
     tasks = [task for task in results.tasks if pairs[task.task]]
-    if not (scored := [task for task in tasks if _whole(pairs[task.task])]):
+    if not (scored := [task for task in tasks if _complete(pairs[task.task])]):
         return None
     cohorts = {each.cohort: [task for task in tasks if task.cohort == each.cohort] for each in scored}
 
     def scores(groups: Mapping[str, list[TaskResult]]) -> dict[str, Score]:
-        family = _family({name: [pairs[task.task] for task in group] for name, group in groups.items()})
+        family = _corrected_scores({name: [pairs[task.task] for task in group] for name, group in groups.items()})
         return {name: _on_own_scale(score, groups[name]) for name, score in family.items()}
 
     return Comparison(
@@ -149,32 +149,32 @@ def _on_own_scale(score: Score, tasks: Sequence[TaskResult]) -> Score:
     return score.model_copy(update=levels | {"interval": interval, "score_range": ends, "graded": True})
 
 
-def _family(groups: Mapping[str, Sequence[Pairs]]) -> dict[str, Score]:
+def _corrected_scores(groups: Mapping[str, Sequence[Pairs]]) -> dict[str, Score]:
     """A score for each group of tasks, corrected for the number of groups."""
     readings = {name: Readings(_differences(tasks, False), _differences(tasks, True)) for name, tasks in groups.items()}
     corrected = statistics.holm([each.p_value for each in readings.values()])
     return {name: _score(groups[name], readings[name], p) for name, p in zip(groups, corrected, strict=True)}
 
 
-def _whole(pairs: Pairs) -> list[tuple[float, float]]:
+def _complete(pairs: Pairs) -> list[tuple[float, float]]:
     return [(base, other) for base, other in pairs if base is not None and other is not None]
 
 
-def _differences(tasks: Sequence[Pairs], kindly: bool) -> list[Differences]:
-    """Every episode that failed is read as in the other arm's favour, or as against it."""
+def _differences(tasks: Sequence[Pairs], optimistic: bool) -> list[Differences]:
+    """Return each pair's difference. A technical failure counts for the other arm if `optimistic`, else against it."""
     return [
-        [(kindly if other is None else other) - (not kindly if base is None else base) for base, other in pairs]
+        [(optimistic if other is None else other) - (not optimistic if base is None else base) for base, other in pairs]
         for pairs in tasks
     ]
 
 
 def _score(tasks: Sequence[Pairs], readings: Readings, p: float) -> Score:
-    whole = [*filter(None, map(_whole, tasks))]
-    gain, (low, high) = statistics.gain(_differences(whole, False)), readings.interval
+    complete = [*filter(None, map(_complete, tasks))]
+    gain, (low, high) = statistics.gain(_differences(complete, False)), readings.interval
     return Score(
-        instances=sum(map(len, whole)),
-        base=fmean(fmean(base for base, _ in pairs) for pairs in whole),
-        trained=fmean(fmean(other for _, other in pairs) for pairs in whole),
+        instances=sum(map(len, complete)),
+        base=fmean(fmean(base for base, _ in pairs) for pairs in complete),
+        trained=fmean(fmean(other for _, other in pairs) for pairs in complete),
         gain=gain,
         interval=(min(low, gain), max(high, gain)),
         p_value=p,

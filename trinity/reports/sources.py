@@ -39,7 +39,7 @@ class Source:
 
     @property
     def test_use(self) -> SealedTestUse | None:
-        """What its sealed test looked at."""
+        """The training, setup and cases that its sealed test used."""
         if self.test is None or self.test.seal is None:
             return None
         project, tasks = Project.model_validate(self.test.seal.project), self.results.tasks
@@ -57,8 +57,8 @@ class Source:
 
 @contextlib.contextmanager
 def opened(folders: Sequence[Path]) -> Iterator[list[Source]]:
-    """Runs that are still being written stand as they were at this moment."""
+    """Open and verify the runs. One that is still being written is read from a snapshot."""
     distinct = {folder.resolve(): folder for folder in folders}.values()
     with contextlib.ExitStack() as stack:
-        stills = {str(folder): stack.enter_context(snapshot(folder)) for folder in distinct}
-        yield [Source(name, still.verified()) for name, still in stills.items()]
+        snapshots = {str(folder): stack.enter_context(snapshot(folder)) for folder in distinct}
+        yield [Source(name, each.verified()) for name, each in snapshots.items()]

@@ -45,8 +45,8 @@ def _scores(run: RunMetrics) -> Iterator[CsvRow]:
 
 
 def _teams(run: RunMetrics) -> Iterator[CsvRow]:
-    standings = [("pool", each) for each in [*run.pool.members, run.pool.oracle]] if run.pool else []
-    for table, each in standings + [(test.leader, arm) for test in run.teams for arm in test.arms]:
+    members = [("pool", each) for each in [*run.pool.members, run.pool.oracle]] if run.pool else []
+    for table, each in members + [(test.leader, arm) for test in run.teams for arm in test.arms]:
         place = (table, run.run, each.name)
         yield from _figures((*place, "total", ""), each)
         yield from ((*place, "task", task, "success", success) for task, success in each.by_task.items())
@@ -72,7 +72,7 @@ def _figures(place: CsvRow, figures: Figures) -> Iterator[CsvRow]:
 
 
 def _cell(value: object) -> object:
-    """A spreadsheet would run text that begins like a formula."""
+    """Format a value, and quote text that a spreadsheet would run as a formula."""
     if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
         return f"'{value}"
     return str(value).lower() if isinstance(value, bool) else value

@@ -14,7 +14,7 @@ class Table(NamedTuple):
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[object]]
-    #: What it comes to.
+    #: A summary or note, shown below the table.
     remark: str = ""
 
 

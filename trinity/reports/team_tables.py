@@ -82,5 +82,5 @@ def _duties(title: str, duties: Sequence[Duty]) -> Table:
     return Table(title, ["role", "member", "part", "turns"], [[*dict(each).values()] for each in duties])
 
 
-def _success(standing: TeamFigures) -> str:
-    return f"{percent(standing.success)} ({' to '.join(str(round(100 * end)) for end in standing.success_interval)})"
+def _success(figures: TeamFigures) -> str:
+    return f"{percent(figures.success)} ({' to '.join(str(round(100 * end)) for end in figures.success_interval)})"

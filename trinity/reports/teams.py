@@ -1,4 +1,4 @@
-"""What a team's pool offers, what its leader made of it, and who did what."""
+"""Team figures: each member alone, the leaders' test results, and who did what."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,11 +12,11 @@ from trinity.ledger.run import TEAMS
 from trinity.reports.figures import Figures
 from trinity.reports.scores import Score, score_of
 from trinity.reports.sources import Source
+from trinity.stages.route.arms import HINDSIGHT
 from trinity.stages.team.episodes import Outcome
 from trinity.stages.team.profile import Profile, mean_usd, oracle, success
 from trinity.stages.team.results import PROMPTED, TeamResults, solo_arm
 
-ORACLE = "oracle (hindsight)"
 _MORE_GRPO = "warm_up or max_tokens under [conductor.grpo]."
 
 
@@ -34,7 +34,7 @@ class TeamFigures(Figures):
 
 class TeamArm(TeamFigures):
     against_best: Score
-    #: Of the distance from the best member to the oracle. None if there is none.
+    #: The share of the gap from the best member to the oracle that it closes. None if there is no gap.
     gap_closed: float | None
     #: For a conductor: 0 for a malformed workflow, 0.5 for a loss and 1 for a win.
     reward: float | None
@@ -43,7 +43,7 @@ class TeamArm(TeamFigures):
 
 
 class MemberProfile(Figures):
-    """On training cases."""
+    """Each member alone, and the oracle, on the training cases."""
 
     cases: int
     members: list[TeamFigures]
@@ -74,13 +74,13 @@ class TeamTest(Figures):
     leader: str
     cases: int
     left_out: int
-    #: On these very cases, which makes it the hardest to beat.
+    #: The best member on these test cases, which makes it the hardest to beat.
     best_member: str
-    #: The team's first.
+    #: The team's own arm comes first.
     arms: list[TeamArm]
     difficulty: list[Difficulty]
     duties: list[Duty]
-    #: The mean of each step of GRPO.
+    #: The mean reward of each step of GRPO.
     rewards: list[float]
 
 
@@ -88,8 +88,8 @@ def pool_of(source: Source) -> MemberProfile | None:
     if (output := source.output("profile")) is None:
         return None
     outcomes = Profile.model_validate_json(output).outcomes
-    members = [_standing(name, each) for name, each in outcomes.items()]
-    return MemberProfile(cases=len(best := oracle(outcomes)), members=members, oracle=_standing(ORACLE, best))
+    members = [_figures(name, each) for name, each in outcomes.items()]
+    return MemberProfile(cases=len(best := oracle(outcomes)), members=members, oracle=_figures(HINDSIGHT, best))
 
 
 def team_tests(source: Source) -> list[TeamTest]:
@@ -110,7 +110,7 @@ def team_warnings(test: TeamTest) -> list[str]:
 
 
 def duties(connection: DuckDBPyConnection) -> list[Duty]:
-    """Of the teams that played the project's roles."""
+    """Count each member's turns in the teams that played the project's roles."""
     query = (
         "SELECT role, member, part, count(*) FROM teamwork WHERE address NOT LIKE '%/lead=%' GROUP BY ALL ORDER BY ALL"
     )
@@ -122,17 +122,17 @@ def _test(results: TeamResults) -> TeamTest:
     best = max(members, key=lambda name: success(members[name]))
     floor, gap = success(members[best]), success(oracle(members)) - success(members[best])
     named = [*results.leaders.items(), *((solo_arm(name), each) for name, each in members.items())]
-    # Results that do not say where their cases were left out are read as if in the task where that weighs most.
+    # If the results do not say which tasks lost cases, assume the smallest task, where each case weighs most.
     left_out = results.left_out_of or (Counter(each.task for each in own).most_common()[-1][0],) * results.left_out
     arms = [
         TeamArm(
-            **dict(_standing(name, outcomes)),
+            **dict(_figures(name, outcomes)),
             against_best=_against(members[best], outcomes, () if name == solo_arm(best) else left_out),
             gap_closed=(success(outcomes) - floor) / gap if gap > 1e-9 else None,
             reward=_reward(outcomes) if name in results.leaders and "conductor" in name else None,
             malformed=sum(each.malformed for each in outcomes),
         )
-        for name, outcomes in [*named, (ORACLE, tuple(oracle(members)))]
+        for name, outcomes in [*named, (HINDSIGHT, tuple(oracle(members)))]
     ]
     turns = Counter(turn for each in own for turn in each.turns)
     solved = [sum(bool(each.won) for each in row) for row in zip(*members.values(), strict=True)]
@@ -153,7 +153,7 @@ def _test(results: TeamResults) -> TeamTest:
     )
 
 
-def _standing(name: str, outcomes: Sequence[Outcome]) -> TeamFigures:
+def _figures(name: str, outcomes: Sequence[Outcome]) -> TeamFigures:
     tasks = {
         task: [each for each in outcomes if each.task == task] for task in dict.fromkeys(each.task for each in outcomes)
     }

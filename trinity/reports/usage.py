@@ -58,7 +58,7 @@ class UsageTotals(Totals):
     by_role: dict[str, Totals]
     by_stage: dict[str, Totals]
     by_model: dict[str, Totals]
-    #: These two leave out the calls that belong to none.
+    #: These two leave out the calls that belong to no node or task.
     by_node: dict[str, Totals]
     by_task: dict[str, Totals]
 
@@ -89,7 +89,7 @@ def episodes(connection: DuckDBPyConnection) -> Episodes:
 
 
 def _grouped(connection: DuckDBPyConnection, view: str, sums: str, part: type[Figures], whole: type[F]) -> F:
-    """`whole` has the fields of `part`, and a field by_COLUMN for each column to group by. The view is read once."""
+    """Sum a view in one query. `whole` has the fields of `part`, and a field by_COLUMN for each grouping column."""
     columns = [name.removeprefix("by_") for name in whole.model_fields if name not in part.model_fields]
     sets = ", ".join(f"({column})" for column in columns)
     groups: dict[str, dict[str, object]] = {f"by_{column}": {} for column in columns}

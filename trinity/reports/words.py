@@ -23,12 +23,12 @@ def percent(share: float) -> str:
 
 
 def level(score: Score, figure: float) -> str:
-    """Its base or its trained figure."""
+    """Format the score's base or trained figure, on its own scale or as a percentage."""
     return _on_scale(score, figure) if score.score_range else percent(figure)
 
 
 def gain(score: Score, figure: float | None = None) -> str:
-    """Its gain, or one end of the gain's interval."""
+    """Format the score's gain, or `figure`, which is one end of the gain's interval."""
     figure = score.gain if figure is None else figure
     if score.score_range is None:
         return points(figure)
@@ -53,7 +53,7 @@ def pass_k(score: TaskScore) -> str:
 
 
 def _on_scale(score: Score, figure: float) -> str:
-    """To about a hundredth of the range."""
+    """Format a figure, rounded to about a hundredth of the score's range."""
     return f"{round(figure, 2 - math.floor(math.log10(score.width))) + 0.0:.12g}"
 
 

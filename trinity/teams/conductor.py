@@ -20,30 +20,32 @@ _ASKS = 2
 
 #: What an earlier step said: its number, who it was, and its output. None if it failed.
 EarlierSteps = Sequence[tuple[int, str, Reply | None]]
-#: Takes a conductor's step: its place, its subtask, what it sees, and whether its output may be the answer.
+#: Runs a step that names the conductor, given its place, subtask, earlier steps, and whether it may be the answer.
 Recurse = Callable[[tuple[int, ...], str, EarlierSteps, bool], Awaitable[Reply | None]]
 
 
 async def conduct(conductor: SavedConductor, crew: Crew) -> Reply:
-    """Where the workflow is malformed twice or its last step fails, the strongest member that is able answers."""
+    """Write a workflow and run it. If it is malformed twice or its last step fails, fall back to a single member."""
 
     async def recurse(place: tuple[int, ...], subtask: str, seen: EarlierSteps, final: bool) -> Reply | None:
         workflow = await _write(conductor, crew, place, subtask, seen)
-        reply = await carry_out(workflow, crew, recurse, place, final=final) if workflow and workflow.workers else None
+        reply = (
+            await run_workflow(workflow, crew, recurse, place, final=final) if workflow and workflow.workers else None
+        )
         return reply or (seen[-1][2] if seen else None)
 
-    return await recurse((), "", (), True) or await crew.stand_in(MOST_STEPS)
+    return await recurse((), "", (), True) or await crew.fall_back(MOST_STEPS)
 
 
 async def follow(workflow: Workflow, crew: Crew) -> Reply:
-    """Lead by a workflow that is already written, and does not name the conductor."""
-    return await carry_out(workflow, crew, None, (), final=True) or await crew.stand_in(MOST_STEPS)
+    """Run a workflow that is already written, and has no step for the conductor."""
+    return await run_workflow(workflow, crew, None, (), final=True) or await crew.fall_back(MOST_STEPS)
 
 
-async def carry_out(
+async def run_workflow(
     workflow: Workflow, crew: Crew, recurse: Recurse | None, place: tuple[int, ...], *, final: bool
 ) -> Reply | None:
-    """Each step starts as soon as those in its access list have ended, and is told of no other."""
+    """Run a workflow. Each step starts once those in its access list have ended, and sees only their outputs."""
     answering = workflow.answering() if final else set()
 
     async def take(step: int) -> Reply | None:
@@ -61,7 +63,7 @@ async def carry_out(
 
 
 def question_of(request: Request) -> str:
-    """What the conductor reads of a request. The members read all of it."""
+    """Return the part of a request that the conductor reads. The members read all of it."""
     seen = request.turn.observation if request.turn else None
     text = request.messages[-1].text if seen is None else seen.text + ("" if seen.data is None else compact(seen.data))
     return clip(text, QUESTION_CHARS)
@@ -71,12 +73,12 @@ def conductor_request(
     conductor: SavedConductor, roster: Roster, question: str, depth: int = 0, subtask: str = "", seen: EarlierSteps = ()
 ) -> Request:
     recursive = depth < conductor.recursion
-    # The likest note stands next to the request.
+    # The most similar note comes last, next to the request.
     notes = sorted(conductor.notes, key=lambda note: -likeness(question, note.opening))[: conductor.notes_shown][::-1]
-    told = {"roster": roster, "recursive": recursive, "most": MOST_STEPS}
+    variables = {"roster": roster, "recursive": recursive, "most": MOST_STEPS}
     text = render(__package__, "request", notes=notes, question=question, subtask=subtask, seen=seen)
     return Request(
-        system=render(__package__, "prompted" if conductor.notes else "trained", **told),
+        system=render(__package__, "prompted" if conductor.notes else "trained", **variables),
         messages=(Message.user(text),),
         reply_schema=workflow_schema([*roster.names, *[CONDUCTOR] * recursive], roster.aside_chars, int(not depth)),
         max_tokens=conductor.max_tokens,

@@ -12,7 +12,7 @@ from trinity.teams.crew import Crew, TeamRole
 
 _REQUEST_CHARS, _TURN_CHARS = 2000, 300
 
-#: For each part that is open, who may take it. A Worker with nobody to take it lets the answer stand.
+#: For each available part, the members that may take it. Choosing a Worker with no members keeps the answer.
 MoveOptions = dict[TeamRole, list[str]]
 
 
@@ -41,45 +41,45 @@ class _Exchange:
 
 async def coordinate(turns: int, decide: Decide, crew: Crew) -> Reply:
     asked = "\n".join(f"{message.role}: {message.text}" for message in crew.request.messages)
-    now = _Exchange([clip(asked, _REQUEST_CHARS)])
+    exchange = _Exchange([clip(asked, _REQUEST_CHARS)])
     for turn in range(1, turns + 1):
-        if now.accepted or not any((options := _options(crew, now, left=turns - turn)).values()):
+        if exchange.accepted or not any((options := _options(crew, exchange, left=turns - turn)).values()):
             break
-        move = await decide(render(__package__, "transcript", lines=now.lines), options, turn)
+        move = await decide(render(__package__, "transcript", lines=exchange.lines), options, turn)
         if move.member is None:
             break
-        said = await _take(crew, now, move.part, move.member, (turn,))
-        now.lines.append(f"{move.part} {move.member}: {clip(said, _TURN_CHARS)}")
-    return now.answer or await crew.stand_in(turns)
+        said = await _take_turn(crew, exchange, move.part, move.member, (turn,))
+        exchange.lines.append(f"{move.part} {move.member}: {clip(said, _TURN_CHARS)}")
+    return exchange.answer or await crew.fall_back(turns)
 
 
-def _options(crew: Crew, now: _Exchange, left: int) -> MoveOptions:
-    """A plan or a verdict is of use only while a turn is left to act on it."""
-    settled = now.answer is not None and now.plan is None and now.objection is None
+def _options(crew: Crew, exchange: _Exchange, left: int) -> MoveOptions:
+    """Return the legal moves. Thinker and Verifier are offered only while a turn is `left` to act on their words."""
+    settled = exchange.answer is not None and exchange.plan is None and exchange.objection is None
     options: MoveOptions = {"worker": [] if settled else crew.able}
-    if left and now.plan is None and crew.able:
+    if left and exchange.plan is None and crew.able:
         options["thinker"] = crew.able
-    if left and settled and (others := [name for name in crew.able if crew.roster.may_check(name, now.builder)]):
+    if left and settled and (others := [name for name in crew.able if crew.roster.may_check(name, exchange.builder)]):
         options["verifier"] = others
     return options
 
 
-async def _take(crew: Crew, now: _Exchange, part: TeamRole, member: str, place: tuple[int, ...]) -> str:
-    """Gives what the transcript shows of the turn."""
+async def _take_turn(crew: Crew, exchange: _Exchange, part: TeamRole, member: str, place: tuple[int, ...]) -> str:
+    """Play one turn, update the exchange, and return the turn's text for the transcript."""
     chars = crew.roster.aside_chars
-    answer = now.answer.text if now.answer else None
-    brief = render(__package__, part, answer=answer, plan=now.plan, objection=now.objection, chars=chars)
+    answer = exchange.answer.text if exchange.answer else None
+    brief = render(__package__, part, answer=answer, plan=exchange.plan, objection=exchange.objection, chars=chars)
     if part == "worker":
         if reply := await crew.work(place, member, brief):
-            now.answer, now.builder, now.plan, now.objection = reply, member, None, None
+            exchange.answer, exchange.builder, exchange.plan, exchange.objection = reply, member, None, None
             return reply.text
     elif part == "thinker":
         if said := await crew.remark(place, member, part, brief, object_of(plan=text_of(chars))):
-            now.plan = str(said["plan"])
-            return now.plan
+            exchange.plan = str(said["plan"])
+            return exchange.plan
     elif said := await crew.remark(
         place, member, part, brief, object_of(accept={"type": "boolean"}, why=text_of(chars, 0))
     ):
-        now.accepted, now.objection = said["accept"], said["why"]
+        exchange.accepted, exchange.objection = said["accept"], said["why"]
         return f"revise. {said['why']}"
     return "(failed)"

@@ -13,7 +13,7 @@ from trinity.harness.module import Harness
 from trinity.teams.harnessed import through_harness
 
 TeamRole = Literal["thinker", "worker", "verifier", "conductor"]
-#: Sends a request to one of the roster's models. The scopes tell the call from the others for the same answer.
+#: Sends a request to one of the roster's models. The scopes distinguish the calls that serve one answer.
 #: Raises TechnicalFailure if that model cannot answer it.
 Send = Callable[[Mapping[str, object], str, Request], Awaitable[Reply]]
 
@@ -37,12 +37,12 @@ class Crew:
         self._log: list[Contribution] = []
         #: A member's service failed, which is not the team's fault.
         self.service_failed = False
-        #: What the leader wants on record besides.
+        #: Anything else that the leader wants recorded.
         self.trace: JsonObject = {}
 
     @property
     def contributions(self) -> list[Contribution]:
-        """In the order of their places, whichever finished first."""
+        """The turns so far, sorted by place and not by when they finished."""
         return sorted(self._log, key=lambda each: each.place)
 
     @property
@@ -60,21 +60,21 @@ class Crew:
                 return await through_harness(
                     Harness.model_validate(seat.harness), self._sandbox, self.request, brief, ask
                 )
-            return await ask(self.briefed(brief).model_copy(update={} if final else aside))
+            return await ask(self.with_brief(brief).model_copy(update={} if final else aside))
 
         reply: Reply | None = await self.turn(place, member, seat.model, "worker", answer)
         return reply
 
     async def remark(self, place: tuple[int, ...], member: str, part: TeamRole, brief: str, schema: JsonObject) -> Any:
-        """What the member's bare model says about the request, in a schema. None if it fails."""
+        """Ask the member's bare model about the request, for a reply in `schema`. Return None if it fails."""
         changes = {"reply_schema": schema, "max_tokens": self.roster.max_tokens, "turn": None}
 
         async def answer(ask: Complete) -> Any:
-            return (await ask(self.briefed(brief).model_copy(update=changes))).read(schema)
+            return (await ask(self.with_brief(brief).model_copy(update=changes))).read(schema)
 
         return await self.turn(place, member, self.roster.seat(member).model, part, answer)
 
-    async def stand_in(self, place: int, members: Sequence[str] = ()) -> Reply:
+    async def fall_back(self, place: int, members: Sequence[str] = ()) -> Reply:
         """The answer of the first member that gives one. Raises `failure()` if none does."""
         for member in dict.fromkeys([*members, *self.able]):
             if reply := await self.work((place := place + 1,), member):
@@ -82,17 +82,17 @@ class Crew:
         raise self.failure()
 
     def failure(self) -> TechnicalFailure:
-        """Why there is no answer. Unless a service failed, it is the team's own loss."""
+        """Return the error for having no answer. Unless a service failed, it counts as the team's loss."""
         kind = TechnicalFailure if self.service_failed else Rejected
         return kind(f"no member of the team could answer: {self.contributions[-1].problem}")
 
-    def briefed(self, brief: str) -> Request:
-        """The request with a word from the team at its end, so that its beginning stays in the providers' caches."""
+    def with_brief(self, brief: str) -> Request:
+        """Return the request with `brief` added at its end, so that its beginning stays in the providers' caches."""
         *earlier, last = self.request.messages
         turn = self.request.turn
-        told = turn and turn.model_copy(update={"earlier": (), "notes": turn.notes + (brief,) * bool(brief)})
+        noted = turn and turn.model_copy(update={"earlier": (), "notes": turn.notes + (brief,) * bool(brief)})
         last = Message.user(f"{last.text}\n\n{brief}", last.images) if brief else last
-        return self.request.model_copy(update={"messages": (*earlier, last), "turn": told})
+        return self.request.model_copy(update={"messages": (*earlier, last), "turn": noted})
 
     async def turn(
         self,
@@ -102,7 +102,7 @@ class Crew:
         part: TeamRole,
         work: Callable[[Complete], Awaitable[Any]],
     ) -> Any:
-        """What `work` makes of its calls to `model`, or None if one fails or it raises ValueError."""
+        """Run `work` on `model` and log the turn. Return None if a call fails or `work` raises ValueError."""
         usage: list[Usage | None] = []
         scopes = {"turn": ".".join(map(str, place)), "member": member, "as": part}
 
@@ -124,7 +124,7 @@ class Crew:
         return result
 
 
-#: Raises TechnicalFailure if nobody answers.
+#: Directs a crew to answer its request. Raises TechnicalFailure if no member answers.
 Leader = Callable[[Crew], Awaitable[Reply]]
 
 

@@ -22,8 +22,8 @@ async def through_harness(harness: Harness, sandbox: Sandbox, request: Request, 
         try:
             for step in turn.earlier:
                 agent.recall(step)
-            told = [*turn.notes, *turn.refusals, *filter(None, [brief])]
-            decision = await agent.act(turn.observation, turn.action_schema, told)
+            notes = [*turn.notes, *turn.refusals, *filter(None, [brief])]
+            decision = await agent.act(turn.observation, turn.action_schema, notes)
         except ModuleFault as fault:
             raise ValueError(str(fault)) from None
     if decision.problem is not None:
@@ -34,7 +34,7 @@ async def through_harness(harness: Harness, sandbox: Sandbox, request: Request, 
 
 
 def _as_turn(request: Request) -> Turn:
-    """Any other request than an actor's is an episode of one step."""
+    """Treat a request that is not an actor's as an episode of one step."""
     text = "\n\n".join(message.text for message in request.messages)
     seen = Observation(text=text, images=[image for message in request.messages for image in message.images])
     return Turn(step=1, observation=seen, action_schema=request.reply_schema or {"type": "string"})

@@ -25,7 +25,7 @@ class CoordinatorHead:
     offsets: Array
 
     def scores(self, state: Array) -> Array:
-        """With offsets, these differ from the changed model's by the norm's factor, which no choice depends on."""
+        """Score each member and part. With offsets, this omits the norm's factor, which changes no choice."""
         hidden, added = state
         if len(self.offsets):
             hidden = hidden + (self.offsets * (self.directions[0] @ added)) @ self.directions[1]

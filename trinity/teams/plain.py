@@ -19,8 +19,8 @@ async def alone(member: str, crew: Crew) -> Reply:
 
 
 async def drawn(seed: int, crew: Crew) -> Reply:
-    chance = random.Random(seed_for(seed, [message.text for message in crew.request.messages]))
-    return await crew.stand_in(0, [chance.choice(crew.roster.names)])
+    rng = random.Random(seed_for(seed, [message.text for message in crew.request.messages]))
+    return await crew.fall_back(0, [rng.choice(crew.roster.names)])
 
 
 async def majority(crew: Crew) -> Reply:
@@ -32,4 +32,4 @@ async def majority(crew: Crew) -> Reply:
             schema = crew.request.reply_schema
             votes.append((canonical(reply.read(schema) if schema else reply.whole_text().strip()), reply))
     counts = Counter(key for key, _ in votes)
-    return max(votes, key=lambda vote: counts[vote[0]])[1] if votes else await crew.stand_in(len(replies))
+    return max(votes, key=lambda vote: counts[vote[0]])[1] if votes else await crew.fall_back(len(replies))

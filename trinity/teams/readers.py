@@ -10,13 +10,13 @@ from trinity.teams.head import Array
 
 
 class Readers:
-    """Each loads on first use."""
+    """The reader models by name, each loaded on first use."""
 
     def __init__(self) -> None:
         self._open: dict[str, LocalReader] = {}
 
     async def read(self, name: str, transcript: str | None) -> Array:
-        """The hidden state, or for None the singular directions."""
+        """Return the transcript's hidden state or, if it is None, the reader's singular directions."""
         if name not in self._open:
             require_extra("A coordinator", "local")
             self._open[name] = LocalReader(name)

@@ -28,7 +28,7 @@ class OpenTeam:
         self._weights = partial(read_weights, folder, saved.weights or "")
 
     def leader(self, around: Callable[[Decide], Decide] = lambda decide: decide) -> Leader:
-        """`around` may record a coordinator's moves, which rest on arithmetic that is not bit-reproducible."""
+        """Return the leader. `around` wraps a coordinator's moves, to record them: they are not bit-reproducible."""
         own = self.saved.leader
         return (
             partial(conduct, own) if own.kind == "conductor" else partial(coordinate, own.turns, around(self._decide))

@@ -50,7 +50,7 @@ def workflow_schema(workers: Sequence[str], chars: int, least: int = 1) -> JsonO
 
 
 def read_workflow(text: str, schema: JsonObject, may_check: Callable[[str, str], bool]) -> Workflow:
-    """Raises ValueError, saying why it is malformed."""
+    """Parse and check a workflow. Raises ValueError, saying why it is malformed."""
     workflow = Workflow.model_validate(read_object(text, schema))
     if not len(workflow.workers) == len(workflow.subtasks) == len(workflow.access):
         raise ValueError("the three lists must be equally long")

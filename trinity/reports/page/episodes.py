@@ -45,7 +45,7 @@ def viewer_of(source: Source) -> Viewer | None:
 
 
 def _trained_arms(source: Source, played: dict[tuple[str, str, str], Any]) -> dict[str, str]:
-    """Results that do not name the trained arm's hash have no other arm that it could be."""
+    """Return each task's trained harness hash. If the results lack it, it is the only one played besides bare."""
     other = {task: harness for task, _, harness in played if harness != BARE}
     return {task.task: task.played or other.get(task.task, BARE) for task in source.results.tasks}
 
@@ -73,7 +73,7 @@ def _seen(observation: Any) -> dict[str, Any]:
 
 
 def _images(ledger: Reader, tasks: dict[str, list[list[Any]]]) -> dict[str, str]:
-    """The first pairs of every task have theirs, for as long as there is room."""
+    """Return data URLs for as many images as fit, starting with the first pairs of every task."""
     places = sorted((place, task) for task, pairs in tasks.items() for place in range(len(pairs)))
     named = (step["images"] for place, task in places for episode in tasks[task][place] for step in episode["steps"])
     wanted = dict.fromkeys(name for names in named for name in names)

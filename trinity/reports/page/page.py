@@ -50,7 +50,7 @@ def page_of(folders: Sequence[Path]) -> str:
 def _part(source: Source) -> dict[str, object]:
     metrics = measure_sources([source])
     return {
-        # Only its last name: a page is passed on, and the folders above it are nobody's business.
+        # Only the folder's name: pages get shared, and the rest of the path is private.
         "name": Path(source.name).resolve().name,
         "metrics": metrics,
         "run": metrics.runs[0],

@@ -1,4 +1,4 @@
-"""What the page tells of training: the tree, each module's history, and each world."""
+"""The page's data on training: the tree, each module's history, and each world."""
 
 import difflib
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ class Version:
     #: Why it never reached the gate.
     problem: str | None = None
     evidence: tuple[Quote, ...] = ()
-    #: Against the version before it, or what it was forked from.
+    #: The diff from the version before it, or from the module that it was forked from.
     diff: list[str] = field(default_factory=list)
 
 

@@ -1,4 +1,4 @@
-"""The arms of the test beyond bare and routed. Each plays the very same cases."""
+"""The test's further arms, such as oracles and ablations. All play the same cases as bare and routed."""
 
 import random
 from collections.abc import Sequence
@@ -36,45 +36,44 @@ class Arms:
     bare: list[Episode]
     routed: list[Episode]
 
-    #: By hash: would the harness have said nothing in any bare episode? It is then the bare agent here.
+    #: By harness hash: True if it would have said nothing in any bare episode, so those episodes are reused.
     _silent: dict[str, bool] = field(default_factory=dict)
 
     async def play(self) -> list[ArmResult]:
         wanted, arms = self.context.project.evaluation.arms, {BARE_ARM: self.bare, ROUTED: self.routed}
         if "oracle" in wanted:
-            played = [await self._all(harness) for harness in self.candidates]
+            played = [await self._play_all(harness) for harness in self.candidates]
             arms |= {HINDSIGHT: max(played, key=total), HELD_OUT: held_out(played, self.task_plan.task.trials)}
         if "random" in wanted:
-            arms["random routing"] = await self._each([self._drawn(each.case) for each in self.bare])
+            arms["random routing"] = await self._play_each([self._random_candidate(each.case) for each in self.bare])
         if "skills-only" in wanted:
-            arms["skills only"] = await self._all(Harness().with_skill(self.skill))
+            arms["skills only"] = await self._play_all(Harness().with_skill(self.skill))
         if "modules-only" in wanted:
-            arms["modules only"] = await self._all(self.harness)
+            arms["modules only"] = await self._play_all(self.harness)
         for module in self.harness.modules if "ablations" in wanted else ():
-            arms[WITHOUT + module.id] = await self._all(self.harness.without(module).with_skill(self.skill))
+            arms[WITHOUT + module.id] = await self._play_all(self.harness.without(module).with_skill(self.skill))
         if "equal-tokens" in wanted and (equal := await self._equal_tokens()):
             arms["bare at equal tokens"] = equal
         return [_result(name, episodes) for name, episodes in arms.items()]
 
-    def _drawn(self, case: Case) -> Harness:
-        return random.Random(seed_for(self.context.project.seed, self.task_plan.task.id, case.id)).choice(
-            self.candidates
-        )
+    def _random_candidate(self, case: Case) -> Harness:
+        seed = seed_for(self.context.project.seed, self.task_plan.task.id, case.id)
+        return random.Random(seed).choice(self.candidates)
 
-    async def _all(self, harness: Harness) -> list[Episode]:
-        return await self._each([harness] * len(self.bare))
+    async def _play_all(self, harness: Harness) -> list[Episode]:
+        return await self._play_each([harness] * len(self.bare))
 
-    async def _each(self, harnesses: list[Harness]) -> list[Episode]:
+    async def _play_each(self, harnesses: list[Harness]) -> list[Episode]:
         """Play each case with its harness."""
         dry_run = DryRun(self.context.sandbox, self.context.journal.artifacts)
         for harness in harnesses:
             if harness.id not in self._silent:
                 routed = harness.id == self.routed[0].harness
                 self._silent[harness.id] = not routed and await dry_run.is_silent(harness, self.bare)
-        return await together(map(self._one, self.task_plan.test_specs(), self.bare, self.routed, harnesses))
+        return await together(map(self._play_one, self.task_plan.test_specs(), self.bare, self.routed, harnesses))
 
-    async def _one(self, spec: EpisodeSpec, bare: Episode, routed: Episode, harness: Harness) -> Episode:
-        """Arms that come to the same agent share its episodes, which are paid for once."""
+    async def _play_one(self, spec: EpisodeSpec, bare: Episode, routed: Episode, harness: Harness) -> Episode:
+        """Play one case, or reuse the bare or routed episode if this is the same agent."""
         if self._silent[harness.id]:
             return bare
         if harness.id == routed.harness:
@@ -82,7 +81,7 @@ class Arms:
         return (await evaluate(self.context, self.context.address, harness, [spec], retry_failed=True))[0]
 
     async def _equal_tokens(self) -> list[Episode] | None:
-        """The bare agent checks its answers again, until it has used what the routed one used on the same case."""
+        """Play the bare agent with rechecks of its answers, up to the tokens that the routed one used on each case."""
         address = self.context.address.at(arm="equal-tokens")
         if any(each.scored and each.tokens is None for each in self.bare + self.routed):
             await self.context.warn(address, "The actor's tokens are unknown, so there is no arm at equal tokens.")
@@ -98,7 +97,7 @@ class Arms:
 
 
 def held_out(played: Sequence[list[Episode]], trials: int = 1) -> list[Episode]:
-    """Each half of the cases is played by the candidate that did best on the other half."""
+    """Return, for each half of the cases, the episodes of the candidate that did best on the other half."""
     halves = [place // trials % 2 for place in range(len(played[0]))]
     others = ([each != half for each in halves] for half in (0, 1))
     best = [max(played, key=lambda episodes: total(compress(episodes, other))) for other in others]

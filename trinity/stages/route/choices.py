@@ -30,7 +30,7 @@ async def predict(
     records: tuple[PastRecord, ...],
     frozen: Candidate | None = None,
 ) -> Prediction:
-    """`frozen` is a choice that an export has already made."""
+    """Choose the task's harness and record the choice. `frozen` is one that an export has already made."""
     task, address = task_plan.task, context.address.at(task=task_plan.task.id)
     if (recorded := context.journal.find("choice", address)) is None:
         choice = Choice(candidate=frozen) if frozen else await _ask(parts, context, address, task_plan, records)
@@ -47,19 +47,17 @@ async def _ask(
     parts: RoutingParts, context: Context, address: Address, task_plan: TaskPlan, records: tuple[PastRecord, ...]
 ) -> Choice:
     ask = partial(context.authors.ask, address, "author", may_miss=True)
-    public, routing = (
-        await _public(context, address, task_plan),
-        Routing(candidates=task_plan.candidates, records=records),
-    )
+    public = await _public(context, address, task_plan)
+    routing = Routing(candidates=task_plan.candidates, records=records)
     choice = await choose(public, routing, parts.router_settings(context.project), context.sandbox, ask)
     if choice.fallback:
-        fate = "it counts as lost, as published" if parts.forfeits else "it runs bare"
-        await context.warn(address, f"The router gave no usable choice for {task_plan.task.id}, so {fate}.")
+        consequence = "it counts as lost, as published" if parts.forfeits else "it runs bare"
+        await context.warn(address, f"The router gave no usable choice for {task_plan.task.id}, so {consequence}.")
     return choice
 
 
 async def _public(context: Context, address: Address, task_plan: TaskPlan) -> PublicTask:
-    """Recorded, since an environment that does not replay would show the router something else on a resume."""
+    """Return what the router sees of a task. It is recorded, since a live environment could differ on a resume."""
     if recorded := context.journal.find("public-task", address):
         return PublicTask.model_validate_json(compact(recorded["task"]))
     openings = []

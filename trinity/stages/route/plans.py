@@ -1,4 +1,4 @@
-"""From a plan, generated or the user's, to the cases that will be played."""
+"""Turn a routing plan, generated or the user's, into the cases that will be played."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -36,7 +36,7 @@ class TaskPlan:
     task: Variant
     call_budget: int
     candidates: tuple[Candidate, ...]
-    #: Each with its world. The router and the writer of skills may see these.
+    #: Preparation cases, each with its world. The router and the author of skills may see these.
     preparation: tuple[tuple[JsonObject, Case], ...]
     #: The cases that a skill is judged on, which no author sees.
     gate: tuple[Case, ...]
@@ -81,7 +81,7 @@ def _generate(project: Project, routing: Routing, split: Cohort) -> Plan:
             world=task.options,
             public_task=task.description[:10_000],
             budget=task.action_budget,
-            # All that the agent could ask for, so it never binds.
+            # The most calls that the agent could make, so this budget is never reached.
             model_call_budget=task.action_budget * (ASKS_PER_STEP + TOOL_CALLS_PER_STEP),
         )
         for task in project.cohort(split)

@@ -17,7 +17,7 @@ class Pair(Record):
 
 
 class ArmResult(Record):
-    """A further arm, on the cases that it has a score for."""
+    """One arm's results, on the cases that it has a score for."""
 
     name: str
     #: By case, as in a Pair.
@@ -37,7 +37,7 @@ class Repeats(Record):
 class TaskResult(Record):
     task: str
     cohort: Cohort
-    #: Its name.
+    #: The name of the chosen harness.
     harness: str
     #: The modules that said anything in the test, each with the number of episodes in which it did.
     spoke: dict[str, int]
@@ -52,7 +52,7 @@ class TaskResult(Record):
     #: The hash of the harness with its skill, as the trained episodes name it.
     played: str | None = None
     arms: tuple[ArmResult, ...] = ()
-    #: Where the score is the objective, what the values 0 and 1 stand for.
+    #: For a graded task, the scores that the values 0 and 1 stand for.
     score_range: tuple[float, float] | None = Field(default=None, exclude_if=lambda ends: ends is None)
     repeats: Repeats | None = Field(default=None, exclude_if=lambda repeats: repeats is None)
 

@@ -1,4 +1,4 @@
-"""Skills: notes on using one harness at one benchmark, frozen before the two meet in the test."""
+"""Skills: notes on using one harness at one benchmark, frozen before the test."""
 
 import asyncio
 from collections.abc import Mapping
@@ -33,7 +33,7 @@ class WrittenSkill(AuthorReply):
 class Skills:
     """As published: a skill is written for every harness that has modules, and used unchecked."""
 
-    #: How many cases it wants from each task's gate pool.
+    #: How many cases of each task's gate pool are needed to check a skill.
     gate_cases: ClassVar[int] = 0
 
     def __init__(
@@ -43,12 +43,12 @@ class Skills:
         self._context, self._supplied, self._prepares = context, supplied, prepare
         # A benchmark is prepared on its first task in the plan.
         self._first = {task_plan.task.benchmark: task_plan for task_plan in reversed(task_plans)}
-        self._turns: dict[Address, asyncio.Lock] = {}
+        self._locks: dict[Address, asyncio.Lock] = {}
 
     async def of(self, task_plan: TaskPlan, harness: Harness) -> str:
         benchmark = task_plan.task.benchmark
         address = self._context.address.at(skill=benchmark, of=harness.id)
-        async with self._turns.setdefault(address, asyncio.Lock()):
+        async with self._locks.setdefault(address, asyncio.Lock()):
             work = partial(self._make, address, self._first[benchmark], harness)
             return (await self._context.journal.once("skill", address, Skill, work)).text
 
@@ -57,19 +57,21 @@ class Skills:
             return Skill(text=text, why="it was supplied")
         if not self._prepares or not harness.modules:
             return Skill(why="none is prepared")
-        lessons = [spec for world, case in task_plan.preparation for spec in task_plan.specs("practice", [case], world)]
-        return await self._prepare(address, task_plan, harness, lessons)
+        practice = [
+            spec for world, case in task_plan.preparation for spec in task_plan.specs("practice", [case], world)
+        ]
+        return await self._prepare(address, task_plan, harness, practice)
 
     async def _prepare(
-        self, address: Address, task_plan: TaskPlan, harness: Harness, lessons: list[EpisodeSpec]
+        self, address: Address, task_plan: TaskPlan, harness: Harness, practice: list[EpisodeSpec]
     ) -> Skill:
-        played = [episode for episode in await evaluate(self._context, address, harness, lessons) if episode.scored]
-        if not self._has_room(harness, played):
+        played = [episode for episode in await evaluate(self._context, address, harness, practice) if episode.scored]
+        if not self._could_help(harness, played):
             return Skill(why="the harness won every preparation episode, or had nothing to say in them")
         text = await self._write(address, task_plan, harness, played)
         return Skill(text=text, why="it was prepared" if text else "the author wrote none")
 
-    def _has_room(self, harness: Harness, played: list[Episode]) -> bool:
+    def _could_help(self, harness: Harness, played: list[Episode]) -> bool:
         return bool(played)
 
     async def _write(self, address: Address, task_plan: TaskPlan, harness: Harness, episodes: list[Episode]) -> str:
@@ -96,19 +98,19 @@ class CheckedSkills(Skills):
     gate_cases = PREPARATION_WORLDS
 
     async def _prepare(
-        self, address: Address, task_plan: TaskPlan, harness: Harness, lessons: list[EpisodeSpec]
+        self, address: Address, task_plan: TaskPlan, harness: Harness, practice: list[EpisodeSpec]
     ) -> Skill:
         if not (checks := task_plan.specs("gate", task_plan.gate)):
-            # A task with no case to spare gives up some of its preparation.
-            lessons, checks = lessons[len(lessons) // 2 :], lessons[: len(lessons) // 2]
-        if not (skill := await super()._prepare(address, task_plan, harness, lessons)).text:
+            # With no gate cases, half of the preparation cases are held out for the check.
+            practice, checks = practice[len(practice) // 2 :], practice[: len(practice) // 2]
+        if not (skill := await super()._prepare(address, task_plan, harness, practice)).text:
             return skill
         table = await compare(self._context, address, [harness, skilled := harness.with_skill(skill.text)], checks)
-        # A fault is read against the skill.
+        # A technical failure on either side counts against the skill.
         old, new = total(table[harness]) + sum(not each.scored for each in table[harness]), total(table[skilled])
         why = f"of {len(checks)} cases that its author never saw, {old:g} were won without it and {new:g} with it"
         return Skill(text=skill.text if new > old else "", why=why)
 
-    def _has_room(self, harness: Harness, played: list[Episode]) -> bool:
-        heard = any(module.always_shows for module in harness.modules) or any(each.speakers for each in played)
-        return heard and any(each.value < 1 for each in played)
+    def _could_help(self, harness: Harness, played: list[Episode]) -> bool:
+        spoke = any(module.always_shows for module in harness.modules) or any(each.speakers for each in played)
+        return spoke and any(each.value < 1 for each in played)

@@ -1,4 +1,4 @@
-"""The plan is frozen, then every choice and skill. Only then are the sealed test instances played."""
+"""The route stage: freeze the plan, then every choice and skill, and only then play the sealed test."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -43,19 +43,17 @@ async def route(parts: RoutingParts, context: Context, handoff: Handoff, trainin
     )
     skills = parts.skills(context, task_plans, given.skills if given else {}, prepare=prepare)
     tasks = await together(_choose(parts, context, each, training.routing, skills) for each in task_plans)
-    await _record_use(context, training.routing, plans, tasks)
-    return Results(tasks=await _test(context, tasks), plans=plans)
+    return await _test(context, training.routing, plans, tasks)
 
 
 async def evaluate_export(parts: RoutingParts, context: Context, handoff: Handoff) -> Results:
-    """The same test for an export, as it is deployed: with its frozen choices and skills, and no training."""
+    """Test an export as it is deployed: with its frozen choices and skills, and no training."""
     export = Export.model_validate(context.project.given.export)
     plans, task_plans = await _freeze(context, export.routing, handoff, (), 0)
-    frozen = {skill_file(name, task.harness): task.skill for name, task in export.tasks.items() if task.harness}
-    skills = Skills(context, task_plans, frozen, prepare=False)
+    supplied = {skill_file(name, task.harness): task.skill for name, task in export.tasks.items() if task.harness}
+    skills = Skills(context, task_plans, supplied, prepare=False)
     tasks = await together(_choose(parts, context, each, export.routing, skills, export) for each in task_plans)
-    await _record_use(context, export.routing, plans, tasks)
-    return Results(tasks=await _test(context, tasks), plans=plans)
+    return await _test(context, export.routing, plans, tasks)
 
 
 async def _freeze(
@@ -73,11 +71,11 @@ async def _freeze(
     return plans, task_plans
 
 
-async def _record_use(context: Context, routing: Routing, plans: Sequence[Plan], entries: Sequence[FrozenTask]) -> None:
-    """The last step before a test case is played."""
+async def _record_use(context: Context, routing: Routing, plans: Sequence[Plan], tasks: Sequence[FrozenTask]) -> None:
+    """Record this use of the test cases. It must be the last step before any of them is played."""
     context.watchdog.require_answers()
-    played = {entry.task_plan.task.id: _main_arms(entry)[-1].id for entry in entries}
-    cases = tuple(sorted({case.id for entry in entries for case in entry.task_plan.test}))
+    played = {frozen.task_plan.task.id: _main_arms(frozen)[-1].id for frozen in tasks}
+    cases = tuple(sorted({case.id for frozen in tasks for case in frozen.task_plan.test}))
     setup = setup_of(context.project, plans, played)
     await record_test_use(context, SealedTestUse(training=training_of(routing), setup=setup, cases=cases))
 
@@ -90,75 +88,78 @@ async def _choose(
     skills: Skills,
     export: Export | None = None,
 ) -> FrozenTask:
-    frozen = export and export.routed(task_plan.task.id)
-    prediction = await predict(parts, context, task_plan, routing.records, frozen[0] if frozen else None)
+    exported = export and export.routed(task_plan.task.id)
+    prediction = await predict(parts, context, task_plan, routing.records, exported[0] if exported else None)
     others = task_plan.candidates if {"random", "oracle"} & {*context.project.evaluation.arms} else ()
     harnesses = [each.harness for each in (prediction.candidate, *others)]
     skill, *texts = await together(skills.of(task_plan, harness) for harness in harnesses)
     return FrozenTask(task_plan, prediction, skill, [*map(Harness.with_skill, harnesses[1:], texts)])
 
 
-async def _test(context: Context, entries: list[FrozenTask]) -> tuple[TaskResult, ...]:
-    context.progress.begin("test", sum(len(entry.task_plan.test_specs()) * len(_main_arms(entry)) for entry in entries))
-    played = await together(_play(context, entry) for entry in entries)
+async def _test(context: Context, routing: Routing, plans: tuple[Plan, ...], tasks: list[FrozenTask]) -> Results:
+    await _record_use(context, routing, plans, tasks)
+    episodes = sum(len(frozen.task_plan.test_specs()) * len(_main_arms(frozen)) for frozen in tasks)
+    context.progress.begin("test", episodes)
+    played = await together(_play(context, frozen) for frozen in tasks)
     require_some_scored("test case", [[each for arms in played for each in arms[side]] for side in (0, 1)])
     if context.finish:
         await context.journal.record("finish", context.address, {})
-    as_it_is = context.finish or (context.journal.replaying and context.journal.find("finish", context.address))
-    for entry, arms in zip(entries, played, strict=True) if not as_it_is else ():
+    finishing = context.finish or (context.journal.replaying and context.journal.find("finish", context.address))
+    for frozen, arms in zip(tasks, played, strict=True) if not finishing else ():
         command = "evaluate" if context.address == "evaluate" else "run"
         remedy = f"`trinity {command} --finish` seals the test as it is, and reads this task at its worst."
-        require_some_scored(f"test case of {entry.task_plan.task.id}", arms, remedy)
+        require_some_scored(f"test case of {frozen.task_plan.task.id}", arms, remedy)
     context.watchdog.require_answers()
     if context.project.evaluation.arms:
-        context.progress.begin("arms", len(entries))
-    return tuple(await together(_result(context, entry, *both) for entry, both in zip(entries, played, strict=True)))
+        context.progress.begin("arms", len(tasks))
+    results = await together(_result(context, frozen, *both) for frozen, both in zip(tasks, played, strict=True))
+    return Results(tasks=tuple(results), plans=plans)
 
 
-def _main_arms(entry: FrozenTask) -> list[Harness]:
-    """A task routed to the bare agent has one arm: a second would only measure noise, and cost as much."""
-    routed = entry.prediction.candidate.harness.with_skill(entry.skill)
+def _main_arms(frozen: FrozenTask) -> list[Harness]:
+    """Return the bare and the routed harness, or just one if both are bare: a second would only measure noise."""
+    routed = frozen.prediction.candidate.harness.with_skill(frozen.skill)
     return [Harness(), routed] if routed.modules else [Harness()]
 
 
-async def _play(context: Context, entry: FrozenTask) -> tuple[list[Episode], list[Episode]]:
-    arms = _main_arms(entry)
-    table = await run_batch(context, f"test {entry.task_plan.task.id}", arms, entry.task_plan.test_specs())
+async def _play(context: Context, frozen: FrozenTask) -> tuple[list[Episode], list[Episode]]:
+    arms = _main_arms(frozen)
+    table = await run_batch(context, f"test {frozen.task_plan.task.id}", arms, frozen.task_plan.test_specs())
     return table[arms[0]], table[arms[-1]]
 
 
-async def _result(context: Context, entry: FrozenTask, bare: list[Episode], routed: list[Episode]) -> TaskResult:
-    task, chosen = entry.task_plan.task, entry.prediction.candidate
-    arms = Arms(context, entry.task_plan, chosen.harness, entry.skill, entry.candidates, bare, routed)
+async def _result(context: Context, frozen: FrozenTask, bare: list[Episode], routed: list[Episode]) -> TaskResult:
+    task, chosen = frozen.task_plan.task, frozen.prediction.candidate
+    arms = Arms(context, frozen.task_plan, chosen.harness, frozen.skill, frozen.candidates, bare, routed)
     if context.project.evaluation.arms:
         results = await context.tracker.task(f"arms {task.id}", arms.play)
         context.progress.advance()
     else:
         results = await arms.play()
     base, trained = case_scores(bare), case_scores(routed)
-    trained = dict.fromkeys(trained, False) if entry.prediction.forfeit else trained
+    trained = dict.fromkeys(trained, False) if frozen.prediction.forfeit else trained
     pairs = {case: Pair(case=case, base=base[case], trained=trained[case]) for case in base if case in trained}
-    heard = Counter(module for episode in routed if episode.case.id in pairs for module in episode.speakers)
+    spoke = Counter(module for episode in routed if episode.case.id in pairs for module in episode.speakers)
     return TaskResult(
         task=task.id,
         benchmark=task.benchmark,
         cohort=task.cohort,
         harness=chosen.name,
         harness_id=chosen.harness.id,
-        prediction=entry.prediction.hash,
-        skill=entry.skill,
+        prediction=frozen.prediction.hash,
+        skill=frozen.skill,
         played=routed[0].harness,
-        spoke=dict(sorted(heard.items())),
+        spoke=dict(sorted(spoke.items())),
         pairs=tuple(pairs.values()),
-        left_out=len(entry.task_plan.test) - len(pairs),
+        left_out=len(frozen.task_plan.test) - len(pairs),
         arms=tuple(arm.model_copy(update={"won": trained}) if arm.name == ROUTED else arm for arm in results),
         score_range=task.graded_range,
-        repeats=_repeats(entry, pairs, bare, routed) if task.trials > 1 and pairs else None,
+        repeats=_repeats(frozen, pairs, bare, routed) if task.trials > 1 and pairs else None,
     )
 
 
-def _repeats(entry: FrozenTask, cases: Collection[str], *arms: list[Episode]) -> Repeats:
+def _repeats(frozen: FrozenTask, cases: Collection[str], *arms: list[Episode]) -> Repeats:
     base, trained = (
         fmean(all(each.won for each in trials[case]) for case in cases) for trials in map(trials_by_case, arms)
     )
-    return Repeats(trials=entry.task_plan.task.trials, base=base, trained=0 if entry.prediction.forfeit else trained)
+    return Repeats(trials=frozen.task_plan.task.trials, base=base, trained=0 if frozen.prediction.forfeit else trained)

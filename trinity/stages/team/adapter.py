@@ -18,7 +18,7 @@ from trinity.models.local import weights
 _RANK, _WARM_UP_RATE, WARM_UP_BATCH = 8, 2e-3, 4
 _MOMENTUM = 0.5
 
-#: Takes the number of each completion's prompt, and the completions. None leaves one out of its group.
+#: Takes each completion's prompt number and text, and returns rewards. None leaves a completion out of its group.
 RewardFunction = Callable[[list[int], list[str]], list[float | None]]
 
 
@@ -26,11 +26,11 @@ def train_adapter(
     settings: Grpo,
     seed: int,
     prompts: Sequence[Request],
-    lessons: Sequence[str],
+    warm_up_texts: Sequence[str],
     score: RewardFunction,
     tick: Callable[[], None],
 ) -> tuple[bytes, bytes]:
-    """The adapter before and after GRPO. `lessons` are the warm-up's completions. `tick` follows each step."""
+    """Return the adapter before and after GRPO. `warm_up_texts` are completions to imitate. `tick` runs each step."""
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     disable_progress_bars()
@@ -50,10 +50,10 @@ def train_adapter(
     model, chats = get_peft_model(network, lora), [*map(_chat, prompts)]
     with tempfile.TemporaryDirectory(prefix="trinity-grpo-") as scratch:
         shared = _arguments(scratch, seed)
-        if lessons:
+        if warm_up_texts:
             rows = [
                 {"prompt": chats[place % len(chats)], "completion": [{"role": "assistant", "content": text}]}
-                for place, text in enumerate(lessons)
+                for place, text in enumerate(warm_up_texts)
             ]
             warm = SFTConfig(
                 max_steps=settings.warm_up,
@@ -75,7 +75,7 @@ def train_adapter(
             max_completion_length=settings.max_tokens,
             # Scaled to its group's spread, a small difference in price would count as much as a win.
             scale_rewards="none",
-            # The tasks take turns in the prompts, so each step hears from several, and no one member runs away.
+            # The prompts alternate between tasks, so each step covers several and no member comes to dominate.
             shuffle_dataset=False,
             # With the usual momentum, a few lucky steps leave some members untried for good. An entropy bonus is no
             # cure: it unlearns the format.
@@ -112,7 +112,7 @@ def _run(trainer: Any, tick: Callable[[], None]) -> None:
 
 
 def _factors(model: Any) -> bytes:
-    """In the form that the embedded provider merges. Alpha equals the rank, so there is no scale."""
+    """Serialize the LoRA factors as the embedded provider merges them. Alpha equals the rank, so there is no scale."""
     ends = {".lora_A.default.weight": ".down", ".lora_B.default.weight": ".up"}
     return safetensors.torch.save(
         {

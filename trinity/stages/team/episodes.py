@@ -25,7 +25,7 @@ from trinity.teams.crew import Leader, TeamRole
 
 
 class Outcome(Record):
-    """An episode, priced as if nothing had been cached."""
+    """The result of one episode, priced as if nothing had been cached."""
 
     task: str
     case: str
@@ -52,28 +52,20 @@ class TeamEpisodes:
         self.context, self.replies = context, dict(known)
         self._asking: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    async def all(
-        self,
-        label: str,
-        roster: Roster,
-        leader: Leader,
-        entries: Iterable[TaskCase],
-        pool: Pool = "practice",
-        adapters: Mapping[str, Adapter] | None = None,
-    ) -> list[Played]:
-        return await together(self.play(label, roster, leader, entry, pool, adapters) for entry in entries)
+    async def play_all(self, label: str, roster: Roster, leader: Leader, cases: Iterable[TaskCase]) -> list[Played]:
+        return await together(self.play(label, roster, leader, task_case) for task_case in cases)
 
     async def play(
         self,
         label: str,
         roster: Roster,
         leader: Leader,
-        entry: TaskCase,
+        task_case: TaskCase,
         pool: Pool = "practice",
         adapters: Mapping[str, Adapter] | None = None,
     ) -> Played:
-        """`label` tells the episode from others on the same case."""
-        context, (task, case) = self.context, entry
+        """Play one case with the team. `label` distinguishes the episode from others on the same case."""
+        context, (task, case) = self.context, task_case
 
         async def send(_: Mapping[str, object], model: str, request: Request) -> Reply:
             return await self._cached(

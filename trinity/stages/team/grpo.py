@@ -1,4 +1,4 @@
-"""GRPO's side of the run: its prompts, its rewards from real episodes, and its place in the ledger."""
+"""Connects GRPO to the run: it supplies the prompts, takes rewards from real episodes, and records each batch."""
 
 import asyncio
 import itertools
@@ -25,7 +25,7 @@ class Trained(Record):
     #: The artifacts of the adapter after the warm-up, and at the end.
     before: str
     after: str
-    #: The mean of each step.
+    #: The mean reward of each step.
     rewards: tuple[float, ...]
 
 
@@ -35,7 +35,7 @@ class Trainer:
         self._context, self._batches = training.player.context, 0
 
     async def train(self) -> Trained:
-        """The optimiser's state is not kept, so a resume trains from the start. The members' replies are."""
+        """Train the adapter. A resume starts over, as the optimiser's state is lost, but reuses members' replies."""
         journal, address = self._context.journal, self._context.address
         while recorded := journal.find("workflows", address.at(batch=self._batches)):
             await self._score(recorded["prompts"], recorded["texts"])
@@ -44,7 +44,7 @@ class Trainer:
     async def _train(self) -> Trained:
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         loop, ended, means = asyncio.get_running_loop(), threading.Event(), list[float]()
-        openings = [self._training.profile.openings[case.id] for _, case in self._training.entries]
+        openings = [self._training.profile.openings[case.id] for _, case in self._training.cases]
         prompts = [conductor_request(self._conductor, self._roster, opening) for opening in openings]
 
         def tick() -> None:
@@ -62,8 +62,8 @@ class Trainer:
             from trinity.stages.team import adapter
 
             seed = seed_for(self._context.project.seed, "grpo")
-            lessons = _lessons(self._roster, seed, self._settings.warm_up * adapter.WARM_UP_BATCH)
-            return adapter.train_adapter(self._settings, seed, prompts, lessons, score, tick)
+            warm_up_texts = _warm_up_texts(self._roster, seed, self._settings.warm_up * adapter.WARM_UP_BATCH)
+            return adapter.train_adapter(self._settings, seed, prompts, warm_up_texts, score, tick)
 
         try:
             before, after = map(self._context.journal.artifacts.put, await asyncio.to_thread(work))
@@ -78,10 +78,10 @@ class Trainer:
     async def _score(self, numbers: Sequence[int], texts: Sequence[str]) -> list[float | None]:
         address, self._batches = self._context.address.at(batch=self._batches), self._batches + 1
         await self._context.journal.record("workflows", address, {"prompts": [*numbers], "texts": [*texts]})
-        return await together(map(self._reward, (self._training.entries[number] for number in numbers), texts))
+        return await together(map(self._reward, (self._training.cases[number] for number in numbers), texts))
 
-    async def _reward(self, entry: TaskCase, text: str) -> float | None:
-        """As published: 0 if malformed, 0.5 if wrong, 1 if right. The price term is halved with the rest."""
+    async def _reward(self, task_case: TaskCase, text: str) -> float | None:
+        """Score a workflow as published: 0 if malformed, 0.5 if wrong, 1 if right, less half of the price term."""
         try:
             workflow = read_workflow(
                 text, workflow_schema(self._roster.names, self._roster.aside_chars), self._roster.may_check
@@ -89,13 +89,13 @@ class Trainer:
         except ValueError:
             return 0
         label = f"workflow {digest(workflow.as_json())[:16]}"
-        outcome = (await self._training.player.play(label, self._roster, partial(follow, workflow), entry)).outcome
+        outcome = (await self._training.player.play(label, self._roster, partial(follow, workflow), task_case)).outcome
         return None if outcome.won is None else max(0.5 + self._training.reward(outcome) / 2, 0.01)
 
 
-def _lessons(roster: Roster, seed: int, count: int) -> list[str]:
-    """Well-formed workflows with members drawn blindly: they teach the format, and nothing of who is good at what."""
-    chance, alone = random.Random(seed), [*map(Workflow.of_one, roster.names)]
+def _warm_up_texts(roster: Roster, seed: int, count: int) -> list[str]:
+    """Return valid workflows with random members, which teach the format but not who is good at what."""
+    rng, alone = random.Random(seed), [*map(Workflow.of_one, roster.names)]
     pairs = [
         Workflow(workers=(first, second), subtasks=("", ""), access=((), (1,)))
         for first, second in itertools.permutations(roster.names, 2)
@@ -104,6 +104,6 @@ def _lessons(roster: Roster, seed: int, count: int) -> list[str]:
     # Drawn in rounds, so that chance favours no member.
     drawn: list[Workflow] = []
     while len(drawn) < count:
-        hand = alone + chance.sample(pairs, bool(pairs))
-        drawn += chance.sample(hand, len(hand))
+        batch = alone + rng.sample(pairs, bool(pairs))
+        drawn += rng.sample(batch, len(batch))
     return [workflow.text for workflow in drawn[:count]]

@@ -1,5 +1,6 @@
 """A prompted conductor's notes on its pool: what was measured on each task, and the author's advice from that."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -28,24 +29,24 @@ class WrittenAdvice(AuthorReply):
 
 
 async def learn_notes(training: TeamTrainingData, roster: Roster, conductor: SavedConductor) -> SavedConductor:
-    """It starts from the profile. New notes come from half of the cases, and must do better on the other half."""
+    """Improve the profile's notes in rounds. New ones come from half of the cases, and must do better on the rest."""
     context = training.player.context
     tried = [(Workflow.of_one(name), each) for name, outcomes in training.profile.outcomes.items() for each in outcomes]
     conductor = conductor.model_copy(update={"notes": _measured(training, tried)})
-    lessons, checks = training.entries[: len(training.entries) // 2], training.entries[len(training.entries) // 2 :]
+    practice, checks = training.cases[: len(training.cases) // 2], training.cases[len(training.cases) // 2 :]
     kept = 0
 
-    async def play(which: SavedConductor, version: int, entries: Sequence[TaskCase]) -> list[Played]:
-        return await training.player.all(f"notes {version}", roster, partial(conduct, which), entries)
+    async def play(which: SavedConductor, version: int, cases: Sequence[TaskCase]) -> list[Played]:
+        return await training.player.play_all(f"notes {version}", roster, partial(conduct, which), cases)
 
     for number in range(1, context.project.conductor.rounds + 1):
-        tried += [each for each in _workflows(await play(conductor, kept, lessons)) if each not in tried]
+        tried += [each for each in _workflows(await play(conductor, kept, practice)) if each not in tried]
         address = context.address.at(round=number)
         notes = await together(_advised(training, address, note) for note in _measured(training, tried))
         new = conductor.model_copy(update={"notes": tuple(notes)})
         pairs = zip(await play(conductor, kept, checks), await play(new, number, checks), strict=True)
         gains = [training.reward(after.outcome) - training.reward(before.outcome) for before, after in pairs]
-        if better := sum(gain for gain in gains if gain == gain) > 0:
+        if better := sum(gain for gain in gains if not math.isnan(gain)) > 0:
             conductor, kept = new, number
         context.progress.say(f"The notes of round {number} are {'kept' if better else 'dropped'}")
         context.progress.advance()
@@ -53,7 +54,7 @@ async def learn_notes(training: TeamTrainingData, roster: Roster, conductor: Sav
 
 
 def _workflows(played: Sequence[Played]) -> Tried:
-    """An episode counts for the workflow of its first answer."""
+    """Pair each scored episode with the workflow of its first answer."""
     first = [(each.answers[0].trace.get("workflow"), each.outcome) for each in played if each.answers]
     return [(Workflow.model_validate(written), each) for written, each in first if written and each.won is not None]
 
@@ -66,15 +67,15 @@ def _measured(training: TeamTrainingData, tried: Tried) -> tuple[TaskNote, ...]:
             known.append((workflow, outcome))
     notes = []
     for task, by_workers in groups.items():
-        showings = [_showing(training, group) for group in by_workers.values()]
-        # Two imagined losses keep one lucky episode from the top.
-        showings.sort(key=lambda each: -each.reward * each.episodes / (each.episodes + 2))
+        records = [_workflow_record(training, group) for group in by_workers.values()]
+        # Rank as if each had two more losses, so that one lucky episode does not come first.
+        records.sort(key=lambda each: -each.reward * each.episodes / (each.episodes + 2))
         opening = training.profile.openings[next(iter(by_workers.values()))[0][1].case]
-        notes.append(TaskNote(task=task, opening=clip(opening, _OPENING_CHARS), showings=tuple(showings)))
+        notes.append(TaskNote(task=task, opening=clip(opening, _OPENING_CHARS), showings=tuple(records)))
     return tuple(notes)
 
 
-def _showing(training: TeamTrainingData, group: Tried) -> WorkflowRecord:
+def _workflow_record(training: TeamTrainingData, group: Tried) -> WorkflowRecord:
     workflow, _ = max(group, key=lambda each: bool(each[1].won))
     return WorkflowRecord(
         workers=workflow.workers,

@@ -1,4 +1,4 @@
-"""Every line of moves that a coordinator has played, by case. A policy that keeps to them is scored without playing."""
+"""A tree of the moves that coordinators have played on each case, so that a known path is scored without playing."""
 
 import asyncio
 import itertools
@@ -37,7 +37,7 @@ class _RecordedMove(Record):
 
 
 class RecordedStates:
-    """Each is computed once and recorded, since a second pass in another batch would differ in its last bits."""
+    """The reader's hidden states. Each is computed once and recorded, as another batch changes its last bits."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -45,7 +45,7 @@ class RecordedStates:
         self._reading: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def read(self, transcript: str | None, rows: int | None = None) -> str:
-        """Gives the state's name. None stands for the reader's first `rows` singular directions."""
+        """Compute a transcript's state and return its name. For None, take the first `rows` singular directions."""
         context, name = self._context, digest(transcript)[:24]
 
         async def compute() -> _Stored:
@@ -93,7 +93,7 @@ class Paths:
         self._roots: dict[tuple[str, str], Fork] = {}
 
     async def walk(self, wanted: Sequence[tuple[MovePolicy, TaskCase]]) -> list[Walk]:
-        """Where several reach the same unexplored point, the first of them plays on from it."""
+        """Follow each policy to the end of its case. An unexplored point is played once, by the first to reach it."""
         walks = [self._follow(*each) for each in wanted]
         while open_ends := [place for place, walk in enumerate(walks) if walk.end.outcome is None]:
             firsts = {id(walks[place].end): place for place in reversed(open_ends)}.values()
@@ -102,7 +102,7 @@ class Paths:
                 walks[place] = self._follow(*wanted[place])
         return walks
 
-    async def play(self, label: str, policy: MovePolicy, entry: TaskCase, pool: Pool) -> Played:
+    async def play(self, label: str, policy: MovePolicy, task_case: TaskCase, pool: Pool) -> Played:
         player, moves = self._training.player, itertools.count()
 
         async def lead(crew: Crew) -> Reply:
@@ -116,20 +116,20 @@ class Paths:
 
             return await coordinate(player.context.project.coordinator.turns, decide, crew)
 
-        return await player.play(label, self._training.roster, lead, entry, pool)
+        return await player.play(label, self._training.roster, lead, task_case, pool)
 
-    def _root(self, entry: TaskCase) -> Fork:
-        return self._roots.setdefault((entry[0].id, entry[1].id), Fork("start"))
+    def _root(self, task_case: TaskCase) -> Fork:
+        return self._roots.setdefault((task_case[0].id, task_case[1].id), Fork("start"))
 
-    def _follow(self, policy: MovePolicy, entry: TaskCase) -> Walk:
-        fork, steps = self._root(entry), list[tuple[Fork, Move]]()
+    def _follow(self, policy: MovePolicy, task_case: TaskCase) -> Walk:
+        fork, steps = self._root(task_case), list[tuple[Fork, Move]]()
         while fork.state is not None and fork.outcome is None:
             steps.append((fork, move := policy(fork.state, fork.options, len(steps))))
             fork = fork.next(move)
         return Walk(steps, fork)
 
-    async def _explore(self, policy: MovePolicy, entry: TaskCase, end: Fork) -> None:
-        played, fork = await self.play(end.name, policy, entry, "practice"), self._root(entry)
+    async def _explore(self, policy: MovePolicy, task_case: TaskCase, end: Fork) -> None:
+        played, fork = await self.play(end.name, policy, task_case, "practice"), self._root(task_case)
         if played.outcome.won is None:
             end.outcome = played.outcome
             return
@@ -138,8 +138,9 @@ class Paths:
             fork = fork.next(choice.move)
         fork.outcome = played.outcome
         if end.state is None and end.outcome is None:
+            task, case = task_case
             raise BadInput(
-                f"tasks[{entry[0].id}]: the instance {compact(entry[1].instance)[:100]} did not play the same way "
+                f"tasks[{task.id}]: the instance {compact(case.instance)[:100]} did not play the same way "
                 "twice. `trinity check` says more."
             )
 

@@ -23,7 +23,7 @@ def team_of(project: Project) -> Team:
 
 
 def roster_of(project: Project) -> Roster:
-    """Raises BadInput for a team that cannot be trained."""
+    """Return the team's roster. Raises BadInput for a team that cannot be trained."""
     team, members = team_of(project), project.members
     if len(members) < 2 or CONDUCTOR in members:
         raise BadInput(f"team.members: a team needs two members or more, and none may be called {CONDUCTOR}.")
@@ -56,19 +56,19 @@ def _harness(project: Project, member: str) -> JsonObject | None:
 
 
 def training_cases(project: Project, handoff: Handoff) -> list[TaskCase]:
-    """From the practice and gate pools. The tasks take turns, so that any stretch of the list covers them evenly."""
+    """Return practice and gate cases, interleaved by task so that any stretch of the list covers the tasks evenly."""
     most = team_of(project).instances
 
-    def hand(task: Task) -> list[TaskCase]:
+    def cases_of(task: Task) -> list[TaskCase]:
         pools = handoff.pools[task.id]
         return [*{case.id: (task, case) for case in pools.practice + pools.gate}.values()][:most]
 
-    return interleave(*map(hand, project.cohort("train")))
+    return interleave(*map(cases_of, project.cohort("train")))
 
 
 async def test_cases(context: Context, handoff: Handoff) -> list[TaskCase]:
-    """Without those that a member's harness was trained on."""
-    register, entries = await handoff.register(context), []
+    """Return the test cases, without those that a member's harness was trained on."""
+    register, cases = await handoff.register(context), []
     for task in context.project.tasks:
         pools = handoff.pools[task.id]
         for case in pools.test[: context.project.evaluation.instances]:
@@ -76,5 +76,5 @@ async def test_cases(context: Context, handoff: Handoff) -> list[TaskCase]:
                 not pools.disjoint
                 or register.pools[await register.identify(context.environments.of(task), case)] == "test"
             ):
-                entries.append((task, case))
-    return entries
+                cases.append((task, case))
+    return cases

@@ -13,14 +13,14 @@ from trinity.stages.team.episodes import Outcome, TeamEpisodes
 from trinity.stages.team.pool import roster_of, training_cases
 from trinity.teams.plain import alone
 
-#: An oracle's lead that is too small for any leader to show.
-_NOTHING = 0.03
+#: If the oracle leads the best member by less than this, no leader could show a gain.
+_LEAST_LEAD = 0.03
 
 
 class Profile(Output):
     #: By member, the strongest first. Each has the same cases, in the same order.
     outcomes: dict[str, tuple[Outcome, ...]]
-    #: By case.
+    #: The first observation of each case.
     openings: dict[str, str]
     #: By the hash of the request, so that training does not pay for them again.
     replies: dict[str, Reply]
@@ -30,15 +30,12 @@ class Profile(Output):
 
 
 async def profile(context: Context, handoff: Handoff) -> Profile:
-    roster, entries, player = (
-        roster_of(context.project),
-        training_cases(context.project, handoff),
-        TeamEpisodes(context, {}),
-    )
+    roster, cases = roster_of(context.project), training_cases(context.project, handoff)
+    player = TeamEpisodes(context, {})
     context.progress.begin("profile", len(roster.seats))
     played = {}
     for name in roster.names:
-        work = partial(player.all, name, roster, partial(alone, name), entries)
+        work = partial(player.play_all, name, roster, partial(alone, name), cases)
         played[name] = await context.tracker.task(f"profile {name}", work)
         context.progress.advance()
     scored = [row for row in zip(*played.values(), strict=True) if all(each.outcome.won is not None for each in row)]
@@ -47,7 +44,7 @@ async def profile(context: Context, handoff: Handoff) -> Profile:
     outcomes = {name: tuple(row[place].outcome for row in scored) for place, name in enumerate(played)}
     ranked = sorted(outcomes, key=lambda name: (-success(outcomes[name]), mean_usd(outcomes[name]) or 0))
     best, ceiling = success(outcomes[ranked[0]]), success(oracle(outcomes))
-    if ceiling - best < _NOTHING:
+    if ceiling - best < _LEAST_LEAD:
         await context.warn(
             context.address,
             f"There is no success to gain by choosing: {ranked[0]} alone wins {best:.0%}, and a perfect choice for "
@@ -63,7 +60,7 @@ def oracle(outcomes: Mapping[str, Sequence[Outcome]]) -> list[Outcome]:
 
 
 def success(outcomes: Sequence[Outcome]) -> float:
-    """Tasks weigh the same."""
+    """Return the share of wins, with every task weighted equally."""
     tasks = dict.fromkeys(each.task for each in outcomes)
     return fmean(fmean(bool(each.won) for each in outcomes if each.task == task) for task in tasks)
 

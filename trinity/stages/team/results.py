@@ -35,7 +35,7 @@ class TeamResults(Output):
     left_out_of: tuple[str, ...] = Field(default=(), exclude_if=lambda tasks: not tasks)
     #: Where GRPO trained the team's conductor: the prompted one, and the mean reward of each step.
     prompted: SavedTeam | None = None
-    rewards: tuple[float, ...] = Field(default=())
+    rewards: tuple[float, ...] = ()
 
     def files(self) -> dict[str, bytes]:
         tested = self.model_dump_json(include={"version", "members", "leaders", "left_out", "rewards"})
@@ -55,29 +55,29 @@ async def take_test(
     weights: bytes | None,
     contenders: Mapping[str, Contender],
 ) -> TeamResults:
-    """The team is recorded before any test case is played. A case with a technical failure is left out for all."""
+    """Record the team, then play every arm on the test. A case with a technical failure is left out for all."""
     context, roster = training.player.context, training.roster
     context.watchdog.require_answers()
-    entries = await test_cases(context, handoff)
+    cases = await test_cases(context, handoff)
     await context.journal.record("frozen", context.address, {"team": team.label})
-    cases = tuple(sorted({case.id for _, case in entries}))
-    await record_test_use(context, SealedTestUse(training=team.label, setup=setup_of(context.project), cases=cases))
+    ids = tuple(sorted({case.id for _, case in cases}))
+    await record_test_use(context, SealedTestUse(training=team.label, setup=setup_of(context.project), cases=ids))
     plain = {"random choice": partial(drawn, context.project.seed), "majority vote": majority}
     plain |= {solo_arm(name): partial(alone, name) for name in roster.names}
     arms = {
-        name: lambda label, entry, leader=leader: training.player.play(label, roster, leader, entry, "test")
+        name: lambda label, task_case, leader=leader: training.player.play(label, roster, leader, task_case, "test")
         for name, leader in reversed(plain.items())
     } | dict(contenders)
     context.progress.begin("test", len(arms))
     played = {}
     for name, play in arms.items():
-        episodes = partial(together, (play(f"test {name}", entry) for entry in entries))
+        episodes = partial(together, (play(f"test {name}", task_case) for task_case in cases))
         played[name] = [each.outcome for each in await context.tracker.task(f"test {name}", episodes)]
         context.progress.advance()
-    whole = [place for place in range(len(entries)) if all(each[place].won is not None for each in played.values())]
-    if not entries:
+    whole = [place for place in range(len(cases)) if all(each[place].won is not None for each in played.values())]
+    if not cases:
         raise BadInput("The members' harnesses were trained on every test case. Give the tasks more, or change `seed`.")
-    if dropped := sorted({task.id for task, _ in entries} - {entries[place][0].id for place in whole}):
+    if dropped := sorted({task.id for task, _ in cases} - {cases[place][0].id for place in whole}):
         raise Halted(f"No test case of {dropped[0]} could be played by every arm. See `trinity metrics`.")
     kept = {name: tuple(outcomes[place] for place in whole) for name, outcomes in played.items()}
     members = {name: kept.pop(solo_arm(name)) for name in roster.names}
@@ -90,6 +90,6 @@ async def take_test(
         weights=weights,
         members=members,
         leaders=leaders,
-        left_out=len(entries) - len(whole),
-        left_out_of=tuple(entries[place][0].id for place in sorted({*range(len(entries))} - {*whole})),
+        left_out=len(cases) - len(whole),
+        left_out_of=tuple(cases[place][0].id for place in sorted({*range(len(cases))} - {*whole})),
     )

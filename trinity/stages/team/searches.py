@@ -33,51 +33,53 @@ class HeadSearch:
         project = self.training.player.context.project
         size = project.coordinator.population
         search = SepCMA(self.space.start(), _SIGMA, seed=seed_for(project.seed, "evolve"), population_size=size)
-        for entries in self._generations():
+        for cases in self._generations():
             vectors = [search.ask() for _ in range(size)]
-            search.tell([*zip(vectors, -await self._fitness(vectors, entries), strict=True)])
+            search.tell([*zip(vectors, -await self._fitness(vectors, cases), strict=True)])
         return self.space.head(search.mean)
 
     async def search_at_random(self) -> CoordinatorHead:
-        """The best of each generation meet on all the training cases, which is beyond the budget."""
-        chance, start, finalists = self._chance("random"), self.space.start(), []
-        for entries in self._generations():
+        """Draw random heads, then compare each generation's best on all training cases, in addition to the budget."""
+        rng, start, finalists = self._rng("random"), self.space.start(), []
+        for cases in self._generations():
             size = self.training.player.context.project.coordinator.population
-            vectors = [start + _SIGMA * chance.standard_normal(len(start)) for _ in range(size)]
-            finalists.append(vectors[int(np.argmax(await self._fitness(vectors, entries)))])
-        return self.space.head(finalists[int(np.argmax(await self._fitness(finalists, self.training.entries)))])
+            vectors = [start + _SIGMA * rng.standard_normal(len(start)) for _ in range(size)]
+            finalists.append(vectors[int(np.argmax(await self._fitness(vectors, cases)))])
+        return self.space.head(finalists[int(np.argmax(await self._fitness(finalists, self.training.cases)))])
 
     async def imitate(self) -> CoordinatorHead:
         """Softmax regression from each case's first state to the members that did best on it in the profile."""
         start, members = self.space.start(), self.space.members
-        walks = await self.paths.walk([(greedy(self.space.head(start)), entry) for entry in self.training.entries])
+        walks = await self.paths.walk(
+            [(greedy(self.space.head(start)), task_case) for task_case in self.training.cases]
+        )
         rewards = np.array([[*map(self.reward, self.training.profile.outcomes[name])] for name in members]).T
-        telling = [place for place, walk in enumerate(walks) if walk.steps and np.ptp(rewards[place]) > 0]
-        features = np.array([self._features(walks[place], 0) for place in telling]).reshape(-1, self.space.shape[1])
-        best = rewards[telling] == rewards[telling].max(axis=1, keepdims=True)
+        informative = [place for place, walk in enumerate(walks) if walk.steps and np.ptp(rewards[place]) > 0]
+        features = np.array([self._features(walks[place], 0) for place in informative]).reshape(-1, self.space.shape[1])
+        best = rewards[informative] == rewards[informative].max(axis=1, keepdims=True)
         labels, weights = best / best.sum(axis=1, keepdims=True), self.space.weights(start)[: len(members)]
-        for _ in range(_IMITATION_STEPS if telling else 0):
+        for _ in range(_IMITATION_STEPS if informative else 0):
             error = labels - _softmax(features @ weights.T)
             weights += _IMITATION_RATE * (error.T @ features / len(features) - _IMITATION_DECAY * weights)
         return self.space.head(start)
 
     async def reinforce(self) -> CoordinatorHead:
-        """Sampled moves, each case's mean reward as the baseline, and Adam."""
-        vector, chance = self.space.start(), self._chance("reinforce")
+        """Train by REINFORCE with Adam, with each case's mean reward as the baseline."""
+        vector, rng = self.space.start(), self._rng("reinforce")
         weights, size = self.space.weights(vector), self.training.player.context.project.coordinator.population
         mean, square = np.zeros_like(weights), np.zeros_like(weights)
-        for step, entries in enumerate(self._generations(), 1):
-            head, seeds = self.space.head(vector), chance.integers(2**62, size=(size, len(entries))).tolist()
+        for step, cases in enumerate(self._generations(), 1):
+            head, seeds = self.space.head(vector), rng.integers(2**62, size=(size, len(cases))).tolist()
             wanted = [
-                (partial(_sampled, head, seed), entry)
+                (partial(_sampled, head, seed), task_case)
                 for row in seeds
-                for seed, entry in zip(row, entries, strict=True)
+                for seed, task_case in zip(row, cases, strict=True)
             ]
             rewards = self._rewards(walks := await self.paths.walk(wanted), size)
             advantages = np.nan_to_num(rewards - rewards.mean(axis=0)).ravel()
             gradient = sum(
                 (
-                    advantage * self._slope(head, walk)
+                    advantage * self._gradient(head, walk)
                     for advantage, walk in zip(advantages, walks, strict=True)
                     if advantage
                 ),
@@ -88,26 +90,26 @@ class HeadSearch:
         return self.space.head(vector)
 
     def _generations(self) -> Iterator[list[TaskCase]]:
-        """The cases of each. A whole generation plays the same ones, so that luck in the draw ranks nobody."""
-        context, entries = self.training.player.context, self.training.entries
-        settings, stream = context.project.coordinator, itertools.cycle(entries)
+        """Yield each generation's cases. All its heads play the same ones, so the draw does not affect their ranks."""
+        context, cases = self.training.player.context, self.training.cases
+        settings, stream = context.project.coordinator, itertools.cycle(cases)
         for _ in range(settings.generations):
-            yield [*itertools.islice(stream, min(settings.episodes, len(entries)))]
+            yield [*itertools.islice(stream, min(settings.episodes, len(cases)))]
             context.progress.advance()
 
-    async def _fitness(self, vectors: Sequence[Vector], entries: Sequence[TaskCase]) -> Vector:
-        """A case with a technical failure is left out for all."""
+    async def _fitness(self, vectors: Sequence[Vector], cases: Sequence[TaskCase]) -> Vector:
+        """Return each vector's mean reward. A case with a technical failure is left out for all."""
         policies = [greedy(self.space.head(vector)) for vector in vectors]
-        rewards = self._rewards(await self.paths.walk([*itertools.product(policies, entries)]), len(vectors))
-        fitness: Vector = rewards[:, ~np.isnan(rewards).any(axis=0)].sum(axis=1) / len(entries)
+        rewards = self._rewards(await self.paths.walk([*itertools.product(policies, cases)]), len(vectors))
+        fitness: Vector = rewards[:, ~np.isnan(rewards).any(axis=0)].sum(axis=1) / len(cases)
         return fitness
 
     def _rewards(self, walks: Sequence[Walk], rows: int) -> Vector:
         return np.array([self.reward(walk.end.outcome) for walk in walks if walk.end.outcome]).reshape(rows, -1)
 
-    def _slope(self, head: CoordinatorHead, walk: Walk) -> Vector:
-        """Of the log-probability of the walk's moves, by the weights."""
-        slope, members = np.zeros(self.space.shape), [*self.space.members]
+    def _gradient(self, head: CoordinatorHead, walk: Walk) -> Vector:
+        """Return the gradient of the log-probability of the walk's moves, with respect to the weights."""
+        gradient, members = np.zeros(self.space.shape), [*self.space.members]
         for place, (fork, move) in enumerate(walk.steps):
             assert fork.state is not None
             scores, features = head.scores(fork.state), self._features(walk, place)
@@ -117,8 +119,8 @@ class HeadSearch:
             if move.member is not None:
                 groups.append(([*map(members.index, fork.options[move.part])], members.index(move.member)))
             for rows, chosen in groups:
-                slope[rows] += np.outer((np.array(rows) == chosen) - _softmax(scores[rows]), features)
-        return slope
+                gradient[rows] += np.outer((np.array(rows) == chosen) - _softmax(scores[rows]), features)
+        return gradient
 
     def _features(self, walk: Walk, place: int) -> Array:
         state = walk.steps[place][0].state
@@ -126,7 +128,7 @@ class HeadSearch:
         features: Array = self.space.basis @ state[0]
         return features
 
-    def _chance(self, purpose: str) -> np.random.Generator:
+    def _rng(self, purpose: str) -> np.random.Generator:
         return np.random.default_rng(seed_for(self.training.player.context.project.seed, purpose))
 
 
@@ -135,7 +137,7 @@ def greedy(head: CoordinatorHead) -> MovePolicy:
 
 
 def _sampled(head: CoordinatorHead, seed: int, state: Array, options: MoveOptions, moves: int) -> Move:
-    """The largest of scores with Gumbel noise is a draw from their softmax."""
+    """Sample a move from the softmax of the scores, by taking the largest after adding Gumbel noise."""
     scores = head.scores(state)
     noise = np.random.default_rng([seed, moves]).gumbel(size=len(scores)).astype(np.float32)
     return best_move(head.members, scores + noise, options)

@@ -1,4 +1,4 @@
-"""The numbers that a search moves, and the head that they stand for."""
+"""The search space: parameter vectors, and the coordinator head that each one stands for."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _OFFSET_SCALE = 0.03
 
 @dataclass(frozen=True)
 class Space:
-    """A head is a few weights for each score, times `basis`. So it stays linear in the state, and without a bias."""
+    """Maps a vector to a head: a few weights per score, times `basis`. The head stays linear, with no bias."""
 
     members: Sequence[str]
     #: Its first row gives about 1 for any state. The others give the ways in which states differ, at equal spread.
@@ -27,7 +27,7 @@ class Space:
 
     @classmethod
     def over(cls, members: Sequence[str], states: Array, count: int, directions: Array) -> Self:
-        """With `count` principal directions of the hidden states, or for 0 with every coordinate."""
+        """Build the space on `count` principal directions of the hidden states, or on every coordinate if it is 0."""
         mean = states.mean(axis=0)
         constant = mean / (mean @ mean)
         centred = states - np.outer(states @ constant, mean)
@@ -45,13 +45,13 @@ class Space:
         return len(self.members) + len(PARTS), len(self.basis)
 
     def start(self) -> Vector:
-        """Any member, as a Worker."""
+        """Return the starting vector, which favours the Worker's part and no member."""
         weights = np.zeros(self.shape)
         weights[len(self.members) + PARTS.index("worker"), 0] = _WORKER_LEAD
         return np.concatenate([weights.ravel(), np.zeros(self.directions.shape[1])])
 
     def weights(self, vector: Vector) -> Vector:
-        """A view of the vector's first part."""
+        """Return the vector's weights as a matrix. It is a view, so changing it changes the vector."""
         return vector[: self.shape[0] * self.shape[1]].reshape(self.shape)
 
     def head(self, vector: Vector) -> CoordinatorHead:

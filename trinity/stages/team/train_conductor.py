@@ -59,7 +59,7 @@ async def _prompted(training: TeamTrainingData) -> SavedTeam:
 
 
 def _base(project: Project, grpo: Grpo) -> ModelConfig:
-    """It has the price of a table for the same model, if there is one."""
+    """Return the config of GRPO's base model: the project's own if it has one, so that its price applies."""
     same = (config for config in project.models.values() if (config.provider, config.model) == ("local", grpo.base))
     return next(same, ModelConfig(provider="local", model=grpo.base))
 
@@ -72,4 +72,4 @@ def _contender(training: TeamTrainingData, team: SavedTeam) -> Contender:
     assert team.leader.kind == "conductor"
     read, leader = training.player.context.journal.artifacts.get, partial(conduct, team.leader)
     adapters = {team.leader.model: Adapter(team.weights, partial(read, team.weights))} if team.weights else {}
-    return lambda label, entry: training.player.play(label, team.roster, leader, entry, "test", adapters)
+    return lambda label, task_case: training.player.play(label, team.roster, leader, task_case, "test", adapters)

@@ -22,11 +22,8 @@ from trinity.teams.head import Array, CoordinatorHead
 
 
 async def train_coordinator(context: Context, handoff: Handoff, profile: Profile) -> TeamResults:
-    settings, training, states = (
-        context.project.coordinator,
-        training_data_of(context, handoff, profile),
-        RecordedStates(context),
-    )
+    settings, training = context.project.coordinator, training_data_of(context, handoff, profile)
+    states = RecordedStates(context)
     paths = Paths(training, states)
     wanted = dict.fromkeys(settings.baselines)
     context.progress.begin("coordinator", settings.generations * (1 + len(wanted.keys() - {"imitation"})))
@@ -40,8 +37,8 @@ async def train_coordinator(context: Context, handoff: Handoff, profile: Profile
     methods = [("coordinator", search.evolve), *(baselines[name] for name in wanted)]
     heads = {name: await context.tracker.task(f"train {name}", method) for name, method in methods}
 
-    async def contend(head: CoordinatorHead, label: str, entry: TaskCase) -> Played:
-        return await paths.play(label, greedy(head), entry, "test")
+    async def contend(head: CoordinatorHead, label: str, task_case: TaskCase) -> Played:
+        return await paths.play(label, greedy(head), task_case, "test")
 
     weights, leader = heads["coordinator"].save(), SavedCoordinator(reader=settings.reader, turns=settings.turns)
     team = SavedTeam(roster=training.roster, leader=leader, weights=sha256(weights))
@@ -51,13 +48,13 @@ async def train_coordinator(context: Context, handoff: Handoff, profile: Profile
 
 
 async def _space(training: TeamTrainingData, paths: Paths, states: RecordedStates) -> Space:
-    """From the states that the strongest member passes through, whose replies the profile has paid for."""
+    """Build the search space from the states of the strongest member's episodes, which the profile has paid for."""
     settings = training.player.context.project.coordinator
 
     def strongest(_: Array, options: MoveOptions, __: int) -> Move:
         return Move(part="worker", member=next(iter(options["worker"]), None))
 
-    walks = await paths.walk([(strongest, entry) for entry in training.entries])
+    walks = await paths.walk([(strongest, task_case) for task_case in training.cases])
     hidden = np.array([fork.state[0] for walk in walks for fork, _ in walk.steps if fork.state is not None])
     none = np.zeros((2, 0, hidden.shape[1]), np.float32)
     directions = states[await states.read(None, settings.offsets)] if settings.offsets else none

@@ -19,7 +19,7 @@ class Reward:
     per_usd: float = 0
 
     def __call__(self, outcome: Outcome) -> float:
-        """Not a number for a technical failure."""
+        """Return the outcome's reward, or NaN for a technical failure."""
         return float("nan") if outcome.won is None else outcome.won - self.per_usd * (outcome.usd or 0)
 
 
@@ -30,25 +30,23 @@ class TeamTrainingData:
     player: TeamEpisodes
     roster: Roster
     profile: Profile
-    entries: list[TaskCase]
+    cases: list[TaskCase]
     reward: Reward
 
 
-def training_data_of(context: Context, handoff: Handoff, found: Profile) -> TeamTrainingData:
-    roster, played = (
-        roster_of(context.project),
-        {(each.task, each.case) for each in next(iter(found.outcomes.values()))},
-    )
-    roster = roster.model_copy(update={"seats": tuple(map(roster.seat, found.outcomes))})
-    entries = [(task, case) for task, case in training_cases(context.project, handoff) if (task.id, case.id) in played]
+def training_data_of(context: Context, handoff: Handoff, profile: Profile) -> TeamTrainingData:
+    roster = roster_of(context.project)
+    played = {(each.task, each.case) for each in next(iter(profile.outcomes.values()))}
+    roster = roster.model_copy(update={"seats": tuple(map(roster.seat, profile.outcomes))})
+    cases = [(task, case) for task, case in training_cases(context.project, handoff) if (task.id, case.id) in played]
     return TeamTrainingData(
-        TeamEpisodes(context, found.replies), roster, found, entries, _reward(context.project, found)
+        TeamEpisodes(context, profile.replies), roster, profile, cases, _reward(context.project, profile)
     )
 
 
-def _reward(project: Project, found: Profile) -> Reward:
-    """The price term is `price_weight` for an episode that costs what the dearest member's do."""
-    weight, prices = team_of(project).price_weight, [*map(mean_usd, found.outcomes.values())]
+def _reward(project: Project, profile: Profile) -> Reward:
+    """Return a reward whose price term is `price_weight` at the mean cost of the most expensive member."""
+    weight, prices = team_of(project).price_weight, [*map(mean_usd, profile.outcomes.values())]
     if weight and (None in prices or not any(prices)):
         raise TrinityError("team.price_weight: the profile has no cost for some member. Its model must count tokens.")
     return Reward(weight / max(filter(None, prices)) if weight else 0)

@@ -1,4 +1,4 @@
-"""What training hands on."""
+"""The output of the train stage."""
 
 from trinity.core.data import digest, readable
 from trinity.evaluation.evidence import Quote
@@ -12,7 +12,7 @@ from trinity.stages.train.worlds.memory import Rule
 
 
 class Change(GateResult):
-    """A change that went to the gate, with the gate's verdict."""
+    """A change that went to the gate, with its result."""
 
     node: str
     iteration: int

@@ -1,4 +1,4 @@
-"""In each iteration every node is trained, parents first and siblings side by side."""
+"""The train stage: each iteration trains every node, parents first and siblings concurrently."""
 
 import contextlib
 from collections.abc import Sequence
@@ -62,7 +62,7 @@ async def train(
 
 
 async def _finishing(context: Context) -> bool:
-    """After `--finish`, training walks its recorded replies once more and ends wherever they do."""
+    """Return whether `--finish` ended training. If so, allow only recorded replies, so it stops where they end."""
     if context.finish:
         await context.journal.record("finish", context.address, {})
     if context.journal.find("finish", context.address) is None:
@@ -74,7 +74,7 @@ async def _finishing(context: Context) -> bool:
 
 
 async def _warn_of_settings(parts: TrainingParts, context: Context, handoff: Handoff) -> None:
-    """Small gate pools are pointed out again, since the gate's settings may have changed after the split."""
+    """Warn of the protocol's caveat, and again of small gate pools: the gate's settings may differ from the split's."""
     project = context.project
     for task in project.tasks:
         if text := small_gate(task, handoff.pools[task.id], parts.gate_cases(project)):
@@ -91,7 +91,7 @@ async def _train_down(
     inherited: Harness,
     memory: CreatorMemory,
 ) -> CreatorMemory:
-    """Gives what the Creator learnt in the subtree. Siblings hear of it next iteration, so no race decides a prompt."""
+    """Train a subtree and return what its Creators learnt. Siblings see that next iteration, to avoid a race."""
     new = CreatorMemory()
     if trainer.node.tasks:
         name = f"train {trainer.node.id}, iteration {iteration}"

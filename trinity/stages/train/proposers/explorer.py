@@ -17,7 +17,7 @@ _REASON_CHARS = 1000
 
 
 class Vetted(Record):
-    """A proposed module, and what the checks before the gate made of it."""
+    """A proposed module, and the outcome of the checks before the gate."""
 
     proposal: Proposal
     problem: str | None = None
@@ -36,7 +36,7 @@ class Explorer:
     vet: Vet
 
     async def propose(self, address: Address, proposers: Sequence[Proposer]) -> Vetted | None:
-        """None when no attempt gave a change that is worth judging."""
+        """Return the first proposal that passes the checks, or None if none does."""
         for proposer in proposers:
             async for here, proposal in proposer(self.context, address, self.brief):
                 if vetted := await self._passing(here, proposal):
@@ -58,7 +58,7 @@ class Explorer:
         return await self.vet(address, proposal)
 
     async def _problem(self, module: Module) -> str | None:
-        if any(_doing(module) == _doing(each) for each in self.brief.harness.modules):
+        if any(_behaviour(module) == _behaviour(each) for each in self.brief.harness.modules):
             return "it changes nothing: the harness already has this very module"
         if module.source:
             if problem := await failed_example(module, self.context.sandbox, self.context.journal.artifacts.get):
@@ -68,6 +68,6 @@ class Explorer:
         return None
 
 
-def _doing(module: Module) -> object:
-    """Its behaviour, whatever it is called."""
+def _behaviour(module: Module) -> object:
+    """Return the module's behaviour, ignoring its id."""
     return Module.model_validate(module.model_dump() | {"id": ""}).behaviour

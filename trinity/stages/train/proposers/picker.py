@@ -20,7 +20,7 @@ class StarterPick(AuthorReply):
 
 
 async def pick(context: Context, address: Address, brief: Brief) -> AsyncIterator[tuple[Address, Proposal]]:
-    """One attempt, or none if the author would rather write a module."""
+    """Yield one proposal, or none if the author would rather write a module."""
     if not brief.starters:
         return
     limits, address = context.project.authoring, address.at(step="propose")

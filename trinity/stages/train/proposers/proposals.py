@@ -40,10 +40,10 @@ class Rejection:
 class Brief:
     node: str
     capability: Capability | None
-    #: The node's tasks, the one to work on first.
+    #: The node's tasks. The first is the one to work on.
     tasks: list[Task]
     harness: Harness
-    #: To be shown and cited, the most telling first.
+    #: The episodes for the author to read and cite, the most informative first.
     episodes: list[Episode]
     #: The node's own list, which grows as its changes are rejected.
     rejections: list[Rejection]

@@ -1,4 +1,4 @@
-"""Which starter modules have something to say about a set of failures?"""
+"""Find the starter modules that would have said something in a set of failed episodes."""
 
 import itertools
 from collections.abc import Sequence, Set
@@ -20,7 +20,7 @@ class Option(Record):
 
 
 async def shortlist(dry_run: DryRun, harness: Harness, lost: Sequence[Episode], barred: Set[str]) -> list[Option]:
-    """Starters, or other settings of installed ones, that would have said something new. The widest reach first."""
+    """Return the starters, or other settings of installed ones, that would say something new, widest reach first."""
     options = []
     for starter in starters():
         if starter.module.id in barred:

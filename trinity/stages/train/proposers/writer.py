@@ -44,7 +44,7 @@ class WrittenModule(AuthorReply):
 
 
 async def write(context: Context, address: Address, brief: Brief) -> AsyncIterator[tuple[Address, Proposal]]:
-    """Up to `module_attempts` attempts, if the author writes code."""
+    """Yield up to `module_attempts` proposals, if the author writes code."""
     for attempt in range(1, context.project.training.module_attempts + 1) if context.project.author_codes else ():
         if (proposal := await _attempt(context, here := address.at(module=attempt), brief)) is None:
             return
@@ -52,7 +52,7 @@ async def write(context: Context, address: Address, brief: Brief) -> AsyncIterat
 
 
 async def _attempt(context: Context, address: Address, brief: Brief) -> Proposal | None:
-    """None if the author gave no usable answer. The prompt's size does not grow with the run."""
+    """Ask for one module, with a prompt of bounded size. Return None if the author gave no usable answer."""
     project = context.project
     last = brief.rejections[-1] if brief.rejections else None
     tried = failures(last.episodes)[:_TRIALS_SHOWN] if last else []
@@ -97,7 +97,7 @@ def _editable(brief: Brief, chars: int) -> list[Module]:
 
 
 def _proposal(brief: Brief, evidence: Evidence, answer: WrittenModule) -> Proposal:
-    """Raises ValueError for a reply that contradicts itself or the harness."""
+    """Turn a reply into a proposal. Raises ValueError if it contradicts itself or the harness."""
     base = _base(brief, answer)
     if answer.hook == "prompt":
         if not answer.prompt.strip() or answer.source.strip() or answer.examples:

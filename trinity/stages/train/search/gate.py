@@ -20,7 +20,7 @@ from trinity.runtime.player import EpisodeSpec
 
 DROP_AT = 0.2
 
-#: Tasks, each with a place in its gate pool.
+#: The pairs to play, each as a task and an index into its gate pool.
 Round = list[tuple[Task, int]]
 
 
@@ -47,7 +47,7 @@ class SequentialTest:
 
     @property
     def kept(self) -> bool:
-        """Many small gains must not hide one loss that outweighs them."""
+        """Whether wealth reached the goal with a positive total, so that small gains cannot hide one large loss."""
         return self.wealth >= self.goal and sum(filter(None, self.pairs)) > 0
 
     @property
@@ -56,7 +56,7 @@ class SequentialTest:
 
     @property
     def decided(self) -> bool:
-        """Also when the pairs that remain could no longer reach the goal."""
+        """Whether the change is kept, is dropped, or can no longer reach the goal in the pairs that remain."""
         return self.kept or self.wealth <= DROP_AT or self.wins_needed > self.limit - len(self.pairs)
 
 
@@ -68,11 +68,11 @@ class GateResult(Record):
     left_out: int = 0
     #: Pairs on cases that an earlier gate had used.
     reused: int = 0
-    #: The change had nothing to say in any pair that it won, so those were luck.
+    #: The change was silent in every pair that it won, so those wins were luck.
     unheard: bool = False
-    #: In the published protocol a change meets no pairs. These are its wins and episodes of validation in the world.
+    #: The published protocol plays no pairs for a change. This holds its (wins, episodes) of validation in the world.
     validation: tuple[int, int] | None = None
-    #: A rise in scores that did not count, in words.
+    #: Describes a rise in scores that did not count, because the task's objective is wins.
     ignored_rise: str | None = Field(default=None, exclude_if=lambda text: text is None)
 
     @property
@@ -84,14 +84,14 @@ class GateResult(Record):
 
 
 class Gate:
-    """Hands each gate the next block of each task's gate pool, and starts again when a pool is used up."""
+    """Tests changes, each on the next unused cases of every task's gate pool. A pool that is used up starts again."""
 
     def __init__(self, context: Context, pools: Mapping[str, Sequence[Case]]) -> None:
         self._context, self._pools = context, pools
         self._used = dict.fromkeys(pools, 0)
 
     async def judge(self, address: Address, tasks: Sequence[Task], old: Harness, new: Harness) -> GateResult:
-        """Decide only between rounds, each of which has one pair of every task. So no task can be passed over."""
+        """Test `new` against `old`. It stops only between rounds of one pair per task, so no task is skipped."""
         if recorded := self._recorded(address, tasks, old):
             return recorded
         settings = self._context.project.training
@@ -99,26 +99,26 @@ class Gate:
         test = SequentialTest(settings.gate_wealth, sum(map(len, rounds)))
         places, pairs = [*itertools.chain(*rounds)], list[EpisodePair]()
         while not test.decided:
-            # No more is played at once than the shortest way to keep the change.
+            # Play only the fewest rounds that could be enough to keep the change.
             if len(pairs) == len(test.pairs):
                 pairs += await self._play(address, _first_rounds(rounds, test.wins_needed), old, new)
             for pair in pairs[len(test.pairs) :][: len(rounds.pop(0))]:
                 test.add(difference(pair))
         read = pairs[: len(test.pairs)]
-        unheard = test.kept and not _heard(old, new, read)
+        unheard = test.kept and not _spoke_in_a_win(old, new, read)
         return self._result(places, read, kept=test.kept and not unheard, unheard=unheard)
 
     async def compare(
         self, address: Address, tasks: Sequence[Task], old: Harness, new: Harness, each: int
     ) -> GateResult:
-        """The published rule: more wins over `each` pairs for each task, with no technical failure."""
+        """Keep `new`, as published, if it wins more over `each` pairs per task, with no technical failure."""
         places = [*itertools.chain(*self._rounds(address, tasks, each * len(tasks))[:each])]
         pairs = await self._play(address, places, old, new)
         whole = all(episode.scored for pair in pairs for episode in pair)
         return self._result(places, pairs, kept=whole and sum(filter(None, map(difference, pairs))) > 0)
 
     def _recorded(self, address: Address, tasks: Sequence[Task], old: Harness) -> GateResult | None:
-        """A verdict stands once it is recorded, even if this release would have played other pairs for it."""
+        """Return the recorded result, if any. It holds even if this release would have played other pairs."""
         journal = self._context.journal
         if (recorded := journal.find("gate", address)) is None:
             return None
@@ -128,7 +128,7 @@ class Gate:
         return GateResult.model_validate({name: recorded[name] for name in GateResult.model_fields if name in recorded})
 
     def _rounds(self, address: Address, tasks: Sequence[Task], most: int | None) -> list[Round]:
-        """At most `most` pairs, with no case twice. Chance picks the tasks of a last round that is cut short."""
+        """Plan rounds of `most` pairs at most, with no case twice. A last round that is cut short gets random tasks."""
         order = sorted(tasks, key=lambda task: seed_for(self._context.project.seed, address, task.id))
         places = interleave(*([(step, task) for step in range(len(self._pools[task.id]))] for task in order))[:most]
         return [
@@ -169,8 +169,8 @@ def _first_rounds(rounds: Sequence[Round], pairs: int) -> Round:
     return places
 
 
-def _heard(old: Harness, new: Harness, pairs: Sequence[EpisodePair]) -> bool:
-    """Did the change speak in a pair that it won? One that knows only the practice cases could pass by chance."""
+def _spoke_in_a_win(old: Harness, new: Harness, pairs: Sequence[EpisodePair]) -> bool:
+    """Whether the change spoke in a pair that it won. If not, it may fit only practice cases and pass by chance."""
     changed = [each for each in old.modules + new.modules if (each in old.modules) != (each in new.modules)]
     spoke = {name for pair in pairs if (difference(pair) or 0) > 0 for episode in pair for name in episode.speakers}
     return any(module.always_shows or module.id in spoke for module in changed)

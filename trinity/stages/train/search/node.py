@@ -1,4 +1,4 @@
-"""One node of the tree in training: its harness, and the steps that both protocols are made of."""
+"""Training one node of the tree: its harness, and the steps that both protocols share."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -62,7 +62,7 @@ class Shared:
 
 
 @dataclass(frozen=True)
-class Lesson:
+class WorldPractice:
     """A world with its training episodes, or why there is none."""
 
     creator: Creator
@@ -71,9 +71,9 @@ class Lesson:
     problem: str | None = None
 
     async def learnt(self, kept: bool | None) -> CreatorMemory:
-        """`kept` is the fate of the change that came of it, or None if none did."""
-        fates = {True: "what was learnt there carried over", False: "what was learnt there did not carry over"}
-        outcome = "no module came of it" if kept is None else fates[kept]
+        """Return what the Creator learnt. `kept` says if the resulting change was kept, and is None without one."""
+        outcomes = {True: "what was learnt there carried over", False: "what was learnt there did not carry over"}
+        outcome = "no module came of it" if kept is None else outcomes[kept]
         return await self.creator.learnt(f"it could not be used: {self.problem}" if self.problem else outcome)
 
 
@@ -85,14 +85,14 @@ class NodeTrainer(ABC):
         self.harness = Harness()
         self.changes: list[Change] = []
         self.creators: list[Creator] = []
-        #: For each task, practice episodes that stand for the current harness.
+        #: For each task, practice episodes that show how the current harness does.
         self.practice = {task: shared.exploration.of(task) for task in node.tasks}
         self._turns = Counter[str]()
         self._rejections: list[Rejection] = []
         self._iteration = 0
 
     async def iterate(self, iteration: int, inherited: Harness, memory: CreatorMemory) -> CreatorMemory:
-        """Gives what the Creator has newly learnt."""
+        """Try the inherited modules, then one new change. Return what the Creator newly learnt."""
         self._iteration = iteration
         address = self._context.address.at(iteration=iteration, node=self.node.id)
         exported = [module for module in self._shared.exported if not inherited.find(module.id)]
@@ -109,22 +109,23 @@ class NodeTrainer(ABC):
     @abstractmethod
     async def _learn(self, address: Address, memory: CreatorMemory) -> CreatorMemory: ...
 
-    async def _lesson(self, address: Address, task: Task, memory: CreatorMemory) -> Lesson:
+    async def _practise_in_world(self, address: Address, task: Task, memory: CreatorMemory) -> WorldPractice:
         practice = sorted(self.practice[task.id], key=lambda episode: episode.value)
-        order = WorldRequest(self.node.id, self._capability, task, self.harness, practice)
-        creator = Creator(self._context, address, order, memory, self._shared.sealed, self._shared.parts.worlds)
+        request = WorldRequest(self.node.id, self._capability, task, self.harness, practice)
+        creator = Creator(self._context, address, request, memory, self._shared.sealed, self._shared.parts.worlds)
         self.creators.append(creator)
         try:
             world = await creator.build()
         except NoWorld as reason:
             await self._context.journal.record("no-world", address, {"task": task.id, "reason": str(reason)})
-            return Lesson(creator, None, [], str(reason))
+            return WorldPractice(creator, None, [], str(reason))
         self._context.progress.say(f"{task.id}: the world {world.label} passed audits and screening")
         cases = world.cases[SCREENING_EPISODES:][: self._context.project.training.episodes]
-        return Lesson(creator, world, await creator.play(address.at(phase="training"), world, cases, self.harness))
+        episodes = await creator.play(address.at(phase="training"), world, cases, self.harness)
+        return WorldPractice(creator, world, episodes)
 
     def _evidence(self, task: Task) -> list[Episode]:
-        """Practice episodes, and logged ones. Those show the bare agent, so they count until a change is kept."""
+        """Return the task's practice episodes and, while the harness is still bare, its logged ones too."""
         logged = [] if self.harness.modules else self._shared.exploration.logs_of(task.id)[:_LOGS_READ]
         return interleave(self.practice[task.id], logged)
 
@@ -139,8 +140,8 @@ class NodeTrainer(ABC):
         tasks = sorted(self._tasks, key=lambda each: each != task)
         return Brief(self.node.id, self._capability, tasks, self.harness, episodes, self._rejections, starters)
 
-    async def _settle(self, address: Address, proposal: Proposal, tasks: Sequence[Task], verdict: GateResult) -> None:
-        """Record a verdict, and act on it."""
+    async def _apply(self, address: Address, proposal: Proposal, tasks: Sequence[Task], result: GateResult) -> None:
+        """Record the gate's result. If the change is kept, apply it and play the practice cases again."""
         change = Change(
             node=self.node.id,
             iteration=self._iteration,
@@ -148,21 +149,21 @@ class NodeTrainer(ABC):
             module=proposal.module.id,
             tasks=tuple(task.id for task in tasks or self._tasks),
             evidence=proposal.evidence,
-            **verdict.model_dump(),
+            **result.model_dump(),
         )
         self.changes.append(change)
         await self._context.journal.record("gate", address, change.as_json())
-        fate = "kept" if change.kept else "dropped"
+        outcome = "kept" if change.kept else "dropped"
         self._context.progress.say(
-            f"{', '.join(change.tasks)}: {change.change} {change.module} {fate} ({verdict.counts})"
+            f"{', '.join(change.tasks)}: {change.change} {change.module} {outcome} ({result.counts})"
         )
-        await self._warn_of_ignored(address, proposal.module, tasks, verdict.ignored_rise)
+        await self._warn_of_ignored(address, proposal.module, tasks, result.ignored_rise)
         if change.kept:
             self.harness = self._with(proposal.module)
             await self._practise(address.at(phase="practice"), tasks)
 
     async def _practise(self, address: Address, tasks: Sequence[Task]) -> None:
-        # Cleared first: if training is finished here, old episodes must not speak for the new harness.
+        # Cleared first, so that if training ends here the old episodes are not credited to the new harness.
         self.practice |= {task.id: [] for task in tasks}
         earlier = [episode for task in tasks for episode in self._shared.exploration.of(task.id)]
         for episode in await self._play_again(address, earlier, self.harness):

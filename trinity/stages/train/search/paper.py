@@ -32,29 +32,29 @@ def departures(project: Project) -> str | None:
 class PaperTrainer(NodeTrainer):
     async def _inherit(self, address: Address, proposal: Proposal) -> None:
         new = self._with(proposal.module)
-        verdict = await self._shared.gate.compare(address, self._tasks, self.harness, new, MATCHES_PER_TASK)
-        await self._settle(address, proposal, self._tasks, verdict)
+        result = await self._shared.gate.compare(address, self._tasks, self.harness, new, MATCHES_PER_TASK)
+        await self._apply(address, proposal, self._tasks, result)
 
     async def _learn(self, address: Address, memory: CreatorMemory) -> CreatorMemory:
         task = min(self._tasks, key=lambda each: self._turns[each.id])
         self._turns[task.id] += 1
-        lesson = await self._lesson(address, task, memory)
-        if lesson.world is None:
+        played = await self._practise_in_world(address, task, memory)
+        if played.world is None:
             raise Aborted(
-                f'No world could be built for {task.id} at {self.node.id}: {lesson.problem}.\nWith protocol = "paper" '
+                f'No world could be built for {task.id} at {self.node.id}: {played.problem}.\nWith protocol = "paper" '
                 "training ends there. Test what was kept so far with `trinity run --finish`, or train with the default "
                 "protocol: trinity train PROJECT --from RUN --out NEW."
             )
-        training = sorted((each for each in lesson.episodes if each.steps), key=lambda episode: episode.value)
+        training = sorted((each for each in played.episodes if each.steps), key=lambda episode: episode.value)
         explorer = Explorer(self._context, self._brief(task, training, await self._starters(task, training)), _unvetted)
         if training and (vetted := await explorer.propose(address, self._shared.parts.proposers)):
-            cases = lesson.world.cases[SCREENING_EPISODES + self._context.project.training.episodes :]
+            cases = played.world.cases[SCREENING_EPISODES + self._context.project.training.episodes :]
             new = self._with(vetted.proposal.module)
-            validation = await lesson.creator.play(address.at(phase="validation"), lesson.world, cases, new)
-            verdict = GateResult(kept=True, validation=(sum(episode.won for episode in validation), len(validation)))
-            await self._settle(address.at(step="gate"), vetted.proposal, self._tasks, verdict)
-            return await lesson.creator.learnt(f"a change was made, which {verdict.counts}")
-        return await lesson.learnt(None)
+            validation = await played.creator.play(address.at(phase="validation"), played.world, cases, new)
+            result = GateResult(kept=True, validation=(sum(episode.won for episode in validation), len(validation)))
+            await self._apply(address.at(step="gate"), vetted.proposal, self._tasks, result)
+            return await played.creator.learnt(f"a change was made, which {result.counts}")
+        return await played.learnt(None)
 
 
 async def _unvetted(_: Address, proposal: Proposal) -> Vetted:

@@ -1,4 +1,4 @@
-"""One version of a world, and how it fared."""
+"""One version of a world, with the results of its audits and screening."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ SCREENING_EPISODES = 3
 
 
 class NoWorld(Exception):
-    """Says why."""
+    """No usable world could be built. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class WorldChecks:
 
 @dataclass(frozen=True)
 class WorldRequest:
-    """What a world is wanted for."""
+    """The task, capability and harness that a world is built for."""
 
     node: str
     capability: Capability | None

@@ -35,7 +35,7 @@ class Findings(Record):
 @dataclass(frozen=True)
 class Auditor:
     environment: Playable
-    #: Of the real task. For a tuned world it is the environment too.
+    #: The real task's environment. For a tuned world it is the same as `environment`.
     driver: Environment
     seed: int
     #: Also look for ways to win without the capability, which the published method does not.
@@ -56,10 +56,10 @@ class Auditor:
         problems = self._judge(plays)
         if traced != await self._routes(world):
             problems["same seed replays"] = "the same seeds and routes played differently a second time"
-        # The other audits rest on sound routes, and would only repeat that they are not.
+        # The other audits need valid routes, and without them would only repeat the same problem.
         if not any(problems.values()):
             problems["same seed replays"] = None
-            problems["one axis at a time"] = await self._tangled_axes(design, world)
+            problems["one axis at a time"] = await self._axis_problem(design, world)
             problems["easier control"] = await self._missing_control(design)
             problems |= await self._shortcuts(world) if self.finds_shortcuts else {}
             options = self.driver.task.options if self._coded else world
@@ -83,8 +83,8 @@ class Auditor:
         chosen = [(each, route) for each, route in offered if kind in (None, route.kind)][:_MOST_ROUTES]
         return [await follow(self.environment, world, each, route) for each, route in chosen]
 
-    async def _tangled_axes(self, design: Design, world: JsonObject) -> str | None:
-        """A step along an axis must change the world's instances, and no option that another axis changes."""
+    async def _axis_problem(self, design: Design, world: JsonObject) -> str | None:
+        """Describe an axis whose step changes nothing, or changes an option that another axis changes too."""
         moved_by: dict[str, str] = {}
         for axis in design.axes:
             other = await self.environment.materialize(design.neighbour(axis).settings)
@@ -133,20 +133,20 @@ def judge_routes(plays: Sequence[Play], action_budget: int, *, needs_detour: boo
         return {"routes": "there must be 3 routes or more, a solution and a wrong one among them"}
     late = [each for each in solutions if not each.won or len(each.steps) > action_budget]
     problems = {
-        "solution wins": _blame(late, f"does not win within {action_budget} actions"),
-        "wrong route loses": _blame([each for each in wrong if each.won], "wins"),
+        "solution wins": _describe_first(late, f"does not win within {action_budget} actions"),
+        "wrong route loses": _describe_first([each for each in wrong if each.won], "wins"),
     }
     if detours:
         straight = [each for each in detours if any(each.steps == other.steps for other in solutions)]
-        problems["detour wins"] = _blame([each for each in detours if not each.won], "loses") or _blame(
-            straight if needs_detour else [], "is the solution itself"
-        )
+        problems["detour wins"] = _describe_first(
+            [each for each in detours if not each.won], "loses"
+        ) or _describe_first(straight if needs_detour else [], "is the solution itself")
     elif needs_detour and any(len(each.steps) > 1 for each in solutions):  # A task of one step has none.
         problems["detour wins"] = "a world of several steps must offer a detour"
     return problems
 
 
-def _blame(plays: Sequence[Play], what: str) -> str | None:
+def _describe_first(plays: Sequence[Play], what: str) -> str | None:
     if not plays:
         return None
     actions = clip(legible([step.action for step in plays[0].steps]), 200)

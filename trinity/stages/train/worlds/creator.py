@@ -36,7 +36,7 @@ from trinity.stages.train.worlds.scope import audit_scope
 from trinity.stages.train.worlds.workspace import Workspace
 
 _PRINTED_CHARS = 3000
-#: Where the difficulty moves, by the wins in screening.
+#: Which way to change the difficulty, by the number of wins in screening.
 _DIRECTIONS: dict[int | None, list[Direction]] = {0: ["easier"], SCREENING_EPISODES: ["harder"]}
 _EITHER: list[Direction] = ["easier", "harder"]
 
@@ -49,7 +49,7 @@ class MovePick(AuthorReply):
 class Creator:
     context: Context
     address: Address
-    order: WorldRequest
+    request: WorldRequest
     memory: CreatorMemory
     #: Cases of the gate and test pools, which no world may show.
     sealed: Set[str]
@@ -58,7 +58,7 @@ class Creator:
     _workspace: Workspace | None = None
 
     async def build(self) -> Attempt:
-        """Raises NoWorld."""
+        """Draft and repair a world until it passes, and return that attempt. Raises NoWorld."""
         if not (most := self.context.project.training.world_attempts):
             raise NoWorld("world_attempts is 0")
         draft = await self._first_draft()
@@ -76,46 +76,48 @@ class Creator:
 
     async def play(self, address: Address, world: Attempt, cases: Sequence[Case], harness: Harness) -> list[Episode]:
         environment = self._environment(world.program)
-        specs = (EpisodeSpec(self.order.task, "world", case, world.world, environment) for case in cases)
+        specs = (EpisodeSpec(self.request.task, "world", case, world.world, environment) for case in cases)
         return await evaluate(self.context, address, harness, specs)
 
     async def learnt(self, outcome: str) -> CreatorMemory:
-        """What later worlds take from this one, given what became of it."""
+        """Return what to remember of this world for later ones, including its `outcome`."""
         if not self.attempts:
             return CreatorMemory()
         last = self.attempts[-1]
         world = f"{last.label} ({clip(last.program.idea, 300)})" if last.program else last.label
-        told = WorldOutcome(task=last.task, coded=last.program is not None, world=world, text=clip(outcome, 300))
+        summary = WorldOutcome(task=last.task, coded=last.program is not None, world=world, text=clip(outcome, 300))
         own = await self._workspace.learnt(None if last.problem else last) if self._workspace else CreatorMemory()
-        return own + CreatorMemory(outcomes=(told,))
+        return own + CreatorMemory(outcomes=(summary,))
 
     def _address_of(self, attempt: int) -> Address:
         return self.address.at(world=attempt)
 
     def _environment(self, program: WorldProgram | None) -> Playable:
-        driver = self.context.environments.of(self.order.task)
+        driver = self.context.environments.of(self.request.task)
         return CodedWorld(program.source, self.context.sandbox) if program else driver
 
     async def _first_draft(self) -> Draft:
-        plan = await evolve(self.context, self.address, self.order, self.memory)
+        plan = await evolve(self.context, self.address, self.request, self.memory)
         if not isinstance(plan, Blueprint):
             return Draft(plan)
-        self._workspace = Workspace(self.context, self.order, plan, self.memory, self.checks)
+        self._workspace = Workspace(self.context, self.request, plan, self.memory, self.checks)
         return await self._workspace.write(self._address_of(1), plan.design)
 
     async def _repair(self, draft: Draft) -> Draft:
-        """After screening the difficulty moves and the code stays. After an audit it is the other way round."""
+        """Return the next draft: a new difficulty after a failed screening, or new code after a failed audit."""
         last, address = self.attempts[-1], self._address_of(len(self.attempts) + 1)
         screening = await self._screening(self._address_of(len(self.attempts)), last)
-        told = Evidence(screening, self.context.project.authoring.evidence_chars // 4, exact=True).text
-        if (self._workspace is None or not last.failed) and (design := await self._move(address, draft.design, told)):
+        evidence = Evidence(screening, self.context.project.authoring.evidence_chars // 4, exact=True).text
+        if (self._workspace is None or not last.failed) and (
+            design := await self._move(address, draft.design, evidence)
+        ):
             return replace(draft, design=design)
         if self._workspace is None:
             raise NoWorld(f"{last.problem}, and no setting is left to try")
-        return await self._workspace.write(address, draft.design, self.attempts, told)
+        return await self._workspace.write(address, draft.design, self.attempts, evidence)
 
     async def _move(self, address: Address, design: Design, screening: str) -> Design | None:
-        """One of the untried designs that differ from this one on a single axis."""
+        """Choose an untried design that differs from this one on a single axis. Return None if there is none."""
         last = self.attempts[-1]
         same_code = [attempt for attempt in self.attempts if attempt.program == last.program]
         tried = [attempt.design for attempt in same_code]
@@ -123,7 +125,7 @@ class Creator:
             move.change_from(design): move
             for direction in _DIRECTIONS.get(last.screening_wins, _EITHER)
             for move in design.moves(direction)
-            # The easiest design of all could have no control.
+            # The easiest design is left out, since it has no easier one as its control.
             if move.settings not in tried and move.moves("easier")
         }
         if len(moves) < 2:
@@ -151,9 +153,9 @@ class Creator:
     async def _audit(self, draft: Draft) -> Attempt:
         # One seed for all attempts, so that a repair meets the very instances that failed.
         seed = seed_for(self.context.project.seed, self.address)
-        driver = self.context.environments.of(self.order.task)
+        driver = self.context.environments.of(self.request.task)
         found = await Auditor(self._environment(draft.program), driver, seed, self.checks.shortcuts).audit(draft.design)
-        attempt = Attempt(node=self.order.node, task=self.order.task.id, design=draft.design.settings, audits=())
+        attempt = Attempt(node=self.request.node, task=self.request.task.id, design=draft.design.settings, audits=())
         if draft.program is None:
             return attempt.with_audits(*found.audits)
         attempt = attempt.model_copy(
@@ -178,7 +180,7 @@ class Creator:
         return attempt.model_copy(update={"screening_wins": wins, "problem": problem})
 
     async def _screening(self, address: Address, attempt: Attempt) -> list[Episode]:
-        return await self.play(address, attempt, attempt.cases[:SCREENING_EPISODES], self.order.harness)
+        return await self.play(address, attempt, attempt.cases[:SCREENING_EPISODES], self.request.harness)
 
     async def _cases(self, environment: Playable, world: JsonObject, seed: int) -> tuple[Case, ...]:
         wanted = SCREENING_EPISODES + self.context.project.training.episodes * (1 + self.checks.validation)

@@ -33,7 +33,7 @@ class Design:
         return ", ".join(f"{name}={compact(level)}" for name, level in changed.items())
 
     def _place(self, axis: Axis) -> int:
-        return next(place for place, level in enumerate(axis.levels) if level == self.settings[axis.name])
+        return axis.levels.index(self.settings[axis.name])
 
     def _with(self, axis: Axis, level: int | float | str | bool) -> "Design":
         return Design(self.axes, self.settings | {axis.name: level})

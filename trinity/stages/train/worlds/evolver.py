@@ -46,54 +46,56 @@ class Blueprint:
     contract: str
 
 
-async def evolve(context: Context, address: Address, order: WorldRequest, memory: CreatorMemory) -> Design | Blueprint:
-    """Levels on the driver's own axes, or a new world. Raises NoWorld."""
-    wanted, driver = context.project.training.worlds, context.environments.of(order.task)
+async def evolve(
+    context: Context, address: Address, request: WorldRequest, memory: CreatorMemory
+) -> Design | Blueprint:
+    """Choose levels on the driver's own axes, or design a new world to be coded. Raises NoWorld."""
+    wanted, driver = context.project.training.worlds, context.environments.of(request.task)
     can_code = context.project.author_codes and wanted != "tuned"
     try:
-        axes = await driver.axes() if order.task.replayable and wanted != "coded" else []
+        axes = await driver.axes() if request.task.replayable and wanted != "coded" else []
         contract = (await driver.build_contract())[:_CONTRACT_CHARS] if can_code else ""
     except TechnicalFailure as failure:
         raise NoWorld(str(failure)) from None
     if not axes and not can_code:
-        replays = order.task.replayable
+        replays = request.task.replayable
         raise NoWorld("the driver has no difficulty axes" if replays else "the task does not replay, so has no audit")
-    if axes and not (can_code and await _prefers_code(context, address, order, axes, memory)):
-        return await _tune(context, address, order, axes, memory)
-    return await _draw(context, address, order, contract, memory)
+    if axes and not (can_code and await _prefers_code(context, address, request, axes, memory)):
+        return await _tune(context, address, request, axes, memory)
+    return await _design_coded(context, address, request, contract, memory)
 
 
 async def _prefers_code(
-    context: Context, address: Address, order: WorldRequest, axes: list[Axis], memory: CreatorMemory
+    context: Context, address: Address, request: WorldRequest, axes: list[Axis], memory: CreatorMemory
 ) -> bool:
-    prompt = render(__package__, "kind", order=order, axes=axes, outcomes=memory.outcomes[-SHOWN:])
+    prompt = render(__package__, "kind", order=request, axes=axes, outcomes=memory.outcomes[-SHOWN:])
     answer = await context.authors.ask(address.at(step="kind"), "author", prompt, WorldKind.within())
     return answer is not None and answer.world == "coded"
 
 
 async def _tune(
-    context: Context, address: Address, order: WorldRequest, axes: list[Axis], memory: CreatorMemory
+    context: Context, address: Address, request: WorldRequest, axes: list[Axis], memory: CreatorMemory
 ) -> Design:
-    own = [each for each in memory.outcomes if each.task == order.task.id and not each.coded]
-    prompt = render(__package__, "tune", order=order, axes=axes, outcomes=own[-SHOWN:])
-    # The easiest design can have no control. With one axis, the schema itself can rule it out.
+    own = [each for each in memory.outcomes if each.task == request.task.id and not each.coded]
+    prompt = render(__package__, "tune", order=request, axes=axes, outcomes=own[-SHOWN:])
+    # The easiest design has no easier one as its control. With one axis, the schema itself can rule it out.
     wanted = choice_for_each({axis.name: axis.levels[len(axes) == 1 :] for axis in axes})
     if (settings := await context.authors.ask(address.at(world=1), "author", prompt, wanted)) is None:
         raise NoWorld("the author gave no usable design")
     return Design(axes, settings)
 
 
-async def _draw(
-    context: Context, address: Address, order: WorldRequest, contract: str, memory: CreatorMemory
+async def _design_coded(
+    context: Context, address: Address, request: WorldRequest, contract: str, memory: CreatorMemory
 ) -> Blueprint:
     project = context.project
     evidence = Evidence(
-        order.episodes, project.authoring.evidence_chars // 2, exact=True, images=project.images_for("author")
+        request.episodes, project.authoring.evidence_chars // 2, exact=True, images=project.images_for("author")
     )
     prompt = render(
         __package__,
         "design",
-        order=order,
+        order=request,
         actor=project.actor_label,
         contract=contract,
         evidence=evidence.text,

@@ -9,12 +9,12 @@ from trinity.core.text import clip
 from trinity.stages.train.worlds.attempts import Attempt
 from trinity.stages.train.worlds.audits import Audit
 
-#: Of each kind, a prompt shows only the latest. Every rule is still executed.
+#: How many of the latest skills, rules and outcomes a prompt shows. Every rule is still executed.
 SHOWN = 6
 
 
 class Rule(Record):
-    """A further audit of coded worlds. The host only ever reads a refusal from it, so it cannot waive a check."""
+    """An audit of coded worlds that the Creator wrote. It can only refuse a world, never waive a check."""
 
     description: str
     source: str
@@ -55,8 +55,8 @@ async def audit_rules(rules: Sequence[Rule], attempt: Attempt, sandbox: Sandbox)
     return audits
 
 
-async def unproven(rule: Rule, faulty: Attempt, sound: Sequence[Attempt], sandbox: Sandbox) -> str | None:
-    """Why a rule is not kept. It has to refuse the version that it was written for, and no world that passed."""
+async def rule_problem(rule: Rule, faulty: Attempt, sound: Sequence[Attempt], sandbox: Sandbox) -> str | None:
+    """Say why a rule is not kept, if so: it must refuse the version that it was written for, and no sound world."""
     try:
         if await _apply(rule, faulty, sandbox) is None:
             return "it does not refuse the faulty version"

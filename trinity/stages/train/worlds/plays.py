@@ -20,7 +20,7 @@ class RouteStep(Record):
 
     text: str
     data: JsonValue
-    #: How many.
+    #: The number of images.
     images: int
     action_schema: JsonObject
     action: JsonValue
@@ -62,7 +62,7 @@ async def follow(environment: Playable, world: JsonObject, instance: JsonObject,
     return Traced(play=play, opening=digest(trace[0]), trace=digest(trace))
 
 
-#: Gives an action from the schema alone.
+#: A policy that sees only the action schema.
 BlindPolicy = Callable[[JsonObject], JsonValue]
 
 

@@ -1,4 +1,4 @@
-"""A repair must mend what failed. It may not dodge an audit by turning the world into another."""
+"""Check that a repair fixes what failed, and does not dodge an audit by becoming a different world."""
 
 from collections.abc import Sequence
 

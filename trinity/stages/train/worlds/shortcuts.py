@@ -25,7 +25,7 @@ def random_policies(seed: int) -> dict[str, BlindPolicy]:
 
 
 def constant_policies(solutions: Sequence[Play]) -> dict[str, BlindPolicy]:
-    """The solutions' commonest actions, and the ends of a list of choices that changes."""
+    """Return policies that repeat a common action or, if the choices vary, always take the first or the last."""
     steps = [step for play in solutions for step in play.steps]
     common = [parse_json(text) for text, _ in Counter(canonical(step.action) for step in steps).most_common(3)]
     policies: dict[str, BlindPolicy] = {
@@ -53,7 +53,7 @@ async def blind_winner(
     policies: dict[str, BlindPolicy],
     most: int,
 ) -> str | None:
-    """Names a policy that wins too often in `most` actions."""
+    """Describe a policy that wins too often within `most` actions, or return None."""
     allowed = len(instances) * MOST_BLIND_WINS // BLIND_INSTANCES
     for name, policy in policies.items():
         wins = 0
@@ -73,19 +73,19 @@ def leak(solutions: Sequence[Play]) -> str | None:
     """
     steps = [step for play in solutions for step in play.steps]
     if len({canonical(step.action) for step in steps}) < 2:
-        return None  # That is a constant policy's case.
+        return None  # The audit of constant policies covers that.
     for place, count in Counter(place for step in steps for place in _places(step, step.action)).most_common(1):
         if count >= _LEAKING * len(steps):
             return f"the right action can be copied from {place}, at {count} of {len(steps)} steps"
     long = [play for play in solutions if len({canonical(step.action) for step in play.steps}) > 1]
-    told = [play for play in long if _places(play.steps[0], [step.action for step in play.steps])]
-    if len(long) > 2 and len(told) >= _LEAKING * len(long):
-        return f"the first observation lists the whole solution, in {len(told)} of {len(long)} instances"
+    listed = [play for play in long if _places(play.steps[0], [step.action for step in play.steps])]
+    if len(long) > 2 and len(listed) >= _LEAKING * len(long):
+        return f"the first observation lists the whole solution, in {len(listed)} of {len(long)} instances"
     return None
 
 
 def _places(step: RouteStep, answer: JsonValue) -> list[str]:
-    """Each way to say where the answer stands: counted from either end, or by the word before it."""
+    """List each description of where the answer appears: counted from either end, or by the word before it."""
     wanted, found = _words(answer), []
     for part, value in (("text", step.text), ("data", step.data), ("action schema", step.action_schema)):
         words = _words(value)

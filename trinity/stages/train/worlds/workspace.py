@@ -17,7 +17,7 @@ from trinity.stages.train.worlds.attempts import Attempt, Draft, NoWorld, WorldC
 from trinity.stages.train.worlds.audits import Audit
 from trinity.stages.train.worlds.designs import Design
 from trinity.stages.train.worlds.evolver import IDEA_CHARS, Blueprint
-from trinity.stages.train.worlds.memory import SHOWN, CreatorMemory, Rule, unproven
+from trinity.stages.train.worlds.memory import SHOWN, CreatorMemory, Rule, rule_problem
 from trinity.stages.train.worlds.scope import scope_of
 
 _SCRIPT_CHARS, _SKILL_CHARS, _RULE_CHARS, _REASON_CHARS = 4000, 400, 100, 600
@@ -40,16 +40,16 @@ class WorldReview(AuthorReply):
     needs_capability: bool
 
 
-class Learnt(Record):
+class RuleCheck(Record):
     rule: Rule
-    #: Why it was not kept.
+    #: Why the rule was not kept. None if it was.
     problem: str | None
 
 
 @dataclass
 class Workspace:
     context: Context
-    order: WorldRequest
+    request: WorldRequest
     blueprint: Blueprint
     memory: CreatorMemory
     checks: WorldChecks
@@ -60,14 +60,14 @@ class Workspace:
     async def write(
         self, address: Address, design: Design, earlier: Sequence[Attempt] = (), screening: str = ""
     ) -> Draft:
-        """The first version, or a repair of the last of `earlier`. Raises NoWorld."""
+        """Write the first version, or a repair of the last of `earlier`. Raises NoWorld."""
         project, scope = self.context.project, scope_of(earlier)
         chars = project.authoring.evidence_chars // 4
-        evidence = Evidence(self.order.episodes[:2], chars, exact=True, images=min(project.images_for("author"), 2))
+        evidence = Evidence(self.request.episodes[:2], chars, exact=True, images=min(project.images_for("author"), 2))
         prompt = render(
             __package__,
             "write",
-            order=self.order,
+            order=self.request,
             blueprint=self.blueprint,
             design=design,
             evidence=evidence.text,
@@ -92,12 +92,12 @@ class Workspace:
         return Draft(design, WorldProgram(**named, source=answer.source, trial=answer.trial))
 
     async def review(self, address: Address, attempt: Attempt, screening: Sequence[Episode]) -> Audit:
-        """A reviewer who took no part in the building says whether the world needs the capability."""
+        """Ask a reviewer, who took no part in building the world, whether it needs the capability."""
         project = self.context.project
         chars = project.authoring.evidence_chars // 2
         evidence = Evidence(screening, chars, exact=True, images=project.images_for("reviewer"))
         prompt = render(
-            __package__, "review", order=self.order, blueprint=self.blueprint, attempt=attempt, evidence=evidence.text
+            __package__, "review", order=self.request, blueprint=self.blueprint, attempt=attempt, evidence=evidence.text
         )
         answer = await self.context.authors.ask(
             address, "reviewer", prompt, WorldReview.within(), images=evidence.images
@@ -106,19 +106,19 @@ class Workspace:
         return Audit(name="needs the capability", problem=None if answer.needs_capability else answer.reason)
 
     async def learnt(self, world: Attempt | None) -> CreatorMemory:
-        """What goes on to later worlds. Without a world that passed, no rule can be shown to be sound."""
+        """Return the skills and rules for later worlds. Rules are kept only with a passing `world` to test them on."""
         if world is None:
             return CreatorMemory(skills=tuple(self._skills))
         judged = [
-            await self.context.journal.once("rule", address, Learnt, partial(self._judge, rule, faulty, world))
+            await self.context.journal.once("rule", address, RuleCheck, partial(self._judge, rule, faulty, world))
             for address, rule, faulty in self._rules
         ]
         rules = tuple(each.rule for each in judged if each.problem is None)
         return CreatorMemory(skills=tuple(self._skills), rules=rules, sound=(world,))
 
-    async def _judge(self, rule: Rule, faulty: Attempt, world: Attempt) -> Learnt:
-        return Learnt(
-            rule=rule, problem=await unproven(rule, faulty, [world, *self.memory.sound], self.context.sandbox)
+    async def _judge(self, rule: Rule, faulty: Attempt, world: Attempt) -> RuleCheck:
+        return RuleCheck(
+            rule=rule, problem=await rule_problem(rule, faulty, [world, *self.memory.sound], self.context.sandbox)
         )
 
     def _note(self, address: Address, answer: RepairedWorld, faulty: Attempt) -> None:
