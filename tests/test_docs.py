@@ -19,6 +19,7 @@ from trinity.pipeline.exports import export_of
 from trinity.testing import check_project
 
 ROOT = Path(__file__).parents[1]
+OPTIONS = [dataset.DataSetOptions, gym.GymOptions, program.ProgramOptions, web.WebOptions]
 MANUAL = "\n".join(page.read_text() for page in ROOT.glob("docs/*.md"))
 
 
@@ -109,7 +110,7 @@ def test_every_command_setting_and_starter_is_documented():
         f"trinity discover {each.callback.__name__.replace('_', '-')}" for each in discover_app.registered_commands
     ]
     names += [field for section in Section.__subclasses__() for field in section.model_fields if field != "given"]
-    names += [field for driver in (dataset, gym, program, web) for field in driver.Options.model_fields]
+    names += [field for options in OPTIONS for field in options.model_fields]
     names += [starter.module.id for starter in starters()]
     quoted = " ".join(re.findall("`[^`\n]+`", MANUAL))
     assert [name for name in names if not re.search(rf"\b{name}\b", quoted)] == []

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.projects import PLAIN_DRIVER, TASKS, Heard, rows, run, write_project
 from tests.support.server import follower, last_text
-from trinity.core.errors import BadInput
+from trinity.core.errors import BadInput, Outage
 from trinity.ledger.run import verified
 from trinity.pipeline.replay import replay
 from trinity.reports.markdown import documents_of
@@ -101,3 +101,20 @@ def test_trials_are_separate_calls_that_add_no_cases_and_give_pass_k(server, tmp
     assert score.pass_k.trained == means.count(1) / 12 and 0 < score.pass_k.trained < score.trained < 1
     assert "pass^3" in page_of([out]) and json.loads(score.model_dump_json())["passK"]["trials"] == 3
     asyncio.run(replay(verified(out), Progress()))
+
+
+def test_a_test_in_which_every_case_lost_a_trial_to_a_fault_stays_open(server, tmp_path):
+    twice = """        import os
+        if os.path.exists("flaky"):
+            self.seen = [*getattr(self, "seen", []), session.observation.text]
+            assert self.seen.count(session.observation.text) == 1
+"""
+    step = "    def step(self, session, action):\n"
+    tables = {"tasks": [TASKS[0] | {"trials": 2}], "training": {"iterations": 0}}
+    project = write_project(tmp_path / "p", server.url, driver=PLAIN_DRIVER.replace(step, step + twice), **tables)
+    run(project, tmp_path / "run", ["discover", "explore", "analyse", "train"])
+    (project / "flaky").touch()
+    with pytest.raises(Outage, match="No test case"):
+        run(project, tmp_path / "run")
+    (project / "flaky").unlink()
+    assert measure([run(project, tmp_path / "run")]).overall.instances == 12

@@ -13,7 +13,7 @@ import pytest
 import trinity
 from tests.support import projects
 from tests.support.projects import TASKS, rows, run, write_project
-from tests.support.server import nonsense
+from tests.support.server import follower, last_text, nonsense
 from trinity.core.errors import BadInput
 from trinity.harness.export import read_export, write_export
 from trinity.pipeline.exports import export_of
@@ -181,3 +181,13 @@ def test_a_later_project_starts_from_an_export_through_the_gate(exported, server
     assert rows(folder, "SELECT change, module, kept FROM gates") == [("inherit", "calculator", True)]
     assert measure([folder]).overall.verdict == "better"
     assert read_export(exported).trained_on.keys() < export_of(folder).trained_on.keys()
+
+
+def test_an_exports_router_is_asked_as_its_runs_was(reference, exported, server):
+    [in_run] = [each for each in reference.requests if "Task: big sums" in last_text(each)]
+    server.policy = lambda body: "Hm." if len(body["messages"]) == 2 and len(server.requests) == 1 else follower(body)
+    with trinity.load(exported, {"provider": "openai", "model": "m", "base_url": server.url}) as agent:
+        assert agent.start("other sums").act("What is 1 + 2?", {"type": "integer"}) == 3
+    first, again = server.requests[:2]
+    assert first["messages"][0] == in_run["messages"][0] and first | {"messages": 0} == in_run | {"messages": 0}
+    assert last_text(again).startswith("That reply was not used")

@@ -167,6 +167,7 @@ CALL = ToolCall(id="1", name="put", arguments="{}")
         ([ToolResult(call_id="1", text="a", images=(b"\xff",))], True),
         ([CALL, Text(text="a")], False),
         ([CALL, CALL], False),
+        ([Text(text="a"), Text(text="b")], False),
         ([ToolResult(call_id="1", text="a"), Image(data=b"\xff")], False),
     ],
 )

@@ -169,7 +169,7 @@ def test_every_arm_plays_the_same_cases_and_none_is_paid_for_twice(reference, se
 
 def test_the_held_out_oracle_is_never_scored_where_it_was_chosen():
     class Game(int):
-        won = property(bool)
+        value = property(bool)
 
     evens, odds = ([Game(place % 2 == half) for place in range(6)] for half in (0, 1))
     assert sum(held_out([evens, odds])) == 0

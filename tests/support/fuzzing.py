@@ -32,13 +32,13 @@ from trinity.config.loading import load_project
 from trinity.config.model import ModelConfig
 from trinity.config.plan import load_plan
 from trinity.core.errors import BadInput, TechnicalFailure, TrinityError
-from trinity.core.messages import Message
+from trinity.core.messages import Message, ToolCall
 from trinity.core.model import ProviderError, Reply, Request
 from trinity.core.pipe import Pipe
 from trinity.core.sandbox import SandboxFault
 from trinity.core.schemas import object_of
 from trinity.core.text import explain
-from trinity.core.tools import ToolCall, with_tools
+from trinity.core.tools import with_tools
 from trinity.harness.export import read_export
 from trinity.harness.formats import JsonFormat, NativeFormat
 from trinity.ledger.run import verified
@@ -117,7 +117,7 @@ def program_reply(data):
     driver = Program.__new__(Program)
     driver._process = mock.Mock(stdout=io.BytesIO(data + b"\n"))
     try:
-        driver.step(SimpleNamespace(tools=None), 0)
+        driver.step(SimpleNamespace(tools=None, agent_turn=None), 0)
     except ValidationError as error:
         raise TrinityError(explain(error)) from None  # As its worker does.
 

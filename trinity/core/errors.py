@@ -1,5 +1,8 @@
 """The exception types, grouped by who has to act on them."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class TrinityError(Exception):
     """Ends the command. The message is written for the user, and is shown without a traceback."""
@@ -41,3 +44,12 @@ class TechnicalFailure(Exception):
 
 class Rejected(TechnicalFailure):
     """A working model turned down an actor's request, such as a prompt that is too long. The episode is lost."""
+
+
+@contextlib.contextmanager
+def blaming_task(task_id: str) -> Iterator[None]:
+    """Outside an episode, a driver's failure is for the user to mend: raise it as BadInput."""
+    try:
+        yield
+    except TechnicalFailure as failure:
+        raise BadInput(f"tasks[{task_id}]: {failure}.") from None

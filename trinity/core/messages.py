@@ -9,6 +9,7 @@ from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, mod
 from trinity.core.data import JsonObject, Record
 
 T = TypeVar("T")
+_FLAT_FIELDS = ("text", "images", "thinking", "tool_call", "result_of")
 _FLAT_ORDER = ("tool_result", "provider", "image", "text", "tool_call")
 
 
@@ -92,7 +93,7 @@ class Content(Record):
     def _read_flat_fields(cls, data: Any) -> Any:
         if not isinstance(data, dict) or "text" not in data:
             return data
-        own = {name: value for name, value in data.items() if name in cls.model_fields}
+        own = {name: value for name, value in data.items() if name not in _FLAT_FIELDS}
         return own if "parts" in own else own | {"parts": _parts_in(data)}
 
     @model_serializer(mode="wrap")
@@ -107,7 +108,9 @@ class Content(Record):
         flat |= {"tool_call": {name: calls[0][name] for name in ("id", "name", "arguments")}} if calls else {}
         flat |= {"result_of": results[0]["call_id"]} if results else {}
         order = [_FLAT_ORDER.index(part["type"]) for part in parts]
-        lossless = order == sorted(order) and len(results + calls) < 2 and not (results and len(parts) > 1)
+        lossless = (
+            order == sorted(order) and max(len(calls), len(self.only(Text))) < 2 and not (results and len(parts) > 1)
+        )
         return fields | flat | ({} if lossless else {"parts": parts})
 
 

@@ -53,7 +53,7 @@ def _table(harnesses: Sequence[Harness], episodes: list[Episode]) -> ScoreTable:
 
 
 def require_some_scored(what: str, arms: Sequence[Sequence[Episode]], remedy: str = "") -> None:
-    """Raise Outage if failures left no case scored in every arm, so that the stage stays open to retry them."""
+    """Raise Outage if failures left no case scored in every arm and trial, so that the stage stays open."""
     failed = [episode for arm in arms for episode in arm if not episode.scored]
-    if failed and not any(all(episode.scored for episode in case) for case in zip(*arms, strict=True)):
+    if failed and {(each.task, each.case.id) for each in failed} >= {(each.task, each.case.id) for each in arms[0]}:
         raise Outage(f"No {what} could be played: {failed[0].reason}. {remedy}".strip())

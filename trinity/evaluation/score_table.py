@@ -8,6 +8,8 @@ from statistics import fmean
 from trinity.harness.module import Harness
 from trinity.runtime.episode import Episode
 
+#: Scores that differ only by the noise of floating point are equal.
+_DIGITS = 9
 #: The episodes of two harnesses on one case.
 EpisodePair = tuple[Episode, Episode]
 
@@ -26,7 +28,7 @@ class ScoreTable:
 
 def total(episodes: Iterable[Episode]) -> float:
     """The sum of their values: for a task that counts wins, the number of wins."""
-    return round(sum(episode.value for episode in episodes), 9)
+    return round(sum(episode.value for episode in episodes), _DIGITS)
 
 
 def trials_by_case(episodes: Iterable[Episode]) -> dict[str, list[Episode]]:
@@ -51,7 +53,7 @@ def difference(pair: EpisodePair) -> float | None:
     A fault in the second alone may be its harness's doing, so it forfeits what the first scored.
     """
     before, after = pair
-    return after.value - before.value if before.scored and (after.scored or before.value) else None
+    return round(after.value - before.value, _DIGITS) if before.scored and (after.scored or before.value) else None
 
 
 def ignored_rise(pairs: Sequence[EpisodePair]) -> str | None:

@@ -153,16 +153,20 @@ class Agent:
 
     async def _recheck(self, turn: Turn, reply: Reply, decision: Decision) -> Decision:
         """Have the actor check its answer until its allowance of tokens is used. Its last valid answer stands."""
+        latest = decision
         for _ in range(MAX_RECHECKS):
             if self.actor.tokens is None or self.actor.tokens >= self._traits.step_tokens * turn.step:
                 break
             self._answer(reply, "check")
+            # This answer's tool calls now have results, so only its first action can still be run.
+            decision = decision.model_copy(update={"turn": None})
             try:
-                reply, second = await self._propose(turn)
+                reply, latest = await self._propose(turn)
             except (OutOfCalls, Rejected):
                 break
-            # The earlier answer's tool calls already have results, so only its first action can still be run.
-            decision = decision.model_copy(update={"turn": None}) if second.problem else second
+            decision = decision if latest.problem else latest
+        if latest.problem and self._calls:
+            self._answer(reply, "stands")
         return decision
 
     def _answer(self, reply: Reply, template: str, **values: object) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
 from pydantic import JsonValue
 
@@ -61,21 +62,22 @@ class Middleware:
         """Take in the agent's new messages, and add the advice for each new step to that step's observation."""
         new = request.messages[self._messages :]
         if turn.step > self._steps:
-            self.log, self._refusals = StepLog(), 0
-            advice = iter([await self._advise(turn, step) for step in range(self._steps, turn.step)])
-            new = tuple(_with_notes(message, advice) if message.role == "user" else message for message in new)
+            advice = [await self._advise(turn, step) for step in range(self._steps, turn.step)]
+            # The last message shows one step, or one for each tool result. Any earlier steps are long decided.
+            shown_now = advice[-max(len(new[-1].only(ToolResult)), 1) :]
+            self.log, self._refusals = StepLog(notes=[*chain(*shown_now)]), 0
+            texts = (render_unstripped(__package__, "notes", notes=[note.text for note in notes]) for notes in advice)
+            new = tuple(_with_notes(message, texts) if message.role == "user" else message for message in new)
         self._history += new
         self.log.refusals += turn.refusals[self._refusals :]
         self._messages, self._steps, self._refusals = len(request.messages), turn.step, len(turn.refusals)
 
-    async def _advise(self, turn: Turn, step: int) -> str:
-        """Run the advise modules for one step, counted from 0, and return their notes as text."""
+    async def _advise(self, turn: Turn, step: int) -> list[Note]:
+        """Run the advise modules for one step, counted from 0."""
         if step:
             self._runner.took(turn.earlier[step - 1].action)
         shown = turn.earlier[step] if step < len(turn.earlier) else turn
-        notes = await self._runner.advise(shown.observation, shown.action_schema)
-        self.log.notes += notes
-        return render_unstripped(__package__, "notes", notes=[note.text for note in notes])
+        return await self._runner.advise(shown.observation, shown.action_schema)
 
     def _rewritten(self, request: Request, turn: Turn, format_: Format) -> Request:
         prompts = [module.prompt for module in self._modules if module.prompt]

@@ -10,7 +10,7 @@ from trinity.adapters.worlds import Case
 from trinity.config.project import Project
 from trinity.config.task import Task
 from trinity.core.data import Record, sha256
-from trinity.core.errors import BadInput, TechnicalFailure
+from trinity.core.errors import blaming_task
 from trinity.evaluation.register import Register, opens_with
 from trinity.evaluation.splits import Pools
 from trinity.harness.agent import Decision
@@ -67,13 +67,11 @@ async def screen_logs(
     assert task.logs is not None
     transcripts = [*read_transcripts(environments.folder / task.logs)]
     logs, sealed = [logged_case(task, each) for each in transcripts], set[int]()
-    try:
+    with blaming_task(task.id):
         greetings = await register.greetings(environments.of(task))
         for name, split in pools.items():
             for case in split.gate + split.test:
                 sealed |= await register.logs_of(environments.of(project.task(name)), case, logs)
-    except TechnicalFailure as failure:
-        raise BadInput(f"tasks[{task.id}]: {failure}.") from None
     usable = [place for place in range(len(logs)) if place not in sealed]
     nameless = sum(not logs[at].instance and any(opens_with(logs[at], each) for each in greetings) for at in usable)
     return ScreenedLogs(sorted((transcripts[at] for at in usable), key=lambda each: each.won), len(sealed), nameless)

@@ -11,7 +11,7 @@ from trinity.adapters.loading import installed_drivers
 from trinity.config.discover import Discover
 from trinity.config.task import Task
 from trinity.core.data import JsonObject, readable
-from trinity.core.errors import BadInput, TechnicalFailure
+from trinity.core.errors import BadInput, TechnicalFailure, blaming_task
 from trinity.evaluation.register import Register
 from trinity.evaluation.splits import Pools
 from trinity.runtime.context import Context
@@ -50,11 +50,9 @@ class Handoff(Output):
         register.enter(self.owners())
         register.logged += [case for logs in self.logs.values() for case in logs.cases()]
         for task in (task for task in context.project.tasks if not task.replayable):
-            try:
+            with blaming_task(task.id):
                 for case in self.pools[task.id].practice + self.pools[task.id].gate:
                     await register.identify(context.environments.of(task), case)
-            except TechnicalFailure as failure:
-                raise BadInput(f"tasks[{task.id}]: {failure}.") from None
         return register
 
 

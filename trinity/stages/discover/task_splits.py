@@ -7,7 +7,7 @@ from trinity.adapters.environment import Environment
 from trinity.adapters.transcripts import read_transcripts
 from trinity.config.project import Project
 from trinity.config.task import PoolSizes, Task
-from trinity.core.errors import BadInput, TechnicalFailure
+from trinity.core.errors import BadInput, blaming_task
 from trinity.evaluation.register import Register
 from trinity.evaluation.splits import Pools, split_cases
 from trinity.runtime.episode import Pool
@@ -43,14 +43,12 @@ async def split_task(project: Project, environment: Environment, register: Regis
         "gate": gates * project.training.gate_pairs,
         "test": project.evaluation.instances,
     }
-    try:
+    with blaming_task(task.id):
         own = await split_cases(environment, project.seed, quotas, register)
         listed = (
             len(await environment.manifest(task.options, _SHORT_MANIFEST, 0)) < _SHORT_MANIFEST
             or task.split is not None
         )
-    except TechnicalFailure as failure:
-        raise BadInput(f"tasks[{task.id}]: {failure}.") from None
     if not (pools := own.filled()).test:
         raise BadInput(f"tasks[{task.id}]: all its instances stand in other tasks' gate pools. Give it its own.")
     if listed and not pools.disjoint:

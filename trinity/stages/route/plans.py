@@ -8,7 +8,7 @@ from trinity.config.plan import PREPARATION_WORLDS, Plan, PlannedTask, Preparati
 from trinity.config.project import Project
 from trinity.config.task import Cohort, Task
 from trinity.core.data import JsonObject
-from trinity.core.errors import BadInput, TechnicalFailure
+from trinity.core.errors import BadInput, blaming_task
 from trinity.evaluation.register import Register
 from trinity.evaluation.splits import Pools, split_cases
 from trinity.harness.middleware import ASKS_PER_STEP, TOOL_CALLS_PER_STEP
@@ -107,12 +107,10 @@ async def task_plans_of(
     task_plans = []
     for plan in plans:
         for planned in plan.tasks:
-            try:
+            with blaming_task(planned.task_id):
                 task_plans.append(
                     await _task_plan(context, planned, _candidates(plan, routing), handoff, register, gate_cases)
                 )
-            except TechnicalFailure as failure:
-                raise BadInput(f"tasks[{planned.task_id}]: {failure}.") from None
     return task_plans
 
 

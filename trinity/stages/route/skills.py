@@ -103,12 +103,14 @@ class CheckedSkills(Skills):
         if not (checks := task_plan.specs("gate", task_plan.gate)):
             # With no gate cases, half of the preparation cases are held out for the check.
             practice, checks = practice[len(practice) // 2 :], practice[: len(practice) // 2]
+        if not checks:
+            return Skill(why="there is no case to check one on")
         if not (skill := await super()._prepare(address, task_plan, harness, practice)).text:
             return skill
         table = await compare(self._context, address, [harness, skilled := harness.with_skill(skill.text)], checks)
         # A technical failure on either side counts against the skill.
         old, new = total(table[harness]) + sum(not each.scored for each in table[harness]), total(table[skilled])
-        why = f"of {len(checks)} cases that its author never saw, {old:g} were won without it and {new:g} with it"
+        why = f"on {len(checks)} cases that its author never saw, the total was {old:g} without it and {new:g} with it"
         return Skill(text=skill.text if new > old else "", why=why)
 
     def _could_help(self, harness: Harness, played: list[Episode]) -> bool:

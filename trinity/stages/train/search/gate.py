@@ -12,7 +12,7 @@ from trinity.config.task import Task
 from trinity.core.data import Record, seed_for
 from trinity.core.interleave import interleave
 from trinity.evaluation.evaluate import compare
-from trinity.evaluation.score_table import EpisodePair, difference, ignored_rise
+from trinity.evaluation.score_table import EpisodePair, difference, ignored_rise, total
 from trinity.harness.module import Harness
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
@@ -115,7 +115,9 @@ class Gate:
         places = [*itertools.chain(*self._rounds(address, tasks, each * len(tasks))[:each])]
         pairs = await self._play(address, places, old, new)
         whole = all(episode.scored for pair in pairs for episode in pair)
-        return self._result(places, pairs, kept=whole and sum(filter(None, map(difference, pairs))) > 0)
+        return self._result(
+            places, pairs, kept=whole and total(after for _, after in pairs) > total(before for before, _ in pairs)
+        )
 
     def _recorded(self, address: Address, tasks: Sequence[Task], old: Harness) -> GateResult | None:
         """Return the recorded result, if any. It holds even if this release would have played other pairs."""
