@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import sys
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
@@ -47,6 +48,8 @@ async def run_stages(host: Host, pending: Pending, *, has_ui: bool) -> None:
     # A full garbage collection would traverse all that Prefect has imported, and block every episode meanwhile.
     gc.freeze()
     gc.set_threshold(20_000)
+    # DuckDB takes the interpreter lock many times in each commit, and by default waits up to 5 ms for it each time.
+    sys.setswitchinterval(0.0005)
     try:
         await _on_cluster(host, partial(run_pending, host, pending))
     finally:

@@ -10,7 +10,7 @@ from trinity.core.model import ProviderError
 
 _SHRINK, LONGEST_RETRY_AFTER = 0.7, 900.0
 #: The gap between two starts, as a share of an even spread, and in seconds at most.
-_SPREAD, _LONGEST_GAP = 0.7, 0.005
+_SPREAD, _LONGEST_GAP = 0.8, 0.005
 
 
 class AdaptiveLimiter:
