@@ -29,7 +29,7 @@ from trinity.runtime.calls import PROBE
 
 AT_ONCE = 16
 #: Settings for the continuous batching of transformers: the size of a page of its cache, and the tokens in a batch.
-BATCHING = [(16, 256), (16, 1024), (64, 512), (256, 512)]
+BATCHING = [(8, 1024), (16, 256), (16, 1024), (16, 2048), (16, 8192), (64, 512), (256, 512)]
 _CALLS = """
 SELECT model, payload->'request', output_tokens FROM calls JOIN logged ON address = (payload->>'address')
 WHERE kind = 'call' AND outcome = 'replied' ORDER BY ledger, seq

@@ -1,6 +1,7 @@
 """Clients for the model or team that the user's own program names, outside any run."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from trinity.core.errors import BadInput, TechnicalFailure, TrinityError
 from trinity.core.model import Model, ProviderError, Reply, Request
 from trinity.core.text import explain
 from trinity.harness.agent import ActorTraits
-from trinity.models.client import ModelClient
+from trinity.models.client import ModelClient, send_at
 from trinity.models.function import Function, FunctionModel
 from trinity.models.providers import open_model
 from trinity.sandbox.workers import Workers
@@ -32,8 +33,9 @@ class DirectClient:
         self.traits = ActorTraits(native_tools=config is not None and config.calls_tools)
 
     async def ask(self, request: Request, address: str) -> Reply:
+        attempt = partial(send_at, self._model, request.model_copy(update={"address": address}))
         try:
-            return await self._client.complete(self._model.complete, request.model_copy(update={"address": address}))
+            return await self._client.complete(attempt)
         except ProviderError as error:
             raise TrinityError(f"The model does not answer: {error}") from None
 

@@ -3,13 +3,20 @@
 import asyncio
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
-from trinity.core.model import Complete, ProviderError, Reply, Request
+from trinity.core.model import Model, ProviderError, Reply, Request
 from trinity.core.text import counted
 from trinity.models.limiter import LONGEST_RETRY_AFTER, AdaptiveLimiter
 
 _FIRST_WAIT, LONGEST_WAIT = 0.5, 30.0
+
+
+async def send_at(model: Model, request: Request, start: float) -> Reply:
+    """Make one attempt, not before `start` on the monotonic clock."""
+    if (wait := start - time.monotonic()) > 0:
+        await asyncio.sleep(wait)
+    return await model.complete(request)
 
 
 class ModelClient:
@@ -18,16 +25,16 @@ class ModelClient:
         self._retries, self._limiter = retries, AdaptiveLimiter(most_at_once)
         self._say, self._quiet_until = say, 0.0
 
-    async def complete(self, attempt: Complete, request: Request) -> Reply:
-        """Retry `attempt` until it answers. Raises its last ProviderError.
+    async def complete(self, attempt: Callable[[float], Awaitable[Reply]]) -> Reply:
+        """Retry `attempt`, which takes the time for `send_at`, until it answers. Raises its last ProviderError.
 
         While the model answers other requests, a rate limit is only a queue, and uses up no retry.
         """
         used, before = 0, self._limiter.answered
         while True:
             try:
-                async with self._limiter.turn():
-                    return await attempt(request)
+                async with self._limiter.turn() as start:
+                    return await attempt(start)
             except ProviderError as error:
                 queued, before = error.kind == "throttled" and self._limiter.answered > before, self._limiter.answered
                 hopeless = error.kind in ("rejected", "fatal") or (error.retry_after or 0) > LONGEST_RETRY_AFTER

@@ -10,7 +10,7 @@ from trinity.core.model import ProviderError
 
 _SHRINK, LONGEST_RETRY_AFTER = 0.7, 900.0
 #: The gap between two starts, as a share of an even spread, and in seconds at most.
-_SPREAD, _LONGEST_GAP = 0.8, 0.005
+_SPREAD, _LONGEST_GAP = 0.9, 0.005
 
 
 class AdaptiveLimiter:
@@ -27,14 +27,13 @@ class AdaptiveLimiter:
         return int(self._window)
 
     @contextlib.asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
+    async def turn(self) -> AsyncIterator[float]:
+        """Wait for a free place. Yields when to send, on the monotonic clock: the caller may prepare until then."""
         await self._enter()
         try:
-            began = await self._paced()
-            while began < self._closed_until:
-                await asyncio.sleep(self._closed_until - began)
-                began = time.monotonic()
-            yield
+            while (wait := self._closed_until - time.monotonic()) > 0:
+                await asyncio.sleep(wait)
+            yield (began := self._next_start())
             self._latency += (time.monotonic() - began - self._latency) / 8
             self.answered += 1
             self._window = min(self._window + 1 / self._window, self._most)
@@ -45,13 +44,11 @@ class AdaptiveLimiter:
         finally:
             self._leave()
 
-    async def _paced(self) -> float:
+    def _next_start(self) -> float:
         """Spread the calls' starts. Replies that come in a burst wait for each other, and the burst lasts."""
-        now = time.monotonic()
-        self._last_start = max(now, self._last_start + min(_SPREAD * self._latency / self._window, _LONGEST_GAP))
-        if self._last_start > now:
-            await asyncio.sleep(self._last_start - now)
-        return time.monotonic()
+        gap = min(_SPREAD * self._latency / self._window, _LONGEST_GAP)
+        self._last_start = max(time.monotonic(), self._last_start + gap)
+        return self._last_start
 
     def _slow_down(self, began: float, retry_after: float) -> None:
         """The calls that were already on their way count as one refusal."""

@@ -12,7 +12,7 @@ from trinity.core.errors import BadInput, Outage, Rejected, TechnicalFailure
 from trinity.core.messages import Message
 from trinity.core.model import Model, ProviderError, Reply, Request, Role
 from trinity.core.schemas import object_of, one_of
-from trinity.models.client import ModelClient
+from trinity.models.client import ModelClient, send_at
 from trinity.models.providers import Callee
 from trinity.runtime.budget import Budget, Reservation
 from trinity.runtime.journal import Address, Journal
@@ -68,7 +68,7 @@ class Calls:
         async with self._slots:
             try:
                 return await self._client(callee).complete(
-                    partial(self._attempt, callee, address, role, shape), request
+                    partial(self._attempt, callee, address, role, shape, request)
                 )
             except ProviderError as error:
                 raise await self._give_up(callee, address, role, error) from None
@@ -112,14 +112,14 @@ class Calls:
         return self._clients[name]
 
     async def _attempt(
-        self, callee: Callee, address: Address, role: Role, shape: JsonObject, request: Request
+        self, callee: Callee, address: Address, role: Role, shape: JsonObject, request: Request, start: float = 0
     ) -> Reply:
         if self._model_for is None:
             raise Unrecorded(address)
         model, config = self._model_for(callee), callee.config
         price, last = price_of(config), self._journal.find("call", address) or {"attempt": 0, "request": None}
         worst = None if price is None else worst_cost(request, price) + request.searches * search_price(config)
-        send = partial(self._send, model, request.model_copy(update={"address": address}), config)
+        send = partial(self._send, model, request.model_copy(update={"address": address}), config, start)
         # A posted request outlives the process. So a stop need not wait for it, and a restart is no new attempt.
         posted = config.provider == "mailbox"
         failed = self._journal.find("error", address) or {"attempt": 0}
@@ -135,11 +135,11 @@ class Calls:
         return await send(attempt, Reservation(0))
 
     async def _send(
-        self, model: Model, request: Request, config: ModelConfig, attempt: int, held: Reservation
+        self, model: Model, request: Request, config: ModelConfig, start: float, attempt: int, held: Reservation
     ) -> Reply:
         address, price = Address(request.address), price_of(config)
         try:
-            reply = await model.complete(request)
+            reply = await send_at(model, request, start)
         except ProviderError as error:
             held.billed = None if error.maybe_billed else 0.0
             failure: JsonObject = {"attempt": attempt, "usd": held.billed, "maybe_billed": error.maybe_billed}
