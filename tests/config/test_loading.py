@@ -27,6 +27,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
         ("seed = \n", "not valid TOML.*line 1"),
         ("seed =\u00a01\n", "line 1.*holds a no-break space"),
         ('seed = "1"\n' + TASK, "seed: is text; write a number"),
+        ("[evaluation]\ntrials = 3\n" + TASK, "evaluation.trials: is a setting of a task"),
         ("[limits]\nmax_call = 3\n" + TASK, "limits.max_call: is not a setting; the nearest is max_calls"),
         ("[limits]\nmax_usd = nan\n" + TASK, "limits.max_usd: should be a finite number"),
         ("[limits]\nconcurrency = true\n" + TASK, "limits.concurrency: should be a valid integer"),

@@ -29,7 +29,10 @@ def grade_of(score: float | None, score_range: tuple[float, float], *, done: boo
             raise TechnicalFailure('objective = "score" needs a Receipt with a score, and the episode ended with none')
         return 0.0
     if not low <= score <= high:
-        raise TechnicalFailure(f"the score {score:g} lies outside score_range = [{low:g}, {high:g}]")
+        raise TechnicalFailure(
+            f"the score {score:g} lies outside score_range = [{low:g}, {high:g}]; a run that has begun keeps its "
+            "range, so a wider one needs another --out"
+        )
     return (score - low) / (high - low)
 
 

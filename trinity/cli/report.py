@@ -40,7 +40,7 @@ def print_metrics(runs: Sequence[Path], by: str = "stage") -> None:
             print(f"\nDiscovered: {run.discovery.sentence}")
         if run.changes:
             _print(changes_table(run))
-        elif not {"evaluate", "profile"} & {*metrics.model_usage.by_stage}:
+        elif {"train", "route"} & {*metrics.model_usage.by_stage}:
             print("\nLearnt: nothing. No gate reached a verdict.")
         _print_scores(run)
         for table in team_tables(run):

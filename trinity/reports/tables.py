@@ -35,7 +35,7 @@ def scores_table(run: RunMetrics, overall: Score) -> Table:
     rows += [["all", name, *_score(score), ""] for name, score in run.cohorts.items() if len(run.cohorts) > 1]
     header = ["task", "cohort", "cases", "bare", "trained", "gain", "95% interval", "verdict", "modules that spoke"]
     repeated = "; ".join(f"{score.task_id}: {pass_k(score)}" for score in run.scores if score.pass_k)
-    remark = f"Cases won in every trial, bare and trained. {repeated}." if repeated else ""
+    remark = f"{repeated}. That is the share of cases won in every trial." if repeated else ""
     return Table("Sealed test", header, [*rows, ["overall", "", *_score(overall), ""]], remark)
 
 

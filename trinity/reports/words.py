@@ -48,8 +48,9 @@ def lead(score: Score) -> str:
 
 
 def pass_k(score: TaskScore) -> str:
-    repeats = score.pass_k
-    return f"pass^{repeats.trials} {percent(repeats.base)} to {percent(repeats.trained)}" if repeats else ""
+    if (repeats := score.pass_k) is None:
+        return ""
+    return f"pass^{repeats.trials} is {percent(repeats.base)} bare and {percent(repeats.trained)} trained"
 
 
 def _on_scale(score: Score, figure: float) -> str:
