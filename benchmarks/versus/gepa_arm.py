@@ -40,7 +40,7 @@ class Adapter:
     def reflect(self, prompt):
         most = self.bench.host.project.authoring.max_tokens
         address = f"gepa/reflection={len(self.found)}/calls={self.actor_calls}"
-        request = Request(system="", messages=(Message(role="user", text=prompt),), max_tokens=most, address=address)
+        request = Request(system="", messages=(Message.user(prompt),), max_tokens=most, address=address)
         reply = self._wait(self.bench.author_of("GEPA").complete(request))
         self.author_tokens += reply.usage.input_tokens + reply.usage.output_tokens
         return reply.text
