@@ -23,7 +23,7 @@ def judge(rates, seed=0):
     """
     chance, played = random.Random(seed), set()
 
-    async def play(_, harness, spec, retry_failed):
+    async def play(_, harness, spec):
         played.add(spec.task.id)
         rate = rates[int(spec.task.id)][harness == CHANGED]
         value = rate(chance) if callable(rate) else chance.random() < rate

@@ -12,22 +12,20 @@ from trinity.runtime.journal import Address
 from trinity.runtime.player import EpisodeSpec
 
 
-async def evaluate(
-    context: Context, address: Address, harness: Harness, cases: Iterable[EpisodeSpec], *, retry_failed: bool = False
-) -> list[Episode]:
+async def evaluate(context: Context, address: Address, harness: Harness, cases: Iterable[EpisodeSpec]) -> list[Episode]:
     """Play each case with the harness, and return the scored episodes in the same order.
 
-    An episode that is on record under `address` is not played again. With `retry_failed`, a technical failure is.
+    An episode that is on record under `address` is not played again.
     """
-    return await together(context.player.play(address, harness, case, retry_failed=retry_failed) for case in cases)
+    return await together(context.player.play(address, harness, case) for case in cases)
 
 
 async def compare(
     context: Context, address: Address, harnesses: Sequence[Harness], cases: Sequence[EpisodeSpec]
 ) -> ScoreTable:
     """Evaluate each harness on the same cases, interleaved so that a change in the service affects all alike."""
-    played = await together(evaluate(context, address, harness, [case]) for case in cases for harness in harnesses)
-    return _table(harnesses, [episode for [episode] in played])
+    work = (context.player.play(address, harness, case) for case in cases for harness in harnesses)
+    return _table(harnesses, await together(work))
 
 
 async def run_batch(
@@ -39,7 +37,7 @@ async def run_batch(
     """
 
     async def play(place: int, harness: Harness) -> Episode | None:
-        [episode] = await evaluate(context, context.address, harness, [cases[place]], retry_failed=True)
+        episode = await context.player.play(context.address, harness, cases[place], retry_failed=True)
         context.watchdog.played(episode)
         context.progress.advance()
         return episode if kept is None or place < kept else None

@@ -112,7 +112,6 @@ class Agent:
         )
 
     async def _decide(self, turn: Turn) -> Decision:
-        decision = Decision()
         try:
             for ask in range(1, ASKS_PER_STEP + 1):
                 reply, decision = await self._propose(turn)

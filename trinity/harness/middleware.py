@@ -39,6 +39,7 @@ class Middleware:
     def __init__(self, runner: Runner, model: Complete) -> None:
         self._runner, self._model, self._modules = runner, model, runner.harness.modules
         self._tools = {module.id: module for module in self._modules if module.hook == "tool"}
+        self._reads_replies = any(module.hook in ("tool", "veto") for module in self._modules)
         self._history: list[Message] = []
         #: How many of the agent's messages, steps and refusals have been read.
         self._messages = self._steps = self._refusals = 0
@@ -54,7 +55,7 @@ class Middleware:
         format_ = format_for(turn.action_schema, self._tools, native=bool(request.tools))
         while True:
             reply = await self._model(self._rewritten(request, turn, format_))
-            if (answer := await self._intercept(reply, format_)) is None:
+            if not self._reads_replies or (answer := await self._intercept(reply, format_)) is None:
                 return reply
             self._history += [Message.assistant(reply), answer]
 

@@ -10,7 +10,6 @@ from trinity.adapters.worlds import Case
 from trinity.core.concurrency import together
 from trinity.core.data import seed_for
 from trinity.evaluation.dry_run import DryRun
-from trinity.evaluation.evaluate import evaluate
 from trinity.evaluation.score_table import case_scores, total
 from trinity.harness.module import Harness
 from trinity.runtime.context import Context
@@ -78,7 +77,7 @@ class Arms:
             return bare
         if harness.id == routed.harness:
             return routed
-        return (await evaluate(self.context, self.context.address, harness, [spec], retry_failed=True))[0]
+        return await self.context.player.play(self.context.address, harness, spec, retry_failed=True)
 
     async def _equal_tokens(self) -> list[Episode] | None:
         """Play the bare agent with rechecks of its answers, up to the tokens that the routed one used on each case."""
@@ -91,7 +90,7 @@ class Arms:
             if not bare.scored or (bare.tokens or 0) >= (routed.tokens or 0):
                 return bare
             spec = replace(spec, call_budget=None, step_tokens=(routed.tokens or 0) / max(len(bare.steps), 1))
-            return (await evaluate(self.context, address, Harness(), [spec], retry_failed=True))[0]
+            return await self.context.player.play(address, Harness(), spec, retry_failed=True)
 
         return await together(map(play, self.task_plan.test_specs(), self.bare, self.routed))
 
