@@ -1,0 +1,96 @@
+"""Simulated agents whose true success is known, for measuring a search. A candidate is named by a number; 0 is bare."""
+
+import random
+from statistics import NormalDist
+
+import numpy as np
+
+_DIFFICULTY = NormalDist(0, 2.5)
+_POPULATION = np.array([_DIFFICULTY.inv_cdf((place + 0.5) / 400) for place in range(400)])
+
+
+def _sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+class Landscape:
+    def __init__(self, seed):
+        self._proposing, self._playing = random.Random(f"proposals {seed}"), random.Random(f"episodes {seed}")
+        self._cases = random.Random(f"cases {seed}")
+        self.candidates, self.episodes = [], 0
+
+    @property
+    def proposals(self):
+        return len(self.candidates) - 1
+
+    def play(self, candidate, case):
+        self.episodes += 1
+        return self._playing.random() < self._chance(self.candidates[candidate], case)
+
+    def propose(self, parent, lost):
+        """A new candidate, from its parent and the lost cases that the proposer was shown."""
+        self.candidates.append(self._changed(self.candidates[parent], lost))
+        return self.proposals
+
+    def gain(self, candidate):
+        """In points, over the whole population of cases."""
+        return 100 * (self._success(self.candidates[candidate]) - self._success(self.candidates[0]))
+
+
+class Skill(Landscape):
+    """A case is won with the chance sigmoid(skill - difficulty). A proposal is worth N(mean, spread) points."""
+
+    #: The skill that is worth one point to the bare agent.
+    POINT = 0.01 / float(np.mean(_sigmoid(_POPULATION) * _sigmoid(-_POPULATION)))
+
+    def __init__(self, seed, mean, spread=5, cases=100):
+        super().__init__(seed)
+        self.cases, self._mean, self._spread = cases, mean, spread
+        self._difficulties = [self._cases.gauss(0, _DIFFICULTY.stdev) for _ in range(cases)]
+        self.candidates.append(0.0)
+
+    def _chance(self, skill, case):
+        return _sigmoid(skill - self._difficulties[case])
+
+    def _changed(self, skill, lost):
+        return skill + self.POINT * self._proposing.gauss(self._mean, self._spread)
+
+    def _success(self, skill):
+        return float(np.mean(_sigmoid(skill - _POPULATION)))
+
+
+class Subsets(Landscape):
+    """Cases are of eight kinds, and an agent can do a share of each kind: it wins 95% of those, and 5% of the rest.
+
+    One proposal in five only memorises the lost cases that it was shown. Of the others, two in three mend a part of
+    the kind of one such case, and 15% less for each mend that came before. Half of all break a part of a random kind.
+    """
+
+    WEIGHTS = tuple(1 / rank**0.5 for rank in range(1, 9))
+
+    def __init__(self, seed, cases):
+        super().__init__(seed)
+        self.cases = cases
+        self._kinds = self._cases.choices(range(len(self.WEIGHTS)), self.WEIGHTS, k=cases)
+        self._hardness = [self._cases.random() for _ in range(cases)]
+        self.candidates.append(([self._cases.uniform(0.1, 0.9) for _ in self.WEIGHTS], frozenset(), 0))
+
+    def _chance(self, agent, case):
+        shares, memorised, _ = agent
+        return 0.95 if case in memorised or self._hardness[case] < shares[self._kinds[case]] else 0.05
+
+    def _changed(self, agent, lost):
+        (shares, memorised, mends), chance = agent, self._proposing
+        shares = [*shares]
+        if chance.random() < 0.2:
+            memorised |= {*lost}
+        elif lost and chance.random() < 2 / 3:
+            kind = self._kinds[chance.choice(lost)]
+            shares[kind] += (1 - shares[kind]) * chance.uniform(0.3, 0.9) * 0.85**mends
+            mends += 1
+        if chance.random() < 0.5:
+            shares[chance.randrange(len(shares))] *= chance.uniform(0.3, 0.9)
+        return shares, memorised, mends
+
+    def _success(self, agent):
+        return 0.05 + 0.9 * float(np.average(agent[0], weights=self.WEIGHTS))
