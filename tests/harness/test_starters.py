@@ -16,7 +16,7 @@ def says(module, text):
 
 
 def test_every_starter_passes_its_examples_in_the_sandbox_and_a_broken_one_does_not():
-    modules = [starter.module for starter in starters()]
+    modules = [starter.module for starter in starters() if not starter.module.calls_host]
     broken = modules[0].model_copy(update={"source": "def run(inputs, carry): return 'no', None"})
 
     async def go():

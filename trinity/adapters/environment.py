@@ -87,6 +87,10 @@ class Environment:
         """The hash of the driver's `initial_state`."""
         return str(await self._ask("case_id", world, instance))
 
+    async def reference_answer(self, instance: JsonObject) -> JsonValue:
+        answer: JsonValue = await self._ask("reference_answer", self.task.options, instance)
+        return answer
+
     async def open_resources(self) -> dict[str, int]:
         return dict(await self._ask("holdings"))
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import TypeAdapter
+from pydantic import JsonValue, TypeAdapter
 
 from trinity.adapters.catalogue import Catalogue
 from trinity.adapters.loading import catalogue_of, factory_of, load_driver, own_sources
@@ -32,6 +32,7 @@ _SCHEMAS_KEPT = 1000
 #: The driver's members that take and give plain data, with what each must return.
 _MEMBERS: dict[str, TypeAdapter[Any]] = {
     "instance_manifest": TypeAdapter(list[JsonObject]),
+    "reference_answer": TypeAdapter(JsonValue),
     "design_contract": TypeAdapter(list[Axis]),
     "build_contract": TypeAdapter(str),
     "inspect": TypeAdapter(list[str]),

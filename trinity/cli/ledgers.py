@@ -70,5 +70,5 @@ def export_run(run: Path, out: Path) -> None:
     from trinity.pipeline.exports import export_of
 
     write_export(export := export_of(run), out)
-    trained = sum(bool(candidate.harness.modules) for candidate in export.routing.candidates)
+    trained = sum(not candidate.harness.is_bare for candidate in export.routing.candidates)
     print(printable(f"Wrote {out} (trained harnesses: {trained}). Open it with trinity.load({str(out)!r}, model=...)."))

@@ -169,6 +169,10 @@ class Driver:
         finally:
             self.close(session)
 
+    def reference_answer(self, world: dict[str, Any], instance: dict[str, Any]) -> JsonValue:
+        """The action that wins this instance, or None. Only practice cases are asked, to serve as examples."""
+        return None
+
     def design_contract(self, world: dict[str, Any]) -> Sequence[Axis]:
         """The difficulty axes on which the Creator may tune this world."""
         return ()

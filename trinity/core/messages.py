@@ -88,6 +88,25 @@ class Content(Record):
         """Return a copy with other parts. Do not use `model_copy`, which would keep the cached text."""
         return type(self)(**{name: getattr(self, name) for name in type(self).model_fields} | {"parts": tuple(parts)})
 
+    @property
+    def texts(self) -> list[str]:
+        """The text of each part that has one."""
+        return [part.text for part in self.parts if isinstance(part, Text | ToolResult)]
+
+    def with_texts(self, texts: Iterable[str]) -> Self:
+        """Return a copy in which each part that has a text takes the next of `texts`."""
+        new = iter(texts)
+        return self.with_parts(
+            part.model_copy(update={"text": next(new)}) if isinstance(part, Text | ToolResult) else part
+            for part in self.parts
+        )
+
+    def unsigned(self) -> Self:
+        """Return a copy without signed thinking, which is valid only after an unchanged history."""
+        return self.with_parts(
+            each for each in self.parts if not (isinstance(each, ProviderBlock) and "type" in each.block)
+        )
+
     @model_validator(mode="before")
     @classmethod
     def _read_flat_fields(cls, data: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Protocol, Self
 
 from pydantic import Field, JsonValue
 
-from trinity.core.data import JsonObject, Record
+from trinity.core.data import JsonObject, Record, legible
 from trinity.core.driver import Observation
 from trinity.core.messages import Content, Message, Text
 from trinity.core.schemas import read_object
@@ -35,6 +35,8 @@ class Turn(Record):
     refusals: tuple[str, ...] = ()
     #: Earlier steps, so that a harness can catch up on those it missed. A team is sent them, but a model is not.
     earlier: tuple[PastStep, ...] = Field(default=(), exclude_if=lambda steps: not steps)
+    #: The request is a module's question in this step, so the model is sent no turn.
+    aside: bool = Field(default=False, exclude=True)
 
 
 class Request(Record):
@@ -76,6 +78,12 @@ class Reply(Content):
     @classmethod
     def of(cls, text: str) -> Self:
         return cls(parts=(Text(text=text),))
+
+    @property
+    def as_written(self) -> str:
+        """Its text, and then each tool call on a line of its own."""
+        calls = (f'{{"tool": {legible(call.name)}, "arguments": {call.arguments}}}' for call in self.tool_calls)
+        return "\n".join([self.text, *calls]).strip()
 
     def whole_text(self) -> str:
         """Return the text. Raises ValueError, saying why, if the reply was refused or cut off."""

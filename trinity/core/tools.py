@@ -1,5 +1,6 @@
 """Tool calls as actions. Tools are encoded in the action schema, so modules, checks and ledgers need nothing else."""
 
+import copy
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -55,6 +56,30 @@ def tools_in(schema: Any) -> tuple[list[Tool], JsonObject | None]:
         if (fields := call["properties"])
     ]
     return tools, next(map(whole, schema["anyOf"][count:]), None)
+
+
+def reworded(schema: JsonObject, descriptions: Mapping[str, str]) -> JsonObject:
+    """Return an action schema with new descriptions, which are named "tool" or "tool.argument"."""
+    if not descriptions or not schema.get(_MARK):
+        return schema
+    changed: Any = copy.deepcopy(schema)
+    for name, part in _described(changed).items():
+        part |= {"description": descriptions[name]} if name in descriptions else {}
+    return dict(changed)
+
+
+def descriptions_in(schema: JsonObject) -> dict[str, str]:
+    """The description of each tool and argument in an action schema, named as for `reworded`."""
+    return {name: str(part.get("description", "")) for name, part in _described(schema).items()}
+
+
+def _described(schema: Any) -> dict[str, dict[str, Any]]:
+    parts = {}
+    for call in schema["anyOf"][: schema[_MARK]] if schema.get(_MARK) else ():
+        parts[name := call["properties"]["tool"]["enum"][0]] = call
+        arguments = call["properties"]["arguments"].get("properties", {})
+        parts |= {f"{name}.{key}": part for key, part in arguments.items() if isinstance(part, dict)}
+    return parts
 
 
 def _read_tool(tool: Any) -> Tool:

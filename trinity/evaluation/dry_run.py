@@ -3,10 +3,11 @@
 import itertools
 from collections.abc import Sequence
 
-from trinity.core.data import JsonObject, legible
+from trinity.core.data import JsonObject, compact, legible
 from trinity.core.driver import Observation
 from trinity.core.sandbox import Sandbox
 from trinity.core.text import clip
+from trinity.harness.examples import ExampleBank
 from trinity.harness.module import Harness, Module
 from trinity.harness.runner import ModuleFault, running
 from trinity.runtime.artifacts import Artifacts
@@ -17,8 +18,10 @@ Remarks = tuple[str, ...]
 
 
 class DryRun:
-    def __init__(self, sandbox: Sandbox, artifacts: Artifacts) -> None:
-        self._sandbox, self._artifacts = sandbox, artifacts
+    """A module's `ask` gets a stand-in's answers, so a module that asks is never taken for silent."""
+
+    def __init__(self, sandbox: Sandbox, artifacts: Artifacts, examples: ExampleBank | None = None) -> None:
+        self._sandbox, self._artifacts, self._examples = sandbox, artifacts, examples
         self._known: dict[tuple[str, str], Remarks] = {}
 
     async def remarks(self, module: Module | None, episodes: Sequence[Episode]) -> Remarks:
@@ -34,15 +37,17 @@ class DryRun:
     async def matters(self, module: Module, harness: Harness, episodes: Sequence[Episode]) -> bool:
         """Would putting `module` in `harness` have changed anything that the actor read in these episodes?"""
         replaced = harness.replaced_by(module)
-        if len(replaced) > 1 or any(each.always_shows for each in [module, *replaced]):
+        if len(replaced) > 1 or any(each.always_shows or each.asks for each in [module, *replaced]):
             return True
         return await self.remarks(next(iter(replaced), None), episodes) != await self.remarks(module, episodes)
 
     async def is_silent(self, harness: Harness, episodes: Sequence[Episode]) -> bool:
         """Whether this harness would have left the actor's input unchanged, with no module crashing."""
+        if harness.rewords or harness.searches_examples:
+            return False
         try:
             for module, episode in itertools.product(harness.modules, episodes):
-                if module.always_shows or any(await self._once(module, episode)):
+                if module.always_shows or module.asks or any(await self._once(module, episode)):
                     return False
         except ModuleFault:
             return False
@@ -64,17 +69,24 @@ class DryRun:
         return self._known[key]
 
     async def _run(self, module: Module, episode: Episode) -> Remarks:
-        said = []
+        said: list[str] = []
         schema: JsonObject = {}
-        async with running(Harness(modules=(module,)), self._sandbox) as runner:
+        context: list[str] = []
+        harness = Harness(modules=(module,), examples=self._examples)
+        async with running(harness, self._sandbox, episode.case.id) as runner:
             for step in episode.steps:
                 seen, schema = step.observation, schema if step.action_schema is None else step.action_schema
-                images = [*map(self._artifacts.get, seen.images)]
+                images, decision = [*map(self._artifacts.get, seen.images)], step.decision
+                reply = decision.reply if decision.problem else compact({"answer": decision.action})
+                roles = ["user", "assistant"] * len(said) + ["user"]
                 try:
                     notes = await runner.advise(Observation(text=seen.text, data=seen.data, images=images), schema)
-                    notes += await runner.veto(step.decision.action) if step.decision.problem is None else []
+                    context, trims = await runner.trim(roles, [*context, seen.text])
+                    notes += trims + (await runner.repair(decision.action, reply, decision.problem))[1]
+                    notes += await runner.veto(decision.action) if decision.problem is None else []
                 except ModuleFault as fault:
                     raise ModuleFault(f"{fault}, on the text {legible(clip(seen.text, 300))}") from None
-                runner.took(step.decision.action)
+                runner.took(decision.action)
+                context.append(reply)
                 said.append(" ".join(note.text for note in notes))
         return tuple(said)

@@ -88,7 +88,7 @@ def failures(episodes: Sequence[Episode]) -> list[Episode]:
 def _step_text(step: Step) -> str:
     seen, decision = step.observation, step.decision
     parts = [seen.text, "" if seen.data is None else legible(seen.data), *["(an image)"] * len(seen.images)]
-    parts += [f"Note: {note.text}" for note in decision.notes + decision.vetoes]
+    parts += [f"Note: {note.text}" for note in decision.remarks]
     parts += [
         f"Agent: {legible(decision.action)}." if decision.problem is None else f"Agent: (invalid: {decision.problem})."
     ]
@@ -101,7 +101,7 @@ def _exact_text(step: Step) -> str:
     parts += [] if seen.data is None else [f"data={legible(seen.data)}"]
     parts += [f"images={len(seen.images)}"] if seen.images else []
     parts += [] if step.action_schema is None else [f"action_schema={legible(step.action_schema)}"]
-    for note in decision.notes + decision.vetoes:
+    for note in decision.remarks:
         asked = "" if note.query is None else f"({legible(note.query)})"
         parts.append(f"{note.module}{asked} said {legible(note.text)}")
     parts += [f"said={legible(decision.turn.text)}"] if decision.turn and decision.turn.text else []

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 
-from trinity.core.messages import Image, Message, Part, ProviderBlock, Text, ToolResult
+from trinity.core.messages import Image, Message, Part, Text, ToolResult
 from trinity.core.model import Reply, Request
 
 DEFAULT_MAX_IMAGES = 16
@@ -17,11 +17,13 @@ class OutOfCalls(Exception):
 
 
 class Actor:
-    """Enforces the call and image limits. Requests only grow, so the prompt cache holds until images are dropped."""
+    """Enforces the call and image limits. While requests only grow, the prompt cache holds until images are dropped."""
 
     def __init__(self, send: SendToActor, max_images: int | None, call_budget: int | None, *, is_team: bool) -> None:
         self._send, self._call_budget, self._is_team = send, call_budget, is_team
         self._max_images = max_images or DEFAULT_MAX_IMAGES
+        #: The last request's messages, as they came and as they were sent.
+        self._given: tuple[Message, ...] = ()
         self._shown: list[Message] = []
         self._step = self._asks = self.calls = 0
         #: Input plus output tokens. None once a reply has come without its counts.
@@ -33,11 +35,18 @@ class Actor:
         assert turn is not None
         if self._call_budget is not None and self.calls >= self._call_budget:
             raise OutOfCalls
+        if request.messages[: len(self._given)] != self._given:
+            self._shown = []
+        self._given = request.messages
         for message in request.messages[len(self._shown) :]:
             self._show(message)
         self._step, self._asks = turn.step, self._asks + 1 if turn.step == self._step else 1
         turn = turn if self._is_team or not turn.earlier else turn.model_copy(update={"earlier": ()})
-        changes = {"system": request.system.strip(), "messages": tuple(self._shown), "turn": turn}
+        changes = {
+            "system": request.system.strip(),
+            "messages": tuple(self._shown),
+            "turn": None if turn.aside else turn,
+        }
         reply = await self._send(request.model_copy(update=changes), self._step, self._asks)
         self.calls += 1
         used = reply.usage.input_tokens + reply.usage.output_tokens if reply.usage else None
@@ -54,7 +63,7 @@ class Actor:
         for place, message in reversed([*enumerate(self._shown)]):
             gone = max(len(message.images) - room, 0)
             room -= len(message.images) - gone
-            self._shown[place] = message.with_parts(_without_images(message, gone))
+            self._shown[place] = message.with_parts(_without_images(message.unsigned(), gone))
 
 
 def _stripped(part: Part) -> Part:
@@ -62,7 +71,7 @@ def _stripped(part: Part) -> Part:
 
 
 def _without_images(message: Message, count: int) -> list[Part]:
-    """Its parts without the first `count` images, and without signed thinking, which needs an unchanged history."""
+    """Its parts without the first `count` images."""
     parts: list[Part] = []
     marks = _LEFT_OUT * count
     for part in message.parts:
@@ -72,6 +81,6 @@ def _without_images(message: Message, count: int) -> list[Part]:
             count -= gone
         elif isinstance(part, Image) and count:
             count -= 1
-        elif not (isinstance(part, ProviderBlock) and "type" in part.block):
+        else:
             parts.append(Text(text=marks + part.text) if isinstance(part, Text) else part)
     return parts

@@ -13,6 +13,7 @@ from trinity.core.messages import Message, ToolCall, ToolResult
 from trinity.core.model import REJECTED, PastStep, Reply, Request, Turn
 from trinity.core.prompts import render, render_unstripped
 from trinity.core.schemas import violation
+from trinity.core.text import clip
 from trinity.harness.actor import Actor, OutOfCalls, SendToActor
 from trinity.harness.formats import Format, Query, format_for
 from trinity.harness.middleware import ASKS_PER_STEP, Middleware
@@ -20,7 +21,8 @@ from trinity.harness.runner import Note, Runner
 
 DEFAULT_MAX_TOKENS = 4096
 #: How often the actor may be asked to think again in one step, to use up an allowance of tokens.
-MAX_RECHECKS = 8
+MAX_RECHECKS = 32
+_REPLY_CHARS = 2000
 _NOT_RUN = "This call was not run: after the calls before it, it is no longer allowed."
 
 
@@ -28,9 +30,17 @@ class Decision(Record):
     action: JsonValue = None
     notes: tuple[Note, ...] = ()
     vetoes: tuple[Note, ...] = ()
-    #: Why there is no action.
+    #: What repair and trim modules changed.
+    edits: tuple[Note, ...] = Field(default=(), exclude_if=lambda notes: not notes)
+    #: Why there is no action, and what the actor said instead.
     problem: str | None = None
+    reply: str = Field(default="", exclude_if=lambda text: not text)
     turn: AgentTurn | None = Field(default=None, exclude_if=lambda turn: turn is None)
+
+    @property
+    def remarks(self) -> tuple[Note, ...]:
+        """All that modules said or changed in this step."""
+        return self.notes + self.vetoes + self.edits
 
 
 class ActorTraits(Record):
@@ -126,7 +136,9 @@ class Agent:
         except Rejected as rejection:
             decision = Decision(problem=f"{REJECTED}: {rejection}")
         log = self._harness.log
-        return decision.model_copy(update={"notes": tuple(log.notes), "vetoes": tuple(log.vetoes)})
+        return decision.model_copy(
+            update={"notes": tuple(log.notes), "vetoes": tuple(log.vetoes), "edits": tuple(log.edits)}
+        )
 
     async def _propose(self, turn: Turn) -> tuple[Reply, Decision]:
         own = self._config.system_prompt
@@ -145,7 +157,7 @@ class Agent:
         try:
             actions = [each for each in self._format.read(reply, module_calls=0) if not isinstance(each, Query)]
         except ValueError as error:
-            return reply, Decision(problem=str(error))
+            return reply, Decision(problem=str(error), reply=clip(reply.as_written, _REPLY_CHARS))
         more = len(actions) > 1 or (self._calls and reply.text.strip())
         whole = AgentTurn(text=reply.text.strip(), calls=tuple(actions)) if more else None
         return reply, Decision(action=actions[0], turn=whole)

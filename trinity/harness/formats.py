@@ -1,12 +1,12 @@
 """How an actor is told what it may do, and how its reply is read: as JSON in a schema, or with native tool calls."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from pydantic import JsonValue
 
-from trinity.core.data import JsonObject, parse_json
-from trinity.core.messages import ToolCall
+from trinity.core.data import JsonObject, compact, digest, parse_json
+from trinity.core.messages import Part, ProviderBlock, Text, ToolCall
 from trinity.core.model import Reply
 from trinity.core.schemas import definitions_of, object_of, one_of, validated, violation
 from trinity.core.tools import Tool, tools_in
@@ -31,6 +31,9 @@ class Format(Protocol):
 
     def read(self, reply: Reply, *, module_calls: int) -> list[JsonValue | Query]:
         """Return the reply's actions and up to `module_calls` module calls. Raises ValueError if any is illegal."""
+
+    def rewritten(self, reply: Reply, actions: Sequence[JsonValue]) -> Reply:
+        """Return the reply as if the actor had chosen these legal actions."""
 
 
 def format_for(action_schema: JsonObject, modules: Mapping[str, Module], *, native: bool) -> Format:
@@ -58,6 +61,9 @@ class JsonFormat:
         answer = reply.read(self.reply_schema(modules_open=module_calls > 0))["answer"]
         is_query = module_calls and self._modules and not violation(answer, self._query)
         return [Query(answer["call_module"], answer["query"]) if is_query else answer]
+
+    def rewritten(self, reply: Reply, actions: Sequence[JsonValue]) -> Reply:
+        return _saying(reply, [Text(text=compact({"answer": actions[0]}))])
 
 
 class NativeFormat:
@@ -91,6 +97,17 @@ class NativeFormat:
             raise ValueError("the reply calls no tool" + " and says nothing" * (self._other is not None))
         return [validated(text, self._other)]
 
+    def rewritten(self, reply: Reply, actions: Sequence[JsonValue]) -> Reply:
+        calls = [each for each in actions if isinstance(each, dict) and each.get("tool") in self._own]
+        if not calls:
+            return self._json.rewritten(reply, actions) if self._json else _saying(reply, [Text(text=str(actions[0]))])
+        ids = [*(call.id for call in reply.tool_calls), f"repaired_{digest(reply.as_json())[:16]}"]
+        made = [
+            ToolCall(id=name, name=str(call["tool"]), arguments=compact(call["arguments"]))
+            for name, call in zip(ids, calls, strict=False)
+        ]
+        return _saying(reply, [*(reply.only(Text) if reply.tool_calls else ()), *made])
+
     def _read_call(self, call: ToolCall) -> JsonValue | Query:
         if (tool := next((each for each in self.tools if each.name == call.name), None)) is None:
             raise ValueError(f"there is no tool {call.name[:100]!r}")
@@ -102,3 +119,8 @@ class NativeFormat:
         if call.name in self._own:
             return {"tool": call.name, "arguments": arguments}
         return Query(self._modules[call.name].id, arguments["query"])
+
+
+def _saying(reply: Reply, parts: Sequence[Part]) -> Reply:
+    """Return a whole reply with these parts, after the thinking of `reply`, which a provider may require."""
+    return Reply(parts=(*reply.only(ProviderBlock), *parts), usage=reply.usage)

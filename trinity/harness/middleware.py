@@ -1,21 +1,26 @@
 """A harness as middleware on an agent's model calls. It takes a request and gives a reply, in runs and exports."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 
 from pydantic import JsonValue
 
-from trinity.core.messages import Message, Text, ToolResult
+from trinity.core.data import compact
+from trinity.core.messages import Message, ToolResult
 from trinity.core.model import Complete, Reply, Request, Turn
 from trinity.core.prompts import render, render_unstripped
+from trinity.core.tools import reworded
 from trinity.harness.formats import Format, Query, format_for
+from trinity.harness.questions import put_to_actor
 from trinity.harness.runner import Note, Runner
 
 #: How many actions the actor may propose in one step, when its replies are invalid or vetoed. The last is not vetoed.
 ASKS_PER_STEP = 3
 #: How many module calls it may make in one step, in addition.
 TOOL_CALLS_PER_STEP = 2
+_TRIMMED = "(trimmed)"
 _NOT_RUN = "This call was not run, since it came with a call of a module. Make it again if you still want it."
 
 
@@ -25,6 +30,8 @@ class StepLog:
 
     notes: list[Note] = field(default_factory=list)
     vetoes: list[Note] = field(default_factory=list)
+    #: What repair and trim modules changed.
+    edits: list[Note] = field(default_factory=list)
     #: Why each proposal was not used, by the harness or by the agent.
     refusals: list[str] = field(default_factory=list)
     proposals: int = 0
@@ -37,9 +44,9 @@ class Middleware:
     """
 
     def __init__(self, runner: Runner, model: Complete) -> None:
-        self._runner, self._model, self._modules = runner, model, runner.harness.modules
-        self._tools = {module.id: module for module in self._modules if module.hook == "tool"}
-        self._reads_replies = any(module.hook in ("tool", "veto") for module in self._modules)
+        self._runner, self._model, self._harness = runner, model, runner.harness
+        self._tools = {module.id: module for module in runner.hooked("tool")}
+        self._reads_replies = bool(self._tools or runner.hooked("veto"))
         self._history: list[Message] = []
         #: How many of the agent's messages, steps and refusals have been read.
         self._messages = self._steps = self._refusals = 0
@@ -49,51 +56,85 @@ class Middleware:
         """Answer the agent's request through the harness. Raises ModuleFault, and whatever the model raises."""
         turn = request.turn
         assert turn is not None
-        if not self._modules:
+        if self._harness.is_bare:
             return await self._model(request)
+        schema = reworded(turn.action_schema, self._harness.tool_descriptions)
+        format_ = format_for(schema, self._tools, native=bool(request.tools))
+        rewritten = partial(self._rewritten, request, turn, format_)
+        self._runner.services.ask = lambda question: put_to_actor(self._model, rewritten(), format_, question)
         await self._read(request, turn)
-        format_ = format_for(turn.action_schema, self._tools, native=bool(request.tools))
         while True:
-            reply = await self._model(self._rewritten(request, turn, format_))
+            reply = await self._model(rewritten())
+            reply = await self._repaired(reply, format_) if self._runner.hooked("repair") else reply
             if not self._reads_replies or (answer := await self._intercept(reply, format_)) is None:
                 return reply
             self._history += [Message.assistant(reply), answer]
 
     async def _read(self, request: Request, turn: Turn) -> None:
         """Take in the agent's new messages, and add the advice for each new step to that step's observation."""
-        new = request.messages[self._messages :]
+        new = self._with_reworded_schemas(request.messages[self._messages :], turn)
+        self._history += new
         if turn.step > self._steps:
+            self.log, self._refusals = StepLog(), 0
             advice = [await self._advise(turn, step) for step in range(self._steps, turn.step)]
             # The last message shows one step, or one for each tool result. Any earlier steps are long decided.
-            shown_now = advice[-max(len(new[-1].only(ToolResult)), 1) :]
-            self.log, self._refusals = StepLog(notes=[*chain(*shown_now)]), 0
+            self.log.notes += chain(*advice[-max(len(new[-1].only(ToolResult)), 1) :])
             texts = (render_unstripped(__package__, "notes", notes=[note.text for note in notes]) for notes in advice)
-            new = tuple(_with_notes(message, texts) if message.role == "user" else message for message in new)
-        self._history += new
+            self._history[-len(new) :] = [_with_notes(each, texts) if each.role == "user" else each for each in new]
+            if self._runner.hooked("trim"):
+                await self._trim()
         self.log.refusals += turn.refusals[self._refusals :]
         self._messages, self._steps, self._refusals = len(request.messages), turn.step, len(turn.refusals)
+
+    def _with_reworded_schemas(self, messages: Sequence[Message], turn: Turn) -> Sequence[Message]:
+        """A model without native tools reads their descriptions in the schemas that the messages state."""
+        shown = [step.action_schema for step in turn.earlier[self._steps :]] + [turn.action_schema]
+        for schema in shown if (descriptions := self._harness.tool_descriptions) else ():
+            old, new = compact(schema), compact(reworded(schema, descriptions))
+            messages = [each.with_texts(text.replace(old, new) for text in each.texts) for each in messages]
+        return messages
 
     async def _advise(self, turn: Turn, step: int) -> list[Note]:
         """Run the advise modules for one step, counted from 0."""
         if step:
             self._runner.took(turn.earlier[step - 1].action)
         shown = turn.earlier[step] if step < len(turn.earlier) else turn
-        return await self._runner.advise(shown.observation, shown.action_schema)
+        return await self._runner.advise(shown.observation, shown.action_schema, decided=shown is not turn)
+
+    async def _trim(self) -> None:
+        roles = [message.role for message in self._history for _ in message.texts]
+        texts, notes = await self._runner.trim(roles, [text for message in self._history for text in message.texts])
+        if notes:
+            self.log.edits += notes
+            kept = (text if text.strip() else _TRIMMED for text in texts)
+            self._history = [message.unsigned().with_texts(kept) for message in self._history]
 
     def _rewritten(self, request: Request, turn: Turn, format_: Format) -> Request:
-        prompts = [module.prompt for module in self._modules if module.prompt]
+        own = request.system if self._harness.system_prompt is None else self._harness.system_prompt
+        prompts = [module.prompt for module in self._harness.modules if module.prompt]
         offered = {} if format_.tools else self._tools
         told = {"notes": (*turn.notes, *(note.text for note in self.log.notes)), "refusals": tuple(self.log.refusals)}
         changes = {
-            "system": render(
-                __package__, "system", own=request.system, prompts=prompts, tools=offered, most=TOOL_CALLS_PER_STEP
-            ),
+            "system": render(__package__, "system", own=own, prompts=prompts, tools=offered, most=TOOL_CALLS_PER_STEP),
             "messages": tuple(self._history),
             "reply_schema": format_.reply_schema(modules_open=self._calls_left > 0),
             "tools": format_.tools,
             "turn": turn.model_copy(update=told),
         }
         return request.model_copy(update=changes)
+
+    async def _repaired(self, reply: Reply, format_: Format) -> Reply:
+        """Let the repair modules replace each of a reply's actions, or give one for a reply that has none."""
+        try:
+            asked, problem = format_.read(reply, module_calls=self._calls_left), None
+        except ValueError as error:
+            asked, problem = [None], str(error)
+        actions: list[JsonValue] = [each for each in asked if not isinstance(each, Query)]
+        if len(actions) < len(asked):
+            return reply
+        repaired = [await self._runner.repair(action, reply.as_written, problem) for action in actions]
+        self.log.edits += (notes := [note for _, own in repaired for note in own])
+        return format_.rewritten(reply, [action for action, _ in repaired]) if notes else reply
 
     @property
     def _calls_left(self) -> int:
@@ -133,7 +174,4 @@ class Middleware:
 
 def _with_notes(message: Message, advice: Iterator[str]) -> Message:
     """Append one step's advice to each text or tool result, since each is the observation of one step."""
-    return message.with_parts(
-        part.model_copy(update={"text": part.text + next(advice, "")}) if isinstance(part, Text | ToolResult) else part
-        for part in message.parts
-    )
+    return message.with_texts(text + next(advice, "") for text in message.texts)

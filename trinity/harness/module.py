@@ -1,18 +1,31 @@
 """Modules, and the harness that they make together."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field, JsonValue
 
 from trinity.core.data import JsonObject, Record, digest
+from trinity.harness.examples import ExampleBank
 
 BARE = "bare"
 
 Kind = Literal["perception", "memory", "inference", "planning", "orchestration", "loop"]
-Hook = Literal["advise", "tool", "veto", "prompt"]
-Input = Literal["observation", "action_schema", "last_action", "history", "proposal", "query", "images"]
+BasicHook = Literal["advise", "tool", "veto", "prompt"]
+Hook = Literal[BasicHook, "repair", "trim"]
+BasicInput = Literal["observation", "action_schema", "last_action", "history", "proposal", "query", "images"]
+Input = Literal[BasicInput, "reply", "problem", "messages", "ask", "examples"]
+
+
+class Hashed(Record):
+    """A record that caches its hash."""
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Return a validated copy. Pydantic's own would keep the cached hash."""
+        return type(self).model_validate(
+            {name: getattr(self, name) for name in type(self).model_fields} | {**(update or {})}
+        )
 
 
 class Example(Record):
@@ -24,14 +37,15 @@ class Example(Record):
     output: JsonValue = None
 
 
-class Module(Record):
+class Module(Hashed):
     #: It becomes part of a file's name.
     id: str = Field(pattern=r"^[\w()-]{0,60}$")
     version: int = 1
     kind: Kind
     #: "advise" runs before each action and its output is shown to the actor; "tool" runs when the actor calls it;
-    #: "veto" runs on a proposed action, and its output is the reason to refuse it; "prompt" has no function. An output
-    #: of None means nothing to say.
+    #: "veto" runs on a proposed action, and its output is the reason to refuse it; "repair" runs on a reply, and its
+    #: output is the action to take instead; "trim" rewrites the texts of the context; "prompt" has no function. An
+    #: output of None means nothing to say.
     hook: Hook
     description: str
     #: The node that installed it.
@@ -57,17 +71,52 @@ class Module(Record):
         """Whether the module appears in the actor's prompt even when its function returns nothing."""
         return bool(self.prompt) or self.hook == "tool"
 
+    @property
+    def asks(self) -> bool:
+        return "ask" in self.inputs
 
-class Harness(Record):
+    @property
+    def calls_host(self) -> bool:
+        return self.asks or "examples" in self.inputs
+
+
+class Harness(Hashed):
+    """What stands between an agent and its model. The empty harness changes no request."""
+
     modules: tuple[Module, ...] = ()
+    #: Replaces the agent's own. None leaves it.
+    system_prompt: str | None = Field(default=None, exclude_if=lambda text: text is None)
+    #: New descriptions, by "tool" or "tool.argument".
+    tool_descriptions: dict[str, str] = Field(default_factory=dict, exclude_if=lambda texts: not texts)
+    #: What a module's `examples` searches.
+    examples: ExampleBank | None = Field(default=None, exclude_if=lambda bank: bank is None, repr=False)
 
     @cached_property
     def id(self) -> str:
-        return digest([module.behaviour for module in self.modules])[:12] if self.modules else BARE
+        parts: list[object] = [module.behaviour for module in self.modules]
+        parts += [[self.system_prompt, self.tool_descriptions]] if self.rewords else []
+        parts += [self.examples.id] if self.examples and self.searches_examples else []
+        return digest(parts)[:12] if parts else BARE
+
+    @property
+    def is_bare(self) -> bool:
+        return self.id == BARE
+
+    @property
+    def rewords(self) -> bool:
+        """Whether it changes the agent's own prompt or tools."""
+        return self.system_prompt is not None or bool(self.tool_descriptions)
+
+    @property
+    def searches_examples(self) -> bool:
+        return any("examples" in module.inputs for module in self.modules)
 
     @property
     def label(self) -> str:
-        return " + ".join(module.id for module in self.modules) or BARE
+        texts = ["system prompt"] * (self.system_prompt is not None) + ["tool descriptions"] * bool(
+            self.tool_descriptions
+        )
+        return " + ".join([*texts, *(module.id for module in self.modules)]) or BARE
 
     def find(self, module_id: str) -> Module | None:
         return next((module for module in self.modules if module.id == module_id), None)
@@ -78,7 +127,7 @@ class Harness(Record):
 
     def with_module(self, module: Module) -> "Harness":
         others = [each for each in self.modules if each not in self.replaced_by(module)]
-        return Harness(modules=tuple(sorted([*others, module], key=lambda each: each.id)))
+        return self.model_copy(update={"modules": sorted([*others, module], key=lambda each: each.id)})
 
     def with_skill(self, text: str) -> "Harness":
         """Add a skill (notes on using a harness at one task) as a prompt module, under an id that no author can use."""
@@ -86,7 +135,7 @@ class Harness(Record):
         return self.with_module(skill) if text else self
 
     def without(self, module: Module) -> "Harness":
-        return Harness(modules=tuple(each for each in self.modules if each != module))
+        return self.model_copy(update={"modules": [each for each in self.modules if each != module]})
 
 
 def module_files(harnesses: Iterable[Harness]) -> dict[str, bytes]:

@@ -149,7 +149,7 @@ def ranked(task: PublicTask, offers: Sequence[Offer]) -> list[Offer]:
     def own_rate(offer: Offer) -> float | None:
         return next((record.wins / record.episodes for record in offer.records if record.task == task.id), None)
 
-    bare = next((offer for offer in offers if not offer.candidate.harness.modules), None)
+    bare = next((offer for offer in offers if offer.candidate.harness.is_bare), None)
     baseline = own_rate(bare) if bare else None
 
     def evidence(offer: Offer) -> tuple[float, int, bool]:

@@ -81,5 +81,5 @@ class Episode(Record):
 
     @property
     def speakers(self) -> set[str]:
-        """The ids of the modules that gave a note or a veto."""
-        return {note.module for step in self.steps for note in step.decision.notes + step.decision.vetoes}
+        """The ids of the modules that said or changed anything."""
+        return {note.module for step in self.steps for note in step.decision.remarks}

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from trinity.adapters.worlds import Live, Playable, grade_of
+from trinity.adapters.worlds import Case, Live, Playable, grade_of
 from trinity.config.task import AgentConfig
 from trinity.core.data import JsonObject, Record
 from trinity.core.model import Reply, Request
@@ -23,7 +23,7 @@ class EpisodeSetup(Record):
     #: The address that its calls lie under.
     scope: str
     world: JsonObject
-    instance: JsonObject
+    case: Case
     harness: Harness
     agent: AgentConfig
     traits: ActorTraits
@@ -52,8 +52,8 @@ async def run_episode(
 
     asker = EnvironmentModel(link.call, scope)
     async with (
-        environment.session(setup.world, setup.instance, asker) as session,
-        running(setup.harness, sandbox) as runner,
+        environment.session(setup.world, setup.case.instance, asker) as session,
+        running(setup.harness, sandbox, setup.case.id) as runner,
     ):
         agent = Agent(setup.agent, runner, ask_actor, setup.traits)
         result = await _steps(agent, session, setup, link)

@@ -118,7 +118,7 @@ class Player:
         return EpisodeSetup(
             scope=scope,
             world=spec.task.options if spec.world is None else spec.world,
-            instance=spec.case.instance,
+            case=spec.case,
             harness=harness,
             agent=self._project.agent_for(spec.task),
             traits=ActorTraits(

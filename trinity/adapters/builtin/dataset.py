@@ -83,6 +83,12 @@ class DataSet(Driver):
     def initial_state(self, world: dict[str, Any], instance: dict[str, Any]) -> str:
         return self._items[int(instance["row"]) - 1].case
 
+    def reference_answer(self, world: dict[str, Any], instance: dict[str, Any]) -> Any:
+        item = self._items[int(instance["row"]) - 1]
+        if self._own.scorer in ("number", "regex") and not item.choices:
+            return parse_json(item.answers[0]) if self._own.scorer == "number" else None
+        return item.answers[0]
+
     def reset(self, world: dict[str, Any], instance: dict[str, Any] | None = None) -> Session:
         item = self._items[place := (instance or {"row": 1})["row"] - 1]
         text = f"{self._own.instructions}\n\n{item.question}".strip()

@@ -55,7 +55,8 @@ def _episode(episode: Any) -> dict[str, Any]:
         _seen(step["observation"])
         | {
             "notes": [
-                [note["module"], note["text"]] for note in step["decision"]["notes"] + step["decision"]["vetoes"]
+                [note["module"], note["text"]]
+                for note in (each for kind in ("notes", "vetoes", "edits") for each in step["decision"].get(kind, ()))
             ],
             "action": step["decision"]["problem"] or clip(legible(step["decision"]["action"]), TEXT_CHARS),
             "feedback": clip(step["feedback"] or "", TEXT_CHARS),

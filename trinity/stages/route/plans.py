@@ -11,6 +11,7 @@ from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput, blaming_task
 from trinity.evaluation.register import Register
 from trinity.evaluation.splits import Pools, split_cases
+from trinity.harness.asking import MODULE_ASKS_PER_STEP
 from trinity.harness.middleware import ASKS_PER_STEP, TOOL_CALLS_PER_STEP
 from trinity.harness.router import NONE, Candidate, Routing
 from trinity.runtime.context import Context
@@ -74,6 +75,7 @@ def plans_of(project: Project, routing: Routing) -> tuple[Plan, ...]:
 
 
 def _generate(project: Project, routing: Routing, split: Cohort) -> Plan:
+    asks = MODULE_ASKS_PER_STEP * any(module.asks for each in routing.candidates for module in each.harness.modules)
     tasks = tuple(
         PlannedTask(
             task_id=task.id,
@@ -82,7 +84,7 @@ def _generate(project: Project, routing: Routing, split: Cohort) -> Plan:
             public_task=task.description[:10_000],
             budget=task.action_budget,
             # The most calls that the agent could make, so this budget is never reached.
-            model_call_budget=task.action_budget * (ASKS_PER_STEP + TOOL_CALLS_PER_STEP),
+            model_call_budget=task.action_budget * (ASKS_PER_STEP + TOOL_CALLS_PER_STEP + asks),
         )
         for task in project.cohort(split)
     )

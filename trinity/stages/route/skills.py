@@ -55,7 +55,7 @@ class Skills:
     async def _make(self, address: Address, task_plan: TaskPlan, harness: Harness) -> Skill:
         if (text := self._supplied.get(skill_file(task_plan.task.benchmark, harness.id))) is not None:
             return Skill(text=text, why="it was supplied")
-        if not self._prepares or not harness.modules:
+        if not self._prepares or harness.is_bare:
             return Skill(why="none is prepared")
         practice = [
             spec for world, case in task_plan.preparation for spec in task_plan.specs("practice", [case], world)
@@ -114,5 +114,5 @@ class CheckedSkills(Skills):
         return Skill(text=skill.text if new > old else "", why=why)
 
     def _could_help(self, harness: Harness, played: list[Episode]) -> bool:
-        spoke = any(module.always_shows for module in harness.modules) or any(each.speakers for each in played)
-        return spoke and any(each.value < 1 for each in played)
+        shows = harness.rewords or any(module.always_shows for module in harness.modules)
+        return (shows or any(each.speakers for each in played)) and any(each.value < 1 for each in played)

@@ -119,7 +119,7 @@ async def _test(context: Context, routing: Routing, plans: tuple[Plan, ...], tas
 def _main_arms(frozen: FrozenTask) -> list[Harness]:
     """Return the bare and the routed harness, or just one if both are bare: a second would only measure noise."""
     routed = frozen.prediction.candidate.harness.with_skill(frozen.skill)
-    return [Harness(), routed] if routed.modules else [Harness()]
+    return [Harness()] if routed.is_bare else [Harness(), routed]
 
 
 async def _play(context: Context, frozen: FrozenTask) -> tuple[list[Episode], list[Episode]]:

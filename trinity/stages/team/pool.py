@@ -46,7 +46,7 @@ def _harness(project: Project, member: str) -> JsonObject | None:
     if (given := project.given.member_exports.get(member)) is None:
         return None
     export, wanted = Export.model_validate(given), project.members[member].harness
-    offered = {each.name: each.harness for each in export.routing.candidates if each.harness.modules}
+    offered = {each.name: each.harness for each in export.routing.candidates if not each.harness.is_bare}
     if wanted is None and len(offered) == 1:
         [wanted] = offered
     offered |= {task: found[0].harness.with_skill(found[1]) for task in export.tasks if (found := export.routed(task))}

@@ -70,4 +70,4 @@ class Explorer:
 
 def _behaviour(module: Module) -> object:
     """Return the module's behaviour, ignoring its id."""
-    return Module.model_validate(module.model_dump() | {"id": ""}).behaviour
+    return module.model_copy(update={"id": ""}).behaviour

@@ -27,6 +27,11 @@ async def shortlist(dry_run: DryRun, harness: Harness, lost: Sequence[Episode], 
             continue
         heard = {await dry_run.remarks(harness.find(starter.module.id), lost)}
         for name, module in _variants(starter):
+            if module.asks:
+                # Only a real reply shows what it would say. One that mends invalid replies needs some.
+                if "problem" not in module.inputs or any(episode.problem for episode in lost):
+                    options.append(Option(name=name, module=module, reach=0, sample=""))
+                continue
             remarks = await dry_run.remarks(module, lost)
             if remarks not in heard and (said := [text for text in remarks if text]):
                 heard.add(remarks)
@@ -41,7 +46,7 @@ def _variants(starter: Starter) -> list[tuple[str, Module]]:
         own = ", ".join(
             f"{key}={compact(value)}" for key, value in parameters.items() if value != module.parameters[key]
         )
-        # Built anew, not copied: a copy would keep the cached hash.
-        variant = Module.model_validate(module.model_dump() | {"parameters": parameters})
-        found.append((f"{module.id}({own})" if own else module.id, variant))
+        found.append(
+            (f"{module.id}({own})" if own else module.id, module.model_copy(update={"parameters": parameters}))
+        )
     return found

@@ -10,7 +10,7 @@ from trinity.core.prompts import render
 from trinity.core.replies import AuthorReply, chosen, sized
 from trinity.evaluation.evidence import Evidence, failures
 from trinity.harness.middleware import TOOL_CALLS_PER_STEP
-from trinity.harness.module import Example, Hook, Input, Kind, Module
+from trinity.harness.module import BasicHook, BasicInput, Example, Kind, Module
 from trinity.harness.runner import MAX_NOTE_CHARS
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode
@@ -35,10 +35,10 @@ class WrittenModule(AuthorReply):
     base: Annotated[str, chosen("bases")]
     id: Annotated[str, sized(1, 40)]
     kind: Kind
-    hook: Hook
+    hook: BasicHook
     description: Annotated[str, sized(1, _DESCRIPTION_CHARS)]
     prompt: Annotated[str, sized(0, _PROMPT_CHARS)]
-    inputs: Annotated[list[Input], sized(0, len(get_args(Input)))]
+    inputs: Annotated[list[BasicInput], sized(0, len(get_args(BasicInput)))]
     source: Annotated[str, sized(0, "code_chars")]
     examples: Annotated[list[WrittenExample], sized(0, _MOST_EXAMPLES)]
 
@@ -135,7 +135,7 @@ def _example(evidence: Evidence, example: WrittenExample) -> Example:
         more = parse_json(example.more.strip() or "{}")
     except ValueError as error:
         raise ValueError(f'an example\'s "more" is not valid JSON: {error}') from None
-    if not isinstance(more, dict) or more.keys() - {*get_args(Input), "carry"} or "images" in more:
+    if not isinstance(more, dict) or more.keys() - {*get_args(BasicInput), "carry"} or "images" in more:
         raise ValueError('an example\'s "more" must be an object of "carry" and of inputs other than "images"')
     inputs: dict[str, Any] = {
         "observation": {"text": "", "data": None, "images": []},

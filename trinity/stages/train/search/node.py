@@ -11,6 +11,7 @@ from trinity.core.interleave import interleave
 from trinity.evaluation.dry_run import DryRun
 from trinity.evaluation.evaluate import evaluate
 from trinity.evaluation.evidence import failures
+from trinity.harness.catalogue import starters
 from trinity.harness.module import Harness, Module
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode
@@ -134,6 +135,8 @@ class NodeTrainer(ABC):
             return []
         dropped = {change.module for change in self.changes if not change.kept and task.id in change.tasks}
         dropped |= {each.module.id for each in self._rejections if each.task == task.id}
+        # These protocols keep no examples, and do not price a module's calls.
+        dropped |= {starter.module.id for starter in starters() if starter.module.calls_host}
         return await shortlist(self._shared.dry_run, self.harness, failures(episodes), dropped)
 
     def _brief(self, task: Task, episodes: list[Episode], starters: Sequence[Option]) -> Brief:
