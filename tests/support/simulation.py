@@ -57,6 +57,9 @@ class Coins:
     async def routes(self, world, instance):
         return [Route(kind="solution", actions=[2 * instance["seed"]]), Route(kind="wrong", actions=[0])]
 
+    async def reference_answer(self, instance):
+        return None
+
     async def axes(self):
         # The levels make no difference, so that screening sooner or later lets a world through.
         return [Axis(name=name, levels=list(range(9))) for name in "ab"]

@@ -123,7 +123,7 @@ def _is_sibling(file: Path, home: Path) -> bool:
 def _load_file(path: Path) -> object:
     path = path.resolve()
     if not path.is_file():
-        raise BadInput(f"there is no file {path}; a driver's path starts from the project file's folder")
+        raise BadInput(f"there is no file {path}; a path starts from the project file's folder")
     sys.path.insert(0, str(path.parent))
     spec = importlib.util.spec_from_file_location(f"trinity_user_{path.stem}", path)
     assert spec and spec.loader

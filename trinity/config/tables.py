@@ -5,8 +5,10 @@ from typing import Literal, Self
 
 from pydantic import Field, StrictBool, field_validator, model_validator
 
-from trinity.config.section import Count, Dollars, Seconds, Section
+from trinity.config.section import Count, Dollars, PathText, Seconds, Section
 
+_GATE_SETTINGS = ("iterations", "gate_pairs", "gate_wealth", "module_attempts")
+_SEARCH_SETTINGS = ("max_episodes", "max_proposals", "token_price", "proposer")
 ArmName = Literal["random", "oracle", "skills-only", "modules-only", "ablations", "equal-tokens"]
 
 
@@ -55,11 +57,17 @@ class Authoring(Section):
     #: None: true, unless the author is the embedded model.
     code: StrictBool | None = None
     code_chars: int = Field(default=20_000, strict=True, ge=200, le=200_000)
+    reading_tokens: int = Field(default=40_000, strict=True, ge=1000, le=1_000_000, exclude_if=lambda n: n == 40_000)
 
 
 class TrainingConfig(Section):
     iterations: int = Field(default=4, strict=True, ge=0, le=100)
-    protocol: Literal["sequential", "paper"] = "sequential"
+    protocol: Literal["search", "sequential", "paper"] = "search"
+    # These are left out at their defaults, so that the settings of runs that began without them still compare equal.
+    max_episodes: Count | None = Field(default=None, exclude_if=lambda count: count is None)
+    max_proposals: int | None = Field(default=None, strict=True, ge=1, le=1000, exclude_if=lambda count: count is None)
+    token_price: float = Field(default=1, strict=True, ge=0, le=100, exclude_if=lambda points: points == 1)
+    proposer: PathText | None = Field(default=None, exclude_if=lambda name: name is None)
     starters: StrictBool = True
     start_from: str | None = None
     worlds: Literal["any", "tuned", "coded"] = "any"
@@ -69,6 +77,25 @@ class TrainingConfig(Section):
     module_attempts: int = Field(default=3, strict=True, ge=1, le=20)
     gate_pairs: int = Field(default=40, strict=True, ge=1, le=10_000)
     gate_wealth: float = Field(default=10, strict=True, gt=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _protocol_of_settings(cls, table: object) -> object:
+        """A table that sets up the gate and names no protocol was written for `sequential`."""
+        for_gate = isinstance(table, dict) and not table.keys().isdisjoint(_GATE_SETTINGS)
+        return {"protocol": "sequential"} | table if isinstance(table, dict) and for_gate else table
+
+    @model_validator(mode="after")
+    def _fits_protocol(self) -> Self:
+        fields, searching = type(self).model_fields, self.protocol == "search"
+        for name in _GATE_SETTINGS if searching else _SEARCH_SETTINGS:
+            if getattr(self, name) != fields[name].default:
+                raise ValueError(
+                    f'{name} has no effect under protocol = "search"; remove it, and set max_episodes'
+                    if searching
+                    else f'{name} needs protocol = "search", which takes none of {", ".join(_GATE_SETTINGS)}'
+                )
+        return self
 
     @model_validator(mode="after")
     def _gate_can_open(self) -> Self:

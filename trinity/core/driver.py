@@ -170,7 +170,7 @@ class Driver:
             self.close(session)
 
     def reference_answer(self, world: dict[str, Any], instance: dict[str, Any]) -> JsonValue:
-        """The action that wins this instance, or None. Only practice cases are asked, to serve as examples."""
+        """The action that wins this instance, or None. The answers of practice cases serve as examples."""
         return None
 
     def design_contract(self, world: dict[str, Any]) -> Sequence[Axis]:

@@ -58,7 +58,7 @@ class Evidence:
 
     def _episode_lines(self, number: int, episode: Episode, room: int, images: int) -> list[str]:
         texts = {
-            index: (_exact_text if self._exact else _step_text)(step) for index, step in enumerate(episode.steps, 1)
+            index: (exact_text if self._exact else _step_text)(step) for index, step in enumerate(episode.steps, 1)
         }
         if sum(map(len, texts.values())) > room:
             most = max(room // _LEAST_STEP_CHARS, 2)
@@ -95,7 +95,8 @@ def _step_text(step: Step) -> str:
     return one_line(" ".join([*parts, step.feedback or ""]))
 
 
-def _exact_text(step: Step) -> str:
+def exact_text(step: Step) -> str:
+    """A step with its texts as JSON, line breaks and all."""
     seen, decision = step.observation, step.decision
     parts = [f"text={legible(seen.text)}"]
     parts += [] if seen.data is None else [f"data={legible(seen.data)}"]

@@ -19,7 +19,7 @@ from trinity.harness.formats import Format, Query, format_for
 from trinity.harness.middleware import ASKS_PER_STEP, Middleware
 from trinity.harness.runner import Note, Runner
 
-DEFAULT_MAX_TOKENS = 4096
+DEFAULT_MAX_TOKENS, DEFAULT_SYSTEM_PROMPT = 4096, "Solve the task."
 #: How often the actor may be asked to think again in one step, to use up an allowance of tokens.
 MAX_RECHECKS = 32
 _REPLY_CHARS = 2000
@@ -144,7 +144,7 @@ class Agent:
         own = self._config.system_prompt
         reply = await self._harness.complete(
             Request(
-                system="Solve the task." if own is None else own,
+                system=DEFAULT_SYSTEM_PROMPT if own is None else own,
                 messages=tuple(self._messages),
                 reply_schema=self._format.reply_schema(modules_open=False),
                 max_tokens=self._config.max_tokens or DEFAULT_MAX_TOKENS,

@@ -76,7 +76,10 @@ class ModuleServices:
             elif (searches := searches + 1) > SEARCHES_PER_CALL:
                 raise SandboxFault(f"was stopped: it may search the examples {SEARCHES_PER_CALL} times a call")
             else:
-                answers.append([*self._bank.search(call.text, call.most, self._case)] if self._bank else [])
+                found = self._bank.search(call.text, call.most, self._case) if self._bank else []
+                answers.append(
+                    [each.model_dump(mode="json", exclude={"case"}) | {"similarity": x} for each, x in found]
+                )
 
 
 def _read_call(call: JsonValue) -> ModuleQuestion | ExampleQuery:

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 from pydantic import JsonValue
 
-from trinity.core.data import JsonObject, Record, digest
+from trinity.core.data import Record, digest
 
 _GRAM = 4
 _INDEXES_KEPT = 8
@@ -32,8 +32,8 @@ class ExampleBank(Record):
     def id(self) -> str:
         return digest(self.as_json())
 
-    def search(self, text: str, most: int, excluded: str | None = None) -> list[JsonObject]:
-        """Return the cases that are most like `text`, best first, without the case whose id is `excluded`."""
+    def search(self, text: str, most: int, excluded: str | None = None) -> list[tuple[SolvedCase, float]]:
+        """Return the cases that are most like `text` with their similarity, without the one whose id is `excluded`."""
         # A Dask worker gets a new copy of the bank with each episode.
         if self.id not in _indexes:
             if len(_indexes) >= _INDEXES_KEPT:
@@ -41,10 +41,7 @@ class ExampleBank(Record):
             _indexes[self.id] = TfIdfIndex([each.text for each in self.cases])
         scores = _indexes[self.id].similarities(text)
         best = [place for place in np.argsort(-scores, kind="stable")[: most + 1] if self.cases[place].case != excluded]
-        return [
-            self.cases[place].model_dump(mode="json", exclude={"case"}) | {"similarity": float(scores[place])}
-            for place in best[:most]
-        ]
+        return [(self.cases[place], float(scores[place])) for place in best[:most]]
 
 
 class TfIdfIndex:

@@ -5,6 +5,8 @@ import string
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Annotated, Literal
 
+from pydantic import Field
+
 from trinity.config.tables import Authoring
 from trinity.core.data import JsonObject, Record
 from trinity.core.driver import Observation
@@ -28,8 +30,17 @@ class Candidate(Record):
 NONE = Candidate(name=BARE, harness=Harness())
 
 
+def named_candidates(harnesses: Sequence[Harness]) -> tuple[Candidate, ...]:
+    """Name each harness by its parts, and by its hash too where that is ambiguous."""
+    labels = [harness.label for harness in harnesses]
+    return tuple(
+        Candidate(name=each.label if labels.count(each.label) == 1 else f"{each.label} {each.id}", harness=each)
+        for each in harnesses
+    )
+
+
 class PastRecord(Record):
-    """How a harness did on a training task's practice instances."""
+    """How a harness did on a training task, outside the test."""
 
     task: str
     #: One of the task's first observations.
@@ -42,11 +53,13 @@ class PastRecord(Record):
 
 
 class Routing(Record):
-    """Everything that the router may know. It comes from practice instances only."""
+    """Everything that the router may know. No test case has a part in it."""
 
     version: Literal[1] = 1
     candidates: tuple[Candidate, ...]
     records: tuple[PastRecord, ...]
+    #: By task: the hash of the harness that a search chose for it. The router is asked only about other tasks.
+    settled: dict[str, str] = Field(default_factory=dict, exclude_if=lambda choices: not choices)
 
 
 class PublicTask(Record):
@@ -96,6 +109,8 @@ AskRouter = Callable[[str, ReplyFormat[HarnessPick]], Awaitable[HarnessPick | No
 async def choose(
     task: PublicTask, routing: Routing, settings: RouterSettings, sandbox: Sandbox, ask: AskRouter
 ) -> Choice:
+    if settled := [each for each in routing.candidates if each.harness.id == routing.settled.get(task.id)]:
+        return Choice(candidate=settled[0])
     records = routing.records
     candidates = contenders(task.id, routing.candidates, records) if settings.prunes else routing.candidates
     if len(candidates) == 1:

@@ -48,8 +48,8 @@ async def examine(project: Project, folder: Path) -> list[Report]:
 async def _check_pools(host: Host, task: Task, register: Register, pools: dict[str, Pools], report: Report) -> None:
     environment = host.environments.of(task)
     report.warnings += await (advice := Advice(environment)).gather()
-    gate_cases = protocol_of(host.project).training.gate_cases(host.project)
-    pools[task.id], warnings = await split_task(host.project, environment, register, gate_cases)
+    quotas = protocol_of(host.project).quotas(host.project)
+    pools[task.id], warnings = await split_task(host.project, environment, register, quotas)
     report.warnings += [f"it {text.removeprefix(f'{task.id} ')}" for text in warnings.values()]
     report.test_cases = len(pools[task.id].test)
     report.facts += [f"cases: {pools[task.id].sizes}", f"{advice.step_seconds * 1000:.3g} ms a step"]

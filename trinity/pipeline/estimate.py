@@ -77,7 +77,7 @@ def estimate(project: Project, openings: Mapping[str, float], *, high: bool) -> 
     turns = 2 * len(train) * settings.iterations if high else len(train) / 2 * min(settings.iterations, 1)
     worlds = settings.world_attempts if high else min(settings.world_attempts, 1)
     modules = settings.module_attempts if high and project.author_codes else 1
-    least_pairs = protocol_of(project).training.gate_cases(project)
+    least_pairs = protocol_of(project).quotas(project).least_gate
     pairs = settings.gate_pairs if high else least_pairs
     rounds = limits.review_rounds if high else min(limits.review_rounds, 1)
 

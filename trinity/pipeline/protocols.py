@@ -1,12 +1,22 @@
 """The protocols. Each is a preset of replaceable parts, and no stage asks which one it runs under."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 
 from trinity.config.project import Project
+from trinity.runtime.context import Context
+from trinity.stages.analyse.effort import Effort, fixed_effort, scaled_effort
+from trinity.stages.analyse.stage import Analysis
+from trinity.stages.discover.stage import Handoff
+from trinity.stages.discover.task_splits import Quotas
+from trinity.stages.explore.stage import Exploration
 from trinity.stages.route.parts import RoutingParts
 from trinity.stages.route.skills import CheckedSkills, Skills
+from trinity.stages.train import budgeted, gated
 from trinity.stages.train.proposers.picker import pick
 from trinity.stages.train.proposers.writer import write
+from trinity.stages.train.results import Training
 from trinity.stages.train.search import paper, sequential
 from trinity.stages.train.search.node import TrainingParts
 from trinity.stages.train.worlds.attempts import WorldChecks
@@ -14,12 +24,24 @@ from trinity.stages.train.worlds.attempts import WorldChecks
 
 @dataclass(frozen=True)
 class Preset:
-    training: TrainingParts
+    quotas: Callable[[Project], Quotas]
+    analysis: Callable[[Project], Effort]
+    train: Callable[[Context, Handoff, Exploration, Analysis], Awaitable[Training]]
     routing: RoutingParts
 
 
+def _gated(training: TrainingParts, routing: RoutingParts) -> Preset:
+    return Preset(partial(gated.quotas, training), fixed_effort, partial(gated.train, training), routing)
+
+
 PROTOCOLS = {
-    "sequential": Preset(
+    "search": Preset(
+        budgeted.quotas,
+        scaled_effort,
+        budgeted.search,
+        RoutingParts(CheckedSkills, skills_by_default=lambda _: False, prunes=True, forfeits=False),
+    ),
+    "sequential": _gated(
         TrainingParts(
             search=sequential.SequentialTrainer,
             proposers=(pick, write),
@@ -30,7 +52,7 @@ PROTOCOLS = {
         ),
         RoutingParts(CheckedSkills, skills_by_default=lambda each: each.author_codes, prunes=True, forfeits=False),
     ),
-    "paper": Preset(
+    "paper": _gated(
         TrainingParts(
             search=paper.PaperTrainer,
             proposers=(pick, write),

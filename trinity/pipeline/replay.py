@@ -40,7 +40,7 @@ _GIVEN: tuple[str, ...] = (
     "unreadable",
     "logs",
 )
-_GIVEN += ("move", "state", "workflows", "adapter")
+_GIVEN += ("move", "state", "workflows", "adapter", "allowance", "leg", "own-proposal")
 #: What has to come out the same, besides each stage's result.
 #: With each, the fields that hold no wording of Trinity's own.
 _DERIVED = {
@@ -50,6 +50,7 @@ _DERIVED = {
     "rule": ("rule",),
     "proposal": (),
     "gate": ("module", "kept", "pairs", "wins", "losses"),
+    "candidate": ("harness_id", "episodes", "leader"),
     "choice": ("harness",),
     "skill": ("text",),
 }

@@ -64,7 +64,7 @@ def settings_of(name: str, project: Project, drivers: Mapping[str, str]) -> Json
         case "analyse":
             return authoring | reviewing
         case "train":
-            return {"training": project.training.model_dump(mode="json", exclude={"start_from"})}
+            return {"training": project.training.model_dump(mode="json", exclude={"start_from", "max_episodes"})}
         case "route":
             plan = project.given.plan.as_json() if project.given.plan else None
             return testing | {"the plan": plan}

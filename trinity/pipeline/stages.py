@@ -17,7 +17,6 @@ from trinity.stages.team.results import TeamResults
 from trinity.stages.team.train_conductor import train_conductor
 from trinity.stages.team.train_coordinator import train_coordinator
 from trinity.stages.train.results import Training
-from trinity.stages.train.stage import train
 
 
 @dataclass(frozen=True)
@@ -29,12 +28,16 @@ class Stage:
 
 
 async def _discover(context: Context) -> Handoff:
-    return await discover(context, protocol_of(context.project).training.gate_cases(context.project))
+    return await discover(context, protocol_of(context.project).quotas(context.project))
+
+
+async def _analyse(context: Context, exploration: Exploration) -> Analysis:
+    return await analyse(protocol_of(context.project).analysis(context.project), context, exploration)
 
 
 async def _train(context: Context, handoff: Handoff, exploration: Exploration, analysis: Analysis) -> Training:
     context.budget.set_aside(test_calls(context.project, handoff, exploration, analysis))
-    return await train(protocol_of(context.project).training, context, handoff, exploration, analysis)
+    return await protocol_of(context.project).train(context, handoff, exploration, analysis)
 
 
 def _routing(stage: Callable[..., Awaitable[Results]]) -> Callable[..., Awaitable[Results]]:
@@ -44,7 +47,7 @@ def _routing(stage: Callable[..., Awaitable[Results]]) -> Callable[..., Awaitabl
 STAGES = {
     "discover": Stage(_discover, (), Handoff),
     "explore": Stage(explore, ("discover",), Exploration),
-    "analyse": Stage(analyse, ("explore",), Analysis),
+    "analyse": Stage(_analyse, ("explore",), Analysis),
     "train": Stage(_train, ("discover", "explore", "analyse"), Training),
     "explore-unseen": Stage(explore_unseen, ("discover", "train"), Exploration),
     "route": Stage(_routing(route), ("discover", "train"), Results),

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from trinity.core.data import legible
 from trinity.core.errors import TechnicalFailure
+from trinity.core.messages import Message
 from trinity.core.model import Reply, Request, Role
 from trinity.core.replies import ReplyFormat
 from trinity.core.text import clip
@@ -29,10 +30,11 @@ class Authors:
         wanted: ReplyFormat[T],
         *,
         images: Sequence[str] = (),
+        earlier: Sequence[Message] = (),
         purpose: str | None = None,
         may_miss: bool = False,
     ) -> T | None:
-        """Ask in a fresh context, and return the answer or None. Raises Halted when too many requests get none.
+        """Ask after the `earlier` messages, and return the answer or None. Raises Halted when too many get none.
 
         `images` are hashes. Give a `purpose` to requests that the stage is useless without, however well the others
         are answered. With `may_miss`, a whole reply that misses its schema is a result and no fault of the set-up.
@@ -48,6 +50,7 @@ class Authors:
             await self._journal.record("unusable", address.at(ask=asks), {"problem": str(unusable)})
 
         first = author_request(prompt, self._max_tokens, map(self._journal.artifacts.get, images))
+        first = first.model_copy(update={"messages": (*earlier, *first.messages)})
         kinds = [f"{role}, asked to {purpose},", role] if purpose else [role]
         with self._watchdog.watching(address, kinds) as watched:
             try:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, replace
@@ -90,7 +91,7 @@ class Budget:
         self._billing = defaultdict(Billing, {model: replace(each) for model, each in history.billing.items()})
         self._reserved: list[float] = []
         self._settled = asyncio.Event()
-        self._test = Spend()
+        self._test = self._bare_test = Spend()
         self._warned = False
         self._stop: TrinityError | None = None
         self._stage_cap: tuple[int, str] | None = None
@@ -99,7 +100,20 @@ class Budget:
     def set_aside(self, actor_calls: int) -> None:
         """Reserve budget for this many calls of the sealed test, with a margin since notes lengthen its prompts."""
         usd = 1.5 * actor_calls * self._history.mean_actor_usd + self._history.largest_reservation
-        self._test = Spend(calls=actor_calls, usd=usd)
+        self._test = self._bare_test = Spend(calls=actor_calls, usd=usd)
+
+    def scale_test(self, factor: float) -> None:
+        """Set more aside, for a harness that makes the test this many times as dear as the bare agent would."""
+        factor = max(factor, 1)
+        self._test = Spend(calls=math.ceil(factor * self._bare_test.calls), usd=factor * self._bare_test.usd)
+
+    def room(self) -> float | None:
+        """What the cap leaves beside the sealed test, as a multiple of what is spent. None if no cap binds."""
+        limits, usd = self._limits, self._usd + self._unsettled
+        caps = [(limits.max_calls, self._calls, self._test.calls), (limits.max_usd, usd, self._test.usd)]
+        return min(
+            (max(cap - spent - test, 0) / spent for cap, spent, test in caps if cap is not None and spent), default=None
+        )
 
     def stop_at(self, calls: int, why: str) -> None:
         """Set a stage's own limit on the run's total number of calls."""

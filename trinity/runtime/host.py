@@ -1,16 +1,19 @@
 """The one process that owns the models and the workers."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from trinity.adapters.environment import Environments
+from trinity.adapters.loading import load_own
 from trinity.adapters.worlds import Playable
 from trinity.config.project import Project
+from trinity.core.errors import BadInput
 from trinity.core.model import Model
 from trinity.core.sandbox import Sandbox
 from trinity.core.secrets import protect
+from trinity.core.text import explain
 from trinity.harness.export import read_export
 from trinity.models.providers import Callee, open_model
 from trinity.runtime.budget import Budget
@@ -36,6 +39,21 @@ class Host:
     readers: Readers = field(default_factory=Readers)
     #: Where episodes and sandbox work go, if not to this machine.
     remote: Remote | None = None
+    propose: Callable[..., object] | None = None
+
+    def own_proposer(self) -> Callable[..., object]:
+        """Return the user's proposer, loading `training.proposer` on first use. Raises BadInput."""
+        if self.propose is None:
+            name = str(self.project.training.proposer)
+            try:
+                found = load_own(name, self.environments.folder)
+            except Exception as error:
+                problem = error if isinstance(error, BadInput) else explain(error)
+                raise BadInput(f"training.proposer: {name} does not load: {problem}.") from None
+            if not callable(found):
+                raise BadInput('training.proposer: must name a function, such as "./propose.py:propose".')
+            self.propose = found
+        return self.propose
 
     async def play_here(self, setup: EpisodeSetup, environment: Playable, link: HostLink) -> dict[str, object]:
         return await run_episode(setup, environment, self.sandbox, link)

@@ -10,6 +10,7 @@ from trinity.core.text import clip
 from trinity.evaluation.evidence import Evidence, Quote, failures
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode
+from trinity.stages.analyse.effort import Effort
 
 _LEAST_QUOTE_CHARS = 200
 
@@ -41,15 +42,17 @@ class Behaviour(Record):
         return clip(" Then: ".join([*self.lead_up, self.quote.text]), chars)
 
 
-async def find_behaviours(context: Context, task: Task, episodes: list[Episode]) -> list[Behaviour]:
+async def find_behaviours(effort: Effort, context: Context, task: Task, episodes: list[Episode]) -> list[Behaviour]:
     if not (lost := failures(episodes)):
         return []
     limits, address = context.project.authoring, context.address.at(task=task.id)
-    evidence = Evidence(lost, limits.evidence_chars, images=context.project.images_for("author"))
+    whole, images = effort.whole_chars, context.project.images_for("author")
+    evidence = Evidence(lost, whole or limits.evidence_chars, exact=bool(whole), images=images)
+    own_prompt = context.project.agent_for(task).system_prompt if whole else None
     answer = await context.authors.ask(
         address,
         "author",
-        render(__package__, "analyst", task=task, evidence=evidence.text, limits=limits),
+        render(__package__, "analyst", task=task, own_prompt=own_prompt, evidence=evidence.text, limits=limits),
         Mistakes.within(steps=evidence.quotes, chars=limits.text_chars, most=limits.behaviours),
         images=evidence.images,
     )
@@ -65,12 +68,12 @@ async def find_behaviours(context: Context, task: Task, episodes: list[Episode])
         )
         for item in answer.behaviours
     ]
-    review = await context.authors.ask(
-        address,
-        "reviewer",
-        render(__package__, "reviewer", claims=claims, chars=limits.evidence_chars),
-        MistakesReview.within(claims=len(claims)),
+    prompt = (
+        render(__package__, "reviewer_whole", own_prompt=own_prompt, evidence=evidence.text, claims=answer.behaviours)
+        if whole
+        else render(__package__, "reviewer", claims=claims, chars=limits.evidence_chars)
     )
+    review = await context.authors.ask(address, "reviewer", prompt, MistakesReview.within(claims=len(claims)))
     if review is None:
         await context.warn(address, f"The reviewer gave no usable answer for {task.id}.")
     verdicts = review.supported if review else [False] * len(claims)

@@ -30,18 +30,17 @@ class Capability(Record):
 Capabilities = list[Capability]
 
 
-async def propose(context: Context, behaviours: list[Behaviour]) -> Capabilities:
-    """Have several proposers name capabilities, each from its own order and angle, and a judge merge the lists."""
-    count = context.project.authoring.proposers
-    offers = await together(_offer(context, number, behaviours) for number in range(count))
+async def propose(context: Context, behaviours: list[Behaviour], count: int) -> Capabilities:
+    """Have `count` proposers name capabilities, each from its own order and angle, and a judge merge the lists."""
+    offers = await together(_offer(context, number, count, behaviours) for number in range(count))
     offers = [offer for offer in offers if offer]
     if len(offers) < 2:
         return offers[0] if offers else []
     return await judge(context, context.address.at(step="judge"), behaviours, offers, []) or offers[0]
 
 
-async def _offer(context: Context, number: int, behaviours: list[Behaviour]) -> Capabilities:
-    first = number * len(behaviours) // context.project.authoring.proposers
+async def _offer(context: Context, number: int, count: int, behaviours: list[Behaviour]) -> Capabilities:
+    first = number * len(behaviours) // count
     address = context.address.at(step="induce", proposer=number + 1)
     return await _ask(context, address, "induce", behaviours[first:] + behaviours[:first], angle=number)
 

@@ -10,6 +10,7 @@ from trinity.core.replies import AuthorReply, sized
 from trinity.runtime.context import Context
 from trinity.stages.analyse.behaviours import Behaviour, quoted
 from trinity.stages.analyse.capabilities import Capabilities, Capability, assign, judge, propose
+from trinity.stages.analyse.effort import Effort
 
 Subject = Literal["definitions", "evidence", "assignments", "coverage"]
 _MOST_OBJECTIONS = 3
@@ -32,14 +33,14 @@ class Induction(Record):
     reviews: Sequence[Review] = ()
 
 
-async def induce(context: Context, behaviours: list[Behaviour]) -> Induction:
-    if not behaviours:
-        return Induction()
-    if not (catalogue := await propose(context, behaviours)):
+async def induce(effort: Effort, context: Context, behaviours: list[Behaviour]) -> Induction:
+    if not behaviours or not effort.builds_tree:
+        return Induction(behaviours=behaviours)
+    if not (catalogue := await propose(context, behaviours, effort.proposers(len(behaviours)))):
         await context.warn(context.address, "The author named no capabilities, so all tasks train at the root.")
         return Induction(behaviours=behaviours)
     behaviours = await _assign_all(context, 1, behaviours, catalogue, [])
-    rounds, reviews = context.project.authoring.review_rounds, []
+    rounds, reviews = effort.review_rounds(len(behaviours)), []
     for number in range(1, rounds + 1):
         work = (_review(context, number, subject, behaviours, catalogue) for subject in get_args(Subject))
         reviews += (latest := await together(work))

@@ -10,6 +10,7 @@ from trinity.runtime.context import Context
 from trinity.runtime.output import Output
 from trinity.stages.analyse.behaviours import Behaviour, find_behaviours
 from trinity.stages.analyse.capabilities import Capability
+from trinity.stages.analyse.effort import Effort
 from trinity.stages.analyse.induction import Review, induce
 from trinity.stages.analyse.tree import Node, build_tree
 from trinity.stages.explore.stage import Exploration
@@ -28,13 +29,15 @@ class Analysis(Output):
         return next((each for each in self.capabilities if each.key == node.capability), None)
 
 
-async def analyse(context: Context, exploration: Exploration) -> Analysis:
+async def analyse(effort: Effort, context: Context, exploration: Exploration) -> Analysis:
     tasks = context.project.cohort("train")
     context.progress.begin("analyse", len(tasks) + 1)
-    by_task = await together(_analyse_task(context, task, exploration) for task in tasks)
+    by_task = await together(
+        _analyse_task(effort, context, task, exploration) for task in tasks if effort.names_behaviours
+    )
     found = [behaviour for behaviours in by_task for behaviour in behaviours]
     accepted = [behaviour for behaviour in found if behaviour.accepted]
-    induction = await context.tracker.task("induce capabilities", partial(induce, context, accepted))
+    induction = await context.tracker.task("induce capabilities", partial(induce, effort, context, accepted))
     catalogue, assigned = induction.catalogue, induction.behaviours
     context.progress.advance()
     needs = {
@@ -48,8 +51,10 @@ async def analyse(context: Context, exploration: Exploration) -> Analysis:
     )
 
 
-async def _analyse_task(context: Context, task: Task, exploration: Exploration) -> list[Behaviour]:
-    work = partial(find_behaviours, context, task, interleave(exploration.of(task.id), exploration.logs_of(task.id)))
+async def _analyse_task(effort: Effort, context: Context, task: Task, exploration: Exploration) -> list[Behaviour]:
+    work = partial(
+        find_behaviours, effort, context, task, interleave(exploration.of(task.id), exploration.logs_of(task.id))
+    )
     behaviours = await context.tracker.task(f"analyse {task.id}", work)
     context.progress.advance()
     return behaviours

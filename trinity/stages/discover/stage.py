@@ -21,7 +21,7 @@ from trinity.stages.discover.library import Library
 from trinity.stages.discover.logs import Logs, import_logs
 from trinity.stages.discover.matching import task_of
 from trinity.stages.discover.survey import survey
-from trinity.stages.discover.task_splits import open_register, split_task
+from trinity.stages.discover.task_splits import Quotas, open_register, split_task
 from trinity.stages.discover.tree import tree_text
 
 
@@ -56,13 +56,13 @@ class Handoff(Output):
         return register
 
 
-async def discover(context: Context, gate_cases: int) -> Handoff:
+async def discover(context: Context, quotas: Quotas) -> Handoff:
     listed, config = context.project.tasks, context.project.discover
     findings = await check_tasks(context.environments, listed)
     if problems := [f"tasks[{task}]: {problem}" for task, problem in findings.items() if problem]:
         raise BadInput("\n".join(problems))
     register = open_register(context.project, context.environments.folder)
-    pools = await _split_listed(context, register, gate_cases)
+    pools = await _split_listed(context, register, quotas)
     logs = {task.id: await import_logs(context, task, pools, register) for task in listed if task.logs}
     if config is None:
         return Handoff(pools=pools, logs=logs)
@@ -77,7 +77,7 @@ async def discover(context: Context, gate_cases: int) -> Handoff:
             update={"cohort": found.cohort, "domain": found.direction}
         )
         try:
-            pools[task.id] = await _split(context, task, register, gate_cases)
+            pools[task.id] = await _split(context, task, register, quotas)
             tasks.append(task)
         except BadInput as problem:
             await context.warn(context.address.at(task=task.id), f"A discovered task is left out: {problem}")
@@ -102,18 +102,18 @@ async def offers_of(
     return offers, sources
 
 
-async def _split_listed(context: Context, register: Register, gate_cases: int) -> dict[str, Pools]:
+async def _split_listed(context: Context, register: Register, quotas: Quotas) -> dict[str, Pools]:
     if tasks := context.project.tasks:
         context.progress.begin("discover", len(tasks))
-    pools = {task.id: await _split(context, task, register, gate_cases) for task in tasks}
+    pools = {task.id: await _split(context, task, register, quotas) for task in tasks}
     await _keep_sources(
         context, {task.driver: (await context.environments.of(task).describe()).sources for task in tasks}
     )
     return pools
 
 
-async def _split(context: Context, task: Task, register: Register, gate_cases: int) -> Pools:
-    pools, warnings = await split_task(context.project, context.environments.of(task), register, gate_cases)
+async def _split(context: Context, task: Task, register: Register, quotas: Quotas) -> Pools:
+    pools, warnings = await split_task(context.project, context.environments.of(task), register, quotas)
     if not task.replayable:
         # Recorded for exports, which have no driver to ask whether a case repeats one of these.
         seen = [await register.identify(context.environments.of(task), case) for case in pools.practice + pools.gate]

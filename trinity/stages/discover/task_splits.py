@@ -17,6 +17,17 @@ from trinity.stages.discover.logs import logged_case
 _SHORT_MANIFEST = 50
 
 
+class Quotas(NamedTuple):
+    """How many cases a protocol wants of each training task."""
+
+    practice: int
+    #: If the driver has reference answers, which make a case useful without being played.
+    answered_practice: int
+    gate: int
+    #: With fewer, no change could be kept.
+    least_gate: int
+
+
 class TaskSplit(NamedTuple):
     pools: Pools
     #: At most one for each pool.
@@ -34,16 +45,18 @@ def open_register(project: Project, folder: Path) -> Register:
     return register
 
 
-async def split_task(project: Project, environment: Environment, register: Register, gate_cases: int) -> TaskSplit:
-    """Split a task's cases into pools, with a warning if the gate has fewer than `gate_cases`. Raises BadInput."""
+async def split_task(project: Project, environment: Environment, register: Register, wanted: Quotas) -> TaskSplit:
+    """Split a task's cases into pools, with a warning for each that is too small. Raises BadInput."""
     task = environment.task
-    gates = max(project.training.iterations, 1) if task.cohort == "train" else 0
     quotas: dict[Pool, int] = {
         "practice": project.exploration.episodes,
-        "gate": gates * project.training.gate_pairs,
+        "gate": 0,
         "test": project.evaluation.instances,
     }
     with blaming_task(task.id):
+        if task.cohort == "train":
+            answered = wanted.answered_practice > wanted.practice and await _has_answers(environment)
+            quotas |= {"practice": wanted.answered_practice if answered else wanted.practice, "gate": wanted.gate}
         own = await split_cases(environment, project.seed, quotas, register)
         listed = (
             len(await environment.manifest(task.options, _SHORT_MANIFEST, 0)) < _SHORT_MANIFEST
@@ -57,7 +70,12 @@ async def split_task(project: Project, environment: Environment, register: Regis
             "claimed. Give it more; about 60 is a start."
         )
     warnings = _warnings(project, task, pools, listed=listed)
-    return TaskSplit(pools, warnings | ({"gate": text} if (text := small_gate(task, pools, gate_cases)) else {}))
+    return TaskSplit(pools, warnings | ({"gate": text} if (text := small_gate(task, pools, wanted.least_gate)) else {}))
+
+
+async def _has_answers(environment: Environment) -> bool:
+    first = await environment.manifest(environment.task.options, 1, 0)
+    return bool(first) and await environment.reference_answer(first[0]) is not None
 
 
 def _warnings(project: Project, task: Task, pools: Pools, *, listed: bool) -> dict[Pool, str]:

@@ -6,7 +6,7 @@ from functools import partial
 
 from trinity.core.data import compact, digest
 from trinity.core.errors import TechnicalFailure
-from trinity.harness.router import NONE, Candidate, Choice, PastRecord, PublicTask, Routing, choose
+from trinity.harness.router import NONE, Candidate, Choice, PublicTask, Routing, choose
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
 from trinity.stages.route.parts import RoutingParts
@@ -27,13 +27,13 @@ async def predict(
     parts: RoutingParts,
     context: Context,
     task_plan: TaskPlan,
-    records: tuple[PastRecord, ...],
+    routing: Routing,
     frozen: Candidate | None = None,
 ) -> Prediction:
     """Choose the task's harness and record the choice. `frozen` is one that an export has already made."""
     task, address = task_plan.task, context.address.at(task=task_plan.task.id)
     if (recorded := context.journal.find("choice", address)) is None:
-        choice = Choice(candidate=frozen) if frozen else await _ask(parts, context, address, task_plan, records)
+        choice = Choice(candidate=frozen) if frozen else await _ask(parts, context, address, task_plan, routing)
         harness = choice.candidate.harness.id
         recorded = {"task": task.id, "name": choice.candidate.name, "harness": harness, "fallback": choice.fallback}
         recorded["hash"] = digest([task.id, harness, choice.fallback, [case.id for case in task_plan.test]])
@@ -44,11 +44,11 @@ async def predict(
 
 
 async def _ask(
-    parts: RoutingParts, context: Context, address: Address, task_plan: TaskPlan, records: tuple[PastRecord, ...]
+    parts: RoutingParts, context: Context, address: Address, task_plan: TaskPlan, routing: Routing
 ) -> Choice:
     ask = partial(context.authors.ask, address, "author", may_miss=True)
     public = await _public(context, address, task_plan)
-    routing = Routing(candidates=task_plan.candidates, records=records)
+    routing = routing.model_copy(update={"candidates": task_plan.candidates})
     choice = await choose(public, routing, parts.router_settings(context.project), context.sandbox, ask)
     if choice.fallback:
         consequence = "it counts as lost, as published" if parts.forfeits else "it runs bare"

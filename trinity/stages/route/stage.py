@@ -89,7 +89,7 @@ async def _choose(
     export: Export | None = None,
 ) -> FrozenTask:
     exported = export and export.routed(task_plan.task.id)
-    prediction = await predict(parts, context, task_plan, routing.records, exported[0] if exported else None)
+    prediction = await predict(parts, context, task_plan, routing, exported[0] if exported else None)
     others = task_plan.candidates if {"random", "oracle"} & {*context.project.evaluation.arms} else ()
     harnesses = [each.harness for each in (prediction.candidate, *others)]
     skill, *texts = await together(skills.of(task_plan, harness) for harness in harnesses)

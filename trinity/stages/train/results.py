@@ -1,6 +1,8 @@
 """The output of the train stage."""
 
-from trinity.core.data import digest, readable
+from pydantic import Field
+
+from trinity.core.data import Record, digest, readable
 from trinity.evaluation.evidence import Quote
 from trinity.harness.module import Harness, module_files
 from trinity.harness.router import Routing
@@ -23,6 +25,25 @@ class Change(GateResult):
     evidence: tuple[Quote, ...]
 
 
+class Delivery(Record):
+    """The harness that a search chose for the tasks that end at one node."""
+
+    node: str
+    tasks: tuple[str, ...]
+    candidate: int
+    harness: str
+    #: Its estimated gain over the bare agent. It was chosen for this figure, so the figure flatters.
+    gain: float
+    #: Why the search ended there.
+    ending: str
+
+
+class SearchSummary(Record):
+    #: Of exploration and training.
+    episodes: int
+    deliveries: tuple[Delivery, ...]
+
+
 class Training(Output):
     #: By node.
     harnesses: dict[str, Harness]
@@ -35,6 +56,8 @@ class Training(Output):
     worlds: tuple[WorldProgram, ...] = ()
     skills: tuple[str, ...] = ()
     rules: tuple[Rule, ...] = ()
+    #: None under a protocol with a gate, which lists its `changes`.
+    search: SearchSummary | None = Field(default=None, exclude_if=lambda summary: summary is None)
 
     def files(self) -> dict[str, bytes]:
         modules = module_files(self.harnesses.values())

@@ -6,12 +6,15 @@ from typing import Annotated
 from trinity.core.prompts import render
 from trinity.core.replies import AuthorReply, chosen, sized
 from trinity.core.text import clip
-from trinity.evaluation.evidence import Evidence
+from trinity.evaluation.evidence import Evidence, failures
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
+from trinity.stages.train.proposers.dossier import Dossier, Suggestion
 from trinity.stages.train.proposers.proposals import MOST_QUOTES, REJECTIONS_SHOWN, Brief, ChangeKind, Proposal
+from trinity.stages.train.proposers.shortlist import shortlist
 
 _OWN = "write my own"
+_LOSSES_TRIED = 20
 
 
 class StarterPick(AuthorReply):
@@ -41,3 +44,26 @@ async def pick(context: Context, address: Address, brief: Brief) -> AsyncIterato
     if answer and (module := by_name.get(answer.module)):
         change: ChangeKind = "revise" if brief.harness.find(module.id) else "install"
         yield address, brief.propose(change, module, evidence.resolve(answer.steps))
+
+
+async def pick_starter(context: Context, address: Address, dossier: Dossier) -> Suggestion | None:
+    """Have an author that writes no code add a starter to the leader. No setting of one is offered twice."""
+    leader, played = (
+        dossier.leader.harness,
+        [episode for candidate, episode in dossier.episodes if candidate is dossier.leader],
+    )
+    tried = {module.behaviour for each in dossier.candidates for module in each.harness.modules}
+    lost = [*{each.address: each for each in failures([*dossier.fresh, *played])}.values()][:_LOSSES_TRIED]
+    dry_run = dossier.screen.dry_run
+    options = [
+        each for each in await shortlist(dry_run, leader, lost, frozenset()) if each.module.behaviour not in tried
+    ]
+    # A small author leans to the first choice, so settings of a starter that was tried wait for the others.
+    used = {module.id for each in dossier.candidates for module in each.harness.modules}
+    options.sort(key=lambda option: (option.module.asks, option.module.id in used))
+    brief = Brief(dossier.node.id, None, [*dossier.tasks], leader, [*dossier.fresh], [], options)
+    dossier.show(dossier.fresh)
+    async for _, proposal in pick(context, address, brief):
+        name = next(each.name for each in options if each.module.behaviour == proposal.module.behaviour)
+        return Suggestion(dossier.leader, leader.with_module(proposal.module), f"add {name}")
+    return None

@@ -1,4 +1,4 @@
-"""The train stage: each iteration trains every node, parents first and siblings concurrently."""
+"""The train stage of the protocols with a gate: each iteration trains every node, parents first."""
 
 import contextlib
 from collections.abc import Sequence
@@ -10,19 +10,24 @@ from trinity.evaluation.dry_run import DryRun
 from trinity.evaluation.score_table import total
 from trinity.harness.export import Export
 from trinity.harness.module import BARE, Harness
-from trinity.harness.router import Candidate, PastRecord, Routing
+from trinity.harness.router import PastRecord, Routing, named_candidates
 from trinity.runtime.calls import Unrecorded
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode
 from trinity.stages.analyse.stage import Analysis
 from trinity.stages.discover.stage import Handoff
-from trinity.stages.discover.task_splits import small_gate
+from trinity.stages.discover.task_splits import Quotas, small_gate
 from trinity.stages.explore.stage import Exploration
 from trinity.stages.train.results import Training
 from trinity.stages.train.search.gate import Gate
 from trinity.stages.train.search.node import NodeTrainer, Shared, TrainingParts
 from trinity.stages.train.search.paper import Aborted
 from trinity.stages.train.worlds.memory import CreatorMemory
+
+
+def quotas(parts: TrainingParts, project: Project) -> Quotas:
+    settings, practice = project.training, project.exploration.episodes
+    return Quotas(practice, practice, max(settings.iterations, 1) * settings.gate_pairs, parts.gate_cases(project))
 
 
 async def train(
@@ -112,12 +117,7 @@ def _routing(project: Project, exploration: Exploration, trainers: list[NodeTrai
     records = [
         _record(episodes, name) for name, by_task in practice.items() for episodes in by_task.values() if episodes
     ]
-    labels = [harness.label for harness in harnesses.values()]
-    candidates = [
-        Candidate(name=each.label if labels.count(each.label) == 1 else f"{each.label} {each.id}", harness=each)
-        for each in harnesses.values()
-    ]
-    return Routing(candidates=tuple(candidates), records=tuple(records))
+    return Routing(candidates=named_candidates([*harnesses.values()]), records=tuple(records))
 
 
 def _record(episodes: Sequence[Episode], harness: str) -> PastRecord:

@@ -1,0 +1,69 @@
+"""The real stages, from the split to the end of training, on a simulated landscape. Only the episodes are made up."""
+
+import asyncio
+
+from tests.support.simulation import Coins, Memory
+from trinity.adapters.worlds import Case
+from trinity.config.project import Project
+from trinity.pipeline.stages import STAGES
+from trinity.runtime.artifacts import Artifacts
+from trinity.runtime.budget import Budget, SpendHistory
+from trinity.runtime.context import Context
+from trinity.runtime.host import Host
+from trinity.runtime.progress import Progress
+
+_STEP = {"observation": {"text": "", "images": [], "data": None}, "action_schema": {}, "decision": {}}
+
+
+class Cases(Coins):
+    """The landscape's cases to train on, and one to test on, which is never played."""
+
+    def __init__(self, count, task=None):
+        self.count, self.task = count, task
+
+    def of(self, task):
+        return Cases(self.count, task)
+
+    async def manifest(self, world, count, seed):
+        return [{"seed": case, "split": "train" if case < self.count else "test"} for case in range(self.count + 1)][
+            :count
+        ]
+
+    async def case(self, world, instance):
+        return Case(id=str(instance["seed"]), instance=instance)
+
+
+def run_search(landscape, seed, episodes, **training):
+    """Return the candidate that a search delivers. A candidate's number is its harness's system prompt."""
+
+    def propose(harness, episodes):
+        lost = [each["instance"]["seed"] for each in episodes if each["score"] < 1]
+        return harness.model_copy(update={"system_prompt": str(landscape.propose(_number(harness), lost))})
+
+    async def play(setup, environment, link):
+        won = landscape.play(_number(setup.harness), setup.case.instance["seed"])
+        return {"outcome": "won" if won else "lost", "reason": "", "steps": [_STEP], "calls": 1}
+
+    project = Project.model_validate(
+        {
+            "seed": seed,
+            "models": {"none": {"provider": "openai", "model": "none"}},
+            "training": {"max_episodes": episodes, "proposer": "simulated"} | training,
+            "tasks": [{"id": "task", "driver": "cases", "action_budget": 1, "split": "split"}],
+        }
+    )
+    host = Host(project, Cases(landscape.cases), None, Progress(), propose=propose)
+    host.play_here = play
+    return _number(asyncio.run(_train(host)).harnesses["root"])
+
+
+def _number(harness):
+    return int(harness.system_prompt or 0)
+
+
+async def _train(host):
+    outputs, budget = {}, Budget(host.project.limits, SpendHistory(), Progress(), priced=False)
+    for name in ("discover", "explore", "analyse", "train"):
+        context = Context(name, host, Memory([], Artifacts()), budget)
+        outputs[name] = await STAGES[name].run(context, *(outputs[need] for need in STAGES[name].needs))
+    return outputs["train"]

@@ -1,0 +1,66 @@
+"""All that a search's proposer may know, and what it gives back."""
+
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from trinity.config.task import Task
+from trinity.harness.examples import ExampleBank
+from trinity.harness.module import Harness, Module
+from trinity.runtime.context import Context
+from trinity.runtime.episode import Episode
+from trinity.runtime.journal import Address
+from trinity.stages.analyse.stage import Analysis
+from trinity.stages.analyse.tree import Node
+from trinity.stages.train.search.archive import SearchCandidate
+from trinity.stages.train.search.patches import changed_parts, harness_of, parts_of
+from trinity.stages.train.search.screening import Screen
+from trinity.stages.train.search.standings import Standings
+
+
+@dataclass(frozen=True)
+class Dossier:
+    """Of gate cases it holds only estimates and counts."""
+
+    node: Node
+    tasks: Sequence[Task]
+    analysis: Analysis
+    standings: Standings
+    #: Those of this node and the nodes above it, rejected ones included.
+    candidates: Sequence[SearchCandidate]
+    leader: SearchCandidate
+    #: A few of the leader's episodes, the losses first.
+    fresh: Sequence[Episode]
+    #: Every logged, practice and world episode, with the candidate that played it.
+    episodes: Sequence[tuple[SearchCandidate, Episode]]
+    bank: ExampleBank
+    screen: Screen
+    #: The ids of the cases that the proposer was shown. Its candidate is not judged on them.
+    shown: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        played = [*self.fresh, *(episode for _, episode in self.episodes)]
+        assert all(episode.pool in ("practice", "world") for episode in played), "only practice may be shown"
+
+    def show(self, episodes: Iterable[Episode]) -> None:
+        self.shown.update(episode.case.id for episode in episodes)
+
+    def with_examples(self, old: Harness, new: Harness) -> Harness:
+        """Give `new` its examples: the latest if a module that searches them has changed, and else those of `old`."""
+        parts = parts_of(new)
+        renewed = any(
+            isinstance(part := parts.get(name), Module) and "examples" in part.inputs
+            for name in changed_parts(old, new)
+        )
+        return harness_of(parts, self.bank if renewed else old.examples)
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    parent: SearchCandidate
+    harness: Harness
+    #: "" has it described by its parts.
+    summary: str = ""
+
+
+#: Returns None if it has nothing to propose.
+Suggest = Callable[[Context, Address, Dossier], Awaitable[Suggestion | None]]

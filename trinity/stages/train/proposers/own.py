@@ -1,0 +1,62 @@
+"""The user's own proposer: a function from a harness and its practice episodes to a new harness."""
+
+import asyncio
+import inspect
+from functools import partial
+
+from trinity.core.data import JsonObject, Record
+from trinity.core.errors import BadInput
+from trinity.core.text import explain
+from trinity.harness.module import Harness
+from trinity.runtime.calls import Unrecorded
+from trinity.runtime.context import Context
+from trinity.runtime.episode import Episode
+from trinity.runtime.journal import Address
+from trinity.stages.train.proposers.dossier import Dossier, Suggestion
+
+_GO_ON = "Mend it, then run the same command to go on."
+
+
+class OwnProposal(Record):
+    harness: Harness | None
+
+
+async def ask_own_proposer(context: Context, address: Address, dossier: Dossier) -> Suggestion | None:
+    """Its answers are recorded, since it may call a model of its own: a resume or a replay does not ask it again."""
+    dossier.show(dossier.fresh)
+    answer = await context.journal.once("own-proposal", address, OwnProposal, partial(_call, context, address, dossier))
+    return Suggestion(dossier.leader, answer.harness) if answer.harness else None
+
+
+async def _call(context: Context, address: Address, dossier: Dossier) -> OwnProposal:
+    if context.finish or context.journal.replaying:
+        raise Unrecorded(address)
+    propose, given = context.own_proposer(), dossier.leader.harness.model_copy(update={"examples": None})
+    try:
+        answer = await asyncio.to_thread(propose, given, [*map(_as_given, dossier.fresh)])
+        answer = await answer if inspect.isawaitable(answer) else answer
+    except Exception as error:
+        raise BadInput(f"training.proposer raised {explain(error)}\n{_GO_ON}") from None
+    if not isinstance(answer, Harness | None):
+        raise BadInput(
+            f"training.proposer must return a trinity.Harness or None, and gave a {type(answer).__name__}.\n{_GO_ON}"
+        )
+    return OwnProposal(harness=answer and answer.model_copy(update={"examples": None}))
+
+
+def _as_given(episode: Episode) -> JsonObject:
+    return {
+        "task": episode.task,
+        "instance": episode.case.as_json()["instance"],
+        "score": float(episode.value),
+        "ending": episode.reason,
+        "steps": [
+            {
+                "observation": step.observation.as_json(),
+                "notes": [note.text for note in step.decision.remarks],
+                "action": step.decision.as_json()["action"],
+                "feedback": step.feedback,
+            }
+            for step in episode.steps
+        ],
+    }

@@ -1,0 +1,97 @@
+"""Every candidate of a search and every episode that one played: the table that all nodes and the router read."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from trinity.core.data import Record
+from trinity.harness.module import Harness
+from trinity.runtime.episode import Episode
+
+Origin = Literal["bare", "proposal", "inherit", "merge", "prune"]
+
+
+@dataclass(frozen=True, eq=False)
+class SearchCandidate:
+    number: int
+    harness: Harness
+    origin: Origin
+    summary: str
+    parent: "SearchCandidate | None" = None
+    #: The tasks of the node that made it, and those among them that its own change affects.
+    tasks: frozenset[str] = frozenset()
+    reach: frozenset[str] = frozenset()
+    #: The numbers of the candidates whose changes it holds, its own included.
+    changes: frozenset[int] = frozenset()
+    #: The practice cases that its authors were shown. Its episodes on them prove nothing, and are not ranked.
+    seen: frozenset[str] = frozenset()
+    #: Why it was never played.
+    problem: str | None = None
+
+
+class CandidateReport(Record):
+    """A candidate as the ledger holds it, when its race has ended. Gains are shares of success, on its node's tasks."""
+
+    number: int
+    node: str
+    parent: int
+    origin: Origin
+    summary: str
+    #: Without its examples, but with the hash that its episodes name.
+    harness: Harness
+    harness_id: str
+    problem: str | None
+    episodes: int = 0
+    #: Its estimated lead over the candidate that it raced, with the standard error.
+    rival: int | None = None
+    lead: float | None = None
+    error: float | None = None
+    #: The best candidate afterwards, and its estimated gain over the bare agent.
+    leader: int
+    leader_gain: float
+
+
+@dataclass(frozen=True)
+class TableEntry:
+    """One episode of one candidate."""
+
+    candidate: SearchCandidate
+    task: str
+    case: str
+    #: None if it says nothing about the candidate.
+    score: float | None
+    calls: int
+    tokens: int | None
+    cost: float
+
+
+@dataclass
+class Archive:
+    candidates: list[SearchCandidate] = field(default_factory=lambda: [SearchCandidate(0, Harness(), "bare", "")])
+    entries: list[TableEntry] = field(default_factory=list)
+    #: The only episodes that are kept whole, and so the only ones that an author can be shown.
+    readable: list[tuple[SearchCandidate, Episode]] = field(default_factory=list)
+    #: Episodes that worlds took, which have no entry.
+    in_worlds: int = 0
+    #: How often each harness has played each case, by their ids.
+    repeats: Counter[tuple[str, str, str]] = field(default_factory=Counter)
+
+    @property
+    def bare(self) -> SearchCandidate:
+        return self.candidates[0]
+
+    @property
+    def episodes(self) -> int:
+        return len(self.entries) + self.in_worlds
+
+    def enter(self, candidate: SearchCandidate, episodes: Iterable[Episode]) -> None:
+        for each in episodes:
+            # A technical failure may be the harness's doing, so for any but the bare agent it is a loss.
+            counts = each.case.id not in candidate.seen and (each.scored or candidate is not self.bare)
+            score = each.value if counts else None
+            self.entries.append(
+                TableEntry(candidate, each.task, each.case.id, score, each.calls, each.tokens, each.cost)
+            )
+            if each.pool == "practice" and each.scored:
+                self.readable.append((candidate, each))

@@ -1,0 +1,104 @@
+"""A search's budget of episodes. Each time that it is raised after the search has ended, a new leg begins."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from functools import partial
+
+from trinity.config.project import Project
+from trinity.core.data import Record
+from trinity.runtime.calls import Unrecorded
+from trinity.runtime.context import Context
+from trinity.runtime.journal import Address
+from trinity.stages.train.search.archive import Archive
+
+EPISODES_A_TASK = 500
+#: The share of what a cap leaves that is planned for, since later episodes may cost more than earlier ones.
+_CAP_SHARE = 0.8
+_MOST_EPISODES = 100_000
+
+
+class Allowance(Record):
+    #: For exploration and training together.
+    episodes: int
+
+
+class LegEnd(Record):
+    #: The setting as it was then.
+    max_episodes: int | None
+    #: The step before which `--finish` ended the leg.
+    stopped_at: int | None
+
+
+class _Stopped(Exception):
+    pass
+
+
+def default_episodes(project: Project) -> int:
+    return EPISODES_A_TASK * len(project.cohort("train"))
+
+
+def is_raised(max_episodes: int | None, earlier: int | None, played: int) -> bool:
+    """Whether a search that ended under the setting `earlier` has been given more."""
+    return max_episodes is not None and max_episodes > max(played, earlier or 0)
+
+
+class Leg:
+    """Decisions that rest on the settings or the cap are recorded, so a resume retraces them after either changed."""
+
+    def __init__(self, context: Context, archive: Archive, number: int) -> None:
+        self._context, self._archive, self.number = context, archive, number
+        self.address = context.address.at(leg=number)
+        recorded = context.journal.find("leg", self.address)
+        self.end = recorded and LegEnd(max_episodes=recorded["max_episodes"], stopped_at=recorded["stopped_at"])
+        self._step = 0
+
+    def step(self) -> Address:
+        """Begin a piece of work that may need a call, and return an address for it."""
+        self._step += 1
+        if self.end and self.end.stopped_at == self._step:
+            raise _Stopped
+        return self.address.at(step=self._step)
+
+    async def allowance(self) -> int:
+        address = self.step()
+        return (
+            await self._context.journal.once("allowance", address, Allowance, partial(self._allow, address))
+        ).episodes
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Under `--finish`, end the leg where its recorded replies end."""
+        stopped_at = None
+        try:
+            yield
+        except _Stopped:
+            pass
+        except Unrecorded:
+            if not self._context.finish:
+                raise
+            stopped_at = self._step
+        self.end = self.end or LegEnd(max_episodes=self._context.project.training.max_episodes, stopped_at=stopped_at)
+        self._context.journal.record_soon("leg", self.address, self.end.as_json())
+
+    async def _allow(self, address: Address) -> Allowance:
+        context, played = self._context, self._archive.episodes
+        if context.finish or context.journal.replaying:
+            raise Unrecorded(address)
+        if (episodes := context.project.training.max_episodes) is not None:
+            return Allowance(episodes=episodes)
+        if (room := context.budget.room()) is None:
+            return Allowance(episodes=default_episodes(context.project))
+        return Allowance(episodes=min(played + int(_CAP_SHARE * room * played), _MOST_EPISODES))
+
+
+def legs(context: Context, archive: Archive) -> Iterator[Leg]:
+    """Yield the legs that are on record, and one more if `max_episodes` was raised since the last."""
+    wanted, last = context.project.training.max_episodes, None
+    for number in itertools.count(1):
+        leg = Leg(context, archive, number)
+        begun = leg.end or context.journal.find("allowance", leg.address.at(step=1))
+        if last and not begun and (context.finish or not is_raised(wanted, last.max_episodes, archive.episodes)):
+            return
+        yield leg
+        last = leg.end

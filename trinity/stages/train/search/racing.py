@@ -1,0 +1,85 @@
+"""Playing candidates against each other, a few episodes at a time, until one is likely the better."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from trinity.core.concurrency import together
+from trinity.core.data import seed_for
+from trinity.runtime.context import Context
+from trinity.runtime.episode import Episode
+from trinity.runtime.player import EpisodeSpec
+from trinity.stages.train.search.archive import Archive, SearchCandidate
+from trinity.stages.train.search.legs import Leg
+from trinity.stages.train.search.standings import Standings
+
+#: In standard errors. Lenient, since later episodes keep testing every change, and can still undo it.
+_AHEAD, _BEHIND = 0.5, -0.3
+#: The lead over the incumbent that is worth confirming no further, and the one over any rival that ends the search.
+_SAFE, _SETTLED = 1.5, 2.5
+_LEAST_BATCH, _RIVALS = 4, 8
+
+
+@dataclass
+class Track:
+    """Where one node's candidates play, during one leg."""
+
+    context: Context
+    archive: Archive
+    standings: Standings
+    leg: Leg
+    node: str
+    #: The archive's count of episodes at which this node's share of the budget ends.
+    limit: int = 0
+
+    @property
+    def left(self) -> int:
+        return max(self.limit - self.archive.episodes, 0)
+
+    async def play(self, matches: Sequence[tuple[SearchCandidate, EpisodeSpec]]) -> list[Episode]:
+        """Play as many of them as the budget allows. A case that a harness has played before is played anew."""
+        self.leg.step()
+        matches, repeats = matches[: self.left], self.archive.repeats
+        keys = [(candidate.harness.id, spec.task.id, spec.case.id) for candidate, spec in matches]
+        address = self.context.address.at(node=self.node)
+        episodes = await together(
+            self.context.player.play(address, candidate.harness, replace(spec, trial=repeats[key] + 1))
+            for (candidate, spec), key in zip(matches, keys, strict=True)
+        )
+        repeats.update(keys)
+        for (candidate, _), episode in zip(matches, episodes, strict=True):
+            self.archive.enter(candidate, [episode])
+            self.context.progress.advance()
+        self.standings.update()
+        return episodes
+
+    async def race(self, candidate: SearchCandidate, rival: SearchCandidate, share: int, reserve: int) -> None:
+        """Race for about `share` episodes, and at most three times as many. `reserve` episodes are left unplayed."""
+        end = self.archive.episodes + 3 * share
+        while self.archive.episodes < end and self.left > reserve and await self._heat(candidate, rival, share // 4):
+            if not _BEHIND < self.standings.lead(candidate, rival).z < _AHEAD:
+                return
+
+    async def confirm(self, incumbent: SearchCandidate, most: int) -> None:
+        """Spend up to `most` episodes on whether the leader beats the incumbent, and then its closest rivals."""
+        end, standings = self.archive.episodes + most, self.standings
+        while self.left and self.archive.episodes < end:
+            leader, *others = standings.ranked()
+            if leader is not incumbent and standings.lead(leader, incumbent).z < _SAFE:
+                others = [incumbent]
+            leads = {each: standings.lead(leader, each) for each in others[:_RIVALS]}
+            rival = min((each for each in leads if leads[each].error), key=lambda each: leads[each].z, default=None)
+            if rival is None or leads[rival].z > _SETTLED:
+                return
+            fewer, more = sorted([leader, rival], key=standings.episodes)
+            if not await self._heat(fewer, more, most // 16):
+                return
+
+    async def _heat(self, candidate: SearchCandidate, rival: SearchCandidate, size: int) -> bool:
+        """Play one batch, and return whether there was any case. The rival's results are reused if it has enough."""
+        standings, seed = self.standings, seed_for(self.context.project.seed, self.archive.episodes)
+        cases = standings.telling_cases(candidate, rival, max(size, _LEAST_BATCH), seed)
+        has_fewer = standings.episodes(rival) < standings.episodes(candidate)
+        matches = []
+        for spec in cases:
+            matches += [(candidate, spec), *[(rival, spec)] * (has_fewer or not standings.is_known(spec))]
+        return bool(await self.play(matches))

@@ -1,0 +1,252 @@
+"""The search at one node: round after round, find a fresh loss, get a candidate, and race it against the leader."""
+
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field
+
+from trinity.core.text import clip, counted
+from trinity.evaluation.dry_run import DryRun
+from trinity.harness.examples import ExampleBank, SolvedCase
+from trinity.harness.module import Harness
+from trinity.runtime.context import Context
+from trinity.runtime.episode import Episode
+from trinity.runtime.journal import Address
+from trinity.stages.analyse.stage import Analysis
+from trinity.stages.analyse.tree import Node
+from trinity.stages.discover.stage import Handoff
+from trinity.stages.explore.stage import Exploration
+from trinity.stages.train.proposers.dossier import Dossier, Suggest
+from trinity.stages.train.search.archive import Archive, CandidateReport, Origin, SearchCandidate
+from trinity.stages.train.search.legs import Leg
+from trinity.stages.train.search.patches import describe_change
+from trinity.stages.train.search.practice import Practice, specs_of
+from trinity.stages.train.search.racing import Track
+from trinity.stages.train.search.recombination import recombinations
+from trinity.stages.train.search.screening import Screen
+from trinity.stages.train.search.standings import Standings
+from trinity.stages.train.worlds.builder import WorldBuilder
+
+#: By default there is one proposal for this many episodes, and no more than a limit.
+EPISODES_A_PROPOSAL, MOST_PROPOSALS = 18, 200
+_CONFIRMING_SHARE, _MOST_CONFIRMING, _MOST_SHARE = 0.1, 400, 100
+#: The search ends when this many proposals gained less than this together, or this many rounds in a row had none.
+_PATIENCE, _WORTH_GOING_ON, _IDLE_ROUNDS = 20, 0.01, 3
+#: In standard errors: the lead over the incumbent that a harness needs to be delivered.
+_DELIVERED_LEAD = 0.8
+_RACED_PRACTICE, _SUMMARY_CHARS = 100, 400
+
+
+@dataclass(frozen=True)
+class SearchState:
+    """What all nodes of one search share."""
+
+    context: Context
+    handoff: Handoff
+    exploration: Exploration
+    analysis: Analysis
+    suggest: Suggest
+    worlds: WorldBuilder
+    #: By task.
+    references: Mapping[str, Sequence[SolvedCase]]
+    archive: Archive = field(default_factory=Archive)
+
+
+class NodeSearch:
+    def __init__(self, state: SearchState, node: Node, parent: "NodeSearch | None") -> None:
+        self._state, self._context, self._archive = state, state.context, state.archive
+        self.node, self.parent = node, parent
+        project, pools = state.context.project, state.handoff.pools
+        self._tasks = [*map(project.task, node.tasks)]
+        self._practice = Practice(state.archive, specs_of(self._tasks, pools, "practice"))
+        both = specs_of(self._tasks, pools, "practice", _RACED_PRACTICE) + specs_of(self._tasks, pools, "gate")
+        # In a tiny task the gate pool is the practice pool again.
+        cases = [*{(spec.task.id, spec.case.id): spec for spec in both}.values()]
+        self.standings = Standings(state.archive, node.tasks, cases, project.training.token_price / 100)
+        self._in_worlds: list[Episode] = []
+        #: Why it ended in its last leg.
+        self.ending = "the budget is spent"
+
+    def delivered(self) -> SearchCandidate:
+        """The best candidate that is likely to beat the incumbent, or else the incumbent."""
+        self.standings.update()
+        incumbent = self._incumbent()
+        leads = ((each, self.standings.lead(each, incumbent)) for each in self.standings.ranked())
+        clear = (each for each, lead in leads if lead.mean > 0 and lead.z >= _DELIVERED_LEAD)
+        best = next(clear, incumbent)
+        return self._archive.bare if self.standings.lead(best, self._archive.bare).mean <= 0 else best
+
+    async def run(self, leg: Leg, share: float, offered: Sequence[Harness]) -> None:
+        """Spend `share` of what is left of the budget. `offered` are harnesses from elsewhere, which race first."""
+        track, start = Track(self._context, self._archive, self.standings, leg, self.node.id), self._archive.episodes
+        self.standings.update()
+        queue = [*offered, *([self.parent.delivered().harness] if self.parent else [])]
+        leaders: list[SearchCandidate] = []
+        idle = 0
+        while True:
+            total = await leg.allowance()
+            track.limit = start + round(share * (total - start))
+            budget, leader = track.limit - start, self.standings.ranked()[0]
+            reserve = min(round(_CONFIRMING_SHARE * budget), _MOST_CONFIRMING)
+            to_come = self._proposals(total, budget) - len(leaders)
+            if ending := self._ending(track.left - reserve, to_come, idle, [*leaders, leader]):
+                break
+            candidate = await self._inherited(queue) or self._recombined(leader)
+            if candidate is None:
+                candidate = await self._proposed(track, leader, reserve, stuck=idle > 0)
+                leaders, idle = ([*leaders, leader], 0) if candidate else (leaders, idle + 1)
+            if candidate:
+                await self._race(track, candidate, leader, min((track.left - reserve) // to_come, _MOST_SHARE), reserve)
+        self.ending = ending
+        self._context.progress.say(f"{self.node.id}: the search ends: {ending}")
+        await track.confirm(self._incumbent(), max(reserve, min(track.left, _MOST_SHARE)))
+
+    def _incumbent(self) -> SearchCandidate:
+        inherited = self.parent.delivered() if self.parent else None
+        return inherited if inherited and inherited in self.standings.candidates else self._archive.bare
+
+    def _proposals(self, total: int, budget: int) -> int:
+        if (most := self._context.project.training.max_proposals) is None:
+            return min(max(budget // EPISODES_A_PROPOSAL, 1), MOST_PROPOSALS)
+        return max(round(most * budget / max(total, 1)), 1)
+
+    def _ending(self, episodes: int, proposals: int, idle: int, leaders: Sequence[SearchCandidate]) -> str | None:
+        if episodes <= 0 or proposals <= 0:
+            return "the budget is spent"
+        if idle >= _IDLE_ROUNDS:
+            return "nothing more is lost in practice, or proposed"
+        if (
+            len(leaders) > _PATIENCE
+            and self.standings.lead(leaders[-1], leaders[-1 - _PATIENCE]).mean < _WORTH_GOING_ON
+        ):
+            return f"the last {_PATIENCE} proposals gained nothing"
+        return None
+
+    async def _inherited(self, queue: list[Harness]) -> SearchCandidate | None:
+        """The next offered harness that has no results on these tasks yet."""
+        while queue:
+            if (harness := queue.pop(0)).id not in {each.harness.id for each in self.standings.candidates}:
+                screened = await self._screen(harness.examples)(Harness(), harness)
+                return self._enter(
+                    self._archive.bare, harness, "inherit", harness.label, screened.reach, screened.problem
+                )
+        return None
+
+    def _recombined(self, leader: SearchCandidate) -> SearchCandidate | None:
+        if (found := next(recombinations(self.standings, leader), None)) is None:
+            return None
+        source = found.source
+        summary = f"{describe_change(leader.harness, found.harness)} (the change of candidate {source.number})"
+        return self._enter(
+            leader, found.harness, found.origin, summary, source.reach, None, source.seen, {source.number}
+        )
+
+    async def _proposed(
+        self, track: Track, leader: SearchCandidate, reserve: int, *, stuck: bool
+    ) -> SearchCandidate | None:
+        fresh = await self._practice.fresh(track, leader, reserve)
+        if self._state.worlds.is_due(self.node, stuck=stuck and not fresh, episodes=track.left - reserve):
+            played, count = await self._state.worlds.practise(
+                self._address(track), self.node, leader.harness, self._readable()
+            )
+            self._archive.in_worlds += count
+            self._in_worlds += played
+            fresh = [each for each in played if each.value < 1] + fresh
+        if not fresh or track.left <= reserve:
+            return None
+        bank = self._practice.bank(self._state.references)
+        logs = [
+            (self._archive.bare, each) for task in self.node.tasks for each in self._state.exploration.logs_of(task)
+        ]
+        dossier = Dossier(
+            node=self.node,
+            tasks=self._tasks,
+            analysis=self._state.analysis,
+            standings=self.standings,
+            candidates=[each for each in self._archive.candidates if each.tasks >= {*self.node.tasks}],
+            leader=leader,
+            fresh=fresh,
+            episodes=[*logs, *self._practice.episodes(), *((leader, each) for each in self._in_worlds)],
+            bank=bank,
+            screen=self._screen(bank),
+        )
+        if (suggestion := await self._state.suggest(self._context, self._address(track), dossier)) is None:
+            return None
+        parent = suggestion.parent
+        harness = dossier.with_examples(parent.harness, suggestion.harness)
+        problem, reach = await dossier.screen(parent.harness, harness)
+        summary = suggestion.summary or describe_change(parent.harness, harness)
+        return self._enter(parent, harness, "proposal", summary, reach, problem, dossier.shown)
+
+    def _address(self, track: Track) -> Address:
+        return track.leg.step().at(node=self.node.id)
+
+    def _readable(self) -> list[Episode]:
+        """The practice episodes: the lost ones first, and of those the newest."""
+        return sorted((each for _, each in reversed(self._practice.episodes())), key=lambda each: each.value)
+
+    def _screen(self, bank: ExampleBank | None) -> Screen:
+        context = self._context
+        prompts = {task.id: context.project.agent_for(task).system_prompt or "" for task in self._tasks}
+        dry_run = DryRun(context.sandbox, context.journal.artifacts, bank)
+        return Screen(dry_run, prompts, self._readable(), self.standings.candidates)
+
+    def _enter(
+        self,
+        parent: SearchCandidate,
+        harness: Harness,
+        origin: Origin,
+        summary: str,
+        reach: Set[str],
+        problem: str | None,
+        seen: Set[str] = frozenset(),
+        toggled: Set[int] = frozenset(),
+    ) -> SearchCandidate:
+        """Add a candidate to the archive. `toggled` are the changes of others that it gains or loses."""
+        number = len(self._archive.candidates)
+        candidate = SearchCandidate(
+            number=number,
+            harness=harness,
+            origin=origin,
+            summary=clip(summary, _SUMMARY_CHARS),
+            parent=parent,
+            tasks=frozenset(self.node.tasks),
+            reach=frozenset(reach),
+            changes=parent.changes.symmetric_difference(toggled) | {number},
+            seen=parent.seen | seen,
+            problem=problem,
+        )
+        self._archive.candidates.append(candidate)
+        self.standings.update()
+        return candidate
+
+    async def _race(
+        self, track: Track, candidate: SearchCandidate, rival: SearchCandidate, share: int, reserve: int
+    ) -> None:
+        """Race a candidate that passed its checks, and record how it did."""
+        standings, raced, outcome = self.standings, {}, f"is rejected: {candidate.problem}"
+        if candidate.problem is None:
+            await track.race(candidate, rival, max(share, 1), reserve)
+            (mean, error), episodes = standings.lead(candidate, rival), standings.episodes(candidate)
+            raced = {"episodes": episodes, "rival": rival.number, "lead": mean, "error": error}
+            outcome = f"{100 * mean:+.1f} points against candidate {rival.number}, after {counted(episodes, 'episode')}"
+        leader = standings.ranked()[0]
+        self._context.budget.scale_test((1 + standings.cost(leader)) / 2)
+        self._context.progress.say(
+            f"{self.node.id}: candidate {candidate.number} ({clip(candidate.summary, 80)}) {clip(outcome, 200)}"
+        )
+        assert candidate.parent is not None
+        report = CandidateReport(
+            number=candidate.number,
+            node=self.node.id,
+            parent=candidate.parent.number,
+            origin=candidate.origin,
+            summary=candidate.summary,
+            harness=candidate.harness.model_copy(update={"examples": None}),
+            harness_id=candidate.harness.id,
+            problem=candidate.problem,
+            leader=leader.number,
+            leader_gain=standings.ranking.lead(leader.number, 0).mean,
+            **raced,
+        )
+        await self._context.journal.record(
+            "candidate", self._context.address.at(candidate=candidate.number), report.as_json()
+        )
