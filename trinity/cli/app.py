@@ -70,11 +70,14 @@ def init(
 
 
 @app.command()
-def doctor(project: Annotated[Path | None, typer.Argument(metavar="[PROJECT]")] = None) -> None:
+def doctor(
+    project: Annotated[Path | None, typer.Argument(metavar="[PROJECT]")] = None,
+    gain: Annotated[float | None, typer.Option(help="Say how many test cases this gain, in points, needs.")] = None,
+) -> None:
     """Check the sandbox, models, keys and drivers, and estimate the cost. Spends nothing."""
     from trinity.cli.doctor import diagnose
 
-    diagnose(project)
+    diagnose(project, gain)
 
 
 @app.command()
@@ -246,7 +249,7 @@ def sql(
     query: Annotated[str, typer.Argument(metavar="QUERY")],
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list of rows.")] = False,
 ) -> None:
-    """Query a run: events, calls, prompts, episodes, worlds, proposals, gates, choices, teamwork."""
+    """Query a run: events, calls, prompts, episodes, worlds, candidates, proposals, gates, choices, teamwork."""
     from trinity.cli.ledgers import print_query
 
     print_query(run, query, as_json=as_json)

@@ -2,29 +2,27 @@
 
 import asyncio
 import contextlib
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from trinity.cli.checks import print_reports
+from trinity.cli.forecast import print_cases_needed, print_cost, print_power
 from trinity.config.discover import Discover
 from trinity.config.loading import load_project, model_from_variables
 from trinity.config.model import ModelConfig
 from trinity.config.presets import price_of
 from trinity.config.project import Project
 from trinity.config.tables import Limits
-from trinity.core.errors import TechnicalFailure, TrinityError
+from trinity.core.errors import BadInput, TechnicalFailure, TrinityError
 from trinity.core.extras import require_extra
 from trinity.core.text import printable
-from trinity.evaluation.statistics import detectable_gain
 from trinity.flows.launch import require_dask
 from trinity.models.http import require_reachable
 from trinity.models.providers import require_usable
 from trinity.pipeline.check import examine
-from trinity.pipeline.estimate import estimate, opening_tokens
+from trinity.pipeline.estimate import opening_tokens
 from trinity.pipeline.preflight import cap_warning
 from trinity.pipeline.settings import fingerprints
-from trinity.reports.words import dollars
 from trinity.runtime.host import open_host
 from trinity.sandbox.workers import Workers
 from trinity.search.folder import documents_in
@@ -49,7 +47,9 @@ class Diagnosis:
             print(printable(f"ok    {subject}" + "".join(f" ({each})" for each in found)))
 
 
-def diagnose(path: Path | None) -> None:
+def diagnose(path: Path | None, gain: float | None = None) -> None:
+    if gain is not None and not 0.5 <= gain <= 50:
+        raise BadInput("--gain is in points of success, from 0.5 to 50. For five points, give 5.")
     project, folder = load_project(path) if path else (None, Path())
     diagnosis = Diagnosis()
     with diagnosis.of("sandbox") as found:
@@ -61,6 +61,8 @@ def diagnose(path: Path | None) -> None:
                 require_reachable(config.base_url)
     if project:
         _diagnose_project(diagnosis, project, folder)
+    if project or gain:
+        print_cases_needed(gain)
     if diagnosis.failures:
         raise TrinityError(f"Checks that failed: {diagnosis.failures}.")
 
@@ -77,6 +79,9 @@ def _diagnose_project(diagnosis: Diagnosis, project: Project, folder: Path) -> N
     if project.team:
         with diagnosis.of(f"team ({', '.join(project.members)})"):
             asyncio.run(_try_team(project, folder))
+    if project.training.proposer:
+        with diagnosis.of("the proposer loads"):
+            asyncio.run(_load_proposer(project, folder))
     if project.dask:
         with diagnosis.of("the dask extra"):
             require_dask(project)
@@ -93,7 +98,8 @@ def _diagnose_project(diagnosis: Diagnosis, project: Project, folder: Path) -> N
             f"\nThe team's profile plays up to {episodes:,} episodes. What training adds is not estimated: set a cap."
         )
     if openings and not project.missing_actor and all(report.test_cases for report in reports):
-        _print_forecast(project, openings, [report.test_cases for report in reports])
+        print_cost(project, openings)
+        print_power(project, [report.test_cases for report in reports])
 
 
 def _caps(limits: Limits) -> str:
@@ -134,6 +140,11 @@ async def _try_team(project: Project, folder: Path) -> None:
         require_extra("[conductor.grpo]", "grpo")
 
 
+async def _load_proposer(project: Project, folder: Path) -> None:
+    async with open_host(project, folder) as host:
+        host.own_proposer()
+
+
 async def _open_tasks(project: Project, folder: Path) -> dict[str, float]:
     async with open_host(project, folder) as host:
         await fingerprints(host)
@@ -141,22 +152,3 @@ async def _open_tasks(project: Project, folder: Path) -> dict[str, float]:
             return await opening_tokens(host)
         except TechnicalFailure as failure:
             raise TrinityError(f"{failure}. `trinity check` says more.") from None
-
-
-def _print_forecast(project: Project, openings: dict[str, float], test_cases: Sequence[int]) -> None:
-    low, high = (estimate(project, openings, high=end) for end in (False, True))
-    cost = "a price is unknown" if high.usd is None else f"{dollars(low.usd)} to {dollars(high.usd)}"
-    print(f"\nA whole run: about {low.calls:,} to {high.calls:,} calls; {cost}.")
-    print(
-        "  The low end has episodes of one step, and modules kept at once. The high end runs everything to its limit."
-    )
-    limits = project.limits
-    if low.calls > (math.inf if limits.max_calls is None else limits.max_calls) or (low.usd or 0) > (
-        math.inf if limits.max_usd is None else limits.max_usd
-    ):
-        print("  Warning: even the low end is above the cap, so the run will stop early.")
-    each, tasks = min(test_cases), len(test_cases)
-    print(f"The least gain that {each} instances a task reveal in 4 runs of 5, if the bare agent wins half:")
-    for where, gain in (("overall", detectable_gain(each * tasks)), ("on one task", detectable_gain(each, tasks))):
-        size = "over 50 points, which needs a weaker bare agent" if gain is None else f"{round(100 * gain)} points"
-        print(f"  {where}: {size}")

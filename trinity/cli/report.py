@@ -10,7 +10,7 @@ from trinity.core.files import write_whole
 from trinity.core.text import printable
 from trinity.reports.metrics import RunMetrics, measure
 from trinity.reports.spreadsheet import as_csv
-from trinity.reports.tables import Table, arms_table, changes_table, scores_table, spend_table, verdict
+from trinity.reports.tables import Table, arms_table, changes_table, scores_table, search_tables, spend_table, verdict
 from trinity.reports.team_tables import team_tables
 
 
@@ -40,8 +40,11 @@ def print_metrics(runs: Sequence[Path], by: str = "stage") -> None:
             print(f"\nDiscovered: {run.discovery.sentence}")
         if run.changes:
             _print(changes_table(run))
+        elif run.search:
+            for table in search_tables(run.search):
+                _print(table)
         elif {"train", "route"} & {*metrics.model_usage.by_stage}:
-            print("\nLearnt: nothing. No gate reached a verdict.")
+            print("\nLearnt: nothing. No change has been judged.")
         _print_scores(run)
         for table in team_tables(run):
             _print(table)
@@ -58,7 +61,7 @@ def _print_scores(run: RunMetrics) -> None:
         _print(arms_table(run))
     if run.unhelped_tasks:
         print(printable(f"\nNo module that helps was found for: {', '.join(run.unhelped_tasks)}"))
-    print(f"\n{verdict(run.overall)}")
+    print(f"\n{verdict(run, run.overall)}")
 
 
 def _print(table: Table) -> None:

@@ -78,6 +78,10 @@ class TrainingConfig(Section):
     gate_pairs: int = Field(default=40, strict=True, ge=1, le=10_000)
     gate_wealth: float = Field(default=10, strict=True, gt=1)
 
+    @property
+    def chooses_protocol(self) -> bool:
+        return not self.model_fields_set.isdisjoint({"protocol", *_SEARCH_SETTINGS})
+
     @model_validator(mode="before")
     @classmethod
     def _protocol_of_settings(cls, table: object) -> object:

@@ -11,6 +11,7 @@ import numpy as np
 ALPHA = 0.05
 _Z = 1.959964
 _SMALL_TASK = 10
+_DISAGREEMENT = 0.2
 
 Verdict = Literal["better", "worse", "unclear"]
 
@@ -123,3 +124,12 @@ def detectable_gain(pairs: int, claims: int = 1) -> float | None:
         if gain * pairs >= math.sqrt(pairs) * (threshold * math.sqrt(0.5) + power * math.sqrt(0.5 - gain**2)) + 1:
             return gain
     return None
+
+
+def cases_needed(gain: float, trials: int) -> int:
+    """The test cases that show this gain with 80% power, for a typical agent and change.
+
+    The change breaks one case for every three that it mends, and two episodes of one case disagree one time in five.
+    """
+    variance = 2 * gain - gain**2 + _DISAGREEMENT / trials
+    return math.ceil((_Z + NormalDist().inv_cdf(0.8)) ** 2 * variance / gain**2 + 1 / gain / trials)

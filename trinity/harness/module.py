@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from itertools import compress
 from typing import Any, Literal, Self
 
 from pydantic import Field, JsonValue
@@ -10,6 +11,8 @@ from trinity.core.data import JsonObject, Record, digest
 from trinity.harness.examples import ExampleBank
 
 BARE = "bare"
+#: How a harness's label names its parts other than modules.
+REWORDINGS = ("system prompt", "tool descriptions")
 
 Kind = Literal["perception", "memory", "inference", "planning", "orchestration", "loop"]
 BasicHook = Literal["advise", "tool", "veto", "prompt"]
@@ -113,9 +116,7 @@ class Harness(Hashed):
 
     @property
     def label(self) -> str:
-        texts = ["system prompt"] * (self.system_prompt is not None) + ["tool descriptions"] * bool(
-            self.tool_descriptions
-        )
+        texts = compress(REWORDINGS, [self.system_prompt is not None, self.tool_descriptions])
         return " + ".join([*texts, *(module.id for module in self.modules)]) or BARE
 
     def find(self, module_id: str) -> Module | None:

@@ -85,12 +85,27 @@ def discard(stage: Inspection) -> None:
     shutil.rmtree(stage.folder.rename(aside))
 
 
-def set_aside(run: Path) -> Path:
-    """Move every stage into a new run inside this one. The last goes first, so that what is left always verifies."""
+def next_earlier(run: Path) -> Path:
+    """Make a new folder for an earlier state of the run."""
     earlier = next(folder for number in itertools.count(1) if not (folder := run / f"earlier-{number}").exists())
     earlier.mkdir()
-    for stage in reversed(stages_in(run)):
-        (run / stage).rename(earlier / stage)
+    return earlier
+
+
+def parking_of(stage: Path) -> Path:
+    """Where a stage waits while the one that it was made from goes on."""
+    return stage.with_name(f"{stage.name}.parked")
+
+
+def parked_in(run: Path) -> list[Path]:
+    return [folder for stage in STAGES if (folder := parking_of(run / stage)).is_dir()]
+
+
+def set_aside(run: Path) -> Path:
+    """Move every stage into a new run inside this one. The last goes first, so that what is left always verifies."""
+    earlier = next_earlier(run)
+    for stage in [*parked_in(run), *(run / name for name in reversed(stages_in(run)))]:
+        stage.rename(earlier / stage.name)
     return earlier
 
 

@@ -18,7 +18,7 @@ class StageInput(Record):
 
 
 class Begin(Record):
-    """The first event. A stage that was halted begins again with another, from format 2 on."""
+    """The first event. A stage that was halted or parked begins again with another, from format 2 on."""
 
     version: Literal[1, 2] = 2
     release: str

@@ -124,6 +124,24 @@ SELECT
     (payload->>'reused')::INTEGER AS reused
 FROM latest WHERE kind = 'gate';
 
+CREATE VIEW candidates AS
+SELECT
+    (payload->>'number')::INTEGER AS number,
+    payload->>'node' AS node,
+    (payload->>'parent')::INTEGER AS parent,
+    payload->>'origin' AS origin,
+    payload->>'summary' AS summary,
+    payload->>'harness_id' AS harness,
+    payload->'harness' AS parts,
+    payload->>'problem' AS problem,
+    (payload->>'episodes')::INTEGER AS episodes,
+    (payload->>'rival')::INTEGER AS rival,
+    (payload->>'lead')::DOUBLE AS lead,
+    (payload->>'error')::DOUBLE AS error,
+    (payload->>'leader')::INTEGER AS leader,
+    (payload->>'leader_gain')::DOUBLE AS leader_gain
+FROM latest WHERE kind = 'candidate';
+
 CREATE VIEW choices AS
 SELECT payload->>'task' AS task, payload->>'harness' AS harness, payload->>'name' AS modules,
     payload->>'hash' AS hash

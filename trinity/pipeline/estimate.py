@@ -16,7 +16,6 @@ from trinity.runtime.host import Host
 from trinity.stages.analyse.stage import Analysis
 from trinity.stages.discover.stage import Handoff
 from trinity.stages.explore.stage import Exploration
-from trinity.stages.train.worlds.attempts import SCREENING_EPISODES
 
 _CHARS_PER_TOKEN, _IMAGE_TOKENS, _FRAME_TOKENS = 3.5, 1500, 50
 
@@ -67,31 +66,19 @@ async def opening_tokens(host: Host) -> dict[str, float]:
 
 
 def estimate(project: Project, openings: Mapping[str, float], *, high: bool) -> Amount:
-    """At the low end episodes take one step, replies are short, and half the tasks get a module, at once.
-
-    At the high end episodes use their whole budget, the tree is bushy, and every attempt and gate runs to its limit.
-    """
-    train, settings, limits = project.cohort("train"), project.training, project.authoring
+    """At the low end episodes take one step, and replies are short. At the high end they use all that they may."""
+    train, limits, training = project.cohort("train"), project.authoring, protocol_of(project).workload(project, high)
     behaviours = len(train) * (limits.behaviours if high else 1)
-    # A node's turn in one iteration. A tree has about two nodes for each task at most.
-    turns = 2 * len(train) * settings.iterations if high else len(train) / 2 * min(settings.iterations, 1)
-    worlds = settings.world_attempts if high else min(settings.world_attempts, 1)
-    modules = settings.module_attempts if high and project.author_codes else 1
-    least_pairs = protocol_of(project).quotas(project).least_gate
-    pairs = settings.gate_pairs if high else least_pairs
     rounds = limits.review_rounds if high else min(limits.review_rounds, 1)
 
-    in_turn = worlds * SCREENING_EPISODES + settings.episodes * bool(worlds) + project.exploration.episodes
-    in_turn += 2 * pairs + 2 * settings.episodes * modules * high if least_pairs else settings.episodes
     tested = {task.id: project.evaluation.instances * task.trials for task in project.tasks}
     episodes = {task: float(test_episodes(project, n, len(train) + 1) if high else n) for task, n in tested.items()}
     for task in train:
-        episodes[task.id] += project.exploration.episodes + in_turn * turns / len(train)
+        episodes[task.id] += project.exploration.episodes + training.episodes / len(train)
 
-    written: float = len(train) + limits.proposers + behaviours * max(rounds, 1) + rounds + len(project.tasks)
-    written += turns * (bool(worlds) + worlds * project.author_codes + modules)
-    reviewed = len(train) + 4 * rounds + turns * worlds * project.author_codes
-    read = (limits.evidence_chars + limits.code_chars * project.author_codes) / _CHARS_PER_TOKEN / (1 if high else 8)
+    analysed = len(train) + limits.proposers + behaviours * max(rounds, 1) + rounds
+    written, reviewed = analysed + len(project.tasks) + training.written, len(train) + 4 * rounds + training.reviewed
+    read = training.prompt_chars / _CHARS_PER_TOKEN / (1 if high else 8)
     answered = limits.max_tokens / (4 if high else 64)
     parts = [_acting(project, task, episodes[task.id], openings.get(task.id, 0), high=high) for task in project.tasks]
     parts += [

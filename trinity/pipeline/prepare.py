@@ -9,7 +9,7 @@ from trinity.core.data import JsonObject, Record, readable
 from trinity.core.files import write_new
 from trinity.ledger import run as runs
 from trinity.pipeline import preflight
-from trinity.pipeline.settings import fingerprints, settings_of, take_discovered
+from trinity.pipeline.settings import fingerprints, keep_protocol, settings_of, take_discovered
 from trinity.pipeline.stages import before
 from trinity.runtime.host import Host
 from trinity.stages.analyse.stage import Analysis
@@ -31,8 +31,8 @@ class TrainingConfiguration(Record):
 
 
 async def prepare(host: Host, source: Path, file: Path) -> None:
-    project = host.project
     found = preflight.sealed_inputs("train", source)
+    project = keep_protocol(host, found)
     drivers = await fingerprints(host)
     for name in before("train"):
         preflight.require_unchanged(found[name], settings_of(name, project, drivers))

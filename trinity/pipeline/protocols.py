@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from trinity.config.project import Project
+from trinity.pipeline.workloads import Workload, gated_workload, search_workload
 from trinity.runtime.context import Context
 from trinity.stages.analyse.effort import Effort, fixed_effort, scaled_effort
 from trinity.stages.analyse.stage import Analysis
@@ -28,10 +29,13 @@ class Preset:
     analysis: Callable[[Project], Effort]
     train: Callable[[Context, Handoff, Exploration, Analysis], Awaitable[Training]]
     routing: RoutingParts
+    #: For an estimate's low end, or with True its high end.
+    workload: Callable[[Project, bool], Workload]
 
 
 def _gated(training: TrainingParts, routing: RoutingParts) -> Preset:
-    return Preset(partial(gated.quotas, training), fixed_effort, partial(gated.train, training), routing)
+    workload = partial(gated_workload, training.gate_cases)
+    return Preset(partial(gated.quotas, training), fixed_effort, partial(gated.train, training), routing, workload)
 
 
 PROTOCOLS = {
@@ -40,6 +44,7 @@ PROTOCOLS = {
         scaled_effort,
         budgeted.search,
         RoutingParts(CheckedSkills, skills_by_default=lambda _: False, prunes=True, forfeits=False),
+        search_workload,
     ),
     "sequential": _gated(
         TrainingParts(

@@ -19,8 +19,8 @@ from trinity.ledger.seals import Begin, Head, Seal, StageInput, export, write_he
 from trinity.ledger.verify import Inspection, inspect
 from trinity.ledger.writer import Writer
 from trinity.models.providers import require_usable
-from trinity.pipeline import preflight
-from trinity.pipeline.settings import fingerprints, settings_of, take_discovered
+from trinity.pipeline import preflight, reopening
+from trinity.pipeline.settings import fingerprints, keep_protocol, settings_of, take_discovered
 from trinity.pipeline.stages import STAGES, before
 from trinity.runtime.artifacts import Artifacts
 from trinity.runtime.budget import Budget, history_of
@@ -56,10 +56,10 @@ async def open_run(
     inputs = preflight.sealed_inputs(names[0], source or out)
     preflight.require_one_purpose(names, out)
     drivers = await fingerprints(host)
-    settings = {name: settings_of(name, host.project, drivers) for name in [*inputs, *names]}
     begun = inputs | runs.verified(out) if inputs else {}
+    listed = keep_protocol(host, begun)
     for name, stage in inputs.items():
-        preflight.require_unchanged(stage, settings[name], begun.values())
+        preflight.require_unchanged(stage, settings_of(name, listed, drivers), begun.values())
     if inputs:
         await take_handoff(host, inputs["discover"])
     if names[0] == "route":
@@ -67,13 +67,21 @@ async def open_run(
     with runs.locked(out):
         for stage in inputs.values():
             runs.adopt(stage, out)
-        found = preflight.without_stale(runs.verified(out), settings)
+        found = runs.verified(out)
+        listed = listed if inputs else keep_protocol(host, found)
+        settings = {name: settings_of(name, listed, drivers) for name in [*inputs, *names]}
+        found = preflight.without_stale(found, settings)
+        reopens = "train" in names and not finish and reopening.has_more_budget(listed, found.get("train"))
         sealed = [name for name in names if name in found and found[name].sealed]
+        sealed = [name for name in sealed if not reopens or name in before("train")]
         if sealed:
             host.progress.say(f"Already sealed: {', '.join(sealed)}")
-        pending = Pending(out, [name for name in names if name not in sealed], settings, found, finish)
-        await _require_ready(host, pending.stages, begun=found)
-        yield pending
+        stages = [name for name in names if name not in sealed]
+        await _require_ready(host, stages, begun=found)
+        if reopens:
+            copy, found = reopening.reopen(out, found), runs.verified(out)
+            host.progress.say(f"max_episodes was raised, so the search goes on. The run as it was is kept in {copy}")
+        yield Pending(out, stages, settings, found, finish)
 
 
 async def run_pending(host: Host, pending: Pending) -> None:
@@ -107,6 +115,8 @@ async def _require_ready(host: Host, names: Sequence[str], begun: Container[str]
         require_extra("A coordinator", "local")
     if "conductor" in names and host.project.conductor.grpo:
         require_extra("[conductor.grpo]", "grpo")
+    if "train" in names and host.project.training.proposer:
+        host.own_proposer()
     if {"train", *runs.TESTS} & set(names) or host.project.given.member_exports:
         async with host.sandbox.cell():
             pass
@@ -122,7 +132,9 @@ async def _run_stage_or_outage(host: Host, pending: Pending, name: str) -> None:
 async def _run_stage(host: Host, pending: Pending, name: str) -> None:
     project, folder, found = host.project, pending.out / name, pending.found
     inputs = [output_of(need, found[need]) for need in STAGES[name].needs]
-    history = history_of(stage.folder for stage in found.values())
+    if name not in found and runs.parking_of(folder).is_dir():
+        found[name] = await reopening.bring_back(folder, _begin(pending, name))
+    history = history_of([*(stage.folder for stage in found.values()), *runs.parked_in(pending.out)])
     host.budget = Budget(project.limits, history, host.progress, priced=not preflight.unpriced(project))
     seal = found[name].seal if name in found else None
     async with contextlib.aclosing(Writer.open(folder)) as ledger:
@@ -150,14 +162,23 @@ async def _run_stage(host: Host, pending: Pending, name: str) -> None:
 
 def _beginning(pending: Pending, name: str) -> Begin | None:
     """The `begin` event to write, or None to resume. A halted stage begins again, unless it is only being finished."""
-    settings, mended = pending.settings[name], preflight.mended(name, pending.found, pending.settings)
+    begin = _begin(pending, name)
     if (stage := pending.found.get(name)) and stage.begin:
-        unchanged = not differences([stage.begin.settings, stage.begin.mended], [settings, mended])
+        unchanged = not differences([stage.begin.settings, stage.begin.mended], [begin.settings, begin.mended])
         if not stage.halted or (pending.finish and name == "train" and unchanged):
             return None
-    links = tuple(StageInput(stage=need, head=pending.found[need].head) for need in STAGES[name].needs)
-    now = datetime.now(UTC).isoformat()
-    return Begin(release=__version__, at=now, stage=name, inputs=links, settings=settings, mended=mended)
+    return begin
+
+
+def _begin(pending: Pending, name: str) -> Begin:
+    return Begin(
+        release=__version__,
+        at=datetime.now(UTC).isoformat(),
+        stage=name,
+        inputs=tuple(StageInput(stage=need, head=pending.found[need].head) for need in STAGES[name].needs),
+        settings=pending.settings[name],
+        mended=preflight.mended(name, pending.found, pending.settings),
+    )
 
 
 async def _seal(ledger: Writer, output: Output, project: JsonObject) -> Seal:

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 
 from trinity.config.presets import price_of
 from trinity.config.project import Project
+from trinity.config.tables import TrainingConfig
 from trinity.core.data import JsonObject, digest
 from trinity.core.errors import BadInput, TechnicalFailure
+from trinity.ledger.verify import Inspection
 from trinity.runtime.host import Host
 from trinity.stages.discover.stage import Handoff
 from trinity.stages.team.pool import roster_of, team_of
@@ -33,6 +35,20 @@ async def take_discovered(host: Host, handoff: Handoff) -> None:
             f"The driver {changed[0].driver} of the discovered task {changed[0].id} has changed. Undo that, or match "
             "the tasks again without paying for the search: trinity discover split PROJECT --from RUN --out NEW"
         )
+
+
+def keep_protocol(host: Host, stages: Mapping[str, Inspection]) -> Project:
+    """Let a run that began under `sequential` stay under it, unless the project chooses. Returns the host's project."""
+    records = [each.seal.project for each in stages.values() if each.seal]
+    records += [each.begin.settings for name, each in stages.items() if name == "train" and each.begin]
+    training = host.project.training
+    if records and not training.chooses_protocol:
+        earlier = TrainingConfig.model_validate(records[-1]["training"])
+        if earlier.protocol == "sequential":
+            host.progress.say('The run began under protocol = "sequential", and stays under it.')
+            training = training.model_copy(update={"protocol": earlier.protocol})
+            host.project = host.project.model_copy(update={"training": training})
+    return host.project
 
 
 def settings_of(name: str, project: Project, drivers: Mapping[str, str]) -> JsonObject:

@@ -19,7 +19,8 @@ def documents_of(run: Path) -> dict[str, str]:
     warnings = (f"Warning: {literal(warning)}" for warning in metrics.warnings)
     parts = {
         "tree": analysis and _table(_tree(Analysis.model_validate_json(analysis), measured)),
-        "scores": (overall := measured.overall) and f"{verdict(overall)}\n\n{_table(scores_table(measured, overall))}",
+        "scores": (overall := measured.overall)
+        and f"{verdict(measured, overall)}\n\n{_table(scores_table(measured, overall))}",
         "teams": "\n\n".join(f"## {each.title}\n\n{_table(each)}" for each in team_tables(measured)),
         "spend": "\n\n".join([_table(spend_table(metrics)), *warnings]),
     }
@@ -44,12 +45,14 @@ def _cell(value: object) -> str:
 
 
 def _tree(analysis: Analysis, run: RunMetrics) -> Table:
+    kept = [(change.node, change.module) for change in run.changes if change.kept]
+    kept += [(each.node, each.harness) for each in (run.search.deliveries if run.search else ()) if each.candidate]
     rows = [
         [
             node.id,
             capability.definition if (capability := analysis.capability_of(node)) else "",
             ", ".join(node.tasks),
-            ", ".join(change.module for change in run.changes if change.kept and change.node == node.id),
+            ", ".join(name for at, name in kept if at == node.id),
         ]
         for node in analysis.nodes
     ]

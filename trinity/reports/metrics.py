@@ -16,6 +16,7 @@ from trinity.ledger.verify import Inspection
 from trinity.reports.discovery import Discovery, discovery_of
 from trinity.reports.figures import Figures
 from trinity.reports.scores import Arm, Score, TaskScore, arms, main_comparison, task_scores
+from trinity.reports.search import SearchFigures, search_of
 from trinity.reports.sources import Source, opened
 from trinity.reports.teams import Duty, MemberProfile, TeamTest, duties, pool_of, team_tests, team_warnings
 from trinity.reports.usage import Episodes, UsageTotals, episodes, usage, usage_warnings
@@ -49,7 +50,11 @@ class RunMetrics(Tested):
     #: None unless it searched for tasks.
     discovery: Discovery | None
     changes: list[GatedChange]
-    #: Training tasks for which the gate kept nothing, and on which no module spoke in the test. None after
+    #: None under a protocol with a gate.
+    search: SearchFigures | None
+    #: A harness was delivered, and the test could not tell it from the bare agent.
+    unproven: bool
+    #: Training tasks for which training kept nothing, and on which no module spoke in the test. None after
     #: --finish, which ends the search before it could say so.
     unhelped_tasks: list[str]
     pool: MemberProfile | None
@@ -142,11 +147,14 @@ def _measure_run(source: Source) -> RunMetrics:
             connection, f"SELECT {', '.join(GatedChange.model_fields)} FROM gates ORDER BY iteration, address"
         )
         changes = [GatedChange.model_validate(dict(zip(GatedChange.model_fields, row, strict=True))) for row in rows]
+        search = search_of(connection, source.training)
     with query.over(source.folders()) as connection:
         team_duties = duties(connection)
     teams, unsealed = team_tests(source), not all(stage.sealed for stage in source.stages.values())
     results, main = source.results, main_comparison(source.results)
     helped = {task for change in changes if change.kept for task in change.tasks}
+    helped |= {task for each in (search.deliveries if search else ()) if each.candidate for task in each.tasks}
+    delivered = any(task.played != BARE for task in results.tasks)
     silent = [task for task in results.tasks if task.cohort == "train" and not task.spoke]
     searched = source.training is not None and not source.training.finished_early
     return RunMetrics(
@@ -157,6 +165,8 @@ def _measure_run(source: Source) -> RunMetrics:
         duties=team_duties,
         discovery=discovery_of(standing_of(source.stages.get("discover"))),
         changes=changes,
+        search=search,
+        unproven=delivered and main is not None and main.overall.verdict == "unclear",
         unhelped_tasks=[task.task for task in silent if searched and (task.benchmark or task.task) not in helped],
         scores=task_scores(results, main) if main else [],
         cohorts=main.cohorts if main else {},

@@ -1,13 +1,30 @@
 """A run's modules, scores and spend as tables, the same on a terminal and in Markdown."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from trinity.core.text import clip
 from trinity.ledger.run import STAGES
 from trinity.reports.metrics import Metrics, RunMetrics
 from trinity.reports.scores import Score
+from trinity.reports.search import SearchFigures
 from trinity.reports.usage import EpisodeTotals, Totals
-from trinity.reports.words import CLAIMS, cost, gain, gain_with_unit, helpers, lead, level, pass_k, span
+from trinity.reports.words import (
+    CLAIMS,
+    UNPROVEN,
+    cost,
+    gain,
+    gain_with_unit,
+    helpers,
+    lead,
+    level,
+    pass_k,
+    points,
+    race,
+    span,
+)
+
+_CANDIDATES_SHOWN, _CELL_CHARS = 20, 120
 
 
 class Table(NamedTuple):
@@ -30,6 +47,28 @@ def changes_table(run: RunMetrics) -> Table:
     return Table(title, ["module", "change", "tried on", "pairs won", "lost", "played", "gate", "tree node"], rows)
 
 
+def search_tables(search: SearchFigures) -> Iterator[Table]:
+    lineage, count = search.lineage, len(search.candidates)
+    few = count <= _CANDIDATES_SHOWN
+    shown = [each for each in search.candidates if few or each.number in lineage]
+    if shown := shown or search.candidates[-_CANDIDATES_SHOWN:]:
+        rows = [
+            [each.number, each.parent, clip(each.summary, _CELL_CHARS), each.episodes, clip(race(each), _CELL_CHARS)]
+            for each in shown
+        ]
+        remark = "" if few else f"These are {len(shown)} of {count}. The page and the view `candidates` have all."
+        yield Table(
+            "Candidates (0 is bare)", ["number", "from", "change", "episodes", "lead in its race"], rows, remark
+        )
+    if search.deliveries:
+        rows = [
+            [", ".join(each.tasks), each.candidate, each.harness, points(each.gain), each.ending]
+            for each in search.deliveries
+        ]
+        header = ["tasks", "candidate", "harness", "estimate", "the search ended because"]
+        yield Table("Learnt", header, rows, "A harness is chosen for its estimate, so the estimate flatters.")
+
+
 def scores_table(run: RunMetrics, overall: Score) -> Table:
     rows = [[score.task_id, score.cohort, *_score(score), helpers(score)] for score in run.scores]
     rows += [["all", name, *_score(score), ""] for name, score in run.cohorts.items() if len(run.cohorts) > 1]
@@ -39,8 +78,8 @@ def scores_table(run: RunMetrics, overall: Score) -> Table:
     return Table("Sealed test", header, [*rows, ["overall", "", *_score(overall), ""]], remark)
 
 
-def verdict(overall: Score) -> str:
-    return f"{CLAIMS[overall.verdict]}: {gain_with_unit(overall)}, {span(overall)}."
+def verdict(run: RunMetrics, overall: Score) -> str:
+    return f"{CLAIMS[overall.verdict]}: {gain_with_unit(overall)}, {span(overall)}." + f" {UNPROVEN}" * run.unproven
 
 
 def _score(score: Score) -> list[object]:

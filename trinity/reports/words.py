@@ -3,8 +3,9 @@
 import math
 
 from trinity.core.text import counted
-from trinity.harness.module import BARE
+from trinity.harness.module import BARE, REWORDINGS
 from trinity.reports.scores import Score, TaskScore
+from trinity.reports.search import RacedCandidate
 from trinity.reports.usage import Totals
 
 CLAIMS = {
@@ -12,6 +13,7 @@ CLAIMS = {
     "worse": "The trained agent is worse",
     "unclear": "No gain is claimed",
 }
+UNPROVEN = "The trained harness is delivered all the same, and its gain is unproven."
 
 
 def points(share: float) -> str:
@@ -20,6 +22,12 @@ def points(share: float) -> str:
 
 def percent(share: float) -> str:
     return f"{share:.0%}"
+
+
+def race(candidate: RacedCandidate) -> str:
+    if candidate.lead is None or candidate.error is None:
+        return f"rejected: {candidate.problem}"
+    return f"{points(candidate.lead)} (error {round(100 * candidate.error)}) against {candidate.rival}"
 
 
 def level(score: Score, figure: float) -> str:
@@ -72,4 +80,5 @@ def cost(spent: Totals) -> str:
 
 
 def helpers(score: TaskScore) -> str:
-    return ", ".join(score.modules_heard) or ("none (routed bare)" if score.harness == BARE else "none")
+    parts = [*(name for name in REWORDINGS if name in score.harness), *score.modules_heard]
+    return ", ".join(parts) or ("none (routed bare)" if score.harness == BARE else "none")

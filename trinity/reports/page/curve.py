@@ -1,4 +1,4 @@
-"""Gain against spend: how practice success rose as calls were made."""
+"""Gain against spend: how success in training rose as calls were made."""
 
 import json
 from collections import defaultdict
@@ -7,6 +7,7 @@ from statistics import fmean
 
 from trinity.ledger.reader import Reader
 from trinity.reports.sources import Source
+from trinity.stages.analyse.stage import Analysis
 
 
 @dataclass(frozen=True)
@@ -18,20 +19,25 @@ class Point:
 
 
 def curve_of(source: Source) -> list[Point]:
-    """The mean gain on the training tasks' practice instances: at the start, after each kept change, and at the end."""
+    """The mean gain on the training tasks: as a search estimated it after each race, or in practice after each gate."""
     calls = 0
     usd: float | None = 0.0
     bare: dict[str, list[float]] = defaultdict(list)
     batches: dict[tuple[str, str], list[float]] = defaultdict(list)
     gains: dict[str, float] = {}
     points = [Point(0, 0.0, 0.0)]
+    analysis = source.output("analyse")
+    tasks_at = {node.id: node.tasks for node in Analysis.model_validate_json(analysis).nodes} if analysis else {}
     for folder in source.folders("explore", "analyse", "train"):
         with Reader.open(folder) as ledger:
-            for event in ledger.events("call", "reply", "episode"):
+            for event in ledger.events("call", "reply", "episode", "candidate"):
                 payload = json.loads(event.payload)
                 calls += event.kind == "call"
                 if event.kind == "reply":
                     usd = None if usd is None or payload["usd"] is None else usd + payload["usd"]
+                if event.kind == "candidate":
+                    gains |= dict.fromkeys(tasks_at[payload["node"]], payload["leader_gain"])
+                    points.append(Point(calls, usd, sum(gains.values()) / len(bare)))
                 if event.kind != "episode" or payload["outcome"] == "failed":
                     continue
                 task, (scope, phase, _) = payload["task"], payload["address"].partition("/phase=practice/")

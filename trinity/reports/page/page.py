@@ -14,7 +14,7 @@ from trinity.reports import team_tables, words
 from trinity.reports.metrics import measure_sources
 from trinity.reports.page.curve import curve_of
 from trinity.reports.page.episodes import viewer_of
-from trinity.reports.page.training import histories_of, tree_of, worlds_of
+from trinity.reports.page.training import changes_of, histories_of, tree_of, worlds_of
 from trinity.reports.sources import Source, opened
 
 
@@ -28,7 +28,7 @@ def page_of(folders: Sequence[Path]) -> str:
         lstrip_blocks=True,
     )
     filters = ("points", "percent", "level", "gain", "gain_with_unit", "span", "lead", "pass_k", "dollars", "cost")
-    templates.filters |= {name: getattr(words, name) for name in (*filters, "helpers")}
+    templates.filters |= {name: getattr(words, name) for name in (*filters, "helpers", "race")}
     templates.filters |= {"claim": team_tables.claim, "price": team_tables.price}
     templates.filters["count"] = "{:,}".format
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
@@ -39,6 +39,7 @@ def page_of(folders: Sequence[Path]) -> str:
             parts=parts,
             together=measure_sources(sources) if len(sources) > 1 else None,
             claims=words.CLAIMS,
+            unproven=words.UNPROVEN,
             stages=STAGES,
             release=__version__,
             script=script,
@@ -60,6 +61,7 @@ def _part(source: Source) -> dict[str, object]:
         "tree": tree_of(source),
         "curve": curve_of(source),
         "histories": histories_of(source),
+        "changes": changes_of(source),
         "worlds": worlds_of(source),
         "viewer": viewer_of(source),
     }

@@ -1,19 +1,21 @@
-"""The page's data on training: the tree, each module's history, and each world."""
+"""The page's data on training: the tree, each module's history or each candidate, and each world."""
 
 import difflib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from trinity.core.data import Record
+from trinity.core.data import Record, compact
 from trinity.evaluation.evidence import Quote
 from trinity.harness.catalogue import starters
-from trinity.harness.module import Module
+from trinity.harness.module import Harness, Module
 from trinity.ledger.reader import Reader
 from trinity.reports.sources import Source
 from trinity.stages.analyse.stage import Analysis
 from trinity.stages.train.proposers.explorer import Vetted
 from trinity.stages.train.results import Change
+from trinity.stages.train.search.archive import CandidateReport
+from trinity.stages.train.search.patches import changed_parts, parts_of, text_of_part
 from trinity.stages.train.worlds.attempts import Attempt
 
 R = TypeVar("R", bound=Record)
@@ -58,7 +60,7 @@ def tree_of(source: Source) -> Branch | None:
     branches: dict[str | None, Branch] = {}
     for node in analysis.nodes:
         capability = analysis.capability_of(node)
-        modules = [module.id for module in harnesses[node.id].modules] if node.id in harnesses else []
+        modules = [*parts_of(harnesses[node.id])] if node.id in harnesses else []
         definition = capability.definition if capability else ""
         branches[node.id] = Branch(node.capability or node.id, definition, node.tasks, node.ending, modules, [])
         if node.parent is not None:
@@ -90,6 +92,23 @@ def histories_of(source: Source) -> dict[str, ModuleHistory]:
     return dict(sorted(found.items(), key=lambda item: not item[1].kept))
 
 
+def changes_of(source: Source) -> dict[int, dict[str, list[str]]]:
+    """For each candidate of a search, the diff of each part that differs from its parent's."""
+    harnesses, found = {0: Harness()}, {}
+    for _, each in _events(source, "candidate", CandidateReport):
+        old, harnesses[each.number] = harnesses[each.parent], each.harness
+        found[each.number] = {
+            name: _diff_of(*(_written(parts_of(side).get(name)) for side in (old, each.harness)), name, name)[2:]
+            for name in changed_parts(old, each.harness)
+        }
+    return found
+
+
+def _written(part: str | Module | None) -> str:
+    parameters = f"parameters: {compact(part.parameters)}\n" if isinstance(part, Module) and part.parameters else ""
+    return parameters + text_of_part(part)
+
+
 def worlds_of(source: Source) -> list[list[Attempt]]:
     """The attempts at each world."""
     found: dict[str, list[Attempt]] = {}
@@ -99,8 +118,11 @@ def worlds_of(source: Source) -> list[list[Attempt]]:
 
 
 def _diff(old: Module, new: Module) -> list[str]:
-    before, after = (f"{each.prompt}\n{each.source}".strip().splitlines() for each in (old, new))
-    return list(difflib.unified_diff(before, after, old.id, new.id, lineterm="", n=2))
+    return _diff_of(text_of_part(old), text_of_part(new), old.id, new.id)
+
+
+def _diff_of(before: str, after: str, old_name: str, new_name: str) -> list[str]:
+    return list(difflib.unified_diff(before.splitlines(), after.splitlines(), old_name, new_name, lineterm="", n=2))
 
 
 def _events(source: Source, kind: str, shape: type[R]) -> Iterator[tuple[str, R]]:

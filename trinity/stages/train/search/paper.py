@@ -42,7 +42,7 @@ class PaperTrainer(NodeTrainer):
         if played.world is None:
             raise Aborted(
                 f'No world could be built for {task.id} at {self.node.id}: {played.problem}.\nWith protocol = "paper" '
-                "training ends there. Test what was kept so far with `trinity run --finish`, or train with the default "
+                "training ends there. Test what was kept so far with `trinity run --finish`, or train with another "
                 "protocol: trinity train PROJECT --from RUN --out NEW."
             )
         training = sorted((each for each in played.episodes if each.steps), key=lambda episode: episode.value)

@@ -1,7 +1,7 @@
 """The practice episodes of one node: finding fresh losses for its author, and solved cases for its modules."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Reversible, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -45,8 +45,14 @@ class Practice:
             episodes = await track.play([(leader, spec) for spec in batch])
             if any(each.value < 1 for each in episodes):
                 break
-        newest = [*reversed(self._latest(leader).values())]
-        newest.sort(key=lambda each: self.shown[each.case.id])
+        return self._least_shown(self._latest(leader).values())
+
+    def earlier_losses(self) -> list[Episode]:
+        """For a leader that wins all practice cases: losses of other candidates, whose like may remain elsewhere."""
+        return self._least_shown({each.case.id: each for _, each in self.episodes() if each.value < 1}.values())
+
+    def _least_shown(self, episodes: Reversible[Episode]) -> list[Episode]:
+        newest = sorted(reversed(episodes), key=lambda each: self.shown[each.case.id])
         losses = [each for each in newest if each.value < 1][:_LOSSES_SHOWN]
         self.shown.update(each.case.id for each in losses)
         return losses and losses + [each for each in newest if each.value >= 1][:_WINS_SHOWN]

@@ -32,7 +32,11 @@ _CONFIRMING_SHARE, _MOST_CONFIRMING, _MOST_SHARE = 0.1, 400, 100
 _PATIENCE, _WORTH_GOING_ON, _IDLE_ROUNDS = 20, 0.01, 3
 #: In standard errors: the lead over the incumbent that a harness needs to be delivered.
 _DELIVERED_LEAD = 0.8
-_RACED_PRACTICE, _SUMMARY_CHARS = 100, 400
+_RACED_PRACTICE, _SUMMARY_CHARS, _MASTERED = 100, 400, 0.95
+
+
+def default_proposals(episodes: int) -> int:
+    return min(max(episodes // EPISODES_A_PROPOSAL, 1), MOST_PROPOSALS)
 
 
 @dataclass(frozen=True)
@@ -105,7 +109,7 @@ class NodeSearch:
 
     def _proposals(self, total: int, budget: int) -> int:
         if (most := self._context.project.training.max_proposals) is None:
-            return min(max(budget // EPISODES_A_PROPOSAL, 1), MOST_PROPOSALS)
+            return default_proposals(budget)
         return max(round(most * budget / max(total, 1)), 1)
 
     def _ending(self, episodes: int, proposals: int, idle: int, leaders: Sequence[SearchCandidate]) -> str | None:
@@ -150,6 +154,8 @@ class NodeSearch:
             self._archive.in_worlds += count
             self._in_worlds += played
             fresh = [each for each in played if each.value < 1] + fresh
+        if stuck and not fresh and self._has_room_to_gain(leader):
+            fresh = self._practice.earlier_losses()
         if not fresh or track.left <= reserve:
             return None
         bank = self._practice.bank(self._state.references)
@@ -175,6 +181,9 @@ class NodeSearch:
         problem, reach = await dossier.screen(parent.harness, harness)
         summary = suggestion.summary or describe_change(parent.harness, harness)
         return self._enter(parent, harness, "proposal", summary, reach, problem, dossier.shown)
+
+    def _has_room_to_gain(self, leader: SearchCandidate) -> bool:
+        return any(self.standings.ranking.level(leader.number, task) < _MASTERED for task in self.node.tasks)
 
     def _address(self, track: Track) -> Address:
         return track.leg.step().at(node=self.node.id)

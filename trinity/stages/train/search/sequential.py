@@ -1,4 +1,4 @@
-"""The default protocol: every change and every inheritance has to pass the gate."""
+"""The `sequential` protocol: every change and every inheritance has to pass the gate."""
 
 from functools import partial
 from statistics import fmean

@@ -1,0 +1,47 @@
+"""What `trinity doctor` says of a run to come: its cost, and what its test can prove."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from trinity.cli.text import print_table
+from trinity.config.project import Project
+from trinity.core.text import counted
+from trinity.evaluation.statistics import cases_needed, detectable_gain
+from trinity.pipeline.estimate import estimate
+from trinity.reports.words import dollars
+
+_GAINS, _TRIALS = (2, 5, 10, 20), (1, 3, 10)
+
+
+def print_cost(project: Project, openings: Mapping[str, float]) -> None:
+    low, high = (estimate(project, openings, high=end) for end in (False, True))
+    cost = "a price is unknown" if high.usd is None else f"{dollars(low.usd)} to {dollars(high.usd)}"
+    print(f"\nA whole run: about {low.calls:,} to {high.calls:,} calls; {cost}.")
+    print("  The low end has episodes of one step, and a short training. The high end runs everything to its limit.")
+    calls, usd = (math.inf if cap is None else cap for cap in (project.limits.max_calls, project.limits.max_usd))
+    if low.calls > calls or (low.usd or 0) > usd:
+        print("  Warning: even the low end is above the cap, so the run will stop early.")
+    elif project.training.protocol == "search" and not project.training.max_episodes and min(calls, usd) < math.inf:
+        print("  With no training.max_episodes, the search may go on up to the cap, also beyond the high end.")
+
+
+def print_power(project: Project, test_cases: Sequence[int]) -> None:
+    each, tasks, trials = min(test_cases), len(test_cases), min(task.trials for task in project.tasks)
+    print(f"The least gain that {each} instances a task reveal in 4 runs of 5, if the bare agent wins half:")
+    for where, gain in (("overall", detectable_gain(each * tasks)), ("on one task", detectable_gain(each, tasks))):
+        size = "over 50 points, which needs a weaker bare agent" if gain is None else f"{round(100 * gain)} points"
+        print(f"  {where}: {size}")
+    if typical := next((gain for gain in range(1, 31) if cases_needed(gain / 100, trials) <= each * tasks), None):
+        print(f"  overall, for the steadier agent below, with {counted(trials, 'trial')}: {typical} points")
+    print("  A smaller gain is still delivered, and called unproven.")
+
+
+def print_cases_needed(wanted: float | None) -> None:
+    print("\nTest cases, over all tasks, that a gain needs to show in 4 runs of 5:")
+    rows = [
+        [f"{gain:g} points", *(f"{cases_needed(gain / 100, trials):,}" for trials in _TRIALS)]
+        for gain in ([wanted] if wanted else _GAINS)
+    ]
+    print_table(["gain", *(f"with {counted(trials, 'trial')}" for trials in _TRIALS)], rows)
+    print("This assumes that a change breaks one case for every three that it mends, and that two episodes of a case")
+    print("disagree one time in five. Set evaluation.instances and each task's trials before the first test.")
