@@ -97,8 +97,9 @@ def changes_of(source: Source) -> dict[int, dict[str, list[str]]]:
     harnesses, found = {0: Harness()}, {}
     for _, each in _events(source, "candidate", CandidateReport):
         old, harnesses[each.number] = harnesses[each.parent], each.harness
+        before, after = parts_of(old), parts_of(each.harness)
         found[each.number] = {
-            name: _diff_of(*(_written(parts_of(side).get(name)) for side in (old, each.harness)), name, name)[2:]
+            name: _diff_of(_written(before.get(name)), _written(after.get(name)), name, name)[2:]
             for name in changed_parts(old, each.harness)
         }
     return found

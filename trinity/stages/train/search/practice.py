@@ -1,7 +1,7 @@
 """The practice episodes of one node: finding fresh losses for its author, and solved cases for its modules."""
 
 from collections import Counter
-from collections.abc import Mapping, Reversible, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -51,8 +51,8 @@ class Practice:
         """For a leader that wins all practice cases: losses of other candidates, whose like may remain elsewhere."""
         return self._least_shown({each.case.id: each for _, each in self.episodes() if each.value < 1}.values())
 
-    def _least_shown(self, episodes: Reversible[Episode]) -> list[Episode]:
-        newest = sorted(reversed(episodes), key=lambda each: self.shown[each.case.id])
+    def _least_shown(self, episodes: Iterable[Episode]) -> list[Episode]:
+        newest = sorted([*episodes][::-1], key=lambda each: self.shown[each.case.id])
         losses = [each for each in newest if each.value < 1][:_LOSSES_SHOWN]
         self.shown.update(each.case.id for each in losses)
         return losses and losses + [each for each in newest if each.value >= 1][:_WINS_SHOWN]
