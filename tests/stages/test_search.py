@@ -149,7 +149,7 @@ def test_a_modules_ask_is_capped_resumed_replayed_and_matched_by_the_equal_token
     assert rows(out, "SELECT count(*), count(DISTINCT address) FROM calls") == [(len(server.requests),) * 2]
     assert rows(out, asked) == [(12,)]
     tokens = {arm.name: arm.tokens for arm in measure([out]).arms}
-    assert tokens == {"bare": 110, "routed": 220, "equal-tokens": 220}
+    assert tokens == {"bare": 110, "routed": 220, "bare at equal tokens": 220}
     server.requests.clear()
     assert replays(out) and not server.requests
 

@@ -1,7 +1,8 @@
 """A run's model calls. Each is found in the journal, or else capped and recorded around the model's client."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
 from functools import lru_cache, partial
 
 from trinity.config.model import ModelConfig
@@ -57,6 +58,19 @@ class Calls:
     def close(self) -> None:
         """From now on serve only recorded replies."""
         self._model_for = None
+
+    @property
+    def is_closed(self) -> bool:
+        return self._model_for is None
+
+    @contextlib.contextmanager
+    def closed(self) -> Iterator[None]:
+        """Serve only recorded replies for a while."""
+        model_for, self._model_for = self._model_for, None
+        try:
+            yield
+        finally:
+            self._model_for = model_for
 
     async def call(self, callee: Callee, address: Address, role: Role, request: Request) -> Reply:
         """Raises TechnicalFailure if this one request cannot be answered, and TrinityError if the run must stop."""

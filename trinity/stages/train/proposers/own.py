@@ -29,7 +29,7 @@ async def ask_own_proposer(context: Context, address: Address, dossier: Dossier)
 
 
 async def _call(context: Context, address: Address, dossier: Dossier) -> OwnProposal:
-    if context.finish or context.journal.replaying:
+    if context.calls.is_closed:
         raise Unrecorded(address)
     propose, given = context.own_proposer(), dossier.leader.harness.model_copy(update={"examples": None})
     try:

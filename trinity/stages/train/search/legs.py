@@ -26,7 +26,7 @@ class Allowance(Record):
 class LegEnd(Record):
     #: The setting as it was then.
     max_episodes: int | None
-    #: The step before which `--finish` ended the leg.
+    #: The step in which `--finish` ended the leg.
     stopped_at: int | None
 
 
@@ -53,18 +53,22 @@ class Leg:
         self.end = recorded and LegEnd(max_episodes=recorded["max_episodes"], stopped_at=recorded["stopped_at"])
         self._step = 0
 
-    def step(self) -> Address:
-        """Begin a piece of work that may need a call, and return an address for it."""
+    @contextlib.contextmanager
+    def step(self) -> Iterator[Address]:
+        """A piece of work that may need calls. The one that `--finish` cut short is retraced as far as it got."""
         self._step += 1
-        if self.end and self.end.stopped_at == self._step:
-            raise _Stopped
-        return self.address.at(step=self._step)
+        address = self.address.at(step=self._step)
+        if self.end is None or self.end.stopped_at != self._step:
+            yield address
+            return
+        with self._context.calls.closed(), contextlib.suppress(Unrecorded):
+            yield address
+        raise _Stopped
 
     async def allowance(self) -> int:
-        address = self.step()
-        return (
-            await self._context.journal.once("allowance", address, Allowance, partial(self._allow, address))
-        ).episodes
+        with self.step() as address:
+            allowed = await self._context.journal.once("allowance", address, Allowance, partial(self._allow, address))
+        return allowed.episodes
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -83,7 +87,7 @@ class Leg:
 
     async def _allow(self, address: Address) -> Allowance:
         context, played = self._context, self._archive.episodes
-        if context.finish or context.journal.replaying:
+        if context.calls.is_closed:
             raise Unrecorded(address)
         if (episodes := context.project.training.max_episodes) is not None:
             return Allowance(episodes=episodes)

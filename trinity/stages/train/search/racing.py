@@ -37,14 +37,14 @@ class Track:
 
     async def play(self, matches: Sequence[tuple[SearchCandidate, EpisodeSpec]]) -> list[Episode]:
         """Play as many of them as the budget allows. A case that a harness has played before is played anew."""
-        self.leg.step()
         matches, repeats = matches[: self.left], self.archive.repeats
         keys = [(candidate.harness.id, spec.task.id, spec.case.id) for candidate, spec in matches]
         address = self.context.address.at(node=self.node)
-        episodes = await together(
-            self.context.player.play(address, candidate.harness, replace(spec, trial=repeats[key] + 1))
-            for (candidate, spec), key in zip(matches, keys, strict=True)
-        )
+        with self.leg.step():
+            episodes = await together(
+                self.context.player.play(address, candidate.harness, replace(spec, trial=repeats[key] + 1))
+                for (candidate, spec), key in zip(matches, keys, strict=True)
+            )
         repeats.update(keys)
         for (candidate, _), episode in zip(matches, episodes, strict=True):
             self.archive.enter(candidate, [episode])

@@ -9,7 +9,6 @@ from trinity.harness.examples import ExampleBank, SolvedCase
 from trinity.harness.module import Harness
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode
-from trinity.runtime.journal import Address
 from trinity.stages.analyse.stage import Analysis
 from trinity.stages.analyse.tree import Node
 from trinity.stages.discover.stage import Handoff
@@ -29,10 +28,10 @@ from trinity.stages.train.worlds.builder import WorldBuilder
 EPISODES_A_PROPOSAL, MOST_PROPOSALS = 18, 200
 _CONFIRMING_SHARE, _MOST_CONFIRMING, _MOST_SHARE = 0.1, 400, 100
 #: The search ends when this many proposals gained less than this together, or this many rounds in a row had none.
-_PATIENCE, _WORTH_GOING_ON, _IDLE_ROUNDS = 20, 0.01, 3
+_PATIENCE, _WORTH_GOING_ON, _IDLE_ROUNDS = 40, 0.01, 3
 #: In standard errors: the lead over the incumbent that a harness needs to be delivered.
 _DELIVERED_LEAD = 0.8
-_RACED_PRACTICE, _SUMMARY_CHARS, _MASTERED = 100, 400, 0.95
+_RACED_PRACTICE, _SUMMARY_CHARS = 100, 400
 
 
 def default_proposals(episodes: int) -> int:
@@ -148,13 +147,14 @@ class NodeSearch:
     ) -> SearchCandidate | None:
         fresh = await self._practice.fresh(track, leader, reserve)
         if self._state.worlds.is_due(self.node, stuck=stuck and not fresh, episodes=track.left - reserve):
-            played, count = await self._state.worlds.practise(
-                self._address(track), self.node, leader.harness, self._readable()
-            )
+            with track.leg.step() as address:
+                played, count = await self._state.worlds.practise(
+                    address.at(node=self.node.id), self.node, leader.harness, self._readable()
+                )
             self._archive.in_worlds += count
             self._in_worlds += played
             fresh = [each for each in played if each.value < 1] + fresh
-        if stuck and not fresh and self._has_room_to_gain(leader):
+        if stuck and not fresh and self.standings.has_lost(leader):
             fresh = self._practice.earlier_losses()
         if not fresh or track.left <= reserve:
             return None
@@ -174,19 +174,15 @@ class NodeSearch:
             bank=bank,
             screen=self._screen(bank),
         )
-        if (suggestion := await self._state.suggest(self._context, self._address(track), dossier)) is None:
+        with track.leg.step() as address:
+            suggestion = await self._state.suggest(self._context, address.at(node=self.node.id), dossier)
+        if suggestion is None:
             return None
         parent = suggestion.parent
         harness = dossier.with_examples(parent.harness, suggestion.harness)
         problem, reach = await dossier.screen(parent.harness, harness)
         summary = suggestion.summary or describe_change(parent.harness, harness)
         return self._enter(parent, harness, "proposal", summary, reach, problem, dossier.shown)
-
-    def _has_room_to_gain(self, leader: SearchCandidate) -> bool:
-        return any(self.standings.ranking.level(leader.number, task) < _MASTERED for task in self.node.tasks)
-
-    def _address(self, track: Track) -> Address:
-        return track.leg.step().at(node=self.node.id)
 
     def _readable(self) -> list[Episode]:
         """The practice episodes: the lost ones first, and of those the newest."""

@@ -90,6 +90,9 @@ class Standings:
         entries = self._entries[candidate.number]
         return len(entries) if task is None else Counter(each.task for each in entries)[task]
 
+    def has_lost(self, candidate: SearchCandidate) -> bool:
+        return any(each.score is not None and each.score < 1 for each in self._entries[candidate.number])
+
     def is_known(self, spec: EpisodeSpec) -> bool:
         """Whether any candidate has a result on this case."""
         return bool(self._scores[self._places[spec.task.id, spec.case.id]])
