@@ -23,7 +23,7 @@ def main(count: int) -> None:
     print("|---" * 5 + "|")
     with ProcessPoolExecutor() as pool:
         for name, scenario in SCENARIOS.items():
-            for protocol in ("sequential", "paper"):
+            for protocol in ("search", "sequential", "paper"):
                 runs = list(pool.map(partial(simulate, protocol=protocol, **scenario), range(count)))
                 kept = sum(run.kept_any for run in runs)
                 claims = sum(run.verdict == "better" for run in runs)

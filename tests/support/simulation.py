@@ -7,6 +7,7 @@ import random
 from pathlib import Path
 from types import SimpleNamespace
 
+from tests.support.reader import draft, move
 from trinity import Axis, Observation, Receipt, Route
 from trinity.adapters.guesses import example_of
 from trinity.adapters.worlds import Case
@@ -95,9 +96,13 @@ class Flipper:
         if request.turn:
             wins = chance.random() < BASE_RATE + self._effect * (PLANTED in request.system)
             return Reply(text=json.dumps({"answer": 2 * int(request.turn.observation.text.split()[-1]) * wins}))
-        answer = example_of(request.reply_schema, chance)
+        answer, prompt = example_of(request.reply_schema, chance), request.messages[0].text
         if "hook" in fields:
-            answer |= self._proposal(request.messages[0].text)
+            answer |= self._proposal(prompt)
+        if "looks" in fields:
+            base, leader = prompt.partition("# The best one, candidate ")[2].split("\n", 1)
+            name, text = map(self._proposal(leader).get, ["id", "prompt"])
+            answer = move(base=base, modules=[draft("", id=name, hook="prompt", prompt=text, inputs=[])])
         answer |= {"supported": [True], "harness": "A", "notes": "Try hard.", "a": 4, "b": 4}
         return Reply(text=json.dumps({name: answer[name] for name in fields}))
 
@@ -139,7 +144,7 @@ def simulate(seed, protocol, effect, instances, offers=100):
     )
     host = Host(project, Coins(), None, Progress(), models={"coin": Flipper(seed, effect, offers)})
     outputs = asyncio.run(_stages(host))
-    kept = [change.module for change in outputs["train"].changes if change.kept]
+    kept = [module.id for harness in outputs["train"].harnesses.values() for module in harness.modules]
     verdict = main_comparison(outputs["route"]).overall.verdict
     return SimpleNamespace(verdict=verdict, kept_any=bool(kept), kept_planted=any("planted" in name for name in kept))
 

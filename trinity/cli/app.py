@@ -148,7 +148,7 @@ def prepare(
 
 @app.command()
 def train(project: ProjectPath, out: OutOption, source: FromOption = None) -> None:
-    """Build worlds, try modules, and keep those that pass the gate."""
+    """Try changes to the harness, and keep those that help."""
     from trinity.cli.launch import run_launch
     from trinity.flows.launch import Launch
 

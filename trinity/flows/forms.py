@@ -74,7 +74,7 @@ async def analyse(project: ProjectField, out: OutField, source: SourceField = ""
 
 @form
 async def train(project: ProjectField, out: OutField, source: SourceField = "") -> State[Any]:
-    """Build worlds, try modules, and keep those that pass the gate."""
+    """Try changes to the harness, and keep those that help."""
     return await _stage("train", project, out, source)
 
 
