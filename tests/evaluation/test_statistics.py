@@ -99,6 +99,24 @@ def test_the_detectable_gain_is_found_about_four_times_in_five(pairs, claims):
     assert 0.75 <= found / 400 <= 0.9
 
 
+@pytest.mark.parametrize(("effect", "trials"), [(0.1, 1), (0.1, 3), (0.2, 1), (0.2, 5)])
+def test_the_cases_that_a_gain_needs_show_it_about_four_times_in_five(effect, trials):
+    chance, found = random.Random(0), 0
+    # Two episodes of a case disagree one time in five if each strays from its usual outcome this often.
+    stray = (1 - 0.6**0.5) / 2
+    moved = effect / (1 - 2 * stray)
+
+    def mean(usual):
+        return fmean(usual != (chance.random() < stray) for _ in range(trials))
+
+    for _ in range(300):
+        kinds, weights = [(0, 1), (1, 0), (1, 1)], [1.5 * moved, 0.5 * moved, 1 - 2 * moved]
+        cases = chance.choices(kinds, weights, k=statistics.cases_needed(effect, trials))
+        tallies = [[mean(trained) - mean(base) for base, trained in cases]]
+        found += verdict(interval(tallies), p_value(tallies)) == "better"
+    assert 0.75 <= found / 300 <= 0.93
+
+
 def test_the_p_value_of_graded_scores_counts_every_swap():
     differences = [0.8, 0.4, 0.1, -0.2, 0.5]
     sums = [sum(signed) for signed in itertools.product(*((each, -each) for each in differences))]

@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,11 +12,13 @@ import pytest
 import trinity
 from tests.support.author import ADDER, Author, two_levels
 from tests.support.projects import DRIVER, TASKS, Heard, rows, run, write_project
+from tests.support.projects import trinity as command
 from tests.support.reader import ANSWERED, Reader, draft, look, move, search_project
 from tests.support.server import ModelServer, follower, last_text, schema_of
 from trinity.adapters.guesses import STAND_IN
 from trinity.cli.report import print_metrics
 from trinity.core.errors import BadInput, LimitReached
+from trinity.evaluation.statistics import cases_needed
 from trinity.harness.export import write_export
 from trinity.ledger.run import verified
 from trinity.pipeline.exports import export_of
@@ -195,7 +198,7 @@ def test_a_small_author_picks_starters_and_a_child_inherits_without_paying_again
     )
     [measured] = measure([out := run(project, tmp_path / "run")]).runs
     assert [(each.trained, each.harness) for each in measured.scores] == [(1, "calculator")] * 3
-    assert rows(out, "SELECT DISTINCT node FROM candidates") == [("root>all",)] or len(delivered(out)) == 2
+    assert rows(out, "SELECT count(*) FROM candidates WHERE summary LIKE '%calculator%' OR origin = 'inherit'") == [(1,)]
     assert rows(out, "SELECT count(*) FROM calls WHERE stage = 'route' AND role = 'author' AND task <> 'big sums'") == [(0,)]
     assert replays(out)
 
@@ -301,6 +304,22 @@ def test_a_broken_proposer_is_named_and_the_run_goes_on_once_it_is_mended(server
     assert bool(server.requests) == spends
     (project / "mine.py").write_text("def propose(harness, episodes): return None")
     assert delivered(run(project, tmp_path / "run")) == ["bare"]
+
+
+def test_doctor_brackets_a_searchs_calls_and_says_what_a_gain_needs(searched):
+    said = command("doctor", searched.run.with_name("p"), "--gain", "3").stdout.replace(",", "")
+    low, high = map(int, re.search(r"about (\d+) to (\d+) calls", said).groups())
+    assert low <= len(searched.requests) <= high
+    assert re.search(rf"\b3 points +{cases_needed(0.03, 1)} ", said)
+
+
+def test_the_manuals_proposer_runs(server, tmp_path):
+    project = search_project(tmp_path / "p", server.url, training={"proposer": "./mine.py:propose", "max_proposals": 1})
+    manual = Path(trinity.__file__).parents[1] / "docs/search.md"
+    (project / "mine.py").write_text(re.search("```python\n(.*?)```", manual.read_text(), re.DOTALL)[1])
+    assert rows(run(project, tmp_path / "run", TRAINING), "SELECT summary, problem FROM candidates") == [
+        ("add system prompt", None)
+    ]
 
 
 def test_a_run_that_began_under_the_gate_stays_under_it_when_the_project_names_no_protocol(server, tmp_path):

@@ -106,7 +106,10 @@ def write_project(folder, url, *, driver=DRIVER, tasks=TASKS, model=None, **tabl
 
 class Heard(Progress):
     def __init__(self):
-        self.warnings = []
+        self.lines, self.warnings = [], []
+
+    def say(self, text):
+        self.lines.append(text)
 
     def warn(self, text):
         self.warnings.append(text)

@@ -40,21 +40,30 @@ def run_search(landscape, seed, episodes, **training):
         lost = [each["instance"]["seed"] for each in episodes if each["score"] < 1]
         return harness.model_copy(update={"system_prompt": str(landscape.propose(_number(harness), lost))})
 
-    async def play(setup, environment, link):
-        won = landscape.play(_number(setup.harness), setup.case.instance["seed"])
-        return {"outcome": "won" if won else "lost", "reason": "", "steps": [_STEP], "calls": 1}
+    def play(harness, case):
+        return landscape.play(_number(harness), case), 1
+
+    return _number(simulate_search(propose, play, landscape.cases, seed, max_episodes=episodes, **training))
+
+
+def simulate_search(propose, play, cases, seed, progress=None, **training):
+    """`play(harness, case)` says if it won, and in how many calls. Returns the delivered harness."""
+
+    async def play_here(setup, environment, link):
+        won, calls = play(setup.harness, setup.case.instance["seed"])
+        return {"outcome": "won" if won else "lost", "reason": "", "steps": [_STEP], "calls": calls}
 
     project = Project.model_validate(
         {
             "seed": seed,
             "models": {"none": {"provider": "openai", "model": "none"}},
-            "training": {"max_episodes": episodes, "proposer": "simulated"} | training,
+            "training": {"proposer": "simulated"} | training,
             "tasks": [{"id": "task", "driver": "cases", "action_budget": 1, "split": "split"}],
         }
     )
-    host = Host(project, Cases(landscape.cases), None, Progress(), propose=propose)
-    host.play_here = play
-    return _number(asyncio.run(_train(host)).harnesses["root"])
+    host = Host(project, Cases(cases), None, progress or Progress(), propose=propose)
+    host.play_here = play_here
+    return asyncio.run(_train(host)).harnesses["root"]
 
 
 def _number(harness):
