@@ -31,9 +31,7 @@ from trinity.runtime.progress import Progress
 TRAINING = WHOLE_RUN[:4]
 #: It is right only where the first term is even.
 HALF = ADDER.replace("return found and", "return found and int(found[1]) % 2 == 0 and").replace('",', '" or None,')
-ASKER = draft(
-    "def run(inputs, carry):\n    return inputs['ask']('Work it out.'), None", id="asker", inputs=["ask"]
-)
+ASKER = draft("def run(inputs, carry):\n    return inputs['ask']('Work it out.'), None", id="asker", inputs=["ask"])
 ENDLESS = draft(
     "def run(inputs, carry):\n    while inputs['ask']('Work it out.') != '(answered)':\n        pass\n    return 'x', None",
     id="endless",
@@ -159,13 +157,14 @@ def test_a_modules_ask_is_capped_resumed_replayed_and_matched_by_the_equal_token
 
 def test_a_module_that_asks_without_end_is_stopped_and_loses(server, tmp_path):
 
-
     # It ends in the dry run, so that it gets as far as the real actor.
     sly = ENDLESS | {"source": ENDLESS["source"].replace("(answered)", STAND_IN)}
     server.policy = author = Reader(move(modules=[ENDLESS]), move(modules=[sly]), actor=worker)
     out = run(search_project(tmp_path / "p", server.url), tmp_path / "run", TRAINING)
     assert "may ask the actor 8 times a step" in author.prompts[1]
-    [(outcome, reason, calls)] = rows(out, "SELECT DISTINCT outcome, reason, calls FROM episodes WHERE harness <> 'bare'")
+    [(outcome, reason, calls)] = rows(
+        out, "SELECT DISTINCT outcome, reason, calls FROM episodes WHERE harness <> 'bare'"
+    )
     assert (outcome, calls) == ("lost", 8) and "endless was stopped" in reason
     assert delivered(out) == ["bare"]
 
@@ -198,8 +197,12 @@ def test_a_small_author_picks_starters_and_a_child_inherits_without_paying_again
     )
     [measured] = measure([out := run(project, tmp_path / "run")]).runs
     assert [(each.trained, each.harness) for each in measured.scores] == [(1, "calculator")] * 3
-    assert rows(out, "SELECT count(*) FROM candidates WHERE summary LIKE '%calculator%' OR origin = 'inherit'") == [(1,)]
-    assert rows(out, "SELECT count(*) FROM calls WHERE stage = 'route' AND role = 'author' AND task <> 'big sums'") == [(0,)]
+    assert rows(out, "SELECT count(*) FROM candidates WHERE summary LIKE '%calculator%' OR origin = 'inherit'") == [
+        (1,)
+    ]
+    assert rows(out, "SELECT count(*) FROM calls WHERE stage = 'route' AND role = 'author' AND task <> 'big sums'") == [
+        (0,)
+    ]
     assert replays(out)
 
 
@@ -215,7 +218,9 @@ def test_a_world_is_built_when_asked_for_and_its_losses_reach_the_author(server,
 def test_an_export_races_first_in_a_new_search(searched, server, tmp_path):
     write_export(export_of(searched.run), tmp_path / "export")
     server.policy = Reader()
-    out = run(search_project(tmp_path / "p", server.url, training={"start_from": "../export"}), tmp_path / "run", TRAINING)
+    out = run(
+        search_project(tmp_path / "p", server.url, training={"start_from": "../export"}), tmp_path / "run", TRAINING
+    )
     assert rows(out, "SELECT origin FROM candidates") == [("inherit",)] and delivered(out) == ["system prompt + adder"]
 
 
@@ -292,7 +297,11 @@ def test_the_users_proposer_is_raced_and_never_asked_twice(server, tmp_path):
     ("source", "message", "spends"),
     [
         ("import nothing_there", "does not load", False),
-        ("def propose(harness, episodes): return 'text'", "must return a trinity.Harness or None, and gave a str", True),
+        (
+            "def propose(harness, episodes): return 'text'",
+            "must return a trinity.Harness or None, and gave a str",
+            True,
+        ),
         ("def propose(harness, episodes): return harness.model_copy(update={'prompt': ''})", "raised .*prompt", True),
     ],
 )
@@ -324,7 +333,9 @@ def test_the_manuals_proposer_runs(server, tmp_path):
 
 def test_a_run_that_began_under_the_gate_stays_under_it_when_the_project_names_no_protocol(server, tmp_path):
     out = tmp_path / "run"
-    run(write_project(tmp_path / "p", server.url, driver=DRIVER, training={"protocol": "sequential"}), out, TRAINING[:2])
+    run(
+        write_project(tmp_path / "p", server.url, driver=DRIVER, training={"protocol": "sequential"}), out, TRAINING[:2]
+    )
     other = shutil.copytree(out, tmp_path / "other")
     assert measure([run(write_project(tmp_path / "p", server.url, training={}), out, TRAINING)]).runs[0].changes
     run(write_project(tmp_path / "p", server.url, training={"max_episodes": 40}), other, TRAINING)
