@@ -33,7 +33,8 @@ TRAINING = WHOLE_RUN[:4]
 HALF = ADDER.replace("return found and", "return found and int(found[1]) % 2 == 0 and").replace('",', '" or None,')
 ASKER = draft("def run(inputs, carry):\n    return inputs['ask']('Work it out.'), None", id="asker", inputs=["ask"])
 ENDLESS = draft(
-    "def run(inputs, carry):\n    while inputs['ask']('Work it out.') != '(answered)':\n        pass\n    return 'x', None",
+    "def run(inputs, carry):\n"
+    "    while inputs['ask']('Work it out.') != '(answered)':\n        pass\n    return 'x', None",
     id="endless",
     inputs=["ask"],
 )

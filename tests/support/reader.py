@@ -9,7 +9,8 @@ from tests.support.server import follower, schema_of
 #: The quiz, with a reference answer for every case.
 ANSWERED = PLAIN_DRIVER.replace(
     "    def step(",
-    "    def reference_answer(self, world, instance):\n        return self.reset(world, instance).state\n\n    def step(",
+    "    def reference_answer(self, world, instance):\n"
+    "        return self.reset(world, instance).state\n\n    def step(",
 )
 
 

@@ -52,7 +52,8 @@ class Practice:
         return self._least_shown({each.case.id: each for _, each in self.episodes() if each.value < 1}.values())
 
     def _least_shown(self, episodes: Iterable[Episode]) -> list[Episode]:
-        newest = sorted([*episodes][::-1], key=lambda each: self.shown[each.case.id])
+        newest = [*episodes][::-1]
+        newest.sort(key=lambda each: self.shown[each.case.id])
         losses = [each for each in newest if each.value < 1][:_LOSSES_SHOWN]
         self.shown.update(each.case.id for each in losses)
         return losses and losses + [each for each in newest if each.value >= 1][:_WINS_SHOWN]

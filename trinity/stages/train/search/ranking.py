@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-#: Priors, as shares of success: proposals harm a little on average, and share an unknown bias.
-_BIAS, _BIAS_SPREAD, _LEVEL, _LEVEL_SPREAD = -0.01, 0.02, 0.5, 1.0
+#: Priors, as shares of success: proposals share an unknown bias, for good or ill.
+_BIAS_SPREAD, _LEVEL, _LEVEL_SPREAD = 0.02, 0.5, 1.0
 #: The spreads of a proposal's worth that are considered. The likeliest is used.
 _SPREADS = (0.06, 0.12, 0.3)
 #: The spread of what a merge or a removal does beyond the sum of its changes.
@@ -125,7 +125,7 @@ class Ranking:
     def _solve(self, spread: float) -> tuple[np.ndarray, np.ndarray, float]:
         """Return the posterior's mean and covariance, and the log likelihood of `spread` up to a constant."""
         tasks, proposed = len(self._tasks), np.array([*[False] * len(self._tasks), *self._is_proposal])
-        spreads, centre = np.where(proposed, spread, _INTERACTION), proposed * _BIAS
+        spreads, centre = np.where(proposed, spread, _INTERACTION), np.zeros(len(proposed))
         spreads[:tasks], centre[:tasks] = _LEVEL_SPREAD, _LEVEL
         prior = np.linalg.inv(np.diag(spreads**2) + _BIAS_SPREAD**2 * np.outer(proposed, proposed))
         covariance, pull = np.linalg.inv(prior + self._precision), prior @ centre + self._evidence

@@ -30,7 +30,7 @@ _CONFIRMING_SHARE, _MOST_CONFIRMING, _MOST_SHARE = 0.1, 400, 100
 #: The search ends when this many proposals gained less than this together, or this many rounds in a row had none.
 _PATIENCE, _WORTH_GOING_ON, _IDLE_ROUNDS = 40, 0.01, 3
 #: In standard errors: the lead over the incumbent that a harness needs to be delivered.
-_DELIVERED_LEAD = 0.8
+_DELIVERED_LEAD = 0.6
 _RACED_PRACTICE, _SUMMARY_CHARS = 100, 400
 
 
