@@ -7,14 +7,31 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from trinity.api import optimize
     from trinity.core.driver import Axis, Driver, Observation, Receipt, Route, Session
     from trinity.core.errors import TrinityError
     from trinity.deploy.trained import load
     from trinity.harness.module import Harness
 
 __version__ = "0.2.0"
-__all__ = ["Axis", "Driver", "Harness", "Observation", "Receipt", "Route", "Session", "TrinityError", "load"]
-_HOMES = {"TrinityError": "trinity.core.errors", "load": "trinity.deploy.trained", "Harness": "trinity.harness.module"}
+__all__ = [
+    "Axis",
+    "Driver",
+    "Harness",
+    "Observation",
+    "Receipt",
+    "Route",
+    "Session",
+    "TrinityError",
+    "load",
+    "optimize",
+]
+_HOMES = {
+    "TrinityError": "trinity.core.errors",
+    "load": "trinity.deploy.trained",
+    "Harness": "trinity.harness.module",
+    "optimize": "trinity.api",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -11,7 +11,7 @@ from trinity.harness.agent import ActorTraits
 from trinity.harness.module import Harness
 from trinity.pipeline.run import open_run, run_pending
 from trinity.runtime.host import Host
-from trinity.runtime.loop import EpisodeSetup, HostLink
+from trinity.runtime.setup import EpisodeSetup, HostLink
 from trinity.stages.discover.stage import Handoff
 
 BARE = Harness()

@@ -42,12 +42,13 @@ from trinity.core.tools import with_tools
 from trinity.harness.export import read_export
 from trinity.harness.formats import JsonFormat, NativeFormat
 from trinity.ledger.run import verified
-from trinity.models import openai
 from trinity.models.anthropic import AnthropicModel
 from trinity.models.command import CommandModel
+from trinity.models.transport import reply_in
 from trinity.pipeline.exports import export_of
 from trinity.sandbox.workers import WorkerCell
 from trinity.stages.discover.exports import DatedHandoff, run_behind
+from trinity.wire.chat import CHAT
 
 CPU_SECONDS, MEMORY_BYTES = 10, 1 << 30
 _VALUES = [None, True, 0, -1, 1.5, 10**400, 1e308, "", "\0", "\ud800", "../x", "{{7*7}}", "a" * 100_000, [], {}, [[]]]
@@ -153,7 +154,7 @@ def parsers(run, folder):
     return {
         "action": ({"answer": {"to": [1]}}, text, action, ValueError),
         "tool call": ({"to": 1.5}, text, tool_call, ValueError),
-        "chat completion": (json.loads(completion("a")), text, lambda data: openai.reply_in(data, None), ProviderError),
+        "chat completion": (json.loads(completion("a")), text, lambda data: reply_in(CHAT, data, None), ProviderError),
         "anthropic stream": (events("a", thinking="b"), stream, waited(anthropic_stream), ProviderError),
         "command reply": (answer, text, waited(command_reply), ProviderError),
         "module reply": ({"output": "a", "carry": [1]}, text, waited(module_reply), SandboxFault),

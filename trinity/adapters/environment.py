@@ -1,20 +1,24 @@
 """A task's driver as the host uses it: typed, asynchronous, and in another process."""
 
 import contextlib
+import dataclasses
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
 from pydantic import JsonValue
 
+from trinity.adapters.builtin.agent import OwnAgent
 from trinity.adapters.catalogue import Catalogue
 from trinity.adapters.guesses import stand_in
-from trinity.adapters.pool import Worker, WorkerPool
+from trinity.adapters.in_process import InProcess
+from trinity.adapters.pool import PLAY, Worker, WorkerPool
 from trinity.adapters.worlds import Asker, Case
 from trinity.config.task import Task
 from trinity.core.data import JsonObject, Record, compact, digest
 from trinity.core.driver import AgentTurn, Axis, Observation, Receipt, Route
 from trinity.core.errors import TechnicalFailure
+from trinity.core.network import ModelAccess
 
 
 class Description(Record):
@@ -25,7 +29,7 @@ class Description(Record):
 
 
 class LiveSession:
-    def __init__(self, worker: Worker, options: JsonObject, opened: dict[str, Any], asker: Asker) -> None:
+    def __init__(self, worker: Worker | InProcess, options: JsonObject, opened: dict[str, Any], asker: Asker) -> None:
         self._worker, self._options, self._handle, self._asker = worker, options, opened["handle"], asker
         #: Why the clean-up failed. The outcome stands all the same.
         self.close_failure: TechnicalFailure | None = None
@@ -41,9 +45,13 @@ class LiveSession:
             self.action_schema = receipt.action_schema
         return receipt
 
+    async def play(self, access: ModelAccess) -> None:
+        """Run the user's own agent until it returns. Cancelling this stops it."""
+        await self._worker.ask(PLAY, self._options, self._handle, dataclasses.astuple(access))
+
     async def close(self) -> None:
         try:
-            if self._worker.pipe.alive:
+            if self._worker.alive:
                 await self._worker.ask("close", self._options, self._handle)
         except TechnicalFailure as failure:
             self.close_failure = failure
@@ -52,7 +60,7 @@ class LiveSession:
 class Environment:
     """One task's driver. Every method raises TechnicalFailure when the driver fails."""
 
-    def __init__(self, task: Task, pool: WorkerPool) -> None:
+    def __init__(self, task: Task, pool: WorkerPool | InProcess) -> None:
         self.task, self._pool = task, pool
 
     @contextlib.asynccontextmanager
@@ -122,18 +130,22 @@ class Environments:
 
     def __init__(self, folder: Path, seconds: float) -> None:
         self.folder, self._seconds = folder, seconds
-        self._pools: dict[str, WorkerPool] = {}
+        self._pools: dict[str, WorkerPool | InProcess] = {}
         #: Driver files to load from somewhere else than the project says.
         self.paths: dict[str, str] = {}
 
     def of(self, task: Task) -> Environment:
         return Environment(task, self._pool(task.driver))
 
+    def adopt(self, task: Task, driver: OwnAgent) -> None:
+        """Let a task use a driver that lives in this process."""
+        self._pools[task.driver] = InProcess(driver, self._seconds)
+
     async def catalogue(self, driver: str) -> Catalogue:
         """Return the driver's catalogue. Raises TechnicalFailure."""
         return Catalogue.model_validate(await self._pool(driver).catalogue())
 
-    def _pool(self, driver: str) -> WorkerPool:
+    def _pool(self, driver: str) -> WorkerPool | InProcess:
         if driver not in self._pools:
             self._pools[driver] = WorkerPool(self.paths.get(driver, driver), self.folder, self._seconds)
         return self._pools[driver]

@@ -23,6 +23,7 @@ BUILT_IN: dict[str, tuple[str, tuple[str, ...]]] = {
     "gymnasium": ("gym", ()),
     "dataset": ("dataset", ()),
     "command": ("program", ()),
+    "agent": ("agent", ()),
 }
 _IMPORT_PATH = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
 

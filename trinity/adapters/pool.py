@@ -14,17 +14,19 @@ from trinity.core.data import JsonObject, compact
 from trinity.core.driver import Question
 from trinity.core.errors import TechnicalFailure
 from trinity.core.pipe import Pipe, PipeBroken
-from trinity.core.secrets import without_secrets
+from trinity.core.secrets import variables_without_keys, without_secrets
 from trinity.core.text import clip
 
 MAX_MESSAGE_BYTES = 64 << 20
+#: The operation that runs the user's own agent. It has no deadline here, since the episode watches its calls.
+PLAY = "play"
 _IMPORT_SECONDS, _QUIT_SECONDS, _MOST_QUESTIONS = 120, 5, 100
 
 
 class _Operation(NamedTuple):
     #: The operation, the driver's options, and the arguments, as a JSON list.
     message: str
-    seconds: float
+    seconds: float | None
     asker: Asker
     reply: asyncio.Future[dict[str, Any]]
 
@@ -39,10 +41,16 @@ class Worker:
         self._printed = b""
         self._listener = asyncio.create_task(self._listen())
 
+    @property
+    def alive(self) -> bool:
+        return self.pipe.alive
+
     async def ask(self, operation: str, options: JsonObject, *arguments: object, asker: Asker = stand_in) -> Any:
         """Run a driver operation. Raises TechnicalFailure if it raises, hangs or dies, and whatever `asker` raises."""
         seconds = max(self._seconds, _IMPORT_SECONDS) if operation in ("describe", "catalogue") else self._seconds
-        order = _Operation(compact([operation, options, arguments]), seconds, asker, asyncio.Future())
+        order = _Operation(
+            compact([operation, options, arguments]), None if operation == PLAY else seconds, asker, asyncio.Future()
+        )
         self._orders.append(order)
         if self._serving is None:
             self._serving = asyncio.create_task(self._serve())
@@ -55,12 +63,7 @@ class Worker:
         except asyncio.CancelledError:
             self.pipe.kill()  # It may hang, and the episode's clean-up would wait behind it.
             raise
-        if "error" in reply:
-            doing = {"describe": "loading", "case_id": "initial_state, which by default calls reset and close"}.get(
-                operation, operation
-            )
-            raise TechnicalFailure(f"the driver failed in {doing}: {clip(without_secrets(reply['error']), 600)}")
-        return reply["result"]
+        return result_of(operation, reply)
 
     async def close(self) -> None:
         """End the worker. If it is idle, its `atexit` functions get a moment to run first."""
@@ -111,12 +114,21 @@ class Worker:
             self._printed = (self._printed + chunk)[-2000:]
 
 
+def result_of(operation: str, reply: dict[str, Any]) -> Any:
+    """Raises TechnicalFailure if the reply is an error."""
+    if "error" not in reply:
+        return reply["result"]
+    doing = {"describe": "loading", "case_id": "initial_state, which by default calls reset and close"}
+    blame = "" if operation == PLAY else f"the driver failed in {doing.get(operation, operation)}: "
+    raise TechnicalFailure(blame + clip(without_secrets(reply["error"]), 600))
+
+
 class WorkerPool:
     """The workers of one driver: one for each episode in progress, or one for all if the driver allows it."""
 
     def __init__(self, name: str, folder: Path, seconds: float) -> None:
         self._command = [sys.executable, "-P", "-B", "-m", "trinity.adapters.worker", name, str(folder)]
-        self._seconds = seconds
+        self._seconds, self._hides_keys = seconds, name == "agent"
         self._workers: list[Worker] = []
         self._idle: list[Worker] = []
         self._starting = asyncio.Lock()
@@ -143,9 +155,8 @@ class WorkerPool:
             await self._workers.pop().close()
 
     async def _start(self) -> Worker:
-        return Worker(
-            await Pipe.start([*self._command, str(os.getpid())], os.environ, MAX_MESSAGE_BYTES), self._seconds
-        )
+        variables = variables_without_keys() if self._hides_keys else os.environ
+        return Worker(await Pipe.start([*self._command, str(os.getpid())], variables, MAX_MESSAGE_BYTES), self._seconds)
 
     async def _take(self, options: JsonObject) -> Worker:
         # One start at a time: a worker often falls idle sooner than another could be started.

@@ -23,6 +23,7 @@ from trinity.core import lifeline
 from trinity.core.data import JsonObject, canonical, compact, digest
 from trinity.core.driver import AgentTurn, Axis, Driver, Observation, Question, Receipt, Route, Session
 from trinity.core.errors import TrinityError
+from trinity.core.network import ModelAccess
 from trinity.core.text import explain
 from trinity.core.tools import with_tools
 
@@ -52,14 +53,20 @@ class _OpenSession:
 
 
 class Service:
-    def __init__(self, name: str, folder: Path) -> None:
-        self._name, self._folder = name, folder
-        self._loaded: object = None
+    def __init__(self, name: str, folder: Path, loaded: object = None) -> None:
+        self._name, self._folder, self._loaded = name, folder, loaded
         self._sources: dict[str, str] = {}
         self._drivers: dict[str, Driver] = {}
         self._episodes: dict[int, _OpenSession] = {}
         self._handles = itertools.count()
         self._schemas: dict[str, JsonObject] = {}
+
+    def reply(self, operation: str, options: dict[str, Any], arguments: list[Any]) -> str:
+        """Carry out an operation, and return its result or its error as a line of JSON."""
+        try:
+            return compact({"result": self.answer(operation, options, arguments)})
+        except BaseException as error:
+            return compact({"error": _describe(error).encode(errors="replace").decode()})
 
     def answer(self, operation: str, options: dict[str, Any], arguments: list[Any]) -> object:
         if operation == "quit":
@@ -102,6 +109,9 @@ class Service:
         changed = receipt.action_schema is not None or episode.schema != earlier
         return receipt.as_json() | {"action_schema": episode.schema if changed else None}
 
+    def play(self, driver: Any, handle: int, access: list[str]) -> None:
+        driver.play(self._episodes[handle].session, ModelAccess(*access))
+
     def holdings(self, _: Driver) -> object:
         """Count the open files, threads and child processes, which an episode that does not clean up would leak."""
         gc.collect()
@@ -117,7 +127,8 @@ class Service:
     def _resumed(self, handle: int) -> Iterator[_OpenSession]:
         """Episodes that share this process each keep their own state of the `random` module."""
         episode = self._episodes[handle]
-        random.setstate(episode.generator)
+        if episode.driver.shares_process:
+            random.setstate(episode.generator)
         yield episode
         episode.generator = random.getstate()
 
@@ -174,11 +185,7 @@ def main(name: str, folder: str, host: str) -> None:
     Driver._host = ask_host
     try:
         for order in itertools.chain.from_iterable(map(json.loads, requests)):
-            try:
-                reply = compact({"result": service.answer(*order)})
-            except BaseException as error:
-                reply = compact({"error": _describe(error).encode(errors="replace").decode()})
-            print(reply, file=replies, flush=True)
+            print(service.reply(*order), file=replies, flush=True)
     finally:
         lifeline.end_process_group()
 

@@ -60,7 +60,7 @@ def _options(
 def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR")],
     template: Annotated[
-        str, typer.Option(metavar="NAME", help="quickstart, driver, gymnasium, dataset or discover.")
+        str, typer.Option(metavar="NAME", help="quickstart, agent, driver, gymnasium, dataset or discover.")
     ] = "quickstart",
 ) -> None:
     """Make a project that runs as it is."""
@@ -190,6 +190,23 @@ def evaluate(
     from trinity.flows.launch import Launch
 
     run_launch(Launch.of(project, "evaluate", out, export=export, finish=finish))
+
+
+@app.command()
+def proxy(
+    export: Annotated[Path, typer.Argument(metavar="EXPORT", help="An export's folder.")],
+    project: Annotated[
+        Path | None, typer.Option("--project", metavar="PROJECT", help="Use this project's actor.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="As for TRINITY_MODEL.")] = None,
+    task: Annotated[str | None, typer.Option(metavar="ID", help="Needed if the export has several.")] = None,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Beyond loopback, set TRINITY_PROXY_KEY.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65_535, help="0 is any free one.")] = 4300,
+) -> None:
+    """Serve an export between your own agent and its model."""
+    from trinity.cli.proxy import serve_export
+
+    serve_export(export, task, model, project, host, port)
 
 
 @app.command()

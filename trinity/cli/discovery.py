@@ -5,7 +5,6 @@ from pathlib import Path
 
 from trinity.cli.launch import run_launch
 from trinity.cli.library import print_budget
-from trinity.cli.progress import ProgressDisplay
 from trinity.config.loading import load_project
 from trinity.config.project import Project
 from trinity.core.data import JsonObject
@@ -14,6 +13,7 @@ from trinity.core.text import printable
 from trinity.flows.launch import Launch
 from trinity.pipeline import controls
 from trinity.pipeline.connection import test_connection
+from trinity.reports.progress import ProgressDisplay
 from trinity.runtime.host import open_host
 
 

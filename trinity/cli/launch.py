@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 from trinity.cli.library import print_status
-from trinity.cli.progress import ProgressDisplay
 from trinity.cli.report import print_metrics
 from trinity.config.loading import load_project
 from trinity.core.errors import BadInput
@@ -15,6 +14,7 @@ from trinity.flows.launch import TEAM_STAGES, Launch
 from trinity.flows.server import Server, ServerLost, prefect_server
 from trinity.ledger import run as runs
 from trinity.pipeline.prepare import prepare
+from trinity.reports.progress import ProgressDisplay
 from trinity.runtime.host import open_host
 from trinity.runtime.progress import Progress
 from trinity.stages.discover.exports import run_behind

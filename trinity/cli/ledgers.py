@@ -38,8 +38,8 @@ def verify_run(run: Path, *, replay: bool, by_address: bool) -> None:
 
 
 def _replay(stages: dict[str, Inspection], *, by_address: bool) -> None:
-    from trinity.cli.progress import ProgressDisplay
     from trinity.pipeline.replay import replay
+    from trinity.reports.progress import ProgressDisplay
 
     with ProgressDisplay() as progress:
         asyncio.run(replay(stages, progress, by_address=by_address))

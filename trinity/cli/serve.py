@@ -9,7 +9,7 @@ from pathlib import Path
 from trinity.config.loading import load_project
 from trinity.core.errors import BadInput
 from trinity.core.files import held
-from trinity.flows.guard import is_loopback
+from trinity.core.network import is_loopback
 from trinity.flows.server import Server, UiConfig, prefect_server
 
 HOME = ".trinity-serve"

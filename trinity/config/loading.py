@@ -55,11 +55,7 @@ def load_project(path: Path, *, trains: bool = True) -> tuple[Project, Path]:
         raise BadInput(f"{file}: given: is not a setting; remove it.")
     if "models" not in table:
         table["models"] = {"default": model_from_variables()}
-    try:
-        project = Project.model_validate(table)
-    except ValidationError as error:
-        problems = [_describe(item, table) for item in causes(error)]
-        raise BadInput("\n".join(f"{file}: {clip(problem, 500)}" for problem in problems[:10])) from None
+    project = project_from(table, str(file))
     if trains and not project.cohort("train") and project.discover is None:
         raise BadInput(f'{file}: tasks: nothing to train on; add a [[tasks]] table with cohort = "train".')
     tasks = tuple(
@@ -68,6 +64,15 @@ def load_project(path: Path, *, trains: bool = True) -> tuple[Project, Path]:
     )
     project = project.model_copy(update={"agent": _with_prompt(project.agent, file, "agent"), "tasks": tasks})
     return _with_teams(project, file), file.resolve().parent
+
+
+def project_from(table: dict[str, Any], source: str) -> Project:
+    """Validate a project's tables. Raises BadInput, with messages that begin with `source`."""
+    try:
+        return Project.model_validate(table)
+    except ValidationError as error:
+        problems = [_describe(item, table) for item in causes(error)]
+        raise BadInput("\n".join(f"{source}: {clip(problem, 500)}" for problem in problems[:10])) from None
 
 
 def _with_teams(project: Project, file: Path) -> Project:

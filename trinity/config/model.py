@@ -17,6 +17,7 @@ _OWN_SETTINGS = {
     "command": ("command", "plain"),
     "mailbox": ("folder",),
     "team": ("folder",),
+    "function": (),
 }
 
 
@@ -30,7 +31,7 @@ class Price(Section):
 
 
 class ModelConfig(Section):
-    provider: Literal["local", "anthropic", "openai", "command", "mailbox", "team"]
+    provider: Literal["local", "anthropic", "openai", "command", "mailbox", "team", "function"]
     model: str = Field(min_length=1)
     command: tuple[Annotated[str, Field(pattern=r"^[^\x00]*$")], ...] | None = Field(default=None, min_length=1)
     plain: StrictBool | None = None
@@ -84,6 +85,11 @@ class ModelConfig(Section):
     def calls_tools(self) -> bool:
         """Whether it calls tools natively. Any other model is given tools as part of its reply's schema."""
         return self.provider in ("anthropic", "openai") and self.native_tools is not False
+
+    @property
+    def protocols(self) -> tuple[str, ...]:
+        """The protocols in which it takes an agent's requests as they are."""
+        return {"anthropic": ("messages",), "openai": ("chat", "responses")}.get(self.provider, ())
 
     @property
     def reads_images(self) -> bool:

@@ -75,10 +75,20 @@ class Project(Section):
         ids = [task.id for task in self.tasks]
         if twice := sorted({name for name in ids if ids.count(name) > 1}):
             raise ValueError(f"tasks: the id {twice[0]!r} is used twice; give each task its own")
+        if any(task.has_own_agent for task in self.tasks):
+            self._require_fit_for_own_agents()
         if not self.author_codes and (not self.training.starters or self.training.worlds == "coded"):
             setting = 'worlds = "coded"' if self.training.starters else "starters = false"
             raise ValueError(f"training: {setting} needs an author that writes code; set authoring.code = true")
         return self
+
+    def _require_fit_for_own_agents(self) -> None:
+        if self.team is not None or self.model_for("actor").provider == "team":
+            raise ValueError('a team cannot answer the requests of driver = "agent"; name one model as the actor')
+        if "equal-tokens" in self.evaluation.arms:
+            raise ValueError('evaluation.arms: "equal-tokens" needs the built-in loop, and not driver = "agent"')
+        if prompted := [each.id for each in self.tasks if each.has_own_agent and each.agent != AgentConfig()]:
+            raise ValueError(f"tasks[{prompted[0]}].agent: your own agent keeps its prompt and limits; remove this")
 
     @property
     def missing_actor(self) -> str | None:

@@ -14,7 +14,7 @@ Cohort = Literal["train", "unseen"]
 
 
 class AgentConfig(Section):
-    """The user's own agent. A task's settings override the project's one by one."""
+    """The built-in loop's agent. A task's settings override the project's one by one."""
 
     system_prompt: str | None = None
     #: Read when the project is loaded; its text becomes `system_prompt`.
@@ -81,6 +81,11 @@ class Task(Section):
         if self.score_range != (0, 1) and self.objective is None:
             raise ValueError('has a score_range, and no objective; add objective = "score"')
         return self
+
+    @property
+    def has_own_agent(self) -> bool:
+        """Whether the user's own agent plays it, in place of the built-in loop."""
+        return self.driver == "agent"
 
     @property
     def graded_range(self) -> tuple[float, float] | None:

@@ -56,6 +56,8 @@ class Content(Record):
     """
 
     parts: tuple[Annotated[Part, Field(discriminator="type")], ...] = ()
+    #: As it came over HTTP, for the fields that the parts lack: a list of an agent's items, or a model's response.
+    origin: Any = Field(default=None, exclude_if=lambda origin: origin is None, repr=False)
 
     @cached_property
     def text(self) -> str:
@@ -152,7 +154,7 @@ class Message(Content):
 
     @classmethod
     def assistant(cls, reply: Content) -> Self:
-        return cls(role="assistant", parts=reply.parts)
+        return cls(role="assistant", parts=reply.parts, origin=reply.origin)
 
     @classmethod
     def answering(cls, reply: Content, text: str) -> Self:

@@ -14,6 +14,9 @@ from trinity.core.tools import Tool
 Role = Literal["actor", "author", "reviewer", "searcher", "environment"]
 #: A token count that a server reports. It is bounded so that sums cannot overflow.
 TokenCount = Annotated[int, Field(ge=0, le=10**12)]
+WireProtocol = Literal["chat", "responses", "messages"]
+#: Gets the bytes of a streamed reply as they come.
+Listener = Callable[[bytes], Awaitable[None]]
 #: Why a request got no complete reply.
 REFUSED, CUT_OFF, REJECTED = "the model refused", "the reply was cut off at max_tokens", "the request was rejected"
 
@@ -39,6 +42,30 @@ class Turn(Record):
     aside: bool = Field(default=False, exclude=True)
 
 
+class Sampling(Record):
+    """The settings of an agent's request that most protocols have."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    stop: tuple[str, ...] = ()
+    tool_choice: Literal["auto", "required", "none"] = "auto"
+    #: The tool that is required, if not any.
+    tool: str | None = None
+    parallel_calls: bool = True
+
+
+class Wire(Record):
+    """How an agent's request came over HTTP."""
+
+    protocol: WireProtocol
+    #: Its body, without the conversation.
+    envelope: dict[str, Any]
+    headers: dict[str, str]
+    #: What only a model of the same protocol can be sent.
+    uncarried: tuple[str, ...]
+    listener: Listener | None = Field(default=None, exclude=True)
+
+
 class Request(Record):
     system: str
     messages: tuple[Message, ...]
@@ -51,6 +78,9 @@ class Request(Record):
     searches: int = 0
     #: Where in the run the call is made. It tells equal requests apart, and is the same after a restart.
     address: str = ""
+    #: These two are for the user's own agent.
+    sampling: Sampling | None = Field(default=None, exclude_if=lambda sampling: sampling is None)
+    wire: Wire | None = Field(default=None, exclude_if=lambda wire: wire is None)
 
     def after(self, reply: "Reply", text: str) -> "Request":
         """Continue the conversation with `reply`, and with `text` as the answer to it."""
@@ -100,7 +130,7 @@ class ProviderError(Exception):
     """One attempt at a call failed.
 
     `kind` says what may help: "transient" a retry, "throttled" patience, "rejected" another request, and "fatal" only
-    the user. `maybe_billed` is true when the server may have done the work.
+    the user. `maybe_billed` is true when the server may have done the work. `status` and `body` are of its HTTP error.
     """
 
     def __init__(
@@ -110,11 +140,13 @@ class ProviderError(Exception):
         *,
         maybe_billed: bool = False,
         retry_after: float | None = None,
+        status: int | None = None,
     ) -> None:
         super().__init__(message)
         self.kind = kind
         self.maybe_billed = maybe_billed
         self.retry_after = retry_after
+        self.status, self.body = status, ""
 
 
 #: Answers a request: a model, or a wrapper around one.

@@ -41,6 +41,11 @@ class Pipe:
         )
         return cls(process, max_line, ending)
 
+    @property
+    def running(self) -> bool:
+        """Unlike `alive`, this notices a child that died while nobody was talking to it."""
+        return self.alive and self._process.returncode is None
+
     async def exchange(self, message: object, seconds: float) -> dict[str, Any]:
         """Send one value and read one object back."""
         self.send(compact(message))
@@ -51,7 +56,7 @@ class Pipe:
         if self.alive:
             self._stdin.write(line.encode() + b"\n")
 
-    async def receive(self, seconds: float) -> dict[str, Any]:
+    async def receive(self, seconds: float | None) -> dict[str, Any]:
         overdue = False
         try:
             if not self.alive:

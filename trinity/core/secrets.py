@@ -27,6 +27,17 @@ def without_keys(data: bytes) -> bytes:
     return data
 
 
+def variables_without_keys() -> dict[str, str]:
+    """The environment, without the keys' variables and any other that holds a key."""
+    keys = [key for _, key in _values(_key_variables)]
+    hidden = {*_key_variables, "ANTHROPIC_AUTH_TOKEN"}
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name not in hidden and not any(key in value for key in keys)
+    }
+
+
 def without_secrets(message: str) -> str:
     """Redact an error message: the value of every variable named like a secret, and fragments of API keys."""
     for name, value in _values(_key_variables | {name for name in os.environ if _SECRET_NAME.search(name.upper())}):

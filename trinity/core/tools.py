@@ -29,6 +29,20 @@ def with_tools(schema: Mapping[str, Any] | None, tools: Sequence[Mapping[str, An
     parsed = [*map(_read_tool, tools)]
     if len({tool.name for tool in parsed}) < len(parsed):
         raise ValueError("tools: two have the same name; give each its own")
+    return _one_call_or(schema, parsed)
+
+
+def schema_of_calls(schema: JsonObject | None, tools: Sequence[Tool]) -> JsonObject:
+    """Like `with_tools`, for an agent's tools, which are not ours to refuse. Clashing schemas allow any arguments."""
+    if not tools:
+        return schema or {}
+    try:
+        return _one_call_or(schema, tools)
+    except ValueError:
+        return _one_call_or(schema, [tool.model_copy(update={"input_schema": {"type": "object"}}) for tool in tools])
+
+
+def _one_call_or(schema: Mapping[str, Any] | None, parsed: Sequence[Tool]) -> JsonObject:
     root: dict[str, Any] = {}
     choices: list[Any] = [
         {
@@ -66,6 +80,16 @@ def reworded(schema: JsonObject, descriptions: Mapping[str, str]) -> JsonObject:
     for name, part in _described(changed).items():
         part |= {"description": descriptions[name]} if name in descriptions else {}
     return dict(changed)
+
+
+def reworded_tool(tool: Tool, descriptions: Mapping[str, str]) -> Tool:
+    if not any(name.partition(".")[0] == tool.name for name in descriptions):
+        return tool
+    schema: Any = copy.deepcopy(tool.input_schema)
+    for key, part in schema.get("properties", {}).items():
+        if isinstance(part, dict) and (name := f"{tool.name}.{key}") in descriptions:
+            part["description"] = descriptions[name]
+    return Tool(name=tool.name, description=descriptions.get(tool.name, tool.description), input_schema=schema)
 
 
 def descriptions_in(schema: JsonObject) -> dict[str, str]:

@@ -29,18 +29,18 @@ class DirectClient:
     """One model, through the same client as in a run, with no ledger and no cap."""
 
     def __init__(self, model: Model, config: ModelConfig | None = None) -> None:
-        self._model, self._client = model, ModelClient(config.retries if config else 0, _MOST_AT_ONCE)
-        self.traits = ActorTraits(native_tools=config is not None and config.calls_tools)
+        self.model, self._client = model, ModelClient(config.retries if config else 0, _MOST_AT_ONCE)
+        self.traits = ActorTraits.of(config) if config else ActorTraits()
 
     async def ask(self, request: Request, address: str) -> Reply:
-        attempt = partial(send_at, self._model, request.model_copy(update={"address": address}))
+        attempt = partial(send_at, self.model, request.model_copy(update={"address": address}))
         try:
             return await self._client.complete(attempt)
         except ProviderError as error:
             raise TrinityError(f"The model does not answer: {error}") from None
 
     async def close(self) -> None:
-        await self._model.close()
+        await self.model.close()
 
 
 class TeamClient:
@@ -84,10 +84,17 @@ Client = DirectClient | TeamClient
 def open_client(choice: ModelChoice) -> Client:
     if callable(choice):
         return DirectClient(FunctionModel(choice))
-    try:
-        config = ModelConfig(**choice) if isinstance(choice, Mapping) else model_from_variables(choice)
-    except ValueError as error:
-        raise BadInput(f"The model's table is not valid: {explain(error)}.") from None
-    if config.provider == "team":
+    if (config := config_of(choice)).provider == "team":
         return TeamClient(read_team(folder := Path(str(config.folder))), folder)
     return DirectClient(open_model(config), config)
+
+
+def config_of(choice: str | Mapping[str, Any] | None) -> ModelConfig:
+    if not isinstance(choice, str | Mapping | None):
+        raise BadInput(
+            f"A model is a name, a dict like a [models] table, or a function: not a {type(choice).__name__}."
+        )
+    try:
+        return ModelConfig(**choice) if isinstance(choice, Mapping) else model_from_variables(choice)
+    except ValueError as error:
+        raise BadInput(f"The model's table is not valid: {explain(error)}.") from None

@@ -1,9 +1,10 @@
 """ASGI middleware that refuses cross-origin requests, which a Prefect server would otherwise accept."""
 
-import ipaddress
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 from urllib.parse import urlsplit
+
+from trinity.core.network import is_loopback
 
 AsgiMessage = MutableMapping[str, Any]
 AsgiSend = Callable[[AsgiMessage], Awaitable[None]]
@@ -12,13 +13,6 @@ AsgiApp = Callable[[AsgiMessage, AsgiReceive, AsgiSend], Awaitable[None]]
 
 #: No page may frame the UI, and the UI may fetch from nowhere else.
 _POLICY = (b"content-security-policy", b"frame-ancestors 'none'; connect-src 'self'; img-src 'self' data: blob:")
-
-
-def is_loopback(name: str | None) -> bool:
-    try:
-        return name == "localhost" or ipaddress.ip_address(name or "").is_loopback
-    except ValueError:
-        return False
 
 
 class Guard:

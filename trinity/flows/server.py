@@ -20,8 +20,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from trinity.core.errors import BadInput, TrinityError
+from trinity.core.network import is_loopback
 from trinity.core.text import clip
-from trinity.flows.guard import is_loopback
 
 _START_SECONDS = 180
 

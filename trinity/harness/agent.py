@@ -5,6 +5,7 @@ from itertools import zip_longest
 
 from pydantic import Field, JsonValue
 
+from trinity.config.model import ModelConfig
 from trinity.config.task import AgentConfig
 from trinity.core.data import JsonObject, Record, compact
 from trinity.core.driver import AgentTurn, Observation
@@ -16,7 +17,7 @@ from trinity.core.schemas import violation
 from trinity.core.text import clip
 from trinity.harness.actor import Actor, OutOfCalls, SendToActor
 from trinity.harness.formats import Format, Query, format_for
-from trinity.harness.middleware import ASKS_PER_STEP, Middleware
+from trinity.harness.middleware import ASKS_PER_STEP, Middleware, StepLog
 from trinity.harness.runner import Note, Runner
 
 DEFAULT_MAX_TOKENS, DEFAULT_SYSTEM_PROMPT = 4096, "Solve the task."
@@ -30,6 +31,8 @@ class Decision(Record):
     action: JsonValue = None
     notes: tuple[Note, ...] = ()
     vetoes: tuple[Note, ...] = ()
+    #: The vetoes of this very action, which stood since it was the step's last proposal.
+    overruled: tuple[Note, ...] = Field(default=(), exclude_if=lambda notes: not notes)
     #: What repair and trim modules changed.
     edits: tuple[Note, ...] = Field(default=(), exclude_if=lambda notes: not notes)
     #: Why there is no action, and what the actor said instead.
@@ -40,7 +43,11 @@ class Decision(Record):
     @property
     def remarks(self) -> tuple[Note, ...]:
         """All that modules said or changed in this step."""
-        return self.notes + self.vetoes + self.edits
+        return self.notes + self.vetoes + self.overruled + self.edits
+
+    def with_log(self, log: StepLog) -> "Decision":
+        names = ("notes", "vetoes", "overruled", "edits")
+        return self.model_copy(update={name: tuple(getattr(log, name)) for name in names})
 
 
 class ActorTraits(Record):
@@ -48,9 +55,16 @@ class ActorTraits(Record):
 
     native_tools: bool = False
     is_team: bool = False
+    #: For the user's own agent: the model's name, and the protocols in which it takes requests as they are.
+    model: str = "model"
+    protocols: tuple[str, ...] = ()
     call_budget: int | None = None
     #: The actor checks each answer again until it has used this many tokens a step.
     step_tokens: float = 0
+
+    @classmethod
+    def of(cls, config: ModelConfig) -> "ActorTraits":
+        return cls(native_tools=config.calls_tools, model=config.model, protocols=config.protocols)
 
 
 class Agent:
@@ -135,10 +149,7 @@ class Agent:
             decision = Decision(problem=str(error))
         except Rejected as rejection:
             decision = Decision(problem=f"{REJECTED}: {rejection}")
-        log = self._harness.log
-        return decision.model_copy(
-            update={"notes": tuple(log.notes), "vetoes": tuple(log.vetoes), "edits": tuple(log.edits)}
-        )
+        return decision.with_log(self._harness.log)
 
     async def _propose(self, turn: Turn) -> tuple[Reply, Decision]:
         own = self._config.system_prompt

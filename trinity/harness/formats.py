@@ -5,11 +5,11 @@ from typing import NamedTuple, Protocol
 
 from pydantic import JsonValue
 
-from trinity.core.data import JsonObject, compact, digest, parse_json
+from trinity.core.data import JsonObject, compact, digest, legible, parse_json
 from trinity.core.messages import Part, ProviderBlock, Text, ToolCall
-from trinity.core.model import Reply
+from trinity.core.model import Reply, Request
 from trinity.core.schemas import definitions_of, object_of, one_of, validated, violation
-from trinity.core.tools import Tool, tools_in
+from trinity.core.tools import Tool, reworded_tool, tools_in
 from trinity.harness.module import Module
 
 _QUERY: JsonObject = {"type": "string"}
@@ -71,6 +71,12 @@ class NativeFormat:
 
     def __init__(self, action_schema: JsonObject, modules: Mapping[str, Module]) -> None:
         own, self._other = tools_in(action_schema)
+        self._offer(own, modules)
+        chat = self._other is None or (self._other.get("type") == "string" and "enum" not in self._other)
+        self._json = None if chat or self._other is None else JsonFormat(self._other, {})
+        self.stated = self._json.stated if self._json else None
+
+    def _offer(self, own: Sequence[Tool], modules: Mapping[str, Module]) -> None:
         self._own = {tool.name for tool in own}
         self._modules = {f"module_{name}": module for name, module in modules.items()}
         offered = [
@@ -78,29 +84,28 @@ class NativeFormat:
             for name, module in self._modules.items()
         ]
         self.tools = (*own, *offered)
-        chat = self._other is None or (self._other.get("type") == "string" and "enum" not in self._other)
-        self._json = None if chat or self._other is None else JsonFormat(self._other, {})
-        self.stated = self._json.stated if self._json else None
 
     def reply_schema(self, *, modules_open: bool) -> JsonObject | None:
         return self._json.reply_schema(modules_open=False) if self._json else None
 
     def read(self, reply: Reply, *, module_calls: int) -> list[JsonValue | Query]:
-        text = reply.whole_text().strip()
+        reply.whole_text()
         if asked := [*map(self._read_call, reply.tool_calls)]:
             if sum(isinstance(each, Query) for each in asked) > module_calls:
                 raise ValueError("no more modules may be called in this step")
             return asked
-        if self._json:
-            return self._json.read(reply, module_calls=0)
-        if self._other is None or not text:
+        return self._json.read(reply, module_calls=0) if self._json else [self._read_text(reply)]
+
+    def _read_text(self, reply: Reply) -> JsonValue:
+        if self._other is None or not (text := reply.text.strip()):
             raise ValueError("the reply calls no tool" + " and says nothing" * (self._other is not None))
-        return [validated(text, self._other)]
+        return validated(text, self._other)
 
     def rewritten(self, reply: Reply, actions: Sequence[JsonValue]) -> Reply:
         calls = [each for each in actions if isinstance(each, dict) and each.get("tool") in self._own]
         if not calls:
-            return self._json.rewritten(reply, actions) if self._json else _saying(reply, [Text(text=str(actions[0]))])
+            text = actions[0] if isinstance(actions[0], str) else legible(actions[0])
+            return self._json.rewritten(reply, actions) if self._json else _saying(reply, [Text(text=text)])
         ids = [*(call.id for call in reply.tool_calls), f"repaired_{digest(reply.as_json())[:16]}"]
         made = [
             ToolCall(id=name, name=str(call["tool"]), arguments=compact(call["arguments"]))
@@ -119,6 +124,32 @@ class NativeFormat:
         if call.name in self._own:
             return {"tool": call.name, "arguments": arguments}
         return Query(self._modules[call.name].id, arguments["query"])
+
+
+class AgentFormat(NativeFormat):
+    """The user's own agent: its tools and its schema stand as it gave them, and any text is an action."""
+
+    def __init__(self, request: Request, descriptions: Mapping[str, str], modules: Mapping[str, Module]) -> None:
+        self._offer([reworded_tool(tool, descriptions) for tool in request.tools], modules)
+        self._schema, self._json, self.stated = request.reply_schema, None, None
+
+    def reply_schema(self, *, modules_open: bool) -> JsonObject | None:
+        return self._schema
+
+    def _read_text(self, reply: Reply) -> JsonValue:
+        return reply.text.strip() if self._schema is None else reply.read(self._schema)
+
+    def _read_call(self, call: ToolCall) -> JsonValue | Query:
+        """The agent may run a call that does not quite fit its schema, so a veto has to see that too."""
+        return super()._read_call(call) if call.name in self._modules else action_of_call(call)
+
+
+def action_of_call(call: ToolCall) -> JsonValue:
+    """Arguments that are not JSON stay text."""
+    try:
+        return {"tool": call.name, "arguments": parse_json(call.arguments)}
+    except ValueError:
+        return {"tool": call.name, "arguments": call.arguments}
 
 
 def _saying(reply: Reply, parts: Sequence[Part]) -> Reply:

@@ -4,19 +4,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
+from typing import NamedTuple
 
 from pydantic import JsonValue
 
 from trinity.core.data import compact
-from trinity.core.messages import Message, ToolResult
+from trinity.core.messages import Message, Text, ToolResult
 from trinity.core.model import Complete, Reply, Request, Turn
 from trinity.core.prompts import render, render_unstripped
 from trinity.core.tools import reworded
-from trinity.harness.formats import Format, Query, format_for
+from trinity.harness.formats import AgentFormat, Format, Query, format_for
 from trinity.harness.questions import put_to_actor
-from trinity.harness.runner import Note, Runner
+from trinity.harness.runner import Note, Runner, RunnerMemory
 
-#: How many actions the actor may propose in one step, when its replies are invalid or vetoed. The last is not vetoed.
+#: How many actions the actor may propose in one step, when its replies are invalid or vetoed. The last stands.
 ASKS_PER_STEP = 3
 #: How many module calls it may make in one step, in addition.
 TOOL_CALLS_PER_STEP = 2
@@ -30,11 +31,24 @@ class StepLog:
 
     notes: list[Note] = field(default_factory=list)
     vetoes: list[Note] = field(default_factory=list)
+    #: The vetoes of a proposal that stood, since it was the step's last.
+    overruled: list[Note] = field(default_factory=list)
     #: What repair and trim modules changed.
     edits: list[Note] = field(default_factory=list)
     #: Why each proposal was not used, by the harness or by the agent.
     refusals: list[str] = field(default_factory=list)
     proposals: int = 0
+
+
+class Checkpoint(NamedTuple):
+    """What a harness has added to a conversation, up to its last reply."""
+
+    #: In order: a message of the harness's own, or for one of the agent's, its texts as the model saw them.
+    history: tuple[Message | list[str], ...]
+    #: How many messages had lost their signed thinking to a trim.
+    unsigned: int
+    steps: int
+    memory: RunnerMemory
 
 
 class Middleware:
@@ -48,8 +62,10 @@ class Middleware:
         self._tools = {module.id: module for module in runner.hooked("tool")}
         self._reads_replies = bool(self._tools or runner.hooked("veto"))
         self._history: list[Message] = []
+        #: The places in the history of the harness's own messages.
+        self._hidden: set[int] = set()
         #: How many of the agent's messages, steps and refusals have been read.
-        self._messages = self._steps = self._refusals = 0
+        self._messages = self._steps = self._refusals = self._unsigned = 0
         self.log = StepLog()
 
     async def complete(self, request: Request) -> Reply:
@@ -58,8 +74,7 @@ class Middleware:
         assert turn is not None
         if self._harness.is_bare:
             return await self._model(request)
-        schema = reworded(turn.action_schema, self._harness.tool_descriptions)
-        format_ = format_for(schema, self._tools, native=bool(request.tools))
+        format_ = self._format(request, turn)
         rewritten = partial(self._rewritten, request, turn, format_)
         self._runner.services.ask = lambda question: put_to_actor(self._model, rewritten(), format_, question)
         await self._read(request, turn)
@@ -68,11 +83,35 @@ class Middleware:
             reply = await self._repaired(reply, format_) if self._runner.hooked("repair") else reply
             if not self._reads_replies or (answer := await self._intercept(reply, format_)) is None:
                 return reply
+            self._hidden |= {len(self._history), len(self._history) + 1}
             self._history += [Message.assistant(reply), answer]
+
+    def checkpoint(self) -> Checkpoint:
+        history = (each if place in self._hidden else each.texts for place, each in enumerate(self._history))
+        return Checkpoint(tuple(history), self._unsigned, self._steps, self._runner.memory())
+
+    def restore(self, checkpoint: Checkpoint, messages: Sequence[Message]) -> None:
+        """Go on from a checkpoint. `messages` are the agent's as it sends them now, with any cache marks moved."""
+        own = iter(messages)
+        for place, saved in enumerate(checkpoint.history):
+            self._hidden |= {place} if isinstance(saved, Message) else set()
+            message = saved if isinstance(saved, Message) else next(own)
+            message = message if isinstance(saved, Message) or saved == message.texts else message.with_texts(saved)
+            self._history.append(message.unsigned() if place < checkpoint.unsigned else message)
+        self._messages = len(self._history) - len(self._hidden)
+        self._unsigned, self._steps = checkpoint.unsigned, checkpoint.steps
+        self._runner.restore(checkpoint.memory)
+
+    def _format(self, request: Request, turn: Turn) -> Format:
+        descriptions = self._harness.tool_descriptions
+        if request.wire is not None:
+            return AgentFormat(request, descriptions, self._tools)
+        return format_for(reworded(turn.action_schema, descriptions), self._tools, native=bool(request.tools))
 
     async def _read(self, request: Request, turn: Turn) -> None:
         """Take in the agent's new messages, and add the advice for each new step to that step's observation."""
-        new = self._with_reworded_schemas(request.messages[self._messages :], turn)
+        new: Sequence[Message] = request.messages[self._messages :]
+        new = new if request.wire else self._with_reworded_schemas(new, turn)
         self._history += new
         if turn.step > self._steps:
             self.log, self._refusals = StepLog(), 0
@@ -108,9 +147,10 @@ class Middleware:
             self.log.edits += notes
             kept = (text if text.strip() else _TRIMMED for text in texts)
             self._history = [message.unsigned().with_texts(kept) for message in self._history]
+            self._unsigned = len(self._history)
 
     def _rewritten(self, request: Request, turn: Turn, format_: Format) -> Request:
-        own = request.system if self._harness.system_prompt is None else self._harness.system_prompt
+        own = self._harness.system_for(request.system)
         prompts = [module.prompt for module in self._harness.modules if module.prompt]
         offered = {} if format_.tools else self._tools
         told = {"notes": (*turn.notes, *(note.text for note in self.log.notes)), "refusals": tuple(self.log.refusals)}
@@ -154,9 +194,8 @@ class Middleware:
             results = zip(reply.tool_calls, texts, strict=True)
             return Message(role="user", parts=tuple(ToolResult(call_id=call.id, text=text) for call, text in results))
         actions: list[JsonValue] = [each for each in asked if not isinstance(each, Query)]
-        last = self.log.proposals + 1 >= ASKS_PER_STEP
-        vetoes = [] if last else [veto for action in actions for veto in await self._runner.veto(action)]
-        self.log.vetoes += vetoes
+        vetoes = [veto for action in actions for veto in await self._runner.veto(action)]
+        (self.log.overruled if self.log.proposals + 1 >= ASKS_PER_STEP else self.log.vetoes).extend(vetoes)
         return self._refuse(reply, format_, [veto.text for veto in vetoes])
 
     async def _call(self, query: Query) -> str:
@@ -173,5 +212,17 @@ class Middleware:
 
 
 def _with_notes(message: Message, advice: Iterator[str]) -> Message:
-    """Append one step's advice to each text or tool result, since each is the observation of one step."""
-    return message.with_texts(text + next(advice, "") for text in message.texts)
+    """Append one step's advice to each tool result, or else to the last text: each is the observation of one step."""
+    observed = message.only(ToolResult) or message.only(Text)[-1:]
+    notes = {id(part): note for part in observed if (note := next(advice, ""))}
+    if not notes:
+        return message
+    return message.with_texts(
+        _on_a_new_line(part.text, notes.get(id(part), ""))
+        for part in message.parts
+        if isinstance(part, Text | ToolResult)
+    )
+
+
+def _on_a_new_line(text: str, note: str) -> str:
+    return text + "\n" * (bool(note) and not text.endswith("\n")) + note

@@ -89,6 +89,9 @@ class Harness(Hashed):
     modules: tuple[Module, ...] = ()
     #: Replaces the agent's own. None leaves it.
     system_prompt: str | None = Field(default=None, exclude_if=lambda text: text is None)
+    #: For the user's own agent, the lines of the prompt that `system_prompt` was written in place of. It is the same
+    #: for all harnesses of a search, and no part of the id.
+    own_prompt: str | None = Field(default=None, exclude_if=lambda text: text is None)
     #: New descriptions, by "tool" or "tool.argument".
     tool_descriptions: dict[str, str] = Field(default_factory=dict, exclude_if=lambda texts: not texts)
     #: What a module's `examples` searches.
@@ -119,6 +122,17 @@ class Harness(Hashed):
         texts = compress(REWORDINGS, [self.system_prompt is not None, self.tool_descriptions])
         return " + ".join([*texts, *(module.id for module in self.modules)]) or BARE
 
+    def system_for(self, own: str) -> str:
+        """The system prompt in place of `own`. A sub-agent's other prompt stays, and so do lines that vary by case."""
+        if self.system_prompt is None or self.own_prompt is None:
+            return own if self.system_prompt is None else self.system_prompt
+        known, lines = {*lines_of(self.own_prompt)}, lines_of(own)
+        if 2 * sum(map(len, known & {*lines})) < sum(map(len, known)):
+            return own
+        # A line such as today's date was the same all through training, and is stale once the agent's has changed.
+        kept = [line for line in self.system_prompt.split("\n") if line.rstrip() not in known - {*lines}]
+        return "\n".join([*kept, *(line for line in lines if line not in known)])
+
     def find(self, module_id: str) -> Module | None:
         return next((module for module in self.modules if module.id == module_id), None)
 
@@ -137,6 +151,10 @@ class Harness(Hashed):
 
     def without(self, module: Module) -> "Harness":
         return self.model_copy(update={"modules": [each for each in self.modules if each != module]})
+
+
+def lines_of(prompt: str) -> list[str]:
+    return [line.rstrip() for line in prompt.strip().splitlines() if line.strip()]
 
 
 def module_files(harnesses: Iterable[Harness]) -> dict[str, bytes]:

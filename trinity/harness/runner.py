@@ -4,6 +4,7 @@ import base64
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from pydantic import JsonValue
 
@@ -29,6 +30,14 @@ class Note(Record):
     text: str
     #: What the actor asked, if it called the module as a tool.
     query: str | None = None
+
+
+class RunnerMemory(NamedTuple):
+    """What a runner knows at the end of a step, before it is told the action."""
+
+    carries: dict[str, JsonValue]
+    history: tuple[JsonValue, ...]
+    seen: str
 
 
 class Runner:
@@ -85,6 +94,14 @@ class Runner:
             before, texts = len("".join(texts)), [*map(str, output)]
             notes.append(Note(module=module.id, text=f"trimmed {before} characters to {len(''.join(texts))}"))
         return texts, notes
+
+    def memory(self) -> RunnerMemory:
+        return RunnerMemory({**self._carries}, (*self._history,), self._observation.text)
+
+    def restore(self, memory: RunnerMemory) -> None:
+        """Go on from another runner's `memory`, with `took`."""
+        self._carries, self._history[:] = {**memory.carries}, memory.history
+        self._observation = Observation(text=memory.seen)
 
     def hooked(self, hook: Hook) -> list[Module]:
         return [module for module in self.harness.modules if module.hook == hook]

@@ -1,8 +1,6 @@
 """The Messages API, through the official SDK."""
 
 import asyncio
-import base64
-import json
 from collections.abc import AsyncIterable
 from typing import Any
 
@@ -11,12 +9,15 @@ import httpx2
 
 from trinity.config.model import ModelConfig
 from trinity.config.presets import api_key
-from trinity.core.data import JsonObject, compact, legible, parse_json
-from trinity.core.driver import media_type
-from trinity.core.messages import Image, Message, Part, ProviderBlock, Text, ToolCall, ToolResult
-from trinity.core.model import ProviderError, Reply, Request, Usage
+from trinity.core.data import compact, legible, parse_json
+from trinity.core.messages import Part, ProviderBlock, Text, ToolCall
+from trinity.core.model import ProviderError, Reply, Request
 from trinity.models.http import broken_reply, status_error, transport_error
+from trinity.models.transport import Transport
+from trinity.wire.dialect import THINKING_TYPES
+from trinity.wire.messages import MESSAGES, read_usage, stop_in
 
+_API_VERSION = "2023-06-01"
 _CACHE = {"type": "ephemeral"}
 _UNREADABLE = (
     anthropic.AnthropicError,
@@ -27,13 +28,6 @@ _UNREADABLE = (
     AttributeError,
     AssertionError,
 )
-_THINKING = ("thinking", "redacted_thinking")
-_STOPS = {
-    "pause_turn": "pause",
-    "max_tokens": "max_tokens",
-    "model_context_window_exceeded": "max_tokens",
-    "refusal": "refusal",
-}
 
 
 class AnthropicModel:
@@ -42,16 +36,21 @@ class AnthropicModel:
         self._key = api_key(config)
         key = self._key or "none"  # The SDK insists on one, even for a server that does not.
         bearer = config.auth == "bearer"
+        root = (config.base_url or "https://api.anthropic.com").rstrip("/").removesuffix("/v1")
+        # The SDK would drop or refuse what it does not know of an agent's request, and of the reply.
+        self._transport = Transport(config, f"{root}/v1", self._key, bearer=bearer)
         self._client = anthropic.AsyncAnthropic(
             api_key=None if bearer else key,
             auth_token=key if bearer else None,
-            base_url=(config.base_url or "https://api.anthropic.com").rstrip("/").removesuffix("/v1"),
+            base_url=root,
             default_headers={"anthropic-version": config.api_version} if config.api_version else None,
             timeout=config.timeout_seconds,
             max_retries=0,  # Every attempt has to pass the cap and reach the ledger.
         )
 
     async def complete(self, request: Request) -> Reply:
+        if request.wire is not None:
+            return await self._transport.relay(request, {"anthropic-version": self._config.api_version or _API_VERSION})
         try:
             async with self._client.messages.stream(**self._body(request)) as stream:
                 # The SDK raises nothing for a stream that is closed early.
@@ -73,6 +72,7 @@ class AnthropicModel:
 
     async def close(self) -> None:
         await self._client.close()
+        await self._transport.close()
 
     async def _finishes(self, stream: AsyncIterable[Any]) -> bool:
         """Read the stream, and return whether it ended properly. One that sends only pings times out as stalled."""
@@ -84,7 +84,7 @@ class AnthropicModel:
         return finished
 
     def _body(self, request: Request) -> dict[str, Any]:
-        messages: list[Any] = [{"role": message.role, "content": _content(message)} for message in request.messages]
+        messages = [item for message in request.messages for item in MESSAGES.write_message(message)]
         body: dict[str, Any] = {"model": self._config.model, "max_tokens": request.max_tokens, "messages": messages}
         if request.searches:
             body["tools"] = [{"type": "web_search_20250305", "name": "web_search", "max_uses": request.searches}]
@@ -99,58 +99,15 @@ class AnthropicModel:
             body["thinking"] = {"type": "adaptive" if self._config.thinking else "disabled"}
         if self._config.effort:
             body["output_config"] = {"effort": self._config.effort}
-        if schema := _supported(request.reply_schema):
-            body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": schema}
+        MESSAGES.write_schema(body, request.reply_schema)
+        if request.sampling:
+            body["extra_body"] = MESSAGES.write_sampling(request.sampling, has_tools=bool(request.tools))
         return body
-
-
-def _supported(schema: JsonObject | None) -> dict[str, Any] | None:
-    """The schema in the subset that structured output takes. Without one, the prompt alone states the format."""
-    if schema is None or _has_open_object(schema):
-        return None
-    try:
-        return anthropic.transform_schema(schema)
-    except (ValueError, TypeError, AssertionError):
-        return None
-
-
-def _has_open_object(schema: object) -> bool:
-    """Structured output would force an object without listed properties to be empty."""
-    if isinstance(schema, list):
-        return any(map(_has_open_object, schema))
-    if not isinstance(schema, dict):
-        return False
-    return (schema.get("type") == "object" and "properties" not in schema) or _has_open_object([*schema.values()])
-
-
-def _content(message: Message) -> list[dict[str, Any]]:
-    if any(block["type"] not in _THINKING for block in message.thinking):
-        return [*message.thinking]  # A whole turn, which has to go back as it came.
-    # The API refuses a blank text block, and a turn that says nothing.
-    parts = [part for part in message.parts if not isinstance(part, Text) or part.text.strip()]
-    silent = all(isinstance(part, ProviderBlock | Image) for part in parts)
-    return [*map(_block, parts + [Text(text="")] * silent)]
-
-
-def _block(part: Part) -> dict[str, Any]:
-    match part:
-        case Text():
-            return {"type": "text", "text": part.text if part.text.strip() else "(empty)"}
-        case Image():
-            data = base64.b64encode(part.data).decode()
-            return {"type": "image", "source": {"type": "base64", "media_type": media_type(part.data), "data": data}}
-        case ToolCall():
-            return {"type": "tool_use", "id": part.id, "name": part.name, "input": json.loads(part.arguments)}
-        case ToolResult():
-            content = [*map(_block, Message.user(part.text, part.images).parts)]
-            return {"type": "tool_result", "tool_use_id": part.call_id, "content": content}
-        case ProviderBlock():
-            return part.block
 
 
 def _parts(block: anthropic.types.ContentBlock, *, searching: bool) -> list[Part]:
     """Convert a content block to parts. A turn with searches must be sent back whole, so there all blocks are kept."""
-    kept = searching or block.type in _THINKING
+    kept = searching or block.type in THINKING_TYPES
     parts: list[Part] = [ProviderBlock(block=block.model_dump(mode="json", exclude_none=True))] if kept else []
     if block.type == "tool_use":
         parts.append(ToolCall(id=block.id, name=block.name, arguments=legible(block.input)))
@@ -158,21 +115,10 @@ def _parts(block: anthropic.types.ContentBlock, *, searching: bool) -> list[Part
 
 
 def _reply(message: anthropic.types.Message, *, searching: bool) -> Reply:
-    if message.stop_reason == "pause_turn" and not searching:
+    if (paused := message.stop_reason == "pause_turn") and not searching:
         raise ProviderError("transient", "the server paused a turn that uses no server tool", maybe_billed=True)
-    usage = message.usage
-    read, written = usage.cache_read_input_tokens or 0, usage.cache_creation_input_tokens or 0
-    return Reply.model_validate(
-        {
-            "parts": [part for block in message.content for part in _parts(block, searching=searching)],
-            "stop": _STOPS.get(message.stop_reason or "", "end"),
-            "usage": Usage(
-                input_tokens=usage.input_tokens + read + written,
-                output_tokens=usage.output_tokens,
-                cache_read_tokens=read,
-                cache_write_tokens=written,
-                thinking_tokens=usage.output_tokens_details.thinking_tokens if usage.output_tokens_details else 0,
-                searches=usage.server_tool_use.web_search_requests if usage.server_tool_use else 0,
-            ),
-        }
+    return Reply(
+        parts=tuple(part for block in message.content for part in _parts(block, searching=searching)),
+        stop="pause" if paused else stop_in({"stop_reason": message.stop_reason}),
+        usage=read_usage(message.usage.model_dump(warnings=False)),
     )

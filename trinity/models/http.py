@@ -19,6 +19,12 @@ def redact(text: str, key: str | None) -> str:
 
 
 def status_error(status: int, headers: Mapping[str, str], body: str, key: str | None) -> ProviderError:
+    error = _classified(status, headers, body, key)
+    error.status, error.body = status, without_secrets(body.replace(key, "[key]") if key else body)
+    return error
+
+
+def _classified(status: int, headers: Mapping[str, str], body: str, key: str | None) -> ProviderError:
     message = f"HTTP {status}: {redact(body, key)}"
     if status in (429, 529):
         return ProviderError("throttled", message, retry_after=retry_after(headers))

@@ -36,6 +36,8 @@ class Callee:
 
 def require_usable(config: ModelConfig, folder: Path) -> None:
     """Refuse, without sending anything, a model that lacks its libraries, its program or its key."""
+    if config.provider == "function":
+        raise BadInput("A function is a model only where it is given to trinity.optimize or trinity.load.")
     if config.command is not None:
         require_program(config.command, folder)
     elif config.folder is not None:

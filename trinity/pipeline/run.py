@@ -107,8 +107,9 @@ async def _require_ready(host: Host, names: Sequence[str], begun: Container[str]
     if search and search.search == "folder" and "discover" not in begun:
         documents_in(host.environments.folder / search.folder)
     if search or set(names) - {"discover"}:
-        for config in host.project.models_in_use().values():
-            require_usable(config, host.environments.folder)
+        for name, config in host.project.models_in_use().items():
+            if name not in host.models:
+                require_usable(config, host.environments.folder)
         if warning := preflight.cap_warning(host.project):
             host.progress.warn(warning)
     if "coordinator" in names or any(team.leader.kind == "coordinator" for team in host.project.given.teams.values()):

@@ -186,7 +186,23 @@ def _recorded_warnings(connection: DuckDBPyConnection) -> list[str]:
         "would have ended",
         "lost": "count as lost",
     }
-    return [text for (text,) in query.with_memory_limit(connection, recorded)] + [
-        f"In {stage}, {count} episodes of {task} ({bare} of the bare agent) {consequences[outcome]}: {reason}."
-        for stage, task, outcome, count, bare, reason in query.with_memory_limit(connection, unplayed)
+    faults = f"""
+        SELECT payload->>'task', payload->>'fault', count(*), count(*) FILTER ((payload->>'harness') = '{BARE}'),
+            min(payload->>'reason')
+        FROM logged WHERE kind = 'episode' AND (payload->>'fault') IS NOT NULL
+            AND NOT contains(payload->>'reason', '{REJECTED}')
+        GROUP BY ALL ORDER BY ALL
+    """
+    of_agents = [
+        f"{count} episodes of {task} ({bare} with no harness) "
+        + f"{'could not be helped' if fault == 'silent' else 'count as lost'}: {reason.rstrip('.')}."
+        for task, fault, count, bare, reason in query.with_memory_limit(connection, faults)
     ]
+    return (
+        [text for (text,) in query.with_memory_limit(connection, recorded)]
+        + of_agents
+        + [
+            f"In {stage}, {count} episodes of {task} ({bare} of the bare agent) {consequences[outcome]}: {reason}."
+            for stage, task, outcome, count, bare, reason in query.with_memory_limit(connection, unplayed)
+        ]
+    )

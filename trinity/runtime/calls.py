@@ -113,7 +113,7 @@ class Calls:
     def _put_message(self, message: Message) -> str:
         if message.is_plain:
             return self._put_words(message.role, message.text)
-        return self._put_turn(_by_hashes(message.model_dump(), self._journal.artifacts.put))
+        return self._put_turn(_by_hashes(message.model_dump(exclude={"origin"}), self._journal.artifacts.put))
 
     def _put_turn(self, turn: object) -> str:
         return self._journal.artifacts.put(canonical(turn).encode())

@@ -13,6 +13,8 @@ from trinity.harness.agent import Decision
 
 #: A task's three pools, and the instances of a built world.
 Pool = Literal["practice", "gate", "test", "world"]
+#: How the user's own agent failed. "silent" is one that returned without calling the model.
+AgentFault = Literal["crashed", "hung", "silent"]
 
 
 class Seen(Record):
@@ -33,6 +35,8 @@ class Step(Record):
     action_schema: JsonObject | None
     decision: Decision
     feedback: str | None = None
+    #: The system prompt of the user's own agent: at the first step, and where it changes.
+    system: str | None = Field(default=None, exclude_if=lambda text: text is None)
 
 
 class Episode(Record):
@@ -55,6 +59,7 @@ class Episode(Record):
     score: float | None = None
     #: If the score is the objective: the score scaled to the task's range, from 0 to 1.
     grade: float | None = Field(default=None, exclude_if=lambda grade: grade is None)
+    fault: AgentFault | None = Field(default=None, exclude_if=lambda fault: fault is None)
 
     @property
     def value(self) -> float:
@@ -77,7 +82,7 @@ class Episode(Record):
     @property
     def rejected(self) -> bool:
         """Whether it was lost because the model rejected the agent's request."""
-        return self.problem.startswith(REJECTED)
+        return (self.reason if self.fault else self.problem).startswith(REJECTED)
 
     @property
     def speakers(self) -> set[str]:

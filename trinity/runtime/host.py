@@ -17,9 +17,10 @@ from trinity.core.text import explain
 from trinity.harness.export import read_export
 from trinity.models.providers import Callee, open_model
 from trinity.runtime.budget import Budget
-from trinity.runtime.loop import EpisodeSetup, HostLink, run_episode
+from trinity.runtime.loop import run_episode
 from trinity.runtime.progress import Progress, Tracker
 from trinity.runtime.remote import Remote
+from trinity.runtime.setup import EpisodeSetup, HostLink
 from trinity.sandbox.workers import Workers
 from trinity.teams.readers import Readers
 

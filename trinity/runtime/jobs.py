@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Literal, Protocol
 
 from trinity.core.data import JsonObject, Record
-from trinity.runtime.loop import EpisodeSetup
+from trinity.runtime.setup import EpisodeSetup
 
 MOST_LOSSES = 6
 TOO_MANY_LOSSES = (

@@ -15,7 +15,7 @@ from trinity.runtime.artifacts import Artifacts
 R = TypeVar("R", bound=Record)
 
 _OF_EPISODES = ("call", "reply", "error", "attempt")
-_LASTING = (*_OF_EPISODES, "rejected", "episode", "orders", "finish", "allowance", "leg")
+_LASTING = (*_OF_EPISODES, "rejected", "episode", "orders", "finish", "allowance", "leg", "step-order")
 _EPISODE = re.compile(".*/harness=[^/]*(?=/)")
 #: An address is escaped as in a URL, so it holds no quote. `record` writes it first.
 _ADDRESS = re.compile(r'\{"address":"([^"\\]*)"')

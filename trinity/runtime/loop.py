@@ -1,50 +1,26 @@
-"""The one episode loop. It runs in the host or on a Dask worker, and reaches models only through `call`."""
+"""The episode loop. It runs in the host or on a Dask worker, and reaches models only through `call`."""
 
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable
 
-from trinity.adapters.worlds import Case, Live, Playable, grade_of
-from trinity.config.task import AgentConfig
-from trinity.core.data import JsonObject, Record
+from trinity.adapters.environment import Environment
+from trinity.adapters.worlds import Live, Playable, grade_of
 from trinity.core.model import Reply, Request
 from trinity.core.sandbox import Sandbox
-from trinity.harness.agent import ActorTraits, Agent
-from trinity.harness.module import Harness
+from trinity.harness.agent import Agent
 from trinity.harness.runner import ModuleFault, running
-from trinity.runtime.calls import Call
+from trinity.runtime.agent_loop import run_agent_episode
 from trinity.runtime.environment_model import EnvironmentModel
 from trinity.runtime.episode import Seen, Step
 from trinity.runtime.journal import Address
-
-
-class EpisodeSetup(Record):
-    """All that decides an episode, besides its environment and the replies."""
-
-    #: The address that its calls lie under.
-    scope: str
-    world: JsonObject
-    case: Case
-    harness: Harness
-    agent: AgentConfig
-    traits: ActorTraits
-    action_budget: int
-    #: None if only a win counts.
-    score_range: tuple[float, float] | None
-
-
-@dataclass(frozen=True)
-class HostLink:
-    """The callbacks through which an episode reaches the host."""
-
-    call: Call
-    #: Stores an image, and gives its hash.
-    put: Callable[[bytes], str]
+from trinity.runtime.setup import EpisodeSetup, HostLink
 
 
 async def run_episode(
     setup: EpisodeSetup, environment: Playable, sandbox: Sandbox, link: HostLink
 ) -> dict[str, object]:
     """Play one episode and return its `Episode` fields. Raises TechnicalFailure, and what `link.call` raises."""
+    if isinstance(environment, Environment) and environment.task.has_own_agent:
+        return await run_agent_episode(setup, environment, sandbox, link)
     scope = Address(setup.scope)
 
     def ask_actor(request: Request, step: int, ask: int) -> Awaitable[Reply]:

@@ -21,7 +21,8 @@ from trinity.runtime.calls import Call
 from trinity.runtime.episode import Episode, Pool
 from trinity.runtime.jobs import MOST_LOSSES, TOO_MANY_LOSSES, WorkerLost
 from trinity.runtime.journal import Address, Journal
-from trinity.runtime.loop import EpisodeSetup, HostLink
+from trinity.runtime.setup import EpisodeSetup, HostLink
+from trinity.runtime.step_order import with_settled_steps
 
 TRIES = 2
 
@@ -93,7 +94,9 @@ class Player:
                 break
             except TechnicalFailure as failure:
                 result = {"outcome": "failed", "reason": str(failure)}
-        return Episode.model_validate(known | result | {"case": spec.case})
+        episode = Episode.model_validate(known | result | {"case": spec.case})
+        own_agent = spec.task.has_own_agent and not isinstance(spec.environment, CodedWorld)
+        return with_settled_steps(self._journal, episode) if own_agent else episode
 
     async def _attempt(self, address: Address, harness: Harness, spec: EpisodeSpec) -> dict[str, object]:
         """Play one attempt. If its worker is lost, play it again without using up one of the episode's tries."""
@@ -115,6 +118,7 @@ class Player:
         return fresh
 
     def _setup(self, scope: Address, harness: Harness, spec: EpisodeSpec) -> EpisodeSetup:
+        actor = self._project.model_for("actor")
         return EpisodeSetup(
             scope=scope,
             world=spec.task.options if spec.world is None else spec.world,
@@ -122,12 +126,15 @@ class Player:
             harness=harness,
             agent=self._project.agent_for(spec.task),
             traits=ActorTraits(
-                native_tools=spec.team is None and self._project.model_for("actor").calls_tools,
+                native_tools=spec.team is None and actor.calls_tools,
+                model=actor.model,
+                protocols=actor.protocols,
                 is_team=spec.team is not None or self._project.team_for("actor") is not None,
                 call_budget=spec.call_budget,
                 step_tokens=spec.step_tokens,
             ),
             action_budget=spec.task.action_budget,
+            agent_seconds=self._project.limits.driver_seconds,
             # A coded world knows only wins.
             score_range=None if isinstance(spec.environment, CodedWorld) else spec.task.graded_range,
         )

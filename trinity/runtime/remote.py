@@ -20,8 +20,8 @@ from trinity.core.model import Request
 from trinity.core.sandbox import SandboxFault, SandboxTimeout
 from trinity.runtime.jobs import MOST_LOSSES, TOO_MANY_LOSSES, Cluster, DriverRef, Job, WorkerLost
 from trinity.runtime.journal import Address
-from trinity.runtime.loop import EpisodeSetup, HostLink
 from trinity.runtime.project_archive import pack
+from trinity.runtime.setup import EpisodeSetup, HostLink
 
 
 class Remote:

@@ -20,8 +20,9 @@ from trinity.core.sandbox import SandboxFault, SandboxTimeout
 from trinity.core.secrets import protect
 from trinity.runtime.jobs import AskHost, DriverRef, Job
 from trinity.runtime.journal import Address
-from trinity.runtime.loop import HostLink, run_episode
+from trinity.runtime.loop import run_episode
 from trinity.runtime.project_archive import unpack
+from trinity.runtime.setup import HostLink
 from trinity.sandbox.workers import Workers
 
 

@@ -17,6 +17,7 @@ from trinity.runtime.journal import Address, Journal
 _FAILED_REQUESTS, _UNFINISHED_EPISODES = 3, 16
 _AUTHOR_REMEDY = "You may change its model and [authoring]; what else was paid for is kept."
 _ACTOR_REMEDY = "Until exploration is sealed you may change its model and [agent], such as max_tokens."
+_AGENT_REMEDY = "It must make its client with the base URL and the key that each episode gives it."
 
 
 class Halted(TrinityError):
@@ -79,7 +80,7 @@ class Watchdog:
 
     def played(self, episode: Episode) -> None:
         """Track an episode of an exploration or a test. Raises Halted."""
-        if episode.problem in (CUT_OFF, REFUSED) or episode.rejected:
+        if episode.problem in (CUT_OFF, REFUSED) or episode.rejected or episode.fault:
             self._unfinished.append(episode)
         else:
             self._actor_works |= episode.scored
@@ -117,7 +118,10 @@ class Watchdog:
 
     def _halt_for_actor(self) -> None:
         played = counted(len(self._unfinished), "episode")
-        self._halt(Halted(f"The actor finished none of its {played}: {self._unfinished[-1].problem}.", _ACTOR_REMEDY))
+        if (last := self._unfinished[-1]).fault:
+            self._halt(Halted(f"The agent worked in none of its {played}: {last.reason.rstrip('.')}.", _AGENT_REMEDY))
+        else:
+            self._halt(Halted(f"The actor finished none of its {played}: {last.problem}.", _ACTOR_REMEDY))
 
     def _halt(self, halted: Halted) -> None:
         if self.awake:

@@ -47,6 +47,8 @@ class Workers:
 
     @contextlib.asynccontextmanager
     async def cell(self) -> AsyncIterator[WorkerCell]:
+        while self._idle and not self._idle[-1].running:
+            await self._idle.pop().close()
         worker = self._idle.pop() if self._idle else await self._start()
         try:
             yield WorkerCell(worker, self._seconds)

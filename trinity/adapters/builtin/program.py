@@ -2,7 +2,7 @@
 
 import contextlib
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +32,7 @@ class Program(Driver):
         self._start()
 
     def fingerprint(self) -> str:
-        named = (Path(word) for word in self._command if len(word) < 255)
-        own = [file for file in named if not file.is_absolute() and file.is_file()]
-        return digest([self._about, [sha256(file.read_bytes()) for file in own]])
+        return digest([self._about, hashes_of_files(self._command)])
 
     def load_benchmark(self, world: dict[str, Any]) -> list[dict[str, Any]] | None:
         return self._about.get("cases")
@@ -98,6 +96,12 @@ class Program(Driver):
             self._process.wait(0.2)
         self._process.kill()
         self._process.wait()
+
+
+def hashes_of_files(command: Sequence[str]) -> list[str]:
+    """The hashes of the project's files that a command names."""
+    named = (Path(word) for word in command if len(word) < 255)
+    return [sha256(file.read_bytes()) for file in named if not file.is_absolute() and file.is_file()]
 
 
 def _own(options: Mapping[str, Any]) -> dict[str, Any]:

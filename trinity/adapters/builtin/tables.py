@@ -24,6 +24,8 @@ class Row(NamedTuple):
     place: str
     #: By `column_name`.
     cells: dict[str, Any]
+    #: By the names as they were written, with the empty cells too.
+    written: dict[str, Any]
 
 
 def read_rows(file: Path, needed: Collection[str]) -> list[Row]:
@@ -42,9 +44,8 @@ def _row(place: str, names: Collection[str], values: Collection[Any]) -> Row:
     if twice := [name for name in columns if name and columns.count(name) > 1]:
         raise BadInput(f"{place}: has two columns called {twice[0]!r}. Rename one.")
     cells = (value.strip() if isinstance(value, str) else value for value in values)
-    return Row(
-        place, {name: cell for name, cell in zip(columns, cells, strict=False) if name and cell not in ("", None)}
-    )
+    filled = {name: cell for name, cell in zip(columns, cells, strict=False) if name and cell not in ("", None)}
+    return Row(place, filled, dict(zip(names, values, strict=False)))
 
 
 def _jsonl(file: Path, _: Collection[str]) -> Iterator[Row]:
@@ -77,17 +78,22 @@ def _csv(file: Path, needed: Collection[str]) -> Iterator[Row]:
             if "".join(cells[width:]).strip():
                 raise BadInput(f"{place}: has more cells than the header. Put text that holds {delimiter!r} in quotes.")
             if "".join(cells).strip() and cells != header:
-                yield _row(place, header, cells)
+                whole = [cell.strip() for cell in [*cells, *[""] * width][:width]]
+                yield _row(place, [name.strip() for name in header[:width]], whole)
     except csv.Error as error:
         raise BadInput(f"{file}, line {first + start + 1}: its quotes do not match ({error}).") from None
 
 
 def _header(file: Path, text: str, needed: Collection[str]) -> tuple[str, int, list[str]]:
-    """The delimiter, the header's line and its cells: the first line that names the needed columns."""
+    """The delimiter, the header's line and its cells: the first line that names the needed columns, or any."""
     lines = text.split("\n", _HEADER_ROWS)[:_HEADER_ROWS]
+    for number, line in enumerate(lines if not needed else (), 1):
+        if line.strip(f" {_DELIMITERS}"):
+            splits = {each: next(csv.reader([line], delimiter=each, skipinitialspace=True)) for each in _DELIMITERS}
+            return (delimiter := max(splits, key=lambda each: len(splits[each]))), number, splits[delimiter]
     for (number, line), delimiter in itertools.product(enumerate(lines, 1), _DELIMITERS):
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        if {*needed} <= {*map(column_name, cells)}:
+        if needed and {*needed} <= {*map(column_name, cells)}:
             return delimiter, number, cells
     first = clip(next((line for line in lines if line.strip()), ""), 100)
     raise BadInput(

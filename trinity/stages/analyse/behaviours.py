@@ -8,6 +8,7 @@ from trinity.core.prompts import render
 from trinity.core.replies import AuthorReply, chosen, sized
 from trinity.core.text import clip
 from trinity.evaluation.evidence import Evidence, Quote, failures
+from trinity.evaluation.own_prompt import own_prompt_of
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode
 from trinity.stages.analyse.effort import Effort
@@ -48,7 +49,7 @@ async def find_behaviours(effort: Effort, context: Context, task: Task, episodes
     limits, address = context.project.authoring, context.address.at(task=task.id)
     whole, images = effort.whole_chars, context.project.images_for("author")
     evidence = Evidence(lost, whole or limits.evidence_chars, exact=bool(whole), images=images)
-    own_prompt = context.project.agent_for(task).system_prompt if whole else None
+    own_prompt = own_prompt_of(context.project, task, episodes) if whole else None
     answer = await context.authors.ask(
         address,
         "author",

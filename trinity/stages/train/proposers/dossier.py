@@ -1,6 +1,6 @@
 """All that a search's proposer may know, and what it gives back."""
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from trinity.config.task import Task
@@ -23,6 +23,8 @@ class Dossier:
 
     node: Node
     tasks: Sequence[Task]
+    #: By task, the agent's own system prompt. None is the default one.
+    prompts: Mapping[str, str | None]
     analysis: Analysis
     standings: Standings
     #: Those of this node and the nodes above it, rejected ones included.

@@ -11,7 +11,7 @@ from trinity.core.text import clip, one_line
 from trinity.evaluation.evidence import exact_text
 from trinity.harness.agent import DEFAULT_SYSTEM_PROMPT
 from trinity.harness.catalogue import starters
-from trinity.harness.module import Harness, Module
+from trinity.harness.module import Harness, Module, lines_of
 from trinity.runtime.episode import Episode
 from trinity.stages.train.proposers.dossier import Dossier
 from trinity.stages.train.proposers.drafts import Look
@@ -49,7 +49,10 @@ class Desk:
     def trace(self, episode: Episode) -> str:
         self._dossier.show([episode])
         stated, lines = self._schema(episode.task), [f"{self.heading(episode)}, of the task {episode.task}:"]
+        own = lines_of(self._dossier.prompts.get(episode.task) or "")
         for number, step in enumerate(episode.steps, 1):
+            if step.system is not None and (other := [each for each in lines_of(step.system) if each not in own]):
+                lines.append(f"    From here, its system prompt has these other lines: {legible(other)}")
             is_stated = number == 1 and compact(step.action_schema) == stated
             lines.append(
                 f"[{number}] {exact_text(step.model_copy(update={'action_schema': None}) if is_stated else step)}"
@@ -122,12 +125,12 @@ class Desk:
 
     def _agent(self, task_id: str) -> str:
         task = {each.id: each for each in self._dossier.tasks}[task_id]
-        prompt = self._project.agent_for(task).system_prompt
+        prompt = self._dossier.prompts[task.id]
         return (
             f"The task {task.id}, of {task.action_budget} actions at most. {task.description}\n"
             f"The agent's own system prompt: {legible(DEFAULT_SYSTEM_PROMPT if prompt is None else prompt)}\n"
             f"Its actions and tools, as a schema: {self._schema(task.id)}"
-        )
+        ) + f"\n{render(__package__, 'own_agent')}" * task.has_own_agent
 
     def _find(self, text: str) -> str:
         hits = [

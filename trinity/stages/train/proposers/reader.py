@@ -70,7 +70,7 @@ async def _checked(
     context: Context, dossier: Dossier, move: AuthorMove, base: SearchCandidate
 ) -> tuple[Suggestion | None, str | None]:
     """Return the move's change, and why it cannot be played."""
-    own = context.project.agent_for(dossier.tasks[0]).system_prompt
+    own = dossier.prompts[dossier.tasks[0].id]
     try:
         harness = drafted(
             move,

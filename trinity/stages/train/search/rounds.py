@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from trinity.core.text import clip, counted
 from trinity.evaluation.dry_run import DryRun
+from trinity.evaluation.own_prompt import own_prompt_of
 from trinity.harness.examples import ExampleBank, SolvedCase
 from trinity.harness.module import Harness
 from trinity.runtime.context import Context
@@ -64,6 +65,7 @@ class NodeSearch:
         # In a tiny task the gate pool is the practice pool again.
         cases = [*{(spec.task.id, spec.case.id): spec for spec in both}.values()]
         self.standings = Standings(state.archive, node.tasks, cases, project.training.token_price / 100)
+        self._prompts = {each.id: own_prompt_of(project, each, state.exploration.of(each.id)) for each in self._tasks}
         self._in_worlds: list[Episode] = []
         #: Why it ended in its last leg.
         self.ending = "the budget is spent"
@@ -165,6 +167,7 @@ class NodeSearch:
         dossier = Dossier(
             node=self.node,
             tasks=self._tasks,
+            prompts=self._prompts,
             analysis=self._state.analysis,
             standings=self.standings,
             candidates=[each for each in self._archive.candidates if each.tasks >= {*self.node.tasks}],
@@ -190,7 +193,7 @@ class NodeSearch:
 
     def _screen(self, bank: ExampleBank | None) -> Screen:
         context = self._context
-        prompts = {task.id: context.project.agent_for(task).system_prompt or "" for task in self._tasks}
+        prompts = {task: prompt or "" for task, prompt in self._prompts.items()}
         dry_run = DryRun(context.sandbox, context.journal.artifacts, bank)
         return Screen(dry_run, prompts, self._readable(), self.standings.candidates)
 
@@ -207,6 +210,8 @@ class NodeSearch:
     ) -> SearchCandidate:
         """Add a candidate to the archive. `toggled` are the changes of others that it gains or loses."""
         number = len(self._archive.candidates)
+        if harness.system_prompt is not None and self._tasks[0].has_own_agent:
+            harness = harness.model_copy(update={"own_prompt": self._prompts[self._tasks[0].id]})
         candidate = SearchCandidate(
             number=number,
             harness=harness,

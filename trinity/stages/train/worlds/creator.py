@@ -61,6 +61,8 @@ class Creator:
         """Draft and repair a world until it passes, and return that attempt. Raises NoWorld."""
         if not (most := self.context.project.training.world_attempts):
             raise NoWorld("world_attempts is 0")
+        if self.request.task.has_own_agent:
+            raise NoWorld("the user's own agent cannot play in a built world")
         draft = await self._first_draft()
         while True:
             address = self._address_of(len(self.attempts) + 1)

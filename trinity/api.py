@@ -1,0 +1,201 @@
+"""`trinity.optimize`: the whole pipeline around an agent that is given as a function."""
+
+import contextlib
+import functools
+import inspect
+import os
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+from trinity.adapters.builtin.agent import AgentFunction, OwnAgent, Scorer
+from trinity.adapters.builtin.cases import cases_in, read_cases
+from trinity.config.loading import project_from
+from trinity.config.project import Project
+from trinity.core.background import Background
+from trinity.core.data import JsonObject, canonical
+from trinity.core.errors import BadInput, Interrupted
+from trinity.core.text import printable
+from trinity.deploy.clients import ModelChoice, config_of
+from trinity.evaluation.statistics import Verdict
+from trinity.harness.export import write_export
+from trinity.harness.module import Harness
+from trinity.models.function import FunctionModel
+from trinity.pipeline.exports import export_of
+from trinity.pipeline.run import open_run, run_pending
+from trinity.pipeline.stages import WHOLE_RUN
+from trinity.reports import words
+from trinity.reports.metrics import measure
+from trinity.reports.progress import ProgressDisplay
+from trinity.runtime.host import Host, open_host
+
+_TASK = "agent"
+_FIXED = ("seed", "models", "roles", "tasks", "given", "discover", "dask", "team")
+_FUNCTION: JsonObject = {"provider": "function", "model": "function"}
+_TEST_SHARE, _MOST_TESTED = 0.4, 400
+#: So small an author loses its way in more text.
+_FOR_THE_EMBEDDED_AUTHOR = {"max_tokens": 200, "evidence_chars": 400, "text_chars": 80}
+
+
+@dataclass(frozen=True, repr=False)
+class Optimized:
+    """What `optimize` found. Scores run from 0 to 1, and are those of the sealed test."""
+
+    run: Path
+    base: float
+    trained: float
+    gain: float
+    #: For the gain, at 95%.
+    interval: tuple[float, float]
+    #: "better", "worse" or "unclear".
+    verdict: Verdict
+    harness: Harness
+    _summary: str = field(compare=False)
+
+    def export(self, folder: str | os.PathLike[str]) -> Path:
+        """Write the harness into a new folder, for `trinity.load` and `trinity proxy`."""
+        write_export(export_of(self.run), Path(folder))
+        return Path(folder)
+
+    def __repr__(self) -> str:
+        return self._summary
+
+
+def optimize(
+    agent: AgentFunction,
+    cases: Iterable[Mapping[str, Any]] | str | os.PathLike[str],
+    *,
+    score: Scorer | None = None,
+    model: ModelChoice = None,
+    author: ModelChoice = None,
+    out: str | os.PathLike[str] = "run",
+    seed: int = 0,
+    max_usd: float | None = None,
+    max_calls: int | None = None,
+    max_episodes: int | None = None,
+    propose: Callable[..., Any] | None = None,
+    settings: Mapping[str, Mapping[str, Any]] | None = None,
+) -> Optimized:
+    """Search for a harness that makes `agent(case, llm)` score better, and test it on sealed cases.
+
+    `llm` has `base_url`, `api_key` and `model`. `score(case, output)` gives a bool or a number from 0 to 1, alone or
+    with feedback. `settings` holds further tables of a project file, and under "task" those of its one task.
+    The same call again resumes the run in `out`. Raises TrinityError.
+    """
+    _require_callable("agent", agent, "case", "llm")
+    _require_callable("score", score or agent, "case", "output")
+    _require_callable("propose", propose or agent, "harness", "episodes")
+    listed = read_cases(Path(cases)) if isinstance(cases, str | os.PathLike) else cases_in(cases)
+    driver = OwnAgent(agent, listed, score, [_code_of(agent), _code_of(score)])
+    models = {"actor": model} | ({} if author is None else {"author": author})
+    tables: dict[str, dict[str, Any]] = {
+        "limits": {"max_usd": max_usd, "max_calls": max_calls},
+        "training": {"max_episodes": max_episodes, "proposer": propose and "trinity.optimize"},
+    }
+    project, run = _project(listed, models, seed, tables, settings or {}), Path(out).resolve()
+
+    async def work(started: Future[Host]) -> None:
+        with ProgressDisplay() as progress:
+            async with open_host(project, Path.cwd(), progress) as host:
+                host.environments.adopt(project.tasks[0], driver)
+                host.propose = propose
+                host.models |= {name: FunctionModel(each) for name, each in models.items() if callable(each)}
+                started.set_result(host)
+                async with open_run(host, WHOLE_RUN, run) as pending:
+                    await run_pending(host, pending)
+
+    _until_done(work)
+    return _result_of(run)
+
+
+def _until_done(work: Callable[[Future[Host]], Any]) -> None:
+    """Run on a thread of its own, since the caller may be in an event loop. Ctrl-C lets calls in flight finish."""
+    background, started = Background(), Future[Host]()
+    done = background.start(work(started))
+    try:
+        done.result()
+    except KeyboardInterrupt:
+        if started.done() and (budget := (host := started.result()).budget):
+            host.progress.say("Stopping once the calls in flight are recorded. Interrupt again to drop them.")
+            budget.stop(Interrupted())
+            with contextlib.suppress(KeyboardInterrupt):
+                background.run(budget.drain())
+        raise
+    finally:
+        done.cancel()
+        background.stop()
+
+
+def _project(
+    cases: list[JsonObject],
+    models: Mapping[str, ModelChoice],
+    seed: int,
+    arguments: Mapping[str, Mapping[str, Any]],
+    settings: Mapping[str, Mapping[str, Any]],
+) -> Project:
+    if wrong := [name for name, table in settings.items() if name in _FIXED or not isinstance(table, Mapping)]:
+        raise BadInput(
+            f'settings: {wrong[0]} cannot be set here. Give tables, as in {{"limits": {{"concurrency": 4}}}}.'
+        )
+    configs = {name: _FUNCTION if callable(each) else config_of(each).as_json() for name, each in models.items()}
+    task = {"action_budget": 50, "objective": "score", **settings.get("task", {}), "id": _TASK, "driver": "agent"}
+    tables: dict[str, dict[str, Any]] = {
+        "limits": {"driver_seconds": 300},
+        "evaluation": {"instances": min(max(_test_cases(cases, task.get("split")), 1), _MOST_TESTED)},
+        "authoring": _FOR_THE_EMBEDDED_AUTHOR if [*configs.values()][-1]["provider"] == "local" else {},
+    }
+    for name, table in [*settings.items(), *arguments.items()]:
+        tables[name] = tables.get(name, {}) | {key: value for key, value in table.items() if value is not None}
+    tables.pop("task", None)
+    own = {"seed": seed, "models": configs, "roles": {name: name for name in configs}, "tasks": [task]}
+    return project_from(tables | own, "trinity.optimize")
+
+
+def _test_cases(cases: list[JsonObject], split: object) -> int:
+    if isinstance(split, str):
+        return len({canonical(case) for case in cases if str(case.get(split)).strip().lower() == "test"})
+    return int(_TEST_SHARE * len({*map(canonical, cases)}))
+
+
+def _require_callable(name: str, function: object, *arguments: str) -> None:
+    try:
+        if not callable(function):
+            raise TypeError
+        with contextlib.suppress(ValueError):  # It has no signature to check.
+            inspect.signature(function).bind(*arguments)
+    except TypeError:
+        raise BadInput(f"{name} must be a function that takes ({', '.join(arguments)}).") from None
+
+
+def _code_of(function: object) -> object:
+    """What tells an edited function from the one that a run began with, wherever in its file it now stands."""
+    function = function.func if isinstance(function, functools.partial) else function
+    code = function if isinstance(function, CodeType) else getattr(function, "__code__", None)
+    if code is None:
+        return type(function).__name__
+    # The order of a set's items differs between processes.
+    constants = [sorted(map(repr, each)) if isinstance(each, frozenset) else each for each in code.co_consts]
+    return [
+        code.co_code.hex(),
+        code.co_names,
+        [_code_of(each) if isinstance(each, CodeType) else repr(each) for each in constants],
+    ]
+
+
+def _result_of(run: Path) -> Optimized:
+    metrics, routed = measure([run]), export_of(run).routed(_TASK)
+    assert metrics.overall is not None and routed is not None
+    score, harness = metrics.overall, routed[0].harness.with_skill(routed[1])
+    low, high = map(words.points, score.interval)
+    lines = [
+        f"{words.CLAIMS[score.verdict]}: {words.points(score.gain)} points ({low} to {high}), from "
+        f"{words.percent(score.base)} to {words.percent(score.trained)} on {score.instances} sealed cases.",
+        f"Harness: {harness.label}." + f" {words.UNPROVEN}" * metrics.runs[0].unproven,
+        f"Cost: {words.cost(metrics.model_usage)}. For more, run: trinity metrics {run}",
+        *(f"Warning: {text}" for text in metrics.warnings),
+    ]
+    summary = printable("\n".join(lines))
+    return Optimized(run, score.base, score.trained, score.gain, score.interval, score.verdict, harness, summary)

@@ -1,0 +1,54 @@
+"""`trinity proxy`: an export's harness between any agent and its model."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+from trinity.config.loading import load_project, model_from_variables
+from trinity.core.errors import BadInput
+from trinity.core.network import is_loopback
+from trinity.core.secrets import protect
+from trinity.core.text import printable
+from trinity.deploy.trained import load
+from trinity.harness.export import read_export
+
+_KEY, _LEAST_CHARS = "TRINITY_PROXY_KEY", 16
+
+
+def serve_export(export: Path, task: str | None, model: str | None, project: Path | None, host: str, port: int) -> None:
+    if model and project:
+        raise BadInput("Choose one of --model and --project.")
+    key, actor = _key(host), read_export(export).actor
+    loaded, folder = load_project(project, trains=False) if project else (None, Path.cwd())
+    config = loaded.model_for("actor") if loaded else model_from_variables(model)
+    if config.model != actor.get("model"):
+        problem = f"The harness was tested with {actor.get('model')}, and not with {config.model}."
+        if not (model or project or os.environ.get("TRINITY_MODEL")):
+            raise BadInput(f"{problem} Name the model with --project, --model or the TRINITY_* variables.")
+        print(f"Warning: {printable(problem)}", file=sys.stderr)
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    stopped = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stopped.set())
+    export = export.resolve()
+    os.chdir(folder)  # The paths in a model's table start there.
+    with load(export, config.as_json()) as trained, trained.serve(task, host=host, port=port, api_key=key) as llm:
+        keyed = f"the value of {_KEY}" if key else "any"
+        print(
+            printable(f"Serving {llm.model} at {llm.base_url}\nThe agent's API key is {keyed}. Ctrl-C stops it."),
+            flush=True,
+        )
+        stopped.wait()
+
+
+def _key(host: str) -> str:
+    protect([_KEY])
+    key = os.environ.get(_KEY, "").strip()
+    if not key and not is_loopback(host):
+        raise BadInput(f"Whoever reaches this proxy spends your money. To listen on {host!r}, set the variable {_KEY}.")
+    if key and (len(key) < _LEAST_CHARS or not (key.isascii() and key.isprintable())):
+        raise BadInput(f"The variable {_KEY} must hold at least {_LEAST_CHARS} characters, all printable ASCII.")
+    return key

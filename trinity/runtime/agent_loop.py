@@ -1,0 +1,170 @@
+"""An episode of the user's own agent. It gets an endpoint and a key of its own, and each of its calls is a step."""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from trinity.adapters.environment import Environment, LiveSession
+from trinity.adapters.worlds import grade_of
+from trinity.core.data import JsonObject, digest
+from trinity.core.driver import AgentTurn
+from trinity.core.errors import Rejected, TechnicalFailure, TrinityError
+from trinity.core.messages import ToolResult
+from trinity.core.model import REJECTED, Listener, ProviderError, Reply, Request
+from trinity.core.sandbox import Sandbox
+from trinity.core.text import counted
+from trinity.harness.actor import OutOfCalls
+from trinity.harness.agent import Decision
+from trinity.harness.endpoint.conversations import Conversations, Exchange
+from trinity.harness.endpoint.server import Refusal, new_key, serving
+from trinity.harness.endpoint.turns import actions_in
+from trinity.harness.runner import ModuleFault
+from trinity.runtime.episode import AgentFault, Seen, Step
+from trinity.runtime.journal import Address
+from trinity.runtime.setup import EpisodeSetup, HostLink
+from trinity.wire.dialect import BOOKKEEPING
+from trinity.wire.protocols import DIALECTS
+
+
+@dataclass(frozen=True)
+class _Loss:
+    reason: str
+    fault: AgentFault | None = None
+
+
+async def run_agent_episode(
+    setup: EpisodeSetup, environment: Environment, sandbox: Sandbox, link: HostLink
+) -> dict[str, object]:
+    """Play one episode and return its `Episode` fields. Raises TechnicalFailure, and what `link.call` raises."""
+    calls = _AgentCalls(setup, sandbox, link)
+    async with environment.session(setup.world, setup.case.instance) as session:
+        loss = await calls.play(session)
+        steps = [step for own in calls.steps for step in own]
+        result: dict[str, object] = {"calls": calls.count, "tokens": calls.tokens, "cost": len(calls.steps)}
+        if loss:
+            lost = {"outcome": "lost", "reason": loss.reason, "fault": loss.fault, "steps": steps}
+            return result | lost | ({"grade": 0.0} if setup.score_range else {})
+        receipt = await session.step(None)
+    steps[-1:] = [step.model_copy(update={"feedback": receipt.feedback}) for step in steps[-1:]]
+    result |= {"outcome": "won" if receipt.success else "lost", "score": receipt.score, "steps": steps}
+    result |= {"grade": grade_of(receipt.score, setup.score_range, done=True)} if setup.score_range else {}
+    silent = {"reason": "the agent never called the model", "fault": "silent"}
+    return (
+        result
+        | {"last": Seen.of(receipt.observation, link.put)}
+        | ({"reason": "the agent returned"} if calls.steps else silent)
+    )
+
+
+class _AgentCalls:
+    def __init__(self, setup: EpisodeSetup, sandbox: Sandbox, link: HostLink) -> None:
+        self._setup, self._link = setup, link
+        self._conversations = Conversations(setup.harness, sandbox, self._call, setup.traits, setup.case.id)
+        #: For each of the agent's requests, in the order in which they came.
+        self.steps: list[list[Step]] = []
+        self.count = self._in_flight = 0
+        self.tokens: int | None = 0
+        self._repeats: Counter[str] = Counter()
+        self._heard = time.monotonic()
+        self._idle = asyncio.Event()
+        self._idle.set()
+        self._rejection = ""
+        #: Set when the episode cannot go on, whatever the agent makes of the error that it is sent.
+        self._end: asyncio.Future[_Loss | Exception] = asyncio.Future()
+
+    async def play(self, session: LiveSession) -> _Loss | None:
+        """Run the agent until it returns or is stopped, and then wait for its calls, which are paid for."""
+        async with (
+            contextlib.aclosing(self._conversations),
+            serving(self._answer, self._setup.traits.model, new_key()) as access,
+        ):
+            agent, patience = asyncio.create_task(session.play(access)), self._setup.agent_seconds
+            endings: list[asyncio.Future[Any]] = [agent, self._end]
+            try:
+                while not (agent.done() or self._end.done()):
+                    quiet = 0 if self._in_flight else time.monotonic() - self._heard
+                    if quiet >= patience:
+                        how = f"it neither called the model nor returned for {patience:g} s (limits.driver_seconds)"
+                        self._stop(_Loss(f"the agent hung: {how}", "hung"))
+                    await asyncio.wait(endings, timeout=patience - quiet, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                agent.cancel()
+                [crash] = await asyncio.gather(agent, return_exceptions=True)
+            await self._idle.wait()
+        if isinstance(end := self._end.result() if self._end.done() else None, Exception):
+            raise end
+        if end or crash is None:
+            return end
+        return _Loss(self._rejection or f"the agent crashed: {crash}", "crashed")
+
+    async def _answer(self, request: Request, _: Listener | None) -> tuple[Reply, JsonObject]:
+        """A reply is recorded whole before the agent sees any of it, so a stream comes all at once."""
+        if len(self.steps) >= (most := self._setup.action_budget):
+            self._stop(_Loss(f"the action budget ran out: the agent may make {counted(most, 'call')}"))
+        if self._end.done():
+            raise Refusal(403, "This episode is over.")
+        self.steps.append(steps := [])
+        self._in_flight += 1
+        self._idle.clear()
+        try:
+            exchange = await self._conversations.answer(request)
+            steps += self._steps_of(request, exchange)
+            return exchange.reply, {}
+        except (Rejected, ProviderError) as rejection:
+            self._rejection = f"{REJECTED}: {rejection}"
+            raise Refusal(400, str(rejection)) from None
+        except Exception as error:
+            self._stop(_Loss(str(error)) if isinstance(error, ModuleFault | OutOfCalls) else error)
+            known = isinstance(error, ModuleFault | OutOfCalls | TechnicalFailure | TrinityError)
+            raise Refusal(403, f"This episode is over: {error if known else 'it failed'}") from None
+        finally:
+            self._in_flight, self._heard = self._in_flight - 1, time.monotonic()
+            if not self._in_flight:
+                self._idle.set()
+
+    async def _call(self, request: Request) -> Reply:
+        """A call's address is its content, since an agent's calls may come in any order. Equal ones are counted."""
+        if self._setup.traits.call_budget is not None and self._repeats.total() >= self._setup.traits.call_budget:
+            raise OutOfCalls
+        content = request.as_json()
+        if wire := request.wire:
+            deciding = {key: value for key, value in wire.envelope.items() if key not in (*BOOKKEEPING, "model")}
+            content["wire"] = [wire.protocol, deciding]
+            metered = wire.model_copy(update={"envelope": DIALECTS[wire.protocol].metered(wire.envelope)})
+            request = request.model_copy(update={"wire": metered})
+        self._repeats[name := digest(content)[:16]] += 1
+        address = Address(self._setup.scope).at(role="actor", request=name, ask=self._repeats[name])
+        reply = await self._link.call(address, "actor", request)
+        self.count += 1
+        used = reply.usage.input_tokens + reply.usage.output_tokens if reply.usage else None
+        self.tokens = None if self.tokens is None or used is None else self.tokens + used
+        return reply
+
+    def _stop(self, why: _Loss | Exception) -> None:
+        if not self._end.done():
+            self._end.set_result(why)
+
+    def _steps_of(self, request: Request, exchange: Exchange) -> list[Step]:
+        """One step for the reply, after one for each further result that the request brought."""
+        if (turn := exchange.turn) is None:
+            return []
+        reply, actions = exchange.reply, actions_in(exchange.reply, request)
+        more = len(actions) > 1 or (reply.tool_calls and reply.text.strip())
+        whole = AgentTurn(text=reply.text.strip(), calls=tuple(actions)) if more else None
+        others = max(len(request.messages[-1].only(ToolResult)) - 1, 0)
+        decided = [
+            (each.observation, Decision(action=each.action)) for each in turn.earlier[len(turn.earlier) - others :]
+        ]
+        decided.append((turn.observation, Decision(action=actions[0], turn=whole).with_log(exchange.log)))
+        return [
+            Step(
+                observation=Seen.of(seen, self._link.put),
+                action_schema=turn.action_schema,
+                system=request.system,
+                decision=decision,
+            )
+            for seen, decision in decided
+        ]

@@ -1,0 +1,37 @@
+"""What an episode is given, in the host or on a Dask worker."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from trinity.adapters.worlds import Case
+from trinity.config.task import AgentConfig
+from trinity.core.data import JsonObject, Record
+from trinity.harness.agent import ActorTraits
+from trinity.harness.module import Harness
+from trinity.runtime.calls import Call
+
+
+class EpisodeSetup(Record):
+    """All that decides an episode, besides its environment and the replies."""
+
+    #: The address that its calls lie under.
+    scope: str
+    world: JsonObject
+    case: Case
+    harness: Harness
+    agent: AgentConfig
+    traits: ActorTraits
+    action_budget: int
+    #: How long the user's own agent may do nothing.
+    agent_seconds: float = 60
+    #: None if only a win counts.
+    score_range: tuple[float, float] | None
+
+
+@dataclass(frozen=True)
+class HostLink:
+    """The callbacks through which an episode reaches the host."""
+
+    call: Call
+    #: Stores an image, and gives its hash.
+    put: Callable[[bytes], str]

@@ -1,0 +1,1 @@
+"""The three HTTP protocols that agents and models speak, read and written without losing unknown fields."""
