@@ -1,7 +1,7 @@
 """The real training code against GEPA from PyPI, on simulated agents whose true success is known.
 
     pip install gepa==0.1.4
-    python -m benchmarks.search 100
+    python -m benchmarks.search 50
 
 Each figure is the mean true gain, in points, over the seeds from 0 up, with its standard error. The search's constants
 were chosen on seeds from 1,000 up. The landscapes are in tests/support/landscapes.py.
