@@ -107,7 +107,10 @@ def optimize(
                 async with open_run(host, WHOLE_RUN, run) as pending:
                     await run_pending(host, pending)
 
-    _until_done(work)
+    try:
+        _until_done(work)
+    finally:
+        driver.shut_down()
     return _result_of(run)
 
 

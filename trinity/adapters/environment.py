@@ -130,7 +130,8 @@ class Environments:
 
     def __init__(self, folder: Path, seconds: float) -> None:
         self.folder, self._seconds = folder, seconds
-        self._pools: dict[str, WorkerPool | InProcess] = {}
+        self._pools: dict[str, WorkerPool] = {}
+        self._adopted: dict[str, InProcess] = {}
         #: Driver files to load from somewhere else than the project says.
         self.paths: dict[str, str] = {}
 
@@ -139,21 +140,23 @@ class Environments:
 
     def adopt(self, task: Task, driver: OwnAgent) -> None:
         """Let a task use a driver that lives in this process."""
-        self._pools[task.driver] = InProcess(driver, self._seconds)
+        self._adopted[task.driver] = InProcess(driver, self._seconds)
 
     async def catalogue(self, driver: str) -> Catalogue:
         """Return the driver's catalogue. Raises TechnicalFailure."""
         return Catalogue.model_validate(await self._pool(driver).catalogue())
 
     def _pool(self, driver: str) -> WorkerPool | InProcess:
+        if driver in self._adopted:
+            return self._adopted[driver]
         if driver not in self._pools:
             self._pools[driver] = WorkerPool(self.paths.get(driver, driver), self.folder, self._seconds)
         return self._pools[driver]
 
     def twin(self) -> "Environments":
-        """The same drivers, in processes of their own."""
+        """The same drivers, in processes of their own. An adopted one is shared."""
         twin = Environments(self.folder, self._seconds)
-        twin.paths = self.paths
+        twin.paths, twin._adopted = self.paths, self._adopted
         return twin
 
     async def aclose(self) -> None:

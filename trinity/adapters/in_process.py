@@ -24,7 +24,7 @@ class InProcess:
     alive = True
 
     def __init__(self, driver: OwnAgent, seconds: float) -> None:
-        self._driver, self._seconds = driver, seconds
+        self._seconds = seconds
         self._service = Service("agent", Path(), lambda _: driver)
 
     @contextlib.asynccontextmanager
@@ -44,9 +44,6 @@ class InProcess:
 
     async def catalogue(self) -> Any:
         return {"entries": [], "sources": {}}
-
-    async def close(self) -> None:
-        self._driver.shut_down()
 
 
 def _on_a_thread(work: Callable[[], str]) -> asyncio.Future[str]:
