@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.projects import TASKS, rows, run, write_project
-from trinity.adapters.builtin import dataset, gym, program, web
+from trinity.adapters.builtin import agent, dataset, gym, program, web
 from trinity.cli.app import app
 from trinity.cli.discover_app import discover_app
 from trinity.config.loading import load_project
@@ -19,7 +19,7 @@ from trinity.pipeline.exports import export_of
 from trinity.testing import check_project
 
 ROOT = Path(__file__).parents[1]
-OPTIONS = [dataset.DataSetOptions, gym.GymOptions, program.ProgramOptions, web.WebOptions]
+OPTIONS = [agent.AgentOptions, dataset.DataSetOptions, gym.GymOptions, program.ProgramOptions, web.WebOptions]
 MANUAL = "\n".join(page.read_text() for page in ROOT.glob("docs/*.md"))
 
 
@@ -53,7 +53,11 @@ def test_the_guides_drivers_pass_the_guides_test(tmp_path, monkeypatch, number):
 
 @pytest.mark.parametrize(
     "folder",
-    ["examples/pixels", "examples/support", *(f"trinity/cli/templates/{name}" for name in ("gymnasium", "dataset"))],
+    [
+        "examples/pixels",
+        "examples/support",
+        *(f"trinity/cli/templates/{name}" for name in ("agent", "gymnasium", "dataset")),
+    ],
 )
 def test_the_shipped_drivers_and_options_pass_the_check(folder):
     check_project(ROOT / folder, strict=True)
@@ -75,6 +79,16 @@ def test_the_example_program_acts_with_an_export(reference, server, tmp_path, mo
     monkeypatch.chdir(tmp_path)
     exec(block("exports.md", "python"), names := {"URL": server.url})
     assert names["action"] == 42
+
+
+@pytest.mark.parametrize("page", ["your-own-agent.md", "../README.md"])
+def test_the_example_agent_is_optimized_and_served(server, tmp_path, monkeypatch, page):
+    monkeypatch.chdir(tmp_path)
+    server.policy = lambda _: "Hello."
+    cases = [{"question": f"Greet guest {number}.", "answer": "Hello."} for number in range(30)]
+    model = {"provider": "openai", "model": "m", "base_url": server.url, "usd_per_mtok": {"input": 1, "output": 1}}
+    exec(block(page, "python"), names := {"CASES": cases, "MODEL": model})
+    assert (names["result"].base, names["answer"]) == (1, "Hello.")
 
 
 def test_every_link_leads_somewhere():

@@ -55,7 +55,7 @@ def sessions():
     """Each block and each table of commands, without what is optional."""
     for page in (each for each in PAGES if each.name not in ELSEWHERE and "examples" not in each.parts):
         parts = re.findall(r"(?ms)^```sh\n.*?^```|(?:^\|[^\n]*\n)+", page.read_text())
-        found = [re.findall(r"(?m)^(?:\| `)?trinity ((?!serve)[^`\n]*)", part) for part in parts]
+        found = [re.findall(r"(?m)^(?:\| `)?trinity ((?!serve|proxy)[^`\n]*)", part) for part in parts]
         for number, lines in enumerate(filter(None, found), 1):
             words = [shlex.split(re.sub(r" \[[-A-Z].*", "", line), comments=True) for line in lines]
             yield pytest.param(page.name, words, id=f"{page.stem}-{number}")
@@ -75,7 +75,7 @@ def test_the_commands_run_in_the_order_shown(page, commands, reference, server, 
         (search_project if page == "discover.md" else write_project)(tmp_path / "PROJECT", server.url)
     here = tmp_path / "PROJECT" if "." in commands[0] else tmp_path
     made = any(each[-2:] == ["--out", "RUN"] for each in commands[:1])
-    for name in ["OLD", "runs/strong-author", *["RUN"] * (not made)]:
+    for name in ["OLD", "runs/banking77", *["RUN"] * (not made)]:
         shutil.copytree(reference.run, tmp_path / name)
     write_export(export_of(reference.run), tmp_path / "EXPORT")
     variables = {"TRINITY_PROVIDER": "openai", "TRINITY_MODEL": "m", "TRINITY_BASE_URL": server.url}

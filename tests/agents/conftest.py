@@ -3,10 +3,8 @@ import contextlib
 import pytest
 
 import trinity
+from tests.support.exports import export_harness
 from tests.support.shop_model import ShopModel
-from trinity.config.task import AgentConfig
-from trinity.harness.export import Export, KnownTask, write_export
-from trinity.harness.router import Routing, named_candidates
 
 
 @pytest.fixture
@@ -17,15 +15,7 @@ def shop():
 
 @pytest.fixture
 def exporting(tmp_path_factory):
-    def export(**harness):
-        harness, folder = trinity.Harness.model_validate(harness), tmp_path_factory.mktemp("export")
-        task = KnownTask(description="", agent=AgentConfig(), harness=harness.id)
-        fields = {"release": "0", "actor": {"model": "m"}, "agent": AgentConfig(), "trained_on": {}, "tested_on": ()}
-        routing = Routing(candidates=named_candidates([harness]), records=())
-        write_export(Export(routing=routing, tasks={"shop": task}, **fields), folder)
-        return folder
-
-    return export
+    return lambda **harness: export_harness(tmp_path_factory.mktemp("export"), **harness)
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -27,7 +28,9 @@ SMALL = {"exploration": {"episodes": 3}, "evaluation": {"instances": 8}}
 
 
 @pytest.fixture
-def optimize(shop, tmp_path):
+def optimize(shop, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
     def call(agent=agents.with_openai, cases=CASES, settings=None, **arguments):
         usual = {"model": shop.table(), "out": tmp_path / "run", "max_episodes": 20, "propose": agents.add_the_rule}
         return trinity.optimize(agent, cases, settings=SMALL | (settings or {}), **usual | arguments)
@@ -120,10 +123,10 @@ def test_equal_calls_at_once_each_get_their_own_reply_and_each_episode_its_own_k
 
 def test_an_agent_that_hangs_crashes_or_never_calls_is_named(optimize):
     def agent(case, llm):
-        kind = CASES.index(case) % 4
+        kind = next(turns) % 4
         return [lambda: agents.with_openai(case, llm), lambda: over.wait(), lambda: 1 / 0, lambda: "0"][kind]()
 
-    over = threading.Event()
+    over, turns = threading.Event(), itertools.count()
     settings = {"limits": {"driver_seconds": 3}, "exploration": {"episodes": 6}, "evaluation": {"instances": 12}}
     result = optimize(agent, settings=settings, max_episodes=6)
     over.set()
@@ -192,11 +195,12 @@ def test_after_a_kill_the_same_call_pays_again_only_for_calls_in_flight(shop, tm
                     stopped.set()
         return shopkeeper(body)
 
-    stopped, one_at_a_time, shop.policy, root = threading.Event(), threading.Lock(), policy, Path(__file__).parents[2]
+    stopped, one_at_a_time, shop.policy = threading.Event(), threading.Lock(), policy
+    where = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}}
     command = [sys.executable, "-c", SCRIPT, json.dumps(shop.table()), tmp_path / "run"]
-    first = subprocess.Popen(command, cwd=root, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    first = subprocess.Popen(command, **where, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     assert first.wait(200) == -how
-    assert subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=200).stdout == "1.0\n"
+    assert subprocess.run(command, **where, capture_output=True, text=True, timeout=200).stdout == "1.0\n"
     [(answered, needed)] = rows(tmp_path / "run", "SELECT count(reply), count(DISTINCT address) FROM calls")
     assert answered == needed and len(shop.requests) - needed in ((1, 2) if how == signal.SIGKILL else (0,))
 

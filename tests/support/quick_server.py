@@ -2,8 +2,8 @@
 
     python -m tests.support.quick_server SECONDS
 
-It prints its URL. `GET /tally` gives the calls since the last tally, the seconds from the first to the last reply, and
-when the first came, on the monotonic clock.
+It prints its URL. A stream begins at once, and ends after SECONDS. `GET /tally` gives the calls since the last tally,
+the seconds from the first to the last reply, and when the first came, on the monotonic clock.
 """
 
 import asyncio
@@ -23,6 +23,21 @@ def _response(value):
     return b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body)
 
 
+def _piece(data):
+    event = f"data: {data}\n\n".encode()
+    return b"%x\r\n%s\r\n" % (len(event), event)
+
+
+def _delta(text, reason=None):
+    choice = {"index": 0, "delta": {"role": "assistant", "content": text}, "finish_reason": reason}
+    return _piece(json.dumps(_REPLY | {"object": "chat.completion.chunk", "choices": [choice]}))
+
+
+_BEGINNING = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n" + _delta("So")
+_REST = _delta(" on") * 20 + _delta(".", "stop") + _piece("[DONE]") + b"0\r\n\r\n"
+_STREAMED = re.compile(rb'"stream": ?true')
+
+
 async def serve(latency):
     arrivals, reply = [], _response(_REPLY)
 
@@ -38,7 +53,9 @@ async def serve(latency):
             self.data = b""
             if head.startswith(b"POST"):
                 arrivals.append(time.monotonic())
-                asyncio.get_running_loop().call_later(latency, self.transport.write, reply)
+                if streamed := _STREAMED.search(body):
+                    self.transport.write(_BEGINNING)
+                asyncio.get_running_loop().call_later(latency, self.transport.write, _REST if streamed else reply)
             else:
                 self.transport.write(_response([len(arrivals), arrivals[-1] + latency - arrivals[0], arrivals[0]]))
                 arrivals.clear()
