@@ -11,6 +11,7 @@ from tests.support.projects import close_loop, run, write_project
 from tests.support.server import ModelServer
 from tests.support.site import Site
 from trinity.cli.doctor import try_sandbox
+from trinity.config.services import SERVICES
 from trinity.core.errors import TrinityError
 from trinity.flows.server import Server
 
@@ -31,9 +32,11 @@ def pytest_runtest_makereport(item):
 
 
 def pytest_sessionstart():
+    own = {name for service in SERVICES.values() for name in (service.url_variable, *service.key_variables)}
     for name in list(os.environ):
-        if name.startswith(("TRINITY_", "PREFECT_")) or name in ("ANTHROPIC_API_KEY", "OPENAI_API_KEY"):
+        if name.startswith(("TRINITY_", "PREFECT_", "ANTHROPIC_", "AWS_")) or name in own:
             del os.environ[name]
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     # No test speaks to the machine's own Docker engine.
     os.environ["DOCKER_HOST"] = f"unix://{Path(__file__).with_name('no-engine')}"
     try:

@@ -73,11 +73,12 @@ def init(
 def doctor(
     project: Annotated[Path | None, typer.Argument(metavar="[PROJECT]")] = None,
     gain: Annotated[float | None, typer.Option(help="Say how many test cases this gain, in points, needs.")] = None,
+    live: Annotated[bool, typer.Option("--live", help="Try the models for real, and estimate from that.")] = False,
 ) -> None:
-    """Check the sandbox, models, keys and drivers, and estimate the cost. Spends nothing."""
+    """Check the sandbox, models, keys and drivers, and estimate the cost. Spends nothing without --live."""
     from trinity.cli.doctor import diagnose
 
-    diagnose(project, gain)
+    diagnose(project, gain, live=live)
 
 
 @app.command()

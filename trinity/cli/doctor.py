@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trinity.cli.checks import print_reports
-from trinity.cli.forecast import print_cases_needed, print_cost, print_power
+from trinity.cli.forecast import print_cases_needed, print_cost, print_power, print_trial
 from trinity.config.discover import Discover
 from trinity.config.loading import load_project, model_from_variables
 from trinity.config.model import ModelConfig
-from trinity.config.presets import price_of
+from trinity.config.presets import url_of
+from trinity.config.prices import price_of
 from trinity.config.project import Project
 from trinity.config.tables import Limits
 from trinity.core.errors import BadInput, TechnicalFailure, TrinityError
@@ -21,8 +22,10 @@ from trinity.models.http import require_reachable
 from trinity.models.providers import require_usable
 from trinity.pipeline.check import examine
 from trinity.pipeline.estimate import opening_tokens
-from trinity.pipeline.preflight import cap_warning
+from trinity.pipeline.preflight import cap_warning, require_room_for_an_author
 from trinity.pipeline.settings import fingerprints
+from trinity.pipeline.trial import try_live
+from trinity.reports.progress import ProgressDisplay
 from trinity.runtime.host import open_host
 from trinity.sandbox.workers import Workers
 from trinity.search.folder import documents_in
@@ -47,27 +50,29 @@ class Diagnosis:
             print(printable(f"ok    {subject}" + "".join(f" ({each})" for each in found)))
 
 
-def diagnose(path: Path | None, gain: float | None = None) -> None:
+def diagnose(path: Path | None, gain: float | None = None, *, live: bool = False) -> None:
     if gain is not None and not 0.5 <= gain <= 50:
         raise BadInput("--gain is in points of success, from 0.5 to 50. For five points, give 5.")
     project, folder = load_project(path) if path else (None, Path())
+    if live and not (project and project.cohort("train") and not project.missing_actor):
+        raise BadInput("--live needs a PROJECT with an actor and a training task under [[tasks]].")
     diagnosis = Diagnosis()
     with diagnosis.of("sandbox") as found:
         found.append(try_sandbox())
     for name, config in (project.models_in_use() if project else {"default": model_from_variables()}).items():
         with diagnosis.of(f"models.{name} ({_describe(config)})"):
             require_usable(config, folder)
-            if config.base_url:
-                require_reachable(config.base_url)
+            if config.base_url or config.provider in ("vllm", "ollama"):
+                require_reachable(str(url_of(config)))
     if project:
-        _diagnose_project(diagnosis, project, folder)
+        _diagnose_project(diagnosis, project, folder, live=live)
     if project or gain:
         print_cases_needed(gain)
     if diagnosis.failures:
         raise TrinityError(f"Checks that failed: {diagnosis.failures}.")
 
 
-def _diagnose_project(diagnosis: Diagnosis, project: Project, folder: Path) -> None:
+def _diagnose_project(diagnosis: Diagnosis, project: Project, folder: Path, *, live: bool) -> None:
     openings = None
     if project.discover:
         with diagnosis.of(f"search ({project.discover.search}), and the drivers' catalogues"):
@@ -88,6 +93,8 @@ def _diagnose_project(diagnosis: Diagnosis, project: Project, folder: Path) -> N
     with diagnosis.of(f"limits ({_caps(project.limits)})"):
         if warning := cap_warning(project):
             print(f"Warning: {warning}")
+        if not project.missing_actor:
+            require_room_for_an_author(project)
     if project.discover:
         most = f"{project.discover.turns} calls and {project.discover.searches} searches"
         print(f"\nThe search for tasks takes at most {most}. `trinity discover connect-test` tries it for real.")
@@ -98,8 +105,22 @@ def _diagnose_project(diagnosis: Diagnosis, project: Project, folder: Path) -> N
             f"\nThe team's profile plays up to {episodes:,} episodes. What training adds is not estimated: set a cap."
         )
     if openings and not project.missing_actor and all(report.test_cases for report in reports):
-        print_cost(project, openings)
+        if live and not diagnosis.failures:
+            _try_live(diagnosis, project, folder)
+        else:
+            print_cost(project, openings)
         print_power(project, [report.test_cases for report in reports])
+
+
+def _try_live(diagnosis: Diagnosis, project: Project, folder: Path) -> None:
+    trial = None
+    with diagnosis.of("live trial"):
+        with ProgressDisplay() as progress:
+            trial = asyncio.run(try_live(project, folder, progress))
+        if 2 * sum(count for _, count in trial.faults) >= max(trial.episodes, 1):
+            raise TrinityError("half or more of its episodes did not end properly.")
+    if trial:
+        print_trial(project, trial)
 
 
 def _caps(limits: Limits) -> str:

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 
 from trinity.cli.text import print_table
 from trinity.config.project import Project
-from trinity.core.text import counted
+from trinity.core.text import counted, printable
 from trinity.evaluation.statistics import cases_needed, detectable_gain
 from trinity.pipeline.estimate import estimate
+from trinity.pipeline.trial import Trial
 from trinity.reports.words import dollars
 
 _GAINS, _TRIALS = (2, 5, 10, 20), (1, 3, 10)
@@ -18,11 +19,46 @@ def print_cost(project: Project, openings: Mapping[str, float]) -> None:
     cost = "a price is unknown" if high.usd is None else f"{dollars(low.usd)} to {dollars(high.usd)}"
     print(f"\nA whole run: about {low.calls:,} to {high.calls:,} calls; {cost}.")
     print("  The low end has episodes of one step, and a short training. The high end runs everything to its limit.")
-    calls, usd = (math.inf if cap is None else cap for cap in (project.limits.max_calls, project.limits.max_usd))
+    print("  For a close figure, `trinity doctor --live` measures a few real calls.")
+    calls, usd = _caps(project)
     if low.calls > calls or (low.usd or 0) > usd:
         print("  Warning: even the low end is above the cap, so the run will stop early.")
-    elif project.training.protocol == "search" and not project.training.max_episodes and min(calls, usd) < math.inf:
-        print("  With no training.max_episodes, the search may go on up to the cap, also beyond the high end.")
+    else:
+        _print_open_budget(project)
+
+
+def print_trial(project: Project, trial: Trial) -> None:
+    print(f"\nThe trial played {counted(trial.episodes, 'episode')}. Tokens are means for one call.")
+    rows = [
+        [role, str(calls), *("unknown" if each is None else f"{each:,.0f}" for each in tokens), dollars(usd)]
+        for role, calls, *tokens, usd in trial.roles
+    ]
+    print_table(["role", "calls", "input", "output", "thinking", "dollars"], rows)
+    for reason, count in trial.faults:
+        print(printable(f"Warning: {counted(count, 'episode')}: {reason}"))
+    parts = trial.estimate.values()
+    calls, known = sum(part.calls for part in parts), [part.usd for part in parts if part.usd is not None]
+    usd = sum(known) if known else None
+    print(f"\nA whole run: about {calls:,} calls; {'a price is unknown' if usd is None else dollars(usd)}.")
+    rows = [[name, f"{part.calls:,}", dollars(part.usd)] for name, part in trial.estimate.items()]
+    print_table(["part", "calls", "dollars"], rows)
+    print("This takes training to use its whole budget, with harnesses that cost what the trial's did.")
+    for gap in trial.gaps:
+        print(f"Warning: {gap}")
+    most_calls, most_usd = _caps(project)
+    if calls > most_calls or (usd or 0) > most_usd:
+        print("Warning: that is above the cap, so training will be cut short.")
+    _print_open_budget(project)
+
+
+def _caps(project: Project) -> tuple[float, float]:
+    calls, usd = (math.inf if cap is None else cap for cap in (project.limits.max_calls, project.limits.max_usd))
+    return calls, usd
+
+
+def _print_open_budget(project: Project) -> None:
+    if project.training.protocol == "search" and not project.training.max_episodes and min(_caps(project)) < math.inf:
+        print("  With no training.max_episodes, the search may go on up to the cap, also beyond this estimate.")
 
 
 def print_power(project: Project, test_cases: Sequence[int]) -> None:

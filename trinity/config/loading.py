@@ -19,10 +19,12 @@ from trinity.config.task import AgentConfig, Task
 from trinity.config.toml import read_toml
 from trinity.core.errors import BadInput
 from trinity.core.files import read_typed
+from trinity.core.model import Role
 from trinity.core.text import causes, clip
 
 FILE_NAME = "trinity.toml"
 
+_ROLE_OF: dict[str, Role] = {"agent": "actor", "authoring": "author", "discover": "author"}
 _TABLES: dict[str, type[Section]] = {
     "": Project,
     "models": ModelConfig,
@@ -53,9 +55,11 @@ def load_project(path: Path, *, trains: bool = True) -> tuple[Project, Path]:
     table = read_toml(file)
     if "given" in table:
         raise BadInput(f"{file}: given: is not a setting; remove it.")
+    if "model" in table and ("models" in table or not isinstance(table["model"], str)):
+        raise BadInput(f'{file}: model: write either model = "provider:name" or tables under [models.NAME].')
     if "models" not in table:
-        table["models"] = {"default": model_from_variables()}
-    project = project_from(table, str(file))
+        table["models"] = {"default": {"model": table.pop("model")} if "model" in table else model_from_variables()}
+    project = _for_its_models(table, str(file))
     if trains and not project.cohort("train") and project.discover is None:
         raise BadInput(f'{file}: tasks: nothing to train on; add a [[tasks]] table with cohort = "train".')
     tasks = tuple(
@@ -64,6 +68,20 @@ def load_project(path: Path, *, trains: bool = True) -> tuple[Project, Path]:
     )
     project = project.model_copy(update={"agent": _with_prompt(project.agent, file, "agent"), "tasks": tasks})
     return _with_teams(project, file), file.resolve().parent
+
+
+def _for_its_models(table: dict[str, Any], source: str) -> Project:
+    """Apply each table under [embedded] if the model that it concerns is the embedded one."""
+    embedded, project = table.pop("embedded", {}), project_from(table, source)
+    if not isinstance(embedded, dict) or not all(
+        name in _ROLE_OF and isinstance(embedded[name], dict) for name in embedded
+    ):
+        raise BadInput(f"{source}: embedded: may hold only the tables {', '.join(_ROLE_OF)}.")
+    merged = {name: table.get(name, {}) | own for name, own in embedded.items()}
+    if merged:
+        project_from(table | merged, source)
+    applied = {name: own for name, own in merged.items() if project.model_for(_ROLE_OF[name]).provider == "local"}
+    return project_from(table | applied, source) if applied else project
 
 
 def project_from(table: dict[str, Any], source: str) -> Project:

@@ -5,11 +5,12 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, StrictBool, field_validator, model_validator
 
 from trinity.config.section import Dollars, Seconds, Section, plain_url
+from trinity.config.services import CLOUDS, SERVICES, split_name
 from trinity.core.data import JsonObject
 
 #: The providers whose `model` is only a label.
 UNNAMED = ("command", "mailbox", "team")
-_HTTP_SETTINGS = ("base_url", "api_key_env", "auth", "effort", "native_tools")
+_HTTP_SETTINGS = ("base_url", "api_key_env", "auth", "effort", "native_tools", "vision")
 _OWN_SETTINGS = {
     "local": ("vision",),
     "anthropic": (*_HTTP_SETTINGS, "api_version", "thinking", "usd_per_search"),
@@ -19,10 +20,11 @@ _OWN_SETTINGS = {
     "team": ("folder",),
     "function": (),
 }
+_PROVIDERS = (*SERVICES, "local", *UNNAMED, "function")
 
 
 class Price(Section):
-    """Dollars per million tokens. A cache rate that is left out is the input rate."""
+    """Dollars per million tokens. See `bill` for a cache rate that is left out."""
 
     input: Dollars
     output: Dollars
@@ -31,7 +33,7 @@ class Price(Section):
 
 
 class ModelConfig(Section):
-    provider: Literal["local", "anthropic", "openai", "command", "mailbox", "team", "function"]
+    provider: str
     model: str = Field(min_length=1)
     command: tuple[Annotated[str, Field(pattern=r"^[^\x00]*$")], ...] | None = Field(default=None, min_length=1)
     plain: StrictBool | None = None
@@ -42,6 +44,7 @@ class ModelConfig(Section):
     api_version: str | None = None
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
     thinking: StrictBool | None = None
+    thinking_tokens: int | None = Field(default=None, strict=True, ge=0, le=10**6, exclude_if=lambda n: n is None)
     native_tools: StrictBool | None = None
     vision: StrictBool | None = None
     temperature: float | None = Field(default=None, strict=True, ge=0, le=2)
@@ -52,10 +55,21 @@ class ModelConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _label(cls, table: object) -> object:
+    def _named(cls, table: object) -> object:
+        if isinstance(table, dict) and "provider" not in table and isinstance(table.get("model"), str):
+            if "provider" not in (named := split_name(table["model"])):
+                raise ValueError(f'model must be "provider:name", with a provider among {", ".join(_PROVIDERS[:-4])}')
+            return table | named
         if isinstance(table, dict) and table.get("provider") in UNNAMED:
             return {"model": table["provider"]} | table
         return table
+
+    @field_validator("provider")
+    @classmethod
+    def _known(cls, provider: str) -> str:
+        if provider not in _PROVIDERS:
+            raise ValueError(f"should be one of {', '.join(_PROVIDERS[:-1])}")
+        return provider
 
     _plain_url = field_validator("base_url")(plain_url)
 
@@ -69,8 +83,10 @@ class ModelConfig(Section):
     @model_validator(mode="after")
     def _fits_provider(self) -> Self:
         for name in dict.fromkeys(name for names in _OWN_SETTINGS.values() for name in names):
-            if getattr(self, name) is not None and name not in _OWN_SETTINGS[self.provider]:
+            if getattr(self, name) is not None and name not in _OWN_SETTINGS[self.api]:
                 raise ValueError(f"the {self.provider} provider has no {name}; remove it")
+        if self.provider == "vertex" and not self.model.startswith("claude"):
+            raise ValueError('the vertex provider serves only Claude; for Gemini use model = "gemini:NAME"')
         if self.provider == "command" and self.command is None:
             raise ValueError('names no program; add command = ["python", "agent.py"]')
         if self.provider == "mailbox" and self.folder is None:
@@ -82,18 +98,24 @@ class ModelConfig(Section):
         return self
 
     @property
+    def api(self) -> str:
+        """For a service, whose API it speaks: "openai" or "anthropic". Otherwise the provider."""
+        return SERVICES[self.provider].api if self.provider in SERVICES else self.provider
+
+    @property
     def calls_tools(self) -> bool:
         """Whether it calls tools natively. Any other model is given tools as part of its reply's schema."""
-        return self.provider in ("anthropic", "openai") and self.native_tools is not False
+        return self.provider in SERVICES and self.native_tools is not False
 
     @property
     def protocols(self) -> tuple[str, ...]:
         """The protocols in which it takes an agent's requests as they are."""
-        return {"anthropic": ("messages",), "openai": ("chat", "responses")}.get(self.provider, ())
+        own = {"anthropic": ("messages",), "openai": ("chat", "responses")}.get(self.api, ())
+        return () if self.provider in CLOUDS else own
 
     @property
     def reads_images(self) -> bool:
-        return self.provider != "local" or ("vlm" in self.model.lower() if self.vision is None else self.vision)
+        return (self.provider != "local" or "vlm" in self.model.lower()) if self.vision is None else self.vision
 
     def identity(self) -> JsonObject:
         """The settings that decide the replies. The URL or command, key, price, timeout and retries may change."""

@@ -1,22 +1,17 @@
-"""What Trinity knows about providers without being told: keys, list prices, and the TRINITY_* variables."""
+"""What Trinity reads from the environment: keys, addresses, and the TRINITY_* variables."""
 
 import os
 from pathlib import Path
 
-from trinity.config.model import ModelConfig, Price
+from trinity.config.model import ModelConfig
+from trinity.config.section import plain_url
+from trinity.config.services import CLOUDS, GENERIC, SERVICES, split_name
 from trinity.config.toml import read_toml
 from trinity.core.errors import BadInput
 from trinity.core.secrets import protect
 
 DEFAULT_MODELS = {"local": "HuggingFaceTB/SmolLM2-360M-Instruct", "anthropic": "claude-opus-5-6"}
-KEY_VARIABLES = {"anthropic": "ANTHROPIC_API_KEY", "openai": "OPENAI_API_KEY"}
-
-_LIST_PRICES = {
-    "claude-opus-5": Price(input=5, output=25, cache_read=0.5, cache_write=6.25),
-    "claude-opus-5-5": Price(input=4, output=20, cache_read=0.2, cache_write=5),
-    "claude-sonnet-5": Price(input=2, output=10, cache_read=0.2, cache_write=2.5),
-}
-_SEARCH_USD = 0.01
+_BEARER_TOKEN = "ANTHROPIC_AUTH_TOKEN"
 _SETTING_VARIABLES = {
     "model": "TRINITY_MODEL",
     "base_url": "TRINITY_BASE_URL",
@@ -26,36 +21,52 @@ _SETTING_VARIABLES = {
 }
 
 
-def price_of(config: ModelConfig) -> Price | None:
-    price = config.usd_per_mtok
-    if price is None and config.provider == "local":
-        return Price(input=0, output=0)
-    if config.provider != "anthropic":
-        return price
-    if price is None:
-        return _LIST_PRICES.get(config.model) if config.base_url is None else None
-    standard = {"cache_read": price.input * 0.1, "cache_write": price.input * 1.25}
-    return Price.model_validate(standard | price.model_dump(exclude_none=True))
+def url_of(config: ModelConfig) -> str | None:
+    """The root of a model's API: from its table, its SDK's variable or its service. None if the SDK works it out."""
+    service = SERVICES[config.provider]
+    try:
+        given = config.base_url or plain_url(os.environ.get(service.url_variable or "", "").strip() or None)
+    except ValueError as error:
+        raise BadInput(f"The variable {service.url_variable} {error}.") from None
+    if (url := given or service.url) is None and config.provider not in CLOUDS:
+        raise BadInput(f"The model {config.model} needs an address. Set the variable {service.url_variable}.")
+    url = url and url.rstrip("/")
+    if url and config.provider == "azure":
+        return f"{url.removesuffix('/v1').removesuffix('/openai')}/openai/v1"
+    return url
 
 
-def search_price(config: ModelConfig) -> float:
-    """Dollars for one use of the provider's web search."""
-    listed = _SEARCH_USD if config.provider == "anthropic" else 0
-    return listed if config.usd_per_search is None else config.usd_per_search
+def key_variables(config: ModelConfig) -> list[str]:
+    """Where a model's key may be, in the order of looking."""
+    if config.api_key_env or config.provider not in SERVICES:
+        return [*filter(None, [config.api_key_env])]
+    own = [*SERVICES[config.provider].key_variables]
+    return (
+        own + ["TRINITY_API_KEY"] * (config.provider not in CLOUDS) + [_BEARER_TOKEN] * (config.provider == "anthropic")
+    )
 
 
 def api_key(config: ModelConfig) -> str | None:
-    """The key, or None for a server that needs none."""
-    names = [config.api_key_env] if config.api_key_env else [KEY_VARIABLES[config.provider], "TRINITY_API_KEY"]
-    protect(names)
-    for name in names:
-        if key := os.environ.get(name, "").strip():
-            if not (key.isascii() and key.isprintable()):
-                raise BadInput(f"The variable {name} holds characters that no API key has. Set it again.")
-            return key
-    if config.api_key_env or config.base_url is None:
+    """The key, or None for a server that needs none, or a cloud that has its own credentials."""
+    protect(names := key_variables(config))
+    if name := _first_set(names):
+        if not ((key := os.environ[name].strip()).isascii() and key.isprintable()):
+            raise BadInput(f"The variable {name} holds characters that no API key has. Set it again.")
+        return key
+    service = SERVICES[config.provider]
+    elsewhere = config.provider in GENERIC and (config.base_url or url_of(config) != service.url)
+    if config.api_key_env or not (elsewhere or config.provider in CLOUDS or service.priced_as is None):
         raise BadInput(f"The model {config.model} needs a key. Set the environment variable {names[0]}.")
     return None
+
+
+def uses_bearer(config: ModelConfig) -> bool:
+    """Whether a key for the Messages API goes in the Authorization header."""
+    return config.auth == "bearer" or (config.auth is None and _first_set(key_variables(config)) == _BEARER_TOKEN)
+
+
+def _first_set(names: list[str]) -> str | None:
+    return next((name for name in names if os.environ.get(name, "").strip()), None)
 
 
 def table_from_variables(model: str | None = None) -> dict[str, object]:
@@ -63,6 +74,8 @@ def table_from_variables(model: str | None = None) -> dict[str, object]:
     chosen = os.environ.get("TRINITY_PROVIDER") or None
     settings = {name: os.environ[key] for name, key in _SETTING_VARIABLES.items() if os.environ.get(key)}
     settings |= {"model": model} if model else {}
+    if "provider" in (named := split_name(settings.get("model", ""))) and (model or not chosen):
+        chosen, settings["model"] = named["provider"], named["model"]
     if chosen is None:
         remote = settings.keys() - {"model"} or os.environ.get("TRINITY_API_KEY")
         chosen = "anthropic" if remote or settings.get("model", "").startswith("claude-") else "local"

@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from trinity.config.discover import Discover
 from trinity.config.model import UNNAMED, ModelConfig
 from trinity.config.plan import GivenPlan
+from trinity.config.presets import key_variables
 from trinity.config.saved_team import SavedTeam
 from trinity.config.section import Name, Section
 from trinity.config.tables import Authoring, Dask, Evaluation, ExplorationConfig, Limits, RolesConfig, TrainingConfig
@@ -162,7 +163,7 @@ class Project(Section):
     def key_variables(self) -> list[str]:
         """The variables that hold keys for any of its models, in use or not."""
         tables = [self.models, *(team.roster.models for team in self.given.teams.values())]
-        return sorted({config.api_key_env for models in tables for config in models.values() if config.api_key_env})
+        return sorted({name for models in tables for config in models.values() for name in key_variables(config)})
 
     def agent_for(self, task: Task) -> AgentConfig:
         return self.agent.model_copy(update=task.agent.model_dump(exclude_none=True))

@@ -7,8 +7,8 @@ from pydantic import Field, JsonValue
 
 from trinity.core.data import JsonObject, Record, legible
 from trinity.core.driver import Observation
-from trinity.core.messages import Content, Message, Text
-from trinity.core.schemas import read_object
+from trinity.core.messages import Content, Message, ProviderBlock, Text
+from trinity.core.schemas import objects_in, read_object
 from trinity.core.tools import Tool
 
 Role = Literal["actor", "author", "reviewer", "searcher", "environment"]
@@ -81,6 +81,8 @@ class Request(Record):
     #: These two are for the user's own agent.
     sampling: Sampling | None = Field(default=None, exclude_if=lambda sampling: sampling is None)
     wire: Wire | None = Field(default=None, exclude_if=lambda wire: wire is None)
+    #: `max_tokens` is that agent's own, so it gets no further room for thinking.
+    fixed_limit: bool = Field(default=False, exclude_if=lambda fixed: not fixed)
 
     def after(self, reply: "Reply", text: str) -> "Request":
         """Continue the conversation with `reply`, and with `text` as the answer to it."""
@@ -97,6 +99,10 @@ class Usage(Record):
     cache_write_tokens: TokenCount = 0
     thinking_tokens: TokenCount = 0
     searches: TokenCount = 0
+    #: The cache writes that last an hour, which cost more.
+    hour_write_tokens: TokenCount = Field(default=0, exclude_if=lambda count: not count)
+    #: The bill, if the service states it.
+    usd: float | None = Field(default=None, ge=0, le=10**6, exclude_if=lambda usd: usd is None)
 
 
 class Reply(Content):
@@ -115,11 +121,26 @@ class Reply(Content):
         calls = (f'{{"tool": {legible(call.name)}, "arguments": {call.arguments}}}' for call in self.tool_calls)
         return "\n".join([self.text, *calls]).strip()
 
+    @property
+    def answer(self) -> str:
+        """Its text, without the thinking that some servers leave in it, perhaps with only a closing tag."""
+        text = self.text.lstrip()
+        # A closing tag inside a JSON object is only quoted.
+        opened, (thought, closed, rest) = text.startswith("<think>"), text.partition("</think>")
+        if opened or (closed and not any(start < len(thought) < end for start, end, _ in objects_in(text))):
+            return rest.lstrip()
+        return self.text
+
+    @property
+    def shows_thinking(self) -> bool:
+        kept = any("state" not in part.block for part in self.only(ProviderBlock))  # A program's state is not thought.
+        return kept or self.answer != self.text or bool(self.usage and self.usage.thinking_tokens)
+
     def whole_text(self) -> str:
-        """Return the text. Raises ValueError, saying why, if the reply was refused or cut off."""
+        """Return the answer. Raises ValueError, saying why, if the reply was refused or cut off."""
         if self.stop != "end":
             raise ValueError(REFUSED if self.stop == "refusal" else CUT_OFF)
-        return self.text
+        return self.answer
 
     def read(self, schema: JsonObject) -> Any:
         """The JSON object in the reply. Raises ValueError, saying why, unless it is whole and fits `schema`."""
@@ -129,24 +150,26 @@ class Reply(Content):
 class ProviderError(Exception):
     """One attempt at a call failed.
 
-    `kind` says what may help: "transient" a retry, "throttled" patience, "rejected" another request, and "fatal" only
-    the user. `maybe_billed` is true when the server may have done the work. `status` and `body` are of its HTTP error.
+    `kind` says what may help: "transient" a retry, "throttled" patience, "rejected" another request, "starved" more
+    room to think, and "fatal" only the user. `maybe_billed` is true when the server may have done the work, and `usage`
+    is that of a reply which had to be discarded. `status` and `body` are of its HTTP error.
     """
 
     def __init__(
         self,
-        kind: Literal["transient", "throttled", "rejected", "fatal"],
+        kind: Literal["transient", "throttled", "rejected", "starved", "fatal"],
         message: str,
         *,
         maybe_billed: bool = False,
         retry_after: float | None = None,
         status: int | None = None,
+        usage: Usage | None = None,
     ) -> None:
         super().__init__(message)
         self.kind = kind
         self.maybe_billed = maybe_billed
         self.retry_after = retry_after
-        self.status, self.body = status, ""
+        self.status, self.body, self.usage = status, "", usage
 
 
 #: Answers a request: a model, or a wrapper around one.

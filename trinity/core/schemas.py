@@ -1,7 +1,8 @@
 """JSON Schemas: building the ones that models answer in, and reading the answers."""
 
 import json
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +14,8 @@ from referencing.exceptions import Unresolvable
 
 from trinity.core.data import JsonObject, compact, parse_json
 from trinity.core.text import clip
+
+_OPENING, _DECODER, _MOST_OBJECTS = re.compile(r'\{\s*"'), json.JSONDecoder(), 200
 
 
 def object_of(**fields: JsonObject) -> JsonObject:
@@ -72,7 +75,8 @@ def validated(value: JsonValue, schema: JsonObject) -> JsonValue:
 def read_object(text: str, schema: JsonObject) -> Any:
     """The JSON object in a text. Raises ValueError, saying why, unless it fits `schema`.
 
-    Some servers ignore the schema, so prose or a code fence around the object is allowed.
+    Some servers ignore the schema, so prose or a code fence around the object is allowed. Of several, the last that
+    fits is the answer.
     """
     start, end = text.find("{"), text.rfind("}")
     if start < 0 or end < start:
@@ -80,5 +84,35 @@ def read_object(text: str, schema: JsonObject) -> Any:
     try:
         value = parse_json(text[start : end + 1])
     except ValueError as error:
-        raise ValueError(f"the reply is not valid JSON: {error}") from None
+        if not (found := [each for _, _, each in objects_in(text)]):
+            raise ValueError(f"the reply is not valid JSON: {error}") from None
+        value = next((each for each in reversed(found) if not violation(each, schema)), found[-1])
     return validated(value, schema)
+
+
+def objects_in(text: str) -> Iterator[tuple[int, int, Any]]:
+    """The start, end and value of each JSON object that stands in a text, and not inside a broken one."""
+    end = 0
+    for _ in range(_MOST_OBJECTS):
+        if (opening := _OPENING.search(text, end)) is None:
+            return
+        try:
+            end = _DECODER.raw_decode(text, opening.start())[1]
+            yield opening.start(), end, parse_json(text[opening.start() : end])
+        except json.JSONDecodeError as error:
+            end = max(error.pos, end, opening.start() + 1)
+        except (ValueError, RecursionError):
+            return
+
+
+def is_closed(schema: object) -> bool:
+    """Whether each of its objects requires all of its properties and allows no other, as a strict schema must."""
+    if isinstance(schema, list):
+        return all(map(is_closed, schema))
+    if not isinstance(schema, dict):
+        return True
+    if schema.get("type") == "object":
+        listed = schema.get("properties", {}).keys() == {*schema.get("required", ())}
+        if not listed or schema.get("additionalProperties") is not False:
+            return False
+    return is_closed([*schema.values()])

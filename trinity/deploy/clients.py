@@ -16,6 +16,7 @@ from trinity.harness.agent import ActorTraits
 from trinity.models.client import ModelClient, send_at
 from trinity.models.function import Function, FunctionModel
 from trinity.models.providers import open_model
+from trinity.models.thinking import ThinkingRoom
 from trinity.sandbox.workers import Workers
 from trinity.teams.crew import Crew, answer
 from trinity.teams.readers import Readers
@@ -30,12 +31,22 @@ class DirectClient:
 
     def __init__(self, model: Model, config: ModelConfig | None = None) -> None:
         self.model, self._client = model, ModelClient(config.retries if config else 0, _MOST_AT_ONCE)
-        self.traits = ActorTraits.of(config) if config else ActorTraits()
+        self.traits, self._room = ActorTraits.of(config) if config else ActorTraits(), ThinkingRoom(config)
+
+    async def attempt(self, request: Request, start: float = 0) -> Reply:
+        """Make one attempt, and another only if thinking crowded out the answer. Raises ProviderError."""
+        while True:
+            try:
+                return await self._room.attempt(
+                    partial(send_at, self.model, start=start), request, self._room.widened(request)
+                )
+            except ProviderError as error:
+                if error.kind != "starved":
+                    raise
 
     async def ask(self, request: Request, address: str) -> Reply:
-        attempt = partial(send_at, self.model, request.model_copy(update={"address": address}))
         try:
-            return await self._client.complete(attempt)
+            return await self._client.complete(partial(self.attempt, request.model_copy(update={"address": address})))
         except ProviderError as error:
             raise TrinityError(f"The model does not answer: {error}") from None
 

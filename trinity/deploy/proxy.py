@@ -30,7 +30,7 @@ async def proxy(
     numbers = itertools.count(1)
 
     async def model(request: Request) -> Reply:
-        return await client.model.complete(request.model_copy(update={"address": f"request={next(numbers)}"}))
+        return await client.attempt(request.model_copy(update={"address": f"request={next(numbers)}"}))
 
     conversations = Conversations(harness, sandbox, model, client.traits)
 

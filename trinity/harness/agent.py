@@ -169,8 +169,8 @@ class Agent:
             actions = [each for each in self._format.read(reply, module_calls=0) if not isinstance(each, Query)]
         except ValueError as error:
             return reply, Decision(problem=str(error), reply=clip(reply.as_written, _REPLY_CHARS))
-        more = len(actions) > 1 or (self._calls and reply.text.strip())
-        whole = AgentTurn(text=reply.text.strip(), calls=tuple(actions)) if more else None
+        more = len(actions) > 1 or (self._calls and reply.answer.strip())
+        whole = AgentTurn(text=reply.answer.strip(), calls=tuple(actions)) if more else None
         return reply, Decision(action=actions[0], turn=whole)
 
     async def _recheck(self, turn: Turn, reply: Reply, decision: Decision) -> Decision:

@@ -97,7 +97,7 @@ class NativeFormat:
         return self._json.read(reply, module_calls=0) if self._json else [self._read_text(reply)]
 
     def _read_text(self, reply: Reply) -> JsonValue:
-        if self._other is None or not (text := reply.text.strip()):
+        if self._other is None or not (text := reply.answer.strip()):
             raise ValueError("the reply calls no tool" + " and says nothing" * (self._other is not None))
         return validated(text, self._other)
 
@@ -137,7 +137,7 @@ class AgentFormat(NativeFormat):
         return self._schema
 
     def _read_text(self, reply: Reply) -> JsonValue:
-        return reply.text.strip() if self._schema is None else reply.read(self._schema)
+        return reply.answer.strip() if self._schema is None else reply.read(self._schema)
 
     def _read_call(self, call: ToolCall) -> JsonValue | Query:
         """The agent may run a call that does not quite fit its schema, so a veto has to see that too."""

@@ -33,11 +33,12 @@ async def put_to_actor(model: Complete, step: Request, actions: Format, question
         "messages": (*earlier, last) if continues else (Message.user(prompt),),
         "reply_schema": format_.reply_schema(modules_open=False) if format_ else None,
         "max_tokens": question.max_tokens or step.max_tokens,
+        "fixed_limit": step.fixed_limit and not question.max_tokens,
         "turn": step.turn.model_copy(update={"aside": True}),
     }
     reply = await model(step.model_copy(update=changes | ({} if continues else {"system": "", "tools": ()})))
     if format_ is None:
-        return reply.text.strip()
+        return reply.answer.strip()
     try:
         answer = format_.read(reply, module_calls=0)[0]
     except ValueError:

@@ -22,7 +22,11 @@ WITH sent AS (
         ledger,
         payload->>'address' AS address,
         (payload->>'attempt')::INTEGER AS attempt,
-        CASE WHEN kind = 'reply' THEN 'replied' WHEN (payload->>'maybe_billed') = 'false' THEN 'refused' END AS outcome,
+        CASE
+            WHEN kind = 'reply' THEN 'replied'
+            WHEN (payload->>'maybe_billed') = 'false' THEN 'refused'
+            WHEN (payload->>'reply') IS NOT NULL THEN 'discarded'
+        END AS outcome,
         (payload->>'$.reply.usage.input_tokens')::BIGINT AS input_tokens,
         (payload->>'$.reply.usage.output_tokens')::BIGINT AS output_tokens,
         (payload->>'$.reply.usage.cache_read_tokens')::BIGINT AS cache_read_tokens,

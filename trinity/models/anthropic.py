@@ -1,24 +1,31 @@
 """The Messages API, through the official SDK."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterable
 from typing import Any
 
 import anthropic
 import httpx2
+from cachetools import LRUCache
 
 from trinity.config.model import ModelConfig
-from trinity.config.presets import api_key
-from trinity.core.data import compact, legible, parse_json
+from trinity.config.presets import api_key, url_of, uses_bearer
+from trinity.core.data import compact, digest, legible, parse_json
 from trinity.core.messages import Part, ProviderBlock, Text, ToolCall
 from trinity.core.model import ProviderError, Reply, Request
-from trinity.models.http import broken_reply, status_error, transport_error
+from trinity.models.anthropic_clients import client_for, credential_errors
+from trinity.models.http import broken_reply, failed_reply, redact, status_error, transport_error
+from trinity.models.structured import stating_schema
 from trinity.models.transport import Transport
-from trinity.wire.dialect import THINKING_TYPES
-from trinity.wire.messages import MESSAGES, read_usage, stop_in
+from trinity.wire.dialect import THINKING_TYPES, FailedReply
+from trinity.wire.messages import MESSAGES, read_usage, stop_in, supported_schema
 
 _API_VERSION = "2023-06-01"
 _CACHE = {"type": "ephemeral"}
+_MOST_TOKENS = re.compile(r"max_tokens: \d+ > (\d+)")
+_ABOUT_THINKING = re.compile(r"signature|thinking\W+block", re.I)
+_ABOUT_FORMAT = re.compile(r"output_config\.format|output.format|schema|grammar", re.I)
 _UNREADABLE = (
     anthropic.AnthropicError,
     ValueError,
@@ -32,31 +39,47 @@ _UNREADABLE = (
 
 class AnthropicModel:
     def __init__(self, config: ModelConfig) -> None:
-        self._config = config
-        self._key = api_key(config)
-        key = self._key or "none"  # The SDK insists on one, even for a server that does not.
-        bearer = config.auth == "bearer"
-        root = (config.base_url or "https://api.anthropic.com").rstrip("/").removesuffix("/v1")
+        self._config, self._key = config, api_key(config)
+        url = url_of(config) or ""
         # The SDK would drop or refuse what it does not know of an agent's request, and of the reply.
-        self._transport = Transport(config, f"{root}/v1", self._key, bearer=bearer)
-        self._client = anthropic.AsyncAnthropic(
-            api_key=None if bearer else key,
-            auth_token=key if bearer else None,
-            base_url=root,
-            default_headers={"anthropic-version": config.api_version} if config.api_version else None,
-            timeout=config.timeout_seconds,
-            max_retries=0,  # Every attempt has to pass the cap and reach the ledger.
-        )
+        self._transport = Transport(config, f"{url.removesuffix('/v1')}/v1", self._key, bearer=uses_bearer(config))
+        self._client = client_for(config, self._key)
+        #: What the service has refused: schemas, and thinking after a change of the prompt or tools before it.
+        self._refused: LRUCache[str, bool] = LRUCache(100_000)
+        self._most_tokens = 10**9
 
     async def complete(self, request: Request) -> Reply:
+        """A refused request costs nothing, so one that can be put in another form is sent again at once."""
         if request.wire is not None:
             return await self._transport.relay(request, {"anthropic-version": self._config.api_version or _API_VERSION})
+        while True:
+            body = self._body(request)
+            try:
+                return await self._send(body, searching=request.searches > 0)
+            except ProviderError as error:
+                if error.kind != "rejected" or not self._learn(error.body, body, request):
+                    raise
+
+    def _learn(self, refusal: str, body: dict[str, Any], request: Request) -> bool:
+        """Note what a refusal asks for, and return whether that changes this body."""
+        if (most := _MOST_TOKENS.search(refusal)) and 0 < int(most[1]) < body["max_tokens"]:
+            self._most_tokens = min(self._most_tokens, int(most[1]))
+            return True
+        if _ABOUT_THINKING.search(refusal) and (signed := _signed(body)):
+            self._refused.update(dict.fromkeys(signed, True))
+            return True
+        if _ABOUT_FORMAT.search(refusal) and "format" in body.get("output_config", {}):
+            self._refused[digest(request.reply_schema)] = True
+            return True
+        return False
+
+    async def _send(self, body: dict[str, Any], *, searching: bool) -> Reply:
         try:
-            async with self._client.messages.stream(**self._body(request)) as stream:
+            async with self._client.messages.stream(**body) as stream:
                 # The SDK raises nothing for a stream that is closed early.
                 if not await self._finishes(stream):
                     raise broken_reply("the stream ended before message_stop", self._key)
-                reply = _reply(await stream.get_final_message(), searching=request.searches > 0)
+                reply = _reply(await stream.get_final_message(), searching=searching)
                 parse_json(compact(reply.as_json()))  # The SDK checks nothing, and this has to fit the ledger.
                 return reply
         except anthropic.APIStatusError as error:
@@ -67,6 +90,10 @@ class AnthropicModel:
             cause = error.__cause__ if isinstance(error, anthropic.APIConnectionError) and error.__cause__ else error
             never_sent = isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.PoolTimeout)
             raise transport_error(cause, self._key, never_sent=never_sent) from None
+        except credential_errors(self._config) as error:
+            raise ProviderError("fatal", redact(f"no usable credentials: {error}", self._key)) from None
+        except FailedReply as failure:
+            raise failed_reply(failure, self._key) from None
         except _UNREADABLE as error:
             raise broken_reply(f"unreadable stream: {error!r}", self._key) from None
 
@@ -84,8 +111,12 @@ class AnthropicModel:
         return finished
 
     def _body(self, request: Request) -> dict[str, Any]:
+        schema = request.reply_schema
+        if schema is not None and (digest(schema) in self._refused or supported_schema(schema) is None):
+            request, schema = stating_schema(request), None
         messages = [item for message in request.messages for item in MESSAGES.write_message(message)]
-        body: dict[str, Any] = {"model": self._config.model, "max_tokens": request.max_tokens, "messages": messages}
+        limit = min(request.max_tokens, self._most_tokens)
+        body: dict[str, Any] = {"model": self._config.model, "max_tokens": limit, "messages": messages}
         if request.searches:
             body["tools"] = [{"type": "web_search_20250305", "name": "web_search", "max_uses": request.searches}]
         else:
@@ -99,10 +130,21 @@ class AnthropicModel:
             body["thinking"] = {"type": "adaptive" if self._config.thinking else "disabled"}
         if self._config.effort:
             body["output_config"] = {"effort": self._config.effort}
-        MESSAGES.write_schema(body, request.reply_schema)
+        MESSAGES.write_schema(body, schema)
+        for name, (blocks, block) in _signed(body).items():
+            if name in self._refused:
+                blocks.remove(block)
         if request.sampling:
             body["extra_body"] = MESSAGES.write_sampling(request.sampling, has_tools=bool(request.tools))
         return body
+
+
+def _signed(body: dict[str, Any]) -> dict[str, tuple[list[Any], Any]]:
+    """Each block of thinking and the list that holds it, named by it and by the prompt and tools that it must fit."""
+    contents = [message["content"] for message in body["messages"]]
+    found = [(blocks, block) for blocks in contents for block in blocks if block["type"] in THINKING_TYPES]
+    bound_to = found and digest([body.get("system"), body.get("tools")])
+    return {digest([bound_to, block]): (blocks, block) for blocks, block in found}
 
 
 def _parts(block: anthropic.types.ContentBlock, *, searching: bool) -> list[Part]:
@@ -117,8 +159,9 @@ def _parts(block: anthropic.types.ContentBlock, *, searching: bool) -> list[Part
 def _reply(message: anthropic.types.Message, *, searching: bool) -> Reply:
     if (paused := message.stop_reason == "pause_turn") and not searching:
         raise ProviderError("transient", "the server paused a turn that uses no server tool", maybe_billed=True)
+    usage = message.usage.model_dump(warnings=False)
     return Reply(
         parts=tuple(part for block in message.content for part in _parts(block, searching=searching)),
-        stop="pause" if paused else stop_in({"stop_reason": message.stop_reason}),
-        usage=read_usage(message.usage.model_dump(warnings=False)),
+        stop="pause" if paused else stop_in({"stop_reason": message.stop_reason, "usage": usage}),
+        usage=read_usage(usage),
     )

@@ -36,6 +36,8 @@ class ModelClient:
                 async with self._limiter.turn() as start:
                     return await attempt(start)
             except ProviderError as error:
+                if error.kind == "starved":
+                    continue  # Its room for thinking has grown, which it does only so often.
                 queued, before = error.kind == "throttled" and self._limiter.answered > before, self._limiter.answered
                 hopeless = error.kind in ("rejected", "fatal") or (error.retry_after or 0) > LONGEST_RETRY_AFTER
                 if hopeless or (used >= self._retries and not queued):

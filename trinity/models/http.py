@@ -11,6 +11,7 @@ from trinity.core.errors import TrinityError
 from trinity.core.model import ProviderError
 from trinity.core.secrets import without_secrets
 from trinity.core.text import clip, one_line
+from trinity.wire.dialect import FailedReply
 
 
 def redact(text: str, key: str | None) -> str:
@@ -26,6 +27,8 @@ def status_error(status: int, headers: Mapping[str, str], body: str, key: str | 
 
 def _classified(status: int, headers: Mapping[str, str], body: str, key: str | None) -> ProviderError:
     message = f"HTTP {status}: {redact(body, key)}"
+    if status == 429 and "insufficient_quota" in body:
+        return ProviderError("fatal", f"{message} (the account's quota is used up, and waiting will not mend that)")
     if status in (429, 529):
         return ProviderError("throttled", message, retry_after=retry_after(headers))
     if status in (408, 409) or status >= 500:
@@ -43,6 +46,15 @@ def transport_error(error: BaseException, key: str | None, *, never_sent: bool) 
 
 def broken_reply(problem: str, key: str | None) -> ProviderError:
     return ProviderError("transient", redact(problem, key), maybe_billed=True)
+
+
+def failed_reply(failure: FailedReply, key: str | None) -> ProviderError:
+    """An error inside a 200 counts as the status that it names. The tokens of such a reply are billed."""
+    error = status_error(failure.status or 502, {}, str(failure), key)
+    if not failure.status:
+        error = broken_reply(f"the service gave up on its reply: {failure}", key)
+    error.usage, error.maybe_billed = failure.usage, error.maybe_billed or failure.usage is not None
+    return error
 
 
 def require_reachable(url: str, setting: str = "base_url") -> None:

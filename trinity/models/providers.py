@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trinity.config.model import ModelConfig
-from trinity.config.presets import api_key
+from trinity.config.presets import api_key, url_of
+from trinity.config.services import CLOUDS
 from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput
 from trinity.core.extras import require_extra
@@ -44,6 +45,9 @@ def require_usable(config: ModelConfig, folder: Path) -> None:
         if (mailbox := folder / config.folder).exists() and not mailbox.is_dir():
             raise BadInput(f"{mailbox} is not a folder, so it cannot be a mailbox. Name another as `folder`.")
     elif config.provider != "local":
+        if config.provider in CLOUDS:
+            require_extra(f"The {config.provider} provider", config.provider)
+        url_of(config)
         api_key(config)
     else:
         require_extra("The local provider", "local")
@@ -58,11 +62,11 @@ def open_model(
         return CommandModel(config, folder)
     if config.folder is not None:
         return MailboxModel(folder / config.folder, say)
-    if config.provider == "anthropic":
+    if config.api == "anthropic":
         from trinity.models.anthropic import AnthropicModel
 
         return AnthropicModel(config)
-    if config.provider == "openai":
+    if config.api == "openai":
         from trinity.models.openai import OpenAIModel
 
         return OpenAIModel(config)

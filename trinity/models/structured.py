@@ -43,3 +43,11 @@ async def ask_for(
             await on_unusable(unusable)
         request = request.after(reply, render(__package__, "again", problem=unusable, schema=compact(wanted.schema)))
     raise unusable
+
+
+def stating_schema(request: Request) -> Request:
+    """The request with its schema in the system prompt, for a server that cannot hold a reply to it."""
+    if request.reply_schema is None or request.tools:
+        return request
+    system = render(__package__, "schema", system=request.system, schema=compact(request.reply_schema))
+    return request.model_copy(update={"system": system})

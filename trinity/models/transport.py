@@ -15,9 +15,9 @@ from pydantic_core import to_json
 from trinity.config.model import ModelConfig
 from trinity.core.data import parse_json
 from trinity.core.model import Listener, Reply, Request
-from trinity.models.http import broken_reply, status_error, transport_error
+from trinity.models.http import broken_reply, failed_reply, status_error, transport_error
 from trinity.wire.content import Body
-from trinity.wire.dialect import MISSHAPEN, Dialect
+from trinity.wire.dialect import MISSHAPEN, Dialect, FailedReply
 from trinity.wire.events import read_events
 from trinity.wire.protocols import DIALECTS
 
@@ -91,6 +91,8 @@ def reply_in(dialect: Dialect, data: bytes, key: str | None, *, streamed: bool =
     try:
         response = dialect.assemble(read_events(data)) if streamed else parse_json(data)
         return dialect.read_reply(response), response
+    except FailedReply as failure:
+        raise failed_reply(failure, key) from None
     except MISSHAPEN:
         what = "the stream broke off, or is unreadable" if streamed else f"not {dialect.reply_name}"
         raise broken_reply(f"{what}: {data.decode(errors='replace')}", key) from None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from trinity.config.plan import PREPARATION_WORLDS
-from trinity.config.presets import price_of
+from trinity.config.prices import price_of
 from trinity.config.project import Project
 from trinity.config.task import Task
 from trinity.core.data import compact

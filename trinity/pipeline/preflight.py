@@ -3,14 +3,17 @@
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from trinity.config.presets import price_of
+from trinity.config.prices import price_of
 from trinity.config.project import Project
 from trinity.core.data import JsonObject, differences
 from trinity.core.errors import BadInput
 from trinity.ledger import run as runs
 from trinity.ledger.verify import Inspection
+from trinity.models.structured import author_request
+from trinity.models.thinking import ThinkingRoom
 from trinity.pipeline.stages import STAGES, before
 from trinity.runtime.budget import history_of
+from trinity.runtime.prices import worst_cost
 
 _AUTHORS = ("author", "reviewer", "authoring")
 
@@ -29,6 +32,18 @@ def cap_warning(project: Project) -> str | None:
     if project.limits.max_calls is None:
         raise BadInput(f"{problem} {fix}, or set limits.max_calls.")
     return f"{problem} Only limits.max_calls holds it. {fix}."
+
+
+def require_room_for_an_author(project: Project) -> None:
+    """Raise BadInput if max_usd is below what one call of the author or the reviewer has to reserve."""
+    request = author_request("x" * project.authoring.evidence_chars, project.authoring.max_tokens)
+    for name, config in (project.models_behind("author") | project.models_behind("reviewer")).items():
+        usd, cap = worst_cost(ThinkingRoom(config).widened(request), config), project.limits.max_usd
+        if usd is not None and cap is not None and usd > cap:
+            raise BadInput(
+                f"one call of models.{name} as author has to reserve ${usd:.2f}, so the run would stop at its first. "
+                "Raise limits.max_usd, or lower authoring.max_tokens."
+            )
 
 
 def require_one_purpose(names: Sequence[str], out: Path) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from trinity.config.presets import price_of
+from trinity.config.prices import price_of
 from trinity.config.project import Project
 from trinity.config.tables import TrainingConfig
 from trinity.core.data import JsonObject, digest

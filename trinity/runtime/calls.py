@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from functools import lru_cache, partial
 
 from trinity.config.model import ModelConfig
-from trinity.config.presets import price_of, search_price
+from trinity.config.prices import bill
 from trinity.config.project import Project
 from trinity.core.data import JsonObject, canonical, compact, differences
 from trinity.core.errors import BadInput, Outage, Rejected, TechnicalFailure
@@ -15,9 +15,10 @@ from trinity.core.model import Model, ProviderError, Reply, Request, Role
 from trinity.core.schemas import object_of, one_of
 from trinity.models.client import ModelClient, send_at
 from trinity.models.providers import Callee
+from trinity.models.thinking import ThinkingRoom
 from trinity.runtime.budget import Budget, Reservation
 from trinity.runtime.journal import Address, Journal
-from trinity.runtime.prices import cost, worst_cost
+from trinity.runtime.prices import worst_cost
 from trinity.runtime.progress import Progress
 
 _TURNS_KEPT = 4096
@@ -45,7 +46,10 @@ class Calls:
         budget: Budget,
         progress: Progress,
         model_for: Callable[[Callee], Model] | None,
+        rooms: dict[str, ThinkingRoom],
     ) -> None:
+        """`rooms` is filled by the models' names, and outlives the stage."""
+        self._rooms = rooms
         self._journal, self._budget, self._model_for = journal, budget, model_for
         self._progress, self._concurrency = progress, project.limits.concurrency
         self._slots = asyncio.Semaphore(project.limits.concurrency)
@@ -76,6 +80,7 @@ class Calls:
         """Raises TechnicalFailure if this one request cannot be answered, and TrinityError if the run must stop."""
         shape = self._shape(callee, request)
         if reply := self._recorded(address, shape):
+            self._room(callee).notice(reply)
             return reply
         if rejection := self._journal.find("rejected", address):
             raise Rejected(rejection["problem"])
@@ -118,6 +123,11 @@ class Calls:
     def _put_turn(self, turn: object) -> str:
         return self._journal.artifacts.put(canonical(turn).encode())
 
+    def _room(self, callee: Callee) -> ThinkingRoom:
+        if callee.name not in self._rooms:
+            self._rooms[callee.name] = ThinkingRoom(callee.config)
+        return self._rooms[callee.name]
+
     def _client(self, callee: Callee) -> ModelClient:
         if (name := callee.name) not in self._clients:
             self._clients[name] = ModelClient(
@@ -131,9 +141,10 @@ class Calls:
         if self._model_for is None:
             raise Unrecorded(address)
         model, config = self._model_for(callee), callee.config
-        price, last = price_of(config), self._journal.find("call", address) or {"attempt": 0, "request": None}
-        worst = None if price is None else worst_cost(request, price) + request.searches * search_price(config)
-        send = partial(self._send, model, request.model_copy(update={"address": address}), config, start)
+        last, room = self._journal.find("call", address) or {"attempt": 0, "request": None}, self._room(callee)
+        worst = worst_cost(widened := room.widened(request.model_copy(update={"address": address})), config)
+        once = partial(room.attempt, partial(send_at, model, start=start), request, widened)
+        send = partial(self._send, once, address, config)
         # A posted request outlives the process. So a stop need not wait for it, and a restart is no new attempt.
         posted = config.provider == "mailbox"
         failed = self._journal.find("error", address) or {"attempt": 0}
@@ -149,19 +160,23 @@ class Calls:
         return await send(attempt, Reservation(0))
 
     async def _send(
-        self, model: Model, request: Request, config: ModelConfig, start: float, attempt: int, held: Reservation
+        self,
+        once: Callable[[], Awaitable[Reply]],
+        address: Address,
+        config: ModelConfig,
+        attempt: int,
+        held: Reservation,
     ) -> Reply:
-        address, price = Address(request.address), price_of(config)
         try:
-            reply = await send_at(model, request, start)
+            reply = await once()
         except ProviderError as error:
-            held.billed = None if error.maybe_billed else 0.0
+            held.billed = bill(config, error.usage) if error.usage else None if error.maybe_billed else 0.0
             failure: JsonObject = {"attempt": attempt, "usd": held.billed, "maybe_billed": error.maybe_billed}
+            failure |= {"reply": {"usage": error.usage.as_json()}} if error.usage else {}
             await self._journal.record("error", address, failure | {"message": str(error)})
             raise
         held.answered = True
-        if price and (usage := reply.usage):
-            held.billed = cost(usage, price) + usage.searches * search_price(config)
+        held.billed = bill(config, reply.usage) if reply.usage else None
         self._journal.record_soon("reply", address, {"attempt": attempt, "usd": held.billed, "reply": reply.as_json()})
         return reply
 
@@ -170,9 +185,10 @@ class Calls:
         if error.kind in ("transient", "rejected"):
             try:
                 await self._attempt(callee, address.at(probe=1), role, self._shape(callee, PROBE), PROBE)
-            except ProviderError:
-                pass
-            else:
+                answers = True
+            except ProviderError as failure:
+                answers = failure.kind == "starved"
+            if answers:
                 problem = f"the {role} model failed: {error}"
                 if error.kind == "transient" or role != "actor":
                     return TechnicalFailure(problem)

@@ -23,7 +23,8 @@ class Context:
         #: The user asked to stop training and test what was kept.
         self.finish = finish
         self.readers, self.own_proposer = host.readers, host.own_proposer
-        self.calls = Calls(self.project, journal, budget, self.progress, None if journal.replaying else host.model_for)
+        model_for = None if journal.replaying else host.model_for
+        self.calls = Calls(self.project, journal, budget, self.progress, model_for, host.rooms)
         # A team member's modules run locally. On a cluster they could deadlock with the worker that awaits them.
         self.roles = Roles(self.project, self.environments.folder, journal, self.calls, host.sandbox, host.readers)
         executor = host.remote or host.play_here

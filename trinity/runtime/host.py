@@ -16,6 +16,7 @@ from trinity.core.secrets import protect
 from trinity.core.text import explain
 from trinity.harness.export import read_export
 from trinity.models.providers import Callee, open_model
+from trinity.models.thinking import ThinkingRoom
 from trinity.runtime.budget import Budget
 from trinity.runtime.loop import run_episode
 from trinity.runtime.progress import Progress, Tracker
@@ -37,6 +38,7 @@ class Host:
     #: The budget of the running stage.
     budget: Budget | None = None
     models: dict[str, Model] = field(default_factory=dict)
+    rooms: dict[str, ThinkingRoom] = field(default_factory=dict)
     readers: Readers = field(default_factory=Readers)
     #: Where episodes and sandbox work go, if not to this machine.
     remote: Remote | None = None

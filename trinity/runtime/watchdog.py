@@ -16,7 +16,9 @@ from trinity.runtime.journal import Address, Journal
 
 _FAILED_REQUESTS, _UNFINISHED_EPISODES = 3, 16
 _AUTHOR_REMEDY = "You may change its model and [authoring]; what else was paid for is kept."
-_ACTOR_REMEDY = "Until exploration is sealed you may change its model and [agent], such as max_tokens."
+_ACTOR_REMEDY = (
+    "Until exploration is sealed you may change its model and [agent], such as max_tokens or thinking_tokens."
+)
 _AGENT_REMEDY = "It must make its client with the base URL and the key that each episode gives it."
 
 

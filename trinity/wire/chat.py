@@ -5,15 +5,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from trinity.core.data import JsonObject, legible
-from trinity.core.messages import Message, Text, ToolCall, ToolResult
+from trinity.core.messages import Message, ProviderBlock, Text, ToolCall, ToolResult
 from trinity.core.model import Reply, Sampling, Usage
 from trinity.core.tools import Tool
 from trinity.wire.content import Body, Located, TextField, data_url, parts_in, result_in
-from trinity.wire.dialect import Dialect
+from trinity.wire.dialect import Dialect, FailedReply
 from trinity.wire.events import DONE, write_events
 
 #: The fields that a stream repeats, where it sends all others in pieces.
 _REPEATED = ("role", "id", "type", "name", "finish_reason", "format")
+_FAILED = ("error", "insufficient_system_resource")
+#: The fields of a message that hold reasoning, which its service wants back.
+_SENT_BACK = ("reasoning_content", "reasoning_details", "extra_content")
 _FINISH_REASONS = {"max_tokens": "length", "refusal": "content_filter"}
 
 
@@ -46,10 +49,17 @@ class ChatCompletions(Dialect):
             turns = [{"role": "tool", "tool_call_id": result.call_id, "content": result.text} for result in results]
             rest = images + [{"type": "text", "text": part.text} for part in message.only(Text)]
             return [*turns, {"role": "user", "content": rest}] if rest else [*turns]
-        if message.tool_calls:
-            return [{"role": message.role, "content": message.text, "tool_calls": [*map(_call, message.tool_calls)]}]
         content = [*images, {"type": "text", "text": message.text}] if images else message.text
-        return [{"role": message.role, "content": content}]
+        kept: Any = next((block for block in message.thinking if "chat" in block), {})
+        calls = [_call(call) | kept.get("calls", {}).get(call.id, {}) for call in message.tool_calls]
+        return [
+            {
+                "role": message.role,
+                "content": content,
+                **kept.get("chat", {}),
+            }
+            | ({"tool_calls": calls} if calls else {})
+        ]
 
     def system_fields(self, envelope: Body) -> list[TextField]:
         return [TextField(item, "content") for item in envelope["messages"]]
@@ -83,15 +93,20 @@ class ChatCompletions(Dialect):
         return {key: value for key, value in fields.items() if value is not None}
 
     def read_reply(self, response: Body) -> Reply:
+        usage = _usage(response.get("usage") or {})
+        if response.get("error"):
+            raise FailedReply(response["error"], usage)
         choice = response["choices"][0]
-        message, reason = choice["message"], choice.get("finish_reason")
+        if (reason := choice.get("finish_reason")) in _FAILED:
+            raise FailedReply(choice.get("error") or f"its finish_reason is {reason}", usage)
+        message = choice["message"]
         refused = reason == "content_filter" or message.get("refusal")
         text = TextField(message, "content").text or message.get("refusal")
         calls = [_tool_call(number, call) for number, call in enumerate(message.get("tool_calls") or (), 1)]
         return Reply(
-            parts=(Text(text=text), *calls) if text else (*calls,),
-            stop="refusal" if refused else "max_tokens" if reason == "length" else "end",
-            usage=_usage(response.get("usage") or {}),
+            parts=(*_reasoning(message, calls), *([Text(text=text)] if text else ()), *calls),
+            stop="refusal" if refused else "max_tokens" if reason in ("length", "model_length") else "end",
+            usage=usage,
         )
 
     def write_reply(self, reply: Reply, model: str, name: str) -> Body:
@@ -193,19 +208,32 @@ def _tool_call(number: int, call: Body) -> ToolCall:
     )
 
 
+def _reasoning(message: Body, calls: list[ToolCall]) -> list[ProviderBlock]:
+    """What a service needs back to go on reasoning. The block is empty if it reasoned and needs nothing back."""
+    fields = {key: message[key] for key in _SENT_BACK if message.get(key) is not None}
+    own = zip(calls, message.get("tool_calls") or (), strict=True)
+    signed = {call.id: {"extra_content": sent["extra_content"]} for call, sent in own if sent.get("extra_content")}
+    thought = any(fields.values()) or message.get("reasoning") or [*TextField(message, "content").attachments()]
+    return (
+        [ProviderBlock(block={"chat": fields, "calls": {**signed}})] if thought or signed or (fields and calls) else []
+    )
+
+
 def _usage(usage: Body) -> Usage | None:
     """Parse the usage, adding any billed reasoning that shows only in the total or the details."""
     read, written = usage.get("prompt_tokens"), usage.get("completion_tokens")
     if read is None or written is None:
         return None
     thinking = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
-    total = usage.get("total_tokens") or 0
+    total, cache = usage.get("total_tokens") or 0, usage.get("prompt_tokens_details") or {}
     besides = max(total - read - written, thinking if thinking > written else 0)
     return Usage(
         input_tokens=read,
         output_tokens=written + besides,
-        cache_read_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
+        cache_read_tokens=cache.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or 0,
+        cache_write_tokens=cache.get("cache_write_tokens") or 0,
         thinking_tokens=max(thinking, besides),
+        usd=usage["cost"] if isinstance(usage.get("cost"), float) and not usage.get("is_byok") else None,
     )
 
 

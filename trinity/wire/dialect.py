@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
-from trinity.core.data import JsonObject, digest
+from trinity.core.data import JsonObject, digest, legible
 from trinity.core.messages import Message, ProviderBlock, Text
-from trinity.core.model import Reply, Request, Sampling, Wire, WireProtocol
+from trinity.core.model import Reply, Request, Sampling, Usage, Wire, WireProtocol
 from trinity.core.tools import Tool
 from trinity.wire.content import Body, Located, TextField
 
@@ -29,6 +29,15 @@ _UNDERSTOOD += ("parallel_tool_calls", "temperature", "top_p", "cache_control")
 THINKING_TYPES = ("thinking", "redacted_thinking", "reasoning")
 #: What reading a body of the wrong shape raises.
 MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError)
+
+
+class FailedReply(ValueError):
+    """A response that says it failed, although its HTTP status is 200."""
+
+    def __init__(self, problem: object, usage: Usage | None = None) -> None:
+        code = problem.get("code") if isinstance(problem, dict) else None
+        super().__init__(legible(problem))
+        self.status, self.usage = code if type(code) is int and code >= 400 else None, usage
 
 
 class Dialect(ABC):
@@ -63,6 +72,7 @@ class Dialect(ABC):
             messages=messages,
             reply_schema=self.read_schema(body),
             max_tokens=limit,
+            fixed_limit=True,
             tools=tuple(filter(None, tools)),
             sampling=self.read_sampling(body),
             wire=Wire(protocol=self.name, envelope=envelope, headers=dict(headers), uncarried=uncarried),
@@ -232,7 +242,7 @@ class Dialect(ABC):
             yield "an image that is not an inline PNG or JPEG file" if "image" in kind else f"content of type {kind}"
 
 
-def thinking_in(reply: Reply, *types: str) -> list[Body]:
+def thinking_in(reply: Message | Reply, *types: str) -> list[Body]:
     return [part.block for part in reply.only(ProviderBlock) if part.block.get("type") in types]
 
 

@@ -11,7 +11,7 @@ from trinity.core.messages import Image, Message, Part, ProviderBlock, Text, Too
 from trinity.core.model import Reply, Sampling, Usage
 from trinity.core.tools import Tool
 from trinity.wire.content import Body, Located, TextField, result_in
-from trinity.wire.dialect import Dialect, thinking_in
+from trinity.wire.dialect import THINKING_TYPES, Dialect, FailedReply, thinking_in
 from trinity.wire.events import write_events
 
 _THINKING = ("thinking", "redacted_thinking")
@@ -70,10 +70,11 @@ class AnthropicMessages(Dialect):
         yield from ((_tool_call(block), None) for block in blocks if block["type"] == "tool_use")
 
     def write_message(self, message: Message) -> list[Body]:
-        if any(block["type"] not in _THINKING for block in message.thinking):
+        if any(block.get("type") not in (*THINKING_TYPES, None) for block in message.thinking):
             return [{"role": message.role, "content": [*message.thinking]}]  # A turn with searches, as it came.
         # The API refuses a blank text block, and a turn that says nothing.
         parts = [part for part in message.parts if not isinstance(part, Text) or part.text.strip()]
+        parts = [part for part in parts if not isinstance(part, ProviderBlock) or part.block.get("type") in _THINKING]
         silent = all(isinstance(part, ProviderBlock | Image) for part in parts)
         return [{"role": message.role, "content": [*map(_block, parts + [Text(text="")] * silent)]}]
 
@@ -172,6 +173,8 @@ class AnthropicMessages(Dialect):
 
 
 def stop_in(response: Body) -> Any:
+    if response.get("stop_reason") == "schema_enforcement_failed":
+        raise FailedReply("it stopped with schema_enforcement_failed", read_usage(response["usage"]))
     return _STOPS.get(response.get("stop_reason") or "", "end")
 
 
@@ -183,6 +186,7 @@ def read_usage(usage: Body) -> Usage:
         cache_read_tokens=read,
         cache_write_tokens=written,
         thinking_tokens=(usage.get("output_tokens_details") or {}).get("thinking_tokens") or 0,
+        hour_write_tokens=(usage.get("cache_creation") or {}).get("ephemeral_1h_input_tokens") or 0,
         searches=(usage.get("server_tool_use") or {}).get("web_search_requests") or 0,
     )
 
@@ -195,17 +199,21 @@ def supported_schema(schema: JsonObject | None) -> Body | None:
 
     try:
         return anthropic.transform_schema(schema)
-    except (ValueError, TypeError, AssertionError):
+    except (ValueError, TypeError, AssertionError, LookupError):
         return None
 
 
 def _has_open_object(schema: object) -> bool:
-    """Structured output would force an object without listed properties to be empty."""
+    """Structured output allows only listed properties, so it would force a map to be empty."""
     if isinstance(schema, list):
         return any(map(_has_open_object, schema))
     if not isinstance(schema, dict):
         return False
-    return (schema.get("type") == "object" and "properties" not in schema) or _has_open_object([*schema.values()])
+    kinds = schema["type"] if isinstance(schema.get("type"), list) else [schema.get("type")]
+    is_map = not schema.get("properties") or schema.get("additionalProperties") or schema.get("patternProperties")
+    return bool("object" in kinds and is_map and schema.get("additionalProperties") is not False) or _has_open_object(
+        [*schema.values()]
+    )
 
 
 def _block(part: Part) -> Body:

@@ -6,11 +6,11 @@ from typing import Any
 
 from trinity.core.data import JsonObject
 from trinity.core.messages import Message, ProviderBlock, ToolCall, ToolResult
-from trinity.core.model import Reply, Usage
+from trinity.core.model import Reply, Sampling, Usage
 from trinity.core.tools import Tool
-from trinity.wire.chat import read_function, schema_in, write_function
+from trinity.wire.chat import CHAT, read_function, schema_in, write_function
 from trinity.wire.content import Body, Located, TextField, data_url, parts_in, result_in
-from trinity.wire.dialect import Dialect, thinking_in, words_of
+from trinity.wire.dialect import Dialect, FailedReply, thinking_in, words_of
 from trinity.wire.events import write_events
 
 _CUT_SHORT = {"max_tokens": "max_output_tokens", "refusal": "content_filter"}
@@ -61,7 +61,10 @@ class Responses(Dialect):
         images = [{"type": "input_image", "image_url": data_url(image)} for image in message.images]
         content = [*images, {"type": "input_text", "text": words_of(message)}] if images else words_of(message)
         said = [{"role": message.role, "content": content}] if content else []
-        return [*results, *said, *map(_call, message.tool_calls)]
+        # Reasoning that is not stored can be sent back only encrypted, and only with what followed it.
+        thought = [each for each in thinking_in(message, "reasoning") if each.get("encrypted_content")]
+        own = [*said, *map(_call, message.tool_calls)]
+        return [*results, *(thought if own else ()), *own]
 
     def system_fields(self, envelope: Body) -> list[TextField]:
         items = [TextField(item, "content", "input_text") for item in envelope["input"] or ()]
@@ -83,9 +86,15 @@ class Responses(Dialect):
         wanted = {"type": "json_schema", "name": "reply", "schema": schema, "strict": False}
         body["text"] = (body.get("text") or {}) | {"format": {"type": "text"} if schema is None else wanted}
 
+    def write_sampling(self, sampling: Sampling, *, has_tools: bool) -> Body:
+        fields = CHAT.write_sampling(sampling, has_tools=has_tools)
+        return fields | (
+            {"tool_choice": {"type": "function", "name": sampling.tool}} if has_tools and sampling.tool else {}
+        )
+
     def read_reply(self, response: Body) -> Reply:
         if response.get("error") or response.get("status") == "failed":
-            raise ValueError("the response failed")
+            raise FailedReply(response.get("error") or "it failed", response.get("usage") and _usage(response["usage"]))
         parts = tuple(part for item in response["output"] for part, _ in self.walk(item))
         reason = (response.get("incomplete_details") or {}).get("reason")
         refused = reason == "content_filter" or any(

@@ -49,7 +49,15 @@ class Packing:
     def __init__(self, runs: list[TokenSpan], store: Store, device: torch.device) -> None:
         self.store = store
         self.slots = torch.tensor([slot for run in runs for slot in run.path[-run.count :]], device=device)
-        self.groups = [(slots.to(device), mask.to(device)) for slots, mask in map(_mask, _grouped(runs))]
+        self._runs, self._device = _grouped(runs), device
+        self._groups: dict[int | None, list[tuple[Tensor, Tensor]]] = {}
+
+    def groups(self, window: int | None) -> list[tuple[Tensor, Tensor]]:
+        """Each group's slots and mask, for the layers in which a token sees only the last `window` tokens."""
+        if window not in self._groups:
+            masks = (_mask(runs, window) for runs in self._runs)
+            self._groups[window] = [(slots.to(self._device), mask.to(self._device)) for slots, mask in masks]
+        return self._groups[window]
 
 
 def _grouped(runs: list[TokenSpan]) -> list[list[TokenSpan]]:
@@ -64,13 +72,15 @@ def _grouped(runs: list[TokenSpan]) -> list[list[TokenSpan]]:
     return groups
 
 
-def _mask(runs: list[TokenSpan]) -> tuple[Tensor, Tensor]:
+def _mask(runs: list[TokenSpan], window: int | None) -> tuple[Tensor, Tensor]:
     column = {slot: index for index, slot in enumerate(dict.fromkeys(slot for run in runs for slot in run.path))}
     blocks = []
     for run in runs:
         block = torch.zeros(run.count, len(column), dtype=torch.bool)
         causal = torch.ones(run.count, len(run.path), dtype=torch.bool).tril(len(run.path) - run.count)
-        block[:, [column[slot] for slot in run.path]] = causal
+        block[:, [column[slot] for slot in run.path]] = (
+            causal.triu(len(run.path) - run.count - window + 1) if window else causal
+        )
         blocks.append(block)
     return torch.tensor(list(column)), torch.cat(blocks)
 
@@ -83,7 +93,7 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, _: object, *
         module.layer_idx, packing.slots, key[0].transpose(0, 1), value[0].transpose(0, 1)
     )
     outputs, row = [], 0
-    for slots, mask in packing.groups:
+    for slots, mask in packing.groups(options.get("sliding_window")):
         outputs.append(
             scaled_dot_product_attention(
                 query[:, :, row : row + len(mask)],

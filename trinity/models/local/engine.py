@@ -24,9 +24,10 @@ class Engine:
         self._pass_tokens = _CPU_PASS_TOKENS if on_cpu else _GPU_PASS_TOKENS
         config = network.config.get_text_config()
         self._image_encoder = ImageEncoder(network) if network.config.model_type in FAMILIES else None
-        # Inside its window, sliding attention is plain attention.
-        self.context = min(slots, config.max_position_embeddings, getattr(config, "sliding_window", None) or slots)
-        self._vocabulary = Vocabulary(tokenizer, config.vocab_size, self._image_encoder)
+        self.context = min(slots, config.max_position_embeddings)
+        stops = network.generation_config.eos_token_id
+        stops = [stops] if isinstance(stops, int) else stops or []
+        self._vocabulary = Vocabulary(tokenizer, config.vocab_size, self._image_encoder, stops)
         self._prefixes, self._store = Prefixes(slots), Store(slots)
 
     def begin(self, request: Request) -> Generation:

@@ -15,10 +15,10 @@ from trinity.models.local.vision import ImageEncoder
 class Vocabulary:
     """The tokenizer, as both transformers and the grammar engine see it."""
 
-    def __init__(self, tokenizer: Any, size: int, image_encoder: ImageEncoder | None) -> None:
+    def __init__(self, tokenizer: Any, size: int, image_encoder: ImageEncoder | None, stops: list[int]) -> None:
         self._tokenizer, self._image_encoder = tokenizer, image_encoder
         self.guide: LLTokenizer = from_tokenizer(tokenizer, n_vocab=size)
-        self.end: int = tokenizer.eos_token_id
+        self.ends: set[int] = {tokenizer.eos_token_id, *stops}
         added = tokenizer.added_tokens_decoder.values()
         self._control = [token.content for token in added if token.special and len(token.content) > 1]
 
@@ -84,7 +84,7 @@ class Generation:
             allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
             logits = logits.masked_fill(allowed[: len(logits)] == 0, float("-inf"))
         token = int(logits.argmax())
-        if token == self._vocabulary.end:
+        if token in self._vocabulary.ends:
             self._ended = True
             return
         self.tokens.append(token)

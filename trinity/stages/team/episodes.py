@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Mapping
 from weakref import WeakValueDictionary
 
-from trinity.config.presets import price_of
+from trinity.config.prices import bill
 from trinity.config.saved_team import Roster
 from trinity.core.concurrency import together
 from trinity.core.data import Record, digest
@@ -17,7 +17,6 @@ from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode, Pool
 from trinity.runtime.journal import Address
 from trinity.runtime.player import EpisodeSpec
-from trinity.runtime.prices import cost
 from trinity.runtime.roles import Teamwork
 from trinity.stages.team.pool import TaskCase
 from trinity.teams.conductor import QUESTION_CHARS
@@ -110,8 +109,8 @@ class TeamEpisodes:
 
 def _outcome(episode: Episode, answers: tuple[Teamwork, ...], roster: Roster) -> Outcome:
     turns = [turn for answer in answers for turn in answer.contributions]
-    bills = [(usage, price_of(roster.models[turn.model])) for turn in turns for usage in turn.usage]
-    known = [cost(usage, price) for usage, price in bills if usage and price]
+    bills = [usage and bill(roster.models[turn.model], usage) for turn in turns for usage in turn.usage]
+    known = [usd for usd in bills if usd is not None]
     return Outcome(
         task=episode.task,
         case=episode.case.id,

@@ -1,7 +1,7 @@
 """The members of the team to train, and the cases that it is trained and tested on."""
 
 from trinity.adapters.worlds import Case
-from trinity.config.presets import price_of
+from trinity.config.prices import price_of
 from trinity.config.project import Project
 from trinity.config.saved_team import Roster, Seat
 from trinity.config.task import Task

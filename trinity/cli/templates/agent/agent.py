@@ -10,7 +10,7 @@ def agent(case: dict[str, Any], llm: Any) -> str:
     with Anthropic(base_url=llm.base_url, api_key=llm.api_key) as client:
         reply = client.messages.create(
             model=llm.model,
-            max_tokens=64,
+            max_tokens=64 if "SmolLM2" in llm.model else 8192,  # The embedded model rambles; others may think first.
             system="You work at the till. Reply with the total.",
             messages=[{"role": "user", "content": case["question"]}],
         )
