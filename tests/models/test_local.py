@@ -9,12 +9,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Gemma3TextConfig
 
 from trinity.core.messages import Message
 from trinity.core.model import ProviderError, Request
 from trinity.core.schemas import list_of, object_of, one_of, text_of
-from trinity.models.local import weights
+from trinity.models.local import attention, weights
 from trinity.models.local.engine import Engine
 from trinity.models.local.model import LocalModel
 from trinity.models.local.prefixes import Prefixes
@@ -59,6 +59,26 @@ def plain_replies(loaded):
 def test_a_batch_writes_what_plain_transformers_writes_one_at_a_time(loaded, plain_replies, slots):
     replies = complete(Engine(*loaded, slots), [ask(text) for text in QUESTIONS * 2])
     assert [reply.text for reply in replies] == plain_replies * 2
+
+
+def test_a_sliding_window_does_not_cut_the_context_and_every_stop_token_ends_a_reply(loaded):
+    tokenizer, text = loaded[1], "Count from one to ten, and then back again to one."
+    torch.manual_seed(0)
+    shape = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    shape |= {"head_dim": 16, "num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    config = Gemma3TextConfig(vocab_size=len(tokenizer), sliding_window=6, initializer_range=0.5, **shape)
+    network = AutoModelForCausalLM.from_config(config).eval()
+    chat = [{"role": "user", "content": text}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    plain = network.generate(**prompt, max_new_tokens=8, do_sample=False)[0, -8:].tolist()
+    network.set_attn_implementation(attention.NAME)
+    for stops, tokens in (([], plain), ([plain[3]], plain[: plain.index(plain[3])])):
+        network.generation_config.eos_token_id = [tokenizer.eos_token_id, *stops]
+        engine = Engine(network, tokenizer)
+        generation = engine.begin(ask(text))
+        while not generation.finished:
+            engine.advance([generation])
+        assert generation.tokens[generation.prompt_length :] == tokens
 
 
 def test_a_known_prefix_is_not_computed_again(loaded):

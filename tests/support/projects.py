@@ -128,7 +128,7 @@ def _warm_sandbox(seconds):
 
 async def _check_once(environments, tasks):
     """The quiz keeps the contract, as the tests of whole commands show each time."""
-    usual = (environments.folder / "driver.py").read_text() in (DRIVER, PLAIN_DRIVER)
+    usual = (file := environments.folder / "driver.py").exists() and file.read_text() in (DRIVER, PLAIN_DRIVER)
     return {} if usual else await check_tasks(environments, tasks)
 
 

@@ -69,6 +69,7 @@ class Worker:
         """End the worker. If it is idle, its `atexit` functions get a moment to run first."""
         if self._serving is not None:
             self._serving.cancel()
+            await asyncio.wait([self._serving])  # Only one task at a time may read the pipe.
         elif self.pipe.alive:
             with contextlib.suppress(PipeBroken):
                 await self.pipe.exchange([["quit", {}, []]], _QUIT_SECONDS)

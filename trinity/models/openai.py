@@ -28,7 +28,9 @@ _STRICT, _LOOSE, _ANY_JSON, _PROMPT = range(4)
 _NO_VISIBLE_TOKEN = re.compile("could not finish the message|output limit was reached", re.I)
 _WANTS_RESPONSES = re.compile(r"v1/responses|responses api", re.I)
 _WANTS_NEW_LIMIT = re.compile(r"use \W*max_completion_tokens", re.I)
-_ABOUT_FORMAT = re.compile(r"response_format|json.schema|json.object|json output|text\.format|structured output|grammar", re.I)
+_ABOUT_FORMAT = re.compile(
+    r"response_format|json.schema|json.object|json output|text\.format|structured output|grammar", re.I
+)
 _TOO_MANY_TOKENS = re.compile(
     r"max_\w*tokens.{0,80}(too large|at most|range|less than|cannot be greater|exceed)|in the completion|output tokens",
     re.I,

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -138,7 +138,7 @@ class Budget:
             raise self._stop
 
     @contextlib.asynccontextmanager
-    async def reserving(self, model: str, worst_usd: float) -> AsyncIterator[Reservation]:
+    async def reserving(self, model: str, worst_usd: Callable[[], float]) -> AsyncIterator[Reservation]:
         """Count one call, and hold the most that it should cost while it is in flight. Raises LimitReached."""
         billing = self._billing[model]
         held = Reservation(await self._reserve(billing, worst_usd))
@@ -155,12 +155,12 @@ class Budget:
             self._settled.set()
             self._show()
 
-    async def _reserve(self, billing: Billing, worst_usd: float) -> float:
+    async def _reserve(self, billing: Billing, worst_usd: Callable[[], float]) -> float:
         while True:
             self.require_running()
             if self._stage_cap and self._calls >= self._stage_cap[0]:
                 raise self.stop(LimitReached(self._stage_cap[1]))
-            usd = max(worst_usd, _OVERRUN_MARGIN * billing.overrun)
+            usd = max(worst_usd(), _OVERRUN_MARGIN * billing.overrun)
             short = self._short_of(1 + self._test.calls, usd + sum(self._reserved) + self._test.usd)
             # Only a bill shows whether a server respects max_tokens, so under a cap concurrency grows as 1, 2, 4.
             too_many = self._limits.max_usd is not None and usd > 0 and billing.in_flight > billing.replies

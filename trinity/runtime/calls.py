@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from functools import lru_cache, partial
 
 from trinity.config.model import ModelConfig
-from trinity.config.prices import bill
+from trinity.config.prices import bill, price_of
 from trinity.config.project import Project
 from trinity.core.data import JsonObject, canonical, compact, differences
 from trinity.core.errors import BadInput, Outage, Rejected, TechnicalFailure
@@ -142,22 +142,26 @@ class Calls:
             raise Unrecorded(address)
         model, config = self._model_for(callee), callee.config
         last, room = self._journal.find("call", address) or {"attempt": 0, "request": None}, self._room(callee)
-        worst = worst_cost(widened := room.widened(request.model_copy(update={"address": address})), config)
-        once = partial(room.attempt, partial(send_at, model, start=start), request, widened)
-        send = partial(self._send, once, address, config)
+        request = request.model_copy(update={"address": address})
+
+        def once() -> Callable[[], Awaitable[Reply]]:
+            return partial(room.attempt, partial(send_at, model, start=start), request, room.widened(request))
+
         # A posted request outlives the process. So a stop need not wait for it, and a restart is no new attempt.
         posted = config.provider == "mailbox"
         failed = self._journal.find("error", address) or {"attempt": 0}
         if posted and last["request"] == shape and failed["attempt"] != last["attempt"]:
-            return await send(last["attempt"], Reservation(0))
+            return await self._send(once(), address, config, last["attempt"], Reservation(0))
         attempt = last["attempt"] + 1
-        async with self._budget.reserving(config.model, worst or 0) as held:
-            reserved = None if worst is None else held.usd
+        # The room for thinking may grow while this waits for its reservation.
+        async with self._budget.reserving(config.model, lambda: worst_cost(room.widened(request), config) or 0) as held:
+            send = partial(self._send, once(), address, config, attempt)
+            reserved = held.usd if price_of(config) else None
             sent: JsonObject = {"attempt": attempt, "role": role, "reserved_usd": reserved, "request": shape}
             await self._journal.record("call", address, sent)
             if not posted:
-                return await send(attempt, held)
-        return await send(attempt, Reservation(0))
+                return await send(held)
+        return await send(Reservation(0))
 
     async def _send(
         self,
