@@ -1,6 +1,6 @@
 """How often does a run claim a gain, when there is none and when there is one?
 
-    python -m benchmarks.claims 200
+    python -m benchmarks.claims 200 [PROTOCOL...]
 
 The real stages run against an actor that wins half of all episodes by chance; see tests/support/simulation.py.
 """
@@ -18,12 +18,12 @@ SCENARIOS = {
 }
 
 
-def main(count: int) -> None:
+def main(count: int, protocols: list[str]) -> None:
     print("| scenario | protocol | kept a change | claims a gain | kept the planted one and claims |")
     print("|---" * 5 + "|")
     with ProcessPoolExecutor() as pool:
         for name, scenario in SCENARIOS.items():
-            for protocol in ("search", "sequential", "paper"):
+            for protocol in protocols or ("search", "sequential", "paper"):
                 runs = list(pool.map(partial(simulate, protocol=protocol, **scenario), range(count)))
                 kept = sum(run.kept_any for run in runs)
                 claims = sum(run.verdict == "better" for run in runs)
@@ -33,4 +33,4 @@ def main(count: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), sys.argv[2:])
