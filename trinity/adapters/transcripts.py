@@ -1,96 +1,118 @@
-"""Logged conversations, in Anthropic's or OpenAI's message format, as steps of observation and action."""
+"""Logged conversations, in Anthropic's or OpenAI's formats, as steps of observation and action."""
 
-import base64
 import contextlib
-import re
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import JsonValue
 
-from trinity.core.data import JsonObject, parse_json
+from trinity.core.data import JsonObject, legible, parse_json
 from trinity.core.driver import Observation
 from trinity.core.errors import BadInput
 from trinity.core.files import json_lines
+from trinity.core.messages import Image, Part, ProviderBlock, Text, ToolCall, ToolResult
 from trinity.core.text import explain
+from trinity.wire.chat import CHAT
+from trinity.wire.dialect import MISSHAPEN, THINKING_TYPES
+from trinity.wire.messages import MESSAGES
+from trinity.wire.responses import RESPONSES
 
 MAX_BYTES = 100_000_000
 _OUTCOMES = dict.fromkeys(("true", "1", "1.0", "won", "success", "pass", "passed", "resolved"), True)
 _OUTCOMES |= dict.fromkeys(("false", "0", "0.0", "lost", "failure", "fail", "failed", "unresolved"), False)
 
 
+class LoggedStep(NamedTuple):
+    observation: Observation
+    #: Several tool calls are one action, a list.
+    action: JsonValue
+    #: The text beside its tool calls.
+    said: str
+
+
 class Transcript(NamedTuple):
-    steps: list[tuple[Observation, JsonValue]]
+    steps: list[LoggedStep]
     last: Observation
     won: bool
     feedback: str | None
     #: Which case it was, if the log says.
     instance: JsonObject
+    system: str
 
 
-def read_transcripts(file: Path) -> Iterator[Transcript]:
-    """Yield each conversation in a log file. Raises BadInput."""
+def read_transcripts(file: Path, names: Mapping[Any, str] | None = None) -> Iterator[Transcript]:
+    """Yield each conversation in a log file. `names` gives the file's own name for a field. Raises BadInput."""
     for place, fields in json_lines(file, MAX_BYTES):
         record = {name.strip().lower(): value for name, value in fields.items()}
+        record |= {name: record.get(own.strip().lower()) for name, own in (names or {}).items()}
         if (won := _OUTCOMES.get(str(record.get("success", record.get("outcome"))).strip().lower())) is None:
-            raise BadInput(f'{place}: has no outcome. Add "success": true or false.')
+            raise BadInput(f'{place}: has no outcome. Add "success": true or false, or name that field in log_fields.')
         try:
-            steps, last = _steps(record["messages"])
+            prompts = [each for each in record["messages"] if each.get("role") in ("system", "developer")]
+            steps, last = _steps([each for each in record["messages"] if each not in prompts])
+            system = _observation([part for each in prompts for part in _parts(each)], []).text
             instance, feedback = dict(record.get("instance") or {}), record.get("feedback")
-        except (LookupError, TypeError, AttributeError, ValueError) as error:
-            raise BadInput(f'{place}: needs "messages" as Anthropic or OpenAI write them ({explain(error)}).') from None
+        except MISSHAPEN as error:
+            raise BadInput(
+                f'{place}: needs "messages" as Anthropic or OpenAI write them ({explain(error)}). If they have another '
+                "name, give that in log_fields."
+            ) from None
         if not steps:
             raise BadInput(f"{place}: has no message of the assistant's. Remove it.")
-        yield Transcript(steps, last, won, None if feedback is None else str(feedback), instance)
+        yield Transcript(steps, last, won, None if feedback is None else str(feedback), instance, system)
 
 
-def _steps(messages: list[Any]) -> tuple[list[tuple[Observation, JsonValue]], Observation]:
-    steps: list[tuple[Observation, JsonValue]] = []
-    seen: list[Any] = []
-    for message in messages:
-        if message["role"] == "assistant":
-            steps.append((_observation(seen), _action(message)))
-            seen = []
-        elif message["role"] in ("user", "tool", "function"):
-            seen += _blocks(message["content"])
-        elif message["role"] not in ("system", "developer"):
-            raise ValueError(f"unknown role {message['role']!r}")
-    return steps, _observation(seen)
+def _steps(messages: list[Any]) -> tuple[list[LoggedStep], Observation]:
+    steps, seen, calls = [], Observation(text=""), list[ToolCall]()
+    for role, group in itertools.groupby(messages, RESPONSES.role_of):
+        parts = [part for message in group for part in _parts(message)]
+        if role == "user":
+            seen = _observation(parts, calls)
+            continue
+        calls, said = [part for part in parts if isinstance(part, ToolCall)], _observation(parts, []).text
+        actions = [*map(_action, calls)]
+        steps.append(LoggedStep(seen, actions[0] if len(actions) == 1 else actions or said, said if calls else ""))
+        seen = Observation(text="")
+    return steps, seen
 
 
-def _blocks(content: Any) -> list[Any]:
-    if content is None or isinstance(content, str):
-        return [{"type": "text", "text": content}] if content else []
-    return [
-        part
-        for block in content
-        for part in (_blocks(block.get("content")) if block["type"] == "tool_result" else [block])
-    ]
+def _parts(message: Any) -> list[Part]:
+    if "role" not in message:
+        return [part for part, _ in RESPONSES.walk(message)]
+    if old := message.get("function_call"):
+        message = message | {"tool_calls": [{"function": old}]}
+    if message["role"] in ("tool", "function"):
+        message = {"tool_call_id": ""} | message | {"role": "tool"}
+    blocks = message["content"] if isinstance(message.get("content"), list) else ()
+    if any(block["type"] in ("tool_use", "tool_result") for block in blocks):
+        named = [{"id": "", "tool_use_id": ""} | block for block in blocks]
+        return [part for part, _ in MESSAGES.walk(message | {"content": named})]
+    refusal = [Text(text=message["refusal"])] if message.get("refusal") else []
+    return [*refusal, *(part for part, _ in CHAT.walk(message))]
 
 
-def _text(blocks: list[Any]) -> str:
-    return "\n".join(block["text"] for block in blocks if block["type"] == "text")
+def _observation(parts: list[Part], calls: list[ToolCall]) -> Observation:
+    """Results stand in the order of `calls`. What cannot be shown is named, and thinking is left out."""
+    order = {call.id: place for place, call in enumerate(calls)}
+    results = sorted(
+        (each for each in parts if isinstance(each, ToolResult)), key=lambda each: order.get(each.call_id, len(order))
+    )
+    texts, images = [each.text for each in results], [image for each in results for image in each.images]
+    for part in parts:
+        if isinstance(part, Text) and part.text:
+            texts.append(part.text)
+        elif isinstance(part, Image):
+            images.append(part.data)
+        elif isinstance(part, ProviderBlock) and (kind := str(part.block.get("type"))) not in (*THINKING_TYPES,):
+            is_media = any(word in kind for word in ("image", "audio", "file", "document"))
+            texts.append(f"(A block of type {kind} is not shown.)" if is_media else legible(part.block))
+    return Observation(text="\n".join(texts), images=images)
 
 
-def _observation(blocks: list[Any]) -> Observation:
-    """Build an observation, leaving out images that are only linked or are neither PNG nor JPEG."""
-    sources = [block["source"] for block in blocks if block["type"] == "image"]
-    urls = [f"data:{each.get('media_type')};base64,{each.get('data')}" for each in sources]
-    urls += [block["image_url"]["url"] for block in blocks if block["type"] == "image_url"]
-    inline = filter(None, (re.fullmatch(r"data:image/(?:png|jpeg);base64,(.*)", url, re.DOTALL) for url in urls))
-    return Observation(text=_text(blocks), images=[base64.b64decode(found[1]) for found in inline])
-
-
-def _action(message: Any) -> JsonValue:
-    """Read the action in an assistant's message. Several tool calls become one action, a list."""
-    blocks = _blocks(message.get("content"))
-    calls: list[JsonValue] = [
-        {"tool": each["name"], "arguments": each["input"]} for each in blocks if each["type"] == "tool_use"
-    ]
-    for call in message.get("tool_calls") or ():
-        arguments = call["function"]["arguments"]
-        with contextlib.suppress(ValueError, TypeError):
-            arguments = parse_json(arguments)
-        calls.append({"tool": call["function"]["name"], "arguments": arguments})
-    return calls[0] if len(calls) == 1 else calls or _text(blocks)
+def _action(call: ToolCall) -> JsonValue:
+    arguments: JsonValue = call.arguments
+    with contextlib.suppress(ValueError):
+        arguments = parse_json(call.arguments)
+    return {"tool": call.name, "arguments": arguments}

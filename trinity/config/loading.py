@@ -24,7 +24,7 @@ from trinity.core.text import causes, clip
 
 FILE_NAME = "trinity.toml"
 
-_ROLE_OF: dict[str, Role] = {"agent": "actor", "authoring": "author", "discover": "author"}
+_ROLE_OF: dict[str, Role] = {"agent": "actor", "options": "actor", "authoring": "author", "discover": "author"}
 _TABLES: dict[str, type[Section]] = {
     "": Project,
     "models": ModelConfig,
@@ -77,11 +77,13 @@ def _for_its_models(table: dict[str, Any], source: str) -> Project:
         name in _ROLE_OF and isinstance(embedded[name], dict) for name in embedded
     ):
         raise BadInput(f"{source}: embedded: may hold only the tables {', '.join(_ROLE_OF)}.")
-    merged = {name: table.get(name, {}) | own for name, own in embedded.items()}
+    merged = {name: table.get(name, {}) | own for name, own in embedded.items() if name != "options"}
+    if (options := embedded.get("options")) and project.model_for("actor").provider == "local":
+        table |= {"tasks": [task | {"options": task.get("options", {}) | options} for task in table.get("tasks", ())]}
     if merged:
         project_from(table | merged, source)
     applied = {name: own for name, own in merged.items() if project.model_for(_ROLE_OF[name]).provider == "local"}
-    return project_from(table | applied, source) if applied else project
+    return project_from(table | applied, source) if embedded else project
 
 
 def project_from(table: dict[str, Any], source: str) -> Project:

@@ -44,6 +44,10 @@ class Task(Section):
     split: Name | PoolSizes | None = None
     logs: str | None = Field(default=None, pattern=r"^[^\x00]+$")
     # These are left out at their defaults, so that the settings of runs that began without them still compare equal.
+    #: The logs' own names for these fields.
+    log_fields: dict[Literal["messages", "success", "feedback", "instance"], str] = Field(
+        default_factory=dict, exclude_if=lambda names: not names
+    )
     #: None counts wins, as "success" does, and warns when that hides a rise in scores.
     objective: Literal["success", "score"] | None = Field(default=None, exclude_if=lambda name: name is None)
     #: The lowest and the highest score.

@@ -23,6 +23,12 @@ def media_type(image: bytes) -> Literal["image/png", "image/jpeg"]:
     raise ValueError("an image must be the bytes of a PNG or JPEG file")
 
 
+#: The action schema of a reply in the actor's own words, which is not asked for as JSON.
+FREE_TEXT: JsonObject = {"type": "string", "contentMediaType": "text/plain"}
+#: The key under which an instance may name its stratum. Each stratum is shared among the pools alike.
+STRATUM = "_stratum"
+
+
 class Observation(Record):
     """Everything that the actor and its modules may know."""
 

@@ -8,6 +8,7 @@ _EXTRAS = {
     "local": ("torch", "transformers", "llguidance"),
     "grpo": ("trl", "peft"),
     "dask": ("prefect_dask",),
+    "math": ("math_verify",),
     "bedrock": ("boto3",),
     "vertex": ("google.auth",),
 }

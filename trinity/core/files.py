@@ -3,8 +3,10 @@
 import codecs
 import contextlib
 import fcntl
+import gzip
 import os
 import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,12 +23,12 @@ PLAIN_NAME = re.compile("[a-z][a-z0-9_]{0,39}")
 
 
 def read_typed(path: Path, most: int = MAX_TYPED_BYTES) -> str:
-    """Read a text file in UTF-8 or UTF-16, with or without a byte order mark, and normalise its newlines."""
+    """Read text in UTF-8 or UTF-16, with or without a byte order mark or gzip, and normalise its newlines."""
     try:
-        with path.open("rb") as file:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             data = file.read(most + 1)
-    except OSError as error:
-        raise BadInput(f"{path}: cannot be read ({error.strerror}).") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise BadInput(f"{path}: cannot be read ({getattr(error, 'strerror', None) or error}).") from None
     if len(data) > most:
         raise BadInput(f"{path}: is larger than the limit of {most:,} bytes.")
     utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

@@ -1,13 +1,14 @@
 """Splitting a task's instances into disjoint practice, gate and test pools."""
 
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Self
 
 from trinity.adapters.environment import Environment
 from trinity.adapters.worlds import Case
 from trinity.config.task import PoolSizes, Task
 from trinity.core.data import JsonObject, Record, compact, seed_for
+from trinity.core.driver import STRATUM
 from trinity.core.errors import BadInput
 from trinity.core.text import clip, column_name
 from trinity.evaluation.register import Register
@@ -47,7 +48,7 @@ class Splitter:
     def __init__(self, quotas: Mapping[Pool, int], owners: dict[str, Pool]) -> None:
         self._quotas, self._owners = quotas, owners
         self._cases: dict[Pool, dict[str, Case]] = {pool: {} for pool in _ORDER}
-        self._turns = itertools.cycle(_ORDER)
+        self._turns: dict[str, Iterator[Pool]] = {}
 
     def wants(self, among: Collection[Pool]) -> bool:
         return any(map(self._has_room, among))
@@ -56,7 +57,10 @@ class Splitter:
         """Add a case, unless it already belongs to a pool outside `among`. Cases with the same `key` are one."""
         key = key or case.id
         if key not in self._owners and self.wants(among):
-            self._owners[key] = next(pool for pool in self._turns if pool in among and self._has_room(pool))
+            # Each stratum starts one place further on, so that the rare ones do not all go to the test.
+            fresh = itertools.islice(itertools.cycle(_ORDER), len(self._turns) % len(_ORDER), None)
+            turns = self._turns.setdefault(str(case.instance.get(STRATUM)), fresh)
+            self._owners[key] = next(pool for pool in turns if pool in among and self._has_room(pool))
         if (pool := self._owners.get(key)) and pool in among and self._has_room(pool):
             self._cases[pool].setdefault(key, case)
 

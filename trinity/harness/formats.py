@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from pydantic import JsonValue
 
 from trinity.core.data import JsonObject, compact, digest, legible, parse_json
+from trinity.core.driver import FREE_TEXT
 from trinity.core.messages import Part, ProviderBlock, Text, ToolCall
 from trinity.core.model import Reply, Request
 from trinity.core.schemas import definitions_of, object_of, one_of, validated, violation
@@ -38,6 +39,8 @@ class Format(Protocol):
 
 def format_for(action_schema: JsonObject, modules: Mapping[str, Module], *, native: bool) -> Format:
     """Choose the format for an action schema. `native` says that the model can call tools."""
+    if action_schema == FREE_TEXT:
+        return FreeFormat(action_schema, {})
     return (NativeFormat if native and tools_in(action_schema)[0] else JsonFormat)(action_schema, modules)
 
 
@@ -124,6 +127,19 @@ class NativeFormat:
         if call.name in self._own:
             return {"tool": call.name, "arguments": arguments}
         return Query(self._modules[call.name].id, arguments["query"])
+
+
+class FreeFormat(NativeFormat):
+    """The reply's text is the action. With no schema and no tools, the actor has no way to call a module."""
+
+    def __init__(self, action_schema: JsonObject, modules: Mapping[str, Module]) -> None:
+        self._offer((), modules)
+        self._other, self._json, self.stated = action_schema, None, None
+
+    def _read_text(self, reply: Reply) -> JsonValue:
+        if not (text := reply.answer.strip()):
+            raise ValueError("the reply says nothing")
+        return text
 
 
 class AgentFormat(NativeFormat):

@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trinity.adapters.advice import Advice
+from trinity.adapters.answer_check import check_answers
 from trinity.adapters.check import check_tasks
 from trinity.config.project import Project
 from trinity.config.task import Task
-from trinity.core.errors import BadInput
+from trinity.core.errors import BadInput, blaming_task
 from trinity.evaluation.register import Register
 from trinity.evaluation.splits import Pools
 from trinity.pipeline.protocols import protocol_of
@@ -24,10 +25,16 @@ class Report:
     warnings: list[str] = field(default_factory=list)
     facts: list[str] = field(default_factory=list)
     test_cases: int = 0
+    #: One case, as the actor will see it.
+    shown: list[str] = field(default_factory=list)
 
     def lines(self) -> list[str]:
         first = f"FAIL  {self.task}: {self.problem}" if self.problem else f"ok    {self.task}: {'; '.join(self.facts)}"
-        return [first, *(f"warn  {self.task}: {text}" for text in self.warnings)]
+        return [
+            first,
+            *(f"      {line}" for line in self.shown),
+            *(f"warn  {self.task}: {text}" for text in self.warnings),
+        ]
 
 
 async def examine(project: Project, folder: Path) -> list[Report]:
@@ -53,6 +60,10 @@ async def _check_pools(host: Host, task: Task, register: Register, pools: dict[s
     report.warnings += [f"it {text.removeprefix(f'{task.id} ')}" for text in warnings.values()]
     report.test_cases = len(pools[task.id].test)
     report.facts += [f"cases: {pools[task.id].sizes}", f"{advice.step_seconds * 1000:.3g} ms a step"]
+    if task.driver == "dataset" and (cases := pools[task.id].practice or pools[task.id].test):
+        with blaming_task(task.id):
+            report.shown, advice_on_answers = await check_answers(environment, [case.instance for case in cases])
+        report.warnings += advice_on_answers
 
 
 async def _check_logs(host: Host, task: Task, register: Register, pools: dict[str, Pools], report: Report) -> None:

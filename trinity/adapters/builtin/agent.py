@@ -19,7 +19,7 @@ from pydantic import Field
 from trinity.adapters.builtin.cases import read_cases
 from trinity.adapters.builtin.options import read_options
 from trinity.adapters.builtin.program import hashes_of_files
-from trinity.adapters.builtin.scorers import folded
+from trinity.adapters.builtin.scorers import is_same
 from trinity.adapters.loading import load_own, own_sources, parts_of
 from trinity.core.data import JsonObject, Record, digest, legible
 from trinity.core.driver import Driver, Observation, Receipt, Session
@@ -120,7 +120,7 @@ async def _awaited(value: Awaitable[Any]) -> Any:
 
 def _same_as_answer(case: JsonObject, output: object) -> bool:
     accepted = case["answer"] if isinstance(case["answer"], list) else [case["answer"]]
-    return output == case["answer"] or any(folded(str(output)) == folded(str(each)) for each in accepted)
+    return output == case["answer"] or any(is_same(str(output), str(each)) for each in accepted)
 
 
 def _read_score(result: Any) -> tuple[float, str | None]:

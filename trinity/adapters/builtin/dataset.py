@@ -1,60 +1,35 @@
 """A file of questions and answers, perhaps with images: one question, one reply."""
 
-import base64
-import contextlib
 import inspect
 import io
-import re
-import unicodedata
-from collections.abc import Callable, Mapping
-from decimal import Decimal
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
 from pathlib import Path
-from typing import Any, Literal
+from string import ascii_uppercase
+from typing import Any
 
 from PIL import Image
-from pydantic import Field
 
+from trinity.adapters.builtin import sandboxed_scorers
+from trinity.adapters.builtin.free_replies import final_choice, final_code, final_number, final_text, marked, readings
+from trinity.adapters.builtin.items import DataSetOptions, Item, Items
 from trinity.adapters.builtin.options import read_options
 from trinity.adapters.builtin.pictures import png
-from trinity.adapters.builtin.scorers import TEXT_SCORERS, folded, read_number
-from trinity.adapters.builtin.tables import Row, read_rows
+from trinity.adapters.builtin.scorers import TEXT_SCORERS
 from trinity.adapters.loading import load_own, parts_of
-from trinity.core.data import Record, digest, parse_json, sha256
-from trinity.core.driver import Driver, Observation, Receipt, Session
+from trinity.core.data import digest, parse_json
+from trinity.core.driver import FREE_TEXT, MAX_TEXT_CHARS, STRATUM, Driver, Observation, Receipt, Session
 from trinity.core.errors import BadInput
 from trinity.core.prompts import render
-from trinity.core.text import clip, column_name
+from trinity.core.schemas import object_of
+from trinity.core.text import clip
 
-_SUMMARIES = ("total", "totals", "grand total", "subtotal")
-_LABEL_CHARS = 100
-
-
-class DataSetOptions(Record):
-    path: str
-    scorer: str = "exact"
-    #: The names of columns.
-    question: str = "question"
-    answer: str = "answer"
-    images: str | None = None
-    choices: str | None = None
-    instructions: str = ""
-    tolerance: float = Field(default=0, ge=0)
-    decimal: Literal[".", ","] | None = None
-
-
-class Item(Record):
-    question: str
-    #: Any of these is right.
-    answers: tuple[str, ...]
-    choices: tuple[str, ...]
-    #: Their hashes.
-    images: tuple[str, ...]
-    #: The row's other short cells, for `split` and for logs.
-    labels: dict[str, str]
-
-    @property
-    def case(self) -> str:
-        return digest([self.question, self.choices, self.images])
+_NAMED = (*TEXT_SCORERS, "number", *sandboxed_scorers.NAMES, "judge", "rubric")
+#: These read the whole reply.
+_WHOLE = ("tests", "judge", "rubric")
+_BEST_GRADE = 4
+_GRADE = object_of(reason={"type": "string"}, grade={"type": "integer", "enum": [*range(_BEST_GRADE + 1)]})
 
 
 class DataSet(Driver):
@@ -63,15 +38,14 @@ class DataSet(Driver):
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__(options)
         own = self._own = read_options(DataSetOptions, options)
-        self._columns = [column_name(name or "") for name in (own.question, own.answer, own.images, own.choices)]
-        self._scorer, self._scorer_source = _own_scorer(own.scorer)
-        self._rows = read_rows(Path(own.path), [*filter(None, self._columns)])
-        self._items = [*map(self._item, self._rows)]
-        first: dict[str, tuple[Row, Item]] = {}
-        for row, item in zip(self._rows, self._items, strict=True):
-            earlier, same = first.setdefault(item.case, (row, item))
-            if {*map(folded, same.answers)} != {*map(folded, item.answers)}:
-                raise BadInput(f"{row.place}: asks the same as {earlier.place}, with another answer. Remove one.")
+        if own.rubric and own.scorer != "rubric":
+            raise BadInput('options.rubric needs scorer = "rubric"')
+        self._own_scorer, self._scorer_source = _own_scorer(own.scorer)
+        self._sandboxed = (
+            sandboxed_scorers.SandboxedScorer(own.scorer) if own.scorer in sandboxed_scorers.NAMES else None
+        )
+        self._file = Items(own)
+        self._items, self._free = self._file.items, own.reply == "free"
 
     def fingerprint(self) -> str:
         """Hash the content, so that saving the file in another format changes nothing."""
@@ -80,121 +54,111 @@ class DataSet(Driver):
     def load_benchmark(self, world: dict[str, Any]) -> list[dict[str, Any]]:
         return [item.labels | {"row": number} for number, item in enumerate(self._items, 1)]
 
+    def instance_manifest(self, world: dict[str, Any], count: int, seed: int) -> Sequence[dict[str, Any]]:
+        """With strata, every first part of the list holds them in proportion."""
+        if not self._own.stratify:
+            return super().instance_manifest(world, count, seed)
+        cases = super().instance_manifest(world, len(self._items), seed)
+        sizes, seen, places = Counter(case[STRATUM] for case in cases), Counter[str](), {}
+        for case in cases:
+            seen[stratum := case[STRATUM]] += 1
+            places[case["row"]] = (seen[stratum] - 0.5) / sizes[stratum]
+        return sorted(cases, key=lambda case: places[case["row"]])[:count]
+
     def initial_state(self, world: dict[str, Any], instance: dict[str, Any]) -> str:
         return self._items[int(instance["row"]) - 1].case
 
     def reference_answer(self, world: dict[str, Any], instance: dict[str, Any]) -> Any:
-        item = self._items[int(instance["row"]) - 1]
-        if self._own.scorer in ("number", "regex") and not item.choices:
-            return parse_json(item.answers[0]) if self._own.scorer == "number" else None
-        return item.answers[0]
+        item, scorer = self._items[int(instance["row"]) - 1], self._own.scorer
+        if not item.choices and scorer in ("regex", "tests", "rubric"):
+            return None
+        answer = item.answers[0]
+        if scorer == "number" and not item.choices:
+            if not self._free:
+                return parse_json(answer)
+            answer = answer.replace(".", self._own.decimal or ".")
+        return f"Answer: {answer}" if self._free and (item.choices or scorer != "judge") else answer
 
     def reset(self, world: dict[str, Any], instance: dict[str, Any] | None = None) -> Session:
-        item = self._items[place := (instance or {"row": 1})["row"] - 1]
-        text = f"{self._own.instructions}\n\n{item.question}".strip()
-        schema: dict[str, Any] = {"type": "number" if self._own.scorer == "number" else "string"}
+        item, own = self._items[place := (instance or {"row": 1})["row"] - 1], self._own
+        text = f"{own.instructions}\n\n{item.question}".strip()
+        schema: dict[str, Any] = {"type": "number" if own.scorer == "number" else "string"}
+        schema = {"type": "string", "enum": [*item.choices]} if item.choices else schema
+        if self._free:
+            letters = ascii_uppercase if self._is_lettered(item) else ""
+            ends = bool(item.choices) or own.scorer not in _WHOLE
+            text = render(__package__, "free", text=text, choices=item.choices, letters=letters, ends=ends)
+        images = [*map(_as_shown, self._file.images(self._file.rows[place]))]
         return Session(
-            observation=Observation(text=text, images=[*map(_as_shown, self._images(self._rows[place]))]),
-            action_schema={"type": "string", "enum": [*item.choices]} if item.choices else schema,
+            observation=Observation(text=text, images=images),
+            action_schema={**FREE_TEXT} if self._free else schema,
             state=item,
         )
 
     def step(self, session: Session, action: Any) -> Receipt:
-        score = self._score(session.state, str(action))
+        score, why = self._score(session.state, str(action))
+        shown = {"tests": "The tests were: ", "rubric": "The reference is: "}.get(self._own.scorer, "The answer is ")
+        feedback = f"{why or ''} {shown}{' or '.join(session.state.answers)}.".strip()
         return Receipt(
             observation=Observation(text="Correct." if score >= 1 else "Wrong."),
             done=True,
             success=score >= 1,
             score=score,
-            feedback=None if score >= 1 else f"The answer is {' or '.join(session.state.answers)}.",
+            feedback=None if score >= 1 else clip(feedback, MAX_TEXT_CHARS // 2),
         )
 
-    def _score(self, item: Item, reply: str) -> float:
+    def _is_lettered(self, item: Item) -> bool:
+        """Labels, and choices that are letters themselves, are listed without letters."""
+        has_letters = any(each in [*ascii_uppercase] for each in item.choices)
+        return self._own.choices is not True and len(item.choices) <= len(ascii_uppercase) and not has_letters
+
+    def _score(self, item: Item, reply: str) -> tuple[float, str | None]:
+        """The score, and the scorer's reason if it has one."""
+        own = self._own
         if item.choices:
-            return float(reply in item.answers)
-        if self._own.scorer == "number":
-            return float(
-                any(abs(Decimal(reply) - Decimal(each)) <= Decimal(str(self._own.tolerance)) for each in item.answers)
+            chosen = final_choice(reply, item.choices, lettered=self._is_lettered(item)) if self._free else reply
+            return float(chosen in item.answers), None
+        if own.scorer == "number":
+            number, room = (
+                final_number(reply, own.decimal) if self._free else Fraction(reply),
+                Fraction(str(own.tolerance)),
             )
-        if self._own.scorer == "judge":
+            return float(
+                number is not None and any(abs(number - Fraction(each)) <= room for each in item.answers)
+            ), None
+        if own.scorer == "judge":
             prompt = render(__package__, "judge", question=item.question, answers=item.answers, reply=reply)
-            return float(self.ask(prompt, schema={"type": "boolean"}))
-        return max(float(self._scorer(reply, answer)) for answer in item.answers)
+            return float(self.ask(prompt, schema={"type": "boolean"})), None
+        if own.scorer == "rubric":
+            prompt = render(__package__, "rubric", item=item, rubric=own.rubric, reply=reply, best=_BEST_GRADE)
+            verdict = self.ask(prompt, schema=_GRADE)
+            return verdict["grade"] / _BEST_GRADE, verdict["reason"]
+        if self._sandboxed and own.scorer == "tests":
+            passed, why = self._sandboxed(final_code(reply), "\n".join(item.answers))
+            return float(passed), why
+        if self._sandboxed:
+            said = final_text(reply) if self._free else reply
+            return float(any(self._sandboxed(said, answer)[0] for answer in item.answers)), None
+        return max(self._compare(said, answer) for said in self._readings(reply) for answer in item.answers), None
 
-    def _item(self, row: Row) -> Item:
-        question, answer, _, choices = self._columns
-        if missing := [name for name in (question, answer, choices) if name and row.cells.get(name, []) == []]:
-            raise BadInput(f"{row.place}: has no {missing[0]}; it has {', '.join(row.cells) or 'nothing'}.")
-        if column_name(_text(row.cells[question])).rstrip(":") in _SUMMARIES:
-            raise BadInput(f"{row.place}: looks like a spreadsheet's summary, and not a question. Remove that row.")
-        offered = tuple(dict.fromkeys(map(_text, _as_list(row.cells[choices])))) if choices else ()
-        cell, answers = row.cells[answer], []
-        for each in cell if isinstance(cell, list) else [cell]:
-            try:
-                answers.append(self._answer(each, offered))
-            except (ValueError, re.error) as error:
-                raise BadInput(f"{row.place}: the answer {clip(_text(each), 60)!r} {error}.") from None
-        others = {name: _text(cell) for name, cell in row.cells.items() if isinstance(cell, str | int | float)}
-        return Item(
-            question=_text(row.cells[question]),
-            answers=tuple(answers),
-            choices=offered,
-            images=tuple(map(sha256, self._images(row))),
-            labels={
-                name: text for name, text in others.items() if name not in self._columns and len(text) <= _LABEL_CHARS
-            },
-        )
+    def _readings(self, reply: str) -> list[str]:
+        if not self._free:
+            return [reply]
+        return readings(reply) if self._own.scorer in ("exact", "regex") else [marked(reply) or reply]
 
-    def _answer(self, cell: object, choices: tuple[str, ...]) -> str:
-        if choices:
-            if not (same := [each for each in choices if folded(each) == folded(_text(cell))]):
-                raise ValueError("is not one of its choices; write it out in full")
-            return _text(cell) if _text(cell) in same else same[0]
-        if self._own.scorer == "number":
-            return f"{read_number(cell, self._own.decimal).normalize():f}"
-        if self._own.scorer == "regex":
-            re.compile(_text(cell))
-        return _text(cell)
-
-    def _images(self, row: Row) -> list[bytes]:
-        found = []
-        for cell in _as_list(row.cells.get(self._columns[2], [])):
-            held = (cell.get("bytes") or cell.get("path")) if isinstance(cell, dict) else cell
-            try:
-                if not isinstance(held, bytes):
-                    inline = re.fullmatch(r"data:image/\w+;base64,(.*)", str(held), re.DOTALL)
-                    file = Path(self._own.path).parent / str(held).replace("\\", "/")
-                    held = base64.b64decode(inline[1]) if inline else file.read_bytes()
-                Image.open(io.BytesIO(held))
-            except (OSError, ValueError, Image.DecompressionBombError):
-                name = clip(cell, 80) if isinstance(cell, str) else "in it"
-                raise BadInput(
-                    f"{row.place}: the image {name} cannot be read. Paths start from the data set's folder."
-                ) from None
-            found.append(held)
-        return found
+    def _compare(self, reply: str, answer: str) -> float:
+        if self._own_scorer:
+            return float(self._own_scorer(reply, answer))
+        return float(TEXT_SCORERS[self._own.scorer](reply, answer, self._own.decimal))
 
 
-def _own_scorer(name: str) -> tuple[Callable[[str, str], Any], str]:
-    """Return the scorer, and its source if the user wrote it."""
-    if name in (*TEXT_SCORERS, "number", "judge"):
-        return TEXT_SCORERS.get(name, TEXT_SCORERS["exact"]), ""
+def _own_scorer(name: str) -> tuple[Callable[[str, str], Any] | None, str]:
+    """Return the user's scorer and its source, if `name` is not one of ours."""
+    if name in _NAMED:
+        return None, ""
     if not parts_of(name)[1] or not callable(function := load_own(name, Path())):
-        raise BadInput(f'options.scorer must be {", ".join(TEXT_SCORERS)}, number, judge, or like "./score.py:score"')
+        raise BadInput(f'options.scorer must be {", ".join(_NAMED)}, or like "./score.py:score"')
     return function, inspect.getsource(inspect.getmodule(function) or function)
-
-
-def _as_list(cell: Any) -> list[Any]:
-    """Read a cell as a list. Text may hold a JSON list, or items separated by `|`."""
-    if isinstance(cell, str) and cell.startswith("["):
-        with contextlib.suppress(ValueError):
-            cell = parse_json(cell)
-    return cell if isinstance(cell, list) else [*map(str.strip, cell.split("|"))] if isinstance(cell, str) else [cell]
-
-
-def _text(cell: object) -> str:
-    text = str(int(cell)) if isinstance(cell, float) and cell.is_integer() else str(cell).strip()
-    return unicodedata.normalize("NFC", text)
 
 
 def _as_shown(image: bytes) -> bytes:

@@ -2,9 +2,11 @@
 
 import os
 import random
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -133,4 +135,5 @@ def _plain(value: Any, most: float = numpy.inf) -> Any:
 
 
 def create_driver(options: Mapping[str, Any]) -> Driver:
+    sys.path.append(str(Path.cwd()))  # The project's folder, for an environment that lies beside it.
     return Gymnasium(options)

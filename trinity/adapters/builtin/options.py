@@ -18,4 +18,6 @@ def read_options(shape: type[R], options: Mapping[str, Any]) -> R:
     except ValidationError as error:
         first = causes(error)[0]
         fixes = {"missing": "is missing; add it", "extra_forbidden": f"is unknown; use {', '.join(shape.model_fields)}"}
-        raise BadInput(f"options.{first['loc'][0]}: {fixes.get(first['type'], first['msg'])}") from None
+        raise BadInput(
+            f"options.{first['loc'][0]}: {fixes.get(first['type'], first['msg'].removeprefix('Value error, '))}"
+        ) from None

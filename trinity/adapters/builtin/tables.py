@@ -4,12 +4,13 @@ import csv
 import glob
 import io
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import duckdb
 
+from trinity.core.data import parse_json
 from trinity.core.errors import BadInput
 from trinity.core.files import json_lines, read_typed
 from trinity.core.text import clip, column_name
@@ -28,12 +29,25 @@ class Row(NamedTuple):
     written: dict[str, Any]
 
 
-def read_rows(file: Path, needed: Collection[str]) -> list[Row]:
-    """Read the rows that are not blank. The header is found by the column names in `needed`."""
-    readers = {".csv": _csv, ".tsv": _csv, ".txt": _csv, ".jsonl": _jsonl, ".ndjson": _jsonl, ".json": _jsonl}
-    if (reader := (readers | {".parquet": _parquet}).get(file.suffix.lower())) is None:
-        raise BadInput(f"{file}: a data set must be a .jsonl, .csv, .tsv or .parquet file. Save it as one.")
-    rows = [*itertools.islice(reader(file, needed), MAX_ROWS + 1)]
+def read_rows(
+    file: Path, needed: Collection[str], *, records: str | None = None, columns: Sequence[str] | None = None
+) -> list[Row]:
+    """Read the rows that are not blank. The header is found by the column names in `needed`.
+
+    `records` names the list in a JSON object, and `columns` are those of a table that has no header.
+    """
+    match Path(file.name.lower().removesuffix(".gz")).suffix:
+        case ".csv" | ".tsv" | ".txt":
+            found = _csv(file, needed, columns)
+        case ".jsonl" | ".ndjson":
+            found = _jsonl(file)
+        case ".json":
+            found = _json(file, needed, records)
+        case ".parquet":
+            found = _parquet(file)
+        case _:
+            raise BadInput(f"{file}: a data set must be a .jsonl, .csv, .tsv or .parquet file. Save it as one.")
+    rows = [*itertools.islice(found, MAX_ROWS + 1)]
     if not 0 < len(rows) <= MAX_ROWS:
         raise BadInput(f"{file}: has {f'more than {MAX_ROWS:,} rows; take a sample' if rows else 'no rows'}.")
     return rows
@@ -48,11 +62,36 @@ def _row(place: str, names: Collection[str], values: Collection[Any]) -> Row:
     return Row(place, filled, dict(zip(names, values, strict=False)))
 
 
-def _jsonl(file: Path, _: Collection[str]) -> Iterator[Row]:
+def _jsonl(file: Path) -> Iterator[Row]:
     return (_row(place, record.keys(), record.values()) for place, record in json_lines(file, MAX_BYTES))
 
 
-def _parquet(file: Path, _: Collection[str]) -> Iterator[Row]:
+def _json(file: Path, needed: Collection[str], records: str | None) -> Iterator[Row]:
+    """A list of rows, one row a line, or an object that holds the list."""
+    try:
+        whole = parse_json(read_typed(file, MAX_BYTES))
+    except ValueError:
+        whole = None
+    if not isinstance(whole, dict) or (needed and not records and {*needed} <= {*map(column_name, whole)}):
+        yield from _jsonl(file)
+        return
+    lists = dict(_lists_of_objects(whole))
+    if (name := records or (next(iter(lists)) if len(lists) == 1 else "")) not in lists:
+        known = f"one of {', '.join(lists)}" if lists else "a list of objects, but it holds none"
+        raise BadInput(f"{file}: is one object. Set options.records to {clip(known, 200)}.")
+    for number, record in enumerate(lists[name], 1):
+        yield _row(f"{file}, item {number} of {name}", record.keys(), record.values())
+
+
+def _lists_of_objects(value: dict[str, Any]) -> Iterator[tuple[str, list[Any]]]:
+    for name, each in value.items():
+        if isinstance(each, dict):
+            yield from ((f"{name}.{inner}", found) for inner, found in _lists_of_objects(each))
+        elif each and isinstance(each, list) and all(isinstance(item, dict) for item in each):
+            yield name, each
+
+
+def _parquet(file: Path) -> Iterator[Row]:
     if not file.is_file() or file.stat().st_size > MAX_BYTES:
         raise BadInput(f"{file}: is missing, or larger than the limit of {MAX_BYTES:,} bytes.")
     try:
@@ -65,10 +104,11 @@ def _parquet(file: Path, _: Collection[str]) -> Iterator[Row]:
         raise BadInput(f"{file}: cannot be read as Parquet ({clip(str(error), 200)}).") from None
 
 
-def _csv(file: Path, needed: Collection[str]) -> Iterator[Row]:
+def _csv(file: Path, needed: Collection[str], columns: Sequence[str] | None) -> Iterator[Row]:
     csv.field_size_limit(MAX_BYTES)
     text = read_typed(file, MAX_BYTES)
-    delimiter, first, header = _header(file, text, needed)
+    delimiter, first, header = _header(file, text, () if columns else needed)
+    first, header = (first - 1, [*columns]) if columns else (first, header)
     width = max(place for place, name in enumerate(header, 1) if name.strip())
     lines = io.StringIO(text).readlines()[first:]
     reader, start = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), 0
@@ -98,5 +138,5 @@ def _header(file: Path, text: str, needed: Collection[str]) -> tuple[str, int, l
     first = clip(next((line for line in lines if line.strip()), ""), 100)
     raise BadInput(
         f"{file}: none of its first lines names the columns {', '.join(needed)}; the first is {first!r}. Name your "
-        'columns in the task\'s options, such as question = "prompt".'
+        'columns in the task\'s options, such as question = "prompt". With no header, list them in options.columns.'
     )

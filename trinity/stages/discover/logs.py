@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
+from pydantic import JsonValue
+
 from trinity.adapters.environment import Environments
 from trinity.adapters.transcripts import Transcript, read_transcripts
 from trinity.adapters.worlds import Case
 from trinity.config.project import Project
 from trinity.config.task import Task
 from trinity.core.data import Record, sha256
+from trinity.core.driver import AgentTurn
 from trinity.core.errors import blaming_task
 from trinity.evaluation.register import Register, opens_with
 from trinity.evaluation.splits import Pools
@@ -65,7 +68,7 @@ async def screen_logs(
 ) -> ScreenedLogs:
     """Read a task's logs, and withhold those that match a gate or test case of any task. Raises BadInput."""
     assert task.logs is not None
-    transcripts = [*read_transcripts(environments.folder / task.logs)]
+    transcripts = [*read_transcripts(environments.folder / task.logs, task.log_fields)]
     logs, sealed = [logged_case(task, each) for each in transcripts], set[int]()
     with blaming_task(task.id):
         greetings = await register.greetings(environments.of(task))
@@ -78,7 +81,7 @@ async def screen_logs(
 
 
 def logged_case(task: Task, transcript: Transcript) -> LoggedCase:
-    first, _ = transcript.steps[0]
+    first = transcript.steps[0].observation
     images = tuple(map(sha256, first.images))
     return LoggedCase(task=task.id, text=first.text, images=images, instance=transcript.instance)
 
@@ -90,16 +93,21 @@ def nameless_warning(task: Task, count: int) -> str:
     )
 
 
+def _turn(action: JsonValue, said: str) -> AgentTurn | None:
+    return AgentTurn(text=said, calls=tuple(action) if isinstance(action, list) else (action,)) if said else None
+
+
 def _episode(context: Context, task: Task, number: int, transcript: Transcript) -> Episode:
     seen = partial(Seen.of, put=context.journal.artifacts.put)
     steps = [
         Step(
             observation=seen(observation),
             action_schema={} if place == 1 else None,
-            decision=Decision(action=action),
+            system=(transcript.system or None) if place == 1 else None,
+            decision=Decision(action=action, turn=_turn(action, said)),
             feedback=transcript.feedback if place == len(transcript.steps) else None,
         )
-        for place, (observation, action) in enumerate(transcript.steps, 1)
+        for place, (observation, action, said) in enumerate(transcript.steps, 1)
     ]
     return Episode(
         address=context.address.at(logs=task.id, log=number),

@@ -1,0 +1,310 @@
+"""From a data set's rows to its items: a question, its accepted answers, its choices and its images."""
+
+import base64
+import contextlib
+import io
+import re
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+from string import ascii_uppercase
+from typing import Any, Literal
+
+from PIL import Image
+from pydantic import Field, StrictBool, field_validator
+
+from trinity.adapters.builtin.scorers import bare, folded, read_number
+from trinity.adapters.builtin.tables import Row, read_rows
+from trinity.core.data import Record, digest, legible, parse_json, sha256
+from trinity.core.driver import STRATUM
+from trinity.core.errors import BadInput
+from trinity.core.text import clip, column_name
+
+_SUMMARIES = ("total", "totals", "grand total", "subtotal")
+_LABEL_CHARS, _MOST_LABELS = 100, 1000
+_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+_CHOICE_COLUMN = re.compile(r"(?:choice|option|ending)s?[ _]?(?:\d|[a-j])|[a-d]")
+_WORKED = re.compile(r"(?s).*\n#### *(\S[^\n]*)")
+
+
+class DataSetOptions(Record):
+    path: str
+    records: str | None = None
+    columns: tuple[str, ...] | None = Field(default=None, min_length=1)
+    scorer: str = "exact"
+    #: A field, or a template over several.
+    question: str = "question"
+    answer: str = "answer"
+    answer_pattern: str | None = None
+    answer_list: StrictBool | None = None
+    answer_as: Literal["text", "letter", "index", "number"] | None = None
+    images: str | None = None
+    #: A field that holds them all, a field for each, or true for every answer in the file.
+    choices: str | tuple[str, ...] | Literal[True] | None = None
+    stratify: str | None = None
+    instructions: str = ""
+    rubric: str | None = None
+    reply: Literal["json", "free"] = "json"
+    tolerance: float = Field(default=0, ge=0)
+    decimal: Literal[".", ","] | None = None
+
+    @field_validator("answer_pattern")
+    @classmethod
+    def _compiles(cls, pattern: str | None) -> str | None:
+        try:
+            return pattern and re.compile(pattern).pattern
+        except re.error as error:
+            raise ValueError(f"is not a regular expression ({error})") from None
+
+    @property
+    def asked(self) -> list[str]:
+        """The fields that the question is made of."""
+        return [*filter(None, _PLACEHOLDER.findall(self.question))] or [self.question]
+
+    @property
+    def offered(self) -> list[str]:
+        """The fields that hold choices."""
+        if isinstance(self.choices, str):
+            return [self.choices]
+        return [*self.choices] if isinstance(self.choices, tuple) else []
+
+
+class Item(Record):
+    question: str
+    #: Any of these is right.
+    answers: tuple[str, ...]
+    choices: tuple[str, ...]
+    #: Their hashes.
+    images: tuple[str, ...]
+    #: The row's other short cells, for `split` and for logs.
+    labels: dict[str, str]
+
+    @property
+    def case(self) -> str:
+        return digest([self.question, self.choices, self.images])
+
+
+class Items:
+    """Raises BadInput for a row that could be misread, and names the option that settles it."""
+
+    def __init__(self, own: DataSetOptions) -> None:
+        self._own = own
+        named = [*own.asked, own.answer, *filter(None, [own.images]), *own.offered]
+        self._used = [column_name(name) for name in named]
+        in_a_header = [name for name in self._used if "." not in name] or self._used
+        self.rows = read_rows(Path(own.path), in_a_header, records=own.records, columns=own.columns)
+        self._require_choices_named()
+        self._labels = self._all_answers() if own.choices is True else ()
+        self._answer_as = own.answer_as or ("letter" if own.offered and self._has_letters() else "text")
+        self.items = [*map(self._item, self.rows)]
+        self._require_one_answer_each()
+
+    def images(self, row: Row) -> list[bytes]:
+        found = []
+        for cell in _as_list(_find(row, self._own.images) or []) if self._own.images else ():
+            held = (cell.get("bytes") or cell.get("path")) if isinstance(cell, dict) else cell
+            try:
+                if not isinstance(held, bytes):
+                    inline = re.fullmatch(r"data:image/\w+;base64,(.*)", str(held), re.DOTALL)
+                    file = Path(self._own.path).parent / str(held).replace("\\", "/")
+                    held = base64.b64decode(inline[1]) if inline else file.read_bytes()
+                Image.open(io.BytesIO(held))
+            except (OSError, ValueError, Image.DecompressionBombError):
+                name = clip(cell, 80) if isinstance(cell, str) else "in it"
+                raise BadInput(
+                    f"{row.place}: the image {name} cannot be read. Paths start from the data set's folder."
+                ) from None
+            found.append(held)
+        return found
+
+    def _item(self, row: Row) -> Item:
+        question = self._question(row)
+        if column_name(question).rstrip(":") in _SUMMARIES:
+            raise BadInput(f"{row.place}: looks like a spreadsheet's summary, and not a question. Remove that row.")
+        offered, answers = self._labels or self._choices(row), []
+        for each in self._answer_cells(row):
+            try:
+                answers.append(self._answer(each, offered))
+            except (ValueError, re.error) as error:
+                raise BadInput(f"{row.place}: the answer {clip(_text(each), 60)!r} {error}.") from None
+        others = {name: _text(cell) for name, cell in row.cells.items() if isinstance(cell, str | int | float)}
+        labels = {name: text for name, text in others.items() if name not in self._used and len(text) <= _LABEL_CHARS}
+        if self._own.stratify:
+            labels[STRATUM] = digest(_text(_field(row, self._own.stratify)))[:8]
+        images = tuple(map(sha256, self.images(row)))
+        choices = offered if self._labels else tuple(dict.fromkeys(offered))
+        return Item(question=question, answers=tuple(answers), choices=choices, images=images, labels=labels)
+
+    def _question(self, row: Row) -> str:
+        def filled(found: re.Match[str]) -> str:
+            if found[1] is None:
+                return found[0][0]
+            is_blank = _find(row, found[1]) is None and column_name(found[1]) in map(column_name, row.written)
+            return "" if is_blank else _in_words(row, found[1])
+
+        if self._own.asked == [self._own.question]:
+            return _in_words(row, self._own.question)
+        return _PLACEHOLDER.sub(filled, self._own.question).strip()
+
+    def _choices(self, row: Row) -> tuple[str, ...]:
+        names = self._own.offered
+        if isinstance(self._own.choices, str):
+            cells = _as_list(_field(row, names[0]))
+        else:
+            cells = [_find(row, name) for name in names]
+            while len(cells) > 2 and cells[-1] is None:  # Some rows have fewer.
+                cells.pop()
+            cells = [_field(row, name) for name in names[: len(cells)]]
+        for cell in cells:
+            _require_flat(row, cell, "choices", names[0])
+        return tuple(map(_text, cells))
+
+    def _answer_cells(self, row: Row) -> list[Any]:
+        cell, listed = _field(row, self._own.answer), self._own.answer_list
+        if listed is None and isinstance(cell, str) and cell.startswith("[") and _is_list_of_texts(cell):
+            raise BadInput(
+                f"{row.place}: the answer {clip(cell, 60)!r} can be read in two ways. Set options.answer_list = true "
+                "if any of these is right, or false if the list itself is the answer."
+            )
+        cells = _as_list(cell) if listed or (listed is None and isinstance(cell, list)) else [cell]
+        for each in cells:
+            _require_flat(row, each if listed is not False else "", "answer", self._own.answer)
+        return [legible(each) if isinstance(each, list | dict) else each for each in cells]
+
+    def _answer(self, cell: object, choices: Sequence[str]) -> str:
+        if self._own.answer_pattern:
+            if not (found := [*re.finditer(self._own.answer_pattern, _text(cell))]):
+                raise ValueError("does not match options.answer_pattern")
+            cell = found[-1][found[-1].lastindex or 0].strip()
+        elif self._own.scorer not in ("tests", "judge", "rubric") and (worked := _WORKED.fullmatch(_text(cell))):
+            cell = worked[1]
+        if choices:
+            return self._chosen(_text(cell), choices)
+        if self._own.scorer == "number":
+            return f"{read_number(cell, self._own.decimal).normalize():f}"
+        if self._own.scorer == "regex":
+            re.compile(_text(cell))
+        return _text(cell)
+
+    def _chosen(self, text: str, choices: Sequence[str]) -> str:
+        if self._answer_as == "text":
+            if text not in choices and not (same := [each for each in choices if folded(each) == folded(text)]):
+                raise ValueError(
+                    'is not one of its choices; write it out in full, or set options.answer_as = "letter", "index" '
+                    '(from 0) or "number" (from 1)'
+                )
+            return text if text in choices else same[0]
+        first = {"index": 0, "number": 1}.get(self._answer_as)
+        names = ascii_uppercase if first is None else map(str, range(first, first + len(choices)))
+        if (choice := dict(zip(names, choices, strict=False)).get(bare(text).upper())) is None:
+            raise ValueError(f"is not the {self._answer_as} of one of its {len(choices)} choices")
+        return choice
+
+    def _has_letters(self) -> bool:
+        """Whether every answer is a letter, and some are not a choice themselves."""
+        answers = [(row, _text(each)) for row in self.rows for each in self._answer_cells(row)]
+        return all(re.fullmatch("[A-Za-z]", bare(text)) for _, text in answers) and not all(
+            folded(text) in map(folded, self._choices(row)) for row, text in answers
+        )
+
+    def _all_answers(self) -> tuple[str, ...]:
+        labels = sorted({self._answer(each, ()) for row in self.rows for each in self._answer_cells(row)})
+        if not 1 < len(labels) <= _MOST_LABELS:
+            raise BadInput(f"options.choices = true needs 2 to {_MOST_LABELS:,} labels, not {len(labels):,}.")
+        return tuple(labels)
+
+    def _require_choices_named(self) -> None:
+        """Columns of choices that the actor never sees would make an index or a letter a matter of luck."""
+        spare = [name for name in self.rows[0].cells if name not in self._used]
+        columns = [name for name in spare if _CHOICE_COLUMN.fullmatch(name)]
+        one = [name for name in spare if name in ("choices", "options")]
+        is_a_place = all(re.fullmatch(r"\(?\w\)?", _text(_find(row, self._own.answer))) for row in self.rows)
+        if self._own.choices is None and is_a_place and (len(columns) > 2 or one):
+            named = legible(one[0] if one else columns)
+            raise BadInput(
+                f"{self.rows[0].place}: seems to hold choices, which the actor would not see. Set options.choices = "
+                f'{named}, and options.answer_as = "letter", "index" (from 0), "number" (from 1) or "text". If they '
+                "are not choices, set options.choices = []."
+            )
+
+    def _require_one_answer_each(self) -> None:
+        first: dict[str, tuple[Row, Item]] = {}
+        for row, item in zip(self.rows, self.items, strict=True):
+            earlier, same = first.setdefault(item.case, (row, item))
+            if {*map(folded, same.answers)} != {*map(folded, item.answers)}:
+                apart = [
+                    name for name, text in item.labels.items() if same.labels.get(name) != text and name != STRATUM
+                ]
+                asked = self._own.question if _PLACEHOLDER.search(self._own.question) else f"{{{self._own.question}}}"
+                fix = "Remove one."
+                if apart:
+                    fix += f' Or, if {apart[0]} belongs to it, set options.question = "{{{apart[0]}}}: {asked}".'
+                raise BadInput(f"{row.place}: asks the same as {earlier.place}, with another answer. {fix}")
+
+
+def _find(row: Row, name: str) -> Any:
+    """A row's field, or None. Dots lead into objects, to a place in a list, or into each of a list's objects."""
+    if column_name(name) in row.cells:
+        return row.cells[column_name(name)]
+    first, *steps = name.split(".")
+    value = row.cells.get(column_name(first))
+    for step in steps:
+        with contextlib.suppress(ValueError):
+            value = parse_json(value) if isinstance(value, str) else value
+        if isinstance(value, list) and re.fullmatch(r"-?\d{1,9}", step):
+            value = value[int(step)] if -len(value) <= int(step) < len(value) else None
+        elif isinstance(value, list):
+            value = [each[step] for each in value if isinstance(each, dict) and step in each]
+        else:
+            value = value.get(step) if isinstance(value, dict) else None
+    return value
+
+
+def _field(row: Row, name: str) -> Any:
+    if (value := _find(row, name)) in (None, "", []):
+        raise BadInput(f"{row.place}: has no {column_name(name)}; it has {', '.join(row.cells) or 'nothing'}.")
+    return value
+
+
+def _require_flat(row: Row, cell: object, option: str, name: str) -> None:
+    if isinstance(cell, dict):
+        key = "text" if "text" in cell else next(iter(cell), "KEY")
+        raise BadInput(f'{row.place}: {name} holds an object. Name a field, as in options.{option} = "{name}.{key}".')
+
+
+def _in_words(row: Row, name: str) -> str:
+    """A field as the actor is to read it. Chat messages become their text, and other structures JSON."""
+    cell = _field(row, name)
+    if not isinstance(cell, list) or not all(
+        isinstance(each, dict) and each.keys() >= {"role", "content"} for each in cell
+    ):
+        return legible(cell) if isinstance(cell, list | dict) else _text(cell)
+    if cell[-1]["role"] == "assistant":
+        raise BadInput(f'{row.place}: {name} ends with the reply. Name the question alone, as in "{name}.-2.content".')
+    turns, is_a_dialogue = [], any(each["role"] == "assistant" for each in cell)
+    for message in cell:
+        parts = message["content"] if isinstance(message["content"], list) else [{"text": message["content"]}]
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
+            raise BadInput(f"{row.place}: {name} holds a message that is not text. Name images in options.images.")
+        turns.append(f"{message['role']}: " * is_a_dialogue + "\n".join(part["text"] for part in parts))
+    return _text("\n\n".join(turns))
+
+
+def _is_list_of_texts(cell: str) -> bool:
+    try:
+        return bool(items := parse_json(cell)) and all(isinstance(each, str) for each in items)
+    except ValueError:
+        return False
+
+
+def _as_list(cell: Any) -> list[Any]:
+    """Read a cell as a list. Text may hold a JSON list, or items separated by `|`."""
+    if isinstance(cell, str) and cell.startswith("["):
+        with contextlib.suppress(ValueError):
+            cell = parse_json(cell)
+    return cell if isinstance(cell, list) else [*map(str.strip, cell.split("|"))] if isinstance(cell, str) else [cell]
+
+
+def _text(cell: object) -> str:
+    text = str(int(cell)) if isinstance(cell, float) and cell.is_integer() else str(cell).strip()
+    return unicodedata.normalize("NFC", text)
