@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from trinity.core.errors import BadInput, TrinityError
@@ -19,6 +19,7 @@ STAGES = ("discover", "explore", "analyse", "train", "explore-unseen", "route", 
 #: The stages that take a sealed test.
 TESTS = ("route", "evaluate")
 _MOST_PROBLEMS = 20
+_REUSABLE = "reusable"
 
 
 class Tampered(TrinityError):
@@ -92,6 +93,24 @@ def next_earlier(run: Path) -> Path:
     return earlier
 
 
+def keep_for_reuse(run: Path, stages: Iterable[Inspection], parked: Iterable[Path]) -> Path:
+    """Copy the stages into a new run inside this one, whose replies later stages may use. Return its folder."""
+    copy = next_earlier(run)
+    for stage in stages:
+        adopt(stage, copy)
+    (copy / _REUSABLE).touch()
+    for folder in parked:
+        folder.rename(copy / folder.name)
+    return copy
+
+
+def reusable(stage: Path) -> list[Path]:
+    """The stage's folders from before each edit of the project, the oldest first."""
+    copies = [mark.parent for mark in stage.parent.glob(f"earlier-*/{_REUSABLE}")]
+    copies.sort(key=lambda copy: (len(copy.name), copy.name))
+    return [each for copy in copies for each in (parking_of(copy / stage.name), copy / stage.name) if each.is_dir()]
+
+
 def parking_of(stage: Path) -> Path:
     """Where a stage waits while the one that it was made from goes on."""
     return stage.with_name(f"{stage.name}.parked")
@@ -104,6 +123,8 @@ def parked_in(run: Path) -> list[Path]:
 def set_aside(run: Path) -> Path:
     """Move every stage into a new run inside this one. The last goes first, so that what is left always verifies."""
     earlier = next_earlier(run)
+    for mark in [*run.glob(f"earlier-*/{_REUSABLE}")]:
+        mark.unlink()
     for stage in [*parked_in(run), *(run / name for name in reversed(stages_in(run)))]:
         stage.rename(earlier / stage.name)
     return earlier

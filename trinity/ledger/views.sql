@@ -15,7 +15,8 @@ WITH sent AS (
         (payload->>'attempt')::INTEGER AS attempt,
         payload->>'role' AS role,
         payload->>'$.request.model.model' AS model,
-        (payload->>'reserved_usd')::DOUBLE AS reserved_usd
+        (payload->>'reserved_usd')::DOUBLE AS reserved_usd,
+        (payload->>'reused') IS NOT NULL AS reused
     FROM logged WHERE kind = 'call'
 ), settled AS (
     SELECT
@@ -47,7 +48,7 @@ SELECT
     nullif(url_decode(regexp_extract(address, '/(?:task|skill)=([^/]*)', 1)), '') AS task,
     attempt, role, model, coalesce(outcome, 'unknown') AS outcome,
     input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, thinking_tokens, searches,
-    reserved_usd, usd, reply, tool_call, error, parts
+    reserved_usd, usd, reply, tool_call, error, parts, reused
 FROM sent LEFT JOIN settled USING (ledger, address, attempt);
 
 CREATE VIEW prompts AS

@@ -12,7 +12,6 @@ from trinity.ledger.verify import Inspection
 from trinity.models.structured import author_request
 from trinity.models.thinking import ThinkingRoom
 from trinity.pipeline.stages import STAGES, before
-from trinity.runtime.budget import history_of
 from trinity.runtime.prices import worst_cost
 
 _AUTHORS = ("author", "reviewer", "authoring")
@@ -77,17 +76,21 @@ def mended(name: str, found: Mapping[str, Inspection], settings: Mapping[str, Js
     return {key: now[key] for then, now in earlier for key in _AUTHORS if key in now and now[key] != then.get(key)}
 
 
-def require_unchanged(stage: Inspection, settings: JsonObject, others: Iterable[Inspection] = ()) -> None:
-    """Refuse changed settings. After a halt, that stage's or the authors' may change. `others` are the run's stages."""
+def changes_to(stage: Inspection, settings: JsonObject, others: Iterable[Inspection] = ()) -> list[str]:
+    """What differs from a stage's settings. After a halt, its own or the authors' may. `others` are all stages."""
     assert stage.begin is not None
     if stage.halted and stage.seal is None:
-        return
+        return []
     fixed = stage.begin.settings
     for later in (each for each in others if stage.folder.name in before(each.folder.name)):
         assert later.begin is not None
         replaced = settings if later.halted and later.seal is None else later.begin.mended
         fixed = fixed | {key: replaced[key] for key in _AUTHORS if key in fixed and key in replaced}
-    if changes := differences(fixed, settings):
+    return differences(fixed, settings)
+
+
+def require_unchanged(stage: Inspection, settings: JsonObject, others: Iterable[Inspection] = ()) -> None:
+    if changes := changes_to(stage, settings, others):
         name, run = stage.folder.name, stage.folder.parent
         lines = "".join(f"\n  {change}" for change in changes[:10])
         command = f"{name} train" if name in runs.TEAMS else name
@@ -98,22 +101,9 @@ def require_unchanged(stage: Inspection, settings: JsonObject, others: Iterable[
             )
         elif name == "profile" or not STAGES[name].needs:
             keep = ""
+        if name not in (*runs.TEAMS, "profile", "evaluate"):
+            keep += f"\nTo go on, paying only for requests that are new: trinity run PROJECT --out {run}"
         raise BadInput(
             f"The project has changed since the {name} stage of {run} began:{lines}\nUndo that, or choose another "
             f"--out. Limits, keys and prices may always change.{keep}"
         )
-
-
-def without_stale(found: Mapping[str, Inspection], settings: Mapping[str, JsonObject]) -> dict[str, Inspection]:
-    """Discard stages whose settings changed, so that they start again. Raises BadInput if they had paid calls."""
-    for name in (name for name in found if name in settings):
-        try:
-            require_unchanged(found[name], settings[name], found.values())
-        except BadInput:
-            stale = [each for later, each in found.items() if later == name or name in before(later)]
-            if history_of(stage.folder for stage in stale).served:
-                raise
-            for stage in reversed(stale):
-                runs.discard(stage)
-            return {kept: stage for kept, stage in found.items() if stage not in stale}
-    return dict(found)

@@ -19,15 +19,16 @@ from trinity.ledger.seals import Begin, Head, Seal, StageInput, export, write_he
 from trinity.ledger.verify import Inspection, inspect
 from trinity.ledger.writer import Writer
 from trinity.models.providers import require_usable
-from trinity.pipeline import preflight, reopening
+from trinity.pipeline import edits, preflight, reopening
 from trinity.pipeline.settings import fingerprints, keep_protocol, settings_of, take_discovered
-from trinity.pipeline.stages import STAGES, before
+from trinity.pipeline.stages import STAGES, WHOLE_RUN, before
 from trinity.runtime.artifacts import Artifacts
 from trinity.runtime.budget import Budget, history_of
 from trinity.runtime.context import Context
 from trinity.runtime.host import Host
 from trinity.runtime.journal import Journal
 from trinity.runtime.output import Output
+from trinity.runtime.reuse import EarlierReplies
 from trinity.runtime.watchdog import Halted
 from trinity.search.folder import documents_in
 from trinity.stages.discover.stage import Handoff
@@ -70,7 +71,8 @@ async def open_run(
         found = runs.verified(out)
         listed = listed if inputs else keep_protocol(host, found)
         settings = {name: settings_of(name, listed, drivers) for name in [*inputs, *names]}
-        found = preflight.without_stale(found, settings)
+        goes_on = (*names,) == WHOLE_RUN and not finish
+        found = edits.without_stale(found, settings, host.progress.say if goes_on else None)
         reopens = "train" in names and not finish and reopening.has_more_budget(listed, found.get("train"))
         sealed = [name for name in names if name in found and found[name].sealed]
         sealed = [name for name in sealed if not reopens or name in before("train")]
@@ -148,6 +150,7 @@ async def _run_stage(host: Host, pending: Pending, name: str) -> None:
             artifacts = Artifacts([found[stage].folder for stage in before(name)], ledger)
             journal = Journal(ledger.events(), artifacts, ledger, begun_at=begun_at)
             context = Context(name, host, journal, host.budget, finish=pending.finish)
+            context.calls.earlier = EarlierReplies(runs.reusable(folder))
             try:
                 output = await STAGES[name].run(context, *inputs)
                 context.watchdog.require_answers()

@@ -114,6 +114,12 @@ def usage_warnings(total: UsageTotals, connection: DuckDBPyConnection) -> list[s
         for model, totals in total.by_model.items()
         if totals.monetary_cost is None
     ]
+    [(reused, usd)] = with_memory_limit(connection, "SELECT count(*), coalesce(sum(usd), 0) FROM calls WHERE reused")
+    if reused:
+        warnings.append(
+            f"{reused:,} of these calls (${usd:.4f}) were paid for before the project was edited, and not again. What "
+            "else was spent then is in the run's earlier-N folders, and outside these totals and the cap."
+        )
     if total.unknown_calls:
         bound = f" ${total.unknown_cost_bound:.4f} was reserved for them." if total.unknown_cost_bound else ""
         warnings.append(

@@ -20,6 +20,7 @@ from trinity.runtime.budget import Budget, Reservation
 from trinity.runtime.journal import Address, Journal
 from trinity.runtime.prices import worst_cost
 from trinity.runtime.progress import Progress
+from trinity.runtime.reuse import EarlierReplies, Paid
 
 _TURNS_KEPT = 4096
 
@@ -49,7 +50,7 @@ class Calls:
         rooms: dict[str, ThinkingRoom],
     ) -> None:
         """`rooms` is filled by the models' names, and outlives the stage."""
-        self._rooms = rooms
+        self._rooms, self.earlier = rooms, EarlierReplies()
         self._journal, self._budget, self._model_for = journal, budget, model_for
         self._progress, self._concurrency = progress, project.limits.concurrency
         self._slots = asyncio.Semaphore(project.limits.concurrency)
@@ -84,6 +85,8 @@ class Calls:
             return reply
         if rejection := self._journal.find("rejected", address):
             raise Rejected(rejection["problem"])
+        if not self.is_closed and (paid := self.earlier.take(address, shape)):
+            return await self._reuse(callee, address, role, shape, paid)
         async with self._slots:
             try:
                 return await self._client(callee).complete(
@@ -91,6 +94,19 @@ class Calls:
                 )
             except ProviderError as error:
                 raise await self._give_up(callee, address, role, error) from None
+
+    async def _reuse(self, callee: Callee, address: Address, role: Role, shape: JsonObject, paid: Paid) -> Reply:
+        """Book an earlier reply as it was paid. It counts against the cap, so that a search has the same budget."""
+        attempt = (self._journal.find("call", address) or {"attempt": 0})["attempt"] + 1
+        async with self._budget.reserving(
+            callee.config.model, lambda: max(paid.reserved_usd or 0, paid.usd or 0)
+        ) as held:
+            held.answered, held.billed = True, paid.usd
+            sent: JsonObject = {"attempt": attempt, "role": role, "reserved_usd": paid.reserved_usd, "request": shape}
+            self._journal.record_soon("call", address, sent | {"reused": True})
+            self._journal.record_soon("reply", address, {"attempt": attempt, "usd": paid.usd, "reply": paid.reply})
+        self._room(callee).notice(reply := Reply.model_validate(paid.reply))
+        return reply
 
     def _recorded(self, address: Address, shape: JsonObject) -> Reply | None:
         if (recorded := self._journal.find("reply", address)) is None:
