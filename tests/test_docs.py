@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.projects import TASKS, rows, run, write_project
-from trinity.adapters.builtin import agent, dataset, gym, program, web
+from trinity.adapters.builtin import agent, gym, items, program, web
 from trinity.cli.app import app
 from trinity.cli.discover_app import discover_app
 from trinity.config.loading import load_project
@@ -19,7 +19,7 @@ from trinity.pipeline.exports import export_of
 from trinity.testing import check_project
 
 ROOT = Path(__file__).parents[1]
-OPTIONS = [agent.AgentOptions, dataset.DataSetOptions, gym.GymOptions, program.ProgramOptions, web.WebOptions]
+OPTIONS = [agent.AgentOptions, items.DataSetOptions, gym.GymOptions, program.ProgramOptions, web.WebOptions]
 MANUAL = "\n".join(page.read_text() for page in ROOT.glob("docs/*.md"))
 
 

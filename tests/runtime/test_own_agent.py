@@ -10,6 +10,7 @@ import pytest
 import trinity
 from tests.support.projects import DRIVER, TASKS, rows, run, write_project
 from tests.support.server import calling, follower, last_text
+from trinity.config.task import AgentConfig
 from trinity.core.errors import BadInput, LimitReached
 from trinity.core.messages import Message
 from trinity.core.model import Reply, Request, Turn
@@ -159,7 +160,7 @@ def test_old_images_leave_by_halves_and_take_signed_thinking_with_them():
         sent.append(request.messages)
         return Reply(text="", thinking=({"type": "thinking"}, {"state": step}))
 
-    actor = Actor(send, 4, None, is_team=False)
+    actor = Actor(send, AgentConfig(max_images=4), None, is_team=False)
     for number in range(8):
         messages.append(Message.user(f"step {number}", [bytes([number])]))
         turn = Turn(step=number, observation=trinity.Observation(), action_schema={})

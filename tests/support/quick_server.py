@@ -43,14 +43,16 @@ async def serve(latency):
 
     class Connection(asyncio.Protocol):
         def connection_made(self, transport):
-            self.transport, self.data = transport, b""
+            self.transport, self.data, self.size = transport, bytearray(), None
 
         def data_received(self, data):
             self.data += data
-            head, whole, body = self.data.partition(b"\r\n\r\n")
-            if not whole or len(body) < (int(found[1]) if (found := _LENGTH.search(head)) else 0):
+            if self.size is None and (end := self.data.find(b"\r\n\r\n")) >= 0:
+                self.size = end + 4 + (int(found[1]) if (found := _LENGTH.search(self.data, 0, end)) else 0)
+            if self.size is None or len(self.data) < self.size:
                 return
-            self.data = b""
+            head, body = self.data[:4], self.data[:100_000]
+            self.data, self.size = bytearray(), None
             if head.startswith(b"POST"):
                 arrivals.append(time.monotonic())
                 if streamed := _STREAMED.search(body):

@@ -128,8 +128,8 @@ class Environment:
 class Environments:
     """All of a project's drivers. Workers start on first use."""
 
-    def __init__(self, folder: Path, seconds: float) -> None:
-        self.folder, self._seconds = folder, seconds
+    def __init__(self, folder: Path, seconds: float, concurrency: int = 16) -> None:
+        self.folder, self._seconds, self._concurrency = folder, seconds, concurrency
         self._pools: dict[str, WorkerPool] = {}
         self._adopted: dict[str, InProcess] = {}
         #: Driver files to load from somewhere else than the project says.
@@ -150,12 +150,20 @@ class Environments:
         if driver in self._adopted:
             return self._adopted[driver]
         if driver not in self._pools:
-            self._pools[driver] = WorkerPool(self.paths.get(driver, driver), self.folder, self._seconds)
+            self._pools[driver] = WorkerPool(
+                self.paths.get(driver, driver), self.folder, self._seconds, self._make_room
+            )
         return self._pools[driver]
+
+    async def _make_room(self) -> None:
+        """Keep all drivers together to as many workers as episodes may run at once."""
+        for pool in [*self._pools.values()]:
+            if sum(each.size for each in self._pools.values()) < self._concurrency or await pool.end_an_idle_worker():
+                return
 
     def twin(self) -> "Environments":
         """The same drivers, in processes of their own. An adopted one is shared."""
-        twin = Environments(self.folder, self._seconds)
+        twin = Environments(self.folder, self._seconds, 1)
         twin.paths, twin._adopted = self.paths, self._adopted
         return twin
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -127,7 +127,9 @@ def result_of(operation: str, reply: dict[str, Any]) -> Any:
 class WorkerPool:
     """The workers of one driver: one for each episode in progress, or one for all if the driver allows it."""
 
-    def __init__(self, name: str, folder: Path, seconds: float) -> None:
+    def __init__(self, name: str, folder: Path, seconds: float, make_room: Callable[[], Awaitable[None]]) -> None:
+        """`make_room` is awaited before a worker starts."""
+        self._make_room = make_room
         self._command = [sys.executable, "-P", "-B", "-m", "trinity.adapters.worker", name, str(folder)]
         self._seconds, self._hides_keys = seconds, name == "agent"
         self._workers: list[Worker] = []
@@ -151,6 +153,18 @@ class WorkerPool:
         finally:
             await worker.close()
 
+    @property
+    def size(self) -> int:
+        """How many of its live workers serve one episode at a time."""
+        return sum(worker.alive and not worker.shared for worker in self._workers)
+
+    async def end_an_idle_worker(self) -> bool:
+        if idle := next((worker for worker in self._idle if worker.alive and not worker.shared), None):
+            self._idle.remove(idle)
+            self._workers.remove(idle)
+            await idle.close()
+        return idle is not None
+
     async def close(self) -> None:
         while self._workers:
             await self._workers.pop().close()
@@ -167,6 +181,7 @@ class WorkerPool:
                 return self._idle[0] if self._idle[0].shared else self._idle.pop()
             # A hang or crash in a shared worker ends all its episodes, so their retries get separate workers.
             may_share = all(worker.pipe.alive for worker in self._workers if worker.shared)
+            await self._make_room()
             self._workers.append(worker := await self._start())
             try:
                 worker.shared = (await worker.ask("describe", options))["shares_process"] and may_share

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from trinity.cli.checks import print_reports
+from trinity.cli.checks import print_reports, say_aside
 from trinity.cli.forecast import print_cases_needed, print_cost, print_power, print_trial
 from trinity.config.discover import Discover
 from trinity.config.loading import load_project, model_from_variables
@@ -79,7 +79,7 @@ def _diagnose_project(diagnosis: Diagnosis, project: Project, folder: Path, *, l
             asyncio.run(_try_search(project, project.discover, folder))
     with diagnosis.of("drivers and export load" if project.training.start_from else "drivers load"):
         openings = asyncio.run(_open_tasks(project, folder))
-    reports = asyncio.run(examine(project, folder)) if openings else []
+    reports = asyncio.run(examine(project, folder, say_aside)) if openings else []
     diagnosis.failures += print_reports(reports)
     if project.team:
         with diagnosis.of(f"team ({', '.join(project.members)})"):

@@ -21,6 +21,7 @@ class AgentConfig(Section):
     system_prompt_file: str | None = None
     max_tokens: Count | None = None
     max_images: Count | None = None
+    context_chars: int | None = Field(default=None, strict=True, ge=1000, exclude_if=lambda chars: chars is None)
 
 
 class PoolSizes(Section):

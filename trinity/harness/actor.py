@@ -2,11 +2,13 @@
 
 from collections.abc import Awaitable, Callable
 
+from trinity.config.task import AgentConfig
 from trinity.core.messages import Image, Message, Part, Text, ToolResult
 from trinity.core.model import Reply, Request
 
 DEFAULT_MAX_IMAGES = 16
 _LEFT_OUT = "(An image is no longer shown.)\n"
+_BLANK = "(No longer shown.)"
 #: Sends a request to the model. The two numbers are the step, and the ask within that step.
 SendToActor = Callable[[Request, int, int], Awaitable[Reply]]
 
@@ -17,11 +19,11 @@ class OutOfCalls(Exception):
 
 
 class Actor:
-    """Enforces the call and image limits. While requests only grow, the prompt cache holds until images are dropped."""
+    """Enforces the limits on calls, images and text. Requests only grow, and the cache holds, until some is dropped."""
 
-    def __init__(self, send: SendToActor, max_images: int | None, call_budget: int | None, *, is_team: bool) -> None:
+    def __init__(self, send: SendToActor, config: AgentConfig, call_budget: int | None, *, is_team: bool) -> None:
         self._send, self._call_budget, self._is_team = send, call_budget, is_team
-        self._max_images = max_images or DEFAULT_MAX_IMAGES
+        self._max_images, self._context_chars = config.max_images or DEFAULT_MAX_IMAGES, config.context_chars
         #: The last request's messages, as they came and as they were sent.
         self._given: tuple[Message, ...] = ()
         self._shown: list[Message] = []
@@ -57,6 +59,18 @@ class Actor:
         if (new := len(message.images)) and sum(len(each.images) for each in self._shown) + new > self._max_images:
             self._keep_images(max(self._max_images // 2 - new, 0))
         self._shown.append(message.with_parts(map(_stripped, message.parts)) if message.role == "user" else message)
+        if self._context_chars and sum(len(each.text) for each in self._shown) > self._context_chars:
+            self._keep_text(self._context_chars // 2)
+
+    def _keep_text(self, room: int) -> None:
+        """Blank the oldest observations, but for the first and the latest, until `room` characters are left."""
+        over, before = sum(len(each.text) for each in self._shown) - room, [*self._shown]
+        for place in [place for place, each in enumerate(self._shown) if each.role == "user"][1:-1]:
+            if over > 0 and len((message := self._shown[place]).text) > len(_BLANK) * len(message.texts):
+                self._shown[place] = message.with_texts([_BLANK] * len(message.texts))
+                over -= len(message.text) - len(self._shown[place].text)
+        if self._shown != before:
+            self._shown = [each.unsigned() for each in self._shown]
 
     def _keep_images(self, room: int) -> None:
         """Drop all but the latest `room` images. Half are dropped at once, since each cut invalidates the cache."""

@@ -72,7 +72,7 @@ class Agent:
 
     def __init__(self, config: AgentConfig, runner: Runner, send: SendToActor, traits: ActorTraits) -> None:
         self._config, self._traits = config, traits
-        self.actor = Actor(send, config.max_images, traits.call_budget, is_team=traits.is_team)
+        self.actor = Actor(send, config, traits.call_budget, is_team=traits.is_team)
         self._harness = Middleware(runner, self.actor.complete)
         self._messages: list[Message] = []
         self._earlier: tuple[PastStep, ...] = ()

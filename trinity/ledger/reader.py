@@ -11,7 +11,7 @@ import duckdb
 
 from trinity.core.errors import TrinityError
 from trinity.core.text import clip
-from trinity.ledger.chain import FILE_NAME, SETTINGS, Event
+from trinity.ledger.chain import FILE_NAME, IMAGES, SETTINGS, Event
 
 _CACHED_ROWS = 50_000
 _IN_ORDER = """
@@ -42,12 +42,12 @@ def connect(file: Path, *, read_only: bool) -> duckdb.DuckDBPyConnection:
 
 
 class Reader:
-    def __init__(self, connection: duckdb.DuckDBPyConnection) -> None:
-        self._connection = connection
+    def __init__(self, connection: duckdb.DuckDBPyConnection, folder: Path) -> None:
+        self._connection, self._images = connection, folder / IMAGES
 
     @classmethod
     def open(cls, folder: Path) -> Self:
-        return cls(connect(folder / FILE_NAME, read_only=True))
+        return cls(connect(folder / FILE_NAME, read_only=True), folder)
 
     def __enter__(self) -> Self:
         return self
@@ -70,14 +70,20 @@ class Reader:
         return (json.loads(event.payload) for event in self.events(kind) if event.seq > after)
 
     def artifacts(self) -> Iterator[tuple[str, bytes]]:
-        return self._rows("SELECT hash, data FROM artifacts", (), 64)
+        rows = self._rows("SELECT hash, data FROM artifacts", (), 64)
+        return ((name, self._image(name) if data is None else data) for name, data in rows)
 
     def holds(self, name: str) -> bool:
         return any(self._rows("SELECT 1 FROM artifacts WHERE hash = ?", (name,), 1))
 
     def artifact(self, name: str) -> bytes:
-        data: bytes = next(self._rows("SELECT data FROM artifacts WHERE hash = ?", (name,), 1))[0]
-        return data
+        data: bytes | None = next(self._rows("SELECT data FROM artifacts WHERE hash = ?", (name,), 1))[0]
+        return self._image(name) if data is None else data
+
+    def _image(self, name: str) -> bytes:
+        """A file that is missing reads as empty, which verification then reports."""
+        file = self._images / str(name)
+        return file.read_bytes() if str(name).isalnum() and file.is_file() else b""
 
     def _rows(self, query: str, parameters: tuple[str, ...], batch: int) -> Iterator[Any]:
         with self._connection.cursor() as cursor:

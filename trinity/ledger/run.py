@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.files import held
-from trinity.ledger.chain import FILE_NAME
+from trinity.ledger.chain import FILE_NAME, IMAGES
 from trinity.ledger.reader import Reader, connect
 from trinity.ledger.seals import HEAD_FILE
 from trinity.ledger.verify import Inspection, inspect
@@ -75,8 +75,17 @@ def adopt(stage: Inspection, run: Path) -> None:
         return
     partial = run / f".{target.name}.partial"
     shutil.rmtree(partial, ignore_errors=True)
-    shutil.copytree(stage.folder, partial)
+    shutil.copytree(stage.folder, partial, copy_function=_copy)
     partial.rename(target)
+
+
+def _copy(source: str, target: str) -> None:
+    """An image never changes, so copies on one disk share it."""
+    with contextlib.suppress(OSError):
+        if Path(source).parent.name == IMAGES:
+            Path(target).hardlink_to(source)
+            return
+    shutil.copy2(source, target)
 
 
 def discard(stage: Inspection) -> None:

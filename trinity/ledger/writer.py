@@ -12,6 +12,7 @@ import duckdb
 
 from trinity.core.data import JsonObject, compact, sha256
 from trinity.core.errors import Outage, TrinityError
+from trinity.core.files import write_whole
 from trinity.core.text import clip
 from trinity.ledger.chain import FILE_NAME, GENESIS, TABLES, Event, event_hash
 from trinity.ledger.reader import Reader, connect, quoted, views_sql
@@ -34,8 +35,8 @@ class _Group(NamedTuple):
 class Writer(Reader):
     """`append` and `put` only queue. What was queued is durable once `commit` returns."""
 
-    def __init__(self, connection: duckdb.DuckDBPyConnection) -> None:
-        super().__init__(connection)
+    def __init__(self, connection: duckdb.DuckDBPyConnection, folder: Path) -> None:
+        super().__init__(connection, folder)
         connection.execute(_PREPARE)
         last = connection.execute("SELECT seq, hash FROM events ORDER BY seq DESC LIMIT 1").fetchone()
         #: The number and the hash of the last durable event.
@@ -55,7 +56,7 @@ class Writer(Reader):
         file = folder / FILE_NAME
         if not file.exists():
             _create(file)
-        return cls(connect(file, read_only=False))
+        return cls(connect(file, read_only=False), folder)
 
     def append(self, kind: str, payload: JsonObject) -> None:
         self.append_text(kind, compact(payload))
@@ -116,12 +117,19 @@ class Writer(Reader):
 
     def _insert(self, events: list[Event], artifacts: list[tuple[str, bytes]]) -> None:
         small = [(name, base64.b64encode(data).decode()) for name, data in artifacts if len(data) < _LARGE_BYTES]
-        large = [(name, data) for name, data in artifacts if len(data) >= _LARGE_BYTES]
+        large = [(name, self._for_its_row(name, data)) for name, data in artifacts if len(data) >= _LARGE_BYTES]
         group = f"EXECUTE add_{'both' if small else 'events'}({', '.join([*_columns(small), *_columns(events)])})"
         if large:
             self._connection.begin().executemany("INSERT INTO artifacts VALUES (?, ?)", large).execute(group).commit()
         else:
             self._connection.execute(group)
+
+    def _for_its_row(self, name: str, data: bytes) -> bytes | None:
+        """Write an image to its file, before the row that names it."""
+        if not data.startswith((b"\x89PNG", b"\xff\xd8\xff")):
+            return data
+        write_whole(self._images / name, data)
+        return None
 
 
 def _wake(groups: Sequence[_Group]) -> None:

@@ -3,8 +3,10 @@
 Such servers take many calls at once, and there aiohttp needs a fraction of httpx's CPU time.
 """
 
-from collections.abc import Mapping
+import secrets
+from collections.abc import AsyncIterator, Mapping
 from functools import cached_property
+from itertools import zip_longest
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
@@ -16,7 +18,7 @@ from trinity.config.model import ModelConfig
 from trinity.core.data import parse_json
 from trinity.core.model import Listener, Reply, Request
 from trinity.models.http import broken_reply, failed_reply, status_error, transport_error
-from trinity.wire.content import Body
+from trinity.wire.content import Body, DataUrl
 from trinity.wire.dialect import MISSHAPEN, Dialect, FailedReply
 from trinity.wire.events import read_events
 from trinity.wire.protocols import DIALECTS
@@ -25,6 +27,8 @@ from trinity.wire.protocols import DIALECTS
 MAX_REPLY_BYTES, _MAX_STREAM_BYTES = 16_000_000, 64_000_000
 #: Shorter than most servers keep an idle connection, since a call on one that was closed has an unknown outcome.
 _IDLE_SECONDS = 4
+#: Holds an image's place in a body's JSON. No text can guess it.
+_MARK = secrets.token_hex(16)
 
 
 class Transport:
@@ -59,11 +63,12 @@ class Transport:
         """Make one attempt. `listener` gets a stream's bytes as they come. Raises ProviderError."""
         seconds, data = self._config.timeout_seconds, bytearray()
         timeout = aiohttp.ClientTimeout(None if body.get("stream") else seconds, connect=seconds / 2, sock_read=seconds)
+        payload, size = _payload(body)
         try:
             async with self._session.post(
                 self._base_url + dialect.path,
-                data=to_json(body),
-                headers=headers,
+                data=payload,
+                headers={**(headers or {}), "content-length": str(size)},
                 timeout=timeout,
                 allow_redirects=False,
             ) as response:
@@ -84,6 +89,22 @@ class Transport:
     async def close(self) -> None:
         if "_session" in vars(self):
             await self._session.close()
+
+
+def _payload(body: Body) -> tuple[bytes | AsyncIterator[bytes], int]:
+    """A body's JSON and its size. Its images are encoded one at a time."""
+    urls: list[DataUrl] = []
+
+    def mark(url: DataUrl) -> str:
+        urls.append(url)
+        return _MARK
+
+    async def pieces() -> AsyncIterator[bytes]:
+        for text, url in zip_longest(data.split(_MARK.encode()), urls):
+            yield text + url.encoded() if url else text
+
+    data = to_json(body, fallback=mark)
+    return pieces() if urls else data, len(data) + sum(len(url) - len(_MARK) for url in urls)
 
 
 def reply_in(dialect: Dialect, data: bytes, key: str | None, *, streamed: bool = False) -> tuple[Reply, Body]:

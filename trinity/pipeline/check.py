@@ -1,5 +1,8 @@
 """Checking a project's tasks without a model: the driver contract, the pools, the logs, and advice."""
 
+import asyncio
+import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,6 +18,8 @@ from trinity.pipeline.protocols import protocol_of
 from trinity.runtime.host import Host, open_host
 from trinity.stages.discover.logs import nameless_warning, screen_logs
 from trinity.stages.discover.task_splits import open_register, split_task
+
+PROGRESS_SECONDS = 5.0
 
 
 @dataclass
@@ -37,9 +42,12 @@ class Report:
         ]
 
 
-async def examine(project: Project, folder: Path) -> list[Report]:
-    async with open_host(project, folder) as host:
-        problems, register = await check_tasks(host.environments, project.tasks), open_register(host.project, folder)
+async def examine(project: Project, folder: Path, say: Callable[[str], None] = lambda text: None) -> list[Report]:
+    """`say` hears how far it is, every few seconds."""
+    async with open_host(project, folder) as host, contextlib.AsyncExitStack() as stack:
+        register = open_register(host.project, folder)
+        stack.callback(asyncio.create_task(_tell_progress(register, say)).cancel)
+        problems = await check_tasks(host.environments, project.tasks)
         reports, pools = [Report(task.id, problems[task.id]) for task in project.tasks], dict[str, Pools]()
         # Logs are screened against every task's pools, so those come first.
         for check in (_check_pools, _check_logs):
@@ -50,6 +58,12 @@ async def examine(project: Project, folder: Path) -> list[Report]:
                     except BadInput as error:
                         report.problem = str(error).removeprefix(f"tasks[{task.id}]: ")
         return reports
+
+
+async def _tell_progress(register: Register, say: Callable[[str], None]) -> None:
+    while True:
+        await asyncio.sleep(PROGRESS_SECONDS)
+        say(f"Checking: {len(register.pools):,} cases read so far" if register.pools else "Checking the drivers")
 
 
 async def _check_pools(host: Host, task: Task, register: Register, pools: dict[str, Pools], report: Report) -> None:

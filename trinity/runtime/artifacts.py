@@ -16,7 +16,7 @@ class Artifacts:
         self._folders, self._ledger = folders, ledger
         self._kept: dict[str, bytes] = {}
         #: The artifact with this hash, which a recorded event names.
-        self.get = lru_cache(maxsize=256)(self._find)
+        self.get = lru_cache(maxsize=32)(self._find)
 
     def put(self, data: bytes) -> str:
         """Store an artifact with the next event, and return its hash."""

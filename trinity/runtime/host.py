@@ -80,7 +80,7 @@ async def open_host(project: Project, folder: Path, progress: Progress | None = 
         project = project.with_given(
             member_exports={name: read_export(each).as_json() for name, each in exports.items()}
         )
-    environments = Environments(folder, project.limits.driver_seconds)
+    environments = Environments(folder, project.limits.driver_seconds, project.limits.concurrency)
     sandbox = Workers(project.limits.module_seconds)
     host = Host(project, environments, sandbox, progress or Progress())
     try:

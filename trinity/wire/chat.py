@@ -8,7 +8,7 @@ from trinity.core.data import JsonObject, legible
 from trinity.core.messages import Message, ProviderBlock, Text, ToolCall, ToolResult
 from trinity.core.model import Reply, Sampling, Usage
 from trinity.core.tools import Tool
-from trinity.wire.content import Body, Located, TextField, data_url, parts_in, result_in
+from trinity.wire.content import Body, DataUrl, Located, TextField, parts_in, result_in
 from trinity.wire.dialect import Dialect, FailedReply
 from trinity.wire.events import DONE, write_events
 
@@ -43,7 +43,7 @@ class ChatCompletions(Dialect):
     def write_message(self, message: Message) -> list[Body]:
         if message.is_plain:
             return [{"role": message.role, "content": message.text}]
-        images = [{"type": "image_url", "image_url": {"url": data_url(image)}} for image in message.images]
+        images = [{"type": "image_url", "image_url": {"url": DataUrl(image)}} for image in message.images]
         if results := message.only(ToolResult):
             # A tool's result can hold no image.
             turns = [{"role": "tool", "tool_call_id": result.call_id, "content": result.text} for result in results]

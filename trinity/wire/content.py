@@ -65,8 +65,17 @@ def result_in(field: TextField, call_id: str) -> Iterator[Located]:
     yield from ((each, None) for each in attached if isinstance(each, ProviderBlock))
 
 
-def data_url(image: bytes) -> str:
-    return f"data:{media_type(image)};base64,{base64.b64encode(image).decode()}"
+class DataUrl:
+    """Stands in a body for an image's URL, which is written only as it is sent. A request may hold 30 MB of them."""
+
+    def __init__(self, image: bytes) -> None:
+        self.image = image
+
+    def __len__(self) -> int:
+        return len(f"data:{media_type(self.image)};base64,") + (len(self.image) + 2) // 3 * 4
+
+    def encoded(self) -> bytes:
+        return b"data:%s;base64,%s" % (media_type(self.image).encode(), base64.b64encode(self.image))
 
 
 def _text_blocks(content: list[Body]) -> list[Body]:

@@ -9,7 +9,7 @@ from trinity.core.messages import Message, ProviderBlock, ToolCall, ToolResult
 from trinity.core.model import Reply, Sampling, Usage
 from trinity.core.tools import Tool
 from trinity.wire.chat import CHAT, read_function, schema_in, write_function
-from trinity.wire.content import Body, Located, TextField, data_url, parts_in, result_in
+from trinity.wire.content import Body, DataUrl, Located, TextField, parts_in, result_in
 from trinity.wire.dialect import Dialect, FailedReply, thinking_in, words_of
 from trinity.wire.events import write_events
 
@@ -58,7 +58,7 @@ class Responses(Dialect):
             {"type": "function_call_output", "call_id": result.call_id, "output": result.text}
             for result in message.only(ToolResult)
         ]
-        images = [{"type": "input_image", "image_url": data_url(image)} for image in message.images]
+        images = [{"type": "input_image", "image_url": DataUrl(image)} for image in message.images]
         content = [*images, {"type": "input_text", "text": words_of(message)}] if images else words_of(message)
         said = [{"role": message.role, "content": content}] if content else []
         # Reasoning that is not stored can be sent back only encrypted, and only with what followed it.
