@@ -6,7 +6,7 @@ from trinity.core.model import Reply
 from trinity.core.prompts import render
 from trinity.core.text import clip
 from trinity.harness.agent import DEFAULT_SYSTEM_PROMPT
-from trinity.harness.asking import MODULE_ASKS_PER_STEP, MOST_EXAMPLES
+from trinity.harness.asking import MODULE_ASKS_PER_STEP, MOST_EXAMPLES, SEARCHES_PER_CALL
 from trinity.harness.catalogue import starters
 from trinity.harness.middleware import TOOL_CALLS_PER_STEP
 from trinity.harness.runner import MAX_NOTE_CHARS
@@ -116,6 +116,7 @@ def _opening(context: Context, dossier: Dossier, desk: Desk, room: int) -> str:
             "turns": MOST_TURNS,
             "asks": MODULE_ASKS_PER_STEP,
             "examples": MOST_EXAMPLES,
+            "searches": SEARCHES_PER_CALL,
             "tool_calls": TOOL_CALLS_PER_STEP,
             "note_chars": MAX_NOTE_CHARS,
         },
