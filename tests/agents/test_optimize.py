@@ -205,10 +205,12 @@ def test_after_a_kill_the_same_call_pays_again_only_for_calls_in_flight(shop, tm
     assert answered == needed and len(shop.requests) - needed in ((1, 2) if how == signal.SIGKILL else (0,))
 
 
-def test_an_edited_agent_does_not_go_on_with_a_paid_run(optimize):
+def test_an_edited_agent_is_played_again_and_the_old_run_is_kept(optimize, shop):
     optimize(lambda case, llm: ask(llm, "One."), max_episodes=3)
-    with pytest.raises(BadInput, match="driver code"):
-        optimize(lambda case, llm: ask(llm, "Two."), max_episodes=3)
+    before = len(shop.requests)
+    result = optimize(lambda case, llm: ask(llm, "Two."), max_episodes=3)
+    assert len(shop.requests) == 2 * before and "Two." in json.dumps(shop.requests[-1])
+    assert all(stage.sealed for stage in verified(result.run / "earlier-1").values())
 
 
 @pytest.mark.parametrize(

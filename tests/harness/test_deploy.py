@@ -108,7 +108,7 @@ def test_mistakes_are_clear_errors(exported):
                 episode.act("1 + 1", schema)
     with pytest.raises(trinity.TrinityError, match="is closed"):
         agent.start("sums").act("1 + 1", NUMBER)
-    with pytest.raises(trinity.TrinityError, match="provider: Field required"):
+    with pytest.raises(trinity.TrinityError, match="provider:name"):
         trinity.load(exported, {"model": "m"})
 
 
