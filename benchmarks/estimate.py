@@ -21,7 +21,9 @@ def main(out):
         make_project(project := out / template, template)
         with (project / "trinity.toml").open("a") as file:
             file.write(MODEL)
-        said = subprocess.run(command("doctor", project, "--live"), check=True, stdout=subprocess.PIPE, text=True).stdout
+        said = subprocess.run(
+            command("doctor", project, "--live"), check=True, stdout=subprocess.PIPE, text=True
+        ).stdout
         (project / "doctor.txt").write_text(said)
         subprocess.run(command("run", project, "--out", project / "run"), check=True, stdout=subprocess.DEVNULL)
         calls, usd = re.search(r"A whole run: about ([\d,]+) calls; \$([\d.]+\d)", said).groups()

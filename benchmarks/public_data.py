@@ -1,6 +1,6 @@
 """GSM8K and Banking77, unchanged, against replies in natural wording that are always right or always wrong.
 
-    python -m benchmarks.public_data GSM8K.jsonl BANKING77.csv
+python -m benchmarks.public_data GSM8K.jsonl BANKING77.csv
 """
 
 import csv

@@ -60,7 +60,7 @@ def test_a_mistake_exits_2_with_one_message(tmp_path, arguments):
 
 def test_init_makes_a_project_that_passes_check_and_never_overwrites(tmp_path):
     assert trinity("init", tmp_path, "--template", "driver").returncode == 0
-    assert trinity("check", tmp_path).stdout.startswith("ok    invoice: cases: 5 practice, 32 gate, 16 test;")
+    assert trinity("check", tmp_path).stdout.startswith("ok    invoice: cases: 100 practice, 200 gate, 16 test;")
     (tmp_path / "trinity.toml").write_text("mine")
     assert trinity("init", tmp_path).returncode == 2 and (tmp_path / "trinity.toml").read_text() == "mine"
 

@@ -92,7 +92,7 @@ def test_a_dropped_episode_hands_its_sandbox_back(exported):
         for _ in range(20):
             agent.start("sums").act("1 + 1", NUMBER)
         gc.collect()
-        assert len(agent._background.stacks) + len(agent._sandbox._idle) < 10
+        assert len(agent._here.background.stacks) + len(agent._here.sandbox._idle) < 10
 
 
 def test_mistakes_are_clear_errors(exported):

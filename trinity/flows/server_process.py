@@ -11,6 +11,7 @@ from pathlib import Path
 
 from trinity.core import lifeline
 from trinity.flows.guard import Guard
+from trinity.flows.patience import Patience
 
 
 def _blank_database() -> Path:
@@ -50,7 +51,8 @@ def _serve(descriptor: int, host: int) -> None:
                     _cache_blank_database(database, blank)
                 (home / "ready").touch()
 
-    app = Guard(create_app(ephemeral=private, final=True), has_password="PREFECT_SERVER_API_AUTH_STRING" in os.environ)
+    patient = Patience(create_app(ephemeral=private, final=True))
+    app = Guard(patient, has_password="PREFECT_SERVER_API_AUTH_STRING" in os.environ)
     SignalsWhenReady(uvicorn.Config(app, log_level="error", lifespan="on")).run([socket.socket(fileno=descriptor)])
 
 
