@@ -87,7 +87,8 @@ def test_the_example_agent_is_optimized_and_served(server, tmp_path, monkeypatch
     server.policy = lambda _: "Hello."
     cases = [{"question": f"Greet guest {number}.", "answer": "Hello."} for number in range(30)]
     model = {"provider": "openai", "model": "m", "base_url": server.url, "usd_per_mtok": {"input": 1, "output": 1}}
-    exec(block(page, "python"), names := {"CASES": cases, "MODEL": model})
+    for _ in range(2):
+        exec(block(page, "python"), names := {"CASES": cases, "MODEL": model})
     assert (names["result"].base, names["answer"]) == (1, "Hello.")
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.projects import RESULTS, TASKS, Heard, rows, run
+from tests.support.projects import RESULTS, TASKS, Heard, rows, run, write_project
 from tests.support.reader import Reader, draft, move, search_project
 from trinity.core.errors import BadInput
 from trinity.ledger.run import verified
@@ -53,6 +53,19 @@ def test_more_test_cases_cost_only_those_and_are_a_second_look(edited):
     calls, paid = edited(evaluation={"instances": 14})
     assert calls == paid["route", "sums"] == 4
     assert any("looked at before" in text for text in measure([edited.out]).warnings)
+
+
+def test_more_test_cases_and_a_comment_together_move_no_case_to_another_pool(edited):
+    assert edited("# A comment.\n", evaluation={"instances": 14}) == (4, {("route", "sums"): 4})
+
+
+def test_a_test_that_cannot_grow_says_so(server, tmp_path):
+    task = {"id": "t", "driver": "dataset", "options": {"path": "d.csv"}}
+    for instances in (4, 9):
+        project = write_project(tmp_path / "p", server.url, tasks=[task], evaluation={"instances": instances})
+        (project / "d.csv").write_text("question,answer\n" + "".join(f"Say {n}.,{n}\n" for n in range(16)))
+        run(project, tmp_path / "run")
+    assert any("has 4 test cases, and not 9" in text for text in measure([tmp_path / "run"]).warnings)
 
 
 def test_a_new_task_does_not_pay_again_for_the_old_ones_exploration_or_test(edited):

@@ -16,12 +16,12 @@ from trinity.adapters.builtin.cases import cases_in, read_cases
 from trinity.config.loading import project_from
 from trinity.config.project import Project
 from trinity.core.background import Background
-from trinity.core.data import JsonObject, canonical
+from trinity.core.data import JsonObject, canonical, digest, readable
 from trinity.core.errors import BadInput, Interrupted
-from trinity.core.text import printable
+from trinity.core.text import counted, printable
 from trinity.deploy.clients import ModelChoice, config_of
 from trinity.evaluation.statistics import Verdict
-from trinity.harness.export import write_export
+from trinity.harness.export import FILE_NAME, write_export
 from trinity.harness.module import Harness
 from trinity.models.function import FunctionModel
 from trinity.pipeline.exports import export_of
@@ -56,8 +56,10 @@ class Optimized:
     _summary: str = field(compare=False)
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
-        """Write the harness into a new folder, for `trinity.load` and `trinity proxy`."""
-        write_export(export_of(self.run), Path(folder))
+        """Write the harness into a new folder, for `trinity.load` and `trinity proxy`, unless it is already there."""
+        export, file = export_of(self.run), Path(folder, FILE_NAME)
+        if not (file.is_file() and file.read_bytes() == readable(export)):
+            write_export(export, Path(folder))
         return Path(folder)
 
     def __repr__(self) -> str:
@@ -93,7 +95,10 @@ def optimize(
     models = {"actor": model} | ({} if author is None else {"author": author})
     tables: dict[str, dict[str, Any]] = {
         "limits": {"max_usd": max_usd, "max_calls": max_calls},
-        "training": {"max_episodes": max_episodes, "proposer": propose and "trinity.optimize"},
+        "training": {
+            "max_episodes": max_episodes,
+            "proposer": propose and f"function {digest(_code_of(propose))[:12]}",
+        },
     }
     project, run = _project(listed, models, seed, tables, settings or {}), Path(out).resolve()
 
@@ -195,7 +200,7 @@ def _result_of(run: Path) -> Optimized:
     low, high = map(words.points, score.interval)
     lines = [
         f"{words.CLAIMS[score.verdict]}: {words.points(score.gain)} points ({low} to {high}), from "
-        f"{words.percent(score.base)} to {words.percent(score.trained)} on {score.instances} sealed cases.",
+        f"{words.percent(score.base)} to {words.percent(score.trained)} on {counted(score.instances, 'sealed case')}.",
         f"Harness: {harness.label}." + f" {words.UNPROVEN}" * metrics.runs[0].unproven,
         f"Cost: {words.cost(metrics.model_usage)}. For more, run: trinity metrics {run}",
         *(f"Warning: {text}" for text in metrics.warnings),

@@ -173,6 +173,8 @@ def _fix(error: ErrorDetails) -> str:
     section = _TABLES[next((part for part in reversed(tables) if part in _TABLES), "")]
     known = [field for field in section.model_fields if field != "given"]
     close = difflib.get_close_matches(name.lower(), known, n=1)
+    if not parents and name in ModelConfig.model_fields:
+        return "is a setting of a model; move it, with `model`, under [models.NAME]"
     if not close and name in Task.model_fields:
         return "is a setting of a task; move it under [[tasks]]"
     return f"is not a setting; the nearest is {close[0]}" if close else f"is not a setting; use {', '.join(known)}"

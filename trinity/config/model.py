@@ -1,5 +1,6 @@
 """A table under [models]."""
 
+from difflib import get_close_matches
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, StrictBool, field_validator, model_validator
@@ -58,7 +59,9 @@ class ModelConfig(Section):
     def _named(cls, table: object) -> object:
         if isinstance(table, dict) and "provider" not in table and isinstance(table.get("model"), str):
             if "provider" not in (named := split_name(table["model"])):
-                raise ValueError(f'model must be "provider:name", with a provider among {", ".join(_PROVIDERS[:-4])}')
+                close = get_close_matches(table["model"].partition(":")[0].lower(), known := _PROVIDERS[:-4], n=1)
+                choice = f"the nearest provider is {close[0]}" if close else f"the providers are {', '.join(known)}"
+                raise ValueError(f'model must be "provider:name"; {choice}')
             return table | named
         if isinstance(table, dict) and table.get("provider") in UNNAMED:
             return {"model": table["provider"]} | table

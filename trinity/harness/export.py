@@ -68,7 +68,7 @@ class Export(Record):
 
 def write_export(export: Export, folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise BadInput(f"{folder} already exists, and is left as it is. Choose a new folder for --out.")
+        raise BadInput(f"{folder} already exists, and is left as it is. Choose a new folder.")
     for name, data in (export.files() | {FILE_NAME: readable(export)}).items():
         write_whole(folder / name, data)
 

@@ -1,10 +1,12 @@
 """Going on after the project was edited. The run as it was is kept whole, and the stages that changed begin again."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
+from trinity.config.project import Project
 from trinity.core.data import JsonObject
 from trinity.ledger import run as runs
-from trinity.ledger.verify import Inspection
+from trinity.ledger.verify import Inspection, inspect
 from trinity.pipeline.preflight import changes_to, require_unchanged
 from trinity.pipeline.stages import before
 from trinity.runtime.budget import history_of
@@ -34,3 +36,13 @@ def without_stale(
             runs.discard(stage)
         return {kept: stage for kept, stage in found.items() if kept not in stale}
     return dict(found)
+
+
+def as_first_split(project: Project, discover: Path) -> Project:
+    """The project with the size of test that its run was first split for, so that no case moves to another pool."""
+    for seal in filter(None, (inspect(folder).seal for folder in reversed(runs.reusable(discover)))):
+        earlier = Project.model_validate(seal.project)
+        if earlier.seed == project.seed:
+            evaluation = project.evaluation.model_copy(update={"instances": earlier.evaluation.instances})
+            return project.model_copy(update={"evaluation": evaluation})
+    return project

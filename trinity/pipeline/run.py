@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -134,6 +134,7 @@ async def _run_stage_or_outage(host: Host, pending: Pending, name: str) -> None:
 
 async def _run_stage(host: Host, pending: Pending, name: str) -> None:
     project, folder, found = host.project, pending.out / name, pending.found
+    project = edits.as_first_split(project, folder) if name == "discover" else project
     inputs = [output_of(need, found[need]) for need in STAGES[name].needs]
     if name not in found and runs.parking_of(folder).is_dir():
         found[name] = await reopening.bring_back(folder, _begin(pending, name))
@@ -149,7 +150,7 @@ async def _run_stage(host: Host, pending: Pending, name: str) -> None:
         if seal is None:
             artifacts = Artifacts([found[stage].folder for stage in before(name)], ledger)
             journal = Journal(ledger.events(), artifacts, ledger, begun_at=begun_at)
-            context = Context(name, host, journal, host.budget, finish=pending.finish)
+            context = Context(name, replace(host, project=project), journal, host.budget, finish=pending.finish)
             context.calls.earlier = EarlierReplies(runs.reusable(folder))
             try:
                 output = await STAGES[name].run(context, *inputs)

@@ -66,7 +66,8 @@ def search_tables(search: SearchFigures) -> Iterator[Table]:
             for each in search.deliveries
         ]
         header = ["tasks", "candidate", "harness", "estimate", "the search ended because"]
-        yield Table("Learnt", header, rows, "A harness is chosen for its estimate, so the estimate flatters.")
+        caution = "Leads and estimates flatter small gains and understate large ones. Only the sealed test measures."
+        yield Table("Learnt", header, rows, caution)
 
 
 def scores_table(run: RunMetrics, overall: Score) -> Table:

@@ -105,7 +105,7 @@ def read_number(cell: object, decimal: str | None) -> Decimal:
     else:
         text = re.sub(r"(?<=\d)['\s](?=\d{3}\b)", "", cell).replace("\u2212", "-")
         if decimal is None and re.search(r"\d,\d|^[-+]?[1-9]\d{0,2}(\.\d{3})+$", text) and len(text.split()) == 1:
-            raise ValueError('can be read in two ways; set options.decimal = "." or ","')
+            raise ValueError('can be read in two ways; set options.decimal to the decimal mark, "." or "," in quotes')
         group = "." if decimal == "," else ","
         grouped = re.fullmatch(rf"[-+]?[1-9]\d{{0,2}}([{group}]\d{{3}})+([^{group}\d]\d+)?", text)
         if group in text and not grouped and len(text.split()) == 1:

@@ -35,6 +35,9 @@ class Handoff(Output):
     #: By task.
     logs: dict[str, Logs] = Field(default_factory=dict)
 
+    #: How many test cases of each task were asked for at the split.
+    instances: int | None = Field(default=None, exclude_if=lambda count: count is None)
+
     def files(self) -> dict[str, bytes]:
         tree = {"task-tree.md": tree_text(self.library).encode()} if self.library else {}
         return {"handoff.json": readable(self)} | tree
@@ -65,7 +68,7 @@ async def discover(context: Context, quotas: Quotas) -> Handoff:
     pools = await _split_listed(context, register, quotas)
     logs = {task.id: await import_logs(context, task, pools, register) for task in listed if task.logs}
     if config is None:
-        return Handoff(pools=pools, logs=logs)
+        return Handoff(pools=pools, logs=logs, instances=context.project.evaluation.instances)
     offers, sources = await offers_of(context.environments, config)
     await _keep_sources(context, sources)
     library = await survey(context, config, offers)

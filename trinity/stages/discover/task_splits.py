@@ -40,7 +40,9 @@ def open_register(project: Project, folder: Path) -> Register:
     # An export that does not say which logs it has read may have read all of the project's.
     for task in project.tasks if not register.knows_all_logs else ():
         register.logged += (
-            [logged_case(task, each) for each in read_transcripts(folder / task.logs)] if task.logs else []
+            [logged_case(task, each) for each in read_transcripts(folder / task.logs, task.log_fields)]
+            if task.logs
+            else []
         )
     return register
 

@@ -135,6 +135,16 @@ async def _task_plan(
     pools = await split_cases(environment, project.seed, quotas, register, earlier) if earlier.disjoint else earlier
     if not pools.test:
         raise BadInput(f"tasks[{task.id}]: it has no instance that training has not seen.")
+    if (
+        len(earlier.test) == handoff.instances
+        and len(pools.test) < quotas["test"]
+        and isinstance(task.split, str | None)
+    ):
+        await context.warn(
+            context.address.at(task=task.id, pool="test"),
+            f"{task.id} has {len(pools.test)} test cases, and not {quotas['test']}: training holds all the others. For "
+            "a larger test, split anew with another seed or --out.",
+        )
     preparation = [(task.options, case) for case in (earlier.practice or pools.practice)[:PREPARATION_WORLDS]]
     if planned.preparation_worlds:
         preparation = [await _planned_case(context, task, each, register) for each in planned.preparation_worlds]
