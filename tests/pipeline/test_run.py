@@ -121,9 +121,9 @@ def test_a_longer_test_keeps_the_first_cases_and_adds_unused_ones(finished, serv
         ({"training": {"iterations": 3, "gate_pairs": 12}}, "training.iterations was 2 and is now 3"),
     ],
 )
-def test_a_changed_project_is_refused_by_name(finished, server, tmp_path, change, named):
+def test_a_single_stage_refuses_a_changed_project_by_name(finished, server, tmp_path, change, named):
     with pytest.raises(BadInput, match=named):
-        run(write_project(tmp_path / "p", server.url, **change), finished)
+        run(write_project(tmp_path / "p", server.url, **change), finished, ["route"])
     assert server.requests == [] and measure([finished]).overall
 
 

@@ -24,7 +24,7 @@ def fail(error):
 
 FAULTS = {
     "Not with this policy": lambda: fail(Raw(REFUSAL)),
-    "max_tokens is too large": lambda: fail(Refusal(400, "max_tokens is too large")),
+    "the prompt is too long": lambda: fail(Refusal(400, "the prompt is too long")),
     "timeout_seconds": lambda: time.sleep(3),
     "cut off at max_tokens": lambda: fail(Raw(completion("Let me think", "length"))),
     "I would rather not": lambda: "I would rather not.",

@@ -106,6 +106,24 @@ def test_no_gate_or_test_case_reaches_the_author_its_tools_or_a_modules_examples
     assert not played("'test'") & tags(early)
 
 
+def test_good_changes_of_two_lines_are_merged(server, tmp_path):
+    def adds(name, sums):
+        source = f"{ADDER.replace('def run', 'def add')}\ndef run(inputs, carry):\n    said, _ = add(inputs, carry)\n"
+        return move(
+            modules=[
+                draft(
+                    f"{source}    return said if int(said.split()[-1].strip('.')) % 5 in {sums} else None, None",
+                    id=name,
+                )
+            ]
+        )
+
+    server.policy = Reader(adds("low", (0, 1)), adds("high", (2, 3, 4)))
+    out = run(search_project(tmp_path / "p", server.url, training={"max_episodes": 200}), tmp_path / "run")
+    assert rows(out, "SELECT count(*) FROM candidates WHERE origin = 'merge'") == [(1,)]
+    assert sorted(delivered(out)[0].split(" + ")) == ["high", "low"]
+
+
 def test_a_single_task_is_analysed_in_two_calls(searched):
     assert rows(searched.run, "SELECT count(*) FROM calls WHERE stage = 'analyse'") == [(2,)]
 

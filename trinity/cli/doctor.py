@@ -66,7 +66,7 @@ def diagnose(path: Path | None, gain: float | None = None, *, live: bool = False
                 require_reachable(str(url_of(config)))
     if project:
         _diagnose_project(diagnosis, project, folder, live=live)
-    if (project or gain) and not diagnosis.failures:
+    if gain or (project and not diagnosis.failures):
         print_cases_needed(gain)
     if diagnosis.failures:
         raise TrinityError(f"Checks that failed: {diagnosis.failures}.")

@@ -56,6 +56,7 @@ class OpenAIModel:
         # Some other servers ignore the newer name.
         newer = at_openai or config.provider == "azure"
         self._form = _Form(responses=at_openai, limit_key="max_completion_tokens" if newer else "max_tokens")
+        self._binds_if_strict = at_openai or config.provider != "openai" or config.base_url is None
         self._schemas: LRUCache[str, int] = LRUCache(1024)
         #: None until an agent's request has shown it.
         self._has_responses: bool | None = None
@@ -84,7 +85,7 @@ class OpenAIModel:
 
     async def _in_a_form(self, request: Request) -> Reply:
         name = digest(request.reply_schema)
-        best = _STRICT if is_closed(request.reply_schema) else _LOOSE
+        best = _STRICT if self._binds_if_strict and is_closed(request.reply_schema) else _LOOSE
         form = replace(self._form, schema=self._schemas.get(name, best))
         if request.sampling and request.sampling.stop:
             form = replace(form, responses=False)  # That API has no stop sequences.

@@ -10,7 +10,7 @@ from trinity.stages.train.search.legs import default_episodes
 from trinity.stages.train.search.rounds import default_proposals
 from trinity.stages.train.worlds.attempts import SCREENING_EPISODES
 
-#: A search that soon finds nothing more to propose ends after about this many episodes a task.
+#: A search that soon finds nothing more to propose ends after about this many episodes a task, or half its budget.
 _SHORT_SEARCH = 100
 
 
@@ -45,7 +45,9 @@ def search_workload(project: Project, high: bool) -> Workload:
     """At the high end the budget is spent, the author takes all its turns, and each task gets a world."""
     tasks, settings, limits = len(project.cohort("train")), project.training, project.authoring
     budget = settings.max_episodes or default_episodes(project)
-    episodes = max((budget if high else min(budget, _SHORT_SEARCH * tasks)) - tasks * project.exploration.episodes, 0)
+    episodes = max(
+        (budget if high else min(budget // 2, _SHORT_SEARCH * tasks)) - tasks * project.exploration.episodes, 0
+    )
     proposals = settings.max_proposals if high and settings.max_proposals else default_proposals(episodes)
     proposals = 0 if settings.proposer else min(proposals, settings.max_proposals or proposals)
     versions = tasks * settings.world_attempts * high * project.author_codes

@@ -52,10 +52,14 @@ class Track:
         self.standings.update()
         return episodes
 
-    async def race(self, candidate: SearchCandidate, rival: SearchCandidate, share: int, reserve: int) -> None:
+    async def race(
+        self, candidate: SearchCandidate, rival: SearchCandidate, share: int, reserve: int, *, blind: bool
+    ) -> None:
         """Race for about `share` episodes, and at most three times as many. `reserve` episodes are left unplayed."""
         end = self.archive.episodes + 3 * share
-        while self.archive.episodes < end and self.left > reserve and await self._heat(candidate, rival, share // 4):
+        while self.archive.episodes < end and self.left > reserve:
+            if not await self._heat(candidate, rival, share // 4, blind=blind):
+                return
             if not _BEHIND < self.standings.lead(candidate, rival).z < _AHEAD:
                 return
 
@@ -74,10 +78,12 @@ class Track:
             if not await self._heat(fewer, more, most // 16):
                 return
 
-    async def _heat(self, candidate: SearchCandidate, rival: SearchCandidate, size: int) -> bool:
+    async def _heat(
+        self, candidate: SearchCandidate, rival: SearchCandidate, size: int, *, blind: bool = False
+    ) -> bool:
         """Play one batch, and return whether there was any case. The rival's results are reused if it has enough."""
         standings, seed = self.standings, seed_for(self.context.project.seed, self.archive.episodes)
-        cases = standings.telling_cases(candidate, rival, max(size, _LEAST_BATCH), seed)
+        cases = standings.telling_cases(candidate, rival, max(size, _LEAST_BATCH), seed, blind=blind)
         has_fewer = standings.episodes(rival) < standings.episodes(candidate)
         matches = []
         for spec in cases:

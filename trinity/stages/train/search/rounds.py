@@ -234,7 +234,10 @@ class NodeSearch:
         """Race a candidate that passed its checks, and record how it did."""
         standings, raced, outcome = self.standings, {}, f"is rejected: {candidate.problem}"
         if candidate.problem is None:
-            await track.race(candidate, rival, max(share, 1), reserve)
+            # The cases whose results vary are those that the leader mended, where another line would only lose.
+            branches = candidate.origin == "proposal" and candidate.parent is not rival
+            rival = (branches and candidate.parent) or rival
+            await track.race(candidate, rival, max(share, 1), reserve, blind=branches)
             (mean, error), episodes = standings.lead(candidate, rival), standings.episodes(candidate)
             raced = {"episodes": episodes, "rival": rival.number, "lead": mean, "error": error}
             outcome = f"{100 * mean:+.1f} points against candidate {rival.number}, after {counted(episodes, 'episode')}"

@@ -98,13 +98,16 @@ class Standings:
         return bool(self._scores[self._places[spec.task.id, spec.case.id]])
 
     def telling_cases(
-        self, candidate: SearchCandidate, rival: SearchCandidate, count: int, seed: int
+        self, candidate: SearchCandidate, rival: SearchCandidate, count: int, seed: int, *, blind: bool
     ) -> list[EpisodeSpec]:
-        """Draw cases for `candidate` to play. Those it has played least come first, and then those that tell most."""
+        """Draw cases for `candidate` to play. Those it has played least come first, and then those that tell most.
+
+        A `blind` draw ignores how other candidates did.
+        """
         tasks, seen = self.ranking.differs_on(candidate.number, rival.number), candidate.seen | rival.seen
         chance = random.Random(seed)
         gumbel = -np.log(-np.log([chance.uniform(1e-9, 1 - 1e-9) for _ in self._cases]))
-        appeal = (self._appeal + (self._plays[rival.number] > 0) + gumbel).round(6)
+        appeal = (self._appeal * (not blind) + (self._plays[rival.number] > 0) + gumbel).round(6)
         order = (self._cases[place] for place in np.lexsort((-appeal, self._plays[candidate.number])))
         return [spec for spec in order if spec.task.id in tasks and (spec.pool == "gate" or spec.case.id not in seen)][
             :count
