@@ -63,7 +63,7 @@ def conversation(number, reply):
 
 async def latency(client, direct, served):
     times = {direct: [], served: []}
-    for number, url in itertools.product(range(400), times):
+    for number, url in itertools.product(range(200), times):
         for body in conversation(number, '{"answer":"walk"}'):
             start = time.perf_counter()
             async with client.post(f"{url}/chat/completions", json=body) as response:
@@ -99,10 +99,12 @@ async def streams(client, served, pid):
 
 async def main():
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as client:
-        with quick_server(0) as direct, proxied(direct) as (served, _):
-            await latency(client, direct, served)
-            await refusals(client, served)
+        for seconds in (0, 0.02):
+            print(f"A model that takes {1000 * seconds:.0f} ms")
+            with quick_server(seconds) as direct, proxied(direct) as (served, _):
+                await latency(client, direct, served)
         with quick_server(STREAM_SECONDS) as direct, proxied(direct) as (served, pid):
+            await refusals(client, served)
             await streams(client, served, pid)
 
 

@@ -167,14 +167,14 @@ def test_a_driver_that_dies_or_hangs_on_one_case_costs_only_that_episode(night, 
     wait_until(lambda: not marked(night.mark, "python"))
 
 
-def test_a_changed_project_or_driver_is_refused_on_resume_until_it_is_undone(night):
+def test_a_single_stage_refuses_a_changed_project_or_driver_until_it_is_undone(night):
     night.rewrite(limits={"max_calls": night.chance.randrange(1, 15)})
     with pytest.raises(LimitReached):
         run(night.project, night.out)
     for change, named in (({"seed": 1}, "seed was 0"), ({"driver": DRIVER + "# edited\n"}, "driver code was")):
         night.rewrite(**change)
         with pytest.raises(BadInput, match=named):
-            run(night.project, night.out)
+            run(night.project, night.out, ["discover", "explore"])
     night.rewrite()
     night.ends_right()
 

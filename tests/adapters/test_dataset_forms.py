@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.projects import rows, run, write_project
 from tests.support.server import last_text
+from trinity.adapters.builtin.cases import read_cases
 from trinity.adapters.builtin.dataset import create_driver
 from trinity.adapters.transcripts import read_transcripts
 from trinity.cli.checks import check_drivers
@@ -67,7 +68,7 @@ def test_a_scorer_agrees_with_a_person(load, scorer, answer, right, wrong):
 
 
 def test_f1_is_graded(load):
-    driver = load(lines({"question": "?", "answer": ["the Eiffel Tower", "Paris"]}), scorer="f1")
+    driver = load(lines({"question": "?", "answer": {"text": ["the Eiffel Tower", "Paris"]}}), scorer="f1")
     assert [score(driver, each) for each in ("Eiffel tower.", "a tower", "Rome")] == [1, pytest.approx(2 / 3), 0]
 
 
@@ -141,10 +142,10 @@ CHAT = [{"role": "system", "content": "One word."}, {"role": "user", "content": 
             "Bombay",
         ),
         (
-            lines({"question": CHAT, "answer": {"text": ["Lima"]}}),
+            lines({"question": CHAT, "answer": {"aliases": ["Lima"]}}),
             "d.jsonl",
-            '"answer.text"',
-            {"answer": "answer.text"},
+            '"answer.aliases"',
+            {"answer": "answer.aliases"},
             "One word.\n\nPeru?",
             "Lima",
         ),
@@ -281,3 +282,11 @@ def test_logs_keep_their_calls_and_text_in_every_form(tmp_path):
         ("Any?", [stock, stock | {"arguments": {"item": "b"}}], "I promise."),
         ("a left\nb left", "Yes.", ""),
     ]
+
+
+def test_an_agents_cases_are_found_under_a_title_and_a_total_is_refused(tmp_path):
+    (file := tmp_path / "c.csv").write_text("Our cases, May\n\nask;answer\nA, or B?;1\n")
+    assert read_cases(file) == [{"ask": "A, or B?", "answer": "1"}]
+    file.write_text("ask;expected\nA, or B?;1\nTotal;1\n")
+    with pytest.raises(BadInput, match="line 3: looks like a spreadsheet's summary"):
+        read_cases(file)

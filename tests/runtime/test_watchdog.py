@@ -55,7 +55,7 @@ def writes_fail_below(tokens, author):
 
     def policy(body):
         if "hook" in fields_of(body) and body["max_tokens"] > tokens:
-            raise Refusal(400, "prompt and max_tokens exceed the context")
+            raise Refusal(400, "that would exceed the context")
         return author(body)
 
     return policy

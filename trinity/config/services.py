@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 
-class Service(NamedTuple):
+class ModelService(NamedTuple):
     api: Literal["openai", "anthropic"]
     #: None if the user must give it, or the SDK works it out.
     url: str | None
@@ -14,28 +14,28 @@ class Service(NamedTuple):
 
 
 SERVICES = {
-    "anthropic": Service(
+    "anthropic": ModelService(
         "anthropic", "https://api.anthropic.com", "ANTHROPIC_BASE_URL", ("ANTHROPIC_API_KEY",), "anthropic"
     ),
-    "bedrock": Service("anthropic", None, "ANTHROPIC_BEDROCK_BASE_URL", ("AWS_BEARER_TOKEN_BEDROCK",), "aws"),
-    "vertex": Service("anthropic", None, "ANTHROPIC_VERTEX_BASE_URL", (), "google"),
-    "openai": Service("openai", "https://api.openai.com/v1", "OPENAI_BASE_URL", ("OPENAI_API_KEY",), "openai"),
-    "azure": Service("openai", None, "AZURE_OPENAI_ENDPOINT", ("AZURE_OPENAI_API_KEY",), "azure"),
-    "gemini": Service(
+    "bedrock": ModelService("anthropic", None, "ANTHROPIC_BEDROCK_BASE_URL", ("AWS_BEARER_TOKEN_BEDROCK",), "aws"),
+    "vertex": ModelService("anthropic", None, "ANTHROPIC_VERTEX_BASE_URL", (), "google"),
+    "openai": ModelService("openai", "https://api.openai.com/v1", "OPENAI_BASE_URL", ("OPENAI_API_KEY",), "openai"),
+    "azure": ModelService("openai", None, "AZURE_OPENAI_ENDPOINT", ("AZURE_OPENAI_API_KEY",), "azure"),
+    "gemini": ModelService(
         "openai",
         "https://generativelanguage.googleapis.com/v1beta/openai",
         None,
         ("GOOGLE_API_KEY", "GEMINI_API_KEY"),
         "google",
     ),
-    "deepseek": Service("openai", "https://api.deepseek.com", None, ("DEEPSEEK_API_KEY",), "deepseek"),
-    "xai": Service("openai", "https://api.x.ai/v1", None, ("XAI_API_KEY",), "x-ai"),
-    "openrouter": Service("openai", "https://openrouter.ai/api/v1", None, ("OPENROUTER_API_KEY",), "openrouter"),
-    "mistral": Service("openai", "https://api.mistral.ai/v1", None, ("MISTRAL_API_KEY",), "mistral"),
-    "groq": Service("openai", "https://api.groq.com/openai/v1", None, ("GROQ_API_KEY",), "groq"),
-    "together": Service("openai", "https://api.together.xyz/v1", None, ("TOGETHER_API_KEY",), "together"),
-    "vllm": Service("openai", "http://127.0.0.1:8000/v1", "VLLM_BASE_URL", ("VLLM_API_KEY",), None),
-    "ollama": Service("openai", "http://127.0.0.1:11434/v1", "OLLAMA_BASE_URL", ("OLLAMA_API_KEY",), None),
+    "deepseek": ModelService("openai", "https://api.deepseek.com", None, ("DEEPSEEK_API_KEY",), "deepseek"),
+    "xai": ModelService("openai", "https://api.x.ai/v1", None, ("XAI_API_KEY",), "x-ai"),
+    "openrouter": ModelService("openai", "https://openrouter.ai/api/v1", None, ("OPENROUTER_API_KEY",), "openrouter"),
+    "mistral": ModelService("openai", "https://api.mistral.ai/v1", None, ("MISTRAL_API_KEY",), "mistral"),
+    "groq": ModelService("openai", "https://api.groq.com/openai/v1", None, ("GROQ_API_KEY",), "groq"),
+    "together": ModelService("openai", "https://api.together.xyz/v1", None, ("TOGETHER_API_KEY",), "together"),
+    "vllm": ModelService("openai", "http://127.0.0.1:8000/v1", "VLLM_BASE_URL", ("VLLM_API_KEY",), None),
+    "ollama": ModelService("openai", "http://127.0.0.1:11434/v1", "OLLAMA_BASE_URL", ("OLLAMA_API_KEY",), None),
 }
 #: Their SDK clients find the cloud's own credentials.
 CLOUDS = ("bedrock", "vertex")

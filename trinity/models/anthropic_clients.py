@@ -8,10 +8,10 @@ import anthropic
 from trinity.config.model import ModelConfig
 from trinity.config.presets import url_of, uses_bearer
 
-Client = anthropic.AsyncAnthropic | anthropic.AsyncAnthropicBedrock | anthropic.AsyncAnthropicVertex
+ClaudeClient = anthropic.AsyncAnthropic | anthropic.AsyncAnthropicBedrock | anthropic.AsyncAnthropicVertex
 
 
-def client_for(config: ModelConfig, key: str | None) -> Client:
+def client_for(config: ModelConfig, key: str | None) -> ClaudeClient:
     url = url_of(config)
     # Every attempt has to pass the cap and reach the ledger.
     common: dict[str, Any] = {"timeout": config.timeout_seconds, "max_retries": 0}

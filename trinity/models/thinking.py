@@ -34,8 +34,7 @@ class ThinkingRoom:
                 error.kind = "rejected"
             raise
         self.notice(reply)
-        usage = reply.usage
-        unseen = usage is not None and usage.output_tokens >= sent.max_tokens and not reply.as_written
+        usage, unseen = reply.usage, not reply.as_written
         if reply.stop == "max_tokens" and (reply.shows_thinking or unseen) and self._grow(request, sent):
             raise ProviderError("starved", "the model spent max_tokens on thinking", maybe_billed=True, usage=usage)
         return reply

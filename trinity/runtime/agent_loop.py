@@ -18,7 +18,7 @@ from trinity.core.sandbox import Sandbox
 from trinity.core.text import counted
 from trinity.harness.actor import OutOfCalls
 from trinity.harness.agent import Decision
-from trinity.harness.endpoint.conversations import Conversations, Exchange
+from trinity.harness.endpoint.conversations import Answered, Conversations
 from trinity.harness.endpoint.server import Refusal, new_key, serving
 from trinity.harness.endpoint.turns import actions_in
 from trinity.harness.runner import ModuleFault
@@ -147,7 +147,7 @@ class _AgentCalls:
         if not self._end.done():
             self._end.set_result(why)
 
-    def _steps_of(self, request: Request, exchange: Exchange) -> list[Step]:
+    def _steps_of(self, request: Request, exchange: Answered) -> list[Step]:
         """One step for the reply, after one for each further result that the request brought."""
         if (turn := exchange.turn) is None:
             return []

@@ -42,7 +42,7 @@ class AgentOptions(Record):
 
 
 @dataclass
-class _Attempt:
+class _AgentRun:
     case: JsonObject
     #: Holds the output, once the agent has returned one.
     outputs: list[Any] = field(default_factory=list)
@@ -73,15 +73,15 @@ class OwnAgent(Driver):
         return {key: value for key, value in instance.items() if key != "split"}
 
     def reset(self, world: dict[str, Any], instance: dict[str, Any] | None = None) -> Session:
-        attempt = _Attempt(instance or self._cases[0])
+        attempt = _AgentRun(instance or self._cases[0])
         return Session(observation=Observation(text=_OPENING), action_schema={"type": "null"}, state=attempt)
 
     def play(self, session: Session, access: ModelAccess) -> None:
-        attempt: _Attempt = session.state
+        attempt: _AgentRun = session.state
         attempt.outputs.append(self._result(self._agent(copy.deepcopy(attempt.case), access), attempt))
 
     def step(self, session: Session, action: Any) -> Receipt:
-        attempt: _Attempt = session.state
+        attempt: _AgentRun = session.state
         if not attempt.outputs:
             return Receipt(observation=session.observation, done=True, score=0)
         [output] = attempt.outputs
@@ -95,7 +95,7 @@ class OwnAgent(Driver):
         if session.state.awaited and session.state.awaited.cancel():
             self._loop = None  # The abandoned agent may be blocking it.
 
-    def _result(self, value: Any, attempt: _Attempt) -> Any:
+    def _result(self, value: Any, attempt: _AgentRun) -> Any:
         """Await the result of an async function. All share one event loop, as they would in the user's program."""
         if not inspect.isawaitable(value):
             return value

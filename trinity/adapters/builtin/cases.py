@@ -3,13 +3,15 @@
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from trinity.adapters.builtin.tables import MAX_ROWS, read_rows
+from trinity.adapters.builtin.tables import MAX_ROWS, read_rows, require_no_summary
 from trinity.core.data import JsonObject, compact, parse_json
 from trinity.core.errors import BadInput
 
 
 def read_cases(file: Path) -> list[JsonObject]:
-    return [_as_case(row.place, row.written) for row in read_rows(file, ())]
+    rows = read_rows(file, ())
+    require_no_summary(rows[-1], next(iter(rows[-1].cells.values()), None))
+    return [_as_case(row.place, row.written) for row in rows]
 
 
 def cases_in(given: Iterable[object]) -> list[JsonObject]:

@@ -14,13 +14,12 @@ from PIL import Image
 from pydantic import Field, StrictBool, field_validator
 
 from trinity.adapters.builtin.scorers import bare, folded, read_number
-from trinity.adapters.builtin.tables import Row, read_rows
+from trinity.adapters.builtin.tables import Row, read_rows, require_no_summary
 from trinity.core.data import Record, digest, legible, parse_json, sha256
 from trinity.core.driver import STRATUM
 from trinity.core.errors import BadInput
 from trinity.core.text import clip, column_name
 
-_SUMMARIES = ("total", "totals", "grand total", "subtotal")
 _LABEL_CHARS, _MOST_LABELS = 100, 1000
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _CHOICE_COLUMN = re.compile(r"(?:choice|option|ending)s?[ _]?(?:\d|[a-j])|[a-d]")
@@ -119,8 +118,7 @@ class Items:
 
     def _item(self, row: Row) -> Item:
         question = self._question(row)
-        if column_name(question).rstrip(":") in _SUMMARIES:
-            raise BadInput(f"{row.place}: looks like a spreadsheet's summary, and not a question. Remove that row.")
+        require_no_summary(row, question)
         offered, answers = self._labels or self._choices(row), []
         for each in self._answer_cells(row):
             try:
@@ -161,6 +159,8 @@ class Items:
 
     def _answer_cells(self, row: Row) -> list[Any]:
         cell, listed = _field(row, self._own.answer), self._own.answer_list
+        if listed is not False and isinstance(cell, dict) and cell.get("text"):  # As in SQuAD.
+            cell = cell["text"]
         if listed is None and isinstance(cell, str) and cell.startswith("[") and _is_list_of_texts(cell):
             raise BadInput(
                 f"{row.place}: the answer {clip(cell, 60)!r} can be read in two ways. Set options.answer_list = true "

@@ -17,6 +17,7 @@ from trinity.core.text import clip, column_name
 from trinity.ledger.chain import SETTINGS
 
 MAX_BYTES, MAX_ROWS = 200_000_000, 200_000
+_SUMMARIES = ("total", "totals", "grand total", "subtotal")
 _DELIMITERS, _HEADER_ROWS = ",;\t|", 30
 
 
@@ -51,6 +52,11 @@ def read_rows(
     if not 0 < len(rows) <= MAX_ROWS:
         raise BadInput(f"{file}: has {f'more than {MAX_ROWS:,} rows; take a sample' if rows else 'no rows'}.")
     return rows
+
+
+def require_no_summary(row: Row, text: object) -> None:
+    if isinstance(text, str) and column_name(text).rstrip(":") in _SUMMARIES:
+        raise BadInput(f"{row.place}: looks like a spreadsheet's summary, and not a question. Remove that row.")
 
 
 def _row(place: str, names: Collection[str], values: Collection[Any]) -> Row:
@@ -107,7 +113,7 @@ def _parquet(file: Path) -> Iterator[Row]:
 def _csv(file: Path, needed: Collection[str], columns: Sequence[str] | None) -> Iterator[Row]:
     csv.field_size_limit(MAX_BYTES)
     text = read_typed(file, MAX_BYTES)
-    delimiter, first, header = _header(file, text, () if columns else needed)
+    delimiter, first, header = _header(file, text, (), ()) if columns else _header(file, text, needed, ["answer"])
     first, header = (first - 1, [*columns]) if columns else (first, header)
     width = max(place for place, name in enumerate(header, 1) if name.strip())
     lines = io.StringIO(text).readlines()[first:]
@@ -124,17 +130,20 @@ def _csv(file: Path, needed: Collection[str], columns: Sequence[str] | None) -> 
         raise BadInput(f"{file}, line {first + start + 1}: its quotes do not match ({error}).") from None
 
 
-def _header(file: Path, text: str, needed: Collection[str]) -> tuple[str, int, list[str]]:
-    """The delimiter, the header's line and its cells: the first line that names the needed columns, or any."""
+def _header(file: Path, text: str, needed: Collection[str], guessed: Collection[str]) -> tuple[str, int, list[str]]:
+    """The delimiter, the header's line and its cells: the first line that names `needed`, or else `guessed`, or any."""
     lines = text.split("\n", _HEADER_ROWS)[:_HEADER_ROWS]
-    for number, line in enumerate(lines if not needed else (), 1):
-        if line.strip(f" {_DELIMITERS}"):
-            splits = {each: next(csv.reader([line], delimiter=each, skipinitialspace=True)) for each in _DELIMITERS}
-            return (delimiter := max(splits, key=lambda each: len(splits[each]))), number, splits[delimiter]
-    for (number, line), delimiter in itertools.product(enumerate(lines, 1), _DELIMITERS):
-        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        if needed and {*needed} <= {*map(column_name, cells)}:
-            return delimiter, number, cells
+    splits = [
+        (delimiter, number, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
+        for (number, line), delimiter in itertools.product(enumerate(lines, 1), _DELIMITERS)
+    ]
+    for found in splits:
+        if {*(needed or guessed)} <= {*map(column_name, found[2])} and (needed or (guessed and len(found[2]) > 1)):
+            return found
+    if not needed and (filled := [each for each in splits if "".join(each[2]).strip(_DELIMITERS + " ")]):
+        return max((each for each in filled if each[1] == filled[0][1]), key=lambda each: len(each[2]))
+    if not needed:
+        raise BadInput(f"{file}: has no rows.")
     first = clip(next((line for line in lines if line.strip()), ""), 100)
     raise BadInput(
         f"{file}: none of its first lines names the columns {', '.join(needed)}; the first is {first!r}. Name your "

@@ -24,10 +24,11 @@ from trinity.harness.runner import Runner
 from trinity.models.translation import complete_for_agent
 
 _CACHE_CHARS, _LEAST_CHECKPOINT_CHARS = 64 << 20, 32 << 10
+_SPARE_CELLS = 3
 
 
 @dataclass(frozen=True)
-class Exchange:
+class Answered:
     """One request's reply, and what the harness did for it."""
 
     reply: Reply
@@ -39,21 +40,21 @@ class Conversations:
     def __init__(
         self, harness: Harness, sandbox: Sandbox, model: Complete, traits: ActorTraits, case: str | None = None
     ) -> None:
-        """`case` is the id of the case being played, if there is one."""
+        """`case` is the id of the case being played, if there is one. Without one, this serves many."""
         self._harness, self._model, self._traits, self._case = harness, model, traits, case
-        self._cells = CellLender(sandbox)
+        self._cells = CellLender(sandbox, spare=0 if case else _SPARE_CELLS)
         self._checkpoints: LRUCache[bytes, Checkpoint] = LRUCache(_CACHE_CHARS, _size)
         hooks = {module.hook for module in harness.modules}
         self._holds_replies = bool(hooks & {"tool", "veto", "repair"})
         self._can_be_rebuilt = not hooks & {"tool", "veto", "trim"} and not any(each.asks for each in harness.modules)
 
-    async def answer(self, request: Request, listener: Listener | None = None) -> Exchange:
+    async def answer(self, request: Request, listener: Listener | None = None) -> Answered:
         """Answer through the harness. Raises ModuleFault, ProviderError, and whatever the model and sandbox raise.
 
         `listener` gets the model's stream as it comes, unless the harness has to read a reply first.
         """
         if (turn := turn_of(request)) is None or self._harness.is_bare:
-            return Exchange(await self.unchanged(request, listener), turn)
+            return Answered(await self.unchanged(request, listener), turn)
         request, keys = request.model_copy(update={"turn": turn}), _keys(request)
         known = next((self._checkpoints[key] for key in reversed(keys[:-1]) if key in self._checkpoints), None)
         try:
@@ -78,7 +79,7 @@ class Conversations:
 
     async def _through_harness(
         self, request: Request, key: bytes, known: Checkpoint | None, listener: Listener | None
-    ) -> Exchange:
+    ) -> Answered:
         cell = BorrowedCell(self._cells)
 
         async def model(asked: Request) -> Reply:
@@ -96,7 +97,7 @@ class Conversations:
             cell.release()
         if has_code and _size(checkpoint := middleware.checkpoint()) <= _CACHE_CHARS:
             self._checkpoints[_next_key(key, Message.assistant(reply))] = checkpoint
-        return Exchange(reply, request.turn, middleware.log)
+        return Answered(reply, request.turn, middleware.log)
 
 
 def _keys(request: Request) -> Sequence[bytes]:
