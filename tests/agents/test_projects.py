@@ -13,6 +13,7 @@ from tests.support import shop_agents as agents
 from tests.support.projects import rows, run, write_project
 from tests.support.shop_model import CASES, RULE
 from trinity.adapters.builtin.cases import read_cases
+from trinity.cli.proxy import serve_export
 from trinity.core.errors import BadInput, TrinityError
 from trinity.ledger.run import verified
 from trinity.pipeline.replay import replay
@@ -123,3 +124,9 @@ def test_a_title_above_the_header_is_refused(tmp_path):
     (tmp_path / "cases.csv").write_text("My cases\nquestion,answer\na,b\n")
     with pytest.raises(BadInput, match="more cells than the header"):
         read_cases(tmp_path / "cases.csv")
+
+
+def test_the_proxy_refuses_to_be_its_own_model(exporting, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", "http://localhost:4300/v1")
+    with pytest.raises(BadInput, match="this proxy's own"):
+        serve_export(exporting(), None, "openai:m", None, "127.0.0.1", 4300)

@@ -6,8 +6,11 @@ import signal
 import sys
 import threading
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from trinity.config.loading import load_project, model_from_variables
+from trinity.config.presets import url_of
+from trinity.config.services import SERVICES
 from trinity.core.errors import BadInput
 from trinity.core.network import is_loopback
 from trinity.core.secrets import protect
@@ -29,6 +32,11 @@ def serve_export(export: Path, task: str | None, model: str | None, project: Pat
         if not (model or project or os.environ.get("TRINITY_MODEL")):
             raise BadInput(f"{problem} Name the model with --project, --model or the TRINITY_* variables.")
         print(f"Warning: {printable(problem)}", file=sys.stderr)
+    url = urlsplit((config.provider in SERVICES and url_of(config)) or "")
+    if url.port == port and is_loopback(url.hostname or ""):
+        raise BadInput(
+            "The model's address is this proxy's own. Set variables like OPENAI_BASE_URL only for the agent."
+        )
     logging.basicConfig(format="%(asctime)s %(message)s")
     stopped = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
