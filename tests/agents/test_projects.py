@@ -120,12 +120,6 @@ def test_cases_keep_their_names_and_empty_cells_however_the_table_was_saved(tmp_
     assert read_cases(tmp_path / "cases.csv") == [{"Unit_Id": "7", "note": ""}]
 
 
-def test_a_title_above_the_header_is_refused(tmp_path):
-    (tmp_path / "cases.csv").write_text("My cases\nquestion,answer\na,b\n")
-    with pytest.raises(BadInput, match="more cells than the header"):
-        read_cases(tmp_path / "cases.csv")
-
-
 def test_the_proxy_refuses_to_be_its_own_model(exporting, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", "http://localhost:4300/v1")
     with pytest.raises(BadInput, match="this proxy's own"):

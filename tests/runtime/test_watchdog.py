@@ -71,14 +71,14 @@ def test_training_stops_when_no_module_can_be_written_and_goes_on_with_other_set
     assert rows(out, "SELECT count(*) FROM calls WHERE outcome = 'refused'") == [(min(iterations, 3),)]
 
     with pytest.raises(BadInput, match="seed was 0"):
-        run(coding_project(project, server.url, training=training, seed=1), out)
+        run(coding_project(project, server.url, training=training, seed=1), out, ["train"])
     coding_project(project, server.url, training=training, authoring={"max_tokens": 40})
     run(project, out, ["train"])
     assert measure([run(project, out)]).overall.verdict == "better"
     assert rows(out, "SELECT count(*) FROM calls WHERE stage = 'analyse' AND attempt > 1") == [(0,)]
     asyncio.run(replay(verified(out), Progress()))
     with pytest.raises(BadInput, match="max_tokens was 40"):
-        run(coding_project(project, server.url, training=training, authoring={"max_tokens": 30}), out)
+        run(coding_project(project, server.url, training=training, authoring={"max_tokens": 30}), out, ["train"])
 
 
 def test_what_a_halted_stage_paid_for_is_not_bought_again(server, tmp_path):
