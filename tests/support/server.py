@@ -3,10 +3,9 @@
 import json
 import random
 import re
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from tests.support.loopback import LoopbackServer, QuietHandler
 from trinity.adapters.guesses import example_of
 
 INPUT_TOKENS, OUTPUT_TOKENS = 100, 10
@@ -101,7 +100,7 @@ def calling(provider, *calls, text=""):
     return Raw(stream([*found, ending, stop]))
 
 
-class Handler(BaseHTTPRequestHandler):
+class Handler(QuietHandler):
     def do_POST(self):
         self.server.bodies.append(sent := self.rfile.read(int(self.headers["content-length"])))
         body = json.loads(sent)
@@ -120,39 +119,21 @@ class Handler(BaseHTTPRequestHandler):
             text = str(raw)
         except Refusal as refusal:
             status, headers, text = refusal.status, refusal.headers, refusal.text
-        self.send_response(status)
-        for name, value in headers.items():
-            self.send_header(name, value)
-        self.end_headers()
+        self.begin(status, headers)
         self.wfile.write(text.encode())
 
     def break_off(self, text, headers, how):
-        self.send_response(200)
-        for name, value in (headers | {"content-length": 10**6}).items():
-            self.send_header(name, value)
-        self.end_headers()
+        self.begin(200, headers | {"content-length": 10**6})
         self.wfile.write(text.partition("event: content_block_stop")[0][: -10 if text[0] == "{" else None].encode())
         for _ in range(0 if how == "cut" else 600):
             time.sleep(0.1)
             self.wfile.write(stream([{"type": "ping"}] * (how == "ping")).encode())
 
-    def log_message(self, *_):
-        pass
 
-
-class ModelServer(ThreadingHTTPServer):
-    request_queue_size = 128
-    daemon_threads = True
-
+class ModelServer(LoopbackServer):
     def __init__(self, policy=follower):
-        super().__init__(("127.0.0.1", 0), Handler)
+        super().__init__(Handler)
         self.policy, self.requests, self.bodies, self.headers, self.times = policy, [], [], [], []
-        self.url = f"http://127.0.0.1:{self.server_port}/v1"
-        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def handle_error(self, *_):
         """A killed client is no error of the server's."""
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()

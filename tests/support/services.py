@@ -12,10 +12,10 @@ import struct
 import threading
 import zlib
 from dataclasses import dataclass
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from genai_prices import Usage, calc_price
 
+from tests.support.loopback import LoopbackServer, QuietHandler
 from tests.support.server import Refusal, stream
 
 THOUGHT, SAID, KEY = 1500, 8, "key-of-the-mock"
@@ -61,7 +61,7 @@ def _stated(texts):
     return found and json.loads(found[1])
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(QuietHandler):
     def do_POST(self):
         body, service = json.loads(self.rfile.read(int(self.headers["content-length"]))), self.server
         with service.lock:
@@ -73,34 +73,23 @@ class _Handler(BaseHTTPRequestHandler):
             except Refusal as refusal:
                 service.refusals.append(refusal.text)
                 status, kind, data = refusal.status, "application/json", refusal.text.encode()
-        self.send_response(status)
-        self.send_header("content-type", kind)
-        self.end_headers()
+        self.begin(status, {"content-type": kind})
         self.wfile.write(data)
 
-    def log_message(self, *_):
-        pass
 
-
-class Service(ThreadingHTTPServer):
+class Service(LoopbackServer):
     """`policy` takes an `Asked`, and gives a text, or a tool's name and its arguments."""
 
-    request_queue_size, daemon_threads, path = 128, True, "/v1"
     #: Without an id in genai-prices, a million tokens cost $1 in, $0.10 from the cache, and $3 out.
     writes_cache, listed_as = False, None
 
     def __init__(self, policy):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.policy, self.lock, self.url = policy, threading.Lock(), f"http://127.0.0.1:{self.server_port}{self.path}"
+        super().__init__(_Handler)
+        self.policy, self.lock = policy, threading.Lock()
         self.bill, self.requests, self.refusals = 0.0, [], []
         #: How the next replies fail, after they were worked out and billed.
         self.failures = []
         self.thought = THOUGHT
-        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
 
     def admits(self, headers):
         return headers.get("authorization") == f"Bearer {KEY}"

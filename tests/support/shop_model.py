@@ -5,9 +5,8 @@ It looks up the prices of the items in a question, all at once, and adds them. I
 
 import json
 import re
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from tests.support.loopback import LoopbackServer, QuietHandler
 from tests.support.server import Refusal, stream
 
 FEE, RULE = 7, "Add the fee."
@@ -100,7 +99,7 @@ def responses(answer, streamed, body):
     return stream([*events, {"type": "response.completed", "response": response}]) if streamed else response
 
 
-class Handler(BaseHTTPRequestHandler):
+class Handler(QuietHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         status, headers = 200, {"content-type": "text/event-stream" if body.get("stream") else "application/json"}
@@ -112,30 +111,20 @@ class Handler(BaseHTTPRequestHandler):
             reply = write(self.server.policy(body), body.get("stream"), body)
         except Refusal as refusal:
             status, headers, reply = refusal.status, refusal.headers, refusal.text
-        self.send_response(status)
-        for name, value in headers.items():
-            self.send_header(name, value)
-        self.end_headers()
+        self.begin(status, headers)
         first, gap, rest = (reply if isinstance(reply, str) else json.dumps(reply)).partition("\n\n")
         self.wfile.write((first + gap).encode())
         if rest and self.server.midway():
             self.wfile.write(rest.encode())
 
-    def log_message(self, *_):
-        pass
 
-
-class ShopModel(ThreadingHTTPServer):
-    request_queue_size, daemon_threads = 128, True
-
+class ShopModel(LoopbackServer):
     def __init__(self, policy=shopkeeper):
-        super().__init__(("127.0.0.1", 0), Handler)
+        super().__init__(Handler)
         self.routes = {"/v1/chat/completions": chat, "/v1/messages": messages, "/v1/responses": responses}
         self.policy, self.requests, self.headers = policy, [], []
         #: Called after a stream's first event. If it returns False, the stream breaks off.
         self.midway = lambda: True
-        self.url = f"http://127.0.0.1:{self.server_port}/v1"
-        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def table(self, provider="openai", **more):
         prices = {"usd_per_mtok": {"input": 1, "output": 5}, "retries": 0}
@@ -143,7 +132,3 @@ class ShopModel(ThreadingHTTPServer):
 
     def handle_error(self, *_):
         """A killed client is no error of the server's."""
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()

@@ -1,6 +1,5 @@
 """Logged conversations, in Anthropic's or OpenAI's formats, as steps of observation and action."""
 
-import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -8,12 +7,13 @@ from typing import Any, NamedTuple
 
 from pydantic import JsonValue
 
-from trinity.core.data import JsonObject, legible, parse_json
+from trinity.core.data import JsonObject, legible
 from trinity.core.driver import Observation
 from trinity.core.errors import BadInput
 from trinity.core.files import json_lines
 from trinity.core.messages import Image, Part, ProviderBlock, Text, ToolCall, ToolResult
 from trinity.core.text import explain
+from trinity.core.tools import action_of_call
 from trinity.wire.chat import CHAT
 from trinity.wire.dialect import MISSHAPEN, THINKING_TYPES
 from trinity.wire.messages import MESSAGES
@@ -72,7 +72,7 @@ def _steps(messages: list[Any]) -> tuple[list[LoggedStep], Observation]:
             seen = _observation(parts, calls)
             continue
         calls, said = [part for part in parts if isinstance(part, ToolCall)], _observation(parts, []).text
-        actions = [*map(_action, calls)]
+        actions = [*map(action_of_call, calls)]
         steps.append(LoggedStep(seen, actions[0] if len(actions) == 1 else actions or said, said if calls else ""))
         seen = Observation(text="")
     return steps, seen
@@ -105,14 +105,7 @@ def _observation(parts: list[Part], calls: list[ToolCall]) -> Observation:
             texts.append(part.text)
         elif isinstance(part, Image):
             images.append(part.data)
-        elif isinstance(part, ProviderBlock) and (kind := str(part.block.get("type"))) not in (*THINKING_TYPES,):
+        elif isinstance(part, ProviderBlock) and (kind := str(part.block.get("type"))) not in THINKING_TYPES:
             is_media = any(word in kind for word in ("image", "audio", "file", "document"))
             texts.append(f"(A block of type {kind} is not shown.)" if is_media else legible(part.block))
     return Observation(text="\n".join(texts), images=images)
-
-
-def _action(call: ToolCall) -> JsonValue:
-    arguments: JsonValue = call.arguments
-    with contextlib.suppress(ValueError):
-        arguments = parse_json(call.arguments)
-    return {"tool": call.name, "arguments": arguments}

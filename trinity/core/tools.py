@@ -5,7 +5,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trinity.core.data import JsonObject, Record
+from pydantic import JsonValue
+
+from trinity.core.data import JsonObject, Record, parse_json
+from trinity.core.messages import ToolCall
 from trinity.core.schemas import definitions_of, object_of, one_of, require_schema
 
 #: The key in an action schema that says how many of its first alternatives are tools.
@@ -70,6 +73,14 @@ def tools_in(schema: Any) -> tuple[list[Tool], JsonObject | None]:
         if (fields := call["properties"])
     ]
     return tools, next(map(whole, schema["anyOf"][count:]), None)
+
+
+def action_of_call(call: ToolCall) -> JsonValue:
+    """Arguments that are not JSON stay text."""
+    try:
+        return {"tool": call.name, "arguments": parse_json(call.arguments)}
+    except ValueError:
+        return {"tool": call.name, "arguments": call.arguments}
 
 
 def reworded(schema: JsonObject, descriptions: Mapping[str, str]) -> JsonObject:

@@ -10,7 +10,7 @@ from trinity.core.driver import FREE_TEXT
 from trinity.core.messages import Part, ProviderBlock, Text, ToolCall
 from trinity.core.model import Reply, Request
 from trinity.core.schemas import definitions_of, object_of, one_of, validated, violation
-from trinity.core.tools import Tool, reworded_tool, tools_in
+from trinity.core.tools import Tool, action_of_call, reworded_tool, tools_in
 from trinity.harness.module import Module
 
 _QUERY: JsonObject = {"type": "string"}
@@ -40,7 +40,7 @@ class Format(Protocol):
 def format_for(action_schema: JsonObject, modules: Mapping[str, Module], *, native: bool) -> Format:
     """Choose the format for an action schema. `native` says that the model can call tools."""
     if action_schema == FREE_TEXT:
-        return FreeFormat(action_schema, {})
+        return FreeFormat(action_schema)
     return (NativeFormat if native and tools_in(action_schema)[0] else JsonFormat)(action_schema, modules)
 
 
@@ -132,8 +132,8 @@ class NativeFormat:
 class FreeFormat(NativeFormat):
     """The reply's text is the action. With no schema and no tools, the actor has no way to call a module."""
 
-    def __init__(self, action_schema: JsonObject, modules: Mapping[str, Module]) -> None:
-        self._offer((), modules)
+    def __init__(self, action_schema: JsonObject) -> None:
+        self._offer((), {})
         self._other, self._json, self.stated = action_schema, None, None
 
     def _read_text(self, reply: Reply) -> JsonValue:
@@ -158,14 +158,6 @@ class AgentFormat(NativeFormat):
     def _read_call(self, call: ToolCall) -> JsonValue | Query:
         """The agent may run a call that does not quite fit its schema, so a veto has to see that too."""
         return super()._read_call(call) if call.name in self._modules else action_of_call(call)
-
-
-def action_of_call(call: ToolCall) -> JsonValue:
-    """Arguments that are not JSON stay text."""
-    try:
-        return {"tool": call.name, "arguments": parse_json(call.arguments)}
-    except ValueError:
-        return {"tool": call.name, "arguments": call.arguments}
 
 
 def _saying(reply: Reply, parts: Sequence[Part]) -> Reply:

@@ -14,10 +14,10 @@ from trinity.core.data import canonical
 from trinity.core.messages import Content, Message
 from trinity.core.model import Complete, Listener, ProviderError, Reply, Request, Turn
 from trinity.core.sandbox import Sandbox
+from trinity.core.tools import action_of_call
 from trinity.harness.agent import ActorTraits
 from trinity.harness.endpoint.cells import BorrowedCell, CellLender
 from trinity.harness.endpoint.turns import turn_of
-from trinity.harness.formats import action_of_call
 from trinity.harness.middleware import Checkpoint, Middleware, StepLog
 from trinity.harness.module import Harness
 from trinity.harness.runner import Runner

@@ -10,8 +10,7 @@ from trinity.core.messages import Content, Image, Message, Text, ToolResult
 from trinity.core.model import PastStep, Request, Turn
 from trinity.core.schemas import read_object
 from trinity.core.text import clip
-from trinity.core.tools import schema_of_calls
-from trinity.harness.formats import action_of_call
+from trinity.core.tools import action_of_call, schema_of_calls
 
 
 def turn_of(request: Request) -> Turn | None:
