@@ -61,6 +61,9 @@ async def pick_starter(context: Context, address: Address, dossier: Dossier) -> 
     # A small author leans to the first choice, so settings of a starter that was tried wait for the others.
     used = {module.id for each in dossier.candidates for module in each.harness.modules}
     options.sort(key=lambda option: (option.module.asks, option.module.id in used))
+    # It also picks almost blindly, so starters that cost further calls wait until the free ones that speak were tried.
+    if any(not option.module.asks and option.module.id not in used for option in options):
+        options = [option for option in options if not option.module.asks]
     brief = Brief(dossier.node.id, None, [*dossier.tasks], leader, [*dossier.fresh], [], options)
     dossier.show(dossier.fresh)
     async for _, proposal in pick(context, address, brief):
