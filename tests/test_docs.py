@@ -3,11 +3,13 @@
 import json
 import re
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 
 from tests.support.projects import TASKS, rows, run, write_project
+from trinity import __version__
 from trinity.adapters.builtin import agent, gym, items, program, web
 from trinity.cli.app import app
 from trinity.cli.discover_app import discover_app
@@ -81,15 +83,21 @@ def test_the_example_program_acts_with_an_export(reference, server, tmp_path, mo
     assert names["action"] == 42
 
 
-@pytest.mark.parametrize("page", ["your-own-agent.md", "../README.md"])
-def test_the_example_agent_is_optimized_and_served(server, tmp_path, monkeypatch, page):
+def test_the_readmes_agent_is_optimized_and_served(server, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     server.policy = lambda _: "Hello."
     cases = [{"question": f"Greet guest {number}.", "answer": "Hello."} for number in range(30)]
     model = {"provider": "openai", "model": "m", "base_url": server.url, "usd_per_mtok": {"input": 1, "output": 1}}
+    program = block("../README.md", "python") + block("../README.md", "python", 1)
     for _ in range(2):
-        exec(block(page, "python"), names := {"CASES": cases, "MODEL": model})
+        exec(program, names := {"CASES": cases, "MODEL": model})
     assert (names["result"].base, names["answer"]) == (1, "Hello.")
+
+
+def test_the_install_page_names_this_releases_wheel_and_every_extra():
+    page, project = (ROOT / "docs/install.md").read_text(), tomllib.loads((ROOT / "pyproject.toml").read_text())
+    assert f"dist/trinity_rsi-{__version__}-py3-none-any.whl" in page
+    assert [extra for extra in project["project"]["optional-dependencies"] if f"`{extra}`" not in page] == ["dev"]
 
 
 def test_every_link_leads_somewhere():

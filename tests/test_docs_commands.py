@@ -18,8 +18,8 @@ from trinity.pipeline.exports import export_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*/README.md"))]
-#: Their commands need a real model, a cluster or a browser. The tests of those features run them.
-ELSEWHERE = ("results.md", "dask.md", "prefect.md")
+#: Their commands need a real model, a cluster, a browser or a proxy. Other tests run them.
+ELSEWHERE = ("results.md", "dask.md", "prefect.md", "tutorial.md")
 VALUES = {"RUN...": "RUN", "QUERY": "FROM gates", "TEAM": "RUN", "QUESTION": "Say zero.", "TASK": "flat-maze"}
 
 
