@@ -18,7 +18,7 @@ from trinity.config.project import Project
 from trinity.core.background import Background
 from trinity.core.data import JsonObject, canonical, digest, readable
 from trinity.core.errors import BadInput, Interrupted
-from trinity.core.text import counted, printable
+from trinity.core.text import printable
 from trinity.deploy.clients import ModelChoice, config_of
 from trinity.evaluation.statistics import Verdict
 from trinity.harness.export import FILE_NAME, write_export
@@ -28,8 +28,11 @@ from trinity.pipeline.exports import export_of
 from trinity.pipeline.run import open_run, run_pending
 from trinity.pipeline.stages import WHOLE_RUN
 from trinity.reports import words
-from trinity.reports.metrics import measure
+from trinity.reports.diagnosis.diagnosis import diagnose
+from trinity.reports.episode_cost import episode_costs
+from trinity.reports.metrics import measure_sources
 from trinity.reports.progress import ProgressDisplay
+from trinity.reports.sources import opened
 from trinity.runtime.host import Host, open_host
 
 _TASK = "agent"
@@ -194,15 +197,16 @@ def _code_of(function: object) -> object:
 
 
 def _result_of(run: Path) -> Optimized:
-    metrics, routed = measure([run]), export_of(run).routed(_TASK)
-    assert metrics.overall is not None and routed is not None
+    with opened([run]) as [source]:
+        metrics = measure_sources([source])
+        diagnosis, costs = diagnose(source, metrics), episode_costs(source)
+    routed = export_of(run).routed(_TASK)
+    assert metrics.overall is not None and routed is not None and diagnosis is not None
     score, harness = metrics.overall, routed[0].harness.with_skill(routed[1])
-    low, high = map(words.points, score.interval)
     lines = [
-        f"{words.CLAIMS[score.verdict]}: {words.points(score.gain)} points ({low} to {high}), from "
-        f"{words.percent(score.base)} to {words.percent(score.trained)} on {counted(score.instances, 'sealed case')}.",
-        f"Harness: {harness.label}." + f" {words.UNPROVEN}" * metrics.runs[0].unproven,
-        f"Cost: {words.cost(metrics.model_usage)}. For more, run: trinity metrics {run}",
+        *diagnosis.lines(),
+        *([words.episode_change(*costs)] if costs and not score.same_agent else []),
+        f"Cost of the run: {words.cost(metrics.model_usage)}. For the report: trinity metrics {run} --html report.html",
         *(f"Warning: {text}" for text in metrics.warnings),
     ]
     summary = printable("\n".join(lines))

@@ -283,7 +283,7 @@ def test_a_gain_too_small_to_prove_is_delivered_and_called_unproven(server, tmp_
     server.policy = Reader(move(modules=[draft(HALF)]))
     tasks = [TASKS[0] | {"split": {"practice": 20, "gate": 20, "test": 4}}]
     print_metrics([out := run(search_project(tmp_path / "p", server.url, tasks=tasks), tmp_path / "run")])
-    assert re.search("No gain is claimed: .* its gain is unproven", capsys.readouterr().out)
+    assert re.search("The gain is not proven: .*\n.* delivered but unproven", capsys.readouterr().out)
     assert export_of(out).routed("sums")[0].harness.label == "adder"
 
 

@@ -181,7 +181,7 @@ def export(run: RunPath, out: Annotated[Path, typer.Option(metavar="DIR", help="
 
 @app.command()
 def evaluate(
-    export: Annotated[Path, typer.Argument(metavar="EXPORT", help="An export's folder.")],
+    export: Annotated[Path, typer.Argument(metavar="EXPORT", help="An export's folder, or a trained run's.")],
     project: ProjectPath,
     out: OutOption,
     finish: Annotated[bool, typer.Option("--finish", help="Seal the test although a task dropped out of it.")] = False,

@@ -8,9 +8,20 @@ from trinity.cli.text import print_table
 from trinity.core.errors import BadInput
 from trinity.core.files import write_whole
 from trinity.core.text import printable
-from trinity.reports.metrics import RunMetrics, measure
+from trinity.reports.diagnosis.diagnosis import diagnose
+from trinity.reports.episode_cost import episode_costs
+from trinity.reports.metrics import RunMetrics, measure, measure_sources
+from trinity.reports.sources import Source, opened
 from trinity.reports.spreadsheet import as_csv
-from trinity.reports.tables import Table, arms_table, changes_table, scores_table, search_tables, spend_table, verdict
+from trinity.reports.tables import (
+    Table,
+    arms_table,
+    changes_table,
+    episode_table,
+    scores_table,
+    search_tables,
+    spend_table,
+)
 from trinity.reports.team_tables import team_tables
 
 
@@ -32,36 +43,41 @@ def write_page(runs: Sequence[Path], file: Path) -> None:
 
 
 def print_metrics(runs: Sequence[Path], by: str = "stage") -> None:
-    metrics = measure(runs)
-    for run in metrics.runs:
-        if len(metrics.runs) > 1:
-            print(printable(f"\n== {run.run}"))
-        if run.discovery:
-            print(f"\nDiscovered: {run.discovery.sentence}")
-        if run.changes:
-            _print(changes_table(run))
-        elif run.search:
-            for table in search_tables(run.search):
-                _print(table)
-        elif {"train", "route"} & {*metrics.model_usage.by_stage}:
-            print("\nLearnt: nothing. No change has been judged.")
-        _print_scores(run)
-        for table in team_tables(run):
+    """Print the tables, and then the diagnoses, since a terminal shows its last lines."""
+    with opened(runs) as sources:
+        metrics, several = measure_sources(sources), len(sources) > 1
+        for source, run in zip(sources, metrics.runs, strict=True):
+            if several:
+                print(printable(f"\n== {run.run}"))
+            _print_run(source, run, began_training=bool({"train", "route"} & {*metrics.model_usage.by_stage}))
+        _print(spend_table(metrics, by))
+        for warning in metrics.warnings:
+            print(f"Warning: {printable(warning)}")
+        for source in sources:
+            if diagnosis := diagnose(source, measure_sources([source]) if several else metrics):
+                print(printable("\n".join([f"\n== {source.name}" * several, *diagnosis.lines()])))
+
+
+def _print_run(source: Source, run: RunMetrics, *, began_training: bool) -> None:
+    if run.discovery:
+        print(f"\nDiscovered: {run.discovery.sentence}")
+    if run.changes:
+        _print(changes_table(run))
+    elif run.search:
+        for table in search_tables(run.search):
             _print(table)
-    _print(spend_table(metrics, by))
-    for warning in metrics.warnings:
-        print(f"Warning: {printable(warning)}")
-
-
-def _print_scores(run: RunMetrics) -> None:
-    if run.overall is None:
-        return
-    _print(scores_table(run, run.overall))
-    if len(run.arms) > 2:
-        _print(arms_table(run))
-    if run.unhelped_tasks:
-        print(printable(f"\nNo module that helps was found for: {', '.join(run.unhelped_tasks)}"))
-    print(f"\n{verdict(run, run.overall)}")
+    elif began_training:
+        print("\nLearnt: nothing. No change has been judged.")
+    if run.overall is not None:
+        _print(scores_table(run, run.overall))
+        if len(run.arms) > 2:
+            _print(arms_table(run))
+        if run.unhelped_tasks:
+            print(printable(f"\nNo module that helps was found for: {', '.join(run.unhelped_tasks)}"))
+        if costs := episode_costs(source):
+            _print(episode_table(costs, run.overall))
+    for table in team_tables(run):
+        _print(table)
 
 
 def _print(table: Table) -> None:

@@ -126,6 +126,15 @@ def detectable_gain(pairs: int, claims: int = 1) -> float | None:
     return None
 
 
+def cases_to_confirm(gain: float, margin: float, cases: int) -> int:
+    """The fresh cases that show `gain` with 80% power, if a test of `cases` gave it an interval of +-`margin`.
+
+    It is at least twice as many, since the interval of a small test says little about the spread.
+    """
+    errors = (_Z + NormalDist().inv_cdf(0.8)) * margin / _Z / gain
+    return max(math.ceil(cases * errors**2 + 1 / gain), 2 * cases)
+
+
 def cases_needed(gain: float, trials: int) -> int:
     """The test cases that show this gain with 80% power, for a typical agent and change.
 

@@ -12,8 +12,8 @@ from trinity.config.project import Project
 from trinity.core.errors import BadInput
 from trinity.core.extras import require_extra
 from trinity.flows.interrupts import interruptible
-from trinity.harness.export import read_export
 from trinity.ledger import run as runs
+from trinity.pipeline.exports import export_in
 from trinity.pipeline.run import Pending, open_run
 from trinity.pipeline.stages import WHOLE_RUN, before
 from trinity.runtime.host import Host, open_host
@@ -44,7 +44,7 @@ class Launch:
         export: Path | None = None,
     ) -> Self:
         project, folder = load_project(path, trains=export is None)
-        project = project.with_given(plan=plan and load_plan(plan), export=export and read_export(export).as_json())
+        project = project.with_given(plan=plan and load_plan(plan), export=export and export_in(export).as_json())
         source = _one_source(command, [each for each in sources if each is not None])
         stages: Sequence[str] = {"run": WHOLE_RUN, "evaluate": ("discover", "evaluate")}.get(command, [command])
         if export is not None and project.discover is not None:

@@ -6,7 +6,7 @@ from trinity import __version__
 from trinity.config.project import Project
 from trinity.core.errors import BadInput
 from trinity.evaluation.register import Register
-from trinity.harness.export import Export, KnownTask
+from trinity.harness.export import FILE_NAME, Export, KnownTask, read_export
 from trinity.ledger import run as runs
 from trinity.ledger.reader import Reader
 from trinity.ledger.verify import Inspection
@@ -15,6 +15,11 @@ from trinity.runtime.episode import Pool
 from trinity.stages.discover.stage import Handoff
 from trinity.stages.route.results import Results
 from trinity.stages.train.results import Training
+
+
+def export_in(folder: Path) -> Export:
+    """Read an export's folder, or make the export of a run's."""
+    return export_of(folder) if runs.stages_in(folder) and not (folder / FILE_NAME).exists() else read_export(folder)
 
 
 def export_of(run: Path) -> Export:

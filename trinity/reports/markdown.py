@@ -1,30 +1,45 @@
-"""A run's tree, scores and spend in Markdown, for Prefect's artifacts."""
+"""A run's diagnosis, scores, tree and spend in Markdown, for Prefect's artifacts. Its column is narrow."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from trinity.core.text import one_line, printable
+from trinity.reports.diagnosis.diagnosis import Diagnosis, diagnose
+from trinity.reports.diagnosis.prose import spans
+from trinity.reports.episode_cost import episode_costs
 from trinity.reports.metrics import RunMetrics, measure_sources
 from trinity.reports.sources import opened
-from trinity.reports.tables import Table, scores_table, spend_table, verdict
+from trinity.reports.tables import Table, episode_table, scores_table, spend_table
 from trinity.reports.team_tables import team_tables
 from trinity.stages.analyse.stage import Analysis
+
+_SCORES = ("task", "bare", "trained", "gain", "95% interval", "verdict")
+_SPEND = ("stage", "dollars", "calls", "input tokens", "output tokens")
 
 
 def documents_of(run: Path) -> dict[str, str]:
     """Return the Markdown documents by key, leaving out those whose stage the run has not reached."""
-    with opened([run]) as sources:
-        metrics, analysis = measure_sources(sources), sources[0].output("analyse")
+    with opened([run]) as [source]:
+        metrics, analysis = measure_sources([source]), source.output("analyse")
+        diagnosis, costs = diagnose(source, metrics, "form"), episode_costs(source)
     [measured] = metrics.runs
+    scores = [*_diagnosis(diagnosis)] if diagnosis and diagnosis.outcome != "unfinished" else []
+    if overall := measured.overall:
+        table = scores_table(measured, overall)
+        # A cohort's row is named in the column that is left out.
+        rows = [[f"all {row[1]}" if row[0] == "all" else row[0], *row[1:]] for row in table.rows]
+        tables = [_only(table._replace(rows=rows), _SCORES), *([episode_table(costs, overall)] if costs else [])]
+        scores += map(_titled, tables)
     warnings = (f"Warning: {literal(warning)}" for warning in metrics.warnings)
     parts = {
-        "tree": analysis and _table(_tree(Analysis.model_validate_json(analysis), measured)),
-        "scores": (overall := measured.overall)
-        and f"{verdict(measured, overall)}\n\n{_table(scores_table(measured, overall))}",
-        "teams": "\n\n".join(f"## {each.title}\n\n{_table(each)}" for each in team_tables(measured)),
-        "spend": "\n\n".join([_table(spend_table(metrics)), *warnings]),
+        "tree": analysis and _tree(Analysis.model_validate_json(analysis), measured),
+        "scores": "\n\n".join(scores),
+        "teams": "\n\n".join(map(_titled, team_tables(measured))),
+        "spend": "\n\n".join([_table(_only(spend_table(metrics), _SPEND)), *warnings]),
     }
-    return {key: f"# {key.capitalize()} of {literal(str(run))}\n\n{part}\n" for key, part in parts.items() if part}
+    name = literal(run.resolve().name)
+    return {key: f"# {key.capitalize()} of {name}\n\n{part}\n" for key, part in parts.items() if part}
 
 
 def literal(text: str) -> str:
@@ -34,6 +49,26 @@ def literal(text: str) -> str:
     return f"{fence} {line} {fence}" if line else ""
 
 
+def _diagnosis(diagnosis: Diagnosis) -> Iterator[str]:
+    yield from (f"**{diagnosis.verdict}**", _prose(diagnosis.cause), "## What to do next")
+    steps = enumerate(diagnosis.steps, 1)
+    yield "\n".join(f"{number}. **{each.title}.** {_prose(each.how)} {each.price}." for number, each in steps)
+    yield from filter(None, [diagnosis.caution])
+
+
+def _prose(sentence: str) -> str:
+    return "".join(literal(piece) if is_code else piece for piece, is_code in spans(sentence))
+
+
+def _only(table: Table, header: tuple[str, ...]) -> Table:
+    places = [*map(table.header.index, header)]
+    return table._replace(header=header, rows=[[row[place] for place in places] for row in table.rows])
+
+
+def _titled(table: Table) -> str:
+    return f"## {table.title}\n\n{_table(table)}"
+
+
 def _table(table: Table) -> str:
     header, *rows = ([*map(_cell, row)] for row in [table.header, *table.rows])
     lines = [f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]]
@@ -41,19 +76,23 @@ def _table(table: Table) -> str:
 
 
 def _cell(value: object) -> str:
-    return text if re.fullmatch(r"([a-zA-Z0-9 %+,()-]|(?<=\d)\.(?=\d))*", text := str(value)) else literal(text)
+    return text if re.fullmatch(r"([a-zA-Z0-9 $%+,()-]|(?<=\d)\.(?=\d))*", text := str(value)) else literal(text)
 
 
-def _tree(analysis: Analysis, run: RunMetrics) -> Table:
+def _tree(analysis: Analysis, run: RunMetrics) -> str:
+    """A nested list. The nodes come parents first, each before its next sibling."""
     kept = [(change.node, change.module) for change in run.changes if change.kept]
     kept += [(each.node, each.harness) for each in (run.search.deliveries if run.search else ()) if each.candidate]
-    rows = [
-        [
-            node.id,
-            capability.definition if (capability := analysis.capability_of(node)) else "",
-            ", ".join(node.tasks),
-            ", ".join(name for at, name in kept if at == node.id),
+    lines = []
+    for node in analysis.nodes:
+        capability, changes = analysis.capability_of(node), [name for at, name in kept if at == node.id]
+        details = [
+            literal(capability.definition) if capability else "",
+            f"Tasks: {', '.join(map(literal, node.tasks))}" * bool(node.tasks),
+            f"Kept: {', '.join(map(literal, changes))}" * bool(changes),
         ]
-        for node in analysis.nodes
-    ]
-    return Table("Tree", ["node", "capability", "tasks", "changes kept"], rows)
+        indent = "    " * node.id.count(">")
+        lines += [
+            f"  \n{indent}  ".join(filter(None, [f"{indent}- **{_cell(node.capability or node.id)}**", *details]))
+        ]
+    return "\n".join(lines)

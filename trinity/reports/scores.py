@@ -29,6 +29,8 @@ class Score(Figures):
     score_range: tuple[float, float] | None = Field(default=None, exclude_if=lambda ends: ends is None)
     #: Is any of its tasks graded? If not, the figures are shares of wins.
     graded: bool = Field(default=False, exclude_if=lambda graded: not graded)
+    #: Both arms are one agent and share its episodes, so nothing was compared and the interval means nothing.
+    same_agent: bool = Field(default=False, exclude_if=lambda same: not same)
 
     @property
     def width(self) -> float:
@@ -65,7 +67,7 @@ class Arm(Figures):
 
 
 def main_comparison(results: Results) -> Comparison | None:
-    return _compare(results, {task.task: _pairs(task, BARE_ARM, ROUTED) for task in results.tasks})
+    return _compare(results, BARE_ARM, ROUTED)
 
 
 def score_of(tasks: Sequence[Pairs]) -> Score:
@@ -94,10 +96,7 @@ def arms(results: Results) -> list[Arm]:
     found = []
     names = dict.fromkeys(arm.name for task in results.tasks for arm in task.arms)
     for name in sorted(names, key=lambda name: name.startswith(WITHOUT)):
-        bare, routed = (
-            _compare(results, {task.task: _pairs(task, base, name) for task in results.tasks})
-            for base in (BARE_ARM, ROUTED)
-        )
+        bare, routed = (_compare(results, base, name) for base in (BARE_ARM, ROUTED))
         tokens = [arm.tokens for task in results.tasks for arm in task.arms if arm.name == name and arm.won]
         known = [each for each in tokens if each is not None]
         if bare and routed:
@@ -117,12 +116,17 @@ def _pairs(task: TaskResult, base: str, other: str) -> Pairs:
         return []
     pairs = [(won[base].get(case), won[other].get(case)) for case in won[base] | won[other]]
     # The same agent on both sides would tie, so failed cases are added only to keep an empty task's weight.
-    same = pairs and (base == other or (task.played == BARE and {base, other} == {BARE_ARM, ROUTED}))
+    same = pairs and _is_one_agent(task, base, other)
     return pairs + [(None, None)] * (0 if same else len(task.pairs) + task.left_out - len(pairs))
 
 
-def _compare(results: Results, pairs: Mapping[str, Pairs]) -> Comparison | None:
+def _is_one_agent(task: TaskResult, base: str, other: str) -> bool:
+    return base == other or (task.played == BARE and {base, other} == {BARE_ARM, ROUTED})
+
+
+def _compare(results: Results, base: str, other: str) -> Comparison | None:
     """Score overall, by cohort and by task. A task with no complete pair has no score, but counts in the groups."""
+    pairs = {task.task: _pairs(task, base, other) for task in results.tasks}
     tasks = [task for task in results.tasks if pairs[task.task]]
     if not (scored := [task for task in tasks if _complete(pairs[task.task])]):
         return None
@@ -130,7 +134,11 @@ def _compare(results: Results, pairs: Mapping[str, Pairs]) -> Comparison | None:
 
     def scores(groups: Mapping[str, list[TaskResult]]) -> dict[str, Score]:
         family = _corrected_scores({name: [pairs[task.task] for task in group] for name, group in groups.items()})
-        return {name: _on_own_scale(score, groups[name]) for name, score in family.items()}
+        same = {name: all(_is_one_agent(task, base, other) for task in group) for name, group in groups.items()}
+        return {
+            name: _on_own_scale(score, groups[name]).model_copy(update={"same_agent": same[name]})
+            for name, score in family.items()
+        }
 
     return Comparison(
         overall=scores({"": tasks})[""],
@@ -140,13 +148,20 @@ def _compare(results: Results, pairs: Mapping[str, Pairs]) -> Comparison | None:
 
 
 def _on_own_scale(score: Score, tasks: Sequence[TaskResult]) -> Score:
-    ranges = {task.score_range for task in tasks}
+    ranges = {None if _holds_only_wins(task) else task.score_range for task in tasks}
     if len(ranges) > 1 or not (ends := next(iter(ranges))):
         return score.model_copy(update={"graded": any(ranges)})
     low, width = ends[0], ends[1] - ends[0]
     levels = {"base": low + width * score.base, "trained": low + width * score.trained, "gain": width * score.gain}
     interval = tuple(width * end for end in score.interval)
     return score.model_copy(update=levels | {"interval": interval, "score_range": ends, "graded": True})
+
+
+def _holds_only_wins(task: TaskResult) -> bool:
+    """Whether a task that is graded from 0 to 1 gave no other score, as under `optimize` with a scorer of bools."""
+    trials = task.repeats.trials if task.repeats else 1
+    values = [value for pair in task.pairs for value in (pair.base, pair.trained)]
+    return task.score_range == (0, 1) and all(round(trials * value, 9) % 1 == 0 for value in values)
 
 
 def _corrected_scores(groups: Mapping[str, Sequence[Pairs]]) -> dict[str, Score]:

@@ -1,7 +1,7 @@
 """The verified runs that a report is made from."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +9,7 @@ from pathlib import Path
 from trinity.config.project import Project
 from trinity.evaluation.test_uses import SealedTestUse, setup_of, training_of
 from trinity.harness.export import Export
+from trinity.harness.module import BARE
 from trinity.ledger import run as runs
 from trinity.ledger.snapshot import snapshot
 from trinity.ledger.verify import Inspection
@@ -36,6 +37,22 @@ class Source:
     @cached_property
     def training(self) -> Training | None:
         return Training.model_validate_json(output) if (output := self.output("train")) else None
+
+    @cached_property
+    def project(self) -> Project | None:
+        """As the last sealed stage had it."""
+        seals = [stage.seal for stage in [*self.stages.values(), self.test] if stage and stage.seal]
+        return Project.model_validate(seals[-1].project) if seals else None
+
+    @property
+    def is_optimized(self) -> bool:
+        """Whether `trinity.optimize` made it. Only there does the `agent` driver have no options."""
+        return self.project is not None and any(task.has_own_agent and not task.options for task in self.project.tasks)
+
+    def trained_arms(self, played: Iterable[tuple[str, str]]) -> dict[str, str]:
+        """Return each task's trained harness hash. If the results lack it, it is the only one `played` besides bare."""
+        other = {task: harness for task, harness in played if harness != BARE}
+        return {task.task: task.played or other.get(task.task, BARE) for task in self.results.tasks}
 
     @property
     def test_use(self) -> SealedTestUse | None:

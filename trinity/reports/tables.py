@@ -5,22 +5,25 @@ from typing import NamedTuple
 
 from trinity.core.text import clip
 from trinity.ledger.run import STAGES
+from trinity.reports.episode_cost import EpisodeCost
 from trinity.reports.metrics import Metrics, RunMetrics
 from trinity.reports.scores import Score
 from trinity.reports.search import SearchFigures
 from trinity.reports.usage import EpisodeTotals, Totals
 from trinity.reports.words import (
     CLAIMS,
-    UNPROVEN,
+    UNCHANGED,
     cost,
+    episode_figures,
     gain,
-    gain_with_unit,
     helpers,
     lead,
     level,
     pass_k,
+    percent,
     points,
     race,
+    result,
     span,
 )
 
@@ -80,12 +83,21 @@ def scores_table(run: RunMetrics, overall: Score) -> Table:
 
 
 def verdict(run: RunMetrics, overall: Score) -> str:
-    return f"{CLAIMS[overall.verdict]}: {gain_with_unit(overall)}, {span(overall)}." + f" {UNPROVEN}" * run.unproven
+    """The test's result in one line, for a log. A report gives the whole diagnosis."""
+    claim = UNCHANGED if overall.same_agent else CLAIMS[overall.verdict]
+    return f"{claim}: {result(overall)}." + " The harness is delivered, and its gain is unproven." * run.unproven
+
+
+def episode_table(costs: tuple[EpisodeCost, EpisodeCost], overall: Score) -> Table:
+    bare, trained = map(episode_figures, costs)
+    rows = [[name, *each.values()] for name, each in [("bare", bare), ("trained", trained)][: 2 - overall.same_agent]]
+    return Table("One episode, in the test", ["agent", *bare], rows)
 
 
 def _score(score: Score) -> list[object]:
     shares = [level(score, score.base), level(score, score.trained)]
-    return [score.instances, *shares, gain(score), span(score), score.verdict]
+    compared = ["", "", "unchanged"] if score.same_agent else [gain(score), span(score), score.verdict]
+    return [score.instances, *shares, *compared]
 
 
 def _trained(score: Score) -> str:
@@ -128,9 +140,16 @@ def spend_table(metrics: Metrics, by: str = "stage") -> Table:
 
 def _spend(name: str, spent: Totals, played: EpisodeTotals | None) -> list[object]:
     counted = [spent.input_tokens, spent.cache_read_tokens, spent.output_tokens, spent.thinking_tokens, spent.searches]
-    score = "" if played is None or played.mean_score is None else f"{played.mean_score:.3g}"
     return [
         *(name, spent.calls, spent.unknown_calls, *(["unknown"] * len(counted) if spent.uncounted else counted)),
         cost(spent),
-        *((played.episodes, f"{played.cost:g}", score) if played else ("", "", "")),
+        *((played.episodes, f"{played.cost:g}", _mean_score(played)) if played else ("", "", "")),
     ]
+
+
+def _mean_score(played: EpisodeTotals) -> str:
+    """In percent, if the scores are wins."""
+    if played.mean_score is None:
+        return ""
+    wins = played.won / max(played.episodes - played.failed, 1)
+    return percent(wins) if round(wins - played.mean_score, 6) == 0 else f"{played.mean_score:.3g}"

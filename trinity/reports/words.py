@@ -4,6 +4,7 @@ import math
 
 from trinity.core.text import counted
 from trinity.harness.module import BARE, REWORDINGS
+from trinity.reports.episode_cost import EpisodeCost
 from trinity.reports.scores import Score, TaskScore
 from trinity.reports.search import RacedCandidate
 from trinity.reports.usage import Totals
@@ -13,7 +14,7 @@ CLAIMS = {
     "worse": "The trained agent is worse",
     "unclear": "No gain is claimed",
 }
-UNPROVEN = "The trained harness is delivered all the same, and its gain is unproven."
+UNCHANGED = "No change was kept"
 
 
 def points(share: float) -> str:
@@ -48,11 +49,18 @@ def gain_with_unit(score: Score) -> str:
 
 
 def span(score: Score) -> str:
-    return " to ".join(gain(score, end) for end in score.interval)
+    return "same agent" if score.same_agent else " to ".join(gain(score, end) for end in score.interval)
 
 
 def lead(score: Score) -> str:
-    return f"{gain(score)} ({span(score)})"
+    return span(score) if score.same_agent else f"{gain(score)} ({span(score)})"
+
+
+def result(score: Score) -> str:
+    base, cases = level(score, score.base), f"on {counted(score.instances, 'sealed case')}"
+    if score.same_agent:
+        return f"the agent as it is scores {base} {cases}"
+    return f"{gain_with_unit(score)} ({span(score)}), from {base} to {level(score, score.trained)} {cases}"
 
 
 def pass_k(score: TaskScore) -> str:
@@ -68,6 +76,21 @@ def _on_scale(score: Score, figure: float) -> str:
 
 def dollars(usd: float | None) -> str:
     return "unknown" if usd is None else f"${usd:,.2f}" if usd >= 1 or usd == 0 else f"${usd:.4f}"
+
+
+def episode_figures(cost: EpisodeCost) -> dict[str, str]:
+    seconds = cost.seconds
+    return {
+        "dollars per 1,000": dollars(None if cost.usd is None else 1000 * cost.usd),
+        "latency": "not recorded" if seconds is None else f"{seconds:,.0f} s" if seconds >= 10 else f"{seconds:.2g} s",
+        "calls": f"{round(cost.calls, 2):g}",
+        "tokens": "unknown" if cost.tokens is None else f"{cost.tokens:,.0f}",
+    }
+
+
+def episode_change(bare: EpisodeCost, trained: EpisodeCost) -> str:
+    before, after = episode_figures(bare), episode_figures(trained)
+    return f"Episodes, bare and trained: {'; '.join(f'{name} {before[name]} and {after[name]}' for name in before)}."
 
 
 def spend_so_far(calls: int, usd: float | None, *, at_least: bool = False) -> str:

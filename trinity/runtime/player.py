@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
@@ -82,7 +83,11 @@ class Player:
                     return episode
             async with self._task_slots[spec.task.benchmark], self._slots:
                 self._budget.require_running()
+                started = time.monotonic()
                 episode = await self._with_retries(address, harness, spec)
+            if spec.pool == "test":
+                # An event of its own, since an episode has to come out the same in a replay.
+                self._journal.record_soon("duration", address, {"seconds": round(time.monotonic() - started, 4)})
             await self._journal.record("episode", address, episode.as_json())
         return episode
 

@@ -39,7 +39,7 @@ def page_of(folders: Sequence[Path]) -> str:
             parts=parts,
             together=measure_sources(sources) if len(sources) > 1 else None,
             claims=words.CLAIMS,
-            unproven=words.UNPROVEN,
+            unproven="The harness is delivered, and its gain is unproven.",
             stages=STAGES,
             release=__version__,
             script=script,

@@ -1,0 +1,1 @@
+"""What a run's result means, and what to do next."""

@@ -1,0 +1,79 @@
+"""What a run's episodes say about its scorer, its agent and its cases."""
+
+from dataclasses import dataclass
+
+from trinity.config.task import PoolSizes
+from trinity.ledger import query
+from trinity.ledger.run import TESTS
+from trinity.reports.sources import Source
+from trinity.stages.discover.stage import Handoff
+
+#: How an episode ends when the agent has given its answer.
+_ANSWERED = "('the agent returned', 'the environment ended it')"
+# A world has a scorer of its own.
+_BY_TASK = f"""
+SELECT task, count(*), count(*) FILTER (outcome = 'won'), count(*) FILTER (outcome = 'failed'),
+    count(*) FILTER (outcome = 'lost' AND reason NOT IN {_ANSWERED}), min(score), max(score)
+FROM episodes WHERE pool <> 'world' GROUP BY task ORDER BY task
+"""
+_REASONS = f"""
+SELECT outcome, reason FROM episodes WHERE pool <> 'world' AND outcome <> 'won' AND reason NOT IN {_ANSWERED}
+GROUP BY ALL ORDER BY count(*), reason
+"""
+_HALTS = "SELECT payload->>'text' FROM latest WHERE kind = 'halt'"
+
+
+@dataclass(frozen=True)
+class TaskOutcomes:
+    task: str
+    episodes: int
+    won: int
+    #: Technical failures.
+    failed: int
+    #: Lost before the agent had answered, as by a crash or a spent budget.
+    unanswered: int
+    lowest: float | None
+    highest: float | None
+
+    @property
+    def is_flat(self) -> bool:
+        """No episode was told from any other."""
+        return self.episodes > self.failed and self.won in (0, self.episodes - self.failed) and not self.scores_vary
+
+    @property
+    def scores_vary(self) -> bool:
+        return self.lowest != self.highest
+
+
+@dataclass(frozen=True)
+class EpisodeFacts:
+    tasks: list[TaskOutcomes]
+    #: The commonest reason for a technical failure, and for a loss without an answer.
+    failure: str
+    unanswered: str
+    halt: str
+
+    def total(self, figure: str) -> int:
+        return sum(getattr(each, figure) for each in self.tasks)
+
+
+def facts_of(source: Source) -> EpisodeFacts:
+    with query.over(source.folders("explore", "analyse", "train", *TESTS)) as connection:
+        tasks = [TaskOutcomes(*row) for row in query.with_memory_limit(connection, _BY_TASK)]
+        reasons = dict(query.with_memory_limit(connection, _REASONS))
+        halts = query.with_memory_limit(connection, _HALTS)
+    return EpisodeFacts(tasks, reasons.get("failed", ""), reasons.get("lost", ""), halts[-1][0] if halts else "")
+
+
+def tasks_with_listed_cases(source: Source) -> list[str]:
+    """The tasks for which another seed would only shuffle the same cases."""
+    output, project = source.output("discover"), source.project
+    if output is None or project is None:
+        return []
+    pools, found = Handoff.model_validate_json(output).pools, []
+    for task in project.tasks:
+        asked = task.split.test if isinstance(task.split, PoolSizes) else project.evaluation.instances
+        cases = pools[task.id].test
+        generated = not task.has_own_agent and all(case.instance.keys() == {"seed"} for case in cases)
+        found += [] if generated and len(cases) >= asked else [task.id]
+    return found
