@@ -137,7 +137,7 @@ def test_the_reports_show_the_candidates_as_text(searched, capsys):
     print_metrics([searched.run])
     assert re.search(r"Candidates.*revise adder.*Learnt.*system prompt \+ adder", capsys.readouterr().out, re.DOTALL)
     page = page_of([searched.run])
-    assert "+&lt;b&gt;Own." in page and "<b>Own" not in page and "in training after" in page
+    assert ">&lt;b&gt;Own." in page and "<b>Own" not in page and "in training after" in page
 
 
 def test_an_export_with_a_prompt_examples_and_an_ask_sends_what_its_run_sent(server, tmp_path):

@@ -9,6 +9,10 @@ CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", 
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-gpu"]
 
 
+#: A laptop's window and a phone's, in CSS pixels.
+DESKTOP, PHONE = {"width": 1280, "height": 800}, {"width": 390, "height": 750}
+
+
 @contextlib.contextmanager
 def browser_page(**options):
     with sync_playwright() as playwright:

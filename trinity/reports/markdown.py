@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trinity.core.text import one_line, printable
-from trinity.reports.diagnosis.diagnosis import Diagnosis, diagnose
+from trinity.reports.diagnosis.diagnosis import RunDiagnosis, diagnose
 from trinity.reports.diagnosis.prose import spans
 from trinity.reports.episode_cost import episode_costs
 from trinity.reports.metrics import RunMetrics, measure_sources
@@ -21,7 +21,7 @@ _SPEND = ("stage", "dollars", "calls", "input tokens", "output tokens")
 def documents_of(run: Path) -> dict[str, str]:
     """Return the Markdown documents by key, leaving out those whose stage the run has not reached."""
     with opened([run]) as [source]:
-        metrics, analysis = measure_sources([source]), source.output("analyse")
+        metrics, analysis = measure_sources([source]), source.analysis
         diagnosis, costs = diagnose(source, metrics, "form"), episode_costs(source)
     [measured] = metrics.runs
     scores = [*_diagnosis(diagnosis)] if diagnosis and diagnosis.outcome != "unfinished" else []
@@ -33,7 +33,7 @@ def documents_of(run: Path) -> dict[str, str]:
         scores += map(_titled, tables)
     warnings = (f"Warning: {literal(warning)}" for warning in metrics.warnings)
     parts = {
-        "tree": analysis and _tree(Analysis.model_validate_json(analysis), measured),
+        "tree": analysis and _tree(analysis, measured),
         "scores": "\n\n".join(scores),
         "teams": "\n\n".join(map(_titled, team_tables(measured))),
         "spend": "\n\n".join([_table(_only(spend_table(metrics), _SPEND)), *warnings]),
@@ -49,7 +49,7 @@ def literal(text: str) -> str:
     return f"{fence} {line} {fence}" if line else ""
 
 
-def _diagnosis(diagnosis: Diagnosis) -> Iterator[str]:
+def _diagnosis(diagnosis: RunDiagnosis) -> Iterator[str]:
     yield from (f"**{diagnosis.verdict}**", _prose(diagnosis.cause), "## What to do next")
     steps = enumerate(diagnosis.steps, 1)
     yield "\n".join(f"{number}. **{each.title}.** {_prose(each.how)} {each.price}." for number, each in steps)

@@ -10,9 +10,11 @@ from trinity.config.project import Project
 from trinity.evaluation.test_uses import SealedTestUse, setup_of, training_of
 from trinity.harness.export import Export
 from trinity.harness.module import BARE
+from trinity.harness.router import Routing
 from trinity.ledger import run as runs
 from trinity.ledger.snapshot import snapshot
 from trinity.ledger.verify import Inspection
+from trinity.stages.analyse.stage import Analysis
 from trinity.stages.route.results import Results
 from trinity.stages.train.results import Training
 
@@ -39,6 +41,18 @@ class Source:
         return Training.model_validate_json(output) if (output := self.output("train")) else None
 
     @cached_property
+    def analysis(self) -> Analysis | None:
+        return Analysis.model_validate_json(output) if (output := self.output("analyse")) else None
+
+    @cached_property
+    def routing(self) -> Routing | None:
+        """The harnesses that it trained, or those of the export that it evaluated."""
+        if self.training:
+            return self.training.routing
+        export = self.project and "evaluate" in self.stages and self.project.given.export
+        return Export.model_validate(export).routing if export else None
+
+    @cached_property
     def project(self) -> Project | None:
         """As the last sealed stage had it."""
         seals = [stage.seal for stage in [*self.stages.values(), self.test] if stage and stage.seal]
@@ -57,13 +71,12 @@ class Source:
     @property
     def test_use(self) -> SealedTestUse | None:
         """The training, setup and cases that its sealed test used."""
-        if self.test is None or self.test.seal is None:
+        if self.test is None or self.test.seal is None or self.routing is None:
             return None
         project, tasks = Project.model_validate(self.test.seal.project), self.results.tasks
-        routing = self.training.routing if self.training else Export.model_validate(project.given.export).routing
         setup = setup_of(project, self.results.plans, {task.task: task.played for task in tasks})
         cases = tuple(pair.case for task in tasks for pair in task.pairs)
-        return SealedTestUse(training=training_of(routing), setup=setup, cases=cases)
+        return SealedTestUse(training=training_of(self.routing), setup=setup, cases=cases)
 
     def output(self, stage: str) -> bytes | None:
         return runs.output_of(self.stages[stage]) if stage in self.stages and self.stages[stage].sealed else None

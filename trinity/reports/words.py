@@ -79,9 +79,9 @@ def dollars(usd: float | None) -> str:
 
 
 def episode_figures(cost: EpisodeCost) -> dict[str, str]:
-    seconds = cost.seconds
+    seconds, usd = cost.seconds, None if cost.usd is None else 1000 * cost.usd
     return {
-        "dollars per 1,000": dollars(None if cost.usd is None else 1000 * cost.usd),
+        "dollars per 1,000": f"${usd:,.2f}" if usd and usd >= 0.1 else dollars(usd),
         "latency": "not recorded" if seconds is None else f"{seconds:,.0f} s" if seconds >= 10 else f"{seconds:.2g} s",
         "calls": f"{round(cost.calls, 2):g}",
         "tokens": "unknown" if cost.tokens is None else f"{cost.tokens:,.0f}",

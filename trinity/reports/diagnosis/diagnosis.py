@@ -40,7 +40,7 @@ class Finding(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Diagnosis:
+class RunDiagnosis:
     """Its sentences are prose with code spans, but for the headline and the result, which hold nobody else's text."""
 
     outcome: RunOutcome
@@ -63,7 +63,7 @@ class Diagnosis:
         return [*filter(None, [self.verdict, self.cause, "What to do next:" * bool(steps), *steps, self.caution])]
 
 
-def diagnose(source: Source, metrics: Metrics, surface: Surface = "terminal") -> Diagnosis | None:
+def diagnose(source: Source, metrics: Metrics, surface: Surface = "terminal") -> RunDiagnosis | None:
     """Explain a run, whose own `metrics` these are. None for a team's, and for one with no sealed stage."""
     [run], project = metrics.runs, source.project
     if project is None or (run.overall is None and {"profile", *TEAMS} & source.stages.keys()):
@@ -71,7 +71,7 @@ def diagnose(source: Source, metrics: Metrics, surface: Surface = "terminal") ->
     advisor, facts = Advisor(source, project, metrics, surface), facts_of(source)
     if (score := run.overall) is None:
         outcome, headline, cause, steps = _unfinished(source, facts, advisor)
-        return Diagnosis(outcome, headline, "", cause, steps, "")
+        return RunDiagnosis(outcome, headline, "", cause, steps, "")
     if score.verdict != "unclear":
         found = (_better if score.verdict == "better" else _worse)(source, run, score, advisor)
     else:
@@ -82,7 +82,7 @@ def diagnose(source: Source, metrics: Metrics, surface: Surface = "terminal") ->
     if found.outcome != "broken" and (flat := [each.task for each in facts.tasks if each.is_flat and not each.won]):
         cause += f" No episode of {named(flat)} scored above any other, so check how it is scored."
     caution = _USED_UP * (found.outcome != "better")
-    return Diagnosis(found.outcome, found.headline, words.result(score), cause, found.steps, caution)
+    return RunDiagnosis(found.outcome, found.headline, words.result(score), cause, found.steps, caution)
 
 
 def _better(source: Source, run: RunMetrics, score: Score, advisor: Advisor) -> Finding:

@@ -7,7 +7,6 @@ from statistics import fmean
 
 from trinity.ledger.reader import Reader
 from trinity.reports.sources import Source
-from trinity.stages.analyse.stage import Analysis
 
 
 @dataclass(frozen=True)
@@ -16,6 +15,8 @@ class Point:
     #: None once a call had no known price.
     usd: float | None
     gain: float
+    #: The candidate whose race ended there.
+    candidate: int | None = None
 
 
 def curve_of(source: Source) -> list[Point]:
@@ -26,8 +27,7 @@ def curve_of(source: Source) -> list[Point]:
     batches: dict[tuple[str, str], list[float]] = defaultdict(list)
     gains: dict[str, float] = {}
     points = [Point(0, 0.0, 0.0)]
-    analysis = source.output("analyse")
-    tasks_at = {node.id: node.tasks for node in Analysis.model_validate_json(analysis).nodes} if analysis else {}
+    tasks_at = {node.id: node.tasks for node in source.analysis.nodes} if source.analysis else {}
     for folder in source.folders("explore", "analyse", "train"):
         with Reader.open(folder) as ledger:
             for event in ledger.events("call", "reply", "episode", "candidate"):
@@ -35,9 +35,9 @@ def curve_of(source: Source) -> list[Point]:
                 calls += event.kind == "call"
                 if event.kind == "reply":
                     usd = None if usd is None or payload["usd"] is None else usd + payload["usd"]
-                if event.kind == "candidate":
+                if event.kind == "candidate" and event.seq > source.stages["train"].begun_at:
                     gains |= dict.fromkeys(tasks_at[payload["node"]], payload["leader_gain"])
-                    points.append(Point(calls, usd, sum(gains.values()) / len(bare)))
+                    points.append(Point(calls, usd, sum(gains.values()) / len(bare), payload["number"]))
                 if event.kind != "episode" or payload["outcome"] == "failed":
                     continue
                 task, (scope, phase, _) = payload["task"], payload["address"].partition("/phase=practice/")
@@ -49,4 +49,4 @@ def curve_of(source: Source) -> list[Point]:
                     if len(batch) == len(bare[task]):
                         gains[task] = fmean(batch) - fmean(bare[task])
                         points.append(Point(calls, usd, sum(gains.values()) / len(bare)))
-    return [*{point.calls: point for point in [*points, Point(calls, usd, points[-1].gain)]}.values()]
+    return [*points, Point(calls, usd, points[-1].gain)]

@@ -8,25 +8,33 @@ from typing import Any
 
 from trinity.core.data import legible
 from trinity.core.driver import media_type
-from trinity.core.text import clip
-from trinity.harness.module import BARE
+from trinity.core.text import clip, one_line
+from trinity.harness.module import BARE, Harness
 from trinity.ledger.reader import Reader
+from trinity.reports.page.changes import delivered
 from trinity.reports.sources import Source
 
 #: Beyond these, a page would be too heavy to open. The ledger has everything.
 TEXT_CHARS, IMAGE_BYTES = 4000, 30 << 20
+_LABEL_CHARS = 120
 
 
 @dataclass(frozen=True)
 class Viewer:
-    #: For each task its matched pairs, each with the bare and the trained episode of the first trial.
-    tasks: dict[str, list[list[Any]]]
+    #: For each task its cases, to list and filter: the id, both arms' values, a label and the modules that spoke.
+    index: dict[str, list[list[Any]]]
+    #: In the same order, each case's instance and its episodes of the first trial: bare, and trained if that differs.
+    tasks: dict[str, list[dict[str, Any]]]
     #: Data URLs, by hash.
     images: dict[str, str]
 
+    @property
+    def modules(self) -> list[str]:
+        return sorted({name for cases in self.index.values() for *_, spoke in cases for name in spoke})
+
 
 def viewer_of(source: Source) -> Viewer | None:
-    if source.test is None:
+    if source.test is None or source.project is None:
         return None
     with Reader.open(source.test.folder) as ledger:
         played = {
@@ -34,50 +42,81 @@ def viewer_of(source: Source) -> Viewer | None:
             for each in ledger.payloads("episode")
             if each["pool"] == "test" and not re.search("/(arm|trial)=", each["address"])
         }
-        arms = _trained_arms(source, played)
-        tasks = {
-            task.task: [
-                [_episode(played[task.task, pair.case, arm]) for arm in (BARE, arms[task.task])] for pair in task.pairs
-            ]
-            for task in source.results.tasks
-        }
-        return Viewer(tasks, _images(ledger, tasks))
+        arms = source.trained_arms((task, harness) for task, _, harness in played)
+        own = {task.id for task in source.project.tasks if task.has_own_agent}
+        harnesses = {task: harness for task, _, harness in delivered(source)}
+        index, tasks = dict[str, list[list[Any]]](), dict[str, list[dict[str, Any]]]()
+        for task in source.results.tasks:
+            index[task.task], tasks[task.task] = [], []
+            for pair in task.pairs:
+                both = [played[task.task, pair.case, arm] for arm in dict.fromkeys([BARE, arms[task.task]])]
+                shown = [
+                    _conversation(each, harness, own_agent=(task.benchmark or task.task) in own)
+                    for each, harness in zip(both, [Harness(), harnesses[task.task]], strict=False)
+                ]
+                instance = clip(legible(both[0]["case"]["instance"]), TEXT_CHARS)
+                spoke = sorted({turn["module"] for turn in shown[-1]["turns"] if "module" in turn})
+                index[task.task].append([pair.case, float(pair.base), float(pair.trained), _label(both[0]), spoke])
+                tasks[task.task].append({"instance": instance, "episodes": shown})
+        return Viewer(index, tasks, _images(ledger, tasks))
 
 
-def _trained_arms(source: Source, played: dict[tuple[str, str, str], Any]) -> dict[str, str]:
-    """Return each task's trained harness hash. If the results lack it, it is the only one played besides bare."""
-    other = {task: harness for task, _, harness in played if harness != BARE}
-    return {task.task: task.played or other.get(task.task, BARE) for task in source.results.tasks}
+def _label(episode: Any) -> str:
+    return clip(one_line(episode["steps"][0]["observation"]["text"]), _LABEL_CHARS) if episode["steps"] else ""
 
 
-def _episode(episode: Any) -> dict[str, Any]:
-    steps = [
-        _seen(step["observation"])
-        | {
-            "notes": [
-                [note["module"], note["text"]]
-                for note in (each for kind in ("notes", "vetoes", "edits") for each in step["decision"].get(kind, ()))
-            ],
-            "action": step["decision"]["problem"] or clip(legible(step["decision"]["action"]), TEXT_CHARS),
-            "feedback": clip(step["feedback"] or "", TEXT_CHARS),
-        }
-        for step in episode["steps"]
-    ]
-    last = [_seen(episode["last"])] if episode["last"] else []
-    scored = f", with the score {episode['score']:g}" if "grade" in episode and episode["score"] is not None else ""
-    return {"won": episode["outcome"] == "won", "reason": episode["reason"] + scored, "steps": steps + last}
+def _conversation(episode: Any, harness: Harness, *, own_agent: bool) -> dict[str, Any]:
+    turns, speaker = [], "user" if own_agent else "environment"
+    for step in episode["steps"]:
+        decision = step["decision"]
+        turns += (
+            [_turn("system", prompt)] if "system" in step and (prompt := harness.system_for(step["system"])) else []
+        )
+        turns += [_seen(speaker, step["observation"]), *_notes(decision, "notes", "vetoes")]
+        if (whole := decision.get("turn")) and whole["text"] and not whole["index"]:
+            turns.append(_turn("agent", whole["text"]))
+        turns += [*_notes(decision, "overruled", "edits"), *_reply(decision)]
+        speaker = "tool" if turns[-1]["who"] == "call" else "user" if own_agent else "environment"
+        turns += [_turn("feedback", step["feedback"])] if step["feedback"] else []
+    if episode["last"] and not (episode["steps"] and episode["last"] == episode["steps"][-1]["observation"]):
+        # The last step's feedback judges how the episode ended, so it stays last.
+        place = len(turns) - bool(turns and turns[-1]["who"] == "feedback")
+        turns.insert(place, _seen("output" if own_agent else speaker, episode["last"]))
+    is_graded = episode.get("grade", 0) not in (0, 1) and episode["score"] is not None
+    result = f"scored {episode['score']:g}" if is_graded else episode["outcome"]
+    return {"result": result, "reason": episode["reason"], "turns": turns}
 
 
-def _seen(observation: Any) -> dict[str, Any]:
+def _reply(decision: Any) -> list[dict[str, Any]]:
+    action = decision["action"]
+    if decision["problem"]:
+        return [
+            *[_turn("agent", decision.get("reply", ""))] * ("reply" in decision),
+            _turn("problem", decision["problem"]),
+        ]
+    if isinstance(action, dict) and action.keys() == {"tool", "arguments"}:
+        return [_turn("call", f"{action['tool']}({legible(action['arguments'])})")]
+    return [_turn("agent", action if isinstance(action, str) else legible(action))]
+
+
+def _notes(decision: Any, *kinds: str) -> list[dict[str, Any]]:
+    return [_turn(kind, note["text"]) | {"module": note["module"]} for kind in kinds for note in decision.get(kind, ())]
+
+
+def _seen(who: str, observation: Any) -> dict[str, Any]:
     data = "" if observation["data"] is None else f"\n{legible(observation['data'])}"
-    return {"text": clip(observation["text"] + data, TEXT_CHARS), "images": observation["images"]}
+    return _turn(who, observation["text"] + data) | ({"images": observation["images"]} if observation["images"] else {})
 
 
-def _images(ledger: Reader, tasks: dict[str, list[list[Any]]]) -> dict[str, str]:
+def _turn(who: str, text: str) -> dict[str, Any]:
+    return {"who": who, "text": clip(text, TEXT_CHARS)}
+
+
+def _images(ledger: Reader, tasks: dict[str, list[dict[str, Any]]]) -> dict[str, str]:
     """Return data URLs for as many images as fit, starting with the first pairs of every task."""
     places = sorted((place, task) for task, pairs in tasks.items() for place in range(len(pairs)))
-    named = (step["images"] for place, task in places for episode in tasks[task][place] for step in episode["steps"])
-    wanted = dict.fromkeys(name for names in named for name in names)
+    turns = (turn for place, task in places for each in tasks[task][place]["episodes"] for turn in each["turns"])
+    wanted = dict.fromkeys(name for turn in turns for name in turn.get("images", ()))
     sizes = {each["hash"]: each["bytes"] for each in ledger.payloads("artifact")} if wanted else {}
     totals = itertools.accumulate(sizes[name] for name in wanted)
     fitting = {name for name, total in zip(wanted, totals, strict=True) if total <= IMAGE_BYTES}

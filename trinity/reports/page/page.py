@@ -9,16 +9,27 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from trinity import __version__
+from trinity.core.text import counted
 from trinity.ledger.run import STAGES
 from trinity.reports import team_tables, words
+from trinity.reports.diagnosis.diagnosis import diagnose
+from trinity.reports.diagnosis.prose import spans
+from trinity.reports.diagnosis.steps import Surface
+from trinity.reports.episode_cost import episode_costs
 from trinity.reports.metrics import measure_sources
+from trinity.reports.page.changes import changes_of, own_parts_of
+from trinity.reports.page.chart import chart_of
 from trinity.reports.page.curve import curve_of
 from trinity.reports.page.episodes import viewer_of
-from trinity.reports.page.training import changes_of, histories_of, tree_of, worlds_of
+from trinity.reports.page.title import date_of, title_of
+from trinity.reports.page.training import branches_of, candidate_diffs, candidates_of, histories_of, open_objections
+from trinity.reports.page.warnings import for_the_page
+from trinity.reports.page.worlds import worlds_of
 from trinity.reports.sources import Source, opened
 
 
-def page_of(folders: Sequence[Path]) -> str:
+def page_of(folders: Sequence[Path], surface: Surface = "terminal") -> str:
+    """`surface` is where its reader launches runs from."""
     assert __package__ is not None
     templates = Environment(
         loader=PackageLoader(__package__),
@@ -28,18 +39,19 @@ def page_of(folders: Sequence[Path]) -> str:
         lstrip_blocks=True,
     )
     filters = ("points", "percent", "level", "gain", "gain_with_unit", "span", "lead", "pass_k", "dollars", "cost")
-    templates.filters |= {name: getattr(words, name) for name in (*filters, "helpers", "race")}
+    templates.filters |= {name: getattr(words, name) for name in (*filters, "helpers", "race", "episode_figures")}
+    templates.filters |= {"spans": spans, "for_the_page": for_the_page, "counted": counted}
     templates.filters |= {"claim": team_tables.claim, "price": team_tables.price}
     templates.filters["count"] = "{:,}".format
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     script, style = (files(__package__).joinpath(f"templates/page.{kind}").read_text("utf-8") for kind in ("js", "css"))
-    with opened(folders) as sources:
-        parts = [*map(_part, sources)]
+    with opened(folders) as given:
+        # Only each folder's name: pages get shared, and the rest of the path is private.
+        sources = [Source(Path(each.name).resolve().name, each.stages) for each in given]
+        parts = [_part(source, surface) for source in sources]
         return templates.get_template("page.html").render(
             parts=parts,
             together=measure_sources(sources) if len(sources) > 1 else None,
-            claims=words.CLAIMS,
-            unproven="The harness is delivered, and its gain is unproven.",
             stages=STAGES,
             release=__version__,
             script=script,
@@ -48,20 +60,26 @@ def page_of(folders: Sequence[Path]) -> str:
         )
 
 
-def _part(source: Source) -> dict[str, object]:
-    metrics = measure_sources([source])
+def _part(source: Source, surface: Surface) -> dict[str, object]:
+    metrics, candidates, own = measure_sources([source]), candidates_of(source), own_parts_of(source)
+    [run] = metrics.runs
     return {
-        # Only the folder's name: pages get shared, and the rest of the path is private.
-        "name": Path(source.name).resolve().name,
+        "name": source.name,
+        "title": title_of(source),
+        "date": date_of(source),
         "metrics": metrics,
-        "run": metrics.runs[0],
-        "skills": {task.task: task.skill for task in source.results.tasks if task.skill},
+        "run": run,
+        "diagnosis": diagnose(source, metrics, surface),
+        "costs": episode_costs(source),
+        "changes": changes_of(source, own, candidates),
+        "has_own_proposer": bool(source.project and source.project.training.proposer),
         "heads": {name: stage.head for name, stage in source.stages.items()},
-        "team_tables": [*team_tables.team_tables(metrics.runs[0])],
-        "tree": tree_of(source),
-        "curve": curve_of(source),
+        "team_tables": [*team_tables.team_tables(run)],
+        "branches": branches_of(source),
+        "objections": open_objections(source),
+        "chart": chart_of(curve_of(source), candidates, run),
+        "diffs": candidate_diffs(source, candidates, own),
         "histories": histories_of(source),
-        "changes": changes_of(source),
         "worlds": worlds_of(source),
         "viewer": viewer_of(source),
     }

@@ -1,33 +1,33 @@
-"""The page's data on training: the tree, each module's history or each candidate, and each world."""
+"""The page's data on training: the tree, and each module's history or each candidate."""
 
-import difflib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from trinity.core.data import Record, compact
+from trinity.core.data import Record
 from trinity.evaluation.evidence import Quote
 from trinity.harness.catalogue import starters
 from trinity.harness.module import Harness, Module
 from trinity.ledger.reader import Reader
+from trinity.reports.page.diffs import DiffLine, diff_of, written
 from trinity.reports.sources import Source
-from trinity.stages.analyse.stage import Analysis
 from trinity.stages.train.proposers.explorer import Vetted
 from trinity.stages.train.results import Change
 from trinity.stages.train.search.archive import CandidateReport
-from trinity.stages.train.search.patches import changed_parts, parts_of, text_of_part
-from trinity.stages.train.worlds.attempts import Attempt
+from trinity.stages.train.search.patches import changed_parts, parts_of
 
 R = TypeVar("R", bound=Record)
 
 
 @dataclass
 class Branch:
+    id: str
+    #: From 1. Links to it go by this.
+    number: int
     name: str
     definition: str
     tasks: tuple[str, ...]
     ending: tuple[str, ...]
-    modules: list[str]
     children: list["Branch"]
 
 
@@ -38,7 +38,7 @@ class Version:
     problem: str | None = None
     evidence: tuple[Quote, ...] = ()
     #: The diff from the version before it, or from the module that it was forked from.
-    diff: list[str] = field(default_factory=list)
+    diff: list[DiffLine] = field(default_factory=list)
 
 
 @dataclass
@@ -53,25 +53,31 @@ class ModuleHistory:
         return any(gate.kept for gate in self.gates)
 
 
-def tree_of(source: Source) -> Branch | None:
-    if (output := source.output("analyse")) is None:
-        return None
-    analysis, harnesses = Analysis.model_validate_json(output), source.training.harnesses if source.training else {}
-    branches: dict[str | None, Branch] = {}
-    for node in analysis.nodes:
-        capability = analysis.capability_of(node)
-        modules = [*parts_of(harnesses[node.id])] if node.id in harnesses else []
+def branches_of(source: Source) -> dict[str, Branch]:
+    """The nodes of the capability tree by id, the root first."""
+    analysis, branches = source.analysis, dict[str, Branch]()
+    for number, node in enumerate(analysis.nodes if analysis else (), 1):
+        capability = analysis and analysis.capability_of(node)
         definition = capability.definition if capability else ""
-        branches[node.id] = Branch(node.capability or node.id, definition, node.tasks, node.ending, modules, [])
+        branches[node.id] = Branch(node.id, number, node.capability or node.id, definition, node.tasks, node.ending, [])
         if node.parent is not None:
             branches[node.parent].children.append(branches[node.id])
-    return branches[analysis.nodes[0].id]
+    return branches
+
+
+def open_objections(source: Source) -> list[tuple[str, str]]:
+    """What the reviewer still held against the tree in its last round, with the subject of each review."""
+    reviews = source.analysis.reviews if source.analysis else ()
+    last, unanswered = [each for each in reviews if each.round == reviews[-1].round], ["It gave no usable answer."]
+    return [
+        (each.subject, text) for each in last for text in (unanswered if each.objections is None else each.objections)
+    ]
 
 
 def histories_of(source: Source) -> dict[str, ModuleHistory]:
     """By module id, the kept ones first."""
     found: dict[str, ModuleHistory] = {}
-    for _, vetted in _events(source, "proposal", Vetted):
+    for _, vetted in events_of(source, "proposal", Vetted):
         version = Version(vetted.proposal.module, vetted.problem, vetted.proposal.evidence)
         found.setdefault(version.module.id, ModuleHistory()).versions.append(version)
     # Modules that were picked or imported have no proposal of their own.
@@ -79,7 +85,7 @@ def histories_of(source: Source) -> dict[str, ModuleHistory]:
     others = {each.module.id: each.module for each in starters()} | {
         m.id: m for each in harnesses for m in each.modules
     }
-    for _, change in _events(source, "gate", Change):
+    for _, change in events_of(source, "gate", Change):
         history = found.setdefault(change.module, ModuleHistory())
         history.gates.append(change)
         if not history.versions and change.module in others:
@@ -88,45 +94,31 @@ def histories_of(source: Source) -> dict[str, ModuleHistory]:
         for place, version in enumerate(history.versions):
             origin = found.get(version.module.forked_from or "", ModuleHistory()).versions
             earlier = history.versions[:place] or [each for each in origin if each.problem is None]
-            version.diff = _diff(earlier[-1].module, version.module) if earlier else []
+            version.diff = diff_of(written(earlier[-1].module), written(version.module)) if earlier else []
     return dict(sorted(found.items(), key=lambda item: not item[1].kept))
 
 
-def changes_of(source: Source) -> dict[int, dict[str, list[str]]]:
-    """For each candidate of a search, the diff of each part that differs from its parent's."""
-    harnesses, found = {0: Harness()}, {}
-    for _, each in _events(source, "candidate", CandidateReport):
-        old, harnesses[each.number] = harnesses[each.parent], each.harness
-        before, after = parts_of(old), parts_of(each.harness)
+def candidates_of(source: Source) -> dict[int, CandidateReport]:
+    return {each.number: each for _, each in events_of(source, "candidate", CandidateReport)}
+
+
+def candidate_diffs(
+    source: Source, candidates: Mapping[int, CandidateReport], own: Mapping[str, Mapping[str, str]]
+) -> dict[int, dict[str, list[DiffLine]]]:
+    """For each candidate of a search, the diff of each part that differs from its parent's, or the agent's `own`."""
+    tasks, found = {node.id: node.tasks for node in source.analysis.nodes} if source.analysis else {}, {}
+    for each in candidates.values():
+        old = candidates[each.parent].harness if each.parent else Harness()
+        before, after = ({**own.get(tasks[each.node][0], {}), **parts_of(harness)} for harness in (old, each.harness))
         found[each.number] = {
-            name: _diff_of(_written(before.get(name)), _written(after.get(name)), name, name)[2:]
+            name: diff_of(written(before.get(name)), written(after.get(name)))
             for name in changed_parts(old, each.harness)
         }
     return found
 
 
-def _written(part: str | Module | None) -> str:
-    parameters = f"parameters: {compact(part.parameters)}\n" if isinstance(part, Module) and part.parameters else ""
-    return parameters + text_of_part(part)
-
-
-def worlds_of(source: Source) -> list[list[Attempt]]:
-    """The attempts at each world."""
-    found: dict[str, list[Attempt]] = {}
-    for address, attempt in _events(source, "world", Attempt):
-        found.setdefault(address.rpartition("/")[0], []).append(attempt)
-    return list(found.values())
-
-
-def _diff(old: Module, new: Module) -> list[str]:
-    return _diff_of(text_of_part(old), text_of_part(new), old.id, new.id)
-
-
-def _diff_of(before: str, after: str, old_name: str, new_name: str) -> list[str]:
-    return list(difflib.unified_diff(before.splitlines(), after.splitlines(), old_name, new_name, lineterm="", n=2))
-
-
-def _events(source: Source, kind: str, shape: type[R]) -> Iterator[tuple[str, R]]:
+def events_of(source: Source, kind: str, shape: type[R]) -> Iterator[tuple[str, R]]:
+    """The train stage's events of one kind, each with its address."""
     if stage := source.stages.get("train"):
         with Reader.open(stage.folder) as ledger:
             for payload in ledger.payloads(kind, stage.begun_at):

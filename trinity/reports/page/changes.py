@@ -1,0 +1,115 @@
+"""What was delivered, as a diff of each part against the agent as it was, with the reasons why it was written."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from trinity.core.tools import descriptions_in
+from trinity.evaluation.evidence import Quote
+from trinity.evaluation.own_prompt import own_prompt_of
+from trinity.harness.agent import DEFAULT_SYSTEM_PROMPT
+from trinity.harness.module import BARE, Harness, Module
+from trinity.ledger.reader import Reader
+from trinity.reports.page.diffs import DiffLine, diff_of, written
+from trinity.reports.sources import Source
+from trinity.runtime.episode import Episode
+from trinity.stages.train.search.archive import CandidateReport
+from trinity.stages.train.search.patches import SYSTEM_PROMPT, TOOL, changed_parts, parts_of
+
+#: How many of a task's bare episodes are read to learn its prompt and tools.
+_SAMPLE = 20
+
+
+@dataclass
+class ChangedPart:
+    #: "system prompt", "tool NAME" or a module's id.
+    name: str
+    module: Module | None
+    text: str
+    diff: list[DiffLine]
+    node: str
+    #: The candidates of a search that wrote it, the first first.
+    authors: list[CandidateReport]
+    #: Under a gate, the steps that its author cited.
+    evidence: tuple[Quote, ...]
+    #: The solved cases that it searches.
+    examples: int
+    tasks: list[str] = field(default_factory=list)
+
+
+def own_parts_of(source: Source) -> dict[str, dict[str, str]]:
+    """For each task, the agent's own prompt and tool descriptions, named as a harness's parts are."""
+    if source.project is None:
+        return {}
+    played: dict[str, list[Episode]] = {}
+    for folder in [*source.folders("explore"), *([source.test.folder] if source.test else [])]:
+        with Reader.open(folder) as ledger:
+            for each in ledger.payloads("episode"):
+                if each["harness"] == BARE and len(own := played.setdefault(each["task"], [])) < _SAMPLE:
+                    own.append(Episode.model_validate(each))
+    found = {}
+    for task in source.project.tasks:
+        prompt = own_prompt_of(source.project, task, episodes := played.get(task.id, []))
+        schemas = (step.action_schema for each in episodes for step in each.steps if step.action_schema)
+        tools = {TOOL + name: text for schema in schemas for name, text in descriptions_in(schema).items()}
+        found[task.id] = {SYSTEM_PROMPT: DEFAULT_SYSTEM_PROMPT if prompt is None else prompt} | tools
+    return found
+
+
+def changes_of(
+    source: Source, own: Mapping[str, Mapping[str, str]], candidates: Mapping[int, CandidateReport]
+) -> list[ChangedPart]:
+    """A part that several tasks get alike is listed once."""
+    found: dict[tuple[str, str, str], ChangedPart] = {}
+    gates = source.training.changes if source.training else ()
+    for task, benchmark, harness in delivered(source):
+        for name, part in parts_of(harness).items():
+            module = part if isinstance(part, Module) else None
+            before = "" if module else own.get(benchmark, {}).get(name, "")
+            before = harness.own_prompt if name == SYSTEM_PROMPT and harness.own_prompt is not None else before
+            if (key := (name, before, text := written(part))) not in found:
+                authors = _authors(name, harness, candidates)
+                found[key] = ChangedPart(
+                    name=name,
+                    module=module,
+                    text=text,
+                    diff=diff_of(before, text),
+                    node=module.node if module else authors[-1].node if authors else "",
+                    authors=authors,
+                    evidence=next((each.evidence for each in gates if each.kept and each.module == name), ()),
+                    examples=len(harness.examples.cases)
+                    if module and harness.examples and "examples" in module.inputs
+                    else 0,
+                )
+            found[key].tasks.append(task)
+    return sorted(found.values(), key=lambda each: (each.module is not None, each.name == "(skill)"))
+
+
+def delivered(source: Source) -> Iterator[tuple[str, str, Harness]]:
+    """Each task, the project's task behind it, and its harness: as tested, or until then as trained."""
+    if source.test and source.routing:
+        known = {name: each.harness for each in source.routing.candidates for name in (each.name, each.harness.id)}
+        for task in source.results.tasks:
+            harness = known.get(task.harness_id or task.harness, Harness())
+            yield task.task, task.benchmark or task.task, harness.with_skill(task.skill)
+    elif source.training and source.analysis:
+        for node in source.analysis.nodes:
+            yield from ((task, task, source.training.harnesses.get(node.id, Harness())) for task in node.ending)
+
+
+def _authors(name: str, harness: Harness, candidates: Mapping[int, CandidateReport]) -> list[CandidateReport]:
+    def changes_it(candidate: CandidateReport) -> bool:
+        parent = candidates[candidate.parent].harness if candidate.parent else Harness()
+        return name in changed_parts(parent, candidate.harness)
+
+    def proposer(candidate: CandidateReport) -> CandidateReport:
+        """A merge or an inheritance only carries what an earlier proposal wrote."""
+        text = written(parts_of(candidate.harness).get(name))
+        earlier = (each for each in candidates.values() if each.origin == "proposal" and changes_it(each))
+        return next((each for each in earlier if written(parts_of(each.harness).get(name)) == text), candidate)
+
+    unskilled = harness.without(skill) if (skill := harness.find("(skill)")) else harness
+    candidate, line = next((each for each in candidates.values() if each.harness_id == unskilled.id), None), []
+    while candidate:
+        line += [candidate if candidate.origin == "proposal" else proposer(candidate)] if changes_it(candidate) else []
+        candidate = candidates.get(candidate.parent)
+    return line[::-1]

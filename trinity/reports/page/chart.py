@@ -1,0 +1,107 @@
+"""Laying out the chart of training. Places are percentages, so it takes any width while its text keeps its size."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+from trinity.reports import words
+from trinity.reports.metrics import RunMetrics
+from trinity.reports.page.curve import Point
+from trinity.stages.train.search.archive import CandidateReport
+
+#: The share of the width that training takes. The sealed test stands to the right of it.
+_TRAINING_WIDTH = 84
+_LABELLED = 20
+
+
+class Spot(NamedTuple):
+    x: float
+    y: float
+
+
+@dataclass(frozen=True)
+class Dot:
+    spot: Spot
+    #: None under a gate, which has no candidates.
+    number: int | None
+    #: "kept" for a delivered candidate or its ancestor, "dropped", or "rejected".
+    fate: str
+    parent: Spot | None
+    labelled: bool
+    title: str
+
+
+@dataclass(frozen=True)
+class Chart:
+    unit: str
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    origin: Spot
+    #: The best so far, as a staircase.
+    stairs: list[tuple[Spot, Spot]]
+    dots: list[Dot]
+    #: The sealed gain, and the ends of its interval.
+    sealed: tuple[float, float, float] | None
+
+
+def chart_of(points: Sequence[Point], candidates: Mapping[int, CandidateReport], run: RunMetrics) -> Chart | None:
+    if len(points) < 3:
+        return None
+    score, gains = run.overall, _estimates(candidates)
+    sealed = [each / score.width for each in (score.gain, *score.interval)] if score and not score.same_agent else []
+    heights = [0, *sealed, *(point.gain for point in points), *gains.values()]
+    step = _tick(max(max(heights) - min(heights), 0.1) / 5)
+    low = math.floor(round(min(heights) / step, 6))
+    high = max(math.ceil(round(max(heights) / step, 6)), low + 2)
+    in_dollars = bool(points[-1].usd)
+    total = (points[-1].usd if in_dollars else points[-1].calls) or 1
+
+    def y(gain: float) -> float:
+        return round(100 * (high - gain / step) / (high - low), 2)
+
+    def spot(point: Point, gain: float) -> Spot:
+        return Spot(round(_TRAINING_WIDTH * ((point.usd or 0) if in_dollars else point.calls) / total, 2), y(gain))
+
+    spots, dots, kept = {0: spot(points[0], 0)}, [], run.search.lineage if run.search else set()
+    for point in points[1:-1]:
+        gain = gains.get(point.candidate or 0, 0) if point.candidate else point.gain
+        title = f"{words.points(gain)} in training after {words.spend_so_far(point.calls, point.usd)}"
+        if (each := candidates.get(point.candidate or 0)) is None:
+            dots.append(Dot(spot(point, gain), None, "kept", None, False, title))
+            continue
+        spots[each.number] = spot(point, gain)
+        fate = "kept" if each.number in kept else "rejected" if each.problem else "dropped"
+        labelled = len(candidates) <= _LABELLED or (fate == "kept" and len(kept) <= _LABELLED)
+        title = f"{each.number}: {each.summary} ({'rejected' if each.problem else title})"
+        dots.append(Dot(spots[each.number], each.number, fate, spots.get(each.parent), labelled, title))
+    corners = [spot(now, gain) for before, now in pairwise(points) for gain in (before.gain, now.gain)]
+    across = _tick(total / 3) if in_dollars else max(_tick(total / 3), 1)
+    marks = [across * count for count in range(int(total / across) + 1)]
+    return Chart(
+        unit="dollars" if in_dollars else "calls",
+        x_ticks=[(round(_TRAINING_WIDTH * each / total, 2), f"{'$' * in_dollars}{each:,.10g}") for each in marks],
+        y_ticks=[(y(step * count), words.points(step * count)) for count in range(low, high + 1)],
+        origin=spots[0],
+        stairs=[*pairwise([spots[0], *corners])],
+        dots=dots,
+        sealed=(y(sealed[0]), y(sealed[1]), y(sealed[2])) if sealed else None,
+    )
+
+
+def _estimates(candidates: Mapping[int, CandidateReport]) -> dict[int, float]:
+    """Each candidate's gain over the bare agent when its race ended. One that never played stands at its parent's."""
+    found, latest = {}, {0: 0.0}
+    for each in candidates.values():
+        latest[each.leader] = each.leader_gain
+        if each.leader != each.number:
+            latest[each.number] = latest.get(each.parent if each.rival is None else each.rival, 0) + (each.lead or 0)
+        found[each.number] = latest[each.number]
+    return found
+
+
+def _tick(least: float) -> float:
+    """The smallest round step that is at least this."""
+    power = 10.0 ** math.floor(math.log10(least))
+    return next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least * 0.999)
