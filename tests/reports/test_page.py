@@ -144,9 +144,9 @@ def test_the_first_screen_has_a_title_the_verdict_the_gain_and_the_cost(show):
 @pytest.mark.parametrize(
     ("name", "headline", "cause", "step"),
     [
-        ("no change", "No change was kept", "None was clearly ahead of the bare agent", "max_episodes=100"),
+        ("no change", "No change was kept", "Nothing was clearly ahead of the bare agent", "max_episodes=100"),
         ("unproven", "The gain is not proven", "Chance alone could do that", "Add 40 new cases"),
-        ("harm", "The trained agent is worse", "0 test cases better and 12 worse", "Do not ship"),
+        ("harm", "The trained agent is worse", "no test case better and 12 worse", "Do not ship"),
         ("blind scorer", "The scorer passes no answer", "episodes scored the same", "check the scorer"),
         ("raising scorer", "The scorer fails", "KeyError: 'expected'", "mend the scorer"),
     ],

@@ -48,7 +48,7 @@ def _in_the_search(source: Source, run: RunMetrics) -> str:
         return f"Each was rejected before it could play, most often because {code(problem, _QUOTED_CHARS)}."
     best = max(raced, key=lambda each: each.lead or 0)
     return (
-        f"None was clearly ahead of the bare agent. The best, {code(best.summary, _QUOTED_CHARS)}, stood at "
+        f"Nothing was clearly ahead of the bare agent. The best, {code(best.summary, _QUOTED_CHARS)}, stood at "
         f"{points(best.lead or 0)} points, give or take {round(100 * (best.error or 0))}, after "
         f"{counted(best.episodes, 'episode')}." + " Then the budget ran out." * spent
     )

@@ -17,6 +17,7 @@ from trinity.reports.diagnosis.steps import Advisor, NextStep, Surface
 from trinity.reports.metrics import Metrics, RunMetrics
 from trinity.reports.scores import Score
 from trinity.reports.sources import Source
+from trinity.runtime.episode import Episode
 from trinity.stages.explore.stage import Exploration
 
 RunOutcome = Literal["better", "unproven", "unchanged", "worse", "broken", "unfinished"]
@@ -26,6 +27,7 @@ _MANY_FAILURES = 0.1
 #: A gain that takes more test cases than this to prove is better made larger first.
 _MOST_CASES = 5000
 _QUOTED_CHARS = 130
+_MEND = "Remove the cause of that error."
 _USED_UP = (
     "This run's test cases are used up, so a new claim needs fresh ones. Testing on them again is marked as a second "
     "look, which overstates a gain."
@@ -137,7 +139,7 @@ def _broken(source: Source, facts: EpisodeFacts, advisor: Advisor) -> Finding | 
     if failed >= _MANY_FAILURES * episodes or left_out >= _MANY_FAILURES * tested:
         part, cause = _failures(source, facts)
         cause += " A claim must hold however those would have ended, and none does."
-        return Finding("broken", f"The {part} fails", cause, [advisor.mend(f"Mend the {part}", "Mend that error.")])
+        return Finding("broken", f"The {part} fails", cause, [advisor.mend(f"Mend the {part}", _MEND)])
     if facts.total("won") == 0 and all(each.is_flat for each in facts.tasks):
         if 2 * (unanswered := facts.total("unanswered")) > episodes:
             cause = f"{unanswered:,} of {episodes:,} episodes ended with {code(facts.unanswered, _QUOTED_CHARS)}."
@@ -170,7 +172,7 @@ def _unfinished(source: Source, facts: EpisodeFacts, advisor: Advisor) -> Findin
         return Finding("broken", "The run was halted", f"It stopped with {code(facts.halt, 300)}", [step])
     if any(2 * each.failed > each.episodes for each in facts.tasks):
         part, cause = _failures(source, facts)
-        return Finding("broken", f"The {part} fails", cause, [advisor.resume(f"Mend the {part}", "Mend that error.")])
+        return Finding("broken", f"The {part} fails", cause, [advisor.resume(f"Mend the {part}", _MEND)])
     step = advisor.resume("Let it go on", "If it has stopped at its cap, raise that.")
     cause = "It is still running, or it stopped before the test."
     return Finding("unfinished", "No sealed test yet", cause, [step, *advisor.finish()])
@@ -191,18 +193,25 @@ def _sample(source: Source) -> str:
     """A practice episode's answer and what was said of it, by which to judge the scorer."""
     output = source.output("explore")
     episodes = Exploration.model_validate_json(output).episodes if output else ()
-    if (step := next((each.steps[-1] for each in episodes if each.scored and each.steps), None)) is None:
+    if not (answered := [each for each in episodes if each.scored and each.steps]):
         return ""
+    # A lost answer that the case itself holds, or a won one that it does not, is the likeliest to be scored wrongly.
+    odd = (each for each in answered if _holds_answer(each) != each.won)
+    step = next(odd, answered[0]).steps[-1]
     answer = code(legible(step.decision.action), 60)
     if step.feedback:
         return f"One answer was {answer}, with the feedback {code(step.feedback, _QUOTED_CHARS)}."
     return f"One answer was {answer}, to {code(step.observation.text, _QUOTED_CHARS)}."
 
 
+def _holds_answer(episode: Episode) -> bool:
+    return str(episode.steps[-1].decision.action) in map(str, episode.case.instance.values())
+
+
 def _moved(source: Source) -> str:
     differences = [pair.trained - pair.base for task in source.results.tasks for pair in task.pairs]
     better, worse = sum(each > 0 for each in differences), sum(each < 0 for each in differences)
-    return f"The harness made {counted(better, 'test case')} better and {worse or 'none'} worse."
+    return f"The harness made {counted(better, 'test case') if better else 'no test case'} better and {worse or 'none'} worse."
 
 
 def _margin(score: Score) -> float:

@@ -71,7 +71,7 @@ def tasks_with_listed_cases(source: Source) -> list[str]:
     if output is None or project is None:
         return []
     pools, found = Handoff.model_validate_json(output).pools, []
-    for task in project.tasks:
+    for task in (task for task in project.tasks if task.id in pools):
         asked = task.split.test if isinstance(task.split, PoolSizes) else project.evaluation.instances
         cases = pools[task.id].test
         generated = not task.has_own_agent and all(case.instance.keys() == {"seed"} for case in cases)

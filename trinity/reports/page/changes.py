@@ -36,9 +36,13 @@ class ChangedPart:
     tasks: list[str] = field(default_factory=list)
 
 
-def own_parts_of(source: Source) -> dict[str, dict[str, str]]:
-    """For each task, the agent's own prompt and tool descriptions, named as a harness's parts are."""
-    if source.project is None:
+def own_parts_of(source: Source, candidates: Mapping[int, CandidateReport]) -> dict[str, dict[str, str]]:
+    """For each task, the agent's own prompt and tool descriptions, named as a harness's parts are.
+
+    They are read from its episodes, and so only if some harness rewords them.
+    """
+    harnesses = [*(each.harness for each in candidates.values()), *(harness for *_, harness in delivered(source))]
+    if source.project is None or not any(each.rewords for each in harnesses):
         return {}
     played: dict[str, list[Episode]] = {}
     for folder in [*source.folders("explore"), *([source.test.folder] if source.test else [])]:

@@ -61,8 +61,8 @@ def page_of(folders: Sequence[Path], surface: Surface = "terminal") -> str:
 
 
 def _part(source: Source, surface: Surface) -> dict[str, object]:
-    metrics, candidates, own = measure_sources([source]), candidates_of(source), own_parts_of(source)
-    [run] = metrics.runs
+    metrics, candidates = measure_sources([source]), candidates_of(source)
+    [run], own = metrics.runs, own_parts_of(source, candidates)
     return {
         "name": source.name,
         "title": title_of(source),

@@ -12,6 +12,7 @@ _REWORDED = {
     r"is in the run's earlier-N folders, and outside": "is outside",
     r" Set its usd_per_mtok\.": " Its price can be set in the project.",
     r"Change `seed` for (a fresh test|new ones)\.": "Only a test on fresh cases settles it.",
+    r"^(.*) has no sealed test yet": r'The run "\1" has no sealed test yet',
     r"ended by --finish": "ended early on request",
     r"split anew with another seed or --out": "a new run has to split the cases anew",
 }
