@@ -211,7 +211,8 @@ def _holds_answer(episode: Episode) -> bool:
 def _moved(source: Source) -> str:
     differences = [pair.trained - pair.base for task in source.results.tasks for pair in task.pairs]
     better, worse = sum(each > 0 for each in differences), sum(each < 0 for each in differences)
-    return f"The harness made {counted(better, 'test case') if better else 'no test case'} better and {worse or 'none'} worse."
+    mended = counted(better, "test case") if better else "no test case"
+    return f"The harness made {mended} better and {worse or 'none'} worse."
 
 
 def _margin(score: Score) -> float:
