@@ -12,7 +12,7 @@ from tests.support import endings
 from tests.support.author import ADDER
 from tests.support.projects import PLAIN_DRIVER, TASKS, run, toml, trinity, write_project
 from tests.support.reader import Reader, draft, move, search_project
-from tests.support.server import ModelServer
+from tests.support.server import ModelServer, follower, schema_of
 from trinity.cli.report import print_metrics
 from trinity.core.errors import LimitReached
 from trinity.flows.launch import Launch
@@ -20,6 +20,7 @@ from trinity.reports.diagnosis.diagnosis import diagnose
 from trinity.reports.markdown import documents_of
 from trinity.reports.metrics import measure, measure_sources
 from trinity.reports.sources import opened
+from trinity.runtime.watchdog import Halted
 
 FOUR_TESTED = [TASKS[0] | {"split": {"practice": 10, "gate": 10, "test": 4}}]
 
@@ -105,6 +106,7 @@ def test_an_unproven_harness_is_proven_by_the_command_or_the_form_that_is_offere
     command = shlex.split(re.search("`trinity (evaluate [^`]+)`", step.how)[1].replace("PROJECT", str(project)))
     done = trinity(*command, env=prefect)
     assert "The trained agent is better" in done.stdout and "Warning" not in done.stdout, done.stderr
+    assert "Ship it. Serve the export that was tested" in done.stdout
     assert measure([tmp_path / "a run-2"]).model_usage.calls == int(re.search(r"in (\d+) calls", step.price)[1])
 
     fields = dict(re.findall("`(export|out) = ([^`]+)`", in_form.how))
@@ -140,22 +142,42 @@ def test_after_proposals_that_all_crash_a_stronger_author_is_offered_first_and_h
     project = search_project(tmp_path / "p", server.url, tasks=tasks, training={"max_episodes": 30})
     found = diagnosis_of(run(project, tmp_path / "run"))
     assert "rejected before it could play" in found.cause and "NameError" in found.cause
-    assert "stronger model than `m` as `roles.author`" in found.steps[0].how
+    assert "stronger model than `m` under `[models]`, and make it `roles.author`" in found.steps[0].how
     with ModelServer(Reader(move(modules=[draft()]))) as strong:
         table = json.dumps({"provider": "openai", "model": "big", "base_url": strong.url})
-        edit_as_told(project, f'`models.big = {table}` `roles = {{"actor": "server", "author": "big"}}`')
+        edit_as_told(project, f'`models.big = {table}` `roles.author = "big"`')
         metrics = run_as_told(project, found.steps[0].how)
     assert metrics.overall.verdict == "better" and not [text for text in metrics.warnings if "before" in text]
 
 
 def test_scores_that_do_not_count_are_named_and_then_trained_on(server, tmp_path):
     driver = PLAIN_DRIVER.replace(
-        "success=action == session.state", "score=5 if action == session.state else a(action)"
+        "success=action == session.state", "score=5 * (action == session.state) or action % 2"
     )
-    driver += "\ndef a(action):\n    return action % 2\n"
     project = write_project(tmp_path / "p", server.url, driver=driver, tasks=TASKS[:1], limits={"max_calls": 120})
     found = diagnosis_of(run(project, tmp_path / "run"))
     assert found.headline == "The scores are not counted" and "from 0 to 5" in found.cause
+    assert run_as_told(project, found.steps[0].how).overall.verdict == "better"
+
+
+def test_a_scorer_that_passes_everything_is_named_and_so_is_a_driver_with_too_few_cases(server, tmp_path):
+    lenient = PLAIN_DRIVER.replace("action == session.state)", "True)").replace('["seed"])', '["seed"] % 10)')
+    project = write_project(tmp_path / "p", server.url, driver=lenient, tasks=TASKS[:1])
+    found = diagnosis_of(run(project, tmp_path / "run"))
+    assert found.headline == "The scorer passes every answer"
+    assert "Make `sums` generate many more distinct cases" in found.steps[0].how
+    (project / "driver.py").write_text(PLAIN_DRIVER)
+    metrics = run_as_told(project, found.steps[0].how)
+    assert (metrics.overall.verdict, metrics.warnings) == ("better", [])
+
+
+def test_a_halted_run_gives_its_cause_and_goes_on_as_told(server, tmp_path):
+    server.policy = lambda body: follower(body) if "answer" in schema_of(body)["properties"] else "Sorry."
+    project = write_project(tmp_path / "p", server.url, tasks=TASKS[:1])
+    with pytest.raises(Halted):
+        run(project, tmp_path / "run")
+    found, server.policy = diagnosis_of(tmp_path / "run"), follower
+    assert found.headline == "The run was halted" and "gave no usable answer" in found.cause
     assert run_as_told(project, found.steps[0].how).overall.verdict == "better"
 
 

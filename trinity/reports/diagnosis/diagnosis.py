@@ -82,7 +82,7 @@ def diagnose(source: Source, metrics: Metrics, surface: Surface = "terminal") ->
         )
     cause = " ".join(filter(None, [what_was_tried(source, run), found.cause]))
     if found.outcome != "broken" and (flat := [each.task for each in facts.tasks if each.is_flat and not each.won]):
-        cause += f" No episode of {named(flat)} scored above any other, so check how it is scored."
+        cause += f" No episode of {named(flat)} was won, so it is too hard or it is scored wrongly."
     caution = _USED_UP * (found.outcome != "better")
     return RunDiagnosis(found.outcome, found.headline, words.result(score), cause, found.steps, caution)
 

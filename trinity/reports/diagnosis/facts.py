@@ -1,12 +1,16 @@
 """What a run's episodes say about its scorer, its agent and its cases."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from trinity.config.task import PoolSizes
 from trinity.ledger import query
 from trinity.ledger.run import TESTS
 from trinity.reports.sources import Source
 from trinity.stages.discover.stage import Handoff
+
+#: Only a "generated" task has new cases for another seed. A "scarce" one generates them too, but has run out.
+Supply = Literal["listed", "generated", "scarce"]
 
 #: How an episode ends when the agent has given its answer.
 _ANSWERED = "('the agent returned', 'the environment ended it')"
@@ -65,15 +69,15 @@ def facts_of(source: Source) -> EpisodeFacts:
     return EpisodeFacts(tasks, reasons.get("failed", ""), reasons.get("lost", ""), halts[-1][0] if halts else "")
 
 
-def tasks_with_listed_cases(source: Source) -> list[str]:
-    """The tasks for which another seed would only shuffle the same cases."""
+def supplies_of(source: Source) -> dict[str, Supply]:
+    """Where each task's cases come from, judged by its test pool."""
     output, project = source.output("discover"), source.project
     if output is None or project is None:
-        return []
-    pools, found = Handoff.model_validate_json(output).pools, []
+        return {}
+    pools, found = Handoff.model_validate_json(output).pools, dict[str, Supply]()
     for task in (task for task in project.tasks if task.id in pools):
         asked = task.split.test if isinstance(task.split, PoolSizes) else project.evaluation.instances
         cases = pools[task.id].test
         generated = not task.has_own_agent and all(case.instance.keys() == {"seed"} for case in cases)
-        found += [] if generated and len(cases) >= asked else [task.id]
+        found[task.id] = "listed" if not generated else "generated" if len(cases) >= asked else "scarce"
     return found

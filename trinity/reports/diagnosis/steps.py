@@ -16,7 +16,7 @@ from trinity.config.project import Project
 from trinity.config.task import PoolSizes
 from trinity.core.text import counted
 from trinity.ledger.run import TESTS
-from trinity.reports.diagnosis.facts import tasks_with_listed_cases
+from trinity.reports.diagnosis.facts import supplies_of
 from trinity.reports.diagnosis.prose import code, listed, named
 from trinity.reports.metrics import Metrics
 from trinity.reports.sources import Source
@@ -59,6 +59,9 @@ class Advisor:
         self._arms = 1 if (overall := metrics.runs[0].overall) and overall.same_agent else 2
 
     def ship(self) -> NextStep:
+        if self._source.training is None:
+            how_tested = "Serve the export that was tested, with `trinity.load` or `trinity proxy`."
+            return NextStep("Ship it", f"{how_tested} If you tested a run, export that run first.", "That is free")
         command = code(f"trinity export {shlex.quote(str(self._run))} --out export")
         how = {
             "python": 'Call `result.export("export")`, and serve it with `trinity.load` or `trinity proxy`.',
@@ -80,7 +83,7 @@ class Advisor:
             "terminal": f"run {code(command)}",
             "form": f"launch the `evaluate` form with {code(f'export = {export}')} and {self._out_field()}",
         }
-        how = f"{preparation} {self._in_file(edits | self._caps(outlay))} Then {launch[self._surface]}."
+        how = f"{preparation.strip()} {self._in_file(edits | self._caps(outlay))} Then {launch[self._surface]}."
         return NextStep(title, how.strip(), f"{outlay}, with no training")
 
     def search_longer(self, title: str = "Search for longer") -> NextStep:
@@ -100,7 +103,10 @@ class Advisor:
             title, first = "Let a model write the changes", f"{own}, and name a strong model"
         else:
             title, first = "Use a stronger author", f"Name a stronger model than {author}"
-        step = self._train_again(title, f"{first} as {'`author`' if python else '`roles.author`'}.", {})
+        # A project with a second model must say which is the actor.
+        edits = {} if python or self._project.roles.actor else {"roles.actor": self._project.model_name("actor")}
+        where = "as `author`" if python else "under `[models]`, and make it `roles.author`"
+        step = self._train_again(title, f"{first} {where}.", edits)
         used = self._usage.by_role.get("author")
         tokens = used.input_tokens + used.output_tokens if used else 0
         here = f" (the author used {tokens:,} tokens here)" * bool(tokens and not self._project.training.proposer)
@@ -115,7 +121,7 @@ class Advisor:
             "terminal": f"run {code(shlex.join(['trinity', 'run', 'PROJECT', '--out', str(self._run)]))}",
             "form": "launch the `run` form with the same `out`",
         }
-        if self._source.project and self._source.project.given.export and "evaluate" in self._source.stages:
+        if "evaluate" in self._source.stages:
             again = dict.fromkeys(again, "launch the same evaluation again")
         return NextStep(title, f"{first} Then {again[self._surface]}.", "No reply is paid for twice")
 
@@ -136,11 +142,14 @@ class Advisor:
         else:
             command = shlex.join(["trinity", "run", "PROJECT", "--out", self._next_out()])
             launch = f"{self._in_file(edits)} Then run {code(command)}."
-        return NextStep(title, " ".join(filter(None, map(str.strip, [first, preparation, launch]))), str(outlay))
+        price = f"{outlay}" + ", and training, which this run did not do" * (self._source.training is None)
+        return NextStep(title, " ".join(filter(None, map(str.strip, [first, preparation, launch]))), price)
 
     def _fresh(self, cases: int) -> tuple[str, dict[str, object]]:
         """What gives each task this many test cases that no run has used: a sentence, and settings."""
-        project, fixed = self._project, tasks_with_listed_cases(self._source)
+        project, supplies = self._project, supplies_of(self._source)
+        fixed, scarce = ([task for task in supplies if supplies[task] == kind] for kind in ("listed", "scarce"))
+        widen = f"Make {named(scarce)} generate many more distinct cases. " * bool(scarce)
         edits: dict[str, object] = {"seed": project.seed + 1} if len(fixed) < len(project.tasks) else {}
         sized = [task for task in project.tasks if isinstance(task.split, PoolSizes)]
         if cases > self.tested and any(task.id not in fixed for task in sized):
@@ -148,13 +157,13 @@ class Advisor:
         if cases > project.evaluation.instances and (fixed or len(sized) < len(project.tasks)):
             edits["evaluation.instances"] = cases
         if not fixed:
-            return "", edits
+            return widen, edits
         splits = [project.task(name).split for name in fixed]
         key = splits[0] if isinstance(splits[0], str) else "split"
         edits |= {} if all(split == key for split in splits) else {"task.split": key}
         where = f" to {named(fixed)}" * (len(project.tasks) > 1)
         marked = f"with {code(key)} set to `test`, and set it to `train` in the old ones"
-        return f"Add {counted(cases, 'new case')}{where} {marked}.", edits
+        return f"{widen}Add {counted(cases, 'new case')}{where} {marked}.", edits
 
     def _outlay(self, budget: float, cases: int) -> Outlay:
         """Scale what this run spent: training by `budget`, where 0 is none at all, and the test to `cases`."""
