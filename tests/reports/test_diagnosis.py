@@ -46,6 +46,13 @@ def run_as_told(project, how):
     return measure([run(project, project.parent / re.search(r"`trinity run PROJECT --out ([^`]+)`", how)[1])])
 
 
+def evaluate_as_told(project, trained, how):
+    edit_as_told(project, how)
+    out = project.parent / re.search(rf"`trinity evaluate {re.escape(str(trained))} PROJECT --out ([^`]+)`", how)[1]
+    launch = Launch.of(project, "evaluate", out, export=trained)
+    return measure([run(project, out, launch.stages, given={"export": launch.project.given.export})])
+
+
 @pytest.mark.parametrize(
     ("name", "headline", "cause", "title", "mended", "verdict"),
     [
@@ -115,6 +122,16 @@ def test_an_unproven_harness_is_proven_by_the_command_or_the_form_that_is_offere
     assert "the `evaluate` form" in in_form.how and in_form.price == step.price
 
 
+def test_a_gain_from_a_second_look_is_sent_to_a_fresh_test_first(server, tmp_path):
+    project = write_project(tmp_path / "p", server.url, tasks=TASKS[:1], evaluation={"instances": 4})
+    run(project, tmp_path / "run")
+    edit_as_told(project, "`evaluation.instances = 12`")
+    found = diagnosis_of(out := run(project, tmp_path / "run"))
+    assert "an earlier test had used 4 of its cases" in found.cause
+    metrics = evaluate_as_told(project, out, found.steps[0].how)
+    assert (metrics.overall.verdict, metrics.warnings) == ("better", [])
+
+
 def test_a_list_of_cases_is_tested_again_only_on_rows_that_are_new(server, tmp_path):
     def write(numbers, split):
         lines = ({"question": f"What is {n} + 1?", "answer": n + 1, "split": split(n)} for n in numbers)
@@ -126,9 +143,7 @@ def test_a_list_of_cases_is_tested_again_only_on_rows_that_are_new(server, tmp_p
     write(range(20), lambda number: "test" if number < 4 else "train")
     how = diagnosis_of(out := run(project, tmp_path / "run")).steps[0].how
     write(range(20 + int(re.match(r"Add (\d+) new cases with `split`", how)[1])), lambda n: ["train", "test"][n >= 20])
-    edit_as_told(project, how)
-    given = {"export": Launch.of(project, "evaluate", tmp_path / "run-2", export=out).project.given.export}
-    metrics = measure([run(project, tmp_path / "run-2", ["discover", "evaluate"], given=given)])
+    metrics = evaluate_as_told(project, out, how)
     assert (metrics.overall.verdict, metrics.warnings) == ("better", [])
 
 

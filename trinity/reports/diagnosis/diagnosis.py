@@ -74,12 +74,14 @@ def diagnose(source: Source, metrics: Metrics, surface: Surface = "terminal") ->
     if (score := run.overall) is None:
         outcome, headline, cause, steps = _unfinished(source, facts, advisor)
         return RunDiagnosis(outcome, headline, "", cause, steps, "")
-    if score.verdict != "unclear":
-        found = (_better if score.verdict == "better" else _worse)(source, run, score, advisor)
+    if score.verdict == "better":
+        found = _better(source, run, facts, advisor)
+    elif score.verdict == "worse":
+        found = _worse(source, run, advisor)
+    elif score.same_agent:
+        found = _broken(source, facts, advisor) or _unchanged(source, run, advisor)
     else:
-        found = _broken(source, facts, advisor) or (_unchanged if score.same_agent else _unproven)(
-            source, run, score, advisor
-        )
+        found = _broken(source, facts, advisor) or _unproven(source, run, score, advisor)
     cause = " ".join(filter(None, [what_was_tried(source, run), found.cause]))
     if found.outcome != "broken" and (flat := [each.task for each in facts.tasks if each.is_flat and not each.won]):
         cause += f" No episode of {named(flat)} was won, so it is too hard or it is scored wrongly."
@@ -87,13 +89,16 @@ def diagnose(source: Source, metrics: Metrics, surface: Surface = "terminal") ->
     return RunDiagnosis(found.outcome, found.headline, words.result(score), cause, found.steps, caution)
 
 
-def _better(source: Source, run: RunMetrics, score: Score, advisor: Advisor) -> Finding:
+def _better(source: Source, run: RunMetrics, facts: EpisodeFacts, advisor: Advisor) -> Finding:
     harmed = [each.task_id for each in run.scores if each.verdict == "worse"]
     cause = _moved(source) + f" It harms {named(harmed)}, which should keep the bare agent." * bool(harmed)
-    return Finding("better", words.CLAIMS["better"], cause, [advisor.ship()])
+    if not facts.looked_at:
+        return Finding("better", words.CLAIMS["better"], cause, [advisor.ship()])
+    cause += f" But an earlier test had used {facts.looked_at:,} of its cases, so the gain may be overstated."
+    return Finding("better", words.CLAIMS["better"], cause, [advisor.prove(advisor.tested), advisor.ship()])
 
 
-def _worse(source: Source, run: RunMetrics, score: Score, advisor: Advisor) -> Finding:
+def _worse(source: Source, run: RunMetrics, advisor: Advisor) -> Finding:
     worst = min(run.scores, key=lambda each: each.gain / each.width)
     cause = _moved(source) + f" {code(worst.task_id, 40)} lost most." * (len(run.scores) > 1)
     if source.training:
@@ -118,7 +123,7 @@ def _unproven(source: Source, run: RunMetrics, score: Score, advisor: Advisor) -
     return Finding("unproven", "The gain is not proven", cause, [advisor.prove(cases), *improve[:1]])
 
 
-def _unchanged(source: Source, run: RunMetrics, score: Score, advisor: Advisor) -> Finding:
+def _unchanged(source: Source, run: RunMetrics, advisor: Advisor) -> Finding:
     return Finding("unchanged", words.UNCHANGED, why_none_was_kept(source, run), _ways_to_improve(source, run, advisor))
 
 

@@ -24,6 +24,7 @@ _REASONS = f"""
 SELECT outcome, reason FROM episodes WHERE pool <> 'world' AND outcome <> 'won' AND reason NOT IN {_ANSWERED}
 GROUP BY ALL ORDER BY count(*), reason
 """
+_LOOKED_AT = "SELECT coalesce(max((payload->>'retrained')::INTEGER), 0) FROM latest WHERE kind = 'look'"
 _HALTS = "SELECT payload->>'text' FROM latest WHERE kind = 'halt'"
 
 
@@ -56,6 +57,8 @@ class EpisodeFacts:
     failure: str
     unanswered: str
     halt: str
+    #: The test cases that an earlier test had used, with another harness or set-up.
+    looked_at: int
 
     def total(self, figure: str) -> int:
         return sum(getattr(each, figure) for each in self.tasks)
@@ -66,7 +69,9 @@ def facts_of(source: Source) -> EpisodeFacts:
         tasks = [TaskOutcomes(*row) for row in query.with_memory_limit(connection, _BY_TASK)]
         reasons = dict(query.with_memory_limit(connection, _REASONS))
         halts = query.with_memory_limit(connection, _HALTS)
-    return EpisodeFacts(tasks, reasons.get("failed", ""), reasons.get("lost", ""), halts[-1][0] if halts else "")
+        [(looked_at,)] = query.with_memory_limit(connection, _LOOKED_AT)
+    halt = halts[-1][0] if halts else ""
+    return EpisodeFacts(tasks, reasons.get("failed", ""), reasons.get("lost", ""), halt, looked_at)
 
 
 def supplies_of(source: Source) -> dict[str, Supply]:
