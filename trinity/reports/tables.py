@@ -11,8 +11,6 @@ from trinity.reports.scores import Score
 from trinity.reports.search import SearchFigures
 from trinity.reports.usage import EpisodeTotals, Totals
 from trinity.reports.words import (
-    CLAIMS,
-    UNCHANGED,
     cost,
     episode_figures,
     gain,
@@ -23,7 +21,6 @@ from trinity.reports.words import (
     percent,
     points,
     race,
-    result,
     span,
 )
 
@@ -80,12 +77,6 @@ def scores_table(run: RunMetrics, overall: Score) -> Table:
     repeated = "; ".join(f"{score.task_id}: {pass_k(score)}" for score in run.scores if score.pass_k)
     remark = f"{repeated}. That is the share of cases won in every trial." if repeated else ""
     return Table("Sealed test", header, [*rows, ["overall", "", *_score(overall), ""]], remark)
-
-
-def verdict(run: RunMetrics, overall: Score) -> str:
-    """The test's result in one line, for a log. A report gives the whole diagnosis."""
-    claim = UNCHANGED if overall.same_agent else CLAIMS[overall.verdict]
-    return f"{claim}: {result(overall)}." + " The harness is delivered, and its gain is unproven." * run.unproven
 
 
 def episode_table(costs: tuple[EpisodeCost, EpisodeCost], overall: Score) -> Table:

@@ -12,9 +12,7 @@ from trinity.reports.usage import Totals
 CLAIMS = {
     "better": "The trained agent is better",
     "worse": "The trained agent is worse",
-    "unclear": "No gain is claimed",
 }
-UNCHANGED = "No change was kept"
 
 
 def points(share: float) -> str:

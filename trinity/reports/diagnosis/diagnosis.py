@@ -124,7 +124,9 @@ def _unproven(source: Source, run: RunMetrics, score: Score, advisor: Advisor) -
 
 
 def _unchanged(source: Source, run: RunMetrics, advisor: Advisor) -> Finding:
-    return Finding("unchanged", words.UNCHANGED, why_none_was_kept(source, run), _ways_to_improve(source, run, advisor))
+    return Finding(
+        "unchanged", "No change was kept", why_none_was_kept(source, run), _ways_to_improve(source, run, advisor)
+    )
 
 
 def _ways_to_improve(source: Source, run: RunMetrics, advisor: Advisor) -> list[NextStep]:
