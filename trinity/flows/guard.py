@@ -15,6 +15,14 @@ AsgiApp = Callable[[AsgiMessage, AsgiReceive, AsgiSend], Awaitable[None]]
 _POLICY = (b"content-security-policy", b"frame-ancestors 'none'; connect-src 'self'; img-src 'self' data: blob:")
 
 
+async def respond(send: AsgiSend, status: int, body: bytes, headers: dict[str, str] | None = None) -> None:
+    sent = [
+        (name.encode(), value.encode()) for name, value in ({"content-type": "text/plain"} | (headers or {})).items()
+    ]
+    await send({"type": "http.response.start", "status": status, "headers": sent})
+    await send({"type": "http.response.body", "body": body})
+
+
 class Guard:
     def __init__(self, app: AsgiApp, *, has_password: bool) -> None:
         self._app, self._has_password = app, has_password
@@ -32,8 +40,7 @@ class Guard:
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close", "code": 1008})
         else:
-            await send({"type": "http.response.start", "status": 403, "headers": [(b"content-type", b"text/plain")]})
-            await send({"type": "http.response.body", "body": b"This server answers only its own pages.\n"})
+            await respond(send, 403, b"This server answers only its own pages.\n")
 
     def _admits(self, headers: dict[bytes, str]) -> bool:
         """Allow only same-origin requests. With no password, Host must also be loopback, against DNS rebinding."""

@@ -22,6 +22,7 @@ from urllib.parse import urlsplit
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.network import is_loopback
 from trinity.core.text import clip
+from trinity.flows.report_pages import FOLDER_VARIABLE
 
 _START_SECONDS = 180
 
@@ -67,6 +68,9 @@ class Server:
                 "PREFECT_PROFILE": "ephemeral",
             } | ({"PREFECT_API_AUTH_STRING": password} if password else {})
             self.settings |= _without_proxy(self.url)
+            if ui:
+                # Without /v2, the links that Prefect prints open its old UI.
+                self.settings |= {"PREFECT_UI_URL": f"{self.url}/v2", FOLDER_VARIABLE: str(self._home / "reports")}
             own = {
                 "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
                 "PREFECT_UI_ENABLED": str(ui is not None).lower(),
