@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import os
 import sys
+from functools import partial
 from pathlib import Path
+from uuid import UUID
 
 from trinity.config.loading import load_project
 from trinity.core.errors import BadInput
@@ -29,8 +31,7 @@ def serve(project: Path | None, host: str | None, port: int | None) -> None:
 
         if server is not None:
             await server.ready()
-        where = f"{server.url}/v2/deployments" if server else "the UI of the server at PREFECT_API_URL"
-        await serve_forms(project, lambda: print(f"Launch from {where}\nCtrl-C stops it, and its runs.", flush=True))
+        await serve_forms(project, partial(_announce, server))
 
     with contextlib.ExitStack() as stack:
         if not external_server:
@@ -39,6 +40,15 @@ def serve(project: Path | None, host: str | None, port: int | None) -> None:
             (ui.home / ".gitignore").write_text("*\n")
         print("Starting Prefect", file=sys.stderr)
         asyncio.run(run(stack.enter_context(prefect_server(ui))))
+
+
+def _announce(server: Server | None, first: UUID) -> None:
+    where = f"{server.url}/v2/deployments" if server else "the UI of the server at PREFECT_API_URL"
+    form = f": {where}/deployment/{first}/run" if server else "."
+    print(
+        f"Launch from {where}\nStart with the `run` form, which does every stage{form}\nCtrl-C stops it, and its runs.",
+        flush=True,
+    )
 
 
 def _password(host: str) -> str | None:

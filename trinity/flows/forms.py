@@ -1,25 +1,30 @@
-"""The flows that `trinity serve` deploys. Prefect makes each one's form from its signature."""
+"""The flows that `trinity serve` deploys. Prefect makes each one's form from its signature, and shows its docstring."""
 
+import asyncio
 import os
 import signal
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from urllib.parse import urljoin
 
 from prefect import flow, get_run_logger
 from prefect.client.schemas.objects import State
-from prefect.runtime import deployment, flow_run
+from prefect.logging.handlers import APILogHandler
+from prefect.settings import get_current_settings
 from prefect.states import Completed
 from pydantic import Field
 
 from trinity.core import lifeline
 from trinity.core.errors import BadInput, Interrupted, TrinityError
-from trinity.core.text import printable
+from trinity.core.text import clip, explain, printable
 from trinity.flows.launch import Launch
-from trinity.flows.pipeline import publish, run_stages
+from trinity.flows.pipeline import run_stages
 from trinity.flows.progress import FlowProgress
+from trinity.flows.publishing import closing_of, publish, publish_page
 from trinity.flows.tracker import state_of
+from trinity.flows.wording import for_forms
 
 _GRACE_SECONDS = 30
 
@@ -28,33 +33,41 @@ OutField = Annotated[str, Field(min_length=1, description="The run's folder. Lau
 SourceField = Annotated[
     str, Field(description="Take the earlier stages from this run. Empty: from the run's own folder.")
 ]
-FinishField = Annotated[bool, Field(description="Stop training, and test what was kept so far.")]
+FinishField = Annotated[
+    bool,
+    Field(
+        description="End training for good, and test what was kept so far. This cannot be undone. "
+        "If the run is still going, Cancel its launch first."
+    ),
+]
 CohortField = Annotated[Literal["train", "unseen"], Field(description="Unseen tasks need a sealed training.")]
 PlanField = Annotated[str, Field(description="The file of a routing plan. Empty: generated.")]
 TeamStageField = Annotated[
     Literal["profile", "coordinator", "conductor"], Field(description="A profile trains nothing.")
 ]
-ExportField = Annotated[str, Field(min_length=1, description="An export's folder.")]
+ExportField = Annotated[str, Field(min_length=1, description="An export's folder, or a trained run's.")]
 RunField = Annotated[str, Field(min_length=1, description="A run's folder. It may still be running.")]
 
 
-def _run_name() -> str:
-    given = flow_run.parameters
-    return printable(f"{deployment.name} {given.get('out') or given.get('run')}")
-
-
-form = flow(name="trinity", flow_run_name=_run_name, persist_result=False)
+form = flow(name="trinity", persist_result=False)
 
 
 @form
 async def run(project: ProjectField, out: OutField, finish: FinishField = False) -> State[Any]:
-    """Run all stages, from the tasks to the sealed test."""
+    """**Start here.** This runs every stage, from the tasks to the sealed test, and ends with a verdict and a report.
+
+    The spend so far stands beside the launch's name. To stop, choose Cancel in the menu of its page. To go on, launch
+    this form again with the same `out`: nothing is paid twice.
+    """
     return await _launch(lambda: Launch.of(_path(project), "run", _path(out), finish=finish))
 
 
 @form
 async def discover(project: ProjectField, out: OutField) -> State[Any]:
-    """Search for the project's topic. Without a topic, check the listed tasks and split their instances."""
+    """Stage 1 of 5: search for tasks on the project's topic, or check the tasks that it lists, and split their cases.
+
+    To do all five stages at once, start with `run`.
+    """
     return await _stage("discover", project, out)
 
 
@@ -62,31 +75,43 @@ async def discover(project: ProjectField, out: OutField) -> State[Any]:
 async def explore(
     project: ProjectField, out: OutField, source: SourceField = "", cohort: CohortField = "train"
 ) -> State[Any]:
-    """Watch the bare agent on practice instances."""
+    """Stage 2 of 5: watch the bare agent on practice cases. It does `discover` first, if that is needed.
+
+    To do all five stages at once, start with `run`.
+    """
     return await _stage("explore" if cohort == "train" else "explore-unseen", project, out, source)
 
 
 @form
 async def analyse(project: ProjectField, out: OutField, source: SourceField = "") -> State[Any]:
-    """Name the capabilities behind the failures, and build their tree."""
+    """Stage 3 of 5, after `explore`: name the capabilities behind the failures, and build their tree.
+
+    To do all five stages at once, start with `run`.
+    """
     return await _stage("analyse", project, out, source)
 
 
 @form
 async def train(project: ProjectField, out: OutField, source: SourceField = "") -> State[Any]:
-    """Try changes to the harness, and keep those that help."""
+    """Stage 4 of 5, after `analyse`: try changes to the harness, and keep those that help.
+
+    To do all five stages at once, start with `run`.
+    """
     return await _stage("train", project, out, source)
 
 
 @form
 async def route(project: ProjectField, out: OutField, source: SourceField = "", plan: PlanField = "") -> State[Any]:
-    """Choose a harness for each task, and take the sealed test."""
+    """Stage 5 of 5, after `train`: choose a harness for each task, and take the sealed test.
+
+    To do all five stages at once, start with `run`.
+    """
     return await _stage("route", project, out, source, plan)
 
 
 @form
 async def evaluate(export: ExportField, project: ProjectField, out: OutField) -> State[Any]:
-    """Test an export on a project's tasks and actor, with no training."""
+    """Test an exported harness on a project's tasks and actor, with no training. To train one, start with `run`."""
     return await _launch(lambda: Launch.of(_path(project), "evaluate", _path(out), export=_path(export)))
 
 
@@ -94,14 +119,17 @@ async def evaluate(export: ExportField, project: ProjectField, out: OutField) ->
 async def team(
     project: ProjectField, out: OutField, stage: TeamStageField = "coordinator", source: SourceField = ""
 ) -> State[Any]:
-    """Profile a pool of models, and train and test a leader for it."""
+    """Profile a pool of models, and train and test a leader for it. To improve one model, start with `run`."""
     return await _stage(stage, project, out, source)
 
 
 @form
 async def metrics(run: RunField) -> State[Any]:
-    """Show a run's tree, scores and spend as artifacts. Spends nothing."""
-    return await _final_state(lambda: publish(_path(run)))
+    """Show the report, tree, scores and spend of a run, which may still be going. This spends nothing.
+
+    To make a run, start with `run`.
+    """
+    return await _final_state(lambda: _report(_path(run)))
 
 
 FORMS = (run, discover, explore, analyse, train, route, evaluate, team, metrics)
@@ -114,13 +142,33 @@ async def _stage(name: str, project: str, out: str, source: str = "", plan: str 
 async def _launch(make_launch: Callable[[], Launch]) -> State[Any]:
     """Run a launch in the form's flow. It is made here, so that bad input also ends as a state with a message."""
 
-    async def work() -> None:
+    async def work() -> str | None:
         lifeline.when_orphaned(os.getppid(), _stop_orphan)
-        progress = FlowProgress()
-        async with progress.shown(), make_launch().opened(progress, always_drain=True) as (host, pending):
-            await run_stages(host, pending, has_ui=True)
+        launch, progress, summary = make_launch(), FlowProgress(), None
+        async with launch.opened(progress, always_drain=True) as (host, pending):
+            progress.say(f"The run's folder is {launch.out}")
+            try:
+                async with progress.shown():
+                    await run_stages(host, pending)
+            finally:
+                try:
+                    summary = await _report(launch.out)
+                except Exception as error:  # Do not hide how the run ended.
+                    progress.warn(f"No report was made: {clip(explain(error), 300)} The `metrics` form tries again.")
+        return summary
 
     return await _final_state(work)
+
+
+async def _report(run: Path) -> str | None:
+    """Publish what the run holds, and end the log with it. Returns the verdict, if there is one."""
+    await publish(run)
+    if path := await publish_page(run):
+        get_run_logger().info("The full report: %s", urljoin(get_current_settings().ui_url or "", path))
+    closing = await asyncio.to_thread(closing_of, run)
+    if closing:
+        get_run_logger().info("%s", printable("\n\n".join(closing)))
+    return next(iter(closing), None)
 
 
 def _stop_orphan() -> None:
@@ -130,14 +178,16 @@ def _stop_orphan() -> None:
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-async def _final_state(work: Callable[[], Awaitable[None]]) -> State[Any]:
+async def _final_state(work: Callable[[], Awaitable[str | None]]) -> State[Any]:
     try:
-        await work()
+        return Completed(message=await work())
     except (TrinityError, OSError) as error:
         if not isinstance(error, Interrupted):
-            get_run_logger().error("%s", printable(str(error)))
+            get_run_logger().error("%s", printable(for_forms(str(error))))
         return state_of(error)
-    return Completed()
+    finally:
+        # An open page stops asking for the log when the state changes, so the last lines must be there before that.
+        await APILogHandler.aflush()
 
 
 def _path(text: str) -> Path:

@@ -1,21 +1,18 @@
 """The pipeline as a Prefect flow: a subflow for each stage, and a task for each batch of episodes or node."""
 
-import asyncio
 import contextlib
 import gc
 import sys
 from collections.abc import Awaitable, Callable
 from functools import partial
-from pathlib import Path
 
-from prefect.artifacts import acreate_markdown_artifact
 from prefect.client.orchestration import get_client
 
 from trinity.core.errors import TrinityError
 from trinity.core.text import clip, explain
+from trinity.flows.publishing import publish
 from trinity.flows.tracker import PrefectTracker
 from trinity.pipeline.run import Pending, run_pending
-from trinity.reports.markdown import documents_of
 from trinity.runtime.host import Host
 from trinity.runtime.remote import Remote
 
@@ -37,31 +34,29 @@ async def require_server() -> None:
 
 
 async def run_flow(host: Host, pending: Pending, *, has_ui: bool) -> None:
+    """Run a command's pending stages as a flow. If the server `has_ui`, publish the run's artifacts too."""
+
+    async def work() -> None:
+        try:
+            await run_stages(host, pending)
+        finally:
+            if has_ui:
+                with contextlib.suppress(Exception):  # Do not hide how the run ended. `metrics` can publish again.
+                    await publish(pending.out)
+
     await require_server()
-    work = partial(run_stages, host, pending, has_ui=has_ui)
     await PrefectTracker().flow("trinity", pending.out.resolve().name, work)
 
 
-async def run_stages(host: Host, pending: Pending, *, has_ui: bool) -> None:
-    """Run the pending stages inside the current flow. If the server `has_ui`, publish the run's reports too."""
+async def run_stages(host: Host, pending: Pending) -> None:
+    """Run the pending stages inside the current flow."""
     host.tracker = PrefectTracker()
     # A full garbage collection would traverse all that Prefect has imported, and block every episode meanwhile.
     gc.freeze()
     gc.set_threshold(20_000)
     # DuckDB takes the interpreter lock many times in each commit, and by default waits up to 5 ms for it each time.
     sys.setswitchinterval(0.0005)
-    try:
-        await _on_cluster(host, partial(run_pending, host, pending))
-    finally:
-        if has_ui:
-            with contextlib.suppress(Exception):  # Do not hide how the run ended. `metrics` can publish again.
-                await publish(pending.out)
-
-
-async def publish(run: Path) -> None:
-    """Publish the capability tree, the scores and the spend as artifacts of the running flow."""
-    for key, text in (await asyncio.to_thread(documents_of, run)).items():
-        await acreate_markdown_artifact(text, key=key)
+    await _on_cluster(host, partial(run_pending, host, pending))
 
 
 async def _on_cluster(host: Host, work: Callable[[], Awaitable[None]]) -> None:

@@ -13,6 +13,7 @@ from prefect.states import Cancelled, Completed, Failed
 from trinity.core.errors import Interrupted, LimitReached, TrinityError
 from trinity.core.text import clip, explain
 from trinity.flows.server import ServerLost
+from trinity.flows.wording import for_forms
 from trinity.runtime.progress import Tracker
 
 T = TypeVar("T")
@@ -23,7 +24,8 @@ def state_of(error: BaseException) -> State[Any]:
     if isinstance(error, Interrupted | asyncio.CancelledError):
         return Cancelled(message="Stopped. Launch it again with the same `out` to go on.")
     message = str(error) if isinstance(error, TrinityError) else repr(error)
-    return Failed(message=clip(message, 2000), name="Capped" if isinstance(error, LimitReached) else "Failed")
+    name = "Capped" if isinstance(error, LimitReached) else "Failed"
+    return Failed(message=clip(for_forms(message), 2000), name=name)
 
 
 class _TrackedWork(Generic[T]):

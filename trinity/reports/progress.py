@@ -28,7 +28,7 @@ class ProgressDisplay(Progress):
             redirect_stdout=False,
         )
         self.spend = "0 calls"
-        self._last_line = 0.0
+        self._last_line = time.monotonic()
 
     def __enter__(self) -> Self:
         self._bars.start()
@@ -48,9 +48,12 @@ class ProgressDisplay(Progress):
 
     def spent(self, calls: int, usd: float | None, *, at_least: bool = False) -> None:
         self.spend = spend_so_far(calls, usd, at_least=at_least)
-        if self._bars.tasks and not self._bars.tasks[-1].finished:
+        if self._bars.tasks:
             self._bars.update(self._bars.task_ids[-1], spend=self.spend)
             self._log(force=False)
+        elif calls and time.monotonic() > self._last_line + _LINE_SECONDS:  # A search for tasks spends before any bar.
+            self._last_line = time.monotonic()
+            self.say(f"So far {self.spend}")
 
     def say(self, text: str) -> None:
         self._console.print(printable(text))

@@ -46,8 +46,9 @@ def page_of(folders: Sequence[Path], surface: Surface = "terminal") -> str:
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     script, style = (files(__package__).joinpath(f"templates/page.{kind}").read_text("utf-8") for kind in ("js", "css"))
     with opened(folders) as given:
-        # Only each folder's name: pages get shared, and the rest of the path is private.
-        sources = [Source(Path(each.name).resolve().name, each.stages) for each in given]
+        # Only each folder's name: pages get shared, and the rest of the path is private. A form needs all of it.
+        named = [Source(Path(each.name).resolve().name, each.stages) for each in given]
+        sources = given if surface == "form" else named
         parts = [_part(source, surface) for source in sources]
         return templates.get_template("page.html").render(
             parts=parts,
