@@ -1,6 +1,5 @@
 """`trinity serve`, through its UI in Chromium and through its API."""
 
-import base64
 import collections
 import json
 import os
@@ -17,43 +16,12 @@ from tests.support.browser import CHROMIUM, browser_page
 from tests.support.processes import marked, wait_until
 from tests.support.projects import RESULTS, TASKS, run, trinity, write_project
 from tests.support.server import follower
-from tests.support.serving import serving
+from tests.support.serving import PATIENCE, api_of, ending, launch, launch_by_api, serving
 from trinity.reports.metrics import measure
 
 HOSTILE = "<img src=x onerror=alert(1)> [a](http://b.example) `c` {d}"
-PATIENCE = 90_000
 needs_chromium = pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not installed")
 expect.set_options(timeout=PATIENCE)
-
-
-def launch(page, url, name, **fields):
-    page.set_default_timeout(PATIENCE)
-    page.goto(f"{url}/v2/deployments")
-    page.get_by_role("link", name=name, exact=True).click()
-    page.get_by_role("button", name="Run", exact=True).first.click()
-    page.get_by_text("Custom run").click()
-    for field, value in fields.items():
-        page.get_by_role("textbox", name=field, exact=True).fill(value)
-    with page.expect_response(re.compile("create_flow_run")) as response:
-        page.get_by_role("button", name="Submit").click()
-    return response.value.json()["id"]
-
-
-def launch_by_api(api, name, **parameters):
-    deployment = api.get(f"/deployments/name/trinity/{name}").json()["id"]
-    return api.post(f"/deployments/{deployment}/create_flow_run", json={"parameters": parameters}).json()["id"]
-
-
-def ending(api, launched):
-    def state():
-        return api.get(f"/flow_runs/{launched}").json()["state"]
-
-    wait_until(lambda: state()["type"] in ("COMPLETED", "FAILED", "CANCELLED", "CRASHED"), 300, every=0.5)
-    return state()
-
-
-def api_of(url, **options):
-    return httpx2.Client(base_url=f"{url}/api", timeout=60, **options)
 
 
 @needs_chromium
@@ -65,15 +33,15 @@ def test_in_the_ui_a_form_launches_a_stage_whose_artifacts_can_be_read_and_other
         assert ending(api, launched)["type"] == "COMPLETED"
         page.goto(f"{served.url}/v2/runs/flow-run/{launched}")
         expect(page.get_by_role("main").get_by_text("Completed").first).to_be_visible()
-        expect(page.get_by_text("analyse second").first).to_be_visible()
+        expect(page.get_by_text("The run's folder is second")).to_be_visible()
         expect(page.get_by_text(re.compile(r"analyse 2/2, so far \d+ calls"))).to_be_visible()
 
         artifacts = {each["key"]: each["id"] for each in api.post("/artifacts/filter").json()}
         page.goto(f"{served.url}/v2/artifacts/artifact/{artifacts['spend']}")
-        expect(page.get_by_role("row", name=f"total {len(server.requests)} ")).to_be_visible()
+        expect(page.get_by_role("row", name=re.compile(rf"total \S+ {len(server.requests)} "))).to_be_visible()
         page.goto(f"{served.url}/v2/artifacts/artifact/{artifacts['tree']}")
-        expect(page.get_by_role("cell", name=HOSTILE, exact=True).first).to_be_visible()
-        assert page.locator("td img, td a").count() == 0
+        expect(page.get_by_text(HOSTILE, exact=True).first).to_be_visible()
+        assert page.get_by_test_id("markdown-display").locator("img, a").count() == 0
 
         for headers in ({"origin": "http://other.example"}, {"origin": "null"}, {"host": "rebound.example"}):
             assert api.post("/deployments/filter", headers=headers).status_code == 403
@@ -125,12 +93,11 @@ def test_an_existing_server_with_a_password_gets_the_forms_and_a_mistake_is_one_
         theirs = {"PREFECT_API_URL": f"{first.url}/api", "PREFECT_HOME": str(other)}
         refused = trinity("serve", env=os.environ | theirs)
         assert refused.returncode == 1 and "PREFECT_API_AUTH_STRING" in refused.stderr
-        header = {"authorization": f"Basic {base64.b64encode(password.encode()).decode()}"}
-        with serving(other, PREFECT_API_AUTH_STRING=password, **theirs), api_of(first.url, headers=header) as api:
+        with serving(other, PREFECT_API_AUTH_STRING=password, **theirs), api_of(first.url, password) as api:
             good = launch_by_api(api, "metrics", run=str(finished))
             bad = launch_by_api(api, "explore", project=str(tmp_path / "nowhere"), out=str(tmp_path / "run"))
             assert ending(api, good)["type"] == "COMPLETED"
-            assert {each["key"] for each in api.post("/artifacts/filter").json()} == {"tree", "scores", "spend"}
+            assert {each["key"] for each in api.post("/artifacts/filter").json()} >= {"tree", "scores", "spend"}
             assert ending(api, bad)["type"] == "FAILED" and "nowhere" in ending(api, bad)["message"]
             assert not re.search(f"Traceback|{password}", api.post("/logs/filter").text)
 

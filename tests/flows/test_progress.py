@@ -1,0 +1,32 @@
+import asyncio
+import logging
+
+from trinity.flows import progress as flows
+from trinity.reports import progress as terminal
+
+
+def test_a_terminal_shows_spend_before_any_bar_and_after_a_bar_is_full(monkeypatch, capsys):
+    monkeypatch.setattr(terminal, "_LINE_SECONDS", -1)
+    with terminal.ProgressDisplay() as progress:
+        progress.spent(1, 0.25)
+        progress.begin("train", 1)
+        progress.advance()
+        progress.spent(2, 0.5)
+    first, *_, last = capsys.readouterr().err.splitlines()
+    assert first == "So far 1 call, $0.2500" and last.endswith("so far 2 calls, $0.5000")
+
+
+def test_a_flow_logs_spend_before_any_bar_and_goes_on_while_its_server_is_away(monkeypatch, caplog):
+    def away():
+        raise ConnectionError
+
+    monkeypatch.setattr(flows, "get_run_logger", logging.getLogger)
+    monkeypatch.setattr(flows, "get_client", away)
+
+    async def work(progress):
+        async with progress.shown():
+            progress.spent(3, 1.5, at_least=True)
+
+    with caplog.at_level(logging.INFO):
+        asyncio.run(work(flows.FlowProgress()))
+    assert caplog.messages == ["So far 3 calls, $1.50 or more"]
