@@ -8,13 +8,16 @@ from typing import Any
 
 from pydantic import JsonValue
 
+from trinity.adapters.guesses import stand_in
 from trinity.adapters.worlds import Asker, Case
 from trinity.core.data import JsonObject, compact, digest, seed_for
-from trinity.core.driver import AgentTurn, Observation, Receipt, Route
+from trinity.core.driver import AgentTurn, Observation, Question, Receipt, Route
 from trinity.core.errors import TechnicalFailure
 from trinity.core.sandbox import Cell, Sandbox, SandboxFault, SandboxTimeout
 from trinity.core.schemas import require_schema
 from trinity.core.text import explain
+
+WORLD_ASKS = 4
 
 
 class Overdue(TechnicalFailure):
@@ -31,8 +34,8 @@ def _guest() -> str:
 
 
 class CodedSession:
-    def __init__(self, cell: Cell, inputs: JsonObject, opened: dict[str, Any], state: JsonValue) -> None:
-        self._cell, self._inputs, self.state = cell, inputs, state
+    def __init__(self, cell: Cell, inputs: JsonObject, asker: Asker, opened: dict[str, Any], state: JsonValue) -> None:
+        self._cell, self._inputs, self._asker, self.state = cell, inputs, asker, state
         with _contract("reset"):
             self.observation = _observation(opened)
             self.action_schema = _schema(opened.pop("action_schema", None))
@@ -40,7 +43,9 @@ class CodedSession:
                 raise ValueError(f"{next(iter(opened))!r} is not one of its keys")
 
     async def step(self, action: JsonValue, turn: AgentTurn | None = None) -> Receipt:
-        result, self.state = await _call(self._cell, self._inputs | {"call": "step", "action": action}, self.state)
+        result, self.state = await _call(
+            self._cell, self._inputs | {"call": "step", "action": action}, self.state, self._asker
+        )
         with _contract("step"):
             observation = _observation(result)
             receipt = Receipt.model_validate(result | {"observation": observation})
@@ -58,12 +63,12 @@ class CodedWorld:
 
     @contextlib.asynccontextmanager
     async def session(
-        self, world: JsonObject, instance: JsonObject, asker: Asker | None = None
+        self, world: JsonObject, instance: JsonObject, asker: Asker = stand_in
     ) -> AsyncIterator[CodedSession]:
-        """Open an episode. `asker` is ignored, since a coded world cannot ask a model."""
         inputs: JsonObject = {"source": self.source, "settings": world}
         async with self._sandbox.cell() as cell:
-            yield CodedSession(cell, inputs, *await _call(cell, inputs | {"call": "reset", "seed": instance["seed"]}))
+            opened = await _call(cell, inputs | {"call": "reset", "seed": instance["seed"]}, None, asker)
+            yield CodedSession(cell, inputs, asker, *opened)
 
     async def fingerprint(self) -> str:
         return digest(self.source)
@@ -100,13 +105,25 @@ class CodedWorld:
         return str(printed)
 
 
-async def _call(cell: Cell, inputs: JsonObject, state: JsonValue = None) -> tuple[dict[str, Any], JsonValue]:
-    try:
-        output, state = await cell.run(_guest(), inputs, state)
-    except SandboxFault as fault:
-        raise (Overdue if isinstance(fault, SandboxTimeout) else TechnicalFailure)(
-            f"{inputs['call']} {fault}"
-        ) from None
+async def _call(
+    cell: Cell, inputs: JsonObject, carry: JsonValue = None, asker: Asker = stand_in
+) -> tuple[dict[str, Any], JsonValue]:
+    answers: list[JsonValue] = []
+    while True:
+        try:
+            output, state = await cell.run(_guest(), inputs | {"answers": answers}, carry)
+        except SandboxFault as fault:
+            kind = Overdue if isinstance(fault, SandboxTimeout) else TechnicalFailure
+            raise kind(f"{inputs['call']} {fault}") from None
+        if not isinstance(output, dict) or "asks" not in output:
+            break
+        if len(answers) == WORLD_ASKS:
+            raise BrokenContract(f"{inputs['call']} may ask the model {WORLD_ASKS} times")
+        try:
+            require_schema((question := Question.model_validate(output["asks"])).reply_schema or {})
+        except ValueError as error:
+            raise BrokenContract(f"{inputs['call']} called ask wrongly: {explain(error)}") from None
+        answers.append(await asker(question))
     if isinstance(output, dict) and "raised" in output:
         raise TechnicalFailure(f"{inputs['call']} failed: {output['raised']}")
     if not isinstance(output, dict) or not isinstance(result := output.get("result"), dict):

@@ -10,17 +10,32 @@ from typing import Any
 _FUNCTIONS = ("reset", "step", "routes")
 
 
+class _Unanswered(BaseException):
+    """The sandbox cannot call out, so the host answers the question and runs the call again."""
+
+
 def run(inputs: dict[str, Any], carry: Any) -> tuple[Any, Any]:
     """The carry is the episode's state."""
     if inputs["call"] == "trial":
         return _trial(inputs["source"], inputs["script"]), None
-    world: dict[str, Any] = {"__name__": "world"}
+    answers = [*inputs.get("answers", ())]
+
+    def ask(prompt: str, system: str = "", schema: Any = None) -> Any:
+        if not answers:
+            raise _Unanswered(
+                {"messages": [{"role": "user", "content": prompt}], "system": system, "reply_schema": schema}
+            )
+        return answers.pop(0)
+
+    world: dict[str, Any] = {"__name__": "world", "ask": ask}
     try:
         exec(compile(inputs["source"], "world", "exec"), world)
         if missing := [name for name in _FUNCTIONS if not callable(world.get(name))]:
             return {"raised": f"the source defines no function {missing[0]}"}, None
         arguments = [carry, inputs["action"]] if inputs["call"] == "step" else [inputs["seed"]]
         result = world[inputs["call"]](inputs["settings"], *arguments)
+    except _Unanswered as question:
+        return {"asks": question.args[0]}, None
     except Exception as error:
         return {"raised": _describe(error)}, None
     if not isinstance(result, dict):
@@ -44,7 +59,7 @@ def _png(image: Any) -> str | None:
 
 
 def _trial(source: str, script: str) -> str:
-    printed, world = io.StringIO(), {"__name__": "world"}
+    printed, world = io.StringIO(), {"__name__": "world", "ask": lambda *_, **__: "(No model was asked.)"}
     with contextlib.redirect_stdout(printed):
         try:
             exec(compile(source, "world", "exec"), world)

@@ -99,6 +99,9 @@ class Environment:
         answer: JsonValue = await self._ask("reference_answer", self.task.options, instance)
         return answer
 
+    async def full_instance(self, instance: JsonObject) -> JsonObject:
+        return dict(await self._ask("full_instance", self.task.options, instance))
+
     async def open_resources(self) -> dict[str, int]:
         return dict(await self._ask("holdings"))
 

@@ -34,6 +34,7 @@ _SCHEMAS_KEPT = 1000
 _MEMBERS: dict[str, TypeAdapter[Any]] = {
     "instance_manifest": TypeAdapter(list[JsonObject]),
     "reference_answer": TypeAdapter(JsonValue),
+    "full_instance": TypeAdapter(JsonObject),
     "design_contract": TypeAdapter(list[Axis]),
     "build_contract": TypeAdapter(str),
     "inspect": TypeAdapter(list[str]),

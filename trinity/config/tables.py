@@ -70,7 +70,7 @@ class TrainingConfig(Section):
     proposer: PathText | None = Field(default=None, exclude_if=lambda name: name is None)
     starters: StrictBool = True
     start_from: str | None = None
-    worlds: Literal["any", "tuned", "coded"] = "any"
+    worlds: Literal["any", "cases", "tuned", "coded"] = "any"
     worlds_first: StrictBool = False
     episodes: Count = 5
     world_attempts: int = Field(default=5, strict=True, ge=0, le=20)
@@ -99,6 +99,8 @@ class TrainingConfig(Section):
                     if searching
                     else f'{name} needs protocol = "search", which takes none of {", ".join(_GATE_SETTINGS)}'
                 )
+        if self.worlds == "cases" and not searching:
+            raise ValueError('worlds = "cases" needs protocol = "search"')
         return self
 
     @model_validator(mode="after")

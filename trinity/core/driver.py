@@ -179,6 +179,13 @@ class Driver:
         """The action that wins this instance, or None. The answers of practice cases serve as examples."""
         return None
 
+    def full_instance(self, world: dict[str, Any], instance: dict[str, Any]) -> dict[str, Any]:
+        """The instance with all that defines its case, in place of a row number or an id. `reset` must take it too.
+
+        The Creator writes new cases in this form.
+        """
+        return instance
+
     def design_contract(self, world: dict[str, Any]) -> Sequence[Axis]:
         """The difficulty axes on which the Creator may tune this world."""
         return ()

@@ -21,12 +21,14 @@ class Evidence:
     """As many of the episodes as fit in about `chars` characters. A long one keeps its first and last steps.
 
     With `exact`, texts stand as JSON, line breaks and all, for an author whose code has to parse them. The first
-    `images` images of the steps shown are listed, to go with the prompt.
+    `images` images of the steps shown are listed, to go with the prompt. Without `schemas`, the prompt states them.
     """
 
-    def __init__(self, episodes: Sequence[Episode], chars: int, *, exact: bool = False, images: int = 0) -> None:
+    def __init__(
+        self, episodes: Sequence[Episode], chars: int, *, exact: bool = False, images: int = 0, schemas: bool = True
+    ) -> None:
         assert all(episode.pool in ("practice", "world") for episode in episodes), "only practice may be shown"
-        self._exact, self._most_images = exact, images
+        self._exact, self._most_images, self._schemas = exact, images, schemas
         self.quotes: dict[str, Quote] = {}
         self._episodes = {episode.address: episode for episode in episodes}
         #: By their hashes.
@@ -57,9 +59,8 @@ class Evidence:
         return self._episodes[self.quotes[reference].episode], self.quotes[reference].step
 
     def _episode_lines(self, number: int, episode: Episode, room: int, images: int) -> list[str]:
-        texts = {
-            index: (exact_text if self._exact else _step_text)(step) for index, step in enumerate(episode.steps, 1)
-        }
+        steps = (step if self._schemas else step.model_copy(update={"action_schema": None}) for step in episode.steps)
+        texts = {index: (exact_text if self._exact else _step_text)(step) for index, step in enumerate(steps, 1)}
         if sum(map(len, texts.values())) > room:
             most = max(room // _LEAST_STEP_CHARS, 2)
             shown = [index for index in texts if index <= (most + 1) // 2 or index > len(texts) - most // 2]

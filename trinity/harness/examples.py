@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
-from pydantic import JsonValue
+from pydantic import Field, JsonValue
 
 from trinity.core.data import Record, digest
 
@@ -23,6 +23,8 @@ class SolvedCase(Record):
     answer: JsonValue
     #: The actions before that one.
     before: tuple[JsonValue, ...] = ()
+    #: It is a generated case, whose text and answer a model wrote.
+    model_written: bool = Field(default=False, exclude_if=lambda written: not written)
 
 
 class ExampleBank(Record):

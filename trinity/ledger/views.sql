@@ -101,6 +101,22 @@ SELECT
     payload->>'problem' AS problem
 FROM latest WHERE kind = 'world';
 
+CREATE VIEW generated_cases AS
+WITH written AS (
+    SELECT payload->>'address' AS address, payload->>'task' AS task, unnest(payload->'$.cases[*]') AS one
+    FROM latest WHERE kind = 'cases'
+)
+SELECT
+    regexp_extract(address, '/built=(\d+)', 1)::INTEGER AS world,
+    task,
+    one->>'aspect' AS aspect,
+    one->'instance' AS instance,
+    one->>'$.example.case' AS case_id,
+    one->>'refused_by' AS refused_by,
+    one->>'problem' AS problem,
+    'model-written' AS label
+FROM written;
+
 CREATE VIEW proposals AS
 SELECT
     payload->>'address' AS address,

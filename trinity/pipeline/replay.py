@@ -46,6 +46,7 @@ _GIVEN += ("move", "state", "workflows", "adapter", "allowance", "leg", "own-pro
 _DERIVED = {
     "episode": ("outcome", "calls", "cost", "score"),
     "world": ("design", "cases", "screening_wins"),
+    "cases": ("source",),
     "no-world": ("task",),
     "rule": ("rule",),
     "proposal": (),

@@ -7,8 +7,10 @@ from trinity.config.project import Project
 from trinity.stages.analyse.effort import CHARS_PER_TOKEN
 from trinity.stages.train.proposers.reader import MOST_TURNS
 from trinity.stages.train.search.legs import default_episodes
+from trinity.stages.train.search.node_worlds import PROPOSALS_A_WORLD
 from trinity.stages.train.search.rounds import default_proposals
 from trinity.stages.train.worlds.attempts import SCREENING_EPISODES
+from trinity.stages.train.worlds.cases.creator import MOST_VERSIONS
 
 #: A search that soon finds nothing more to propose ends after about this many episodes a task, or half its budget.
 _SHORT_SEARCH = 100
@@ -42,7 +44,7 @@ def gated_workload(gate_cases: Callable[[Project], int], project: Project, high:
 
 
 def search_workload(project: Project, high: bool) -> Workload:
-    """At the high end the budget is spent, the author takes all its turns, and each task gets a world."""
+    """At the high end the budget is spent, the author takes all its turns, and each world that may be built is."""
     tasks, settings, limits = len(project.cohort("train")), project.training, project.authoring
     budget = settings.max_episodes or default_episodes(project)
     episodes = max(
@@ -51,9 +53,14 @@ def search_workload(project: Project, high: bool) -> Workload:
     proposals = settings.max_proposals if high and settings.max_proposals else default_proposals(episodes)
     proposals = 0 if settings.proposer else min(proposals, settings.max_proposals or proposals)
     versions = tasks * settings.world_attempts * high * project.author_codes
+    # The reviewer takes each step of all generated cases together. What it plays of an own agent is in the budget.
+    batches = (tasks + proposals // PROPOSALS_A_WORLD) * min(settings.world_attempts, MOST_VERSIONS) * bool(versions)
+    steps = max((task.action_budget for task in project.cohort("train") if not task.has_own_agent), default=0)
     return Workload(
         episodes=episodes,
-        written=proposals * (MOST_TURNS if high and project.author_codes else 1) + versions + tasks * high,
-        reviewed=versions,
+        written=proposals * (MOST_TURNS if high and project.author_codes else 1)
+        + max(versions, batches)
+        + tasks * high,
+        reviewed=max(versions, batches * steps),
         prompt_chars=limits.reading_tokens * CHARS_PER_TOKEN if project.author_codes else limits.evidence_chars,
     )

@@ -15,6 +15,7 @@ from trinity.config.project import Project
 from trinity.config.task import Task
 from trinity.core.data import JsonObject
 from trinity.core.errors import TechnicalFailure, TrinityError
+from trinity.core.model import Reply, Request, Role
 from trinity.harness.agent import ActorTraits
 from trinity.harness.module import Harness
 from trinity.runtime.budget import Budget
@@ -49,6 +50,8 @@ class EpisodeSpec:
     team: Call | None = None
     #: Which repeat of the case it is.
     trial: int = 1
+    #: The role whose model takes the actor's place.
+    played_by: Role = "actor"
 
 
 class Player:
@@ -106,7 +109,11 @@ class Player:
     async def _attempt(self, address: Address, harness: Harness, spec: EpisodeSpec) -> dict[str, object]:
         """Play one attempt. If its worker is lost, play it again without using up one of the episode's tries."""
         environment = spec.environment or self._environments.of(spec.task)
-        link = HostLink(spec.team or self._call, self._journal.artifacts.put)
+
+        def call(at: Address, role: Role, request: Request) -> Awaitable[Reply]:
+            return (spec.team or self._call)(at, spec.played_by if role == "actor" else role, request)
+
+        link = HostLink(call, self._journal.artifacts.put)
         for _ in range(MOST_LOSSES):
             setup = self._setup(await self._scope_of_calls(address, spec.task), harness, spec)
             with contextlib.suppress(WorkerLost):
@@ -123,7 +130,7 @@ class Player:
         return fresh
 
     def _setup(self, scope: Address, harness: Harness, spec: EpisodeSpec) -> EpisodeSetup:
-        actor = self._project.model_for("actor")
+        actor = self._project.model_for(spec.played_by)
         return EpisodeSetup(
             scope=scope,
             world=spec.task.options if spec.world is None else spec.world,
@@ -134,7 +141,7 @@ class Player:
                 native_tools=spec.team is None and actor.calls_tools,
                 model=actor.model,
                 protocols=actor.protocols,
-                is_team=spec.team is not None or self._project.team_for("actor") is not None,
+                is_team=spec.team is not None or self._project.team_for(spec.played_by) is not None,
                 call_budget=spec.call_budget,
                 step_tokens=spec.step_tokens,
             ),

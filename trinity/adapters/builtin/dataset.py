@@ -21,6 +21,7 @@ from trinity.adapters.loading import load_own, parts_of
 from trinity.core.data import digest, parse_json
 from trinity.core.driver import FREE_TEXT, MAX_TEXT_CHARS, STRATUM, Driver, Observation, Receipt, Session
 from trinity.core.errors import BadInput
+from trinity.core.images import data_url, image_in
 from trinity.core.prompts import render
 from trinity.core.schemas import object_of
 from trinity.core.text import clip
@@ -66,10 +67,16 @@ class DataSet(Driver):
         return sorted(cases, key=lambda case: places[case["row"]])[:count]
 
     def initial_state(self, world: dict[str, Any], instance: dict[str, Any]) -> str:
-        return self._items[int(instance["row"]) - 1].case
+        return self._item(instance).case
+
+    def full_instance(self, world: dict[str, Any], instance: dict[str, Any]) -> dict[str, Any]:
+        item = self._item(instance)
+        full = {"question": item.question, "answer": item.answers[0] if len(item.answers) == 1 else [*item.answers]}
+        full |= {"choices": [*item.choices]} if item.choices != self._file.shared_choices else {}
+        return full | ({"images": [*map(data_url, self._images(instance))]} if item.images else {})
 
     def reference_answer(self, world: dict[str, Any], instance: dict[str, Any]) -> Any:
-        item, scorer = self._items[int(instance["row"]) - 1], self._own.scorer
+        item, scorer = self._item(instance), self._own.scorer
         if not item.choices and scorer in ("regex", "tests", "rubric"):
             return None
         answer = item.answers[0]
@@ -80,7 +87,7 @@ class DataSet(Driver):
         return f"Answer: {answer}" if self._free and (item.choices or scorer != "judge") else answer
 
     def reset(self, world: dict[str, Any], instance: dict[str, Any] | None = None) -> Session:
-        item, own = self._items[place := (instance or {"row": 1})["row"] - 1], self._own
+        item, own = self._item(instance := instance or {"row": 1}), self._own
         text = f"{own.instructions}\n\n{item.question}".strip()
         schema: dict[str, Any] = {"type": "number" if own.scorer == "number" else "string"}
         schema = {"type": "string", "enum": [*item.choices]} if item.choices else schema
@@ -88,9 +95,8 @@ class DataSet(Driver):
             letters = ascii_uppercase if self._is_lettered(item) else ""
             ends = bool(item.choices) or own.scorer not in _WHOLE
             text = render(__package__, "free", text=text, choices=item.choices, letters=letters, ends=ends)
-        images = [*map(_as_shown, self._file.images(self._file.rows[place]))]
         return Session(
-            observation=Observation(text=text, images=images),
+            observation=Observation(text=text, images=self._images(instance)),
             action_schema={**FREE_TEXT} if self._free else schema,
             state=item,
         )
@@ -106,6 +112,14 @@ class DataSet(Driver):
             score=score,
             feedback=None if score >= 1 else clip(feedback, MAX_TEXT_CHARS // 2),
         )
+
+    def _item(self, instance: dict[str, Any]) -> Item:
+        return self._items[int(instance["row"]) - 1] if "row" in instance else self._file.written(instance)
+
+    def _images(self, instance: dict[str, Any]) -> list[bytes]:
+        if "row" not in instance:
+            return [_as_shown(image_in(each)) for each in instance.get("images", ())]
+        return [*map(_as_shown, self._file.images(self._file.rows[int(instance["row"]) - 1]))]
 
     def _is_lettered(self, item: Item) -> bool:
         """Labels, and choices that are letters themselves, are listed without letters."""

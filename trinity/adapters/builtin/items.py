@@ -1,11 +1,10 @@
 """From a data set's rows to its items: a question, its accepted answers, its choices and its images."""
 
-import base64
 import contextlib
 import io
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any, Literal
@@ -18,6 +17,7 @@ from trinity.adapters.builtin.tables import Row, read_rows, require_no_summary
 from trinity.core.data import Record, digest, legible, parse_json, sha256
 from trinity.core.driver import STRATUM
 from trinity.core.errors import BadInput
+from trinity.core.images import image_in, is_data_url
 from trinity.core.text import clip, column_name
 
 _LABEL_CHARS, _MOST_LABELS = 100, 1000
@@ -97,6 +97,17 @@ class Items:
         self._answer_as = own.answer_as or ("letter" if own.offered and self._has_letters() else "text")
         self.items = [*map(self._item, self.rows)]
         self._require_one_answer_each()
+        #: Empty unless all items have the same.
+        self.shared_choices = self.items[0].choices * (len({item.choices for item in self.items}) == 1)
+
+    def written(self, case: Mapping[str, Any]) -> Item:
+        """The item of a case that is not in the file. It holds its images itself, and can name no file."""
+        answers = [*map(_text, case["answer"] if isinstance(case["answer"], list) else [case["answer"]])]
+        choices = tuple(map(_text, case.get("choices", self.shared_choices)))
+        if self._own.scorer == "number" and not choices:
+            answers = [f"{read_number(each, '.').normalize():f}" for each in answers]
+        images = tuple(sha256(image_in(each)) for each in case.get("images", ()))
+        return Item(question=_text(case["question"]), answers=tuple(answers), choices=choices, images=images, labels={})
 
     def images(self, row: Row) -> list[bytes]:
         found = []
@@ -104,9 +115,8 @@ class Items:
             held = (cell.get("bytes") or cell.get("path")) if isinstance(cell, dict) else cell
             try:
                 if not isinstance(held, bytes):
-                    inline = re.fullmatch(r"data:image/\w+;base64,(.*)", str(held), re.DOTALL)
                     file = Path(self._own.path).parent / str(held).replace("\\", "/")
-                    held = base64.b64decode(inline[1]) if inline else file.read_bytes()
+                    held = image_in(str(held)) if is_data_url(held) else file.read_bytes()
                 Image.open(io.BytesIO(held))
             except (OSError, ValueError, Image.DecompressionBombError):
                 name = clip(cell, 80) if isinstance(cell, str) else "in it"

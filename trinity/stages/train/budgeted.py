@@ -1,6 +1,6 @@
 """The train stage of the `search` protocol: the nodes share a budget of episodes, and one table of results."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from trinity.config.project import Project
@@ -16,7 +16,8 @@ from trinity.stages.train.proposers.dossier import Suggest
 from trinity.stages.train.proposers.own import ask_own_proposer
 from trinity.stages.train.proposers.picker import pick_starter
 from trinity.stages.train.proposers.reader import read_and_write
-from trinity.stages.train.results import Delivery, SearchSummary, Training
+from trinity.stages.train.results import Delivery, SearchSummary, Training, WorldAccount
+from trinity.stages.train.search.archive import Archive
 from trinity.stages.train.search.legs import legs
 from trinity.stages.train.search.practice import reference_answers
 from trinity.stages.train.search.rounds import NodeSearch, SearchState
@@ -30,12 +31,11 @@ def quotas(project: Project) -> Quotas:
 
 async def search(context: Context, handoff: Handoff, exploration: Exploration, analysis: Analysis) -> Training:
     project = context.project
-    sealed = {case.id for pools in handoff.pools.values() for case in pools.gate + pools.test}
     references = {
         task.id: await reference_answers(context, task, handoff.pools[task.id]) for task in project.cohort("train")
     }
-    worlds = WorldBuilder(context, analysis, sealed)
-    state = SearchState(context, handoff, exploration, analysis, _proposer(context), worlds, references)
+    worlds = WorldBuilder(context, handoff, exploration, analysis, archive := Archive(), references)
+    state = SearchState(context, handoff, exploration, analysis, _proposer(context), worlds, references, archive)
     state.archive.enter(state.archive.bare, exploration.episodes)
     by_node = _searches(state)
     searches = [*dict.fromkeys(by_node.values())]
@@ -58,16 +58,19 @@ async def search(context: Context, handoff: Handoff, exploration: Exploration, a
         await context.warn(leg.address, "Training was ended by --finish; the test covers the best harness until then.")
 
     ends = {task: by_node[node.id] for node in analysis.nodes for task in node.ending}
+    made = {case.id for attempt in worlds.attempts for case in attempt.cases}
+    made |= {spec.case.id for world in archive.worlds for spec in world.cases}
+    accounts = tuple(_outcome(each, archive, by_node[each.node], [*ends.values()]) for each in worlds.accounts)
     return Training(
         harnesses={node: each.delivered().harness for node, each in by_node.items()},
         changes=(),
         routing=_routing(state, ends),
-        world_cases=tuple(sorted({case.id for attempt in worlds.attempts for case in attempt.cases})),
+        world_cases=tuple(sorted(made)),
         finished_early=finished_early,
         worlds=tuple(attempt.program for attempt in worlds.attempts if attempt.program and not attempt.problem),
         skills=worlds.memory.skills,
         rules=worlds.memory.rules,
-        search=SearchSummary(episodes=state.archive.episodes, deliveries=tuple(_deliveries(ends))),
+        search=SearchSummary(episodes=state.archive.episodes, deliveries=tuple(_deliveries(ends)), worlds=accounts),
     )
 
 
@@ -98,7 +101,9 @@ def _routing(state: SearchState, ends: dict[str, NodeSearch]) -> Routing:
             if episodes := each.standings.episodes(candidate, task):
                 wins = round(episodes * each.standings.ranking.level(candidate.number, task), 1)
                 cost = sum(
-                    entry.cost for entry in state.archive.entries if entry.candidate is candidate and entry.task == task
+                    entry.cost
+                    for entry in state.archive.entries
+                    if entry.candidate is candidate and entry.task == task and entry.world is None
                 )
                 records.append(
                     PastRecord(
@@ -127,3 +132,22 @@ def _deliveries(ends: dict[str, NodeSearch]) -> Iterator[Delivery]:
             gain=gain,
             ending=each.ending,
         )
+
+
+def _outcome(account: WorldAccount, archive: Archive, home: NodeSearch, ends: Sequence[NodeSearch]) -> WorldAccount:
+    """Add to a world's account what came of it."""
+    if (world := next((each for each in archive.worlds if each.number == account.number), None)) is None:
+        return account
+    cases, delivered = {spec.case.id for spec in world.cases}, [each.delivered() for each in ends]
+    readers = [each.number for each in archive.candidates if each.origin == "proposal" and each.read & cases]
+    examples = {case.case for each in delivered if each.harness.examples for case in each.harness.examples.cases}
+    home.standings.update()
+    return account.model_copy(
+        update={
+            "agreement": home.standings.agreement[world],
+            "trust": home.standings.trust(world),
+            "read_for": tuple(readers),
+            "delivered": tuple(number for number in readers if any(number in each.changes for each in delivered)),
+            "examples": len(examples & cases),
+        }
+    )

@@ -1,5 +1,7 @@
 """The output of the train stage."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from trinity.core.data import Record, digest, readable
@@ -8,6 +10,7 @@ from trinity.harness.module import Harness, module_files
 from trinity.harness.router import Routing
 from trinity.runtime.output import Output
 from trinity.stages.train.proposers.proposals import ChangeKind
+from trinity.stages.train.search.agreement import Trust
 from trinity.stages.train.search.gate import GateResult
 from trinity.stages.train.worlds.attempts import WorldProgram
 from trinity.stages.train.worlds.memory import Rule
@@ -38,10 +41,35 @@ class Delivery(Record):
     ending: str
 
 
+class WorldAccount(Record):
+    """A world of a search, and what came of it. The addresses of its calls and episodes hold `built=number`."""
+
+    number: int
+    node: str
+    task: str
+    kind: Literal["cases", "tuned", "coded"]
+    name: str = ""
+    idea: str = ""
+    #: Why it could not be used.
+    problem: str | None = None
+    cases: int = 0
+    #: How many generated cases each audit refused.
+    refused: dict[str, int] = Field(default_factory=dict)
+    #: The chance that it ranks candidates as the real cases do, and what the search made of that.
+    agreement: float | None = None
+    trust: Trust | None = None
+    #: The candidates whose authors read its cases, and those of them whose changes were delivered.
+    read_for: tuple[int, ...] = ()
+    delivered: tuple[int, ...] = ()
+    #: How many of its cases a delivered harness holds as examples.
+    examples: int = 0
+
+
 class SearchSummary(Record):
     #: Of exploration and training.
     episodes: int
     deliveries: tuple[Delivery, ...]
+    worlds: tuple[WorldAccount, ...] = Field(default=(), exclude_if=lambda worlds: not worlds)
 
 
 class Training(Output):

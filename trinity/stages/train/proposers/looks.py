@@ -66,7 +66,8 @@ class Desk:
     def heading(self, episode: Episode) -> str:
         number = self._numbers[episode.address]
         fate = episode.outcome if episode.grade is None else f"scored {episode.grade:.0%}"
-        return f"Episode {number} (candidate {self._dossier.episodes[number - 1][0].number}, {fate})"
+        where = " in a model-written world" * (episode.pool == "world")
+        return f"Episode {number} (candidate {self._dossier.episodes[number - 1][0].number}, {fate}{where})"
 
     def failures(self) -> list[tuple[str, list[int]]]:
         """The commonest ways in which practice episodes were lost, each with the numbers of its episodes."""

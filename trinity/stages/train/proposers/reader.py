@@ -108,6 +108,7 @@ def _opening(context: Context, dossier: Dossier, desk: Desk, room: int) -> str:
         agents=agents,
         unlisted=[*tasks][len(agents) :],
         traces=traces,
+        written=sum(each.model_written for each in dossier.bank.cases),
         failures=desk.failures(),
         candidates=[*map(desk.standing, dossier.candidates[-_CANDIDATES_LISTED:])],
         harness=dossier.leader.harness,

@@ -31,7 +31,11 @@ class Practice:
 
     def episodes(self) -> list[tuple[SearchCandidate, Episode]]:
         tasks = {spec.task.id for spec in self.cases}
-        return [(candidate, episode) for candidate, episode in self.archive.readable if episode.task in tasks]
+        return [
+            (candidate, episode)
+            for candidate, episode in self.archive.readable
+            if episode.task in tasks and episode.pool == "practice"
+        ]
 
     async def fresh(self, track: Track, leader: SearchCandidate, reserve: int) -> list[Episode]:
         """Play until the leader has a loss that no author has read. Return a few losses, and then some wins."""
@@ -46,6 +50,10 @@ class Practice:
             if any(each.value < 1 for each in episodes):
                 break
         return self._least_shown(self._latest(leader).values())
+
+    def is_mastered_by(self, leader: SearchCandidate) -> bool:
+        latest = self._latest(leader)
+        return len(latest) == len(self.cases) and all(each.value >= 1 for each in latest.values())
 
     def earlier_losses(self) -> list[Episode]:
         """For a leader that wins all practice cases: losses of other candidates, whose like may remain elsewhere."""

@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 
 from trinity.core.concurrency import together
 from trinity.core.data import seed_for
+from trinity.core.interleave import interleave
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Episode
+from trinity.runtime.journal import Address
 from trinity.runtime.player import EpisodeSpec
-from trinity.stages.train.search.archive import Archive, SearchCandidate
+from trinity.stages.train.search.archive import Archive, SearchCandidate, World
 from trinity.stages.train.search.legs import Leg
 from trinity.stages.train.search.standings import Standings
 
@@ -17,6 +19,8 @@ _AHEAD, _BEHIND = 0.5, -0.3
 #: The lead over the incumbent that is worth confirming no further, and the one over any rival that ends the search.
 _SAFE, _SETTLED = 1.5, 2.5
 _LEAST_BATCH, _RIVALS = 4, 8
+#: The shares of a node's episodes that worlds may take: on trial, while real cases show no loss, and once trusted.
+_TRIAL_SHARE, _NEEDED_SHARE, _TRUSTED_SHARE, _LEAST_TRIAL = 0.05, 0.25, 0.5, 16
 
 
 @dataclass
@@ -30,22 +34,39 @@ class Track:
     node: str
     #: The archive's count of episodes at which this node's share of the budget ends.
     limit: int = 0
+    #: That share, and what worlds have taken of it.
+    budget: int = 0
+    in_worlds: int = 0
+    #: The leader wins every practice case, so only worlds can show what is left to mend.
+    exhausted: bool = False
 
     @property
     def left(self) -> int:
         return max(self.limit - self.archive.episodes, 0)
 
+    @property
+    def open_worlds(self) -> list[World]:
+        """The worlds that candidates race in."""
+        opened = ("trusted", "on trial") if self.exhausted else ("trusted",)
+        return [each for each in self.standings.agreement if self.standings.trust(each) in opened]
+
+    @property
+    def left_for_worlds(self) -> int:
+        trusted = any(self.standings.trust(each) == "trusted" for each in self.standings.agreement)
+        share = _TRUSTED_SHARE if trusted else _NEEDED_SHARE if self.exhausted else _TRIAL_SHARE
+        return min(max(max(round(share * self.budget), _LEAST_TRIAL) - self.in_worlds, 0), self.left)
+
     async def play(self, matches: Sequence[tuple[SearchCandidate, EpisodeSpec]]) -> list[Episode]:
         """Play as many of them as the budget allows. A case that a harness has played before is played anew."""
         matches, repeats = matches[: self.left], self.archive.repeats
         keys = [(candidate.harness.id, spec.task.id, spec.case.id) for candidate, spec in matches]
-        address = self.context.address.at(node=self.node)
         with self.leg.step():
             episodes = await together(
-                self.context.player.play(address, candidate.harness, replace(spec, trial=repeats[key] + 1))
+                self.context.player.play(self._address(spec), candidate.harness, replace(spec, trial=repeats[key] + 1))
                 for (candidate, spec), key in zip(matches, keys, strict=True)
             )
         repeats.update(keys)
+        self.in_worlds += sum(spec.pool == "world" for _, spec in matches)
         for (candidate, _), episode in zip(matches, episodes, strict=True):
             self.archive.enter(candidate, [episode])
             self.context.progress.advance()
@@ -83,9 +104,21 @@ class Track:
     ) -> bool:
         """Play one batch, and return whether there was any case. The rival's results are reused if it has enough."""
         standings, seed = self.standings, seed_for(self.context.project.seed, self.archive.episodes)
-        cases = standings.telling_cases(candidate, rival, max(size, _LEAST_BATCH), seed, blind=blind)
+        cases = standings.telling_cases(candidate, rival, size := max(size, _LEAST_BATCH), seed, blind=blind)
+        drawn = (
+            standings.telling_cases(candidate, rival, size, seed, blind=blind, world=each)
+            for each in reversed(self.open_worlds)
+        )
+        cases += interleave(*drawn)[: min(size, self.left_for_worlds // 2)]
         has_fewer = standings.episodes(rival) < standings.episodes(candidate)
         matches = []
         for spec in cases:
             matches += [(candidate, spec), *[(rival, spec)] * (has_fewer or not standings.is_known(spec))]
         return bool(await self.play(matches))
+
+    def _address(self, spec: EpisodeSpec) -> Address:
+        address, world = (
+            self.context.address.at(node=self.node),
+            self.archive.world_of(spec.task.id, spec.pool, spec.case),
+        )
+        return address.at(built=world.number) if world else address

@@ -52,6 +52,7 @@ class Ranking:
         self._count = self._fitted_at = 0
         self._precision, self._evidence = np.zeros((len(tasks), len(tasks))), np.zeros(len(tasks))
         self._posterior: tuple[np.ndarray, np.ndarray] | None = None
+        self._borrowed: Sequence[tuple[Ranking, float]] = ()
 
     def add(self, number: int, changes: Set[int], reach: Collection[str], *, is_proposal: bool) -> None:
         """Add a candidate. `changes` includes its own, which affects only the tasks in `reach`."""
@@ -67,6 +68,17 @@ class Ranking:
         results.append((number, float(score)))
         self._absorb(key[0], results, first=len(results) - 1)
         self._count, self._posterior = self._count + 1, None
+
+    def borrow(self, others: Sequence[tuple["Ranking", float]]) -> None:
+        """Count what rankings of the same candidates on other cases know of each change, each with its weight."""
+        self._borrowed, self._posterior = others, None
+
+    def own_worths(self) -> list[Estimate]:
+        """The worth of each proposal by this ranking's episodes alone, with a prior that lets a large one show."""
+        self._refit_if_grown()
+        (mean, covariance, _), tasks = self._solve(max(self._spread, _SPREADS[1])), len(self._tasks)
+        worths = map(Estimate, mean[tasks:].round(_DIGITS), (covariance.diagonal()[tasks:] ** 0.5).round(_DIGITS))
+        return [*itertools.compress(worths, self._is_proposal)]
 
     def gains(self, numbers: Sequence[int]) -> list[float]:
         """Each candidate's estimated gain over the bare agent, as a mean over the tasks."""
@@ -117,18 +129,36 @@ class Ranking:
         self._evidence += whitened.T @ (whitening @ [score for _, score in results])
 
     def _solved(self) -> tuple[np.ndarray, np.ndarray]:
-        if self._count > _REFIT_GROWTH * self._fitted_at + 10:
-            self._refit()
-        self._posterior = self._posterior or self._solve(self._spread)[:2]
+        self._refit_if_grown()
+        self._posterior = self._posterior or self._solve(self._spread, self._borrowed)[:2]
         return self._posterior
 
-    def _solve(self, spread: float) -> tuple[np.ndarray, np.ndarray, float]:
+    def _refit_if_grown(self) -> None:
+        if self._count > _REFIT_GROWTH * self._fitted_at + 10:
+            self._refit()
+
+    def _of_changes(self) -> tuple[np.ndarray, np.ndarray]:
+        """The precision and the evidence on the changes' worths, whatever the tasks' levels are."""
+        tasks = len(self._tasks)
+        levels = self._precision[:tasks, :tasks] + np.eye(tasks) / _LEVEL_SPREAD**2
+        through = self._precision[tasks:, :tasks] @ np.linalg.inv(levels)
+        precision = self._precision[tasks:, tasks:] - through @ self._precision[:tasks, tasks:]
+        return precision, self._evidence[tasks:] - through @ (self._evidence[:tasks] + _LEVEL / _LEVEL_SPREAD**2)
+
+    def _solve(
+        self, spread: float, borrowed: Sequence[tuple["Ranking", float]] = ()
+    ) -> tuple[np.ndarray, np.ndarray, float]:
         """Return the posterior's mean and covariance, and the log likelihood of `spread` up to a constant."""
         tasks, proposed = len(self._tasks), np.array([*[False] * len(self._tasks), *self._is_proposal])
         spreads, centre = np.where(proposed, spread, _INTERACTION), np.zeros(len(proposed))
         spreads[:tasks], centre[:tasks] = _LEVEL_SPREAD, _LEVEL
         prior = np.linalg.inv(np.diag(spreads**2) + _BIAS_SPREAD**2 * np.outer(proposed, proposed))
-        covariance, pull = np.linalg.inv(prior + self._precision), prior @ centre + self._evidence
+        precision, pull = prior + self._precision, prior @ centre + self._evidence
+        for other, weight in borrowed:
+            theirs, evidence = other._of_changes()
+            precision[tasks:, tasks:] += weight * theirs
+            pull[tasks:] += weight * evidence
+        covariance = np.linalg.inv(precision)
         mean = covariance @ pull
         fit = pull @ mean - centre @ prior @ centre + np.linalg.slogdet(prior @ covariance)[1]
         return mean, covariance, float(fit) / 2

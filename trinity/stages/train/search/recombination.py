@@ -23,7 +23,7 @@ def recombinations(standings: Standings, leader: SearchCandidate) -> Iterator[Re
     """Yield the merges and removals that are likely to help, and that the archive does not hold."""
     known = {each.harness.id for each in standings.candidates}
     for each in standings.candidates:
-        if each.parent is None or each.origin in ("merge", "prune") or not standings.episodes(each):
+        if each.parent is None or each.origin in ("merge", "prune", "examples") or not standings.episodes(each):
             continue
         worth = standings.ranking.worth(each.number)
         net = worth.mean - standings.price(each) + standings.price(each.parent)

@@ -1,7 +1,7 @@
 """The search at one node: round after round, find a fresh loss, get a candidate, and race it against the leader."""
 
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from trinity.core.text import clip, counted
 from trinity.evaluation.dry_run import DryRun
@@ -17,6 +17,7 @@ from trinity.stages.explore.stage import Exploration
 from trinity.stages.train.proposers.dossier import Dossier, Suggest
 from trinity.stages.train.search.archive import Archive, CandidateReport, Origin, SearchCandidate
 from trinity.stages.train.search.legs import Leg
+from trinity.stages.train.search.node_worlds import NodeWorlds
 from trinity.stages.train.search.patches import describe_change
 from trinity.stages.train.search.practice import Practice, specs_of
 from trinity.stages.train.search.racing import Track
@@ -51,7 +52,7 @@ class SearchState:
     worlds: WorldBuilder
     #: By task.
     references: Mapping[str, Sequence[SolvedCase]]
-    archive: Archive = field(default_factory=Archive)
+    archive: Archive
 
 
 class NodeSearch:
@@ -66,7 +67,8 @@ class NodeSearch:
         cases = [*{(spec.task.id, spec.case.id): spec for spec in both}.values()]
         self.standings = Standings(state.archive, node.tasks, cases, project.training.token_price / 100)
         self._prompts = {each.id: own_prompt_of(project, each, state.exploration.of(each.id)) for each in self._tasks}
-        self._in_worlds: list[Episode] = []
+        self._worlds = NodeWorlds(node, state.archive, self.standings, state.worlds)
+        self._offered: set[frozenset[str]] = set()
         #: Why it ended in its last leg.
         self.ending = "the budget is spent"
 
@@ -89,15 +91,17 @@ class NodeSearch:
         while True:
             total = await leg.allowance()
             track.limit = start + round(share * (total - start))
-            budget, leader = track.limit - start, self.standings.ranked()[0]
-            reserve = min(round(_CONFIRMING_SHARE * budget), _MOST_CONFIRMING)
-            to_come = self._proposals(total, budget) - len(leaders)
+            track.budget, leader = track.limit - start, self.standings.ranked()[0]
+            reserve = min(round(_CONFIRMING_SHARE * track.budget), _MOST_CONFIRMING)
+            to_come = (proposals := self._proposals(total, track.budget)) - len(leaders)
             if ending := self._ending(track.left - reserve, to_come, idle, [*leaders, leader]):
                 break
             candidate = await self._inherited(queue) or self._recombined(leader)
             if candidate is None:
-                candidate = await self._proposed(track, leader, reserve, stuck=idle > 0)
-                leaders, idle = ([*leaders, leader], 0) if candidate else (leaders, idle + 1)
+                fresh = await self._practise(track, leader, reserve, proposals, stuck=idle > 0)
+                if (candidate := self._with_new_examples(leader)) is None:
+                    candidate = await self._proposed(track, leader, fresh, reserve, stuck=idle > 0)
+                    leaders, idle = ([*leaders, leader], 0) if candidate else (leaders, idle + 1)
             if candidate:
                 await self._race(track, candidate, leader, min((track.left - reserve) // to_come, _MOST_SHARE), reserve)
         self.ending = ending
@@ -144,23 +148,40 @@ class NodeSearch:
             leader, found.harness, found.origin, summary, source.reach, None, source.seen, {source.number}
         )
 
-    async def _proposed(
-        self, track: Track, leader: SearchCandidate, reserve: int, *, stuck: bool
-    ) -> SearchCandidate | None:
+    async def _practise(
+        self, track: Track, leader: SearchCandidate, reserve: int, proposals: int, *, stuck: bool
+    ) -> list[Episode]:
+        """Let the leader play practice cases and worlds, and return its fresh episodes on the practice cases."""
         fresh = await self._practice.fresh(track, leader, reserve)
-        if self._state.worlds.is_due(self.node, stuck=stuck and not fresh, episodes=track.left - reserve):
-            with track.leg.step() as address:
-                played, count = await self._state.worlds.practise(
-                    address.at(node=self.node.id), self.node, leader.harness, self._readable()
-                )
-            self._archive.in_worlds += count
-            self._in_worlds += played
-            fresh = [each for each in played if each.value < 1] + fresh
+        track.exhausted = self._practice.is_mastered_by(leader)
+        real = [each for each in self._readable() if each.pool == "practice"]
+        await self._worlds.tend(track, leader, real, reserve=reserve, proposals=proposals, stuck=stuck and not fresh)
+        return fresh
+
+    def _with_new_examples(self, leader: SearchCandidate) -> SearchCandidate | None:
+        """The leader with the generated examples that it lacks. Each set of them is raced once."""
+        written = frozenset(each.case for each in self._worlds.examples())
+        if (
+            (held := leader.harness.examples) is None
+            or written <= {each.case for each in held.cases}
+            or written in self._offered
+        ):
+            return None
+        self._offered.add(written)
+        harness = leader.harness.model_copy(update={"examples": self._bank()})
+        summary = f"search {counted(len(written), 'model-written example')} besides the real ones"
+        return self._enter(leader, harness, "examples", summary, {*self.node.tasks}, None)
+
+    async def _proposed(
+        self, track: Track, leader: SearchCandidate, fresh: list[Episode], reserve: int, *, stuck: bool
+    ) -> SearchCandidate | None:
+        lost = [each for each in fresh if each.value < 1]
+        fresh = [*lost, *self._worlds.losses(leader, len(lost)), *fresh[len(lost) :]]
         if stuck and not fresh and self.standings.has_lost(leader):
             fresh = self._practice.earlier_losses()
         if not fresh or track.left <= reserve:
             return None
-        bank = self._practice.bank(self._state.references)
+        bank = self._bank()
         logs = [
             (self._archive.bare, each) for task in self.node.tasks for each in self._state.exploration.logs_of(task)
         ]
@@ -173,7 +194,7 @@ class NodeSearch:
             candidates=[each for each in self._archive.candidates if each.tasks >= {*self.node.tasks}],
             leader=leader,
             fresh=fresh,
-            episodes=[*logs, *self._practice.episodes(), *((leader, each) for each in self._in_worlds)],
+            episodes=[*logs, *self._practice.episodes(), *self._worlds.episodes()],
             bank=bank,
             screen=self._screen(bank),
         )
@@ -188,8 +209,12 @@ class NodeSearch:
         return self._enter(parent, harness, "proposal", summary, reach, problem, dossier.shown)
 
     def _readable(self) -> list[Episode]:
-        """The practice episodes: the lost ones first, and of those the newest."""
-        return sorted((each for _, each in reversed(self._practice.episodes())), key=lambda each: each.value)
+        """The practice and world episodes: the lost ones first, and of those the real ones, and the newest."""
+        played = [*self._worlds.episodes(), *self._practice.episodes()]
+        return sorted((each for _, each in reversed(played)), key=lambda each: each.value)
+
+    def _bank(self) -> ExampleBank:
+        return ExampleBank(cases=(*self._practice.bank(self._state.references).cases, *self._worlds.examples()))
 
     def _screen(self, bank: ExampleBank | None) -> Screen:
         context = self._context
@@ -222,6 +247,7 @@ class NodeSearch:
             reach=frozenset(reach),
             changes=parent.changes.symmetric_difference(toggled) | {number},
             seen=parent.seen | seen,
+            read=frozenset(seen),
             problem=problem,
         )
         self._archive.candidates.append(candidate)

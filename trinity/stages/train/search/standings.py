@@ -1,21 +1,20 @@
 """One node's view of the archive: which candidate leads once its cost is charged, and which cases tell most."""
 
+import itertools
 import math
-import random
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
-import numpy as np
-
 from trinity.runtime.player import EpisodeSpec
-from trinity.stages.train.search.archive import Archive, SearchCandidate, TableEntry
+from trinity.stages.train.search.agreement import Trust, agreements, log_odds, trust_in
+from trinity.stages.train.search.archive import Archive, SearchCandidate, TableEntry, World
+from trinity.stages.train.search.draws import CaseDraw
 from trinity.stages.train.search.patches import parts_of, text_of_part
 from trinity.stages.train.search.ranking import Estimate, Ranking
 
 #: The success that each character of a harness's prompts and code has to earn: a tenth of a point for 1,000.
 _LENGTH_PRICE = 1e-6
-_RECENT, _WELL_KNOWN, _LEAST_INTEREST = 10, 3, 0.02
 
 
 class Standings:
@@ -25,30 +24,35 @@ class Standings:
         self, archive: Archive, tasks: Sequence[str], cases: Sequence[EpisodeSpec], token_price: float
     ) -> None:
         """`cases` are those to race on. `token_price` is the success that twice the tokens have to earn."""
-        self._archive, self._tasks, self._cases, self._token_price = archive, tasks, cases, token_price
+        self._archive, self._tasks, self._token_price = archive, tasks, token_price
         self.ranking = Ranking(tasks)
         self.candidates = [archive.bare]
         self._read = (1, 0)
-        self._places = {(spec.task.id, spec.case.id): place for place, spec in enumerate(cases)}
-        self._plays: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(len(cases)))
-        self._scores: dict[int, list[float]] = defaultdict(list)
-        self._appeal = np.full(len(cases), _appeal([]))
+        self._draws: dict[World | None, CaseDraw] = {None: CaseDraw(cases)}
+        self._in_world: dict[World, Ranking] = {}
+        #: For each world of these tasks, the chance that it ranks candidates as the real cases do.
+        self.agreement: dict[World, float] = {}
         self._entries: dict[int, list[TableEntry]] = defaultdict(list)
         self._prices: dict[int, float] = {}
 
     def update(self) -> None:
         """Take in what the archive has gained."""
         archive, (candidates, entries) = self._archive, self._read
+        for world in (each for each in archive.worlds if each.task in self._tasks and each not in self._in_world):
+            self._draws[world], self._in_world[world] = CaseDraw(world.cases), Ranking([world.task])
+            for each in self.candidates[1:]:
+                _add(self._in_world[world], each)
         for each in archive.candidates[candidates:]:
             if each.problem is None and each.tasks >= {*self._tasks}:
                 self.candidates.append(each)
-                self.ranking.add(
-                    each.number, each.changes, each.reach, is_proposal=each.origin not in ("merge", "prune")
-                )
+                for ranking in [self.ranking, *self._in_world.values()]:
+                    _add(ranking, each)
         for entry in archive.entries[entries:]:
             if entry.task in self._tasks and entry.candidate in self.candidates:
                 self._enter(entry)
         self._read = len(archive.candidates), len(archive.entries)
+        if self._in_world:
+            self._weigh_worlds()
 
     def ranked(self) -> list[SearchCandidate]:
         """The candidates that have played, best first."""
@@ -87,49 +91,54 @@ class Standings:
         return fmean(ratios) if ratios else self.cost(candidate.parent) if candidate.parent else 1
 
     def episodes(self, candidate: SearchCandidate, task: str | None = None) -> int:
+        """Its episodes on real cases."""
         entries = self._entries[candidate.number]
         return len(entries) if task is None else Counter(each.task for each in entries)[task]
 
     def has_lost(self, candidate: SearchCandidate) -> bool:
         return any(each.score is not None and each.score < 1 for each in self._entries[candidate.number])
 
+    def trust(self, world: World) -> Trust:
+        return trust_in(self.agreement[world])
+
     def is_known(self, spec: EpisodeSpec) -> bool:
         """Whether any candidate has a result on this case."""
-        return bool(self._scores[self._places[spec.task.id, spec.case.id]])
+        return self._draws[self._archive.world_of(spec.task.id, spec.pool, spec.case)].is_known(spec)
 
     def telling_cases(
-        self, candidate: SearchCandidate, rival: SearchCandidate, count: int, seed: int, *, blind: bool
+        self,
+        candidate: SearchCandidate,
+        rival: SearchCandidate,
+        count: int,
+        seed: int,
+        *,
+        blind: bool,
+        world: World | None = None,
     ) -> list[EpisodeSpec]:
-        """Draw cases for `candidate` to play. Those it has played least come first, and then those that tell most.
-
-        A `blind` draw ignores how other candidates did.
-        """
-        tasks, seen = self.ranking.differs_on(candidate.number, rival.number), candidate.seen | rival.seen
-        chance = random.Random(seed)
-        gumbel = -np.log(-np.log([chance.uniform(1e-9, 1 - 1e-9) for _ in self._cases]))
-        appeal = (self._appeal * (not blind) + (self._plays[rival.number] > 0) + gumbel).round(6)
-        order = (self._cases[place] for place in np.lexsort((-appeal, self._plays[candidate.number])))
-        return [spec for spec in order if spec.task.id in tasks and (spec.pool == "gate" or spec.case.id not in seen)][
-            :count
-        ]
+        """Draw real cases, or those of a world, on which the two can act differently."""
+        tasks = self.ranking.differs_on(candidate.number, rival.number)
+        order = self._draws[world].order(candidate, rival, seed, blind=blind)
+        return [*itertools.islice((spec for spec in order if spec.task.id in tasks), count)]
 
     def _enter(self, entry: TableEntry) -> None:
         number = entry.candidate.number
-        self._entries[number].append(entry)
-        self._prices = {each: price for each, price in self._prices.items() if number not in (0, each)}
-        if (place := self._places.get((entry.task, entry.case))) is not None:
-            self._plays[number][place] += 1
-        if entry.score is None:
-            return
-        self.ranking.observe(number, entry.task, entry.case, entry.score)
-        if place is not None:
-            self._scores[place].append(entry.score)
-            self._appeal[place] = _appeal(self._scores[place][-_RECENT:])
+        self._draws[entry.world].enter(entry)
+        if entry.world is None:
+            self._entries[number].append(entry)
+            self._prices = {each: price for each, price in self._prices.items() if number not in (0, each)}
+        if entry.score is not None:
+            ranking = self._in_world[entry.world] if entry.world else self.ranking
+            ranking.observe(number, entry.task, entry.case, entry.score)
+
+    def _weigh_worlds(self) -> None:
+        """A world's results count in the ranking as far as it is likely to agree with the real cases."""
+        real, worlds = self.ranking.own_worths(), self._in_world
+        self.agreement = agreements(
+            {each: log_odds(zip(real, worlds[each].own_worths(), strict=True)) for each in worlds}
+        )
+        self.ranking.borrow([(worlds[each], self.agreement[each]) for each in worlds if self.trust(each) != "dropped"])
 
 
-def _appeal(scores: Sequence[float]) -> float:
-    """The log weight of a case in a draw. It is high if the case's results vary, and its difficulty is known."""
-    count = len(scores)
-    mean = (sum(scores) + 0.5) / (count + 1)
-    interest = mean * (1 - mean) * (count + 1) / (count + 2) + _LEAST_INTEREST
-    return 3 * math.log(interest) + 2 * min(count, _WELL_KNOWN) / _WELL_KNOWN
+def _add(ranking: Ranking, candidate: SearchCandidate) -> None:
+    is_proposal = candidate.origin not in ("merge", "prune")
+    ranking.add(candidate.number, candidate.changes, candidate.reach, is_proposal=is_proposal)

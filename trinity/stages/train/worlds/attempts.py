@@ -29,6 +29,10 @@ class WorldChecks:
     review: bool
     #: It has as many cases again, to validate a change on.
     validation: bool
+    #: The episodes from which its difficulty is judged.
+    screening: int = SCREENING_EPISODES
+    #: Its builders read the agent's prompt and tools, it must offer those tools, and it may ask a model.
+    faithful: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,15 @@ class WorldRequest:
     harness: Harness
     #: Practice episodes of the real task, the lost ones first.
     episodes: list[Episode]
+    #: The agent's own system prompt, and the driver's `build_contract`. Only the search gives them.
+    prompt: str = ""
+    contract: str = ""
+
+    @property
+    def action_schema(self) -> JsonObject:
+        """That of the real task's first step, with its tools."""
+        real = (each.steps[0].action_schema for each in self.episodes if each.steps and each.pool == "practice")
+        return next(filter(None, real), {})
 
 
 class WorldProgram(Record):

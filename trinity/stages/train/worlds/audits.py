@@ -9,6 +9,7 @@ from trinity.adapters.worlds import Playable
 from trinity.core.data import JsonObject, Record, canonical, digest, legible
 from trinity.core.errors import TechnicalFailure
 from trinity.core.text import clip
+from trinity.core.tools import tools_in
 from trinity.stages.train.worlds import shortcuts
 from trinity.stages.train.worlds.designs import Design
 from trinity.stages.train.worlds.plays import IllegalRoute, Play, Traced, follow
@@ -144,6 +145,15 @@ def judge_routes(plays: Sequence[Play], action_budget: int, *, needs_detour: boo
     elif needs_detour and any(len(each.steps) > 1 for each in solutions):  # A task of one step has none.
         problems["detour wins"] = "a world of several steps must offer a detour"
     return problems
+
+
+def audit_tools(real: JsonObject, plays: Sequence[Play]) -> list[Audit]:
+    """A world for a task with tools must offer some of them, and no others."""
+    if not (names := {tool.name for tool in tools_in(real)[0]}) or not plays:
+        return []
+    offered = {tool.name for play in plays for step in play.steps for tool in tools_in(step.action_schema)[0]}
+    problem = f"it offers {', '.join(sorted(offered)) or 'no tool'}, and the task has {', '.join(sorted(names))}"
+    return [Audit(name="the task's tools", problem=None if offered and offered <= names else problem)]
 
 
 def _describe_first(plays: Sequence[Play], what: str) -> str | None:

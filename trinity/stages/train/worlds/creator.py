@@ -1,5 +1,6 @@
 """The Creator builds a world: audit, screen, review, and repair until it suits the agent."""
 
+import math
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -28,7 +29,7 @@ from trinity.stages.train.worlds.attempts import (
     WorldProgram,
     WorldRequest,
 )
-from trinity.stages.train.worlds.audits import Audit, Auditor
+from trinity.stages.train.worlds.audits import Audit, Auditor, audit_tools
 from trinity.stages.train.worlds.designs import Design, Direction
 from trinity.stages.train.worlds.evolver import Blueprint, evolve
 from trinity.stages.train.worlds.memory import CreatorMemory, WorldOutcome, audit_rules
@@ -36,8 +37,6 @@ from trinity.stages.train.worlds.scope import audit_scope
 from trinity.stages.train.worlds.workspace import Workspace
 
 _PRINTED_CHARS = 3000
-#: Which way to change the difficulty, by the number of wins in screening.
-_DIRECTIONS: dict[int | None, list[Direction]] = {0: ["easier"], SCREENING_EPISODES: ["harder"]}
 _EITHER: list[Direction] = ["easier", "harder"]
 
 
@@ -54,8 +53,15 @@ class Creator:
     #: Cases of the gate and test pools, which no world may show.
     sealed: Set[str]
     checks: WorldChecks
+    #: The most episodes that its screenings may take together.
+    spare: float = math.inf
     attempts: list[Attempt] = field(default_factory=list)
     _workspace: Workspace | None = None
+
+    @property
+    def screened(self) -> int:
+        """The episodes that screening has taken."""
+        return self.checks.screening * sum(attempt.world is not None for attempt in self.attempts)
 
     async def build(self) -> Attempt:
         """Draft and repair a world until it passes, and return that attempt. Raises NoWorld."""
@@ -72,14 +78,19 @@ class Creator:
                 return attempt
             refused = f"attempt {len(self.attempts)}, {attempt.label}, is refused"
             self.context.progress.say(f"{attempt.task}: {refused}: {clip(attempt.problem, 200)}")
-            if len(self.attempts) == most:
-                raise NoWorld(f"after {most} attempts, {attempt.problem}")
+            if len(self.attempts) == most or self.screened + self.checks.screening > self.spare:
+                raise NoWorld(f"after {len(self.attempts)} attempts, {attempt.problem}")
             draft = await self._repair(draft)
 
     async def play(self, address: Address, world: Attempt, cases: Sequence[Case], harness: Harness) -> list[Episode]:
+        return await evaluate(self.context, address, harness, self.specs(world, cases))
+
+    def specs(self, world: Attempt, cases: Sequence[Case]) -> list[EpisodeSpec]:
         environment = self._environment(world.program)
-        specs = (EpisodeSpec(self.request.task, "world", case, world.world, environment) for case in cases)
-        return await evaluate(self.context, address, harness, specs)
+        return [EpisodeSpec(self.request.task, "world", case, world.world, environment) for case in cases]
+
+    async def last_screening(self) -> list[Episode]:
+        return await self._screening(self._address_of(len(self.attempts)), self.attempts[-1])
 
     async def learnt(self, outcome: str) -> CreatorMemory:
         """Return what to remember of this world for later ones, including its `outcome`."""
@@ -99,7 +110,7 @@ class Creator:
         return CodedWorld(program.source, self.context.sandbox) if program else driver
 
     async def _first_draft(self) -> Draft:
-        plan = await evolve(self.context, self.address, self.request, self.memory)
+        plan = await evolve(self.context, self.address, self.request, self.memory, self.checks)
         if not isinstance(plan, Blueprint):
             return Draft(plan)
         self._workspace = Workspace(self.context, self.request, plan, self.memory, self.checks)
@@ -108,8 +119,9 @@ class Creator:
     async def _repair(self, draft: Draft) -> Draft:
         """Return the next draft: a new difficulty after a failed screening, or new code after a failed audit."""
         last, address = self.attempts[-1], self._address_of(len(self.attempts) + 1)
-        screening = await self._screening(self._address_of(len(self.attempts)), last)
-        evidence = Evidence(screening, self.context.project.authoring.evidence_chars // 4, exact=True).text
+        evidence = Evidence(
+            await self.last_screening(), self.context.project.authoring.evidence_chars // 4, exact=True
+        ).text
         if (self._workspace is None or not last.failed) and (
             design := await self._move(address, draft.design, evidence)
         ):
@@ -123,9 +135,11 @@ class Creator:
         last = self.attempts[-1]
         same_code = [attempt for attempt in self.attempts if attempt.program == last.program]
         tried = [attempt.design for attempt in same_code]
+        all_won = last.screening_wins == len(last.cases[: self.checks.screening])
+        directions: list[Direction] = ["easier"] if last.screening_wins == 0 else ["harder"] if all_won else _EITHER
         moves = {
             move.change_from(design): move
-            for direction in _DIRECTIONS.get(last.screening_wins, _EITHER)
+            for direction in directions
             for move in design.moves(direction)
             # The easiest design is left out, since it has no easier one as its control.
             if move.settings not in tried and move.moves("easier")
@@ -164,7 +178,8 @@ class Creator:
             update={"program": draft.program, "plays": found.plays, "openings": found.openings}
         )
         learnt = await audit_rules(self.memory.rules, attempt, self.context.sandbox) if found.plays else []
-        return attempt.with_audits(*found.audits, *audit_scope(self.attempts, attempt), *learnt)
+        tools = audit_tools(self.request.action_schema, found.plays) if self.checks.faithful else []
+        return attempt.with_audits(*found.audits, *tools, *audit_scope(self.attempts, attempt), *learnt)
 
     async def _screen(self, address: Address, attempt: Attempt) -> Attempt:
         environment = self._environment(attempt.program)
@@ -177,15 +192,15 @@ class Creator:
         if broken := [episode.reason for episode in episodes if not episode.scored]:
             raise TechnicalFailure(broken[0])
         wins = sum(episode.won for episode in episodes)
-        too = {0: "hard", SCREENING_EPISODES: "easy"}.get(wins)
-        problem = too and f"it is too {too}: the agent won {wins} of {SCREENING_EPISODES} in screening"
+        too = {0: "hard", len(episodes): "easy"}.get(wins)
+        problem = too and f"it is too {too}: the agent won {wins} of {len(episodes)} in screening"
         return attempt.model_copy(update={"screening_wins": wins, "problem": problem})
 
     async def _screening(self, address: Address, attempt: Attempt) -> list[Episode]:
-        return await self.play(address, attempt, attempt.cases[:SCREENING_EPISODES], self.request.harness)
+        return await self.play(address, attempt, attempt.cases[: self.checks.screening], self.request.harness)
 
     async def _cases(self, environment: Playable, world: JsonObject, seed: int) -> tuple[Case, ...]:
-        wanted = SCREENING_EPISODES + self.context.project.training.episodes * (1 + self.checks.validation)
+        wanted = self.checks.screening + self.context.project.training.episodes * (1 + self.checks.validation)
         found: dict[str, Case] = {}
         for instance in await environment.manifest(world, 5 * wanted, seed):
             case = await environment.case(world, instance)

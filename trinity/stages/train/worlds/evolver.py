@@ -11,11 +11,11 @@ from trinity.core.replies import AuthorReply, choice_for_each, sized
 from trinity.evaluation.evidence import Evidence
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
-from trinity.stages.train.worlds.attempts import NoWorld, WorldRequest
+from trinity.stages.train.worlds.attempts import NoWorld, WorldChecks, WorldRequest
 from trinity.stages.train.worlds.designs import Design
 from trinity.stages.train.worlds.memory import SHOWN, CreatorMemory
 
-IDEA_CHARS, _CONTRACT_CHARS = 2000, 4000
+IDEA_CHARS, CONTRACT_CHARS = 2000, 4000
 
 
 class WorldKind(AuthorReply):
@@ -47,14 +47,14 @@ class Blueprint:
 
 
 async def evolve(
-    context: Context, address: Address, request: WorldRequest, memory: CreatorMemory
+    context: Context, address: Address, request: WorldRequest, memory: CreatorMemory, checks: WorldChecks
 ) -> Design | Blueprint:
     """Choose levels on the driver's own axes, or design a new world to be coded. Raises NoWorld."""
     wanted, driver = context.project.training.worlds, context.environments.of(request.task)
     can_code = context.project.author_codes and wanted != "tuned"
     try:
         axes = await driver.axes() if request.task.replayable and wanted != "coded" else []
-        contract = (await driver.build_contract())[:_CONTRACT_CHARS] if can_code else ""
+        contract = (await driver.build_contract())[:CONTRACT_CHARS] if can_code else ""
     except TechnicalFailure as failure:
         raise NoWorld(str(failure)) from None
     if not axes and not can_code:
@@ -62,7 +62,7 @@ async def evolve(
         raise NoWorld("the driver has no difficulty axes" if replays else "the task does not replay, so has no audit")
     if axes and not (can_code and await _prefers_code(context, address, request, axes, memory)):
         return await _tune(context, address, request, axes, memory)
-    return await _design_coded(context, address, request, contract, memory)
+    return await _design_coded(context, address, request, contract, memory, checks)
 
 
 async def _prefers_code(
@@ -86,7 +86,7 @@ async def _tune(
 
 
 async def _design_coded(
-    context: Context, address: Address, request: WorldRequest, contract: str, memory: CreatorMemory
+    context: Context, address: Address, request: WorldRequest, contract: str, memory: CreatorMemory, checks: WorldChecks
 ) -> Blueprint:
     project = context.project
     evidence = Evidence(
@@ -102,6 +102,7 @@ async def _design_coded(
         outcomes=memory.outcomes[-SHOWN:],
         skills=memory.skills[-SHOWN:],
         idea_chars=IDEA_CHARS,
+        checks=checks,
     )
     wanted = WorldDesign.within().then(lambda answer: _blueprint(answer, contract))
     blueprint = await context.authors.ask(address.at(step="design"), "author", prompt, wanted, images=evidence.images)

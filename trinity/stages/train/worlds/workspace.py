@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Annotated
 
+from trinity.adapters.coded import WORLD_ASKS
 from trinity.core.data import Record
 from trinity.core.prompts import render
 from trinity.core.replies import AuthorReply, sized
@@ -80,6 +81,7 @@ class Workspace:
             project=project,
             checks=self.checks,
             shortcuts=shortcuts,
+            asks=WORLD_ASKS,
         )
         wanted = (RepairedWorld if earlier else WrittenWorld).within(code_chars=project.authoring.code_chars)
         answer = await self.context.authors.ask(address, "author", prompt, wanted, images=evidence.images)
@@ -97,7 +99,13 @@ class Workspace:
         chars = project.authoring.evidence_chars // 2
         evidence = Evidence(screening, chars, exact=True, images=project.images_for("reviewer"))
         prompt = render(
-            __package__, "review", order=self.request, blueprint=self.blueprint, attempt=attempt, evidence=evidence.text
+            __package__,
+            "review",
+            order=self.request,
+            blueprint=self.blueprint,
+            attempt=attempt,
+            evidence=evidence.text,
+            checks=self.checks,
         )
         answer = await self.context.authors.ask(
             address, "reviewer", prompt, WorldReview.within(), images=evidence.images

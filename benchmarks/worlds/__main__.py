@@ -1,0 +1,171 @@
+"""Worlds against no worlds at equal total tokens, with 30 real training cases and a strong author.
+
+    python -m benchmarks.worlds DATA OUT intents desk --seeds 0 1 2
+    python -m benchmarks.worlds DATA OUT circles --seeds 0
+
+DATA holds banking77/train.csv and test.csv. Each run's author answers in OUT/FAMILY-SEED/ARM/mailbox, and each family's
+reviewer in OUT/reviewer-FAMILY. The same command resumes. The design was developed on seeds from 100 up.
+
+The arm without worlds is given more episodes until it has spent at least the other's tokens, or has nothing left to try.
+"""
+
+import argparse
+import asyncio
+import json
+from pathlib import Path
+from statistics import fmean, stdev
+
+from scipy.stats import t
+from transformers import AutoTokenizer
+
+from benchmarks.worlds.families import FAMILIES, TEXT_ACTOR, write_project
+from trinity.config.loading import load_project
+from trinity.core.data import digest
+from trinity.core.model import Usage
+from trinity.evaluation.statistics import gain, interval
+from trinity.ledger import query
+from trinity.models import documents
+from trinity.models.mailbox import MailboxModel
+from trinity.models.providers import open_model
+from trinity.pipeline.run import open_run, run_pending
+from trinity.pipeline.stages import WHOLE_RUN
+from trinity.runtime.host import open_host
+from trinity.runtime.progress import Progress
+
+TRAINING, ARMS = WHOLE_RUN[:4], ("worlds", "none")
+#: What an image is taken to cost an author.
+IMAGE_TOKENS = 100
+
+
+class SharedActor:
+    """One loaded model for all runs. It decodes greedily, so an identical request is computed once, and billed again."""
+
+    def __init__(self, config):
+        self.model, self._replies = open_model(config, Path(), print, None), {}
+
+    async def complete(self, request):
+        key = digest(request.model_copy(update={"address": "", "turn": None}).as_json())
+        if key not in self._replies:
+            self._replies[key] = await self.model.complete(request)
+        return self._replies[key]
+
+    async def close(self):
+        pass
+
+
+class CountedMailbox(MailboxModel):
+    """A mailbox gives no token counts, so they are made with the actor's tokenizer."""
+
+    tokenizer = None
+
+    async def complete(self, request):
+        reply = await super().complete(request)
+        images = sum(len(message.images) for message in request.messages)
+        read, written = (
+            len(self.tokenizer.encode(each)) for each in (documents.as_text(request, lambda _: ""), reply.text)
+        )
+        return reply.model_copy(
+            update={"usage": Usage(input_tokens=read + IMAGE_TOKENS * images, output_tokens=written)}
+        )
+
+
+class Printed(Progress):
+    def __init__(self, name):
+        self.name = name
+
+    def say(self, text):
+        print(f"{self.name}: {text}", flush=True)
+
+
+async def run(folder, stages, actors, episodes=None):
+    project, _ = load_project(folder)
+    if episodes:
+        project = project.model_copy(
+            update={"training": project.training.model_copy(update={"max_episodes": episodes})}
+        )
+    async with open_host(project, folder, progress := Printed(f"{folder.parent.name}/{folder.name}")) as host:
+        config = project.models["actor"]
+        host.models["actor"] = actors[config.model] = actors.get(config.model) or SharedActor(config)
+        for role in ("author", "reviewer"):
+            host.models[role] = CountedMailbox(folder / project.models[role].folder, progress.say)
+        async with open_run(host, stages, folder / "run") as pending:
+            await run_pending(host, pending)
+
+
+def tokens(folder, where="true"):
+    """The tokens of exploration, analysis and training."""
+    with query.over(folder / "run" / stage for stage in TRAINING) as ledgers:
+        return ledgers.execute(f"SELECT sum(input_tokens + output_tokens) FROM calls WHERE {where}").fetchone()[0] or 0
+
+
+def search_of(folder):
+    return json.loads((folder / "run/train/training-complete.json").read_bytes())["search"]
+
+
+async def pair(data, home, family, seed, actors):
+    worlds, none = (home / arm for arm in ARMS)
+    for folder in (worlds, none):
+        write_project(data, folder, family, seed, worlds=folder is worlds)
+    note = none / "episodes"
+    episodes = int(note.read_text()) if note.exists() else FAMILIES[family][2]
+
+    async def with_worlds():
+        await run(worlds, TRAINING, actors)
+        (worlds / "mailbox/done").touch()
+
+    await asyncio.gather(with_worlds(), run(none, TRAINING, actors, episodes))
+    while tokens(none) < tokens(worlds) and search_of(none)["deliveries"][0]["ending"] == "the budget is spent":
+        note.write_text(str(episodes := episodes + FAMILIES[family][2] // 4))
+        await run(none, TRAINING, actors, episodes)
+    (none / "mailbox/done").touch()
+    await run(worlds, WHOLE_RUN, actors)
+    await run(none, WHOLE_RUN, actors, episodes)
+
+
+def outcomes(folder, arm="trained"):
+    [result] = json.loads((folder / "run/route/test-results.json").read_bytes())["tasks"]
+    return {each["case"]: each[arm] for each in result["pairs"]}
+
+
+def report(homes):
+    print("| run | bare | no worlds | worlds | tokens, no worlds | tokens, worlds | of those, on worlds | cases kept |")
+    leads = []
+    for home in homes:
+        worlds, none = (home / arm for arm in ARMS)
+        won, without = outcomes(worlds), outcomes(none)
+        leads.append([won[case] - without[case] for case in won])
+        shares = (f"{fmean(each.values()):.1%}" for each in (outcomes(none, "base"), without, won))
+        own = tokens(worlds, "address LIKE '%/built=%'")
+        kept = sum(each["cases"] for each in search_of(worlds).get("worlds", ()))
+        print(f"| {home.name} | {' | '.join(shares)} | {tokens(none):,} | {tokens(worlds):,} | {own:,} | {kept} |")
+    low, high = interval(leads)
+    print(
+        f"\nWorlds add {100 * gain(leads):+.1f} points ({100 * low:+.1f} to {100 * high:+.1f}, over the paired cases)."
+    )
+    if len(means := [100 * fmean(each) for each in leads]) > 1:
+        half = t.ppf(0.975, len(means) - 1) * stdev(means) / len(means) ** 0.5
+        print(
+            f"Over the pairs of runs, which counts the authors' luck too: {fmean(means) - half:+.1f} to {fmean(means) + half:+.1f}."
+        )
+
+
+async def main(given):
+    CountedMailbox.tokenizer, actors = AutoTokenizer.from_pretrained(TEXT_ACTOR), {}
+    homes = {
+        given.out.resolve() / f"{family}-{seed}": (family, seed) for family in given.families for seed in given.seeds
+    }
+    try:
+        await asyncio.gather(*(pair(given.data, home, *homes[home], actors) for home in homes))
+    finally:
+        for actor in actors.values():
+            await actor.model.close()
+    report(homes)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("families", nargs="+", choices=FAMILIES)
+    parser.add_argument("--seeds", nargs="+", type=int, required=True)
+    asyncio.run(main(parser.parse_args()))

@@ -1,0 +1,128 @@
+"""One node's use of worlds: when the next is built, and what the leader loses in them."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from trinity.harness.examples import SolvedCase
+from trinity.runtime.episode import Episode
+from trinity.stages.analyse.tree import Node
+from trinity.stages.train.search.archive import Archive, SearchCandidate, World
+from trinity.stages.train.search.racing import Track
+from trinity.stages.train.search.standings import Standings
+from trinity.stages.train.worlds.builder import WorldBuilder
+
+#: A leader plays this many cases of a world at a time, and that so many times a round.
+_SURVEY, _MOST_SURVEYS, _LOSSES_WANTED = 6, 3, 6
+#: A world is built only with this many episodes left, and after the first only for every few proposals.
+_LEAST_LEFT, PROPOSALS_A_WORLD = 24, 3
+#: In standard errors: the lead over the last world's target at which a change counts as kept.
+_KEPT = 0.6
+
+
+@dataclass
+class NodeWorlds:
+    node: Node
+    archive: Archive
+    standings: Standings
+    builder: WorldBuilder
+    #: The leader that each of this node's worlds was aimed at.
+    _targets: list[SearchCandidate] = field(default_factory=list)
+    #: How often each case has been put before an author.
+    _shown: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def worlds(self) -> list[World]:
+        """Those that are still paid for, the newest first."""
+        return [each for each in reversed(self.standings.agreement) if self.standings.trust(each) != "dropped"]
+
+    def episodes(self) -> list[tuple[SearchCandidate, Episode]]:
+        worlds = self.worlds
+        return [
+            (candidate, each)
+            for candidate, each in self.archive.readable
+            if self.archive.world_of(each.task, each.pool, each.case) in worlds
+        ]
+
+    def examples(self) -> list[SolvedCase]:
+        return [example for world in reversed(self.worlds) for example in world.examples]
+
+    async def tend(
+        self,
+        track: Track,
+        leader: SearchCandidate,
+        real: Sequence[Episode],
+        *,
+        reserve: int,
+        proposals: int,
+        stuck: bool,
+    ) -> None:
+        """Let the leader play in the worlds, and build the next one if it is due.
+
+        `real` are the practice episodes, the lost ones first. `proposals` is how many the node makes in all.
+        """
+        await self._survey(track, leader, reserve)
+        if (
+            track.left - reserve < _LEAST_LEFT
+            or (task := await self._due(track, leader, real, proposals, stuck)) is None
+        ):
+            return
+        self._targets.append(leader)
+        played = sorted(self._latest(leader), key=lambda each: each.value)
+        evidence = sorted([*played, *real], key=lambda each: each.value >= 1 or each.harness != leader.harness.id)
+        before = self.archive.episodes
+        with track.leg.step() as address:
+            await self.builder.build(
+                address.at(node=self.node.id),
+                self.node,
+                task,
+                leader,
+                evidence,
+                track.left - reserve,
+                track.left_for_worlds,
+            )
+        for _ in range(self.archive.episodes - before):
+            track.context.progress.advance()
+        self.standings.update()
+        await self._survey(track, leader, reserve)
+
+    def losses(self, leader: SearchCandidate, real_losses: int) -> list[Episode]:
+        """The leader's losses to show beside those on real cases, which they never outnumber unless those are few."""
+        lost = sorted(
+            (each for each in self._latest(leader) if each.value < 1), key=lambda each: self._shown[each.case.id]
+        )
+        lost = lost[: max(_LOSSES_WANTED - real_losses, min(real_losses, 2))]
+        self._shown.update(each.case.id for each in lost)
+        return lost
+
+    async def _due(
+        self, track: Track, leader: SearchCandidate, real: Sequence[Episode], proposals: int, stuck: bool
+    ) -> str | None:
+        """The task that gets a world now, if any."""
+        tasks = [*dict.fromkeys([*(each.task for each in real), *self.node.tasks])]
+        short = [task for task in tasks if await self.builder.is_short(task)]
+        if new := [task for task in short if not self.builder.tried(task)]:
+            return new[0]
+        if not self._targets and not (short and self.worlds):
+            return tasks[0] if self.builder.is_wanted(stuck=stuck) else None
+        aimed = self._targets[-1] if self._targets else self.archive.bare
+        is_kept = leader is not aimed and self.standings.lead(leader, aimed).z >= _KEPT
+        earning = [each.task for each in track.open_worlds if each.task in short]
+        if not (is_kept and earning and track.left_for_worlds) or len(self._targets) > proposals // PROPOSALS_A_WORLD:
+            return None
+        return min(earning, key=self.builder.tried)
+
+    async def _survey(self, track: Track, leader: SearchCandidate, reserve: int) -> None:
+        """Play a few cases of each world that the leader has not met, and more in an open one if losses are wanted."""
+        for world, _ in itertools.product(self.worlds, range(_MOST_SURVEYS)):
+            played = {each.case for each in self.archive.entries if each.candidate is leader and each.world is world}
+            unread = sum(each.value < 1 and not self._shown[each.case.id] for each in self._latest(leader))
+            room = min(track.left_for_worlds, track.left - reserve, _SURVEY)
+            if room > 0 and (not played or (world in track.open_worlds and unread < _LOSSES_WANTED)):
+                cases = sorted(world.cases, key=lambda spec: self._shown[spec.case.id])
+                await track.play([(leader, spec) for spec in cases if spec.case.id not in played][:room])
+
+    def _latest(self, leader: SearchCandidate) -> list[Episode]:
+        """The leader's last episode on each case, the newest first."""
+        return [*{each.case.id: each for candidate, each in self.episodes() if candidate is leader}.values()][::-1]

@@ -1,0 +1,136 @@
+"""The audits of generated cases. Each case is kept or refused alone, and then those that are left as a set."""
+
+from collections import Counter
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
+from typing import Literal
+
+from trinity.adapters.worlds import Case
+from trinity.core.concurrency import together
+from trinity.core.data import JsonObject, Record, canonical
+from trinity.core.errors import TechnicalFailure
+from trinity.core.text import clip
+from trinity.harness.examples import SolvedCase
+from trinity.runtime.context import Context
+from trinity.runtime.journal import Address
+from trinity.stages.train.worlds.cases.generator import WrittenCase
+from trinity.stages.train.worlds.cases.likeness import Likeness, near_copies, repeats
+from trinity.stages.train.worlds.cases.real import CaseForm
+from trinity.stages.train.worlds.cases.solving import BlindSolver, advance
+
+CaseAudit = Literal["same form", "no near copy", "no repeat", "runs", "can be won", "answer confirmed"]
+#: The Creator is never told which cases these refused, or it could work out what the sealed ones say.
+UNTOLD: tuple[CaseAudit, ...] = ("no near copy", "no repeat")
+LEAST_CASES, LEAST_ASPECTS = 8, 3
+
+
+class AuditedCase(Record):
+    aspect: str
+    instance: JsonObject
+    #: Both are None for a case that is kept.
+    refused_by: CaseAudit | None = None
+    problem: str | None = None
+    #: For a case that is kept: how the reviewer won it.
+    example: SolvedCase | None = None
+
+    @property
+    def case(self) -> Case:
+        assert self.example is not None
+        return Case(id=self.example.case, instance=self.instance)
+
+
+@dataclass(frozen=True)
+class CaseAuditor:
+    context: Context
+    address: Address
+    form: CaseForm
+    solver: BlindSolver
+    #: The ids of all gate and test cases, and the likenesses of this task's.
+    sealed: Set[str]
+    held_out: Sequence[Likeness]
+    #: The ids of the task's practice cases and earlier generated ones, and the latter as they were written.
+    known: Set[str]
+    earlier: Sequence[JsonObject]
+
+    async def audit(self, written: Sequence[WrittenCase]) -> list[AuditedCase]:
+        """The audits that cost nothing come first. A near copy is never played, and no reviewer sees it."""
+        new, practice = [Likeness.of(each.case) for each in written], [*map(Likeness.of, self.form.samples)]
+        copied = near_copies(new, self.held_out, practice)
+        repeated = repeats(new, [*practice, *map(Likeness.of, self.earlier)])
+        audited: dict[int, AuditedCase] = {}
+        cases: dict[int, Case] = {}
+        for place, each in enumerate(written):
+            found = await self._identified(each, is_copy=copied[place])
+            if not isinstance(found, Case):
+                audited[place] = found
+            elif repeated[place] or found.id in self.known or any(found.id == other.id for other in cases.values()):
+                audited[place] = self._refused(each, "no repeat", "it is nearly the same as an earlier case")
+            else:
+                cases[place] = found
+        tried = await together(self._unwinnable(written[place], case) for place, case in cases.items())
+        audited |= {place: refusal for place, refusal in zip(cases, tried, strict=True) if refusal}
+        left = [place for place in cases if place not in audited]
+        # In the Creator's order, neighbours would give each other's answers away.
+        left.sort(key=lambda place: cases[place].id)
+        for place, play in zip(left, await self.solver.solve([cases[place] for place in left]), strict=True):
+            audited[place] = (
+                AuditedCase(aspect=written[place].aspect, instance=play.case.instance, example=play.as_example())
+                if play.won
+                else self._refused(written[place], "answer confirmed", f"a reviewer did not win it: {play.problem}")
+            )
+        return [audited[place] for place in range(len(written))]
+
+    async def _identified(self, written: WrittenCase, *, is_copy: bool) -> Case | AuditedCase:
+        task = self.solver.task
+        if misfit := self.form.misfit(written.case):
+            return self._refused(written, "same form", misfit)
+        if not is_copy:
+            try:
+                case = await self.context.environments.of(task).case(task.options, self._instance(written))
+            except TechnicalFailure as failure:
+                return self._refused(written, "runs", str(failure))
+            if case.id not in self.sealed:
+                return case
+        return self._refused(written, "no near copy", "it is too close to a case that is held out")
+
+    async def _unwinnable(self, written: WrittenCase, case: Case) -> AuditedCase | None:
+        """Play the Creator's solution, or else the driver's answer. With neither, the reviewer's win is the proof."""
+        task, address = self.solver.task, self.address.at(route="solution")
+        if (opened := await advance(self.context, address, task, case, ())).problem:
+            return self._refused(written, "runs", opened.problem)
+        try:
+            answer = await self.context.environments.of(task).reference_answer(case.instance)
+        except TechnicalFailure as failure:
+            return self._refused(written, "runs", str(failure))
+        if task.has_own_agent or not (solution := written.solution or [answer] * (answer is not None)):
+            return None
+        # A driver's answer may be only the last of several actions, which then proves nothing.
+        play = await advance(self.context, address, task, case, solution)
+        if play.won or (not written.solution and task.action_budget > 1 and len(play.observations) > 1):
+            return None
+        return self._refused(written, "can be won", play.problem or "its solution does not end the episode")
+
+    def _instance(self, written: WrittenCase) -> JsonObject:
+        return written.case | self.form.bookkeeping
+
+    def _refused(self, written: WrittenCase, audit: CaseAudit, problem: str) -> AuditedCase:
+        instance = self._instance(written)
+        return AuditedCase(aspect=written.aspect, instance=instance, refused_by=audit, problem=clip(problem, 500))
+
+
+def coverage_problem(cases: Sequence[AuditedCase]) -> str | None:
+    """Say why the cases do not cover what the Creator set out to try.
+
+    A near copy counts for its aspect, so that the answer says nothing of the sealed cases.
+    """
+    sound = [each for each in cases if each.refused_by in (None, "no near copy")]
+    aspects = Counter(each.aspect for each in sound)
+    missing = sorted({each.aspect for each in cases} - {*aspects})
+    if len(sound) < LEAST_CASES:
+        return f"fewer than {LEAST_CASES} cases are sound, and differ from each other and from the practice cases"
+    if len(missing) > len(aspects) / 2:
+        return f"no sound case is left for {clip(', '.join(missing), 400)}"
+    if len(aspects) < LEAST_ASPECTS or max(aspects.values()) > len(sound) / 2:
+        return f"there must be {LEAST_ASPECTS} aspects or more, and none may hold over half of the sound cases"
+    solutions = {canonical([*each.example.before, each.example.answer]) for each in cases if each.example}
+    return "all cases are won by the same actions" if len(solutions) == 1 else None

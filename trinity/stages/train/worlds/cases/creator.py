@@ -1,0 +1,172 @@
+"""The Creator writes a set of cases, and mends it until it passes its audits."""
+
+from collections import Counter
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, field
+from functools import partial
+from statistics import fmean
+from typing import Annotated
+
+from trinity.core.data import Record, legible
+from trinity.core.prompts import render
+from trinity.core.replies import AuthorReply, sized
+from trinity.core.sandbox import SandboxFault
+from trinity.core.text import clip
+from trinity.evaluation.evidence import Evidence
+from trinity.harness.examples import SolvedCase
+from trinity.runtime.context import Context
+from trinity.runtime.journal import Address
+from trinity.stages.analyse.effort import CHARS_PER_TOKEN
+from trinity.stages.train.worlds.attempts import NoWorld, WorldRequest
+from trinity.stages.train.worlds.cases import audits
+from trinity.stages.train.worlds.cases.audits import UNTOLD, AuditedCase, CaseAuditor, coverage_problem
+from trinity.stages.train.worlds.cases.generator import CASE_BYTES, generate
+from trinity.stages.train.worlds.cases.likeness import Likeness
+from trinity.stages.train.worlds.cases.real import CaseForm, without_images
+from trinity.stages.train.worlds.cases.solving import BlindSolver
+
+MOST_VERSIONS, FEWEST_ASKED, MOST_ASKED = 2, 16, 240
+_IMAGE_CHARS, _REFUSALS_SHOWN, _SHOWN_CHARS, _IDEA_CHARS = 3000, 12, 600, 600
+
+
+class CaseProgram(AuthorReply):
+    name: Annotated[str, sized(0, 40)]
+    idea: Annotated[str, sized(0, _IDEA_CHARS)]
+    source: Annotated[str, sized(0, "code_chars")]
+
+
+class CaseBatch(Record):
+    """What one program of the Creator gave, as the ledger holds it. A model wrote every case and answer in it."""
+
+    node: str
+    task: str
+    name: str
+    idea: str
+    source: str
+    cases: tuple[AuditedCase, ...] = ()
+    #: Why the set, with the earlier versions' cases, cannot be used yet.
+    problem: str | None = None
+
+
+@dataclass
+class CaseCreator:
+    context: Context
+    address: Address
+    request: WorldRequest
+    form: CaseForm
+    #: Solved practice cases.
+    solved: Sequence[SolvedCase]
+    sealed: Set[str]
+    held_out: Sequence[Likeness]
+    practice: Set[str]
+    #: Of the task's earlier worlds.
+    earlier: Sequence[CaseBatch]
+    batches: list[CaseBatch] = field(default_factory=list)
+
+    @property
+    def cases(self) -> list[AuditedCase]:
+        return [case for batch in self.batches for case in batch.cases]
+
+    def affordable(self) -> int:
+        """How many cases the reviewer can solve within the limit on reading."""
+        episodes = [each for each in self.request.episodes if each.steps]
+        size = fmean(len(legible(without_images(each))) for each in self.form.samples)
+        if episodes:
+            steps = fmean(len(each.steps) for each in episodes)
+            size += _IMAGE_CHARS * len(episodes[0].steps[0].observation.images)
+            size *= steps * (steps + 1) / 2
+            # There each case pays for the whole prompt.
+            if self.request.task.has_own_agent:
+                size = max(size, CHARS_PER_TOKEN * fmean(each.tokens or 0 for each in episodes))
+        room = self.context.project.authoring.reading_tokens * CHARS_PER_TOKEN
+        return min(max(int(room / size), FEWEST_ASKED), MOST_ASKED)
+
+    async def build(self, most: int) -> list[AuditedCase]:
+        """Ask for up to `most` cases a version, and return those that are kept. Raises NoWorld."""
+        for version in range(1, min(self.context.project.training.world_attempts, MOST_VERSIONS) + 1):
+            address = self.address.at(version=version)
+            program = await self._write(address, most)
+            work = partial(self._audit, address, program, most)
+            self.batches.append(batch := await self.context.journal.once("cases", address, CaseBatch, work))
+            if batch.problem is None:
+                return [each for each in self.cases if each.example]
+            self.context.progress.say(
+                f"{batch.task}: the cases of {batch.name} are refused: {clip(batch.problem, 200)}"
+            )
+        raise NoWorld(self.batches[-1].problem)
+
+    async def _write(self, address: Address, most: int) -> CaseProgram:
+        project, request = self.context.project, self.request
+        chars = project.authoring.evidence_chars
+        evidence = Evidence(
+            request.episodes, chars // 2, exact=True, images=project.images_for("author"), schemas=False
+        )
+        told = [each for each in self.cases if each.refused_by and each.refused_by not in UNTOLD]
+        prompt = render(
+            __package__,
+            "write",
+            order=request,
+            project=project,
+            samples=_fitting([legible(without_images(each)) for each in self.form.samples], chars),
+            evidence=evidence.text,
+            most=most,
+            earlier=[(each, [*dict.fromkeys(case.aspect for case in each.cases)]) for each in self.earlier],
+            last=self.batches[-1] if self.batches else None,
+            refusals=Counter(each.refused_by for each in told),
+            refused=[
+                (clip(legible(without_images(each.instance)), _SHOWN_CHARS), each)
+                for each in told[:: len(told) // _REFUSALS_SHOWN + 1]
+            ],
+            audits=audits,
+            case_bytes=CASE_BYTES,
+        )
+        wanted = CaseProgram.within(code_chars=project.authoring.code_chars)
+        answer = await self.context.authors.ask(
+            address, "author", prompt, wanted, images=evidence.images, may_miss=True
+        )
+        if answer is None:
+            raise NoWorld("the author gave no usable cases")
+        if not answer.source.strip():
+            raise NoWorld(f"the author wrote no cases: {answer.idea}".removesuffix(": "))
+        return answer
+
+    async def _audit(self, address: Address, program: CaseProgram, most: int) -> CaseBatch:
+        request = self.request
+        batch = CaseBatch(
+            node=request.node, task=request.task.id, **program.model_dump() | {"name": program.name or "cases"}
+        )
+        try:
+            written = await generate(self.context.sandbox, program.source, most)
+        except SandboxFault as fault:
+            return batch.model_copy(update={"problem": f"the audit 'runs' failed: the program {fault}"})
+        kept = [case for each in [*self.earlier, *self.batches] for case in each.cases if case.example]
+        shown = _fitting(
+            [legible(each.as_json()) for each in self.solved], self.context.project.authoring.evidence_chars // 2
+        )
+        solver = BlindSolver(self.context, address, request.task, request.prompt, self.solved[: len(shown)])
+        known = {*self.practice, *(each.case.id for each in kept)}
+        auditor = CaseAuditor(
+            self.context,
+            address,
+            self.form,
+            solver,
+            self.sealed,
+            self.held_out,
+            known,
+            [each.instance for each in kept],
+        )
+        cases = await auditor.audit(written)
+        problem = coverage_problem([*self.cases, *cases])
+        return batch.model_copy(
+            update={"cases": tuple(cases), "problem": problem and f"the audit 'coverage' failed: {problem}"}
+        )
+
+
+def _fitting(texts: Sequence[str], chars: int) -> list[str]:
+    """The first texts that fit in about `chars` characters, and always one."""
+    kept = [clip(text, chars) for text in texts[:1]]
+    for text in texts[1:]:
+        if sum(map(len, kept)) + len(text) > chars:
+            break
+        kept.append(text)
+    return kept
