@@ -6,7 +6,7 @@
 DATA holds banking77/train.csv and test.csv. Each run's author answers in OUT/FAMILY-SEED/ARM/mailbox, and each family's
 reviewer in OUT/reviewer-FAMILY. The same command resumes. The design was developed on seeds from 100 up.
 
-The arm without worlds is given more episodes until it has spent at least the other's tokens, or has nothing left to try.
+The arm without worlds gets more episodes until it has spent at least the other's tokens, or has nothing left to try.
 """
 
 import argparse
@@ -38,7 +38,7 @@ IMAGE_TOKENS = 100
 
 
 class SharedActor:
-    """One loaded model for all runs. It decodes greedily, so an identical request is computed once, and billed again."""
+    """One loaded model for all runs. It decodes greedily, so a repeated request is computed once, but billed."""
 
     def __init__(self, config):
         self.model, self._replies = open_model(config, Path(), print, None), {}
@@ -144,9 +144,7 @@ def report(homes):
     )
     if len(means := [100 * fmean(each) for each in leads]) > 1:
         half = t.ppf(0.975, len(means) - 1) * stdev(means) / len(means) ** 0.5
-        print(
-            f"Over the pairs of runs, which counts the authors' luck too: {fmean(means) - half:+.1f} to {fmean(means) + half:+.1f}."
-        )
+        print(f"Over runs, with the authors' luck: {fmean(means) - half:+.1f} to {fmean(means) + half:+.1f}.")
 
 
 async def main(given):

@@ -13,8 +13,8 @@ Then answer the customer in a few words, which ends the chat.
 - A card that is about to expire, was kept by a cash machine, or is wanted as a spare: order_card.
 - A blocked PIN: unblock_pin. A forgotten passcode: reset_passcode. A change of personal details: send_details_form. \
 For a customer who is not verified, escalate these instead.
-- A payment that was charged twice, or a cash machine that paid out the wrong amount: refund, if the last amount is 100 \
-or less. Else escalate.
+- A payment that was charged twice, or a cash machine that paid out the wrong amount: refund, if the last amount is \
+100 or less. Else escalate.
 - A payment or direct debit that the customer does not recognise: open_dispute.
 - A transfer to be cancelled: cancel_transfer, while it is pending. Else escalate.
 - An account to be closed: close_account, if its balance is 0. Else call nothing.

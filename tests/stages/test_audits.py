@@ -11,9 +11,11 @@ from trinity import Axis
 from trinity.adapters.coded import CodedWorld
 from trinity.adapters.environment import Environments
 from trinity.config.task import Task
+from trinity.core.tools import with_tools
 from trinity.sandbox.workers import Workers
-from trinity.stages.train.worlds.audits import Auditor
+from trinity.stages.train.worlds.audits import Auditor, audit_tools
 from trinity.stages.train.worlds.designs import Design
+from trinity.stages.train.worlds.plays import Play, RouteStep
 
 CORRIDOR = """
 import random
@@ -193,3 +195,13 @@ def test_a_sound_tuned_world_passes_but_the_easiest_has_no_control(failed):
 def test_a_driver_inspects_the_plays_of_a_coded_world(failed):
     driver = member("inspect(self, world, plays): return [] if '+' in plays[0]['steps'][0]['text'] else ['no sum']")
     assert (failed(WORLD, driver), failed(LARGEST, driver)) == ([], ["driver's inspection"])
+
+
+@pytest.mark.parametrize(("offered", "passes"), [(["look"], True), ([], False), (["look", "teleport"], False)])
+def test_a_world_for_a_task_with_tools_offers_some_of_them_and_no_others(offered, passes):
+    def schema(names):
+        return with_tools({"type": "string"}, [{"name": name} for name in names])
+
+    step = RouteStep(text="", data=None, images=0, action_schema=schema(offered), action="")
+    [audit] = audit_tools(schema(["look", "pay"]), [Play(kind="solution", instance={}, steps=[step], won=True)])
+    assert (audit.problem is None) == passes

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 import trinity
-from tests.support.author import ADDER, Author, two_levels
+from tests.support.author import ADDER, WORLD, Author, two_levels, world
 from tests.support.projects import DRIVER, TASKS, Heard, rows, run, write_project
 from tests.support.projects import trinity as command
 from tests.support.reader import ANSWERED, Reader, draft, look, move, search_project
@@ -232,6 +232,25 @@ def test_a_world_is_built_when_asked_for_and_its_losses_reach_the_author(server,
     out = run(project, tmp_path / "run", TRAINING)
     assert rows(out, "SELECT name FROM worlds WHERE passed") == [("drill",)] and "Drill:" in reader.prompts[0]
     assert delivered(out) == ["adder"]
+    assert all('as a schema: {"type":"integer"' in creator.asked[mark][0] for mark in ("axes", "trial"))
+    assert rows(out, "SELECT screening_wins FROM worlds") == [(4,)]
+
+
+def test_a_coded_world_asks_the_environment_model_once_for_each_question(server, tmp_path):
+    asking = WORLD.replace('"text": "Over."', '"text": ask(f"Thank for {action}.") + ask("And part.")')
+    creator, reader = Author(trial=lambda _: world(asking)), Reader()
+
+    def policy(body):
+        if schema_of(body) is None:
+            return "Thanks." if "Thank" in last_text(body) else " Bye."
+        return (reader if "looks" in schema_of(body)["properties"] else creator)(body)
+
+    server.policy = policy
+    project = search_project(tmp_path / "p", server.url, training={"worlds_first": True, "world_attempts": 1})
+    out = run(project, tmp_path / "run", TRAINING)
+    [(episodes,)] = rows(out, "SELECT count(*) FROM episodes WHERE pool = 'world'")
+    assert rows(out, "SELECT count(*) FROM calls WHERE role = 'environment'") == [(2 * episodes,)]
+    assert '"Thanks. Bye."' in reader.prompts[0] and replays(out)
 
 
 def test_an_export_races_first_in_a_new_search(searched, server, tmp_path):

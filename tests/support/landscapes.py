@@ -28,7 +28,7 @@ class Landscape:
         return self._playing.random() < self._chance(self.candidates[candidate], case)
 
     def propose(self, parent, lost):
-        """A new candidate, from its parent and the lost cases that the proposer was shown."""
+        """A new candidate, from its parent and the lost cases that the proposer was shown. None is an unreal one."""
         self.candidates.append(self._changed(self.candidates[parent], lost))
         return self.proposals
 
@@ -48,6 +48,10 @@ class Skill(Landscape):
         self.cases, self._mean, self._spread = cases, mean, spread
         self._difficulties = [self._cases.gauss(0, _DIFFICULTY.stdev) for _ in range(cases)]
         self.candidates.append(0.0)
+
+    def new_case(self):
+        self._difficulties.append(self._cases.gauss(0, _DIFFICULTY.stdev))
+        return len(self._difficulties) - 1
 
     def _chance(self, skill, case):
         return _sigmoid(skill - self._difficulties[case])
@@ -75,6 +79,11 @@ class Subsets(Landscape):
         self._hardness = [self._cases.random() for _ in range(cases)]
         self.candidates.append(([self._cases.uniform(0.1, 0.9) for _ in self.WEIGHTS], frozenset(), 0))
 
+    def new_case(self):
+        self._kinds += self._cases.choices(range(len(self.WEIGHTS)), self.WEIGHTS)
+        self._hardness.append(self._cases.random())
+        return len(self._kinds) - 1
+
     def _chance(self, agent, case):
         shares, memorised, _ = agent
         return 0.95 if case in memorised or self._hardness[case] < shares[self._kinds[case]] else 0.05
@@ -84,8 +93,8 @@ class Subsets(Landscape):
         shares = [*shares]
         if chance.random() < 0.2:
             memorised |= {*lost}
-        elif lost and chance.random() < 2 / 3:
-            kind = self._kinds[chance.choice(lost)]
+        elif lost and chance.random() < 2 / 3 and (case := chance.choice(lost)) is not None:
+            kind = self._kinds[case]
             shares[kind] += (1 - shares[kind]) * chance.uniform(0.3, 0.9) * 0.85**mends
             mends += 1
         if chance.random() < 0.5:

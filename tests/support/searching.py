@@ -12,7 +12,7 @@ from trinity.runtime.context import Context
 from trinity.runtime.host import Host
 from trinity.runtime.progress import Progress
 
-_STEP = {"observation": {"text": "", "images": [], "data": None}, "action_schema": {}, "decision": {}}
+STEP = {"observation": {"text": "", "images": [], "data": None}, "action_schema": {}, "decision": {}}
 
 
 class Cases(Coins):
@@ -51,7 +51,7 @@ def simulate_search(propose, play, cases, seed, progress=None, **training):
 
     async def play_here(setup, environment, link):
         won, calls = play(setup.harness, setup.case.instance["seed"])
-        return {"outcome": "won" if won else "lost", "reason": "", "steps": [_STEP], "calls": calls}
+        return {"outcome": "won" if won else "lost", "reason": "", "steps": [STEP], "calls": calls}
 
     project = Project.model_validate(
         {
@@ -63,14 +63,14 @@ def simulate_search(propose, play, cases, seed, progress=None, **training):
     )
     host = Host(project, Cases(cases), None, progress or Progress(), propose=propose)
     host.play_here = play_here
-    return asyncio.run(_train(host)).harnesses["root"]
+    return asyncio.run(train(host)).harnesses["root"]
 
 
 def _number(harness):
     return int(harness.system_prompt or 0)
 
 
-async def _train(host):
+async def train(host):
     outputs, budget = {}, Budget(host.project.limits, SpendHistory(), Progress(), priced=False)
     for name in ("discover", "explore", "analyse", "train"):
         context = Context(name, host, Memory([], Artifacts()), budget)

@@ -61,6 +61,9 @@ class Coins:
     async def reference_answer(self, instance):
         return None
 
+    async def full_instance(self, instance):
+        return instance
+
     async def axes(self):
         # The levels make no difference, so that screening sooner or later lets a world through.
         return [Axis(name=name, levels=list(range(9))) for name in "ab"]

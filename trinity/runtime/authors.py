@@ -29,14 +29,14 @@ class Authors:
         prompt: str,
         wanted: ReplyFormat[T],
         *,
-        images: Sequence[str] = (),
+        images: Sequence[str | bytes] = (),
         earlier: Sequence[Message] = (),
         purpose: str | None = None,
         may_miss: bool = False,
     ) -> T | None:
         """Ask after the `earlier` messages, and return the answer or None. Raises Halted when too many get none.
 
-        `images` are hashes. Give a `purpose` to requests that the stage is useless without, however well the others
+        `images` may be hashes. Give a `purpose` to requests that the stage is useless without, however well others
         are answered. With `may_miss`, a whole reply that misses its schema is a result and no fault of the set-up.
         """
         address, asks = address.at(role=role), 0
@@ -49,7 +49,8 @@ class Authors:
         async def record(unusable: UnusableReply) -> None:
             await self._journal.record("unusable", address.at(ask=asks), {"problem": str(unusable)})
 
-        first = author_request(prompt, self._max_tokens, map(self._journal.artifacts.get, images))
+        pictures = (self._journal.artifacts.get(each) if isinstance(each, str) else each for each in images)
+        first = author_request(prompt, self._max_tokens, pictures)
         first = first.model_copy(update={"messages": (*earlier, *first.messages)})
         kinds = [f"{role}, asked to {purpose},", role] if purpose else [role]
         with self._watchdog.watching(address, kinds) as watched:

@@ -1,6 +1,5 @@
 """One node's use of worlds: when the next is built, and what the leader loses in them."""
 
-import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,10 +12,12 @@ from trinity.stages.train.search.racing import Track
 from trinity.stages.train.search.standings import Standings
 from trinity.stages.train.worlds.builder import WorldBuilder
 
-#: A leader plays this many cases of a world at a time, and that so many times a round.
-_SURVEY, _MOST_SURVEYS, _LOSSES_WANTED = 6, 3, 6
+#: A leader plays this many cases of a world at a time. Beyond a surplus, it plays only so many in a round.
+_SURVEY, _MOST_SURVEYED = 6, 18
+#: How many losses an author is shown of open worlds, and of one on trial together with the real ones.
+_LOSSES_WANTED, _LOSSES_ON_TRIAL = 16, 4
 #: A world is built only with this many episodes left, and after the first only for every few proposals.
-_LEAST_LEFT, PROPOSALS_A_WORLD = 24, 3
+_LEAST_LEFT, PROPOSALS_A_WORLD = 24, 2
 #: In standard errors: the lead over the last world's target at which a change counts as kept.
 _KEPT = 0.6
 
@@ -87,12 +88,15 @@ class NodeWorlds:
         self.standings.update()
         await self._survey(track, leader, reserve)
 
-    def losses(self, leader: SearchCandidate, real_losses: int) -> list[Episode]:
-        """The leader's losses to show beside those on real cases, which they never outnumber unless those are few."""
-        lost = sorted(
-            (each for each in self._latest(leader) if each.value < 1), key=lambda each: self._shown[each.case.id]
-        )
-        lost = lost[: max(_LOSSES_WANTED - real_losses, min(real_losses, 2))]
+    def losses(self, track: Track, leader: SearchCandidate, real_losses: int) -> list[Episode]:
+        """The leader's losses to show after those on real cases, the unread ones first."""
+        lost = [each for each in self._latest(leader) if each.value < 1]
+        lost.sort(key=lambda each: self._shown[each.case.id])
+        lost = lost[
+            : _LOSSES_WANTED
+            if track.open_worlds
+            else min(_LOSSES_ON_TRIAL - real_losses, real_losses or _LOSSES_ON_TRIAL)
+        ]
         self._shown.update(each.case.id for each in lost)
         return lost
 
@@ -115,13 +119,19 @@ class NodeWorlds:
 
     async def _survey(self, track: Track, leader: SearchCandidate, reserve: int) -> None:
         """Play a few cases of each world that the leader has not met, and more in an open one if losses are wanted."""
-        for world, _ in itertools.product(self.worlds, range(_MOST_SURVEYS)):
-            played = {each.case for each in self.archive.entries if each.candidate is leader and each.world is world}
-            unread = sum(each.value < 1 and not self._shown[each.case.id] for each in self._latest(leader))
-            room = min(track.left_for_worlds, track.left - reserve, _SURVEY)
-            if room > 0 and (not played or (world in track.open_worlds and unread < _LOSSES_WANTED)):
-                cases = sorted(world.cases, key=lambda spec: self._shown[spec.case.id])
-                await track.play([(leader, spec) for spec in cases if spec.case.id not in played][:room])
+        end = self.archive.episodes + max(_MOST_SURVEYED, track.surplus)
+        for world in self.worlds:
+            while (room := min(track.left_for_worlds, track.left - reserve, _SURVEY)) > 0:
+                played = {
+                    each.case for each in self.archive.entries if each.candidate is leader and each.world is world
+                }
+                unread = sum(each.value < 1 and not self._shown[each.case.id] for each in self._latest(leader))
+                wants_more = world in track.open_worlds and unread < _LOSSES_WANTED and self.archive.episodes < end
+                cases = [spec for spec in world.cases if spec.case.id not in played]
+                if not cases or (played and not wants_more):
+                    break
+                cases.sort(key=lambda spec: self._shown[spec.case.id])
+                await track.play([(leader, spec) for spec in cases[:room]])
 
     def _latest(self, leader: SearchCandidate) -> list[Episode]:
         """The leader's last episode on each case, the newest first."""

@@ -39,6 +39,8 @@ class Track:
     in_worlds: int = 0
     #: The leader wins every practice case, so only worlds can show what is left to mend.
     exhausted: bool = False
+    #: This round's part of what is left over even if each coming proposal plays every real case.
+    surplus: int = 0
 
     @property
     def left(self) -> int:
@@ -47,14 +49,14 @@ class Track:
     @property
     def open_worlds(self) -> list[World]:
         """The worlds that candidates race in."""
-        opened = ("trusted", "on trial") if self.exhausted else ("trusted",)
+        opened = ("trusted", "on trial") if self.exhausted or self.surplus > 0 else ("trusted",)
         return [each for each in self.standings.agreement if self.standings.trust(each) in opened]
 
     @property
     def left_for_worlds(self) -> int:
         trusted = any(self.standings.trust(each) == "trusted" for each in self.standings.agreement)
         share = _TRUSTED_SHARE if trusted else _NEEDED_SHARE if self.exhausted else _TRIAL_SHARE
-        return min(max(max(round(share * self.budget), _LEAST_TRIAL) - self.in_worlds, 0), self.left)
+        return min(max(max(round(share * self.budget), _LEAST_TRIAL) - self.in_worlds, self.surplus, 0), self.left)
 
     async def play(self, matches: Sequence[tuple[SearchCandidate, EpisodeSpec]]) -> list[Episode]:
         """Play as many of them as the budget allows. A case that a harness has played before is played anew."""
@@ -66,7 +68,8 @@ class Track:
                 for (candidate, spec), key in zip(matches, keys, strict=True)
             )
         repeats.update(keys)
-        self.in_worlds += sum(spec.pool == "world" for _, spec in matches)
+        in_worlds = sum(spec.pool == "world" for _, spec in matches)
+        self.in_worlds, self.surplus = self.in_worlds + in_worlds, self.surplus - in_worlds
         for (candidate, _), episode in zip(matches, episodes, strict=True):
             self.archive.enter(candidate, [episode])
             self.context.progress.advance()

@@ -65,6 +65,7 @@ class NodeSearch:
         both = specs_of(self._tasks, pools, "practice", _RACED_PRACTICE) + specs_of(self._tasks, pools, "gate")
         # In a tiny task the gate pool is the practice pool again.
         cases = [*{(spec.task.id, spec.case.id): spec for spec in both}.values()]
+        self._real_cases = len(cases)
         self.standings = Standings(state.archive, node.tasks, cases, project.training.token_price / 100)
         self._prompts = {each.id: own_prompt_of(project, each, state.exploration.of(each.id)) for each in self._tasks}
         self._worlds = NodeWorlds(node, state.archive, self.standings, state.worlds)
@@ -96,6 +97,7 @@ class NodeSearch:
             to_come = (proposals := self._proposals(total, track.budget)) - len(leaders)
             if ending := self._ending(track.left - reserve, to_come, idle, [*leaders, leader]):
                 break
+            track.surplus = (track.left - reserve) // to_come - self._real_cases
             candidate = await self._inherited(queue) or self._recombined(leader)
             if candidate is None:
                 fresh = await self._practise(track, leader, reserve, proposals, stuck=idle > 0)
@@ -176,7 +178,7 @@ class NodeSearch:
         self, track: Track, leader: SearchCandidate, fresh: list[Episode], reserve: int, *, stuck: bool
     ) -> SearchCandidate | None:
         lost = [each for each in fresh if each.value < 1]
-        fresh = [*lost, *self._worlds.losses(leader, len(lost)), *fresh[len(lost) :]]
+        fresh = [*lost, *self._worlds.losses(track, leader, len(lost)), *fresh[len(lost) :]]
         if stuck and not fresh and self.standings.has_lost(leader):
             fresh = self._practice.earlier_losses()
         if not fresh or track.left <= reserve:

@@ -17,6 +17,7 @@ from trinity.harness.examples import SolvedCase
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
 from trinity.stages.analyse.effort import CHARS_PER_TOKEN
+from trinity.stages.train.search.patches import parts_of, text_of_part
 from trinity.stages.train.worlds.attempts import NoWorld, WorldRequest
 from trinity.stages.train.worlds.cases import audits
 from trinity.stages.train.worlds.cases.audits import UNTOLD, AuditedCase, CaseAuditor, coverage_problem
@@ -72,7 +73,9 @@ class CaseCreator:
         episodes = [each for each in self.request.episodes if each.steps]
         size = fmean(len(legible(without_images(each))) for each in self.form.samples)
         if episodes:
-            steps = fmean(len(each.steps) for each in episodes)
+            # An agent that loses often ends early.
+            won = [len(each.steps) for each in episodes if each.won]
+            steps = fmean(won) if won else max(len(episodes[0].steps), min(self.request.task.action_budget, 3))
             size += _IMAGE_CHARS * len(episodes[0].steps[0].observation.images)
             size *= steps * (steps + 1) / 2
             # There each case pays for the whole prompt.
@@ -110,6 +113,9 @@ class CaseCreator:
             samples=_fitting([legible(without_images(each)) for each in self.form.samples], chars),
             evidence=evidence.text,
             most=most,
+            parts=clip(
+                "\n\n".join(map(text_of_part, parts_of(request.harness).values())), project.authoring.code_chars
+            ),
             earlier=[(each, [*dict.fromkeys(case.aspect for case in each.cases)]) for each in self.earlier],
             last=self.batches[-1] if self.batches else None,
             refusals=Counter(each.refused_by for each in told),

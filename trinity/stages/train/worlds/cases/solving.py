@@ -175,7 +175,7 @@ class BlindSolver:
             "reviewer",
             prompt,
             BlindActions.within(cases=len(plays)),
-            images=[*map(self.context.journal.artifacts.put, pictures)][: self.context.project.images_for("reviewer")],
+            images=pictures[: self.context.project.images_for("reviewer")],
             may_miss=True,
         )
         chosen = {each.case: each.action for each in answer.actions} if answer else {}
