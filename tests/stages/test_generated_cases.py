@@ -17,12 +17,14 @@ from tests.support.author import in_turn, prompt_of
 from tests.support.projects import rows, run
 from tests.support.reader import Reader, draft, move, search_project
 from tests.support.server import ModelServer, follower, last_text, schema_of
+from trinity.cli.report import print_metrics
 from trinity.core.errors import LimitReached
 from trinity.ledger.run import verified
 from trinity.pipeline.exports import export_of
 from trinity.pipeline.replay import replay
 from trinity.pipeline.stages import WHOLE_RUN
 from trinity.reports.metrics import measure
+from trinity.reports.page.page import page_of
 from trinity.runtime.progress import Progress
 
 TRAINING = WHOLE_RUN[:4]
@@ -346,3 +348,20 @@ def test_optimize_gets_cases_that_the_reviewer_wins_through_the_users_own_agent(
     assert (world["cases"], world["refused"], result.trained) == (12, {"answer confirmed": 1, "no near copy": 1}, 1)
     assert rows(result.run, "SELECT count(*) FROM calls WHERE stage = 'train' AND role = 'reviewer'") == [(13,)]
     assert rows(result.run, "SELECT count(*) <= 70 FROM episodes WHERE stage <> 'route'") == [(True,)]
+
+
+def test_the_reports_say_what_each_world_cost_and_what_came_of_it(trained, capsys):
+    worlds = measure([trained.run]).runs[0].search.worlds
+    [(calls, episodes)] = rows(
+        trained.run,
+        "SELECT count(*), count(*) FILTER (role = 'actor') FROM calls WHERE stage = 'train' AND "
+        "(role = 'reviewer' OR reply LIKE '%wordings%' OR split_part(split_part(address, 'case=', 2), '/', 1) "
+        "IN (SELECT case_id FROM generated_cases))",
+    )
+    assert sum(each.usage.calls for each in worlds) == calls and sum(each.episodes for each in worlds) == episodes > 0
+    assert sum(each.usage.monetary_cost for each in worlds) == pytest.approx(calls * 150e-6)
+    print_metrics([trained.run])
+    assert re.search("Worlds.*model-written.*agreement", capsys.readouterr().out, re.DOTALL)
+    page = page_of([trained.run])
+    assert "30 model-written cases (refused: 1 by" in page and "It cost $0.0" in page and "1 delivered" in page
+    assert "&lt;b&gt;Other" in page and "<b>Other" not in page

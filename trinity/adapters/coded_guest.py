@@ -10,7 +10,7 @@ from typing import Any
 _FUNCTIONS = ("reset", "step", "routes")
 
 
-class _Unanswered(BaseException):
+class _QuestionAsked(BaseException):
     """The sandbox cannot call out, so the host answers the question and runs the call again."""
 
 
@@ -22,7 +22,7 @@ def run(inputs: dict[str, Any], carry: Any) -> tuple[Any, Any]:
 
     def ask(prompt: str, system: str = "", schema: Any = None) -> Any:
         if not answers:
-            raise _Unanswered(
+            raise _QuestionAsked(
                 {"messages": [{"role": "user", "content": prompt}], "system": system, "reply_schema": schema}
             )
         return answers.pop(0)
@@ -34,7 +34,7 @@ def run(inputs: dict[str, Any], carry: Any) -> tuple[Any, Any]:
             return {"raised": f"the source defines no function {missing[0]}"}, None
         arguments = [carry, inputs["action"]] if inputs["call"] == "step" else [inputs["seed"]]
         result = world[inputs["call"]](inputs["settings"], *arguments)
-    except _Unanswered as question:
+    except _QuestionAsked as question:
         return {"asks": question.args[0]}, None
     except Exception as error:
         return {"raised": _describe(error)}, None

@@ -4,6 +4,7 @@ from duckdb import DuckDBPyConnection
 
 from trinity.ledger import query
 from trinity.reports.figures import Figures
+from trinity.reports.worlds import WorldFigures, world_figures
 from trinity.stages.train.results import Training
 
 
@@ -35,8 +36,9 @@ class DeliveredHarness(Figures):
 
 class SearchFigures(Figures):
     candidates: list[RacedCandidate]
-    #: Empty until training is sealed.
+    #: These two are empty until training is sealed.
     deliveries: list[DeliveredHarness]
+    worlds: list[WorldFigures]
 
     @property
     def lineage(self) -> set[int]:
@@ -53,4 +55,7 @@ def search_of(train: DuckDBPyConnection, training: Training | None) -> SearchFig
     candidates = [RacedCandidate.model_validate(dict(zip(fields, row, strict=True))) for row in rows]
     delivered = training.search.deliveries if training and training.search else ()
     deliveries = [DeliveredHarness.model_validate(each.as_json()) for each in delivered]
-    return SearchFigures(candidates=candidates, deliveries=deliveries) if candidates or deliveries else None
+    worlds = world_figures(train, training.search.worlds if training and training.search else ())
+    return (
+        SearchFigures(candidates=candidates, deliveries=deliveries, worlds=worlds) if candidates or deliveries else None
+    )

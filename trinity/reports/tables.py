@@ -22,6 +22,7 @@ from trinity.reports.words import (
     points,
     race,
     span,
+    world_cost,
 )
 
 _CANDIDATES_SHOWN, _CELL_CHARS = 20, 120
@@ -60,6 +61,12 @@ def search_tables(search: SearchFigures) -> Iterator[Table]:
         yield Table(
             "Candidates (0 is bare)", ["number", "from", "change", "episodes", "lead in its race"], rows, remark
         )
+    if search.worlds:
+        rows = [
+            [each.number, each.task, each.contents, world_cost(each), clip(each.outcome, 3 * _CELL_CHARS)]
+            for each in search.worlds
+        ]
+        yield Table("Worlds", ["number", "task", "holds", "cost", "what came of it"], rows)
     if search.deliveries:
         rows = [
             [", ".join(each.tasks), each.candidate, each.harness, points(each.gain), each.ending]

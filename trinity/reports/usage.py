@@ -26,6 +26,7 @@ round(coalesce(sum(cost), 0), 9), round(avg(score), 9)
 _OVERRUNS = """
 SELECT model, max(usd), arg_max(reserved_usd, usd) FROM calls WHERE usd > reserved_usd GROUP BY model ORDER BY model
 """
+WORLD_NUMBER = r"nullif(regexp_extract(address, '/built=(\d+)/', 1), '')::INTEGER"
 
 F = TypeVar("F", bound=Figures)
 
@@ -82,6 +83,15 @@ class Episodes(EpisodeTotals):
 
 def usage(connection: DuckDBPyConnection) -> UsageTotals:
     return _grouped(connection, "calls", _TOTALS, Totals, UsageTotals)
+
+
+def usage_of_worlds(connection: DuckDBPyConnection) -> dict[int, Totals]:
+    """By the number of a search's world: the calls that built it, and those of the episodes played in it."""
+    query = f"SELECT {WORLD_NUMBER}, {_TOTALS} FROM calls GROUP BY 1"
+    return {
+        number: Totals.model_validate(dict(zip(Totals.model_fields, row, strict=True)))
+        for number, *row in with_memory_limit(connection, query)
+    }
 
 
 def episodes(connection: DuckDBPyConnection) -> Episodes:

@@ -8,6 +8,7 @@ from trinity.reports.episode_cost import EpisodeCost
 from trinity.reports.scores import Score, TaskScore
 from trinity.reports.search import RacedCandidate
 from trinity.reports.usage import Totals
+from trinity.reports.worlds import WorldFigures
 
 CLAIMS = {
     "better": "The trained agent is better",
@@ -98,6 +99,14 @@ def spend_so_far(calls: int, usd: float | None, *, at_least: bool = False) -> st
 def cost(spent: Totals) -> str:
     open_ended = spent.monetary_cost is not None and spent.unknown_cost_bound
     return dollars(spent.monetary_cost) + (" or more" if open_ended else "")
+
+
+def world_cost(world: WorldFigures) -> str:
+    if (spent := world.usage) is None:
+        return "nothing"
+    tokens = "" if spent.uncounted else f"{spent.input_tokens + spent.output_tokens:,} tokens"
+    price = "" if spent.monetary_cost is None else cost(spent)
+    return ", ".join(filter(None, [price, counted(spent.calls, "call"), tokens, counted(world.episodes, "episode")]))
 
 
 def helpers(score: TaskScore) -> str:

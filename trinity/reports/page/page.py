@@ -39,7 +39,9 @@ def page_of(folders: Sequence[Path], surface: Surface = "terminal") -> str:
         lstrip_blocks=True,
     )
     filters = ("points", "percent", "level", "gain", "gain_with_unit", "span", "lead", "pass_k", "dollars", "cost")
-    templates.filters |= {name: getattr(words, name) for name in (*filters, "helpers", "race", "episode_figures")}
+    templates.filters |= {
+        name: getattr(words, name) for name in (*filters, "helpers", "race", "episode_figures", "world_cost")
+    }
     templates.filters |= {"spans": spans, "for_the_page": for_the_page, "counted": counted}
     templates.filters |= {"claim": team_tables.claim, "price": team_tables.price}
     templates.filters["count"] = "{:,}".format
@@ -81,6 +83,6 @@ def _part(source: Source, surface: Surface) -> dict[str, object]:
         "chart": chart_of(curve_of(source), candidates, run),
         "diffs": candidate_diffs(source, candidates, own),
         "histories": histories_of(source),
-        "worlds": worlds_of(source),
+        "worlds": worlds_of(source, run),
         "viewer": viewer_of(source),
     }

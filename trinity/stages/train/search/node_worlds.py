@@ -14,8 +14,8 @@ from trinity.stages.train.worlds.builder import WorldBuilder
 
 #: A leader plays this many cases of a world at a time. Beyond a surplus, it plays only so many in a round.
 _SURVEY, _MOST_SURVEYED = 6, 18
-#: How many losses an author is shown of open worlds, and of one on trial together with the real ones.
-_LOSSES_WANTED, _LOSSES_ON_TRIAL = 16, 4
+#: How many losses an author is shown of open worlds, and of one on trial beside real losses.
+_LOSSES_WANTED, _LOSSES_ON_TRIAL = 16, 2
 #: A world is built only with this many episodes left, and after the first only for every few proposals.
 _LEAST_LEFT, PROPOSALS_A_WORLD = 24, 2
 #: In standard errors: the lead over the last world's target at which a change counts as kept.
@@ -92,11 +92,8 @@ class NodeWorlds:
         """The leader's losses to show after those on real cases, the unread ones first."""
         lost = [each for each in self._latest(leader) if each.value < 1]
         lost.sort(key=lambda each: self._shown[each.case.id])
-        lost = lost[
-            : _LOSSES_WANTED
-            if track.open_worlds
-            else min(_LOSSES_ON_TRIAL - real_losses, real_losses or _LOSSES_ON_TRIAL)
-        ]
+        on_trial = min(real_losses, _LOSSES_ON_TRIAL) or _LOSSES_WANTED
+        lost = lost[: _LOSSES_WANTED if track.open_worlds else on_trial]
         self._shown.update(each.case.id for each in lost)
         return lost
 
