@@ -52,9 +52,9 @@ def circles(data, folder, chance):
 
 #: Each with its actor, and the budget of episodes and proposals of the arm with worlds.
 FAMILIES = {
-    "intents": (intents, TEXT_ACTOR, 400, 4),
-    "desk": (service_desk, TEXT_ACTOR, 300, 4),
-    "circles": (circles, VISION_ACTOR, 180, 3),
+    "intents": (intents, TEXT_ACTOR, 300, 3),
+    "desk": (service_desk, TEXT_ACTOR, 200, 3),
+    "circles": (circles, VISION_ACTOR, 150, 3),
 }
 
 

@@ -8,6 +8,7 @@ from trinity.harness.examples import SolvedCase
 from trinity.runtime.episode import Episode
 from trinity.stages.analyse.tree import Node
 from trinity.stages.train.search.archive import Archive, SearchCandidate, World
+from trinity.stages.train.search.patches import changed_parts
 from trinity.stages.train.search.racing import Track
 from trinity.stages.train.search.standings import Standings
 from trinity.stages.train.worlds.builder import WorldBuilder
@@ -86,7 +87,9 @@ class NodeWorlds:
         for _ in range(self.archive.episodes - before):
             track.context.progress.advance()
         self.standings.update()
-        await self._survey(track, leader, reserve)
+        # A leader that searches examples is about to be succeeded by a copy that has the new ones.
+        if leader.harness.examples is None:
+            await self._survey(track, leader, reserve)
 
     def losses(self, track: Track, leader: SearchCandidate, real_losses: int) -> list[Episode]:
         """The leader's losses to show after those on real cases, the unread ones first."""
@@ -108,7 +111,7 @@ class NodeWorlds:
         if not self._targets and not (short and self.worlds):
             return tasks[0] if self.builder.is_wanted(stuck=stuck) else None
         aimed = self._targets[-1] if self._targets else self.archive.bare
-        is_kept = leader is not aimed and self.standings.lead(leader, aimed).z >= _KEPT
+        is_kept = bool(changed_parts(aimed.harness, leader.harness)) and self.standings.lead(leader, aimed).z >= _KEPT
         earning = [each.task for each in track.open_worlds if each.task in short]
         if not (is_kept and earning and track.left_for_worlds) or len(self._targets) > proposals // PROPOSALS_A_WORLD:
             return None

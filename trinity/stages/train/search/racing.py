@@ -39,7 +39,7 @@ class Track:
     in_worlds: int = 0
     #: The leader wins every practice case, so only worlds can show what is left to mend.
     exhausted: bool = False
-    #: This round's part of what is left over even if each coming proposal plays every real case.
+    #: The next proposal's part of what is left over even if each coming proposal plays every real case.
     surplus: int = 0
 
     @property

@@ -29,6 +29,8 @@ from trinity.stages.train.worlds.builder import WorldBuilder
 #: By default there is one proposal for this many episodes, and no more than a limit.
 EPISODES_A_PROPOSAL, MOST_PROPOSALS = 18, 200
 _CONFIRMING_SHARE, _MOST_CONFIRMING, _MOST_SHARE = 0.1, 400, 100
+#: More examples seldom harm, and no race could afford to show how little they add.
+_EXAMPLES_SHARE = 6
 #: The search ends when this many proposals gained less than this together, or this many rounds in a row had none.
 _PATIENCE, _WORTH_GOING_ON, _IDLE_ROUNDS = 40, 0.01, 3
 #: In standard errors: the lead over the incumbent that a harness needs to be delivered.
@@ -88,7 +90,7 @@ class NodeSearch:
         self.standings.update()
         queue = [*offered, *([self.parent.delivered().harness] if self.parent else [])]
         leaders: list[SearchCandidate] = []
-        idle = 0
+        idle, allotted = 0, -1
         while True:
             total = await leg.allowance()
             track.limit = start + round(share * (total - start))
@@ -97,7 +99,9 @@ class NodeSearch:
             to_come = (proposals := self._proposals(total, track.budget)) - len(leaders)
             if ending := self._ending(track.left - reserve, to_come, idle, [*leaders, leader]):
                 break
-            track.surplus = (track.left - reserve) // to_come - self._real_cases
+            # A proposal's surplus is shared by all rounds that lead up to it.
+            if allotted != len(leaders):
+                allotted, track.surplus = len(leaders), (track.left - reserve) // to_come - self._real_cases
             candidate = await self._inherited(queue) or self._recombined(leader)
             if candidate is None:
                 fresh = await self._practise(track, leader, reserve, proposals, stuck=idle > 0)
@@ -105,7 +109,8 @@ class NodeSearch:
                     candidate = await self._proposed(track, leader, fresh, reserve, stuck=idle > 0)
                     leaders, idle = ([*leaders, leader], 0) if candidate else (leaders, idle + 1)
             if candidate:
-                await self._race(track, candidate, leader, min((track.left - reserve) // to_come, _MOST_SHARE), reserve)
+                most = _EXAMPLES_SHARE if candidate.origin == "examples" else _MOST_SHARE
+                await self._race(track, candidate, leader, min((track.left - reserve) // to_come, most), reserve)
         self.ending = ending
         self._context.progress.say(f"{self.node.id}: the search ends: {ending}")
         await track.confirm(self._incumbent(), max(reserve, min(track.left, _MOST_SHARE)))
