@@ -44,3 +44,8 @@ def test_a_creator_whose_cases_are_all_refused_is_asked_twice_and_never_again():
 
 def test_with_plenty_of_real_cases_that_show_losses_no_world_is_built():
     assert search_with_worlds(partial(Skill, mean=-2, cases=300), 0, 200, "faithful").requests == 0
+
+
+def test_a_world_that_every_candidate_wins_is_dropped():
+    run = search_with_worlds(partial(Skill, mean=5, cases=30), 0, 800, "all won")
+    assert run.accounts[0].trust == "dropped" and run.in_worlds <= 32

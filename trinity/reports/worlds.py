@@ -14,7 +14,7 @@ _KINDS = {"cases": "model-written case", "tuned": "case of a tuned world", "code
 _TRUST = {
     "trusted": "It ranks candidates as the real cases do",
     "on trial": "Its ranking of candidates was not shown to agree with the real cases'",
-    "dropped": "Its ranking of candidates disagreed with the real cases', so the search stopped paying for it",
+    "dropped": "It did not rank candidates as the real cases do, so the search stopped paying for it",
 }
 
 

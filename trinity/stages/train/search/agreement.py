@@ -1,7 +1,7 @@
 """How well a world's ranking of candidates agrees with that of the real cases, and what it is trusted with."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Literal, TypeVar
 
 from trinity.stages.train.search.ranking import Estimate
@@ -15,6 +15,8 @@ _FAITHFULNESS = 0.9
 _TRUSTED, _DROPPED = 1.6, 0.7
 #: One Creator built them all, so each world's record counts this much for the others.
 _KINSHIP = 0.5
+#: A world ranks nothing if this many candidates all got one and the same score in it.
+_FLAT_CANDIDATES = 4
 
 
 def log_odds(worths: Iterable[tuple[Estimate, Estimate]]) -> float:
@@ -30,6 +32,11 @@ def agreements(own: Mapping[K, float]) -> dict[K, float]:
     """From each world's log odds, the chance that it ranks candidates as real cases do."""
     total = sum(own.values())
     return {key: round(1 / (1 + math.exp(-odds - _KINSHIP * (total - odds))), 4) for key, odds in own.items()}
+
+
+def is_flat(results: Set[tuple[int, float]]) -> bool:
+    """`results` holds each score in a world, with the number of the candidate that got it."""
+    return len({score for _, score in results}) == 1 and len(results) >= _FLAT_CANDIDATES
 
 
 def trust_in(agreement: float) -> Trust:

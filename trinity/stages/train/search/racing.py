@@ -20,7 +20,7 @@ _AHEAD, _BEHIND = 0.5, -0.3
 _SAFE, _SETTLED = 1.5, 2.5
 _LEAST_BATCH, _RIVALS = 4, 8
 #: The shares of a node's episodes that worlds may take: on trial, while real cases show no loss, and once trusted.
-_TRIAL_SHARE, _NEEDED_SHARE, _TRUSTED_SHARE, _LEAST_TRIAL = 0.05, 0.25, 0.5, 16
+_TRIAL_SHARE, _NEEDED_SHARE, _TRUSTED_SHARE, _LEAST_TRIAL = 0.04, 0.12, 0.5, 16
 
 
 @dataclass

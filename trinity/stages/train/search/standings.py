@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from trinity.runtime.player import EpisodeSpec
-from trinity.stages.train.search.agreement import Trust, agreements, log_odds, trust_in
+from trinity.stages.train.search.agreement import Trust, agreements, is_flat, log_odds, trust_in
 from trinity.stages.train.search.archive import Archive, SearchCandidate, TableEntry, World
 from trinity.stages.train.search.draws import CaseDraw
 from trinity.stages.train.search.patches import parts_of, text_of_part
@@ -30,6 +30,7 @@ class Standings:
         self._read = (1, 0)
         self._draws: dict[World | None, CaseDraw] = {None: CaseDraw(cases)}
         self._in_world: dict[World, Ranking] = {}
+        self._results: dict[World | None, set[tuple[int, float]]] = defaultdict(set)
         #: For each world of these tasks, the chance that it ranks candidates as the real cases do.
         self.agreement: dict[World, float] = {}
         self._entries: dict[int, list[TableEntry]] = defaultdict(list)
@@ -99,7 +100,7 @@ class Standings:
         return any(each.score is not None and each.score < 1 for each in self._entries[candidate.number])
 
     def trust(self, world: World) -> Trust:
-        return trust_in(self.agreement[world])
+        return "dropped" if is_flat(self._results[world]) else trust_in(self.agreement[world])
 
     def is_known(self, spec: EpisodeSpec) -> bool:
         """Whether any candidate has a result on this case."""
@@ -129,6 +130,7 @@ class Standings:
         if entry.score is not None:
             ranking = self._in_world[entry.world] if entry.world else self.ranking
             ranking.observe(number, entry.task, entry.case, entry.score)
+            self._results[entry.world].add((number, entry.score))
 
     def _weigh_worlds(self) -> None:
         """A world's results count in the ranking as far as it is likely to agree with the real cases."""
