@@ -5,6 +5,7 @@ import pytest
 
 from trinity import Observation
 from trinity.config.task import AgentConfig
+from trinity.core.driver import FREE_TEXT
 from trinity.core.messages import ToolCall
 from trinity.core.model import PastStep, Reply, Usage
 from trinity.core.tools import with_tools
@@ -178,3 +179,11 @@ def test_an_invalid_call_in_a_recheck_does_not_get_the_result_of_the_answer_that
     actions = [asyncio.run(agent.act(Observation(text=text), schema)).action for text in ("Start.", "Gone.")]
     assert actions == [{"tool": "go", "arguments": {}}] * 2
     assert [each.text[:25] for each in requests[2].messages[-2:]] == ["That answer was not valid", "Gone."]
+
+
+@pytest.mark.parametrize(
+    ("schema", "second", "ending"), [(NUMBER, 1, "another, as JSON."), (FREE_TEXT, "A", "another.")]
+)
+def test_an_actor_is_asked_again_for_json_only_if_it_answers_in_json(schema, second, ending):
+    _, [_, again] = play([], ["Go."], [" ", second], [schema])
+    assert again.messages[-1].text.endswith(ending)

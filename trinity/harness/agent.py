@@ -16,7 +16,7 @@ from trinity.core.prompts import render, render_unstripped
 from trinity.core.schemas import violation
 from trinity.core.text import clip
 from trinity.harness.actor import Actor, OutOfCalls, SendToActor
-from trinity.harness.formats import Format, Query, format_for
+from trinity.harness.formats import Format, Query, format_for, wants_json
 from trinity.harness.middleware import ASKS_PER_STEP, Middleware, StepLog
 from trinity.harness.runner import Note, Runner
 
@@ -192,6 +192,6 @@ class Agent:
         return decision
 
     def _answer(self, reply: Reply, template: str, **values: object) -> None:
-        text = render(__package__, template, native=bool(self._format.tools), **values)
+        text = render(__package__, template, json=wants_json(self._format), **values)
         self._messages.append(Message.answering(reply, text))
         self._calls = []

@@ -44,6 +44,11 @@ def format_for(action_schema: JsonObject, modules: Mapping[str, Module], *, nati
     return (NativeFormat if native and tools_in(action_schema)[0] else JsonFormat)(action_schema, modules)
 
 
+def wants_json(format_: Format) -> bool:
+    """Whether the only legal reply is JSON, and not a tool call or free text."""
+    return not format_.tools and format_.reply_schema(modules_open=False) is not None
+
+
 class JsonFormat:
     tools: tuple[Tool, ...] = ()
 

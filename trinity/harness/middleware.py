@@ -13,7 +13,7 @@ from trinity.core.messages import Message, Text, ToolResult
 from trinity.core.model import Complete, Reply, Request, Turn
 from trinity.core.prompts import render, render_unstripped
 from trinity.core.tools import reworded
-from trinity.harness.formats import AgentFormat, Format, Query, format_for
+from trinity.harness.formats import AgentFormat, Format, Query, format_for, wants_json
 from trinity.harness.questions import put_to_actor
 from trinity.harness.runner import Note, Runner, RunnerMemory
 
@@ -208,7 +208,7 @@ class Middleware:
         if not reasons or self.log.proposals >= ASKS_PER_STEP:
             return None
         self.log.refusals += reasons
-        return Message.answering(reply, render(__package__, "again", reasons=reasons, native=bool(format_.tools)))
+        return Message.answering(reply, render(__package__, "again", reasons=reasons, json=wants_json(format_)))
 
 
 def _with_notes(message: Message, advice: Iterator[str]) -> Message:
