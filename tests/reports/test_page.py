@@ -137,7 +137,7 @@ def test_the_first_screen_has_a_title_the_verdict_the_gain_and_the_cost(show):
     assert all(is_on_screen(page, each) for each in (".eyebrow", "h1", ".gain", ".cost", ".episode", ".steps li"))
     assert "+53 points" in page.inner_text(".gain") and re.search(r"\$0\.0\d+\s+in \d+ calls", page.inner_text(".cost"))
     assert page.locator("h2").all_inner_texts() == [
-        *("What changed", "Scores", "Test cases", "The search", "Capability tree", "Spend")
+        *("What changed", "Scores", "Test cases", "The search", "Capability tree", "Worlds", "Spend")
     ]
 
 
