@@ -1,6 +1,5 @@
 """Classifiers with no language model, on the rows and the sealed cases of a Banking77 run.
 
-    pip install scikit-learn
     python -m benchmarks.banking77 examples/banking77/cases.jsonl RUN
 
 Each is fitted to the run's practice and gate rows. The strength of regularisation is chosen by cross-validation there.

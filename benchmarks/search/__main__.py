@@ -1,6 +1,5 @@
 """The real training code against GEPA from PyPI, on simulated agents whose true success is known.
 
-    pip install gepa==0.1.4
     python -m benchmarks.search 50
 
 Each figure is the mean true gain, in points, over the seeds from 0 up, with its standard error. The search's constants
