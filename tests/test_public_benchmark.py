@@ -5,6 +5,7 @@ import contextlib
 import json
 import random
 import re
+from statistics import fmean
 from types import SimpleNamespace
 
 import pytest
@@ -16,9 +17,11 @@ from benchmarks.public.plan import ARMS, PLAN, read_plan
 from benchmarks.public.report import report, targets
 from benchmarks.public.store import Store
 from benchmarks.public.tasks import load_task
+from tests.support.teams import word_counts_as_states
 from trinity.adapters.guesses import example_of
 from trinity.core.errors import BadInput
 from trinity.core.model import Reply, Usage
+from trinity.reports.words import percent
 
 INTENTS = ("card", "cash", "loan", "rate")
 SIZES = {"training_rows": 24, "validation_cases": 4, "sealed_cases": 8, "actor_tokens": 1600, "max_tokens": 8}
@@ -137,6 +140,28 @@ def test_the_report_has_the_targets_and_the_transfer(run):
     text = report(run.plan, run.out)
     assert "| Ahead of the one-shot harness | missed | 0 (" in text
     assert "won 100% bare and 100% under Trinity's export" in text and "neither helps nor harms" in text
+
+
+def test_the_team_is_compared_with_its_best_member_and_with_a_leader_that_only_routes(run):
+    class Knowing(Actor):
+        async def complete(self, request):
+            answer = {"answer": re.search(r"about my (\w+)", request.messages[-1].text)[1]}
+            if "answer" not in request.reply_schema["properties"]:
+                answer = example_of(request.reply_schema, random.Random(0))
+            return Reply.of(json.dumps(answer)).model_copy(update={"usage": Usage(input_tokens=9, output_tokens=1)})
+
+    small = {"sealed_cases": 8, "coordinator": {"generations": 8, "population": 8}}
+    plan, actor = run.plan.model_copy(update={"team": run.plan.team.model_copy(update=small)}), Actor()
+    options = parse(["team", str(run.out), "--data", str(run.data)])
+    with word_counts_as_states():
+        asyncio.run(play(options, plan, actor, count, lambda each: Knowing() if "granite" in each.model else Actor()))
+    rows = {row[0]: row[1:] for row in (line[2:-2].split(" | ") for line in report(plan, run.out).splitlines())}
+    assert rows["granite"][:4] == ["100%", "100%", "", "0.0035"]
+    assert rows["large"][0] == percent(fmean(run.points["bare"][0].won.values())) and rows["large"][2].startswith("-")
+    assert rows["coordinator, routing only"][1::3] == ["100%", "0.00"]
+    assert rows["coordinator, all three parts"][-1].startswith("0 (")
+    # The bare arm has paid for the large member's plain answers to the sealed cases.
+    assert actor.asked and not {*actor.asked} & {*run.actor.asked}
 
 
 def test_a_run_does_not_go_on_under_another_plan(run):

@@ -2,6 +2,7 @@
 
 run OUT --data FOLDER        train and test the arms; authors answer in OUT/mailbox/TASK/ARM
 transfer OUT --data FOLDER   test Trinity's Banking77 export with a strong actor, through two more mailboxes
+team OUT --data FOLDER       train and test a coordinator over bare models
 speed OUT --data FOLDER      time the bare actor on training cases
 report OUT                   print the results so far
 """
@@ -16,10 +17,11 @@ from benchmarks.public.agent_code import SANDBOX_SECONDS
 from benchmarks.public.arms import run_arms, run_transfer
 from benchmarks.public.bench import Bench, OneAtATime
 from benchmarks.public.models import embedded_actor, token_counter
-from benchmarks.public.plan import ARMS, PLAN, read_plan
+from benchmarks.public.plan import ARMS, PLAN, ActorPlan, read_plan
 from benchmarks.public.report import report
 from benchmarks.public.speed import measure
 from benchmarks.public.tasks import SOURCES, load_task
+from benchmarks.public.team import run_team
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.files import write_whole
 from trinity.core.model import ProviderError
@@ -33,7 +35,7 @@ def parse(arguments=None):
     parser = argparse.ArgumentParser(
         "python -m benchmarks.public", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("step", choices=["run", "transfer", "speed", "report"])
+    parser.add_argument("step", choices=["run", "transfer", "team", "speed", "report"])
     parser.add_argument("out", type=Path)
     parser.add_argument("--data", type=Path, help="the folder that holds banking77/ and gsm8k/")
     parser.add_argument("--tasks", nargs="+", choices=SOURCES, help="only these; by default all of the plan")
@@ -45,7 +47,7 @@ def parse(arguments=None):
     return options
 
 
-async def play(options, plan, actor, count) -> None:
+async def play(options, plan, actor, count, open_member=embedded_actor) -> None:
     names = ["banking77"] if options.step == "transfer" else [*dict.fromkeys(options.tasks or plan.tasks)]
     if unplanned := [name for name in names if name not in plan.tasks]:
         raise BadInput(f"{options.plan} has no task {unplanned[0]}.")
@@ -64,6 +66,13 @@ async def play(options, plan, actor, count) -> None:
                 print(await measure(bench, actor, _TIMED_CASES), flush=True)
         elif options.step == "transfer":
             await run_transfer(*benches)
+        elif options.step == "team":
+            stack.enter_context(locked(out / "team"))
+            others = {name: each.model for name, each in plan.team.members.items() if each.model != plan.actor.model}
+            models = {name: open_member(ActorPlan(model=model, int8=False)) for name, model in others.items()}
+            for model in models.values():
+                stack.push_async_callback(model.close)
+            await run_team(benches, models, out)
         else:
             await asyncio.gather(*(run_arms(bench, options.arms or plan.arms) for bench in benches))
 

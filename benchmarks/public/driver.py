@@ -1,7 +1,12 @@
 """A public task as Trinity sees it: one question, one answer."""
 
+from benchmarks.public.bench import Bench
 from benchmarks.public.tasks import PublicTask, Row
 from trinity.core.driver import Driver, Observation, Receipt, Session
+
+
+def task_table(bench: Bench) -> dict:
+    return {"id": bench.task.name, "driver": "public", "description": bench.brief, "split": "split", "action_budget": 1}
 
 
 class PublicDriver(Driver):

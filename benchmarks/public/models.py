@@ -60,6 +60,9 @@ class Memo:
         key = sha256(compact([request.system, turns, request.reply_schema, request.max_tokens]).encode())
         return Reply.model_validate(await self._replies.once(key, ask))
 
+    async def close(self) -> None:
+        """Whoever made the model closes it."""
+
 
 class CountedMailbox(MailboxModel):
     """A mailbox gives no counts, so each request, its schema and its reply are counted with the actor's tokenizer."""

@@ -5,9 +5,10 @@ import contextlib
 import shutil
 from pathlib import Path
 
+from benchmarks.printed import Printed
 from benchmarks.public.agent_code import SANDBOX_SECONDS
 from benchmarks.public.bench import Bench, Point
-from benchmarks.public.driver import PublicDriver
+from benchmarks.public.driver import PublicDriver, task_table
 from benchmarks.public.models import texts_of, tokens_of
 from benchmarks.public.plan import FULL, HALF, TRINITY
 from trinity.config.loading import project_from
@@ -19,7 +20,6 @@ from trinity.ledger.run import stages_in, verified
 from trinity.pipeline.exports import export_of
 from trinity.pipeline.run import open_run, run_pending
 from trinity.runtime.host import open_host
-from trinity.runtime.progress import Progress
 from trinity.stages.train.search.rounds import default_proposals
 
 _STAGES = ("discover", "explore", "analyse", "train")
@@ -72,7 +72,7 @@ async def _train(bench: Bench, share: float) -> None:
 
 
 async def _run(bench: Bench, run: Path, tokens: float, *, finish: bool = False) -> None:
-    async with open_host(_project(bench), bench.folder, _Printed(bench.task.name)) as host:
+    async with open_host(_project(bench), bench.folder, Printed(f"{bench.task.name}, {TRINITY}")) as host:
         host.environments.adopt(host.project.tasks[0], PublicDriver(bench.task))
         host.sandbox = bench.sandbox
         host.models |= {"actor": _Rationed(bench, host, tokens), "author": bench.mailbox(TRINITY)}
@@ -81,7 +81,6 @@ async def _run(bench: Bench, run: Path, tokens: float, *, finish: bool = False) 
 
 
 def _project(bench: Bench):
-    task = {"id": bench.task.name, "driver": "public", "description": bench.brief, "split": "split", "action_budget": 1}
     proposals = min(default_proposals(bench.most_episodes), bench.plan.search.most_proposals)
     tables = {
         "seed": bench.plan.seed,
@@ -94,7 +93,7 @@ def _project(bench: Bench):
         "limits": {"module_seconds": SANDBOX_SECONDS},
         "training": {"max_episodes": bench.most_episodes, "max_proposals": proposals},
         "evaluation": {"instances": bench.settings.sealed_cases},
-        "tasks": [task],
+        "tasks": [task_table(bench)],
     }
     return project_from(tables, "the plan")
 
@@ -136,13 +135,3 @@ class _Rationed:
 
     async def close(self):
         pass
-
-
-class _Printed(Progress):
-    def __init__(self, task: str):
-        self._task = task
-
-    def say(self, text: str) -> None:
-        print(f"{self._task}, {TRINITY}: {text}", flush=True)
-
-    warn = say

@@ -18,6 +18,7 @@ from statistics import fmean, stdev
 from scipy.stats import t
 from transformers import AutoTokenizer
 
+from benchmarks.printed import Printed
 from benchmarks.worlds.families import FAMILIES, TEXT_ACTOR, write_project
 from trinity.config.loading import load_project
 from trinity.core.data import digest
@@ -30,7 +31,6 @@ from trinity.models.providers import open_model
 from trinity.pipeline.run import open_run, run_pending
 from trinity.pipeline.stages import WHOLE_RUN
 from trinity.runtime.host import open_host
-from trinity.runtime.progress import Progress
 
 TRAINING, ARMS = WHOLE_RUN[:4], ("worlds", "none")
 #: What an image is taken to cost an author.
@@ -67,14 +67,6 @@ class CountedMailbox(MailboxModel):
         return reply.model_copy(
             update={"usage": Usage(input_tokens=read + IMAGE_TOKENS * images, output_tokens=written)}
         )
-
-
-class Printed(Progress):
-    def __init__(self, name):
-        self.name = name
-
-    def say(self, text):
-        print(f"{self.name}: {text}", flush=True)
 
 
 async def run(folder, stages, actors, episodes=None):
