@@ -70,15 +70,18 @@ class Evidence:
         lines = [f"Episode {number}, of {where}the task {episode.task}:"] if self._exact else []
         for index, text in texts.items():
             self.quotes[f"{number}.{index}"] = Quote(episode=episode.address, step=index, text=text)
-            lines.append(f"[{number}.{index}] {text}{self._attach(episode.steps[index - 1], images)}")
+            pointers = attach(episode.steps[index - 1], self.images, min(images, self._most_images))
+            lines.append(f"[{number}.{index}] {text}{pointers}")
         why = f": {clip(episode.reason, 300)}" if self._exact and not episode.won else ""
         fate = f"was {episode.outcome}" if episode.grade is None else f"scored {episode.grade:.0%} of the best score"
         return [*lines, f"Episode {number} {fate}{why}."]
 
-    def _attach(self, step: Step, most: int) -> str:
-        new = step.observation.images[: max(min(most, self._most_images) - len(self.images), 0)]
-        self.images += new
-        return "".join(f" (See image {len(self.images) - back}.)" for back in reversed(range(len(new))))
+
+def attach(step: Step, images: list[str], most: int) -> str:
+    """Add the step's images to a prompt's `images`, up to `most` in all. Return the text that names them."""
+    new = step.observation.images[: max(most - len(images), 0)]
+    images += new
+    return "".join(f" (See image {len(images) - back}.)" for back in reversed(range(len(new))))
 
 
 def failures(episodes: Sequence[Episode]) -> list[Episode]:

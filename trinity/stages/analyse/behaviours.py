@@ -74,7 +74,10 @@ async def find_behaviours(effort: Effort, context: Context, task: Task, episodes
         if whole
         else render(__package__, "reviewer", claims=claims, chars=limits.evidence_chars)
     )
-    review = await context.authors.ask(address, "reviewer", prompt, MistakesReview.within(claims=len(claims)))
+    shown = evidence.images[: context.project.images_for("reviewer")] if whole else []
+    review = await context.authors.ask(
+        address, "reviewer", prompt, MistakesReview.within(claims=len(claims)), images=shown
+    )
     if review is None:
         await context.warn(address, f"The reviewer gave no usable answer for {task.id}.")
     verdicts = review.supported if review else [False] * len(claims)

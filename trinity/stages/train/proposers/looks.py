@@ -8,7 +8,7 @@ from trinity.config.project import Project
 from trinity.core.data import compact, legible
 from trinity.core.prompts import render
 from trinity.core.text import clip, one_line
-from trinity.evaluation.evidence import exact_text
+from trinity.evaluation.evidence import attach, exact_text
 from trinity.harness.agent import DEFAULT_SYSTEM_PROMPT
 from trinity.harness.catalogue import starters
 from trinity.harness.module import Harness, Module, lines_of
@@ -29,7 +29,7 @@ class Desk:
     def __init__(self, project: Project, dossier: Dossier) -> None:
         self._project, self._dossier = project, dossier
         self._numbers = {episode.address: number for number, (_, episode) in enumerate(dossier.episodes, 1)}
-        #: The hashes of the images in the steps that were shown since this was last emptied.
+        #: The hashes of the images that go with the next message, whose text names them by their place here.
         self.images: list[str] = []
 
     def answer(self, look: Look) -> str:
@@ -54,12 +54,10 @@ class Desk:
             if step.system is not None and (other := [each for each in lines_of(step.system) if each not in own]):
                 lines.append(f"    From here, its system prompt has these other lines: {legible(other)}")
             is_stated = number == 1 and compact(step.action_schema) == stated
-            lines.append(
-                f"[{number}] {exact_text(step.model_copy(update={'action_schema': None}) if is_stated else step)}"
-            )
+            text = exact_text(step.model_copy(update={"action_schema": None}) if is_stated else step)
+            lines.append(f"[{number}] {text}{attach(step, self.images, self._project.images_for('author'))}")
             if step.decision.problem:
                 lines.append(f"    Its reply was {legible(step.decision.reply)}: {step.decision.problem}")
-            self.images += step.observation.images
         last = f" The last observation: {legible(episode.last.text)}" if episode.last else ""
         return "\n".join([*lines, f"It ended because {episode.reason}.{last}"])
 

@@ -30,7 +30,7 @@ async def read_and_write(context: Context, address: Address, dossier: Dossier) -
     wanted = AuthorMove.within(bases=bases, code_chars=project.authoring.code_chars)
     prompt, earlier, suggestion = _opening(context, dossier, desk, room // 2), list[Message](), None
     for turn in range(1, MOST_TURNS + 1):
-        images, desk.images = desk.images[: project.images_for("author")], []
+        images, desk.images = desk.images, []
         move = await context.authors.ask(
             address.at(turn=turn),
             "author",

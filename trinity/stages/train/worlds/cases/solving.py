@@ -166,6 +166,7 @@ class BlindSolver:
             task=self.task,
             prompt=self.prompt,
             solved=self.solved,
+            pictured=bool(pictures),
             shared=shared,
             schemas=schemas,
             cases=cases,
