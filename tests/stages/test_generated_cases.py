@@ -92,7 +92,7 @@ def data_project(folder, url, cases=None, options=None, **tables):
     (folder / "cases.jsonl").write_text("".join(json.dumps(each) + "\n" for each in cases))
     options = {"path": "cases.jsonl", "scorer": "number"} | (options or {})
     task = {"id": "sums", "driver": "dataset", "options": options, "split": "split", "action_budget": 1}
-    training = {"max_episodes": 160, "max_proposals": 6, "world_attempts": 2} | tables.pop("training", {})
+    training = {"max_episodes": 240, "max_proposals": 6, "world_attempts": 2} | tables.pop("training", {})
     return search_project(
         folder,
         url,
@@ -125,7 +125,8 @@ def test_generated_cases_break_a_module_that_knows_one_wording_and_rank_its_repa
     assert "in a model-written world" in trained.team.reader.prompts[1].partition("# Fresh episodes")[2]
     assert measure([trained.run]).overall.trained == 1
     worlds = worlds_of(trained.run)[:2]
-    assert [(each["cases"], each["trust"]) for each in worlds] == [(30, "trusted")] * 2 and 2 in worlds[1]["delivered"]
+    # Each change shows on only one side, so the real cases can neither bear the worlds out nor refute them.
+    assert [(each["cases"], each["trust"]) for each in worlds] == [(30, "on trial")] * 2 and 2 in worlds[1]["delivered"]
     asyncio.run(replay(verified(trained.run), Progress()))
 
 
@@ -182,6 +183,7 @@ def test_a_refusal_is_the_same_whether_or_not_a_case_was_near_a_test_case(server
 def test_after_a_kept_change_the_creator_aims_at_what_is_still_lost(trained):
     aimed = trained.team.created[1].partition("# How the agent plays now")[2]
     assert NARROW["source"].strip() in aimed and "Episode 1, of a practice world" in aimed
+    assert "of the task sums" not in re.sub(r"Episode.*\n.*adder said.*", "", aimed)  # None of the bare agent's.
     assert worlds_of(trained.run)[1]["cases"] == 30
 
 
@@ -285,6 +287,13 @@ def test_drawn_cases_are_solved_from_their_pictures_and_can_name_no_file(server,
     )
     [world] = worlds_of(run(project, tmp_path / "run", TRAINING))
     assert (world["cases"], world["refused"], len(scripted.reviewed)) == (12, {"no near copy": 1, "runs": 1}, 3)
+    assert "their images are not shown" in prompt_of(scripted.reviewed[0])
+    # The analyst, the reviewer of its claims, the Creator and the author each get the images that their prompts name.
+    named = [each for each in server.requests if "(See image" in prompt_of(each)]
+    assert {"behaviours", "supported", "idea", "action"} <= {
+        key for each in named for key in schema_of(each)["properties"]
+    }
+    assert all(prompt_of(each).count("(See image") == json.dumps(each).count("base64,") for each in named)
 
 
 SHOP = """

@@ -64,15 +64,17 @@ class NodeWorlds:
 
         `real` are the practice episodes, the lost ones first. `proposals` is how many the node makes in all.
         """
-        await self._survey(track, leader, reserve)
+        is_due = await self._due(track, leader, real, proposals, stuck) is not None
+        await self._survey(track, leader, reserve, saved=_SURVEY * (is_due and bool(self._targets)))
         if (
             track.left - reserve < _LEAST_LEFT
             or (task := await self._due(track, leader, real, proposals, stuck)) is None
         ):
             return
         self._targets.append(leader)
-        played = sorted(self._latest(leader), key=lambda each: each.value)
-        evidence = sorted([*played, *real], key=lambda each: each.value >= 1 or each.harness != leader.harness.id)
+        own = [*self._latest(leader), *(each for each in real if each.harness == leader.harness.id)]
+        # The Creator is told that this is how the agent plays now, so other candidates' losses would mislead it.
+        evidence = sorted([each for each in own if each.task == task] or real, key=lambda each: each.value)
         before = self.archive.episodes
         with track.leg.step() as address:
             await self.builder.build(
@@ -117,11 +119,14 @@ class NodeWorlds:
             return None
         return min(earning, key=self.builder.tried)
 
-    async def _survey(self, track: Track, leader: SearchCandidate, reserve: int) -> None:
-        """Play a few cases of each world that the leader has not met, and more in an open one if losses are wanted."""
+    async def _survey(self, track: Track, leader: SearchCandidate, reserve: int, saved: int = 0) -> None:
+        """Play a few cases of each world that the leader has not met, and more in an open one if losses are wanted.
+
+        `saved` of the worlds' episodes are left for a world that is about to be built.
+        """
         end = self.archive.episodes + max(_MOST_SURVEYED, track.surplus)
         for world in self.worlds:
-            while (room := min(track.left_for_worlds, track.left - reserve, _SURVEY)) > 0:
+            while (room := min(track.left_for_worlds - saved, track.left - reserve, _SURVEY)) > 0:
                 played = {
                     each.case for each in self.archive.entries if each.candidate is leader and each.world is world
                 }
