@@ -331,6 +331,27 @@ def test_a_driver_with_tools_gets_cases_that_the_reviewer_plays_step_by_step(ser
     assert "get_order" in scripted.created[0] and "Look an order up." in prompt_of(scripted.reviewed[0])
 
 
+@pytest.mark.parametrize("asked", [False, True])
+def test_an_own_agent_that_can_have_no_world_is_told_so_only_if_one_was_asked_for(server, tmp_path, asked):
+    def agent(case, llm):
+        with agents.openai_client(llm) as client:
+            messages = [{"role": "user", "content": case["question"]}]
+            return client.chat.completions.create(model=llm.model, messages=messages).choices[0].message.content
+
+    def policy(body):
+        if schema_of(body):
+            return scripted(body)
+        return add_up(last_text(body)) if "Add up." in str(body) else "No idea."
+
+    scripted, server.policy = Team([], move(system_prompt="Add up.")), policy
+    cases = [{"question": f"What is {a} + 4?", "answer": str(a + 4)} for a in range(16)]
+    model = {"provider": "openai", "model": "weak", "base_url": server.url}
+    settings = {"task": {"replayable": False}, "training": {"worlds_first": asked}}
+    result = trinity.optimize(agent, cases, model=model, max_episodes=90, settings=settings, out=tmp_path / "run")
+    assert result.trained == 1
+    assert ["own agent cannot play" in each["problem"] for each in worlds_of(result.run)] == [True] * asked
+
+
 def test_optimize_gets_cases_that_the_reviewer_wins_through_the_users_own_agent(server, tmp_path, monkeypatch):
     def agent(case, llm):
         with agents.openai_client(llm) as client:

@@ -77,7 +77,10 @@ class WorldBuilder:
         context, number = self.context, len(self.accounts) + 1
         address, own = address.at(built=number), context.project.task(task)
         prompt = own_prompt_of(context.project, own, self.exploration.of(task))
-        form = await self._form(task)
+        form, settings = await self._form(task), context.project.training
+        # Such an agent can play only generated cases. Only a user who asked for worlds is told that there are none.
+        if form is None and own.has_own_agent and settings.worlds == "any" and not settings.worlds_first:
+            return
         try:
             request = WorldRequest(
                 node.id,
