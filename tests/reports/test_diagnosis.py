@@ -205,6 +205,25 @@ def test_a_stopped_run_is_told_how_to_go_on_or_to_finish(server, tmp_path):
     assert run_as_told(write_project(tmp_path / "p", server.url), terminal.steps[0].how).overall.verdict == "better"
 
 
+def test_a_second_run_is_told_to_export_beside_the_first(reference, tmp_path):
+    shutil.copytree(reference.run, second := tmp_path / "run-2")
+    assert "--out export-2`" in diagnosis_of(second).steps[0].how
+    assert 'export("export-2")' in diagnosis_of(second, "python").steps[0].how
+
+
+def test_an_export_of_no_change_says_so(ended, tmp_path):
+    assert "kept no change" in trinity("export", ended("no change").run, "--out", tmp_path / "export").stdout
+
+
+def test_an_agent_that_loses_only_in_the_test_is_told_to_train_on_harder_cases(tmp_path):
+    easy = [endings.case(number, 0, split="train") for number in range(12)]
+    hard = [endings.case(500 + number, split="test") for number in range(4)]
+    call = endings.Call(easy + hard, (), arguments={"settings": {"task": {"split": "split"}}})
+    call.make(tmp_path)
+    found = diagnosis_of(tmp_path / "run")
+    assert "lost no episode in practice" in found.cause and found.steps[0].title == "Train on harder cases"
+
+
 def test_a_proven_gain_is_told_how_to_ship(reference, tmp_path):
     found = diagnosis_of(reference.run)
     assert "kept `calculator`" in found.cause and found.caution == ""

@@ -73,7 +73,7 @@ class Call:
     def following(self, how, **mended):
         """The call that a step describes. `mended` holds what it leaves to the user."""
         cases, arguments = self.cases, self.arguments | mended
-        if asked := re.search(r"Add (\d+) new cases with `(\w+)` set to `test`, and set it to `train` in the old", how):
+        if asked := re.search(r"Add (\d+) new cases with the key `(\w+)` set to `test`, and set it to `train`", how):
             new = (self.source(number) | {asked[2]: "test"} for number in itertools.count(600))
             cases = [each | {asked[2]: "train"} for each in cases] + [*itertools.islice(new, int(asked[1]))]
         for name, text in re.findall(r"`(\w+)=([^`]+)`", how):

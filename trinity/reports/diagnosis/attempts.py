@@ -42,7 +42,7 @@ def _in_the_search(source: Source, run: RunMetrics) -> str:
     if not candidates:
         if spent:
             return "The budget ran out before the first change was proposed."
-        return "The author proposed nothing, or practice had no more losses to show it."
+        return "Practice had losses, but the author proposed nothing for them."
     if not (raced := [each for each in candidates if each.lead is not None]):
         [(problem, _)] = Counter(each.problem for each in candidates).most_common(1)
         return f"Each was rejected before it could play, most often because {code(problem, _QUOTED_CHARS)}."

@@ -79,7 +79,7 @@ def diagnose(source: Source, metrics: Metrics, surface: Surface = "terminal") ->
     elif score.verdict == "worse":
         found = _worse(source, run, advisor)
     elif score.same_agent:
-        found = _broken(source, facts, advisor) or _unchanged(source, run, advisor)
+        found = _broken(source, facts, advisor) or _unchanged(source, run, facts, advisor)
     else:
         found = _broken(source, facts, advisor) or _unproven(source, run, score, advisor)
     cause = " ".join(filter(None, [what_was_tried(source, run), found.cause]))
@@ -123,19 +123,22 @@ def _unproven(source: Source, run: RunMetrics, score: Score, advisor: Advisor) -
     return Finding("unproven", "The gain is not proven", cause, [advisor.prove(cases), *improve[:1]])
 
 
-def _unchanged(source: Source, run: RunMetrics, advisor: Advisor) -> Finding:
-    return Finding(
-        "unchanged", "No change was kept", why_none_was_kept(source, run), _ways_to_improve(source, run, advisor)
-    )
+def _unchanged(source: Source, run: RunMetrics, facts: EpisodeFacts, advisor: Advisor) -> Finding:
+    if source.training and not facts.lost_in_practice:
+        cause = "The agent lost no episode in practice, so the author had no failure to learn from."
+        steps = [advisor.mend("Train on harder cases", "Add cases that your agent gets wrong.")]
+    else:
+        cause, steps = why_none_was_kept(source, run), _ways_to_improve(source, run, advisor)
+    return Finding("unchanged", "No change was kept", cause, steps)
 
 
 def _ways_to_improve(source: Source, run: RunMetrics, advisor: Advisor) -> list[NextStep]:
     if source.training is None:
         return [advisor.mend("Train on these tasks", "")]
     candidates = run.search.candidates if run.search else []
-    all_rejected = bool(candidates) and all(each.problem for each in candidates)
+    most_rejected = 2 * sum(bool(each.problem) for each in candidates) > len(candidates)
     longer = [advisor.search_longer()] if ran_out_of_budget(source, run) else []
-    return [advisor.stronger_author(), *longer] if all_rejected else [*longer, advisor.stronger_author()]
+    return [advisor.stronger_author(), *longer] if most_rejected else [*longer, advisor.stronger_author()]
 
 
 def _broken(source: Source, facts: EpisodeFacts, advisor: Advisor) -> Finding | None:

@@ -25,6 +25,7 @@ SELECT outcome, reason FROM episodes WHERE pool <> 'world' AND outcome <> 'won' 
 GROUP BY ALL ORDER BY count(*), reason
 """
 _LOOKED_AT = "SELECT coalesce(max((payload->>'retrained')::INTEGER), 0) FROM latest WHERE kind = 'look'"
+_LOST_IN_PRACTICE = "SELECT count(*) FROM episodes WHERE pool IN ('practice', 'world') AND outcome = 'lost'"
 _HALTS = "SELECT payload->>'text' FROM latest WHERE kind = 'halt'"
 
 
@@ -59,6 +60,8 @@ class EpisodeFacts:
     halt: str
     #: The test cases that an earlier test had used, with another harness or set-up.
     looked_at: int
+    #: The losses that the author could be shown.
+    lost_in_practice: int
 
     def total(self, figure: str) -> int:
         return sum(getattr(each, figure) for each in self.tasks)
@@ -70,8 +73,9 @@ def facts_of(source: Source) -> EpisodeFacts:
         reasons = dict(query.with_memory_limit(connection, _REASONS))
         halts = query.with_memory_limit(connection, _HALTS)
         [(looked_at,)] = query.with_memory_limit(connection, _LOOKED_AT)
+        [(lost,)] = query.with_memory_limit(connection, _LOST_IN_PRACTICE)
     halt = halts[-1][0] if halts else ""
-    return EpisodeFacts(tasks, reasons.get("failed", ""), reasons.get("lost", ""), halt, looked_at)
+    return EpisodeFacts(tasks, reasons.get("failed", ""), reasons.get("lost", ""), halt, looked_at, lost)
 
 
 def supplies_of(source: Source) -> dict[str, Supply]:

@@ -28,6 +28,7 @@ Edits = Mapping[str, object]
 
 _ARGUMENTS = ("training.max_episodes", "limits.max_usd", "limits.max_calls")
 _LEAST_EPISODES_A_TASK, _CAP_MARGIN = 100, 1.5
+_NUMBERED = re.compile(r"(.*)-(\d{1,3})")
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,11 @@ class Advisor:
         if self._source.training is None:
             how_tested = "Serve the export that was tested, with `trinity.load` or `trinity proxy`."
             return NextStep("Ship it", f"{how_tested} If you tested a run, export that run first.", "That is free")
-        command = code(f"trinity export {shlex.quote(str(self._run))} --out export")
+        # An export is never overwritten, so each run of a series has a folder of its own.
+        folder = "export" + (f"-{numbered[2]}" if (numbered := _NUMBERED.fullmatch(self._run.name)) else "")
+        command = code(f"trinity export {shlex.quote(str(self._run))} --out {folder}")
         how = {
-            "python": 'Call `result.export("export")`, and serve it with `trinity.load` or `trinity proxy`.',
+            "python": f'Call `result.export("{folder}")`, and serve it with `trinity.load` or `trinity proxy`.',
             "terminal": f"Run {command}, and load that with `trinity.load` or serve it with `trinity proxy`.",
             "form": f"No form exports a run. On its machine, run {command}, and load that with `trinity.load`.",
         }
@@ -162,7 +165,7 @@ class Advisor:
         key = splits[0] if isinstance(splits[0], str) else "split"
         edits |= {} if all(split == key for split in splits) else {"task.split": key}
         where = f" to {named(fixed)}" * (len(project.tasks) > 1)
-        marked = f"with {code(key)} set to `test`, and set it to `train` in the old ones"
+        marked = f"with the key {code(key)} set to `test`, and set it to `train` in the old ones"
         return f"{widen}Add {counted(cases, 'new case')}{where} {marked}.", edits
 
     def _outlay(self, budget: float, cases: int) -> Outlay:
@@ -204,5 +207,5 @@ class Advisor:
 
     def _next_out(self) -> str:
         run = self._run if self._run.name not in ("", "..") else self._run.resolve()
-        numbered = re.fullmatch(r"(.*)-(\d{1,3})", run.name)
+        numbered = _NUMBERED.fullmatch(run.name)
         return str(run.parent / (f"{numbered[1]}-{int(numbered[2]) + 1}" if numbered else f"{run.name}-2"))
