@@ -16,7 +16,8 @@ _GAINS, _TRIALS = (2, 5, 10, 20), (1, 3, 10)
 
 def print_cost(project: Project, openings: Mapping[str, float]) -> None:
     low, high = (estimate(project, openings, high=end) for end in (False, True))
-    cost = "a price is unknown" if high.usd is None else f"{dollars(low.usd)} to {dollars(high.usd)}"
+    priced = f"{dollars(low.usd)} to {dollars(high.usd)}" if high.usd else "it is free"
+    cost = "a price is unknown" if high.usd is None else priced
     print(f"\nA whole run: about {low.calls:,} to {high.calls:,} calls; {cost}.")
     print("  The low end has episodes of one step, and a short training. The high end runs everything to its limit.")
     print("  For a close figure, `trinity doctor --live` measures a few real calls.")

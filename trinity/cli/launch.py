@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shlex
 import sys
 from pathlib import Path
 
@@ -42,7 +43,8 @@ def run_launch(launch: Launch) -> None:
         os._exit(error.exit_status)
     if (last := launch.stages[-1]) in runs.TESTS:
         print_metrics([out])
-        print(f"\nThe run is sealed in {out}. See `trinity metrics --html FILE`, `trinity sql` and `trinity verify`.")
+        page = shlex.join(["trinity", "metrics", str(out), "--html", "report.html"])
+        print(f"\nThe run is sealed in {out}. For its report as a page, run `{page}`.")
     elif last in TEAM_STAGES:
         print_metrics([out])
         print(

@@ -44,9 +44,9 @@ def serve_export(export: Path, task: str | None, model: str | None, project: Pat
     export = export.resolve()
     os.chdir(folder)  # The paths in a model's table start there.
     with load(export, config.as_json()) as trained, trained.serve(task, host=host, port=port, api_key=key) as llm:
-        keyed = f"the value of {_KEY}" if key else "any"
+        keyed = f"The agent's API key is the value of {_KEY}" if key else "It accepts any API key"
         print(
-            printable(f"Serving {llm.model} at {llm.base_url}\nThe agent's API key is {keyed}. Ctrl-C stops it."),
+            printable(f"Serving {llm.model} at {llm.base_url}\n{keyed}. Ctrl-C stops it."),
             flush=True,
         )
         stopped.wait()

@@ -28,6 +28,8 @@ def cap_warning(project: Project) -> str | None:
         return None
     problem = f"limits.max_usd cannot cap models.{names[0]}, whose price is unknown."
     fix = f"Give it usd_per_mtok = {{ input = ..., output = ... }} under [models.{names[0]}] (0 for a free server)"
+    if any(task.has_own_agent for task in project.tasks):
+        fix += ', or in Python give the model as a dict with "usd_per_mtok": {"input": ..., "output": ...}'
     if project.limits.max_calls is None:
         raise BadInput(f"{problem} {fix}, or set limits.max_calls.")
     return f"{problem} Only limits.max_calls holds it. {fix}."

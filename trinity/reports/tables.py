@@ -132,7 +132,7 @@ def spend_table(metrics: Metrics, by: str = "stage") -> Table:
     total = "total" if by in ("stage", "role", "model") else f"total, with or without a {by}"
     rows = [_spend(name, spent[name], played.get(name)) for name in names]
     header = [by, "calls", "uncounted", "input tokens", "cached", "output tokens", "thinking", "searches", "dollars"]
-    header += ["episodes", "their cost", "mean score"]
+    header += ["episodes", "cost of episodes", "mean score"]
     return Table("Spend", header, [*rows, _spend(total, metrics.model_usage, metrics.episodes)])
 
 
