@@ -142,7 +142,8 @@ def test_a_list_of_cases_is_tested_again_only_on_rows_that_are_new(server, tmp_p
     project = search_project(tmp_path / "p", server.url, tasks=tasks, evaluation={"instances": 4})
     write(range(20), lambda number: "test" if number < 4 else "train")
     how = diagnosis_of(out := run(project, tmp_path / "run")).steps[0].how
-    write(range(20 + int(re.match(r"Add (\d+) new cases with `split`", how)[1])), lambda n: ["train", "test"][n >= 20])
+    added = int(re.match(r"Add (\d+) new cases with the key `split`", how)[1])
+    write(range(20 + added), lambda number: "train" if number < 20 else "test")
     metrics = evaluate_as_told(project, out, how)
     assert (metrics.overall.verdict, metrics.warnings) == ("better", [])
 

@@ -331,13 +331,14 @@ def test_a_driver_with_tools_gets_cases_that_the_reviewer_plays_step_by_step(ser
     assert "get_order" in scripted.created[0] and "Look an order up." in prompt_of(scripted.reviewed[0])
 
 
+def own_agent(case, llm):
+    with agents.openai_client(llm) as client:
+        messages = [{"role": "user", "content": case["question"]}]
+        return client.chat.completions.create(model=llm.model, messages=messages).choices[0].message.content
+
+
 @pytest.mark.parametrize("asked", [False, True])
 def test_an_own_agent_that_can_have_no_world_is_told_so_only_if_one_was_asked_for(server, tmp_path, asked):
-    def agent(case, llm):
-        with agents.openai_client(llm) as client:
-            messages = [{"role": "user", "content": case["question"]}]
-            return client.chat.completions.create(model=llm.model, messages=messages).choices[0].message.content
-
     def policy(body):
         if schema_of(body):
             return scripted(body)
@@ -347,17 +348,12 @@ def test_an_own_agent_that_can_have_no_world_is_told_so_only_if_one_was_asked_fo
     cases = [{"question": f"What is {a} + 4?", "answer": str(a + 4)} for a in range(16)]
     model = {"provider": "openai", "model": "weak", "base_url": server.url}
     settings = {"task": {"replayable": False}, "training": {"worlds_first": asked}}
-    result = trinity.optimize(agent, cases, model=model, max_episodes=90, settings=settings, out=tmp_path / "run")
+    result = trinity.optimize(own_agent, cases, model=model, max_episodes=90, settings=settings, out=tmp_path / "run")
     assert result.trained == 1
     assert ["own agent cannot play" in each["problem"] for each in worlds_of(result.run)] == [True] * asked
 
 
 def test_optimize_gets_cases_that_the_reviewer_wins_through_the_users_own_agent(server, tmp_path, monkeypatch):
-    def agent(case, llm):
-        with agents.openai_client(llm) as client:
-            messages = [{"role": "user", "content": case["question"]}]
-            return client.chat.completions.create(model=llm.model, messages=messages).choices[0].message.content
-
     def policy(body):
         if schema_of(body):
             return scripted(body)
@@ -373,7 +369,7 @@ def test_optimize_gets_cases_that_the_reviewer_wins_through_the_users_own_agent(
     cases += [{"question": each, "answer": add_up(each), "part": "test"} for each in (SECRET, "And 70 + 3?")]
     weak, strong = ({"provider": "openai", "model": name, "base_url": server.url} for name in ("weak", "strong"))
     settings = {"task": {"split": "part"}, "training": {"max_proposals": 1}}
-    result = trinity.optimize(agent, cases, model=weak, author=strong, max_episodes=70, settings=settings)
+    result = trinity.optimize(own_agent, cases, model=weak, author=strong, max_episodes=70, settings=settings)
     [world] = worlds_of(result.run)
     assert (world["cases"], world["refused"], result.trained) == (12, {"answer confirmed": 1, "no near copy": 1}, 1)
     assert rows(result.run, "SELECT count(*) FROM calls WHERE stage = 'train' AND role = 'reviewer'") == [(13,)]

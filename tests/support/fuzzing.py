@@ -98,7 +98,7 @@ async def module_reply(data):
 
 async def world_reply(data):
     cell = WorkerCell(piped(data), 5)
-    coded.CodedSession(cell, {}, *await coded._call(cell, {"call": "reset"}))
+    coded.CodedSession(cell, {}, coded.stand_in, *await coded._call(cell, {"call": "reset"}))
 
 
 async def command_reply(data):
