@@ -73,7 +73,8 @@ class Call:
     def following(self, how, **mended):
         """The call that a step describes. `mended` holds what it leaves to the user."""
         cases, arguments = self.cases, self.arguments | mended
-        if asked := re.search(r"Add (\d+) new cases with the key `(\w+)` set to `test`, and set it to `train`", how):
+        fresh = r"Add (\d+) new cases with the key `(\w+)` set to `test`, and set it to `train` in the old"
+        if asked := re.search(fresh, how):
             new = (self.source(number) | {asked[2]: "test"} for number in itertools.count(600))
             cases = [each | {asked[2]: "train"} for each in cases] + [*itertools.islice(new, int(asked[1]))]
         for name, text in re.findall(r"`(\w+)=([^`]+)`", how):
