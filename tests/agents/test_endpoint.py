@@ -333,3 +333,11 @@ def test_the_key_is_needed_except_for_the_health_check(shop, serve, exporting):
             assert post(keyless, "chat", PLAIN["chat"], origin="http://page.example").status_code == 403
             assert post(keyless, "chat", PLAIN["chat"]).status_code == 200
     assert len(shop.requests) == 1
+
+
+@pytest.mark.parametrize("protocol", AGENTS)
+def test_an_act_module_can_call_the_agents_tools_and_answer_with_no_model(shop, serve, protocol):
+    call = {"tool": "price", "arguments": {"item": "item2"}}
+    body = f"return {call} if len(inputs['history']) < 2 else 'Twice ' + inputs['observation']['text'], None"
+    llm = serve(PROVIDERS[protocol], modules=[module(body, "act", ["observation", "history"])])
+    assert play(protocol, llm) == "Twice costs 6" and not shop.requests

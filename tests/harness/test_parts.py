@@ -137,3 +137,33 @@ def test_a_call_beyond_the_limits_is_the_modules_fault(call, fault):
     body = f"ask, examples = inputs['ask'], inputs['examples']; return {call}, None"
     with pytest.raises(ModuleFault, match=fault):
         play(written("advise", ["ask", "examples"], body), ["a"], [1])
+
+
+def test_an_act_module_saves_the_call_where_it_decides_and_leaves_the_rest_to_the_actor():
+    harness = written("act", ["observation"], "return 0 if inputs['observation']['text'] == 'a' else None, None")
+    decisions, [request] = play(harness, ["a", "b"], [4])
+    assert [(each.action, len(each.edits)) for each in decisions] == [(0, 1), (4, 0)]
+    assert request.messages[1].text == '{"answer":0}'
+
+
+def test_an_act_that_is_vetoed_goes_to_the_actor_and_an_illegal_one_is_the_modules_fault():
+    [veto] = written("veto", ["proposal"], "return 'No.' if inputs['proposal'] == 1 else None, None").modules
+    harness = written("act", [], "return 1, None").with_module(veto.model_copy(update={"id": "veto"}))
+    [decision], [request] = play(harness, ["a"], [2])
+    assert decision.action == 2 and "No." in request.messages[-1].text
+    with pytest.raises(ModuleFault, match="own gave an illegal action"):
+        play(written("act", [], "return 'x', None"), ["a"], [])
+
+
+def test_a_chat_is_sent_as_it_is_without_the_episode():
+    body = "return inputs['ask'](['1+1', '2', '2+2'], {'type': 'integer'}, system='Add.') + 1, None"
+    [decision], [request] = play(written("act", ["ask"], body), ["secret"], [4])
+    said = [(each.role, each.text) for each in request.messages]
+    assert (decision.action, request.system) == (5, "Add.")
+    assert said == [("user", "1+1"), ("assistant", "2"), ("user", "2+2")]
+
+
+@pytest.mark.parametrize(("call", "why"), [("['a', 'b']", "odd number"), ("'a', system='b'", "system needs fresh")])
+def test_a_chat_that_cannot_be_sent_says_why(call, why):
+    with pytest.raises(ModuleFault, match=why):
+        play(written("act", ["ask"], f"return inputs['ask']({call}), None"), ["a"], [])

@@ -82,7 +82,8 @@ class DryRun:
                 try:
                     notes = await runner.advise(Observation(text=seen.text, data=seen.data, images=images), schema)
                     context, trims = await runner.trim(roles, [*context, seen.text])
-                    notes += trims + (await runner.repair(decision.action, reply, decision.problem))[1]
+                    notes += trims + (await runner.act())[1]
+                    notes += (await runner.repair(decision.action, reply, decision.problem))[1]
                     notes += await runner.veto(decision.action) if decision.problem is None else []
                 except ModuleFault as fault:
                     raise ModuleFault(f"{fault}, on the text {legible(clip(seen.text, 300))}") from None

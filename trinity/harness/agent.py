@@ -33,7 +33,7 @@ class Decision(Record):
     vetoes: tuple[Note, ...] = ()
     #: The vetoes of this very action, which stood since it was the step's last proposal.
     overruled: tuple[Note, ...] = Field(default=(), exclude_if=lambda notes: not notes)
-    #: What repair and trim modules changed.
+    #: What act, repair and trim modules did.
     edits: tuple[Note, ...] = Field(default=(), exclude_if=lambda notes: not notes)
     #: Why there is no action, and what the actor said instead.
     problem: str | None = None

@@ -3,9 +3,9 @@
 import random
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field, JsonValue, field_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
 from trinity.adapters.guesses import STAND_IN, example_of
 from trinity.core.data import JsonObject, Record
@@ -16,17 +16,33 @@ from trinity.harness.examples import ExampleBank
 
 #: For all of a harness's modules together.
 MODULE_ASKS_PER_STEP = 8
-SEARCHES_PER_CALL, MOST_EXAMPLES, MOST_ASK_TOKENS = 16, 200, 4096
+SEARCHES_PER_CALL, MOST_EXAMPLES, MOST_ASK_TOKENS = 16, 5000, 4096
+_MOST_TURNS = 201
+_Text = Annotated[str, Field(max_length=100_000)]
 _GUEST = Path(__file__).with_name("asking_guest.py").read_text()
 
 
 class ModuleQuestion(Record):
-    prompt: str = Field(max_length=100_000)
+    #: A text, or a whole chat: the user's and the model's turns in alternation, with the user's first and last.
+    prompt: _Text | Annotated[list[_Text], Field(max_length=_MOST_TURNS)]
     reply_schema: JsonObject | None
     #: None is the agent's own limit.
     max_tokens: int | None = Field(ge=1, le=MOST_ASK_TOKENS)
     #: Ask without the episode so far.
     fresh: bool
+    system: _Text = ""
+
+    @model_validator(mode="after")
+    def _is_a_chat(self) -> Self:
+        if isinstance(self.prompt, list) and (len(self.prompt) % 2 == 0 or not all(map(str.strip, self.prompt))):
+            raise ValueError("a list must hold an odd number of texts, and no empty one")
+        if self.system and not self.stands_alone:
+            raise ValueError("system needs fresh=True, or a list as the prompt")
+        return self
+
+    @property
+    def stands_alone(self) -> bool:
+        return self.fresh or isinstance(self.prompt, list)
 
     @field_validator("reply_schema")
     @classmethod

@@ -21,8 +21,10 @@ def run(inputs: dict[str, Any], carry: Any) -> tuple[Any, Any]:
         waiting.append([name, arguments])
         raise _Unanswered
 
-    def ask(prompt: str = "", schema: Any = None, max_tokens: int | None = None, fresh: bool = False) -> Any:
-        return call("ask", prompt=prompt, reply_schema=schema, max_tokens=max_tokens, fresh=fresh)
+    def ask(
+        prompt: Any = "", schema: Any = None, max_tokens: int | None = None, fresh: bool = False, system: str = ""
+    ) -> Any:
+        return call("ask", prompt=prompt, reply_schema=schema, max_tokens=max_tokens, fresh=fresh, system=system)
 
     def examples(text: str, most: int = 5) -> Any:
         return call("examples", text=text, most=most)

@@ -33,7 +33,7 @@ class StepLog:
     vetoes: list[Note] = field(default_factory=list)
     #: The vetoes of a proposal that stood, since it was the step's last.
     overruled: list[Note] = field(default_factory=list)
-    #: What repair and trim modules changed.
+    #: What act, repair and trim modules did.
     edits: list[Note] = field(default_factory=list)
     #: Why each proposal was not used, by the harness or by the agent.
     refusals: list[str] = field(default_factory=list)
@@ -79,7 +79,7 @@ class Middleware:
         self._runner.services.ask = lambda question: put_to_actor(self._model, rewritten(), format_, question)
         await self._read(request, turn)
         while True:
-            reply = await self._model(rewritten())
+            reply = await self._acted(turn, format_) or await self._model(rewritten())
             reply = await self._repaired(reply, format_) if self._runner.hooked("repair") else reply
             if not self._reads_replies or (answer := await self._intercept(reply, format_)) is None:
                 return reply
@@ -162,6 +162,15 @@ class Middleware:
             "turn": turn.model_copy(update=told),
         }
         return request.model_copy(update=changes)
+
+    async def _acted(self, turn: Turn, format_: Format) -> Reply | None:
+        """The reply that an act module gives in the model's place. Once the model has been heard, it goes on alone."""
+        if self.log.refusals or self._calls_left < TOOL_CALLS_PER_STEP:
+            return None
+        action, notes = await self._runner.act()
+        self.log.edits += notes
+        # A tool call's id is derived from the reply that it replaces, and must differ from step to step.
+        return format_.rewritten(Reply.of(f"step {turn.step}"), [action]) if notes else None
 
     async def _repaired(self, reply: Reply, format_: Format) -> Reply:
         """Let the repair modules replace each of a reply's actions, or give one for a reply that has none."""

@@ -16,7 +16,7 @@ REWORDINGS = ("system prompt", "tool descriptions")
 
 Kind = Literal["perception", "memory", "inference", "planning", "orchestration", "loop"]
 BasicHook = Literal["advise", "tool", "veto", "prompt"]
-Hook = Literal[BasicHook, "repair", "trim"]
+Hook = Literal[BasicHook, "repair", "trim", "act"]
 BasicInput = Literal["observation", "action_schema", "last_action", "history", "proposal", "query", "images"]
 Input = Literal[BasicInput, "reply", "problem", "messages", "ask", "examples"]
 
@@ -47,8 +47,8 @@ class Module(Hashed):
     kind: Kind
     #: "advise" runs before each action and its output is shown to the actor; "tool" runs when the actor calls it;
     #: "veto" runs on a proposed action, and its output is the reason to refuse it; "repair" runs on a reply, and its
-    #: output is the action to take instead; "trim" rewrites the texts of the context; "prompt" has no function. An
-    #: output of None means nothing to say.
+    #: output is the action to take instead; "trim" rewrites the texts of the context; "act" gives the action in the
+    #: actor's place; "prompt" has no function. An output of None means nothing to say.
     hook: Hook
     description: str
     #: The node that installed it.

@@ -1,10 +1,12 @@
 """A module's question as a request to the actor."""
 
+from collections.abc import Sequence
+
 from pydantic import JsonValue
 
 from trinity.core.data import compact
 from trinity.core.messages import Message
-from trinity.core.model import Complete, Request
+from trinity.core.model import Complete, Reply, Request
 from trinity.core.prompts import render
 from trinity.harness.asking import ModuleQuestion
 from trinity.harness.formats import Format, JsonFormat, Query
@@ -16,27 +18,33 @@ async def put_to_actor(model: Complete, step: Request, actions: Format, question
     Returns text, or a value that fits the question's schema, or None if the reply does not fit.
     """
     assert step.turn is not None
-    schema, continues = question.reply_schema, not question.fresh
+    schema, continues = question.reply_schema, not question.stands_alone
     for_action = continues and schema == step.turn.action_schema
     format_ = actions if for_action else None if schema is None else JsonFormat(schema, {})
-    prompt = render(
-        __package__,
-        "ask",
-        prompt=question.prompt,
-        schema=None if for_action or schema is None else compact(schema),
-        calls_tools=continues and step.tools and not for_action,
-    )
-    *earlier, last = step.messages
-    # Added to the last message, so that the provider's cache of the episode serves this request too.
-    last = last.with_texts([*last.texts[:-1], f"{last.texts[-1].rstrip()}\n\n{prompt}"])
+    if isinstance(question.prompt, list):
+        messages = chat_of(question.prompt)
+    else:
+        prompt = render(
+            __package__,
+            "ask",
+            prompt=question.prompt,
+            schema=None if for_action or schema is None else compact(schema),
+            calls_tools=continues and step.tools and not for_action,
+        )
+        *earlier, last = step.messages
+        # Added to the last message, so that the provider's cache of the episode serves this request too.
+        last = last.with_texts([*last.texts[:-1], f"{last.texts[-1].rstrip()}\n\n{prompt}"])
+        messages = (*earlier, last) if continues else (Message.user(prompt),)
     changes = {
-        "messages": (*earlier, last) if continues else (Message.user(prompt),),
+        "messages": messages,
         "reply_schema": format_.reply_schema(modules_open=False) if format_ else None,
         "max_tokens": question.max_tokens or step.max_tokens,
         "fixed_limit": step.fixed_limit and not question.max_tokens,
         "turn": step.turn.model_copy(update={"aside": True}),
     }
-    reply = await model(step.model_copy(update=changes | ({} if continues else {"system": "", "tools": ()})))
+    reply = await model(
+        step.model_copy(update=changes | ({} if continues else {"system": question.system, "tools": ()}))
+    )
     if format_ is None:
         return reply.answer.strip()
     try:
@@ -45,3 +53,10 @@ async def put_to_actor(model: Complete, step: Request, actions: Format, question
         return None
     assert not isinstance(answer, Query)
     return answer
+
+
+def chat_of(turns: Sequence[str]) -> tuple[Message, ...]:
+    """The user's and the model's turns, in alternation."""
+    return tuple(
+        Message.assistant(Reply.of(text)) if place % 2 else Message.user(text) for place, text in enumerate(turns)
+    )

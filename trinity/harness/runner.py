@@ -60,6 +60,14 @@ class Runner:
             self._public |= {"observation": seen, "action_schema": action_schema, "proposal": None, "query": None}
         return await self._notes(each for each in self.hooked("advise") if not (decided and each.asks))
 
+    async def act(self) -> tuple[JsonValue, list[Note]]:
+        """Return the action of the first act module that gives one, with a note of that. Else there is no note."""
+        for module in self.hooked("act"):
+            if (output := await self._run(module)) is not None:
+                self._require_legal(module, output)
+                return output, [Note(module=module.id, text=f"chose {_as_text(compact(output))}")]
+        return None, []
+
     async def call(self, tool: Module, query: str) -> Note:
         self._public["query"] = query
         return Note(module=tool.id, text=_as_text(await self._run(tool)), query=query)
@@ -75,8 +83,7 @@ class Runner:
             self._public |= {"proposal": proposal, "reply": reply, "problem": problem}
             if (output := await self._run(module)) is None or (problem is None and output == proposal):
                 continue
-            if illegal := violation(output, self._action_schema):
-                raise ModuleFault(f"the module {module.id} gave an illegal action: {illegal}")
+            self._require_legal(module, output)
             was = "the invalid reply" if problem else _as_text(compact(proposal))
             notes.append(Note(module=module.id, text=f"changed {was} to {_as_text(compact(output))}"))
             proposal, problem = output, None
@@ -110,6 +117,10 @@ class Runner:
         """End a step by recording the action that was taken."""
         self._public["last_action"] = action
         self._history.append({"text": self._observation.text, "action": action})
+
+    def _require_legal(self, module: Module, action: JsonValue) -> None:
+        if illegal := violation(action, self._action_schema):
+            raise ModuleFault(f"the module {module.id} gave an illegal action: {illegal}")
 
     async def _notes(self, modules: Iterable[Module]) -> list[Note]:
         outputs = [(module, _as_text(await self._run(module))) for module in modules]

@@ -16,6 +16,7 @@ from trinity.stages.analyse.effort import CHARS_PER_TOKEN
 from trinity.stages.train.proposers.dossier import Dossier, Suggestion
 from trinity.stages.train.proposers.drafts import AuthorMove, Look, drafted
 from trinity.stages.train.proposers.looks import Desk
+from trinity.stages.train.proposers.rehearsal import rehearse
 from trinity.stages.train.search.archive import SearchCandidate
 
 MOST_TURNS = 8
@@ -51,7 +52,7 @@ async def read_and_write(context: Context, address: Address, dossier: Dossier) -
             suggestion = draft if move.action == "submit" else suggestion
             if problem is None and move.action == "submit":
                 break
-            trial = await desk.trial(draft.parent.harness, draft.harness) if draft and left and not problem else ""
+            trial = await _tried(context, dossier, desk, draft) if draft and left and not problem else ""
             answers.append(
                 f"## Your change\n{f'It cannot be used: {problem}.' if problem else 'It passes the checks.'}\n{trial}"
             )
@@ -64,6 +65,11 @@ async def read_and_write(context: Context, address: Address, dossier: Dossier) -
             __package__, "turn", text=text, turns=MOST_TURNS - turn, tokens=max(left - len(text), 0) // CHARS_PER_TOKEN
         )
     return suggestion
+
+
+async def _tried(context: Context, dossier: Dossier, desk: Desk, draft: Suggestion) -> str:
+    old, new = draft.parent.harness, draft.harness
+    return await rehearse(context.sandbox, dossier, old, new) or await desk.trial(old, new)
 
 
 async def _checked(

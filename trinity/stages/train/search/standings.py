@@ -15,6 +15,8 @@ from trinity.stages.train.search.ranking import Estimate, Ranking
 
 #: The success that each character of a harness's prompts and code has to earn: a tenth of a point for 1,000.
 _LENGTH_PRICE = 1e-6
+#: Saving more than half of the tokens earns no more, so that a free harness cannot win on its price alone.
+_LEAST_COST = 0.5
 
 
 class Standings:
@@ -70,20 +72,21 @@ class Standings:
     def price(self, candidate: SearchCandidate) -> float:
         if candidate.number not in self._prices:
             length = sum(len(text_of_part(part)) for part in parts_of(candidate.harness).values())
-            self._prices[candidate.number] = (
-                self._token_price * math.log2(self.cost(candidate)) + _LENGTH_PRICE * length
-            )
+            doublings = math.log2(max(self.cost(candidate), _LEAST_COST))
+            self._prices[candidate.number] = self._token_price * doublings + _LENGTH_PRICE * length
         return self._prices[candidate.number]
 
     def cost(self, candidate: SearchCandidate) -> float:
         """Its tokens as a multiple of the bare agent's, or its calls where tokens are not counted."""
-        ratios = []
+        # Unless a module can act in the model's place, an episode without a call broke off, and shows no cost.
+        ratios, acts = [], any(module.hook == "act" for module in candidate.harness.modules)
         for task in self._tasks:
             own, bare = (
-                [each for each in self._entries[n] if each.task == task and each.calls] for n in (candidate.number, 0)
+                [each for each in self._entries[n] if each.task == task and (each.calls or (n and acts))]
+                for n in (candidate.number, 0)
             )
             if own and bare:
-                by_tokens = all(each.tokens for each in own + bare)
+                by_tokens = all(each.tokens for each in own + bare if each.calls)
                 used = [
                     fmean(each.tokens if by_tokens and each.tokens else each.calls for each in side)
                     for side in (own, bare)
