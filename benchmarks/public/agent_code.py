@@ -8,8 +8,7 @@ from benchmarks.public.bench import Bench, NoAnswer, Solver
 from trinity.core.data import digest
 from trinity.core.driver import FREE_TEXT
 from trinity.core.errors import Rejected
-from trinity.core.messages import Message
-from trinity.core.model import Reply, Request
+from trinity.core.model import Request
 from trinity.core.prompts import render
 from trinity.core.sandbox import SandboxFault
 from trinity.harness.asking import (
@@ -22,6 +21,7 @@ from trinity.harness.asking import (
 from trinity.harness.examples import ExampleBank, SolvedCase
 from trinity.harness.formats import JsonFormat
 from trinity.harness.middleware import ASKS_PER_STEP
+from trinity.harness.questions import chat_of
 
 #: It follows the agent's code, and makes a module of it. A module's `ask` has one text, so the chat travels as JSON.
 _AS_MODULE = """
@@ -98,10 +98,7 @@ def _request(question, format_: JsonFormat | None, max_tokens: int) -> Request:
             raise TypeError
         return Request(
             system=system.strip(),
-            messages=tuple(
-                Message.assistant(Reply.of(text)) if place % 2 else Message.user(text.strip())
-                for place, text in enumerate(turns)
-            ),
+            messages=chat_of([text if place % 2 else text.strip() for place, text in enumerate(turns)]),
             reply_schema=format_ and format_.reply_schema(modules_open=False),
             max_tokens=question.max_tokens or max_tokens,
         )

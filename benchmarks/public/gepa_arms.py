@@ -13,9 +13,8 @@ from benchmarks.public.agent_code import bank_of, code_background, coded, seed_c
 from benchmarks.public.bench import Bench, Played, Point
 from benchmarks.public.models import tokens_of
 from benchmarks.public.one_shot import AUTHOR_TOKENS
-from benchmarks.public.plan import FULL, GEPA_CODE, GEPA_PROMPT, HALF
+from benchmarks.public.plan import FULL, GEPA_CODE, GEPA_PROMPT
 from benchmarks.public.tasks import Row
-from trinity.core.concurrency import together
 from trinity.core.data import legible
 from trinity.core.driver import FREE_TEXT
 from trinity.core.messages import Message
@@ -47,25 +46,15 @@ class _Search:
         self._bench, self._arm, self._solver_of, self._loop = bench, arm, solver_of, asyncio.get_running_loop()
         self._author, self._paid = bench.mailbox(arm), set()
         self._spent = {"actor_tokens": 0, "episodes": 0, "author_tokens": 0, "author_requests": 0}
-        self._validation = {row.id for row in bench.task.validation}
-        #: For each candidate, the actor's tokens before its validation. And the totals after each batch of episodes.
-        self._found, self._totals = {}, []
 
     async def points(self, seed: str, background: str) -> list[Point]:
         result = await _on_a_thread(lambda: self._optimize(seed, background))
         self._bench.close_mailbox(self._arm)
-        candidates = [text for each in result.candidates for text in each.values()]
-        scores = dict(zip(candidates, result.val_aggregate_scores, strict=True))
-        advised = self._bench.plan.search.advised_passes * len(self._validation)
-        note = f"{result.total_metric_calls} metric calls of {advised} advised; candidates kept: {len(candidates) - 1}"
-        points = []
-        for share in (HALF, FULL):
-            limit = share * self._bench.settings.actor_tokens
-            best = max((each for each in candidates if self._found[each] <= limit), key=scores.get)
-            beyond = (each for each in self._totals if share != FULL and each["actor_tokens"] > limit)
-            fields = next(beyond, self._spent) | {"share": share, "learnt": best, "note": note * (share == FULL)}
-            points.append(self._bench.test(self._arm, self._solver_of(best), **fields))
-        return await together(points)
+        [best], kept = result.candidates[result.best_idx].values(), len(result.candidates) - 1
+        advised = self._bench.plan.search.advised_passes * len(self._bench.task.validation)
+        note = f"{result.total_metric_calls} metric calls of {advised} advised; candidates kept: {kept}"
+        fields = self._spent | {"share": FULL, "learnt": best, "note": note}
+        return [await self._bench.test(self._arm, self._solver_of(best), **fields)]
 
     def _optimize(self, seed: str, background: str):
         plan, task = self._bench.plan, self._bench.task
@@ -105,15 +94,12 @@ class _Search:
         played = {}
         for candidate in dict.fromkeys(candidate for candidate, _ in pairs):
             rows = [row for own, row in pairs if own == candidate]
-            if rows[0].id in self._validation:
-                self._found.setdefault(candidate, self._spent["actor_tokens"])
             episodes = await self._bench.play(self._solver_of(candidate), rows)
             played |= {(candidate, row.id): each for row, each in zip(rows, episodes, strict=True)}
         new = played.keys() - self._paid
         self._paid |= new
         self._spent["actor_tokens"] += sum(played[key].tokens for key in new)
         self._spent["episodes"] += len(new)
-        self._totals.append({**self._spent})
         return [self._judged(row, played[candidate, row.id]) for candidate, row in pairs]
 
     def _judged(self, row: Row, played: Played) -> tuple[float, dict]:

@@ -22,9 +22,9 @@ def embedded_actor(plan: ActorPlan) -> Batcher:
         from benchmarks.public.int8 import quantise
         from trinity.models.local import engine, weights
 
-        network, tokenizer = weights.load(plan.model)
+        network, tokenizer = weights.load(plan.model, packed=not plan.int8)
         if plan.int8 and network.device.type == "cpu":
-            quantise(network.base_model)
+            quantise(network, _SLOTS)
         return engine.Engine(network, tokenizer, _SLOTS)
 
     return Batcher(plan.model, load)

@@ -1,4 +1,7 @@
-"""Trinity with its defaults. A point is a run that was stopped at its tokens, and then ended as by `--finish`."""
+"""Trinity with its defaults. One run gets half of the budget and then the rest, as a user would raise it.
+
+If its tokens run out before its episodes, the point is a copy of it that was ended as by `--finish`.
+"""
 
 import asyncio
 import contextlib
@@ -20,7 +23,6 @@ from trinity.ledger.run import stages_in, verified
 from trinity.pipeline.exports import export_of
 from trinity.pipeline.run import open_run, run_pending
 from trinity.runtime.host import open_host
-from trinity.stages.train.search.rounds import default_proposals
 
 _STAGES = ("discover", "explore", "analyse", "train")
 _FOLDERS = {HALF: "half", FULL: "full"}
@@ -58,12 +60,12 @@ async def _train(bench: Bench, share: float) -> None:
     if checkpoint.exists():
         return
     with contextlib.suppress(LimitReached):
-        await _run(bench, run, share * bench.settings.actor_tokens - _spent(run)["actor_tokens"])
+        await _run(bench, run, share, share * bench.settings.actor_tokens - _spent(run)["actor_tokens"])
     shutil.rmtree(draft := checkpoint.with_suffix(".partial"), ignore_errors=True)
     shutil.copytree(run, copy := draft / "run")
     if train := verified(copy).get("train"):
         if not train.sealed:
-            await _run(bench, copy, 0, finish=True)
+            await _run(bench, copy, share, 0, finish=True)
         export, name = export_of(copy), bench.task.name
         # The run has no sealed test of its own, which is where a task's harness is otherwise noted.
         task = export.tasks[name].model_copy(update={"harness": export.routing.settled[name]})
@@ -71,8 +73,8 @@ async def _train(bench: Bench, share: float) -> None:
     draft.rename(checkpoint)
 
 
-async def _run(bench: Bench, run: Path, tokens: float, *, finish: bool = False) -> None:
-    async with open_host(_project(bench), bench.folder, Printed(f"{bench.task.name}, {TRINITY}")) as host:
+async def _run(bench: Bench, run: Path, share: float, tokens: float, *, finish: bool = False) -> None:
+    async with open_host(_project(bench, share), bench.folder, Printed(f"{bench.task.name}, {TRINITY}")) as host:
         host.environments.adopt(host.project.tasks[0], PublicDriver(bench.task))
         host.sandbox = bench.sandbox
         host.models |= {"actor": _Rationed(bench, host, tokens), "author": bench.mailbox(TRINITY)}
@@ -80,8 +82,7 @@ async def _run(bench: Bench, run: Path, tokens: float, *, finish: bool = False) 
             await run_pending(host, pending)
 
 
-def _project(bench: Bench):
-    proposals = min(default_proposals(bench.most_episodes), bench.plan.search.most_proposals)
+def _project(bench: Bench, share: float):
     tables = {
         "seed": bench.plan.seed,
         "models": {
@@ -91,7 +92,7 @@ def _project(bench: Bench):
         "roles": {"actor": "actor", "author": "author"},
         "agent": bench.agent.model_dump(exclude_none=True),
         "limits": {"module_seconds": SANDBOX_SECONDS},
-        "training": {"max_episodes": bench.most_episodes, "max_proposals": proposals},
+        "training": {"max_episodes": int(share * bench.most_episodes)},
         "evaluation": {"instances": bench.settings.sealed_cases},
         "tasks": [task_table(bench)],
     }

@@ -47,7 +47,7 @@ class Packing:
     """Where each token of one forward pass is stored, and what it may look at."""
 
     def __init__(self, runs: list[TokenSpan], store: Store, device: torch.device) -> None:
-        self.store = store
+        self.runs, self.store = runs, store
         self.slots = torch.tensor([slot for run in runs for slot in run.path[-run.count :]], device=device)
         self._runs, self._device = _grouped(runs), device
         self._groups: dict[int | None, list[tuple[Tensor, Tensor]]] = {}

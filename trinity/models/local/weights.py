@@ -13,7 +13,7 @@ from trinity.models.local import attention
 from trinity.models.local.vision import FAMILIES
 
 
-def load(name: str, adapter: bytes | None = None) -> tuple[Any, Any]:
+def load(name: str, adapter: bytes | None = None, *, packed: bool = True) -> tuple[Any, Any]:
     """The network and its tokenizer, from the model hub or a folder. `adapter` is safetensors of LoRA factors."""
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
@@ -31,7 +31,7 @@ def load(name: str, adapter: bytes | None = None) -> tuple[Any, Any]:
     network = network.to(device).eval().requires_grad_(False)
     if adapter is not None:
         _merge(network, safetensors.torch.load(adapter))
-    if device == "cpu" and dtype == torch.float32 and _can_pack():
+    if packed and device == "cpu" and dtype == torch.float32 and _can_pack():
         _pack(network.base_model)
     return network, tokenizer
 
