@@ -72,5 +72,5 @@ def export_run(run: Path, out: Path) -> None:
     write_export(export := export_of(run), out)
     trained = sum(not candidate.harness.is_bare for candidate in export.routing.candidates)
     print(printable(f"Wrote {out} (trained harnesses: {trained}). Open it with trinity.load({str(out)!r}, model=...)."))
-    if not trained:
+    if not trained and not any(task.skill for task in export.tasks.values()):
         print("Training kept no change, so this export behaves as your agent already does.")

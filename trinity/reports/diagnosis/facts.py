@@ -25,7 +25,10 @@ SELECT outcome, reason FROM episodes WHERE pool <> 'world' AND outcome <> 'won' 
 GROUP BY ALL ORDER BY count(*), reason
 """
 _LOOKED_AT = "SELECT coalesce(max((payload->>'retrained')::INTEGER), 0) FROM latest WHERE kind = 'look'"
-_LOST_IN_PRACTICE = "SELECT count(*) FROM episodes WHERE pool IN ('practice', 'world') AND outcome = 'lost'"
+_LOST_IN_PRACTICE = """
+SELECT count(*) FROM logged WHERE kind = 'episode' AND (payload->>'pool') IN ('practice', 'world')
+    AND coalesce((payload->>'grade')::DOUBLE < 1, (payload->>'outcome') = 'lost')
+"""
 _HALTS = "SELECT payload->>'text' FROM latest WHERE kind = 'halt'"
 
 
