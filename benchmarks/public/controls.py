@@ -30,8 +30,15 @@ async def equal_token_points(bench: Bench, trinity: Point) -> list[Point]:
 async def modules_only_points(bench: Bench) -> list[Point]:
     """The best of several programs in the actor's place. It is chosen in hindsight, which counts against Trinity."""
     harness, texts = exported(bench), {f"case/{row.id}": row.text for row in bench.task.sealed}
+    whole = bench.harnessed(harness)
+    played = dict(zip((row.id for row in bench.task.sealed), await bench.play(whole, bench.task.sealed), strict=True))
+
+    async def solve(row, complete):
+        """A case that the modules decided with no call would only come out the same again."""
+        return await whole.solve(row, complete) if played[row.id].calls else played[row.id].answer
+
     points = [
-        await bench.test(MODULES_ONLY, bench.harnessed(harness), _Copier(rule, texts), note=f"with {name}")
+        await bench.test(MODULES_ONLY, Solver(whole.key, solve), _Copier(rule, texts), note=f"with {name}")
         for name, rule in _RULES.items()
     ]
     if harness.searches_examples:

@@ -52,7 +52,11 @@ async def read_and_write(context: Context, address: Address, dossier: Dossier) -
             suggestion = draft if move.action == "submit" else suggestion
             if problem is None and move.action == "submit":
                 break
-            trial = await _tried(context, dossier, desk, draft) if draft and left and not problem else ""
+            trial = (
+                await _tried(context, address.at(turn=turn), dossier, desk, draft)
+                if draft and left and not problem
+                else ""
+            )
             answers.append(
                 f"## Your change\n{f'It cannot be used: {problem}.' if problem else 'It passes the checks.'}\n{trial}"
             )
@@ -67,9 +71,9 @@ async def read_and_write(context: Context, address: Address, dossier: Dossier) -
     return suggestion
 
 
-async def _tried(context: Context, dossier: Dossier, desk: Desk, draft: Suggestion) -> str:
+async def _tried(context: Context, address: Address, dossier: Dossier, desk: Desk, draft: Suggestion) -> str:
     old, new = draft.parent.harness, draft.harness
-    return await rehearse(context.sandbox, dossier, old, new) or await desk.trial(old, new)
+    return await rehearse(context, address, dossier, old, new) or await desk.trial(old, new)
 
 
 async def _checked(

@@ -1,50 +1,48 @@
 """Scoring a draft's act modules against the answers of solved cases. It needs no model, and so costs nothing."""
 
-from dataclasses import dataclass, field
+import time
+from functools import partial
+from typing import NamedTuple
 
-from trinity.core.data import JsonObject, compact, legible
+from trinity.core.data import JsonObject, Record, compact, legible
 from trinity.core.driver import Observation
 from trinity.core.sandbox import Sandbox
 from trinity.core.text import clip
 from trinity.harness.examples import SolvedCase
 from trinity.harness.module import Harness
 from trinity.harness.runner import ModuleFault, running
+from trinity.runtime.context import Context
+from trinity.runtime.journal import Address
 from trinity.stages.train.proposers.dossier import Dossier
 from trinity.stages.train.search.screening import schemas_in
 
-_MOST_CASES, _MISSES_SHOWN, _LINE_CHARS = 150, 12, 300
+MOST_CASES, MOST_SECONDS = 150, 60
+_MISSES_SHOWN, _LINE_CHARS = 12, 300
 
 
-@dataclass
-class _Tally:
-    right: set[str] = field(default_factory=set)
-    #: Each case that got another answer than the known one, with what the modules did.
-    missed: list[tuple[SolvedCase, str]] = field(default_factory=list)
+class Rehearsal(Record):
+    report: str = ""
+    #: The ids of the cases that it quotes.
+    shown: tuple[str, ...] = ()
 
 
-async def rehearse(sandbox: Sandbox, dossier: Dossier, old: Harness, new: Harness) -> str:
-    """Say how often the act modules of `new` give the known answer, and which cases they miss. "" if it has none."""
-    if (schema := _shared_schema(dossier)) is None:
+class _Outcome(NamedTuple):
+    is_right: bool = False
+    #: What the modules did. "" if they left the case to the model, or asked it.
+    did: str = ""
+
+
+async def rehearse(context: Context, address: Address, dossier: Dossier, old: Harness, new: Harness) -> str:
+    """Say how often the act modules of `new` give the known answer, and which cases they miss. "" if they give none.
+
+    It is recorded, since the clock decides how far it gets.
+    """
+    if not any(module.hook == "act" for module in new.modules) or (schema := _shared_schema(dossier)) is None:
         return ""
-    # The last cases are those that races use least.
-    cases = [each for each in dossier.bank.cases if not (each.before or each.model_written)][-_MOST_CASES:]
-    now = await _tally(sandbox, new, cases, schema)
-    if not (decided := len(now.right) + len(now.missed)):
-        return ""
-    lines = [
-        f"Of {len(cases)} solved cases, each left out of the examples in its turn, the act modules decide {decided} "
-        f"without the model, and give exactly the known answer in {len(now.right)}."
-    ]
-    if (before := await _tally(sandbox, old, cases, schema)).right:
-        lines[0] += (
-            f" The base gives it in {len(before.right)}: "
-            f"{len(now.right - before.right)} are gained and {len(before.right - now.right)} lost."
-        )
-    for case, did in now.missed[:_MISSES_SHOWN]:
-        dossier.shown.add(case.case)
-        known = clip(compact(case.answer), _LINE_CHARS)
-        lines.append(f"- On {legible(clip(case.text, _LINE_CHARS))}: {clip(did, _LINE_CHARS)}; known: {known}")
-    return "\n".join(lines)
+    work = partial(_rehearsal, context.sandbox, dossier, old, new, schema)
+    rehearsal = await context.journal.once("rehearsal", address, Rehearsal, work)
+    dossier.shown.update(rehearsal.shown)
+    return rehearsal.report
 
 
 def _shared_schema(dossier: Dossier) -> JsonObject | None:
@@ -55,20 +53,41 @@ def _shared_schema(dossier: Dossier) -> JsonObject | None:
     return schemas[0] if is_text and len({*map(compact, schemas)}) == 1 else None
 
 
-async def _tally(sandbox: Sandbox, harness: Harness, cases: list[SolvedCase], schema: JsonObject) -> _Tally:
-    tally, acting = _Tally(), [module for module in harness.modules if module.hook == "act"]
-    harness = Harness(modules=tuple(acting), examples=harness.examples)
-    for case in cases if acting else ():
-        async with running(harness, sandbox, case.case) as runner:
-            await runner.advise(Observation(text=case.text), schema)
-            try:
-                action, notes = await runner.act()
-                did = notes[0].text if notes else ""
-            except ModuleFault as fault:
-                action, did = None, str(fault)
-        if did and not runner.services.asks_in_step:
-            if action == case.answer:
-                tally.right.add(case.case)
-            else:
-                tally.missed.append((case, did))
-    return tally
+async def _rehearsal(sandbox: Sandbox, dossier: Dossier, old: Harness, new: Harness, schema: JsonObject) -> Rehearsal:
+    # The last cases are those that races use least.
+    cases = [each for each in reversed(dossier.bank.cases) if not (each.before or each.model_written)][:MOST_CASES]
+    end, played = time.monotonic() + MOST_SECONDS, []
+    for case in cases:
+        played.append((case, await _act(sandbox, old, case, schema), await _act(sandbox, new, case, schema)))
+        if time.monotonic() >= end:
+            break
+    if not (decided := sum(bool(now.did) for _, _, now in played)):
+        return Rehearsal()
+    before, after = ({case.case for case, *both in played if both[side].is_right} for side in (0, 1))
+    lines = [
+        f"Of {len(played)} solved cases, each left out of the examples in its turn, the act modules decide {decided} "
+        f"without the model, and give exactly the known answer in {len(after)}."
+    ]
+    if before:
+        lines += [
+            f"The base gives it in {len(before)}: {len(after - before)} are gained and {len(before - after)} lost."
+        ]
+    if len(played) < len(cases):
+        lines += [f"The modules are slow: {MOST_SECONDS} s were too few for all {len(cases)} cases."]
+    missed = [(case, now.did) for case, _, now in played if now.did and not now.is_right][:_MISSES_SHOWN]
+    for case, did in missed:
+        known = clip(compact(case.answer), _LINE_CHARS)
+        lines.append(f"- On {legible(clip(case.text, _LINE_CHARS))}: {clip(did, _LINE_CHARS)}; known: {known}")
+    return Rehearsal(report="\n".join(lines), shown=tuple(case.case for case, _ in missed))
+
+
+async def _act(sandbox: Sandbox, harness: Harness, case: SolvedCase, schema: JsonObject) -> _Outcome:
+    acting = Harness(modules=tuple(each for each in harness.modules if each.hook == "act"), examples=harness.examples)
+    async with running(acting, sandbox, case.case) as runner:
+        await runner.advise(Observation(text=case.text), schema)
+        try:
+            action, notes = await runner.act()
+            outcome = _Outcome(action == case.answer, notes[0].text) if notes else _Outcome()
+        except ModuleFault as fault:
+            outcome = _Outcome(did=str(fault))
+    return _Outcome() if runner.services.asks_in_step else outcome
