@@ -69,7 +69,7 @@ async def play(options, plan, actor, count, open_member=embedded_actor) -> None:
         elif options.step == "team":
             stack.enter_context(locked(out / "team"))
             others = {name: each.model for name, each in plan.team.members.items() if each.model != plan.actor.model}
-            models = {name: open_member(ActorPlan(model=model, int8=False)) for name, model in others.items()}
+            models = {name: open_member(ActorPlan(model=model, int8=plan.actor.int8)) for name, model in others.items()}
             for model in models.values():
                 stack.push_async_callback(model.close)
             await run_team(benches, models, out)

@@ -3,7 +3,7 @@
 #include <math.h>
 #include <stdint.h>
 
-enum { BLOCK = 64, STEPS = BLOCK / 4, PANEL = 16, ROWS = 5, ROWS_AT_ONCE = 100, HEAD = 64, MOST_CONTEXT = 8192 };
+enum { BLOCK = 64, STEPS = BLOCK / 4, PANEL = 16, ROWS = 5, ROWS_AT_ONCE = 100, HEAD = 64 };
 
 // Multiplies each block by a Hadamard matrix in place, and gives the least scale that keeps it within both limits.
 void rotate(__m256_u *blocks, float *scales, int count, int largest, int longest) {
@@ -84,12 +84,11 @@ void linear(const uint8_t *inputs, const float *scales, const __m256i *weights, 
 // Each row looks at `lengths[row]` slots, which are listed in `paths` from `starts[row]`.
 void attend(const __m256_u *queries, const uint16_t *all_keys, const uint16_t *all_values, const int *paths,
             const int *starts, const int *lengths, __m256_u *out, int count, int heads, int key_heads, int slots) {
-    float weights[MOST_CONTEXT];
     for (int each = 0; each < heads * count; each++, queries += HEAD / 8, out += HEAD / 8) {
         const long own = (long)(each / count * key_heads / heads) * slots * HEAD;
         const uint16_t *keys = all_keys + own, *values = all_values + own;
         const int *path = paths + starts[each % count], length = lengths[each % count];
-        float largest = -1e30f, total = 0;
+        float weights[length], largest = -1e30f, total = 0;
         for (int t = 0; t < length; t++) {
             __m256 dot = {0};
             SOON(keys, t);

@@ -19,7 +19,6 @@ from transformers import AttentionInterface
 _BLOCK, _PANEL, _HEAD, _ZERO, _LOOKAHEAD = 64, 16, 64, 64, 8
 #: The largest number, and the greatest length of 32 of them. Rounding adds up to 2.83 to a length.
 _INPUTS, _WEIGHTS = (63, 125), (127, 252)
-_ATTENTION = "trinity_int8"
 
 
 @cache
@@ -72,7 +71,9 @@ class _Attention:
     def __init__(self, slots: int):
         self._slots, self._layers, self._packing, self._paths = slots, {}, None, ()
 
-    def __call__(self, module, query, key, value, _, *, packing, scaling, **__):
+    def __call__(self, module, query, key, value, _, *, packing, scaling, **options):
+        if key.shape[-1] != _HEAD or options.get("sliding_window"):
+            raise ValueError(f"int8 needs full attention, with heads of {_HEAD} numbers")
         if packing is not self._packing:
             self._packing, self._paths = packing, _paths(packing.runs)
         if module.layer_idx not in self._layers:
@@ -96,9 +97,6 @@ def _paths(runs):
 
 def quantise(network: nn.Module, slots: int) -> None:
     """For a network that the engine will run with this many slots."""
-    config = network.config
-    if config.head_dim != _HEAD or config.max_position_embeddings > 8192 or getattr(config, "sliding_window", None):
-        raise ValueError("int8 needs heads of 64 numbers, full attention, and a context of 8,192 tokens at most")
     for module in [*network.modules()]:
         for name, child in [*module.named_children()]:
             if (
@@ -108,5 +106,5 @@ def quantise(network: nn.Module, slots: int) -> None:
             ):
                 setattr(module, name, Int8Linear(child))
                 child.weight = None
-    AttentionInterface.register(_ATTENTION, _Attention(slots))
-    network.config._attn_implementation = _ATTENTION
+    network.config._attn_implementation = name = f"trinity_int8_{id(network)}"
+    AttentionInterface.register(name, _Attention(slots))
