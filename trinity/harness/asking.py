@@ -18,19 +18,19 @@ from trinity.harness.examples import ExampleBank
 MODULE_ASKS_PER_STEP = 8
 SEARCHES_PER_CALL, MOST_EXAMPLES, MOST_ASK_TOKENS = 16, 5000, 4096
 _MOST_TURNS = 201
-_Text = Annotated[str, Field(max_length=100_000)]
+_PromptText = Annotated[str, Field(max_length=100_000)]
 _GUEST = Path(__file__).with_name("asking_guest.py").read_text()
 
 
 class ModuleQuestion(Record):
     #: A text, or a whole chat: the user's and the model's turns in alternation, with the user's first and last.
-    prompt: _Text | Annotated[list[_Text], Field(max_length=_MOST_TURNS)]
+    prompt: _PromptText | Annotated[list[_PromptText], Field(max_length=_MOST_TURNS)]
     reply_schema: JsonObject | None
     #: None is the agent's own limit.
     max_tokens: int | None = Field(ge=1, le=MOST_ASK_TOKENS)
     #: Ask without the episode so far.
     fresh: bool
-    system: _Text = ""
+    system: _PromptText = ""
 
     @model_validator(mode="after")
     def _is_a_chat(self) -> Self:

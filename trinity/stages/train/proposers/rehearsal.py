@@ -26,7 +26,7 @@ class Rehearsal(Record):
     shown: tuple[str, ...] = ()
 
 
-class _Outcome(NamedTuple):
+class _Acted(NamedTuple):
     is_right: bool = False
     #: What the modules did. "" if they left the case to the model, or asked it.
     did: str = ""
@@ -81,13 +81,13 @@ async def _rehearsal(sandbox: Sandbox, dossier: Dossier, old: Harness, new: Harn
     return Rehearsal(report="\n".join(lines), shown=tuple(case.case for case, _ in missed))
 
 
-async def _act(sandbox: Sandbox, harness: Harness, case: SolvedCase, schema: JsonObject) -> _Outcome:
+async def _act(sandbox: Sandbox, harness: Harness, case: SolvedCase, schema: JsonObject) -> _Acted:
     acting = Harness(modules=tuple(each for each in harness.modules if each.hook == "act"), examples=harness.examples)
     async with running(acting, sandbox, case.case) as runner:
         await runner.advise(Observation(text=case.text), schema)
         try:
             action, notes = await runner.act()
-            outcome = _Outcome(action == case.answer, notes[0].text) if notes else _Outcome()
+            outcome = _Acted(action == case.answer, notes[0].text) if notes else _Acted()
         except ModuleFault as fault:
-            outcome = _Outcome(did=str(fault))
-    return _Outcome() if runner.services.asks_in_step else outcome
+            outcome = _Acted(did=str(fault))
+    return _Acted() if runner.services.asks_in_step else outcome
