@@ -21,22 +21,8 @@ async def put_to_actor(model: Complete, step: Request, actions: Format, question
     schema, continues = question.reply_schema, not question.stands_alone
     for_action = continues and schema == step.turn.action_schema
     format_ = actions if for_action else None if schema is None else JsonFormat(schema, {})
-    if isinstance(question.prompt, list):
-        messages = chat_of(question.prompt)
-    else:
-        prompt = render(
-            __package__,
-            "ask",
-            prompt=question.prompt,
-            schema=None if for_action or schema is None else compact(schema),
-            calls_tools=continues and step.tools and not for_action,
-        )
-        *earlier, last = step.messages
-        # Added to the last message, so that the provider's cache of the episode serves this request too.
-        last = last.with_texts([*last.texts[:-1], f"{last.texts[-1].rstrip()}\n\n{prompt}"])
-        messages = (*earlier, last) if continues else (Message.user(prompt),)
     changes = {
-        "messages": messages,
+        "messages": _messages(step, question, for_action=for_action),
         "reply_schema": format_.reply_schema(modules_open=False) if format_ else None,
         "max_tokens": question.max_tokens or step.max_tokens,
         "fixed_limit": step.fixed_limit and not question.max_tokens,
@@ -53,6 +39,23 @@ async def put_to_actor(model: Complete, step: Request, actions: Format, question
         return None
     assert not isinstance(answer, Query)
     return answer
+
+
+def _messages(step: Request, question: ModuleQuestion, *, for_action: bool) -> tuple[Message, ...]:
+    if isinstance(question.prompt, list):
+        return chat_of(question.prompt)
+    prompt = render(
+        __package__,
+        "ask",
+        prompt=question.prompt,
+        schema=None if for_action or question.reply_schema is None else compact(question.reply_schema),
+        calls_tools=not question.fresh and step.tools and not for_action,
+    )
+    if question.fresh:
+        return (Message.user(prompt),)
+    *earlier, last = step.messages
+    # Added to the last message, so that the provider's cache of the episode serves this request too.
+    return (*earlier, last.with_texts([*last.texts[:-1], f"{last.texts[-1].rstrip()}\n\n{prompt}"]))
 
 
 def chat_of(turns: Sequence[str]) -> tuple[Message, ...]:

@@ -37,12 +37,17 @@ async def rehearse(context: Context, address: Address, dossier: Dossier, old: Ha
 
     It is recorded, since the clock decides how far it gets.
     """
-    if not any(module.hook == "act" for module in new.modules) or (schema := _shared_schema(dossier)) is None:
+    old, new = _acting_part(old), _acting_part(new)
+    if not new.modules or (schema := _shared_schema(dossier)) is None:
         return ""
     work = partial(_rehearsal, context.sandbox, dossier, old, new, schema)
     rehearsal = await context.journal.once("rehearsal", address, Rehearsal, work)
     dossier.shown.update(rehearsal.shown)
     return rehearsal.report
+
+
+def _acting_part(harness: Harness) -> Harness:
+    return Harness(modules=tuple(each for each in harness.modules if each.hook == "act"), examples=harness.examples)
 
 
 def _shared_schema(dossier: Dossier) -> JsonObject | None:
@@ -82,8 +87,7 @@ async def _rehearsal(sandbox: Sandbox, dossier: Dossier, old: Harness, new: Harn
 
 
 async def _act(sandbox: Sandbox, harness: Harness, case: SolvedCase, schema: JsonObject) -> _Acted:
-    acting = Harness(modules=tuple(each for each in harness.modules if each.hook == "act"), examples=harness.examples)
-    async with running(acting, sandbox, case.case) as runner:
+    async with running(harness, sandbox, case.case) as runner:
         await runner.advise(Observation(text=case.text), schema)
         try:
             action, notes = await runner.act()
