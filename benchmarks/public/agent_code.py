@@ -23,7 +23,7 @@ from trinity.harness.formats import JsonFormat
 from trinity.harness.middleware import ASKS_PER_STEP
 from trinity.harness.questions import chat_of
 
-#: It follows the agent's code, and makes a module of it. A module's `ask` has one text, so the chat travels as JSON.
+#: It follows the agent's code, and makes a module of it. The chat travels as JSON, for `_request` to read.
 _AS_MODULE = """
 
 def run(inputs, carry):
