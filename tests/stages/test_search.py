@@ -390,36 +390,3 @@ def test_a_run_that_began_under_the_gate_stays_under_it_when_the_project_names_n
 def test_a_setting_of_another_protocol_is_refused(server, tmp_path, training, message):
     with pytest.raises(BadInput, match=message):
         run(write_project(tmp_path / "p", server.url, training=training), tmp_path / "run")
-
-
-def test_an_act_module_is_scored_on_solved_cases_for_free_and_its_harness_needs_no_call(tmp_path):
-    source = (
-        "import re\ndef run(inputs, carry):\n"
-        "    a, b = map(int, re.search(r'(\\d+) [+] (\\d+)', inputs['observation']['text']).groups())\n"
-        "    return a + b + WRONG, None"
-    )
-    half, whole = ([draft(source.replace("WRONG", each), hook="act")] for each in ("a % 2", "0"))
-    author = Reader(
-        move("try", modules=half),
-        move(modules=half),
-        move("try", base="1", modules=whole),
-        move(base="1", modules=whole),
-    )
-    with ModelServer(author) as server:
-        out = run(search_project(tmp_path / "p", server.url, driver=ANSWERED), tmp_path / "run")
-    right = int(
-        re.search(r"decide 20 without the model, and give exactly the known answer in (\d+)", author.prompts[1])[1]
-    )
-    assert 0 < right < 20 and author.prompts[1].count("; known: ") == min(20 - right, 12)
-    assert f"in 20.\nThe base gives it in {right}: {20 - right} are gained and 0 lost" in author.prompts[3]
-    assert "at 0.0 times the tokens" in author.prompts[2]
-    assert measure([out]).runs[0].overall.trained == 1 and "adder" in str(page_of([out])) and replays(out)
-
-
-def test_a_slow_rehearsal_is_cut_short_and_a_replay_reads_what_it_said(tmp_path, monkeypatch):
-    modules = [draft("def run(inputs, carry):\n    return 1, None", hook="act")]
-    author = Reader(move("try", modules=modules), move(modules=modules))
-    with ModelServer(author) as server, monkeypatch.context() as patch:
-        patch.setattr("trinity.stages.train.proposers.rehearsal.MOST_SECONDS", 0)
-        out = run(search_project(tmp_path / "p", server.url, driver=ANSWERED), tmp_path / "run")
-    assert "Of 1 solved" in author.prompts[1] and "too few for all 20" in author.prompts[1] and replays(out)

@@ -8,6 +8,7 @@ from trinity.core.driver import Observation
 from trinity.core.sandbox import Sandbox
 from trinity.core.text import clip
 from trinity.harness.examples import ExampleBank
+from trinity.harness.fitting import Fit
 from trinity.harness.module import Harness, Module
 from trinity.harness.runner import ModuleFault, running
 from trinity.runtime.artifacts import Artifacts
@@ -57,7 +58,10 @@ class DryRun:
         """Describe a crash or non-deterministic output, which would break resume and replay. None if neither occurs."""
         for episode in episodes:
             try:
-                if await self._once(module, episode) != await self._run(module, episode):
+                said = await self._once(module, episode)
+                if "fitted" in module.inputs and episode is episodes[0]:
+                    Fit(module.source, module.parameters, self._examples, episode.case.id).forget()
+                if said != await self._run(module, episode):
                     return "it says other things when it is run again; use no clock and no unseeded chance"
             except ModuleFault as fault:
                 return str(fault)

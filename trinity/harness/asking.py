@@ -1,4 +1,4 @@
-"""The host's side of a module's `ask` and `examples`."""
+"""The host's side of a module's `ask`, `examples` and `fitted`."""
 
 import random
 from collections.abc import Awaitable, Callable
@@ -13,6 +13,7 @@ from trinity.core.sandbox import Cell, SandboxFault
 from trinity.core.schemas import require_schema
 from trinity.core.text import explain
 from trinity.harness.examples import ExampleBank
+from trinity.harness.fitting import Fit
 
 #: For all of a harness's modules together.
 MODULE_ASKS_PER_STEP = 8
@@ -77,6 +78,8 @@ class ModuleServices:
         """Like `Cell.run`. Raises SandboxFault, and whatever asking the actor raises."""
         answers: list[JsonValue] = []
         searches = 0
+        if "fitted" in inputs:
+            inputs = inputs | {"fitted": await Fit(source, inputs["parameters"], self._bank, self._case).result(cell)}
         while True:
             result, new_carry = await cell.run(_GUEST, inputs | {"(source)": source, "(answers)": answers}, carry)
             if not isinstance(result, dict):
@@ -93,9 +96,7 @@ class ModuleServices:
                 raise SandboxFault(f"was stopped: it may search the examples {SEARCHES_PER_CALL} times a call")
             else:
                 found = self._bank.search(call.text, call.most, self._case) if self._bank else []
-                answers.append(
-                    [each.model_dump(mode="json", exclude={"case"}) | {"similarity": x} for each, x in found]
-                )
+                answers.append([each.shown() | {"similarity": similarity} for each, similarity in found])
 
 
 def _read_call(call: JsonValue) -> ModuleQuestion | ExampleQuery:

@@ -1,9 +1,11 @@
-"""What runs around a module that uses `ask` or `examples`, in the sandbox. It imports nothing of Trinity's.
+"""What runs around a module that uses `ask`, `examples` or `fitted`, in the sandbox. It imports nothing of Trinity's.
 
 The sandbox cannot call out. So the module is stopped at its first call that has no answer yet, and the host runs it
 again from the start with one more answer.
 """
 
+import base64
+import pickle
 from typing import Any
 
 
@@ -30,6 +32,8 @@ def run(inputs: dict[str, Any], carry: Any) -> tuple[Any, Any]:
         return call("examples", text=text, most=most)
 
     inputs |= {function.__name__: function for function in (ask, examples) if function.__name__ in inputs}
+    if "fitted" in inputs:
+        inputs["fitted"] = pickle.loads(base64.b64decode(inputs["fitted"]))
     module: dict[str, Any] = {"__name__": "module"}
     try:
         exec(compile(source, "module", "exec"), module)

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 from pydantic import Field, JsonValue
 
-from trinity.core.data import Record, digest
+from trinity.core.data import JsonObject, Record, digest
 
 _GRAM = 4
 _INDEXES_KEPT = 8
@@ -26,6 +26,10 @@ class SolvedCase(Record):
     #: It is a generated case, whose text and answer a model wrote.
     model_written: bool = Field(default=False, exclude_if=lambda written: not written)
 
+    def shown(self) -> JsonObject:
+        """As a module sees it."""
+        return self.model_dump(mode="json", exclude={"case"})
+
 
 class ExampleBank(Record):
     cases: tuple[SolvedCase, ...]
@@ -33,6 +37,10 @@ class ExampleBank(Record):
     @cached_property
     def id(self) -> str:
         return digest(self.as_json())
+
+    @cached_property
+    def case_ids(self) -> frozenset[str]:
+        return frozenset(each.case for each in self.cases)
 
     def search(self, text: str, most: int, excluded: str | None = None) -> list[tuple[SolvedCase, float]]:
         """Return the cases that are most like `text` with their similarity, without the one whose id is `excluded`."""

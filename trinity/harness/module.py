@@ -18,7 +18,7 @@ Kind = Literal["perception", "memory", "inference", "planning", "orchestration",
 BasicHook = Literal["advise", "tool", "veto", "prompt"]
 Hook = Literal[BasicHook, "repair", "trim", "act"]
 BasicInput = Literal["observation", "action_schema", "last_action", "history", "proposal", "query", "images"]
-Input = Literal[BasicInput, "reply", "problem", "messages", "ask", "examples"]
+Input = Literal[BasicInput, "reply", "problem", "messages", "ask", "examples", "fitted"]
 
 
 class Hashed(Record):
@@ -79,8 +79,12 @@ class Module(Hashed):
         return "ask" in self.inputs
 
     @property
+    def reads_examples(self) -> bool:
+        return "examples" in self.inputs or "fitted" in self.inputs
+
+    @property
     def calls_host(self) -> bool:
-        return self.asks or "examples" in self.inputs
+        return self.asks or self.reads_examples
 
 
 class Harness(Hashed):
@@ -94,7 +98,7 @@ class Harness(Hashed):
     own_prompt: str | None = Field(default=None, exclude_if=lambda text: text is None)
     #: New descriptions, by "tool" or "tool.argument".
     tool_descriptions: dict[str, str] = Field(default_factory=dict, exclude_if=lambda texts: not texts)
-    #: What a module's `examples` searches.
+    #: What a module's `examples` searches, and its `fit` learns from.
     examples: ExampleBank | None = Field(default=None, exclude_if=lambda bank: bank is None, repr=False)
 
     @cached_property
@@ -115,7 +119,7 @@ class Harness(Hashed):
 
     @property
     def searches_examples(self) -> bool:
-        return any("examples" in module.inputs for module in self.modules)
+        return any(module.reads_examples for module in self.modules)
 
     @property
     def label(self) -> str:

@@ -33,17 +33,21 @@ class Authors:
         earlier: Sequence[Message] = (),
         purpose: str | None = None,
         may_miss: bool = False,
+        rewordable: bool = False,
     ) -> T | None:
         """Ask after the `earlier` messages, and return the answer or None. Raises Halted when too many get none.
 
         `images` may be hashes. Give a `purpose` to requests that the stage is useless without, however well others
         are answered. With `may_miss`, a whole reply that misses its schema is a result and no fault of the set-up.
+        With `rewordable`, a resume takes the reply to an earlier release's prompt, so the caller must check the answer.
         """
         address, asks = address.at(role=role), 0
 
         async def complete(request: Request) -> Reply:
             nonlocal asks
             here = address.at(ask=(asks := asks + 1))
+            if rewordable:
+                self._journal.rewordable.add(here)
             return await failing_again(self._journal, here, lambda: self._call(here, role, request))
 
         async def record(unusable: UnusableReply) -> None:

@@ -117,6 +117,8 @@ class Calls:
             return Reply.model_validate(recorded["reply"])
         if ("reply", address) in self._journal.carried_over:
             return None
+        if address in self._journal.rewordable and not self._journal.replaying:
+            return Reply.model_validate(recorded["reply"])
         raise self._budget.stop(_mismatch(address, call["request"], shape))
 
     def _shape(self, callee: Callee, request: Request) -> JsonObject:

@@ -40,6 +40,8 @@ class Journal:
         self.entries: dict[tuple[str, str], str] = {}
         #: The entries from before a halt. Such a reply may be for a request that is no longer made.
         self.carried_over: set[tuple[str, str]] = set()
+        #: The addresses at which a recorded reply stands, even if its request is now worded otherwise.
+        self.rewordable: set[str] = set()
         self._under: dict[str, set[tuple[str, str]]] = defaultdict(set)
         for seq, kind, text, _, _ in known:
             if kind == "begin":

@@ -81,7 +81,7 @@ def changes_of(
                     authors=authors,
                     evidence=next((each.evidence for each in gates if each.kept and each.module == name), ()),
                     examples=len(harness.examples.cases)
-                    if module and harness.examples and "examples" in module.inputs
+                    if module and harness.examples and module.reads_examples
                     else 0,
                 )
             found[key].tasks.append(task)

@@ -47,11 +47,10 @@ class Dossier:
         self.shown.update(episode.case.id for episode in episodes)
 
     def with_examples(self, old: Harness, new: Harness) -> Harness:
-        """Give `new` its examples: the latest if a module that searches them has changed, and else those of `old`."""
+        """Give `new` its examples: the latest if a module that reads them has changed, and else those of `old`."""
         parts = parts_of(new)
         renewed = any(
-            isinstance(part := parts.get(name), Module) and "examples" in part.inputs
-            for name in changed_parts(old, new)
+            isinstance(part := parts.get(name), Module) and part.reads_examples for name in changed_parts(old, new)
         )
         return harness_of(parts, self.bank if renewed else old.examples)
 

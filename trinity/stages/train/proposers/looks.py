@@ -68,9 +68,14 @@ class Desk:
         return f"Episode {number} (candidate {self._dossier.episodes[number - 1][0].number}, {fate}{where})"
 
     def failures(self) -> list[tuple[str, list[int]]]:
-        """The commonest ways in which practice episodes were lost, each with the numbers of its episodes."""
-        kinds = defaultdict(list)
-        for number, (_, episode) in enumerate(self._dossier.episodes, 1):
+        """The commonest ways in which cases are still lost, each with the numbers of its episodes.
+
+        A case counts once: by the leader's last episode on it, or else by the last of any candidate.
+        """
+        kinds, latest = defaultdict(list), {}
+        for _, episode in sorted(self._dossier.episodes, key=lambda pair: pair[0] is self._dossier.leader):
+            latest[episode.task, episode.case.id] = episode
+        for number, episode in sorted((self._numbers[each.address], each) for each in latest.values()):
             if episode.value < 1:
                 feedback = next((step.feedback for step in reversed(episode.steps) if step.feedback), None)
                 kinds[clip(one_line(feedback or episode.reason), _LINE_CHARS)].append(number)

@@ -8,6 +8,7 @@ from trinity.core.text import clip
 from trinity.harness.agent import DEFAULT_SYSTEM_PROMPT
 from trinity.harness.asking import MODULE_ASKS_PER_STEP, MOST_EXAMPLES, SEARCHES_PER_CALL
 from trinity.harness.catalogue import starters
+from trinity.harness.fitting import FOLDS, MOST_FITTED_MB
 from trinity.harness.middleware import TOOL_CALLS_PER_STEP
 from trinity.harness.runner import MAX_NOTE_CHARS
 from trinity.runtime.context import Context
@@ -16,7 +17,7 @@ from trinity.stages.analyse.effort import CHARS_PER_TOKEN
 from trinity.stages.train.proposers.dossier import Dossier, Suggestion
 from trinity.stages.train.proposers.drafts import AuthorMove, Look, drafted
 from trinity.stages.train.proposers.looks import Desk
-from trinity.stages.train.proposers.rehearsal import rehearse
+from trinity.stages.train.proposers.rehearsal import Rehearsals
 from trinity.stages.train.search.archive import SearchCandidate
 
 MOST_TURNS = 8
@@ -25,7 +26,7 @@ _CANDIDATES_LISTED = 40
 
 async def read_and_write(context: Context, address: Address, dossier: Dossier) -> Suggestion | None:
     """Return the change that the author submits. One that fails its checks goes back to it while turns are left."""
-    project, desk = context.project, Desk(context.project, dossier)
+    project, desk, rehearsals = context.project, Desk(context.project, dossier), Rehearsals(context, dossier)
     room = project.authoring.reading_tokens * CHARS_PER_TOKEN
     bases = {str(each.number): each for each in dossier.standings.candidates}
     wanted = AuthorMove.within(bases=bases, code_chars=project.authoring.code_chars)
@@ -40,6 +41,7 @@ async def read_and_write(context: Context, address: Address, dossier: Dossier) -
             images=images,
             earlier=earlier,
             purpose="change the harness",
+            rewordable=True,
         )
         if move is None or move.action == "stop":
             break
@@ -53,9 +55,7 @@ async def read_and_write(context: Context, address: Address, dossier: Dossier) -
             if problem is None and move.action == "submit":
                 break
             trial = (
-                await _tried(context, address.at(turn=turn), dossier, desk, draft)
-                if draft and left and not problem
-                else ""
+                await _tried(address.at(turn=turn), rehearsals, desk, draft) if draft and left and not problem else ""
             )
             answers.append(
                 f"## Your change\n{f'It cannot be used: {problem}.' if problem else 'It passes the checks.'}\n{trial}"
@@ -71,9 +71,11 @@ async def read_and_write(context: Context, address: Address, dossier: Dossier) -
     return suggestion
 
 
-async def _tried(context: Context, address: Address, dossier: Dossier, desk: Desk, draft: Suggestion) -> str:
+async def _tried(address: Address, rehearsals: Rehearsals, desk: Desk, draft: Suggestion) -> str:
     old, new = draft.parent.harness, draft.harness
-    return await rehearse(context, address, dossier, old, new) or await desk.trial(old, new)
+    scored = await rehearsals.report(address, old, new)
+    unscored = new.model_copy(update={"modules": [each for each in new.modules if not (scored and each.hook == "act")]})
+    return "\n".join(filter(None, [scored, await desk.trial(old, unscored)]))
 
 
 async def _checked(
@@ -128,6 +130,8 @@ def _opening(context: Context, dossier: Dossier, desk: Desk, room: int) -> str:
             "asks": MODULE_ASKS_PER_STEP,
             "examples": MOST_EXAMPLES,
             "searches": SEARCHES_PER_CALL,
+            "folds": FOLDS,
+            "fitted_mb": MOST_FITTED_MB,
             "tool_calls": TOOL_CALLS_PER_STEP,
             "note_chars": MAX_NOTE_CHARS,
         },

@@ -16,7 +16,9 @@ from trinity.runtime.journal import Address
 from trinity.stages.train.proposers.dossier import Dossier
 from trinity.stages.train.search.screening import schemas_in
 
-MOST_CASES, MOST_SECONDS = 150, 60
+MOST_CASES, MOST_SECONDS = 600, 60
+#: With fewer cases than this in that time, the author is told why.
+_ENOUGH_CASES = 100
 _MISSES_SHOWN, _LINE_CHARS = 12, 300
 
 
@@ -32,18 +34,41 @@ class _Acted(NamedTuple):
     did: str = ""
 
 
-async def rehearse(context: Context, address: Address, dossier: Dossier, old: Harness, new: Harness) -> str:
-    """Say how often the act modules of `new` give the known answer, and which cases they miss. "" if they give none.
+class Rehearsals:
+    """Those of one proposal. A harness plays a case once, however many drafts are compared with it."""
 
-    It is recorded, since the clock decides how far it gets.
-    """
-    old, new = _acting_part(old), _acting_part(new)
-    if not new.modules or (schema := _shared_schema(dossier)) is None:
-        return ""
-    work = partial(_rehearsal, context.sandbox, dossier, old, new, schema)
-    rehearsal = await context.journal.once("rehearsal", address, Rehearsal, work)
-    dossier.shown.update(rehearsal.shown)
-    return rehearsal.report
+    def __init__(self, context: Context, dossier: Dossier) -> None:
+        self._context, self._dossier = context, dossier
+        self._acted: dict[tuple[str, str], _Acted] = {}
+
+    async def report(self, address: Address, old: Harness, new: Harness) -> str:
+        """Say how often the act modules of `new` give the known answer, and what they miss. "" if they give none.
+
+        It is recorded, since the clock decides how far it gets.
+        """
+        old, new = _acting_part(old), _acting_part(new)
+        if not new.modules or (schema := _shared_schema(self._dossier)) is None:
+            return ""
+        work = partial(self._rehearse, old, new, schema)
+        rehearsal = await self._context.journal.once("rehearsal", address, Rehearsal, work)
+        self._dossier.shown.update(rehearsal.shown)
+        return rehearsal.report
+
+    async def _rehearse(self, old: Harness, new: Harness, schema: JsonObject) -> Rehearsal:
+        # The last cases are those that races use least.
+        solved = reversed(self._dossier.bank.cases)
+        cases = [each for each in solved if not (each.before or each.model_written)][:MOST_CASES]
+        end, played = time.monotonic() + MOST_SECONDS, []
+        for case in cases:
+            played.append((case, await self._once(old, case, schema), await self._once(new, case, schema)))
+            if time.monotonic() >= end:
+                break
+        return _summary(played, len(cases))
+
+    async def _once(self, harness: Harness, case: SolvedCase, schema: JsonObject) -> _Acted:
+        if (key := (harness.id, case.case)) not in self._acted:
+            self._acted[key] = await _act(self._context.sandbox, harness, case, schema)
+        return self._acted[key]
 
 
 def _acting_part(harness: Harness) -> Harness:
@@ -58,14 +83,7 @@ def _shared_schema(dossier: Dossier) -> JsonObject | None:
     return schemas[0] if is_text and len({*map(compact, schemas)}) == 1 else None
 
 
-async def _rehearsal(sandbox: Sandbox, dossier: Dossier, old: Harness, new: Harness, schema: JsonObject) -> Rehearsal:
-    # The last cases are those that races use least.
-    cases = [each for each in reversed(dossier.bank.cases) if not (each.before or each.model_written)][:MOST_CASES]
-    end, played = time.monotonic() + MOST_SECONDS, []
-    for case in cases:
-        played.append((case, await _act(sandbox, old, case, schema), await _act(sandbox, new, case, schema)))
-        if time.monotonic() >= end:
-            break
+def _summary(played: list[tuple[SolvedCase, _Acted, _Acted]], cases: int) -> Rehearsal:
     if not (decided := sum(bool(now.did) for _, _, now in played)):
         return Rehearsal()
     before, after = ({case.case for case, *both in played if both[side].is_right} for side in (0, 1))
@@ -77,8 +95,10 @@ async def _rehearsal(sandbox: Sandbox, dossier: Dossier, old: Harness, new: Harn
         lines += [
             f"The base gives it in {len(before)}: {len(after - before)} are gained and {len(before - after)} lost."
         ]
-    if len(played) < len(cases):
-        lines += [f"The modules are slow: {MOST_SECONDS} s were too few for all {len(cases)} cases."]
+    if len(played) < min(cases, _ENOUGH_CASES):
+        lines += [
+            f"{MOST_SECONDS} s were too few for all {cases} cases. Slowness costs no points within the time limit."
+        ]
     missed = [(case, now.did) for case, _, now in played if now.did and not now.is_right][:_MISSES_SHOWN]
     for case, did in missed:
         known = clip(compact(case.answer), _LINE_CHARS)

@@ -17,14 +17,14 @@ def parts_of(harness: Harness) -> HarnessParts:
 
 
 def harness_of(parts: Mapping[str, str | Module | None], examples: ExampleBank | None) -> Harness:
-    """Assemble a harness. It gets the examples only if a module searches them."""
+    """Assemble a harness. It gets the examples only if a module reads them."""
     modules = sorted((each for each in parts.values() if isinstance(each, Module)), key=lambda each: each.id)
     texts = {name: text for name, text in sorted(parts.items()) if isinstance(text, str)}
     return Harness(
         modules=tuple(modules),
         system_prompt=texts.pop(SYSTEM_PROMPT, None),
         tool_descriptions={name.removeprefix(TOOL): text for name, text in texts.items()},
-        examples=examples if any("examples" in module.inputs for module in modules) else None,
+        examples=examples if any(module.reads_examples for module in modules) else None,
     )
 
 
