@@ -8,6 +8,7 @@ import subprocess
 import httpx2
 import pytest
 
+import trinity
 from tests.support import projects
 from tests.support import shop_agents as agents
 from tests.support.projects import rows, run, write_project
@@ -85,6 +86,12 @@ def test_the_proxy_needs_a_key_beyond_loopback_and_a_named_model(exporting):
     open_to_all, unnamed = (projects.trinity("proxy", exporting(), *more) for more in (["--host", "0.0.0.0"], []))
     assert open_to_all.returncode == 2 and "set the variable TRINITY_PROXY_KEY" in open_to_all.stderr
     assert unnamed.returncode == 2 and "was tested with m, and not with" in unnamed.stderr
+
+
+@pytest.mark.parametrize(("model", "warned"), [("m", False), ("stronger", True)])
+def test_loading_an_export_for_another_model_logs_a_warning(exporting, shop, caplog, model, warned):
+    trinity.load(exporting(), shop.table() | {"model": model}).close()
+    assert ("was tested with m, and not with" in caplog.text) == warned
 
 
 def test_an_agent_with_calls_in_any_order_sees_no_real_key_and_replays(agent_project, shop, tmp_path, monkeypatch):

@@ -3,7 +3,6 @@
 import logging
 import os
 import signal
-import sys
 import threading
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -24,14 +23,11 @@ _KEY, _LEAST_CHARS = "TRINITY_PROXY_KEY", 16
 def serve_export(export: Path, task: str | None, model: str | None, project: Path | None, host: str, port: int) -> None:
     if model and project:
         raise BadInput("Choose one of --model and --project.")
-    key, actor = _key(host), read_export(export).actor
+    key, stored = _key(host), read_export(export)
     loaded, folder = load_project(project, trains=False) if project else (None, Path.cwd())
     config = loaded.model_for("actor") if loaded else model_from_variables(model)
-    if config.model != actor.get("model"):
-        problem = f"The harness was tested with {actor.get('model')}, and not with {config.model}."
-        if not (model or project or os.environ.get("TRINITY_MODEL")):
-            raise BadInput(f"{problem} Name the model with --project, --model or the TRINITY_* variables.")
-        print(f"Warning: {printable(problem)}", file=sys.stderr)
+    if (problem := stored.untested_with(config.model)) and not (model or project or os.environ.get("TRINITY_MODEL")):
+        raise BadInput(f"{problem} Name the model with --project, --model or the TRINITY_* variables.")
     url = urlsplit((config.provider in SERVICES and url_of(config)) or "")
     if url.port == port and is_loopback(url.hostname or ""):
         raise BadInput(

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import logging
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -18,8 +19,9 @@ from trinity.core.errors import BadInput, TrinityError
 from trinity.core.model import Reply, Request
 from trinity.core.network import ModelAccess
 from trinity.core.replies import ReplyFormat
+from trinity.core.text import printable
 from trinity.core.tools import with_tools
-from trinity.deploy.clients import ModelChoice, open_client
+from trinity.deploy.clients import ModelChoice, config_of, open_client
 from trinity.deploy.proxy import proxy
 from trinity.harness import router as routes
 from trinity.harness.agent import Agent
@@ -37,7 +39,12 @@ def load(folder: str | os.PathLike[str], model: ModelChoice = None, *, router: M
     A model is a table like those under [models], a name as for TRINITY_MODEL, or a function from a request to its
     reply. With None, the TRINITY_* variables choose.
     """
-    return TrainedAgent(read_export(Path(folder)), model, router)
+    export = read_export(Path(folder))
+    if not callable(model) and (problem := export.untested_with(config_of(model).model)):
+        # Logged, since `warnings` would stop a program that treats them as errors.
+        advice = "It can harm another model; `trinity evaluate` tests it."
+        logging.getLogger("trinity").warning("Warning: %s %s", printable(problem), advice)
+    return TrainedAgent(export, model, router)
 
 
 class _Resources:

@@ -56,6 +56,11 @@ class Export(Record):
         chosen = [each for each in [*self.routing.candidates, NONE] if known and each.harness.id == known.harness]
         return (chosen[0], known.skill) if known and chosen else None
 
+    def untested_with(self, model: str | None) -> str | None:
+        """A warning, unless `model` is the actor that it was tested with."""
+        tested = self.actor.get("model")
+        return None if model == tested else f"The harness was tested with {tested}, and not with {model}."
+
     def modules(self) -> list[Module]:
         """The latest version of each module, marked as belonging to the export and not to a node."""
         every = [module for candidate in self.routing.candidates for module in candidate.harness.modules]
