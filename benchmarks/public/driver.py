@@ -6,7 +6,8 @@ from trinity.core.driver import Driver, Observation, Receipt, Session
 
 
 def task_table(bench: Bench) -> dict:
-    return {"id": bench.task.name, "driver": "public", "description": bench.brief, "split": "split", "action_budget": 1}
+    name = bench.task.name
+    return {"id": name, "driver": f"public_{name}", "description": bench.brief, "split": "split", "action_budget": 1}
 
 
 class PublicDriver(Driver):

@@ -143,6 +143,7 @@ class Environments:
 
     def adopt(self, task: Task, driver: OwnAgent) -> None:
         """Let a task use a driver that lives in this process."""
+        assert task.driver not in self._adopted, f"another task already has a driver named {task.driver}"
         self._adopted[task.driver] = InProcess(driver, self._seconds)
 
     async def catalogue(self, driver: str) -> Catalogue:
