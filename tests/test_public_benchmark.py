@@ -164,6 +164,21 @@ def test_the_team_is_compared_with_its_best_member_and_with_a_leader_that_only_r
     assert actor.asked and not {*actor.asked} & {*run.actor.asked}
 
 
+def test_a_team_plays_each_tasks_own_cases(run, tmp_path):
+    (run.data / "gsm8k").mkdir()
+    for name in ("train-first-1000", "test"):
+        rows = [json.dumps({"question": f"Sum {n} of {name}?", "answer": "So. #### 7"}) for n in range(40)]
+        (run.data / "gsm8k" / f"{name}.jsonl").write_text("\n".join(rows))
+    team = {"sealed_cases": 8, "coordinator": {"generations": 1, "population": 4}}
+    tasks = run.plan.tasks | {"gsm8k": read_plan(PLAN).tasks["gsm8k"].model_copy(update=SIZES)}
+    plan, actor = run.plan.model_copy(update={"team": run.plan.team.model_copy(update=team), "tasks": tasks}), Actor()
+    with word_counts_as_states():
+        asyncio.run(
+            play(parse(["team", str(tmp_path), "--data", str(run.data)]), plan, actor, count, lambda _: Actor())
+        )
+    assert {("bank" in text, "Ticket" in text) for text in actor.asked} == {(True, True), (False, False)}
+
+
 def test_a_run_does_not_go_on_under_another_plan(run):
     with pytest.raises(BadInput, match="another plan"):
         run.step("run", run.plan.model_copy(update={"seed": 1}))
