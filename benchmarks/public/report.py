@@ -152,7 +152,8 @@ def _team(plan: Plan, arms: list[TeamPoint]) -> list[str]:
     best = max((arm for arm in arms if arm.name in plan.team.members), key=success)
     routers = {arm.name: arm for arm in arms if arm.training == ROUTER}
     header = ["arm", *best.won, "all", f"against {best.name}", "dollars per 1,000", "Thinker and Verifier turns a case"]
-    return ["", "## Team", "", *_markdown([*header, f"against {ROUTER}"], map(row, arms))]
+    unfinished = [] if any(arm.training == WHOLE for arm in arms) else ["", f"The training with {WHOLE} is unfinished."]
+    return ["", "## Team", "", *_markdown([*header, f"against {ROUTER}"], map(row, arms)), *unfinished]
 
 
 def _shown(score: Score) -> str:

@@ -47,12 +47,12 @@ def team_points(out: Path) -> list[TeamPoint]:
 
 async def run_team(benches: list[Bench], models: dict, out: Path) -> None:
     """`models` has each member but the plan's actor, whose replies the other arms share."""
-    if team_points(out):
-        return
-    plan, points = benches[0].plan, {}
+    plan, points = benches[0].plan, {(each.name, each.training): each for each in team_points(out)}
     members = {name: Memo(model, out / f"team/replies-{name}.jsonl") for name, model in models.items()}
     members |= {name: _SharedActor(benches) for name in plan.team.members.keys() - members.keys()}
     for training, turns in {ROUTER: 1, WHOLE: plan.team.turns}.items():
+        if ("coordinator", training) in points:
+            continue
         run = out / f"team/turns-{turns}"
         async with open_host(_project(benches, turns), out, Printed(f"team, {training}")) as host:
             for task, bench in zip(host.project.tasks, benches, strict=True):
@@ -62,7 +62,7 @@ async def run_team(benches: list[Bench], models: dict, out: Path) -> None:
                 await run_pending(host, pending)
         tested = _Tested.model_validate_json((run / "coordinator/test-results.json").read_bytes())
         points |= {(each.name, each.training): each for each in _points(tested, training)}
-    write_whole(out / "team/points.json", _POINTS.dump_json([*points.values()]))
+        write_whole(out / "team/points.json", _POINTS.dump_json([*points.values()]))
 
 
 def _points(tested: _Tested, training: str) -> Iterator[TeamPoint]:
