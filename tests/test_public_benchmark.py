@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.public.__main__ import parse, play
+from benchmarks.public.__main__ import main, parse, play
 from benchmarks.public.arms import points_of
 from benchmarks.public.bench import Point
 from benchmarks.public.plan import ARMS, PLAN, read_plan
@@ -177,6 +177,21 @@ def test_a_team_plays_each_tasks_own_cases(run, tmp_path):
             play(parse(["team", str(tmp_path), "--data", str(run.data)]), plan, actor, count, lambda _: Actor())
         )
     assert {("bank" in text, "Ticket" in text) for text in actor.asked} == {(True, True), (False, False)}
+
+
+def test_a_report_refuses_a_folder_without_results_and_names_a_damaged_file(tmp_path):
+    with pytest.raises(BadInput, match="no results"):
+        main(parse(["report", str(tmp_path)]))
+    (tmp_path / "bfcl/points").mkdir(parents=True)
+    (tmp_path / "bfcl/points/bare.json").write_text("[{")
+    with pytest.raises(BadInput, match=r"bare\.json is damaged"):
+        main(parse(["report", str(tmp_path)]))
+
+
+@pytest.mark.parametrize("arguments", ["run out --data no-such-folder", "report out --tasks bfcl"])
+def test_options_that_cannot_work_are_refused_before_a_model_loads(arguments):
+    with pytest.raises(SystemExit, match="2"):
+        parse(arguments.split())
 
 
 def test_a_run_does_not_go_on_under_another_plan(run):

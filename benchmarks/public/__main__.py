@@ -44,6 +44,10 @@ def parse(arguments=None):
     options = parser.parse_args(arguments)
     if options.step != "report" and options.data is None:
         parser.error(f"{options.step} needs --data")
+    if options.step != "report" and not options.data.is_dir():
+        parser.error(f"there is no folder {options.data}")
+    if options.step == "report" and (options.tasks or options.arms):
+        parser.error("report covers all tasks and arms, so it takes neither --tasks nor --arms")
     return options
 
 
@@ -81,8 +85,8 @@ def main(options) -> None:
     plan = read_plan(options.plan)
     if options.step != "report":
         asyncio.run(play(options, plan, embedded_actor(plan.actor), token_counter(plan.actor)))
-    elif not options.out.is_dir():
-        raise BadInput(f"There is no folder {options.out}.")
+    elif not any(options.out.glob("*/points*")):
+        raise BadInput(f"There are no results in {options.out}. Name the folder that was OUT for run or team.")
     if options.step != "speed":
         write_whole(options.out / "report.md", (text := report(plan, options.out)).encode())
         print(text)

@@ -10,6 +10,7 @@ from benchmarks.public import controls, gepa_arms
 from benchmarks.public.bench import Bench, Point
 from benchmarks.public.one_shot import one_shot_points
 from benchmarks.public.plan import BARE, EQUAL_TOKENS, GEPA_CODE, GEPA_PROMPT, MODULES_ONLY, ONE_SHOT, TRINITY
+from benchmarks.public.store import read_points
 from benchmarks.public.trinity_arm import exported, trinity_points
 from trinity.core.concurrency import together
 from trinity.core.errors import BadInput
@@ -23,7 +24,7 @@ _POINTS = TypeAdapter(list[Point])
 def points_of(folder: Path, arm: str) -> list[Point]:
     """An arm's points on the task in `folder`, with the final one last. There are none until it has finished."""
     file = folder / "points" / f"{arm}.json"
-    return _POINTS.validate_json(file.read_bytes()) if file.exists() else []
+    return read_points(file, _POINTS)
 
 
 async def run_arms(bench: Bench, arms) -> None:

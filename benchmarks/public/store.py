@@ -5,6 +5,19 @@ import json
 import os
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
+from trinity.core.errors import BadInput
+from trinity.core.text import explain
+
+
+def read_points(file: Path, shape: TypeAdapter) -> list:
+    """There are none until the file is written."""
+    try:
+        return shape.validate_json(file.read_bytes()) if file.exists() else []
+    except ValueError as error:
+        raise BadInput(f"{file} is damaged: {explain(error)}") from None
+
 
 class Store:
     """JSON values by key, one a line, in a file that only grows."""

@@ -10,6 +10,7 @@ from benchmarks.printed import Printed
 from benchmarks.public.bench import Bench
 from benchmarks.public.driver import PublicDriver, task_table
 from benchmarks.public.models import Memo
+from benchmarks.public.store import read_points
 from trinity.config.loading import project_from
 from trinity.core.data import Record
 from trinity.core.files import write_whole
@@ -42,7 +43,7 @@ _POINTS = TypeAdapter(list[TeamPoint])
 
 
 def team_points(out: Path) -> list[TeamPoint]:
-    return _POINTS.validate_json(file.read_bytes()) if (file := out / "team/points.json").exists() else []
+    return read_points(out / "team/points.json", _POINTS)
 
 
 async def run_team(benches: list[Bench], models: dict, out: Path) -> None:
