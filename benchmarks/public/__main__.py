@@ -42,12 +42,13 @@ def parse(arguments=None):
     parser.add_argument("--arms", nargs="+", choices=ARMS, help="only these; by default all of the plan")
     parser.add_argument("--plan", type=Path, default=PLAN)
     options = parser.parse_args(arguments)
-    if options.step != "report" and options.data is None:
+    if options.step == "report":
+        if options.tasks or options.arms:
+            parser.error("report covers all tasks and arms, so it takes neither --tasks nor --arms")
+    elif options.data is None:
         parser.error(f"{options.step} needs --data")
-    if options.step != "report" and not options.data.is_dir():
+    elif not options.data.is_dir():
         parser.error(f"there is no folder {options.data}")
-    if options.step == "report" and (options.tasks or options.arms):
-        parser.error("report covers all tasks and arms, so it takes neither --tasks nor --arms")
     return options
 
 

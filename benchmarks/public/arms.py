@@ -23,8 +23,7 @@ _POINTS = TypeAdapter(list[Point])
 
 def points_of(folder: Path, arm: str) -> list[Point]:
     """An arm's points on the task in `folder`, with the final one last. There are none until it has finished."""
-    file = folder / "points" / f"{arm}.json"
-    return read_points(file, _POINTS)
+    return read_points(folder / "points" / f"{arm}.json", _POINTS)
 
 
 async def run_arms(bench: Bench, arms) -> None:

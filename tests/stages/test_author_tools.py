@@ -1,20 +1,16 @@
 """What the search tells its author about a draft and about the losses, in whole runs."""
 
-import asyncio
 import re
 from types import SimpleNamespace
 
 import pytest
 
 from tests.support.projects import run
-from tests.support.reader import ANSWERED, Reader, draft, move, search_project
+from tests.support.reader import ANSWERED, Reader, draft, move, replays, search_project
 from tests.support.server import ModelServer
 from trinity.core.errors import TrinityError
-from trinity.ledger.run import verified
-from trinity.pipeline.replay import replay
 from trinity.reports.metrics import measure
 from trinity.reports.page.page import page_of
-from trinity.runtime.progress import Progress
 from trinity.stages.train.proposers import reader
 from trinity.stages.train.proposers.looks import Desk
 
@@ -28,11 +24,6 @@ def fit(examples, parameters):
 def run(inputs, carry):
     return round(inputs["fitted"] @ terms(inputs["observation"]["text"])), None
 """
-
-
-def replays(out):
-    asyncio.run(replay(verified(out), Progress()))
-    return True
 
 
 def test_an_act_module_is_scored_on_solved_cases_for_free_and_its_harness_needs_no_call(tmp_path):

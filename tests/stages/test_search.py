@@ -1,6 +1,5 @@
 """The search protocol in whole runs, with a scripted author."""
 
-import asyncio
 import json
 import re
 import shutil
@@ -13,20 +12,17 @@ import trinity
 from tests.support.author import ADDER, WORLD, Author, two_levels, world
 from tests.support.projects import DRIVER, TASKS, Heard, rows, run, write_project
 from tests.support.projects import trinity as command
-from tests.support.reader import ANSWERED, Reader, draft, look, move, search_project
+from tests.support.reader import ANSWERED, Reader, draft, look, move, replays, search_project
 from tests.support.server import ModelServer, follower, last_text, schema_of
 from trinity.adapters.guesses import STAND_IN
 from trinity.cli.report import print_metrics
 from trinity.core.errors import BadInput, LimitReached
 from trinity.evaluation.statistics import cases_needed
 from trinity.harness.export import write_export
-from trinity.ledger.run import verified
 from trinity.pipeline.exports import export_of
-from trinity.pipeline.replay import replay
 from trinity.pipeline.stages import WHOLE_RUN
 from trinity.reports.metrics import measure
 from trinity.reports.page.page import page_of
-from trinity.runtime.progress import Progress
 
 TRAINING = WHOLE_RUN[:4]
 #: It is right only where the first term is even.
@@ -53,11 +49,6 @@ def tags(found):
 
 def delivered(out):
     return [each.harness for each in measure([out]).runs[0].search.deliveries]
-
-
-def replays(out):
-    asyncio.run(replay(verified(out), Progress()))
-    return True
 
 
 @pytest.fixture(scope="module")

@@ -1,10 +1,14 @@
 """A scripted author for the search protocol, and projects for it."""
 
+import asyncio
 import json
 
 from tests.support.author import ADDER, in_turn, prompt_of
 from tests.support.projects import PLAIN_DRIVER, TASKS, write_project
 from tests.support.server import follower, schema_of
+from trinity.ledger.run import verified
+from trinity.pipeline.replay import replay
+from trinity.runtime.progress import Progress
 
 #: The quiz, with a reference answer for every case.
 ANSWERED = PLAIN_DRIVER.replace(
@@ -43,6 +47,11 @@ class Reader:
             self.prompts.append(prompt)
             self._made[prompt] = self._next(None)
         return json.dumps(self._made[prompt])
+
+
+def replays(out):
+    asyncio.run(replay(verified(out), Progress()))
+    return True
 
 
 def search_project(folder, url, *, driver=PLAIN_DRIVER, tasks=TASKS[:1], authoring=None, training=None, **tables):

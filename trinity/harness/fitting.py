@@ -40,8 +40,8 @@ class Fit:
         _kept.pop(self._key, None)
 
     async def _fitted(self, cell: Cell) -> str:
-        cases = [each.shown() for each in self._bank.cases if _fold_of(each.case) != self._fold]
-        job: JsonObject = {"source": self._source, "examples": [*cases], "parameters": self._parameters}
+        cases: list[JsonValue] = [each.shown() for each in self._bank.cases if _fold_of(each.case) != self._fold]
+        job: JsonObject = {"source": self._source, "examples": cases, "parameters": self._parameters}
         try:
             size, _ = await cell.run(_GUEST, job, None)
         except SandboxFault as fault:
