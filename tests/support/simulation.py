@@ -14,13 +14,13 @@ from trinity.adapters.worlds import Case
 from trinity.config.project import Project
 from trinity.core.model import Reply
 from trinity.pipeline.stages import STAGES, WHOLE_RUN
-from trinity.reports.scores import main_comparison
 from trinity.runtime.artifacts import Artifacts
 from trinity.runtime.budget import Budget, SpendHistory
 from trinity.runtime.context import Context
 from trinity.runtime.host import Host
 from trinity.runtime.journal import Journal
 from trinity.runtime.progress import Progress
+from trinity.stages.route.scores import main_comparison
 from trinity.stages.train.search.paper import Aborted
 
 BASE_RATE, PLANTED = 0.5, "Planted."

@@ -1,6 +1,6 @@
 """The figures of a run's search for tasks."""
 
-from trinity.reports.figures import Figures
+from trinity.core.figures import Figures
 from trinity.stages.discover.standing import SearchStatus
 
 

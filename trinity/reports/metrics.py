@@ -8,19 +8,19 @@ from typing import Literal
 from duckdb import DuckDBPyConnection
 from pydantic import Field
 
+from trinity.core.figures import Figures
 from trinity.core.model import REJECTED
 from trinity.harness.module import BARE
 from trinity.ledger import query
 from trinity.ledger.reader import Reader
 from trinity.ledger.verify import Inspection
 from trinity.reports.discovery import Discovery, discovery_of
-from trinity.reports.figures import Figures
-from trinity.reports.scores import Arm, Score, TaskScore, arms, main_comparison, task_scores
 from trinity.reports.search import SearchFigures, search_of
 from trinity.reports.sources import Source, opened
 from trinity.reports.teams import Duty, MemberProfile, TeamTest, duties, pool_of, team_tests, team_warnings
 from trinity.reports.usage import Episodes, UsageTotals, episodes, usage, usage_warnings
 from trinity.stages.discover.standing import standing_of
+from trinity.stages.route.scores import Arm, Score, TaskScore, arms, main_comparison, task_scores
 
 
 class GatedChange(Figures):

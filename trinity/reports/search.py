@@ -2,8 +2,8 @@
 
 from duckdb import DuckDBPyConnection
 
+from trinity.core.figures import Figures
 from trinity.ledger import query
-from trinity.reports.figures import Figures
 from trinity.reports.worlds import WorldFigures, world_figures
 from trinity.stages.train.results import Training
 

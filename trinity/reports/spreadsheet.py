@@ -4,7 +4,7 @@ import csv
 import io
 from collections.abc import Iterator, Mapping
 
-from trinity.reports.figures import Figures
+from trinity.core.figures import Figures
 from trinity.reports.metrics import Metrics, RunMetrics
 from trinity.reports.teams import TeamArm
 from trinity.stages.route.results import Repeats

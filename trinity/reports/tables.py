@@ -7,7 +7,6 @@ from trinity.core.text import clip
 from trinity.ledger.run import STAGES
 from trinity.reports.episode_cost import EpisodeCost
 from trinity.reports.metrics import Metrics, RunMetrics
-from trinity.reports.scores import Score
 from trinity.reports.search import SearchFigures
 from trinity.reports.usage import EpisodeTotals, Totals
 from trinity.reports.words import (
@@ -24,6 +23,7 @@ from trinity.reports.words import (
     span,
     world_cost,
 )
+from trinity.stages.route.scores import Score
 
 _CANDIDATES_SHOWN, _CELL_CHARS = 20, 120
 

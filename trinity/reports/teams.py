@@ -6,13 +6,13 @@ from statistics import fmean
 
 from duckdb import DuckDBPyConnection
 
+from trinity.core.figures import Figures
 from trinity.evaluation import statistics
 from trinity.ledger.query import with_memory_limit
 from trinity.ledger.run import TEAMS
-from trinity.reports.figures import Figures
-from trinity.reports.scores import Score, score_of
 from trinity.reports.sources import Source
 from trinity.stages.route.arms import HINDSIGHT
+from trinity.stages.route.scores import Score, score_of
 from trinity.stages.team.episodes import Outcome
 from trinity.stages.team.profile import Profile, mean_usd, oracle, success
 from trinity.stages.team.results import PROMPTED, TeamResults, solo_arm

@@ -4,9 +4,9 @@ from typing import TypeVar
 
 from duckdb import DuckDBPyConnection
 
+from trinity.core.figures import Figures
 from trinity.core.text import counted
 from trinity.ledger.query import with_memory_limit
-from trinity.reports.figures import Figures
 from trinity.runtime.budget import overrun_warning
 
 _TOTALS = """

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from duckdb import DuckDBPyConnection
 
+from trinity.core.figures import Figures
 from trinity.core.text import counted
 from trinity.ledger.query import with_memory_limit
-from trinity.reports.figures import Figures
 from trinity.reports.usage import WORLD_NUMBER, Totals, usage_of_worlds
 from trinity.stages.train.results import WorldAccount
 

@@ -15,10 +15,10 @@ from trinity.reports.diagnosis.facts import EpisodeFacts, facts_of
 from trinity.reports.diagnosis.prose import code, named
 from trinity.reports.diagnosis.steps import Advisor, NextStep, Surface
 from trinity.reports.metrics import Metrics, RunMetrics
-from trinity.reports.scores import Score
 from trinity.reports.sources import Source
 from trinity.runtime.episode import Episode
 from trinity.stages.explore.stage import Exploration
+from trinity.stages.route.scores import Score
 
 RunOutcome = Literal["better", "unproven", "unchanged", "worse", "broken", "unfinished"]
 

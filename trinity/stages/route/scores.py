@@ -6,10 +6,10 @@ from statistics import fmean
 from pydantic import Field
 
 from trinity.config.task import Cohort
+from trinity.core.figures import Figures
 from trinity.evaluation import statistics
 from trinity.evaluation.statistics import Differences, Readings, Verdict
 from trinity.harness.module import BARE
-from trinity.reports.figures import Figures
 from trinity.stages.route.arms import BARE_ARM, HINDSIGHT, ROUTED, WITHOUT
 from trinity.stages.route.results import Repeats, Results, TaskResult
 
