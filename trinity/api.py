@@ -13,18 +13,22 @@ from typing import Any
 
 from trinity.adapters.builtin.agent import AgentFunction, OwnAgent, Scorer
 from trinity.adapters.builtin.cases import cases_in, read_cases
+from trinity.adapters.in_process import InProcess
+from trinity.adapters.repeats import names_of
 from trinity.config.loading import project_from
 from trinity.config.project import Project
+from trinity.config.task import Task
 from trinity.core.background import Background
-from trinity.core.data import JsonObject, canonical, digest, readable
+from trinity.core.data import JsonObject, digest, readable
 from trinity.core.errors import BadInput, Interrupted
 from trinity.core.text import printable
 from trinity.deploy.clients import ModelChoice, config_of
 from trinity.evaluation.statistics import Verdict
-from trinity.harness.export import FILE_NAME, write_export
+from trinity.harness.export import FILE_NAME
 from trinity.harness.module import Harness
+from trinity.ledger.seals import HEAD_FILE
 from trinity.models.function import FunctionModel
-from trinity.pipeline.exports import export_of
+from trinity.pipeline.exports import RunExport, run_export
 from trinity.pipeline.run import open_run, run_pending
 from trinity.pipeline.stages import WHOLE_RUN
 from trinity.reports import words
@@ -47,7 +51,6 @@ _FOR_THE_EMBEDDED_AUTHOR = {"max_tokens": 200, "evidence_chars": 400, "text_char
 class Optimized:
     """What `optimize` found. Scores run from 0 to 1, and are those of the sealed test."""
 
-    run: Path
     base: float
     trained: float
     gain: float
@@ -56,13 +59,27 @@ class Optimized:
     #: "better", "worse" or "unclear".
     verdict: Verdict
     harness: Harness
+    _out: Path
+    #: The head hash of its test's ledger.
+    _head: str
+    _export: RunExport = field(compare=False)
     _summary: str = field(compare=False)
 
-    def export(self, folder: str | os.PathLike[str]) -> Path:
-        """Write the harness into a new folder, for `trinity.load` and `trinity proxy`, unless it is already there."""
-        export, file = export_of(self.run), Path(folder, FILE_NAME)
-        if not (file.is_file() and file.read_bytes() == readable(export)):
-            write_export(export, Path(folder))
+    @property
+    def run(self) -> Path:
+        """The folder that holds this run. A later call with the same `out` may have moved it into an `earlier-N`."""
+        folders = [self._out, *sorted(self._out.glob("earlier-*"))]
+        heads = ((folder, folder / "route" / HEAD_FILE) for folder in folders)
+        return next((folder for folder, head in heads if head.is_file() and self._head in head.read_text()), self._out)
+
+    def export(self, folder: str | os.PathLike[str], *, force: bool = False) -> Path:
+        """Write the harness into a new folder, for `trinity.load` and `trinity proxy`, unless it is already there.
+
+        One that tested worse is refused without `force`.
+        """
+        file = Path(folder, FILE_NAME)
+        if not (file.is_file() and file.read_bytes() == readable(self._export.export)):
+            self._export.write(Path(folder), force=force)
         return Path(folder)
 
     def __repr__(self) -> str:
@@ -82,12 +99,16 @@ def optimize(
     max_calls: int | None = None,
     max_episodes: int | None = None,
     propose: Callable[..., Any] | None = None,
+    group: str | None = None,
+    examples: bool = False,
     settings: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> Optimized:
     """Search for a harness that makes `agent(case, llm)` score better, and test it on sealed cases.
 
     `llm` has `base_url`, `api_key` and `model`. `score(case, output)` gives a bool or a number from 0 to 1, alone or
-    with feedback. `settings` holds further tables of a project file, and under "task" those of its one task.
+    with feedback. Cases that share a value of the field `group` stay in one pool. Only with `examples` may cases be
+    stored in the export, and shown in other requests.
+    `settings` holds further tables of a project file, and under "task" those of its one task.
     The same call again resumes the run in `out`. Raises TrinityError.
     """
     _require_callable("agent", agent, "case", "llm")
@@ -97,6 +118,7 @@ def optimize(
     driver = OwnAgent(agent, listed, score, [_code_of(agent), _code_of(score)])
     models = {"actor": model} | ({} if author is None else {"author": author})
     tables: dict[str, dict[str, Any]] = {
+        "task": {"group": group, "examples": examples or None},
         "limits": {"max_usd": max_usd, "max_calls": max_calls},
         "training": {
             "max_episodes": max_episodes,
@@ -107,8 +129,11 @@ def optimize(
 
     async def work(started: Future[Host]) -> None:
         with ProgressDisplay() as progress:
-            async with open_host(project, Path.cwd(), progress) as host:
-                host.environments.adopt(project.tasks[0], driver)
+            async with (
+                open_host(project, Path.cwd(), progress) as host,
+                contextlib.aclosing(InProcess(driver, project.limits.driver_seconds)) as adopted,
+            ):
+                host.environments.adopt(project.tasks[0], adopted)
                 host.propose = propose
                 host.models |= {name: FunctionModel(each) for name, each in models.items() if callable(each)}
                 started.set_result(host)
@@ -152,23 +177,29 @@ def _project(
             f'settings: {wrong[0]} cannot be set here. Give tables, as in {{"limits": {{"concurrency": 4}}}}.'
         )
     configs = {name: _FUNCTION if callable(each) else config_of(each).as_json() for name, each in models.items()}
-    task = {"action_budget": 50, "objective": "score", **settings.get("task", {}), "id": _TASK, "driver": "agent"}
     tables: dict[str, dict[str, Any]] = {
+        "task": {"action_budget": 50, "objective": "score"},
         "limits": {"driver_seconds": 300},
-        "evaluation": {"instances": min(max(_test_cases(cases, task.get("split")), 1), _MOST_TESTED)},
         "authoring": _FOR_THE_EMBEDDED_AUTHOR if [*configs.values()][-1]["provider"] == "local" else {},
     }
     for name, table in [*settings.items(), *arguments.items()]:
         tables[name] = tables.get(name, {}) | {key: value for key, value in table.items() if value is not None}
-    tables.pop("task", None)
+    task = tables.pop("task") | {"id": _TASK, "driver": "agent"}
     own = {"seed": seed, "models": configs, "roles": {name: name for name in configs}, "tasks": [task]}
-    return project_from(tables | own, "trinity.optimize")
+    project = project_from(tables | own, "trinity.optimize")
+    if "instances" in project.evaluation.model_fields_set:
+        return project
+    instances = min(max(_test_cases(cases, project.tasks[0]), 1), _MOST_TESTED)
+    return project.model_copy(update={"evaluation": project.evaluation.model_copy(update={"instances": instances})})
 
 
-def _test_cases(cases: list[JsonObject], split: object) -> int:
-    if isinstance(split, str):
-        return len({canonical(case) for case in cases if str(case.get(split)).strip().lower() == "test"})
-    return int(_TEST_SHARE * len({*map(canonical, cases)}))
+def _test_cases(cases: list[JsonObject], task: Task) -> int:
+    """How many distinct cases the test gets."""
+    names = [own[0] for own in names_of(cases, task.split_keys, task.group)]
+    if not isinstance(task.split, str):
+        return int(_TEST_SHARE * len({*names}))
+    parts = (str(case.get(task.split)).strip().lower() for case in cases)
+    return len({name for name, part in zip(names, parts, strict=True) if part == "test"})
 
 
 def _require_callable(name: str, function: object, *arguments: str) -> None:
@@ -200,14 +231,14 @@ def _result_of(run: Path) -> Optimized:
     with opened([run]) as [source]:
         metrics = measure_sources([source])
         diagnosis, costs = diagnose(source, metrics), episode_costs(source)
-    routed = export_of(run).routed(_TASK)
-    assert metrics.overall is not None and routed is not None and diagnosis is not None
-    score, harness = metrics.overall, routed[0].harness.with_skill(routed[1])
+    assert source.test is not None and metrics.overall is not None and diagnosis is not None
+    score, export = metrics.overall, run_export(run)
     lines = [
         *diagnosis.lines(),
-        *([words.episode_change(*costs)] if costs and not score.same_agent else []),
+        *([words.episode_change(*costs, metrics.runs[0].baseline)] if costs and not score.same_agent else []),
         f"Cost of the run: {words.cost(metrics.model_usage)}. For the report: trinity metrics {run} --html report.html",
         *(f"Warning: {text}" for text in metrics.warnings),
     ]
     summary = printable("\n".join(lines))
-    return Optimized(run, score.base, score.trained, score.gain, score.interval, score.verdict, harness, summary)
+    figures = score.base, score.trained, score.gain, score.interval, score.verdict
+    return Optimized(*figures, export.export.served(_TASK), run, source.test.head, export, summary)

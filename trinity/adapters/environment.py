@@ -8,7 +8,6 @@ from typing import Any
 
 from pydantic import JsonValue
 
-from trinity.adapters.builtin.agent import OwnAgent
 from trinity.adapters.catalogue import Catalogue
 from trinity.adapters.guesses import stand_in
 from trinity.adapters.in_process import InProcess
@@ -26,6 +25,19 @@ class Description(Record):
     #: For a driver in a file: its text and its siblings', by path from its folder.
     sources: dict[str, str]
     shares_process: bool
+
+
+class Repeats(Record):
+    """Which of a driver's listed cases repeat one another."""
+
+    #: By the hash of an instance, a place in `names`.
+    cases: dict[str, int]
+    #: For each set of repeats, the hashes of its wordings.
+    names: list[list[str]]
+
+    def names_of(self, instance: JsonObject) -> list[str]:
+        place = self.cases.get(digest(instance)[:16])
+        return [] if place is None else self.names[place]
 
 
 class LiveSession:
@@ -95,6 +107,10 @@ class Environment:
         """The hash of the driver's `initial_state`."""
         return str(await self._ask("case_id", world, instance))
 
+    async def repeats(self) -> Repeats:
+        task = self.task
+        return Repeats.model_validate(await self._ask("repeats", task.options, task.split_keys, task.group))
+
     async def reference_answer(self, instance: JsonObject) -> JsonValue:
         answer: JsonValue = await self._ask("reference_answer", self.task.options, instance)
         return answer
@@ -141,10 +157,10 @@ class Environments:
     def of(self, task: Task) -> Environment:
         return Environment(task, self._pool(task.driver))
 
-    def adopt(self, task: Task, driver: OwnAgent) -> None:
+    def adopt(self, task: Task, driver: InProcess) -> None:
         """Let a task use a driver that lives in this process."""
         assert task.driver not in self._adopted, f"another task already has a driver named {task.driver}"
-        self._adopted[task.driver] = InProcess(driver, self._seconds)
+        self._adopted[task.driver] = driver
 
     async def catalogue(self, driver: str) -> Catalogue:
         """Return the driver's catalogue. Raises TechnicalFailure."""

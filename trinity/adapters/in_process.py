@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import subprocess
 import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
@@ -15,6 +16,7 @@ from trinity.adapters.pool import PLAY, result_of
 from trinity.adapters.worker import Service
 from trinity.adapters.worlds import Asker
 from trinity.core.data import JsonObject, compact
+from trinity.core.errors import Interrupted
 from trinity.core.secrets import without_keys
 
 
@@ -26,6 +28,9 @@ class InProcess:
     def __init__(self, driver: OwnAgent, seconds: float) -> None:
         self._seconds = seconds
         self._service = Service("agent", Path(), lambda _: driver)
+        # A terminal sends Ctrl-C to every process of the group, and so to any that the agent's tools have started. This
+        # one dies with them, which shows whichever thread we run on, and whatever the agent makes of its dead tool.
+        self._sentinel = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
 
     @contextlib.asynccontextmanager
     async def lease(self, options: JsonObject) -> AsyncIterator["InProcess"]:
@@ -40,7 +45,21 @@ class InProcess:
                 reply = await _on_a_thread(answer) if operation in (PLAY, "step") else answer()
         except TimeoutError:
             reply = compact({"error": f"it gave no answer within {self._seconds:g} s"})
+        if operation in (PLAY, "step"):
+            self._require_no_signal()
         return result_of(operation, json.loads(without_keys(reply.encode())))
+
+    async def aclose(self) -> None:
+        with self._sentinel:
+            self._sentinel.kill()
+
+    def _require_no_signal(self) -> None:
+        """Raise Interrupted if the process group was signalled. A process with such a signal pending cannot echo."""
+        assert self._sentinel.stdin and self._sentinel.stdout
+        with contextlib.suppress(BrokenPipeError):
+            self._sentinel.stdin.write(b".")
+        if not self._sentinel.stdout.read(1):
+            raise Interrupted
 
     async def catalogue(self) -> Any:
         return {"entries": [], "sources": {}}

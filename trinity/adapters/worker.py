@@ -19,6 +19,7 @@ from pydantic import JsonValue, TypeAdapter
 
 from trinity.adapters.catalogue import Catalogue
 from trinity.adapters.loading import catalogue_of, factory_of, load_driver, own_sources
+from trinity.adapters.repeats import names_of
 from trinity.core import lifeline
 from trinity.core.data import JsonObject, canonical, compact, digest
 from trinity.core.driver import AgentTurn, Axis, Driver, Observation, Question, Receipt, Route, Session
@@ -90,6 +91,15 @@ class Service:
 
     def case_id(self, driver: Driver, world: dict[str, Any], instance: dict[str, Any]) -> str:
         return digest(driver.initial_state(world, instance))[:16]
+
+    def repeats(self, driver: Driver, world: dict[str, Any], ignored: list[str], group: str | None) -> object:
+        """Find the listed cases that repeat one another. The host reads the result as `Repeats`."""
+        cases, places = driver.load_benchmark(world) or (), dict[tuple[str, ...], int]()
+        names = names_of(driver._contents(cases), ignored, group) if cases else []
+        by_case = {
+            digest(case)[:16]: places.setdefault((*own,), len(places)) for case, own in zip(cases, names, strict=True)
+        }
+        return {"cases": by_case, "names": [*places]}
 
     def reset(self, driver: Driver, world: dict[str, Any], instance: dict[str, Any]) -> object:
         session = _expect(driver.reset(world, instance), Session, "reset")

@@ -172,11 +172,15 @@ def route(
 
 
 @app.command()
-def export(run: RunPath, out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")]) -> None:
+def export(
+    run: RunPath,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")],
+    force: Annotated[bool, typer.Option("--force", help="Also if it tested worse, or holds private cases.")] = False,
+) -> None:
     """Write a run's trained harnesses, for use without the pipeline."""
     from trinity.cli.ledgers import export_run
 
-    export_run(run, out)
+    export_run(run, out, force=force)
 
 
 @app.command()
@@ -203,11 +207,12 @@ def proxy(
     task: Annotated[str | None, typer.Option(metavar="ID", help="Needed if the export has several.")] = None,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Beyond loopback, set TRINITY_PROXY_KEY.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(metavar="N", min=0, max=65_535, help="0 is any free one.")] = 4300,
+    force: Annotated[bool, typer.Option("--force", help="Also if it tested worse, or with another model.")] = False,
 ) -> None:
     """Serve an export between your own agent and its model."""
     from trinity.cli.proxy import serve_export
 
-    serve_export(export, task, model, project, host, port)
+    serve_export(export, task, model, project, host, port, force=force)
 
 
 @app.command()

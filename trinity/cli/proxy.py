@@ -20,7 +20,16 @@ from trinity.harness.export import read_export
 _KEY, _LEAST_CHARS = "TRINITY_PROXY_KEY", 16
 
 
-def serve_export(export: Path, task: str | None, model: str | None, project: Path | None, host: str, port: int) -> None:
+def serve_export(
+    export: Path,
+    task: str | None,
+    model: str | None,
+    project: Path | None,
+    host: str,
+    port: int,
+    *,
+    force: bool = False,
+) -> None:
     if model and project:
         raise BadInput("Choose one of --model and --project.")
     key, stored = _key(host), read_export(export)
@@ -39,7 +48,10 @@ def serve_export(export: Path, task: str | None, model: str | None, project: Pat
         signal.signal(number, lambda *_: stopped.set())
     export = export.resolve()
     os.chdir(folder)  # The paths in a model's table start there.
-    with load(export, config.as_json()) as trained, trained.serve(task, host=host, port=port, api_key=key) as llm:
+    with (
+        load(export, config.as_json(), force=force) as trained,
+        trained.serve(task, host=host, port=port, api_key=key) as llm,
+    ):
         keyed = f"The agent's API key is the value of {_KEY}" if key else "It accepts any API key"
         print(
             printable(f"Serving {llm.model} at {llm.base_url}\n{keyed}. Ctrl-C stops it."),

@@ -24,6 +24,8 @@ class Given(Record):
     plan: GivenPlan | None = None
     #: An export, to evaluate or to start from.
     export: JsonObject | None = None
+    #: By task, the harness that `training.start_from` serves it. The test compares with that one.
+    baselines: dict[str, JsonObject] | None = Field(default=None, exclude_if=lambda harnesses: harnesses is None)
     #: By the names of their tables under [models].
     teams: dict[str, SavedTeam] = Field(default_factory=dict)
     #: By the names of the members that use them.

@@ -6,6 +6,7 @@ from typing import Literal, Self
 from pydantic import Field, StrictBool, field_validator, model_validator
 
 from trinity.config.section import Count, Dollars, PathText, Seconds, Section
+from trinity.config.task import Task
 
 _GATE_SETTINGS = ("iterations", "gate_pairs", "gate_wealth", "module_attempts")
 _SEARCH_SETTINGS = ("max_episodes", "max_proposals", "token_price", "proposer")
@@ -81,6 +82,12 @@ class TrainingConfig(Section):
     @property
     def chooses_protocol(self) -> bool:
         return not self.model_fields_set.isdisjoint({"protocol", *_SEARCH_SETTINGS})
+
+    def generates_cases(self, task: Task) -> bool:
+        """Whether a task may be played on cases that a model invented, which can act on a live back end."""
+        if not task.replayable or self.worlds not in ("any", "cases"):
+            return False
+        return not task.has_own_agent or self.worlds == "cases" or self.worlds_first
 
     @model_validator(mode="before")
     @classmethod

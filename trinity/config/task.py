@@ -9,6 +9,7 @@ from pydantic import Field, StrictBool, StrictFloat, ValidatorFunctionWrapHandle
 
 from trinity.config.section import Count, Name, Section
 from trinity.core.data import JsonObject, canonical
+from trinity.core.driver import STRATUM
 
 Cohort = Literal["train", "unseen"]
 
@@ -55,6 +56,10 @@ class Task(Section):
     score_range: tuple[StrictFloat, StrictFloat] = Field(default=(0, 1), exclude_if=lambda ends: ends == (0, 1))
     #: How often each case is played in the sealed test.
     trials: int = Field(default=1, strict=True, ge=1, le=100, exclude_if=lambda count: count == 1)
+    #: A key of the instances. Cases that share its value stay in one pool, and count once in the test.
+    group: str | None = Field(default=None, min_length=1, exclude_if=lambda name: name is None)
+    #: May a harness hold its cases, and show them in other requests? None is true, but not for the user's own agent.
+    examples: StrictBool | None = Field(default=None, exclude_if=lambda allowed: allowed is None)
 
     @field_validator("split", mode="before")
     @classmethod
@@ -91,6 +96,16 @@ class Task(Section):
     def has_own_agent(self) -> bool:
         """Whether the user's own agent plays it, in place of the built-in loop."""
         return self.driver == "agent"
+
+    @property
+    def is_private(self) -> bool:
+        """Whether its cases have to stay out of harnesses and exports."""
+        return self.has_own_agent if self.examples is None else not self.examples
+
+    @property
+    def split_keys(self) -> list[str]:
+        """The keys of an instance that only say which pool it is for."""
+        return ["split", STRATUM, *([self.split] if isinstance(self.split, str) else [])]
 
     @property
     def graded_range(self) -> tuple[float, float] | None:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, JsonValue
@@ -73,6 +74,15 @@ def _require_storable(value: object, depth: int) -> None:
             _require_storable(item, depth - 1)
     elif isinstance(value, float) and not math.isfinite(value):
         raise ValueError("holds a number that is not finite")
+
+
+def leaves(value: JsonValue) -> Iterator[JsonValue]:
+    """The plain values in a JSON value, in order."""
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    else:
+        yield value
 
 
 def differences(old: object, new: object, path: str = "") -> list[str]:

@@ -175,6 +175,10 @@ class Driver:
         finally:
             self.close(session)
 
+    def _contents(self, cases: Sequence[dict[str, Any]]) -> Sequence[dict[str, Any]]:
+        """What each listed case is about, for finding those that repeat one another."""
+        return cases
+
     def reference_answer(self, world: dict[str, Any], instance: dict[str, Any]) -> JsonValue:
         """The action that wins this instance, or None. The answers of practice cases serve as examples."""
         return None

@@ -4,6 +4,9 @@ import json
 import os
 import re
 from collections.abc import Iterable
+from typing import TypeVar
+
+from trinity.core.data import Record
 
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD|AUTH_STRING")
 #: A shorter value is a placeholder, such as "EMPTY", and hiding it would damage ordinary text.
@@ -11,20 +14,37 @@ _LEAST_CHARS = 8
 #: An error message may have been cut in the middle of a key. A piece this long is hidden too.
 _PIECE_CHARS = 12
 
+#: A variable of the user's program that holds a credential. Replacing a short or plain value would damage other text.
+_CREDENTIAL_NAME = re.compile(r"(.*_)?(API_?KEY|KEY|TOKEN|SECRET|PASSWORD)")
+_CREDENTIAL = re.compile(r"(?=.*\d)[^\s/]\S{15,}")
+
+R = TypeVar("R", bound=Record)
+
+#: The variables with models' keys, and those with any other credential.
 _key_variables = {"ANTHROPIC_API_KEY", "OPENAI_API_KEY", "TRINITY_API_KEY"}
+_credential_variables: set[str] = set()
 
 
 def protect(variables: Iterable[str]) -> None:
-    """From now on, treat the values of these environment variables as keys."""
+    """From now on, treat these environment variables' values as keys, and likewise any other credential there."""
     _key_variables.update(variables)
+    _credential_variables.clear()
+    _credential_variables.update(
+        name for name, value in os.environ.items() if _CREDENTIAL_NAME.fullmatch(name) and _CREDENTIAL.fullmatch(value)
+    )
 
 
 def without_keys(data: bytes) -> bytes:
     """Replace each API key in JSON or plain text by its variable's name. Nothing else changes."""
-    for name, key in _values(_key_variables):
+    for name, key in _values(_key_variables | _credential_variables):
         for form in {key, json.dumps(key)[1:-1]}:
             data = data.replace(os.fsencode(form), f"[{name}]".encode())
     return data
+
+
+def record_without_keys(record: R) -> R:
+    text = record.model_dump_json().encode()
+    return record if (redacted := without_keys(text)) == text else record.model_validate_json(redacted)
 
 
 def variables_without_keys() -> dict[str, str]:

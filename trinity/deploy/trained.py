@@ -33,18 +33,25 @@ from trinity.models.structured import UnusableReply, ask_for, author_request
 from trinity.sandbox.workers import Workers
 
 
-def load(folder: str | os.PathLike[str], model: ModelChoice = None, *, router: ModelChoice = None) -> "TrainedAgent":
+def load(
+    folder: str | os.PathLike[str], model: ModelChoice = None, *, router: ModelChoice = None, force: bool = False
+) -> "TrainedAgent":
     """Open an export. `router` chooses a harness for tasks that the run did not route, and defaults to `model`.
 
     A model is a table like those under [models], a name as for TRINITY_MODEL, or a function from a request to its
     reply. With None, the TRINITY_* variables choose.
+
+    Without `force`, it refuses a harness that tested worse, and one that would answer in place of an untested model.
     """
-    export = read_export(Path(folder))
-    if not callable(model) and (problem := export.untested_with(config_of(model).model)):
+    export, name = read_export(Path(folder)), "function" if callable(model) else config_of(model).model
+    if not force:
+        export.require_not_worse()
+        export.require_tested_if_it_acts(name)
+    if not callable(model) and (problem := export.untested_with(name)):
         # Logged, since `warnings` would stop a program that treats them as errors.
         advice = "It can harm another model; `trinity evaluate` tests it."
         logging.getLogger("trinity").warning("Warning: %s %s", printable(problem), advice)
-    return TrainedAgent(export, model, router)
+    return TrainedAgent(export, model, router, force=force)
 
 
 class _Resources:
@@ -67,8 +74,8 @@ def _stop_all(opened: dict[int, _Resources]) -> None:
 class TrainedAgent(Closing):
     """Made by `load`. It may be used from several threads, and after a fork. Close it, or use it in a `with`."""
 
-    def __init__(self, export: Export, model: ModelChoice, router: ModelChoice) -> None:
-        self._export, self._open = export, partial(_Resources, model, router)
+    def __init__(self, export: Export, model: ModelChoice, router: ModelChoice, *, force: bool) -> None:
+        self._export, self._force, self._open = export, force, partial(_Resources, model, router)
         self._settings = export.router or routes.RouterSettings()
         self._numbers = itertools.count(1)
         self._routed: dict[str, routes.Candidate] = {}
@@ -94,6 +101,7 @@ class TrainedAgent(Closing):
         """Begin an episode of one of `tasks`, or of a new task that `task` describes."""
         if not isinstance(task, str):
             raise BadInput(f"The task must be text, not a {type(task).__name__}.")
+        self._require_not_worse(task)
         return TrainedEpisode(self, task)
 
     def serve(
@@ -107,6 +115,7 @@ class TrainedAgent(Closing):
             raise BadInput(f"This export has several tasks. Name the one to serve: {', '.join(self.tasks)}.")
         if (task := self.tasks[0] if task is None else task) not in self.tasks:
             raise BadInput(f"This export has no task {task!r}. It has: {', '.join(self.tasks)}.")
+        self._require_not_worse(task)
         here, stack = self._here, contextlib.AsyncExitStack()
 
         async def start() -> ModelAccess:
@@ -123,6 +132,10 @@ class TrainedAgent(Closing):
             return access
 
         return ServedAgent(self, here.background.run(start()), partial(here.background.end_server, stack))
+
+    def _require_not_worse(self, task: str) -> None:
+        if not self._force:
+            self._export.require_not_worse(task)
 
     async def _harness_of(self, task: str) -> Harness:
         chosen, skill = self._export.routed(task) or (await self._route(task, ()), "")

@@ -11,7 +11,7 @@ from trinity.core.data import JsonObject, Record, compact, seed_for
 from trinity.core.driver import STRATUM
 from trinity.core.errors import BadInput
 from trinity.core.text import clip, column_name
-from trinity.evaluation.register import Register
+from trinity.evaluation.register import Register, group_of
 from trinity.runtime.episode import Pool
 
 # The order in which pools take cases. A small task gets 40% for the test, 20% for practice, 40% for the gate.
@@ -53,15 +53,24 @@ class Splitter:
     def wants(self, among: Collection[Pool]) -> bool:
         return any(map(self._has_room, among))
 
-    def add(self, case: Case, among: Collection[Pool] = _ORDER, key: str | None = None) -> None:
-        """Add a case, unless it already belongs to a pool outside `among`. Cases with the same `key` are one."""
+    def add(
+        self, case: Case, among: Collection[Pool] = _ORDER, key: str | None = None, group: str | None = None
+    ) -> None:
+        """Add a case, unless it already belongs to a pool outside `among`.
+
+        Cases with the same `key` are one. Those with the same `group` go to the same pool, or to none.
+        """
         key = key or case.id
-        if key not in self._owners and self.wants(among):
+        group = group or key
+        if group not in self._owners and key in self._owners:
+            self._owners[group] = self._owners[key]
+        elif group not in self._owners and self.wants(among):
             # Each stratum starts one place further on, so that the rare ones do not all go to the test.
             fresh = itertools.islice(itertools.cycle(_ORDER), len(self._turns) % len(_ORDER), None)
             turns = self._turns.setdefault(str(case.instance.get(STRATUM)), fresh)
-            self._owners[key] = next(pool for pool in turns if pool in among and self._has_room(pool))
-        if (pool := self._owners.get(key)) and pool in among and self._has_room(pool):
+            self._owners[group] = next(pool for pool in turns if pool in among and self._has_room(pool))
+        pool = self._owners.get(group)
+        if pool and pool in among and self._has_room(pool) and self._owners.setdefault(key, pool) == pool:
             self._cases[pool].setdefault(key, case)
 
     def pools(self) -> Pools:
@@ -82,18 +91,29 @@ async def split_cases(
     for pool in quotas if earlier else ():
         for case in getattr(earlier, pool):
             if splitter.wants([pool]):
-                splitter.add(case, [pool], await register.identify(environment, case))
+                splitter.add(case, [pool], await register.identify(environment, case), group_of(task, case))
     if not splitter.wants(quotas):
         return splitter.pools()
     # The manifest begins with the cases that are already assigned, so it has to reach beyond them.
     assigned = len(register.pools) + len(register.logged)
     enough = _WHOLE if isinstance(task.split, str) else 3 * sum(quotas.values()) + 50 + assigned * bool(earlier)
+    repeats = await register.repeats(environment)
+    enough += len(repeats.cases) - len(repeats.names)
     instances = await environment.manifest(task.options, enough, seed_for(seed, task.id))
+    _require_groups(task, instances)
     for instance, among in zip(instances, _allowed(task, instances), strict=True):
         if splitter.wants(among):
             case = await environment.case(task.options, instance)
-            splitter.add(case, among, await register.identify(environment, case))
+            splitter.add(case, among, await register.identify(environment, case), group_of(task, case))
     return splitter.pools()
+
+
+def _require_groups(task: Task, instances: Sequence[JsonObject]) -> None:
+    keys = {key for instance in instances for key in instance}
+    if task.group and column_name(task.group) not in map(column_name, keys):
+        raise BadInput(
+            f"tasks[{task.id}].group: no case has the field {task.group!r}. They have: {', '.join(sorted(keys))}."
+        )
 
 
 def _allowed(task: Task, instances: Sequence[JsonObject]) -> list[Collection[Pool]]:

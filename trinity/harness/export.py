@@ -6,13 +6,23 @@ from typing import Literal
 from pydantic import Field
 
 from trinity.config.task import AgentConfig
-from trinity.core.data import JsonObject, Record, readable
+from trinity.core.data import JsonObject, Record, digest, readable
 from trinity.core.errors import BadInput
 from trinity.core.files import read_typed, read_versioned, write_whole
-from trinity.harness.module import Module, module_files
+from trinity.core.text import column_name
+from trinity.harness.module import Harness, Module, module_files
 from trinity.harness.router import NONE, Candidate, RouterSettings, Routing
 
 FILE_NAME = "export.json"
+HOW_TO_INSIST = "To go on all the same, pass force=True, or --force on the command line."
+
+
+class SealedOutcome(Record):
+    """What the sealed test found. The figures are on the task's own scale, which for wins runs from 0 to 1."""
+
+    verdict: Literal["better", "worse", "unclear"]
+    gain: float
+    interval: tuple[float, float]
 
 
 class KnownTask(Record):
@@ -21,6 +31,8 @@ class KnownTask(Record):
     #: The hash of the harness that the router chose. None if the run was not routed.
     harness: str | None = None
     skill: str = ""
+    #: None if it was not tested, and before format 3.
+    tested: SealedOutcome | None = Field(default=None, exclude_if=lambda outcome: outcome is None)
 
 
 class LoggedCase(Record):
@@ -31,10 +43,27 @@ class LoggedCase(Record):
     text: str
     images: tuple[str, ...]
     instance: JsonObject
+    #: If the log is private: a hash of its instance, of which only the keys are then kept. Its text is empty.
+    hash: str | None = Field(default=None, exclude_if=lambda name: name is None)
+
+    def names(self, instance: JsonObject) -> bool:
+        """Whether the log has an instance, and this one agrees with it in every key."""
+        keys = {*map(column_name, self.instance)}
+        theirs = _labels_hash({key: value for key, value in instance.items() if column_name(key) in keys})
+        return bool(keys) and theirs == (self.hash or _labels_hash(self.instance))
+
+    def hashed(self) -> "LoggedCase":
+        """Return a copy that still finds its case, but holds nothing of it."""
+        hidden = {"text": "", "instance": dict.fromkeys(self.instance), "hash": _labels_hash(self.instance)}
+        return self if self.hash else self.model_copy(update=hidden)
+
+
+def _labels_hash(instance: JsonObject) -> str:
+    return digest(sorted((column_name(key), str(value)) for key, value in instance.items()))
 
 
 class Export(Record):
-    version: Literal[1, 2] = 2
+    version: Literal[1, 2, 3] = 3
     release: str
     #: The actor that it was trained with. Loading the export does not start this model.
     actor: JsonObject
@@ -49,12 +78,40 @@ class Export(Record):
     logged: tuple[LoggedCase, ...] | None = Field(default=None, exclude_if=lambda logs: logs is None)
     #: None is the defaults, as in format 1.
     router: RouterSettings | None = Field(default=None, exclude_if=lambda settings: settings is None)
+    #: Over all tasks. None if it was not tested, and before format 3.
+    tested: SealedOutcome | None = Field(default=None, exclude_if=lambda outcome: outcome is None)
 
     def routed(self, task_id: str) -> tuple[Candidate, str] | None:
         """The frozen choice for a task, and its skill."""
         known = self.tasks.get(task_id)
         chosen = [each for each in [*self.routing.candidates, NONE] if known and each.harness.id == known.harness]
         return (chosen[0], known.skill) if known and chosen else None
+
+    def served(self, task_id: str) -> Harness:
+        """The harness that the export has chosen for one of its tasks, with its skill. Bare if it has chosen none."""
+        settled = (each for each in self.routing.candidates if each.harness.id == self.routing.settled.get(task_id))
+        chosen, skill = self.routed(task_id) or (next(settled, NONE), "")
+        return chosen.harness.with_skill(skill)
+
+    def is_worse(self, task_id: str | None = None) -> bool:
+        """Whether the sealed test found harm: over all tasks, or else in the one named."""
+        outcomes = [self.tested, self.tasks[task_id].tested if task_id in self.tasks else None]
+        return any(each and each.verdict == "worse" for each in outcomes)
+
+    def require_not_worse(self, task_id: str | None = None) -> None:
+        if self.is_worse(task_id):
+            where = "" if self.is_worse() else f" at {task_id}"
+            raise BadInput(f"The sealed test found that this harness makes the agent worse{where}. {HOW_TO_INSIST}")
+
+    def require_tested_if_it_acts(self, model: str | None) -> None:
+        """Refuse another model if a module can replace its replies, since those may be better than the module's."""
+        modules = (module for candidate in self.routing.candidates for module in candidate.harness.modules)
+        acting = [module.id for module in modules if module.hook in ("act", "repair")]
+        if acting and (problem := self.untested_with(model)):
+            raise BadInput(
+                f"{problem} Its module {acting[0]} answers in the model's place, which can harm another model. Test it "
+                f"with `trinity evaluate`, and export that run. {HOW_TO_INSIST}"
+            )
 
     def untested_with(self, model: str | None) -> str | None:
         """A warning, unless `model` is the actor that it was tested with."""

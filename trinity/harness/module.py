@@ -10,7 +10,7 @@ from pydantic import Field, JsonValue
 from trinity.core.data import JsonObject, Record, digest
 from trinity.harness.examples import ExampleBank
 
-BARE = "bare"
+BARE, SKILL = "bare", "(skill)"
 #: How a harness's label names its parts other than modules.
 REWORDINGS = ("system prompt", "tool descriptions")
 
@@ -150,8 +150,11 @@ class Harness(Hashed):
 
     def with_skill(self, text: str) -> "Harness":
         """Add a skill (notes on using a harness at one task) as a prompt module, under an id that no author can use."""
-        skill = Module(id="(skill)", kind="orchestration", hook="prompt", description="", prompt=text)
+        skill = Module(id=SKILL, kind="orchestration", hook="prompt", description="", prompt=text)
         return self.with_module(skill) if text else self
+
+    def without_skill(self) -> "Harness":
+        return self.without(skill) if (skill := self.find(SKILL)) else self
 
     def without(self, module: Module) -> "Harness":
         return self.model_copy(update={"modules": [each for each in self.modules if each != module]})

@@ -62,6 +62,7 @@ def settings_of(name: str, project: Project, drivers: Mapping[str, str]) -> Json
     trials: JsonObject = {task.id: task.trials for task in project.tasks if task.trials > 1}
     testing: JsonObject = {"evaluation": project.evaluation.as_json()}
     testing |= {"trials": trials} if trials else {}
+    testing |= {"baseline": digest(baselines)} if (baselines := project.given.baselines) else {}
     match name:
         case "discover":
             tasks: JsonObject = {

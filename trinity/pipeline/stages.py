@@ -37,7 +37,9 @@ async def _analyse(context: Context, exploration: Exploration) -> Analysis:
 
 async def _train(context: Context, handoff: Handoff, exploration: Exploration, analysis: Analysis) -> Training:
     context.budget.set_aside(test_calls(context.project, handoff, exploration, analysis))
-    return await protocol_of(context.project).train(context, handoff, exploration, analysis)
+    training = await protocol_of(context.project).train(context, handoff, exploration, analysis)
+    shown = context.player.shown | {episode.shown for episode in exploration.episodes if episode.shown}
+    return training.model_copy(update={"shown": tuple(sorted(shown))})
 
 
 def _routing(stage: Callable[..., Awaitable[Results]]) -> Callable[..., Awaitable[Results]]:

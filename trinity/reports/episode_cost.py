@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from statistics import fmean, median
 from typing import Any
 
-from trinity.harness.module import BARE
 from trinity.ledger import query
 from trinity.reports.sources import Source
 
@@ -37,14 +36,15 @@ class EpisodeCost:
 
 
 def episode_costs(source: Source) -> tuple[EpisodeCost, EpisodeCost] | None:
-    """Return the bare agent's and the trained agent's, or None before the test."""
+    """Return the baseline's and the trained agent's, or None before the test."""
     if source.test is None:
         return None
     with query.over([source.test.folder]) as connection:
         rows = query.with_memory_limit(connection, _EPISODES)
     played = source.trained_arms((task, harness) for task, harness, *_ in rows)
-    bare, trained = [row for row in rows if row[1] == BARE], [row for row in rows if row[1] == played.get(row[0])]
-    return (_cost(bare), _cost(trained)) if bare and trained else None
+    baselines = {task.task: task.baseline for task in source.results.tasks}
+    base, trained = ([row for row in rows if row[1] == arm.get(row[0])] for arm in (baselines, played))
+    return (_cost(base), _cost(trained)) if base and trained else None
 
 
 def _cost(rows: Sequence[tuple[Any, ...]]) -> EpisodeCost:

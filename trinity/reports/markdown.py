@@ -14,7 +14,6 @@ from trinity.reports.tables import Table, episode_table, scores_table, spend_tab
 from trinity.reports.team_tables import team_tables
 from trinity.stages.analyse.stage import Analysis
 
-_SCORES = ("task", "bare", "trained", "gain", "95% interval", "verdict")
 _SPEND = ("stage", "dollars", "calls", "input tokens", "output tokens")
 
 
@@ -29,7 +28,9 @@ def documents_of(run: Path) -> dict[str, str]:
         table = scores_table(measured, overall)
         # A cohort's row is named in the column that is left out.
         rows = [[f"all {row[1]}" if row[0] == "all" else row[0], *row[1:]] for row in table.rows]
-        tables = [_only(table._replace(rows=rows), _SCORES), *([episode_table(costs, overall)] if costs else [])]
+        columns = ("task", measured.baseline, "trained", "gain", "95% interval", "verdict")
+        tables = [_only(table._replace(rows=rows), columns)]
+        tables += [episode_table(costs, overall, measured.baseline)] if costs else []
         scores += map(_titled, tables)
     warnings = (f"Warning: {literal(warning)}" for warning in metrics.warnings)
     parts = {

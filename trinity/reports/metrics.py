@@ -47,6 +47,8 @@ class RunMetrics(Tested):
     run: str
     #: The sealed test is done.
     complete: bool
+    #: What the trained agent is compared with: "bare", or "today" for the harness of `start_from`.
+    baseline: str
     #: None unless it searched for tasks.
     discovery: Discovery | None
     changes: list[GatedChange]
@@ -154,12 +156,13 @@ def _measure_run(source: Source) -> RunMetrics:
     results, main = source.results, main_comparison(source.results)
     helped = {task for change in changes if change.kept for task in change.tasks}
     helped |= {task for each in (search.deliveries if search else ()) if each.candidate for task in each.tasks}
-    delivered = any(task.played != BARE for task in results.tasks)
+    delivered = any(task.played != task.baseline for task in results.tasks)
     silent = [task for task in results.tasks if task.cohort == "train" and not task.spoke]
     searched = source.training is not None and not source.training.finished_early
     return RunMetrics(
         run=source.name,
         complete=source.test is not None or (bool(teams) and not unsealed),
+        baseline=results.base_arm,
         pool=pool_of(source),
         teams=teams,
         duties=team_duties,

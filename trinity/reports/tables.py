@@ -80,15 +80,25 @@ def search_tables(search: SearchFigures) -> Iterator[Table]:
 def scores_table(run: RunMetrics, overall: Score) -> Table:
     rows = [[score.task_id, score.cohort, *_score(score), helpers(score)] for score in run.scores]
     rows += [["all", name, *_score(score), ""] for name, score in run.cohorts.items() if len(run.cohorts) > 1]
-    header = ["task", "cohort", "cases", "bare", "trained", "gain", "95% interval", "verdict", "modules that spoke"]
+    header = [
+        "task",
+        "cohort",
+        "cases",
+        run.baseline,
+        "trained",
+        "gain",
+        "95% interval",
+        "verdict",
+        "modules that spoke",
+    ]
     repeated = "; ".join(f"{score.task_id}: {pass_k(score)}" for score in run.scores if score.pass_k)
     remark = f"{repeated}. That is the share of cases won in every trial." if repeated else ""
     return Table("Sealed test", header, [*rows, ["overall", "", *_score(overall), ""]], remark)
 
 
-def episode_table(costs: tuple[EpisodeCost, EpisodeCost], overall: Score) -> Table:
+def episode_table(costs: tuple[EpisodeCost, EpisodeCost], overall: Score, baseline: str) -> Table:
     bare, trained = map(episode_figures, costs)
-    rows = [[name, *each.values()] for name, each in [("bare", bare), ("trained", trained)][: 2 - overall.same_agent]]
+    rows = [[name, *each.values()] for name, each in [(baseline, bare), ("trained", trained)][: 2 - overall.same_agent]]
     return Table("One episode, in the test", ["agent", *bare], rows)
 
 
@@ -118,7 +128,7 @@ def arms_table(run: RunMetrics) -> Table:
         "tasks",
         "score" if run.overall and run.overall.graded else "success",
         *run.cohorts,
-        "against bare",
+        f"against {run.baseline}",
         "against routed",
         "tokens an episode",
     ]

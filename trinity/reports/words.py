@@ -87,9 +87,10 @@ def episode_figures(cost: EpisodeCost) -> dict[str, str]:
     }
 
 
-def episode_change(bare: EpisodeCost, trained: EpisodeCost) -> str:
+def episode_change(bare: EpisodeCost, trained: EpisodeCost, baseline: str) -> str:
     before, after = episode_figures(bare), episode_figures(trained)
-    return f"Episodes, bare and trained: {'; '.join(f'{name} {before[name]} and {after[name]}' for name in before)}."
+    figures = "; ".join(f"{name} {before[name]} and {after[name]}" for name in before)
+    return f"Episodes, {baseline} and trained: {figures}."
 
 
 def spend_so_far(calls: int, usd: float | None, *, at_least: bool = False) -> str:

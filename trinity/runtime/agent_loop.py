@@ -11,7 +11,7 @@ from trinity.adapters.environment import Environment, LiveSession
 from trinity.adapters.worlds import grade_of
 from trinity.core.data import JsonObject, digest
 from trinity.core.driver import AgentTurn
-from trinity.core.errors import Rejected, TechnicalFailure, TrinityError
+from trinity.core.errors import Interrupted, Rejected, TechnicalFailure, TrinityError
 from trinity.core.messages import ToolResult
 from trinity.core.model import REJECTED, Listener, ProviderError, Reply, Request
 from trinity.core.sandbox import Sandbox
@@ -22,10 +22,10 @@ from trinity.harness.endpoint.conversations import Answered, Conversations
 from trinity.harness.endpoint.server import Refusal, new_key, serving
 from trinity.harness.endpoint.turns import actions_in
 from trinity.harness.runner import ModuleFault
+from trinity.runtime.agent_requests import AgentRequests, deciding_fields
 from trinity.runtime.episode import AgentFault, Seen, Step
 from trinity.runtime.journal import Address
 from trinity.runtime.setup import EpisodeSetup, HostLink
-from trinity.wire.dialect import BOOKKEEPING
 from trinity.wire.protocols import DIALECTS
 
 
@@ -44,6 +44,7 @@ async def run_agent_episode(
         loss = await calls.play(session)
         steps = [step for own in calls.steps for step in own]
         result: dict[str, object] = {"calls": calls.count, "tokens": calls.tokens, "cost": len(calls.steps)}
+        result |= calls.requests.hashes()
         if loss:
             lost = {"outcome": "lost", "reason": loss.reason, "fault": loss.fault, "steps": steps}
             return result | lost | ({"grade": 0.0} if setup.score_range else {})
@@ -65,6 +66,7 @@ class _AgentCalls:
         self._conversations = Conversations(setup.harness, sandbox, self._call, setup.traits, setup.case.id)
         #: For each of the agent's requests, in the order in which they came.
         self.steps: list[list[Step]] = []
+        self.requests = AgentRequests()
         self.count = self._in_flight = 0
         self.tokens: int | None = 0
         self._repeats: Counter[str] = Counter()
@@ -96,6 +98,8 @@ class _AgentCalls:
             await self._idle.wait()
         if isinstance(end := self._end.result() if self._end.done() else None, Exception):
             raise end
+        if isinstance(crash, Interrupted):
+            raise crash
         if end or crash is None:
             return end
         return _Loss(self._rejection or f"the agent crashed: {crash}", "crashed")
@@ -107,6 +111,7 @@ class _AgentCalls:
         if self._end.done():
             raise Refusal(403, "This episode is over.")
         self.steps.append(steps := [])
+        self.requests.add(request)
         self._in_flight += 1
         self._idle.clear()
         try:
@@ -131,8 +136,7 @@ class _AgentCalls:
             raise OutOfCalls
         content = request.as_json()
         if wire := request.wire:
-            deciding = {key: value for key, value in wire.envelope.items() if key not in (*BOOKKEEPING, "model")}
-            content["wire"] = [wire.protocol, deciding]
+            content["wire"] = [wire.protocol, deciding_fields(wire)]
             metered = wire.model_copy(update={"envelope": DIALECTS[wire.protocol].metered(wire.envelope)})
             request = request.model_copy(update={"wire": metered})
         self._repeats[name := digest(content)[:16]] += 1

@@ -5,6 +5,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from trinity.core.data import sha256
+from trinity.core.secrets import without_keys
 from trinity.ledger.reader import Reader
 from trinity.ledger.writer import Writer
 
@@ -19,7 +20,8 @@ class Artifacts:
         self.get = lru_cache(maxsize=32)(self._find)
 
     def put(self, data: bytes) -> str:
-        """Store an artifact with the next event, and return its hash."""
+        """Store an artifact with the next event, without any key that it holds, and return its hash."""
+        data = without_keys(data)
         if self._ledger is not None:
             return self._ledger.put(data)
         self._kept[name := sha256(data)] = data

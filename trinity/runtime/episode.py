@@ -60,6 +60,10 @@ class Episode(Record):
     #: If the score is the objective: the score scaled to the task's range, from 0 to 1.
     grade: float | None = Field(default=None, exclude_if=lambda grade: grade is None)
     fault: AgentFault | None = Field(default=None, exclude_if=lambda fault: fault is None)
+    #: For the user's own agent: a hash of all that it showed the model, by which repeated cases are found.
+    shown: str | None = Field(default=None, exclude_if=lambda name: name is None)
+    #: For the user's own agent: a hash of its requests' settings, such as the temperature.
+    settings: str | None = Field(default=None, exclude_if=lambda name: name is None)
 
     @property
     def value(self) -> float:

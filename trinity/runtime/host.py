@@ -14,6 +14,7 @@ from trinity.core.model import Model
 from trinity.core.sandbox import Sandbox
 from trinity.core.secrets import protect
 from trinity.core.text import explain
+from trinity.harness.baseline import starting_from
 from trinity.harness.export import read_export
 from trinity.models.providers import Callee, open_model
 from trinity.models.thinking import ThinkingRoom
@@ -73,8 +74,8 @@ class Host:
 @contextlib.asynccontextmanager
 async def open_host(project: Project, folder: Path, progress: Progress | None = None) -> AsyncIterator[Host]:
     protect(project.key_variables())
-    if project.training.start_from is not None and project.given.export is None:
-        project = project.with_given(export=read_export(folder / project.training.start_from).as_json())
+    if project.training.start_from is not None and project.given.baselines is None:
+        project = starting_from(project, read_export(folder / project.training.start_from))
     if not project.given.member_exports:
         exports = {name: folder / member.export for name, member in project.members.items() if member.export}
         project = project.with_given(

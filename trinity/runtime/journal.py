@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote
 
 from trinity.core.data import JsonObject, Record, compact
+from trinity.core.secrets import without_keys
 from trinity.ledger.chain import Event
 from trinity.ledger.writer import Writer
 from trinity.runtime.artifacts import Artifacts
@@ -76,7 +77,7 @@ class Journal:
 
     def record_soon(self, kind: str, address: Address, payload: JsonObject) -> None:
         """Do not wait: the event is durable within moments, and before any later one is."""
-        text = compact({"address": str(address)} | payload)
+        text = without_keys(compact({"address": str(address)} | payload).encode()).decode()
         if self.entries.get((kind, address)) != text:
             self._keep(kind, address, text)
             if self._ledger is not None:

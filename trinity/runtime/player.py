@@ -16,6 +16,7 @@ from trinity.config.task import Task
 from trinity.core.data import JsonObject
 from trinity.core.errors import TechnicalFailure, TrinityError
 from trinity.core.model import Reply, Request, Role
+from trinity.core.secrets import record_without_keys
 from trinity.harness.agent import ActorTraits
 from trinity.harness.module import Harness
 from trinity.runtime.budget import Budget
@@ -68,6 +69,8 @@ class Player:
         self._environments, self._executor, self._call = environments, executor, call
         self._turns: WeakValueDictionary[Address, asyncio.Lock] = WeakValueDictionary()
         most = project.limits.concurrency
+        #: The `shown` hashes of all its episodes outside the test.
+        self.shown: set[str] = set()
         self._slots = asyncio.Semaphore(most)
         self._task_slots = {task.id: asyncio.Semaphore(task.concurrency or most) for task in project.tasks}
 
@@ -78,6 +81,12 @@ class Player:
         """
         scope = scope.at(trial=spec.trial) if spec.trial > 1 else scope
         address = scope.at(task=spec.task.id, case=spec.case.id, harness=harness.id)
+        episode = await self._once(address, harness, spec, retry_failed=retry_failed)
+        if episode.shown and spec.pool != "test":
+            self.shown.add(episode.shown)
+        return episode
+
+    async def _once(self, address: Address, harness: Harness, spec: EpisodeSpec, *, retry_failed: bool) -> Episode:
         # Whoever asks for an episode that is being played waits for it, so that it is paid for once.
         async with self._turns.setdefault(address, asyncio.Lock()):
             if recorded := self._journal.find("episode", address):
@@ -88,6 +97,8 @@ class Player:
                 self._budget.require_running()
                 started = time.monotonic()
                 episode = await self._with_retries(address, harness, spec)
+            if episode.fault == "crashed" or not episode.scored:
+                self._budget.require_running()  # The signal that stopped the run may also have ended its process.
             if spec.pool == "test":
                 # An event of its own, since an episode has to come out the same in a replay.
                 self._journal.record_soon("duration", address, {"seconds": round(time.monotonic() - started, 4)})
@@ -104,7 +115,8 @@ class Player:
                 result = {"outcome": "failed", "reason": str(failure)}
         episode = Episode.model_validate(known | result | {"case": spec.case})
         own_agent = spec.task.has_own_agent and not isinstance(spec.environment, CodedWorld)
-        return with_settled_steps(self._journal, episode) if own_agent else episode
+        # An agent's requests come straight from the user's program, which has the keys.
+        return with_settled_steps(self._journal, record_without_keys(episode)) if own_agent else episode
 
     async def _attempt(self, address: Address, harness: Harness, spec: EpisodeSpec) -> dict[str, object]:
         """Play one attempt. If its worker is lost, play it again without using up one of the episode's tries."""

@@ -20,6 +20,7 @@ from trinity.adapters.builtin.cases import read_cases
 from trinity.adapters.builtin.options import read_options
 from trinity.adapters.builtin.program import hashes_of_files
 from trinity.adapters.builtin.scorers import is_same
+from trinity.adapters.builtin.watched_case import WatchedCase
 from trinity.adapters.loading import load_own, own_sources, parts_of
 from trinity.core.data import JsonObject, Record, digest, legible
 from trinity.core.driver import Driver, Observation, Receipt, Session
@@ -85,9 +86,11 @@ class OwnAgent(Driver):
         if not attempt.outputs:
             return Receipt(observation=session.observation, done=True, score=0)
         [output] = attempt.outputs
-        score, feedback = _read_score(self._result(self._score(copy.deepcopy(attempt.case), output), attempt))
-        if feedback is None and score < 1:
-            feedback = f"The case was {clip(legible(attempt.case), _SHOWN_CHARS)}"
+        case = WatchedCase(attempt.case)
+        score, feedback = _read_score(self._result(self._score(case, output), attempt))
+        # The author sees what the model was sent anyway. Of the rest, it gets only what the scorer went by.
+        if feedback is None and score < 1 and (read := case.read()):
+            feedback = f"The case was scored by {clip(legible(read), _SHOWN_CHARS)}"
         said = Observation(text=f"The agent returned: {clip(str(output), _SHOWN_CHARS)}")
         return Receipt(observation=said, done=True, success=score >= 1, score=score, feedback=feedback)
 

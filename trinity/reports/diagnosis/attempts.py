@@ -3,6 +3,7 @@
 from collections import Counter
 
 from trinity.core.text import counted
+from trinity.harness.module import BARE
 from trinity.reports.diagnosis.prose import code, named
 from trinity.reports.metrics import RunMetrics
 from trinity.reports.sources import Source
@@ -30,6 +31,8 @@ def ran_out_of_budget(source: Source, run: RunMetrics) -> bool:
 
 
 def why_none_was_kept(source: Source, run: RunMetrics) -> str:
+    if run.baseline != BARE:
+        return "That is the harness of `start_from`, which you run today. Nothing was clearly ahead of it."
     if source.training is None or any(not each.is_bare for each in source.training.harnesses.values()):
         return "The router chose the bare agent for every task."
     cut = " Training was ended early." * source.training.finished_early
@@ -65,4 +68,4 @@ def _at_the_gate(run: RunMetrics) -> str:
 
 
 def _parts(label: str) -> list[str]:
-    return [part for part in label.split(" + ") if part != "bare"]
+    return [part for part in label.split(" + ") if part != BARE]

@@ -8,9 +8,11 @@ from typing import Literal, NamedTuple
 from trinity.core.data import legible
 from trinity.core.text import counted
 from trinity.evaluation.statistics import cases_to_confirm
+from trinity.harness.module import BARE
 from trinity.ledger.run import TEAMS
 from trinity.reports import words
 from trinity.reports.diagnosis.attempts import ran_out_of_budget, what_was_tried, why_none_was_kept
+from trinity.reports.diagnosis.examples import why_examples_would_help
 from trinity.reports.diagnosis.facts import EpisodeFacts, facts_of
 from trinity.reports.diagnosis.prose import code, named
 from trinity.reports.diagnosis.steps import Advisor, NextStep, Surface
@@ -86,7 +88,10 @@ def diagnose(source: Source, metrics: Metrics, surface: Surface = "terminal") ->
     if found.outcome != "broken" and (flat := [each.task for each in facts.tasks if each.is_flat and not each.won]):
         cause += f" No episode of {named(flat)} was won, so it is too hard or it is scored wrongly."
     caution = _USED_UP * (found.outcome != "better")
-    return RunDiagnosis(found.outcome, found.headline, words.result(score), cause, found.steps, caution)
+    steps = found.steps
+    if found.outcome != "broken" and (why := why_examples_would_help(source, run)):
+        steps = [*steps[:1], advisor.allow_examples(why)]
+    return RunDiagnosis(found.outcome, found.headline, words.result(score), cause, steps, caution)
 
 
 def _better(source: Source, run: RunMetrics, facts: EpisodeFacts, advisor: Advisor) -> Finding:
@@ -222,7 +227,8 @@ def _moved(source: Source) -> str:
     differences = [pair.trained - pair.base for task in source.results.tasks for pair in task.pairs]
     better, worse = sum(each > 0 for each in differences), sum(each < 0 for each in differences)
     mended = counted(better, "test case") if better else "no test case"
-    return f"The harness made {mended} better and {worse or 'none'} worse."
+    against = " than the harness that you run today" * (source.results.base_arm != BARE)
+    return f"The harness made {mended} better and {worse or 'none'} worse{against}."
 
 
 def _margin(score: Score) -> float:

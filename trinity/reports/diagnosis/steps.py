@@ -26,7 +26,7 @@ Surface = Literal["terminal", "form", "python"]
 #: By their dotted names in a project file. "task" stands for each task.
 Edits = Mapping[str, object]
 
-_ARGUMENTS = ("training.max_episodes", "limits.max_usd", "limits.max_calls")
+_ARGUMENTS = ("training.max_episodes", "limits.max_usd", "limits.max_calls", "task.examples")
 _LEAST_EPISODES_A_TASK, _CAP_MARGIN = 100, 1.5
 _NUMBERED = re.compile(r"(.*)-(\d{1,3})")
 
@@ -60,9 +60,6 @@ class Advisor:
         self._arms = 1 if (overall := metrics.runs[0].overall) and overall.same_agent else 2
 
     def ship(self) -> NextStep:
-        if self._source.training is None:
-            how_tested = "Serve the export that was tested, with `trinity.load` or `trinity proxy`."
-            return NextStep("Ship it", f"{how_tested} If you tested a run, export that run first.", "That is free")
         # An export is never overwritten, so each run of a series has a folder of its own.
         folder = "export" + (f"-{numbered[2]}" if (numbered := _NUMBERED.fullmatch(self._run.name)) else "")
         command = code(f"trinity export {shlex.quote(str(self._run))} --out {folder}")
@@ -114,6 +111,10 @@ class Advisor:
         tokens = used.input_tokens + used.output_tokens if used else 0
         here = f" (the author used {tokens:,} tokens here)" * bool(tokens and not self._project.training.proposer)
         return NextStep(title, step.how, f"{step.price}, and the new author's price{here}")
+
+    def allow_examples(self, why: str) -> NextStep:
+        caution = "The export then holds those cases, and shows them in other requests, so they must not be private."
+        return self._train_again("Let it use your cases as examples", f"{why} {caution}", {"task.examples": True})
 
     def mend(self, title: str, first: str, edits: Edits | None = None) -> NextStep:
         return self._train_again(title, first, edits or {})
@@ -200,7 +201,11 @@ class Advisor:
             table, _, key = name.rpartition(".")
             (arguments if name in _ARGUMENTS or not table else tables.setdefault(table, {}))[key] = value
         arguments |= ({"settings": tables} if tables else {}) | {"out": self._next_out()}
-        return [code(f"{name}={json.dumps(value, ensure_ascii=False)}") for name, value in arguments.items()]
+        texts = {
+            name: "True" if value is True else json.dumps(value, ensure_ascii=False)
+            for name, value in arguments.items()
+        }
+        return [code(f"{name}={text}") for name, text in texts.items()]
 
     def _out_field(self) -> str:
         return code(f"out = {self._next_out()}")

@@ -7,7 +7,7 @@ from trinity.core.tools import descriptions_in
 from trinity.evaluation.evidence import Quote
 from trinity.evaluation.own_prompt import own_prompt_of
 from trinity.harness.agent import DEFAULT_SYSTEM_PROMPT
-from trinity.harness.module import BARE, Harness, Module
+from trinity.harness.module import BARE, SKILL, Harness, Module
 from trinity.ledger.reader import Reader
 from trinity.reports.page.diffs import DiffLine, diff_of, written
 from trinity.reports.sources import Source
@@ -85,7 +85,7 @@ def changes_of(
                     else 0,
                 )
             found[key].tasks.append(task)
-    return sorted(found.values(), key=lambda each: (each.module is not None, each.name == "(skill)"))
+    return sorted(found.values(), key=lambda each: (each.module is not None, each.name == SKILL))
 
 
 def delivered(source: Source) -> Iterator[tuple[str, str, Harness]]:
@@ -111,7 +111,7 @@ def _authors(name: str, harness: Harness, candidates: Mapping[int, CandidateRepo
         earlier = (each for each in candidates.values() if each.origin == "proposal" and changes_it(each))
         return next((each for each in earlier if written(parts_of(each.harness).get(name)) == text), candidate)
 
-    unskilled = harness.without(skill) if (skill := harness.find("(skill)")) else harness
+    unskilled = harness.without_skill()
     candidate, line = next((each for each in candidates.values() if each.harness_id == unskilled.id), None), []
     while candidate:
         line += [candidate if candidate.origin == "proposal" else proposer(candidate)] if changes_it(candidate) else []

@@ -9,7 +9,8 @@ from typing import Any
 from trinity.core.data import legible
 from trinity.core.driver import media_type
 from trinity.core.text import clip, one_line
-from trinity.harness.module import BARE, Harness
+from trinity.harness.baseline import baseline_of
+from trinity.harness.module import Harness
 from trinity.ledger.reader import Reader
 from trinity.reports.page.changes import delivered
 from trinity.reports.sources import Source
@@ -48,11 +49,12 @@ def viewer_of(source: Source) -> Viewer | None:
         index, tasks = dict[str, list[list[Any]]](), dict[str, list[dict[str, Any]]]()
         for task in source.results.tasks:
             index[task.task], tasks[task.task] = [], []
+            baseline = baseline_of(source.project, task.benchmark or task.task)
             for pair in task.pairs:
-                both = [played[task.task, pair.case, arm] for arm in dict.fromkeys([BARE, arms[task.task]])]
+                both = [played[task.task, pair.case, arm] for arm in dict.fromkeys([task.baseline, arms[task.task]])]
                 shown = [
                     _conversation(each, harness, own_agent=(task.benchmark or task.task) in own)
-                    for each, harness in zip(both, [Harness(), harnesses[task.task]], strict=False)
+                    for each, harness in zip(both, [baseline, harnesses[task.task]], strict=False)
                 ]
                 instance = clip(legible(both[0]["case"]["instance"]), TEXT_CHARS)
                 spoke = sorted({turn["module"] for turn in shown[-1]["turns"] if "module" in turn})

@@ -41,7 +41,7 @@ class ScreenedLogs(NamedTuple):
     #: The logs that authors may read, losses first.
     usable: list[Transcript]
     withheld: int
-    #: How many usable logs name no instance and open as most cases do, so that their case is unknown.
+    #: How many more are left out because their case is unknown: they name no instance, and open as most cases do.
     nameless: int
 
 
@@ -75,9 +75,11 @@ async def screen_logs(
         for name, split in pools.items():
             for case in split.gate + split.test:
                 sealed |= await register.logs_of(environments.of(project.task(name)), case, logs)
-    usable = [place for place in range(len(logs)) if place not in sealed]
-    nameless = sum(not logs[at].instance and any(opens_with(logs[at], each) for each in greetings) for at in usable)
-    return ScreenedLogs(sorted((transcripts[at] for at in usable), key=lambda each: each.won), len(sealed), nameless)
+    # Any log that names no case, and opens as they all do, could be that of a sealed one.
+    others = [(place, log) for place, log in enumerate(logs) if place not in sealed]
+    known = [place for place, log in others if log.instance or not any(opens_with(log, each) for each in greetings)]
+    usable = sorted((transcripts[place] for place in known), key=lambda each: each.won)
+    return ScreenedLogs(usable, len(sealed), len(others) - len(known))
 
 
 def logged_case(task: Task, transcript: Transcript) -> LoggedCase:
@@ -88,7 +90,7 @@ def logged_case(task: Task, transcript: Transcript) -> LoggedCase:
 
 def nameless_warning(task: Task, count: int) -> str:
     return (
-        f"{count} logs of {task.id} open as most of its cases do, so they may be of test cases. "
+        f"{count} logs of {task.id} open as most of its cases do, so they may be of test cases, and are left out. "
         'Give each log an "instance".'
     )
 

@@ -12,7 +12,7 @@ from trinity.config.discover import Discover
 from trinity.config.task import Task
 from trinity.core.data import JsonObject, readable
 from trinity.core.errors import BadInput, TechnicalFailure, blaming_task
-from trinity.evaluation.register import Register
+from trinity.evaluation.register import Register, group_of
 from trinity.evaluation.splits import Pools
 from trinity.runtime.context import Context
 from trinity.runtime.episode import Pool
@@ -21,7 +21,7 @@ from trinity.stages.discover.library import Library
 from trinity.stages.discover.logs import Logs, import_logs
 from trinity.stages.discover.matching import task_of
 from trinity.stages.discover.survey import survey
-from trinity.stages.discover.task_splits import Quotas, open_register, split_task
+from trinity.stages.discover.task_splits import Quotas, open_register, repeats_notice, split_task
 from trinity.stages.discover.tree import tree_text
 
 
@@ -52,10 +52,11 @@ class Handoff(Output):
         register = open_register(context.project, context.environments.folder)
         register.enter(self.owners())
         register.logged += [case for logs in self.logs.values() for case in logs.cases()]
-        for task in (task for task in context.project.tasks if not task.replayable):
+        for task in context.project.tasks:
             with blaming_task(task.id):
                 for case in self.pools[task.id].practice + self.pools[task.id].gate:
                     await register.identify(context.environments.of(task), case)
+                    register.enter({group: register.pools[case.id]} if (group := group_of(task, case)) else {})
         return register
 
 
@@ -116,12 +117,15 @@ async def _split_listed(context: Context, register: Register, quotas: Quotas) ->
 
 
 async def _split(context: Context, task: Task, register: Register, quotas: Quotas) -> Pools:
-    pools, warnings = await split_task(context.project, context.environments.of(task), register, quotas)
-    if not task.replayable:
-        # Recorded for exports, which have no driver to ask whether a case repeats one of these.
-        seen = [await register.identify(context.environments.of(task), case) for case in pools.practice + pools.gate]
-        keys: JsonObject = {key: register.pools[key] for key in seen if register.pools.get(key, "test") != "test"}
-        await context.journal.record("seen", context.address.at(task=task.id), {"cases": keys})
+    environment, before = context.environments.of(task), register.seen()
+    pools, warnings = await split_task(context.project, environment, register, quotas)
+    ids = {case.id for case in pools.practice + pools.gate}
+    # Recorded for exports, which have no driver to ask whether a case repeats one of these.
+    names: JsonObject = {name: pool for name, pool in register.seen().items() if name not in before and name not in ids}
+    if names:
+        await context.journal.record("seen", context.address.at(task=task.id), {"cases": names})
+    if repeated := await repeats_notice(environment, register):
+        context.progress.say(f"{task.id}: {repeated}")
     for pool, text in warnings.items():
         await context.warn(
             context.address.at(task=task.id) if pool == "test" else context.address.at(gate=task.id), text

@@ -69,10 +69,19 @@ async def split_task(project: Project, environment: Environment, register: Regis
     if listed and not pools.disjoint:
         raise BadInput(
             f"tasks[{task.id}]: it has too few distinct cases for disjoint pools ({own.sizes}), so no gain could be "
-            "claimed. Give it more; about 60 is a start."
+            f"claimed. Give it more{f' values of {task.group!r}' if task.group else ''}; about 60 is a start."
         )
     warnings = _warnings(project, task, pools, listed=listed)
     return TaskSplit(pools, warnings | ({"gate": text} if (text := small_gate(task, pools, wanted.least_gate)) else {}))
+
+
+async def repeats_notice(environment: Environment, register: Register) -> str | None:
+    """Say how many of a task's listed cases repeat others, if any do."""
+    repeats = await register.repeats(environment)
+    listed, distinct = len(repeats.cases), len(repeats.names)
+    if distinct == listed:
+        return None
+    return f"{listed - distinct:,} of its {listed:,} cases repeat others, so {distinct:,} are used"
 
 
 async def _has_answers(environment: Environment) -> bool:

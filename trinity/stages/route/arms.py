@@ -31,7 +31,9 @@ class Arms:
     skill: str
     #: Every candidate with its skill, if an arm needs them.
     candidates: list[Harness]
-    #: In the order of the plan's `test_specs`.
+    #: The harness that the base arm played.
+    baseline: Harness
+    #: The base arm's and the routed arm's, in the order of the plan's `test_specs`.
     bare: list[Episode]
     routed: list[Episode]
 
@@ -67,13 +69,13 @@ class Arms:
         dry_run = DryRun(self.context.sandbox, self.context.journal.artifacts)
         for harness in harnesses:
             if harness.id not in self._silent:
-                routed = harness.id == self.routed[0].harness
-                self._silent[harness.id] = not routed and await dry_run.is_silent(harness, self.bare)
+                may_be_base = self.baseline.is_bare and harness.id != self.routed[0].harness
+                self._silent[harness.id] = may_be_base and await dry_run.is_silent(harness, self.bare)
         return await together(map(self._play_one, self.task_plan.test_specs(), self.bare, self.routed, harnesses))
 
     async def _play_one(self, spec: EpisodeSpec, bare: Episode, routed: Episode, harness: Harness) -> Episode:
         """Play one case, or reuse the bare or routed episode if this is the same agent."""
-        if self._silent[harness.id]:
+        if self._silent[harness.id] or harness.id == bare.harness:
             return bare
         if harness.id == routed.harness:
             return routed
@@ -90,7 +92,7 @@ class Arms:
             if not bare.scored or (bare.tokens or 0) >= (routed.tokens or 0):
                 return bare
             spec = replace(spec, call_budget=None, step_tokens=(routed.tokens or 0) / max(len(bare.steps), 1))
-            return await self.context.player.play(address, Harness(), spec, retry_failed=True)
+            return await self.context.player.play(address, self.baseline, spec, retry_failed=True)
 
         return await together(map(play, self.task_plan.test_specs(), self.bare, self.routed))
 

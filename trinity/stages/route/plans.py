@@ -42,6 +42,8 @@ class TaskPlan:
     #: The cases that a skill is judged on, which no author sees.
     gate: tuple[Case, ...]
     test: tuple[Case, ...]
+    #: The register's names for all that training saw. Only the user's own agent is checked against them.
+    trained_on: frozenset[str]
 
     def specs(self, pool: Pool, cases: Iterable[Case], world: JsonObject | None = None) -> list[EpisodeSpec]:
         return [EpisodeSpec(self.task, pool, case, world, call_budget=self.call_budget) for case in cases]
@@ -103,6 +105,12 @@ def _candidates(plan: Plan, routing: Routing) -> tuple[Candidate, ...]:
     return tuple({known[name].harness.id: known[name] for name in plan.candidates}.values())
 
 
+def variant_of(project: Project, planned: PlannedTask) -> Variant:
+    origin = project.task(planned.benchmark_id)
+    own = {"id": planned.task_id, "options": planned.world, "description": planned.public_task, "origin": origin.id}
+    return Variant.model_validate(origin.model_dump() | own | {"action_budget": min(planned.budget, 100_000)})
+
+
 async def task_plans_of(
     context: Context, plans: Sequence[Plan], routing: Routing, handoff: Handoff, register: Register, gate_cases: int
 ) -> list[TaskPlan]:
@@ -125,8 +133,7 @@ async def _task_plan(
     gate_cases: int,
 ) -> TaskPlan:
     project, origin = context.project, context.project.task(planned.benchmark_id)
-    own = {"id": planned.task_id, "options": planned.world, "description": planned.public_task, "origin": origin.id}
-    task = Variant.model_validate(origin.model_dump() | own | {"action_budget": min(planned.budget, 100_000)})
+    task = variant_of(project, planned)
     environment = context.environments.of(task)
     earlier = handoff.pools[origin.id] if planned.world == origin.options else Pools(practice=(), gate=(), test=())
     quotas: dict[Pool, int] = {"test": project.evaluation.instances}
@@ -153,7 +160,10 @@ async def _task_plan(
     if gate_cases:
         spare = await split_cases(environment, project.seed, {"gate": gate_cases}, register, earlier)
         gate = tuple(case for case in spare.gate if case.id not in prepared)[:gate_cases]
-    return TaskPlan(task, planned.model_call_budget, candidates, tuple(prepared.values()), gate, pools.test)
+    seen = (
+        frozenset(key for key, pool in register.pools.items() if pool != "test") if task.has_own_agent else frozenset()
+    )
+    return TaskPlan(task, planned.model_call_budget, candidates, tuple(prepared.values()), gate, pools.test, seen)
 
 
 async def _planned_case(

@@ -5,7 +5,11 @@ from pydantic import Field
 from trinity.config.plan import Plan, skill_file
 from trinity.config.task import Cohort
 from trinity.core.data import Record, readable
+from trinity.harness.module import BARE
 from trinity.runtime.output import Output
+
+#: The base arm's name, if it has a harness.
+TODAY = "today"
 
 
 class Pair(Record):
@@ -55,11 +59,20 @@ class TaskResult(Record):
     #: For a graded task, the scores that the values 0 and 1 stand for.
     score_range: tuple[float, float] | None = Field(default=None, exclude_if=lambda ends: ends is None)
     repeats: Repeats | None = Field(default=None, exclude_if=lambda repeats: repeats is None)
+    #: The hash of the harness that the base arm played: the one that the user runs today.
+    baseline: str = Field(default=BARE, exclude_if=lambda harness: harness == BARE)
+    #: For each case that is not independent of some others, a name that they share. Together they count as one case.
+    groups: dict[str, str] = Field(default_factory=dict, exclude_if=lambda groups: not groups)
 
 
 class Results(Output):
     tasks: tuple[TaskResult, ...]
     plans: tuple[Plan, ...] = ()
+
+    @property
+    def base_arm(self) -> str:
+        """What reports call the arm that the trained agent is compared with."""
+        return BARE if all(task.baseline == BARE for task in self.tasks) else TODAY
 
     def files(self) -> dict[str, bytes]:
         plans = {f"routing-plan-{plan.split}.json": readable(plan) for plan in self.plans}

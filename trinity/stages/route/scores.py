@@ -1,5 +1,6 @@
 """Scores from a sealed test."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
@@ -9,7 +10,6 @@ from trinity.config.task import Cohort
 from trinity.core.figures import Figures
 from trinity.evaluation import statistics
 from trinity.evaluation.statistics import Differences, Readings, Verdict
-from trinity.harness.module import BARE
 from trinity.stages.route.arms import BARE_ARM, HINDSIGHT, ROUTED, WITHOUT
 from trinity.stages.route.results import Repeats, Results, TaskResult
 
@@ -101,8 +101,9 @@ def arms(results: Results) -> list[Arm]:
         known = [each for each in tokens if each is not None]
         if bare and routed:
             mean = fmean(known) if len(known) == len(tokens) else None
+            shown = name.replace(BARE_ARM, results.base_arm) if name.startswith(BARE_ARM) else name
             found.append(
-                Arm(name=name, hindsight=name == HINDSIGHT, tokens=mean, against_bare=bare, against_routed=routed)
+                Arm(name=shown, hindsight=name == HINDSIGHT, tokens=mean, against_bare=bare, against_routed=routed)
             )
     return found
 
@@ -114,14 +115,26 @@ def _pairs(task: TaskResult, base: str, other: str) -> Pairs:
     }
     if other not in won:
         return []
-    pairs = [(won[base].get(case), won[other].get(case)) for case in won[base] | won[other]]
+    pairs = {case: (won[base].get(case), won[other].get(case)) for case in won[base] | won[other]}
     # The same agent on both sides would tie, so failed cases are added only to keep an empty task's weight.
     same = pairs and _is_one_agent(task, base, other)
-    return pairs + [(None, None)] * (0 if same else len(task.pairs) + task.left_out - len(pairs))
+    unplayed = 0 if same else len(task.pairs) + task.left_out - len(pairs)
+    return [*_one_for_each_group(pairs, task.groups), *[(None, None)] * unplayed]
+
+
+def _one_for_each_group(pairs: Mapping[str, tuple[float | None, float | None]], groups: Mapping[str, str]) -> Pairs:
+    """Replace the complete pairs of each group by their mean."""
+    alone, grouped = [], defaultdict(list)
+    for case, (base, other) in pairs.items():
+        if case in groups and base is not None and other is not None:
+            grouped[groups[case]].append((base, other))
+        else:
+            alone.append((base, other))
+    return [*alone, *((fmean(base for base, _ in own), fmean(other for _, other in own)) for own in grouped.values())]
 
 
 def _is_one_agent(task: TaskResult, base: str, other: str) -> bool:
-    return base == other or (task.played == BARE and {base, other} == {BARE_ARM, ROUTED})
+    return base == other or (task.played == task.baseline and {base, other} == {BARE_ARM, ROUTED})
 
 
 def _compare(results: Results, base: str, other: str) -> Comparison | None:

@@ -11,6 +11,7 @@ from trinity.core.prompts import render
 from trinity.core.replies import AuthorReply, sized
 from trinity.evaluation.evaluate import compare, evaluate
 from trinity.evaluation.evidence import Evidence
+from trinity.evaluation.privacy import disclosed
 from trinity.evaluation.score_table import total
 from trinity.harness.module import Harness
 from trinity.runtime.context import Context
@@ -69,6 +70,8 @@ class Skills:
         if not self._could_help(harness, played):
             return Skill(why="the harness won every preparation episode, or had nothing to say in them")
         text = await self._write(address, task_plan, harness, played)
+        if task_plan.task.is_private and (problem := disclosed([text], [], played)):
+            return Skill(why=problem)
         return Skill(text=text, why="it was prepared" if text else "the author wrote none")
 
     def _could_help(self, harness: Harness, played: list[Episode]) -> bool:

@@ -1,7 +1,7 @@
 """The route stage: freeze the plan, then every choice and skill, and only then play the sealed test."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -10,14 +10,16 @@ from trinity.core.concurrency import together
 from trinity.evaluation.evaluate import require_some_scored, run_batch
 from trinity.evaluation.score_table import case_scores, trials_by_case
 from trinity.evaluation.test_uses import SealedTestUse, record_test_use, setup_of, training_of
+from trinity.harness.baseline import baseline_of
 from trinity.harness.export import Export
-from trinity.harness.module import Harness
+from trinity.harness.module import SKILL, Harness
 from trinity.harness.router import Routing
 from trinity.runtime.context import Context
-from trinity.runtime.episode import Episode
+from trinity.runtime.episode import Episode, Pool
 from trinity.stages.discover.stage import Handoff
 from trinity.stages.route.arms import ROUTED, Arms
 from trinity.stages.route.choices import Prediction, predict
+from trinity.stages.route.independence import independent_cases
 from trinity.stages.route.parts import RoutingParts
 from trinity.stages.route.plans import TaskPlan, plans_of, task_plans_of
 from trinity.stages.route.results import Pair, Repeats, Results, TaskResult
@@ -34,14 +36,17 @@ class FrozenTask:
     skill: str
     #: Every candidate with its skill, if an arm needs them.
     candidates: list[Harness]
+    #: What the user runs today.
+    baseline: Harness
 
 
 async def route(parts: RoutingParts, context: Context, handoff: Handoff, training: Training) -> Results:
     given, prepare = context.project.given.plan, parts.prepares_skills(context.project)
     plans, task_plans = await _freeze(
-        context, training.routing, handoff, training.world_cases, prepare * parts.skills.gate_cases
+        context, training.routing, handoff, training.seen(), prepare * parts.skills.gate_cases
     )
-    skills = parts.skills(context, task_plans, given.skills if given else {}, prepare=prepare)
+    supplied = _skills_of_today(context, task_plans) | (given.skills if given else {})
+    skills = parts.skills(context, task_plans, supplied, prepare=prepare)
     tasks = await together(_choose(parts, context, each, training.routing, skills) for each in task_plans)
     return await _test(context, training.routing, plans, tasks)
 
@@ -49,18 +54,28 @@ async def route(parts: RoutingParts, context: Context, handoff: Handoff, trainin
 async def evaluate_export(parts: RoutingParts, context: Context, handoff: Handoff) -> Results:
     """Test an export as it is deployed: with its frozen choices and skills, and no training."""
     export = Export.model_validate(context.project.given.export)
-    plans, task_plans = await _freeze(context, export.routing, handoff, (), 0)
+    plans, task_plans = await _freeze(context, export.routing, handoff, {}, 0)
     supplied = {skill_file(name, task.harness): task.skill for name, task in export.tasks.items() if task.harness}
     skills = Skills(context, task_plans, supplied, prepare=False)
     tasks = await together(_choose(parts, context, each, export.routing, skills, export) for each in task_plans)
     return await _test(context, export.routing, plans, tasks)
 
 
+def _skills_of_today(context: Context, task_plans: Sequence[TaskPlan]) -> dict[str, str]:
+    """A harness that training left as it is served today keeps its skill, so that it is the same agent."""
+    served = {each.task.benchmark: baseline_of(context.project, each.task.benchmark) for each in task_plans}
+    return {
+        skill_file(task, harness.without_skill().id): skill.prompt
+        for task, harness in served.items()
+        if (skill := harness.find(SKILL))
+    }
+
+
 async def _freeze(
-    context: Context, routing: Routing, handoff: Handoff, world_cases: Sequence[str], gate_cases: int
+    context: Context, routing: Routing, handoff: Handoff, trained_on: Mapping[str, Pool], gate_cases: int
 ) -> tuple[tuple[Plan, ...], list[TaskPlan]]:
     plans, register = plans_of(context.project, routing), await handoff.register(context)
-    register.enter(dict.fromkeys(world_cases, "world"))
+    register.enter(trained_on)
     known = dict(register.pools)
     task_plans = await task_plans_of(context, plans, routing, handoff, register, gate_cases)
     for plan in plans:
@@ -93,7 +108,8 @@ async def _choose(
     others = task_plan.candidates if {"random", "oracle"} & {*context.project.evaluation.arms} else ()
     harnesses = [each.harness for each in (prediction.candidate, *others)]
     skill, *texts = await together(skills.of(task_plan, harness) for harness in harnesses)
-    return FrozenTask(task_plan, prediction, skill, [*map(Harness.with_skill, harnesses[1:], texts)])
+    candidates = [*map(Harness.with_skill, harnesses[1:], texts)]
+    return FrozenTask(task_plan, prediction, skill, candidates, baseline_of(context.project, task_plan.task.benchmark))
 
 
 async def _test(context: Context, routing: Routing, plans: tuple[Plan, ...], tasks: list[FrozenTask]) -> Results:
@@ -117,9 +133,9 @@ async def _test(context: Context, routing: Routing, plans: tuple[Plan, ...], tas
 
 
 def _main_arms(frozen: FrozenTask) -> list[Harness]:
-    """Return the bare and the routed harness, or just one if both are bare: a second would only measure noise."""
+    """Return the baseline and the routed harness, or just one if they are the same: two would only measure noise."""
     routed = frozen.prediction.candidate.harness.with_skill(frozen.skill)
-    return [Harness()] if routed.is_bare else [Harness(), routed]
+    return [routed] if routed.id == frozen.baseline.id else [frozen.baseline, routed]
 
 
 async def _play(context: Context, frozen: FrozenTask) -> tuple[list[Episode], list[Episode]]:
@@ -130,7 +146,9 @@ async def _play(context: Context, frozen: FrozenTask) -> tuple[list[Episode], li
 
 async def _result(context: Context, frozen: FrozenTask, bare: list[Episode], routed: list[Episode]) -> TaskResult:
     task, chosen = frozen.task_plan.task, frozen.prediction.candidate
-    arms = Arms(context, frozen.task_plan, chosen.harness, frozen.skill, frozen.candidates, bare, routed)
+    arms = Arms(
+        context, frozen.task_plan, chosen.harness, frozen.skill, frozen.candidates, frozen.baseline, bare, routed
+    )
     if context.project.evaluation.arms:
         results = await context.tracker.task(f"arms {task.id}", arms.play)
         context.progress.advance()
@@ -138,6 +156,12 @@ async def _result(context: Context, frozen: FrozenTask, bare: list[Episode], rou
         results = await arms.play()
     base, trained = case_scores(bare), case_scores(routed)
     trained = dict.fromkeys(trained, False) if frozen.prediction.forfeit else trained
+    groups, practised = await independent_cases(context, frozen.task_plan, [*bare, *routed])
+    base, trained = _without(base, practised), _without(trained, practised)
+    results = [
+        arm.model_copy(update={"won": trained if arm.name == ROUTED else _without(arm.won, practised)})
+        for arm in results
+    ]
     pairs = {case: Pair(case=case, base=base[case], trained=trained[case]) for case in base if case in trained}
     spoke = Counter(module for episode in routed if episode.case.id in pairs for module in episode.speakers)
     return TaskResult(
@@ -151,11 +175,17 @@ async def _result(context: Context, frozen: FrozenTask, bare: list[Episode], rou
         played=routed[0].harness,
         spoke=dict(sorted(spoke.items())),
         pairs=tuple(pairs.values()),
-        left_out=len(frozen.task_plan.test) - len(pairs),
-        arms=tuple(arm.model_copy(update={"won": trained}) if arm.name == ROUTED else arm for arm in results),
+        left_out=len(frozen.task_plan.test) - len(practised) - len(pairs),
+        arms=tuple(results),
         score_range=task.graded_range,
         repeats=_repeats(frozen, pairs, bare, routed) if task.trials > 1 and pairs else None,
+        baseline=frozen.baseline.id,
+        groups=groups,
     )
+
+
+def _without(scores: Mapping[str, float], cases: Collection[str]) -> dict[str, float]:
+    return {case: score for case, score in scores.items() if case not in cases}
 
 
 def _repeats(frozen: FrozenTask, cases: Collection[str], *arms: list[Episode]) -> Repeats:

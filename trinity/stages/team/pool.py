@@ -32,8 +32,10 @@ def roster_of(project: Project) -> Roster:
         raise BadInput(f"team.members: models.{nested[0]} is a team, which cannot be a member of another.")
     if live := [task.id for task in project.tasks if not task.replayable]:
         raise BadInput(f"tasks[{live[0]}]: a team is trained on cached episodes, so its tasks must be replayable.")
-    if graded := [task.id for task in project.tasks if task.graded_range or task.trials > 1]:
-        raise BadInput(f"tasks[{graded[0]}]: a team is trained and tested on single wins; remove objective and trials.")
+    if graded := [task.id for task in project.tasks if task.graded_range or task.trials > 1 or task.group]:
+        raise BadInput(
+            f"tasks[{graded[0]}]: a team is trained and tested on single wins; remove objective, trials and group."
+        )
     prices = [*map(price_of, models.values())]
     if team.price_weight and (None in prices or not any(price and price.input + price.output for price in prices)):
         raise BadInput("team.price_weight: needs usd_per_mtok for each member's model, and not all of them free.")

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from trinity.config.project import Project
+from trinity.harness.baseline import baseline_of
 from trinity.harness.export import Export
 from trinity.harness.module import Harness
 from trinity.harness.router import PastRecord, Routing, named_candidates
@@ -90,8 +91,8 @@ def _searches(state: SearchState) -> dict[str, NodeSearch]:
 
 def _routing(state: SearchState, ends: dict[str, NodeSearch]) -> Routing:
     """Give each training task its node's harness, and tell the router what the table says of every candidate."""
-    delivered = {task: each.delivered() for task, each in ends.items()}
-    offered = {each.harness.id: each for each in [state.archive.bare, *delivered.values()]}
+    delivered = {task: _harness_for(state.context.project, task, each) for task, each in ends.items()}
+    offered = {harness.id: harness for harness in [Harness(), *delivered.values()]}
     records = []
     for task, each in ends.items():
         opening = next(
@@ -115,9 +116,15 @@ def _routing(state: SearchState, ends: dict[str, NodeSearch]) -> Routing:
                         cost=cost,
                     )
                 )
-    harnesses: list[Harness] = [each.harness for each in offered.values()]
-    chosen = {task: each.harness.id for task, each in delivered.items()}
-    return Routing(candidates=named_candidates(harnesses), records=tuple(records), settled=chosen)
+    chosen = {task: harness.id for task, harness in delivered.items()}
+    return Routing(candidates=named_candidates([*offered.values()]), records=tuple(records), settled=chosen)
+
+
+def _harness_for(project: Project, task: str, search: NodeSearch) -> Harness:
+    """What the search delivers. A task keeps the harness that it has today, if that never raced and nothing won."""
+    found, today = search.delivered().harness, baseline_of(project, task).without_skill()
+    raced = any(each.harness.id == today.id for each in search.standings.candidates)
+    return today if found.is_bare and not raced else found
 
 
 def _deliveries(ends: dict[str, NodeSearch]) -> Iterator[Delivery]:

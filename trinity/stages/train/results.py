@@ -8,6 +8,7 @@ from trinity.core.data import Record, digest, readable
 from trinity.evaluation.evidence import Quote
 from trinity.harness.module import Harness, module_files
 from trinity.harness.router import Routing
+from trinity.runtime.episode import Pool
 from trinity.runtime.output import Output
 from trinity.stages.train.proposers.proposals import ChangeKind
 from trinity.stages.train.search.agreement import Trust
@@ -86,6 +87,13 @@ class Training(Output):
     rules: tuple[Rule, ...] = ()
     #: None under a protocol with a gate, which lists its `changes`.
     search: SearchSummary | None = Field(default=None, exclude_if=lambda summary: summary is None)
+    #: The `shown` hashes of the episodes that the user's own agent played in exploration and training.
+    shown: tuple[str, ...] = Field(default=(), exclude_if=lambda hashes: not hashes)
+
+    def seen(self) -> dict[str, Pool]:
+        """What training saw beyond its pools, for the register."""
+        seen: dict[str, Pool] = dict.fromkeys(self.shown, "practice")
+        return seen | dict.fromkeys(self.world_cases, "world")
 
     def files(self) -> dict[str, bytes]:
         modules = module_files(self.harnesses.values())

@@ -93,7 +93,7 @@ function setUp(viewer) {
     const { instance, episodes } = data(viewer.querySelectorAll(".pairs")[chosen.script])[chosen.place];
     const link = Object.assign(element("a", "", element("code", "", chosen.id)), { href: `#${main.id}-case-${chosen.id}` });
     heading.append("Case ", link, ` of ${chosen.task}`, element("small", "", instance));
-    const titles = episodes.length > 1 ? ["Bare", "Trained"] : ["The agent as it is"];
+    const titles = episodes.length > 1 ? [viewer.dataset.baseline, "Trained"] : ["The agent as it is"];
     sides.append(...episodes.map((episode, arm) => side(episode, titles[arm], chosen.task)));
   }
 

@@ -6,6 +6,7 @@ from functools import partial
 
 from trinity.core.data import Record
 from trinity.core.text import clip
+from trinity.evaluation.privacy import disclosed, texts_of
 from trinity.harness.module import Module
 from trinity.harness.runner import failed_example
 from trinity.runtime.context import Context
@@ -60,6 +61,9 @@ class Explorer:
     async def _problem(self, module: Module) -> str | None:
         if any(_behaviour(module) == _behaviour(each) for each in self.brief.harness.modules):
             return "it changes nothing: the harness already has this very module"
+        private = {task.id for task in self.brief.tasks if task.is_private}
+        if problem := disclosed(texts_of(module), [], [each for each in self.brief.episodes if each.task in private]):
+            return problem
         if module.source:
             if problem := await failed_example(module, self.context.sandbox, self.context.journal.artifacts.get):
                 return f"it fails its examples: {problem}"

@@ -101,6 +101,7 @@ def _opening(context: Context, dossier: Dossier, desk: Desk, room: int) -> str:
     """The first prompt. What does not fit in about `room` characters is left for the author to look up."""
     project, agents, traces = context.project, list[str](), list[str]()
     tasks = dict.fromkeys([*(each.task for each in dossier.fresh), *(task.id for task in dossier.tasks)])
+    private = dossier.screen.private
     for task in tasks:
         if not agents or sum(map(len, agents)) < room // 2:
             agents.append(desk.answer(Look(tool="agent", argument=task)))
@@ -124,7 +125,10 @@ def _opening(context: Context, dossier: Dossier, desk: Desk, room: int) -> str:
         failures=desk.failures(),
         candidates=[*map(desk.standing, dossier.candidates[-_CANDIDATES_LISTED:])],
         harness=dossier.leader.harness,
-        starters=starters() if project.training.starters else (),
+        starters=[
+            each for each in starters() if project.training.starters and not (private and each.module.reads_examples)
+        ],
+        private=private,
         limits={
             "turns": MOST_TURNS,
             "asks": MODULE_ASKS_PER_STEP,

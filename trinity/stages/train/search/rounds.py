@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from trinity.core.text import clip, counted
 from trinity.evaluation.dry_run import DryRun
 from trinity.evaluation.own_prompt import own_prompt_of
+from trinity.harness.baseline import baseline_of
 from trinity.harness.examples import ExampleBank, SolvedCase
 from trinity.harness.module import Harness
 from trinity.runtime.context import Context
@@ -71,6 +72,8 @@ class NodeSearch:
         self.standings = Standings(state.archive, node.tasks, cases, project.training.token_price / 100)
         self._prompts = {each.id: own_prompt_of(project, each, state.exploration.of(each.id)) for each in self._tasks}
         self._worlds = NodeWorlds(node, state.archive, self.standings, state.worlds)
+        self._private = any(task.is_private for task in self._tasks)
+        self._today = {baseline_of(project, task).without_skill().id for task in node.tasks}
         self._offered: set[frozenset[str]] = set()
         #: Why it ended in its last leg.
         self.ending = "the budget is spent"
@@ -82,7 +85,9 @@ class NodeSearch:
         leads = ((each, self.standings.lead(each, incumbent)) for each in self.standings.ranked())
         clear = (each for each, lead in leads if lead.mean > 0 and lead.z >= _DELIVERED_LEAD)
         best = next(clear, incumbent)
-        return self._archive.bare if self.standings.lead(best, self._archive.bare).mean <= 0 else best
+        if best is self._baseline() or self.standings.lead(best, self._archive.bare).mean > 0:
+            return best
+        return self._archive.bare
 
     async def run(self, leg: Leg, share: float, offered: Sequence[Harness]) -> None:
         """Spend `share` of what is left of the budget. `offered` are harnesses from elsewhere, which race first."""
@@ -116,8 +121,12 @@ class NodeSearch:
         await track.confirm(self._incumbent(), max(reserve, min(track.left, _MOST_SHARE)))
 
     def _incumbent(self) -> SearchCandidate:
-        inherited = self.parent.delivered() if self.parent else None
+        inherited = self._baseline() or (self.parent.delivered() if self.parent else None)
         return inherited if inherited and inherited in self.standings.candidates else self._archive.bare
+
+    def _baseline(self) -> SearchCandidate | None:
+        """The harness that all these tasks are served today, if there is one and it has raced."""
+        return next((each for each in self.standings.candidates[1:] if {each.harness.id} == self._today), None)
 
     def _proposals(self, total: int, budget: int) -> int:
         if (most := self._context.project.training.max_proposals) is None:
@@ -221,13 +230,15 @@ class NodeSearch:
         return sorted((each for _, each in reversed(played)), key=lambda each: each.value)
 
     def _bank(self) -> ExampleBank:
+        if self._private:
+            return ExampleBank(cases=())
         return ExampleBank(cases=(*self._practice.bank(self._state.references).cases, *self._worlds.examples()))
 
     def _screen(self, bank: ExampleBank | None) -> Screen:
         context = self._context
         prompts = {task: prompt or "" for task, prompt in self._prompts.items()}
         dry_run = DryRun(context.sandbox, context.journal.artifacts, bank)
-        return Screen(dry_run, prompts, self._readable(), self.standings.candidates)
+        return Screen(dry_run, prompts, self._readable(), self.standings.candidates, self._private)
 
     def _enter(
         self,
@@ -242,7 +253,9 @@ class NodeSearch:
     ) -> SearchCandidate:
         """Add a candidate to the archive. `toggled` are the changes of others that it gains or loses."""
         number = len(self._archive.candidates)
-        if harness.system_prompt is not None and self._tasks[0].has_own_agent:
+        # An inherited harness has to stay the one that is served, also where its prompt no longer applies.
+        is_served = origin == "inherit" and harness.own_prompt is not None
+        if harness.system_prompt is not None and self._tasks[0].has_own_agent and not is_served:
             harness = harness.model_copy(update={"own_prompt": self._prompts[self._tasks[0].id]})
         candidate = SearchCandidate(
             number=number,

@@ -1,7 +1,5 @@
-"""The checks of a proposed harness that need no model: is it new, does it run, has it memorised cases?"""
+"""The checks of a proposed harness that need no model: is it new, does it run, does it quote cases?"""
 
-import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,13 +7,12 @@ from typing import NamedTuple
 from trinity.core.data import JsonObject
 from trinity.core.tools import descriptions_in
 from trinity.evaluation.dry_run import DryRun
+from trinity.evaluation.privacy import NO_EXAMPLES, disclosed, memorised, texts_of
 from trinity.harness.module import Harness, Module
 from trinity.runtime.episode import Episode
 from trinity.stages.train.search.archive import SearchCandidate
 from trinity.stages.train.search.patches import SYSTEM_PROMPT, changed_parts, parts_of, text_of_part
 
-#: A few cases may be quoted as examples. A phrase of this many words that only one case has identifies it.
-_MOST_QUOTED, _PHRASE_WORDS, _LEAST_WORDS = 3, 6, 3
 _FAULT_EPISODES, _REACH_EPISODES = 12, 60
 
 
@@ -33,12 +30,15 @@ class Screen:
     #: Practice episodes, the lost ones first.
     episodes: Sequence[Episode]
     known: Sequence[SearchCandidate]
+    #: Whether the cases of any of these tasks have to stay out of the harness.
+    private: bool = False
 
     async def __call__(self, old: Harness, new: Harness) -> Screened:
         before, after, changed = parts_of(old), parts_of(new), changed_parts(old, new)
         added = [text_of_part(after.get(name)) for name in changed]
         had = [*self.prompts.values(), *map(text_of_part, before.values())]
-        if problem := self._misfit(new, changed) or _memorised(added, had, self.episodes):
+        problem = self._misfit(new, changed) or self._leak(new, changed, had) or memorised(added, had, self.episodes)
+        if problem:
             return Screened(problem)
         for module in (part for name in changed if isinstance(part := after.get(name), Module) and part.source):
             if fault := await self.dry_run.fault(module, self.episodes[:_FAULT_EPISODES]):
@@ -62,6 +62,15 @@ class Screen:
             return f'{unfit[0]}: the hook "prompt" takes no source, and every other hook needs one'
         return None
 
+    def _leak(self, new: Harness, changed: Sequence[str], had: Sequence[str]) -> str | None:
+        if not self.private:
+            return None
+        if new.searches_examples:
+            return NO_EXAMPLES
+        parts = [part for name, part in parts_of(new).items() if name in changed]
+        texts = [text for part in parts for text in (texts_of(part) if isinstance(part, Module) else [part])]
+        return disclosed(texts, had, self.episodes)
+
     async def _affects(self, task: str, old: str | Module | None, new: str | Module | None) -> bool:
         episodes = [each for each in self.episodes if each.task == task][:_REACH_EPISODES]
         if isinstance(old, str) or isinstance(new, str) or not episodes:
@@ -75,26 +84,3 @@ class Screen:
 
 def schemas_in(episodes: Sequence[Episode]) -> list[JsonObject]:
     return [step.action_schema for episode in episodes for step in episode.steps if step.action_schema is not None]
-
-
-def _memorised(added: Sequence[str], had: Sequence[str], episodes: Sequence[Episode]) -> str | None:
-    new, old = (f" {' '.join(_words(' '.join(texts)))} " for texts in (added, had))
-    if len(new.split()) < _LEAST_WORDS:
-        return None
-    phrases = {each.case.id: _phrases(each.steps[0].observation.text) for each in episodes if each.steps}
-    spread = Counter(phrase for own in phrases.values() for phrase in own)
-    quoted = sum(any(spread[each] == 1 and each in new and each not in old for each in own) for own in phrases.values())
-    if quoted <= _MOST_QUOTED:
-        return None
-    return f"it quotes {quoted} practice cases, which no other case will match; state the rule, or search `examples`"
-
-
-def _phrases(text: str) -> set[str]:
-    """The runs of words in each line of a text. A short line is one."""
-    lines = [words for line in text.splitlines() if len(words := _words(line)) >= _LEAST_WORDS]
-    starts = ((words, at) for words in lines for at in range(max(len(words) - _PHRASE_WORDS, 0) + 1))
-    return {f" {' '.join(words[at : at + _PHRASE_WORDS])} " for words, at in starts}
-
-
-def _words(text: str) -> list[str]:
-    return re.findall(r"\w+", text.casefold())

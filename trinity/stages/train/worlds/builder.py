@@ -116,16 +116,11 @@ class WorldBuilder:
         return {case.id for pools in self.handoff.pools.values() for case in pools.gate + pools.test}
 
     async def _form(self, task_id: str) -> CaseForm | None:
-        """None if no cases can be generated for the task. One that does not replay may act on a live back end."""
+        """None if no cases can be generated for the task."""
         if task_id not in self._forms:
             project, self._forms[task_id] = self.context.project, None
             task, pools = project.task(task_id), self.handoff.pools[task_id]
-            if (
-                project.author_codes
-                and project.training.worlds in ("any", "cases")
-                and task.replayable
-                and pools.disjoint
-            ):
+            if project.author_codes and project.training.generates_cases(task) and pools.disjoint:
                 with blaming_task(task_id):
                     form = await CaseForm.of(self.context.environments.of(task), pools)
                 self._forms[task_id] = form if form.is_writable else None

@@ -1,6 +1,6 @@
 """Playing a world with no model: along a route, or by a blind policy."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from pydantic import JsonValue
 
@@ -76,12 +76,3 @@ async def wins_blind(
             if (receipt := await session.step(action)).done:
                 return receipt.success
     return False
-
-
-def leaves(value: JsonValue) -> Iterator[JsonValue]:
-    """The plain values in a JSON value, in order."""
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from leaves(item)
-    else:
-        yield value

@@ -10,9 +10,9 @@ from pydantic import JsonValue
 
 from trinity.adapters.guesses import example_of
 from trinity.adapters.worlds import Playable
-from trinity.core.data import JsonObject, canonical, compact, parse_json
+from trinity.core.data import JsonObject, canonical, compact, leaves, parse_json
 from trinity.core.text import clip
-from trinity.stages.train.worlds.plays import BlindPolicy, Play, RouteStep, leaves, wins_blind
+from trinity.stages.train.worlds.plays import BlindPolicy, Play, RouteStep, wins_blind
 
 #: A blind policy plays this many instances, and may win about a third of them.
 BLIND_INSTANCES, MOST_BLIND_WINS = 32, 11

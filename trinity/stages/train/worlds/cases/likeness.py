@@ -9,11 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from trinity.core.data import JsonObject
+from trinity.core.data import JsonObject, leaves
 from trinity.core.images import image_in, is_data_url
 from trinity.core.text import clip
 from trinity.harness.examples import TfIdfIndex
-from trinity.stages.train.worlds.plays import leaves
 
 #: Cosines. A case may come closer to a practice case than to a sealed one, since variations of those are wanted.
 _COPIED, _REPEATED, _SAME_PICTURE = 0.8, 0.95, 0.97

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from pydantic import JsonValue
 
 from trinity.adapters.environment import Environment
-from trinity.core.data import JsonObject, canonical
+from trinity.core.data import JsonObject, canonical, leaves
 from trinity.core.driver import STRATUM
 from trinity.core.images import is_data_url
 from trinity.core.text import column_name
 from trinity.evaluation.splits import Pools
 from trinity.stages.train.worlds.cases.likeness import Likeness
-from trinity.stages.train.worlds.plays import leaves
 
 _MOST_PRACTICE, _MOST_UNASSIGNED = 200, 5000
 _KINDS = {bool: "true or false", int: "a number", float: "a number", str: "a text", list: "a list", dict: "an object"}

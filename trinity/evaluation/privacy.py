@@ -1,0 +1,68 @@
+"""Keeping cases out of a harness's own text: to stop it learning them by heart, and private ones from being shipped."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from trinity.core.data import leaves
+from trinity.harness.module import Module
+from trinity.runtime.episode import Episode
+
+NO_EXAMPLES = "it reads `examples` or `fitted`, and these cases are private; state the rule that they follow"
+
+#: A few cases may be quoted as examples. A phrase of this many words that only one case has identifies it.
+_MOST_QUOTED, _PHRASE_WORDS, _LEAST_WORDS = 3, 6, 3
+#: An e-mail address, or six digits or more, as of a card, an account or a telephone.
+_IDENTIFIER = re.compile(r"(?<![\w.+-])[\w.+-]+@[\w-]+\.[\w.]+|\b[^\W\d]*\d(?:[ -]?\d){5,}\w*")
+
+
+def texts_of(module: Module) -> list[str]:
+    """All that an author wrote in a module, and an export would hold."""
+    return [module.prompt, module.source, module.description, *map(str, leaves(module.parameters))]
+
+
+def memorised(added: Sequence[str], had: Sequence[str], episodes: Sequence[Episode]) -> str | None:
+    """Say why the texts `added` quote too many cases to carry over to others. What is in `had` is no quote."""
+    if (quoted := _quoted(added, had, ((each.case.id, _phrases(each)) for each in episodes))) <= _MOST_QUOTED:
+        return None
+    return f"it quotes {quoted} practice cases, which no other case will match; state the rule, or search `examples`"
+
+
+def disclosed(added: Sequence[str], had: Sequence[str], episodes: Sequence[Episode]) -> str | None:
+    """Say why the texts `added` would show one customer's case to another. `episodes` are those of private tasks."""
+    marks = ((each.case.id, _phrases(each) | _identifiers(each)) for each in episodes)
+    if not _quoted(added, had, marks):
+        return None
+    return "it quotes a private case, by its words, an address or a long number; state the rule, or invent an example"
+
+
+def _quoted(added: Sequence[str], had: Sequence[str], marks: Iterable[tuple[str, set[str]]]) -> int:
+    """Count the cases that `added` quotes by a mark which no other case has."""
+    new, old = (_spaced(" ".join(texts)) for texts in (added, had))
+    if not new.strip():
+        return 0
+    by_case: dict[str, set[str]] = {}
+    for case, own in marks:
+        by_case.setdefault(case, set()).update(own)
+    spread = Counter(mark for own in by_case.values() for mark in own)
+    return sum(any(spread[each] == 1 and each in new and each not in old for each in own) for own in by_case.values())
+
+
+def _phrases(episode: Episode) -> set[str]:
+    """The runs of words in each line of its first observation. A short line is one."""
+    text = episode.steps[0].observation.text if episode.steps else ""
+    lines = [words for line in text.splitlines() if len(words := _spaced(line).split()) >= _LEAST_WORDS]
+    starts = ((words, at) for words in lines for at in range(max(len(words) - _PHRASE_WORDS, 0) + 1))
+    return {f" {' '.join(words[at : at + _PHRASE_WORDS])} " for words, at in starts}
+
+
+def _identifiers(episode: Episode) -> set[str]:
+    texts = [str(each) for each in leaves(episode.case.instance)]
+    texts += [text for step in episode.steps for text in (step.observation.text, step.system, step.feedback) if text]
+    return {_spaced(found) for text in texts for found in _IDENTIFIER.findall(text)}
+
+
+def _spaced(text: str) -> str:
+    """Its words in lower case, with a space on each side of each, so that a substring is a run of whole words."""
+    words = re.findall(r"\w+", text.casefold())
+    return f" {' '.join(words)} "
