@@ -23,6 +23,7 @@ from trinity.reports.metrics import measure
 from trinity.reports.page.page import page_of
 
 RUNS = ["sealed", "stopped", "teams"]
+SEARCHES = ["search-sealed", "search-stopped", "search-edited", "search-edited/earlier-1", "own/sealed", "own/stopped"]
 
 
 def only_as_in(old, new):
@@ -34,20 +35,29 @@ def only_as_in(old, new):
     return pytest.approx(new) if isinstance(new, float) else new
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_a_run_verifies_and_gives_the_same_figures_and_the_same_rows(released, name, capsys):
+def assert_reported_as_then(released, name, capsys):
     expected = released.expected[name]
-    # That release's intervals were too narrow for tasks of under ten cases, such as these.
-    for test in expected["metrics"]["runs"][0]["teams"]:
-        corrected = test["arms"][1]["againstBest"]
-        assert corrected["interval"] == pytest.approx([-0.18817, 0.18817], abs=1e-5)
-        corrected["interval"] = [-0.19348559798133302, 0.19348559798133302]
     with contextlib.chdir(released.folder):
         assert only_as_in(expected["metrics"], measure([Path(name)]).as_json()) == expected["metrics"]
         assert "Trinity report" in page_of([Path(name)])
         for query, answer in expected["sql"].items():
             print_query(Path(name), query, as_json=True)
             assert only_as_in(answer, json.loads(capsys.readouterr().out)) == answer, query
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_verifies_and_gives_the_same_figures_and_the_same_rows(released, name, capsys):
+    # The intervals of 0.1.0 were too narrow for tasks of under ten cases, such as these.
+    for test in released.expected[name]["metrics"]["runs"][0]["teams"] if released.release == "0.1.0" else ():
+        corrected = test["arms"][1]["againstBest"]
+        assert corrected["interval"] == pytest.approx([-0.18817, 0.18817], abs=1e-5)
+        corrected["interval"] = [-0.19348559798133302, 0.19348559798133302]
+    assert_reported_as_then(released, name, capsys)
+
+
+@pytest.mark.parametrize("name", SEARCHES)
+def test_a_search_verifies_and_gives_the_same_figures_and_the_same_rows(searched, name, capsys):
+    assert_reported_as_then(searched, name, capsys)
 
 
 def test_a_sealed_run_exports_what_it_did_then_and_is_not_played_again(released, server):
