@@ -4,6 +4,7 @@ import pytest
 
 import trinity
 from tests.support.exports import export_harness
+from tests.support.plain_agents import CAREFUL, careful_model, plain, proposing, questions
 from tests.support.shop_model import ShopModel
 
 
@@ -29,3 +30,16 @@ def serve(shop, exporting):
 
         kept = []
         yield lambda *model, **harness: kept.append(start(*model, **harness)) or kept[-1]
+
+
+@pytest.fixture
+def train(shop, tmp_path, monkeypatch):
+    """`trinity.optimize` in the test's folder, for a model that is right only when it is told to be careful."""
+    monkeypatch.chdir(tmp_path)
+    shop.policy = careful_model
+
+    def call(agent=plain, cases=None, **arguments):
+        usual = {"model": shop.table(), "max_episodes": 16, "propose": proposing(system_prompt=CAREFUL)}
+        return trinity.optimize(agent, cases or questions(), **usual | arguments)
+
+    return call

@@ -1,4 +1,4 @@
-"""Playing an episode of the user's own agent again, on its recorded replies, to see what it does differently."""
+"""Playing a recorded episode again, on its recorded replies, to see what is now done differently."""
 
 import json
 from collections import defaultdict
@@ -14,7 +14,7 @@ from trinity.core.model import Reply, Request, Role
 from trinity.core.secrets import without_keys
 from trinity.ledger.reader import Reader
 from trinity.runtime.calls import Unrecorded
-from trinity.runtime.journal import Address
+from trinity.runtime.journal import Address, episode_of
 
 #: How a part's name begins if it is a message with a tool's result.
 TOOL_RESULT = "tool result"
@@ -37,8 +37,7 @@ class Recording:
         answers |= {each["address"]: each["reply"] for each in ledger.payloads("reply")}
         self.calls: dict[str, dict[str, RecordedCall]] = defaultdict(dict)
         for address, answer in answers.items():
-            episode, _, rest = address.partition("/role=actor/request=")
-            if rest and "/probe=" not in rest:
+            if (episode := episode_of(address)) and "/probe=" not in address:
                 self.calls[episode][address] = RecordedCall(shapes[address], answer)
 
     def parts_of(self, call: RecordedCall) -> dict[str, str]:
@@ -76,17 +75,13 @@ class Rerun:
 
     async def call(self, address: Address, role: Role, request: Request) -> Reply:
         """Raises Unrecorded if every recorded reply is used up, and Rejected as the model did."""
-        calls, served = self.recording.calls[self.episode], str(address)
-        if served not in calls:
-            served = self._most_similar(calls, now := parts_of(request))
-            then = self.recording.parts_of(calls[served])
-            if then == now:  # They differ in a field that the ledger holds only in the address's hash.
-                then, now = (
-                    {"request": served.partition("/request=")[2]},
-                    {"request": address.partition("/request=")[2]},
-                )
-            for name in (name for name in then | now if then.get(name) != now.get(name)):
-                self.differences[served, name] = then.get(name, ""), now.get(name, "")
+        calls, now = self.recording.calls[self.episode], parts_of(request)
+        served = str(address) if address in calls else self._most_similar(calls, now)
+        then = self.recording.parts_of(calls[served])
+        if then == now:  # Any other field of an own agent's request is on record only in its address, as a hash.
+            then, now = ({"request": each.removeprefix(self.episode)} for each in (served, address))
+        for name in (name for name in then | now if then.get(name) != now.get(name)):
+            self.differences[served, name] = then.get(name, ""), now.get(name, "")
         self._used.add(served)
         if isinstance(answer := calls[served].answer, str):
             raise Rejected(answer)

@@ -25,8 +25,8 @@ def gain(tasks: Sequence[Differences]) -> float:
     return sum(sum(task) / len(task) for task in tasks) / len(tasks)
 
 
-def interval(tasks: Sequence[Differences]) -> tuple[float, float]:
-    """A 95% adjusted Wald interval for `gain`.
+def interval(tasks: Sequence[Differences], looks: int = 1) -> tuple[float, float]:
+    """A 95% adjusted Wald interval for `gain`, widened so that it holds for the best of `looks` tests.
 
     One imagined pair is added in each direction, as large as a difference can be, and spread over the tasks. Without
     them, a task on which all pairs agree would have an interval of no width. Each task's variance is measured around
@@ -39,7 +39,8 @@ def interval(tasks: Sequence[Differences]) -> tuple[float, float]:
         hidden = _bessel_correction(len(task), total, squares, share)
         centre += share * total / pairs
         variance += share**2 * ((squares + 2 * share + hidden) / pairs - (total / pairs) ** 2) / pairs
-    margin, observed = _Z * math.sqrt(variance), gain(tasks)
+    errors = _Z if looks == 1 else NormalDist().inv_cdf(1 - ALPHA / looks / 2)
+    margin, observed = errors * math.sqrt(variance), gain(tasks)
     return max(min(centre - margin, observed), -1.0), min(max(centre + margin, observed), 1.0)
 
 
@@ -93,15 +94,18 @@ class Readings(NamedTuple):
 
     worst: Sequence[Differences]
     best: Sequence[Differences]
+    #: How many tests were taken on these cases. Bonferroni's correction allows for picking among them.
+    looks: int = 1
 
     @property
     def interval(self) -> tuple[float, float]:
-        return interval(self.worst)[0], interval(self.best)[1]
+        return interval(self.worst, self.looks)[0], interval(self.best, self.looks)[1]
 
     @property
     def p_value(self) -> float:
         """The p-value of the reading that is nearest to no gain."""
-        return p_value(self.worst) if gain(self.worst) > 0 else p_value(self.best) if gain(self.best) < 0 else 1.0
+        p = p_value(self.worst) if gain(self.worst) > 0 else p_value(self.best) if gain(self.best) < 0 else 1.0
+        return min(self.looks * p, 1.0)
 
 
 def verdict(span: tuple[float, float], p: float) -> Verdict:

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Literal
 
+from pydantic import Field
+
 from trinity.config.plan import Plan
 from trinity.config.project import Project
 from trinity.core.data import Record, digest
@@ -26,6 +28,8 @@ class SealedTestUse(Record):
     #: How many of the cases had been tested before in a set-up that is not known, and how many in another.
     repeated: int = 0
     retrained: int = 0
+    #: How many different tests have been taken on mostly these cases, this one included.
+    looks: int = Field(default=1, exclude_if=lambda count: count == 1)
 
     def differs_from(self, other: "SealedTestUse") -> bool:
         return self.training != other.training or len({self.setup, other.setup} - {None}) > 1
@@ -49,20 +53,23 @@ def setup_of(project: Project, plans: Sequence[Plan] = (), played: Mapping[str, 
     return digest([tasks, played, agents, models, project.evaluation.instances])[:16]
 
 
-async def record_test_use(context: Context, test_use: SealedTestUse) -> None:
+async def record_test_use(context: Context, test_use: SealedTestUse) -> int:
+    """Return which look at these cases it is, from 1."""
     if context.journal.replaying:
-        return
+        return int((context.journal.find("look", context.address) or {}).get("looks", 1))
     test_use = await context.journal.once("look", context.address, SealedTestUse, partial(_compare, context, test_use))
     if test_use.retrained:
+        corrected = f", so the interval and the verdict allow for {test_use.looks}" * (test_use.looks > 1)
         await context.warn(
             context.address.at(pool="test"),
             f"{test_use.retrained} of the {len(test_use.cases)} test cases were looked at before, with other training, "
             "skills, plans, prompts, models or numbers of cases. A gain that is picked from several looks is "
-            "overstated. Change `seed` for a fresh test.",
+            f"overstated{corrected}. Change `seed` for a fresh test.",
         )
     elif test_use.repeated:
         text = f"{test_use.repeated} of the {len(test_use.cases)} cases were tested before. Change `seed` for new ones."
         await context.warn(context.address.at(pool="test"), text)
+    return test_use.looks
 
 
 async def _compare(context: Context, test_use: SealedTestUse) -> SealedTestUse:
@@ -84,6 +91,13 @@ async def _compare(context: Context, test_use: SealedTestUse) -> SealedTestUse:
     # An evaluation is meant for new cases, so there even an identical test gets a warning.
     seen = {case for each in earlier if each.setup is None or context.address == "evaluate" for case in each.cases}
     otherwise = {case for each in earlier if each.differs_from(test_use) for case in each.cases}
-    return test_use.model_copy(
-        update={"repeated": len(seen & {*test_use.cases}), "retrained": len(otherwise & {*test_use.cases})}
-    )
+    cases = {*test_use.cases}
+    others = {
+        (each.training, each.setup)
+        for each in earlier
+        if each.differs_from(test_use) and 2 * len(cases & {*each.cases}) >= min(len(cases), len(each.cases)) > 0
+    }
+    # An export's own test stands in the file too, where it has its set-up.
+    others -= {(training, None) for training, setup in others if setup is not None}
+    counts = {"repeated": len(seen & cases), "retrained": len(otherwise & cases), "looks": 1 + len(others)}
+    return test_use.model_copy(update=counts)

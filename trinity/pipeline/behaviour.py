@@ -1,6 +1,6 @@
-"""Noticing that the user's own agent has changed, by what it does.
+"""Noticing that an agent, a driver or a scorer has changed, by what it does.
 
-A hash of its code cannot see a prompt file, a helper or a decorator. So a run that is opened again plays its recorded
+A hash of code cannot see a prompt file, a helper or a decorator. So a run that is opened again plays its recorded
 episodes once more, on the recorded replies. That calls no model.
 """
 
@@ -40,20 +40,20 @@ _MOST_EXPLORED = 20
 Differences = Mapping[tuple[str, str], tuple[str, str]]
 
 
-async def changed_stages(host: Host, found: Mapping[str, Inspection], names: Sequence[str]) -> dict[str, list[str]]:
-    """Return the first of the stages `names` whose episodes the agent no longer plays as recorded, with what differs.
+async def changed_stage(host: Host, found: Mapping[str, Inspection], names: Sequence[str]) -> tuple[str, str] | None:
+    """Return the first of the stages `names` whose episodes no longer play as recorded, with what differs.
 
     A task that does not replay is left out: its owner has said that an episode cannot be repeated.
     """
-    if not any(task.has_own_agent and task.replayable for task in host.project.tasks):
-        return {}
+    if host.project.missing_actor or host.project.team_for("actor") or host.project.team_for("environment"):
+        return None  # What a team was asked is not on record, only what its members were.
     for name in (name for name in ("explore", *runs.TESTS) if name in names and name in found):
         with Reader.open(found[name].folder) as ledger:
             episodes = [*_recorded(host.project, ledger, found)]
             check = _Check(host, Recording(ledger), is_test=name in runs.TESTS)
             if change := await check.first_change(episodes if check.is_test else episodes[:_MOST_EXPLORED]):
-                return {name: [change]}
-    return {}
+                return name, change
+    return None
 
 
 @dataclass(frozen=True)
@@ -64,17 +64,19 @@ class _Recorded:
 
 
 def _recorded(project: Project, ledger: Reader, found: Mapping[str, Inspection]) -> Iterator[_Recorded]:
-    """The stage's scored episodes of own agents that were played bare, as today or as trained."""
+    """The stage's scored episodes that were played bare, as today or as trained."""
     specs = {task.id: (task, None) for task in project.tasks} | {
         each.task_id: (variant_of(project, each), each.model_call_budget)
         for payload in ledger.payloads("plan")
         for each in Plan.model_validate({key: value for key, value in payload.items() if key != "address"}).tasks
+        if each.benchmark_id in {task.id for task in project.tasks}
     }
     skills = {"", *(each["text"] for each in ledger.payloads("skill"))}
     harnesses = {each.id: each for harness in _candidates(project, found) for each in map(harness.with_skill, skills)}
     for payload in {each["address"]: each for each in ledger.payloads("episode")}.values():
         episode, (task, call_budget) = Episode.model_validate(payload), specs.get(payload["task"], (None, None))
-        if task and task.has_own_agent and task.replayable and episode.scored and episode.harness in harnesses:
+        is_main = episode.harness in harnesses and "/arm=" not in episode.address and "/skill=" not in episode.address
+        if task and task.replayable and episode.scored and is_main:
             spec = EpisodeSpec(task, episode.pool, episode.case, call_budget=call_budget)
             yield _Recorded(episode, harnesses[episode.harness], spec)
 
@@ -95,7 +97,7 @@ class _Check:
     _changes: list[str] = field(default_factory=list)
 
     async def first_change(self, episodes: Sequence[_Recorded]) -> str | None:
-        """The agent's tools run again, so it stops at the first change, which an edit most often shows at once."""
+        """The user's tools run again, so it stops at the first change, which an edit most often shows at once."""
         slots = asyncio.Semaphore(min([self.host.project.limits.concurrency, *self._task_limits()]))
 
         async def check(recorded: _Recorded) -> None:
@@ -104,13 +106,13 @@ class _Check:
                     self._changes.append(change)
 
         if episodes:
-            self.host.progress.say(f"Checking on {len(episodes)} recorded episodes that the agent is unchanged")
+            self.host.progress.say(f"Checking on {len(episodes)} recorded episodes that nothing has changed")
         for batch in (episodes[:1], episodes[1:]):
             await together(map(check, batch))
         return next(iter(self._changes), None)
 
     def _task_limits(self) -> list[int]:
-        return [task.concurrency for task in self.host.project.tasks if task.has_own_agent and task.concurrency]
+        return [task.concurrency for task in self.host.project.tasks if task.concurrency]
 
     async def _change(self, recorded: _Recorded) -> str | None:
         plays: list[Differences] = []
@@ -121,7 +123,7 @@ class _Check:
             edited = [key for key in lasting if not is_noise(plays[0][key][0], [play[key][1] for play in plays])]
             if not edited:
                 return None
-        return differences(*plays[0][edited[0]], f"the agent's {edited[0][1]}")[0]
+        return differences(*plays[0][edited[0]], f"in a case of {recorded.episode.task}, the {edited[0][1]}")[0]
 
     async def _play(self, recorded: _Recorded) -> Differences:
         then, rerun, host = recorded.episode, Rerun(self.recording, recorded.episode.address), self.host
@@ -131,7 +133,7 @@ class _Check:
             now = await player.play(Address(then.address.rpartition("/task=")[0]), recorded.harness, recorded.spec)
             score = str(float(now.value)) if now.scored else now.reason
             outcomes = {"number of calls": (str(then.calls), str(now.calls)), "score": (str(float(then.value)), score)}
-            outcomes |= {"hash of its request settings": (then.settings, now.settings or "")} if then.settings else {}
+            outcomes |= {"hash of the requests' settings": (then.settings, now.settings or "")} if then.settings else {}
         except Unrecorded:
             outcomes = {"number of calls": (str(then.calls), "more")}
         found = rerun.differences

@@ -1,41 +1,77 @@
 """Going on after the project was edited. The run as it was is kept whole, and the stages that changed begin again."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from trinity.config.project import Project
 from trinity.core.data import JsonObject
+from trinity.core.errors import BadInput
 from trinity.ledger import run as runs
 from trinity.ledger.verify import Inspection, inspect
+from trinity.pipeline.behaviour import changed_stage
 from trinity.pipeline.preflight import changes_to, require_unchanged
 from trinity.pipeline.stages import before
 from trinity.runtime.budget import history_of
+from trinity.runtime.host import Host
 
 
-def without_stale(
-    found: Mapping[str, Inspection], settings: Mapping[str, JsonObject], say: Callable[[str], None] | None
+async def without_stale(
+    host: Host,
+    found: Mapping[str, Inspection],
+    settings: Mapping[str, JsonObject],
+    checked: Sequence[str],
+    *,
+    goes_on: bool,
 ) -> dict[str, Inspection]:
-    """Remove the stages whose settings changed. If they had paid calls, that takes `say`, or else raises BadInput."""
+    """Remove the stages whose settings changed, and those of `checked` whose episodes now play differently.
+
+    If they had paid calls, that takes `goes_on`, or else raises BadInput.
+    """
+    kept = dict(found)
     for name in (name for name in found if name in settings):
-        if not (changes := changes_to(found[name], settings[name], found.values())):
-            continue
-        run = found[name].folder.parent
-        stale = {later: each for later, each in found.items() if later == name or name in before(later)}
-        parked = [folder for folder in runs.parked_in(run) if name in before(folder.stem)]
-        if history_of([*(stage.folder for stage in stale.values()), *parked]).served:
-            if say is None:
+        if changes := changes_to(found[name], settings[name], found.values()):
+            if not goes_on and _was_paid_for(found, name):
                 require_unchanged(found[name], settings[name], found.values())
-            else:
-                copy = runs.keep_for_reuse(run, found.values(), parked)
-                lines = "".join(f"\n  {change}" for change in changes[:10])
-                say(
-                    f"The project has changed:{lines}\nSo these stages begin again: {', '.join(stale)}. They pay only "
-                    f"for requests that are new. The run as it was is kept in {copy}"
-                )
-        for stage in reversed(stale.values()):
-            runs.discard(stage)
-        return {kept: stage for kept, stage in found.items() if kept not in stale}
-    return dict(found)
+            kept = _begin_again(host, found, name, changes)
+            break
+    if changed := await changed_stage(host, kept, checked):
+        name, change = changed
+        if not goes_on:
+            raise BadInput(
+                f"The project has changed since the {name} stage of {kept[name].folder.parent} began:\n  {change}\n"
+                "Undo that, or choose another --out. A whole `trinity run` goes on, and pays only for new requests."
+            )
+        kept = _begin_again(host, kept, name, [change])
+    # A test that waits for a longer search would bring its old episodes back with it.
+    for parked in runs.parked_in(kept["discover"].folder.parent) if goes_on and kept else ():
+        if await changed_stage(host, kept | {parked.stem: inspect(parked)}, [parked.stem]):
+            runs.keep_for_reuse(parked.parent, kept.values(), [parked])
+    return kept
+
+
+def _from(found: Mapping[str, Inspection], name: str) -> tuple[dict[str, Inspection], list[Path]]:
+    """A stage with all that rest on it: those in the run, and the folders of those that are parked."""
+    stages = {later: each for later, each in found.items() if later == name or name in before(later)}
+    return stages, [folder for folder in runs.parked_in(found[name].folder.parent) if name in before(folder.stem)]
+
+
+def _was_paid_for(found: Mapping[str, Inspection], name: str) -> bool:
+    stale, parked = _from(found, name)
+    return bool(history_of([*(stage.folder for stage in stale.values()), *parked]).served)
+
+
+def _begin_again(host: Host, found: Mapping[str, Inspection], name: str, changes: list[str]) -> dict[str, Inspection]:
+    stale, parked = _from(found, name)
+    if _was_paid_for(found, name):
+        copy = runs.keep_for_reuse(found[name].folder.parent, found.values(), parked)
+        lines = "".join(f"\n  {change}" for change in changes[:10])
+        host.progress.say(
+            f"The project has changed:{lines}\nSo these stages begin again: {', '.join(stale)}. They pay only "
+            f"for requests that are new. The run as it was is kept in {copy}"
+        )
+    for stage in reversed(stale.values()):
+        runs.discard(stage)
+    return {kept: stage for kept, stage in found.items() if kept not in stale}
 
 
 def as_first_split(project: Project, discover: Path) -> Project:

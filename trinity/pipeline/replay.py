@@ -40,7 +40,18 @@ _GIVEN: tuple[str, ...] = (
     "unreadable",
     "logs",
 )
-_GIVEN += ("move", "state", "workflows", "adapter", "allowance", "leg", "own-proposal", "step-order", "rehearsal")
+_GIVEN += (
+    "move",
+    "state",
+    "workflows",
+    "adapter",
+    "allowance",
+    "leg",
+    "own-proposal",
+    "step-order",
+    "rehearsal",
+    "look",
+)
 #: What has to come out the same, besides each stage's result.
 #: With each, the fields that hold no wording of Trinity's own.
 _DERIVED = {

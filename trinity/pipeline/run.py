@@ -72,7 +72,9 @@ async def open_run(
         listed = listed if inputs else keep_protocol(host, found)
         settings = {name: settings_of(name, listed, drivers) for name in [*inputs, *names]}
         goes_on = (*names,) == WHOLE_RUN and not finish
-        found = edits.without_stale(found, settings, host.progress.say if goes_on else None)
+        # Only the test has to be of the agent as it is now, so a run may be finished after an edit.
+        checked = runs.TESTS if finish else names
+        found = await edits.without_stale(host, found, settings, checked, goes_on=goes_on)
         reopens = "train" in names and not finish and reopening.has_more_budget(listed, found.get("train"))
         sealed = [name for name in names if name in found and found[name].sealed]
         sealed = [name for name in sealed if not reopens or name in before("train")]

@@ -7,8 +7,8 @@ from trinity.core.data import JsonObject, canonical, digest, sha256
 from trinity.core.model import Request, Wire
 from trinity.wire.dialect import BOOKKEEPING
 
-#: The parts of a request's envelope that the ledger holds as text.
-_RECORDED = ("system", "instructions", "tools")
+#: The parts of a request's envelope that the ledger holds as text. Its conversation has only the system prompt.
+_RECORDED = ("system", "instructions", "messages", "input", "tools")
 
 
 def deciding_fields(wire: Wire) -> JsonObject:

@@ -29,6 +29,11 @@ class Address(str):
         return Address("/".join([self, *(f"{name}={quote(str(value), safe='>')}" for name, value in scopes.items())]))
 
 
+def episode_of(address: str) -> str | None:
+    """The address of the episode that a call belongs to, if it belongs to one."""
+    return found[0] if (found := _EPISODE.match(address)) else None
+
+
 class Journal:
     """With no ledger it remembers and stores nothing durably, which is how a replay runs."""
 
@@ -97,8 +102,8 @@ class Journal:
         self.carried_over.discard((kind, address))
         if self.replaying or not forget:
             return
-        if kind in _OF_EPISODES and (episode := _EPISODE.match(address)):
-            self._under[episode[0]].add((kind, address))
+        if kind in _OF_EPISODES and (episode := episode_of(address)):
+            self._under[episode].add((kind, address))
         elif kind == "episode" and _is_settled(json.loads(text)):
             for key in self._under.pop(address, ()):
                 del self.entries[key]

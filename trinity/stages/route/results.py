@@ -68,6 +68,8 @@ class TaskResult(Record):
 class Results(Output):
     tasks: tuple[TaskResult, ...]
     plans: tuple[Plan, ...] = ()
+    #: How many different tests these cases have served. Every claim is corrected for that number.
+    looks: int = Field(default=1, exclude_if=lambda count: count == 1)
 
     @property
     def base_arm(self) -> str:

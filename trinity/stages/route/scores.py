@@ -70,9 +70,9 @@ def main_comparison(results: Results) -> Comparison | None:
     return _compare(results, BARE_ARM, ROUTED)
 
 
-def score_of(tasks: Sequence[Pairs]) -> Score:
+def score_of(tasks: Sequence[Pairs], looks: int = 1) -> Score:
     """Return one score over all the tasks."""
-    return _corrected_scores({"": tasks})[""]
+    return _corrected_scores({"": tasks}, looks)[""]
 
 
 def task_scores(results: Results, main: Comparison) -> list[TaskScore]:
@@ -146,7 +146,9 @@ def _compare(results: Results, base: str, other: str) -> Comparison | None:
     cohorts = {each.cohort: [task for task in tasks if task.cohort == each.cohort] for each in scored}
 
     def scores(groups: Mapping[str, list[TaskResult]]) -> dict[str, Score]:
-        family = _corrected_scores({name: [pairs[task.task] for task in group] for name, group in groups.items()})
+        family = _corrected_scores(
+            {name: [pairs[task.task] for task in group] for name, group in groups.items()}, results.looks
+        )
         same = {name: all(_is_one_agent(task, base, other) for task in group) for name, group in groups.items()}
         return {
             name: _on_own_scale(score, groups[name]).model_copy(update={"same_agent": same[name]})
@@ -177,9 +179,11 @@ def _holds_only_wins(task: TaskResult) -> bool:
     return task.score_range == (0, 1) and all(round(trials * value, 9) % 1 == 0 for value in values)
 
 
-def _corrected_scores(groups: Mapping[str, Sequence[Pairs]]) -> dict[str, Score]:
-    """A score for each group of tasks, corrected for the number of groups."""
-    readings = {name: Readings(_differences(tasks, False), _differences(tasks, True)) for name, tasks in groups.items()}
+def _corrected_scores(groups: Mapping[str, Sequence[Pairs]], looks: int) -> dict[str, Score]:
+    """A score for each group of tasks, corrected for the number of groups and of looks at the test."""
+    readings = {
+        name: Readings(_differences(tasks, False), _differences(tasks, True), looks) for name, tasks in groups.items()
+    }
     corrected = statistics.holm([each.p_value for each in readings.values()])
     return {name: _score(groups[name], readings[name], p) for name, p in zip(groups, corrected, strict=True)}
 

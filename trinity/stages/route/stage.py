@@ -86,13 +86,13 @@ async def _freeze(
     return plans, task_plans
 
 
-async def _record_use(context: Context, routing: Routing, plans: Sequence[Plan], tasks: Sequence[FrozenTask]) -> None:
-    """Record this use of the test cases. It must be the last step before any of them is played."""
+async def _record_use(context: Context, routing: Routing, plans: Sequence[Plan], tasks: Sequence[FrozenTask]) -> int:
+    """Record this use of the test cases, and return which look it is. It is the last step before they are played."""
     context.watchdog.require_answers()
     played = {frozen.task_plan.task.id: _main_arms(frozen)[-1].id for frozen in tasks}
     cases = tuple(sorted({case.id for frozen in tasks for case in frozen.task_plan.test}))
     setup = setup_of(context.project, plans, played)
-    await record_test_use(context, SealedTestUse(training=training_of(routing), setup=setup, cases=cases))
+    return await record_test_use(context, SealedTestUse(training=training_of(routing), setup=setup, cases=cases))
 
 
 async def _choose(
@@ -113,7 +113,7 @@ async def _choose(
 
 
 async def _test(context: Context, routing: Routing, plans: tuple[Plan, ...], tasks: list[FrozenTask]) -> Results:
-    await _record_use(context, routing, plans, tasks)
+    looks = await _record_use(context, routing, plans, tasks)
     episodes = sum(len(frozen.task_plan.test_specs()) * len(_main_arms(frozen)) for frozen in tasks)
     context.progress.begin("test", episodes)
     played = await together(_play(context, frozen) for frozen in tasks)
@@ -129,7 +129,7 @@ async def _test(context: Context, routing: Routing, plans: tuple[Plan, ...], tas
     if context.project.evaluation.arms:
         context.progress.begin("arms", len(tasks))
     results = await together(_result(context, frozen, *both) for frozen, both in zip(tasks, played, strict=True))
-    return Results(tasks=tuple(results), plans=plans)
+    return Results(tasks=tuple(results), plans=plans, looks=looks)
 
 
 def _main_arms(frozen: FrozenTask) -> list[Harness]:
