@@ -77,4 +77,4 @@ def _all_packages() -> tuple[list[str], list[str]]:
     folders = list(dict.fromkeys([sysconfig.get_path("purelib"), *listed]))
     inside = [f"/packages/{index}" for index in range(len(folders))]
     words = [word for pair in zip(folders, inside, strict=True) for word in ("--ro-bind-try", *pair)]
-    return [*words, "--size", str(terms.SCRATCH_BYTES), "--tmpfs", "/tmp"], inside
+    return [*words, "--size", str(terms.SCRATCH_BYTES), "--tmpfs", terms.SCRATCH], inside

@@ -50,7 +50,7 @@ def _create(client: Any, name: str, host: str, preload: Sequence[str]) -> Any:
         network_mode="none",
         ipc_mode="none",
         read_only=True,
-        tmpfs={"/tmp": f"size={terms.SCRATCH_BYTES},mode=1777"} if preload else {},
+        tmpfs={terms.SCRATCH: f"size={terms.SCRATCH_BYTES},mode=1777"} if preload else {},
         cap_drop=["ALL"],
         security_opt=["no-new-privileges"],
         mem_limit=memory,

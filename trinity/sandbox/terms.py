@@ -7,7 +7,7 @@ from pathlib import Path
 GUEST = Path(__file__).with_name("guest.py")
 VARIABLES = {"PYTHONHASHSEED": "0", "OPENBLAS_NUM_THREADS": "1", "LC_ALL": "C.UTF-8"}
 #: For a guest that preloads packages, which may want to write their caches.
-SCRATCH_BYTES = 64 << 20
+SCRATCH, SCRATCH_BYTES = "/tmp", 64 << 20
 
 
 def memory_bytes(preload: Sequence[str]) -> int:
@@ -16,5 +16,5 @@ def memory_bytes(preload: Sequence[str]) -> int:
 
 def settings(preload: Sequence[str], path: Sequence[str]) -> str:
     """The guest's one argument."""
-    variables = VARIABLES | ({"HOME": "/tmp"} if preload else {})
+    variables = VARIABLES | ({"HOME": SCRATCH} if preload else {})
     return json.dumps({"path": path, "preload": preload, "memory": memory_bytes(preload), "variables": variables})

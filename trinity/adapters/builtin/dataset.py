@@ -11,22 +11,24 @@ from typing import Any
 
 from PIL import Image
 
-from trinity.adapters.builtin import sandboxed_scorers
+from trinity.adapters.builtin.code_tests import SOLUTIONS
 from trinity.adapters.builtin.free_replies import final_choice, final_code, final_number, final_text, marked, readings
 from trinity.adapters.builtin.items import DataSetOptions, Item, Items
 from trinity.adapters.builtin.options import read_options
 from trinity.adapters.builtin.pictures import png
+from trinity.adapters.builtin.sandboxed_scorers import CodeScorer, MathScorer
 from trinity.adapters.builtin.scorers import TEXT_SCORERS
 from trinity.adapters.loading import load_own, parts_of
+from trinity.adapters.scorer_trial import MADE_UP, ReplyKind, ScorerTrial, TriedReply, is_constant
 from trinity.core.data import digest, parse_json
 from trinity.core.driver import FREE_TEXT, MAX_TEXT_CHARS, STRATUM, Driver, Observation, Receipt, Session
 from trinity.core.errors import BadInput
 from trinity.core.images import data_url, image_in
 from trinity.core.prompts import render
-from trinity.core.schemas import object_of
-from trinity.core.text import clip
+from trinity.core.schemas import object_of, violation
+from trinity.core.text import clip, column_name
 
-_NAMED = (*TEXT_SCORERS, "number", *sandboxed_scorers.NAMES, "judge", "rubric")
+_NAMED = (*TEXT_SCORERS, "number", "math", "tests", "judge", "rubric")
 #: These read the whole reply.
 _WHOLE = ("tests", "judge", "rubric")
 _BEST_GRADE = 4
@@ -42,9 +44,8 @@ class DataSet(Driver):
         if own.rubric and own.scorer != "rubric":
             raise BadInput('options.rubric needs scorer = "rubric"')
         self._own_scorer, self._scorer_source = _own_scorer(own.scorer)
-        self._sandboxed = (
-            sandboxed_scorers.SandboxedScorer(own.scorer) if own.scorer in sandboxed_scorers.NAMES else None
-        )
+        self._math = MathScorer() if own.scorer == "math" else None
+        self._code = CodeScorer() if own.scorer == "tests" else None
         self._file = Items(own)
         self._items, self._free = self._file.items, own.reply == "free"
 
@@ -113,6 +114,37 @@ class DataSet(Driver):
             feedback=None if score >= 1 else clip(feedback, MAX_TEXT_CHARS // 2),
         )
 
+    def try_scorer(self, instance: dict[str, Any], other: dict[str, Any]) -> ScorerTrial:
+        """Score a row's own answer, that of the row `other`, and wrong ones."""
+        item, own, schema = self._item(instance), self._own, self.reset({}, instance).action_schema or {}
+        if own.scorer in ("judge", "rubric") and not item.choices:
+            return ScorerTrial(obstacle="it needs a model")
+        right, others = (self.reference_answer({}, each) for each in (instance, other))
+        replies: list[tuple[ReplyKind, Any]] = [("right", right), ("another's", others if others != right else None)]
+        if item.choices:
+            wrong = next((each for each in item.choices if each not in item.answers), None)
+            replies += [("made up", wrong and (f"Answer: {wrong}" if self._free else wrong))]
+        elif own.scorer == "number":
+            beyond = int(max(map(Fraction, item.answers)) + Fraction(own.tolerance)) + 2
+            replies += [("made up", f"Answer: {beyond}" if self._free else beyond)]
+        elif self._code:
+            replies += [("made up", "x = 1"), ("right", self._solution(instance))]
+        else:
+            replies += [("made up", MADE_UP), ("empty", "")]
+        legal = [(kind, reply) for kind, reply in replies if reply is not None and not violation(reply, schema)]
+        return ScorerTrial(
+            replies=tuple(TriedReply.of(kind, reply, self._score(item, str(reply))[0] >= 1) for kind, reply in legal),
+            obstacle="no wrong reply is possible",
+            answer_must_win=is_constant(self._own_scorer) if self._own_scorer else not self._code,
+            wrong_must_lose=True,
+        )
+
+    def _solution(self, instance: dict[str, Any]) -> str | None:
+        """The code that the row gives as its solution, with its indentation."""
+        written = self._file.rows[int(instance["row"]) - 1].written
+        found = (cell for name, cell in written.items() if column_name(name) in SOLUTIONS and isinstance(cell, str))
+        return next(found, None)
+
     def _item(self, instance: dict[str, Any]) -> Item:
         return self._items[int(instance["row"]) - 1] if "row" in instance else self._file.written(instance)
 
@@ -147,12 +179,12 @@ class DataSet(Driver):
             prompt = render(__package__, "rubric", item=item, rubric=own.rubric, reply=reply, best=_BEST_GRADE)
             verdict = self.ask(prompt, schema=_GRADE)
             return verdict["grade"] / _BEST_GRADE, verdict["reason"]
-        if self._sandboxed and own.scorer == "tests":
-            passed, why = self._sandboxed(final_code(reply), "\n".join(item.answers))
-            return float(passed), why
-        if self._sandboxed:
+        if self._code:
+            why = self._code.failure(final_code(reply), "\n".join(item.answers), item.starter or item.question)
+            return float(why is None), why
+        if self._math:
             said = final_text(reply) if self._free else reply
-            return float(any(self._sandboxed(said, answer)[0] for answer in item.answers)), None
+            return float(any(self._math.is_equal(said, answer) for answer in item.answers)), None
         return max(self._compare(said, answer) for said in self._readings(reply) for answer in item.answers), None
 
     def _readings(self, reply: str) -> list[str]:

@@ -15,6 +15,7 @@ _MARKER = re.compile(
 _BOX = re.compile(r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
 _LEAD_IN = re.compile(r".*(?:\b(?:is|are|was|were|be|it's)\s|[:=])\s*", re.I)
 _CODE = re.compile(r"```[^\n`]*\n(.*?)```", re.S)
+_DEFINES = re.compile(r"^\s*(?:def|async def|class) \w", re.M)
 #: The end of a long reply is where its answer is.
 _READ_CHARS = 4000
 
@@ -66,5 +67,6 @@ def final_choice(reply: str, choices: Sequence[str], *, lettered: bool) -> str |
 
 
 def final_code(reply: str) -> str:
-    """The last fenced block, or else the whole reply."""
-    return next(reversed(_CODE.findall(reply)), reply)
+    """The last fenced block, or else the whole reply. A block that only shows the code in use is passed over."""
+    blocks = _CODE.findall(reply)
+    return next(reversed([block for block in blocks if _DEFINES.search(block)] or blocks), reply)

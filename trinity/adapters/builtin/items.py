@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -12,8 +13,9 @@ from typing import Any, Literal
 from PIL import Image
 from pydantic import Field, StrictBool, field_validator
 
+from trinity.adapters.builtin.code_tests import complete_tests, runs_in, starter_of, unnamed_call
 from trinity.adapters.builtin.scorers import bare, folded, read_number
-from trinity.adapters.builtin.tables import Row, read_rows, require_no_summary
+from trinity.adapters.builtin.tables import Row, json_value, read_rows, require_no_summary
 from trinity.core.data import Record, digest, legible, parse_json, sha256
 from trinity.core.driver import STRATUM
 from trinity.core.errors import BadInput
@@ -77,6 +79,8 @@ class Item(Record):
     images: tuple[str, ...]
     #: The row's other short cells, for `split` and for logs.
     labels: dict[str, str]
+    #: For tests: the code that a reply continues, unless that is the question itself.
+    starter: str = Field(default="", exclude_if=lambda code: not code)
 
     @property
     def case(self) -> str:
@@ -96,7 +100,8 @@ class Items:
         self._labels = self._all_answers() if own.choices is True else ()
         self._answer_as = own.answer_as or ("letter" if own.offered and self._has_letters() else "text")
         self.items = [*map(self._item, self.rows)]
-        self._require_one_answer_each()
+        if own.scorer != "tests":  # Two sets of tests for one task do not contradict each other.
+            self._require_one_answer_each()
         #: Empty unless all items have the same.
         self.shared_choices = self.items[0].choices * (len({item.choices for item in self.items}) == 1)
 
@@ -106,6 +111,8 @@ class Items:
         choices = tuple(map(_text, case.get("choices", self.shared_choices)))
         if self._own.scorer == "number" and not choices:
             answers = [f"{read_number(each, '.').normalize():f}" for each in answers]
+        if self._own.scorer == "tests" and not choices and not runs_in(answers[0]):
+            answers = [*complete_tests(answers, _text(case["question"]), {})]
         images = tuple(sha256(image_in(each)) for each in case.get("images", ()))
         return Item(question=_text(case["question"]), answers=tuple(answers), choices=choices, images=images, labels={})
 
@@ -129,19 +136,41 @@ class Items:
     def _item(self, row: Row) -> Item:
         question = self._question(row)
         require_no_summary(row, question)
-        offered, answers = self._labels or self._choices(row), []
-        for each in self._answer_cells(row):
-            try:
-                answers.append(self._answer(each, offered))
-            except (ValueError, re.error) as error:
-                raise BadInput(f"{row.place}: the answer {clip(_text(each), 60)!r} {error}.") from None
+        offered, starter = self._labels or self._choices(row), ""
+        if self._own.scorer == "tests" and not offered:
+            question, answers, starter = self._coding_task(row, question)
+        else:
+            answers = self._answers(row, offered)
         others = {name: _text(cell) for name, cell in row.cells.items() if isinstance(cell, str | int | float)}
         labels = {name: text for name, text in others.items() if name not in self._used and len(text) <= _LABEL_CHARS}
         if self._own.stratify:
             labels[STRATUM] = digest(_text(_field(row, self._own.stratify)))[:8]
         images = tuple(map(sha256, self.images(row)))
         choices = offered if self._labels else tuple(dict.fromkeys(offered))
-        return Item(question=question, answers=tuple(answers), choices=choices, images=images, labels=labels)
+        return Item(question=question, answers=answers, choices=choices, images=images, labels=labels, starter=starter)
+
+    def _answers(self, row: Row, offered: Sequence[str]) -> tuple[str, ...]:
+        answers = []
+        for each in self._answer_cells(row):
+            try:
+                answers.append(self._answer(each, offered))
+            except (ValueError, re.error) as error:
+                raise _bad_answer(row, each, error) from None
+        return tuple(answers)
+
+    def _coding_task(self, row: Row, question: str) -> tuple[str, tuple[str, ...], str]:
+        """The question, its tests, and the starter code from another column."""
+        cell = _field(row, self._own.answer)
+        try:
+            if runs := runs_in(cell):
+                return question, (legible(runs),), ""
+            tests = complete_tests(self._answers(row, ()), question, row.cells)
+        except ValueError as error:
+            raise _bad_answer(row, cell, error) from None
+        starter = starter_of(question, row.cells)
+        if not starter and (call := unnamed_call("\n".join(tests), f"{self._own.instructions} {question}", row.cells)):
+            question += f"\n\nThe tests call your code like this: {call}"
+        return question, tests, starter * (starter != question)
 
     def _question(self, row: Row) -> str:
         def filled(found: re.Match[str]) -> str:
@@ -179,7 +208,7 @@ class Items:
         cells = _as_list(cell) if listed or (listed is None and isinstance(cell, list)) else [cell]
         for each in cells:
             _require_flat(row, each if listed is not False else "", "answer", self._own.answer)
-        return [legible(each) if isinstance(each, list | dict) else each for each in cells]
+        return [_as_json(row, each) if isinstance(each, list | dict) else each for each in cells]
 
     def _answer(self, cell: object, choices: Sequence[str]) -> str:
         if self._own.answer_pattern:
@@ -255,7 +284,8 @@ class Items:
 def _find(row: Row, name: str) -> Any:
     """A row's field, or None. Dots lead into objects, to a place in a list, or into each of a list's objects."""
     if column_name(name) in row.cells:
-        return row.cells[column_name(name)]
+        cell = row.cells[column_name(name)]
+        return None if isinstance(cell, float) and math.isnan(cell) else cell
     first, *steps = name.split(".")
     value = row.cells.get(column_name(first))
     for step in steps:
@@ -272,8 +302,20 @@ def _find(row: Row, name: str) -> Any:
 
 def _field(row: Row, name: str) -> Any:
     if (value := _find(row, name)) in (None, "", []):
+        require_no_summary(row)
         raise BadInput(f"{row.place}: has no {column_name(name)}; it has {', '.join(row.cells) or 'nothing'}.")
     return value
+
+
+def _bad_answer(row: Row, cell: object, error: Exception) -> BadInput:
+    return BadInput(f"{row.place}: the answer {clip(_text(cell), 60)!r} {error}.")
+
+
+def _as_json(row: Row, cell: object) -> str:
+    try:
+        return legible(json_value(cell))
+    except ValueError:
+        raise BadInput(f"{row.place}: its question or answer holds bytes. Name a field that is text.") from None
 
 
 def _require_flat(row: Row, cell: object, option: str, name: str) -> None:
@@ -288,7 +330,7 @@ def _in_words(row: Row, name: str) -> str:
     if not isinstance(cell, list) or not all(
         isinstance(each, dict) and each.keys() >= {"role", "content"} for each in cell
     ):
-        return legible(cell) if isinstance(cell, list | dict) else _text(cell)
+        return _as_json(row, cell) if isinstance(cell, list | dict) else _text(cell)
     if cell[-1]["role"] == "assistant":
         raise BadInput(f'{row.place}: {name} ends with the reply. Name the question alone, as in "{name}.-2.content".')
     turns, is_a_dialogue = [], any(each["role"] == "assistant" for each in cell)
