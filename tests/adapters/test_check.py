@@ -54,7 +54,7 @@ BROKEN = {
     "twin tools": (schema('None, tools=[{"name": "a"}] * 2'), "two have the same name", "give each its own"),
     "no factory": (COUNTDOWN.replace("def create_driver", "def make"), "must define", "create_driver(options)"),
     "no step": (COUNTDOWN.replace("def step", "def stop"), "must define", "step(self, session, action)"),
-    "syntax": ("def (", "SyntaxError", "Mend that line"),
+    "syntax": ("def (", "SyntaxError", "Fix that line"),
     "import": ("import no_such_package", "No module named 'no_such_package'", "Install that package"),
     "cut image": (
         COUNTDOWN.replace('left."),', 'left.", images=[b"\\xff\\xd8\\xff"]),'),

@@ -64,7 +64,7 @@ class Advice:
         routes = await environment.routes(self._world, instances[0])
         for route in routes:
             if problem := await self._fault(route, instances[0]):
-                yield f"the {route.kind} route of creator_audit_plan() {problem}. Mend it, or no tuned world passes."
+                yield f"the {route.kind} route of creator_audit_plan() {problem}. Fix it, or no tuned world passes."
         if axes and not routes:
             yield "it has axes but no routes, so no tuned world can pass its audit. Define creator_audit_plan()."
         if len({axis.name for axis in axes}) < len(axes):

@@ -34,7 +34,7 @@ _FIXES = {
     "not a JSON Schema": 'Use JSON Schema, such as {"type": "string", "enum": ["left", "right"]}.',
     "ModuleNotFoundError": "Install that package into the Python that runs Trinity, or put the file beside the driver.",
     r"failed in step: (?!NotImpl)\w+(Error|Exception)": "Give a Receipt for every action that fits the schema.",
-    r"\.py, line \d+": "Mend that line.",
+    r"\.py, line \d+": "Fix that line.",
 }
 
 

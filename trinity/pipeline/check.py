@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trinity.adapters.advice import Advice
-from trinity.adapters.answer_check import check_answers
+from trinity.adapters.answer_check import check_scorer, show_case
 from trinity.adapters.check import check_tasks
 from trinity.config.project import Project
 from trinity.config.task import Task
@@ -30,7 +30,7 @@ class Report:
     warnings: list[str] = field(default_factory=list)
     facts: list[str] = field(default_factory=list)
     test_cases: int = 0
-    #: One case, as the actor will see it.
+    #: One case, as the actor will see it, and what was proved of the scorer.
     shown: list[str] = field(default_factory=list)
 
     def lines(self) -> list[str]:
@@ -74,10 +74,12 @@ async def _check_pools(host: Host, task: Task, register: Register, pools: dict[s
     report.warnings += [f"it {text.removeprefix(f'{task.id} ')}" for text in warnings.values()]
     report.test_cases = len(pools[task.id].test)
     report.facts += [f"cases: {pools[task.id].sizes}", f"{advice.step_seconds * 1000:.3g} ms a step"]
-    if task.driver == "dataset" and (cases := pools[task.id].practice or pools[task.id].test):
+    if task.driver in ("dataset", "agent") and (cases := pools[task.id].practice or pools[task.id].test):
         with blaming_task(task.id):
-            report.shown, advice_on_answers = await check_answers(environment, [case.instance for case in cases])
-        report.warnings += advice_on_answers
+            report.shown = [] if task.has_own_agent else await show_case(environment, cases[0].instance)
+            proof, doubts = await check_scorer(environment, [case.instance for case in cases])
+        report.shown += [proof]
+        report.warnings += doubts
 
 
 async def _check_logs(host: Host, task: Task, register: Register, pools: dict[str, Pools], report: Report) -> None:
