@@ -15,17 +15,15 @@ class AnySpelling(dict[str, Any]):
     """A case in which `case["order_id"]` also finds the field "Order ID". It lists its fields as they were written."""
 
     def __missing__(self, name: str) -> Any:
-        for key, value in self.items():
-            if isinstance(name, str) and column_name(str(key)) == column_name(name):
-                return value
-        raise KeyError(name)
+        if (key := self._key_for(name)) is None:
+            raise KeyError(name)
+        return self[key]
 
-    def __contains__(self, name: Any) -> bool:
-        try:
-            self[name]
-        except KeyError:
-            return False
-        return True
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or self._key_for(name) is not None
+
+    def _key_for(self, name: object) -> str | None:
+        return next((key for key in self if column_name(str(key)) == column_name(str(name))), None)
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self else default  # noqa: SIM401
