@@ -12,8 +12,7 @@ from types import CodeType
 from typing import Any
 
 from trinity.adapters.builtin.agent import AgentFunction, OwnAgent, Scorer
-from trinity.adapters.builtin.cases import cases_in, read_cases
-from trinity.adapters.in_process import InProcess
+from trinity.adapters.builtin.cases import AnySpelling, cases_in, read_cases
 from trinity.adapters.repeats import names_of
 from trinity.config.loading import project_from
 from trinity.config.project import Project
@@ -129,11 +128,8 @@ def optimize(
 
     async def work(started: Future[Host]) -> None:
         with ProgressDisplay() as progress:
-            async with (
-                open_host(project, Path.cwd(), progress) as host,
-                contextlib.aclosing(InProcess(driver, project.limits.driver_seconds)) as adopted,
-            ):
-                host.environments.adopt(project.tasks[0], adopted)
+            async with open_host(project, Path.cwd(), progress) as host:
+                host.environments.adopt(project.tasks[0], driver)
                 host.propose = propose
                 host.models |= {name: FunctionModel(each) for name, each in models.items() if callable(each)}
                 started.set_result(host)
@@ -198,7 +194,7 @@ def _test_cases(cases: list[JsonObject], task: Task) -> int:
     names = [own[0] for own in names_of(cases, task.split_keys, task.group)]
     if not isinstance(task.split, str):
         return int(_TEST_SHARE * len({*names}))
-    parts = (str(case.get(task.split)).strip().lower() for case in cases)
+    parts = (str(AnySpelling(case).get(task.split)).strip().lower() for case in cases)
     return len({name for name, part in zip(names, parts, strict=True) if part == "test"})
 
 

@@ -64,7 +64,7 @@ def write_project(data: Path, folder: Path, family: str, seed: int, *, worlds: b
     cases, task, agent = make(data, folder, random.Random(f"{family} {seed}"))
     (folder / "cases.jsonl").write_text("".join(json.dumps(case) + "\n" for case in cases), "utf-8")
     # What the arm without worlds saves goes to one more proposal, and then to as much more search as makes it even.
-    training = {"max_proposals": proposals} if worlds else {"max_proposals": proposals + 1, "world_attempts": 0}
+    training = {"max_proposals": proposals + (not worlds)} | ({"worlds": "cases"} if worlds else {"world_attempts": 0})
     project = {
         "seed": seed,
         "models": {

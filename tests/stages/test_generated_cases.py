@@ -323,7 +323,7 @@ def test_a_driver_with_tools_gets_cases_that_the_reviewer_plays_step_by_step(ser
         server.url,
         tasks=[task],
         model={"native_tools": False},
-        training={"world_attempts": 1},
+        training={"world_attempts": 1, "worlds": "cases"},
         authoring={"max_tokens": 4000},
     )
     [world] = worlds_of(run(project, tmp_path / "run", TRAINING))
@@ -368,7 +368,7 @@ def test_optimize_gets_cases_that_the_reviewer_wins_through_the_users_own_agent(
     cases = [{"question": f"What is {a} + 4?", "answer": str(a + 4), "part": "train"} for a in range(12)]
     cases += [{"question": each, "answer": add_up(each), "part": "test"} for each in (SECRET, "And 70 + 3?")]
     weak, strong = ({"provider": "openai", "model": name, "base_url": server.url} for name in ("weak", "strong"))
-    settings = {"task": {"split": "part"}, "training": {"max_proposals": 1}}
+    settings = {"task": {"split": "part"}, "training": {"max_proposals": 1, "worlds": "cases"}}
     result = trinity.optimize(own_agent, cases, model=weak, author=strong, max_episodes=70, settings=settings)
     [world] = worlds_of(result.run)
     assert (world["cases"], world["refused"], result.trained) == (12, {"answer confirmed": 1, "no near copy": 1}, 1)

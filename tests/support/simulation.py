@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 from tests.support.reader import draft, move
 from trinity import Axis, Observation, Receipt, Route
+from trinity.adapters.environment import Repeats
 from trinity.adapters.guesses import example_of
 from trinity.adapters.worlds import Case
 from trinity.config.project import Project
@@ -57,6 +58,9 @@ class Coins:
 
     async def routes(self, world, instance):
         return [Route(kind="solution", actions=[2 * instance["seed"]]), Route(kind="wrong", actions=[0])]
+
+    async def repeats(self):
+        return Repeats(cases={}, names=[])
 
     async def reference_answer(self, instance):
         return None

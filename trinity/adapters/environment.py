@@ -8,10 +8,12 @@ from typing import Any
 
 from pydantic import JsonValue
 
+from trinity.adapters.builtin.agent import OwnAgent
 from trinity.adapters.catalogue import Catalogue
 from trinity.adapters.guesses import stand_in
 from trinity.adapters.in_process import InProcess
 from trinity.adapters.pool import PLAY, Worker, WorkerPool
+from trinity.adapters.scorer_trial import ScorerTrial
 from trinity.adapters.worlds import Asker, Case
 from trinity.config.task import Task
 from trinity.core.data import JsonObject, Record, compact, digest
@@ -115,6 +117,10 @@ class Environment:
         answer: JsonValue = await self._ask("reference_answer", self.task.options, instance)
         return answer
 
+    async def try_scorer(self, instance: JsonObject, other: JsonObject) -> ScorerTrial:
+        """Only the `dataset` and `agent` drivers have this."""
+        return ScorerTrial.model_validate(await self._ask("try_scorer", instance, other))
+
     async def full_instance(self, instance: JsonObject) -> JsonObject:
         return dict(await self._ask("full_instance", self.task.options, instance))
 
@@ -151,16 +157,18 @@ class Environments:
         self.folder, self._seconds, self._concurrency = folder, seconds, concurrency
         self._pools: dict[str, WorkerPool] = {}
         self._adopted: dict[str, InProcess] = {}
+        self._closing = contextlib.AsyncExitStack()
         #: Driver files to load from somewhere else than the project says.
         self.paths: dict[str, str] = {}
 
     def of(self, task: Task) -> Environment:
         return Environment(task, self._pool(task.driver))
 
-    def adopt(self, task: Task, driver: InProcess) -> None:
+    def adopt(self, task: Task, driver: OwnAgent) -> None:
         """Let a task use a driver that lives in this process."""
         assert task.driver not in self._adopted, f"another task already has a driver named {task.driver}"
-        self._adopted[task.driver] = driver
+        self._adopted[task.driver] = InProcess(driver, self._seconds)
+        self._closing.push_async_callback(self._adopted[task.driver].aclose)
 
     async def catalogue(self, driver: str) -> Catalogue:
         """Return the driver's catalogue. Raises TechnicalFailure."""
@@ -190,3 +198,4 @@ class Environments:
     async def aclose(self) -> None:
         for pool in self._pools.values():
             await pool.close()
+        await self._closing.aclose()

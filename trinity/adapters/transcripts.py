@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from pydantic import JsonValue
 
+from trinity.adapters.builtin.tables import json_values
 from trinity.core.data import JsonObject, legible
 from trinity.core.driver import Observation
 from trinity.core.errors import BadInput
-from trinity.core.files import json_lines
 from trinity.core.messages import Image, Part, ProviderBlock, Text, ToolCall, ToolResult
 from trinity.core.text import explain
 from trinity.core.tools import action_of_call
@@ -44,7 +44,9 @@ class Transcript(NamedTuple):
 
 def read_transcripts(file: Path, names: Mapping[Any, str] | None = None) -> Iterator[Transcript]:
     """Yield each conversation in a log file. `names` gives the file's own name for a field. Raises BadInput."""
-    for place, fields in json_lines(file, MAX_BYTES):
+    for place, fields in json_values(file, MAX_BYTES):
+        if not isinstance(fields, dict):
+            raise BadInput(f"{place}: must be a JSON object.")
         record = {name.strip().lower(): value for name, value in fields.items()}
         record |= {name: record.get(own.strip().lower()) for name, own in (names or {}).items()}
         if (won := _OUTCOMES.get(str(record.get("success", record.get("outcome"))).strip().lower())) is None:

@@ -20,6 +20,7 @@ from pydantic import JsonValue, TypeAdapter
 from trinity.adapters.catalogue import Catalogue
 from trinity.adapters.loading import catalogue_of, factory_of, load_driver, own_sources
 from trinity.adapters.repeats import names_of
+from trinity.adapters.scorer_trial import ScorerTrial
 from trinity.core import lifeline
 from trinity.core.data import JsonObject, canonical, compact, digest
 from trinity.core.driver import AgentTurn, Axis, Driver, Observation, Question, Receipt, Route, Session
@@ -35,6 +36,7 @@ _SCHEMAS_KEPT = 1000
 _MEMBERS: dict[str, TypeAdapter[Any]] = {
     "instance_manifest": TypeAdapter(list[JsonObject]),
     "reference_answer": TypeAdapter(JsonValue),
+    "try_scorer": TypeAdapter(ScorerTrial),
     "full_instance": TypeAdapter(JsonObject),
     "design_contract": TypeAdapter(list[Axis]),
     "build_contract": TypeAdapter(str),

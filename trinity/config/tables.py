@@ -84,10 +84,10 @@ class TrainingConfig(Section):
         return not self.model_fields_set.isdisjoint({"protocol", *_SEARCH_SETTINGS})
 
     def generates_cases(self, task: Task) -> bool:
-        """Whether a task may be played on cases that a model invented, which can act on a live back end."""
+        """Whether a task may get cases that a model invented. The user's own code could act on them, so it must ask."""
         if not task.replayable or self.worlds not in ("any", "cases"):
             return False
-        return not task.has_own_agent or self.worlds == "cases" or self.worlds_first
+        return task.driver == "dataset" or self.worlds == "cases" or self.worlds_first
 
     @model_validator(mode="before")
     @classmethod

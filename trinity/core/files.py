@@ -1,15 +1,15 @@
 """Reading hand-written files, and writing files atomically."""
 
-import codecs
 import contextlib
 import fcntl
 import gzip
+import json
 import os
 import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from trinity.core.data import Record, parse_json
 from trinity.core.errors import BadInput, TrinityError
@@ -31,9 +31,8 @@ def read_typed(path: Path, most: int = MAX_TYPED_BYTES) -> str:
         raise BadInput(f"{path}: cannot be read ({getattr(error, 'strerror', None) or error}).") from None
     if len(data) > most:
         raise BadInput(f"{path}: is larger than the limit of {most:,} bytes.")
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{path}: line {line} is not UTF-8 text. Save the file as UTF-8.") from None
@@ -50,23 +49,6 @@ def read_versioned(file: Path, shape: type[R], remedy: str) -> R:
         return shape.model_validate(table)
     except ValueError as error:
         raise BadInput(f"{file} is damaged: {clip(explain(error), 300)}. {remedy}") from None
-
-
-def json_lines(path: Path, most: int) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield each object of a JSONL file or a JSON list, with its location for error messages."""
-    text = read_typed(path, most)
-    whole = text.lstrip().startswith("[")
-    for number, line in enumerate([text] if whole else text.split("\n"), 1):
-        place = str(path) if whole else f"{path}, line {number}"
-        try:
-            found = parse_json(line) if whole else [parse_json(line)] if line.strip() else []
-        except ValueError as error:
-            raise BadInput(f"{place}: is not valid JSON ({error}). Put one whole object on each line.") from None
-        for item, record in enumerate(found, 1):
-            where = f"{place}, item {item}" if whole else place
-            if not isinstance(record, dict):
-                raise BadInput(f"{where}: must be a JSON object.")
-            yield where, record
 
 
 @contextlib.contextmanager

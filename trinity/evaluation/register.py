@@ -5,11 +5,12 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
 from trinity.adapters.environment import Environment, Repeats
+from trinity.adapters.repeats import tokens_of
 from trinity.adapters.worlds import Case
 from trinity.config.project import Project
 from trinity.config.task import Task
 from trinity.core.data import JsonObject, canonical, digest, leaves, sha256
-from trinity.core.text import column_name, one_line
+from trinity.core.text import column_name
 from trinity.harness.export import Export, LoggedCase
 from trinity.runtime.episode import Pool
 
@@ -135,7 +136,7 @@ def opens_with(log: LoggedCase, opening: Opening) -> bool:
 
 @lru_cache(maxsize=100_000)
 def _words(text: str) -> str:
-    return f" {one_line(text.casefold())} "
+    return f" {' '.join(tokens_of(text))} "
 
 
 def _name(environment: Environment) -> str:

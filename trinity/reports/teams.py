@@ -127,7 +127,7 @@ def _test(results: TeamResults) -> TeamTest:
     arms = [
         TeamArm(
             **dict(_figures(name, outcomes)),
-            against_best=_against(members[best], outcomes, () if name == solo_arm(best) else left_out),
+            against_best=_against(members[best], outcomes, () if name == solo_arm(best) else left_out, results.looks),
             gap_closed=(success(outcomes) - floor) / gap if gap > 1e-9 else None,
             reward=_reward(outcomes) if name in results.leaders and "conductor" in name else None,
             malformed=sum(each.malformed for each in outcomes),
@@ -169,13 +169,13 @@ def _figures(name: str, outcomes: Sequence[Outcome]) -> TeamFigures:
     )
 
 
-def _against(base: Sequence[Outcome], other: Sequence[Outcome], left_out: Sequence[str]) -> Score:
+def _against(base: Sequence[Outcome], other: Sequence[Outcome], left_out: Sequence[str], looks: int) -> Score:
     pairs: dict[str, list[tuple[float | None, float | None]]] = {}
     for task in left_out:
         pairs.setdefault(task, []).append((None, None))
     for one, two in zip(base, other, strict=True):
         pairs.setdefault(one.task, []).append((bool(one.won), bool(two.won)))
-    return score_of([*pairs.values()])
+    return score_of([*pairs.values()], looks)
 
 
 def _reward(outcomes: Sequence[Outcome]) -> float:

@@ -1,7 +1,6 @@
 """The user's own agent, a function or a command, with its cases and its score. It reaches its model over HTTP."""
 
 import asyncio
-import copy
 import inspect
 import numbers
 import os
@@ -16,12 +15,13 @@ from typing import Any
 
 from pydantic import Field
 
-from trinity.adapters.builtin.cases import read_cases
+from trinity.adapters.builtin.cases import AnySpelling, own_copy, read_cases
 from trinity.adapters.builtin.options import read_options
 from trinity.adapters.builtin.program import hashes_of_files
 from trinity.adapters.builtin.scorers import is_same
 from trinity.adapters.builtin.watched_case import WatchedCase
 from trinity.adapters.loading import load_own, own_sources, parts_of
+from trinity.adapters.scorer_trial import ScorerTrial, try_agent_scorer
 from trinity.core.data import JsonObject, Record, digest, legible
 from trinity.core.driver import Driver, Observation, Receipt, Session
 from trinity.core.errors import BadInput, TrinityError
@@ -37,6 +37,8 @@ _OPENING = "The agent makes its own requests."
 
 class AgentOptions(Record):
     cases: str
+    records: str | None = None
+    columns: tuple[str, ...] | None = Field(default=None, min_length=1)
     function: str | None = None
     command: tuple[str, ...] | None = Field(default=None, min_length=1)
     score: str | None = None
@@ -57,7 +59,8 @@ class OwnAgent(Driver):
         self, agent: AgentFunction, cases: Sequence[JsonObject], score: Scorer | None, identity: object
     ) -> None:
         super().__init__()
-        if score is None and (bad := next((each for each in cases if each.get("answer") in (None, "")), None)):
+        unanswered = (each for each in cases if AnySpelling(each).get("answer") in (None, ""))
+        if score is None and (bad := next(unanswered, None)):
             raise BadInput(f'the case {clip(legible(bad), 100)} has no "answer"; give it one, or name a score function')
         self._agent, self._cases, self._score, self._identity = agent, cases, score or _same_as_answer, identity
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -79,7 +82,7 @@ class OwnAgent(Driver):
 
     def play(self, session: Session, access: ModelAccess) -> None:
         attempt: _AgentRun = session.state
-        attempt.outputs.append(self._result(self._agent(copy.deepcopy(attempt.case), access), attempt))
+        attempt.outputs.append(self._result(self._agent(own_copy(attempt.case), access), attempt))
 
     def step(self, session: Session, action: Any) -> Receipt:
         attempt: _AgentRun = session.state
@@ -93,6 +96,12 @@ class OwnAgent(Driver):
             feedback = f"The case was scored by {clip(legible(read), _SHOWN_CHARS)}"
         said = Observation(text=f"The agent returned: {clip(str(output), _SHOWN_CHARS)}")
         return Receipt(observation=said, done=True, success=score >= 1, score=score, feedback=feedback)
+
+    def try_scorer(self, instance: JsonObject, other: JsonObject) -> ScorerTrial:
+        def grade(case: JsonObject, output: Any) -> float:
+            return _read_score(self._result(self._score(own_copy(case), output), _AgentRun(case)))[0]
+
+        return try_agent_scorer(self._score, grade, instance, other)
 
     def close(self, session: Session) -> None:
         if session.state.awaited and session.state.awaited.cancel():
@@ -196,4 +205,5 @@ def create_driver(options: Mapping[str, Any]) -> Driver:
     agent = _running(own.command) if own.command else _with_variables(_function("function", str(own.function)))
     score = _function("score", own.score) if own.score else None
     sources = [own_sources(name, Path()) for name in (own.function, own.score) if name]
-    return OwnAgent(agent, read_cases(Path(own.cases)), score, [sources, hashes_of_files(own.command or ())])
+    cases = read_cases(Path(own.cases), records=own.records, columns=own.columns)
+    return OwnAgent(agent, cases, score, [sources, hashes_of_files(own.command or ())])

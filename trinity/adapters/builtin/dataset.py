@@ -70,6 +70,12 @@ class DataSet(Driver):
     def initial_state(self, world: dict[str, Any], instance: dict[str, Any]) -> str:
         return self._item(instance).case
 
+    def _contents(self, cases: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+        return [
+            {"question": item.question, "choices": [*item.choices], "images": [*item.images], "answer": [*item.answers]}
+            for item in map(self._item, cases)
+        ]
+
     def full_instance(self, world: dict[str, Any], instance: dict[str, Any]) -> dict[str, Any]:
         item = self._item(instance)
         full = {"question": item.question, "answer": item.answers[0] if len(item.answers) == 1 else [*item.answers]}

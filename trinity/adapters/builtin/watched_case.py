@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
+from trinity.adapters.builtin.cases import AnySpelling
 from trinity.core.data import JsonObject
 
 
-class WatchedCase(dict[str, Any]):
+class WatchedCase(AnySpelling):
     """A deep copy of a case. Going over all of it, as `items()` or `**case` does, reads every field."""
 
     def __init__(self, case: JsonObject) -> None:
@@ -20,10 +21,6 @@ class WatchedCase(dict[str, Any]):
     def __getitem__(self, key: str) -> Any:
         self._read.add(key)
         return super().__getitem__(key)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        self._read.add(key)
-        return super().get(key, default)
 
     def pop(self, key: str, *default: Any) -> Any:
         self._read.add(key)
@@ -42,8 +39,8 @@ class WatchedCase(dict[str, Any]):
         return super().__iter__()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Copy and pickle it as a plain dict."""
-        return dict, (dict(self),)
+        """Copy and pickle it as a case that is not watched."""
+        return AnySpelling, (dict(self),)
 
 
 def _watched(value: Any) -> Any:

@@ -32,7 +32,7 @@ _QUOTED_CHARS = 130
 _MEND = "Remove the cause of that error."
 _USED_UP = (
     "This run's test cases are used up, so a new claim needs fresh ones. Testing on them again is marked as a second "
-    "look, which overstates a gain."
+    "look, which widens the interval."
 )
 
 
@@ -100,6 +100,7 @@ def _better(source: Source, run: RunMetrics, facts: EpisodeFacts, advisor: Advis
     if not facts.looked_at:
         return Finding("better", words.CLAIMS["better"], cause, [advisor.ship()])
     cause += f" But an earlier test had used {facts.looked_at:,} of its cases, so the gain may be overstated."
+    cause += f" The interval allows for {source.results.looks} looks." * (source.results.looks > 1)
     return Finding("better", words.CLAIMS["better"], cause, [advisor.prove(advisor.tested), advisor.ship()])
 
 

@@ -36,6 +36,8 @@ class TeamResults(Output):
     #: Where GRPO trained the team's conductor: the prompted one, and the mean reward of each step.
     prompted: SavedTeam | None = None
     rewards: tuple[float, ...] = ()
+    #: How many different tests these cases have served. Every claim is corrected for that number.
+    looks: int = Field(default=1, exclude_if=lambda count: count == 1)
 
     def files(self) -> dict[str, bytes]:
         tested = self.model_dump_json(include={"version", "members", "leaders", "left_out", "rewards"})
@@ -61,7 +63,9 @@ async def take_test(
     cases = await test_cases(context, handoff)
     await context.journal.record("frozen", context.address, {"team": team.label})
     ids = tuple(sorted({case.id for _, case in cases}))
-    await record_test_use(context, SealedTestUse(training=team.label, setup=setup_of(context.project), cases=ids))
+    looks = await record_test_use(
+        context, SealedTestUse(training=team.label, setup=setup_of(context.project), cases=ids)
+    )
     plain = {"random choice": partial(drawn, context.project.seed), "majority vote": majority}
     plain |= {solo_arm(name): partial(alone, name) for name in roster.names}
     arms = {
@@ -92,4 +96,5 @@ async def take_test(
         leaders=leaders,
         left_out=len(cases) - len(whole),
         left_out_of=tuple(cases[place][0].id for place in sorted({*range(len(cases))} - {*whole})),
+        looks=looks,
     )
