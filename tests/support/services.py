@@ -17,6 +17,7 @@ from genai_prices import Usage, calc_price
 
 from tests.support.loopback import LoopbackServer, QuietHandler
 from tests.support.server import Refusal, stream
+from trinity.config.services import SERVICES as KNOWN
 
 THOUGHT, SAID, KEY = 1500, 8, "key-of-the-mock"
 
@@ -377,7 +378,11 @@ def table_for(service, monkeypatch):
     variables = {"AWS_ACCESS_KEY_ID": "mock", "AWS_REGION": "us-east-1", "ANTHROPIC_VERTEX_PROJECT_ID": "mock"}
     for name, value in (variables | {service.variable: KEY}).items():
         monkeypatch.setenv(name, value)
-    table = {"model": service.model}
+    table, provider = {"model": service.model}, service.model.partition(":")[0]
+    # The mock stands for the service's own host, which alone gets its credentials.
+    monkeypatch.setitem(
+        KNOWN, provider, KNOWN[provider]._replace(origins=rf"http://127\.0\.0\.1:{service.server_port}")
+    )
     if generic := {Claude: "ANTHROPIC_BASE_URL", OpenAI: "OPENAI_BASE_URL"}.get(type(service)):
         monkeypatch.setenv(generic, service.url)
         return table

@@ -11,16 +11,46 @@ class ModelService(NamedTuple):
     key_variables: tuple[str, ...]
     #: Its id in genai-prices.
     priced_as: str | None
+    #: A pattern for its further addresses, such as regional ones, each as "scheme://host".
+    origins: str | None = None
 
 
 SERVICES = {
     "anthropic": ModelService(
         "anthropic", "https://api.anthropic.com", "ANTHROPIC_BASE_URL", ("ANTHROPIC_API_KEY",), "anthropic"
     ),
-    "bedrock": ModelService("anthropic", None, "ANTHROPIC_BEDROCK_BASE_URL", ("AWS_BEARER_TOKEN_BEDROCK",), "aws"),
-    "vertex": ModelService("anthropic", None, "ANTHROPIC_VERTEX_BASE_URL", (), "google"),
-    "openai": ModelService("openai", "https://api.openai.com/v1", "OPENAI_BASE_URL", ("OPENAI_API_KEY",), "openai"),
-    "azure": ModelService("openai", None, "AZURE_OPENAI_ENDPOINT", ("AZURE_OPENAI_API_KEY",), "azure"),
+    "bedrock": ModelService(
+        "anthropic",
+        None,
+        "ANTHROPIC_BEDROCK_BASE_URL",
+        ("AWS_BEARER_TOKEN_BEDROCK",),
+        "aws",
+        r"https://(vpce-[\w-]+\.)?bedrock-runtime(-fips)?\.[a-z]+(-[a-z]+)+-\d(\.vpce)?\.amazonaws\.com",
+    ),
+    "vertex": ModelService(
+        "anthropic",
+        None,
+        "ANTHROPIC_VERTEX_BASE_URL",
+        (),
+        "google",
+        r"https://([\w-]+-)?aiplatform(\.\w+\.rep)?\.googleapis\.com",
+    ),
+    "openai": ModelService(
+        "openai",
+        "https://api.openai.com/v1",
+        "OPENAI_BASE_URL",
+        ("OPENAI_API_KEY",),
+        "openai",
+        r"https://\w+\.api\.openai\.com",
+    ),
+    "azure": ModelService(
+        "openai",
+        None,
+        "AZURE_OPENAI_ENDPOINT",
+        ("AZURE_OPENAI_API_KEY",),
+        "azure",
+        r"https://[\w-]+\.(openai|cognitiveservices|services\.ai)\.azure\.com",
+    ),
     "gemini": ModelService(
         "openai",
         "https://generativelanguage.googleapis.com/v1beta/openai",
@@ -39,6 +69,8 @@ SERVICES = {
 }
 #: Their SDK clients find the cloud's own credentials.
 CLOUDS = ("bedrock", "vertex")
+#: They have no one address, so the one in their `url_variable` counts as their own.
+SELF_HOSTED = ("azure", "vllm", "ollama")
 #: With a `base_url`, these two stand for any server of their API.
 GENERIC = ("anthropic", "openai")
 

@@ -34,6 +34,11 @@ def _classified(status: int, headers: Mapping[str, str], body: str, key: str | N
     if status in (408, 409) or status >= 500:
         # A gateway that gave up waiting does not know what the model behind it did.
         return ProviderError("transient", message, retry_after=retry_after(headers), maybe_billed=status == 504)
+    if status in (401, 403) and key is None:
+        message += (
+            " (no API key was sent: a server at an address of your own gets only the key that the model's api_key_env "
+            "names, or TRINITY_API_KEY if its address is TRINITY_BASE_URL)"
+        )
     if status == 404:
         message += " (check the model's name, and the path of base_url: for chat completions it mostly ends in /v1)"
     return ProviderError("rejected" if status in (400, 413, 422) else "fatal", message)
