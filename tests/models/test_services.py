@@ -253,7 +253,7 @@ def test_doctor_refuses_a_cap_below_one_authors_call_and_live_finds_what_the_ser
     service, table = opened(services.Claude)
     with pytest.raises(TrinityError):
         diagnose(till(tmp_path, table, limits={"max_usd": 0.2}), live=True)
-    assert "as author has to reserve $0.3" in capsys.readouterr().out and service.requests == []
+    assert "as author has to reserve $0.4" in capsys.readouterr().out and service.requests == []
     with pytest.raises(TrinityError):
         diagnose(till(tmp_path, table | {"thinking": False}), live=True)
     assert re.search(r"FAIL +live trial: .*disabled is not supported", capsys.readouterr().out)

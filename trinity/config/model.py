@@ -11,10 +11,19 @@ from trinity.core.data import JsonObject
 
 #: The providers whose `model` is only a label.
 UNNAMED = ("command", "mailbox", "team")
-_HTTP_SETTINGS = ("base_url", "api_key_env", "auth", "effort", "native_tools", "vision")
+_HTTP_SETTINGS = (
+    "base_url",
+    "api_key_env",
+    "auth",
+    "effort",
+    "native_tools",
+    "vision",
+    "usd_per_search",
+    "context_tokens",
+)
 _OWN_SETTINGS = {
     "local": ("vision",),
-    "anthropic": (*_HTTP_SETTINGS, "api_version", "thinking", "usd_per_search"),
+    "anthropic": (*_HTTP_SETTINGS, "api_version", "thinking"),
     "openai": (*_HTTP_SETTINGS, "temperature"),
     "command": ("command", "plain"),
     "mailbox": ("folder",),
@@ -25,7 +34,7 @@ _PROVIDERS = (*SERVICES, "local", *UNNAMED, "function")
 
 
 class Price(Section):
-    """Dollars per million tokens. See `bill` for a cache rate that is left out."""
+    """Dollars per million tokens. See `rates_of` for a cache rate that is left out."""
 
     input: Dollars
     output: Dollars
@@ -51,6 +60,7 @@ class ModelConfig(Section):
     temperature: float | None = Field(default=None, strict=True, ge=0, le=2)
     usd_per_mtok: Price | None = None
     usd_per_search: Dollars | None = None
+    context_tokens: int | None = Field(default=None, strict=True, ge=1, le=10**9, exclude_if=lambda n: n is None)
     timeout_seconds: Seconds = 300
     retries: int = Field(default=6, strict=True, ge=0, le=100)
 

@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from trinity.config.model import ModelConfig, Price
 from trinity.config.services import GENERIC, SERVICES
@@ -11,52 +11,131 @@ from trinity.core.model import Usage
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo
 
-_SEARCH_USD = 0.01
+_SEARCH_USD, _FILE_SEARCH_USD = 0.01, 0.0025
 #: Shares of the input rate.
 _CACHE_READ, _CACHE_WRITE, _HOUR_WRITE = 0.1, 1.25, 2
+#: Anthropic's factor on the rates of all tokens, for inference that stays in the US.
+_US_ONLY = 1.1
+#: A tier that is not listed for a model has no known price, unless it is one of these, which cost no more.
+_CHEAPER_TIERS = ("flex", "batch")
 
 
-def price_of(config: ModelConfig, input_tokens: int = 0) -> Price | None:
-    """The rates in force now, for a prompt of this size."""
+class Rates(NamedTuple):
+    """Dollars for a million tokens of each kind, and for one search of each kind."""
+
+    input: float
+    output: float
+    cache_read: float
+    cache_write: float
+    hour_write: float
+    audio_input: float
+    audio_output: float
+    search: float
+    file_search: float
+
+
+def price_of(config: ModelConfig) -> Price | None:
+    """The standard rates in force now, for a short prompt."""
     if (price := config.usd_per_mtok) is None:
-        return Price(input=0, output=0) if config.provider == "local" else _list_price(config, input_tokens)
+        if config.provider == "local":
+            return Price(input=0, output=0)
+        listed = _list_prices(config, 0, None)
+        return (
+            Price(**{name: listed[key] for name in Price.model_fields if (key := f"{name}_mtok") in listed})
+            if listed
+            else None
+        )
     if config.api != "anthropic":
         return price
     standard = {"cache_read": price.input * _CACHE_READ, "cache_write": price.input * _CACHE_WRITE}
     return Price.model_validate(standard | price.model_dump(exclude_none=True))
 
 
-def search_price(config: ModelConfig) -> float:
-    """Dollars for one use of the provider's web search."""
-    listed = _SEARCH_USD if config.api == "anthropic" else 0
-    return listed if config.usd_per_search is None else config.usd_per_search
+def is_paid(config: ModelConfig) -> bool:
+    """Whether it has a known price above 0."""
+    return (price := price_of(config)) is not None and any(price.model_dump().values())
+
+
+def rates_of(config: ModelConfig, input_tokens: int, tier: str | None = None, *, us_only: bool = False) -> Rates | None:
+    """The rates for a prompt of this size in this tier, or None if unknown. The user's price holds in every tier."""
+    if config.usd_per_mtok is None and config.provider != "local":
+        known = _list_prices(config, input_tokens, tier)
+        known |= {key: rate * _US_ONLY for key, rate in known.items() if us_only and key.endswith("_mtok")}
+    else:
+        known = {f"{name}_mtok": rate for name, rate in price_of(config) or () if rate is not None}
+    if not known:
+        return None
+    plain, output = known["input_mtok"], known["output_mtok"]
+    write = known.get("cache_write_mtok", plain * _CACHE_WRITE)
+    search = known.get("web_searches_kcount", 1000 * _SEARCH_USD * (config.provider in SERVICES)) / 1000
+    return Rates(
+        input=plain,
+        output=output,
+        cache_read=known.get("cache_read_mtok", plain),
+        cache_write=write,
+        hour_write=known.get("cache_write_1h_mtok", max(plain * _HOUR_WRITE, write)),
+        audio_input=known.get("input_audio_mtok", plain),
+        audio_output=known.get("output_audio_mtok", output),
+        search=search if config.usd_per_search is None else config.usd_per_search,
+        file_search=known.get("storage_searches_kcount", 1000 * _FILE_SEARCH_USD) / 1000,
+    )
+
+
+def context_of(config: ModelConfig) -> int | None:
+    """The most tokens that the model's context holds, if known. A listed model has the same at any address."""
+    if config.context_tokens or not (service := SERVICES.get(config.provider)) or not service.priced_as:
+        return config.context_tokens
+    listed = _listed(service.priced_as, config.base_url, config.model) or _listed(service.priced_as, None, config.model)
+    return listed.context_window if listed else None
 
 
 def bill(config: ModelConfig, usage: Usage) -> float | None:
     """Dollars for one call, or None if the price is unknown."""
-    if (price := price_of(config, usage.input_tokens)) is None:
+    worked_out = _worked_out(config, usage)
+    if usage.usd is None:
+        return worked_out
+    # OpenRouter's price depends on the host that it chose. A gateway may state 0 for a model that it does not know.
+    return usage.usd if config.provider == "openrouter" else max(usage.usd, worked_out or 0)
+
+
+def _worked_out(config: ModelConfig, usage: Usage) -> float | None:
+    if (own := rates_of(config, usage.input_tokens, usage.tier)) is None:
         return None
-    if config.usd_per_mtok is None and config.provider == "openrouter" and usage.usd is not None:
-        return usage.usd  # It depends on the host that the call was routed to.
-    read = price.input if price.cache_read is None else price.cache_read
-    write = price.input * _CACHE_WRITE if price.cache_write is None else price.cache_write
+    total = usage.searches * own.search + usage.file_searches * own.file_search
+    for step in usage.steps or [usage]:
+        model, tier = config, usage.tier
+        if step.model not in (None, config.model):
+            model, tier = config.model_copy(update={"model": step.model, "usd_per_mtok": None, "base_url": None}), None
+        if (rates := rates_of(model, step.input_tokens, tier, us_only=usage.us_only)) is None:
+            return None
+        total += _tokens_usd(step, rates)
+    return total
+
+
+def _tokens_usd(usage: Usage, rates: Rates) -> float:
     plain = max(usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens, 0)
-    total = plain * price.input + usage.cache_read_tokens * read + usage.output_tokens * price.output
-    total += usage.cache_write_tokens * write + usage.hour_write_tokens * max(_HOUR_WRITE * price.input - write, 0)
-    return total / 1e6 + usage.searches * search_price(config)
+    total = plain * rates.input + usage.cache_read_tokens * rates.cache_read + usage.output_tokens * rates.output
+    total += usage.cache_write_tokens * rates.cache_write
+    total += usage.hour_write_tokens * (rates.hour_write - rates.cache_write)
+    total += usage.audio_input_tokens * (rates.audio_input - rates.input)
+    return (total + usage.audio_output_tokens * (rates.audio_output - rates.output)) / 1e6
 
 
-def _list_price(config: ModelConfig, input_tokens: int) -> Price | None:
+def _list_prices(config: ModelConfig, input_tokens: int, tier: str | None) -> dict[str, float]:
+    """By the names that genai-prices gives them. Empty if the model or its tier is not listed."""
     service = SERVICES.get(config.provider)
     url = config.base_url if config.provider in GENERIC else None
     if not service or not service.priced_as or not (listed := _listed(service.priced_as, url, config.model)):
-        return None
-    prices, rates = listed.get_prices(datetime.now(UTC)), {}
-    for name in Price.model_fields:
-        if (rate := getattr(prices, f"{name}_mtok")) is not None:
-            tiers = [tier.price for tier in getattr(rate, "tiers", ()) if input_tokens > tier.start]
-            rates[name] = float(tiers[-1] if tiers else getattr(rate, "base", rate))
-    return Price(**rates) if rates.keys() >= {"input", "output"} else None
+        return {}
+    tiers = [name for variant in listed.price_variants or () for name in variant.when.values()]
+    if tier not in (None, *tiers, *_CHEAPER_TIERS):
+        return {}
+    prices, rates = listed.get_prices(datetime.now(UTC), {"service_tier": tier, "speed": tier} if tier else None), {}
+    for key, rate in vars(prices).items():
+        if rate is not None:
+            reached = [each.price for each in getattr(rate, "tiers", ()) if input_tokens > each.start]
+            rates[key] = float(reached[-1] if reached else getattr(rate, "base", rate))
+    return rates if rates.keys() >= {"input_mtok", "output_mtok"} else {}
 
 
 @lru_cache

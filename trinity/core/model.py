@@ -1,6 +1,6 @@
 """The interface between Trinity and a model."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Annotated, Any, Literal, Protocol, Self
 
 from pydantic import Field, JsonValue
@@ -14,6 +14,8 @@ from trinity.core.tools import Tool
 Role = Literal["actor", "author", "reviewer", "searcher", "environment"]
 #: A token count that a server reports. It is bounded so that sums cannot overflow.
 TokenCount = Annotated[int, Field(ge=0, le=10**12)]
+#: Left out of JSON while it is 0, so that replies that were recorded without it keep their hashes.
+RareCount = Annotated[TokenCount, Field(exclude_if=lambda count: not count)]
 WireProtocol = Literal["chat", "responses", "messages"]
 #: Gets the bytes of a streamed reply as they come.
 Listener = Callable[[bytes], Awaitable[None]]
@@ -64,6 +66,8 @@ class Wire(Record):
     #: What only a model of the same protocol can be sent.
     uncarried: tuple[str, ...]
     listener: Listener | None = Field(default=None, exclude=True)
+    #: The limit on the reply's tokens that a cap in dollars adds to a request that has none.
+    added_limit: int | None = Field(default=None, exclude=True)
 
 
 class Request(Record):
@@ -91,7 +95,7 @@ class Request(Record):
 
 
 class Usage(Record):
-    """`input_tokens` includes both cache counts, and `output_tokens` includes thinking."""
+    """`input_tokens` includes the cache counts and audio, and `output_tokens` includes thinking and audio."""
 
     input_tokens: TokenCount
     output_tokens: TokenCount
@@ -99,10 +103,29 @@ class Usage(Record):
     cache_write_tokens: TokenCount = 0
     thinking_tokens: TokenCount = 0
     searches: TokenCount = 0
-    #: The cache writes that last an hour, which cost more.
-    hour_write_tokens: TokenCount = Field(default=0, exclude_if=lambda count: not count)
+    #: The cache writes that last an hour or longer, which cost more.
+    hour_write_tokens: RareCount = 0
+    audio_input_tokens: RareCount = 0
+    audio_output_tokens: RareCount = 0
+    file_searches: RareCount = 0
     #: The bill, if the service states it.
     usd: float | None = Field(default=None, ge=0, le=10**6, exclude_if=lambda usd: usd is None)
+    #: A tier of service with its own rates, such as "priority".
+    tier: str | None = Field(default=None, exclude_if=lambda tier: tier is None)
+    #: The work was kept in the US, at a surcharge.
+    us_only: bool = Field(default=False, exclude_if=lambda only: not only)
+    #: The passes that these counts add up, if the service made several. Each is priced on its own.
+    steps: tuple["Usage", ...] = Field(default=(), exclude_if=lambda steps: not steps)
+    #: The model of a step, where it may not be the one that was asked.
+    model: str | None = Field(default=None, exclude_if=lambda model: model is None)
+    #: Tools that were used, and whose fees cannot be worked out from the reply.
+    unpriced: tuple[str, ...] = Field(default=(), exclude_if=lambda names: not names)
+
+    @classmethod
+    def total(cls, parts: Sequence["Usage"]) -> Self:
+        """Add up the counts."""
+        counts = [name for name, field in cls.model_fields.items() if field.annotation is int]
+        return cls.model_validate({name: sum(getattr(part, name) for part in parts) for name in counts})
 
 
 class Reply(Content):

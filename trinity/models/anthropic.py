@@ -19,7 +19,8 @@ from trinity.models.http import broken_reply, failed_reply, redact, status_error
 from trinity.models.structured import stating_schema
 from trinity.models.transport import Transport
 from trinity.wire.dialect import THINKING_TYPES, FailedReply
-from trinity.wire.messages import MESSAGES, read_usage, stop_in, supported_schema
+from trinity.wire.messages import MESSAGES, stop_in, supported_schema
+from trinity.wire.usage import anthropic_usage
 
 _API_VERSION = "2023-06-01"
 _CACHE = {"type": "ephemeral"}
@@ -51,7 +52,8 @@ class AnthropicModel:
     async def complete(self, request: Request) -> Reply:
         """A refused request costs nothing, so one that can be put in another form is sent again at once."""
         if request.wire is not None:
-            return await self._transport.relay(request, {"anthropic-version": self._config.api_version or _API_VERSION})
+            version = self._config.api_version or _API_VERSION
+            return await self._transport.relay(request, "max_tokens", {"anthropic-version": version})
         while True:
             body = self._body(request)
             try:
@@ -159,9 +161,9 @@ def _parts(block: anthropic.types.ContentBlock, *, searching: bool) -> list[Part
 def _reply(message: anthropic.types.Message, *, searching: bool) -> Reply:
     if (paused := message.stop_reason == "pause_turn") and not searching:
         raise ProviderError("transient", "the server paused a turn that uses no server tool", maybe_billed=True)
-    usage = message.usage.model_dump(warnings=False)
+    ending = {"stop_reason": message.stop_reason, "usage": message.usage.model_dump(warnings=False)}
     return Reply(
         parts=tuple(part for block in message.content for part in _parts(block, searching=searching)),
-        stop="pause" if paused else stop_in({"stop_reason": message.stop_reason, "usage": usage}),
-        usage=read_usage(usage),
+        stop="pause" if paused else stop_in(ending),
+        usage=anthropic_usage(ending),
     )

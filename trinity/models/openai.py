@@ -35,6 +35,8 @@ _TOO_MANY_TOKENS = re.compile(
     r"max_\w*tokens.{0,80}(too large|at most|range|less than|cannot be greater|exceed)|in the completion|output tokens",
     re.I,
 )
+_BEYOND_CONTEXT = re.compile(r"context.(length|window|size|limit)|max_new_tokens|max_model_len", re.I)
+_NEEDS_LIMIT = 'the cap in dollars needs a limit on tokens: set one in the agent, or set limits.max_usd = "unlimited"'
 
 
 @dataclass(frozen=True)
@@ -64,22 +66,46 @@ class OpenAIModel:
     async def complete(self, request: Request) -> Reply:
         if request.wire is None:
             return await self._in_a_form(request)
-        return await (self._respond if request.wire.protocol == "responses" else self._transport.relay)(request)
+        return await (self._respond if request.wire.protocol == "responses" else self._relay)(request)
 
     async def close(self) -> None:
         await self._transport.close()
+
+    async def _relay(self, request: Request) -> Reply:
+        """Relay an agent's request. A limit that the cap added must not be why it is refused, which would be a loss."""
+        assert request.wire is not None
+        key: str | None = self._form.limit_key if request.wire.protocol == "chat" else RESPONSES.limit_keys[0]
+        while True:
+            try:
+                return await self._transport.relay(request, key)
+            except ProviderError as error:
+                if error.kind != "rejected" or not (key and request.wire.added_limit):
+                    raise
+                if _NO_VISIBLE_TOKEN.search(error.body):
+                    error.kind = "starved"
+                    raise
+                if key == "max_tokens" and _WANTS_NEW_LIMIT.search(error.body):
+                    self._form = replace(self._form, limit_key=(key := "max_completion_tokens"))
+                elif _TOO_MANY_TOKENS.search(error.body) or _BEYOND_CONTEXT.search(error.body):
+                    key = None  # The server's own most is lower than the limit, so the bound holds without it.
+                elif key in error.body:
+                    raise ProviderError("fatal", f"{error} ({_NEEDS_LIMIT})") from None
+                else:
+                    raise
 
     async def _respond(self, request: Request) -> Reply:
         """Relay a request of the Responses API, or make it a chat completion for a server that lacks that route."""
         if self._has_responses is not False:
             try:
-                reply = await self._transport.relay(request)
+                reply = await self._relay(request)
                 self._has_responses = True
                 return reply
             except ProviderError as error:
                 if self._has_responses or error.status not in _NO_SUCH_ROUTE:
                     raise
-        reply = await self.complete(without_wire(request))
+        assert request.wire is not None
+        limit = request.wire.added_limit or request.max_tokens
+        reply = await self.complete(without_wire(request).model_copy(update={"max_tokens": limit}))
         self._has_responses = False
         return reply
 

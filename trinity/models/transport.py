@@ -48,12 +48,16 @@ class Transport:
             proxy=proxies.get(url.scheme, proxies.get("all")),
         )
 
-    async def relay(self, request: Request, headers: Mapping[str, str] | None = None) -> Reply:
-        """Send an agent's request as it came, but for a harness's changes. The reply keeps the whole response."""
+    async def relay(self, request: Request, limit_key: str | None, headers: Mapping[str, str] | None = None) -> Reply:
+        """Send an agent's request as it came, but for a harness's changes. The reply keeps the whole response.
+
+        A limit that the cap added goes in the field `limit_key`, or is left out if that is None.
+        """
         wire = request.wire
         assert wire is not None
         dialect = DIALECTS[wire.protocol]
         body = dialect.write(request, self._config.model)
+        body |= {limit_key: wire.added_limit} if limit_key and wire.added_limit else {}
         reply, response = await self.post(dialect, body, {**(headers or {}), **wire.headers}, wire.listener)
         return reply.model_copy(update={"origin": response})
 

@@ -1,5 +1,6 @@
 """The checks that can refuse a run before it spends anything."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from trinity.ledger.verify import Inspection
 from trinity.models.structured import author_request
 from trinity.models.thinking import ThinkingRoom
 from trinity.pipeline.stages import STAGES, before
-from trinity.runtime.prices import worst_cost
+from trinity.runtime.prices import Bound, bound_of
 
 _AUTHORS = ("author", "reviewer", "authoring")
 
@@ -24,7 +25,7 @@ def unpriced(project: Project) -> list[str]:
 def cap_warning(project: Project) -> str | None:
     """Warn that max_usd cannot cap a model with no price. Raises BadInput if max_calls is not set either."""
     names = unpriced(project)
-    if project.limits.max_usd is None or not names:
+    if project.limits.chosen_usd_cap is None or not names:
         return None
     problem = f"limits.max_usd cannot cap models.{names[0]}, whose price is unknown."
     fix = f"Give it usd_per_mtok = {{ input = ..., output = ... }} under [models.{names[0]}] (0 for a free server)"
@@ -35,15 +36,26 @@ def cap_warning(project: Project) -> str | None:
     return f"{problem} Only limits.max_calls holds it. {fix}."
 
 
-def require_room_for_an_author(project: Project) -> None:
-    """Raise BadInput if max_usd is below what one call of the author or the reviewer has to reserve."""
+def author_reservations(project: Project) -> dict[str, Bound]:
+    """What one call of the author or the reviewer has to reserve, by the names of their models."""
     request = author_request("x" * project.authoring.evidence_chars, project.authoring.max_tokens)
-    for name, config in (project.models_behind("author") | project.models_behind("reviewer")).items():
-        usd, cap = worst_cost(ThinkingRoom(config).widened(request), config), project.limits.max_usd
-        if usd is not None and cap is not None and usd > cap:
+    models = project.models_behind("author") | project.models_behind("reviewer")
+    return {name: bound_of(ThinkingRoom(each).widened(request), each, {}) for name, each in models.items()}
+
+
+def require_room_for_an_author(project: Project) -> None:
+    """Raise BadInput if the cap is below what one call of the author or the reviewer has to reserve."""
+    if (cap := project.limits.usd_cap) is None:
+        return
+    for name, bound in author_reservations(project).items():
+        if bound.usd == math.inf:
             raise BadInput(
-                f"one call of models.{name} as author has to reserve ${usd:.2f}, so the run would stop at its first. "
-                "Raise limits.max_usd, or lower authoring.max_tokens."
+                f'the cost of a call of models.{name} has no bound: {bound.why}, or set max_usd = "unlimited".'
+            )
+        if bound.usd > cap:
+            raise BadInput(
+                f"one call of models.{name} as author has to reserve ${bound.usd:.2f}, so the run would stop at its "
+                "first. Raise limits.max_usd, or lower authoring.max_tokens."
             )
 
 

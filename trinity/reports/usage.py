@@ -16,7 +16,8 @@ count(*) FILTER (outcome <> 'refused' AND input_tokens IS NULL),
 coalesce(sum(input_tokens), 0), coalesce(sum(output_tokens), 0),
 coalesce(sum(cache_read_tokens), 0), coalesce(sum(cache_write_tokens), 0), coalesce(sum(thinking_tokens), 0),
 coalesce(sum(searches), 0),
-CASE WHEN count(*) FILTER (outcome <> 'refused' AND reserved_usd IS NULL) = 0 THEN round(coalesce(sum(usd), 0), 9) END,
+CASE WHEN count(*) FILTER (outcome <> 'refused' AND coalesce(usd, reserved_usd) IS NULL) = 0
+    THEN round(coalesce(sum(usd), 0), 9) END,
 round(coalesce(sum(reserved_usd) FILTER (usd IS NULL), 0), 9)
 """
 _EPISODE_TOTALS = """
@@ -24,7 +25,11 @@ count(*), count(*) FILTER (outcome = 'won'), count(*) FILTER (outcome = 'failed'
 round(coalesce(sum(cost), 0), 9), round(avg(score), 9)
 """
 _OVERRUNS = """
-SELECT model, max(usd), arg_max(reserved_usd, usd) FROM calls WHERE usd > reserved_usd GROUP BY model ORDER BY model
+SELECT model, max(usd), arg_max(reserved_usd, usd) FROM calls WHERE usd > reserved_usd AND reserved_usd > 0
+GROUP BY model ORDER BY model
+"""
+_UNPRICED = """
+SELECT DISTINCT unnest(payload->>'$.reply.usage.unpriced[*]') FROM logged WHERE kind IN ('reply', 'error') ORDER BY 1
 """
 WORLD_NUMBER = r"nullif(regexp_extract(address, '/built=(\d+)/', 1), '')::INTEGER"
 
@@ -116,6 +121,11 @@ def _grouped(connection: DuckDBPyConnection, view: str, sums: str, part: type[Fi
     return whole.model_validate(total | groups)
 
 
+def unpriced_tools(connection: DuckDBPyConnection) -> list[str]:
+    """The server tools that were used, and whose fees no reply shows."""
+    return [name for (name,) in with_memory_limit(connection, _UNPRICED)]
+
+
 def usage_warnings(total: UsageTotals, connection: DuckDBPyConnection) -> list[str]:
     warnings = [overrun_warning(*row) for row in with_memory_limit(connection, _OVERRUNS)]
     warnings += [
@@ -128,8 +138,10 @@ def usage_warnings(total: UsageTotals, connection: DuckDBPyConnection) -> list[s
     if reused:
         warnings.append(
             f"{reused:,} of these calls (${usd:.4f}) were paid for before the project was edited, and not again. What "
-            "else was spent then is in the run's earlier-N folders, and outside these totals and the cap."
+            "else was spent then is in the run's earlier-N folders: outside these totals, but under the same cap."
         )
+    if tools := unpriced_tools(connection):
+        warnings.append(f"Replies do not show the fees of {', '.join(tools)}, so the true cost is higher than this.")
     if total.unknown_calls:
         bound = f" ${total.unknown_cost_bound:.4f} was reserved for them." if total.unknown_cost_bound else ""
         warnings.append(

@@ -4,74 +4,19 @@ import asyncio
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
-
-from pydantic import Field
 
 from trinity.config.tables import Limits
-from trinity.core.data import Record
 from trinity.core.errors import LimitReached, TrinityError
 from trinity.core.text import counted
-from trinity.ledger import query
+from trinity.runtime.prices import Bound, MaxCost
 from trinity.runtime.progress import Progress
+from trinity.runtime.spending import Billing, Spend, SpendHistory
 
-_SPENT = """
-SELECT count(*), coalesce(sum(usd), 0), coalesce(sum(reserved_usd) FILTER (usd IS NULL), 0),
-    count(*) FILTER (outcome <> 'refused'),
-    coalesce(avg(usd) FILTER (role IN ('actor', 'environment') AND outcome = 'replied'), 0),
-    coalesce(max(reserved_usd), 0)
-FROM calls
-"""
-_BY_MODEL = """
-SELECT model, count(*) FILTER (outcome = 'replied'), coalesce(max(usd) FILTER (usd > reserved_usd), 0)
-FROM calls GROUP BY model
-"""
 #: Once a model has billed more than was reserved, each of its calls reserves this many times that bill.
 _OVERRUN_MARGIN = 2
-
-
-class Spend(Record):
-    calls: int = 0
-    usd: float = 0
-
-
-@dataclass
-class Billing:
-    """One model's billing so far."""
-
-    replies: int = 0
-    #: The largest bill that exceeded its reservation.
-    overrun: float = 0
-    in_flight: int = 0
-
-
-class SpendHistory(Record):
-    """What some ledgers have spent."""
-
-    spent: Spend = Spend()
-    #: The reservations of the calls whose cost is unknown. They count against the cap, but are not known to be spent.
-    unsettled_usd: float = 0
-    #: Calls that were, or may have been, answered.
-    served: int = 0
-    mean_actor_usd: float = 0
-    largest_reservation: float = 0
-    billing: dict[str, Billing] = Field(default_factory=dict)
-
-
-def history_of(folders: Iterable[Path]) -> SpendHistory:
-    with query.over(folders) as connection:
-        [(calls, usd, unsettled, served, mean, largest)] = query.with_memory_limit(connection, _SPENT)
-        billing = {model: Billing(*figures) for model, *figures in query.with_memory_limit(connection, _BY_MODEL)}
-    return SpendHistory(
-        spent=Spend(calls=calls, usd=usd),
-        unsettled_usd=unsettled,
-        served=served,
-        mean_actor_usd=mean,
-        largest_reservation=largest,
-        billing=billing,
-    )
+HOW_TO_SET = 'Set it with max_usd, under [limits] or in trinity.optimize: a number of dollars, or "unlimited".'
 
 
 @dataclass
@@ -79,15 +24,20 @@ class Reservation:
     """The dollars that are held for a call in flight."""
 
     usd: float
+    #: The limit on tokens that the request must be sent with.
+    added_limit: int | None = None
     #: None while it is unknown.
     billed: float | None = None
     answered: bool = False
+    #: The tokens of the reply, if it is the actor's.
+    written: int = 0
 
 
 class Budget:
     def __init__(self, limits: Limits, history: SpendHistory, progress: Progress, *, priced: bool) -> None:
         self._limits, self._history, self._progress, self._priced = limits, history, progress, priced
-        self._calls, self._usd, self._unsettled = history.spent.calls, history.spent.usd, history.unsettled_usd
+        self._calls, self._usd, self._unsettled = history.paid.calls, history.paid.usd, history.unsettled_usd
+        self._used, self._retraced = history.used, history.retraced
         self._billing = defaultdict(Billing, {model: replace(each) for model, each in history.billing.items()})
         self._reserved: list[float] = []
         self._settled = asyncio.Event()
@@ -108,12 +58,20 @@ class Budget:
         self._test = Spend(calls=math.ceil(factor * self._bare_test.calls), usd=factor * self._bare_test.usd)
 
     def room(self) -> float | None:
-        """What the cap leaves beside the sealed test, as a multiple of what is spent. None if no cap binds."""
-        limits, usd = self._limits, self._usd + self._unsettled
-        caps = [(limits.max_calls, self._calls, self._test.calls), (limits.max_usd, usd, self._test.usd)]
-        return min(
-            (max(cap - spent - test, 0) / spent for cap, spent, test in caps if cap is not None and spent), default=None
-        )
+        """What the user's cap leaves beside the sealed test, as a multiple of what the run used. None if there is none.
+
+        The default cap only stops a run. A search that planned by it would grow to spend it all on a cheap model.
+        """
+        limits, used, test = self._limits, self._used, self._test
+        # While an edited run only reuses replies, it plans as it did then, so that it goes on asking for the same ones.
+        again = self._retraced or Spend()
+        calls = self._calls - max(again.calls - used.calls, 0)
+        usd = self._usd + self._unsettled - max(again.usd - used.usd, 0)
+        caps = [
+            (limits.max_calls, calls + test.calls, used.calls),
+            (limits.chosen_usd_cap, usd + test.usd, used.usd + self._unsettled),
+        ]
+        return min((max(cap - taken, 0) / own for cap, taken, own in caps if cap is not None and own), default=None)
 
     def stop_at(self, calls: int, why: str) -> None:
         """Set a stage's own limit on the run's total number of calls."""
@@ -137,54 +95,72 @@ class Budget:
         if self._stop is not None:
             raise self._stop
 
+    def reuse(self, model: str, usd: float | None) -> None:
+        """Count a reply that was paid for before an edit. It takes nothing more from the cap."""
+        self._require_stage_running()
+        self._billing[model].replies += 1
+        self._used += Spend(calls=1, usd=usd or 0)
+
     @contextlib.asynccontextmanager
-    async def reserving(self, model: str, worst_usd: Callable[[], float]) -> AsyncIterator[Reservation]:
-        """Count one call, and hold the most that it should cost while it is in flight. Raises LimitReached."""
+    async def reserving(self, model: str, bound: Callable[[], Bound], cut_at: int = 0) -> AsyncIterator[Reservation]:
+        """Count one call, and hold the most that it can cost while it is in flight. Raises LimitReached.
+
+        `cut_at` is the added limit that cut off the last attempt at this call.
+        """
         billing = self._billing[model]
-        held = Reservation(await self._reserve(billing, worst_usd))
+        most, held = await self._reserve(model, bound, cut_at)
         try:
             yield held
         finally:
             self._reserved.remove(held.usd)
             billing.in_flight -= 1
             billing.replies += held.answered
+            billing.longest = max(billing.longest, held.written)
             self._usd += held.billed or 0
+            self._used += Spend(usd=held.billed or 0)
             self._unsettled += held.usd if held.billed is None else 0
-            if held.billed is not None and held.billed > held.usd:
-                self._note_overrun(model, held.billed, held.usd)
+            if held.billed is not None and held.billed > held.usd and most.usd < math.inf:
+                if most.usd and not billing.overrun:
+                    self._progress.warn(overrun_warning(model, held.billed, held.usd))
+                billing.overrun = max(billing.overrun, held.billed)
             self._settled.set()
             self._show()
 
-    async def _reserve(self, billing: Billing, worst_usd: Callable[[], float]) -> float:
+    async def _reserve(self, model: str, bound: Callable[[], Bound], cut_at: int) -> tuple[MaxCost, Reservation]:
+        billing, cap = self._billing[model], self._limits.usd_cap
         while True:
-            self.require_running()
-            if self._stage_cap and self._calls >= self._stage_cap[0]:
-                raise self.stop(LimitReached(self._stage_cap[1]))
-            usd = max(worst_usd(), _OVERRUN_MARGIN * billing.overrun)
-            short = self._short_of(1 + self._test.calls, usd + sum(self._reserved) + self._test.usd)
+            self._require_stage_running()
+            left = None if cap is None else cap - self._usd - self._unsettled - self._test.usd
+            most = bound().max_cost(left, self._limits.concurrency, billing.longest, cut_at)
+            if cap is not None and most.usd == math.inf:
+                raise self.stop(LimitReached(self._why_refused(model, most)))
+            usd = max(most.usd, _OVERRUN_MARGIN * billing.overrun) if most.usd < math.inf else 0
+            # The test's share includes one reservation, and this one is handed back before the test needs that.
+            test = max(self._test.usd - min(usd, self._history.largest_reservation), 0)
+            short = self._short_of(1 + self._test.calls, usd and usd + sum(self._reserved) + test)
             # Only a bill shows whether a server respects max_tokens, so under a cap concurrency grows as 1, 2, 4.
-            too_many = self._limits.max_usd is not None and usd > 0 and billing.in_flight > billing.replies
+            too_many = cap is not None and usd > 0 and billing.in_flight > billing.replies
             if short is None and not too_many:
                 break
             if short == "max_calls" or (short and not self._reserved):
-                raise self.stop(LimitReached(self._why_stopped(short, usd)))
+                raise self.stop(LimitReached(self._why_stopped(short, usd, most.why)))
             await self._next_settlement()  # Calls in flight will hand back most of what they hold.
         self._calls += 1
+        self._used, self._retraced = self._used + Spend(calls=1), None
         billing.in_flight += 1
         self._reserved.append(usd)
         self._warn_in_time()
-        return usd
+        return most, Reservation(usd, most.added_limit)
 
-    def _note_overrun(self, model: str, billed: float, reserved: float) -> None:
-        billing = self._billing[model]
-        if not billing.overrun:
-            self._progress.warn(overrun_warning(model, billed, reserved))
-        billing.overrun = max(billing.overrun, billed)
+    def _require_stage_running(self) -> None:
+        self.require_running()
+        if self._stage_cap and self._used.calls >= self._stage_cap[0]:
+            raise self.stop(LimitReached(self._stage_cap[1]))
 
     def _short_of(self, calls: float, usd: float) -> str | None:
         if self._limits.max_calls is not None and self._calls + calls > self._limits.max_calls:
             return "max_calls"
-        if self._limits.max_usd is not None and self._usd + self._unsettled + usd > self._limits.max_usd:
+        if usd and self._limits.usd_cap is not None and self._usd + self._unsettled + usd > self._limits.usd_cap:
             return "max_usd"
         return None
 
@@ -200,16 +176,32 @@ class Budget:
                 "stop while that is left. Then raise the cap, or test what was kept with `trinity run --finish`."
             )
 
-    def _why_stopped(self, limit: str, next_usd: float) -> str:
+    def _why_refused(self, model: str, most: MaxCost) -> str:
+        return (
+            f"Stopped, since {self._named('max_usd')} cannot hold a call of {model} whose cost has no bound: "
+            f'{most.why}, or set max_usd = "unlimited" and cap the run with max_calls. Then run the same command to '
+            "go on."
+        )
+
+    def _named(self, limit: str) -> str:
+        if limit == "max_usd" and self._limits.max_usd is None:
+            return f"the default limits.max_usd of ${self._limits.usd_cap:g}"
+        return f"limits.{limit} = {getattr(self._limits, limit)}"
+
+    def _why_stopped(self, limit: str, next_usd: float, why: str) -> str:
         spent = self._amount(Spend(calls=self._calls, usd=self._usd))
-        text = f"Stopped at limits.{limit} = {getattr(self._limits, limit)}, after {spent}."
+        text = f"Stopped at {self._named(limit)}, after {spent}."
+        if self._calls > self._used.calls:
+            text += " That includes what the run's earlier-N folders paid."
         if limit == "max_usd":
             if self._unsettled:
                 text += f" A further ${self._unsettled:.4f} is reserved for calls whose cost is unknown."
-            text += f" The next call would have to reserve ${next_usd:.4f}."
+            text += f" The next call would have to reserve ${next_usd:.4f}{why and f', since {why}'}."
         if self._test.calls:
             text += f" Training leaves about {self._amount(self._test)} for the sealed test."
         text += " Raise the cap and run the same command to go on; nothing is paid twice."
+        if limit == "max_usd" and self._limits.max_usd is None:
+            text += f" {HOW_TO_SET}"
         if self._test.calls and not self._short_of(self._test.calls, self._test.usd):
             text += " Or stay under it: `trinity run --finish` tests what was kept so far."
         return text
@@ -223,7 +215,6 @@ class Budget:
 
 def overrun_warning(model: str, billed: float, reserved: float) -> str:
     return (
-        f"A reply of {model} cost ${billed:.4f}, where ${reserved:.4f} was reserved: the server bills more than "
-        f"max_tokens allows. Its later calls reserve {_OVERRUN_MARGIN} times the largest such bill, but those in "
-        "flight can pass limits.max_usd."
+        f"A reply of {model} cost ${billed:.4f}, where ${reserved:.4f} was reserved: the server bills more than its "
+        f"price and the request's limits allow. Its later calls reserve {_OVERRUN_MARGIN} times the largest such bill."
     )

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
+
+from cachetools import LRUCache
 
 from trinity.config.model import ModelConfig
 from trinity.config.prices import bill, price_of
@@ -11,18 +13,20 @@ from trinity.config.project import Project
 from trinity.core.data import JsonObject, canonical, compact, differences
 from trinity.core.errors import BadInput, Outage, Rejected, TechnicalFailure
 from trinity.core.messages import Message
-from trinity.core.model import Model, ProviderError, Reply, Request, Role
+from trinity.core.model import Model, ProviderError, Reply, Request, Role, Usage
 from trinity.core.schemas import object_of, one_of
 from trinity.models.client import ModelClient, send_at
 from trinity.models.providers import Callee
 from trinity.models.thinking import ThinkingRoom
+from trinity.runtime.added_limit import OUTGROWN, notice_of, with_added_limit
 from trinity.runtime.budget import Budget, Reservation
 from trinity.runtime.journal import Address, Journal
-from trinity.runtime.prices import worst_cost
+from trinity.runtime.prices import bound_of
 from trinity.runtime.progress import Progress
 from trinity.runtime.reuse import EarlierReplies, Paid
+from trinity.wire.demands import stored_in
 
-_TURNS_KEPT = 4096
+_TURNS_KEPT, _IDS_KEPT = 4096, 65_536
 
 PROBE = Request(
     system="",
@@ -59,6 +63,9 @@ class Calls:
             lambda role, text: self._put_turn({"role": role, "text": text, "images": [], "thinking": []})
         )
         self._clients: dict[str, ModelClient] = {}
+        #: The tokens of what services keep from earlier replies, by the ids that later requests may name.
+        self._stored: LRUCache[str, int] = LRUCache(_IDS_KEPT)
+        self._told_of_limit = False
 
     def close(self) -> None:
         """From now on serve only recorded replies."""
@@ -79,14 +86,20 @@ class Calls:
 
     async def call(self, callee: Callee, address: Address, role: Role, request: Request) -> Reply:
         """Raises TechnicalFailure if this one request cannot be answered, and TrinityError if the run must stop."""
+        reply = await self._reply(callee, address, role, request)
+        self._room(callee).notice(reply)
+        if usage := reply.usage:
+            self._stored.update(stored_in(reply.origin, usage.input_tokens, usage.output_tokens))
+        return reply
+
+    async def _reply(self, callee: Callee, address: Address, role: Role, request: Request) -> Reply:
         shape = self._shape(callee, request)
         if reply := self._recorded(address, shape):
-            self._room(callee).notice(reply)
             return reply
         if rejection := self._journal.find("rejected", address):
             raise Rejected(rejection["problem"])
         if not self.is_closed and (paid := self.earlier.take(address, shape)):
-            return await self._reuse(callee, address, role, shape, paid)
+            return self._reuse(callee, address, role, shape, paid)
         async with self._slots:
             try:
                 return await self._client(callee).complete(
@@ -95,18 +108,14 @@ class Calls:
             except ProviderError as error:
                 raise await self._give_up(callee, address, role, error) from None
 
-    async def _reuse(self, callee: Callee, address: Address, role: Role, shape: JsonObject, paid: Paid) -> Reply:
-        """Book an earlier reply as it was paid. It counts against the cap, so that a search has the same budget."""
+    def _reuse(self, callee: Callee, address: Address, role: Role, shape: JsonObject, paid: Paid) -> Reply:
+        """Record an earlier reply with the price that it had, so that reports show what this run's work costs."""
         attempt = (self._journal.find("call", address) or {"attempt": 0})["attempt"] + 1
-        async with self._budget.reserving(
-            callee.config.model, lambda: max(paid.reserved_usd or 0, paid.usd or 0)
-        ) as held:
-            held.answered, held.billed = True, paid.usd
-            sent: JsonObject = {"attempt": attempt, "role": role, "reserved_usd": paid.reserved_usd, "request": shape}
-            self._journal.record_soon("call", address, sent | {"reused": True})
-            self._journal.record_soon("reply", address, {"attempt": attempt, "usd": paid.usd, "reply": paid.reply})
-        self._room(callee).notice(reply := Reply.model_validate(paid.reply))
-        return reply
+        self._budget.reuse(callee.config.model, paid.usd)
+        sent: JsonObject = {"attempt": attempt, "role": role, "reserved_usd": paid.reserved_usd, "request": shape}
+        self._journal.record_soon("call", address, sent | {"reused": True})
+        self._journal.record_soon("reply", address, {"attempt": attempt, "usd": paid.usd, "reply": paid.reply})
+        return Reply.model_validate(paid.reply)
 
     def _recorded(self, address: Address, shape: JsonObject) -> Reply | None:
         if (recorded := self._journal.find("reply", address)) is None:
@@ -162,20 +171,30 @@ class Calls:
         last, room = self._journal.find("call", address) or {"attempt": 0, "request": None}, self._room(callee)
         request = request.model_copy(update={"address": address})
 
-        def once() -> Callable[[], Awaitable[Reply]]:
-            return partial(room.attempt, partial(send_at, model, start=start), request, room.widened(request))
+        def once(added_limit: int | None = None) -> Callable[[], Awaitable[Reply]]:
+            send = partial(send_at, model, start=start)
+            if added_limit:
+                return partial(with_added_limit, send, request, added_limit)
+            return partial(room.attempt, send, request, room.widened(request))
 
         # A posted request outlives the process. So a stop need not wait for it, and a restart is no new attempt.
         posted = config.provider == "mailbox"
         failed = self._journal.find("error", address) or {"attempt": 0}
         if posted and last["request"] == shape and failed["attempt"] != last["attempt"]:
-            return await self._send(once(), address, config, last["attempt"], Reservation(0))
+            return await self._send(once(), address, config, role, last["attempt"], Reservation(0))
         attempt = last["attempt"] + 1
+        cut_at = last.get("added_limit", 0) if failed.get("message") == OUTGROWN else 0
         # The room for thinking may grow while this waits for its reservation.
-        async with self._budget.reserving(config.model, lambda: worst_cost(room.widened(request), config) or 0) as held:
-            send = partial(self._send, once(), address, config, attempt)
+        bound = cache(lambda _: bound_of(room.widened(request), config, self._stored))
+        async with self._budget.reserving(config.model, lambda: bound(room.tokens), cut_at) as held:
+            send = partial(self._send, once(held.added_limit), address, config, role, attempt)
             reserved = held.usd if price_of(config) else None
             sent: JsonObject = {"attempt": attempt, "role": role, "reserved_usd": reserved, "request": shape}
+            if held.added_limit:
+                sent["added_limit"] = held.added_limit
+                if not self._told_of_limit:
+                    self._told_of_limit = True
+                    self._progress.say(notice_of(held.added_limit))
             await self._journal.record("call", address, sent)
             if not posted:
                 return await send(held)
@@ -186,19 +205,27 @@ class Calls:
         once: Callable[[], Awaitable[Reply]],
         address: Address,
         config: ModelConfig,
+        role: Role,
         attempt: int,
         held: Reservation,
     ) -> Reply:
+        def book(usage: Usage) -> None:
+            held.billed, held.written = bill(config, usage), usage.output_tokens * (role == "actor")
+
         try:
             reply = await once()
         except ProviderError as error:
-            held.billed = bill(config, error.usage) if error.usage else None if error.maybe_billed else 0.0
+            if error.usage:
+                book(error.usage)
+            elif not error.maybe_billed:
+                held.billed = 0.0
             failure: JsonObject = {"attempt": attempt, "usd": held.billed, "maybe_billed": error.maybe_billed}
             failure |= {"reply": {"usage": error.usage.as_json()}} if error.usage else {}
             await self._journal.record("error", address, failure | {"message": str(error)})
             raise
         held.answered = True
-        held.billed = bill(config, reply.usage) if reply.usage else None
+        if reply.usage:
+            book(reply.usage)
         self._journal.record_soon("reply", address, {"attempt": attempt, "usd": held.billed, "reply": reply.as_json()})
         return reply
 

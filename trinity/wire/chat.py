@@ -6,11 +6,12 @@ from typing import Any
 
 from trinity.core.data import JsonObject, legible
 from trinity.core.messages import Message, ProviderBlock, Text, ToolCall, ToolResult
-from trinity.core.model import Reply, Sampling, Usage
+from trinity.core.model import Reply, Sampling
 from trinity.core.tools import Tool
 from trinity.wire.content import Body, DataUrl, Located, TextField, parts_in, result_in
 from trinity.wire.dialect import Dialect, FailedReply
 from trinity.wire.events import DONE, write_events
+from trinity.wire.usage import openai_usage
 
 #: The fields that a stream repeats, where it sends all others in pieces.
 _REPEATED = ("role", "id", "type", "name", "finish_reason", "format")
@@ -93,7 +94,7 @@ class ChatCompletions(Dialect):
         return {key: value for key, value in fields.items() if value is not None}
 
     def read_reply(self, response: Body) -> Reply:
-        usage = _usage(response.get("usage") or {})
+        usage = openai_usage(response)
         if response.get("error"):
             raise FailedReply(response["error"], usage)
         choice = response["choices"][0]
@@ -135,7 +136,8 @@ class ChatCompletions(Dialect):
             response |= {key: value for key, value in event.items() if key != "choices" and value is not None}
             _merge(response, {"choices": [{"index": 0} | choice for choice in event.get("choices") or ()]})
         if "error" in response or not response["choices"][0].get("finish_reason"):
-            raise ValueError(f"the stream broke off: {response.get('error', 'it has no finish_reason')}")
+            problem = response.get("error", "it has no finish_reason")
+            raise FailedReply(f"the stream broke off: {problem}", openai_usage(response))
         for choice in response["choices"]:
             choice["message"] = {"role": "assistant", "content": None} | choice.pop("delta", {})
             for call in choice["message"].get("tool_calls") or ():
@@ -216,24 +218,6 @@ def _reasoning(message: Body, calls: list[ToolCall]) -> list[ProviderBlock]:
     thought = any(fields.values()) or message.get("reasoning") or [*TextField(message, "content").attachments()]
     return (
         [ProviderBlock(block={"chat": fields, "calls": {**signed}})] if thought or signed or (fields and calls) else []
-    )
-
-
-def _usage(usage: Body) -> Usage | None:
-    """Parse the usage, adding any billed reasoning that shows only in the total or the details."""
-    read, written = usage.get("prompt_tokens"), usage.get("completion_tokens")
-    if read is None or written is None:
-        return None
-    thinking = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
-    total, cache = usage.get("total_tokens") or 0, usage.get("prompt_tokens_details") or {}
-    besides = max(total - read - written, thinking if thinking > written else 0)
-    return Usage(
-        input_tokens=read,
-        output_tokens=written + besides,
-        cache_read_tokens=cache.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or 0,
-        cache_write_tokens=cache.get("cache_write_tokens") or 0,
-        thinking_tokens=max(thinking, besides),
-        usd=usage["cost"] if isinstance(usage.get("cost"), float) and not usage.get("is_byok") else None,
     )
 
 

@@ -13,6 +13,7 @@ from trinity.core.tools import Tool
 from trinity.wire.content import Body, Located, TextField, result_in
 from trinity.wire.dialect import THINKING_TYPES, Dialect, FailedReply, thinking_in
 from trinity.wire.events import write_events
+from trinity.wire.usage import anthropic_usage
 
 _THINKING = ("thinking", "redacted_thinking")
 _STOPS = {"max_tokens": "max_tokens", "model_context_window_exceeded": "max_tokens", "refusal": "refusal"}
@@ -112,7 +113,7 @@ class AnthropicMessages(Dialect):
         return Reply(
             parts=tuple(part for part, _ in self.walk(self.items_in(response)[0])),
             stop=stop_in(response),
-            usage=read_usage(response["usage"]) if response.get("usage") else None,
+            usage=anthropic_usage(response),
         )
 
     def write_reply(self, reply: Reply, model: str, name: str) -> Body:
@@ -174,21 +175,8 @@ class AnthropicMessages(Dialect):
 
 def stop_in(response: Body) -> Any:
     if response.get("stop_reason") == "schema_enforcement_failed":
-        raise FailedReply("it stopped with schema_enforcement_failed", read_usage(response["usage"]))
+        raise FailedReply("it stopped with schema_enforcement_failed", anthropic_usage(response))
     return _STOPS.get(response.get("stop_reason") or "", "end")
-
-
-def read_usage(usage: Body) -> Usage:
-    read, written = usage.get("cache_read_input_tokens") or 0, usage.get("cache_creation_input_tokens") or 0
-    return Usage(
-        input_tokens=usage["input_tokens"] + read + written,
-        output_tokens=usage["output_tokens"],
-        cache_read_tokens=read,
-        cache_write_tokens=written,
-        thinking_tokens=(usage.get("output_tokens_details") or {}).get("thinking_tokens") or 0,
-        hour_write_tokens=(usage.get("cache_creation") or {}).get("ephemeral_1h_input_tokens") or 0,
-        searches=(usage.get("server_tool_use") or {}).get("web_search_requests") or 0,
-    )
 
 
 def supported_schema(schema: JsonObject | None) -> Body | None:

@@ -6,12 +6,13 @@ from typing import Any
 
 from trinity.core.data import JsonObject
 from trinity.core.messages import Message, ProviderBlock, ToolCall, ToolResult
-from trinity.core.model import Reply, Sampling, Usage
+from trinity.core.model import Reply, Sampling
 from trinity.core.tools import Tool
 from trinity.wire.chat import CHAT, read_function, schema_in, write_function
 from trinity.wire.content import Body, DataUrl, Located, TextField, parts_in, result_in
 from trinity.wire.dialect import Dialect, FailedReply, thinking_in, words_of
 from trinity.wire.events import write_events
+from trinity.wire.usage import openai_usage
 
 _CUT_SHORT = {"max_tokens": "max_output_tokens", "refusal": "content_filter"}
 
@@ -94,17 +95,16 @@ class Responses(Dialect):
 
     def read_reply(self, response: Body) -> Reply:
         if response.get("error") or response.get("status") == "failed":
-            raise FailedReply(response.get("error") or "it failed", response.get("usage") and _usage(response["usage"]))
+            raise FailedReply(response.get("error") or "it failed", openai_usage(response))
         parts = tuple(part for item in response["output"] for part, _ in self.walk(item))
         reason = (response.get("incomplete_details") or {}).get("reason")
         refused = reason == "content_filter" or any(
             isinstance(part, ProviderBlock) and part.block.get("type") == "refusal" for part in parts
         )
-        usage = response.get("usage")
         return Reply(
             parts=parts,
             stop="refusal" if refused else "max_tokens" if reason else "end",
-            usage=_usage(usage) if usage else None,
+            usage=openai_usage(response),
         )
 
     def write_reply(self, reply: Reply, model: str, name: str) -> Body:
@@ -144,7 +144,7 @@ class Responses(Dialect):
 
     def assemble(self, events: list[Body]) -> Body:
         for event in reversed(events):
-            if event.get("type") in ("response.completed", "response.incomplete"):
+            if event.get("type") in ("response.completed", "response.incomplete", "response.failed"):
                 return {**event["response"]}
         raise ValueError("the stream broke off before response.completed")
 
@@ -180,17 +180,6 @@ def _item_events(item: Body) -> Iterator[Body]:
 
 def _call(call: ToolCall) -> Body:
     return {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments}
-
-
-def _usage(usage: Body) -> Usage:
-    cache = usage.get("input_tokens_details") or {}
-    return Usage(
-        input_tokens=usage["input_tokens"],
-        output_tokens=usage["output_tokens"],
-        cache_read_tokens=cache.get("cached_tokens") or 0,
-        cache_write_tokens=cache.get("cache_write_tokens") or 0,
-        thinking_tokens=(usage.get("output_tokens_details") or {}).get("reasoning_tokens") or 0,
-    )
 
 
 RESPONSES = Responses()
