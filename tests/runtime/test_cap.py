@@ -3,11 +3,15 @@ import re
 
 import pytest
 
-from tests.support.projects import Heard, rows, run, write_project
+from tests.support.projects import DRIVER, TASKS, Heard, rows, run, write_project
 from tests.support.server import INPUT_TOKENS, OUTPUT_TOKENS, Raw, completion, follower
+from trinity.config.loading import load_project
 from trinity.core.errors import BadInput, LimitReached
 from trinity.ledger.run import verified
+from trinity.pipeline.preflight import author_reservations
 from trinity.reports.metrics import measure
+from trinity.runtime.budget import Budget
+from trinity.runtime.spending import Spend, SpendHistory
 
 CALL_USD = (INPUT_TOKENS * 1 + OUTPUT_TOKENS * 5) / 1e6
 
@@ -69,7 +73,7 @@ def test_a_reservation_is_not_called_money_spent(server, tmp_path):
     server.policy = billing()
     with pytest.raises(LimitReached) as stop:
         run(write_project(tmp_path / "p", server.url, limits={"max_usd": 0.005}), tmp_path / "run")
-    assert re.search(r"after \d calls\. A further \$0\.004\d is reserved for calls whose cost", str(stop.value))
+    assert re.search(r"after \d calls\. A further \$0\.00\d\d is reserved for calls whose cost", str(stop.value))
 
 
 def test_training_warns_and_leaves_enough_to_test_what_it_kept(reference, server, tmp_path):
@@ -100,3 +104,47 @@ def test_a_cap_in_dollars_alone_is_refused_for_a_model_with_no_price(project, se
     metrics = measure([run(project, tmp_path / "run", ["discover", "explore"])])
     assert (metrics.monetary_cost, metrics.accounting_complete) == (None, False)
     assert "price of m is unknown" in metrics.warnings[0]
+
+
+def test_the_cap_covers_every_version_of_an_edited_run_and_each_call_once(server, tmp_path):
+    def explore(prompt, cap, episodes=5):
+        tables = {"agent": {"max_tokens": 20, "system_prompt": prompt}, "exploration": {"episodes": episodes}}
+        run(write_project(tmp_path / "p", server.url, limits={"max_calls": cap}, **tables), tmp_path / "run")
+
+    for prompt, cap, episodes in [
+        ("One.", 12, 5),
+        ("Two.", 12, 5),
+        ("Three.", 12, 5),
+        ("One.", 15, 6),
+        ("One.", 17, 7),
+    ]:
+        with pytest.raises(LimitReached, match="max_calls") as stop:
+            explore(prompt, cap, episodes)
+        assert len(server.requests) <= cap and f"after {len(server.requests)} calls" in str(stop.value)
+
+
+def test_dollars_that_were_paid_before_an_edit_stay_under_the_cap(server, tmp_path):
+    for prompt in ("One.", "Two.", "Three."):
+        agent = {"max_tokens": 20, "system_prompt": prompt}
+        with pytest.raises(LimitReached, match="max_usd") as stop:
+            run(write_project(tmp_path / "p", server.url, limits={"max_usd": 0.003}, agent=agent), tmp_path / "run")
+    assert len(server.requests) * CALL_USD <= 0.003
+    assert f"after {len(server.requests)} calls and ${len(server.requests) * CALL_USD:.4f}" in str(stop.value)
+
+
+def test_a_search_that_plans_by_the_cap_pays_nothing_after_an_edit_that_changes_no_request(server, tmp_path):
+    def again(comment):
+        tables = {"limits": {"max_calls": 90}, "training": {"world_attempts": 0}, "tasks": TASKS[:1]}
+        project = write_project(tmp_path / "p", server.url, driver=DRIVER + comment, **tables)
+        return results(run(project, tmp_path / "run")), len(server.requests)
+
+    first = again("")
+    assert first[1] > 45 and again("# One.\n") == first == again("# Two.\n")
+
+
+def test_the_default_cap_holds_a_call_of_the_default_author_and_does_not_widen_a_search(tmp_path):
+    project = write_project(tmp_path / "p", "", models={"m": {"model": "anthropic:claude-opus-5-6"}}, authoring={})
+    loaded, _ = load_project(project)
+    assert 0 < 10 * author_reservations(loaded)["m"].usd < loaded.limits.usd_cap == 10
+    history = SpendHistory(used=Spend(calls=5, usd=0.01), paid=Spend(calls=5, usd=0.01))
+    assert Budget(loaded.limits, history, Heard(), priced=True).room() is None

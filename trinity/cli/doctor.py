@@ -11,7 +11,7 @@ from trinity.config.discover import Discover
 from trinity.config.loading import load_project, model_from_variables
 from trinity.config.model import ModelConfig
 from trinity.config.presets import url_of
-from trinity.config.prices import price_of
+from trinity.config.prices import is_paid, price_of
 from trinity.config.project import Project
 from trinity.config.tables import Limits
 from trinity.core.errors import BadInput, TechnicalFailure, TrinityError
@@ -90,7 +90,7 @@ def _diagnose_project(diagnosis: Diagnosis, project: Project, folder: Path, *, l
     if project.dask:
         with diagnosis.of("the dask extra"):
             require_dask(project)
-    with diagnosis.of(f"limits ({_caps(project.limits)})"):
+    with diagnosis.of(f"limits ({_caps(project)})"):
         if warning := cap_warning(project):
             print(f"Warning: {warning}")
         if not project.missing_actor:
@@ -123,8 +123,10 @@ def _try_live(diagnosis: Diagnosis, project: Project, folder: Path) -> None:
         print_trial(project, trial)
 
 
-def _caps(limits: Limits) -> str:
-    caps = limits.model_dump(include={"max_usd", "max_calls"}, exclude_none=True)
+def _caps(project: Project) -> str:
+    caps = project.limits.model_dump(include={"max_usd", "max_calls"}, exclude_none=True)
+    if any(map(is_paid, project.models_in_use().values())):
+        caps.setdefault("max_usd", f"{project.limits.usd_cap} by default")
     return ", ".join(f"{name} = {value}" for name, value in caps.items()) or "no cap is set"
 
 

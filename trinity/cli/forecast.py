@@ -8,6 +8,7 @@ from trinity.config.project import Project
 from trinity.core.text import counted, printable
 from trinity.evaluation.statistics import cases_needed, detectable_gain
 from trinity.pipeline.estimate import estimate
+from trinity.pipeline.forecast import OPEN_BUDGET, plans_by_cap
 from trinity.pipeline.trial import Trial
 from trinity.reports.words import dollars
 
@@ -53,13 +54,13 @@ def print_trial(project: Project, trial: Trial) -> None:
 
 
 def _caps(project: Project) -> tuple[float, float]:
-    calls, usd = (math.inf if cap is None else cap for cap in (project.limits.max_calls, project.limits.max_usd))
+    calls, usd = (math.inf if cap is None else cap for cap in (project.limits.max_calls, project.limits.usd_cap))
     return calls, usd
 
 
 def _print_open_budget(project: Project) -> None:
-    if project.training.protocol == "search" and not project.training.max_episodes and min(_caps(project)) < math.inf:
-        print("  With no training.max_episodes, the search may go on up to the cap, also beyond this estimate.")
+    if plans_by_cap(project):
+        print(f"  {OPEN_BUDGET}")
 
 
 def print_power(project: Project, test_cases: Sequence[int]) -> None:

@@ -1,7 +1,7 @@
 """Estimating a run's calls and cost before it starts, from a plausible minimum to a maximum."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -67,6 +67,15 @@ async def opening_tokens(host: Host) -> dict[str, float]:
 
 def estimate(project: Project, openings: Mapping[str, float], *, high: bool) -> Amount:
     """At the low end episodes take one step, and replies are short. At the high end they use all that they may."""
+    parts = parts_of_run(
+        project, lambda task, count: _acting(project, task, count, openings.get(task.id, 0), high=high), high=high
+    )
+    known = [part.usd for part in parts if part.usd is not None]
+    return Amount(sum(part.calls for part in parts), sum(known) if len(known) == len(parts) else None)
+
+
+def parts_of_run(project: Project, played: Callable[[Task, float], Amount], *, high: bool) -> list[Amount]:
+    """Each task's episodes, then the author's and the reviewer's calls. `played` prices a number of episodes."""
     train, limits, training = project.cohort("train"), project.authoring, protocol_of(project).workload(project, high)
     behaviours = len(train) * (limits.behaviours if high else 1)
     rounds = limits.review_rounds if high else min(limits.review_rounds, 1)
@@ -80,13 +89,11 @@ def estimate(project: Project, openings: Mapping[str, float], *, high: bool) -> 
     written, reviewed = analysed + len(project.tasks) + training.written, len(train) + 4 * rounds + training.reviewed
     read = training.prompt_chars / _CHARS_PER_TOKEN / (1 if high else 8)
     answered = limits.max_tokens / (4 if high else 64)
-    parts = [_acting(project, task, episodes[task.id], openings.get(task.id, 0), high=high) for task in project.tasks]
-    parts += [
+    return [
+        *(played(task, episodes[task.id]) for task in project.tasks),
         _priced(project, "author", written, read, answered),
         _priced(project, "reviewer", reviewed, read, answered),
     ]
-    known = [part.usd for part in parts if part.usd is not None]
-    return Amount(sum(part.calls for part in parts), sum(known) if len(known) == len(parts) else None)
 
 
 def _acting(project: Project, task: Task, episodes: float, opening: float, *, high: bool) -> Amount:

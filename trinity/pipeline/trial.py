@@ -10,7 +10,7 @@ from trinity.config.project import Project
 from trinity.core.errors import LimitReached
 from trinity.ledger import query
 from trinity.pipeline.estimate import Amount, test_episodes
-from trinity.pipeline.preflight import unpriced
+from trinity.pipeline.preflight import author_reservations, unpriced
 from trinity.pipeline.protocols import protocol_of
 from trinity.pipeline.run import open_run, run_pending
 from trinity.runtime.host import open_host
@@ -18,8 +18,8 @@ from trinity.runtime.progress import Progress
 from trinity.stages.train.search.legs import default_episodes
 from trinity.stages.train.search.rounds import default_proposals
 
-#: The trial's own cap. One call of a dear author has to reserve about half a dollar.
-MOST_USD, MOST_CALLS = 2.0, 300
+#: The trial's own cap. It is raised if it would not hold this many reservations of the author.
+MOST_USD, MOST_CALLS, _RESERVATIONS = 2.0, 300, 3
 _TASKS, _EPISODES, _RACE_EPISODES = 3, 3, 10
 _STAGES = ("discover", "explore", "analyse", "train")
 _SPENT = """
@@ -56,9 +56,9 @@ async def try_live(project: Project, folder: Path, progress: Progress) -> Trial:
     with tempfile.TemporaryDirectory(prefix="trinity-trial-") as scratch:
         async with open_host(small, folder, progress) as host, open_run(host, _STAGES, Path(scratch)) as pending:
             try:
-                await run_pending(host, pending)
-            except LimitReached:
-                gaps.append("The trial stopped at its cap, so the estimate is too low.")
+                await run_pending(host, pending, forecasts=False)
+            except LimitReached as stop:
+                gaps.append(f"The trial stopped at its cap, so the estimate is too low. It said: {stop}")
         with query.over(each for name in _STAGES if (each := Path(scratch, name)).is_dir()) as connection:
             spent = {(stage, plays): (calls, usd) for stage, plays, calls, usd in connection.execute(_SPENT).fetchall()}
             played = dict(connection.execute("SELECT stage, count(*) FROM episodes GROUP BY stage").fetchall())
@@ -75,7 +75,10 @@ def _shrunk(project: Project) -> Project:
     kept = project.training.model_dump(include={"starters", "start_from", "proposer", "token_price"})
     budget = {"max_episodes": episodes * len(tasks) + _RACE_EPISODES * len(tasks), "max_proposals": 1}
     limits = {"max_calls": min(MOST_CALLS, _or_more(project.limits.max_calls))}
-    limits |= {"max_usd": min(MOST_USD, _or_more(project.limits.max_usd))} if not unpriced(project) else {}
+    needed = [_RESERVATIONS * each.usd for each in author_reservations(project).values() if each.usd < math.inf]
+    limits |= (
+        {"max_usd": min(max([MOST_USD, *needed]), _or_more(project.limits.usd_cap))} if not unpriced(project) else {}
+    )
     return project.model_copy(
         update={
             "tasks": tasks,
