@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType
-from typing import Any
+from typing import Any, Literal
 
 from trinity.adapters.builtin.agent import AgentFunction, OwnAgent, Scorer
 from trinity.adapters.builtin.cases import AnySpelling, cases_in, read_cases
@@ -94,7 +94,7 @@ def optimize(
     author: ModelChoice = None,
     out: str | os.PathLike[str] = "run",
     seed: int = 0,
-    max_usd: float | None = None,
+    max_usd: float | Literal["unlimited"] | None = None,
     max_calls: int | None = None,
     max_episodes: int | None = None,
     propose: Callable[..., Any] | None = None,

@@ -114,7 +114,7 @@ def test_equal_calls_at_once_each_get_their_own_reply_and_each_episode_its_own_k
     monkeypatch.setenv("OPENAI_API_KEY", "sk-real-key-123")
     keys, numbers = [], iter(range(999))
     shop.policy = lambda _: str(next(numbers))
-    result = optimize(agent, score=lambda case, output: output == 3)
+    result = optimize(agent, score=lambda case, output: output == 3, model=shop.table(api_key_env="OPENAI_API_KEY"))
     assert result.base == 1 and len({*keys}) == len(keys) == len(shop.requests) / 3
     assert {each["authorization"] for each in shop.headers} == {"Bearer sk-real-key-123"}
     stored = b"".join(file.read_bytes() for file in result.run.rglob("*") if file.is_file())

@@ -7,10 +7,11 @@ from trinity.adapters.worlds import Case
 from trinity.config.project import Project
 from trinity.pipeline.stages import STAGES
 from trinity.runtime.artifacts import Artifacts
-from trinity.runtime.budget import Budget, SpendHistory
+from trinity.runtime.budget import Budget
 from trinity.runtime.context import Context
 from trinity.runtime.host import Host
 from trinity.runtime.progress import Progress
+from trinity.runtime.spending import SpendHistory
 
 STEP = {"observation": {"text": "", "images": [], "data": None}, "action_schema": {}, "decision": {}}
 

@@ -16,11 +16,12 @@ from trinity.config.project import Project
 from trinity.core.model import Reply
 from trinity.pipeline.stages import STAGES, WHOLE_RUN
 from trinity.runtime.artifacts import Artifacts
-from trinity.runtime.budget import Budget, SpendHistory
+from trinity.runtime.budget import Budget
 from trinity.runtime.context import Context
 from trinity.runtime.host import Host
 from trinity.runtime.journal import Journal
 from trinity.runtime.progress import Progress
+from trinity.runtime.spending import SpendHistory
 from trinity.stages.route.scores import main_comparison
 from trinity.stages.train.search.paper import Aborted
 

@@ -1,17 +1,19 @@
 """What Trinity reads from the environment: keys, addresses, and the TRINITY_* variables."""
 
 import os
+import re
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from trinity.config.model import ModelConfig
 from trinity.config.section import plain_url
-from trinity.config.services import CLOUDS, GENERIC, SERVICES, split_name
+from trinity.config.services import CLOUDS, SELF_HOSTED, SERVICES, split_name
 from trinity.config.toml import read_toml
 from trinity.core.errors import BadInput
 from trinity.core.secrets import protect
 
 DEFAULT_MODELS = {"local": "HuggingFaceTB/SmolLM2-360M-Instruct", "anthropic": "claude-opus-5-6"}
-_BEARER_TOKEN = "ANTHROPIC_AUTH_TOKEN"
+_BEARER_TOKEN, _GENERAL_KEY = "ANTHROPIC_AUTH_TOKEN", "TRINITY_API_KEY"
 _SETTING_VARIABLES = {
     "model": "TRINITY_MODEL",
     "base_url": "TRINITY_BASE_URL",
@@ -36,33 +38,59 @@ def url_of(config: ModelConfig) -> str | None:
     return url
 
 
+def at_own_host(config: ModelConfig) -> bool:
+    """Whether a model's address is its service's own, and so may be sent the service's credentials."""
+    service = SERVICES[config.provider]
+    if (url := url_of(config)) is None:
+        return True
+    named = os.environ.get(service.url_variable or "") if config.provider in SELF_HOSTED else None
+    return same_origin(url, named or service.url) or bool(
+        service.origins and re.fullmatch(service.origins, _origin(url))
+    )
+
+
+def same_origin(url: str | None, other: str | None) -> bool:
+    return bool(url and other and _origin(url) == _origin(other))
+
+
+def _origin(url: str) -> str:
+    parts = urlsplit(url.strip().lower())
+    return f"{parts.scheme}://{parts.netloc.removesuffix(':443') if parts.scheme == 'https' else parts.netloc}"
+
+
 def key_variables(config: ModelConfig) -> list[str]:
-    """Where a model's key may be, in the order of looking."""
+    """Every variable that may hold a key for a model, in the order of looking."""
     if config.api_key_env or config.provider not in SERVICES:
         return [*filter(None, [config.api_key_env])]
     own = [*SERVICES[config.provider].key_variables]
-    return (
-        own + ["TRINITY_API_KEY"] * (config.provider not in CLOUDS) + [_BEARER_TOKEN] * (config.provider == "anthropic")
-    )
+    return own + [_GENERAL_KEY] * (config.provider not in CLOUDS) + [_BEARER_TOKEN] * (config.provider == "anthropic")
+
+
+def _sendable_variables(config: ModelConfig) -> list[str]:
+    """The key variables that are meant for the model's address. TRINITY_API_KEY belongs to TRINITY_BASE_URL, if set."""
+    if config.api_key_env:
+        return [config.api_key_env]
+    own, general_url = at_own_host(config), os.environ.get(_SETTING_VARIABLES["base_url"])
+    general = same_origin(url_of(config), general_url) if general_url else own
+    return [name for name in key_variables(config) if (general if name == _GENERAL_KEY else own)]
 
 
 def api_key(config: ModelConfig) -> str | None:
     """The key, or None for a server that needs none, or a cloud that has its own credentials."""
-    protect(names := key_variables(config))
-    if name := _first_set(names):
+    protect(key_variables(config))
+    if name := _first_set(names := _sendable_variables(config)):
         if not ((key := os.environ[name].strip()).isascii() and key.isprintable()):
             raise BadInput(f"The variable {name} holds characters that no API key has. Set it again.")
         return key
-    service = SERVICES[config.provider]
-    elsewhere = config.provider in GENERIC and (config.base_url or url_of(config) != service.url)
-    if config.api_key_env or not (elsewhere or config.provider in CLOUDS or service.priced_as is None):
+    hosted = config.provider not in CLOUDS and SERVICES[config.provider].priced_as is not None
+    if config.api_key_env or (hosted and at_own_host(config)):
         raise BadInput(f"The model {config.model} needs a key. Set the environment variable {names[0]}.")
     return None
 
 
 def uses_bearer(config: ModelConfig) -> bool:
     """Whether a key for the Messages API goes in the Authorization header."""
-    return config.auth == "bearer" or (config.auth is None and _first_set(key_variables(config)) == _BEARER_TOKEN)
+    return config.auth == "bearer" or (config.auth is None and _first_set(_sendable_variables(config)) == _BEARER_TOKEN)
 
 
 def _first_set(names: list[str]) -> str | None:
@@ -77,7 +105,7 @@ def table_from_variables(model: str | None = None) -> dict[str, object]:
     if "provider" in (named := split_name(settings.get("model", ""))) and (model or not chosen):
         chosen, settings["model"] = named["provider"], named["model"]
     if chosen is None:
-        remote = settings.keys() - {"model"} or os.environ.get("TRINITY_API_KEY")
+        remote = settings.keys() - {"model"} or os.environ.get(_GENERAL_KEY)
         chosen = "anthropic" if remote or settings.get("model", "").startswith("claude-") else "local"
     table = _named_presets().get(chosen, {"provider": chosen})
     if not isinstance(table, dict):

@@ -1,15 +1,17 @@
 """The tables of a project file that tune a run."""
 
+import math
 import re
 from typing import Literal, Self
 
 from pydantic import Field, StrictBool, field_validator, model_validator
 
-from trinity.config.section import Count, Dollars, PathText, Seconds, Section
+from trinity.config.section import Count, PathText, Seconds, Section
 from trinity.config.task import Task
 
 _GATE_SETTINGS = ("iterations", "gate_pairs", "gate_wealth", "module_attempts")
 _SEARCH_SETTINGS = ("max_episodes", "max_proposals", "token_price", "proposer")
+DEFAULT_MAX_USD = 10.0
 ArmName = Literal["random", "oracle", "skills-only", "modules-only", "ablations", "equal-tokens"]
 
 
@@ -22,11 +24,31 @@ class RolesConfig(Section):
 
 
 class Limits(Section):
-    max_usd: Dollars | None = None
+    #: None: DEFAULT_MAX_USD.
+    max_usd: float | Literal["unlimited"] | None = None
     max_calls: int | None = Field(default=None, strict=True, ge=0)
     concurrency: int = Field(default=16, strict=True, ge=1, le=1024)
     driver_seconds: Seconds = 60
     module_seconds: Seconds = 10
+
+    @field_validator("max_usd", mode="before")
+    @classmethod
+    def _dollars_or_unlimited(cls, usd: object) -> object:
+        if usd in ("unlimited", math.inf):
+            return "unlimited"
+        if usd is not None and (isinstance(usd, bool) or not isinstance(usd, int | float) or not usd >= 0):
+            raise ValueError('should be a finite number from 0 up, without quotes, or "unlimited"')
+        return usd
+
+    @property
+    def usd_cap(self) -> float | None:
+        """The cap in dollars that is in force, if any."""
+        return DEFAULT_MAX_USD if self.max_usd is None else None if self.max_usd == "unlimited" else self.max_usd
+
+    @property
+    def chosen_usd_cap(self) -> float | None:
+        """The cap in dollars, if the user set it."""
+        return None if self.max_usd is None else self.usd_cap
 
 
 class Dask(Section):

@@ -21,13 +21,14 @@ from trinity.ledger import run as runs
 from trinity.ledger.reader import Reader
 from trinity.ledger.verify import Inspection
 from trinity.runtime.artifacts import Artifacts
-from trinity.runtime.budget import Budget, SpendHistory
+from trinity.runtime.budget import Budget
 from trinity.runtime.calls import Unrecorded
 from trinity.runtime.episode import Episode
 from trinity.runtime.host import Host
 from trinity.runtime.journal import Address, Journal
 from trinity.runtime.player import EpisodeSpec, Player
 from trinity.runtime.progress import Progress
+from trinity.runtime.spending import SpendHistory
 from trinity.stages.route.plans import variant_of
 from trinity.stages.train.results import Training
 

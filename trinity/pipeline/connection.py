@@ -10,11 +10,12 @@ from trinity.core.model import Role
 from trinity.ledger.writer import Writer
 from trinity.pipeline import preflight
 from trinity.runtime.artifacts import Artifacts
-from trinity.runtime.budget import Budget, SpendHistory
+from trinity.runtime.budget import Budget
 from trinity.runtime.calls import PROBE
 from trinity.runtime.context import Context
 from trinity.runtime.host import Host
 from trinity.runtime.journal import Journal
+from trinity.runtime.spending import SpendHistory
 from trinity.stages.discover.sources import open_sources
 from trinity.stages.discover.terms import Terms
 

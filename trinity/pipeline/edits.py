@@ -11,8 +11,8 @@ from trinity.ledger.verify import Inspection, inspect
 from trinity.pipeline.behaviour import changed_stage
 from trinity.pipeline.preflight import changes_to, require_unchanged
 from trinity.pipeline.stages import before
-from trinity.runtime.budget import history_of
 from trinity.runtime.host import Host
+from trinity.runtime.spending import history_of
 
 
 async def without_stale(

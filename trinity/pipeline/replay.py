@@ -18,13 +18,14 @@ from trinity.ledger.verify import Inspection
 from trinity.pipeline.run import output_of
 from trinity.pipeline.stages import STAGES
 from trinity.runtime.artifacts import Artifacts
-from trinity.runtime.budget import Budget, SpendHistory
+from trinity.runtime.budget import Budget
 from trinity.runtime.calls import Unrecorded
 from trinity.runtime.context import Context
 from trinity.runtime.host import Host, open_host
 from trinity.runtime.journal import Address, Journal
 from trinity.runtime.output import Output
 from trinity.runtime.progress import Progress
+from trinity.runtime.spending import SpendHistory
 
 #: Events that came from outside and cannot be recomputed. The recorded calls say which request each reply is for.
 _GIVEN: tuple[str, ...] = (

@@ -19,16 +19,17 @@ from trinity.ledger.seals import Begin, Head, Seal, StageInput, export, write_he
 from trinity.ledger.verify import Inspection, inspect
 from trinity.ledger.writer import Writer
 from trinity.models.providers import require_usable
-from trinity.pipeline import edits, preflight, reopening
+from trinity.pipeline import edits, forecast, preflight, reopening
 from trinity.pipeline.settings import fingerprints, keep_protocol, settings_of, take_discovered
 from trinity.pipeline.stages import STAGES, WHOLE_RUN, before
 from trinity.runtime.artifacts import Artifacts
-from trinity.runtime.budget import Budget, history_of
+from trinity.runtime.budget import Budget
 from trinity.runtime.context import Context
 from trinity.runtime.host import Host
 from trinity.runtime.journal import Journal
 from trinity.runtime.output import Output
 from trinity.runtime.reuse import EarlierReplies
+from trinity.runtime.spending import history_of_run
 from trinity.runtime.watchdog import Halted
 from trinity.search.folder import documents_in
 from trinity.stages.discover.stage import Handoff
@@ -88,11 +89,13 @@ async def open_run(
         yield Pending(out, stages, settings, found, finish)
 
 
-async def run_pending(host: Host, pending: Pending) -> None:
+async def run_pending(host: Host, pending: Pending, *, forecasts: bool = True) -> None:
     for name in pending.stages:
         if name != "discover":
             await take_handoff(host, pending.found["discover"])
             preflight.require_something_to_train(name, host.project, pending.out)
+        if forecasts:
+            forecast.announce(host, pending.out, name, is_first=name == pending.stages[0])
         await host.tracker.stage(name, partial(_run_stage_or_outage, host, pending, name))
         pending.found[name] = inspect(pending.out / name)
 
@@ -140,7 +143,7 @@ async def _run_stage(host: Host, pending: Pending, name: str) -> None:
     inputs = [output_of(need, found[need]) for need in STAGES[name].needs]
     if name not in found and runs.parking_of(folder).is_dir():
         found[name] = await reopening.bring_back(folder, _begin(pending, name))
-    history = history_of([*(stage.folder for stage in found.values()), *runs.parked_in(pending.out)])
+    history = history_of_run(pending.out)
     host.budget = Budget(project.limits, history, host.progress, priced=not preflight.unpriced(project))
     seal = found[name].seal if name in found else None
     async with contextlib.aclosing(Writer.open(folder)) as ledger:

@@ -18,7 +18,7 @@ from trinity.reports.discovery import Discovery, discovery_of
 from trinity.reports.search import SearchFigures, search_of
 from trinity.reports.sources import Source, opened
 from trinity.reports.teams import Duty, MemberProfile, TeamTest, duties, pool_of, team_tests, team_warnings
-from trinity.reports.usage import Episodes, UsageTotals, episodes, usage, usage_warnings
+from trinity.reports.usage import Episodes, UsageTotals, episodes, unpriced_tools, usage, usage_warnings
 from trinity.stages.discover.standing import standing_of
 from trinity.stages.route.scores import Arm, Score, TaskScore, arms, main_comparison, task_scores
 
@@ -87,6 +87,7 @@ def measure_sources(sources: Sequence[Source]) -> Metrics:
     with query.over(shared, skip=shared) as connection:
         spent, played = usage(connection), episodes(connection)
         warnings = usage_warnings(spent, connection) + _recorded_warnings(connection)
+        gaps = spent.unknown_calls or spent.unknown_cost_bound or unpriced_tools(connection)
     reports = [*map(_measure_run, sources)]
     warnings += [f"The split has a gap. {gap}" for each in reports if each.discovery for gap in each.discovery.gaps]
     warnings += [warning for each in reports for test in each.teams for warning in team_warnings(test)]
@@ -98,7 +99,7 @@ def measure_sources(sources: Sequence[Source]) -> Metrics:
         warnings += ["These runs took separate tests, so each has its own scores and none are pooled."]
         warnings += _reused_tests(sources)
     return Metrics(
-        accounting_complete=spent.monetary_cost is not None and not spent.unknown_calls,
+        accounting_complete=spent.monetary_cost is not None and not gaps,
         warnings=warnings,
         monetary_cost=spent.monetary_cost,
         model_usage=spent,

@@ -133,6 +133,4 @@ async def answer(crew: Crew, leader: Leader) -> Reply:
     reply = await leader(crew)
     used = [usage for each in crew.contributions for usage in each.usage]
     counted = [usage for usage in used if usage is not None]
-    counts = [name for name in Usage.model_fields if name != "usd"]
-    total = Usage.model_validate({name: sum(getattr(usage, name) for usage in counted) for name in counts})
-    return reply.model_copy(update={"usage": total if len(counted) == len(used) else None})
+    return reply.model_copy(update={"usage": Usage.total(counted) if len(counted) == len(used) else None})

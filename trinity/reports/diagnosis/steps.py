@@ -181,8 +181,8 @@ class Advisor:
     def _caps(self, outlay: Outlay) -> dict[str, object]:
         """The caps that would stop the step, raised."""
         limits, raised = self._project.limits, dict[str, object]()
-        if limits.max_usd is not None and _CAP_MARGIN * (outlay.usd or 0) > limits.max_usd:
-            raised["limits.max_usd"] = float(f"{limits.max_usd + _CAP_MARGIN * (outlay.usd or 0):.2g}")
+        if limits.usd_cap is not None and _CAP_MARGIN * (outlay.usd or 0) > limits.usd_cap:
+            raised["limits.max_usd"] = float(f"{limits.usd_cap + _CAP_MARGIN * (outlay.usd or 0):.2g}")
         if limits.max_calls is not None and _CAP_MARGIN * outlay.calls > limits.max_calls:
             raised["limits.max_calls"] = int(float(f"{_CAP_MARGIN * outlay.calls:.2g}"))
         return raised
