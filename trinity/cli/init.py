@@ -1,5 +1,6 @@
 """`trinity init`: a new project from a template."""
 
+import os
 import shlex
 from importlib.resources import files
 from pathlib import Path
@@ -15,7 +16,7 @@ def make_project(folder: Path, template: str) -> None:
     contents = {entry.name: entry.read_bytes() for entry in templates[template].iterdir() if entry.is_file()}
     if template == "discover":
         contents |= {f"documents/{name}": data for name, data in manuals().items()}
-    if taken := [name for name in contents if (folder / name).exists()]:
+    if taken := [name for name in contents if os.path.lexists(folder / name)]:
         raise BadInput(f"{folder / taken[0]} already exists, and is left as it is. Choose another folder.")
     try:
         folder.mkdir(parents=True, exist_ok=True)

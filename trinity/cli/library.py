@@ -7,12 +7,13 @@ from pathlib import Path
 
 from trinity.cli.text import print_table
 from trinity.core.errors import BadInput, LimitReached
-from trinity.core.files import write_new, write_whole
+from trinity.core.files import write_new
 from trinity.core.text import printable
 from trinity.ledger import run as runs
+from trinity.ledger.folders import is_stage
 from trinity.ledger.snapshot import snapshot
 from trinity.reports.discovery import discovery_of
-from trinity.stages.discover.exports import library_files, scaffold
+from trinity.stages.discover.exports import library_files, scaffold, write_library
 from trinity.stages.discover.library import Library
 from trinity.stages.discover.standing import SearchStatus, require_standing
 from trinity.stages.discover.terms import BUDGET
@@ -71,12 +72,12 @@ def _print_library(library: Library) -> None:
 
 def export_library(run: Path, folder: Path | None) -> None:
     folder = folder or run / "library"
-    if folder.resolve().parent == run.resolve() and folder.name in runs.STAGES:
+    if is_stage(folder) or (folder.resolve().parent == run.resolve() and folder.name in runs.STAGES):
         raise BadInput(f"{folder} is a stage's own folder. Choose another with --to.")
     with _open_status(run) as status:
         files = library_files(_library(status), status.stage, run, folder)
-    for name, data in files.items():
-        write_whole(folder / name, data)
+    write_library(files, folder)
+    for name in files:
         print(printable(f"Wrote {folder / name}"))
     if not status.stage.sealed:
         raise LimitReached("The search is not sealed, so there is no handoff yet. `trinity discover status` says more.")

@@ -24,6 +24,8 @@ from trinity.reports.tables import (
 )
 from trinity.reports.team_tables import team_tables
 
+_END_OF_TITLE = b"| Trinity report</title>"
+
 
 def print_json(runs: Sequence[Path]) -> None:
     print(measure(runs).model_dump_json(indent=2, ensure_ascii=True))
@@ -38,7 +40,9 @@ def write_page(runs: Sequence[Path], file: Path) -> None:
 
     if file.suffix.lower() not in (".html", ".htm") or file.is_dir():
         raise BadInput(f"{file}: --html takes the name of the file to write, such as report.html.")
-    write_whole(file, page_of(runs).encode())
+    if file.exists() and not (file.is_file() and _END_OF_TITLE in file.read_bytes()):
+        raise BadInput(f"{file} is not a report of Trinity's, and is left as it is. Give --html another name.")
+    write_whole(file.resolve(), page_of(runs).encode())
     print(printable(f"Wrote {file}"))
 
 

@@ -35,6 +35,8 @@ def serve(project: Path | None, host: str | None, port: int | None) -> None:
 
     with contextlib.ExitStack() as stack:
         if not external_server:
+            if any(ui.home.glob("*")) and not (ui.home / ".lock").exists():
+                raise BadInput(f"{ui.home} was not written by `trinity serve`, which needs that name. Move it.")
             stack.enter_context(held(ui.home, f"Another `trinity serve` is running for {folder}. Use that one."))
             ui.home.chmod(0o700)
             (ui.home / ".gitignore").write_text("*\n")

@@ -6,6 +6,7 @@ import gzip
 import json
 import os
 import re
+import secrets
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -55,7 +56,7 @@ def read_versioned(file: Path, shape: type[R], remedy: str) -> R:
 def held(folder: Path, if_taken: str) -> Iterator[None]:
     """Create a folder and lock it for this process. The system releases the lock however the process ends."""
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("w") as lock:
+    with (folder / ".lock").open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -72,11 +73,20 @@ def write_new(path: Path, data: bytes, option: str) -> None:
         raise BadInput(f"{path}: cannot be made ({error.strerror}). {option} must name a new file.") from None
 
 
-def write_whole(path: Path, data: bytes) -> None:
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield an unused name beside `path`. The file that is written there then takes its place, in one step."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
+    partial = path.with_name(f".trinity-{secrets.token_hex(8)}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    with replacing(path) as partial, partial.open("xb") as file:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
-    partial.replace(path)

@@ -5,6 +5,10 @@ from typing import NamedTuple
 
 VERSION = 2
 FILE_NAME = "ledger.duckdb"
+#: DuckDB's write-ahead log, which holds the latest events of a ledger that was not closed.
+LOG_NAME = f"{FILE_NAME}.wal"
+#: A ledger that is still being created, and its log.
+PARTIAL_NAMES = ("partial.duckdb", "partial.duckdb.wal")
 GENESIS = "0" * 64
 
 TABLES = """

@@ -73,6 +73,9 @@ class Reader:
         rows = self._rows("SELECT hash, data FROM artifacts", (), 64)
         return ((name, self._image(name) if data is None else data) for name, data in rows)
 
+    def image_files(self) -> list[str]:
+        return [name for (name,) in self._rows("SELECT hash FROM artifacts WHERE data IS NULL", (), 2048)]
+
     def holds(self, name: str) -> bool:
         return any(self._rows("SELECT 1 FROM artifacts WHERE hash = ?", (name,), 1))
 

@@ -2,13 +2,15 @@
 
 import contextlib
 import itertools
-import shutil
+import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.files import held
-from trinity.ledger.chain import FILE_NAME, IMAGES
+from trinity.ledger import folders
+from trinity.ledger.chain import FILE_NAME, LOG_NAME
 from trinity.ledger.reader import Reader, connect
 from trinity.ledger.seals import HEAD_FILE
 from trinity.ledger.verify import Inspection, inspect
@@ -30,7 +32,7 @@ class Tampered(TrinityError):
 
 
 def stages_in(run: Path) -> list[str]:
-    return [stage for stage in STAGES if (run / stage).is_dir()]
+    return [stage for stage in STAGES if folders.is_stage(run / stage)]
 
 
 def require_run(run: Path) -> None:
@@ -65,59 +67,78 @@ def output_of(stage: Inspection) -> bytes:
 
 
 def adopt(stage: Inspection, run: Path) -> None:
-    """Copy a sealed stage of another run, so that this one stands alone and can be moved."""
-    target = run / stage.folder.name
-    if target.resolve() == stage.folder.resolve():
-        return
-    if target.exists():
-        if inspect(target).head != stage.head:
-            raise BadInput(f"{target} differs from {stage.folder}. Choose a new folder for --out.")
-        return
-    partial = run / f".{target.name}.partial"
-    shutil.rmtree(partial, ignore_errors=True)
-    shutil.copytree(stage.folder, partial, copy_function=_copy)
-    partial.rename(target)
-
-
-def _copy(source: str, target: str) -> None:
-    """An image never changes, so copies on one disk share it."""
-    with contextlib.suppress(OSError):
-        if Path(source).parent.name == IMAGES:
-            Path(target).hardlink_to(source)
-            return
-    shutil.copy2(source, target)
+    """Copy a stage of another run, so that this one stands alone and can be moved. After a kill, this completes it."""
+    source, target = stage.folder, run / stage.folder.name
+    if not folders.is_stage(target):
+        folders.prepare(target, folders.images_in(source), source)
+        folders.copy_missing([LOG_NAME, FILE_NAME], source, target)
+    elif not target.samefile(source) and inspect(target).head != stage.head:
+        raise BadInput(f"{target} differs from {source}. Choose a new folder for --out.")
+    folders.copy_missing(reversed(_beside_ledger(stage)), source, target)
 
 
 def discard(stage: Inspection) -> None:
-    """Remove a stage in one step, as far as a kill could tell."""
-    aside = stage.folder.with_name(f".{stage.folder.name}.discarded")
-    shutil.rmtree(aside, ignore_errors=True)
-    shutil.rmtree(stage.folder.rename(aside))
+    """Remove a stage's own files. Until its ledger goes, what is left is a stage that a kill could have left too."""
+    folders.remove([*_beside_ledger(stage), LOG_NAME, FILE_NAME, *folders.images_in(stage.folder)], stage.folder)
 
 
-def next_earlier(run: Path) -> Path:
-    """Make a new folder for an earlier state of the run."""
-    earlier = next(folder for number in itertools.count(1) if not (folder := run / f"earlier-{number}").exists())
-    earlier.mkdir()
-    return earlier
+def unseal(stage: Inspection) -> None:
+    """Let a stage go on. Every step leaves a state that a kill while sealing could have left too."""
+    folders.remove(_beside_ledger(stage), stage.folder)
+    # Closing the ledger also takes its log into it.
+    with connect(stage.folder / FILE_NAME, read_only=False) as connection:
+        connection.execute("DELETE FROM events WHERE kind = 'seal'")
+
+
+def move(source: Path, target: Path) -> None:
+    """Unseal a stage and move its ledger, in one step as far as a kill could tell."""
+    if folders.is_stage(target):
+        raise BadInput(f"{target} is in the way of {source}, and is left as it is. Move it out of the run.")
+    unseal(intact(source))
+    folders.prepare(target, images := folders.images_in(source), source)
+    (source / FILE_NAME).rename(target / FILE_NAME)
+    folders.remove(images, source)
+
+
+def intact(folder: Path) -> Inspection:
+    """Inspect a stage without its links to others. Raises Tampered."""
+    if (stage := inspect(folder)).problems:
+        raise Tampered(stage.problems)
+    return stage
+
+
+def _beside_ledger(stage: Inspection) -> list[str]:
+    return [HEAD_FILE, *(stage.seal.files if stage.seal else ())]
+
+
+def keep_copy(run: Path, stages: Iterable[Inspection]) -> Path:
+    """Copy the stages into a new run inside this one. Return its folder."""
+    names = (run / f"earlier-{number}" for number in itertools.count(1))
+    (copy := next(folder for folder in names if not os.path.lexists(folder))).mkdir()
+    for stage in stages:
+        adopt(stage, copy)
+    return copy
 
 
 def keep_for_reuse(run: Path, stages: Iterable[Inspection], parked: Iterable[Path]) -> Path:
-    """Copy the stages into a new run inside this one, whose replies later stages may use. Return its folder."""
-    copy = next_earlier(run)
-    for stage in stages:
-        adopt(stage, copy)
+    """Keep a copy of the stages, whose replies later stages may use. Return its folder."""
+    copy = keep_copy(run, stages)
     (copy / _REUSABLE).touch()
     for folder in parked:
-        folder.rename(copy / folder.name)
+        move(folder, copy / folder.name)
     return copy
 
 
 def reusable(stage: Path) -> list[Path]:
     """The stage's folders from before each edit of the project, the oldest first."""
-    copies = [mark.parent for mark in stage.parent.glob(f"earlier-*/{_REUSABLE}")]
-    copies.sort(key=lambda copy: (len(copy.name), copy.name))
-    return [each for copy in copies for each in (parking_of(copy / stage.name), copy / stage.name) if each.is_dir()]
+    places = [copy / stage.name for copy in _reusable_copies(stage.parent)]
+    return [each for place in places for each in (parking_of(place), place) if folders.is_stage(each)]
+
+
+def _reusable_copies(run: Path) -> list[Path]:
+    marked = [mark.parent for mark in run.glob(f"earlier-*/{_REUSABLE}")]
+    copies = [copy for copy in marked if re.fullmatch(r"earlier-\d+", copy.name) and stages_in(copy)]
+    return sorted(copies, key=lambda copy: (len(copy.name), copy.name))
 
 
 def parking_of(stage: Path) -> Path:
@@ -126,32 +147,28 @@ def parking_of(stage: Path) -> Path:
 
 
 def parked_in(run: Path) -> list[Path]:
-    return [folder for stage in STAGES if (folder := parking_of(run / stage)).is_dir()]
+    return [folder for stage in STAGES if folders.is_stage(folder := parking_of(run / stage))]
 
 
 def set_aside(run: Path) -> Path:
     """Move every stage into a new run inside this one. The last goes first, so that what is left always verifies."""
-    earlier = next_earlier(run)
-    for mark in [*run.glob(f"earlier-*/{_REUSABLE}")]:
-        mark.unlink()
-    for stage in [*parked_in(run), *(run / name for name in reversed(stages_in(run)))]:
-        stage.rename(earlier / stage.name)
+    stages = [intact(folder) for folder in [*(run / name for name in stages_in(run)), *parked_in(run)]]
+    earlier = keep_copy(run, stages)
+    for copy in _reusable_copies(run):
+        (copy / _REUSABLE).unlink()
+    for stage in reversed(stages):
+        discard(stage)
     return earlier
-
-
-def unseal(stage: Inspection) -> None:
-    """Let a stage go on. Every step leaves a state that a kill while sealing could have left too."""
-    for name in [HEAD_FILE, *(stage.seal.files if stage.seal else ())]:
-        (stage.folder / name).unlink(missing_ok=True)
-    with connect(stage.folder / FILE_NAME, read_only=False) as connection:
-        connection.execute("DELETE FROM events WHERE kind = 'seal'")
 
 
 @contextlib.contextmanager
 def locked(run: Path) -> Iterator[None]:
-    """Hold the run for one writer."""
+    """Hold the run for one writer. Raises BadInput if something of the user's stands where a stage may go."""
     with contextlib.ExitStack() as stack:
         try:
+            for stage in STAGES:
+                folders.require_own(run / stage)
+                folders.require_own(parking_of(run / stage))
             stack.enter_context(held(run, f"{run} is being written by another trinity process. Wait for it to end."))
         except OSError as error:
             raise BadInput(f"{run}: cannot be a run's folder ({error.strerror}). Choose another --out.") from None

@@ -1,11 +1,13 @@
 """How a stage's ledger begins and ends, and the files that stand beside it."""
 
+import os
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
 from trinity.core.data import JsonObject, Record
+from trinity.core.errors import BadInput
 from trinity.core.files import write_whole
 from trinity.ledger.reader import Reader
 
@@ -50,10 +52,25 @@ class Head(Record):
     sealed: bool
 
 
+def read_head(folder: Path) -> Head | None:
+    """None if the file is missing, or is no head file."""
+    try:
+        return Head.model_validate_json((folder / HEAD_FILE).read_bytes())
+    except (OSError, ValidationError):
+        return None
+
+
 def write_head(folder: Path, head: Head) -> None:
     write_whole(folder / HEAD_FILE, head.model_dump_json(indent=2).encode() + b"\n")
 
 
 def export(folder: Path, ledger: Reader, seal: Seal) -> None:
     for name, artifact in seal.files.items():
-        write_whole(folder / name, ledger.artifact(artifact))
+        file, data = folder / name, ledger.artifact(artifact)
+        if not os.path.lexists(file):
+            write_whole(file, data)
+        elif not (file.is_file() and file.read_bytes() == data):
+            raise BadInput(
+                f"{file} was not written by Trinity, which needs that name for a result. It is left as it is. "
+                "Move it, and run the same command to go on; nothing is paid twice."
+            )

@@ -8,11 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from pydantic import ValidationError
-
 from trinity.ledger import run as runs
-from trinity.ledger.chain import FILE_NAME
-from trinity.ledger.seals import HEAD_FILE, Head
+from trinity.ledger.chain import FILE_NAME, LOG_NAME
+from trinity.ledger.seals import read_head
 from trinity.ledger.verify import Inspection, inspect
 
 _TRIES = 5
@@ -52,10 +50,7 @@ def snapshot(run: Path) -> Iterator[Snapshot]:
 
 
 def _is_sealed(folder: Path) -> bool:
-    try:
-        return Head.model_validate_json((folder / HEAD_FILE).read_bytes()).sealed
-    except (OSError, ValidationError):
-        return False
+    return (head := read_head(folder)) is not None and head.sealed
 
 
 def _copy_whole(folder: Path, target: Path) -> Inspection | None:
@@ -65,7 +60,7 @@ def _copy_whole(folder: Path, target: Path) -> Inspection | None:
         with contextlib.suppress(OSError):
             # The ledger last, so that it holds whatever the other files speak of.
             shutil.copytree(folder, target, ignore=shutil.ignore_patterns(".*", "*.duckdb*"))
-            for name in (FILE_NAME, f"{FILE_NAME}.wal"):
+            for name in (FILE_NAME, LOG_NAME):
                 with contextlib.suppress(FileNotFoundError):
                     shutil.copyfile(folder / name, target / name)
             if not (found := inspect(target)).problems:

@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import duckdb
-from pydantic import ValidationError
 
 from trinity.core.data import sha256
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.text import clip
 from trinity.ledger.chain import FILE_NAME, GENESIS, VERSION, Event, event_hash
 from trinity.ledger.reader import LedgerBusy, Reader
-from trinity.ledger.seals import HEAD_FILE, Begin, Head, Seal
+from trinity.ledger.seals import HEAD_FILE, Begin, Head, Seal, read_head
 
 _READABLE = ("[!.]*.json", "modules/[!.]*.py", "worlds/[!.]*.py", "skills/[!.]*.md")
+_ADDED = "was added, and could pass for a result. If it is yours, move it out of the stage's folder."
 
 
 @dataclass
@@ -44,9 +44,11 @@ class Inspection:
 
 def inspect(folder: Path) -> Inspection:
     found = Inspection(folder)
-    head = _read_head(found)
+    head = read_head(folder)
+    if head is None and (folder / HEAD_FILE).exists():
+        found.report(HEAD_FILE, "was changed")
     if not (folder / FILE_NAME).exists():
-        if head or _readable_files(folder):
+        if head:
             found.report(FILE_NAME, "was removed")
         return found
     try:
@@ -59,16 +61,6 @@ def inspect(folder: Path) -> Inspection:
     if not found.problems:
         _check_files(head, found)
     return found
-
-
-def _read_head(found: Inspection) -> Head | None:
-    try:
-        return Head.model_validate_json((found.folder / HEAD_FILE).read_bytes())
-    except FileNotFoundError:
-        return None
-    except (ValidationError, OSError):
-        found.report(HEAD_FILE, "was changed")
-        return None
 
 
 def _check_events(ledger: Reader, head: Head | None, found: Inspection) -> dict[str, int]:
@@ -141,9 +133,12 @@ def _check_artifacts(ledger: Reader, expected: dict[str, int], found: Inspection
 
 def _check_files(head: Head | None, found: Inspection) -> None:
     if found.seal is None:
-        # Files are written after the seal, so they outlive a seal that was cut off together with the head file.
-        if (head and head.sealed) or _readable_files(found.folder):
-            found.report(FILE_NAME, f"its seal, after event {found.events}, was removed")
+        unsealed = f"its seal, after event {found.events}, was removed"
+        if head and head.sealed:
+            found.report(FILE_NAME, unsealed)
+        elif files := _readable_files(found.folder):
+            # Files are written after the seal, so they outlive a seal that was cut off together with the head file.
+            found.report(FILE_NAME, f"{unsealed}, or else {files[0]} {_ADDED}")
         return
     found.exported = head is not None and head.sealed
     for name, expected in found.seal.files.items():
@@ -154,7 +149,7 @@ def _check_files(head: Head | None, found: Inspection) -> None:
             found.report(name, "was removed")
     for name in _readable_files(found.folder):
         if name not in found.seal.files:
-            found.report(name, "was added")
+            found.report(name, _ADDED)
 
 
 def _readable_files(folder: Path) -> list[str]:

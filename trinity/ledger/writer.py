@@ -14,7 +14,7 @@ from trinity.core.data import JsonObject, compact, sha256
 from trinity.core.errors import Outage, TrinityError
 from trinity.core.files import write_whole
 from trinity.core.text import clip
-from trinity.ledger.chain import FILE_NAME, GENESIS, TABLES, Event, event_hash
+from trinity.ledger.chain import FILE_NAME, GENESIS, LOG_NAME, PARTIAL_NAMES, TABLES, Event, event_hash
 from trinity.ledger.reader import Reader, connect, quoted, views_sql
 
 # Every call waits for a commit, and most of a commit's time is spent for each statement, not for each row. So a
@@ -146,9 +146,9 @@ def _columns(rows: Sequence[Sequence[object]]) -> list[str]:
 def _create(file: Path) -> None:
     """Build the empty ledger under another name, so that a kill cannot leave half of one."""
     file.parent.mkdir(parents=True, exist_ok=True)
-    partial = file.with_name("partial.duckdb")
-    for leftover in file.parent.glob("partial.duckdb*"):
-        leftover.unlink()
+    partial = file.with_name(PARTIAL_NAMES[0])
+    for leftover in (*PARTIAL_NAMES, LOG_NAME):
+        file.with_name(leftover).unlink(missing_ok=True)
     with connect(partial, read_only=False) as connection:
         connection.execute(f"{TABLES} CREATE VIEW logged AS SELECT 0 AS ledger, * FROM events; {views_sql()}")
         connection.execute("CHECKPOINT")  # Closing does this too, but says nothing when the disk is full.

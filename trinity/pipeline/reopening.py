@@ -10,6 +10,7 @@ from pathlib import Path
 
 from trinity.config.project import Project
 from trinity.ledger import run as runs
+from trinity.ledger.folders import is_stage
 from trinity.ledger.seals import Begin, Head, write_head
 from trinity.ledger.verify import Inspection, inspect
 from trinity.ledger.writer import Writer
@@ -28,22 +29,21 @@ def has_more_budget(project: Project, train: Inspection | None) -> bool:
 
 def reopen(run: Path, found: Mapping[str, Inspection]) -> Path:
     """Unseal the train stage. Returns the folder that keeps a copy of the run as it was."""
-    copy = runs.next_earlier(run)
-    for stage in found.values():
-        runs.adopt(stage, copy)
-    for name in (name for name in found if "train" in before(name)):
-        (run / name).rename(runs.parking_of(run / name))
+    copy = runs.keep_copy(run, found.values())
+    for name in (name for name in reversed([*found]) if "train" in before(name)):
+        runs.move(run / name, runs.parking_of(run / name))
     runs.unseal(found["train"])
     return copy
 
 
 async def bring_back(folder: Path, begin: Begin) -> Inspection:
     """Begin a parked stage again, on its new inputs, and move it back into its run."""
-    if (parked := inspect(runs.parking_of(folder))).problems:
-        raise runs.Tampered(parked.problems)
-    runs.unseal(parked)
-    async with contextlib.aclosing(Writer.open(parked.folder)) as ledger:
+    # The user's files may have kept the folder, after the ledger that was parked there had left it.
+    if is_stage(parked := runs.parking_of(folder)):
+        runs.unseal(runs.intact(parked))
+    async with contextlib.aclosing(Writer.open(parked)) as ledger:
         ledger.append("begin", begin.as_json())
         await ledger.commit()
-        write_head(parked.folder, Head(events=ledger.head[0], hash=ledger.head[1], sealed=False))
-    return inspect(parked.folder.rename(folder))
+    runs.move(parked, folder)
+    write_head(folder, Head(events=ledger.head[0], hash=ledger.head[1], sealed=False))
+    return inspect(folder)

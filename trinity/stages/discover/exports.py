@@ -9,14 +9,18 @@ import tomli_w
 
 from trinity.adapters.loading import installed_drivers
 from trinity.config.section import PathText
-from trinity.core.data import Record, readable
+from trinity.core.data import Record, readable, sha256
 from trinity.core.errors import BadInput
+from trinity.core.files import write_whole
 from trinity.core.prompts import render
 from trinity.ledger import run as runs
 from trinity.ledger.verify import Inspection
 from trinity.stages.discover.library import Library
 from trinity.stages.discover.stage import Handoff
 from trinity.stages.discover.tree import tree_text
+
+#: The hash of each file that was ever exported to its folder.
+_WRITTEN = ".trinity-written"
 
 
 class DatedHandoff(Record):
@@ -40,6 +44,20 @@ def library_files(library: Library, stage: Inspection, run: Path, folder: Path) 
         listed = "\n".join(f"[[tasks]]\n{_table(task)}" for task in tasks)
         files |= {f"handoff-{dated.date}.json": readable(dated), "tasks.toml": listed.encode()}
     return files
+
+
+def write_library(files: dict[str, bytes], folder: Path) -> None:
+    """Write the files over an earlier export's. Raises BadInput if one is the user's, or was edited."""
+    record = folder / _WRITTEN
+    own = {*(record.read_text().split() if record.exists() else ()), *map(sha256, files.values())}
+    for file in (folder / name for name in files):
+        if file.is_symlink() or (file.exists() and not (file.is_file() and sha256(file.read_bytes()) in own)):
+            raise BadInput(
+                f"{file} is not as an export wrote it, and is left as it is. Move it, or choose another --to."
+            )
+    write_whole(record, "\n".join(sorted(own)).encode())
+    for name, data in files.items():
+        write_whole(folder / name, data)
 
 
 def _table(task: dict[str, object]) -> str:
