@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from trinity.deploy.trained import load
     from trinity.harness.module import Harness
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Axis",
     "Driver",

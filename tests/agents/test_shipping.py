@@ -9,6 +9,7 @@ import trinity
 from tests.support.plain_agents import CAREFUL, chat, module, plain, proposing, questions
 from trinity.core.errors import BadInput
 from trinity.pipeline.exports import export_of
+from trinity.reports.metrics import measure
 from trinity.reports.page.page import page_of
 
 
@@ -93,3 +94,10 @@ def test_an_export_that_no_longer_fits_the_prompt_is_not_changed_untested(train)
         propose=lambda harness, episodes: None,
     )
     assert result.base == 0 and result.harness.system_for("Wholly new.") != CAREFUL
+
+
+def test_a_second_look_at_the_same_cases_has_a_wider_interval(train):
+    first, second = (train(out=text, propose=proposing(system_prompt=f"{text} carefully.")) for text in ("A", "B"))
+    p_values = [measure([each.run]).overall.p_value for each in (first, second)]
+    assert first.gain == second.gain and second.interval[0] < first.interval[0]
+    assert p_values[1] == pytest.approx(2 * p_values[0]) and "allows for 2 looks" in str(second)

@@ -62,7 +62,9 @@ def test_a_search_verifies_and_gives_the_same_figures_and_the_same_rows(searched
 
 def test_a_sealed_run_exports_what_it_did_then_and_is_not_played_again(released, server):
     then, now = read_export(released.folder / "export"), export_of(released.folder / "sealed")
-    assert (now.routing, now.tasks, now.agent, now.tested_on) == (then.routing, then.tasks, then.agent, then.tested_on)
+    tasks = {name: task.model_copy(update={"tested": None}) for name, task in now.tasks.items()}
+    assert (now.routing, tasks, now.agent, now.tested_on) == (then.routing, then.tasks, then.agent, then.tested_on)
+    assert now.tested.verdict == "better"
     assert now.trained_on.keys() >= then.trained_on.keys()
     run(released.folder / "project", released.folder / "sealed")
     assert server.requests == []

@@ -65,11 +65,11 @@ def _ledgers_in(run: Path) -> list[Path]:
     return [run / stage for stage in runs.stages_in(run) if (run / stage / FILE_NAME).exists()]
 
 
-def export_run(run: Path, out: Path) -> None:
-    from trinity.harness.export import write_export
-    from trinity.pipeline.exports import export_of
+def export_run(run: Path, out: Path, *, force: bool = False) -> None:
+    from trinity.pipeline.exports import run_export
 
-    write_export(export := export_of(run), out)
+    (checked := run_export(run)).write(out, force=force)
+    export = checked.export
     trained = sum(not candidate.harness.is_bare for candidate in export.routing.candidates)
     print(printable(f"Wrote {out} (trained harnesses: {trained}). Open it with trinity.load({str(out)!r}, model=...)."))
     if not trained and not any(task.skill for task in export.tasks.values()):

@@ -79,7 +79,7 @@ def _print_run(source: Source, run: RunMetrics, *, began_training: bool) -> None
         if run.unhelped_tasks:
             print(printable(f"\nNo module that helps was found for: {', '.join(run.unhelped_tasks)}"))
         if costs := episode_costs(source):
-            _print(episode_table(costs, run.overall))
+            _print(episode_table(costs, run.overall, run.baseline))
     for table in team_tables(run):
         _print(table)
 

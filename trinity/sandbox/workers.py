@@ -9,10 +9,11 @@ from collections.abc import AsyncIterator, Sequence
 
 from pydantic import JsonValue
 
-from trinity.core.data import JsonObject
+from trinity.core.data import JsonObject, compact
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.pipe import Pipe, PipeBroken
 from trinity.core.sandbox import SandboxFault, SandboxTimeout
+from trinity.core.secrets import without_keys
 from trinity.core.text import clip
 from trinity.sandbox import bubblewrap
 
@@ -26,8 +27,10 @@ class WorkerCell:
         self._worker, self._seconds = worker, seconds
 
     async def run(self, source: str, inputs: JsonObject, carry: JsonValue) -> tuple[JsonValue, JsonValue]:
+        # The user's own agent may have put a key in a message.
+        self._worker.send(without_keys(compact({"source": source, "inputs": inputs, "carry": carry}).encode()).decode())
         try:
-            reply = await self._worker.exchange({"source": source, "inputs": inputs, "carry": carry}, self._seconds)
+            reply = await self._worker.receive(self._seconds)
         except PipeBroken as error:
             raise (SandboxTimeout if error.overdue else SandboxFault)(str(error)) from None
         if reply.keys() == {"output", "carry"}:
