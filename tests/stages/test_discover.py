@@ -14,7 +14,7 @@ from trinity.cli.library import export_library, print_status, write_scaffold
 from trinity.config.loading import load_project
 from trinity.core.data import sha256
 from trinity.core.errors import BadInput, LimitReached
-from trinity.ledger.reader import Reader
+from trinity.ledger.reader import reading
 from trinity.ledger.run import verified
 from trinity.pipeline import controls
 from trinity.pipeline.exports import export_of
@@ -63,7 +63,7 @@ def test_a_topic_leads_to_metrics_and_an_export(whole):
 
 
 def test_every_quote_stands_in_a_capture_that_is_stored_under_its_hash(whole):
-    with Reader.open(whole.run / "discover") as ledger:
+    with reading(whole.run / "discover") as ledger:
         for quote in (claim.quote for task in library_of(whole.run).tasks for claim in task.claims.values()):
             assert ledger.artifact(quote.source).decode()[quote.start : quote.end] == quote.text
             assert quote.capture == sha256((whole.project / "documents" / quote.place).read_bytes())

@@ -48,7 +48,7 @@ def _replay(stages: dict[str, Inspection], *, by_address: bool) -> None:
 def print_query(run: Path, text: str, *, as_json: bool) -> None:
     try:
         # Not verified first: this is also the tool for looking at a damaged run.
-        with snapshot(run) as copy, query.over(_ledgers_in(copy.folder)) as connection:
+        with snapshot(run) as copy, query.confined_to(_ledgers_in(copy.folder)) as connection:
             if [statement.type for statement in connection.extract_statements(text)] != [duckdb.StatementType.SELECT]:
                 raise BadInput("QUERY must be one statement that only reads, such as: SELECT * FROM episodes")
             rows = connection.execute(text).fetchall()

@@ -9,7 +9,7 @@ from pathlib import Path
 from trinity.core.errors import BadInput
 from trinity.core.files import replacing
 from trinity.ledger.chain import FILE_NAME, IMAGES, LOG_NAME, PARTIAL_NAMES
-from trinity.ledger.reader import Reader
+from trinity.ledger.reader import reading
 from trinity.ledger.seals import HEAD_FILE, read_head
 
 #: Marks a folder as a stage's while it has no ledger, since the user's files may keep it from being removed.
@@ -39,7 +39,7 @@ def _awaits_a_ledger(folder: Path) -> bool:
 
 def images_in(folder: Path) -> list[str]:
     """The paths, within the folder, of the images that its ledger keeps as files."""
-    with Reader.open(folder) as ledger:
+    with reading(folder) as ledger:
         return [f"{IMAGES}/{name}" for name in ledger.image_files()]
 
 

@@ -1,42 +1,57 @@
 """SQL over all the ledgers of a run at once."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import duckdb
 
 from trinity.ledger.chain import FILE_NAME, SETTINGS, TABLES
-from trinity.ledger.reader import connect, quoted, views_sql
+from trinity.ledger.engines import Engines, attach, quoted
+from trinity.ledger.reader import views_sql
+
+
+def _start() -> duckdb.DuckDBPyConnection:
+    """An engine with views of its own, since those stored in a ledger are not covered by its hashes."""
+    engine = duckdb.connect(config=SETTINGS)
+    engine.execute(f"SET temp_directory = ''; CREATE SCHEMA blank; USE blank; {TABLES} USE main;")
+    _point_views(engine, [], {})
+    return engine.execute(views_sql())
+
+
+_ENGINES = Engines(_start)
 
 
 @contextlib.contextmanager
 def over(folders: Iterable[Path], skip: Mapping[Path, int] | None = None) -> Iterator[duckdb.DuckDBPyConnection]:
-    """A connection that sees the given stages read-only, and no other file.
-
-    The views are made anew: those stored in a ledger are not covered by its hashes. They leave out as many of a
-    stage's first events as `skip` says.
-    """
-    with duckdb.connect(config=SETTINGS) as connection:
-        connection.execute(f"CREATE SCHEMA blank; USE blank; {TABLES} USE main;")
-        sources = [("NULL::VARCHAR", "blank")]
-        logged = ["SELECT 0 AS ledger, * FROM blank.events"]
-        for index, folder in enumerate(folders):
-            try:
-                connection.execute(f"ATTACH {quoted(str(folder / FILE_NAME))} AS ledger{index} (READ_ONLY)")
-            except duckdb.Error:
-                connect(folder / FILE_NAME, read_only=True).close()  # For its clear errors.
-                raise
-            sources.append((quoted(folder.name), f"ledger{index}"))
-            logged.append(f"SELECT {index}, * FROM ledger{index}.events WHERE seq > {(skip or {}).get(folder, 0)}")
-        for table in ("events", "artifacts"):
-            union = " UNION ALL ".join(f"SELECT {stage} AS stage, * FROM {name}.{table}" for stage, name in sources)
-            connection.execute(f"CREATE VIEW {table} AS {union}")
-        connection.execute(f"CREATE VIEW logged AS {' UNION ALL '.join(logged)}; {views_sql()}")
-        connection.execute("SET temp_directory = ''; SET allowed_configs = ['memory_limit']")
-        connection.execute("SET enable_external_access = false; SET lock_configuration = true")
+    """A connection that sees the given stages read-only, without as many of each one's first events as `skip` says."""
+    stages = [*folders]
+    with _ENGINES.reading([folder / FILE_NAME for folder in stages]) as connection:
+        _point_views(connection, stages, skip or {})
         yield connection
+
+
+@contextlib.contextmanager
+def confined_to(folders: Sequence[Path]) -> Iterator[duckdb.DuckDBPyConnection]:
+    """Like `over`, for a user's query: the connection can read no other file."""
+    with _start() as connection:
+        attach(connection, [folder / FILE_NAME for folder in folders])
+        _point_views(connection, folders, {})
+        yield connection.execute("SET enable_external_access = false; SET lock_configuration = true")
+
+
+def _point_views(connection: duckdb.DuckDBPyConnection, folders: Sequence[Path], skip: Mapping[Path, int]) -> None:
+    """Make `events`, `artifacts` and `logged`, on which all other views stand, read these attached stages."""
+    sources = [("NULL::VARCHAR", "blank")]
+    logged = ["SELECT 0 AS ledger, * FROM blank.events"]
+    for index, folder in enumerate(folders):
+        sources.append((quoted(folder.name), f"ledger{index}"))
+        logged.append(f"SELECT {index}, * FROM ledger{index}.events WHERE seq > {skip.get(folder, 0)}")
+    for table in ("events", "artifacts"):
+        union = " UNION ALL ".join(f"SELECT {stage} AS stage, * FROM {name}.{table}" for stage, name in sources)
+        connection.execute(f"CREATE OR REPLACE VIEW {table} AS {union}")
+    connection.execute(f"CREATE OR REPLACE VIEW logged AS {' UNION ALL '.join(logged)}")
 
 
 def with_memory_limit(connection: duckdb.DuckDBPyConnection, query: str) -> list[tuple[Any, ...]]:

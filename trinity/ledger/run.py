@@ -11,7 +11,8 @@ from trinity.core.errors import BadInput, TrinityError
 from trinity.core.files import held
 from trinity.ledger import folders
 from trinity.ledger.chain import FILE_NAME, LOG_NAME
-from trinity.ledger.reader import Reader, connect
+from trinity.ledger.engines import open_for_writing
+from trinity.ledger.reader import reading
 from trinity.ledger.seals import HEAD_FILE
 from trinity.ledger.verify import Inspection, inspect
 
@@ -62,7 +63,7 @@ def verified(run: Path, inspected: Mapping[str, Inspection] | None = None) -> di
 
 def output_of(stage: Inspection) -> bytes:
     assert stage.seal is not None
-    with Reader.open(stage.folder) as ledger:
+    with reading(stage.folder) as ledger:
         return ledger.artifact(stage.seal.output)
 
 
@@ -86,7 +87,7 @@ def unseal(stage: Inspection) -> None:
     """Let a stage go on. Every step leaves a state that a kill while sealing could have left too."""
     folders.remove(_beside_ledger(stage), stage.folder)
     # Closing the ledger also takes its log into it.
-    with connect(stage.folder / FILE_NAME, read_only=False) as connection:
+    with open_for_writing(stage.folder / FILE_NAME) as connection:
         connection.execute("DELETE FROM events WHERE kind = 'seal'")
 
 

@@ -10,7 +10,8 @@ from trinity.core.data import sha256
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.text import clip
 from trinity.ledger.chain import FILE_NAME, GENESIS, VERSION, Event, event_hash
-from trinity.ledger.reader import LedgerBusy, Reader
+from trinity.ledger.engines import LedgerBusy
+from trinity.ledger.reader import Reader, reading
 from trinity.ledger.seals import HEAD_FILE, Begin, Head, Seal, read_head
 
 _READABLE = ("[!.]*.json", "modules/[!.]*.py", "worlds/[!.]*.py", "skills/[!.]*.md")
@@ -52,7 +53,7 @@ def inspect(folder: Path) -> Inspection:
             found.report(FILE_NAME, "was removed")
         return found
     try:
-        with Reader.open(folder) as ledger:
+        with reading(folder) as ledger:
             _check_artifacts(ledger, _check_events(ledger, head, found), found)
     except (LedgerBusy, BadInput):
         raise

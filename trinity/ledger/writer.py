@@ -2,8 +2,11 @@
 
 import asyncio
 import base64
+import os
+import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 from queue import SimpleQueue
 from typing import NamedTuple, Self
@@ -15,7 +18,8 @@ from trinity.core.errors import Outage, TrinityError
 from trinity.core.files import write_whole
 from trinity.core.text import clip
 from trinity.ledger.chain import FILE_NAME, GENESIS, LOG_NAME, PARTIAL_NAMES, TABLES, Event, event_hash
-from trinity.ledger.reader import Reader, connect, quoted, views_sql
+from trinity.ledger.engines import open_for_writing, quoted
+from trinity.ledger.reader import Reader, views_sql
 
 # Every call waits for a commit, and most of a commit's time is spent for each statement, not for each row. So a
 # group is one prepared statement, which takes one value for each column, with a line for each row.
@@ -56,7 +60,7 @@ class Writer(Reader):
         file = folder / FILE_NAME
         if not file.exists():
             _create(file)
-        return cls(connect(file, read_only=False), folder)
+        return cls(open_for_writing(file), folder)
 
     def append(self, kind: str, payload: JsonObject) -> None:
         self.append_text(kind, compact(payload))
@@ -149,7 +153,17 @@ def _create(file: Path) -> None:
     partial = file.with_name(PARTIAL_NAMES[0])
     for leftover in (*PARTIAL_NAMES, LOG_NAME):
         file.with_name(leftover).unlink(missing_ok=True)
-    with connect(partial, read_only=False) as connection:
-        connection.execute(f"{TABLES} CREATE VIEW logged AS SELECT 0 AS ledger, * FROM events; {views_sql()}")
-        connection.execute("CHECKPOINT")  # Closing does this too, but says nothing when the disk is full.
+    with partial.open("wb") as new:
+        new.write(_empty_ledger())
+        new.flush()
+        os.fsync(new.fileno())
     partial.replace(file)
+
+
+@cache
+def _empty_ledger() -> bytes:
+    with tempfile.TemporaryDirectory(prefix="trinity-ledger-") as scratch:
+        with open_for_writing(file := Path(scratch, FILE_NAME)) as connection:
+            connection.execute(f"{TABLES} CREATE VIEW logged AS SELECT 0 AS ledger, * FROM events; {views_sql()}")
+            connection.execute("CHECKPOINT")  # Closing does this too, but says nothing when the disk is full.
+        return file.read_bytes()

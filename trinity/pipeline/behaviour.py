@@ -18,7 +18,7 @@ from trinity.harness.baseline import baseline_of
 from trinity.harness.export import Export
 from trinity.harness.module import Harness
 from trinity.ledger import run as runs
-from trinity.ledger.reader import Reader
+from trinity.ledger.reader import Reader, reading
 from trinity.ledger.verify import Inspection
 from trinity.runtime.artifacts import Artifacts
 from trinity.runtime.budget import Budget
@@ -49,7 +49,7 @@ async def changed_stage(host: Host, found: Mapping[str, Inspection], names: Sequ
     if host.project.missing_actor or host.project.team_for("actor") or host.project.team_for("environment"):
         return None  # What a team was asked is not on record, only what its members were.
     for name in (name for name in ("explore", *runs.TESTS) if name in names and name in found):
-        with Reader.open(found[name].folder) as ledger:
+        with reading(found[name].folder) as ledger:
             episodes = [*_recorded(host.project, ledger, found)]
             check = _Check(host, Recording(ledger), is_test=name in runs.TESTS)
             if change := await check.first_change(episodes if check.is_test else episodes[:_MOST_EXPLORED]):

@@ -19,7 +19,7 @@ from trinity.harness.export import (
 )
 from trinity.harness.router import Routing
 from trinity.ledger import run as runs
-from trinity.ledger.reader import Reader
+from trinity.ledger.reader import reading
 from trinity.ledger.verify import Inspection
 from trinity.pipeline.protocols import protocol_of
 from trinity.runtime.episode import Pool
@@ -141,6 +141,6 @@ def _without_cases(routing: Routing, private: tuple[str, ...]) -> Routing:
 
 def _seen_in(stage: Inspection) -> dict[str, Pool]:
     """The cases that a stage played or set aside, beyond those that its result names."""
-    with Reader.open(stage.folder) as ledger:
+    with reading(stage.folder) as ledger:
         played = {each["case"]["id"]: each["pool"] for each in ledger.payloads("episode")}
         return played | {case: pool for each in ledger.payloads("seen") for case, pool in each["cases"].items()}

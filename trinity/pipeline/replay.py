@@ -12,7 +12,7 @@ from trinity.adapters.loading import home_of, parts_of
 from trinity.config.project import Project
 from trinity.core.data import JsonObject, differences
 from trinity.core.errors import BadInput, TrinityError
-from trinity.ledger.reader import Reader
+from trinity.ledger.reader import reading
 from trinity.ledger.run import TESTS
 from trinity.ledger.verify import Inspection
 from trinity.pipeline.run import output_of
@@ -90,7 +90,7 @@ async def _replay_stage(
     host: Host, stage: Inspection, inputs: list[Output], artifacts: Artifacts, *, by_address: bool
 ) -> Output:
     name = stage.folder.name
-    with Reader.open(stage.folder) as ledger:
+    with reading(stage.folder) as ledger:
         recorded = Journal(ledger.events("begin", "halt", *_DERIVED), artifacts)
         journal = Journal(ledger.events("begin", "halt", *_GIVEN, *[] if by_address else ["call"]), artifacts)
     journal.entries |= {key: text for key, text in recorded.entries.items() if _is_given(key[0], text, host.project)}
@@ -140,7 +140,7 @@ def _diverged(stage: Inspection, problem: str) -> TrinityError:
 @contextlib.contextmanager
 def _drivers(discover: Inspection) -> Iterator[tuple[Path, dict[str, str]]]:
     """Yield the project's folder if its driver files are unchanged, and otherwise a folder of the stored code."""
-    with Reader.open(discover.folder) as ledger:
+    with reading(discover.folder) as ledger:
         drivers = [*{each["driver"]: each for each in ledger.payloads("sources")}.values()]
         code = {name: ledger.artifact(name) for driver in drivers for name in driver["files"].values()}
     originals = {

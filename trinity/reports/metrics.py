@@ -12,7 +12,7 @@ from trinity.core.figures import Figures
 from trinity.core.model import REJECTED
 from trinity.harness.module import BARE
 from trinity.ledger import query
-from trinity.ledger.reader import Reader
+from trinity.ledger.reader import reading
 from trinity.ledger.verify import Inspection
 from trinity.reports.discovery import Discovery, discovery_of
 from trinity.reports.search import SearchFigures, search_of
@@ -123,7 +123,7 @@ def _in_common(one: Inspection, other: Inspection) -> int:
         return 0
     if one.head == other.head:
         return one.events
-    with Reader.open(one.folder) as first, Reader.open(other.folder) as second:
+    with reading(one.folder) as first, reading(other.folder) as second:
         same = (mine.hash == theirs.hash for mine, theirs in zip(first.events(), second.events(), strict=False))
         return sum(itertools.takewhile(bool, same))
 

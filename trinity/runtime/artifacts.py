@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trinity.core.data import sha256
 from trinity.core.secrets import without_keys
-from trinity.ledger.reader import Reader
+from trinity.ledger.reader import reading
 from trinity.ledger.writer import Writer
 
 
@@ -33,7 +33,7 @@ class Artifacts:
         if self._ledger is not None and self._ledger.holds(name):
             return self._ledger.artifact(name)
         for folder in self._folders:
-            with Reader.open(folder) as ledger:
+            with reading(folder) as ledger:
                 if ledger.holds(name):
                     return ledger.artifact(name)
         raise LookupError(f"no ledger holds the artifact {name}")

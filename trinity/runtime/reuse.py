@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trinity.core.data import JsonObject, digest
-from trinity.ledger.reader import Reader
+from trinity.ledger.reader import Reader, reading
 
 
 class Paid(NamedTuple):
@@ -22,7 +22,7 @@ class EarlierReplies:
         """`stages` holds one stage's earlier folders, the oldest first."""
         self._paid: dict[str, Paid] = {}
         for folder in stages:
-            with Reader.open(folder) as ledger:
+            with reading(folder) as ledger:
                 self._read(ledger)
 
     def take(self, address: str, request: JsonObject) -> Paid | None:

@@ -8,7 +8,7 @@ from trinity.evaluation.evidence import Quote
 from trinity.evaluation.own_prompt import own_prompt_of
 from trinity.harness.agent import DEFAULT_SYSTEM_PROMPT
 from trinity.harness.module import BARE, SKILL, Harness, Module
-from trinity.ledger.reader import Reader
+from trinity.ledger.reader import reading
 from trinity.reports.page.diffs import DiffLine, diff_of, written
 from trinity.reports.sources import Source
 from trinity.runtime.episode import Episode
@@ -46,7 +46,7 @@ def own_parts_of(source: Source, candidates: Mapping[int, CandidateReport]) -> d
         return {}
     played: dict[str, list[Episode]] = {}
     for folder in [*source.folders("explore"), *([source.test.folder] if source.test else [])]:
-        with Reader.open(folder) as ledger:
+        with reading(folder) as ledger:
             for each in ledger.payloads("episode"):
                 if each["harness"] == BARE and len(own := played.setdefault(each["task"], [])) < _SAMPLE:
                     own.append(Episode.model_validate(each))

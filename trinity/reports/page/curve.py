@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from statistics import fmean
 
-from trinity.ledger.reader import Reader
+from trinity.ledger.reader import reading
 from trinity.reports.sources import Source
 
 
@@ -29,7 +29,7 @@ def curve_of(source: Source) -> list[Point]:
     points = [Point(0, 0.0, 0.0)]
     tasks_at = {node.id: node.tasks for node in source.analysis.nodes} if source.analysis else {}
     for folder in source.folders("explore", "analyse", "train"):
-        with Reader.open(folder) as ledger:
+        with reading(folder) as ledger:
             for event in ledger.events("call", "reply", "episode", "candidate"):
                 payload = json.loads(event.payload)
                 calls += event.kind == "call"

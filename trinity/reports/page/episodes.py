@@ -11,7 +11,7 @@ from trinity.core.driver import media_type
 from trinity.core.text import clip, one_line
 from trinity.harness.baseline import baseline_of
 from trinity.harness.module import Harness
-from trinity.ledger.reader import Reader
+from trinity.ledger.reader import Reader, reading
 from trinity.reports.page.changes import delivered
 from trinity.reports.sources import Source
 
@@ -37,7 +37,7 @@ class Viewer:
 def viewer_of(source: Source) -> Viewer | None:
     if source.test is None or source.project is None:
         return None
-    with Reader.open(source.test.folder) as ledger:
+    with reading(source.test.folder) as ledger:
         played = {
             (each["task"], each["case"]["id"], each["harness"]): each
             for each in ledger.payloads("episode")

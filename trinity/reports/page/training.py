@@ -8,7 +8,7 @@ from trinity.core.data import Record
 from trinity.evaluation.evidence import Quote
 from trinity.harness.catalogue import starters
 from trinity.harness.module import Harness, Module
-from trinity.ledger.reader import Reader
+from trinity.ledger.reader import reading
 from trinity.reports.page.diffs import DiffLine, diff_of, written
 from trinity.reports.sources import Source
 from trinity.stages.train.proposers.explorer import Vetted
@@ -120,6 +120,6 @@ def candidate_diffs(
 def events_of(source: Source, kind: str, shape: type[R]) -> Iterator[tuple[str, R]]:
     """The train stage's events of one kind, each with its address."""
     if stage := source.stages.get("train"):
-        with Reader.open(stage.folder) as ledger:
+        with reading(stage.folder) as ledger:
             for payload in ledger.payloads(kind, stage.begun_at):
                 yield payload.pop("address"), shape.model_validate(payload)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trinity.core.errors import BadInput
-from trinity.ledger.reader import Reader
+from trinity.ledger.reader import reading
 from trinity.ledger.verify import Inspection
 from trinity.stages.discover.library import Library
 from trinity.stages.discover.terms import Terms
@@ -26,7 +26,7 @@ def standing_of(stage: Inspection | None) -> SearchStatus | None:
     """Return the status of a discover stage's search, or None if there is no stage or it has no search."""
     if stage is None:
         return None
-    with Reader.open(stage.folder) as ledger:
+    with reading(stage.folder) as ledger:
         terms = [*ledger.payloads("terms")]
         if not terms:
             return None
