@@ -1,5 +1,6 @@
 """An export's harness behind the endpoint, in production. A module's failure must not become the caller's."""
 
+import asyncio
 import contextlib
 import itertools
 from collections.abc import AsyncIterator
@@ -27,6 +28,8 @@ async def proxy(
     if any(module.source for module in harness.modules):
         async with sandbox.cell():  # With no sandbox at all, every request would pass unchanged.
             pass
+    if harness.examples:
+        await asyncio.to_thread(harness.examples.index)  # Or else the first request would hold up all others.
     numbers = itertools.count(1)
 
     async def model(request: Request) -> Reply:

@@ -1,10 +1,9 @@
 """Solved practice cases, which a harness carries and its modules search."""
 
-import math
 import re
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterable, Sequence
+from functools import cache, cached_property
+from itertools import chain
 
 import numpy as np
 from pydantic import Field, JsonValue
@@ -42,14 +41,18 @@ class ExampleBank(Record):
     def case_ids(self) -> frozenset[str]:
         return frozenset(each.case for each in self.cases)
 
-    def search(self, text: str, most: int, excluded: str | None = None) -> list[tuple[SolvedCase, float]]:
-        """Return the cases that are most like `text` with their similarity, without the one whose id is `excluded`."""
-        # A Dask worker gets a new copy of the bank with each episode.
-        if self.id not in _indexes:
+    def index(self) -> "TfIdfIndex":
+        """The index of its texts, which takes seconds to build for a large bank."""
+        # Kept by the bank's id, since a Dask worker gets a new copy of the bank with each episode.
+        if (found := _indexes.get(self.id)) is None:
             if len(_indexes) >= _INDEXES_KEPT:
                 _indexes.clear()
-            _indexes[self.id] = TfIdfIndex([each.text for each in self.cases])
-        scores = _indexes[self.id].similarities(text)
+            found = _indexes[self.id] = TfIdfIndex([each.text for each in self.cases])
+        return found
+
+    def search(self, text: str, most: int, excluded: str | None = None) -> list[tuple[SolvedCase, float]]:
+        """Return the cases that are most like `text` with their similarity, without the one whose id is `excluded`."""
+        scores = self.index().similarities(text)
         best = [place for place in np.argsort(-scores, kind="stable")[: most + 1] if self.cases[place].case != excluded]
         return [(self.cases[place], float(scores[place])) for place in best[:most]]
 
@@ -58,31 +61,43 @@ class TfIdfIndex:
     """Cosine similarity over words and their character n-grams, which tolerate inflections and typos."""
 
     def __init__(self, texts: Sequence[str]) -> None:
-        counts = [*map(_terms, texts)]
-        spread = Counter(term for terms in counts for term in terms)
-        self._size, self._rarity = len(texts), {term: math.log((1 + len(texts)) / n) for term, n in spread.items()}
-        postings = defaultdict(list)
-        for place, terms in enumerate(counts):
-            for term, weight in self._unit_vector(terms).items():
-                postings[term].append((place, weight))
-        self._postings = {term: [*map(np.array, zip(*pairs, strict=True))] for term, pairs in postings.items()}
+        numbers: dict[str, int] = {}
+        numbered = cache(lambda word: [numbers.setdefault(term, len(numbers)) for term in _terms(word)])
+        counted = [_counted(chain.from_iterable(map(numbered, _words(text)))) for text in texts]
+        terms = np.concatenate([np.zeros(0, np.int32), *(own for own, _ in counted)])
+        spread = np.bincount(terms, minlength=len(numbers))
+        self._size, self._numbers, self._rarity = len(texts), numbers, np.log((1 + len(texts)) / spread)
+        # For the term numbered n, the texts that hold it and its weights there lie from starts[n] to starts[n + 1].
+        by_term, self._starts = np.argsort(terms, kind="stable"), np.concatenate([[0], np.cumsum(spread)])
+        self._places = np.repeat(np.arange(len(texts), dtype=np.int32), [len(own) for own, _ in counted])[by_term]
+        self._weights = np.concatenate([np.zeros(0), *(self._unit_vector(*each) for each in counted)])[by_term]
 
     def similarities(self, text: str) -> np.ndarray:
-        scores = np.zeros(self._size)
-        for term, weight in self._unit_vector(_terms(text)).items():
-            places, weights = self._postings[term]
-            scores[places] += weight * weights
-        return scores.round(4)
+        known = (self._numbers[term] for word in _words(text) for term in _terms(word) if term in self._numbers)
+        terms, counts = _counted(known)
+        starts, lengths = self._starts[terms], self._starts[terms + 1] - self._starts[terms]
+        postings = np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+        products = self._weights[postings] * np.repeat(self._unit_vector(terms, counts), lengths)
+        return np.bincount(self._places[postings], products, self._size).astype(float).round(4)
 
-    def _unit_vector(self, terms: Counter[str]) -> dict[str, float]:
-        weights = {term: (1 + math.log(n)) * self._rarity[term] for term, n in terms.items() if term in self._rarity}
-        length = math.hypot(*weights.values())
-        return {term: weight / length for term, weight in weights.items()}
+    def _unit_vector(self, terms: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        weights: np.ndarray = (1 + np.log(counts)) * self._rarity[terms]
+        return weights / np.linalg.norm(weights)
 
 
 _indexes: dict[str, TfIdfIndex] = {}
 
 
-def _terms(text: str) -> Counter[str]:
-    words = [f" {word} " for word in re.findall(r"\w+", text.casefold())]
-    return Counter([*words, *(word[at : at + _GRAM] for word in words for at in range(len(word) - _GRAM + 1))])
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+", text.casefold())
+
+
+def _terms(word: str) -> list[str]:
+    spaced = f" {word} "
+    return [spaced, *(spaced[at : at + _GRAM] for at in range(len(spaced) - _GRAM + 1))]
+
+
+def _counted(terms: Iterable[int]) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct terms, and how often each occurs."""
+    distinct, counts = np.unique(np.fromiter(terms, np.int32), return_counts=True)
+    return distinct, counts.astype(np.int32)
