@@ -11,6 +11,7 @@ from trinity.cli.report import print_metrics
 from trinity.config.loading import load_project
 from trinity.core.errors import BadInput
 from trinity.core.text import printable
+from trinity.flows.interrupts import Stopper
 from trinity.flows.launch import TEAM_STAGES, Launch
 from trinity.flows.server import Server, ServerLost, prefect_server
 from trinity.ledger import run as runs
@@ -26,14 +27,14 @@ def run_launch(launch: Launch) -> None:
     out = launch.out
 
     async def run(server: Server | None, progress: Progress) -> None:
-        async with launch.opened(progress) as (host, pending):
+        async with launch.opened(progress, stopper := Stopper()) as (host, pending):
             if pending.stages:
                 progress.say("Starting Prefect")
                 from trinity.flows.pipeline import run_flow
 
                 if server is not None:
                     await server.ready()
-                await run_flow(host, pending, has_ui=server is None)
+                await run_flow(host, pending, stopper, has_ui=server is None)
 
     try:
         with prefect_server() as server, ProgressDisplay() as progress:

@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urljoin
@@ -19,14 +20,18 @@ from pydantic import Field
 from trinity.core import lifeline
 from trinity.core.errors import BadInput, Interrupted, TrinityError
 from trinity.core.text import clip, explain, printable
+from trinity.flows.interrupts import Stopper
 from trinity.flows.launch import Launch
 from trinity.flows.pipeline import run_stages
 from trinity.flows.progress import FlowProgress
 from trinity.flows.publishing import closing_of, publish, publish_page
 from trinity.flows.tracker import state_of
+from trinity.flows.watching import leave_if_set_aside, watched
 from trinity.flows.wording import for_forms
 
 _GRACE_SECONDS = 30
+#: How long a launch that was told to stop may wait for its calls in flight, before it is killed.
+DRAIN_SECONDS = 900
 
 ProjectField = Annotated[str, Field(min_length=1, description="A trinity.toml, or its folder.")]
 OutField = Annotated[str, Field(min_length=1, description="The run's folder. Launching with the same one resumes.")]
@@ -56,8 +61,8 @@ form = flow(name="trinity", persist_result=False)
 async def run(project: ProjectField, out: OutField, finish: FinishField = False) -> State[Any]:
     """**Start here.** This runs every stage, from the tasks to the sealed test, and ends with a verdict and a report.
 
-    The spend so far stands beside the launch's name. To stop, choose Cancel in the menu of its page. To go on, launch
-    this form again with the same `out`: nothing is paid twice.
+    The spend so far stands beside the launch's name. To stop, choose Pause or Cancel in the menu of its page. To go on,
+    choose Resume, or launch this form again with the same `out`: nothing is paid twice.
     """
     return await _launch(lambda: Launch.of(_path(project), "run", _path(out), finish=finish))
 
@@ -143,13 +148,14 @@ async def _launch(make_launch: Callable[[], Launch]) -> State[Any]:
     """Run a launch in the form's flow. It is made here, so that bad input also ends as a state with a message."""
 
     async def work() -> str | None:
-        lifeline.when_orphaned(os.getppid(), _stop_orphan)
+        stopper = Stopper(always_drain=True)
+        lifeline.when_orphaned(os.getppid(), partial(_stop_orphan, stopper))
         launch, progress, summary = make_launch(), FlowProgress(), None
-        async with launch.opened(progress, always_drain=True) as (host, pending):
+        async with watched(stopper.stop), launch.opened(progress, stopper) as (host, pending):
             progress.say(f"The run's folder is {launch.out}")
             try:
                 async with progress.shown():
-                    await run_stages(host, pending)
+                    await run_stages(host, pending, stopper)
             finally:
                 try:
                     summary = await _report(launch.out)
@@ -171,9 +177,10 @@ async def _report(run: Path) -> str | None:
     return next(iter(closing), None)
 
 
-def _stop_orphan() -> None:
+def _stop_orphan(stopper: Stopper) -> None:
     """Stop this process after `serve` was killed, as its runner does on Cancel: SIGTERM, and later SIGKILL."""
     os.kill(os.getpid(), signal.SIGTERM)
+    stopper.drained.wait(DRAIN_SECONDS)
     time.sleep(_GRACE_SECONDS)
     os.kill(os.getpid(), signal.SIGKILL)
 
@@ -188,6 +195,7 @@ async def _final_state(work: Callable[[], Awaitable[str | None]]) -> State[Any]:
     finally:
         # An open page stops asking for the log when the state changes, so the last lines must be there before that.
         await APILogHandler.aflush()
+        await leave_if_set_aside()
 
 
 def _path(text: str) -> Path:

@@ -11,7 +11,7 @@ from trinity.config.plan import load_plan
 from trinity.config.project import Project
 from trinity.core.errors import BadInput
 from trinity.core.extras import require_extra
-from trinity.flows.interrupts import interruptible
+from trinity.flows.interrupts import Stopper
 from trinity.ledger import run as runs
 from trinity.pipeline.exports import export_in
 from trinity.pipeline.run import Pending, open_run
@@ -59,9 +59,9 @@ class Launch:
         return cls(project, folder, stages, out, source, finish)
 
     @contextlib.asynccontextmanager
-    async def opened(self, progress: Progress, *, always_drain: bool = False) -> AsyncIterator[tuple[Host, Pending]]:
+    async def opened(self, progress: Progress, stopper: Stopper) -> AsyncIterator[tuple[Host, Pending]]:
         async with open_host(self.project, self.folder, progress) as host:
-            with interruptible(host, always_drain=always_drain):
+            with stopper.guarding(host):
                 async with open_run(host, self.stages, self.out, source=self.source, finish=self.finish) as pending:
                     yield host, pending
 

@@ -10,6 +10,7 @@ from prefect.client.orchestration import get_client
 
 from trinity.core.errors import TrinityError
 from trinity.core.text import clip, explain
+from trinity.flows.interrupts import Stopper
 from trinity.flows.publishing import publish
 from trinity.flows.tracker import PrefectTracker
 from trinity.pipeline.run import Pending, run_pending
@@ -33,24 +34,24 @@ async def require_server() -> None:
             ) from None
 
 
-async def run_flow(host: Host, pending: Pending, *, has_ui: bool) -> None:
+async def run_flow(host: Host, pending: Pending, stopper: Stopper, *, has_ui: bool) -> None:
     """Run a command's pending stages as a flow. If the server `has_ui`, publish the run's artifacts too."""
 
     async def work() -> None:
         try:
-            await run_stages(host, pending)
+            await run_stages(host, pending, stopper)
         finally:
             if has_ui:
                 with contextlib.suppress(Exception):  # Do not hide how the run ended. `metrics` can publish again.
                     await publish(pending.out)
 
     await require_server()
-    await PrefectTracker().flow("trinity", pending.out.resolve().name, work)
+    await PrefectTracker(stopper.stop).flow("trinity", pending.out.resolve().name, work)
 
 
-async def run_stages(host: Host, pending: Pending) -> None:
+async def run_stages(host: Host, pending: Pending, stopper: Stopper) -> None:
     """Run the pending stages inside the current flow."""
-    host.tracker = PrefectTracker()
+    host.tracker = PrefectTracker(stopper.stop)
     # A full garbage collection would traverse all that Prefect has imported, and block every episode meanwhile.
     gc.freeze()
     gc.set_threshold(20_000)

@@ -47,7 +47,7 @@ def _serve(descriptor: int, host: int) -> None:
     import uvicorn
     from prefect.server.api.server import create_app
 
-    from trinity.flows.write_lock import with_patient_submit
+    from trinity.flows.write_lock import with_patient_writes
 
     database, blank = home / "prefect.db", _blank_database()
     if new := not database.exists():
@@ -64,7 +64,7 @@ def _serve(descriptor: int, host: int) -> None:
                 (home / "ready").touch()
 
     password = os.environ.get("PREFECT_SERVER_API_AUTH_STRING")
-    prefect = with_patient_submit(create_app(ephemeral=private, final=True))
+    prefect = with_patient_writes(create_app(ephemeral=private, final=True))
     app = Guard(ReportPages(prefect, password), has_password=password is not None)
     if not private:
         _add_style(Path(os.environ["PREFECT_UI_STATIC_DIRECTORY"], "v2", "index.html"))

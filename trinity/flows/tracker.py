@@ -2,17 +2,20 @@
 
 import asyncio
 import signal
+import uuid
 from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar
 
 from prefect import flow, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
+from prefect.exceptions import Abort, ObjectNotFound, Pause
 from prefect.states import Cancelled, Completed, Failed
 
 from trinity.core.errors import Interrupted, LimitReached, TrinityError
 from trinity.core.text import clip, explain
 from trinity.flows.server import ServerLost
+from trinity.flows.watching import force_state, watched
 from trinity.flows.wording import for_forms
 from trinity.runtime.progress import Tracker
 
@@ -47,6 +50,8 @@ class _TrackedWork(Generic[T]):
     async def track(self, tracked: Callable[..., Awaitable[object]]) -> T:
         try:
             await tracked(return_state=True)
+        except (Pause, Abort):
+            self._error = self._error or Interrupted()
         except Exception as error:
             self._error = self._error or ServerLost(
                 f"The Prefect server failed: {clip(explain(error), 200)}\nRun the same command to go on."
@@ -57,20 +62,33 @@ class _TrackedWork(Generic[T]):
 
 
 class PrefectTracker(Tracker):
+    def __init__(self, stop: Callable[[], None]) -> None:
+        """`stop` is called if one of its flow runs is paused, cancelled or deleted."""
+        self._stop = stop
+
     async def stage(self, name: str, work: Callable[[], Awaitable[T]]) -> T:
         return await self.flow(f"trinity-{name}", name, work)
 
     async def flow(self, name: str, run_name: str, work: Callable[[], Awaitable[T]]) -> T:
         tracked_work, own_handler = _TrackedWork(work), signal.getsignal(signal.SIGTERM)
 
-        # Prefect treats a string run name as a template, and names hold the user's text, so pass a function.
-        @flow(name=name, flow_run_name=lambda: run_name, persist_result=False)
         async def body() -> State[Any]:
             # Prefect's handler raises wherever the loop happens to be, and would lose the calls in flight.
             signal.signal(signal.SIGTERM, own_handler)
-            return await tracked_work.execute()
+            async with watched(self._stop):
+                state = await tracked_work.execute()
+            if state.is_cancelled():
+                try:
+                    await force_state(state)  # Prefect would leave the stage of a paused launch as Running.
+                except ObjectNotFound:
+                    raise Abort from None  # It was deleted, and Prefect would log a traceback.
+            return state
 
-        return await tracked_work.track(body)
+        # Prefect finds a resumed launch's subflows by this name and their order, and would skip one that had ended.
+        body.__qualname__ = uuid.uuid4().hex
+        # Prefect treats a string run name as a template, and names hold the user's text, so pass a function.
+        as_flow = flow(name=name, flow_run_name=lambda: run_name, persist_result=False)
+        return await tracked_work.track(as_flow(body))
 
     async def task(self, name: str, work: Callable[[], Awaitable[T]]) -> T:
         tracked_work = _TrackedWork(work)

@@ -1,6 +1,6 @@
-"""Makes a form's Submit wait for Prefect's SQLite database, where it would fail with a 503.
+"""Makes Submit and Delete wait for Prefect's SQLite database, where they would fail with a 503.
 
-Prefect reads the deployment and writes the launch in one transaction that starts without the write lock. If another
+For each, Prefect reads and then writes in one transaction that starts without the write lock. If another
 connection writes in between, SQLite refuses the write at once, whatever its busy timeout is. A transaction that takes
 the lock first does wait. Prefect's Python client repeats a 503, but its UI shows "Unknown error".
 """
@@ -16,27 +16,28 @@ from prefect.settings import get_current_settings
 
 from trinity.flows.guard import AsgiApp, AsgiMessage, AsgiReceive, AsgiSend
 
-_submitting = ContextVar("submitting", default=False)
+_locking = ContextVar("locking", default=False)
 
 
 class _LockingDatabase(AioSqliteConfiguration):
     @asynccontextmanager
     async def begin_transaction(self, session: Any, with_for_update: bool = False) -> AsyncIterator[Any]:
-        async with super().begin_transaction(session, with_for_update or _submitting.get()) as transaction:
+        async with super().begin_transaction(session, with_for_update or _locking.get()) as transaction:
             yield transaction
 
 
-def with_patient_submit(app: AsgiApp) -> AsgiApp:
+def with_patient_writes(app: AsgiApp) -> AsgiApp:
     """Wrap Prefect's app, before it has opened its database."""
     url = get_current_settings().server.database.connection_url
     assert url is not None
     set_database_config(_LockingDatabase(connection_url=url.get_secret_value()))
 
     async def patient(scope: AsgiMessage, receive: AsgiReceive, send: AsgiSend) -> None:
-        token = _submitting.set(scope.get("path", "").endswith("/create_flow_run"))
+        path = scope.get("path", "")
+        token = _locking.set(scope.get("method") == "DELETE" or path.endswith(("/create_flow_run", "/bulk_delete")))
         try:
             await app(scope, receive, send)
         finally:
-            _submitting.reset(token)
+            _locking.reset(token)
 
     return patient
