@@ -103,7 +103,7 @@ def test_a_key_in_an_agents_message_is_not_stored_exported_or_shown(train, shop,
 def test_a_module_is_not_shown_a_key_that_the_model_is_sent(serve, shop, monkeypatch):
     monkeypatch.setenv("STRIPE_SECRET_KEY", key := "sk-made-up-for-a-test-0123456789")
     plain({"q": f"Use {key}"}, serve(modules=[module("advise", "inputs['observation']['text'][::-1]")]))
-    assert shop.requests[0]["messages"][-1]["content"] == f"Use {key}\nNote: {'Use [STRIPE_SECRET_KEY]'[::-1]}"
+    assert shop.requests[0]["messages"][-1]["content"] == f"Use {key}\nNote: {'Use [STRIPE_SECRET_KEY]'[::-1]}\n"
 
 
 @pytest.mark.parametrize(("training", "asked"), [({}, False), ({"worlds": "cases"}, True)])

@@ -179,7 +179,8 @@ def test_a_later_project_starts_from_an_export_through_the_gate(exported, server
     training = {"iterations": 1, "gate_pairs": 12, "start_from": str(exported)}
     folder = run(write_project(tmp_path / "p", server.url, seed=1, training=training), tmp_path / "run")
     assert rows(folder, "SELECT change, module, kept FROM gates") == [("inherit", "calculator", True)]
-    assert measure([folder]).overall.verdict == "better"
+    [measured] = measure([folder]).runs
+    assert (measured.baseline, measured.overall.gain, measured.overall.same_agent) == ("today", 0, True)
     assert read_export(exported).trained_on.keys() < export_of(folder).trained_on.keys()
 
 

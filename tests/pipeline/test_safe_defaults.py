@@ -8,7 +8,7 @@ import trinity
 from tests.support.projects import PLAIN_DRIVER, TASKS, run, write_project
 from tests.support.reader import Reader, draft, move, search_project
 from trinity.cli.ledgers import export_run
-from trinity.core.errors import BadInput
+from trinity.core.errors import BadInput, Outage
 from trinity.harness.export import read_export
 from trinity.reports.metrics import measure
 
@@ -31,6 +31,16 @@ def test_an_edit_to_a_file_that_a_driver_reads_is_noticed(trained, tmp_path):
     with pytest.raises(BadInput, match=r"in a case of sums, the score was \"1\.0\" and is now \"0\.0\""):
         run(trained, tmp_path / "run", ["route"])
     assert measure([run(trained, tmp_path / "run")]).overall.trained == 0
+
+
+def test_a_scorer_that_is_down_is_no_edit_and_gives_no_verdict_until_it_is_back(trained, server, tmp_path):
+    paid = len(server.requests)
+    (trained / "offset").unlink()
+    with pytest.raises(Outage, match="A test case of sums could not be played again"):
+        run(trained, tmp_path / "run")
+    (trained / "offset").write_text("0")
+    assert measure([run(trained, tmp_path / "run")]).overall.verdict == "better"
+    assert len(server.requests) == paid and not [*(tmp_path / "run").glob("earlier-*")]
 
 
 def test_an_evaluation_compares_with_what_is_served_today(trained, server, tmp_path):

@@ -37,6 +37,11 @@ def only_as_in(old, new):
 
 def assert_reported_as_then(released, name, capsys):
     expected = released.expected[name]
+    # The cap now covers what was spent before an edit, and the warning says so.
+    expected["metrics"]["warnings"] = [
+        text.replace(", and outside these totals and the cap", ": outside these totals, but under the same cap")
+        for text in expected["metrics"]["warnings"]
+    ]
     with contextlib.chdir(released.folder):
         assert only_as_in(expected["metrics"], measure([Path(name)]).as_json()) == expected["metrics"]
         assert "Trinity report" in page_of([Path(name)])

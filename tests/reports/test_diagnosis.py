@@ -113,7 +113,7 @@ def test_an_unproven_harness_is_proven_by_the_command_or_the_form_that_is_offere
     command = shlex.split(re.search("`trinity (evaluate [^`]+)`", step.how)[1].replace("PROJECT", str(project)))
     done = trinity(*command, env=prefect)
     assert "The trained agent is better" in done.stdout and "Warning" not in done.stdout, done.stderr
-    assert "Ship it. Serve the export that was tested" in done.stdout
+    assert "Ship it. Run `trinity export" in done.stdout
     assert measure([tmp_path / "a run-2"]).model_usage.calls == int(re.search(r"in (\d+) calls", step.price)[1])
 
     fields = dict(re.findall("`(export|out) = ([^`]+)`", in_form.how))

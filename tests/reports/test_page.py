@@ -66,7 +66,7 @@ def searched_run(folder):
     cases += [endings.case(100 + number, 7 if number % 4 else 1, split="train") for number in range(24)]
     with ModelServer(author) as server:
         table = {"provider": "openai", "model": "a", "base_url": server.url, "usd_per_mtok": {"input": 1, "output": 1}}
-        settings = {"task": {"split": "split"}, "training": {"max_proposals": 3, "token_price": 0}}
+        settings = {"task": {"split": "split"}, "training": {"max_proposals": 3, "token_price": 0, "worlds": "cases"}}
         arguments = {"propose": None, "author": table, "max_episodes": 60, "settings": settings}
         return endings.Call(cases, arguments=arguments).make(folder).run
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 from tests.support.reader import draft, move
 from trinity import Axis, Observation, Receipt, Route
-from trinity.adapters.environment import Repeats
+from trinity.adapters.environment import RepeatedCases
 from trinity.adapters.guesses import example_of
 from trinity.adapters.worlds import Case
 from trinity.config.project import Project
@@ -61,7 +61,7 @@ class Coins:
         return [Route(kind="solution", actions=[2 * instance["seed"]]), Route(kind="wrong", actions=[0])]
 
     async def repeats(self):
-        return Repeats(cases={}, names=[])
+        return RepeatedCases(cases={}, names=[])
 
     async def reference_answer(self, instance):
         return None

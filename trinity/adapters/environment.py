@@ -29,7 +29,7 @@ class Description(Record):
     shares_process: bool
 
 
-class Repeats(Record):
+class RepeatedCases(Record):
     """Which of a driver's listed cases repeat one another."""
 
     #: By the hash of an instance, a place in `names`.
@@ -109,9 +109,9 @@ class Environment:
         """The hash of the driver's `initial_state`."""
         return str(await self._ask("case_id", world, instance))
 
-    async def repeats(self) -> Repeats:
+    async def repeats(self) -> RepeatedCases:
         task = self.task
-        return Repeats.model_validate(await self._ask("repeats", task.options, task.split_keys, task.group))
+        return RepeatedCases.model_validate(await self._ask("repeats", task.options, task.split_keys, task.group))
 
     async def reference_answer(self, instance: JsonObject) -> JsonValue:
         answer: JsonValue = await self._ask("reference_answer", self.task.options, instance)

@@ -33,7 +33,7 @@ _LEAST_WORDS, _LEAST_TYPO_CHARS, _TYPO_LIKENESS = 3, 4, 0.75
 _MOST_WORD_CHARS = 200
 
 
-class _Content(NamedTuple):
+class _Wording(NamedTuple):
     #: A hash of what has to agree exactly: the answer, numbers, symbols and data.
     exact: str
     words: tuple[str, ...]
@@ -78,7 +78,7 @@ def _bookkeeping(cases: Sequence[JsonObject], ignored: set[str], group: str | No
     return given
 
 
-def _content(case: JsonObject, skipped: set[str]) -> _Content:
+def _content(case: JsonObject, skipped: set[str]) -> _Wording:
     exact: list[object] = []
     words: list[str] = []
     for key in sorted(case.keys() - skipped):
@@ -87,10 +87,10 @@ def _content(case: JsonObject, skipped: set[str]) -> _Content:
             tokens = tokens_of(str(value)) if is_text and column_name(key) != "answer" else None
             exact.append(str(value) if tokens is None else [each for each in tokens if not each.isalpha()])
             words += tokens or ()
-    return _Content(digest(exact), tuple(words))
+    return _Wording(digest(exact), tuple(words))
 
 
-def _near_copies(contents: Sequence[_Content]) -> Iterator[tuple[_Content, _Content]]:
+def _near_copies(contents: Sequence[_Wording]) -> Iterator[tuple[_Wording, _Wording]]:
     blocks = defaultdict(list)
     for content in contents:
         blocks[content.exact].append(content)

@@ -94,7 +94,7 @@ def _needs(field: str, grade: Callable[[JsonObject, Any], float], case: JsonObje
 @contextlib.contextmanager
 def _offline() -> Iterator[mock.Mock]:
     """A scorer may ask a model of its own, and a check is free. Gives the mock that stands in for every connection."""
-    refuse = mock.Mock(side_effect=OSError("trinity check allows no connection"))
+    refuse = mock.Mock(side_effect=OSError("a scorer may make no connection while it is being checked"))
     with (
         mock.patch.multiple(socket.socket, connect=refuse, connect_ex=refuse),
         mock.patch.object(socket, "getaddrinfo", refuse),

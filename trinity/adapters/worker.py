@@ -95,7 +95,7 @@ class Service:
         return digest(driver.initial_state(world, instance))[:16]
 
     def repeats(self, driver: Driver, world: dict[str, Any], ignored: list[str], group: str | None) -> object:
-        """Find the listed cases that repeat one another. The host reads the result as `Repeats`."""
+        """Find the listed cases that repeat one another. The host reads the result as `RepeatedCases`."""
         cases, places = driver.load_benchmark(world) or (), dict[tuple[str, ...], int]()
         names = names_of(driver._contents(cases), ignored, group) if cases else []
         by_case = {

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
-from trinity.adapters.environment import Environment, Repeats
+from trinity.adapters.environment import Environment, RepeatedCases
 from trinity.adapters.repeats import tokens_of
 from trinity.adapters.worlds import Case
 from trinity.config.project import Project
@@ -41,7 +41,7 @@ class Register:
         self._tasks = {task.id for task in project.tasks}
         self._by_state: dict[str, bool] = {}
         self._greetings: dict[str, set[Opening]] = {}
-        self._repeats: dict[str, Repeats] = {}
+        self._repeats: dict[str, RepeatedCases] = {}
         #: The key of each name that a case was found to have: its id, its state, or the hash of one of its wordings.
         self._keys: dict[str, str] = {}
         for given in filter(None, [project.given.export, *project.given.member_exports.values()]):
@@ -74,7 +74,7 @@ class Register:
             self.pools[key] = "practice"
         return key
 
-    async def repeats(self, environment: Environment) -> Repeats:
+    async def repeats(self, environment: Environment) -> RepeatedCases:
         task = environment.task
         if (name := canonical([_name(environment), task.split_keys, task.group])) not in self._repeats:
             self._repeats[name] = await environment.repeats()

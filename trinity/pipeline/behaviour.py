@@ -12,6 +12,7 @@ from trinity.config.plan import Plan
 from trinity.config.project import Project
 from trinity.core.concurrency import together
 from trinity.core.data import differences
+from trinity.core.errors import Outage
 from trinity.evaluation.noise import is_noise
 from trinity.evaluation.rerun import TOOL_RESULT, Recording, Rerun
 from trinity.harness.baseline import baseline_of
@@ -38,7 +39,7 @@ _MOST_PLAYS = 4
 _MOST_EXPLORED = 20
 
 #: By a call's address and a part's name: the text as it was, and as it is now.
-Differences = Mapping[tuple[str, str], tuple[str, str]]
+ChangedTexts = Mapping[tuple[str, str], tuple[str, str]]
 
 
 async def changed_stage(host: Host, found: Mapping[str, Inspection], names: Sequence[str]) -> tuple[str, str] | None:
@@ -116,7 +117,7 @@ class _Check:
         return [task.concurrency for task in self.host.project.tasks if task.concurrency]
 
     async def _change(self, recorded: _Recorded) -> str | None:
-        plays: list[Differences] = []
+        plays: list[ChangedTexts] = []
         for _ in range(_MOST_PLAYS):
             plays.append(await self._play(recorded))
             # What was the same in any play is no edit.
@@ -126,14 +127,16 @@ class _Check:
                 return None
         return differences(*plays[0][edited[0]], f"in a case of {recorded.episode.task}, the {edited[0][1]}")[0]
 
-    async def _play(self, recorded: _Recorded) -> Differences:
+    async def _play(self, recorded: _Recorded) -> ChangedTexts:
         then, rerun, host = recorded.episode, Rerun(self.recording, recorded.episode.address), self.host
         budget = Budget(host.project.limits, SpendHistory(), Progress(), priced=False)
         player = Player(host.project, Journal((), Artifacts()), rerun.call, budget, host.environments, host.play_here)
         try:
             now = await player.play(Address(then.address.rpartition("/task=")[0]), recorded.harness, recorded.spec)
-            score = str(float(now.value)) if now.scored else now.reason
-            outcomes = {"number of calls": (str(then.calls), str(now.calls)), "score": (str(float(then.value)), score)}
+            if not now.scored:
+                return self._unplayable(now)
+            outcomes = {"number of calls": (str(then.calls), str(now.calls))}
+            outcomes |= {"score": (str(float(then.value)), str(float(now.value)))}
             outcomes |= {"hash of the requests' settings": (then.settings, now.settings or "")} if then.settings else {}
         except Unrecorded:
             outcomes = {"number of calls": (str(then.calls), "more")}
@@ -142,3 +145,9 @@ class _Check:
         if not self.is_test and any(name.startswith(TOOL_RESULT) for _, name in found):
             return {key: texts for key, texts in found.items() if not key[1].startswith(TOOL_RESULT)}
         return found | {("", name): texts for name, texts in outcomes.items() if texts[0] != texts[1]}
+
+    def _unplayable(self, episode: Episode) -> ChangedTexts:
+        """An outage is no edit. But a test that cannot be checked must not be taken for the agent's as it is now."""
+        if self.is_test:
+            raise Outage(f"A test case of {episode.task} could not be played again: {episode.reason}.")
+        return {}
