@@ -114,7 +114,7 @@ def test_a_workbook_is_read_from_the_sheet_that_holds_the_table(tmp_path):
     rows = [["Sums"], [], ["Question", "Answer", "Day"], ["One?", 1, datetime.date(2024, 3, 14)], [], ["?", 0.1 + 0.2]]
     file = workbook(tmp_path / "d.xlsx", Notes=[["Read me"]], Sums=[[None, *row] for row in rows], Empty=[])
     assert json.dumps(read_cases(file)) == json.dumps(
-        [{"Question": "One?", "Answer": 1, "Day": "2024-03-14"}, {"Question": "?", "Answer": 0.3, "Day": ""}]
+        [{"Question": "One?", "Answer": "1", "Day": "2024-03-14"}, {"Question": "?", "Answer": "0.3", "Day": ""}]
     )
     assert items(file, scorer="number") == [["One?", "1"], ["?", "0.3"]]
     workbook(file, May=rows, June=[["question", "answer"], *PAIRS])

@@ -208,7 +208,7 @@ def test_a_new_system_prompt_spares_sub_agents_and_keeps_lines_that_vary(shop, s
         post(llm, "chat", {"messages": [{"role": "system", "content": prompt}, {"role": "user", "content": "Hi."}]})
     assert [body["messages"][0]["content"].splitlines()[-3:] for body in shop.requests] == [
         [*own.splitlines(), RULE],
-        [RULE, "Today is Friday.", "The customer is 7."],
+        ["Today is Friday.", RULE, "The customer is 7."],
         ["Summarise this."],
     ]
 

@@ -43,13 +43,14 @@ def test_cases_reach_the_export_and_other_requests_only_as_allowed_examples(trai
             train(cases=CARDS, out="two", settings={"training": {"start_from": "export"}})
 
 
-@pytest.mark.parametrize("quote", [lambda text: text, lambda text: text.split()[-1]])
+@pytest.mark.parametrize("quote", [str, lambda text: text.split()[-1], lambda text: text.split()[-1].replace("-", "")])
 def test_a_change_that_quotes_one_private_case_is_rejected(train, quote):
     def propose(harness, episodes):
         example = quote(episodes[0]["instance"]["q"])
         return harness.model_copy(update={"system_prompt": f"Think carefully, as about {example}"})
 
-    assert b"4000-1234" not in stored(train(cases=CARDS, propose=propose).export("export"))
+    regulars = [{"q": f"Ticket {number}: {CARDS[number % 2]['q']}", "answer": "yes"} for number in range(40)]
+    assert train(cases=regulars, propose=propose).harness.is_bare
 
 
 def test_the_report_suggests_examples_only_where_a_similar_case_gives_the_answer(train):

@@ -1,6 +1,7 @@
 """What may be exported and served, and what a second round is compared with."""
 
 import json
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -101,3 +102,30 @@ def test_a_second_look_at_the_same_cases_has_a_wider_interval(train):
     p_values = [measure([each.run]).overall.p_value for each in (first, second)]
     assert first.gain == second.gain and second.interval[0] < first.interval[0]
     assert p_values[1] == pytest.approx(2 * p_values[0]) and "allows for 2 looks" in str(second)
+
+
+@pytest.mark.parametrize("form", ["%Y-%m-%d", "%A, %B %d, %Y", "%d %b %Y at %I:%M %p", "%m/%d/%Y", "%Y-%m-%dT%H:%M:%S"])
+@pytest.mark.parametrize("trained", ["Add it up. Today is {}. Be careful.", "Be careful.", "On {}:\nbe careful."])
+def test_a_trained_prompt_is_the_tested_one_on_a_later_day(form, trained):
+    then, now = (datetime(*day).strftime(form) for day in [(2025, 1, 31, 9), (2025, 2, 1, 17, 5)])
+    own = "Add it up. Today is {}."
+    harness = trinity.Harness(own_prompt=own.format(then), system_prompt=trained.format(then))
+    assert [harness.system_for(own.format(day)) for day in (then, now)] == [trained.format(then), trained.format(now)]
+
+
+def test_a_prompt_that_the_harness_does_not_recognise_is_passed_on_with_one_warning(serve, shop, caplog):
+    llm = serve(own_prompt="Answer.", system_prompt=CAREFUL)
+    for prompt in ("Answer.", "Wholly new.", "Wholly new."):
+        chat(llm, prompt, "Hi.")
+    assert [body["messages"][0]["content"] for body in shop.requests] == [CAREFUL, "Wholly new.", "Wholly new."]
+    assert caplog.text.count("is not the one that was trained") == 1
+
+
+def test_an_edited_agent_on_the_same_cases_is_a_second_look_although_the_harness_is_the_same(train):
+    results = [train(lambda case, llm, text=text: chat(llm, text, case["q"])) for text in ("Answer.", "Reply.")]
+    assert ["allows for 2 looks" in str(each) for each in results] == [False, True]
+
+
+def test_a_model_that_no_cap_holds_is_named_at_the_start(train, shop, capsys):
+    train(model={key: value for key, value in shop.table().items() if key != "usd_per_mtok"})
+    assert "No cap holds models.actor" in capsys.readouterr().err.partition("explore")[0]

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 from collections.abc import AsyncIterator
+from functools import cache, partial
 
 from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput, TrinityError
@@ -16,6 +17,11 @@ from trinity.harness.endpoint.conversations import Conversations
 from trinity.harness.endpoint.server import log, serving
 from trinity.harness.module import Harness
 from trinity.harness.runner import ModuleFault
+
+_UNRECOGNISED = (
+    "A request's system prompt is not the one that was trained, and is passed on unchanged. That is right for a "
+    "sub-agent. If you have rewritten your agent's prompt, train again."
+)
 
 
 @contextlib.asynccontextmanager
@@ -35,9 +41,12 @@ async def proxy(
     async def model(request: Request) -> Reply:
         return await client.attempt(request.model_copy(update={"address": f"request={next(numbers)}"}))
 
+    warn_once = cache(partial(log.warning, _UNRECOGNISED))
     conversations = Conversations(harness, sandbox, model, client.traits)
 
     async def answer(request: Request, listener: Listener | None) -> tuple[Reply, JsonObject]:
+        if harness.system_prompt not in (None, request.system) and harness.system_for(request.system) == request.system:
+            warn_once()
         try:
             exchange = await conversations.answer(request, listener)
         except (ModuleFault, TrinityError) as fault:

@@ -1,16 +1,16 @@
 """Telling an edit of a text from what changes in it anyway: the clock, a random id, a live tool's result."""
 
-import calendar
 import re
 from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from itertools import combinations, count, pairwise
 
+from trinity.core.dates import CALENDAR_NAMES
+
 #: A recorded text may be this much further from the new ones than they are from each other, once those differ widely.
 _WIDE, _MARGIN = 40, 1.5
-_NAMES = "|".join(filter(None, [*calendar.month_name, *calendar.month_abbr, *calendar.day_name, *calendar.day_abbr]))
-_CALENDAR_WORD = rf"(?:[^\s\d]{{0,20}}\d\S*|(?:{_NAMES}|AM|PM|UTC|GMT)\b[.,]?)"
+_CALENDAR_WORD = rf"(?:[^\s\d]{{0,20}}\d\S*|(?:{CALENDAR_NAMES}|AM|PM|UTC|GMT)\b[.,]?)"
 #: Words in a row that could be a date or a time.
 _CALENDAR = re.compile(rf"(?<!\S){_CALENDAR_WORD}(?: +(?:at |of )?{_CALENDAR_WORD})*")
 _RECENT_MINUTES = 3

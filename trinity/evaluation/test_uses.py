@@ -39,7 +39,12 @@ def training_of(routing: Routing) -> str:
     return digest(sorted(candidate.harness.id for candidate in routing.candidates))[:16]
 
 
-def setup_of(project: Project, plans: Sequence[Plan] = (), played: Mapping[str, str | None] | None = None) -> str:
+def setup_of(
+    project: Project,
+    plans: Sequence[Plan] = (),
+    played: Mapping[str, str | None] | None = None,
+    own_agent: str | None = None,
+) -> str:
     """Hash the test's set-up. `played` gives the hash of each planned task's harness with its skill."""
     tasks = [task.model_dump(exclude={"public_task", "preparation_worlds"}) for plan in plans for task in plan.tasks]
     agents: dict[str, list[object]] = {
@@ -50,7 +55,7 @@ def setup_of(project: Project, plans: Sequence[Plan] = (), played: Mapping[str, 
         agents[task.id] += [task.graded_range, task.trials] if task.graded_range or task.trials > 1 else []
     models = [] if project.missing_actor else [project.model_for(role).identity() for role in ("actor", "environment")]
     # A test that is made longer until it shows a gain is a second look too.
-    return digest([tasks, played, agents, models, project.evaluation.instances])[:16]
+    return digest([tasks, played, agents, models, project.evaluation.instances, *filter(None, [own_agent])])[:16]
 
 
 async def record_test_use(context: Context, test_use: SealedTestUse) -> int:

@@ -1,6 +1,6 @@
 """Modules, and the harness that they make together."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import compress
 from typing import Any, Literal, Self
@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, JsonValue
 
 from trinity.core.data import JsonObject, Record, digest
+from trinity.core.dates import MOMENT
 from trinity.harness.examples import ExampleBank
 
 BARE, SKILL = "bare", "(skill)"
@@ -130,11 +131,15 @@ class Harness(Hashed):
         """The system prompt in place of `own`. A sub-agent's other prompt stays, and so do lines that vary by case."""
         if self.system_prompt is None or self.own_prompt is None:
             return own if self.system_prompt is None else self.system_prompt
-        known, lines = {*lines_of(self.own_prompt)}, lines_of(own)
+        lines = lines_of(own)
+        tested, trained = (
+            _brought_up_to_date(text, self.own_prompt, lines) for text in (self.own_prompt, self.system_prompt)
+        )
+        known = {*lines_of(tested)}
         if 2 * sum(map(len, known & {*lines})) < sum(map(len, known)):
             return own
-        # A line such as today's date was the same all through training, and is stale once the agent's has changed.
-        kept = [line for line in self.system_prompt.split("\n") if line.rstrip() not in known - {*lines}]
+        # A line that was the same all through training is stale once the agent's has changed.
+        kept = [line for line in trained.split("\n") if line.rstrip() not in known - {*lines}]
         return "\n".join([*kept, *(line for line in lines if line not in known)])
 
     def find(self, module_id: str) -> Module | None:
@@ -162,6 +167,16 @@ class Harness(Hashed):
 
 def lines_of(prompt: str) -> list[str]:
     return [line.rstrip() for line in prompt.strip().splitlines() if line.strip()]
+
+
+def _brought_up_to_date(text: str, tested: str, lines: Sequence[str]) -> str:
+    """Replace in `text` the dates and times of the prompt `tested`, where the agent's `lines` now have others."""
+    if not (gone := [line for line in lines_of(tested) if line not in lines and MOMENT.search(line)]):
+        return text
+    now, replaced = {MOMENT.sub("", line): MOMENT.findall(line) for line in lines}, dict[str, str]()
+    for line in gone:
+        replaced |= dict(zip(MOMENT.findall(line), now.get(MOMENT.sub("", line), ()), strict=False))
+    return MOMENT.sub(lambda found: replaced.get(found[0], found[0]), text)
 
 
 def module_files(harnesses: Iterable[Harness]) -> dict[str, bytes]:

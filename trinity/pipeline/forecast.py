@@ -25,6 +25,10 @@ OPEN_BUDGET = "With no training.max_episodes, the search may go on up to the cap
 def announce(host: Host, run: Path, stage: str, *, is_first: bool) -> None:
     """Say what is known as a stage starts. `is_first` means that the command starts with it."""
     project = host.project
+    if is_first and project.limits.max_calls is None and (names := unpriced(project)):
+        host.progress.say(
+            f"No cap holds models.{names[0]}, whose price is unknown. Set its usd_per_mtok, or max_calls."
+        )
     if not any(map(is_paid, project.models_in_use().values())):
         return
     if is_first:

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+from trinity.core.data import digest
 from trinity.pipeline.estimate import test_calls
 from trinity.pipeline.protocols import protocol_of
 from trinity.runtime.context import Context
@@ -38,8 +39,10 @@ async def _analyse(context: Context, exploration: Exploration) -> Analysis:
 async def _train(context: Context, handoff: Handoff, exploration: Exploration, analysis: Analysis) -> Training:
     context.budget.set_aside(test_calls(context.project, handoff, exploration, analysis))
     training = await protocol_of(context.project).train(context, handoff, exploration, analysis)
-    shown = context.player.shown | {episode.shown for episode in exploration.episodes if episode.shown}
-    return training.model_copy(update={"shown": tuple(sorted(shown))})
+    explored = [episode for episode in exploration.episodes if episode.shown]
+    shown = context.player.shown | {str(episode.shown) for episode in explored}
+    own_agent = digest([[episode.shown, episode.settings] for episode in explored])[:16] if explored else None
+    return training.model_copy(update={"shown": tuple(sorted(shown)), "own_agent": own_agent})
 
 
 def _routing(stage: Callable[..., Awaitable[Results]]) -> Callable[..., Awaitable[Results]]:

@@ -74,7 +74,12 @@ class Source:
         if self.test is None or self.test.seal is None or self.routing is None:
             return None
         project, tasks = Project.model_validate(self.test.seal.project), self.results.tasks
-        setup = setup_of(project, self.results.plans, {task.task: task.played for task in tasks})
+        setup = setup_of(
+            project,
+            self.results.plans,
+            {task.task: task.played for task in tasks},
+            self.training.own_agent if self.training else None,
+        )
         cases = tuple(pair.case for task in tasks for pair in task.pairs)
         return SealedTestUse(training=training_of(self.routing), setup=setup, cases=cases)
 

@@ -257,11 +257,11 @@ def _cells_of(sheet: CalamineSheet) -> list[list[Any]]:
     return [row[left:] for row in rows]
 
 
-def _sheet_cell(cell: Any) -> Any:
-    """A workbook stores every number as a float, and shows 15 digits of it."""
+def _sheet_cell(cell: Any) -> str:
+    """As text, so that a sheet gives the same cases as its CSV. It stores every number as a float of 15 digits."""
     if isinstance(cell, float):
-        return int(cell) if cell.is_integer() else float(f"{cell:.15g}")
-    return json_value(cell)
+        return str(int(cell)) if cell.is_integer() else f"{cell:.15g}"
+    return str(cell).upper() if isinstance(cell, bool) else str(json_value(cell))
 
 
 def _csv(file: Path, needed: Collection[str], columns: Sequence[str] | None) -> Iterator[Row]:

@@ -63,6 +63,7 @@ async def split_task(project: Project, environment: Environment, register: Regis
         listed = (
             len(await environment.manifest(task.options, _SHORT_MANIFEST, 0)) < _SHORT_MANIFEST
             or task.split is not None
+            or bool((await register.repeats(environment)).cases)
         )
     if not (pools := own.filled()).test:
         raise BadInput(f"tasks[{task.id}]: all its instances stand in other tasks' gate pools. Give it its own.")
@@ -91,7 +92,11 @@ async def _has_answers(environment: Environment) -> bool:
 
 def _warnings(project: Project, task: Task, pools: Pools, *, listed: bool) -> dict[Pool, str]:
     found: dict[Pool, str] = {}
-    hint = "Add cases." if listed else "If its instances differ in hidden ways, define initial_state() in its driver."
+    hint = (
+        ("Add groups." if task.group else "Add cases.")
+        if listed
+        else "If its instances differ in hidden ways, define initial_state() in its driver."
+    )
     asked = task.split.test if isinstance(task.split, PoolSizes) else project.evaluation.instances
     if not pools.disjoint:
         found["test"] = f"{task.id} has too few distinct cases for disjoint pools, so its test is not sealed. {hint}"

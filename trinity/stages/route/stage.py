@@ -48,7 +48,7 @@ async def route(parts: RoutingParts, context: Context, handoff: Handoff, trainin
     supplied = _skills_of_today(context, task_plans) | (given.skills if given else {})
     skills = parts.skills(context, task_plans, supplied, prepare=prepare)
     tasks = await together(_choose(parts, context, each, training.routing, skills) for each in task_plans)
-    return await _test(context, training.routing, plans, tasks)
+    return await _test(context, training.routing, plans, tasks, training.own_agent)
 
 
 async def evaluate_export(parts: RoutingParts, context: Context, handoff: Handoff) -> Results:
@@ -58,7 +58,7 @@ async def evaluate_export(parts: RoutingParts, context: Context, handoff: Handof
     supplied = {skill_file(name, task.harness): task.skill for name, task in export.tasks.items() if task.harness}
     skills = Skills(context, task_plans, supplied, prepare=False)
     tasks = await together(_choose(parts, context, each, export.routing, skills, export) for each in task_plans)
-    return await _test(context, export.routing, plans, tasks)
+    return await _test(context, export.routing, plans, tasks, None)
 
 
 def _skills_of_today(context: Context, task_plans: Sequence[TaskPlan]) -> dict[str, str]:
@@ -86,12 +86,14 @@ async def _freeze(
     return plans, task_plans
 
 
-async def _record_use(context: Context, routing: Routing, plans: Sequence[Plan], tasks: Sequence[FrozenTask]) -> int:
+async def _record_use(
+    context: Context, routing: Routing, plans: Sequence[Plan], tasks: Sequence[FrozenTask], own_agent: str | None
+) -> int:
     """Record this use of the test cases, and return which look it is. It is the last step before they are played."""
     context.watchdog.require_answers()
     played = {frozen.task_plan.task.id: _main_arms(frozen)[-1].id for frozen in tasks}
     cases = tuple(sorted({case.id for frozen in tasks for case in frozen.task_plan.test}))
-    setup = setup_of(context.project, plans, played)
+    setup = setup_of(context.project, plans, played, own_agent)
     return await record_test_use(context, SealedTestUse(training=training_of(routing), setup=setup, cases=cases))
 
 
@@ -112,8 +114,10 @@ async def _choose(
     return FrozenTask(task_plan, prediction, skill, candidates, baseline_of(context.project, task_plan.task.benchmark))
 
 
-async def _test(context: Context, routing: Routing, plans: tuple[Plan, ...], tasks: list[FrozenTask]) -> Results:
-    looks = await _record_use(context, routing, plans, tasks)
+async def _test(
+    context: Context, routing: Routing, plans: tuple[Plan, ...], tasks: list[FrozenTask], own_agent: str | None
+) -> Results:
+    looks = await _record_use(context, routing, plans, tasks, own_agent)
     episodes = sum(len(frozen.task_plan.test_specs()) * len(_main_arms(frozen)) for frozen in tasks)
     context.progress.begin("test", episodes)
     played = await together(_play(context, frozen) for frozen in tasks)

@@ -89,6 +89,8 @@ class Training(Output):
     search: SearchSummary | None = Field(default=None, exclude_if=lambda summary: summary is None)
     #: The `shown` hashes of the episodes that the user's own agent played in exploration and training.
     shown: tuple[str, ...] = Field(default=(), exclude_if=lambda hashes: not hashes)
+    #: A hash of what that agent asked in exploration. No setting holds its prompts, so this stands for them.
+    own_agent: str | None = Field(default=None, exclude_if=lambda name: name is None)
 
     def seen(self) -> dict[str, Pool]:
         """What training saw beyond its pools, for the register."""
