@@ -14,7 +14,11 @@ from functools import partial
 
 from tests.support.repeated_cases import simulate
 
-KINDS = {"ids": "an id", "retyped": "an id, and capitals, a greeting or a typo", "notes": "an id, and an unsent note"}
+KINDS = {
+    "ids": "an id",
+    "retyped": "an id, and capitals, a greeting or a typo",
+    "notes": "an id, and a note that the agent does not send",
+}
 
 
 def outcome(seed: int, kind: str) -> tuple[str, bool]:
