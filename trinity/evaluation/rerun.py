@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
@@ -28,17 +28,22 @@ class RecordedCall(NamedTuple):
 
 
 class Recording:
-    """The answered calls of one stage, by episode."""
+    """The answered calls of some episodes of one stage."""
 
-    def __init__(self, ledger: Reader) -> None:
+    def __init__(self, ledger: Reader, episodes: Set[str]) -> None:
+        """`episodes` are their addresses. A stage may hold far more than would fit in memory."""
+
+        def read(kind: str, key: str) -> dict[str, Any]:
+            payloads = ledger.payloads(kind) if episodes else ()
+            return {each["address"]: each[key] for each in payloads if episode_of(each["address"]) in episodes}
+
         self._text = cache(lambda name: ledger.artifact(name).decode())
-        shapes = {each["address"]: each["request"] for each in ledger.payloads("call")}
-        answers = {each["address"]: each["problem"] for each in ledger.payloads("rejected")}
-        answers |= {each["address"]: each["reply"] for each in ledger.payloads("reply")}
-        self.calls: dict[str, dict[str, RecordedCall]] = defaultdict(dict)
-        for address, answer in answers.items():
-            if (episode := episode_of(address)) and "/probe=" not in address:
-                self.calls[episode][address] = RecordedCall(shapes[address], answer)
+        #: By the addresses of the episode and of the call.
+        self.calls: dict[str | None, dict[str, RecordedCall]] = defaultdict(dict)
+        shapes = read("call", "request")
+        for address, answer in (read("rejected", "problem") | read("reply", "reply")).items():
+            if "/probe=" not in address:
+                self.calls[episode_of(address)][address] = RecordedCall(shapes[address], answer)
 
     def parts_of(self, call: RecordedCall) -> dict[str, str]:
         """A recorded request's parts, named as `parts_of` names those of a new one."""

@@ -81,8 +81,8 @@ class TfIdfIndex:
         return np.bincount(self._places[postings], products, self._size).astype(float).round(4)
 
     def _unit_vector(self, terms: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        weights: np.ndarray = (1 + np.log(counts)) * self._rarity[terms]
-        return weights / np.linalg.norm(weights)
+        weights = (1 + np.log(counts)) * self._rarity[terms]
+        return np.asarray(weights / np.linalg.norm(weights))
 
 
 _indexes: dict[str, TfIdfIndex] = {}

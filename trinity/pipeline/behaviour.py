@@ -5,8 +5,11 @@ episodes once more, on the recorded replies. That calls no model.
 """
 
 import asyncio
+import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from trinity.config.plan import Plan
 from trinity.config.project import Project
@@ -35,7 +38,7 @@ from trinity.stages.train.results import Training
 
 #: An episode that differs is played up to this often, to learn what varies without any edit.
 _MOST_PLAYS = 4
-#: Exploration shows whether training was for another agent, and this many of its episodes are enough for that.
+#: Exploration shows whether training was for another agent, and this many episodes of a task are enough for that.
 _MOST_EXPLORED = 20
 
 #: By a call's address and a part's name: the text as it was, and as it is now.
@@ -51,9 +54,10 @@ async def changed_stage(host: Host, found: Mapping[str, Inspection], names: Sequ
         return None  # What a team was asked is not on record, only what its members were.
     for name in (name for name in ("explore", *runs.TESTS) if name in names and name in found):
         with reading(found[name].folder) as ledger:
-            episodes = [*_recorded(host.project, ledger, found)]
-            check = _Check(host, Recording(ledger), is_test=name in runs.TESTS)
-            if change := await check.first_change(episodes if check.is_test else episodes[:_MOST_EXPLORED]):
+            is_test = name in runs.TESTS
+            episodes = [*_recorded(host.project, ledger, found, math.inf if is_test else _MOST_EXPLORED)]
+            recording = Recording(ledger, {each.episode.address for each in episodes})
+            if change := await _Check(host, recording, is_test).first_change(episodes):
                 return name, change
     return None
 
@@ -65,8 +69,8 @@ class _Recorded:
     spec: EpisodeSpec
 
 
-def _recorded(project: Project, ledger: Reader, found: Mapping[str, Inspection]) -> Iterator[_Recorded]:
-    """The stage's scored episodes that were played bare, as today or as trained."""
+def _recorded(project: Project, ledger: Reader, found: Mapping[str, Inspection], most: float) -> Iterator[_Recorded]:
+    """The stage's scored episodes that were played bare, as today or as trained, up to `most` of each task."""
     specs = {task.id: (task, None) for task in project.tasks} | {
         each.task_id: (variant_of(project, each), each.model_call_budget)
         for payload in ledger.payloads("plan")
@@ -75,7 +79,11 @@ def _recorded(project: Project, ledger: Reader, found: Mapping[str, Inspection])
     }
     skills = {"", *(each["text"] for each in ledger.payloads("skill"))}
     harnesses = {each.id: each for harness in _candidates(project, found) for each in map(harness.with_skill, skills)}
-    for payload in {each["address"]: each for each in ledger.payloads("episode")}.values():
+    latest: dict[str, dict[str, Any]] = defaultdict(dict)
+    for payload in ledger.payloads("episode"):
+        if len(own := latest[payload["task"]]) < most or payload["address"] in own:
+            own[payload["address"]] = payload
+    for payload in (payload for own in latest.values() for payload in own.values()):
         episode, (task, call_budget) = Episode.model_validate(payload), specs.get(payload["task"], (None, None))
         is_main = episode.harness in harnesses and "/arm=" not in episode.address and "/skill=" not in episode.address
         if task and task.replayable and episode.scored and is_main:
