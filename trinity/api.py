@@ -25,7 +25,7 @@ from trinity.deploy.clients import ModelChoice, config_of
 from trinity.evaluation.statistics import Verdict
 from trinity.harness.export import FILE_NAME
 from trinity.harness.module import Harness
-from trinity.ledger.seals import HEAD_FILE
+from trinity.ledger.seals import read_head
 from trinity.models.function import FunctionModel
 from trinity.pipeline.exports import RunExport, run_export
 from trinity.pipeline.run import open_run, run_pending
@@ -68,8 +68,8 @@ class Optimized:
     def run(self) -> Path:
         """The folder that holds this run. A later call with the same `out` may have moved it into an `earlier-N`."""
         folders = [self._out, *sorted(self._out.glob("earlier-*"))]
-        heads = ((folder, folder / "route" / HEAD_FILE) for folder in folders)
-        return next((folder for folder, head in heads if head.is_file() and self._head in head.read_text()), self._out)
+        heads = ((folder, read_head(folder / "route")) for folder in folders)
+        return next((folder for folder, head in heads if head and head.hash == self._head), self._out)
 
     def export(self, folder: str | os.PathLike[str], *, force: bool = False) -> Path:
         """Write the harness into a new folder, for `trinity.load` and `trinity proxy`, unless it is already there.
