@@ -15,7 +15,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline, make_union
 from sklearn.svm import LinearSVC
 
-from trinity.evaluation.statistics import gain, interval
+from trinity.core.statistics import gain, interval
 
 CLASSIFIERS = {
     "nearest row": KNeighborsClassifier(1, metric="cosine"),

@@ -22,7 +22,7 @@ from trinity.core.data import sha256
 from trinity.core.errors import LimitReached
 from trinity.ledger.chain import FILE_NAME
 from trinity.ledger.writer import Writer
-from trinity.pipeline.run import mark_head
+from trinity.stages.pipeline.run import mark_head
 
 #: A call, its reply and its prompt for each step, and the episode.
 EVENTS_AN_EPISODE = 3 * STEPS + 1

@@ -1,6 +1,6 @@
 """Progress for benchmarks that run several projects in one terminal."""
 
-from trinity.runtime.progress import Progress
+from trinity.core.progress import Progress
 
 
 class Printed(Progress):

@@ -17,7 +17,7 @@ from trinity.config.loading import load_project
 from trinity.config.section import Section
 from trinity.harness.catalogue import starters
 from trinity.harness.export import write_export
-from trinity.pipeline.exports import export_of
+from trinity.stages.pipeline.exports import export_of
 from trinity.testing import check_project
 
 ROOT = Path(__file__).parents[1]

@@ -14,7 +14,7 @@ from tests.support.server import follower
 from tests.support.teams import pool, write_team_project
 from trinity.cli.app import app
 from trinity.harness.export import write_export
-from trinity.pipeline.exports import export_of
+from trinity.stages.pipeline.exports import export_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*/README.md"))]

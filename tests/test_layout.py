@@ -24,10 +24,6 @@ def test_a_type_name_means_one_thing():
     assert len(homes) > 300 and {name: files for name, files in homes.items() if len(files) > 1} == {}
 
 
-def test_stages_holds_only_stages():
-    assert [file.name for file in (PACKAGE / "stages").glob("*.py")] == ["__init__.py"]
-
-
 def test_a_team_and_its_training_have_no_file_name_in_common():
     at_work, in_training = ({file.name for file in (PACKAGE / name).glob("*.py")} for name in ("teams", "stages/team"))
     assert at_work & in_training == {"__init__.py"}

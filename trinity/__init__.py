@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from trinity.api import optimize
     from trinity.core.driver import Axis, Driver, Observation, Receipt, Route, Session
     from trinity.core.errors import TrinityError
-    from trinity.deploy.trained import load
     from trinity.harness.module import Harness
+    from trinity.harness.trained import load
 
 __version__ = "0.3.0"
 __all__ = [
@@ -28,7 +28,7 @@ __all__ = [
 ]
 _HOMES = {
     "TrinityError": "trinity.core.errors",
-    "load": "trinity.deploy.trained",
+    "load": "trinity.harness.trained",
     "Harness": "trinity.harness.module",
     "optimize": "trinity.api",
 }

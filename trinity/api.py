@@ -20,16 +20,13 @@ from trinity.config.task import Task
 from trinity.core.background import Background
 from trinity.core.data import JsonObject, digest, readable
 from trinity.core.errors import BadInput, Interrupted
+from trinity.core.statistics import Verdict
 from trinity.core.text import printable
-from trinity.deploy.clients import ModelChoice, config_of
-from trinity.evaluation.statistics import Verdict
+from trinity.harness.clients import ModelChoice, config_of
 from trinity.harness.export import FILE_NAME
 from trinity.harness.module import Harness
 from trinity.ledger.seals import read_head
 from trinity.models.function import FunctionModel
-from trinity.pipeline.exports import RunExport, run_export
-from trinity.pipeline.run import open_run, run_pending
-from trinity.pipeline.stages import WHOLE_RUN
 from trinity.reports import words
 from trinity.reports.diagnosis.diagnosis import diagnose
 from trinity.reports.episode_cost import episode_costs
@@ -37,6 +34,9 @@ from trinity.reports.metrics import measure_sources
 from trinity.reports.progress import ProgressDisplay
 from trinity.reports.sources import opened
 from trinity.runtime.host import Host, open_host
+from trinity.stages.pipeline.exports import RunExport, run_export
+from trinity.stages.pipeline.run import open_run, run_pending
+from trinity.stages.pipeline.stages import WHOLE_RUN
 
 _TASK = "agent"
 _FIXED = ("seed", "models", "roles", "tasks", "given", "discover", "dask", "team")

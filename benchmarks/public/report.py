@@ -19,9 +19,9 @@ from benchmarks.public.plan import (
     Plan,
 )
 from benchmarks.public.team import ROUTER, WHOLE, TeamPoint, team_points
+from trinity.ledger.scores import Score, score_of
 from trinity.reports.team_tables import price
 from trinity.reports.words import percent, points, span
-from trinity.stages.route.scores import Score, score_of
 
 #: By arm and share of the budget, one point for each task.
 Results = dict[tuple[str, float | None], list[Point]]

@@ -14,9 +14,9 @@ from benchmarks.public.store import read_points
 from trinity.config.loading import project_from
 from trinity.core.data import Record
 from trinity.core.files import write_whole
-from trinity.pipeline.run import open_run, run_pending
+from trinity.ledger.records.teams import Outcome
 from trinity.runtime.host import open_host
-from trinity.stages.team.episodes import Outcome
+from trinity.stages.pipeline.run import open_run, run_pending
 
 ROUTER, WHOLE = "routing only", "all three parts"
 _STAGES = ("discover", "profile", "coordinator")

@@ -20,9 +20,9 @@ from trinity.harness.export import read_export, write_export
 from trinity.harness.module import Harness
 from trinity.ledger import query
 from trinity.ledger.run import stages_in, verified
-from trinity.pipeline.exports import export_of
-from trinity.pipeline.run import open_run, run_pending
 from trinity.runtime.host import open_host
+from trinity.stages.pipeline.exports import export_of
+from trinity.stages.pipeline.run import open_run, run_pending
 
 _STAGES = ("discover", "explore", "analyse", "train")
 _FOLDERS = {HALF: "half", FULL: "full"}

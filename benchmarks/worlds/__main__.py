@@ -23,14 +23,14 @@ from benchmarks.worlds.families import FAMILIES, TEXT_ACTOR, write_project
 from trinity.config.loading import load_project
 from trinity.core.data import digest
 from trinity.core.model import Usage
-from trinity.evaluation.statistics import gain, interval
+from trinity.core.statistics import gain, interval
 from trinity.ledger import query
 from trinity.models import documents
 from trinity.models.mailbox import MailboxModel
 from trinity.models.providers import open_model
-from trinity.pipeline.run import open_run, run_pending
-from trinity.pipeline.stages import WHOLE_RUN
 from trinity.runtime.host import open_host
+from trinity.stages.pipeline.run import open_run, run_pending
+from trinity.stages.pipeline.stages import WHOLE_RUN
 
 TRAINING, ARMS = WHOLE_RUN[:4], ("worlds", "none")
 #: What an image is taken to cost an author.

@@ -14,9 +14,9 @@ from tests.support.processes import marked, wait_until
 from tests.support.projects import command, rows, run, write_project
 from trinity.adapters.builtin import gym, program
 from trinity.core.errors import TrinityError
+from trinity.core.progress import Progress
 from trinity.ledger.run import verified
-from trinity.pipeline.replay import replay
-from trinity.runtime.progress import Progress
+from trinity.stages.pipeline.replay import replay
 from trinity.testing import check_project
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

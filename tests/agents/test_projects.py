@@ -16,10 +16,10 @@ from tests.support.shop_model import CASES, RULE
 from trinity.adapters.builtin.cases import read_cases
 from trinity.cli.proxy import serve_export
 from trinity.core.errors import BadInput, TrinityError
+from trinity.core.progress import Progress
 from trinity.ledger.run import verified
-from trinity.pipeline.replay import replay
 from trinity.reports.metrics import measure
-from trinity.runtime.progress import Progress
+from trinity.stages.pipeline.replay import replay
 
 OWN = f"""
 import json, os, random, time

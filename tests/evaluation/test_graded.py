@@ -9,13 +9,13 @@ import pytest
 from tests.support.projects import PLAIN_DRIVER, TASKS, Heard, rows, run, write_project
 from tests.support.server import follower, last_text
 from trinity.core.errors import BadInput, Outage
+from trinity.core.progress import Progress
 from trinity.ledger.run import verified
-from trinity.pipeline.replay import replay
 from trinity.reports.markdown import documents_of
 from trinity.reports.metrics import measure
 from trinity.reports.page.page import page_of
 from trinity.reports.spreadsheet import as_csv
-from trinity.runtime.progress import Progress
+from trinity.stages.pipeline.replay import replay
 
 
 def never_right_alone(body):

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.sampling import FAULTS, GRADED, RATES, coverage, false_claims, graded_coverage
-from trinity.evaluation import statistics
-from trinity.evaluation.statistics import gain, holm, interval, p_value, verdict
+from trinity.core import statistics
+from trinity.core.statistics import gain, holm, interval, p_value, verdict
 
 
 def tally(pairs, better, worse):

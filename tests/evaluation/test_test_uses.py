@@ -7,8 +7,8 @@ import pytest
 
 from tests.support.projects import rows, run, write_project
 from trinity.config.plan import load_plan
-from trinity.pipeline.exports import export_of
 from trinity.reports.metrics import measure
+from trinity.stages.pipeline.exports import export_of
 
 
 @pytest.fixture

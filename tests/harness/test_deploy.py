@@ -16,8 +16,8 @@ from tests.support.projects import TASKS, rows, run, write_project
 from tests.support.server import follower, last_text, nonsense
 from trinity.core.errors import BadInput
 from trinity.harness.export import read_export, write_export
-from trinity.pipeline.exports import export_of
 from trinity.reports.metrics import measure
+from trinity.stages.pipeline.exports import export_of
 
 NUMBER = {"type": "integer"}
 

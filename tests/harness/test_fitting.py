@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import pytest
 
 from trinity import Harness, Observation
-from trinity.evaluation.dry_run import DryRun
 from trinity.harness.endpoint.cells import BorrowedCell, CellLender
 from trinity.harness.examples import ExampleBank, SolvedCase
 from trinity.harness.module import Module
 from trinity.harness.runner import ModuleFault, Runner, running
+from trinity.runtime.dry_run import DryRun
 from trinity.sandbox.workers import Workers
 
 BANK = ExampleBank(cases=[SolvedCase(case=f"c{n}", text=f"case {n}", answer=n) for n in range(40)])

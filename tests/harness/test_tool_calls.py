@@ -10,11 +10,11 @@ from tests.support.author import Author, example, module
 from tests.support.projects import rows, run, write_project
 from tests.support.server import calling
 from trinity.core.messages import Image, Message, ProviderBlock, Text, ToolCall, ToolResult
+from trinity.core.progress import Progress
 from trinity.harness.export import write_export
 from trinity.ledger.run import verified
-from trinity.pipeline.exports import export_of
-from trinity.pipeline.replay import replay
-from trinity.runtime.progress import Progress
+from trinity.stages.pipeline.exports import export_of
+from trinity.stages.pipeline.replay import replay
 
 TOOLS = [{"name": "put", "input_schema": {"type": "object", "properties": {"n": {"type": "integer"}}}}]
 #: Written for one call a step. It is won by putting 1, 2 and 3, and then saying "Done.".

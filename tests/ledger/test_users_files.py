@@ -22,9 +22,9 @@ from trinity.core.files import write_whole
 from trinity.ledger import run as runs
 from trinity.ledger.verify import inspect
 from trinity.ledger.writer import Writer
-from trinity.pipeline import controls
-from trinity.pipeline.stages import WHOLE_RUN
 from trinity.reports.metrics import measure
+from trinity.stages.pipeline import controls
+from trinity.stages.pipeline.stages import WHOLE_RUN
 
 #: In every kind of place that Trinity writes to, and under names like its own.
 MINE = (

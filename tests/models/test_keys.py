@@ -11,7 +11,7 @@ from trinity.config.presets import api_key
 from trinity.core.errors import TrinityError
 from trinity.core.messages import Message
 from trinity.core.model import Request
-from trinity.deploy.clients import open_client
+from trinity.harness.clients import open_client
 
 VARIABLES = [
     *("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "TRINITY_API_KEY", "DEEPSEEK_API_KEY"),

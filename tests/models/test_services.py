@@ -23,7 +23,7 @@ from trinity.core.errors import Outage, TrinityError
 from trinity.core.messages import Message
 from trinity.core.model import Request
 from trinity.core.schemas import object_of
-from trinity.deploy.clients import open_client
+from trinity.harness.clients import open_client
 from trinity.reports.metrics import measure
 
 #: A picture, then a tool's result, and then other tools.

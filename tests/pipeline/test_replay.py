@@ -8,9 +8,9 @@ import pytest
 from tests.support.author import Author, coding_project
 from tests.support.projects import rows, run
 from trinity.core.errors import TrinityError
+from trinity.core.progress import Progress
 from trinity.ledger.run import verified
-from trinity.pipeline.replay import replay
-from trinity.runtime.progress import Progress
+from trinity.stages.pipeline.replay import replay
 
 
 @pytest.fixture

@@ -17,10 +17,10 @@ from tests.support.projects import rows, run
 from trinity.cli.ledgers import print_query
 from trinity.harness.export import read_export
 from trinity.ledger.run import verified
-from trinity.pipeline.exports import export_of
-from trinity.pipeline.run import output_of
 from trinity.reports.metrics import measure
 from trinity.reports.page.page import page_of
+from trinity.stages.pipeline.exports import export_of
+from trinity.stages.pipeline.run import output_of
 
 RUNS = ["sealed", "stopped", "teams"]
 SEARCHES = ["search-sealed", "search-stopped", "search-edited", "search-edited/earlier-1", "own/sealed", "own/stopped"]

@@ -10,9 +10,9 @@ from trinity.config.prices import bill
 from trinity.core.messages import Message
 from trinity.core.model import ProviderError, Request, Usage
 from trinity.models.transport import reply_in
+from trinity.models.wire.events import write_events
+from trinity.models.wire.protocols import DIALECTS
 from trinity.runtime.prices import worst_cost
-from trinity.wire.events import write_events
-from trinity.wire.protocols import DIALECTS
 
 SONNET, GPT = "anthropic:claude-sonnet-4-6", "openai:gpt-5"
 USER = [{"role": "user", "content": "Hello."}]

@@ -8,10 +8,10 @@ from tests.support.server import INPUT_TOKENS, OUTPUT_TOKENS, Raw, completion, f
 from trinity.config.loading import load_project
 from trinity.core.errors import BadInput, LimitReached
 from trinity.ledger.run import verified
-from trinity.pipeline.preflight import author_reservations
 from trinity.reports.metrics import measure
 from trinity.runtime.budget import Budget
 from trinity.runtime.spending import Spend, SpendHistory
+from trinity.stages.pipeline.preflight import author_reservations
 
 CALL_USD = (INPUT_TOKENS * 1 + OUTPUT_TOKENS * 5) / 1e6
 

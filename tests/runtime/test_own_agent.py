@@ -14,14 +14,14 @@ from trinity.config.task import AgentConfig
 from trinity.core.errors import BadInput, LimitReached
 from trinity.core.messages import Message
 from trinity.core.model import Reply, Request, Turn
+from trinity.core.progress import Progress
 from trinity.core.schemas import object_of, violation
 from trinity.core.tools import tools_in, with_tools
 from trinity.harness.actor import Actor
 from trinity.harness.export import write_export
 from trinity.ledger.run import verified
-from trinity.pipeline.exports import export_of
-from trinity.pipeline.replay import replay
-from trinity.runtime.progress import Progress
+from trinity.stages.pipeline.exports import export_of
+from trinity.stages.pipeline.replay import replay
 
 EXPLORE = ["discover", "explore"]
 SHOP = Path(__file__).parents[2] / "examples/support"

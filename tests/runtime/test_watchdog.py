@@ -10,10 +10,10 @@ from tests.support.author import Author, coding_project
 from tests.support.projects import RESULTS, rows, run, write_project
 from tests.support.server import Raw, Refusal, completion, follower, schema_of
 from trinity.core.errors import BadInput, TrinityError
+from trinity.core.progress import Progress
 from trinity.ledger.run import stages_in, verified
-from trinity.pipeline.replay import replay
 from trinity.reports.metrics import measure
-from trinity.runtime.progress import Progress
+from trinity.stages.pipeline.replay import replay
 
 REFUSAL = json.dumps({"choices": [{"message": {"content": None, "refusal": "Not with this policy."}}]})
 

@@ -8,8 +8,8 @@ import pytest
 
 from tests.support.site import Site
 from trinity.config.discover import Discover
-from trinity.search.backend import Unreadable
-from trinity.search.fetch import Fetcher, is_public
+from trinity.stages.discover.search.backend import Unreadable
+from trinity.stages.discover.search.fetch import Fetcher, is_public
 
 
 def fetch(site, *urls, **settings):

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trinity.search.passages import Index, joined, passages_of
-from trinity.search.quotes import locate
+from trinity.stages.discover.search.passages import Index, joined, passages_of
+from trinity.stages.discover.search.quotes import locate
 
 
 @pytest.mark.parametrize(

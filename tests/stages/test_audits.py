@@ -12,10 +12,10 @@ from trinity.adapters.coded import CodedWorld
 from trinity.adapters.environment import Environments
 from trinity.config.task import Task
 from trinity.core.tools import with_tools
+from trinity.ledger.records.worlds import Play, RouteStep
 from trinity.sandbox.workers import Workers
 from trinity.stages.train.worlds.audits import Auditor, audit_tools
 from trinity.stages.train.worlds.designs import Design
-from trinity.stages.train.worlds.plays import Play, RouteStep
 
 CORRIDOR = """
 import random

@@ -10,9 +10,9 @@ from PIL import Image
 from tests.support.author import AXIS, DOTS, WORLD, Author, coding_project, example, in_turn, module, world
 from tests.support.projects import DRIVER, PLAIN_DRIVER, TASKS, rows, run, trinity
 from tests.support.server import nonsense
-from trinity.pipeline.stages import WHOLE_RUN
 from trinity.reports.metrics import measure
 from trinity.runtime.watchdog import Halted
+from trinity.stages.pipeline.stages import WHOLE_RUN
 
 TRAIN = WHOLE_RUN[:4]
 ALWAYS_WON = WORLD.replace("action == state", "True")

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trinity.adapters.worlds import Case
-from trinity.evaluation.evidence import Evidence
-from trinity.evaluation.splits import Splitter
 from trinity.harness.agent import Decision
-from trinity.runtime.episode import Episode, Seen, Step
+from trinity.ledger.records.episodes import Episode, Seen, Step
 from trinity.stages.analyse.tree import build_tree
+from trinity.stages.discover.splits import Splitter
+from trinity.stages.evidence import Evidence
 from trinity.stages.train.search.gate import SequentialTest
 
 states = st.lists(st.integers(0, 30), max_size=60)

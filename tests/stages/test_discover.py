@@ -14,15 +14,15 @@ from trinity.cli.library import export_library, print_status, write_scaffold
 from trinity.config.loading import load_project
 from trinity.core.data import sha256
 from trinity.core.errors import BadInput, LimitReached
+from trinity.core.progress import Progress
 from trinity.ledger.reader import reading
+from trinity.ledger.records.discovery import standing_of
 from trinity.ledger.run import verified
-from trinity.pipeline import controls
-from trinity.pipeline.exports import export_of
-from trinity.pipeline.replay import replay
 from trinity.reports.metrics import measure
 from trinity.runtime.host import open_host
-from trinity.runtime.progress import Progress
-from trinity.stages.discover.standing import standing_of
+from trinity.stages.pipeline import controls
+from trinity.stages.pipeline.exports import export_of
+from trinity.stages.pipeline.replay import replay
 
 SEARCH = ["discover"]
 

@@ -24,8 +24,8 @@ from tests.support.author import (
 from tests.support.projects import TASKS, rows, run, trinity
 from tests.support.server import schema_of
 from trinity.core.errors import LimitReached
-from trinity.pipeline.stages import WHOLE_RUN
 from trinity.reports.metrics import measure
+from trinity.stages.pipeline.stages import WHOLE_RUN
 
 TRAIN = WHOLE_RUN[:4]
 BEGIN = "def run(inputs, carry):\n"

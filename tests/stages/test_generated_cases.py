@@ -19,13 +19,13 @@ from tests.support.reader import Reader, draft, move, search_project
 from tests.support.server import ModelServer, follower, last_text, schema_of
 from trinity.cli.report import print_metrics
 from trinity.core.errors import LimitReached
+from trinity.core.progress import Progress
 from trinity.ledger.run import verified
-from trinity.pipeline.exports import export_of
-from trinity.pipeline.replay import replay
-from trinity.pipeline.stages import WHOLE_RUN
 from trinity.reports.metrics import measure
 from trinity.reports.page.page import page_of
-from trinity.runtime.progress import Progress
+from trinity.stages.pipeline.exports import export_of
+from trinity.stages.pipeline.replay import replay
+from trinity.stages.pipeline.stages import WHOLE_RUN
 
 TRAINING = WHOLE_RUN[:4]
 SUM = re.compile(r"(\d+) (?:\+|plus) (\d+)")

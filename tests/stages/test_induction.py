@@ -2,8 +2,8 @@ import json
 
 from tests.support.author import Author, coding_project, in_turn
 from tests.support.projects import TASKS, rows, run
-from trinity.pipeline.stages import WHOLE_RUN
 from trinity.reports.metrics import measure
+from trinity.stages.pipeline.stages import WHOLE_RUN
 
 
 def catalogue(*names):

@@ -17,12 +17,12 @@ from tests.support.server import ModelServer, follower, last_text, schema_of
 from trinity.adapters.guesses import STAND_IN
 from trinity.cli.report import print_metrics
 from trinity.core.errors import BadInput, LimitReached
-from trinity.evaluation.statistics import cases_needed
+from trinity.core.statistics import cases_needed
 from trinity.harness.export import write_export
-from trinity.pipeline.exports import export_of
-from trinity.pipeline.stages import WHOLE_RUN
 from trinity.reports.metrics import measure
 from trinity.reports.page.page import page_of
+from trinity.stages.pipeline.exports import export_of
+from trinity.stages.pipeline.stages import WHOLE_RUN
 
 TRAINING = WHOLE_RUN[:4]
 #: It is right only where the first term is even.

@@ -13,15 +13,15 @@ from tests.support.server import ModelServer, Refusal, last_text, schema_of
 from tests.support.teams import DRIVER, TASKS, models, pool, word_counts_as_states, write_team_project
 from trinity.config.loading import load_project
 from trinity.core.errors import BadInput, LimitReached
+from trinity.core.progress import Progress
 from trinity.harness.export import write_export
 from trinity.ledger.run import verified
-from trinity.pipeline.exports import export_of
-from trinity.pipeline.replay import replay
 from trinity.reports.markdown import documents_of
 from trinity.reports.metrics import measure
 from trinity.reports.page.page import page_of
 from trinity.reports.spreadsheet import as_csv
-from trinity.runtime.progress import Progress
+from trinity.stages.pipeline.exports import export_of
+from trinity.stages.pipeline.replay import replay
 
 PROFILE = ["discover", "profile"]
 COORDINATOR = {"turns": 3, "generations": 25, "population": 16, "directions": 4}

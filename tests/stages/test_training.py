@@ -6,8 +6,8 @@ import pytest
 from tests.support.projects import DRIVER, TASKS, rows, run, write_project
 from tests.support.server import follower, last_text, schema_of
 from trinity.core.errors import LimitReached
-from trinity.pipeline.stages import WHOLE_RUN
 from trinity.reports.metrics import measure
+from trinity.stages.pipeline.stages import WHOLE_RUN
 
 TRAIN = WHOLE_RUN[:4]
 AXES = '[Axis(name="top", levels=[2, 8, 50])]'

@@ -11,8 +11,8 @@ from trinity import Observation, Receipt
 from trinity.config.project import Project
 from trinity.core.data import digest
 from trinity.core.model import Reply
+from trinity.core.progress import Progress
 from trinity.runtime.host import Host
-from trinity.runtime.progress import Progress
 
 #: How a candidate does on generated cases: as on new real ones, as an unrelated agent does, the other way round, or
 #: always the same. The reviewer can win no "refused" case.

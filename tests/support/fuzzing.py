@@ -45,10 +45,10 @@ from trinity.ledger.run import verified
 from trinity.models.anthropic import AnthropicModel
 from trinity.models.command import CommandModel
 from trinity.models.transport import reply_in
-from trinity.pipeline.exports import export_of
+from trinity.models.wire.chat import CHAT
 from trinity.sandbox.workers import WorkerCell
 from trinity.stages.discover.exports import DatedHandoff, run_behind
-from trinity.wire.chat import CHAT
+from trinity.stages.pipeline.exports import export_of
 
 CPU_SECONDS, MEMORY_BYTES = 10, 1 << 30
 _VALUES = [None, True, 0, -1, 1.5, 10**400, 1e308, "", "\0", "\ud800", "../x", "{{7*7}}", "a" * 100_000, [], {}, [[]]]

@@ -6,9 +6,9 @@ import json
 from tests.support.author import ADDER, in_turn, prompt_of
 from tests.support.projects import PLAIN_DRIVER, TASKS, write_project
 from tests.support.server import follower, schema_of
+from trinity.core.progress import Progress
 from trinity.ledger.run import verified
-from trinity.pipeline.replay import replay
-from trinity.runtime.progress import Progress
+from trinity.stages.pipeline.replay import replay
 
 #: The quiz, with a reference answer for every case.
 ANSWERED = PLAIN_DRIVER.replace(

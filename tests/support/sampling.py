@@ -3,7 +3,7 @@
 import random
 from statistics import fmean
 
-from trinity.stages.route.scores import score_of
+from trinity.ledger.scores import score_of
 
 #: Success without training and with it. None draws both anew for each task.
 RATES = [(0.5, 0.5), (0.3, 0.7), (0.1, 0.2), (0.1, 0.9), (0.9, 0.95), None]

@@ -5,13 +5,13 @@ import asyncio
 from tests.support.simulation import Coins, Memory
 from trinity.adapters.worlds import Case
 from trinity.config.project import Project
-from trinity.pipeline.stages import STAGES
+from trinity.core.progress import Progress
 from trinity.runtime.artifacts import Artifacts
 from trinity.runtime.budget import Budget
 from trinity.runtime.context import Context
 from trinity.runtime.host import Host
-from trinity.runtime.progress import Progress
 from trinity.runtime.spending import SpendHistory
+from trinity.stages.pipeline.stages import STAGES
 
 STEP = {"observation": {"text": "", "images": [], "data": None}, "action_schema": {}, "decision": {}}
 

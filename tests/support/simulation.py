@@ -14,15 +14,15 @@ from trinity.adapters.guesses import example_of
 from trinity.adapters.worlds import Case
 from trinity.config.project import Project
 from trinity.core.model import Reply
-from trinity.pipeline.stages import STAGES, WHOLE_RUN
+from trinity.core.progress import Progress
+from trinity.ledger.scores import main_comparison
 from trinity.runtime.artifacts import Artifacts
 from trinity.runtime.budget import Budget
 from trinity.runtime.context import Context
 from trinity.runtime.host import Host
 from trinity.runtime.journal import Journal
-from trinity.runtime.progress import Progress
 from trinity.runtime.spending import SpendHistory
-from trinity.stages.route.scores import main_comparison
+from trinity.stages.pipeline.stages import STAGES, WHOLE_RUN
 from trinity.stages.train.search.paper import Aborted
 
 BASE_RATE, PLANTED = 0.5, "Planted."

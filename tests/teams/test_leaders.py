@@ -11,10 +11,10 @@ from trinity.config.saved_team import Roster, SavedConductor, Seat
 from trinity.core.errors import TechnicalFailure
 from trinity.core.messages import Message
 from trinity.core.model import Reply, Request, Usage
-from trinity.teams.conductor import conduct
-from trinity.teams.coordinator import Move, coordinate
-from trinity.teams.crew import Crew, answer
-from trinity.teams.plain import majority
+from trinity.harness.teams.conductor import conduct
+from trinity.harness.teams.coordinator import Move, coordinate
+from trinity.harness.teams.crew import Crew, answer
+from trinity.harness.teams.plain import majority
 
 USAGE = Usage(input_tokens=10, output_tokens=1)
 

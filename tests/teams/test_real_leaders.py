@@ -15,10 +15,10 @@ from trinity.config.saved_team import read_team
 from trinity.config.team import SMALLEST_MODEL, Grpo
 from trinity.core.messages import Message
 from trinity.core.model import Request
+from trinity.harness.teams.head import CoordinatorHead
 from trinity.models.local import weights
 from trinity.models.local.states import HiddenStates
 from trinity.reports.metrics import measure
-from trinity.teams.head import CoordinatorHead
 
 
 @pytest.fixture(scope="module")

@@ -14,10 +14,10 @@ from trinity.core.errors import BadInput
 from trinity.core.messages import Image, Part, ProviderBlock, Text, ToolCall, ToolResult
 from trinity.core.text import explain
 from trinity.core.tools import action_of_call
-from trinity.wire.chat import CHAT
-from trinity.wire.dialect import MISSHAPEN, THINKING_TYPES
-from trinity.wire.messages import MESSAGES
-from trinity.wire.responses import RESPONSES
+from trinity.models.wire.chat import CHAT
+from trinity.models.wire.dialect import MISSHAPEN, THINKING_TYPES
+from trinity.models.wire.messages import MESSAGES
+from trinity.models.wire.responses import RESPONSES
 
 MAX_BYTES = 100_000_000
 _OUTCOMES = dict.fromkeys(("true", "1", "1.0", "won", "success", "pass", "passed", "resolved"), True)

@@ -16,11 +16,11 @@ from trinity.core.files import MAX_TYPED_BYTES
 from trinity.core.model import Reply, Request
 from trinity.core.schemas import require_schema
 from trinity.core.text import printable
-from trinity.deploy.clients import TeamClient
 from trinity.harness.agent import ActorTraits, Agent, Decision
+from trinity.harness.clients import TeamClient
 from trinity.harness.module import Harness
 from trinity.harness.runner import Runner
-from trinity.teams.crew import Contribution
+from trinity.harness.teams.crew import Contribution
 
 
 def ask_team(kind: str, path: Path, question: str, schema: str, project: Path | None, *, as_json: bool) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from trinity.config.loading import load_project
 from trinity.core.errors import TrinityError
 from trinity.core.text import printable
-from trinity.pipeline.check import Report, examine
+from trinity.stages.pipeline.check import Report, examine
 
 
 def check_drivers(path: Path) -> None:

@@ -11,10 +11,10 @@ from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput
 from trinity.core.text import printable
 from trinity.flows.launch import Launch
-from trinity.pipeline import controls
-from trinity.pipeline.connection import test_connection
 from trinity.reports.progress import ProgressDisplay
 from trinity.runtime.host import open_host
+from trinity.stages.pipeline import controls
+from trinity.stages.pipeline.connection import test_connection
 
 
 def search_for_tasks(path: Path, out: Path, source: Path | None, *, new: bool) -> None:

@@ -20,16 +20,16 @@ from trinity.core.text import printable
 from trinity.flows.launch import require_dask
 from trinity.models.http import require_reachable
 from trinity.models.providers import require_usable
-from trinity.pipeline.check import examine
-from trinity.pipeline.estimate import opening_tokens
-from trinity.pipeline.preflight import cap_warning, require_room_for_an_author
-from trinity.pipeline.settings import fingerprints
-from trinity.pipeline.trial import try_live
 from trinity.reports.progress import ProgressDisplay
 from trinity.runtime.host import open_host
 from trinity.sandbox.workers import Workers
-from trinity.search.folder import documents_in
+from trinity.stages.discover.search.folder import documents_in
 from trinity.stages.discover.stage import offers_of
+from trinity.stages.pipeline.check import examine
+from trinity.stages.pipeline.estimate import opening_tokens
+from trinity.stages.pipeline.preflight import cap_warning, require_room_for_an_author
+from trinity.stages.pipeline.settings import fingerprints
+from trinity.stages.pipeline.trial import try_live
 from trinity.stages.team.pool import roster_of
 
 

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 
 from trinity.cli.text import print_table
 from trinity.config.project import Project
+from trinity.core.statistics import cases_needed, detectable_gain
 from trinity.core.text import counted, printable
-from trinity.evaluation.statistics import cases_needed, detectable_gain
-from trinity.pipeline.estimate import estimate
-from trinity.pipeline.forecast import OPEN_BUDGET, plans_by_cap
-from trinity.pipeline.trial import Trial
 from trinity.reports.words import dollars
+from trinity.stages.pipeline.estimate import estimate
+from trinity.stages.pipeline.forecast import OPEN_BUDGET, plans_by_cap
+from trinity.stages.pipeline.trial import Trial
 
 _GAINS, _TRIALS = (2, 5, 10, 20), (1, 3, 10)
 

@@ -10,16 +10,16 @@ from trinity.cli.library import print_status
 from trinity.cli.report import print_metrics
 from trinity.config.loading import load_project
 from trinity.core.errors import BadInput
+from trinity.core.progress import Progress
 from trinity.core.text import printable
 from trinity.flows.interrupts import Stopper
 from trinity.flows.launch import TEAM_STAGES, Launch
 from trinity.flows.server import Server, ServerLost, prefect_server
 from trinity.ledger import run as runs
-from trinity.pipeline.prepare import prepare
 from trinity.reports.progress import ProgressDisplay
 from trinity.runtime.host import open_host
-from trinity.runtime.progress import Progress
 from trinity.stages.discover.exports import run_behind
+from trinity.stages.pipeline.prepare import prepare
 
 
 def run_launch(launch: Launch) -> None:

@@ -38,8 +38,8 @@ def verify_run(run: Path, *, replay: bool, by_address: bool) -> None:
 
 
 def _replay(stages: dict[str, Inspection], *, by_address: bool) -> None:
-    from trinity.pipeline.replay import replay
     from trinity.reports.progress import ProgressDisplay
+    from trinity.stages.pipeline.replay import replay
 
     with ProgressDisplay() as progress:
         asyncio.run(replay(stages, progress, by_address=by_address))
@@ -66,7 +66,7 @@ def _ledgers_in(run: Path) -> list[Path]:
 
 
 def export_run(run: Path, out: Path, *, force: bool = False) -> None:
-    from trinity.pipeline.exports import run_export
+    from trinity.stages.pipeline.exports import run_export
 
     (checked := run_export(run)).write(out, force=force)
     export = checked.export

@@ -11,12 +11,10 @@ from trinity.core.files import write_new
 from trinity.core.text import printable
 from trinity.ledger import run as runs
 from trinity.ledger.folders import is_stage
+from trinity.ledger.records.discovery import BUDGET, Library, SearchStatus, require_standing
 from trinity.ledger.snapshot import snapshot
 from trinity.reports.discovery import discovery_of
 from trinity.stages.discover.exports import library_files, scaffold, write_library
-from trinity.stages.discover.library import Library
-from trinity.stages.discover.standing import SearchStatus, require_standing
-from trinity.stages.discover.terms import BUDGET
 
 
 @contextlib.contextmanager

@@ -14,8 +14,8 @@ from trinity.core.errors import BadInput
 from trinity.core.network import is_loopback
 from trinity.core.secrets import protect
 from trinity.core.text import printable
-from trinity.deploy.trained import load
 from trinity.harness.export import read_export
+from trinity.harness.trained import load
 
 _KEY, _LEAST_CHARS = "TRINITY_PROXY_KEY", 16
 

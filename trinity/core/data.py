@@ -102,3 +102,10 @@ def differences(old: object, new: object, path: str = "") -> list[str]:
 
 def readable(record: Record) -> bytes:
     return record.model_dump_json(indent=1).encode() + b"\n"
+
+
+#: Nothing may be fetched from the network on a query's behalf.
+DUCKDB_OFFLINE: dict[str, str | bool | int | float | list[str]] = {
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+}

@@ -19,11 +19,11 @@ from prefect_dask.task_runners import DaskTaskRunner
 
 from trinity.core.data import compact
 from trinity.core.errors import Outage, Rejected, TechnicalFailure, TrinityError
+from trinity.core.progress import Progress
 from trinity.core.text import clip, explain
 from trinity.flows.dask_loop import on_loop_of
 from trinity.flows.dask_worker import work
 from trinity.runtime.jobs import AskHost, Job, WorkerLost
-from trinity.runtime.progress import Progress
 
 _CONNECT_SECONDS, _WATCH_SECONDS = 15, 3
 

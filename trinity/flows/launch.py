@@ -11,13 +11,13 @@ from trinity.config.plan import load_plan
 from trinity.config.project import Project
 from trinity.core.errors import BadInput
 from trinity.core.extras import require_extra
+from trinity.core.progress import Progress
 from trinity.flows.interrupts import Stopper
 from trinity.ledger import run as runs
-from trinity.pipeline.exports import export_in
-from trinity.pipeline.run import Pending, open_run
-from trinity.pipeline.stages import WHOLE_RUN, before
 from trinity.runtime.host import Host, open_host
-from trinity.runtime.progress import Progress
+from trinity.stages.pipeline.exports import export_in
+from trinity.stages.pipeline.run import Pending, open_run
+from trinity.stages.pipeline.stages import WHOLE_RUN, before
 
 TEAM_STAGES = ("profile", *runs.TEAMS)
 

@@ -13,9 +13,9 @@ from trinity.core.text import clip, explain
 from trinity.flows.interrupts import Stopper
 from trinity.flows.publishing import publish
 from trinity.flows.tracker import PrefectTracker
-from trinity.pipeline.run import Pending, run_pending
 from trinity.runtime.host import Host
 from trinity.runtime.remote import Remote
+from trinity.stages.pipeline.run import Pending, run_pending
 
 
 async def require_server() -> None:

@@ -11,10 +11,10 @@ from prefect.artifacts import acreate_progress_artifact, aupdate_progress_artifa
 from prefect.client.orchestration import get_client
 from prefect.runtime import flow_run
 
+from trinity.core.progress import Progress
 from trinity.core.text import counted, printable
 from trinity.flows.wording import for_forms
 from trinity.reports.words import dollars, spend_so_far
-from trinity.runtime.progress import Progress
 
 _SHOW_SECONDS, _BAR_CHARS = 5, 16
 _SPENT = " spent"

@@ -13,11 +13,11 @@ from prefect.exceptions import Abort, ObjectNotFound, Pause
 from prefect.states import Cancelled, Completed, Failed
 
 from trinity.core.errors import Interrupted, LimitReached, TrinityError
+from trinity.core.progress import Tracker
 from trinity.core.text import clip, explain
 from trinity.flows.server import ServerLost
 from trinity.flows.watching import force_state, watched
 from trinity.flows.wording import for_forms
-from trinity.runtime.progress import Tracker
 
 T = TypeVar("T")
 

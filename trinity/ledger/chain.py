@@ -19,12 +19,6 @@ CREATE TABLE artifacts (hash VARCHAR, data BLOB);
 #: A large image is a file in this folder, named by its hash, and its row has no data. DuckDB would store it twice.
 IMAGES = "images"
 
-#: Nothing may be fetched from the network on a query's behalf.
-SETTINGS: dict[str, str | bool | int | float | list[str]] = {
-    "autoinstall_known_extensions": False,
-    "autoload_known_extensions": False,
-}
-
 
 class Event(NamedTuple):
     seq: int

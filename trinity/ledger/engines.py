@@ -12,9 +12,9 @@ from pathlib import Path
 
 import duckdb
 
+from trinity.core.data import DUCKDB_OFFLINE
 from trinity.core.errors import TrinityError
 from trinity.core.text import clip
-from trinity.ledger.chain import SETTINGS
 
 
 class LedgerBusy(TrinityError):
@@ -38,7 +38,7 @@ def _opening(file: Path) -> Iterator[None]:
 
 def open_for_writing(file: Path) -> duckdb.DuckDBPyConnection:
     with _opening(file):
-        return duckdb.connect(file, config=SETTINGS | {"threads": 1})
+        return duckdb.connect(file, config=DUCKDB_OFFLINE | {"threads": 1})
 
 
 def attach(engine: duckdb.DuckDBPyConnection, files: Sequence[Path]) -> None:

@@ -7,14 +7,15 @@ from typing import Any
 
 import duckdb
 
-from trinity.ledger.chain import FILE_NAME, SETTINGS, TABLES
+from trinity.core.data import DUCKDB_OFFLINE
+from trinity.ledger.chain import FILE_NAME, TABLES
 from trinity.ledger.engines import Engines, attach, quoted
 from trinity.ledger.reader import views_sql
 
 
 def _start() -> duckdb.DuckDBPyConnection:
     """An engine with views of its own, since those stored in a ledger are not covered by its hashes."""
-    engine = duckdb.connect(config=SETTINGS)
+    engine = duckdb.connect(config=DUCKDB_OFFLINE)
     engine.execute(f"SET temp_directory = ''; CREATE SCHEMA blank; USE blank; {TABLES} USE main;")
     _point_views(engine, [], {})
     return engine.execute(views_sql())

@@ -9,14 +9,15 @@ from typing import Any
 
 import duckdb
 
-from trinity.ledger.chain import FILE_NAME, IMAGES, SETTINGS, Event
+from trinity.core.data import DUCKDB_OFFLINE
+from trinity.ledger.chain import FILE_NAME, IMAGES, Event
 from trinity.ledger.engines import Engines
 
 _CACHED_ROWS = 50_000
 _IN_ORDER = """
 SELECT count(*) = 0 FROM (SELECT seq, lag(seq, 1, 0) OVER () AS last FROM {events}) WHERE (seq > last) IS NOT TRUE
 """
-_ENGINES = Engines(lambda: duckdb.connect(config=SETTINGS | {"threads": 1}))
+_ENGINES = Engines(lambda: duckdb.connect(config=DUCKDB_OFFLINE | {"threads": 1}))
 
 
 def views_sql() -> str:

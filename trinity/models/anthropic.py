@@ -18,9 +18,9 @@ from trinity.models.anthropic_clients import client_for, credential_errors
 from trinity.models.http import broken_reply, failed_reply, redact, status_error, transport_error
 from trinity.models.structured import stating_schema
 from trinity.models.transport import Transport
-from trinity.wire.dialect import THINKING_TYPES, FailedReply
-from trinity.wire.messages import MESSAGES, stop_in, supported_schema
-from trinity.wire.usage import anthropic_usage
+from trinity.models.wire.dialect import THINKING_TYPES, FailedReply
+from trinity.models.wire.messages import MESSAGES, stop_in, supported_schema
+from trinity.models.wire.usage import anthropic_usage
 
 _API_VERSION = "2023-06-01"
 _CACHE = {"type": "ephemeral"}

@@ -11,7 +11,7 @@ from trinity.core.errors import TrinityError
 from trinity.core.model import ProviderError
 from trinity.core.secrets import without_secrets
 from trinity.core.text import clip, one_line
-from trinity.wire.dialect import FailedReply
+from trinity.models.wire.dialect import FailedReply
 
 
 def redact(text: str, key: str | None) -> str:

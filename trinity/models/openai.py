@@ -18,9 +18,9 @@ from trinity.core.schemas import is_closed
 from trinity.models.structured import stating_schema
 from trinity.models.translation import without_wire
 from trinity.models.transport import Transport
-from trinity.wire.chat import CHAT
-from trinity.wire.content import Body
-from trinity.wire.responses import RESPONSES
+from trinity.models.wire.chat import CHAT
+from trinity.models.wire.content import Body
+from trinity.models.wire.responses import RESPONSES
 
 _NO_SUCH_ROUTE = (404, 405, 501)
 #: The ways to hold a reply to its schema, from the best down. In the last two the prompt states it.

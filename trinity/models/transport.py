@@ -18,10 +18,10 @@ from trinity.config.model import ModelConfig
 from trinity.core.data import parse_json
 from trinity.core.model import Listener, Reply, Request
 from trinity.models.http import broken_reply, failed_reply, status_error, transport_error
-from trinity.wire.content import Body, DataUrl
-from trinity.wire.dialect import MISSHAPEN, Dialect, FailedReply
-from trinity.wire.events import read_events
-from trinity.wire.protocols import DIALECTS
+from trinity.models.wire.content import Body, DataUrl
+from trinity.models.wire.dialect import MISSHAPEN, Dialect, FailedReply
+from trinity.models.wire.events import read_events
+from trinity.models.wire.protocols import DIALECTS
 
 #: A stream spends some 200 bytes on each token.
 MAX_REPLY_BYTES, _MAX_STREAM_BYTES = 16_000_000, 64_000_000

@@ -1,7 +1,7 @@
 """The figures of a run's search for tasks."""
 
 from trinity.core.figures import Figures
-from trinity.stages.discover.standing import SearchStatus
+from trinity.ledger.records.discovery import SearchStatus
 
 
 class Discovery(Figures):

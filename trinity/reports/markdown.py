@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trinity.core.text import one_line, printable
+from trinity.ledger.records.analysis import Analysis
 from trinity.reports.diagnosis.diagnosis import RunDiagnosis, diagnose
 from trinity.reports.diagnosis.prose import spans
 from trinity.reports.episode_cost import episode_costs
@@ -12,7 +13,6 @@ from trinity.reports.metrics import RunMetrics, measure_sources
 from trinity.reports.sources import opened
 from trinity.reports.tables import Table, episode_table, scores_table, spend_table
 from trinity.reports.team_tables import team_tables
-from trinity.stages.analyse.stage import Analysis
 
 _SPEND = ("stage", "dollars", "calls", "input tokens", "output tokens")
 

@@ -13,14 +13,14 @@ from trinity.core.model import REJECTED
 from trinity.harness.module import BARE
 from trinity.ledger import query
 from trinity.ledger.reader import reading
+from trinity.ledger.records.discovery import standing_of
+from trinity.ledger.scores import Arm, Score, TaskScore, arms, main_comparison, task_scores
 from trinity.ledger.verify import Inspection
 from trinity.reports.discovery import Discovery, discovery_of
 from trinity.reports.search import SearchFigures, search_of
 from trinity.reports.sources import Source, opened
 from trinity.reports.teams import Duty, MemberProfile, TeamTest, duties, pool_of, team_tests, team_warnings
 from trinity.reports.usage import Episodes, UsageTotals, episodes, unpriced_tools, usage, usage_warnings
-from trinity.stages.discover.standing import standing_of
-from trinity.stages.route.scores import Arm, Score, TaskScore, arms, main_comparison, task_scores
 
 
 class GatedChange(Figures):

@@ -6,9 +6,9 @@ from typing import Self
 from rich import progress as bars
 from rich.console import Console
 
+from trinity.core.progress import Progress
 from trinity.core.text import printable
 from trinity.reports.words import spend_so_far
-from trinity.runtime.progress import Progress
 
 _LINE_SECONDS = 20
 

@@ -4,8 +4,8 @@ from duckdb import DuckDBPyConnection
 
 from trinity.core.figures import Figures
 from trinity.ledger import query
+from trinity.ledger.records.training import Training
 from trinity.reports.worlds import WorldFigures, world_figures
-from trinity.stages.train.results import Training
 
 
 class RacedCandidate(Figures):

@@ -7,16 +7,15 @@ from functools import cached_property
 from pathlib import Path
 
 from trinity.config.project import Project
-from trinity.evaluation.test_uses import SealedTestUse, setup_of, training_of
 from trinity.harness.export import Export
 from trinity.harness.module import BARE
 from trinity.harness.router import Routing
 from trinity.ledger import run as runs
+from trinity.ledger.records.analysis import Analysis
+from trinity.ledger.records.results import Results, SealedTestUse, setup_of, training_of
+from trinity.ledger.records.training import Training
 from trinity.ledger.snapshot import snapshot
 from trinity.ledger.verify import Inspection
-from trinity.stages.analyse.stage import Analysis
-from trinity.stages.route.results import Results
-from trinity.stages.train.results import Training
 
 
 @dataclass

@@ -5,9 +5,9 @@ import io
 from collections.abc import Iterator, Mapping
 
 from trinity.core.figures import Figures
+from trinity.ledger.records.results import Repeats
 from trinity.reports.metrics import Metrics, RunMetrics
 from trinity.reports.teams import TeamArm
-from trinity.stages.route.results import Repeats
 
 HEADER = ("table", "run", "arm", "by", "key", "figure", "value")
 CsvRow = tuple[object, ...]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from trinity.core.text import clip
 from trinity.ledger.run import STAGES
+from trinity.ledger.scores import Score
 from trinity.reports.episode_cost import EpisodeCost
 from trinity.reports.metrics import Metrics, RunMetrics
 from trinity.reports.search import SearchFigures
@@ -23,7 +24,6 @@ from trinity.reports.words import (
     span,
     world_cost,
 )
-from trinity.stages.route.scores import Score
 
 _CANDIDATES_SHOWN, _CELL_CHARS = 20, 120
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from trinity.ledger.records.teams import solo_arm
 from trinity.reports.metrics import RunMetrics
 from trinity.reports.tables import Table
 from trinity.reports.teams import Duty, MemberProfile, TeamFigures, TeamTest
 from trinity.reports.words import lead, percent, points, span
-from trinity.stages.team.results import solo_arm
 
 _CLAIMS = {"better": "is better than", "worse": "is worse than", "unclear": "is not shown to differ from"}
 _PRICE = "dollars per 1,000 episodes"

@@ -6,16 +6,14 @@ from statistics import fmean
 
 from duckdb import DuckDBPyConnection
 
+from trinity.core import statistics
 from trinity.core.figures import Figures
-from trinity.evaluation import statistics
 from trinity.ledger.query import with_memory_limit
+from trinity.ledger.records.results import HINDSIGHT
+from trinity.ledger.records.teams import PROMPTED, Outcome, Profile, TeamResults, mean_usd, oracle, solo_arm, success
 from trinity.ledger.run import TEAMS
+from trinity.ledger.scores import Score, score_of
 from trinity.reports.sources import Source
-from trinity.stages.route.arms import HINDSIGHT
-from trinity.stages.route.scores import Score, score_of
-from trinity.stages.team.episodes import Outcome
-from trinity.stages.team.profile import Profile, mean_usd, oracle, success
-from trinity.stages.team.results import PROMPTED, TeamResults, solo_arm
 
 _MORE_GRPO = "warm_up or max_tokens under [conductor.grpo]."
 

@@ -7,7 +7,7 @@ from duckdb import DuckDBPyConnection
 from trinity.core.figures import Figures
 from trinity.core.text import counted
 from trinity.ledger.query import with_memory_limit
-from trinity.runtime.budget import overrun_warning
+from trinity.ledger.records.episodes import overrun_warning
 
 _TOTALS = """
 count(*),

@@ -4,11 +4,11 @@ import math
 
 from trinity.core.text import counted
 from trinity.harness.module import BARE, REWORDINGS
+from trinity.ledger.scores import Score, TaskScore
 from trinity.reports.episode_cost import EpisodeCost
 from trinity.reports.search import RacedCandidate
 from trinity.reports.usage import Totals
 from trinity.reports.worlds import WorldFigures
-from trinity.stages.route.scores import Score, TaskScore
 
 CLAIMS = {
     "better": "The trained agent is better",

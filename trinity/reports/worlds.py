@@ -7,8 +7,8 @@ from duckdb import DuckDBPyConnection
 from trinity.core.figures import Figures
 from trinity.core.text import counted
 from trinity.ledger.query import with_memory_limit
+from trinity.ledger.records.training import WorldAccount
 from trinity.reports.usage import WORLD_NUMBER, Totals, usage_of_worlds
-from trinity.stages.train.results import WorldAccount
 
 _KINDS = {"cases": "model-written case", "tuned": "case of a tuned world", "coded": "case of a coded world"}
 _TRUST = {

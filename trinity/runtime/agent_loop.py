@@ -22,11 +22,11 @@ from trinity.harness.endpoint.conversations import Answered, Conversations
 from trinity.harness.endpoint.server import Refusal, new_key, serving
 from trinity.harness.endpoint.turns import actions_in
 from trinity.harness.runner import ModuleFault
+from trinity.ledger.records.episodes import AgentFault, Seen, Step
+from trinity.models.wire.protocols import DIALECTS
 from trinity.runtime.agent_requests import AgentRequests, deciding_fields
-from trinity.runtime.episode import AgentFault, Seen, Step
 from trinity.runtime.journal import Address
 from trinity.runtime.setup import EpisodeSetup, HostLink
-from trinity.wire.protocols import DIALECTS
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from trinity.adapters.repeats import tokens_of
 from trinity.core.data import JsonObject, canonical, digest, sha256
 from trinity.core.model import Request, Wire
-from trinity.wire.dialect import BOOKKEEPING
+from trinity.models.wire.dialect import BOOKKEEPING
 
 #: The parts of a request's envelope that the ledger holds as text. Its conversation has only the system prompt.
 _RECORDED = ("system", "instructions", "messages", "input", "tools")

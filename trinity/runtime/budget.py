@@ -9,13 +9,12 @@ from dataclasses import dataclass, replace
 
 from trinity.config.tables import Limits
 from trinity.core.errors import LimitReached, TrinityError
+from trinity.core.progress import Progress
 from trinity.core.text import counted
+from trinity.ledger.records.episodes import OVERRUN_MARGIN, overrun_warning
 from trinity.runtime.prices import Bound, MaxCost
-from trinity.runtime.progress import Progress
 from trinity.runtime.spending import Billing, Spend, SpendHistory
 
-#: Once a model has billed more than was reserved, each of its calls reserves this many times that bill.
-_OVERRUN_MARGIN = 2
 HOW_TO_SET = 'Set it with max_usd, under [limits] or in trinity.optimize: a number of dollars, or "unlimited".'
 
 
@@ -134,7 +133,7 @@ class Budget:
             most = bound().max_cost(left, self._limits.concurrency, billing.longest, cut_at)
             if cap is not None and most.usd == math.inf:
                 raise self.stop(LimitReached(self._why_refused(model, most)))
-            usd = max(most.usd, _OVERRUN_MARGIN * billing.overrun) if most.usd < math.inf else 0
+            usd = max(most.usd, OVERRUN_MARGIN * billing.overrun) if most.usd < math.inf else 0
             # The test's share includes one reservation, and this one is handed back before the test needs that.
             test = max(self._test.usd - min(usd, self._history.largest_reservation), 0)
             short = self._short_of(1 + self._test.calls, usd and usd + sum(self._reserved) + test)
@@ -211,10 +210,3 @@ class Budget:
 
     def _show(self) -> None:
         self._progress.spent(self._calls, self._usd if self._priced else None, at_least=self._unsettled > 0)
-
-
-def overrun_warning(model: str, billed: float, reserved: float) -> str:
-    return (
-        f"A reply of {model} cost ${billed:.4f}, where ${reserved:.4f} was reserved: the server bills more than its "
-        f"price and the request's limits allow. Its later calls reserve {_OVERRUN_MARGIN} times the largest such bill."
-    )

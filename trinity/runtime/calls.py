@@ -14,17 +14,17 @@ from trinity.core.data import JsonObject, canonical, compact, differences
 from trinity.core.errors import BadInput, Outage, Rejected, TechnicalFailure
 from trinity.core.messages import Message
 from trinity.core.model import Model, ProviderError, Reply, Request, Role, Usage
+from trinity.core.progress import Progress
 from trinity.core.schemas import object_of, one_of
 from trinity.models.client import ModelClient, send_at
 from trinity.models.providers import Callee
 from trinity.models.thinking import ThinkingRoom
+from trinity.models.wire.demands import stored_in
 from trinity.runtime.added_limit import OUTGROWN, notice_of, with_added_limit
 from trinity.runtime.budget import Budget, Reservation
 from trinity.runtime.journal import Address, Journal
 from trinity.runtime.prices import bound_of
-from trinity.runtime.progress import Progress
 from trinity.runtime.reuse import EarlierReplies, Paid
-from trinity.wire.demands import stored_in
 
 _TURNS_KEPT, _IDS_KEPT = 4096, 65_536
 

@@ -11,20 +11,20 @@ from trinity.adapters.worlds import Playable
 from trinity.config.project import Project
 from trinity.core.errors import BadInput
 from trinity.core.model import Model
+from trinity.core.progress import Progress, Tracker
 from trinity.core.sandbox import Sandbox
 from trinity.core.secrets import protect
 from trinity.core.text import explain
 from trinity.harness.baseline import starting_from
 from trinity.harness.export import read_export
+from trinity.harness.teams.readers import Readers
 from trinity.models.providers import Callee, open_model
 from trinity.models.thinking import ThinkingRoom
 from trinity.runtime.budget import Budget
 from trinity.runtime.loop import run_episode
-from trinity.runtime.progress import Progress, Tracker
 from trinity.runtime.remote import Remote
 from trinity.runtime.setup import EpisodeSetup, HostLink
 from trinity.sandbox.workers import Workers
-from trinity.teams.readers import Readers
 
 
 @dataclass

@@ -8,9 +8,9 @@ from trinity.core.model import Reply, Request
 from trinity.core.sandbox import Sandbox
 from trinity.harness.agent import Agent
 from trinity.harness.runner import ModuleFault, running
+from trinity.ledger.records.episodes import Seen, Step
 from trinity.runtime.agent_loop import run_agent_episode
 from trinity.runtime.environment_model import EnvironmentModel
-from trinity.runtime.episode import Seen, Step
 from trinity.runtime.journal import Address
 from trinity.runtime.setup import EpisodeSetup, HostLink
 

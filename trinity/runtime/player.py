@@ -19,9 +19,9 @@ from trinity.core.model import Reply, Request, Role
 from trinity.core.secrets import record_without_keys
 from trinity.harness.agent import ActorTraits
 from trinity.harness.module import Harness
+from trinity.ledger.records.episodes import Episode, Pool
 from trinity.runtime.budget import Budget
 from trinity.runtime.calls import Call
-from trinity.runtime.episode import Episode, Pool
 from trinity.runtime.jobs import MOST_LOSSES, TOO_MANY_LOSSES, WorkerLost
 from trinity.runtime.journal import Address, Journal
 from trinity.runtime.setup import EpisodeSetup, HostLink

@@ -1,7 +1,7 @@
 """The order of an agent's steps. That of concurrent calls depends on timing, so it is recorded like a reply."""
 
 from trinity.core.data import digest
-from trinity.runtime.episode import Episode, Step
+from trinity.ledger.records.episodes import Episode, Step
 from trinity.runtime.journal import Address, Journal
 
 

@@ -10,8 +10,8 @@ from trinity.core.data import JsonObject
 from trinity.core.errors import TrinityError
 from trinity.core.model import CUT_OFF, REFUSED
 from trinity.core.text import counted
+from trinity.ledger.records.episodes import Episode
 from trinity.runtime.budget import Budget
-from trinity.runtime.episode import Episode
 from trinity.runtime.journal import Address, Journal
 
 _FAILED_REQUESTS, _UNFINISHED_EPISODES = 3, 16

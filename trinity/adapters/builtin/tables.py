@@ -17,12 +17,11 @@ import duckdb
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from trinity.adapters.builtin.headers import PREVIEW_ROWS, Header, Preview, first_row, guessed_header, named_header
-from trinity.core.data import parse_json
+from trinity.core.data import DUCKDB_OFFLINE, parse_json
 from trinity.core.errors import BadInput
 from trinity.core.files import read_typed
 from trinity.core.images import data_url
 from trinity.core.text import clip, column_name
-from trinity.ledger.chain import SETTINGS
 
 MAX_BYTES, MAX_ROWS = 200_000_000, 200_000
 _SUMMARIES = ("total", "totals", "grand total", "subtotal")
@@ -212,7 +211,7 @@ def _columns_of_lists(
 def _parquet(file: Path) -> Iterator[Row]:
     _require_size(file)
     try:
-        with duckdb.connect(config=SETTINGS) as connection:
+        with duckdb.connect(config=DUCKDB_OFFLINE) as connection:
             connection.execute("SET TimeZone = 'UTC'")  # Or a case would differ from one machine to the next.
             # DuckDB takes a path as a pattern.
             rows = connection.execute("FROM read_parquet(?) LIMIT ?", [glob.escape(str(file.resolve())), MAX_ROWS + 1])

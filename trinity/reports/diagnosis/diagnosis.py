@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from trinity.core.data import legible
+from trinity.core.statistics import cases_to_confirm
 from trinity.core.text import counted
-from trinity.evaluation.statistics import cases_to_confirm
 from trinity.harness.module import BARE
+from trinity.ledger.records.episodes import Episode, Exploration
 from trinity.ledger.run import TEAMS
+from trinity.ledger.scores import Score
 from trinity.reports import words
 from trinity.reports.diagnosis.attempts import ran_out_of_budget, what_was_tried, why_none_was_kept
 from trinity.reports.diagnosis.examples import why_examples_would_help
@@ -18,9 +20,6 @@ from trinity.reports.diagnosis.prose import code, named
 from trinity.reports.diagnosis.steps import Advisor, NextStep, Surface
 from trinity.reports.metrics import Metrics, RunMetrics
 from trinity.reports.sources import Source
-from trinity.runtime.episode import Episode
-from trinity.stages.explore.stage import Exploration
-from trinity.stages.route.scores import Score
 
 RunOutcome = Literal["better", "unproven", "unchanged", "worse", "broken", "unfinished"]
 

@@ -4,12 +4,12 @@ from statistics import fmean
 
 from trinity.adapters.worlds import Case
 from trinity.core.data import leaves, legible
-from trinity.evaluation.privacy import NO_EXAMPLES
 from trinity.harness.examples import ExampleBank, SolvedCase
+from trinity.ledger.records.discovery import Handoff
+from trinity.ledger.records.training import NO_EXAMPLES
 from trinity.reports.metrics import RunMetrics
 from trinity.reports.sources import Source
 from trinity.reports.words import percent
-from trinity.stages.discover.stage import Handoff
 
 _MOST_CASES, _LEAST_CASES, _TEXT_CHARS = 200, 10, 2000
 

@@ -5,9 +5,9 @@ from typing import Literal
 
 from trinity.config.task import PoolSizes
 from trinity.ledger import query
+from trinity.ledger.records.discovery import Handoff
 from trinity.ledger.run import TESTS
 from trinity.reports.sources import Source
-from trinity.stages.discover.stage import Handoff
 
 #: Only a "generated" task has new cases for another seed. A "scarce" one generates them too, but has run out.
 Supply = Literal["listed", "generated", "scarce"]

@@ -4,16 +4,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from trinity.core.tools import descriptions_in
-from trinity.evaluation.evidence import Quote
-from trinity.evaluation.own_prompt import own_prompt_of
 from trinity.harness.agent import DEFAULT_SYSTEM_PROMPT
 from trinity.harness.module import BARE, SKILL, Harness, Module
+from trinity.harness.patches import SYSTEM_PROMPT, TOOL, changed_parts, parts_of
 from trinity.ledger.reader import reading
+from trinity.ledger.records.episodes import Episode, Quote, own_prompt_of
+from trinity.ledger.records.training import CandidateReport
 from trinity.reports.page.diffs import DiffLine, diff_of, written
 from trinity.reports.sources import Source
-from trinity.runtime.episode import Episode
-from trinity.stages.train.search.archive import CandidateReport
-from trinity.stages.train.search.patches import SYSTEM_PROMPT, TOOL, changed_parts, parts_of
 
 #: How many of a task's bare episodes are read to learn its prompt and tools.
 _SAMPLE = 20

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
+from trinity.ledger.records.training import CandidateReport
 from trinity.reports import words
 from trinity.reports.metrics import RunMetrics
 from trinity.reports.page.curve import Point
-from trinity.stages.train.search.archive import CandidateReport
 
 #: The share of the width that training takes. The sealed test stands to the right of it.
 _TRAINING_WIDTH = 84

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from trinity.core.data import compact
 from trinity.harness.module import Module
-from trinity.stages.train.search.patches import text_of_part
+from trinity.harness.patches import text_of_part
 
 _CONTEXT_LINES = 3
 #: Lines that share less than this are shown as wholly replaced.

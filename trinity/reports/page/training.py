@@ -5,16 +5,14 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from trinity.core.data import Record
-from trinity.evaluation.evidence import Quote
 from trinity.harness.catalogue import starters
 from trinity.harness.module import Harness, Module
+from trinity.harness.patches import changed_parts, parts_of
 from trinity.ledger.reader import reading
+from trinity.ledger.records.episodes import Quote
+from trinity.ledger.records.training import CandidateReport, Change, Vetted
 from trinity.reports.page.diffs import DiffLine, diff_of, written
 from trinity.reports.sources import Source
-from trinity.stages.train.proposers.explorer import Vetted
-from trinity.stages.train.results import Change
-from trinity.stages.train.search.archive import CandidateReport
-from trinity.stages.train.search.patches import changed_parts, parts_of
 
 R = TypeVar("R", bound=Record)
 

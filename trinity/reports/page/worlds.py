@@ -6,13 +6,11 @@ from dataclasses import dataclass, field
 
 from trinity.core.data import legible
 from trinity.core.text import clip
+from trinity.ledger.records.worlds import Attempt, CaseBatch, without_images
 from trinity.reports.metrics import RunMetrics
 from trinity.reports.page.training import events_of
 from trinity.reports.sources import Source
 from trinity.reports.worlds import WorldFigures
-from trinity.stages.train.worlds.attempts import Attempt
-from trinity.stages.train.worlds.cases.creator import CaseBatch
-from trinity.stages.train.worlds.cases.real import without_images
 
 _CASES_SHOWN, _CASE_CHARS = 20, 400
 

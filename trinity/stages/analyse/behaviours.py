@@ -3,15 +3,13 @@
 from typing import Annotated
 
 from trinity.config.task import Task
-from trinity.core.data import Record
 from trinity.core.prompts import render
 from trinity.core.replies import AuthorReply, chosen, sized
-from trinity.core.text import clip
-from trinity.evaluation.evidence import Evidence, Quote, failures
-from trinity.evaluation.own_prompt import own_prompt_of
+from trinity.ledger.records.analysis import Behaviour
+from trinity.ledger.records.episodes import Episode, own_prompt_of
 from trinity.runtime.context import Context
-from trinity.runtime.episode import Episode
 from trinity.stages.analyse.effort import Effort
+from trinity.stages.evidence import Evidence, failures
 
 _LEAST_QUOTE_CHARS = 200
 
@@ -27,20 +25,6 @@ class Mistakes(AuthorReply):
 
 class MistakesReview(AuthorReply):
     supported: Annotated[list[bool], sized("claims", "claims")]
-
-
-class Behaviour(Record):
-    task: str
-    text: str
-    quote: Quote
-    #: The steps before the quoted one, which are needed to see a repeated mistake.
-    lead_up: tuple[str, ...] = ()
-    #: The reviewer agreed that the quote supports it.
-    accepted: bool = False
-    capability: str | None = None
-
-    def steps(self, chars: int) -> str:
-        return clip(" Then: ".join([*self.lead_up, self.quote.text]), chars)
 
 
 async def find_behaviours(effort: Effort, context: Context, task: Task, episodes: list[Episode]) -> list[Behaviour]:

@@ -4,12 +4,12 @@ import re
 from typing import Annotated
 
 from trinity.core.concurrency import together
-from trinity.core.data import Record
 from trinity.core.prompts import render
 from trinity.core.replies import AuthorReply, Definition, chosen, sized
+from trinity.ledger.records.analysis import Behaviour, Capability
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
-from trinity.stages.analyse.behaviours import Behaviour, quoted
+from trinity.stages.analyse.behaviours import quoted
 
 _NAME_CHARS = 40
 
@@ -20,11 +20,6 @@ class NamedCapabilities(AuthorReply):
 
 class Assignment(AuthorReply):
     capability: Annotated[str, chosen("keys")]
-
-
-class Capability(Record):
-    key: str
-    definition: str
 
 
 Capabilities = list[Capability]

@@ -1,30 +1,23 @@
 """Capability induction: propose, judge, assign, and review until no reviewer objects or the rounds are spent."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal, get_args
+from typing import Annotated, get_args
 
 from trinity.core.concurrency import together
 from trinity.core.data import Record
 from trinity.core.prompts import render
 from trinity.core.replies import AuthorReply, sized
+from trinity.ledger.records.analysis import Behaviour, Capability, Review, Subject
 from trinity.runtime.context import Context
-from trinity.stages.analyse.behaviours import Behaviour, quoted
-from trinity.stages.analyse.capabilities import Capabilities, Capability, assign, judge, propose
+from trinity.stages.analyse.behaviours import quoted
+from trinity.stages.analyse.capabilities import Capabilities, assign, judge, propose
 from trinity.stages.analyse.effort import Effort
 
-Subject = Literal["definitions", "evidence", "assignments", "coverage"]
 _MOST_OBJECTIONS = 3
 
 
 class Objections(AuthorReply):
     objections: Annotated[tuple[Annotated[str, sized(1, "chars")], ...], sized(0, _MOST_OBJECTIONS)]
-
-
-class Review(Record):
-    round: int
-    subject: Subject
-    #: None if the reviewer gave no usable answer.
-    objections: tuple[str, ...] | None
 
 
 class Induction(Record):

@@ -4,29 +4,14 @@ from functools import partial
 
 from trinity.config.task import Task
 from trinity.core.concurrency import together
-from trinity.core.data import readable
 from trinity.core.interleave import interleave
+from trinity.ledger.records.analysis import Analysis, Behaviour
+from trinity.ledger.records.episodes import Exploration
 from trinity.runtime.context import Context
-from trinity.runtime.output import Output
-from trinity.stages.analyse.behaviours import Behaviour, find_behaviours
-from trinity.stages.analyse.capabilities import Capability
+from trinity.stages.analyse.behaviours import find_behaviours
 from trinity.stages.analyse.effort import Effort
-from trinity.stages.analyse.induction import Review, induce
-from trinity.stages.analyse.tree import Node, build_tree
-from trinity.stages.explore.stage import Exploration
-
-
-class Analysis(Output):
-    behaviours: tuple[Behaviour, ...]
-    capabilities: tuple[Capability, ...]
-    nodes: tuple[Node, ...]
-    reviews: tuple[Review, ...] = ()
-
-    def files(self) -> dict[str, bytes]:
-        return {"capability-tree.json": readable(self)}
-
-    def capability_of(self, node: Node) -> Capability | None:
-        return next((each for each in self.capabilities if each.key == node.capability), None)
+from trinity.stages.analyse.induction import induce
+from trinity.stages.analyse.tree import build_tree
 
 
 async def analyse(effort: Effort, context: Context, exploration: Exploration) -> Analysis:

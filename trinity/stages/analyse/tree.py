@@ -2,23 +2,9 @@
 
 from collections.abc import Mapping, Set
 
-from trinity.core.data import Record
+from trinity.ledger.records.analysis import Node
 
 ROOT = "root"
-
-
-class Node(Record):
-    #: The path from the root to this node, joined by ">".
-    id: str
-    parent: str | None
-    #: The tasks that the node trains on: all whose path leads through it, and for the root only those that end there.
-    tasks: tuple[str, ...]
-    #: The tasks whose path ends here. A node that has any is a routing candidate.
-    ending: tuple[str, ...]
-
-    @property
-    def capability(self) -> str | None:
-        return None if self.parent is None else self.id.rpartition(">")[2]
 
 
 def build_tree(needs: Mapping[str, Set[str]], domains: Mapping[str, str]) -> tuple[Node, ...]:

@@ -10,8 +10,8 @@ from trinity.core.model import Role
 from trinity.core.prompts import render
 from trinity.core.replies import AuthorReply, Definition, choice_for_each, chosen, sized
 from trinity.core.text import one_line
+from trinity.ledger.records.discovery import Specification, TaskDirection
 from trinity.runtime.context import Context
-from trinity.stages.discover.library import Specification, TaskDirection
 from trinity.stages.discover.names import NAME_CHARS
 
 _MOST_GAPS, _BATCH = 3, 20

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from trinity.core.data import seed_for
-from trinity.stages.discover.library import Gap
+from trinity.ledger.records.discovery import Gap
 
 
 class CohortTask(NamedTuple):

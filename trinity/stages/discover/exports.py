@@ -14,10 +14,8 @@ from trinity.core.errors import BadInput
 from trinity.core.files import write_whole
 from trinity.core.prompts import render
 from trinity.ledger import run as runs
+from trinity.ledger.records.discovery import Handoff, Library, tree_text
 from trinity.ledger.verify import Inspection
-from trinity.stages.discover.library import Library
-from trinity.stages.discover.stage import Handoff
-from trinity.stages.discover.tree import tree_text
 
 #: The hash of each file that was ever exported to its folder.
 _WRITTEN = ".trinity-written"

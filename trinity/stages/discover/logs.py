@@ -11,30 +11,17 @@ from trinity.adapters.transcripts import Transcript, read_transcripts
 from trinity.adapters.worlds import Case
 from trinity.config.project import Project
 from trinity.config.task import Task
-from trinity.core.data import Record, sha256
+from trinity.core.data import sha256
 from trinity.core.driver import AgentTurn
 from trinity.core.errors import blaming_task
-from trinity.evaluation.register import Register, opens_with
-from trinity.evaluation.splits import Pools
 from trinity.harness.agent import Decision
 from trinity.harness.export import LoggedCase
+from trinity.ledger.records.discovery import Logs, Pools
+from trinity.ledger.records.episodes import Episode, Seen, Step
 from trinity.runtime.context import Context
-from trinity.runtime.episode import Episode, Seen, Step
+from trinity.stages.discover.register import Register, opens_with
 
 MOST_KEPT = 200
-
-
-class Logs(Record):
-    episodes: tuple[Episode, ...]
-    #: How many logs were left out because their case is in a gate or test pool.
-    withheld: int
-
-    def cases(self) -> list[LoggedCase]:
-        return [
-            LoggedCase(task=each.task, text=first.text, images=first.images, instance=each.case.instance)
-            for each in self.episodes
-            if (first := each.steps[0].observation)
-        ]
 
 
 class ScreenedLogs(NamedTuple):

@@ -12,8 +12,8 @@ from trinity.core.concurrency import together
 from trinity.core.data import digest
 from trinity.core.prompts import render
 from trinity.core.replies import AuthorReply, chosen
+from trinity.ledger.records.discovery import Specification
 from trinity.runtime.context import Context
-from trinity.stages.discover.library import Specification
 from trinity.stages.discover.names import name_key
 
 _SHORTLIST, _LEAST_SIMILARITY = 6, 0.6

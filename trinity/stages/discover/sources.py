@@ -11,18 +11,17 @@ from trinity.core.concurrency import together
 from trinity.core.data import Record, digest
 from trinity.core.errors import Outage
 from trinity.core.model import Reply, Request
+from trinity.ledger.records.discovery import SourceQuote, Terms
 from trinity.runtime.calls import Unrecorded
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
-from trinity.search.anthropic import AnthropicSearch
-from trinity.search.backend import Found, Search, SearchDown, Unreadable
-from trinity.search.fetch import Fetcher
-from trinity.search.folder import Folder
-from trinity.search.passages import Index, Passage, passages_of
-from trinity.search.reader import TextReader
-from trinity.search.searxng import SearXNG
-from trinity.stages.discover.library import SourceQuote
-from trinity.stages.discover.terms import Terms
+from trinity.stages.discover.search.anthropic import AnthropicSearch
+from trinity.stages.discover.search.backend import Found, Search, SearchDown, Unreadable
+from trinity.stages.discover.search.fetch import Fetcher
+from trinity.stages.discover.search.folder import Folder
+from trinity.stages.discover.search.passages import Index, Passage, passages_of
+from trinity.stages.discover.search.reader import TextReader
+from trinity.stages.discover.search.searxng import SearXNG
 
 #: Seconds to wait before the second and the third try of a search.
 WAITS = (2.0, 10.0)

@@ -10,12 +10,12 @@ from trinity.core.interleave import interleave
 from trinity.core.prompts import render
 from trinity.core.replies import AuthorReply, sized
 from trinity.core.text import clip, one_line
+from trinity.ledger.records.discovery import ASPECTS, Claim, RejectedTask, SourceQuote, Specification
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
-from trinity.search.passages import Passage, joined
-from trinity.search.quotes import locate
-from trinity.stages.discover.library import ASPECTS, Claim, RejectedTask, SourceQuote, Specification
 from trinity.stages.discover.names import name_key
+from trinity.stages.discover.search.passages import Passage, joined
+from trinity.stages.discover.search.quotes import locate
 from trinity.stages.discover.sources import Sources
 from trinity.stages.discover.sweep import Lead
 

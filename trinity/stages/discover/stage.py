@@ -2,62 +2,21 @@
 
 from collections.abc import Mapping
 
-from pydantic import Field
-
 from trinity.adapters.catalogue import CatalogueTask
 from trinity.adapters.check import check_tasks
 from trinity.adapters.environment import Environments
 from trinity.adapters.loading import installed_drivers
 from trinity.config.discover import Discover
 from trinity.config.task import Task
-from trinity.core.data import JsonObject, readable
+from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput, TechnicalFailure, blaming_task
-from trinity.evaluation.register import Register, group_of
-from trinity.evaluation.splits import Pools
+from trinity.ledger.records.discovery import Handoff, Pools
 from trinity.runtime.context import Context
-from trinity.runtime.episode import Pool
-from trinity.runtime.output import Output
-from trinity.stages.discover.library import Library
-from trinity.stages.discover.logs import Logs, import_logs
+from trinity.stages.discover.logs import import_logs
 from trinity.stages.discover.matching import task_of
+from trinity.stages.discover.register import Register, group_of
 from trinity.stages.discover.survey import survey
 from trinity.stages.discover.task_splits import Quotas, open_register, repeats_notice, split_task
-from trinity.stages.discover.tree import tree_text
-
-
-class Handoff(Output):
-    #: By task.
-    pools: dict[str, Pools]
-    #: The discovered tasks that can be run, with the fingerprint of each one's driver.
-    tasks: tuple[Task, ...] = ()
-    fingerprints: dict[str, str] = Field(default_factory=dict)
-    library: Library | None = None
-    #: By task.
-    logs: dict[str, Logs] = Field(default_factory=dict)
-
-    #: How many test cases of each task were asked for at the split.
-    instances: int | None = Field(default=None, exclude_if=lambda count: count is None)
-
-    def files(self) -> dict[str, bytes]:
-        tree = {"task-tree.md": tree_text(self.library).encode()} if self.library else {}
-        return {"handoff.json": readable(self)} | tree
-
-    def owners(self) -> dict[str, Pool]:
-        """Map each case to its pool. For a case in several, practice wins over gate, and gate over test."""
-        names: tuple[Pool, ...] = ("test", "gate", "practice")
-        return {case.id: name for name in names for pools in self.pools.values() for case in getattr(pools, name)}
-
-    async def register(self, context: Context) -> Register:
-        """Rebuild the register of seen cases as it was after the split. Raises BadInput."""
-        register = open_register(context.project, context.environments.folder)
-        register.enter(self.owners())
-        register.logged += [case for logs in self.logs.values() for case in logs.cases()]
-        for task in context.project.tasks:
-            with blaming_task(task.id):
-                for case in self.pools[task.id].practice + self.pools[task.id].gate:
-                    await register.identify(context.environments.of(task), case)
-                    register.enter({group: register.pools[case.id]} if (group := group_of(task, case)) else {})
-        return register
 
 
 async def discover(context: Context, quotas: Quotas) -> Handoff:
@@ -140,3 +99,16 @@ async def _keep_sources(context: Context, drivers: Mapping[str, Mapping[str, str
         stored: JsonObject = {path: context.journal.artifacts.put(text.encode()) for path, text in sources.items()}
         kept: JsonObject = {"driver": driver, "folder": str(context.environments.folder), "files": stored}
         await context.journal.record("sources", context.address.at(driver=driver), kept)
+
+
+async def register_after(handoff: Handoff, context: Context) -> Register:
+    """Rebuild the register of seen cases as it was after the split. Raises BadInput."""
+    register = open_register(context.project, context.environments.folder)
+    register.enter(handoff.owners())
+    register.logged += [case for logs in handoff.logs.values() for case in logs.cases()]
+    for task in context.project.tasks:
+        with blaming_task(task.id):
+            for case in handoff.pools[task.id].practice + handoff.pools[task.id].gate:
+                await register.identify(context.environments.of(task), case)
+                register.enter({group: register.pools[case.id]} if (group := group_of(task, case)) else {})
+    return register

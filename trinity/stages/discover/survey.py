@@ -9,17 +9,16 @@ from trinity.config.discover import Discover
 from trinity.core.concurrency import together
 from trinity.core.data import readable
 from trinity.core.errors import LimitReached
+from trinity.ledger.records.discovery import Library, LibraryTask, RejectedTask, Specification, Terms
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
 from trinity.stages.discover.arrange import Arranger
 from trinity.stages.discover.cohorts import CohortTask, source_groups, split
-from trinity.stages.discover.library import Library, LibraryTask, RejectedTask, Specification
 from trinity.stages.discover.matching import Matcher
 from trinity.stages.discover.names import name_key, new_id
 from trinity.stages.discover.sources import Sources, open_sources
 from trinity.stages.discover.specify import Specifier
 from trinity.stages.discover.sweep import Lead, Sweeper
-from trinity.stages.discover.terms import Terms
 
 
 async def survey(context: Context, config: Discover, offers: Sequence[CatalogueTask]) -> Library:

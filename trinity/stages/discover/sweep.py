@@ -13,11 +13,11 @@ from trinity.core.interleave import interleave
 from trinity.core.prompts import render
 from trinity.core.replies import AuthorReply, sized
 from trinity.core.text import one_line
+from trinity.ledger.records.discovery import Specification
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
-from trinity.search.passages import Passage
-from trinity.stages.discover.library import Specification
 from trinity.stages.discover.names import NAME_CHARS, name_key
+from trinity.stages.discover.search.passages import Passage
 from trinity.stages.discover.sources import Sources
 
 _QUERY_CHARS, _SHORT_LINES = 120, 3

@@ -8,10 +8,11 @@ from trinity.adapters.transcripts import read_transcripts
 from trinity.config.project import Project
 from trinity.config.task import PoolSizes, Task
 from trinity.core.errors import BadInput, blaming_task
-from trinity.evaluation.register import Register
-from trinity.evaluation.splits import Pools, split_cases
-from trinity.runtime.episode import Pool
+from trinity.ledger.records.discovery import Pools
+from trinity.ledger.records.episodes import Pool
 from trinity.stages.discover.logs import logged_case
+from trinity.stages.discover.register import Register
+from trinity.stages.discover.splits import split_cases
 
 #: A manifest shorter than this is taken to be a fixed list of cases, to which the user can add.
 _SHORT_MANIFEST = 50

@@ -2,33 +2,15 @@
 
 from trinity.config.task import Cohort
 from trinity.core.concurrency import together
-from trinity.core.data import readable
-from trinity.evaluation.evaluate import require_some_scored, run_batch
 from trinity.harness.module import Harness
+from trinity.ledger.records.discovery import Handoff
+from trinity.ledger.records.episodes import Episode, Exploration, Output
 from trinity.runtime.context import Context
-from trinity.runtime.episode import Episode
-from trinity.runtime.output import Output
+from trinity.runtime.evaluate import require_some_scored, run_batch
 from trinity.runtime.player import EpisodeSpec
-from trinity.stages.discover.stage import Handoff
 
 #: The limit on episodes passed to later stages, which hold them all in memory. An author reads only a few.
 MOST_HANDED_ON = 5000
-
-
-class Exploration(Output):
-    episodes: tuple[Episode, ...]
-    #: From the tasks' own logs. They can be read, but not played again.
-    logged: tuple[Episode, ...] = ()
-
-    def files(self) -> dict[str, bytes]:
-        return {"runs.json": readable(self)}
-
-    def of(self, task_id: str) -> list[Episode]:
-        """The task's episodes, without technical failures."""
-        return [episode for episode in self.episodes if episode.task == task_id and episode.scored]
-
-    def logs_of(self, task_id: str) -> list[Episode]:
-        return [episode for episode in self.logged if episode.task == task_id]
 
 
 async def explore(context: Context, handoff: Handoff, cohort: Cohort = "train") -> Exploration:

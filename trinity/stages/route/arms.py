@@ -9,17 +9,14 @@ from statistics import fmean
 from trinity.adapters.worlds import Case
 from trinity.core.concurrency import together
 from trinity.core.data import seed_for
-from trinity.evaluation.dry_run import DryRun
-from trinity.evaluation.score_table import case_scores, total
 from trinity.harness.module import Harness
+from trinity.ledger.records.episodes import Episode
+from trinity.ledger.records.results import BARE_ARM, HELD_OUT, HINDSIGHT, ROUTED, WITHOUT, ArmResult
 from trinity.runtime.context import Context
-from trinity.runtime.episode import Episode
+from trinity.runtime.dry_run import DryRun
 from trinity.runtime.player import EpisodeSpec
+from trinity.runtime.score_table import case_scores, total
 from trinity.stages.route.plans import TaskPlan
-from trinity.stages.route.results import ArmResult
-
-BARE_ARM, ROUTED, HINDSIGHT, HELD_OUT = "bare", "routed", "oracle (hindsight)", "oracle (held out)"
-WITHOUT = "without "
 
 
 @dataclass

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from trinity.core.clusters import clusters
-from trinity.evaluation.register import group_of
+from trinity.ledger.records.episodes import Episode
 from trinity.runtime.context import Context
-from trinity.runtime.episode import Episode
+from trinity.stages.discover.register import group_of
 from trinity.stages.route.plans import TaskPlan
 
 

@@ -9,15 +9,15 @@ from trinity.config.project import Project
 from trinity.config.task import Cohort, Task
 from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput, blaming_task
-from trinity.evaluation.register import Register
-from trinity.evaluation.splits import Pools, split_cases
 from trinity.harness.asking import MODULE_ASKS_PER_STEP
 from trinity.harness.middleware import ASKS_PER_STEP, TOOL_CALLS_PER_STEP
 from trinity.harness.router import NONE, Candidate, Routing
+from trinity.ledger.records.discovery import Handoff, Pools
+from trinity.ledger.records.episodes import Pool
 from trinity.runtime.context import Context
-from trinity.runtime.episode import Pool
 from trinity.runtime.player import EpisodeSpec
-from trinity.stages.discover.stage import Handoff
+from trinity.stages.discover.register import Register
+from trinity.stages.discover.splits import split_cases
 
 
 class Variant(Task):

@@ -9,15 +9,15 @@ from trinity.config.plan import PREPARATION_WORLDS, SKILL_CHARS, skill_file
 from trinity.core.data import Record
 from trinity.core.prompts import render
 from trinity.core.replies import AuthorReply, sized
-from trinity.evaluation.evaluate import compare, evaluate
-from trinity.evaluation.evidence import Evidence
-from trinity.evaluation.privacy import disclosed
-from trinity.evaluation.score_table import total
 from trinity.harness.module import Harness
+from trinity.ledger.records.episodes import Episode
 from trinity.runtime.context import Context
-from trinity.runtime.episode import Episode
+from trinity.runtime.evaluate import compare, evaluate
 from trinity.runtime.journal import Address
 from trinity.runtime.player import EpisodeSpec
+from trinity.runtime.score_table import total
+from trinity.stages.evidence import Evidence
+from trinity.stages.privacy import disclosed
 from trinity.stages.route.plans import TaskPlan
 
 

@@ -7,24 +7,34 @@ from statistics import fmean
 
 from trinity.config.plan import Plan, skill_file
 from trinity.core.concurrency import together
-from trinity.evaluation.evaluate import require_some_scored, run_batch
-from trinity.evaluation.score_table import case_scores, trials_by_case
-from trinity.evaluation.test_uses import SealedTestUse, record_test_use, setup_of, training_of
 from trinity.harness.baseline import baseline_of
 from trinity.harness.export import Export
 from trinity.harness.module import SKILL, Harness
 from trinity.harness.router import Routing
+from trinity.ledger.records.discovery import Handoff
+from trinity.ledger.records.episodes import Episode, Pool
+from trinity.ledger.records.results import (
+    ROUTED,
+    Pair,
+    Repeats,
+    Results,
+    SealedTestUse,
+    TaskResult,
+    setup_of,
+    training_of,
+)
+from trinity.ledger.records.training import Training
 from trinity.runtime.context import Context
-from trinity.runtime.episode import Episode, Pool
-from trinity.stages.discover.stage import Handoff
-from trinity.stages.route.arms import ROUTED, Arms
+from trinity.runtime.evaluate import require_some_scored, run_batch
+from trinity.runtime.score_table import case_scores, trials_by_case
+from trinity.stages.discover.stage import register_after
+from trinity.stages.route.arms import Arms
 from trinity.stages.route.choices import Prediction, predict
 from trinity.stages.route.independence import independent_cases
 from trinity.stages.route.parts import RoutingParts
 from trinity.stages.route.plans import TaskPlan, plans_of, task_plans_of
-from trinity.stages.route.results import Pair, Repeats, Results, TaskResult
 from trinity.stages.route.skills import Skills
-from trinity.stages.train.results import Training
+from trinity.stages.route.test_uses import record_test_use
 
 
 @dataclass(frozen=True)
@@ -74,7 +84,7 @@ def _skills_of_today(context: Context, task_plans: Sequence[TaskPlan]) -> dict[s
 async def _freeze(
     context: Context, routing: Routing, handoff: Handoff, trained_on: Mapping[str, Pool], gate_cases: int
 ) -> tuple[tuple[Plan, ...], list[TaskPlan]]:
-    plans, register = plans_of(context.project, routing), await handoff.register(context)
+    plans, register = plans_of(context.project, routing), await register_after(handoff, context)
     register.enter(trained_on)
     known = dict(register.pools)
     task_plans = await task_plans_of(context, plans, routing, handoff, register, gate_cases)

@@ -12,30 +12,16 @@ from trinity.core.data import Record, digest
 from trinity.core.model import Reply, Request, Role
 from trinity.core.text import clip
 from trinity.harness.module import Harness
+from trinity.harness.teams.conductor import QUESTION_CHARS
+from trinity.harness.teams.crew import Leader
+from trinity.ledger.records.episodes import Episode, Pool
+from trinity.ledger.records.teams import Outcome
 from trinity.models.providers import Adapter, Callee
 from trinity.runtime.context import Context
-from trinity.runtime.episode import Episode, Pool
 from trinity.runtime.journal import Address
 from trinity.runtime.player import EpisodeSpec
 from trinity.runtime.roles import Teamwork
 from trinity.stages.team.pool import TaskCase
-from trinity.teams.conductor import QUESTION_CHARS
-from trinity.teams.crew import Leader, TeamRole
-
-
-class Outcome(Record):
-    """The result of one episode, priced as if nothing had been cached."""
-
-    task: str
-    case: str
-    #: None is a technical failure.
-    won: bool | None
-    #: None if a price or a count is unknown.
-    usd: float | None
-    calls: int
-    turns: tuple[tuple[str, TeamRole], ...]
-    #: A conductor wrote a malformed workflow.
-    malformed: bool = False
 
 
 class Played(Record):

@@ -15,10 +15,10 @@ from trinity.core.concurrency import together
 from trinity.core.data import Record, digest, seed_for
 from trinity.core.errors import Interrupted, TrinityError
 from trinity.core.text import clip, explain
+from trinity.harness.teams.conductor import conductor_request, follow
+from trinity.harness.teams.workflow import Workflow, read_workflow, workflow_schema
 from trinity.stages.team.pool import TaskCase
 from trinity.stages.team.training_data import TeamTrainingData
-from trinity.teams.conductor import conductor_request, follow
-from trinity.teams.workflow import Workflow, read_workflow, workflow_schema
 
 
 class Trained(Record):

@@ -12,12 +12,13 @@ from trinity.core.concurrency import together
 from trinity.core.prompts import render
 from trinity.core.replies import AuthorReply, sized
 from trinity.core.text import clip
+from trinity.harness.teams.conductor import conduct
+from trinity.harness.teams.workflow import Workflow
+from trinity.ledger.records.teams import Outcome
 from trinity.runtime.journal import Address
-from trinity.stages.team.episodes import Outcome, Played
+from trinity.stages.team.episodes import Played
 from trinity.stages.team.pool import TaskCase
 from trinity.stages.team.training_data import TeamTrainingData
-from trinity.teams.conductor import conduct
-from trinity.teams.workflow import Workflow
 
 _OPENING_CHARS = 300
 

@@ -12,14 +12,15 @@ from trinity.core.concurrency import together
 from trinity.core.data import Record, compact, digest
 from trinity.core.errors import BadInput
 from trinity.core.model import Reply
+from trinity.harness.teams.coordinator import Move, MoveOptions, coordinate
+from trinity.harness.teams.crew import Crew
+from trinity.harness.teams.head import Array
+from trinity.ledger.records.episodes import Pool
+from trinity.ledger.records.teams import Outcome
 from trinity.runtime.context import Context
-from trinity.runtime.episode import Pool
-from trinity.stages.team.episodes import Outcome, Played
+from trinity.stages.team.episodes import Played
 from trinity.stages.team.pool import TaskCase
 from trinity.stages.team.training_data import TeamTrainingData
-from trinity.teams.coordinator import Move, MoveOptions, coordinate
-from trinity.teams.crew import Crew
-from trinity.teams.head import Array
 
 #: Takes a state, the options, and how many moves the episode has had. It must give the same move each time.
 MovePolicy = Callable[[Array, MoveOptions, int], Move]

@@ -10,8 +10,9 @@ from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput
 from trinity.core.interleave import interleave
 from trinity.harness.export import Export
+from trinity.ledger.records.discovery import Handoff
 from trinity.runtime.context import Context
-from trinity.stages.discover.stage import Handoff
+from trinity.stages.discover.stage import register_after
 
 TaskCase = tuple[Task, Case]
 
@@ -70,7 +71,7 @@ def training_cases(project: Project, handoff: Handoff) -> list[TaskCase]:
 
 async def test_cases(context: Context, handoff: Handoff) -> list[TaskCase]:
     """Return the test cases, without those that a member's harness was trained on."""
-    register, cases = await handoff.register(context), []
+    register, cases = await register_after(handoff, context), []
     for task in context.project.tasks:
         pools = handoff.pools[task.id]
         for case in pools.test[: context.project.evaluation.instances]:

@@ -1,32 +1,17 @@
 """Each member alone on the training cases: what it wins, what it costs, and how much a choice among them could gain."""
 
-from collections.abc import Mapping, Sequence
 from functools import partial
-from statistics import fmean
 
-from trinity.core.model import Reply
+from trinity.harness.teams.plain import alone
+from trinity.ledger.records.discovery import Handoff
+from trinity.ledger.records.teams import Profile, mean_usd, oracle, success
 from trinity.runtime.context import Context
-from trinity.runtime.output import Output
 from trinity.runtime.watchdog import Halted
-from trinity.stages.discover.stage import Handoff
-from trinity.stages.team.episodes import Outcome, TeamEpisodes
+from trinity.stages.team.episodes import TeamEpisodes
 from trinity.stages.team.pool import roster_of, training_cases
-from trinity.teams.plain import alone
 
 #: If the oracle leads the best member by less than this, no leader could show a gain.
 _LEAST_LEAD = 0.03
-
-
-class Profile(Output):
-    #: By member, the strongest first. Each has the same cases, in the same order.
-    outcomes: dict[str, tuple[Outcome, ...]]
-    #: The first observation of each case.
-    openings: dict[str, str]
-    #: By the hash of the request, so that training does not pay for them again.
-    replies: dict[str, Reply]
-
-    def files(self) -> dict[str, bytes]:
-        return {"profile.json": self.model_dump_json(indent=1, exclude={"replies"}).encode() + b"\n"}
 
 
 async def profile(context: Context, handoff: Handoff) -> Profile:
@@ -52,19 +37,3 @@ async def profile(context: Context, handoff: Handoff) -> Profile:
         )
     openings = {row[0].outcome.case: row[0].opening for row in scored}
     return Profile(outcomes={name: outcomes[name] for name in ranked}, openings=openings, replies=player.replies)
-
-
-def oracle(outcomes: Mapping[str, Sequence[Outcome]]) -> list[Outcome]:
-    """For each case, the cheapest member that won it, or else the cheapest."""
-    return [min(row, key=lambda each: (not each.won, each.usd or 0)) for row in zip(*outcomes.values(), strict=True)]
-
-
-def success(outcomes: Sequence[Outcome]) -> float:
-    """Return the share of wins, with every task weighted equally."""
-    tasks = dict.fromkeys(each.task for each in outcomes)
-    return fmean(fmean(bool(each.won) for each in outcomes if each.task == task) for task in tasks)
-
-
-def mean_usd(outcomes: Sequence[Outcome]) -> float | None:
-    known = [each.usd for each in outcomes if each.usd is not None]
-    return fmean(known) if len(known) == len(outcomes) else None

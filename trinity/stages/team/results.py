@@ -4,50 +4,21 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from statistics import fmean
 
-from pydantic import Field
-
-from trinity.config.saved_team import TEAM_FILE, WEIGHTS_FILE, SavedTeam
+from trinity.config.saved_team import SavedTeam
 from trinity.core.concurrency import together
-from trinity.core.data import readable
 from trinity.core.errors import BadInput
-from trinity.evaluation.test_uses import SealedTestUse, record_test_use, setup_of
-from trinity.runtime.output import Output
+from trinity.harness.teams.plain import alone, drawn, majority
+from trinity.ledger.records.discovery import Handoff
+from trinity.ledger.records.results import SealedTestUse, setup_of
+from trinity.ledger.records.teams import TeamResults, solo_arm
 from trinity.runtime.watchdog import Halted
-from trinity.stages.discover.stage import Handoff
-from trinity.stages.team.episodes import Outcome, Played
+from trinity.stages.route.test_uses import record_test_use
+from trinity.stages.team.episodes import Played
 from trinity.stages.team.pool import TaskCase, test_cases
 from trinity.stages.team.training_data import TeamTrainingData
-from trinity.teams.plain import alone, drawn, majority
 
 #: Plays a test case, under a label.
 Contender = Callable[[str, TaskCase], Awaitable[Played]]
-PROMPTED = "prompted conductor"
-
-
-class TeamResults(Output):
-    team: SavedTeam
-    weights: bytes | None
-    #: Both have the same cases, in the same order. The first leader is the team's.
-    members: dict[str, tuple[Outcome, ...]]
-    leaders: dict[str, tuple[Outcome, ...]]
-    left_out: int
-    #: The task of each case that was left out.
-    left_out_of: tuple[str, ...] = Field(default=(), exclude_if=lambda tasks: not tasks)
-    #: Where GRPO trained the team's conductor: the prompted one, and the mean reward of each step.
-    prompted: SavedTeam | None = None
-    rewards: tuple[float, ...] = ()
-    #: How many different tests these cases have served. Every claim is corrected for that number.
-    looks: int = Field(default=1, exclude_if=lambda count: count == 1)
-
-    def files(self) -> dict[str, bytes]:
-        tested = self.model_dump_json(include={"version", "members", "leaders", "left_out", "rewards"})
-        files = {f"team/{TEAM_FILE}": readable(self.team), "test-results.json": tested.encode() + b"\n"}
-        files |= {f"team/{WEIGHTS_FILE}": self.weights} if self.weights else {}
-        return files | ({f"prompted/{TEAM_FILE}": readable(self.prompted)} if self.prompted else {})
-
-
-def solo_arm(member: str) -> str:
-    return f"{member} alone"
 
 
 async def take_test(

@@ -8,12 +8,12 @@ from functools import partial
 import numpy as np
 
 from trinity.core.data import seed_for
+from trinity.harness.teams.coordinator import Move, MoveOptions
+from trinity.harness.teams.head import PARTS, Array, CoordinatorHead, best_move
 from trinity.stages.team.paths import MovePolicy, Paths, Walk
 from trinity.stages.team.pool import TaskCase
 from trinity.stages.team.space import Space, Vector
 from trinity.stages.team.training_data import Reward, TeamTrainingData
-from trinity.teams.coordinator import Move, MoveOptions
-from trinity.teams.head import PARTS, Array, CoordinatorHead, best_move
 
 _SIGMA = 1.0
 _IMITATION_STEPS, _IMITATION_RATE, _IMITATION_DECAY = 2000, 2.0, 1e-3

@@ -7,15 +7,15 @@ from trinity.config.project import Project
 from trinity.config.saved_team import Roster, SavedConductor, SavedTeam
 from trinity.config.team import Grpo
 from trinity.core.errors import BadInput
+from trinity.harness.teams.conductor import conduct
+from trinity.ledger.records.discovery import Handoff
+from trinity.ledger.records.teams import PROMPTED, Profile, TeamResults
 from trinity.models.providers import Adapter
 from trinity.runtime.context import Context
-from trinity.stages.discover.stage import Handoff
 from trinity.stages.team.grpo import Trainer
 from trinity.stages.team.notes import learn_notes
-from trinity.stages.team.profile import Profile
-from trinity.stages.team.results import PROMPTED, Contender, TeamResults, take_test
+from trinity.stages.team.results import Contender, take_test
 from trinity.stages.team.training_data import TeamTrainingData, training_data_of
-from trinity.teams.conductor import conduct
 
 TRAINED_MODEL = "trained conductor"
 

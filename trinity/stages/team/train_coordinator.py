@@ -7,18 +7,18 @@ import numpy as np
 
 from trinity.config.saved_team import SavedCoordinator, SavedTeam
 from trinity.core.data import sha256
+from trinity.harness.teams.coordinator import Move, MoveOptions
+from trinity.harness.teams.head import Array, CoordinatorHead
+from trinity.ledger.records.discovery import Handoff
+from trinity.ledger.records.teams import Profile, TeamResults
 from trinity.runtime.context import Context
-from trinity.stages.discover.stage import Handoff
 from trinity.stages.team.episodes import Played
 from trinity.stages.team.paths import Paths, RecordedStates
 from trinity.stages.team.pool import TaskCase
-from trinity.stages.team.profile import Profile
-from trinity.stages.team.results import TeamResults, take_test
+from trinity.stages.team.results import take_test
 from trinity.stages.team.searches import HeadSearch, greedy
 from trinity.stages.team.space import Space
 from trinity.stages.team.training_data import Reward, TeamTrainingData, training_data_of
-from trinity.teams.coordinator import Move, MoveOptions
-from trinity.teams.head import Array, CoordinatorHead
 
 
 async def train_coordinator(context: Context, handoff: Handoff, profile: Profile) -> TeamResults:

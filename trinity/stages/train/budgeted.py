@@ -8,16 +8,16 @@ from trinity.harness.baseline import baseline_of
 from trinity.harness.export import Export
 from trinity.harness.module import Harness
 from trinity.harness.router import PastRecord, Routing, named_candidates
+from trinity.ledger.records.analysis import Analysis
+from trinity.ledger.records.discovery import Handoff
+from trinity.ledger.records.episodes import Exploration
+from trinity.ledger.records.training import Delivery, SearchSummary, Training, WorldAccount
 from trinity.runtime.context import Context
-from trinity.stages.analyse.stage import Analysis
-from trinity.stages.discover.stage import Handoff
 from trinity.stages.discover.task_splits import Quotas
-from trinity.stages.explore.stage import Exploration
 from trinity.stages.train.proposers.dossier import Suggest
 from trinity.stages.train.proposers.own import ask_own_proposer
 from trinity.stages.train.proposers.picker import pick_starter
 from trinity.stages.train.proposers.reader import read_and_write
-from trinity.stages.train.results import Delivery, SearchSummary, Training, WorldAccount
 from trinity.stages.train.search.archive import Archive
 from trinity.stages.train.search.legs import legs
 from trinity.stages.train.search.practice import reference_answers

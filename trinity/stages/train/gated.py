@@ -6,19 +6,18 @@ from functools import partial
 
 from trinity.config.project import Project
 from trinity.core.concurrency import together
-from trinity.evaluation.dry_run import DryRun
-from trinity.evaluation.score_table import total
 from trinity.harness.export import Export
 from trinity.harness.module import BARE, Harness
 from trinity.harness.router import PastRecord, Routing, named_candidates
+from trinity.ledger.records.analysis import Analysis
+from trinity.ledger.records.discovery import Handoff
+from trinity.ledger.records.episodes import Episode, Exploration
+from trinity.ledger.records.training import Training
 from trinity.runtime.calls import Unrecorded
 from trinity.runtime.context import Context
-from trinity.runtime.episode import Episode
-from trinity.stages.analyse.stage import Analysis
-from trinity.stages.discover.stage import Handoff
+from trinity.runtime.dry_run import DryRun
+from trinity.runtime.score_table import total
 from trinity.stages.discover.task_splits import Quotas, small_gate
-from trinity.stages.explore.stage import Exploration
-from trinity.stages.train.results import Training
 from trinity.stages.train.search.gate import Gate
 from trinity.stages.train.search.node import NodeTrainer, Shared, TrainingParts
 from trinity.stages.train.search.paper import Aborted

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from trinity.config.task import Task
 from trinity.harness.examples import ExampleBank
 from trinity.harness.module import Harness, Module
+from trinity.harness.patches import changed_parts, harness_of, parts_of
+from trinity.ledger.records.analysis import Analysis, Node
+from trinity.ledger.records.episodes import Episode
 from trinity.runtime.context import Context
-from trinity.runtime.episode import Episode
 from trinity.runtime.journal import Address
-from trinity.stages.analyse.stage import Analysis
-from trinity.stages.analyse.tree import Node
 from trinity.stages.train.search.archive import SearchCandidate
-from trinity.stages.train.search.patches import changed_parts, harness_of, parts_of
 from trinity.stages.train.search.screening import Screen
 from trinity.stages.train.search.standings import Standings
 

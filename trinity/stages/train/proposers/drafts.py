@@ -7,7 +7,7 @@ from trinity.core.files import PLAIN_NAME
 from trinity.core.replies import AuthorReply, chosen, sized
 from trinity.harness.catalogue import starters
 from trinity.harness.module import Harness, Hook, Input, Kind, Module
-from trinity.stages.train.search.patches import SYSTEM_PROMPT, TOOL, harness_of, parts_of
+from trinity.harness.patches import SYSTEM_PROMPT, TOOL, harness_of, parts_of
 
 _TEXT_CHARS = 50_000
 LookTool = Literal["episode", "candidate", "agent", "find", "examples", "starter"]

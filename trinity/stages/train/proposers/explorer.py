@@ -4,26 +4,16 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from trinity.core.data import Record
 from trinity.core.text import clip
-from trinity.evaluation.privacy import disclosed, texts_of
 from trinity.harness.module import Module
 from trinity.harness.runner import failed_example
+from trinity.ledger.records.training import Proposal, Vetted
 from trinity.runtime.context import Context
-from trinity.runtime.episode import Episode
 from trinity.runtime.journal import Address
-from trinity.stages.train.proposers.proposals import Brief, Proposal, Proposer, Rejection
+from trinity.stages.privacy import disclosed, texts_of
+from trinity.stages.train.proposers.proposals import Brief, Proposer, Rejection
 
 _REASON_CHARS = 1000
-
-
-class Vetted(Record):
-    """A proposed module, and the outcome of the checks before the gate."""
-
-    proposal: Proposal
-    problem: str | None = None
-    #: Practice and world episodes that were played with it.
-    episodes: tuple[Episode, ...] = ()
 
 
 #: A protocol's own checks of a module that has passed its examples.

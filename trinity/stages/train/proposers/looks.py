@@ -8,15 +8,15 @@ from trinity.config.project import Project
 from trinity.core.data import compact, legible
 from trinity.core.prompts import render
 from trinity.core.text import clip, one_line
-from trinity.evaluation.evidence import attach, exact_text
 from trinity.harness.agent import DEFAULT_SYSTEM_PROMPT
 from trinity.harness.catalogue import starters
 from trinity.harness.module import Harness, Module, lines_of
-from trinity.runtime.episode import Episode
+from trinity.harness.patches import changed_parts, parts_of
+from trinity.ledger.records.episodes import Episode
+from trinity.stages.evidence import attach, exact_text
 from trinity.stages.train.proposers.dossier import Dossier
 from trinity.stages.train.proposers.drafts import Look
 from trinity.stages.train.search.archive import SearchCandidate
-from trinity.stages.train.search.patches import changed_parts, parts_of
 from trinity.stages.train.search.screening import schemas_in
 
 _PAGE_CHARS, _LINE_CHARS = 24_000, 300

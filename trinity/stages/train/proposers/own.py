@@ -8,9 +8,9 @@ from trinity.core.data import JsonObject, Record
 from trinity.core.errors import BadInput
 from trinity.core.text import explain
 from trinity.harness.module import Harness
+from trinity.ledger.records.episodes import Episode
 from trinity.runtime.calls import Unrecorded
 from trinity.runtime.context import Context
-from trinity.runtime.episode import Episode
 from trinity.runtime.journal import Address
 from trinity.stages.train.proposers.dossier import Dossier, Suggestion
 

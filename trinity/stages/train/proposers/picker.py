@@ -6,11 +6,12 @@ from typing import Annotated
 from trinity.core.prompts import render
 from trinity.core.replies import AuthorReply, chosen, sized
 from trinity.core.text import clip
-from trinity.evaluation.evidence import Evidence, failures
+from trinity.ledger.records.training import ChangeKind, Proposal
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
+from trinity.stages.evidence import Evidence, failures
 from trinity.stages.train.proposers.dossier import Dossier, Suggestion
-from trinity.stages.train.proposers.proposals import MOST_QUOTES, REJECTIONS_SHOWN, Brief, ChangeKind, Proposal
+from trinity.stages.train.proposers.proposals import MOST_QUOTES, REJECTIONS_SHOWN, Brief
 from trinity.stages.train.proposers.shortlist import shortlist
 
 _OWN = "write my own"

@@ -2,26 +2,17 @@
 
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from trinity.config.task import Task
-from trinity.core.data import Record
-from trinity.evaluation.evidence import Quote
 from trinity.harness.module import Harness, Module
+from trinity.ledger.records.analysis import Capability
+from trinity.ledger.records.episodes import Episode, Quote
+from trinity.ledger.records.training import ChangeKind, Proposal
 from trinity.runtime.context import Context
-from trinity.runtime.episode import Episode
 from trinity.runtime.journal import Address
-from trinity.stages.analyse.capabilities import Capability
 from trinity.stages.train.proposers.shortlist import Option
 
 MOST_QUOTES, REJECTIONS_SHOWN = 12, 5
-ChangeKind = Literal["inherit", "install", "revise", "fork"]
-
-
-class Proposal(Record):
-    change: ChangeKind
-    module: Module
-    evidence: tuple[Quote, ...] = ()
 
 
 @dataclass(frozen=True)

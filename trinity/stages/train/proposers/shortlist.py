@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Sequence, Set
 
 from trinity.core.data import Record, compact
-from trinity.evaluation.dry_run import DryRun
 from trinity.harness.catalogue import Starter, starters
 from trinity.harness.module import Harness, Module
-from trinity.runtime.episode import Episode
+from trinity.ledger.records.episodes import Episode
+from trinity.runtime.dry_run import DryRun
 
 
 class Option(Record):

@@ -8,14 +8,15 @@ from trinity.core.data import JsonObject, parse_json
 from trinity.core.files import PLAIN_NAME
 from trinity.core.prompts import render
 from trinity.core.replies import AuthorReply, chosen, sized
-from trinity.evaluation.evidence import Evidence, failures
 from trinity.harness.middleware import TOOL_CALLS_PER_STEP
 from trinity.harness.module import BasicHook, BasicInput, Example, Kind, Module
 from trinity.harness.runner import MAX_NOTE_CHARS
+from trinity.ledger.records.episodes import Episode
+from trinity.ledger.records.training import ChangeKind, Proposal
 from trinity.runtime.context import Context
-from trinity.runtime.episode import Episode
 from trinity.runtime.journal import Address
-from trinity.stages.train.proposers.proposals import MOST_QUOTES, REJECTIONS_SHOWN, Brief, ChangeKind, Proposal
+from trinity.stages.evidence import Evidence, failures
+from trinity.stages.train.proposers.proposals import MOST_QUOTES, REJECTIONS_SHOWN, Brief
 
 _LEAST_EXAMPLES, _MOST_EXAMPLES = 2, 6
 _MODULES_SHOWN, _TASKS_SHOWN, _TRIALS_SHOWN = 8, 12, 3

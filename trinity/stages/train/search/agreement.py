@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterable, Mapping, Set
-from typing import Literal, TypeVar
+from typing import TypeVar
 
+from trinity.ledger.records.training import Trust
 from trinity.stages.train.search.ranking import Estimate
 
 K = TypeVar("K")
-Trust = Literal["trusted", "on trial", "dropped"]
 
 #: How often even a faithful world is taken to put a change on the right side of zero, from 0 (chance) to 1 (always).
 _FAITHFULNESS = 0.9

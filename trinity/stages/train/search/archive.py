@@ -3,16 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 from trinity.adapters.worlds import Case
-from trinity.core.data import Record
 from trinity.harness.examples import SolvedCase
 from trinity.harness.module import Harness
-from trinity.runtime.episode import Episode, Pool
+from trinity.ledger.records.episodes import Episode, Pool
+from trinity.ledger.records.training import Origin
 from trinity.runtime.player import EpisodeSpec
-
-Origin = Literal["bare", "proposal", "inherit", "merge", "prune", "examples"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,28 +30,6 @@ class SearchCandidate:
     read: frozenset[str] = frozenset()
     #: Why it was never played.
     problem: str | None = None
-
-
-class CandidateReport(Record):
-    """A candidate as the ledger holds it, when its race has ended. Gains are shares of success, on its node's tasks."""
-
-    number: int
-    node: str
-    parent: int
-    origin: Origin
-    summary: str
-    #: Without its examples, but with the hash that its episodes name.
-    harness: Harness
-    harness_id: str
-    problem: str | None
-    episodes: int = 0
-    #: Its estimated lead over the candidate that it raced, with the standard error.
-    rival: int | None = None
-    lead: float | None = None
-    error: float | None = None
-    #: The best candidate afterwards, and its estimated gain over the bare agent.
-    leader: int
-    leader_gain: float
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,18 +5,17 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from pydantic import Field
-
 from trinity.adapters.worlds import Case
 from trinity.config.task import Task
-from trinity.core.data import Record, seed_for
+from trinity.core.data import seed_for
 from trinity.core.interleave import interleave
-from trinity.evaluation.evaluate import compare
-from trinity.evaluation.score_table import EpisodePair, difference, ignored_rise, total
 from trinity.harness.module import Harness
+from trinity.ledger.records.training import GateResult
 from trinity.runtime.context import Context
+from trinity.runtime.evaluate import compare
 from trinity.runtime.journal import Address
 from trinity.runtime.player import EpisodeSpec
+from trinity.runtime.score_table import EpisodePair, difference, ignored_rise, total
 
 DROP_AT = 0.2
 
@@ -58,29 +57,6 @@ class SequentialTest:
     def decided(self) -> bool:
         """Whether the change is kept, is dropped, or can no longer reach the goal in the pairs that remain."""
         return self.kept or self.wealth <= DROP_AT or self.wins_needed > self.limit - len(self.pairs)
-
-
-class GateResult(Record):
-    kept: bool = False
-    pairs: int = 0
-    wins: int = 0
-    losses: int = 0
-    left_out: int = 0
-    #: Pairs on cases that an earlier gate had used.
-    reused: int = 0
-    #: The change was silent in every pair that it won, so those wins were luck.
-    unheard: bool = False
-    #: The published protocol plays no pairs for a change. This holds its (wins, episodes) of validation in the world.
-    validation: tuple[int, int] | None = None
-    #: Describes a rise in scores that did not count, because the task's objective is wins.
-    ignored_rise: str | None = Field(default=None, exclude_if=lambda text: text is None)
-
-    @property
-    def counts(self) -> str:
-        if self.validation:
-            return "won {} of {} validation episodes".format(*self.validation)
-        silent = "; it was silent in every pair that it won" if self.unheard else ""
-        return f"{self.wins} better, {self.losses} worse, of {self.pairs} pairs{silent}"
 
 
 class Gate:

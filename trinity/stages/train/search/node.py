@@ -8,23 +8,22 @@ from dataclasses import dataclass
 from trinity.config.project import Project
 from trinity.config.task import Task
 from trinity.core.interleave import interleave
-from trinity.evaluation.dry_run import DryRun
-from trinity.evaluation.evaluate import evaluate
-from trinity.evaluation.evidence import failures
 from trinity.harness.catalogue import starters
 from trinity.harness.module import Harness, Module
+from trinity.ledger.records.analysis import Capability, Node
+from trinity.ledger.records.episodes import Episode, Exploration
+from trinity.ledger.records.training import Change, GateResult, Proposal
+from trinity.ledger.records.worlds import Attempt
 from trinity.runtime.context import Context
-from trinity.runtime.episode import Episode
+from trinity.runtime.dry_run import DryRun
+from trinity.runtime.evaluate import evaluate
 from trinity.runtime.journal import Address
 from trinity.runtime.player import EpisodeSpec
-from trinity.stages.analyse.capabilities import Capability
-from trinity.stages.analyse.tree import Node
-from trinity.stages.explore.stage import Exploration
-from trinity.stages.train.proposers.proposals import Brief, Proposal, Proposer, Rejection
+from trinity.stages.evidence import failures
+from trinity.stages.train.proposers.proposals import Brief, Proposer, Rejection
 from trinity.stages.train.proposers.shortlist import Option, shortlist
-from trinity.stages.train.results import Change
-from trinity.stages.train.search.gate import Gate, GateResult
-from trinity.stages.train.worlds.attempts import SCREENING_EPISODES, Attempt, NoWorld, WorldChecks, WorldRequest
+from trinity.stages.train.search.gate import Gate
+from trinity.stages.train.worlds.attempts import SCREENING_EPISODES, NoWorld, WorldChecks, WorldRequest
 from trinity.stages.train.worlds.creator import Creator
 from trinity.stages.train.worlds.memory import CreatorMemory
 

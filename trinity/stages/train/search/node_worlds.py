@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from trinity.harness.examples import SolvedCase
-from trinity.runtime.episode import Episode
-from trinity.stages.analyse.tree import Node
+from trinity.harness.patches import changed_parts
+from trinity.ledger.records.analysis import Node
+from trinity.ledger.records.episodes import Episode
 from trinity.stages.train.search.archive import Archive, SearchCandidate, World
-from trinity.stages.train.search.patches import changed_parts
 from trinity.stages.train.search.racing import Track
 from trinity.stages.train.search.standings import Standings
 from trinity.stages.train.worlds.builder import WorldBuilder

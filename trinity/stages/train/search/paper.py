@@ -2,10 +2,9 @@
 
 from trinity.config.project import Project
 from trinity.core.errors import TrinityError
+from trinity.ledger.records.training import GateResult, Proposal, Vetted
 from trinity.runtime.journal import Address
-from trinity.stages.train.proposers.explorer import Explorer, Vetted
-from trinity.stages.train.proposers.proposals import Proposal
-from trinity.stages.train.search.gate import GateResult
+from trinity.stages.train.proposers.explorer import Explorer
 from trinity.stages.train.search.node import NodeTrainer
 from trinity.stages.train.worlds.attempts import SCREENING_EPISODES
 from trinity.stages.train.worlds.memory import CreatorMemory

@@ -9,10 +9,10 @@ from trinity.config.task import Task
 from trinity.core.concurrency import together
 from trinity.core.errors import blaming_task
 from trinity.core.interleave import interleave
-from trinity.evaluation.splits import Pools
 from trinity.harness.examples import ExampleBank, SolvedCase
+from trinity.ledger.records.discovery import Pools
+from trinity.ledger.records.episodes import Episode
 from trinity.runtime.context import Context
-from trinity.runtime.episode import Episode
 from trinity.runtime.player import EpisodeSpec
 from trinity.stages.train.search.archive import Archive, SearchCandidate
 from trinity.stages.train.search.racing import Track

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from trinity.harness.module import Harness
-from trinity.stages.train.search.archive import Origin, SearchCandidate
-from trinity.stages.train.search.patches import patched
+from trinity.harness.patches import patched
+from trinity.ledger.records.training import Origin
+from trinity.stages.train.search.archive import SearchCandidate
 from trinity.stages.train.search.standings import Standings
 
 #: In standard errors: the worth of a change that is merged in. One is pruned if it is not worth its price.

@@ -4,22 +4,20 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from trinity.core.text import clip, counted
-from trinity.evaluation.dry_run import DryRun
-from trinity.evaluation.own_prompt import own_prompt_of
 from trinity.harness.baseline import baseline_of
 from trinity.harness.examples import ExampleBank, SolvedCase
 from trinity.harness.module import Harness
+from trinity.harness.patches import describe_change
+from trinity.ledger.records.analysis import Analysis, Node
+from trinity.ledger.records.discovery import Handoff
+from trinity.ledger.records.episodes import Episode, Exploration, own_prompt_of
+from trinity.ledger.records.training import CandidateReport, Origin
 from trinity.runtime.context import Context
-from trinity.runtime.episode import Episode
-from trinity.stages.analyse.stage import Analysis
-from trinity.stages.analyse.tree import Node
-from trinity.stages.discover.stage import Handoff
-from trinity.stages.explore.stage import Exploration
+from trinity.runtime.dry_run import DryRun
 from trinity.stages.train.proposers.dossier import Dossier, Suggest
-from trinity.stages.train.search.archive import Archive, CandidateReport, Origin, SearchCandidate
+from trinity.stages.train.search.archive import Archive, SearchCandidate
 from trinity.stages.train.search.legs import Leg
 from trinity.stages.train.search.node_worlds import NodeWorlds
-from trinity.stages.train.search.patches import describe_change
 from trinity.stages.train.search.practice import Practice, specs_of
 from trinity.stages.train.search.racing import Track
 from trinity.stages.train.search.recombination import recombinations

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from trinity.core.data import JsonObject
 from trinity.core.tools import descriptions_in
-from trinity.evaluation.dry_run import DryRun
-from trinity.evaluation.privacy import NO_EXAMPLES, disclosed, memorised, texts_of
 from trinity.harness.module import Harness, Module
-from trinity.runtime.episode import Episode
+from trinity.harness.patches import SYSTEM_PROMPT, changed_parts, parts_of, text_of_part
+from trinity.ledger.records.episodes import Episode
+from trinity.ledger.records.training import NO_EXAMPLES
+from trinity.runtime.dry_run import DryRun
+from trinity.stages.privacy import disclosed, memorised, texts_of
 from trinity.stages.train.search.archive import SearchCandidate
-from trinity.stages.train.search.patches import SYSTEM_PROMPT, changed_parts, parts_of, text_of_part
 
 _FAULT_EPISODES, _REACH_EPISODES = 12, 60
 

@@ -7,18 +7,18 @@ from trinity.config.project import Project
 from trinity.config.task import Task
 from trinity.core.concurrency import together
 from trinity.core.interleave import interleave
-from trinity.evaluation.evidence import failures
-from trinity.evaluation.score_table import ignored_rise, total
 from trinity.harness.module import Module
-from trinity.runtime.episode import Episode
+from trinity.ledger.records.analysis import Capability, Node
+from trinity.ledger.records.episodes import Episode
+from trinity.ledger.records.training import GateResult, Proposal, Vetted
 from trinity.runtime.journal import Address
-from trinity.stages.analyse.capabilities import Capability
-from trinity.stages.analyse.tree import Node
-from trinity.stages.train.proposers.explorer import Explorer, Vetted
+from trinity.runtime.score_table import ignored_rise, total
+from trinity.stages.evidence import failures
+from trinity.stages.train.proposers.explorer import Explorer
 from trinity.stages.train.proposers.picker import pick
-from trinity.stages.train.proposers.proposals import Proposal, Rejection
+from trinity.stages.train.proposers.proposals import Rejection
 from trinity.stages.train.proposers.shortlist import Option
-from trinity.stages.train.search.gate import GateResult, SequentialTest
+from trinity.stages.train.search.gate import SequentialTest
 from trinity.stages.train.search.node import NodeTrainer, Shared, WorldPractice
 from trinity.stages.train.worlds.memory import CreatorMemory
 

@@ -6,11 +6,12 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
+from trinity.harness.patches import parts_of, text_of_part
+from trinity.ledger.records.training import Trust
 from trinity.runtime.player import EpisodeSpec
-from trinity.stages.train.search.agreement import Trust, agreements, is_flat, log_odds, trust_in
+from trinity.stages.train.search.agreement import agreements, is_flat, log_odds, trust_in
 from trinity.stages.train.search.archive import Archive, SearchCandidate, TableEntry, World
 from trinity.stages.train.search.draws import CaseDraw
-from trinity.stages.train.search.patches import parts_of, text_of_part
 from trinity.stages.train.search.ranking import Estimate, Ranking
 
 #: The success that each character of a harness's prompts and code has to earn: a tenth of a point for 1,000.

@@ -2,15 +2,13 @@
 
 from dataclasses import dataclass
 
-from trinity.adapters.worlds import Case
 from trinity.config.task import Task
-from trinity.core.data import JsonObject, Record, compact
+from trinity.core.data import JsonObject
 from trinity.harness.module import Harness
-from trinity.runtime.episode import Episode
-from trinity.stages.analyse.capabilities import Capability
-from trinity.stages.train.worlds.audits import Audit
+from trinity.ledger.records.analysis import Capability
+from trinity.ledger.records.episodes import Episode
+from trinity.ledger.records.worlds import WorldProgram
 from trinity.stages.train.worlds.designs import Design
-from trinity.stages.train.worlds.plays import Play
 
 SCREENING_EPISODES = 3
 
@@ -56,48 +54,8 @@ class WorldRequest:
         return next(filter(None, real), {})
 
 
-class WorldProgram(Record):
-    """What a coded world has besides its settings."""
-
-    name: str
-    idea: str
-    source: str
-    #: The Creator's own script, whose output it reads if the world fails.
-    trial: str = ""
-
-
 @dataclass(frozen=True)
 class Draft:
     design: Design
     #: None for a tuned world.
     program: WorldProgram | None = None
-
-
-class Attempt(Record):
-    node: str
-    task: str
-    design: JsonObject
-    program: WorldProgram | None = None
-    audits: tuple[Audit, ...]
-    #: For a coded world: the audits' routes, a hash of their first observations, and what its script printed.
-    plays: tuple[Play, ...] = ()
-    openings: str | None = None
-    printed: str = ""
-    world: JsonObject | None = None
-    #: The screening cases first, then those to train on, then those to validate on.
-    cases: tuple[Case, ...] = ()
-    screening_wins: int | None = None
-    #: None for a world that is fit to train in.
-    problem: str | None = None
-
-    @property
-    def failed(self) -> set[str]:
-        return {each.name for each in self.audits if each.problem}
-
-    @property
-    def label(self) -> str:
-        return f"{self.program.name} {compact(self.design)}" if self.program else compact(self.design)
-
-    def with_audits(self, *audits: Audit) -> "Attempt":
-        failed = [f"the audit '{each.name}' failed: {each.problem}" for each in self.audits + audits if each.problem]
-        return self.model_copy(update={"audits": self.audits + audits, "problem": "; ".join(failed) or None})

@@ -10,20 +10,15 @@ from trinity.core.data import JsonObject, Record, canonical, digest, legible
 from trinity.core.errors import TechnicalFailure
 from trinity.core.text import clip
 from trinity.core.tools import tools_in
+from trinity.ledger.records.worlds import Audit, Play
 from trinity.stages.train.worlds import shortcuts
 from trinity.stages.train.worlds.designs import Design
-from trinity.stages.train.worlds.plays import IllegalRoute, Play, Traced, follow
+from trinity.stages.train.worlds.plays import IllegalRoute, Traced, follow
 
 _INSTANCES, _LEAST_ROUTES, _MOST_ROUTES = 3, 3, 16
 #: Solutions that are compared with each other, and how many of them have to differ.
 _SAMPLE, _LEAST_DISTINCT = 12, 6
 _FAULTS = {Overdue: "answers in time", BrokenContract: "valid receipts", IllegalRoute: "legal routes"}
-
-
-class Audit(Record):
-    name: str
-    #: None when it passed.
-    problem: str | None
 
 
 class Findings(Record):

@@ -5,21 +5,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from trinity.core.errors import TechnicalFailure, blaming_task
-from trinity.evaluation.own_prompt import own_prompt_of
 from trinity.harness.agent import DEFAULT_SYSTEM_PROMPT
 from trinity.harness.examples import SolvedCase
+from trinity.ledger.records.analysis import Analysis, Node
+from trinity.ledger.records.discovery import Handoff
+from trinity.ledger.records.episodes import Episode, Exploration, own_prompt_of
+from trinity.ledger.records.training import WorldAccount
+from trinity.ledger.records.worlds import Attempt, CaseBatch
 from trinity.runtime.context import Context
-from trinity.runtime.episode import Episode
 from trinity.runtime.journal import Address
 from trinity.runtime.player import EpisodeSpec
-from trinity.stages.analyse.stage import Analysis
-from trinity.stages.analyse.tree import Node
-from trinity.stages.discover.stage import Handoff
-from trinity.stages.explore.stage import Exploration
-from trinity.stages.train.results import WorldAccount
 from trinity.stages.train.search.archive import Archive, SearchCandidate, World
-from trinity.stages.train.worlds.attempts import Attempt, NoWorld, WorldChecks, WorldRequest
-from trinity.stages.train.worlds.cases.creator import FEWEST_ASKED, MOST_ASKED, MOST_VERSIONS, CaseBatch, CaseCreator
+from trinity.stages.train.worlds.attempts import NoWorld, WorldChecks, WorldRequest
+from trinity.stages.train.worlds.cases.creator import FEWEST_ASKED, MOST_ASKED, MOST_VERSIONS, CaseCreator
 from trinity.stages.train.worlds.cases.real import CaseForm, held_out
 from trinity.stages.train.worlds.creator import Creator
 from trinity.stages.train.worlds.evolver import CONTRACT_CHARS

@@ -13,23 +13,16 @@ from trinity.core.errors import TechnicalFailure
 from trinity.core.prompts import render
 from trinity.core.replies import AuthorReply, chosen
 from trinity.core.text import clip
-from trinity.evaluation.evaluate import evaluate
-from trinity.evaluation.evidence import Evidence
 from trinity.harness.module import Harness
+from trinity.ledger.records.episodes import Episode
+from trinity.ledger.records.worlds import Attempt, Audit, WorldProgram
 from trinity.runtime.context import Context
-from trinity.runtime.episode import Episode
+from trinity.runtime.evaluate import evaluate
 from trinity.runtime.journal import Address
 from trinity.runtime.player import EpisodeSpec
-from trinity.stages.train.worlds.attempts import (
-    SCREENING_EPISODES,
-    Attempt,
-    Draft,
-    NoWorld,
-    WorldChecks,
-    WorldProgram,
-    WorldRequest,
-)
-from trinity.stages.train.worlds.audits import Audit, Auditor, audit_tools
+from trinity.stages.evidence import Evidence
+from trinity.stages.train.worlds.attempts import SCREENING_EPISODES, Draft, NoWorld, WorldChecks, WorldRequest
+from trinity.stages.train.worlds.audits import Auditor, audit_tools
 from trinity.stages.train.worlds.designs import Design, Direction
 from trinity.stages.train.worlds.evolver import Blueprint, evolve
 from trinity.stages.train.worlds.memory import CreatorMemory, WorldOutcome, audit_rules

@@ -8,9 +8,9 @@ from trinity.core.errors import TechnicalFailure
 from trinity.core.files import PLAIN_NAME
 from trinity.core.prompts import render
 from trinity.core.replies import AuthorReply, choice_for_each, sized
-from trinity.evaluation.evidence import Evidence
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
+from trinity.stages.evidence import Evidence
 from trinity.stages.train.worlds.attempts import NoWorld, WorldChecks, WorldRequest
 from trinity.stages.train.worlds.designs import Design
 from trinity.stages.train.worlds.memory import SHOWN, CreatorMemory

@@ -6,18 +6,10 @@ from dataclasses import dataclass
 from trinity.core.data import JsonObject, Record
 from trinity.core.sandbox import Sandbox, SandboxFault
 from trinity.core.text import clip
-from trinity.stages.train.worlds.attempts import Attempt
-from trinity.stages.train.worlds.audits import Audit
+from trinity.ledger.records.worlds import Attempt, Audit, Rule
 
 #: How many of the latest skills, rules and outcomes a prompt shows. Every rule is still executed.
 SHOWN = 6
-
-
-class Rule(Record):
-    """An audit of coded worlds that the Creator wrote. It can only refuse a world, never waive a check."""
-
-    description: str
-    source: str
 
 
 class WorldOutcome(Record):

@@ -9,28 +9,11 @@ from trinity.core.data import JsonObject, Record, digest
 from trinity.core.driver import Route
 from trinity.core.errors import TechnicalFailure
 from trinity.core.schemas import violation
+from trinity.ledger.records.worlds import Play, RouteStep
 
 
 class IllegalRoute(TechnicalFailure):
     """A route holds an action that the actor could not take."""
-
-
-class RouteStep(Record):
-    """What was public at one step, and what was done."""
-
-    text: str
-    data: JsonValue
-    #: The number of images.
-    images: int
-    action_schema: JsonObject
-    action: JsonValue
-
-
-class Play(Record):
-    kind: str
-    instance: JsonObject
-    steps: tuple[RouteStep, ...]
-    won: bool
 
 
 class Traced(Record):

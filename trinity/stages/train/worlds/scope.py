@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from pydantic import JsonValue
 
-from trinity.stages.train.worlds.attempts import Attempt
-from trinity.stages.train.worlds.audits import Audit
+from trinity.ledger.records.worlds import Attempt, Audit
 
 NAME = "repair in scope"
 _KEEP_OPENINGS = "Each seed must open with the same observation and action schema as before."

@@ -12,7 +12,8 @@ from trinity.adapters.guesses import example_of
 from trinity.adapters.worlds import Playable
 from trinity.core.data import JsonObject, canonical, compact, leaves, parse_json
 from trinity.core.text import clip
-from trinity.stages.train.worlds.plays import BlindPolicy, Play, RouteStep, wins_blind
+from trinity.ledger.records.worlds import Play, RouteStep
+from trinity.stages.train.worlds.plays import BlindPolicy, wins_blind
 
 #: A blind policy plays this many instances, and may win about a third of them.
 BLIND_INSTANCES, MOST_BLIND_WINS = 32, 11

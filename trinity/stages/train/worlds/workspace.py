@@ -9,16 +9,16 @@ from trinity.adapters.coded import WORLD_ASKS
 from trinity.core.data import Record
 from trinity.core.prompts import render
 from trinity.core.replies import AuthorReply, sized
-from trinity.evaluation.evidence import Evidence
+from trinity.ledger.records.episodes import Episode
+from trinity.ledger.records.worlds import Attempt, Audit, Rule, WorldProgram
 from trinity.runtime.context import Context
-from trinity.runtime.episode import Episode
 from trinity.runtime.journal import Address
+from trinity.stages.evidence import Evidence
 from trinity.stages.train.worlds import shortcuts
-from trinity.stages.train.worlds.attempts import Attempt, Draft, NoWorld, WorldChecks, WorldProgram, WorldRequest
-from trinity.stages.train.worlds.audits import Audit
+from trinity.stages.train.worlds.attempts import Draft, NoWorld, WorldChecks, WorldRequest
 from trinity.stages.train.worlds.designs import Design
 from trinity.stages.train.worlds.evolver import IDEA_CHARS, Blueprint
-from trinity.stages.train.worlds.memory import SHOWN, CreatorMemory, Rule, rule_problem
+from trinity.stages.train.worlds.memory import SHOWN, CreatorMemory, rule_problem
 from trinity.stages.train.worlds.scope import scope_of
 
 _SCRIPT_CHARS, _SKILL_CHARS, _RULE_CHARS, _REASON_CHARS = 4000, 400, 100, 600

@@ -3,14 +3,13 @@
 from collections import Counter
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
-from typing import Literal
 
 from trinity.adapters.worlds import Case
 from trinity.core.concurrency import together
-from trinity.core.data import JsonObject, Record, canonical
+from trinity.core.data import JsonObject, canonical
 from trinity.core.errors import TechnicalFailure
 from trinity.core.text import clip
-from trinity.harness.examples import SolvedCase
+from trinity.ledger.records.worlds import AuditedCase, CaseAudit
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
 from trinity.stages.train.worlds.cases.generator import WrittenCase
@@ -18,25 +17,9 @@ from trinity.stages.train.worlds.cases.likeness import Likeness, near_copies, re
 from trinity.stages.train.worlds.cases.real import CaseForm
 from trinity.stages.train.worlds.cases.solving import BlindSolver, advance
 
-CaseAudit = Literal["same form", "no near copy", "no repeat", "runs", "can be won", "answer confirmed"]
 #: The Creator is never told which cases these refused, or it could work out what the sealed ones say.
 UNTOLD: tuple[CaseAudit, ...] = ("no near copy", "no repeat")
 LEAST_CASES, LEAST_ASPECTS = 8, 3
-
-
-class AuditedCase(Record):
-    aspect: str
-    instance: JsonObject
-    #: Both are None for a case that is kept.
-    refused_by: CaseAudit | None = None
-    problem: str | None = None
-    #: For a case that is kept: how the reviewer won it.
-    example: SolvedCase | None = None
-
-    @property
-    def case(self) -> Case:
-        assert self.example is not None
-        return Case(id=self.example.case, instance=self.instance)
 
 
 @dataclass(frozen=True)

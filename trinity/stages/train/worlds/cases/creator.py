@@ -7,23 +7,24 @@ from functools import partial
 from statistics import fmean
 from typing import Annotated
 
-from trinity.core.data import Record, legible
+from trinity.core.data import legible
 from trinity.core.prompts import render
 from trinity.core.replies import AuthorReply, sized
 from trinity.core.sandbox import SandboxFault
 from trinity.core.text import clip
-from trinity.evaluation.evidence import Evidence
 from trinity.harness.examples import SolvedCase
+from trinity.harness.patches import parts_of, text_of_part
+from trinity.ledger.records.worlds import AuditedCase, CaseBatch, without_images
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
 from trinity.stages.analyse.effort import CHARS_PER_TOKEN
-from trinity.stages.train.search.patches import parts_of, text_of_part
+from trinity.stages.evidence import Evidence
 from trinity.stages.train.worlds.attempts import NoWorld, WorldRequest
 from trinity.stages.train.worlds.cases import audits
-from trinity.stages.train.worlds.cases.audits import UNTOLD, AuditedCase, CaseAuditor, coverage_problem
+from trinity.stages.train.worlds.cases.audits import UNTOLD, CaseAuditor, coverage_problem
 from trinity.stages.train.worlds.cases.generator import CASE_BYTES, generate
 from trinity.stages.train.worlds.cases.likeness import Likeness
-from trinity.stages.train.worlds.cases.real import CaseForm, without_images
+from trinity.stages.train.worlds.cases.real import CaseForm
 from trinity.stages.train.worlds.cases.solving import BlindSolver
 
 MOST_VERSIONS, FEWEST_ASKED, MOST_ASKED = 2, 16, 240
@@ -34,19 +35,6 @@ class CaseProgram(AuthorReply):
     name: Annotated[str, sized(0, 40)]
     idea: Annotated[str, sized(0, _IDEA_CHARS)]
     source: Annotated[str, sized(0, "code_chars")]
-
-
-class CaseBatch(Record):
-    """What one program of the Creator gave, as the ledger holds it. A model wrote every case and answer in it."""
-
-    node: str
-    task: str
-    name: str
-    idea: str
-    source: str
-    cases: tuple[AuditedCase, ...] = ()
-    #: Why the set, with the earlier versions' cases, cannot be used yet.
-    problem: str | None = None
 
 
 @dataclass

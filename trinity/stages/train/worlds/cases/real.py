@@ -10,7 +10,7 @@ from trinity.core.data import JsonObject, canonical, leaves
 from trinity.core.driver import STRATUM
 from trinity.core.images import is_data_url
 from trinity.core.text import column_name
-from trinity.evaluation.splits import Pools
+from trinity.ledger.records.discovery import Pools
 from trinity.stages.train.worlds.cases.likeness import Likeness
 
 _MOST_PRACTICE, _MOST_UNASSIGNED = 200, 5000
@@ -63,15 +63,6 @@ async def held_out(environment: Environment, pools: Pools, form: CaseForm) -> li
         for key, instance in instances.items()
         if key not in practised
     ]
-
-
-def without_images(value: JsonValue) -> JsonValue:
-    """A case as a prompt shows it."""
-    if isinstance(value, dict):
-        return {key: without_images(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [*map(without_images, value)]
-    return "(an image)" if is_data_url(value) else value
 
 
 def _without(case: JsonObject, keys: JsonObject) -> JsonObject:

@@ -17,11 +17,11 @@ from trinity.core.prompts import render
 from trinity.core.replies import AuthorReply, sized
 from trinity.core.schemas import violation
 from trinity.core.text import clip
-from trinity.evaluation.evaluate import evaluate
 from trinity.harness.examples import SolvedCase
 from trinity.harness.module import Harness
 from trinity.runtime.context import Context
 from trinity.runtime.environment_model import EnvironmentModel
+from trinity.runtime.evaluate import evaluate
 from trinity.runtime.journal import Address
 from trinity.runtime.player import EpisodeSpec
 from trinity.stages.analyse.effort import CHARS_PER_TOKEN

@@ -1,1 +1,0 @@
-"""Which cases may be tested, and what a test shows."""

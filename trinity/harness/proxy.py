@@ -1,0 +1,63 @@
+"""An export's harness behind the endpoint, in production. A module's failure must not become the caller's."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import AsyncIterator
+from functools import cache, partial
+
+from trinity.core.data import JsonObject
+from trinity.core.errors import BadInput, TrinityError
+from trinity.core.model import Listener, Reply, Request
+from trinity.core.network import ModelAccess
+from trinity.core.sandbox import Sandbox
+from trinity.core.text import printable
+from trinity.harness.clients import Client, DirectClient
+from trinity.harness.endpoint.conversations import Conversations
+from trinity.harness.endpoint.server import log, serving
+from trinity.harness.module import Harness
+from trinity.harness.runner import ModuleFault
+
+_UNRECOGNISED = (
+    "A request's system prompt is not the one that was trained, and is passed on unchanged. That is right for a "
+    "sub-agent. If you have rewritten your agent's prompt, train again."
+)
+
+
+@contextlib.asynccontextmanager
+async def proxy(
+    harness: Harness, sandbox: Sandbox, client: Client, key: str | None, host: str, port: int
+) -> AsyncIterator[ModelAccess]:
+    """Serve a harness. Each request is one attempt at the model, since the agent has retries of its own."""
+    if not isinstance(client, DirectClient):
+        raise BadInput("A team cannot answer an agent's own requests. Name a single model.")
+    if any(module.source for module in harness.modules):
+        async with sandbox.cell():  # With no sandbox at all, every request would pass unchanged.
+            pass
+    if harness.examples:
+        await asyncio.to_thread(harness.examples.index)  # Or else the first request would hold up all others.
+    numbers = itertools.count(1)
+
+    async def model(request: Request) -> Reply:
+        return await client.attempt(request.model_copy(update={"address": f"request={next(numbers)}"}))
+
+    warn_once = cache(partial(log.warning, _UNRECOGNISED))
+    conversations = Conversations(harness, sandbox, model, client.traits)
+
+    async def answer(request: Request, listener: Listener | None) -> tuple[Reply, JsonObject]:
+        if harness.system_prompt not in (None, request.system) and harness.system_for(request.system) == request.system:
+            warn_once()
+        try:
+            exchange = await conversations.answer(request, listener)
+        except (ModuleFault, TrinityError) as fault:
+            log.warning("A request went through unchanged: %s", printable(str(fault)))
+            return await conversations.unchanged(request, listener), {"unchanged": str(fault)}
+        for veto in exchange.log.overruled:
+            log.warning("A reply stands against the veto of %s: %s", veto.module, printable(veto.text))
+        told: JsonObject = {
+            "overruled": [{"module": each.module, "text": each.text} for each in exchange.log.overruled]
+        }
+        return exchange.reply, told if exchange.log.overruled else {}
+
+    async with contextlib.aclosing(conversations), serving(answer, client.traits.model, key, host, port) as access:
+        yield access

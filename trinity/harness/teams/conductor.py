@@ -1,0 +1,107 @@
+"""The Conductor: a model writes a whole workflow, and the members carry it out."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+
+from trinity.config.saved_team import Roster, SavedConductor
+from trinity.config.team import CONDUCTOR
+from trinity.core.concurrency import together
+from trinity.core.data import compact
+from trinity.core.messages import Message
+from trinity.core.model import Complete, Reply, Request
+from trinity.core.prompts import render
+from trinity.core.text import clip
+from trinity.harness.router import likeness
+from trinity.harness.teams.crew import Crew
+from trinity.harness.teams.workflow import MOST_STEPS, Workflow, read_workflow, workflow_schema
+
+QUESTION_CHARS = 2000
+_ASKS = 2
+
+#: What an earlier step said: its number, who it was, and its output. None if it failed.
+EarlierSteps = Sequence[tuple[int, str, Reply | None]]
+#: Runs a step that names the conductor, given its place, subtask, earlier steps, and whether it may be the answer.
+Recurse = Callable[[tuple[int, ...], str, EarlierSteps, bool], Awaitable[Reply | None]]
+
+
+async def conduct(conductor: SavedConductor, crew: Crew) -> Reply:
+    """Write a workflow and run it. If it is malformed twice or its last step fails, fall back to a single member."""
+
+    async def recurse(place: tuple[int, ...], subtask: str, seen: EarlierSteps, final: bool) -> Reply | None:
+        workflow = await _write(conductor, crew, place, subtask, seen)
+        reply = (
+            await run_workflow(workflow, crew, recurse, place, final=final) if workflow and workflow.workers else None
+        )
+        return reply or (seen[-1][2] if seen else None)
+
+    return await recurse((), "", (), True) or await crew.fall_back(MOST_STEPS)
+
+
+async def follow(workflow: Workflow, crew: Crew) -> Reply:
+    """Run a workflow that is already written, and has no step for the conductor."""
+    return await run_workflow(workflow, crew, None, (), final=True) or await crew.fall_back(MOST_STEPS)
+
+
+async def run_workflow(
+    workflow: Workflow, crew: Crew, recurse: Recurse | None, place: tuple[int, ...], *, final: bool
+) -> Reply | None:
+    """Run a workflow. Each step starts once those in its access list have ended, and sees only their outputs."""
+    answering = workflow.answering() if final else set()
+
+    async def take(step: int) -> Reply | None:
+        worker, subtask, here = workflow.workers[step - 1], workflow.subtasks[step - 1], (*place, step)
+        seen = [(each, workflow.workers[each - 1], await steps[each]) for each in sorted({*workflow.access[step - 1]})]
+        if worker == CONDUCTOR and recurse:
+            return await recurse(here, subtask, seen, step in answering)
+        brief = render(__package__, "step", subtask=subtask, seen=seen, final=step in answering)
+        return await crew.work(here, worker, brief, final=step in answering)
+
+    steps: dict[int, asyncio.Task[Reply | None]] = {
+        step: asyncio.create_task(take(step)) for step in sorted(workflow.needed())
+    }
+    return (await together(steps.values()))[-1]
+
+
+def question_of(request: Request) -> str:
+    """Return the part of a request that the conductor reads. The members read all of it."""
+    seen = request.turn.observation if request.turn else None
+    text = request.messages[-1].text if seen is None else seen.text + ("" if seen.data is None else compact(seen.data))
+    return clip(text, QUESTION_CHARS)
+
+
+def conductor_request(
+    conductor: SavedConductor, roster: Roster, question: str, depth: int = 0, subtask: str = "", seen: EarlierSteps = ()
+) -> Request:
+    recursive = depth < conductor.recursion
+    # The most similar note comes last, next to the request.
+    notes = sorted(conductor.notes, key=lambda note: -likeness(question, note.opening))[: conductor.notes_shown][::-1]
+    variables = {"roster": roster, "recursive": recursive, "most": MOST_STEPS}
+    text = render(__package__, "request", notes=notes, question=question, subtask=subtask, seen=seen)
+    return Request(
+        system=render(__package__, "prompted" if conductor.notes else "trained", **variables),
+        messages=(Message.user(text),),
+        reply_schema=workflow_schema([*roster.names, *[CONDUCTOR] * recursive], roster.aside_chars, int(not depth)),
+        max_tokens=conductor.max_tokens,
+    )
+
+
+async def _write(
+    conductor: SavedConductor, crew: Crew, place: tuple[int, ...], subtask: str, seen: EarlierSteps
+) -> Workflow | None:
+    first = conductor_request(conductor, crew.roster, question_of(crew.request), len(place), subtask, seen)
+
+    async def write(ask: Complete) -> Workflow:
+        request, problem = first, ""
+        for _ in range(_ASKS):
+            reply = await ask(request)
+            try:
+                return read_workflow(reply.whole_text(), first.reply_schema or {}, crew.roster.may_check)
+            except ValueError as error:
+                crew.trace["malformed"] = problem = str(error)
+            request = request.after(reply, render(__package__, "again", problem=problem))
+        raise ValueError(f"the workflow is malformed: {problem}")
+
+    workflow: Workflow | None = await crew.turn((*place, 0), CONDUCTOR, conductor.model, "conductor", write)
+    if workflow and not place:
+        crew.trace["workflow"] = workflow.as_json()
+    return workflow

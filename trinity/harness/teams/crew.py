@@ -1,0 +1,136 @@
+"""A team's members at work on one request. A leader decides who does what; the crew asks them and keeps the log."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, Literal
+
+from trinity.config.saved_team import Roster
+from trinity.core.data import JsonObject, Record
+from trinity.core.errors import Rejected, TechnicalFailure
+from trinity.core.messages import Message, ProviderBlock
+from trinity.core.model import REFUSED, Complete, Reply, Request, Usage
+from trinity.core.sandbox import Sandbox
+from trinity.harness.module import Harness
+from trinity.harness.teams.harnessed import through_harness
+
+TeamRole = Literal["thinker", "worker", "verifier", "conductor"]
+#: Sends a request to one of the roster's models. The scopes distinguish the calls that serve one answer.
+#: Raises TechnicalFailure if that model cannot answer it.
+Send = Callable[[Mapping[str, object], str, Request], Awaitable[Reply]]
+
+
+class Contribution(Record):
+    """One member's turn."""
+
+    #: Its number. A step of a workflow that step 2 wrote is at (2, n), and writing that workflow at (2, 0).
+    place: tuple[int, ...]
+    member: str
+    model: str
+    part: TeamRole
+    #: One for each call.
+    usage: tuple[Usage | None, ...]
+    problem: str | None = None
+
+
+class Crew:
+    def __init__(self, roster: Roster, request: Request, send: Send, sandbox: Sandbox) -> None:
+        self.roster, self.request, self._send, self._sandbox = roster, request, send, sandbox
+        self._log: list[Contribution] = []
+        #: A member's service failed, which is not the team's fault.
+        self.service_failed = False
+        #: Anything else that the leader wants recorded.
+        self.trace: JsonObject = {}
+
+    @property
+    def contributions(self) -> list[Contribution]:
+        """The turns so far, sorted by place and not by when they finished."""
+        return sorted(self._log, key=lambda each: each.place)
+
+    @property
+    def able(self) -> list[str]:
+        """The members that have not failed at their work, the strongest first."""
+        failed = {each.member for each in self._log if each.problem and each.part == "worker"}
+        return [name for name in self.roster.names if name not in failed]
+
+    async def work(self, place: tuple[int, ...], member: str, brief: str = "", *, final: bool = True) -> Reply | None:
+        """The member's answer, or None if it fails. Work that is not `final` is free text, for other members."""
+        seat, aside = self.roster.seat(member), {"reply_schema": None, "max_tokens": self.roster.max_tokens}
+
+        async def answer(ask: Complete) -> Reply:
+            if seat.harness is not None:
+                return await through_harness(
+                    Harness.model_validate(seat.harness), self._sandbox, self.request, brief, ask
+                )
+            return await ask(self.with_brief(brief).model_copy(update={} if final else aside))
+
+        reply: Reply | None = await self.turn(place, member, seat.model, "worker", answer)
+        return reply
+
+    async def remark(self, place: tuple[int, ...], member: str, part: TeamRole, brief: str, schema: JsonObject) -> Any:
+        """Ask the member's bare model about the request, for a reply in `schema`. Return None if it fails."""
+        changes = {"reply_schema": schema, "max_tokens": self.roster.max_tokens, "turn": None}
+
+        async def answer(ask: Complete) -> Any:
+            return (await ask(self.with_brief(brief).model_copy(update=changes))).read(schema)
+
+        return await self.turn(place, member, self.roster.seat(member).model, part, answer)
+
+    async def fall_back(self, place: int, members: Sequence[str] = ()) -> Reply:
+        """The answer of the first member that gives one. Raises `failure()` if none does."""
+        for member in dict.fromkeys([*members, *self.able]):
+            if reply := await self.work((place := place + 1,), member):
+                return reply
+        raise self.failure()
+
+    def failure(self) -> TechnicalFailure:
+        """Return the error for having no answer. Unless a service failed, it counts as the team's loss."""
+        kind = TechnicalFailure if self.service_failed else Rejected
+        return kind(f"no member of the team could answer: {self.contributions[-1].problem}")
+
+    def with_brief(self, brief: str) -> Request:
+        """Return the request with `brief` added at its end, so that its beginning stays in the providers' caches."""
+        *earlier, last = self.request.messages
+        turn = self.request.turn
+        noted = turn and turn.model_copy(update={"earlier": (), "notes": turn.notes + (brief,) * bool(brief)})
+        last = Message.user(f"{last.text}\n\n{brief}", last.images) if brief else last
+        return self.request.model_copy(update={"messages": (*earlier, last), "turn": noted})
+
+    async def turn(
+        self,
+        place: tuple[int, ...],
+        member: str,
+        model: str,
+        part: TeamRole,
+        work: Callable[[Complete], Awaitable[Any]],
+    ) -> Any:
+        """Run `work` on `model` and log the turn. Return None if a call fails or `work` raises ValueError."""
+        usage: list[Usage | None] = []
+        scopes = {"turn": ".".join(map(str, place)), "member": member, "as": part}
+
+        async def ask(request: Request) -> Reply:
+            reply = await self._send(scopes | {"call": len(usage) + 1}, model, request)
+            usage.append(reply.usage)
+            if reply.stop == "refusal":
+                raise ValueError(REFUSED)
+            # One member's thinking is not valid in another's history.
+            return reply.with_parts(part for part in reply.parts if not isinstance(part, ProviderBlock))
+
+        try:
+            result, problem = await work(ask), None
+        except (TechnicalFailure, ValueError) as error:
+            result, problem = None, str(error)
+            self.service_failed |= not isinstance(error, Rejected | ValueError)
+        done = Contribution(place=place, member=member, model=model, part=part, usage=tuple(usage), problem=problem)
+        self._log.append(done)
+        return result
+
+
+#: Directs a crew to answer its request. Raises TechnicalFailure if no member answers.
+Leader = Callable[[Crew], Awaitable[Reply]]
+
+
+async def answer(crew: Crew, leader: Leader) -> Reply:
+    """The team's reply, with the tokens of all who worked on it."""
+    reply = await leader(crew)
+    used = [usage for each in crew.contributions for usage in each.usage]
+    counted = [usage for usage in used if usage is not None]
+    return reply.model_copy(update={"usage": Usage.total(counted) if len(counted) == len(used) else None})

@@ -1,0 +1,50 @@
+"""A saved team, ready to answer. Its weights are read when they are first needed, which in a replay is never."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from pathlib import Path
+
+from trinity.config.saved_team import SavedTeam, read_weights
+from trinity.core.errors import BadInput
+from trinity.core.text import explain
+from trinity.harness.module import Harness
+from trinity.harness.teams.conductor import conduct
+from trinity.harness.teams.coordinator import Decide, Move, MoveOptions, coordinate
+from trinity.harness.teams.crew import Leader
+from trinity.harness.teams.head import CoordinatorHead
+from trinity.harness.teams.readers import Readers
+from trinity.models.providers import Adapter, Callee
+
+
+class OpenTeam:
+    def __init__(self, saved: SavedTeam, folder: Path, readers: Readers) -> None:
+        """Raises BadInput for a damaged harness, which would otherwise pass for a member that always fails."""
+        for seat in saved.roster.seats:
+            try:
+                Harness.model_validate(seat.harness or {})
+            except ValueError as error:
+                raise BadInput(f"{folder}: the member {seat.name} is damaged ({explain(error)}).") from None
+        self.saved, self._readers = saved, readers
+        self._weights = partial(read_weights, folder, saved.weights or "")
+
+    def leader(self, around: Callable[[Decide], Decide] = lambda decide: decide) -> Leader:
+        """Return the leader. `around` wraps a coordinator's moves, to record them: they are not bit-reproducible."""
+        own = self.saved.leader
+        return (
+            partial(conduct, own) if own.kind == "conductor" else partial(coordinate, own.turns, around(self._decide))
+        )
+
+    def callee(self, model: str, name: str) -> Callee:
+        own, weights = self.saved.leader, self.saved.weights
+        trained = own.kind == "conductor" and own.model == model
+        return Callee(
+            name, self.saved.roster.models[model], Adapter(weights, self._weights) if trained and weights else None
+        )
+
+    @cached_property
+    def _head(self) -> CoordinatorHead:
+        return CoordinatorHead.load(self.saved.roster.names, self._weights())
+
+    async def _decide(self, transcript: str, options: MoveOptions, _turn: int) -> Move:
+        assert self.saved.leader.kind == "coordinator"
+        return self._head.move(await self._readers.read(self.saved.leader.reader, transcript), options)

@@ -1,0 +1,251 @@
+"""Using an export inside the user's own program."""
+
+import contextlib
+import copy
+import itertools
+import logging
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from trinity.config.tables import Limits
+from trinity.core.background import Background, Closing
+from trinity.core.data import JsonObject
+from trinity.core.driver import AgentTurn, Observation
+from trinity.core.errors import BadInput, TrinityError
+from trinity.core.model import Reply, Request
+from trinity.core.network import ModelAccess
+from trinity.core.replies import ReplyFormat
+from trinity.core.text import printable
+from trinity.core.tools import with_tools
+from trinity.harness import router as routes
+from trinity.harness.agent import Agent
+from trinity.harness.clients import ModelChoice, config_of, open_client
+from trinity.harness.endpoint.server import new_key
+from trinity.harness.export import Export, read_export
+from trinity.harness.module import Harness
+from trinity.harness.proxy import proxy
+from trinity.harness.runner import ModuleFault, running
+from trinity.models.structured import UnusableReply, ask_for, author_request
+from trinity.sandbox.workers import Workers
+
+
+def load(
+    folder: str | os.PathLike[str], model: ModelChoice = None, *, router: ModelChoice = None, force: bool = False
+) -> "TrainedAgent":
+    """Open an export. `router` chooses a harness for tasks that the run did not route, and defaults to `model`.
+
+    A model is a table like those under [models], a name as for TRINITY_MODEL, or a function from a request to its
+    reply. With None, the TRINITY_* variables choose.
+
+    Without `force`, it refuses a harness that tested worse, and one that would answer in place of an untested model.
+    """
+    export, name = read_export(Path(folder)), "function" if callable(model) else config_of(model).model
+    if not force:
+        export.require_not_worse()
+        export.require_tested_if_it_acts(name)
+    if not callable(model) and (problem := export.untested_with(name)):
+        # Logged, since `warnings` would stop a program that treats them as errors.
+        advice = "It can harm another model; `trinity evaluate` tests it."
+        logging.getLogger("trinity").warning("Warning: %s %s", printable(problem), advice)
+    return TrainedAgent(export, model, router, force=force)
+
+
+class _Resources:
+    """What one process holds for an export: clients, sandboxes, and the event loop that they run on."""
+
+    def __init__(self, model: ModelChoice, router: ModelChoice) -> None:
+        self.actor = open_client(model)
+        self.router = self.actor if router is None else open_client(router)
+        self.sandbox, self.background = Workers(Limits().module_seconds), Background()
+        self.background.stacks.append(own := contextlib.AsyncExitStack())
+        for close in {self.sandbox.close, self.actor.close, self.router.close}:
+            own.push_async_callback(close)
+
+
+def _stop_all(opened: dict[int, _Resources]) -> None:
+    for each in opened.values():
+        each.background.stop()
+
+
+class TrainedAgent(Closing):
+    """Made by `load`. It may be used from several threads, and after a fork. Close it, or use it in a `with`."""
+
+    def __init__(self, export: Export, model: ModelChoice, router: ModelChoice, *, force: bool) -> None:
+        self._export, self._force, self._open = export, force, partial(_Resources, model, router)
+        self._settings = export.router or routes.RouterSettings()
+        self._numbers = itertools.count(1)
+        self._routed: dict[str, routes.Candidate] = {}
+        self._opened = {os.getpid(): self._open()}
+        super().__init__(partial(_stop_all, self._opened))
+
+    @property
+    def _here(self) -> _Resources:
+        """A forked process opens its own. A lock could have been inherited in its held state, so none is used."""
+        if (pid := os.getpid()) not in self._opened:
+            if not self._clean_up.alive:
+                raise TrinityError("This agent is closed. Load the export again.")
+            if self._opened.setdefault(pid, new := self._open()) is not new:
+                new.background.stop()
+        return self._opened[pid]
+
+    @property
+    def tasks(self) -> list[str]:
+        """The ids of the tasks that it was trained or tested on."""
+        return [*self._export.tasks]
+
+    def start(self, task: str) -> "TrainedEpisode":
+        """Begin an episode of one of `tasks`, or of a new task that `task` describes."""
+        if not isinstance(task, str):
+            raise BadInput(f"The task must be text, not a {type(task).__name__}.")
+        self._require_not_worse(task)
+        return TrainedEpisode(self, task)
+
+    def serve(
+        self, task: str | None = None, *, host: str = "127.0.0.1", port: int = 0, api_key: str | None = None
+    ) -> "ServedAgent":
+        """Serve a task's harness to your own agent, until the result is closed. With one task, it need not be named.
+
+        Port 0 is any free one. Without `api_key` a new key is made, and "" asks for none, which only loopback allows.
+        """
+        if task is None and len(self.tasks) != 1:
+            raise BadInput(f"This export has several tasks. Name the one to serve: {', '.join(self.tasks)}.")
+        if (task := self.tasks[0] if task is None else task) not in self.tasks:
+            raise BadInput(f"This export has no task {task!r}. It has: {', '.join(self.tasks)}.")
+        self._require_not_worse(task)
+        here, stack = self._here, contextlib.AsyncExitStack()
+
+        async def start() -> ModelAccess:
+            served = proxy(
+                await self._harness_of(task),
+                here.sandbox,
+                here.actor,
+                new_key() if api_key is None else api_key,
+                host,
+                port,
+            )
+            access = await stack.enter_async_context(served)
+            here.background.servers.append(stack)
+            return access
+
+        return ServedAgent(self, here.background.run(start()), partial(here.background.end_server, stack))
+
+    def _require_not_worse(self, task: str) -> None:
+        if not self._force:
+            self._export.require_not_worse(task)
+
+    async def _harness_of(self, task: str) -> Harness:
+        chosen, skill = self._export.routed(task) or (await self._route(task, ()), "")
+        return chosen.harness.with_skill(skill)
+
+    async def _begin(
+        self, task: str, observation: Observation, schema: JsonObject, stack: contextlib.AsyncExitStack
+    ) -> tuple[str, Agent]:
+        chosen, skill = self._export.routed(task) or (await self._route(task, ((observation, schema),)), "")
+        self._here.background.stacks.append(stack)
+        runner = await stack.enter_async_context(running(chosen.harness.with_skill(skill), self._here.sandbox))
+        known, scope = self._export.tasks.get(task), f"episode={next(self._numbers)}"
+
+        async def actor(request: Request, step: int, ask: int) -> Reply:
+            return await self._here.actor.ask(request, f"{scope}/step={step}/ask={ask}")
+
+        config = known.agent if known else self._export.agent
+        return chosen.name, Agent(config, runner, actor, self._here.actor.traits)
+
+    async def _route(self, task: str, openings: tuple[tuple[Observation, JsonObject], ...]) -> routes.Candidate:
+        """Choose a harness for a task. The choice is made once and reused, as in a run."""
+        if task not in self._routed:
+            known = self._export.tasks.get(task)
+            about = known.description if known else ""
+            public = routes.PublicTask(id=task, description=about, openings=openings)
+            choice = await routes.choose(
+                public, self._export.routing, self._settings, self._here.sandbox, self._ask_router
+            )
+            if choice.fallback:
+                warnings.warn(
+                    f"The router gave no usable choice for the new task {task!r}, so it runs bare.", stacklevel=1
+                )
+                return choice.candidate
+            self._routed[task] = choice.candidate
+        return self._routed[task]
+
+    async def _ask_router(self, prompt: str, wanted: ReplyFormat[routes.HarnessPick]) -> routes.HarnessPick | None:
+        complete = partial(self._here.router.ask, address="route")
+        with contextlib.suppress(UnusableReply):
+            return await ask_for(wanted, complete, author_request(prompt, self._settings.max_tokens))
+        return None
+
+
+class ServedAgent(Closing):
+    """Made by `TrainedAgent.serve`. It is the `llm` that an agent takes."""
+
+    def __init__(self, owner: TrainedAgent, access: ModelAccess, stop: Callable[[], None]) -> None:
+        self._owner = owner  # Which would close once nothing refers to it.
+        self.base_url, self.api_key, self.model = access.base_url, access.api_key, access.model
+        super().__init__(stop)
+
+
+class TrainedEpisode(Closing):
+    """Made by `TrainedAgent.start`. It holds a sandbox until it is closed or dropped."""
+
+    def __init__(self, owner: TrainedAgent, task: str) -> None:
+        self._owner, self._task, self._stack = owner, task, contextlib.AsyncExitStack()
+        self._agent: Agent | None = None
+        self._schema: JsonObject | None = None
+        self._given: tuple[Mapping[str, Any] | None, Sequence[Mapping[str, Any]]] = None, ()
+        self._background = owner._here.background
+        super().__init__(partial(self._background.release, self._stack))
+        #: The name of the harness in use, from the first action on.
+        self.harness: str | None = None
+        #: What the modules said before the last action.
+        self.notes: list[str] = []
+        #: The vetoes that the last action stands against, since the model proposed nothing that passed.
+        self.overruled: list[str] = []
+        #: The reply that the last action is part of, as in a Session.
+        self.agent_turn: AgentTurn | None = None
+
+    def act(
+        self,
+        observation: Observation | str,
+        action_schema: Mapping[str, Any] | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+    ) -> Any:
+        """Return the next action. The schema and tools are as in a Session, and may be omitted while unchanged.
+
+        Raises TrinityError if the model gives no valid action, or a module fails. The episode is then over.
+        """
+        if not self._clean_up.alive:
+            raise TrinityError("This episode is over. Start another.")
+        given = (self._given[0] if action_schema is None else action_schema, self._given[1] if tools is None else tools)
+        if given != self._given:
+            try:
+                self._schema, self._given = with_tools(*given), copy.deepcopy(given)
+            except ValueError as error:
+                raise BadInput(str(error)) from None
+        if self._schema is None:
+            raise BadInput("The first action of an episode needs an action_schema.")
+        if not isinstance(observation, Observation | str):
+            raise BadInput("The observation must be text or an Observation; JSON goes in Observation(data=...).")
+        seen = Observation(text=observation) if isinstance(observation, str) else observation
+        try:
+            return self._background.run(self._act(seen, self._schema))
+        except BaseException:
+            self.close()
+            raise
+
+    async def _act(self, observation: Observation, schema: JsonObject) -> Any:
+        if self._agent is None:
+            self.harness, self._agent = await self._owner._begin(self._task, observation, schema, self._stack)
+        try:
+            decision = await self._agent.act(observation, schema)
+        except ModuleFault as fault:
+            raise TrinityError(f"No action: {fault}.") from None
+        self.overruled, self.agent_turn = [veto.text for veto in decision.overruled], decision.turn
+        self.notes = [note.text for note in decision.notes] + [f"Overruled: {text}" for text in self.overruled]
+        if decision.problem is not None:
+            raise TrinityError(f"The model gave no valid action: {decision.problem}.")
+        return decision.action

@@ -1,0 +1,162 @@
+"""What is recorded of an episode."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Literal, Self
+
+from pydantic import Field, JsonValue
+
+from trinity.adapters.worlds import Case
+from trinity.config.project import Project
+from trinity.config.task import Task
+from trinity.core.data import JsonObject, Record, readable
+from trinity.core.driver import Observation
+from trinity.core.model import REJECTED
+from trinity.harness.agent import Decision
+from trinity.harness.module import lines_of
+
+#: A task's three pools, and the instances of a built world.
+Pool = Literal["practice", "gate", "test", "world"]
+#: How the user's own agent failed. "silent" is one that returned without calling the model.
+AgentFault = Literal["crashed", "hung", "silent"]
+
+
+class Seen(Record):
+    """An observation, with its images by their hashes."""
+
+    text: str
+    images: tuple[str, ...]
+    data: JsonValue
+
+    @classmethod
+    def of(cls, observation: Observation, put: Callable[[bytes], str]) -> Self:
+        return cls(text=observation.text, images=tuple(map(put, observation.images)), data=observation.data)
+
+
+class Step(Record):
+    observation: Seen
+    #: Given at the first step, and where it changes.
+    action_schema: JsonObject | None
+    decision: Decision
+    feedback: str | None = None
+    #: The system prompt of the user's own agent: at the first step, and where it changes.
+    system: str | None = Field(default=None, exclude_if=lambda text: text is None)
+
+
+class Episode(Record):
+    address: str
+    task: str
+    pool: Pool
+    case: Case
+    harness: str
+    #: "failed" is a technical failure, and is never scored.
+    outcome: Literal["won", "lost", "failed"]
+    reason: str
+    steps: tuple[Step, ...] = ()
+    last: Seen | None = None
+    calls: int = 0
+    #: Left out when 0, so that episodes recorded without it still compare equal.
+    environment_calls: int = Field(default=0, exclude_if=lambda count: not count)
+    #: The actor's input plus output tokens. None if unknown.
+    tokens: int | None = None
+    cost: float = 0
+    score: float | None = None
+    #: If the score is the objective: the score scaled to the task's range, from 0 to 1.
+    grade: float | None = Field(default=None, exclude_if=lambda grade: grade is None)
+    fault: AgentFault | None = Field(default=None, exclude_if=lambda fault: fault is None)
+    #: For the user's own agent: a hash of all that it showed the model, by which repeated cases are found.
+    shown: str | None = Field(default=None, exclude_if=lambda name: name is None)
+    #: For the user's own agent: a hash of its requests' settings, such as the temperature.
+    settings: str | None = Field(default=None, exclude_if=lambda name: name is None)
+
+    @property
+    def value(self) -> float:
+        """What training and the test count, from 0 to 1. A win is its special case."""
+        return self.won if self.grade is None else self.grade
+
+    @property
+    def won(self) -> bool:
+        return self.outcome == "won"
+
+    @property
+    def scored(self) -> bool:
+        return self.outcome != "failed"
+
+    @property
+    def problem(self) -> str:
+        """Why the actor's last step has no action, or ""."""
+        return (self.steps[-1].decision.problem or "") if self.steps else ""
+
+    @property
+    def rejected(self) -> bool:
+        """Whether it was lost because the model rejected the agent's request."""
+        return (self.reason if self.fault else self.problem).startswith(REJECTED)
+
+    @property
+    def speakers(self) -> set[str]:
+        """The ids of the modules that said or changed anything."""
+        return {note.module for step in self.steps for note in step.decision.remarks}
+
+
+def own_prompt_of(project: Project, task: Task, episodes: Sequence[Episode]) -> str | None:
+    """For the user's own agent, it is the lines that most episodes' main prompts share. None is the default prompt."""
+    if not task.has_own_agent:
+        return project.agent_for(task).system_prompt
+    if not (prompts := [_main_prompt(each) for each in episodes if each.steps and each.steps[0].system is not None]):
+        return ""
+    counts = Counter(line for prompt in prompts for line in {*lines_of(prompt)})
+    shared = {line for line, count in counts.items() if 2 * count > len(prompts)}
+    typical = max(prompts, key=lambda prompt: len(shared & {*lines_of(prompt)}))
+    return "\n".join(
+        line for line in typical.strip().splitlines() if line.rstrip() in shared or not line.strip()
+    ).strip()
+
+
+def _main_prompt(episode: Episode) -> str:
+    """The prompt under which it took the most steps, and of those the longest. The others are sub-agents'."""
+    steps, prompt = Counter[str](), ""
+    for step in episode.steps:
+        steps[prompt := prompt if step.system is None else step.system] += 1
+    return max(steps, key=lambda each: (steps[each], len(each)))
+
+
+class Output(Record):
+    version: Literal[1] = 1
+
+    def files(self) -> dict[str, bytes]:
+        """The readable files to put beside the ledger, by path."""
+        raise NotImplementedError
+
+
+class Quote(Record):
+    #: The episode's address.
+    episode: str
+    step: int
+    text: str
+
+
+class Exploration(Output):
+    episodes: tuple[Episode, ...]
+    #: From the tasks' own logs. They can be read, but not played again.
+    logged: tuple[Episode, ...] = ()
+
+    def files(self) -> dict[str, bytes]:
+        return {"runs.json": readable(self)}
+
+    def of(self, task_id: str) -> list[Episode]:
+        """The task's episodes, without technical failures."""
+        return [episode for episode in self.episodes if episode.task == task_id and episode.scored]
+
+    def logs_of(self, task_id: str) -> list[Episode]:
+        return [episode for episode in self.logged if episode.task == task_id]
+
+
+#: Once a model has billed more than was reserved, each of its calls reserves this many times that bill.
+OVERRUN_MARGIN = 2
+
+
+def overrun_warning(model: str, billed: float, reserved: float) -> str:
+    return (
+        f"A reply of {model} cost ${billed:.4f}, where ${reserved:.4f} was reserved: the server bills more than its "
+        f"price and the request's limits allow. Its later calls reserve {OVERRUN_MARGIN} times the largest such bill."
+    )

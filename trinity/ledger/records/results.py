@@ -1,0 +1,135 @@
+"""What the sealed test found."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from pydantic import Field
+
+from trinity.config.plan import Plan, skill_file
+from trinity.config.project import Project
+from trinity.config.task import Cohort
+from trinity.core.data import Record, digest, readable
+from trinity.harness.module import BARE
+from trinity.harness.router import Routing
+from trinity.ledger.records.episodes import Output
+
+#: The base arm's name, if it has a harness.
+TODAY = "today"
+
+
+class Pair(Record):
+    """Both arms on one test case: whether each won, or else its mean value from 0 to 1."""
+
+    case: str
+    base: bool | float
+    trained: bool | float
+
+
+class ArmResult(Record):
+    """One arm's results, on the cases that it has a score for."""
+
+    name: str
+    #: By case, as in a Pair.
+    won: dict[str, bool | float]
+    #: The actor's mean for one episode. None if unknown.
+    tokens: float | None
+
+
+class Repeats(Record):
+    """pass^k: the share of the pairs' cases that each arm won in all of their k trials."""
+
+    trials: int
+    base: float
+    trained: float
+
+
+class TaskResult(Record):
+    task: str
+    cohort: Cohort
+    #: The name of the chosen harness.
+    harness: str
+    #: The modules that said anything in the test, each with the number of episodes in which it did.
+    spoke: dict[str, int]
+    pairs: tuple[Pair, ...]
+    #: Pairs with a technical failure in either arm.
+    left_out: int
+    benchmark: str | None = None
+    #: The hashes of the chosen harness, and of the choice as it was recorded before the test.
+    harness_id: str | None = None
+    prediction: str | None = None
+    skill: str = ""
+    #: The hash of the harness with its skill, as the trained episodes name it.
+    played: str | None = None
+    arms: tuple[ArmResult, ...] = ()
+    #: For a graded task, the scores that the values 0 and 1 stand for.
+    score_range: tuple[float, float] | None = Field(default=None, exclude_if=lambda ends: ends is None)
+    repeats: Repeats | None = Field(default=None, exclude_if=lambda repeats: repeats is None)
+    #: The hash of the harness that the base arm played: the one that the user runs today.
+    baseline: str = Field(default=BARE, exclude_if=lambda harness: harness == BARE)
+    #: For each case that is not independent of some others, a name that they share. Together they count as one case.
+    groups: dict[str, str] = Field(default_factory=dict, exclude_if=lambda groups: not groups)
+
+
+class Results(Output):
+    tasks: tuple[TaskResult, ...]
+    plans: tuple[Plan, ...] = ()
+    #: How many different tests these cases have served. Every claim is corrected for that number.
+    looks: int = Field(default=1, exclude_if=lambda count: count == 1)
+
+    @property
+    def base_arm(self) -> str:
+        """What reports call the arm that the trained agent is compared with."""
+        return BARE if all(task.baseline == BARE for task in self.tasks) else TODAY
+
+    def files(self) -> dict[str, bytes]:
+        plans = {f"routing-plan-{plan.split}.json": readable(plan) for plan in self.plans}
+        skills = {
+            f"skills/{skill_file(task.benchmark or task.task, task.harness_id or '')}": task.skill.encode()
+            for task in self.tasks
+            if task.skill
+        }
+        return {"test-results.json": readable(self)} | plans | skills
+
+
+BARE_ARM, ROUTED, HINDSIGHT, HELD_OUT = "bare", "routed", "oracle (hindsight)", "oracle (held out)"
+WITHOUT = "without "
+
+
+class SealedTestUse(Record):
+    version: Literal[1, 2] = 2
+    #: A hash of the harnesses, or of the team, that were tested.
+    training: str
+    #: A hash of all else that decides the result. None where that is not known, as in format 1.
+    setup: str | None = None
+    cases: tuple[str, ...]
+    #: How many of the cases had been tested before in a set-up that is not known, and how many in another.
+    repeated: int = 0
+    retrained: int = 0
+    #: How many different tests have been taken on mostly these cases, this one included.
+    looks: int = Field(default=1, exclude_if=lambda count: count == 1)
+
+    def differs_from(self, other: "SealedTestUse") -> bool:
+        return self.training != other.training or len({self.setup, other.setup} - {None}) > 1
+
+
+def training_of(routing: Routing) -> str:
+    return digest(sorted(candidate.harness.id for candidate in routing.candidates))[:16]
+
+
+def setup_of(
+    project: Project,
+    plans: Sequence[Plan] = (),
+    played: Mapping[str, str | None] | None = None,
+    own_agent: str | None = None,
+) -> str:
+    """Hash the test's set-up. `played` gives the hash of each planned task's harness with its skill."""
+    tasks = [task.model_dump(exclude={"public_task", "preparation_worlds"}) for plan in plans for task in plan.tasks]
+    agents: dict[str, list[object]] = {
+        task.id: [project.agent_for(task).as_json(), task.action_budget] for task in project.tasks
+    }
+    # These count only where they are set, so that the hashes of earlier tests still hold.
+    for task in project.tasks:
+        agents[task.id] += [task.graded_range, task.trials] if task.graded_range or task.trials > 1 else []
+    models = [] if project.missing_actor else [project.model_for(role).identity() for role in ("actor", "environment")]
+    # A test that is made longer until it shows a gain is a second look too.
+    return digest([tasks, played, agents, models, project.evaluation.instances, *filter(None, [own_agent])])[:16]

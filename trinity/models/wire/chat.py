@@ -1,0 +1,224 @@
+"""OpenAI's chat completions."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from trinity.core.data import JsonObject, legible
+from trinity.core.messages import Message, ProviderBlock, Text, ToolCall, ToolResult
+from trinity.core.model import Reply, Sampling
+from trinity.core.tools import Tool
+from trinity.models.wire.content import Body, DataUrl, Located, TextField, parts_in, result_in
+from trinity.models.wire.dialect import Dialect, FailedReply
+from trinity.models.wire.events import DONE, write_events
+from trinity.models.wire.usage import openai_usage
+
+#: The fields that a stream repeats, where it sends all others in pieces.
+_REPEATED = ("role", "id", "type", "name", "finish_reason", "format")
+_FAILED = ("error", "insufficient_system_resource")
+#: The fields of a message that hold reasoning, which its service wants back.
+_SENT_BACK = ("reasoning_content", "reasoning_details", "extra_content")
+_FINISH_REASONS = {"max_tokens": "length", "refusal": "content_filter"}
+
+
+class ChatCompletions(Dialect):
+    name, path, reply_name = "chat", "/chat/completions", "a chat completion"
+    limit_keys = ("max_completion_tokens", "max_tokens")
+    understood = ("response_format", "stop", "n", "seed")
+
+    def metered(self, envelope: Body) -> Body:
+        options = (envelope.get("stream_options") or {}) | {"include_usage": True}
+        return envelope | {"stream_options": options} if envelope.get("stream") else envelope
+
+    def unsupported(self, body: Body) -> Iterator[str]:
+        yield from ["n above 1"] * (body.get("n") not in (None, 1))
+
+    def walk(self, item: Body) -> Iterator[Located]:
+        field = TextField(item, "content")
+        if item["role"] == "tool":
+            yield from result_in(field, item["tool_call_id"])
+            return
+        yield from parts_in(field, even_if_empty=item["role"] != "assistant")
+        yield from ((_tool_call(number, call), None) for number, call in enumerate(item.get("tool_calls") or (), 1))
+
+    def write_message(self, message: Message) -> list[Body]:
+        if message.is_plain:
+            return [{"role": message.role, "content": message.text}]
+        images = [{"type": "image_url", "image_url": {"url": DataUrl(image)}} for image in message.images]
+        if results := message.only(ToolResult):
+            # A tool's result can hold no image.
+            turns = [{"role": "tool", "tool_call_id": result.call_id, "content": result.text} for result in results]
+            rest = images + [{"type": "text", "text": part.text} for part in message.only(Text)]
+            return [*turns, {"role": "user", "content": rest}] if rest else [*turns]
+        content = [*images, {"type": "text", "text": message.text}] if images else message.text
+        kept: Any = next((block for block in message.thinking if "chat" in block), {})
+        calls = [_call(call) | kept.get("calls", {}).get(call.id, {}) for call in message.tool_calls]
+        return [
+            {
+                "role": message.role,
+                "content": content,
+                **kept.get("chat", {}),
+            }
+            | ({"tool_calls": calls} if calls else {})
+        ]
+
+    def system_fields(self, envelope: Body) -> list[TextField]:
+        return [TextField(item, "content") for item in envelope["messages"]]
+
+    def replace_system(self, envelope: Body, text: str) -> None:
+        envelope["messages"] = (envelope["messages"][:1] or [{"role": "system"}]) if text else []
+        for field in self.system_fields(envelope):
+            field.write(text)
+
+    def read_tool(self, tool: Body) -> Tool | None:
+        return read_function(tool["function"]) if tool.get("type", "function") == "function" else None
+
+    def write_tool(self, tool: Tool, earlier: Body) -> Body:
+        return earlier | {"type": "function", "function": earlier.get("function", {}) | write_function(tool)}
+
+    def read_schema(self, body: Body) -> JsonObject | None:
+        wanted = body.get("response_format") or {}
+        return schema_in(wanted.get("json_schema", {}) | {"type": wanted.get("type")})
+
+    def write_schema(self, body: Body, schema: JsonObject | None) -> None:
+        body.pop("response_format", None)
+        if schema is not None:
+            body["response_format"] = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+
+    def write_sampling(self, sampling: Sampling, *, has_tools: bool) -> Body:
+        fields: Body = {"temperature": sampling.temperature, "top_p": sampling.top_p, "stop": [*sampling.stop] or None}
+        if has_tools and sampling.tool_choice != "auto":
+            forced = {"type": "function", "function": {"name": sampling.tool}}
+            fields["tool_choice"] = forced if sampling.tool else sampling.tool_choice
+        fields |= {"parallel_tool_calls": False} if has_tools and not sampling.parallel_calls else {}
+        return {key: value for key, value in fields.items() if value is not None}
+
+    def read_reply(self, response: Body) -> Reply:
+        usage = openai_usage(response)
+        if response.get("error"):
+            raise FailedReply(response["error"], usage)
+        choice = response["choices"][0]
+        if (reason := choice.get("finish_reason")) in _FAILED:
+            raise FailedReply(choice.get("error") or f"its finish_reason is {reason}", usage)
+        message = choice["message"]
+        refused = reason == "content_filter" or message.get("refusal")
+        text = TextField(message, "content").text or message.get("refusal")
+        calls = [_tool_call(number, call) for number, call in enumerate(message.get("tool_calls") or (), 1)]
+        return Reply(
+            parts=(*_reasoning(message, calls), *([Text(text=text)] if text else ()), *calls),
+            stop="refusal" if refused else "max_tokens" if reason in ("length", "model_length") else "end",
+            usage=usage,
+        )
+
+    def write_reply(self, reply: Reply, model: str, name: str) -> Body:
+        calls = {"tool_calls": [*map(_call, reply.tool_calls)]} if reply.tool_calls else {}
+        message = {"role": "assistant", "content": reply.text or (None if calls else ""), **calls}
+        reason = _FINISH_REASONS.get(reply.stop, "tool_calls" if calls else "stop")
+        response = {"id": f"chatcmpl-{name}", "object": "chat.completion", "created": int(time.time()), "model": model}
+        response["choices"] = [{"index": 0, "message": message, "finish_reason": reason}]
+        if usage := reply.usage:
+            response["usage"] = {
+                "prompt_tokens": usage.input_tokens,
+                "completion_tokens": usage.output_tokens,
+                "total_tokens": usage.input_tokens + usage.output_tokens,
+                "prompt_tokens_details": {"cached_tokens": usage.cache_read_tokens},
+                "completion_tokens_details": {"reasoning_tokens": usage.thinking_tokens},
+            }
+        return response
+
+    def items_in(self, response: Body) -> list[Body]:
+        message = response["choices"][0]["message"]
+        return [{"role": "assistant", "content": ""} | {key: value for key, value in message.items() if value}]
+
+    def assemble(self, events: list[Body]) -> Body:
+        response: Body = {"choices": []}
+        for event in events:
+            response |= {key: value for key, value in event.items() if key != "choices" and value is not None}
+            _merge(response, {"choices": [{"index": 0} | choice for choice in event.get("choices") or ()]})
+        if "error" in response or not response["choices"][0].get("finish_reason"):
+            problem = response.get("error", "it has no finish_reason")
+            raise FailedReply(f"the stream broke off: {problem}", openai_usage(response))
+        for choice in response["choices"]:
+            choice["message"] = {"role": "assistant", "content": None} | choice.pop("delta", {})
+            for call in choice["message"].get("tool_calls") or ():
+                call.pop("index", None)
+        return response | {"object": "chat.completion"}
+
+    def stream(self, response: Body, envelope: Body) -> bytes:
+        chunk = {key: value for key, value in response.items() if key != "usage"} | {"object": "chat.completion.chunk"}
+        events = []
+        for index, choice in enumerate(response["choices"]):
+            delta = {"role": "assistant"} | choice["message"]
+            if delta.get("tool_calls"):
+                delta["tool_calls"] = [call | {"index": place} for place, call in enumerate(delta["tool_calls"])]
+            ending = {key: value for key, value in choice.items() if key != "message"} | {"index": index, "delta": {}}
+            events += [chunk | {"choices": [{"index": index, "delta": delta, "finish_reason": None}]}]
+            events += [chunk | {"choices": [ending]}]
+        if (envelope.get("stream_options") or {}).get("include_usage"):
+            events.append(chunk | {"choices": [], "usage": response.get("usage")})
+        return write_events(events) + DONE
+
+
+def read_function(fields: Body) -> Tool:
+    schema = fields.get("parameters") or {"type": "object", "properties": {}}
+    return Tool(name=fields["name"], description=fields.get("description") or "", input_schema=schema)
+
+
+def write_function(tool: Tool) -> Body:
+    return {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
+
+
+def schema_in(wanted: Body) -> JsonObject | None:
+    return (
+        (wanted.get("schema") or {"type": "object"}) if wanted.get("type") in ("json_schema", "json_object") else None
+    )
+
+
+def _merge(whole: Body, piece: Body) -> None:
+    """Add one chunk of a stream to those before it."""
+    for key, value in piece.items():
+        old = whole.get(key)
+        if isinstance(value, dict) and isinstance(old, dict):
+            _merge(old, value)
+        elif isinstance(value, list):
+            whole[key] = old = old or []
+            for entry in value:
+                same = [each for each in old if _index(entry) is not None and _index(each) == _index(entry)]
+                _merge(same[0], entry) if same else old.append(entry)
+        elif isinstance(value, str) and old:
+            whole[key] = (value or old) if key in _REPEATED else old + value
+        elif value is not None or old is None:
+            whole[key] = value
+
+
+def _index(entry: Any) -> Any:
+    return entry.get("index") if isinstance(entry, dict) else None
+
+
+def _call(call: ToolCall) -> Body:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _tool_call(number: int, call: Body) -> ToolCall:
+    """Parse a tool call. Some servers give no id, or give the arguments as an object."""
+    function = call.get("function") or call["custom"]
+    arguments = function.get("arguments") or function.get("input") or "{}"
+    return ToolCall(
+        id=call.get("id") or f"call{number if number > 1 else ''}",
+        name=function["name"],
+        arguments=arguments if isinstance(arguments, str) else legible(arguments),
+    )
+
+
+def _reasoning(message: Body, calls: list[ToolCall]) -> list[ProviderBlock]:
+    """What a service needs back to go on reasoning. The block is empty if it reasoned and needs nothing back."""
+    fields = {key: message[key] for key in _SENT_BACK if message.get(key) is not None}
+    own = zip(calls, message.get("tool_calls") or (), strict=True)
+    signed = {call.id: {"extra_content": sent["extra_content"]} for call, sent in own if sent.get("extra_content")}
+    thought = any(fields.values()) or message.get("reasoning") or [*TextField(message, "content").attachments()]
+    return (
+        [ProviderBlock(block={"chat": fields, "calls": {**signed}})] if thought or signed or (fields and calls) else []
+    )
+
+
+CHAT = ChatCompletions()

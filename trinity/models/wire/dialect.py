@@ -1,0 +1,251 @@
+"""What the protocols have in common: reading an agent's request, and writing it again with a harness's changes."""
+
+import copy
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+from trinity.core.data import JsonObject, digest, legible
+from trinity.core.messages import Message, ProviderBlock, Text
+from trinity.core.model import Reply, Request, Sampling, Usage, Wire, WireProtocol
+from trinity.core.tools import Tool
+from trinity.models.wire.content import Body, Located, TextField
+
+#: Stands for an agent's `max_tokens` where it gives none and a number is needed.
+ASSUMED_MAX_TOKENS = 4096
+#: Fields that decide no reply. Some differ each time that an agent runs.
+BOOKKEEPING = ("metadata", "user", "safety_identifier", "prompt_cache_key", "prompt_cache_retention", "store")
+_UNDERSTOOD: tuple[str, ...] = (
+    *BOOKKEEPING,
+    "model",
+    "stream",
+    "stream_options",
+    "service_tier",
+    "tools",
+    "tool_choice",
+)
+_UNDERSTOOD += ("parallel_tool_calls", "temperature", "top_p", "cache_control")
+THINKING_TYPES = ("thinking", "redacted_thinking", "reasoning")
+#: What reading a body of the wrong shape raises.
+MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError)
+
+
+class FailedReply(ValueError):
+    """A response that says it failed, although its HTTP status is 200."""
+
+    def __init__(self, problem: object, usage: Usage | None = None) -> None:
+        code = problem.get("code") if isinstance(problem, dict) else None
+        super().__init__(legible(problem))
+        self.status, self.usage = code if type(code) is int and code >= 400 else None, usage
+
+
+class Dialect(ABC):
+    """One protocol. An *item* is an entry of its list of messages, and the *envelope* is a body without those."""
+
+    name: ClassVar[WireProtocol]
+    #: From the API's root, which ends in /v1.
+    path: ClassVar[str]
+    #: For messages to the user.
+    reply_name: ClassVar[str]
+    items_key: ClassVar[str] = "messages"
+    #: The first is the one to use if the agent used none.
+    limit_keys: ClassVar[tuple[str, ...]]
+    #: Its further fields that another protocol can carry.
+    understood: ClassVar[tuple[str, ...]]
+
+    def read(self, body: Body, headers: Mapping[str, str]) -> Request:
+        """Read an agent's request. Raises one of MISSHAPEN."""
+        envelope, items = self.split(body)
+        messages = tuple(
+            Message(role=role, parts=tuple(part for part, _ in self._walk_all(own)), origin=own)
+            for role, group in itertools.groupby(items, self.role_of)
+            if (own := [*group])
+        )
+        tools = [*map(self.read_tool, body.get("tools") or ())]
+        limit = next((body[key] for key in self.limit_keys if body.get(key) is not None), ASSUMED_MAX_TOKENS)
+        if type(limit) is not int or not 0 < limit < 10**9:
+            raise ValueError("the limit on tokens must be a whole number above 0")
+        uncarried = (*self._uncarried(body, messages), *["a tool that is not a function"] * (None in tools))
+        return Request(
+            system=self._system(envelope),
+            messages=messages,
+            reply_schema=self.read_schema(body),
+            max_tokens=limit,
+            fixed_limit=True,
+            tools=tuple(filter(None, tools)),
+            sampling=self.read_sampling(body),
+            wire=Wire(protocol=self.name, envelope=envelope, headers=dict(headers), uncarried=uncarried),
+        )
+
+    def write(self, request: Request, model: str) -> Body:
+        """The body that `request` was read from, with `model` and with what has been changed since."""
+        assert request.wire is not None
+        body: Body = request.wire.envelope | {"model": model}
+        self._write_system(body, request.system)
+        self._write_tools(body, request.tools)
+        if request.reply_schema != self.read_schema(body):
+            # Most servers would hold the whole reply to the schema, and so allow no tool call.
+            self.write_schema(body, None if request.tools and self.name == "chat" else request.reply_schema)
+        key = next((key for key in self.limit_keys if body.get(key) is not None), self.limit_keys[0])
+        if request.max_tokens != (body.get(key) or ASSUMED_MAX_TOKENS):
+            body[key] = request.max_tokens + (body.get("thinking") or {}).get("budget_tokens", 0)
+        return self.join(body, [item for message in request.messages for item in self._items(message)])
+
+    def response_for(self, reply: Reply, model: str) -> Body:
+        """The body of a reply: the model's own, if it spoke this protocol and the reply is unchanged."""
+        # A resumed agent must see the same ids, since it may send them back.
+        return reply.origin or self.write_reply(reply, model, digest(reply.as_json())[:24])
+
+    def split(self, body: Body) -> tuple[Body, list[Body]]:
+        """Return the envelope, which keeps any leading system items, and the other items."""
+        if not isinstance(items := body.get(self.items_key), list) or not items:
+            raise ValueError(f"{self.items_key} must be a list that is not empty")
+        system = [*itertools.takewhile(lambda item: item.get("role") in ("system", "developer"), items)]
+        return body | {self.items_key: system}, items[len(system) :]
+
+    def join(self, envelope: Body, items: list[Body]) -> Body:
+        return envelope | {self.items_key: [*envelope[self.items_key], *items]}
+
+    def metered(self, envelope: Body) -> Body:
+        """The envelope of a request whose reply must count its tokens."""
+        return envelope
+
+    def role_of(self, item: Body) -> Any:
+        if item["role"] not in ("system", "developer", "user", "tool", "function", "assistant"):
+            raise ValueError("a message has an unknown role")
+        return "assistant" if item["role"] == "assistant" else "user"
+
+    def read_sampling(self, body: Body) -> Sampling:
+        choice, stop = body.get("tool_choice"), body.get("stop") or ()
+        forced = choice.get("function", choice).get("name") if isinstance(choice, dict) else None
+        return Sampling(
+            temperature=body.get("temperature"),
+            top_p=body.get("top_p"),
+            stop=(stop,) if isinstance(stop, str) else stop,
+            tool_choice="required" if forced else choice if choice in ("required", "none") else "auto",
+            tool=forced,
+            parallel_calls=body.get("parallel_tool_calls") is not False,
+        )
+
+    def error(self, status: int, message: str) -> Body:
+        kind = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}.get(status)
+        kind = kind or ("api_error" if status >= 500 else "invalid_request_error")
+        return {"error": {"message": message, "type": kind, "param": None, "code": None}}
+
+    def error_event(self, status: int, message: str) -> Body:
+        return self.error(status, message)
+
+    def unsupported(self, body: Body) -> Iterator[str]:
+        """Name what only this protocol can say, inside the fields that are understood."""
+        yield from ()
+
+    def without_thinking(self, items: list[Body]) -> list[Body]:
+        return items
+
+    @abstractmethod
+    def walk(self, item: Body) -> Iterator[Located]:
+        """The parts of one item, in order."""
+
+    @abstractmethod
+    def write_message(self, message: Message) -> list[Body]:
+        """The items for a message that did not come in this protocol."""
+
+    @abstractmethod
+    def system_fields(self, envelope: Body) -> list[TextField]: ...
+
+    @abstractmethod
+    def replace_system(self, envelope: Body, text: str) -> None: ...
+
+    @abstractmethod
+    def read_tool(self, tool: Body) -> Tool | None:
+        """None for a tool that is not a function of the agent's."""
+
+    @abstractmethod
+    def write_tool(self, tool: Tool, earlier: Body) -> Body:
+        """Write a tool over its `earlier` definition, which may be empty."""
+
+    @abstractmethod
+    def read_schema(self, body: Body) -> JsonObject | None: ...
+
+    @abstractmethod
+    def write_schema(self, body: Body, schema: JsonObject | None) -> None: ...
+
+    @abstractmethod
+    def read_reply(self, response: Body) -> Reply:
+        """Raises one of MISSHAPEN."""
+
+    @abstractmethod
+    def write_reply(self, reply: Reply, model: str, name: str) -> Body:
+        """`name` goes into its ids."""
+
+    @abstractmethod
+    def items_in(self, response: Body) -> list[Body]:
+        """A response as the items that continue its conversation."""
+
+    @abstractmethod
+    def assemble(self, events: list[Body]) -> Body:
+        """The response that a stream adds up to. Raises one of MISSHAPEN, also if it broke off."""
+
+    @abstractmethod
+    def stream(self, response: Body, envelope: Body) -> bytes:
+        """A response as the stream that the request with this envelope expects."""
+
+    def _walk_all(self, items: Sequence[Body]) -> Iterator[Located]:
+        return itertools.chain.from_iterable(map(self.walk, items))
+
+    def _items(self, message: Message) -> list[Body]:
+        if message.origin is None:
+            return self.write_message(message)
+        own = copy.deepcopy(self.items_in(message.origin) if isinstance(message.origin, dict) else message.origin)
+        # Thinking that the message has lost was signed for another history.
+        items: list[Body] = own if message.thinking else self.without_thinking(own)
+        fields = [field for _, field in self._walk_all(items) if field]
+        for field, text in zip(fields, message.texts, strict=False):
+            field.write(text)
+        return items
+
+    def _system(self, envelope: Body) -> str:
+        return "\n\n".join(field.text for field in self.system_fields(envelope))
+
+    def _write_system(self, body: Body, text: str) -> None:
+        if text.strip() == (old := self._system(body).strip()):
+            return
+        body |= copy.deepcopy({key: body[key] for key in (self.items_key, "system") if key in body})
+        if old and text.strip().startswith(old):
+            last = self.system_fields(body)[-1]
+            last.write(last.text + text.strip()[len(old) :])
+        else:
+            self.replace_system(body, text)
+
+    def _write_tools(self, body: Body, tools: Sequence[Tool]) -> None:
+        earlier = [(each, self.read_tool(each)) for each in body.get("tools") or ()]
+        if [tool for _, tool in earlier if tool] == [*tools]:
+            return
+        if not tools:
+            for key in ("tools", "tool_choice", "parallel_tool_calls"):
+                body.pop(key, None)
+            return
+        new = {tool.name: tool for tool in tools}
+        body["tools"] = [
+            each if tool is None or (now := new.pop(tool.name, tool)) == tool else self.write_tool(now, each)
+            for each, tool in earlier
+        ]
+        body["tools"] += [self.write_tool(tool, {}) for tool in new.values()]
+
+    def _uncarried(self, body: Body, messages: Sequence[Message]) -> Iterator[str]:
+        known = {*_UNDERSTOOD, *self.understood, *self.limit_keys, self.items_key}
+        yield from (f"the field {key}" for key, value in body.items() if key not in known and value)
+        yield from self.unsupported(body)
+        kinds = dict.fromkeys(str(block.get("type")) for message in messages for block in message.thinking)
+        for kind in (kind for kind in kinds if kind not in THINKING_TYPES):
+            yield "an image that is not an inline PNG or JPEG file" if "image" in kind else f"content of type {kind}"
+
+
+def thinking_in(reply: Message | Reply, *types: str) -> list[Body]:
+    return [part.block for part in reply.only(ProviderBlock) if part.block.get("type") in types]
+
+
+def words_of(message: Message | Reply) -> str:
+    """Its text, without any tool results."""
+    return "".join(part.text for part in message.only(Text))

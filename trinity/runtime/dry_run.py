@@ -1,0 +1,97 @@
+"""Running a module over recorded episodes as if it had been installed. This needs a sandbox but no model."""
+
+import itertools
+from collections.abc import Sequence
+
+from trinity.core.data import JsonObject, compact, legible
+from trinity.core.driver import Observation
+from trinity.core.sandbox import Sandbox
+from trinity.core.text import clip
+from trinity.harness.examples import ExampleBank
+from trinity.harness.fitting import Fit
+from trinity.harness.module import Harness, Module
+from trinity.harness.runner import ModuleFault, running
+from trinity.ledger.records.episodes import Episode
+from trinity.runtime.artifacts import Artifacts
+
+#: What a module would have said at each step of an episode; "" for nothing.
+Remarks = tuple[str, ...]
+
+
+class DryRun:
+    """A module's `ask` gets a stand-in's answers, so a module that asks is never taken for silent."""
+
+    def __init__(self, sandbox: Sandbox, artifacts: Artifacts, examples: ExampleBank | None = None) -> None:
+        self._sandbox, self._artifacts, self._examples = sandbox, artifacts, examples
+        self._known: dict[tuple[str, str], Remarks] = {}
+
+    async def remarks(self, module: Module | None, episodes: Sequence[Episode]) -> Remarks:
+        """Return the module's output at each step. An episode in which it would have crashed counts as silent."""
+        said: Remarks = ()
+        for episode in episodes:
+            try:
+                said += await self._once(module, episode) if module else ("",) * len(episode.steps)
+            except ModuleFault:
+                said += ("",) * len(episode.steps)
+        return said
+
+    async def matters(self, module: Module, harness: Harness, episodes: Sequence[Episode]) -> bool:
+        """Would putting `module` in `harness` have changed anything that the actor read in these episodes?"""
+        replaced = harness.replaced_by(module)
+        if len(replaced) > 1 or any(each.always_shows or each.asks for each in [module, *replaced]):
+            return True
+        return await self.remarks(next(iter(replaced), None), episodes) != await self.remarks(module, episodes)
+
+    async def is_silent(self, harness: Harness, episodes: Sequence[Episode]) -> bool:
+        """Whether this harness would have left the actor's input unchanged, with no module crashing."""
+        if harness.rewords or harness.searches_examples:
+            return False
+        try:
+            for module, episode in itertools.product(harness.modules, episodes):
+                if module.always_shows or module.asks or any(await self._once(module, episode)):
+                    return False
+        except ModuleFault:
+            return False
+        return True
+
+    async def fault(self, module: Module, episodes: Sequence[Episode]) -> str | None:
+        """Describe a crash or non-deterministic output, which would break resume and replay. None if neither occurs."""
+        for episode in episodes:
+            try:
+                said = await self._once(module, episode)
+                if "fitted" in module.inputs and episode is episodes[0]:
+                    Fit(module.source, module.parameters, self._examples, episode.case.id).forget()
+                if said != await self._run(module, episode):
+                    return "it says other things when it is run again; use no clock and no unseeded chance"
+            except ModuleFault as fault:
+                return str(fault)
+        return None
+
+    async def _once(self, module: Module, episode: Episode) -> Remarks:
+        if (key := (module.behaviour, episode.address)) not in self._known:
+            self._known[key] = await self._run(module, episode)
+        return self._known[key]
+
+    async def _run(self, module: Module, episode: Episode) -> Remarks:
+        said: list[str] = []
+        schema: JsonObject = {}
+        context: list[str] = []
+        harness = Harness(modules=(module,), examples=self._examples)
+        async with running(harness, self._sandbox, episode.case.id) as runner:
+            for step in episode.steps:
+                seen, schema = step.observation, schema if step.action_schema is None else step.action_schema
+                images, decision = [*map(self._artifacts.get, seen.images)], step.decision
+                reply = decision.reply if decision.problem else compact({"answer": decision.action})
+                roles = ["user", "assistant"] * len(said) + ["user"]
+                try:
+                    notes = await runner.advise(Observation(text=seen.text, data=seen.data, images=images), schema)
+                    context, trims = await runner.trim(roles, [*context, seen.text])
+                    notes += trims + (await runner.act())[1]
+                    notes += (await runner.repair(decision.action, reply, decision.problem))[1]
+                    notes += await runner.veto(decision.action) if decision.problem is None else []
+                except ModuleFault as fault:
+                    raise ModuleFault(f"{fault}, on the text {legible(clip(seen.text, 300))}") from None
+                runner.took(decision.action)
+                context.append(reply)
+                said.append(" ".join(note.text for note in notes))
+        return tuple(said)

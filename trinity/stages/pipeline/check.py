@@ -1,0 +1,89 @@
+"""Checking a project's tasks without a model: the driver contract, the pools, the logs, and advice."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trinity.adapters.advice import Advice
+from trinity.adapters.answer_check import check_scorer, show_case
+from trinity.adapters.check import check_tasks
+from trinity.config.project import Project
+from trinity.config.task import Task
+from trinity.core.errors import BadInput, blaming_task
+from trinity.ledger.records.discovery import Pools
+from trinity.runtime.host import Host, open_host
+from trinity.stages.discover.logs import nameless_warning, screen_logs
+from trinity.stages.discover.register import Register
+from trinity.stages.discover.task_splits import open_register, split_task
+from trinity.stages.pipeline.protocols import protocol_of
+
+PROGRESS_SECONDS = 5.0
+
+
+@dataclass
+class Report:
+    task: str
+    #: What would stop a run.
+    problem: str | None
+    warnings: list[str] = field(default_factory=list)
+    facts: list[str] = field(default_factory=list)
+    test_cases: int = 0
+    #: One case, as the actor will see it, and what was proved of the scorer.
+    shown: list[str] = field(default_factory=list)
+
+    def lines(self) -> list[str]:
+        first = f"FAIL  {self.task}: {self.problem}" if self.problem else f"ok    {self.task}: {'; '.join(self.facts)}"
+        return [
+            first,
+            *(f"      {line}" for line in self.shown),
+            *(f"warn  {self.task}: {text}" for text in self.warnings),
+        ]
+
+
+async def examine(project: Project, folder: Path, say: Callable[[str], None] = lambda text: None) -> list[Report]:
+    """`say` hears how far it is, every few seconds."""
+    async with open_host(project, folder) as host, contextlib.AsyncExitStack() as stack:
+        register = open_register(host.project, folder)
+        stack.callback(asyncio.create_task(_tell_progress(register, say)).cancel)
+        problems = await check_tasks(host.environments, project.tasks)
+        reports, pools = [Report(task.id, problems[task.id]) for task in project.tasks], dict[str, Pools]()
+        # Logs are screened against every task's pools, so those come first.
+        for check in (_check_pools, _check_logs):
+            for task, report in zip(project.tasks, reports, strict=True):
+                if report.problem is None:
+                    try:
+                        await check(host, task, register, pools, report)
+                    except BadInput as error:
+                        report.problem = str(error).removeprefix(f"tasks[{task.id}]: ")
+        return reports
+
+
+async def _tell_progress(register: Register, say: Callable[[str], None]) -> None:
+    while True:
+        await asyncio.sleep(PROGRESS_SECONDS)
+        say(f"Checking: {len(register.pools):,} cases read so far" if register.pools else "Checking the drivers")
+
+
+async def _check_pools(host: Host, task: Task, register: Register, pools: dict[str, Pools], report: Report) -> None:
+    environment = host.environments.of(task)
+    report.warnings += await (advice := Advice(environment)).gather()
+    quotas = protocol_of(host.project).quotas(host.project)
+    pools[task.id], warnings = await split_task(host.project, environment, register, quotas)
+    report.warnings += [f"it {text.removeprefix(f'{task.id} ')}" for text in warnings.values()]
+    report.test_cases = len(pools[task.id].test)
+    report.facts += [f"cases: {pools[task.id].sizes}", f"{advice.step_seconds * 1000:.3g} ms a step"]
+    if task.driver in ("dataset", "agent") and (cases := pools[task.id].practice or pools[task.id].test):
+        with blaming_task(task.id):
+            report.shown = [] if task.has_own_agent else await show_case(environment, cases[0].instance)
+            proof, doubts = await check_scorer(environment, [case.instance for case in cases])
+        report.shown += [proof]
+        report.warnings += doubts
+
+
+async def _check_logs(host: Host, task: Task, register: Register, pools: dict[str, Pools], report: Report) -> None:
+    if task.logs:
+        usable, withheld, nameless = await screen_logs(host.project, host.environments, task, pools, register)
+        report.facts.append(f"{len(usable)} logs are usable, and {withheld} are of sealed cases")
+        report.warnings += [nameless_warning(task, nameless)] if nameless else []

@@ -1,0 +1,112 @@
+"""Estimating a run's calls and cost before it starts, from a plausible minimum to a maximum."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from statistics import fmean
+
+from trinity.config.plan import PREPARATION_WORLDS
+from trinity.config.prices import price_of
+from trinity.config.project import Project
+from trinity.config.task import Task
+from trinity.core.data import compact
+from trinity.core.model import Role
+from trinity.ledger.records.analysis import Analysis
+from trinity.ledger.records.discovery import Handoff
+from trinity.ledger.records.episodes import Exploration
+from trinity.runtime.host import Host
+from trinity.stages.pipeline.protocols import protocol_of
+
+_CHARS_PER_TOKEN, _IMAGE_TOKENS, _FRAME_TOKENS = 3.5, 1500, 50
+
+
+@dataclass(frozen=True)
+class Amount:
+    calls: int
+    #: None when a price is unknown.
+    usd: float | None
+
+
+def test_episodes(project: Project, cases: int, candidates: int) -> int:
+    """The most that one task plays in the route stage, if its harness has two modules."""
+    arms = set(project.evaluation.arms)
+    others = candidates - 2 if arms & {"random", "oracle"} else 0
+    extra = max(others, 0) if "oracle" in arms else "random" in arms
+    extra += len(arms & {"skills-only", "modules-only"}) + 2 * len(arms & {"ablations", "equal-tokens"})
+    skills = protocol_of(project).routing.prepares_skills(project)
+    return cases * (2 + extra) + skills * (1 + max(others, 0)) * (3 * PREPARATION_WORLDS + 1)
+
+
+def test_calls(project: Project, handoff: Handoff, exploration: Exploration, analysis: Analysis) -> int:
+    """About what the route stage will need, with each episode as long as the longest that was explored."""
+    longest = max(episode.calls for episode in exploration.episodes)
+    candidates, total = 1 + sum(bool(node.ending) for node in analysis.nodes), 0
+    for task in project.tasks:
+        played = exploration.of(task.id)
+        calls = max((each.calls + each.environment_calls for each in played), default=min(longest, task.action_budget))
+        pools = handoff.pools[task.id]
+        # A task that could not fill its other pools has no further test cases either.
+        more = len(pools.practice) >= project.exploration.episodes
+        cases = project.evaluation.instances if more else min(project.evaluation.instances, len(pools.test))
+        total += 2 + calls * test_episodes(project, cases * task.trials, candidates)
+    return math.ceil(total * project.calls_per_answer("actor"))
+
+
+async def opening_tokens(host: Host) -> dict[str, float]:
+    """For each task, the size of one first turn. Raises TechnicalFailure."""
+    sizes = {}
+    for task in host.project.tasks:
+        environment = host.environments.of(task)
+        for instance in await environment.manifest(task.options, 1, 0):
+            async with environment.session(task.options, instance) as session:
+                seen = session.observation
+                text = seen.text + compact([seen.data, session.action_schema])
+                sizes[task.id] = _FRAME_TOKENS + len(text) / _CHARS_PER_TOKEN + _IMAGE_TOKENS * len(seen.images)
+    return sizes
+
+
+def estimate(project: Project, openings: Mapping[str, float], *, high: bool) -> Amount:
+    """At the low end episodes take one step, and replies are short. At the high end they use all that they may."""
+    parts = parts_of_run(
+        project, lambda task, count: _acting(project, task, count, openings.get(task.id, 0), high=high), high=high
+    )
+    known = [part.usd for part in parts if part.usd is not None]
+    return Amount(sum(part.calls for part in parts), sum(known) if len(known) == len(parts) else None)
+
+
+def parts_of_run(project: Project, played: Callable[[Task, float], Amount], *, high: bool) -> list[Amount]:
+    """Each task's episodes, then the author's and the reviewer's calls. `played` prices a number of episodes."""
+    train, limits, training = project.cohort("train"), project.authoring, protocol_of(project).workload(project, high)
+    behaviours = len(train) * (limits.behaviours if high else 1)
+    rounds = limits.review_rounds if high else min(limits.review_rounds, 1)
+
+    tested = {task.id: project.evaluation.instances * task.trials for task in project.tasks}
+    episodes = {task: float(test_episodes(project, n, len(train) + 1) if high else n) for task, n in tested.items()}
+    for task in train:
+        episodes[task.id] += project.exploration.episodes + training.episodes / len(train)
+
+    analysed = len(train) + limits.proposers + behaviours * max(rounds, 1) + rounds
+    written, reviewed = analysed + len(project.tasks) + training.written, len(train) + 4 * rounds + training.reviewed
+    read = training.prompt_chars / _CHARS_PER_TOKEN / (1 if high else 8)
+    answered = limits.max_tokens / (4 if high else 64)
+    return [
+        *(played(task, episodes[task.id]) for task in project.tasks),
+        _priced(project, "author", written, read, answered),
+        _priced(project, "reviewer", reviewed, read, answered),
+    ]
+
+
+def _acting(project: Project, task: Task, episodes: float, opening: float, *, high: bool) -> Amount:
+    agent, steps = project.agent_for(task), task.action_budget if high else 1
+    reply = min(agent.max_tokens or math.inf, 1000 if high else 10)
+    # The whole episode stays in the context.
+    read = len(agent.system_prompt or "") / _CHARS_PER_TOKEN + fmean([opening, steps * (opening + reply)])
+    return _priced(project, "actor", episodes * steps, read, reply)
+
+
+def _priced(project: Project, role: Role, calls: float, read: float, written: float) -> Amount:
+    """Price a role's calls. A team's calls are priced at the rate of its most expensive member."""
+    calls *= project.calls_per_answer(role)
+    prices = [*map(price_of, project.models_behind(role).values())]
+    each = [(read * price.input + written * price.output) / 1e6 for price in prices if price]
+    return Amount(round(calls), calls * max(each) if len(each) == len(prices) else None)

@@ -1,0 +1,146 @@
+"""Making an export from a run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from trinity import __version__
+from trinity.config.project import Project
+from trinity.core.errors import BadInput
+from trinity.harness.export import (
+    FILE_NAME,
+    HOW_TO_INSIST,
+    Export,
+    KnownTask,
+    SealedOutcome,
+    read_export,
+    write_export,
+)
+from trinity.harness.router import Routing
+from trinity.ledger import run as runs
+from trinity.ledger.reader import reading
+from trinity.ledger.records.discovery import Handoff
+from trinity.ledger.records.episodes import Pool
+from trinity.ledger.records.results import Results
+from trinity.ledger.records.training import Training
+from trinity.ledger.scores import Score, main_comparison
+from trinity.ledger.verify import Inspection
+from trinity.stages.discover.register import Register
+from trinity.stages.pipeline.protocols import protocol_of
+
+
+@dataclass(frozen=True)
+class RunExport:
+    """A run's export, which is checked before it is written."""
+
+    export: Export
+    #: The tasks whose cases must not be in it.
+    private: tuple[str, ...]
+
+    def write(self, folder: Path, *, force: bool = False) -> None:
+        """Raises BadInput for a harness that tested worse or holds private cases, unless `force` is set."""
+        if not force:
+            self.export.require_not_worse()
+            if holding := [task for task in self.private if self.export.served(task).examples]:
+                raise BadInput(
+                    f"The harness of {holding[0]} holds its cases, and would show them in other requests. If they may "
+                    f"be shown, set examples = true and run it again. {HOW_TO_INSIST}"
+                )
+        write_export(self.export, folder)
+
+
+def export_in(folder: Path) -> Export:
+    """Read an export's folder, or make the export of a run's."""
+    return export_of(folder) if runs.stages_in(folder) and not (folder / FILE_NAME).exists() else read_export(folder)
+
+
+def export_of(run: Path) -> Export:
+    return run_export(run).export
+
+
+def run_export(run: Path) -> RunExport:
+    """The harnesses that a run trained or evaluated, with its actor and its verdicts."""
+    runs.require_run(run)
+    stages = {name: stage for name, stage in runs.verified(run).items() if stage.sealed}
+    if (source := stages.get("train") or stages.get("evaluate")) is None or source.seal is None:
+        if teams := [name for name in runs.TEAMS if name in stages]:
+            raise BadInput(f"{run} trained a team, which needs no export. Copy the folder {run / teams[0] / 'team'}.")
+        raise BadInput(f"{run} has no sealed train stage to export. Resume it, or end it with `trinity run --finish`.")
+    project = Project.model_validate(source.seal.project)
+    handoff = Handoff.model_validate_json(runs.output_of(stages["discover"]))
+    earlier = Export.model_validate(project.given.export) if project.given.export else None
+    register, private = Register(project), tuple(task.id for task in project.tasks if task.is_private)
+    if "train" in stages:
+        training = Training.model_validate_json(runs.output_of(source))
+        routing, router = training.routing, protocol_of(project).routing.router_settings(project)
+        register.enter(handoff.owners() | training.seen())
+        for stage in (stages[name] for name in ("discover", "train", "route") if name in stages):
+            register.enter(_seen_in(stage))
+        register.logged += [case for logs in handoff.logs.values() for case in logs.cases()]
+    else:
+        assert earlier is not None
+        routing, router = earlier.routing, earlier.router or protocol_of(project).routing.router_settings(project)
+    test = next((stages[name] for name in runs.TESTS if name in stages), None)
+    results = Results.model_validate_json(runs.output_of(test)) if test else Results(tasks=())
+    scores = main_comparison(results)
+    logged = [log.hashed() if log.task in private else log for log in register.logged]
+    tested_on = {pair.case for task in results.tasks for pair in task.pairs}
+    export = {
+        "release": __version__,
+        "actor": project.model_for("actor").identity(),
+        "agent": project.agent,
+        "routing": _without_cases(routing, private),
+        "router": router,
+        "tasks": _known_tasks(project, routing, results, scores.tasks if scores else {}),
+        "tested": _outcome(scores.overall if scores else None),
+        "trained_on": {case: pool for case, pool in register.pools.items() if pool != "test"},
+        "tested_on": sorted(tested_on.union(earlier.tested_on if earlier else ())),
+        "logged": logged if register.knows_all_logs or logged else None,
+    }
+    return RunExport(Export.model_validate(export), private)
+
+
+def _known_tasks(
+    project: Project, routing: Routing, results: Results, scores: Mapping[str, Score]
+) -> dict[str, KnownTask]:
+    origins = {
+        each.id: KnownTask(description=each.description, agent=project.agent_for(each)) for each in project.tasks
+    }
+    hashes = {candidate.name: candidate.harness.id for candidate in routing.candidates}
+    return origins | {
+        result.task: origins[result.benchmark or result.task].model_copy(
+            update={
+                "harness": result.harness_id or hashes.get(result.harness),
+                "skill": result.skill,
+                "tested": _outcome(scores.get(result.task)),
+            }
+        )
+        for result in results.tasks
+    }
+
+
+def _outcome(score: Score | None) -> SealedOutcome | None:
+    """None also if both arms were one agent, so that nothing was compared."""
+    if score is None or score.same_agent:
+        return None
+    return SealedOutcome(verdict=score.verdict, gain=score.gain, interval=score.interval)
+
+
+def _without_cases(routing: Routing, private: tuple[str, ...]) -> Routing:
+    """Drop what quotes private cases and is not needed to serve: the router's samples, and modules' test calls."""
+    if not private:
+        return routing
+    records = (each.model_copy(update={"opening": ""}) if each.task in private else each for each in routing.records)
+    candidates = []
+    for candidate in routing.candidates:
+        modules = [module.model_copy(update={"examples": ()}) for module in candidate.harness.modules]
+        harness = candidate.harness.model_copy(update={"modules": modules})
+        candidates.append(candidate.model_copy(update={"harness": harness}))
+    return routing.model_copy(update={"candidates": tuple(candidates), "records": tuple(records)})
+
+
+def _seen_in(stage: Inspection) -> dict[str, Pool]:
+    """The cases that a stage played or set aside, beyond those that its result names."""
+    with reading(stage.folder) as ledger:
+        played = {each["case"]["id"]: each["pool"] for each in ledger.payloads("episode")}
+        return played | {case: pool for each in ledger.payloads("seen") for case, pool in each["cases"].items()}

@@ -1,0 +1,172 @@
+"""Replaying a run: drivers, audits and modules run again, and every model reply comes from the ledger."""
+
+import contextlib
+import dataclasses
+import json
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path, PurePosixPath
+
+from trinity import __version__
+from trinity.adapters.loading import home_of, parts_of
+from trinity.config.project import Project
+from trinity.core.data import JsonObject, differences
+from trinity.core.errors import BadInput, TrinityError
+from trinity.core.progress import Progress
+from trinity.ledger.reader import reading
+from trinity.ledger.records.episodes import Output
+from trinity.ledger.run import TESTS
+from trinity.ledger.verify import Inspection
+from trinity.runtime.artifacts import Artifacts
+from trinity.runtime.budget import Budget
+from trinity.runtime.calls import Unrecorded
+from trinity.runtime.context import Context
+from trinity.runtime.host import Host, open_host
+from trinity.runtime.journal import Address, Journal
+from trinity.runtime.spending import SpendHistory
+from trinity.stages.pipeline.run import output_of
+from trinity.stages.pipeline.stages import STAGES
+
+#: Events that came from outside and cannot be recomputed. The recorded calls say which request each reply is for.
+_GIVEN: tuple[str, ...] = (
+    "reply",
+    "unanswered",
+    "rejected",
+    "finish",
+    "public-task",
+    "orders",
+    "round",
+    "search",
+    "capture",
+    "unreadable",
+    "logs",
+)
+_GIVEN += (
+    "move",
+    "state",
+    "workflows",
+    "adapter",
+    "allowance",
+    "leg",
+    "own-proposal",
+    "step-order",
+    "rehearsal",
+    "look",
+)
+#: What has to come out the same, besides each stage's result.
+#: With each, the fields that hold no wording of Trinity's own.
+_DERIVED = {
+    "episode": ("outcome", "calls", "cost", "score"),
+    "world": ("design", "cases", "screening_wins"),
+    "cases": ("source",),
+    "no-world": ("task",),
+    "rule": ("rule",),
+    "proposal": (),
+    "gate": ("module", "kept", "pairs", "wins", "losses"),
+    "candidate": ("harness_id", "episodes", "leader"),
+    "choice": ("harness",),
+    "skill": ("text",),
+}
+
+
+async def replay(stages: Mapping[str, Inspection], progress: Progress, *, by_address: bool = False) -> None:
+    """Replay sealed, verified stages. Raises TrinityError at the first that comes out differently.
+
+    With `by_address`, a reply serves its address whatever is asked there now, and only outcomes are compared.
+    """
+    artifacts = Artifacts([stage.folder for stage in stages.values()])
+    projects = {name: Project.model_validate(stage.seal.project) for name, stage in stages.items() if stage.seal}
+    with _drivers(stages["discover"]) as (folder, paths):
+        async with open_host(projects["discover"], folder, progress) as host:
+            host.environments.paths.update(paths)
+            outputs: dict[str, Output] = {}
+            for name, project in projects.items():
+                inputs = [outputs[need] for need in STAGES[name].needs]
+                own = dataclasses.replace(host, project=project)
+                outputs[name] = await _replay_stage(own, stages[name], inputs, artifacts, by_address=by_address)
+
+
+async def _replay_stage(
+    host: Host, stage: Inspection, inputs: list[Output], artifacts: Artifacts, *, by_address: bool
+) -> Output:
+    name = stage.folder.name
+    with reading(stage.folder) as ledger:
+        recorded = Journal(ledger.events("begin", "halt", *_DERIVED), artifacts)
+        journal = Journal(ledger.events("begin", "halt", *_GIVEN, *[] if by_address else ["call"]), artifacts)
+    journal.entries |= {key: text for key, text in recorded.entries.items() if _is_given(key[0], text, host.project)}
+    budget = Budget(host.project.limits, SpendHistory(), Progress(), priced=False)
+    try:
+        output = await STAGES[name].run(Context(name, host, journal, budget), *inputs)
+    except Unrecorded as call:
+        raise _diverged(stage, f"the call at {call} has no recorded reply") from None
+    except BadInput as error:
+        raise _diverged(stage, str(error)) from None
+    for (kind, address), text in recorded.entries.items():
+        then, now = json.loads(text), journal.find(kind, Address(address))
+        if now is None and (kind, address) in recorded.carried_over:
+            continue
+        if by_address and now is not None and kind in _DERIVED:
+            then, now = _outcome(kind, then), _outcome(kind, now)
+        if changes := differences(then, now):
+            raise _diverged(stage, f"in the {kind} at {address}, {changes[0]}")
+    # Earlier stages' results hold wording, so by address they are checked only through the addresses they lead to.
+    if (not by_address or name in TESTS) and (
+        changes := differences(output_of(name, stage).as_json(), output.as_json())
+    ):
+        raise _diverged(stage, f"in its result, {changes[0]}")
+    return output
+
+
+def _outcome(kind: str, payload: JsonObject) -> JsonObject:
+    return {name: payload.get(name) for name in _DERIVED[kind]} | {"refused": payload.get("problem") is not None}
+
+
+def _is_given(kind: str, payload: str, project: Project) -> bool:
+    """Whether an event is an episode that cannot be reproduced: a technical failure, or one of a live back end."""
+    if kind != "episode":
+        return False
+    episode = json.loads(payload)
+    planned = project.given.plan.plan.tasks if project.given.plan and episode["address"].startswith("route/") else ()
+    benchmark = next((task.benchmark_id for task in planned if task.task_id == episode["task"]), episode["task"])
+    return episode["outcome"] == "failed" or not project.task(benchmark).replayable
+
+
+def _diverged(stage: Inspection, problem: str) -> TrinityError:
+    release = stage.begin.release if stage.begin else __version__
+    hint = "" if release == __version__ else f"\nIt was made by Trinity {release}; replay needs the same release."
+    return TrinityError(f"{stage.folder}: the replay differs: {problem}{hint}")
+
+
+@contextlib.contextmanager
+def _drivers(discover: Inspection) -> Iterator[tuple[Path, dict[str, str]]]:
+    """Yield the project's folder if its driver files are unchanged, and otherwise a folder of the stored code."""
+    with reading(discover.folder) as ledger:
+        drivers = [*{each["driver"]: each for each in ledger.payloads("sources")}.values()]
+        code = {name: ledger.artifact(name) for driver in drivers for name in driver["files"].values()}
+    originals = {
+        home_of(driver["driver"], Path(driver["folder"])) / path: code[name]
+        for driver in drivers
+        for path, name in driver["files"].items()
+    }
+    if (
+        drivers
+        and Path(drivers[0]["folder"]).is_dir()
+        and all(
+            file.is_file() and file.read_text("utf-8", "replace").encode() == text for file, text in originals.items()
+        )
+    ):
+        yield Path(drivers[0]["folder"]), {}
+        return
+    with tempfile.TemporaryDirectory(prefix="trinity-replay-") as scratch:
+        paths = {}
+        for number, driver in enumerate(drivers):
+            in_file = parts_of(driver["driver"])[0].endswith(".py")
+            home = Path(scratch).resolve() / (str(number) if in_file else "")
+            for path, name in driver["files"].items():
+                if not (file := (home / path).resolve()).is_relative_to(home):
+                    raise TrinityError(f"{discover.folder}: the stored driver file {path!r} lies outside its folder.")
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_bytes(code[name])
+            if in_file:
+                paths[driver["driver"]] = str(home / PurePosixPath(driver["driver"]).name)
+        yield Path(scratch), paths

@@ -1,0 +1,204 @@
+"""Running stages in a run's folder: open the ledger, bind its inputs, do the work, seal it."""
+
+import contextlib
+from collections.abc import AsyncIterator, Container, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+
+import duckdb
+
+from trinity import __version__
+from trinity.core.data import JsonObject, differences, readable
+from trinity.core.errors import Outage
+from trinity.core.extras import require_extra
+from trinity.core.text import clip
+from trinity.ledger import run as runs
+from trinity.ledger.records.discovery import Handoff
+from trinity.ledger.records.episodes import Output
+from trinity.ledger.records.training import Training
+from trinity.ledger.seals import Begin, Head, Seal, StageInput, export, write_head
+from trinity.ledger.verify import Inspection, inspect
+from trinity.ledger.writer import Writer
+from trinity.models.providers import require_usable
+from trinity.runtime.artifacts import Artifacts
+from trinity.runtime.budget import Budget
+from trinity.runtime.context import Context
+from trinity.runtime.host import Host
+from trinity.runtime.journal import Journal
+from trinity.runtime.reuse import EarlierReplies
+from trinity.runtime.spending import history_of_run
+from trinity.runtime.watchdog import Halted
+from trinity.stages.discover.search.folder import documents_in
+from trinity.stages.pipeline import edits, forecast, preflight, reopening
+from trinity.stages.pipeline.settings import fingerprints, keep_protocol, settings_of, take_discovered
+from trinity.stages.pipeline.stages import STAGES, WHOLE_RUN, before
+from trinity.stages.route.plans import plans_of
+
+
+@dataclass(frozen=True)
+class Pending:
+    """The stages that are still to run, in a run that is locked and has passed every check."""
+
+    out: Path
+    stages: Sequence[str]
+    #: By stage, for these and the ones before them.
+    settings: dict[str, JsonObject]
+    #: The stages that the run has begun.
+    found: dict[str, Inspection]
+    finish: bool
+
+
+@contextlib.asynccontextmanager
+async def open_run(
+    host: Host, names: Sequence[str], out: Path, *, source: Path | None = None, finish: bool = False
+) -> AsyncIterator[Pending]:
+    """Check and lock a run, and yield its pending stages. `source` holds the inputs of the first of `names`."""
+    inputs = preflight.sealed_inputs(names[0], source or out)
+    preflight.require_one_purpose(names, out)
+    drivers = await fingerprints(host)
+    begun = inputs | runs.verified(out) if inputs else {}
+    listed = keep_protocol(host, begun)
+    for name, stage in inputs.items():
+        preflight.require_unchanged(stage, settings_of(name, listed, drivers), begun.values())
+    if inputs:
+        await take_handoff(host, inputs["discover"])
+    if names[0] == "route":
+        plans_of(host.project, Training.model_validate_json(runs.output_of(inputs["train"])).routing)
+    with runs.locked(out):
+        for stage in inputs.values():
+            runs.adopt(stage, out)
+        found = runs.verified(out)
+        listed = listed if inputs else keep_protocol(host, found)
+        settings = {name: settings_of(name, listed, drivers) for name in [*inputs, *names]}
+        goes_on = (*names,) == WHOLE_RUN and not finish
+        # Only the test has to be of the agent as it is now, so a run may be finished after an edit.
+        checked = runs.TESTS if finish else names
+        found = await edits.without_stale(host, found, settings, checked, goes_on=goes_on)
+        reopens = "train" in names and not finish and reopening.has_more_budget(listed, found.get("train"))
+        sealed = [name for name in names if name in found and found[name].sealed]
+        sealed = [name for name in sealed if not reopens or name in before("train")]
+        if sealed:
+            host.progress.say(f"Already sealed: {', '.join(sealed)}")
+        stages = [name for name in names if name not in sealed]
+        await _require_ready(host, stages, begun=found)
+        if reopens:
+            copy, found = reopening.reopen(out, found), runs.verified(out)
+            host.progress.say(f"max_episodes was raised, so the search goes on. The run as it was is kept in {copy}")
+        yield Pending(out, stages, settings, found, finish)
+
+
+async def run_pending(host: Host, pending: Pending, *, forecasts: bool = True) -> None:
+    for name in pending.stages:
+        if name != "discover":
+            await take_handoff(host, pending.found["discover"])
+            preflight.require_something_to_train(name, host.project, pending.out)
+        if forecasts:
+            forecast.announce(host, pending.out, name, is_first=name == pending.stages[0])
+        await host.tracker.stage(name, partial(_run_stage_or_outage, host, pending, name))
+        pending.found[name] = inspect(pending.out / name)
+
+
+def output_of(name: str, stage: Inspection) -> Output:
+    return STAGES[name].output.model_validate_json(runs.output_of(stage))
+
+
+async def take_handoff(host: Host, discover: Inspection) -> None:
+    if host.project.discover is not None:
+        await take_discovered(host, Handoff.model_validate_json(runs.output_of(discover)))
+
+
+async def _require_ready(host: Host, names: Sequence[str], begun: Container[str]) -> None:
+    search = host.project.discover if "discover" in names else None
+    if search and search.search == "folder" and "discover" not in begun:
+        documents_in(host.environments.folder / search.folder)
+    if search or set(names) - {"discover"}:
+        for name, config in host.project.models_in_use().items():
+            if name not in host.models:
+                require_usable(config, host.environments.folder)
+        if warning := preflight.cap_warning(host.project):
+            host.progress.warn(warning)
+    if "coordinator" in names or any(team.leader.kind == "coordinator" for team in host.project.given.teams.values()):
+        require_extra("A coordinator", "local")
+    if "conductor" in names and host.project.conductor.grpo:
+        require_extra("[conductor.grpo]", "grpo")
+    if "train" in names and host.project.training.proposer:
+        host.own_proposer()
+    if {"train", *runs.TESTS} & set(names) or host.project.given.member_exports:
+        async with host.sandbox.cell():
+            pass
+
+
+async def _run_stage_or_outage(host: Host, pending: Pending, name: str) -> None:
+    try:
+        await _run_stage(host, pending, name)
+    except (OSError, duckdb.IOException, duckdb.TransactionException, duckdb.FatalException) as error:
+        raise Outage(f"The {name} stage of {pending.out} was stopped: {clip(str(error), 300)}") from None
+
+
+async def _run_stage(host: Host, pending: Pending, name: str) -> None:
+    project, folder, found = host.project, pending.out / name, pending.found
+    project = edits.as_first_split(project, folder) if name == "discover" else project
+    inputs = [output_of(need, found[need]) for need in STAGES[name].needs]
+    if name not in found and runs.parking_of(folder).is_dir():
+        found[name] = await reopening.bring_back(folder, _begin(pending, name))
+    history = history_of_run(pending.out)
+    host.budget = Budget(project.limits, history, host.progress, priced=not preflight.unpriced(project))
+    seal = found[name].seal if name in found else None
+    async with contextlib.aclosing(Writer.open(folder)) as ledger:
+        begun_at = found[name].begun_at if name in found else 0
+        if seal is None and (begin := _beginning(pending, name)):
+            ledger.append("begin", begin.as_json())
+            await ledger.commit()
+            begun_at, _ = ledger.head
+        if seal is None:
+            artifacts = Artifacts([found[stage].folder for stage in before(name)], ledger)
+            journal = Journal(ledger.events(), artifacts, ledger, begun_at=begun_at)
+            context = Context(name, replace(host, project=project), journal, host.budget, finish=pending.finish)
+            context.calls.earlier = EarlierReplies(runs.reusable(folder))
+            try:
+                output = await STAGES[name].run(context, *inputs)
+                context.watchdog.require_answers()
+            except Halted as halted:
+                await context.watchdog.record(context.address, halted)
+                raise
+            finally:
+                mark_head(folder, ledger, sealed=False)
+            seal = await _seal(ledger, output, project.as_json())
+        export(folder, ledger, seal)
+        mark_head(folder, ledger, sealed=True)
+
+
+def _beginning(pending: Pending, name: str) -> Begin | None:
+    """The `begin` event to write, or None to resume. A halted stage begins again, unless it is only being finished."""
+    begin = _begin(pending, name)
+    if (stage := pending.found.get(name)) and stage.begin:
+        unchanged = not differences([stage.begin.settings, stage.begin.mended], [begin.settings, begin.mended])
+        if not stage.halted or (pending.finish and name == "train" and unchanged):
+            return None
+    return begin
+
+
+def _begin(pending: Pending, name: str) -> Begin:
+    return Begin(
+        release=__version__,
+        at=datetime.now(UTC).isoformat(),
+        stage=name,
+        inputs=tuple(StageInput(stage=need, head=pending.found[need].head) for need in STAGES[name].needs),
+        settings=pending.settings[name],
+        mended=preflight.mended(name, pending.found, pending.settings),
+    )
+
+
+async def _seal(ledger: Writer, output: Output, project: JsonObject) -> Seal:
+    files = {path: ledger.put(data) for path, data in output.files().items()}
+    seal = Seal(output=ledger.put(readable(output)), files=files, project=project)
+    ledger.append("seal", seal.as_json())
+    await ledger.commit()
+    return seal
+
+
+def mark_head(folder: Path, ledger: Writer, *, sealed: bool) -> None:
+    events, last = ledger.head
+    write_head(folder, Head(events=events, hash=last, sealed=sealed))

@@ -1,0 +1,113 @@
+"""What a stage holds fixed once it has begun: its settings, and the code of its drivers."""
+
+from collections.abc import Mapping
+
+from trinity.config.prices import price_of
+from trinity.config.project import Project
+from trinity.config.tables import TrainingConfig
+from trinity.core.data import JsonObject, digest
+from trinity.core.errors import BadInput, TechnicalFailure
+from trinity.ledger.records.discovery import Handoff
+from trinity.ledger.verify import Inspection
+from trinity.runtime.host import Host
+from trinity.stages.team.pool import roster_of, team_of
+from trinity.stages.team.train_conductor import prompted_model
+
+
+async def fingerprints(host: Host) -> dict[str, str]:
+    """Return the fingerprint of each task's driver. This starts the drivers, and raises if one does not load."""
+    found = {}
+    for task in host.project.tasks:
+        try:
+            found[task.id] = await host.environments.of(task).fingerprint()
+        except TechnicalFailure as failure:
+            raise BadInput(f"{host.environments.folder}: tasks[{task.id}]: {failure}.") from None
+    return found
+
+
+async def take_discovered(host: Host, handoff: Handoff) -> None:
+    """Add the discovered tasks to the host's project, and check that their drivers are unchanged."""
+    new = tuple(task for task in handoff.tasks if task not in host.project.tasks)
+    host.project = host.project.model_copy(update={"tasks": host.project.tasks + new})
+    now = await fingerprints(host) if new else {}
+    if changed := [task for task in new if now[task.id] != handoff.fingerprints[task.id]]:
+        raise BadInput(
+            f"The driver {changed[0].driver} of the discovered task {changed[0].id} has changed. Undo that, or match "
+            "the tasks again without paying for the search: trinity discover split PROJECT --from RUN --out NEW"
+        )
+
+
+def keep_protocol(host: Host, stages: Mapping[str, Inspection]) -> Project:
+    """Let a run that began under `sequential` stay under it, unless the project chooses. Returns the host's project."""
+    records = [each.seal.project for each in stages.values() if each.seal]
+    records += [each.begin.settings for name, each in stages.items() if name == "train" and each.begin]
+    training = host.project.training
+    if records and not training.chooses_protocol:
+        earlier = TrainingConfig.model_validate(records[-1]["training"])
+        if earlier.protocol == "sequential":
+            host.progress.say('The run began under protocol = "sequential", and stays under it.')
+            training = training.model_copy(update={"protocol": earlier.protocol})
+            host.project = host.project.model_copy(update={"training": training})
+    return host.project
+
+
+def settings_of(name: str, project: Project, drivers: Mapping[str, str]) -> JsonObject:
+    """What may not change once the stage has begun, beyond what the stages before it hold fixed."""
+    export = project.given.export and digest(project.given.export)
+    agents: JsonObject = {task.id: project.agent_for(task).as_json() for task in project.tasks}
+    acting: JsonObject = {"actor": project.model_for("actor").identity(), "agent": agents}
+    acting |= {"environment": project.model_for("environment").identity()} if project.roles.environment else {}
+    reviewing: JsonObject = {"reviewer": project.model_for("reviewer").identity()}
+    authoring: JsonObject = {"author": project.model_for("author").identity(), "authoring": project.authoring.as_json()}
+    trials: JsonObject = {task.id: task.trials for task in project.tasks if task.trials > 1}
+    testing: JsonObject = {"evaluation": project.evaluation.as_json()}
+    testing |= {"trials": trials} if trials else {}
+    testing |= {"baseline": digest(baselines)} if (baselines := project.given.baselines) else {}
+    match name:
+        case "discover":
+            tasks: JsonObject = {
+                task.id: task.model_dump(mode="json", exclude={"id", "agent", "concurrency", "trials"})
+                | {"driver code": drivers[task.id]}
+                for task in project.tasks
+            }
+            listed: JsonObject = {"seed": project.seed, "tasks": tasks, "order of tasks": [*tasks], "export": export}
+            if project.discover is None:
+                return listed
+            searcher = project.model_for("searcher").identity() if project.searches_by_model else None
+            return listed | authoring | reviewing | {"discover": project.discover.identity(), "searcher": searcher}
+        case "explore":
+            acting |= {"agent of discovered tasks": project.agent.as_json()} if project.discover else {}
+            return acting | {"exploration": project.exploration.as_json()}
+        case "analyse":
+            return authoring | reviewing
+        case "train":
+            return {"training": project.training.model_dump(mode="json", exclude={"start_from", "max_episodes"})}
+        case "route":
+            plan = project.given.plan.as_json() if project.given.plan else None
+            return testing | {"the plan": plan}
+        case "evaluate":
+            return acting | authoring | testing
+        case "profile":
+            roster = roster_of(project)
+            members: JsonObject = {
+                seat.name: [roster.models[seat.model].identity(), digest(seat.harness)] for seat in roster.seats
+            }
+            return acting | {"actor": None, "team": {"members": members, "instances": team_of(project).instances}}
+        case "coordinator":
+            return _leader_settings(project) | {"coordinator": project.coordinator.as_json()}
+        case "conductor":
+            model = project.models[prompted_model(project)].identity()
+            return _leader_settings(project) | authoring | {"conductor": project.conductor.as_json() | {"model": model}}
+    return {}
+
+
+def _leader_settings(project: Project) -> JsonObject:
+    """The settings that training a leader holds fixed. They include prices if the reward has a price term."""
+    team, models = team_of(project), roster_of(project).models
+    prices: JsonObject = {name: price.as_json() for name, config in models.items() if (price := price_of(config))}
+    own = team.model_dump(mode="json", exclude={"members", "instances"})
+    return {
+        "team": own,
+        "evaluation": {"instances": project.evaluation.instances},
+        "prices": prices if team.price_weight else None,
+    }

@@ -1,0 +1,72 @@
+"""The stages, and what each reads."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from trinity.core.data import digest
+from trinity.ledger.records.analysis import Analysis
+from trinity.ledger.records.discovery import Handoff
+from trinity.ledger.records.episodes import Exploration, Output
+from trinity.ledger.records.results import Results
+from trinity.ledger.records.teams import Profile, TeamResults
+from trinity.ledger.records.training import Training
+from trinity.runtime.context import Context
+from trinity.stages.analyse.stage import analyse
+from trinity.stages.discover.stage import discover
+from trinity.stages.explore.stage import explore, explore_unseen
+from trinity.stages.pipeline.estimate import test_calls
+from trinity.stages.pipeline.protocols import protocol_of
+from trinity.stages.route.stage import evaluate_export, route
+from trinity.stages.team.profile import profile
+from trinity.stages.team.train_conductor import train_conductor
+from trinity.stages.team.train_coordinator import train_coordinator
+
+
+@dataclass(frozen=True)
+class Stage:
+    #: Takes a context, then the output of each stage in `needs`.
+    run: Callable[..., Awaitable[Output]]
+    needs: tuple[str, ...]
+    output: type[Output]
+
+
+async def _discover(context: Context) -> Handoff:
+    return await discover(context, protocol_of(context.project).quotas(context.project))
+
+
+async def _analyse(context: Context, exploration: Exploration) -> Analysis:
+    return await analyse(protocol_of(context.project).analysis(context.project), context, exploration)
+
+
+async def _train(context: Context, handoff: Handoff, exploration: Exploration, analysis: Analysis) -> Training:
+    context.budget.set_aside(test_calls(context.project, handoff, exploration, analysis))
+    training = await protocol_of(context.project).train(context, handoff, exploration, analysis)
+    explored = [episode for episode in exploration.episodes if episode.shown]
+    shown = context.player.shown | {str(episode.shown) for episode in explored}
+    own_agent = digest([[episode.shown, episode.settings] for episode in explored])[:16] if explored else None
+    return training.model_copy(update={"shown": tuple(sorted(shown)), "own_agent": own_agent})
+
+
+def _routing(stage: Callable[..., Awaitable[Results]]) -> Callable[..., Awaitable[Results]]:
+    return lambda context, *inputs: stage(protocol_of(context.project).routing, context, *inputs)
+
+
+STAGES = {
+    "discover": Stage(_discover, (), Handoff),
+    "explore": Stage(explore, ("discover",), Exploration),
+    "analyse": Stage(_analyse, ("explore",), Analysis),
+    "train": Stage(_train, ("discover", "explore", "analyse"), Training),
+    "explore-unseen": Stage(explore_unseen, ("discover", "train"), Exploration),
+    "route": Stage(_routing(route), ("discover", "train"), Results),
+    "evaluate": Stage(_routing(evaluate_export), ("discover",), Results),
+    "profile": Stage(profile, ("discover",), Profile),
+    "coordinator": Stage(train_coordinator, ("discover", "profile"), TeamResults),
+    "conductor": Stage(train_conductor, ("discover", "profile"), TeamResults),
+}
+WHOLE_RUN = ("discover", "explore", "analyse", "train", "route")
+
+
+def before(name: str) -> list[str]:
+    """Every stage that this one depends on, directly or not, in order."""
+    found = {each for need in STAGES[name].needs for each in (*before(need), need)}
+    return [stage for stage in STAGES if stage in found]
