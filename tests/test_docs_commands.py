@@ -62,7 +62,7 @@ def sessions():
 
 
 @pytest.mark.parametrize(("page", "commands"), [*sessions()])
-def test_the_commands_run_in_the_order_shown(page, commands, reference, server, prefect, tmp_path):
+def test_the_commands_run_in_the_order_shown(page, commands, reference, server, tmp_path):
     server.policy = {"teams.md": pool, "discover.md": Researcher()}.get(page, follower)
     small = {
         "team": {"instances": 2},
@@ -82,7 +82,7 @@ def test_the_commands_run_in_the_order_shown(page, commands, reference, server, 
 
     for words in commands:
         words = [*words[:-1], "NEW"] if words[0] == "evaluate" else [VALUES.get(word, word) for word in words]
-        done = trinity(*words, cwd=here, env=prefect | variables)
+        done = trinity(*words, cwd=here, env=variables)
         assert done.returncode == 0 and done.stdout, (words, done.stderr)
         if words[0] == "init" and words[-1] == "discover":
             # The scripted model knows only its own documents.

@@ -87,30 +87,30 @@ def fail(error):
     raise error
 
 
-def test_kill_9(night, prefect):
-    assert night.interrupt(prefect, subprocess.Popen.kill)[0] == -signal.SIGKILL
+def test_kill_9(night):
+    assert night.interrupt(os.environ, subprocess.Popen.kill)[0] == -signal.SIGKILL
     night.ends_right(lost_at_most=16)
 
 
-def test_ctrl_c_after_a_second_writer_was_refused(night, prefect):
+def test_ctrl_c_after_a_second_writer_was_refused(night):
     def act(process):
         with pytest.raises(TrinityError, match="another trinity process"):
             run(night.project, night.out)
         process.send_signal(signal.SIGINT)
         next(line for line in process.stderr if line.startswith("Stopping"))
 
-    status, said = night.interrupt(prefect, act)
+    status, said = night.interrupt(os.environ, act)
     assert status == 130 and re.search(GO_ON, said)
     night.ends_right()
 
 
-def test_a_full_disk(night, prefect):
+def test_a_full_disk(night):
     (disk := night.mark / "disk").mkdir()
     small = ["bwrap", "--dev-bind", "/", "/", "--size", str(night.chance.randrange(20_000, 2_500_000)), "--tmpfs", disk]
     keeping = ["sh", "-c", '"$@" --out disk/run; status=$?; cp -r disk/run run; exit $status', "sh"]
     arguments = [*small, *keeping, *command("run", night.project)]
     result = subprocess.run(
-        arguments, cwd=night.mark, env=prefect | {"MARK": str(night.mark)}, capture_output=True, text=True
+        arguments, cwd=night.mark, env=os.environ | {"MARK": str(night.mark)}, capture_output=True, text=True
     )
     assert (result.returncode, "Traceback" in result.stderr) == (1, False), result.stderr
     assert re.search(f"No space left.*\n.*{GO_ON}", result.stderr), result.stderr
@@ -179,14 +179,14 @@ def test_a_single_stage_refuses_a_changed_project_or_driver_until_it_is_undone(n
     night.ends_right()
 
 
-def test_a_program_that_plays_the_model_does_not_outlive_a_killed_run(night, prefect):
+def test_a_program_that_plays_the_model_does_not_outlive_a_killed_run(night):
     waiting = {
         "provider": "command",
         "command": [sys.executable, "-c", "open('began', 'w'); __import__('time').sleep(999)"],
     }
     night.rewrite(models={"program": waiting}, limits={"concurrency": 1})
     with subprocess.Popen(
-        command(*night.arguments), env=prefect | {"MARK": str(night.mark)}, stderr=subprocess.DEVNULL
+        command(*night.arguments), env=os.environ | {"MARK": str(night.mark)}, stderr=subprocess.DEVNULL
     ) as host:
         wait_until((night.project / "began").exists, 200)
         host.kill()

@@ -41,7 +41,7 @@ def without_figures(text):
     return " ".join(re.sub(r"[-+]?\d[\d,.]*", "N", text).split())
 
 
-def test_the_tutorial_leads_from_an_agent_to_a_served_gain(server, prefect, tmp_path):
+def test_the_tutorial_leads_from_an_agent_to_a_served_gain(server, tmp_path):
     server.policy, here, printed = cashier, tmp_path, ""
     page = "docs/tutorial.md"
     for program, *words in map(shlex.split, "".join(blocks(page, "sh")).splitlines()):
@@ -52,7 +52,7 @@ def test_the_tutorial_leads_from_an_agent_to_a_served_gain(server, prefect, tmp_
         elif program == "trinity" and words[0] == "proxy":
             break
         elif program == "trinity":
-            done = trinity(*words, cwd=here, env=prefect)
+            done = trinity(*words, cwd=here)
             assert done.returncode == 0, (words, done.stderr)
             printed += done.stderr + done.stdout
 

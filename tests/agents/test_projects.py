@@ -63,9 +63,9 @@ def agent_project(shop, tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("node"), reason="needs node")
-def test_a_node_script_is_improved_and_then_served_by_the_proxy(agent_project, tmp_path, prefect):
+def test_a_node_script_is_improved_and_then_served_by_the_proxy(agent_project, tmp_path):
     project, key = agent_project(command=["node", "agent.js"]), "a-key-of-enough-length"
-    assert "agent is better" in projects.trinity("run", project, "--out", tmp_path / "run", env=prefect).stdout
+    assert "agent is better" in projects.trinity("run", project, "--out", tmp_path / "run").stdout
     assert projects.trinity("export", tmp_path / "run", "--out", tmp_path / "export").returncode == 0
     command = projects.command("proxy", tmp_path / "export", "--project", project, "--port", 0)
     with subprocess.Popen(

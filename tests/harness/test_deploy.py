@@ -142,13 +142,13 @@ def evaluate(exported, project, out):
     return run(project, out, ["discover", "evaluate"], given={"export": read_export(exported).as_json()})
 
 
-def test_evaluate_measures_new_cases_with_no_training(reference, exported, server, tmp_path, prefect):
+def test_evaluate_measures_new_cases_with_no_training(reference, exported, server, tmp_path):
     tasks = [
         TASKS[0] | {"cohort": "unseen"},
         {"id": "new", "cohort": "unseen", "options": {"kind": "sum", "top": 9000}},
     ]
     project = write_project(tmp_path / "p", server.url, tasks=tasks, seed=1)
-    result = projects.trinity("evaluate", exported, project, "--out", folder := tmp_path / "run", env=prefect)
+    result = projects.trinity("evaluate", exported, project, "--out", folder := tmp_path / "run")
     assert result.returncode == 0 and "The trained agent is better" in result.stdout, result.stderr
     metrics = measure([folder])
     assert ([score.trained for score in metrics.scores], metrics.warnings) == ([1, 1], [])

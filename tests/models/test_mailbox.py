@@ -66,19 +66,19 @@ def test_a_request_can_be_refused(tmp_path):
     assert answer(tmp_path, b"Refuse\n")[0].stop == "refusal"
 
 
-def test_a_run_waits_and_survives_a_kill_and_an_interrupt_with_one_call_for_each_request(tmp_path, prefect):
+def test_a_run_waits_and_survives_a_kill_and_an_interrupt_with_one_call_for_each_request(tmp_path):
     one_step = {"driver": COUNTDOWN, "tasks": [{"id": "down", "action_budget": 1}]}
     project = write_project(tmp_path / "p", "", models={"me": {"provider": "mailbox", "folder": "post"}}, **one_step)
     explore, log = command("explore", project, "--out", tmp_path / "run"), tmp_path / "log"
     for number, status in ((signal.SIGKILL, -signal.SIGKILL), (signal.SIGINT, 130)):
-        with log.open("w") as file, subprocess.Popen(explore, stderr=file, env=prefect) as process:
+        with log.open("w") as file, subprocess.Popen(explore, stderr=file) as process:
             while "Waiting for" not in log.read_text() and process.poll() is None:
                 time.sleep(0.1)
             process.send_signal(number)
             assert process.wait(60) == status
     [request] = project.glob("post/*.request.md")
     reply_file(request).write_text('{"answer": "minus 2"}')
-    assert subprocess.run(explore, env=prefect, capture_output=True, timeout=120).returncode == 0
+    assert subprocess.run(explore, capture_output=True, timeout=120).returncode == 0
     assert rows(tmp_path / "run", "SELECT attempt, outcome, reply FROM calls") == [
         (1, "replied", '{"answer": "minus 2"}')
     ]

@@ -75,8 +75,8 @@ def answers(folder):
     """What the release reports of a run."""
     queries = [f"SELECT * FROM {view} ORDER BY ALL" for view in VIEWS]
     return {
-        "metrics": json.loads(command("metrics", folder, "--json", check=True).stdout),
-        "sql": {query: json.loads(command("sql", folder, query, "--json", check=True).stdout) for query in queries},
+        "metrics": json.loads(command("metrics", folder, "--json").stdout),
+        "sql": {query: json.loads(command("sql", folder, query, "--json").stdout) for query in queries},
     }
 
 
@@ -84,7 +84,7 @@ def make_runs():
     with ModelServer() as server:
         project = write_project(Path("project"), server.url, **TABLES)
         run(project, Path("sealed"))
-        command("export", "sealed", "--out", "export", check=True)
+        command("export", "sealed", "--out", "export").check_returncode()
         server.requests.clear()
         with trinity.load("export", model={"provider": "openai", "model": "m", "base_url": server.url}) as agent:
             agent.start("sums").act("What is 20 + 22?", {"type": "integer"})

@@ -104,14 +104,14 @@ def test_wins_are_given_in_percent_and_one_agent_gets_no_interval(ended, capsys)
     assert not re.search(r"-\d+ to \+\d+", said)
 
 
-def test_an_unproven_harness_is_proven_by_the_command_or_the_form_that_is_offered(server, tmp_path, prefect):
+def test_an_unproven_harness_is_proven_by_the_command_or_the_form_that_is_offered(server, tmp_path):
     server.policy = Reader(move(modules=[draft()]))
     project = search_project(tmp_path / "p", server.url, tasks=FOUR_TESTED, training={"max_episodes": 30})
     out = run(project, tmp_path / "a run")
     step, in_form = (diagnosis_of(out, surface).steps[0] for surface in ("terminal", "form"))
     edit_as_told(project, step.how)
     command = shlex.split(re.search("`trinity (evaluate [^`]+)`", step.how)[1].replace("PROJECT", str(project)))
-    done = trinity(*command, env=prefect)
+    done = trinity(*command)
     assert "The trained agent is better" in done.stdout and "Warning" not in done.stdout, done.stderr
     assert "Ship it. Run `trinity export" in done.stdout
     assert measure([tmp_path / "a run-2"]).model_usage.calls == int(re.search(r"in (\d+) calls", step.price)[1])

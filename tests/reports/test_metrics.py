@@ -53,7 +53,7 @@ def test_totals_equal_the_servers_tally_through_retries_429s_and_a_resume(server
     assert metrics.accounting_complete and usage.refused_calls > 10
 
 
-def test_a_live_run_reports_and_after_a_kill_its_unknown_calls_bound_the_difference(server, tmp_path, prefect):
+def test_a_live_run_reports_and_after_a_kill_its_unknown_calls_bound_the_difference(server, tmp_path):
     numbers, held, release = itertools.count(1), threading.Semaphore(0), threading.Event()
 
     def policy(body):
@@ -64,7 +64,7 @@ def test_a_live_run_reports_and_after_a_kill_its_unknown_calls_bound_the_differe
 
     server.policy = policy
     project = write_project(tmp_path / "p", server.url, limits={"concurrency": 2})
-    with subprocess.Popen(command("explore", project, "--out", tmp_path / "run"), env=prefect) as process:
+    with subprocess.Popen(command("explore", project, "--out", tmp_path / "run")) as process:
         try:
             assert held.acquire(timeout=120) and held.acquire(timeout=120)
             live = json.loads(trinity("metrics", tmp_path / "run", "--json").stdout)

@@ -34,7 +34,7 @@ def test_with_no_sandbox_both_reasons_and_the_fix_are_given(monkeypatch, tmp_pat
             in_cells("return 1, 0")
 
 
-def test_where_bubblewrap_is_denied_a_run_trains_in_docker_and_leaves_no_container(engine, server, prefect, tmp_path):
+def test_where_bubblewrap_is_denied_a_run_trains_in_docker_and_leaves_no_container(engine, server, tmp_path):
     project = write_project(
         tmp_path / "p",
         server.url,
@@ -42,8 +42,7 @@ def test_where_bubblewrap_is_denied_a_run_trains_in_docker_and_leaves_no_contain
         training={"iterations": 1, "gate_pairs": 12},
         limits={"concurrency": 2},
     )
-    variables = prefect | {name: os.environ[name] for name in ("DOCKER_HOST", "TRINITY_SANDBOX_IMAGE")}
-    done = trinity("run", project, "--out", tmp_path / "run", env=variables | {"PATH": without_bubblewrap(tmp_path)})
+    done = trinity("run", project, "--out", tmp_path / "run", env={"PATH": without_bubblewrap(tmp_path)})
     assert done.returncode == 0, done.stderr
     assert rows(tmp_path / "run", "SELECT module FROM gates WHERE kept") == [("calculator",)]
     assert engine.containers.list(all=True) == []

@@ -28,15 +28,15 @@ def found(out):
     return figures.tasks_found, figures.quotes_verified, figures.tasks_runnable
 
 
-def test_the_commands_go_from_a_searxng_search_to_metrics(site, server, pages, tmp_path, prefect):
+def test_the_commands_go_from_a_searxng_search_to_metrics(site, server, pages, tmp_path):
     site.search_with(lambda query: [pages.get(query, pages["sums"]) + "#top", site.url + "/gone"])
     project = search_project(tmp_path / "p", server.url, {"url": site.url, "allow_private": [site.host], "turns": 3})
     out = tmp_path / "run"
     assert "led to 1 documents" in trinity("discover", "connect-test", project).stdout
-    stopped = trinity("discover", project, "--out", out, env=prefect)
+    stopped = trinity("discover", project, "--out", out)
     assert stopped.returncode == 3 and "/gone answered HTTP 404" in stopped.stderr
     assert "3 of 90 turns" in trinity("discover", "budget", project, "--out", out, "--turns", 90).stdout
-    done = trinity("run", project, "--out", out, env=prefect)
+    done = trinity("run", project, "--out", out)
     assert done.returncode == 0 and "5 tasks found (0 more rejected), 20 quotes verified" in done.stdout
     assert site.paths.count("/mazes") == 1
 

@@ -3,11 +3,10 @@
 import asyncio
 import functools
 import json
-import subprocess
-import sys
 import textwrap
 from unittest import mock
 
+from tests.support.commands import command, trinity  # noqa: F401
 from trinity.adapters.check import check_tasks
 from trinity.config.loading import load_project
 from trinity.core.progress import Progress
@@ -156,11 +155,3 @@ def close_loop():
 def rows(run, text):
     with query.over(run / stage for stage in stages_in(run)) as connection:
         return connection.execute(text).fetchall()
-
-
-def command(*arguments):
-    return [sys.executable, "-m", "trinity", *map(str, arguments)]
-
-
-def trinity(*arguments, **options):
-    return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=300, **options)

@@ -278,11 +278,11 @@ def sql(
     print_query(run, query, as_json=as_json)
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A task's name may not fit the terminal's encoding.
     try:
-        app(prog_name="trinity")
+        app(arguments, prog_name="trinity")
     except (TrinityError, OSError) as error:
         from trinity.core.text import printable
 

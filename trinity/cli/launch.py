@@ -10,11 +10,9 @@ from trinity.cli.library import print_status
 from trinity.cli.report import print_metrics
 from trinity.config.loading import load_project
 from trinity.core.errors import BadInput
-from trinity.core.progress import Progress
 from trinity.core.text import printable
-from trinity.flows.interrupts import Stopper
 from trinity.flows.launch import TEAM_STAGES, Launch
-from trinity.flows.server import Server, ServerLost, prefect_server
+from trinity.flows.server import ServerLost
 from trinity.ledger import run as runs
 from trinity.reports.progress import ProgressDisplay
 from trinity.runtime.host import open_host
@@ -25,20 +23,9 @@ from trinity.stages.pipeline.prepare import prepare
 def run_launch(launch: Launch) -> None:
     """Run the stages of a launch under Prefect, and print the result."""
     out = launch.out
-
-    async def run(server: Server | None, progress: Progress) -> None:
-        async with launch.opened(progress, stopper := Stopper()) as (host, pending):
-            if pending.stages:
-                progress.say("Starting Prefect")
-                from trinity.flows.pipeline import run_flow
-
-                if server is not None:
-                    await server.ready()
-                await run_flow(host, pending, stopper, has_ui=server is None)
-
     try:
-        with prefect_server() as server, ProgressDisplay() as progress:
-            asyncio.run(run(server, progress))
+        with ProgressDisplay() as progress:
+            launch.run_as_flow(progress)
     except ServerLost as error:
         print(printable(str(error)), file=sys.stderr, flush=True)
         os._exit(error.exit_status)

@@ -1,5 +1,6 @@
 """One launch, from the command line or a form. Prefect is not imported, so bad input is refused at once."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
@@ -13,10 +14,12 @@ from trinity.core.errors import BadInput
 from trinity.core.extras import require_extra
 from trinity.core.progress import Progress
 from trinity.flows.interrupts import Stopper
+from trinity.flows.server import Server, prefect_server
 from trinity.ledger import run as runs
 from trinity.runtime.host import Host, open_host
+from trinity.runtime.remote import Remote
 from trinity.stages.pipeline.exports import export_in
-from trinity.stages.pipeline.run import Pending, open_run
+from trinity.stages.pipeline.run import Pending, open_run, run_pending
 from trinity.stages.pipeline.stages import WHOLE_RUN, before
 
 TEAM_STAGES = ("profile", *runs.TEAMS)
@@ -64,6 +67,32 @@ class Launch:
             with stopper.guarding(host):
                 async with open_run(host, self.stages, self.out, source=self.source, finish=self.finish) as pending:
                     yield host, pending
+
+    def run_as_flow(self, progress: Progress) -> None:
+        """Run the stages for a command, as a flow on the user's Prefect server or else on a private one."""
+
+        async def run(server: Server | None) -> None:
+            async with self.opened(progress, stopper := Stopper()) as (host, pending):
+                if pending.stages:
+                    progress.say("Starting Prefect")
+                    from trinity.flows.pipeline import run_flow
+
+                    if server is not None:
+                        await server.ready()
+                    await run_flow(host, pending, stopper, has_ui=server is None)
+
+        with prefect_server() as server:
+            asyncio.run(run(server))
+
+
+async def run_here_or_on_dask(host: Host, pending: Pending) -> None:
+    if host.project.dask is None:
+        return await run_pending(host, pending)
+    from trinity.flows.dask import dask_cluster
+
+    async with dask_cluster(host.project.dask.scheduler, host.progress) as cluster:
+        host.remote = Remote(cluster, host.project, host.environments.folder)
+        return await run_pending(host, pending)
 
 
 def require_dask(project: Project) -> None:

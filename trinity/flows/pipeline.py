@@ -3,19 +3,17 @@
 import contextlib
 import gc
 import sys
-from collections.abc import Awaitable, Callable
-from functools import partial
 
 from prefect.client.orchestration import get_client
 
 from trinity.core.errors import TrinityError
 from trinity.core.text import clip, explain
 from trinity.flows.interrupts import Stopper
+from trinity.flows.launch import run_here_or_on_dask
 from trinity.flows.publishing import publish
 from trinity.flows.tracker import PrefectTracker
 from trinity.runtime.host import Host
-from trinity.runtime.remote import Remote
-from trinity.stages.pipeline.run import Pending, run_pending
+from trinity.stages.pipeline.run import Pending
 
 
 async def require_server() -> None:
@@ -57,14 +55,4 @@ async def run_stages(host: Host, pending: Pending, stopper: Stopper) -> None:
     gc.set_threshold(20_000)
     # DuckDB takes the interpreter lock many times in each commit, and by default waits up to 5 ms for it each time.
     sys.setswitchinterval(0.0005)
-    await _on_cluster(host, partial(run_pending, host, pending))
-
-
-async def _on_cluster(host: Host, work: Callable[[], Awaitable[None]]) -> None:
-    if host.project.dask is None:
-        return await work()
-    from trinity.flows.dask import dask_cluster
-
-    async with dask_cluster(host.project.dask.scheduler, host.progress) as cluster:
-        host.remote = Remote(cluster, host.project, host.environments.folder)
-        return await work()
+    await run_here_or_on_dask(host, pending)
