@@ -18,12 +18,12 @@ from trinity import Observation
 from trinity.harness.catalogue import starters
 from trinity.harness.module import Harness, Module
 from trinity.harness.runner import running
-from trinity.sandbox.workers import Workers
+from trinity.sandbox.cells import LocalSandbox
 
 CALLS, WARM_UP = 2000, 20
 
 
-async def measure(module: Module, steps: list[dict[str, Any]], sandbox: Workers) -> tuple[float, float]:
+async def measure(module: Module, steps: list[dict[str, Any]], sandbox: LocalSandbox) -> tuple[float, float]:
     """This runs the module's code unsandboxed too, so give it only a run that you trust."""
     namespace: dict[str, Any] = {}
     exec(module.source, namespace)
@@ -48,7 +48,7 @@ async def main(run: Path) -> None:
     harnesses = json.loads((run / "train/training-complete.json").read_text())["harnesses"].values()
     kept = [module for harness in harnesses for module in Harness.model_validate(harness).modules]
     modules = {module.behaviour: module for module in [*kept, *(starter.module for starter in starters())]}
-    sandbox = Workers(10)
+    sandbox = LocalSandbox(10)
     print("| module | characters | in process, ms | sandboxed, ms | added, ms |\n" + "|---" * 5 + "|")
     for module in (each for each in modules.values() if each.hook == "advise" and "images" not in each.inputs):
         plain, boxed = await measure(module, steps, sandbox)

@@ -17,7 +17,7 @@ from trinity.adapters.repeats import names_of
 from trinity.config.loading import project_from
 from trinity.config.project import Project
 from trinity.config.task import Task
-from trinity.core.background import Background
+from trinity.core.concurrency import Background
 from trinity.core.data import JsonObject, digest, readable
 from trinity.core.errors import BadInput, Interrupted
 from trinity.core.statistics import Verdict

@@ -23,10 +23,10 @@ from benchmarks.public.speed import measure
 from benchmarks.public.tasks import SOURCES, load_task
 from benchmarks.public.team import run_team
 from trinity.core.errors import BadInput, TrinityError
-from trinity.core.files import write_whole
+from trinity.core.files import write_atomically
 from trinity.core.model import ProviderError
 from trinity.ledger.run import locked
-from trinity.sandbox.workers import Workers
+from trinity.sandbox.cells import LocalSandbox
 
 _TIMED_CASES = 20
 
@@ -58,7 +58,7 @@ async def play(options, plan, actor, count, open_member=embedded_actor) -> None:
         raise BadInput(f"{options.plan} has no task {unplanned[0]}.")
     tasks, out = [load_task(name, plan, options.data) for name in names], options.out.resolve()
     async with contextlib.AsyncExitStack() as stack:
-        stack.push_async_callback((workers := Workers(SANDBOX_SECONDS)).close)
+        stack.push_async_callback((workers := LocalSandbox(SANDBOX_SECONDS)).close)
         stack.push_async_callback(actor.close)
         async with (sandbox := OneAtATime(workers)).cell():  # Without a sandbox, stop before anything is paid.
             pass
@@ -89,7 +89,7 @@ def main(options) -> None:
     elif not any(options.out.glob("*/points*")):
         raise BadInput(f"There are no results in {options.out}. Name the folder that was OUT for run or team.")
     if options.step != "speed":
-        write_whole(options.out / "report.md", (text := report(plan, options.out)).encode())
+        write_atomically(options.out / "report.md", (text := report(plan, options.out)).encode())
         print(text)
 
 

@@ -10,7 +10,6 @@ from trinity.core.driver import FREE_TEXT
 from trinity.core.errors import Rejected
 from trinity.core.model import Request
 from trinity.core.prompts import render
-from trinity.core.sandbox import SandboxFault
 from trinity.harness.asking import (
     MODULE_ASKS_PER_STEP,
     MOST_ASK_TOKENS,
@@ -22,6 +21,7 @@ from trinity.harness.examples import ExampleBank, SolvedCase
 from trinity.harness.formats import JsonFormat
 from trinity.harness.middleware import ASKS_PER_STEP
 from trinity.harness.questions import chat_of
+from trinity.sandbox.cells import SandboxFault
 
 #: It follows the agent's code, and makes a module of it. The chat travels as JSON, for `_request` to read.
 _AS_MODULE = """

@@ -14,7 +14,7 @@ from benchmarks.public.store import read_points
 from benchmarks.public.trinity_arm import exported, trinity_points
 from trinity.core.concurrency import together
 from trinity.core.errors import BadInput
-from trinity.core.files import write_whole
+from trinity.core.files import write_atomically
 from trinity.harness.module import Harness
 
 STRONG_BARE, STRONG_TRINITY = "transfer-bare", "transfer-trinity"
@@ -66,7 +66,7 @@ async def run_transfer(bench: Bench) -> None:
 
 async def _once(bench: Bench, arm: str, work) -> list[Point]:
     if not points_of(bench.folder, arm):
-        write_whole(bench.folder / "points" / f"{arm}.json", _POINTS.dump_json(await work(), indent=1))
+        write_atomically(bench.folder / "points" / f"{arm}.json", _POINTS.dump_json(await work(), indent=1))
         print(f"{bench.task.name}, {arm}: done", flush=True)
     bench.close_mailbox(arm)
     return points_of(bench.folder, arm)

@@ -19,7 +19,7 @@ from trinity.core.concurrency import together
 from trinity.core.data import Record, digest
 from trinity.core.driver import Observation
 from trinity.core.errors import BadInput, Rejected
-from trinity.core.files import write_whole
+from trinity.core.files import write_atomically
 from trinity.core.model import Complete, ProviderError
 from trinity.core.schemas import violation
 from trinity.harness.agent import ActorTraits, Agent
@@ -100,7 +100,7 @@ class Bench:
         fixed = json.dumps(own | {"task": self.settings.as_json(), "cases": self.task.fingerprint}, indent=1).encode()
         if (file := self.folder / "plan.json").exists() and file.read_bytes() != fixed:
             raise BadInput(f"{self.folder} was begun with another plan or other data, as in {file}. Use a new folder.")
-        write_whole(file, fixed)
+        write_atomically(file, fixed)
 
     def mailbox(self, arm: str) -> CountedMailbox:
         """Each task and arm has its own, so that no author carries what it learns to another."""

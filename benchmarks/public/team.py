@@ -13,7 +13,7 @@ from benchmarks.public.models import Memo
 from benchmarks.public.store import read_points
 from trinity.config.loading import project_from
 from trinity.core.data import Record
-from trinity.core.files import write_whole
+from trinity.core.files import write_atomically
 from trinity.ledger.records.teams import Outcome
 from trinity.runtime.host import open_host
 from trinity.stages.pipeline.run import open_run, run_pending
@@ -63,7 +63,7 @@ async def run_team(benches: list[Bench], models: dict, out: Path) -> None:
                 await run_pending(host, pending)
         tested = _Tested.model_validate_json((run / "coordinator/test-results.json").read_bytes())
         points |= {(each.name, each.training): each for each in _points(tested, training)}
-        write_whole(out / "team/points.json", _POINTS.dump_json([*points.values()]))
+        write_atomically(out / "team/points.json", _POINTS.dump_json([*points.values()]))
 
 
 def _points(tested: _Tested, training: str) -> Iterator[TeamPoint]:

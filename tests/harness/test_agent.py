@@ -13,7 +13,7 @@ from trinity.harness.agent import ActorTraits, Agent
 from trinity.harness.catalogue import starters
 from trinity.harness.module import Harness, Module
 from trinity.harness.runner import ModuleFault, Runner, running
-from trinity.sandbox.workers import Workers
+from trinity.sandbox.cells import LocalSandbox
 
 NUMBER = {"type": "integer"}
 
@@ -37,7 +37,7 @@ def play(modules, texts, replies, schemas=None):
         return Reply(text=reply if isinstance(reply, str) else json.dumps({"answer": reply}))
 
     async def go():
-        sandbox = Workers(10)
+        sandbox = LocalSandbox(10)
         try:
             async with running(Harness(modules=tuple(modules)), sandbox) as runner:
                 agent = Agent(AgentConfig(system_prompt="Mine: {{ 1 + 1 }}"), runner, actor, ActorTraits())
@@ -133,7 +133,7 @@ def test_no_state_passes_from_one_episode_to_the_next():
     body = "import math; math.n = getattr(math, 'n', 0) + 1; return [math.n, carry], 'carried'"
 
     async def go():
-        sandbox, said = Workers(10), []
+        sandbox, said = LocalSandbox(10), []
         for _ in range(3):
             async with running(Harness(modules=(written(body, "memory"),)), sandbox) as runner:
                 said += [note.text for note in await runner.advise(Observation(), NUMBER)]
@@ -151,7 +151,7 @@ def test_a_harness_that_catches_up_notes_each_earlier_step_but_reports_only_the_
         return Reply.of('{"answer": 0}')
 
     async def go():
-        sandbox = Workers(10)
+        sandbox = LocalSandbox(10)
         async with running(Harness(modules=(starter("calculator"),)), sandbox) as runner:
             agent = Agent(AgentConfig(), runner, actor, ActorTraits())
             agent.recall(PastStep(observation=Observation(text="1 + 1?"), action_schema=NUMBER, action=2))

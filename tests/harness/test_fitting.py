@@ -13,7 +13,7 @@ from trinity.harness.examples import ExampleBank, SolvedCase
 from trinity.harness.module import Module
 from trinity.harness.runner import ModuleFault, Runner, running
 from trinity.runtime.dry_run import DryRun
-from trinity.sandbox.workers import Workers
+from trinity.sandbox.cells import LocalSandbox
 
 BANK = ExampleBank(cases=[SolvedCase(case=f"c{n}", text=f"case {n}", answer=n) for n in range(40)])
 ANSWERS = "[each['answer'] for each in examples]"
@@ -30,7 +30,7 @@ def fitting(result, output="inputs['fitted']", bank=BANK, name="fit", **paramete
 
 def with_sandbox(work):
     async def go():
-        sandbox = Workers(20)
+        sandbox = LocalSandbox(20)
         try:
             return await work(sandbox)
         finally:

@@ -14,7 +14,7 @@ from trinity.harness.catalogue import starters
 from trinity.harness.examples import ExampleBank, SolvedCase
 from trinity.harness.module import Module
 from trinity.harness.runner import ModuleFault, running
-from trinity.sandbox.workers import Workers
+from trinity.sandbox.cells import LocalSandbox
 
 NUMBER = {"type": "integer"}
 BANK = ExampleBank(
@@ -46,7 +46,7 @@ def play(harness, texts, replies, schema=NUMBER, case=None, native=False):
         return Reply(text=reply if isinstance(reply, str) else json.dumps({"answer": reply}))
 
     async def go():
-        sandbox = Workers(10)
+        sandbox = LocalSandbox(10)
         try:
             async with running(harness, sandbox, case) as runner:
                 agent = Agent(AgentConfig(system_prompt="Mine."), runner, actor, ActorTraits(native_tools=native))

@@ -15,7 +15,7 @@ from trinity.harness.router import (
     contenders,
     similar_records,
 )
-from trinity.sandbox.workers import Workers
+from trinity.sandbox.cells import LocalSandbox
 
 BARE = Candidate(name="bare", harness=Harness())
 BY_NAME = {
@@ -37,7 +37,7 @@ def route(public, letter, records=()):
         return wanted.parse({"harness": letter})
 
     async def go():
-        sandbox = Workers(10)
+        sandbox = LocalSandbox(10)
         choice = await choose(
             public, Routing(candidates=CANDIDATES, records=records), RouterSettings(prunes=False), sandbox, ask
         )

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from trinity.harness.catalogue import starters
 from trinity.harness.runner import failed_example
 from trinity.harness.starters import calculator, counter, narrow_range, number_facts
-from trinity.sandbox.workers import Workers
+from trinity.sandbox.cells import LocalSandbox
 
 
 def says(module, text):
@@ -20,7 +20,7 @@ def test_every_starter_passes_its_examples_in_the_sandbox_and_a_broken_one_does_
     broken = modules[0].model_copy(update={"source": "def run(inputs, carry): return 'no', None"})
 
     async def go():
-        sandbox = Workers(10)
+        sandbox = LocalSandbox(10)
         problems = [await failed_example(module, sandbox, {}.get) for module in [*modules, broken]]
         await sandbox.close()
         return problems

@@ -18,7 +18,7 @@ from trinity.cli.library import export_library
 from trinity.cli.report import write_page
 from trinity.cli.serve import serve
 from trinity.core.errors import BadInput
-from trinity.core.files import write_whole
+from trinity.core.files import write_atomically
 from trinity.ledger import run as runs
 from trinity.ledger.verify import inspect
 from trinity.ledger.writer import Writer
@@ -230,5 +230,5 @@ def test_serve_refuses_a_folder_of_the_users_under_the_name_of_its_own(tmp_path,
 def test_a_write_that_fails_leaves_no_file_behind(tmp_path):
     put(tmp_path, "taken/a")
     with pytest.raises(IsADirectoryError):
-        write_whole(tmp_path / "taken", b"")
+        write_atomically(tmp_path / "taken", b"")
     assert [each.name for each in tmp_path.iterdir()] == ["taken"]

@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from tests.support.cells import in_cells
-from trinity.core.sandbox import SandboxFault
+from trinity.sandbox.cells import SandboxFault
 
 
 @pytest.fixture(autouse=True, params=["bubblewrap", "docker"])

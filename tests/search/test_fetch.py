@@ -7,7 +7,7 @@ import time
 import pytest
 
 from tests.support.site import Site
-from trinity.config.discover import Discover
+from trinity.config.tables import Discover
 from trinity.stages.discover.search.backend import Unreadable
 from trinity.stages.discover.search.fetch import Fetcher, is_public
 

@@ -13,7 +13,7 @@ from trinity.adapters.environment import Environments
 from trinity.config.task import Task
 from trinity.core.tools import with_tools
 from trinity.ledger.records.worlds import Play, RouteStep
-from trinity.sandbox.workers import Workers
+from trinity.sandbox.cells import LocalSandbox
 from trinity.stages.train.worlds.audits import Auditor, audit_tools
 from trinity.stages.train.worlds.designs import Design
 
@@ -135,7 +135,7 @@ def failed(tmp_path_factory):
         found = await auditor.audit(Design(axes, {axis.name: axis.levels[level] for axis in axes}))
         return [each.name for each in found.audits if each.problem]
 
-    drivers, stack, hasty, patient = {}, contextlib.AsyncExitStack(), Workers(1), Workers(30)
+    drivers, stack, hasty, patient = {}, contextlib.AsyncExitStack(), LocalSandbox(1), LocalSandbox(30)
     stack.push_async_callback(hasty.close)
     stack.push_async_callback(patient.close)
     with asyncio.Runner() as loop:

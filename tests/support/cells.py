@@ -3,15 +3,14 @@
 import asyncio
 import textwrap
 
-from trinity.core.sandbox import SandboxFault
-from trinity.sandbox.workers import Workers
+from trinity.sandbox.cells import LocalSandbox, SandboxFault
 
 
 def in_cells(*bodies, seconds=20):
     """Run each body in a new cell of one sandbox. Gives each output, or its fault."""
 
     async def go():
-        sandbox, results = Workers(seconds), []
+        sandbox, results = LocalSandbox(seconds), []
         for body in bodies:
             source = f"def run(inputs, carry):\n{textwrap.indent(body, '    ')}"
             async with sandbox.cell() as cell:

@@ -35,7 +35,6 @@ from trinity.core.errors import BadInput, TechnicalFailure, TrinityError
 from trinity.core.messages import Message, ToolCall
 from trinity.core.model import ProviderError, Reply, Request
 from trinity.core.pipe import Pipe
-from trinity.core.sandbox import SandboxFault
 from trinity.core.schemas import object_of
 from trinity.core.text import explain
 from trinity.core.tools import with_tools
@@ -46,7 +45,7 @@ from trinity.models.anthropic import AnthropicModel
 from trinity.models.command import CommandModel
 from trinity.models.transport import reply_in
 from trinity.models.wire.chat import CHAT
-from trinity.sandbox.workers import WorkerCell
+from trinity.sandbox.cells import LocalCell, SandboxFault
 from trinity.stages.discover.exports import DatedHandoff, run_behind
 from trinity.stages.pipeline.exports import export_of
 
@@ -93,11 +92,11 @@ def piped(data):
 
 
 async def module_reply(data):
-    await WorkerCell(piped(data), 5).run("", {}, None)
+    await LocalCell(piped(data), 5).run("", {}, None)
 
 
 async def world_reply(data):
-    cell = WorkerCell(piped(data), 5)
+    cell = LocalCell(piped(data), 5)
     coded.CodedSession(cell, {}, coded.stand_in, *await coded._call(cell, {"call": "reset"}))
 
 

@@ -13,7 +13,7 @@ from trinity.core.progress import Progress
 from trinity.ledger import query
 from trinity.ledger.run import stages_in
 from trinity.runtime.host import open_host
-from trinity.sandbox.workers import Workers
+from trinity.sandbox.cells import LocalSandbox
 from trinity.stages.pipeline.run import open_run, run_pending
 from trinity.stages.pipeline.stages import WHOLE_RUN
 
@@ -120,7 +120,7 @@ LOOP, CLEAN_UP = asyncio.Runner(loop_factory=asyncio.new_event_loop), []
 
 @functools.cache
 def _warm_sandbox(seconds):
-    sandbox = Workers(seconds)
+    sandbox = LocalSandbox(seconds)
     CLEAN_UP.append(sandbox.close)
     return sandbox
 

@@ -13,9 +13,9 @@ from trinity.adapters.worlds import Asker, Case
 from trinity.core.data import JsonObject, compact, digest, seed_for
 from trinity.core.driver import AgentTurn, Observation, Question, Receipt, Route
 from trinity.core.errors import TechnicalFailure
-from trinity.core.sandbox import Cell, Sandbox, SandboxFault, SandboxTimeout
 from trinity.core.schemas import require_schema
 from trinity.core.text import explain
+from trinity.sandbox.cells import Cell, Sandbox, SandboxFault, SandboxTimeout
 
 WORLD_ASKS = 4
 

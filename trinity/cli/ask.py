@@ -12,7 +12,7 @@ from trinity.config.task import AgentConfig
 from trinity.core.data import JsonObject, compact, legible, parse_json
 from trinity.core.driver import Observation
 from trinity.core.errors import BadInput, TrinityError
-from trinity.core.files import MAX_TYPED_BYTES
+from trinity.core.files import MAX_TEXT_FILE_BYTES
 from trinity.core.model import Reply, Request
 from trinity.core.schemas import require_schema
 from trinity.core.text import printable
@@ -65,10 +65,10 @@ def ask_team(kind: str, path: Path, question: str, schema: str, project: Path | 
 
 def _question(given: str) -> str:
     with contextlib.suppress(UnicodeError):
-        text = sys.stdin.buffer.read(MAX_TYPED_BYTES + 1).decode() if given == "-" else given
-        if text.strip() and len(text.encode()) <= MAX_TYPED_BYTES:
+        text = sys.stdin.buffer.read(MAX_TEXT_FILE_BYTES + 1).decode() if given == "-" else given
+        if text.strip() and len(text.encode()) <= MAX_TEXT_FILE_BYTES:
             return text.strip()
-    raise BadInput(f"QUESTION must be UTF-8 text, not empty, and at most {MAX_TYPED_BYTES:,} bytes.")
+    raise BadInput(f"QUESTION must be UTF-8 text, not empty, and at most {MAX_TEXT_FILE_BYTES:,} bytes.")
 
 
 def _schema(text: str) -> JsonObject:

@@ -7,22 +7,20 @@ from pathlib import Path
 
 from trinity.cli.checks import print_reports, say_aside
 from trinity.cli.forecast import print_cases_needed, print_cost, print_power, print_trial
-from trinity.config.discover import Discover
 from trinity.config.loading import load_project, model_from_variables
 from trinity.config.model import ModelConfig
 from trinity.config.presets import url_of
 from trinity.config.prices import is_paid, price_of
 from trinity.config.project import Project
-from trinity.config.tables import Limits
-from trinity.core.errors import BadInput, TechnicalFailure, TrinityError
-from trinity.core.extras import require_extra
+from trinity.config.tables import Discover, Limits
+from trinity.core.errors import BadInput, TechnicalFailure, TrinityError, require_extra
 from trinity.core.text import printable
 from trinity.flows.launch import require_dask
 from trinity.models.http import require_reachable
 from trinity.models.providers import require_usable
 from trinity.reports.progress import ProgressDisplay
 from trinity.runtime.host import open_host
-from trinity.sandbox.workers import Workers
+from trinity.sandbox.cells import LocalSandbox
 from trinity.stages.discover.search.folder import documents_in
 from trinity.stages.discover.stage import offers_of
 from trinity.stages.pipeline.check import examine
@@ -138,7 +136,7 @@ def _describe(config: ModelConfig) -> str:
 
 def try_sandbox() -> str:
     async def enter() -> str:
-        sandbox = Workers(Limits().module_seconds)
+        sandbox = LocalSandbox(Limits().module_seconds)
         async with sandbox.cell():
             pass
         await sandbox.close()

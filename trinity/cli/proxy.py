@@ -12,7 +12,7 @@ from trinity.config.presets import url_of
 from trinity.config.services import SERVICES
 from trinity.core.errors import BadInput
 from trinity.core.network import is_loopback
-from trinity.core.secrets import protect
+from trinity.core.secrets import protect_keys
 from trinity.core.text import printable
 from trinity.harness.export import read_export
 from trinity.harness.trained import load
@@ -61,7 +61,7 @@ def serve_export(
 
 
 def _key(host: str) -> str:
-    protect([_KEY])
+    protect_keys([_KEY])
     key = os.environ.get(_KEY, "").strip()
     if not key and not is_loopback(host):
         raise BadInput(f"Whoever reaches this proxy spends your money. To listen on {host!r}, set the variable {_KEY}.")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trinity.cli.text import print_table
 from trinity.core.errors import BadInput
-from trinity.core.files import write_whole
+from trinity.core.files import write_atomically
 from trinity.core.text import printable
 from trinity.reports.diagnosis.diagnosis import diagnose
 from trinity.reports.episode_cost import episode_costs
@@ -42,7 +42,7 @@ def write_page(runs: Sequence[Path], file: Path) -> None:
         raise BadInput(f"{file}: --html takes the name of the file to write, such as report.html.")
     if file.exists() and not (file.is_file() and _END_OF_TITLE in file.read_bytes()):
         raise BadInput(f"{file} is not a report of Trinity's, and is left as it is. Give --html another name.")
-    write_whole(file.resolve(), page_of(runs).encode())
+    write_atomically(file.resolve(), page_of(runs).encode())
     print(printable(f"Wrote {file}"))
 
 

@@ -10,7 +10,7 @@ from uuid import UUID
 
 from trinity.config.loading import load_project
 from trinity.core.errors import BadInput
-from trinity.core.files import held
+from trinity.core.files import locked_folder
 from trinity.core.network import is_loopback
 from trinity.flows.server import Server, UiConfig, prefect_server
 
@@ -37,7 +37,9 @@ def serve(project: Path | None, host: str | None, port: int | None) -> None:
         if not external_server:
             if any(ui.home.glob("*")) and not (ui.home / ".lock").exists():
                 raise BadInput(f"{ui.home} was not written by `trinity serve`, which needs that name. Move it.")
-            stack.enter_context(held(ui.home, f"Another `trinity serve` is running for {folder}. Use that one."))
+            stack.enter_context(
+                locked_folder(ui.home, f"Another `trinity serve` is running for {folder}. Use that one.")
+            )
             ui.home.chmod(0o700)
             (ui.home / ".gitignore").write_text("*\n")
         print("Starting Prefect", file=sys.stderr)

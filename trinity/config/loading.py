@@ -1,54 +1,37 @@
-"""From a path on the command line to a validated project."""
+"""Loading a project file, with an error for each mistake that names the setting and the fix."""
 
 import difflib
 from pathlib import Path
-from typing import Any
+from typing import Any, cast, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from trinity.config import tables as sections
-from trinity.config import team
-from trinity.config.discover import Discover
-from trinity.config.model import ModelConfig, Price
+from trinity.config.model import ModelConfig
 from trinity.config.presets import table_from_variables
 from trinity.config.project import Project
 from trinity.config.saved_team import read_team
 from trinity.config.section import Section
 from trinity.config.task import AgentConfig, Task
-from trinity.config.toml import read_toml
 from trinity.core.errors import BadInput
-from trinity.core.files import read_typed
+from trinity.core.files import read_text_file, read_toml
 from trinity.core.model import Role
-from trinity.core.text import causes, clip
+from trinity.core.text import clip, root_errors
 
 FILE_NAME = "trinity.toml"
 
+#: The tables that [embedded] may hold, each with the role whose model decides whether it applies.
 _ROLE_OF: dict[str, Role] = {"agent": "actor", "options": "actor", "authoring": "author", "discover": "author"}
-_TABLES: dict[str, type[Section]] = {
-    "": Project,
-    "models": ModelConfig,
-    "usd_per_mtok": Price,
-    "roles": sections.RolesConfig,
-    "agent": AgentConfig,
-    "limits": sections.Limits,
-    "exploration": sections.ExplorationConfig,
-    "authoring": sections.Authoring,
-    "training": sections.TrainingConfig,
-    "evaluation": sections.Evaluation,
-    "discover": Discover,
-    "dask": sections.Dask,
-    "tasks": Task,
-    "team": team.Team,
-    "members": team.Member,
-    "coordinator": team.Coordinator,
-    "conductor": team.Conductor,
-    "grpo": team.Grpo,
+#: What to write for a setting that must be a list.
+_LIST_FIXES = {
+    "command": 'must be a list of words, such as ["python", "agent.py"]; no shell is used',
+    "arms": 'must be a list, such as ["oracle"]',
+    "tasks": "must be a list; start each task with [[tasks]]",
 }
 
 
 def load_project(path: Path, *, trains: bool = True) -> tuple[Project, Path]:
-    """The project, and the folder that its relative paths start from."""
+    """Return the project, and the folder that its relative paths start from. With `trains` it needs a task to train."""
     file = path / FILE_NAME if path.is_dir() else path
     if not file.exists():
         raise BadInput(f"{file}: there is no such project. Make one with `trinity init DIR`.")
@@ -59,7 +42,7 @@ def load_project(path: Path, *, trains: bool = True) -> tuple[Project, Path]:
         raise BadInput(f'{file}: model: write either model = "provider:name" or tables under [models.NAME].')
     if "models" not in table:
         table["models"] = {"default": {"model": table.pop("model")} if "model" in table else model_from_variables()}
-    project = _for_its_models(table, str(file))
+    project = _with_embedded_tables(table, str(file))
     if trains and not project.cohort("train") and project.discover is None:
         raise BadInput(f'{file}: tasks: nothing to train on; add a [[tasks]] table with cohort = "train".')
     tasks = tuple(
@@ -70,7 +53,7 @@ def load_project(path: Path, *, trains: bool = True) -> tuple[Project, Path]:
     return _with_teams(project, file), file.resolve().parent
 
 
-def _for_its_models(table: dict[str, Any], source: str) -> Project:
+def _with_embedded_tables(table: dict[str, Any], source: str) -> Project:
     """Apply each table under [embedded] if the model that it concerns is the embedded one."""
     embedded, project = table.pop("embedded", {}), project_from(table, source)
     if not isinstance(embedded, dict) or not all(
@@ -91,11 +74,12 @@ def project_from(table: dict[str, Any], source: str) -> Project:
     try:
         return Project.model_validate(table)
     except ValidationError as error:
-        problems = [_describe(item, table) for item in causes(error)]
+        problems = [_describe(item, table) for item in root_errors(error)]
         raise BadInput("\n".join(f"{source}: {clip(problem, 500)}" for problem in problems[:10])) from None
 
 
 def _with_teams(project: Project, file: Path) -> Project:
+    """Read the saved team of each model whose provider is "team"."""
     teams, models = {}, dict(project.models)
     plain = {name: config for name, config in models.items() if config.provider != "team"}
     for name, config in project.models.items():
@@ -118,12 +102,13 @@ def model_from_variables(model: str | None = None) -> ModelConfig:
 
 
 def _with_prompt(agent: AgentConfig, file: Path, field: str) -> AgentConfig:
+    """Replace `system_prompt_file` by that file's text."""
     if agent.system_prompt_file is None:
         return agent
     if agent.system_prompt is not None:
         raise BadInput(f"{file}: {field}: has both system_prompt and system_prompt_file; keep one.")
     try:
-        text = read_typed(file.parent / agent.system_prompt_file)
+        text = read_text_file(file.parent / agent.system_prompt_file)
     except BadInput as error:
         raise BadInput(f"{file}: {field}.system_prompt_file: {error}") from None
     return agent.model_copy(update={"system_prompt": text.strip(), "system_prompt_file": None})
@@ -150,13 +135,7 @@ def _fix(error: ErrorDetails) -> str:
     if error["type"] == "missing":
         return "is missing; add it"
     if error["type"] == "tuple_type":
-        if error["loc"][-1] == "command":
-            return 'must be a list of words, such as ["python", "agent.py"]; no shell is used'
-        if error["loc"][-1] == "arms":
-            return 'must be a list, such as ["oracle"]'
-        if error["loc"][-1] != "tasks":
-            return "must be a list, in square brackets"
-        return "must be a list; start each task with [[tasks]]"
+        return _LIST_FIXES.get(str(error["loc"][-1]), "must be a list, in square brackets")
     if error["type"] in ("int_type", "float_type", "bool_type") and isinstance(error["input"], str):
         return "is text; write a number, or true or false, without quotes"
     if error["type"] == "model_type":
@@ -166,15 +145,22 @@ def _fix(error: ErrorDetails) -> str:
     *parents, name = map(str, error["loc"])
     if name.lower() in ("api_key", "key"):
         return "keys never sit in a file; put it in an environment variable and name that in api_key_env"
-    # The user names the tables under these two, and may well call one "team".
-    tables = [
-        part for before, part in zip(["", *parents], parents, strict=False) if before not in ("models", "members")
-    ]
-    section = _TABLES[next((part for part in reversed(tables) if part in _TABLES), "")]
-    known = [field for field in section.model_fields if field != "given"]
+    known = [field for field in _section_at(parents).model_fields if field != "given"]
     close = difflib.get_close_matches(name.lower(), known, n=1)
     if not parents and name in ModelConfig.model_fields:
         return "is a setting of a model; move it, with `model`, under [models.NAME]"
     if not close and name in Task.model_fields:
         return "is a setting of a task; move it under [[tasks]]"
     return f"is not a setting; the nearest is {close[0]}" if close else f"is not a setting; use {', '.join(known)}"
+
+
+def _section_at(path: list[str]) -> type[Section]:
+    """The class of the table at a path such as ["team", "members", "cheap"]."""
+    section: Any = Project
+    steps = iter(path)
+    for step in steps:
+        section = section.model_fields[step].annotation
+        if get_origin(section) in (dict, tuple):
+            next(steps, None)  # That step is an index, or a name that the user chose.
+        section = next(each for each in get_args(section) or [section] if hasattr(each, "model_fields"))
+    return cast(type[Section], section)

@@ -5,30 +5,25 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 from urllib.parse import quote
 
-from pydantic import ConfigDict, Field, ValidationError, model_validator
-from pydantic.alias_generators import to_camel
+from pydantic import Field, ValidationError, model_validator
 
 from trinity.config.section import Name, PathText
-from trinity.core.data import JsonObject, Record, parse_json
+from trinity.core.data import CamelCaseRecord, JsonObject, Record, parse_json
 from trinity.core.errors import BadInput
-from trinity.core.files import read_typed
+from trinity.core.files import read_text_file
 from trinity.core.text import explain
 
 PREPARATION_WORLDS, SKILL_CHARS = 5, 2000
 Positive = Annotated[int, Field(strict=True, ge=1, le=1_000_000)]
 
 
-class PlanRecord(Record):
-    model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, serialize_by_alias=True)
-
-
-class PreparationWorld(PlanRecord):
-    #: None is the planned task's own.
+class PreparationWorld(CamelCaseRecord):
+    #: None stands for the world of the planned task.
     world: JsonObject | None = None
     instance: JsonObject
 
 
-class PlannedTask(PlanRecord):
+class PlannedTask(CamelCaseRecord):
     task_id: Name
     #: The project's task whose driver and agent it uses.
     benchmark_id: Name
@@ -36,13 +31,13 @@ class PlannedTask(PlanRecord):
     public_task: str = Field(max_length=10_000)
     budget: Positive
     model_call_budget: Positive
-    #: Left out, they are practice instances.
+    #: If they are left out, practice instances are used.
     preparation_worlds: tuple[PreparationWorld, ...] | None = Field(
         default=None, min_length=PREPARATION_WORLDS, max_length=PREPARATION_WORLDS
     )
 
 
-class Plan(PlanRecord):
+class Plan(CamelCaseRecord):
     format: Literal["trinity-routing-plan-v1"] = "trinity-routing-plan-v1"
     protocol_id: Name
     split: Literal["train", "unseen"]
@@ -71,7 +66,7 @@ def skill_file(benchmark: str, harness: str) -> str:
 
 def load_plan(file: Path) -> GivenPlan:
     try:
-        plan = Plan.model_validate(parse_json(read_typed(file)))
+        plan = Plan.model_validate(parse_json(read_text_file(file)))
     except ValidationError as error:
         raise BadInput(f"{file}: {explain(error).removeprefix('Plan: ')}.") from None
     except ValueError as error:
@@ -80,7 +75,7 @@ def load_plan(file: Path) -> GivenPlan:
         return GivenPlan(plan=plan, skills={})
     if not os.path.isdir(folder := file.parent / plan.skill_directory):  # noqa: PTH112 (must not raise)
         raise BadInput(f"{file}: skillDirectory: there is no folder {folder}. Its path starts from the plan's folder.")
-    skills = {each.name: read_typed(each).strip() for each in sorted(folder.glob("*.md"))}
+    skills = {each.name: read_text_file(each).strip() for each in sorted(folder.glob("*.md"))}
     if long := [name for name, text in skills.items() if len(text) > SKILL_CHARS]:
         raise BadInput(f"{folder / long[0]}: a skill may take {SKILL_CHARS} characters. Shorten it.")
     return GivenPlan(plan=plan, skills=skills)

@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 from trinity.config.model import ModelConfig
 from trinity.config.section import plain_url
 from trinity.config.services import CLOUDS, SELF_HOSTED, SERVICES, split_name
-from trinity.config.toml import read_toml
 from trinity.core.errors import BadInput
-from trinity.core.secrets import protect
+from trinity.core.files import read_toml
+from trinity.core.secrets import protect_keys
 
 DEFAULT_MODELS = {"local": "HuggingFaceTB/SmolLM2-360M-Instruct", "anthropic": "claude-opus-5-6"}
 _BEARER_TOKEN, _GENERAL_KEY = "ANTHROPIC_AUTH_TOKEN", "TRINITY_API_KEY"
@@ -77,7 +77,7 @@ def _sendable_variables(config: ModelConfig) -> list[str]:
 
 def api_key(config: ModelConfig) -> str | None:
     """The key, or None for a server that needs none, or a cloud that has its own credentials."""
-    protect(key_variables(config))
+    protect_keys(key_variables(config))
     if name := _first_set(names := _sendable_variables(config)):
         if not ((key := os.environ[name].strip()).isascii() and key.isprintable()):
             raise BadInput(f"The variable {name} holds characters that no API key has. Set it again.")

@@ -1,17 +1,25 @@
-"""A whole project file, and who plays which role in it."""
+"""A whole project file, and which model has which role in it."""
 
 from pathlib import PurePosixPath
 from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from trinity.config.discover import Discover
 from trinity.config.model import UNNAMED, ModelConfig
 from trinity.config.plan import GivenPlan
 from trinity.config.presets import key_variables
 from trinity.config.saved_team import SavedTeam
 from trinity.config.section import Name, Section
-from trinity.config.tables import Authoring, Dask, Evaluation, ExplorationConfig, Limits, RolesConfig, TrainingConfig
+from trinity.config.tables import (
+    Authoring,
+    Dask,
+    Discover,
+    Evaluation,
+    ExplorationConfig,
+    Limits,
+    RolesConfig,
+    TrainingConfig,
+)
 from trinity.config.task import AgentConfig, Cohort, Task
 from trinity.config.team import Conductor, Coordinator, Member, Team
 from trinity.core.data import JsonObject, Record
@@ -19,7 +27,7 @@ from trinity.core.model import Role
 
 
 class Given(Record):
-    """What a command read from other files than the project's. It is sealed with the project, so a replay has it."""
+    """Inputs that a command read from outside the project file. They are sealed with it, so that a replay has them."""
 
     plan: GivenPlan | None = None
     #: An export, to evaluate or to start from.
@@ -47,7 +55,7 @@ class Project(Section):
     team: Team | None = None
     coordinator: Coordinator = Coordinator()
     conductor: Conductor = Conductor()
-    #: Where the work is done decides no result, so it is not sealed.
+    #: It is not sealed, since results do not depend on where the work is done.
     dask: Dask | None = Field(default=None, exclude=True)
     tasks: tuple[Task, ...] = Field(default=(), max_length=1000)
     given: Given = Given()
@@ -144,7 +152,7 @@ class Project(Section):
         return self.given.teams.get(self.model_name(role))
 
     def models_behind(self, role: Role) -> dict[str, ModelConfig]:
-        """The role's model, or those of its team."""
+        """The model that has this role, or the models of the team that has it."""
         if (team := self.team_for(role)) is None:
             return {self.model_name(role): self.model_for(role)}
         return {self.name_in_team(role, name): config for name, config in team.roster.models.items()}

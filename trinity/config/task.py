@@ -15,7 +15,7 @@ Cohort = Literal["train", "unseen"]
 
 
 class AgentConfig(Section):
-    """The built-in loop's agent. A task's settings override the project's one by one."""
+    """The settings of the built-in agent. Each one that a task sets overrides the project's."""
 
     system_prompt: str | None = None
     #: Read when the project is loaded; its text becomes `system_prompt`.
@@ -114,7 +114,7 @@ class Task(Section):
 
     @property
     def benchmark(self) -> str:
-        """The id of the project's task that this one is, or is a variant of."""
+        """The id of the task in the project file. A variant of a task returns the id of the original."""
         return self.id
 
     @property

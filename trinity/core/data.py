@@ -1,4 +1,4 @@
-"""JSON as Trinity stores and hashes it, and the base of every record that crosses a boundary."""
+"""Writing, hashing, parsing and comparing JSON, and the base class of Trinity's immutable records."""
 
 import hashlib
 import json
@@ -7,11 +7,14 @@ from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, JsonValue
+from pydantic.alias_generators import to_camel
 
 from trinity.core.text import clip
 
 JsonObject: TypeAlias = dict[str, JsonValue]
 
+#: DuckDB settings under which no query makes it download an extension.
+DUCKDB_OFFLINE: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 MAX_DEPTH = 64
 _CONTAINERS = (dict, list)
 _CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False)
@@ -27,8 +30,14 @@ class Record(BaseModel):
         return self.model_dump(mode="json")
 
 
+class CamelCaseRecord(Record):
+    """A record whose keys are in camel case in JSON, as those of reports and routing plans are."""
+
+    model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, serialize_by_alias=True)
+
+
 def canonical(value: object) -> str:
-    """Canonical JSON text, which does not depend on the order of keys."""
+    """JSON text with sorted keys, for hashing and comparing."""
     return _CANONICAL.encode(value)
 
 
@@ -42,15 +51,22 @@ def legible(value: object) -> str:
     return json.dumps(value, separators=(",", ":"), allow_nan=False, ensure_ascii=False)
 
 
+def readable(record: Record) -> bytes:
+    """The content of a JSON file that holds the record, indented for people to read."""
+    return record.model_dump_json(indent=1).encode() + b"\n"
+
+
 def sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
 def digest(value: object) -> str:
+    """The hash of a JSON value. Stored ids are made with it, so its result must never change."""
     return sha256(canonical(value).encode())
 
 
 def seed_for(*scope: object) -> int:
+    """A random seed that depends only on the arguments."""
     return int(digest(scope)[:7], 16)
 
 
@@ -77,7 +93,7 @@ def _require_storable(value: object, depth: int) -> None:
 
 
 def leaves(value: JsonValue) -> Iterator[JsonValue]:
-    """The plain values in a JSON value, in order."""
+    """The strings, numbers, booleans and nulls inside a JSON value, in order."""
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from leaves(item)
@@ -86,7 +102,7 @@ def leaves(value: JsonValue) -> Iterator[JsonValue]:
 
 
 def differences(old: object, new: object, path: str = "") -> list[str]:
-    """Name each place where two JSON values differ, for a message."""
+    """One line for each place where two JSON values differ, such as "limits.seed was 0 and is now 1"."""
     if isinstance(old, dict) and isinstance(new, dict):
         keys = dict.fromkeys([*old, *new])
         return [line for key in keys for line in differences(old.get(key), new.get(key), f"{path}.{key}".lstrip("."))]
@@ -94,18 +110,7 @@ def differences(old: object, new: object, path: str = "") -> list[str]:
         return []
     texts = [compact(old), compact(new)]
     # For long values, show the place where the two first differ.
-    parting = next((at for at, (one, other) in enumerate(zip(*texts, strict=False)) if one != other), 0)
-    start = parting - 20 if clip(texts[0], 60) == clip(texts[1], 60) else 0
+    first = next((at for at, (one, other) in enumerate(zip(*texts, strict=False)) if one != other), 0)
+    start = first - 20 if clip(texts[0], 60) == clip(texts[1], 60) else 0
     then, now = (f"... {text[start : start + 56]}" if start > 0 else clip(text, 60) for text in texts)
     return [f"{path or 'the value'} was {then} and is now {now}"]
-
-
-def readable(record: Record) -> bytes:
-    return record.model_dump_json(indent=1).encode() + b"\n"
-
-
-#: Nothing may be fetched from the network on a query's behalf.
-DUCKDB_OFFLINE: dict[str, str | bool | int | float | list[str]] = {
-    "autoinstall_known_extensions": False,
-    "autoload_known_extensions": False,
-}

@@ -1,7 +1,9 @@
 """The interface between Trinity and an environment."""
 
+import base64
 import dataclasses
 import random
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
@@ -12,7 +14,12 @@ from trinity.core.data import JsonObject, Record, canonical, digest, seed_for
 from trinity.core.errors import TrinityError
 
 MAX_TEXT_CHARS = 1_000_000
+#: The action schema of a reply in the actor's own words, which is not asked for as JSON.
+FREE_TEXT: JsonObject = {"type": "string", "contentMediaType": "text/plain"}
+#: The key under which an instance may name its stratum. Every pool gets the strata in the same proportions.
+STRATUM = "_stratum"
 _PNG, _JPEG = b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff"
+_DATA_URL = re.compile(r"data:image/\w+;base64,")
 
 
 def media_type(image: bytes) -> Literal["image/png", "image/jpeg"]:
@@ -23,10 +30,19 @@ def media_type(image: bytes) -> Literal["image/png", "image/jpeg"]:
     raise ValueError("an image must be the bytes of a PNG or JPEG file")
 
 
-#: The action schema of a reply in the actor's own words, which is not asked for as JSON.
-FREE_TEXT: JsonObject = {"type": "string", "contentMediaType": "text/plain"}
-#: The key under which an instance may name its stratum. Each stratum is shared among the pools alike.
-STRATUM = "_stratum"
+def data_url(image: bytes) -> str:
+    return f"data:{media_type(image)};base64,{base64.b64encode(image).decode()}"
+
+
+def is_data_url(value: object) -> bool:
+    return isinstance(value, str) and _DATA_URL.match(value) is not None
+
+
+def image_in(url: str) -> bytes:
+    """Decode an image's data URL. Raises ValueError for any other text."""
+    if not is_data_url(url):
+        raise ValueError("an image must be given whole, and not by its name")
+    return base64.b64decode(url.partition(",")[2])
 
 
 class Observation(Record):
@@ -68,7 +84,7 @@ class Session:
 
 
 class Receipt(Record):
-    """What one action led to."""
+    """The result of one action."""
 
     observation: Observation
     done: bool = False
@@ -101,15 +117,15 @@ class Route(Record):
     actions: Sequence[JsonValue] = Field(min_length=1)
 
 
-class Said(Record):
+class QuestionMessage(Record):
     role: Literal["user", "assistant"]
     content: str = Field(max_length=MAX_TEXT_CHARS)
 
 
 class Question(Record):
-    """What a driver asks of a model."""
+    """A driver's request to the model in the role `environment`."""
 
-    messages: tuple[Said, ...] = Field(min_length=1)
+    messages: tuple[QuestionMessage, ...] = Field(min_length=1)
     system: str = ""
     reply_schema: JsonObject | None = None
     max_tokens: int = Field(default=1024, ge=1, le=100_000)
@@ -140,7 +156,7 @@ class Driver:
         schema: dict[str, Any] | None = None,
         max_tokens: int = 1024,
     ) -> Any:
-        """Ask the model in the role `environment`, under the run's cap. Gives its text, or JSON that fits `schema`.
+        """Ask the model in the role `environment`, within the cap. Returns its text, or JSON that fits `schema`.
 
         `prompt` is a text, or messages with `role` and `content`. Outside an episode, a stand-in answers.
         """
@@ -171,12 +187,12 @@ class Driver:
         """Return the state that identifies an instance. Instances with equal initial states are one case."""
         session = self.reset(world, instance)
         try:
-            return [session.observation.as_json(), session.action_schema, _visible(session.state, 12)]
+            return [session.observation.as_json(), session.action_schema, _comparable(session.state, 12)]
         finally:
             self.close(session)
 
     def _contents(self, cases: Sequence[dict[str, Any]]) -> Sequence[dict[str, Any]]:
-        """What each listed case is about, for finding those that repeat one another."""
+        """The content of each listed case, which is compared to find repeats."""
         return cases
 
     def reference_answer(self, world: dict[str, Any], instance: dict[str, Any]) -> JsonValue:
@@ -215,8 +231,8 @@ class Driver:
         return ()
 
 
-def _visible(state: Any, depth: int) -> JsonValue:
-    """The part of a driver's state that can be compared across processes."""
+def _comparable(state: Any, depth: int) -> JsonValue:
+    """The part of a driver's state that is equal across processes. Case ids hash it, so it must not change."""
     if state is None or isinstance(state, bool | int | str):
         return state
     if isinstance(state, float | bytes):
@@ -226,13 +242,13 @@ def _visible(state: Any, depth: int) -> JsonValue:
     if depth == 0:
         return None
     if isinstance(state, Mapping):
-        return {canonical(_visible(key, depth - 1)): _visible(item, depth - 1) for key, item in state.items()}
+        return {canonical(_comparable(key, depth - 1)): _comparable(item, depth - 1) for key, item in state.items()}
     if isinstance(state, list | tuple):
-        return [_visible(item, depth - 1) for item in state]
+        return [_comparable(item, depth - 1) for item in state]
     if isinstance(state, set | frozenset):
-        return sorted((_visible(item, depth - 1) for item in state), key=canonical)
+        return sorted((_comparable(item, depth - 1) for item in state), key=canonical)
     if dataclasses.is_dataclass(state):
-        return [_visible(getattr(state, field.name), depth - 1) for field in dataclasses.fields(state)]
+        return [_comparable(getattr(state, field.name), depth - 1) for field in dataclasses.fields(state)]
     if hasattr(state, "tolist"):
-        return _visible(state.tolist(), depth - 1)
+        return _comparable(state.tolist(), depth - 1)
     return type(state).__name__

@@ -2,6 +2,17 @@
 
 import contextlib
 from collections.abc import Iterator
+from importlib.util import find_spec
+
+#: The modules that each of Trinity's extras installs.
+_EXTRAS = {
+    "local": ("torch", "transformers", "llguidance"),
+    "grpo": ("trl", "peft"),
+    "dask": ("prefect_dask",),
+    "math": ("math_verify",),
+    "bedrock": ("boto3",),
+    "vertex": ("google.auth",),
+}
 
 
 class TrinityError(Exception):
@@ -26,7 +37,7 @@ class Outage(TrinityError):
     """Something outside the run has stopped it. Nothing is lost."""
 
     def __init__(self, problem: str) -> None:
-        super().__init__(f"{problem}\nMend that, then run the same command to go on.")
+        super().__init__(f"{problem}\nFix that, then run the same command to go on.")
 
 
 class Interrupted(TrinityError):
@@ -43,13 +54,22 @@ class TechnicalFailure(Exception):
 
 
 class Rejected(TechnicalFailure):
-    """A working model turned down an actor's request, such as a prompt that is too long. The episode is lost."""
+    """A working model rejected the actor's request, for example as too long. The episode counts as a loss."""
 
 
 @contextlib.contextmanager
 def blaming_task(task_id: str) -> Iterator[None]:
-    """Outside an episode, a driver's failure is for the user to mend: raise it as BadInput."""
+    """Outside an episode, a driver's failure is for the user to fix, so raise it as BadInput."""
     try:
         yield
     except TechnicalFailure as failure:
         raise BadInput(f"tasks[{task_id}]: {failure}.") from None
+
+
+def require_extra(feature: str, extra: str) -> None:
+    """Raise BadInput, with the command to install it, if the extra that a feature needs is missing."""
+    if missing := [name for name in _EXTRAS[extra] if not (find_spec(name.partition(".")[0]) and find_spec(name))]:
+        raise BadInput(
+            f"{feature} needs {', '.join(missing)}. Install Trinity with its `{extra}` extra: "
+            f"in a checkout, pip install '.[{extra}]'."
+        )

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 
 
 def end_process_group() -> None:
-    """End this process, which leads its own group, and all that it started."""
+    """Kill this process and all that it started. It must be the leader of its process group."""
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
@@ -36,6 +36,8 @@ def follow(host: int, clean_up: Callable[[], None] = lambda: None) -> None:
 
 
 def when_orphaned(parent: int, act: Callable[[], None]) -> None:
+    """Call `act` from a background thread as soon as the process `parent` has died."""
+
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)

@@ -1,4 +1,4 @@
-"""Addresses on the network."""
+"""Where a model is served, and whether that is on this machine."""
 
 import ipaddress
 from dataclasses import dataclass, field

@@ -34,7 +34,7 @@ class Pipe:
         max_line: int,
         ending: signal.Signals = signal.SIGKILL,
     ) -> Self:
-        """Start the child. `ending` is the signal that `kill` sends it."""
+        """Start the child. `max_line` limits its answers, in bytes. `ending` is the signal that `kill` sends it."""
         pipe = asyncio.subprocess.PIPE
         process = await asyncio.create_subprocess_exec(
             *command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, limit=max_line, start_new_session=True
@@ -57,6 +57,7 @@ class Pipe:
             self._stdin.write(line.encode() + b"\n")
 
     async def receive(self, seconds: float | None) -> dict[str, Any]:
+        """Read one object, with API keys redacted. Raises PipeBroken."""
         overdue = False
         try:
             if not self.alive:
@@ -75,7 +76,7 @@ class Pipe:
         except ValueError as error:
             problem = f"sent unusable JSON ({error})"
         except asyncio.CancelledError:
-            self.kill()  # Its late answer would be taken for the next question's.
+            self.kill()  # Otherwise its late answer would be read as the answer to the next message.
             raise
         self.kill()
         raise PipeBroken(problem, overdue=overdue)

@@ -4,13 +4,14 @@ import json
 import os
 import re
 from collections.abc import Iterable
+from functools import cache
 from typing import TypeVar
 
 from trinity.core.data import Record
 
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD|AUTH_STRING")
 #: A shorter value is a placeholder, such as "EMPTY", and hiding it would damage ordinary text.
-_LEAST_CHARS = 8
+_MIN_KEY_CHARS = 8
 #: An error message may have been cut in the middle of a key. A piece this long is hidden too.
 _PIECE_CHARS = 12
 
@@ -20,26 +21,34 @@ _CREDENTIAL = re.compile(r"(?=.*\d)[^\s/]\S{15,}")
 
 R = TypeVar("R", bound=Record)
 
-#: The variables with models' keys, and those with any other credential.
+#: The variables that hold models' keys.
 _key_variables = {"ANTHROPIC_API_KEY", "OPENAI_API_KEY", "TRINITY_API_KEY"}
-_credential_variables: set[str] = set()
 
 
-def protect(variables: Iterable[str]) -> None:
-    """From now on, treat these environment variables' values as keys, and likewise any other credential there."""
+def protect_keys(variables: Iterable[str]) -> None:
+    """Treat the values of these environment variables as keys too, and read all keys and credentials afresh."""
     _key_variables.update(variables)
-    _credential_variables.clear()
-    _credential_variables.update(
-        name for name, value in os.environ.items() if _CREDENTIAL_NAME.fullmatch(name) and _CREDENTIAL.fullmatch(value)
-    )
+    _replacements.cache_clear()
 
 
 def without_keys(data: bytes) -> bytes:
-    """Replace each API key in JSON or plain text by its variable's name. Nothing else changes."""
-    for name, key in _values(_key_variables | _credential_variables):
-        for form in {key, json.dumps(key)[1:-1]}:
-            data = data.replace(os.fsencode(form), f"[{name}]".encode())
+    """Replace each API key or credential in JSON or plain text by its variable's name. Nothing else changes."""
+    for secret, placeholder in _replacements():
+        data = data.replace(secret, placeholder)
     return data
+
+
+@cache
+def _replacements() -> list[tuple[bytes, bytes]]:
+    """Each secret, plain and escaped as in JSON, with its placeholder. Cached, since every event is redacted."""
+    credentials = {
+        name for name, value in os.environ.items() if _CREDENTIAL_NAME.fullmatch(name) and _CREDENTIAL.fullmatch(value)
+    }
+    return [
+        (os.fsencode(form), f"[{name}]".encode())
+        for name, secret in _values(_key_variables | credentials)
+        for form in {secret, json.dumps(secret)[1:-1]}
+    ]
 
 
 def record_without_keys(record: R) -> R:
@@ -73,4 +82,4 @@ def without_secrets(message: str) -> str:
 def _values(names: Iterable[str]) -> list[tuple[str, str]]:
     """Return each variable's name and value, longest value first, since one value may contain another."""
     found = [(name, os.environ.get(name, "").strip()) for name in sorted(names)]
-    return sorted((each for each in found if len(each[1]) >= _LEAST_CHARS), key=lambda each: -len(each[1]))
+    return sorted((each for each in found if len(each[1]) >= _MIN_KEY_CHARS), key=lambda each: -len(each[1]))

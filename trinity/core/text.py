@@ -1,6 +1,8 @@
-"""Formatting text from users, models and errors for display."""
+"""Shortening, normalising and recognising text from users, models and errors."""
 
+import calendar
 import re
+from collections.abc import Iterable
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -8,14 +10,35 @@ from pydantic_core import ErrorDetails
 _EXPLAIN_CHARS = 2000
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
+CALENDAR_NAMES = "|".join(
+    filter(None, [*calendar.month_name, *calendar.month_abbr, *calendar.day_name, *calendar.day_abbr])
+)
+_DAY, _NAME = r"\d{1,2}(?:st|nd|rd|th)?", rf"(?:{CALENDAR_NAMES})\b"
+_PART = (
+    r"\d{4}-\d\d-\d\d(?:T[\d:.]*\d(?:Z|[+-]\d\d:\d\d)?)?|\d{1,4}[./]\d{1,2}[./]\d{2,4}"
+    rf"|(?:{_DAY} (?:of )?)?{_NAME}(?: {_DAY}\b)?(?:,? \d{{4}}\b)?|\d{{1,2}}:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[AP]M)?"
+)
+#: A weekday, a date or a time, or several of them in a row.
+MOMENT = re.compile(rf"\b(?:{_PART})(?:,? (?:at )?(?:{_PART}))*")
+
+
+def one_line(text: str) -> str:
+    return " ".join(text.split())
+
 
 def column_name(name: str) -> str:
-    """Normalise a column header, ignoring case, underscores and extra spaces."""
+    """Normalise the name of a column or field, so that "Order ID" and "order_id" are equal."""
     return one_line(name.replace("_", " ")).casefold()
 
 
+def matching_key(keys: Iterable[str], name: str) -> str | None:
+    """The first of `keys` that is `name` in any spelling."""
+    wanted = column_name(name)
+    return next((key for key in keys if column_name(str(key)) == wanted), None)
+
+
 def clip(text: str, limit: int) -> str:
-    """Cut the middle out of a long text: both its start and its end tend to matter."""
+    """Shorten a text to `limit` characters by cutting out its middle, since both ends tend to matter."""
     if len(text) <= limit:
         return text
     half = max(limit - 5, 2) // 2
@@ -31,7 +54,7 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
-def causes(error: ValidationError) -> list[ErrorDetails]:
+def root_errors(error: ValidationError) -> list[ErrorDetails]:
     """List the errors, omitting "too short" for a list that is short only because one of its items is invalid."""
     found = error.errors()
     parents = {item["loc"][:length] for item in found for length in range(len(item["loc"]))}
@@ -44,10 +67,6 @@ def explain(error: Exception) -> str:
         return clip(f"{type(error).__name__}: {error}", _EXPLAIN_CHARS)
     problems = (
         f"{'.'.join(map(str, item['loc']))}: {item['msg'].removeprefix('Value error, ')}".removeprefix(": ")
-        for item in causes(error)
+        for item in root_errors(error)
     )
     return clip(f"{error.title}: {'; '.join(problems)}", _EXPLAIN_CHARS)
-
-
-def one_line(text: str) -> str:
-    return " ".join(text.split())

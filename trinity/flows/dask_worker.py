@@ -9,7 +9,7 @@ from typing import Any
 
 from distributed import Client, Queue, get_client, get_worker, secede
 
-from trinity.core.background import Background
+from trinity.core.concurrency import Background
 from trinity.core.data import compact
 from trinity.core.errors import Rejected, TechnicalFailure, TrinityError
 from trinity.flows.dask_loop import on_loop_of

@@ -10,8 +10,7 @@ from typing import Self
 from trinity.config.loading import load_project
 from trinity.config.plan import load_plan
 from trinity.config.project import Project
-from trinity.core.errors import BadInput
-from trinity.core.extras import require_extra
+from trinity.core.errors import BadInput, require_extra
 from trinity.core.progress import Progress
 from trinity.flows.interrupts import Stopper
 from trinity.flows.server import Server, prefect_server

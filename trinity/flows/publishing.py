@@ -6,7 +6,7 @@ from pathlib import Path
 from prefect.artifacts import acreate_markdown_artifact
 from prefect.runtime import flow_run
 
-from trinity.core.files import write_whole
+from trinity.core.files import write_atomically
 from trinity.flows.report_pages import PREFIX, page_file
 from trinity.reports.diagnosis.diagnosis import diagnose
 from trinity.reports.markdown import documents_of
@@ -33,7 +33,7 @@ async def publish_page(run: Path) -> str | None:
     """Save the HTML report for the server to give out. Returns its path there, or None if the server is not ours."""
     if (file := page_file(str(flow_run.id))) is None:
         return None
-    await asyncio.to_thread(lambda: write_whole(file, page_of([run], "form").encode()))
+    await asyncio.to_thread(lambda: write_atomically(file, page_of([run], "form").encode()))
     path = f"{PREFIX}{flow_run.id}"
     text = (
         f"# [Open the full report]({path})\n\nIt shows what changed, the scores and the episodes, as they were when "

@@ -9,11 +9,11 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 
 from trinity.adapters.guesses import STAND_IN, example_of
 from trinity.core.data import JsonObject, Record
-from trinity.core.sandbox import Cell, SandboxFault
 from trinity.core.schemas import require_schema
 from trinity.core.text import explain
 from trinity.harness.examples import ExampleBank
 from trinity.harness.fitting import Fit
+from trinity.sandbox.cells import Cell, SandboxFault
 
 #: For all of a harness's modules together.
 MODULE_ASKS_PER_STEP = 8

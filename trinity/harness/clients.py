@@ -20,7 +20,7 @@ from trinity.models.client import ModelClient, send_at
 from trinity.models.function import Function, FunctionModel
 from trinity.models.providers import open_model
 from trinity.models.thinking import ThinkingRoom
-from trinity.sandbox.workers import Workers
+from trinity.sandbox.cells import LocalSandbox
 
 ModelChoice = str | Mapping[str, Any] | Function | None
 _MOST_AT_ONCE = 1024
@@ -61,7 +61,7 @@ class TeamClient:
 
     def __init__(self, saved: SavedTeam, folder: Path, home: Path = Path()) -> None:
         """Paths in the members' tables start from `home`."""
-        self._readers, self._sandbox = Readers(), Workers(Limits().module_seconds)
+        self._readers, self._sandbox = Readers(), LocalSandbox(Limits().module_seconds)
         self._team = OpenTeam(saved, folder, self._readers)
         self._members = {
             name: DirectClient(open_model(config, home, adapter=self._team.callee(name, name).adapter), config)

@@ -8,7 +8,7 @@ from pydantic import Field
 from trinity.config.task import AgentConfig
 from trinity.core.data import JsonObject, Record, digest, readable
 from trinity.core.errors import BadInput
-from trinity.core.files import read_typed, read_versioned, write_whole
+from trinity.core.files import read_text_file, read_versioned, write_atomically
 from trinity.core.text import column_name
 from trinity.harness.module import Harness, Module, module_files
 from trinity.harness.router import NONE, Candidate, RouterSettings, Routing
@@ -132,7 +132,7 @@ def write_export(export: Export, folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise BadInput(f"{folder} already exists, and is left as it is. Choose a new folder.")
     for name, data in (export.files() | {FILE_NAME: readable(export)}).items():
-        write_whole(folder / name, data)
+        write_atomically(folder / name, data)
 
 
 def read_export(folder: Path) -> Export:
@@ -143,7 +143,7 @@ def read_export(folder: Path) -> Export:
     export = read_versioned(file, Export, "Export the run again.")
     for name, source in export.files().items():
         # An edit of the readable copy would otherwise be ignored in silence.
-        if (folder / name).exists() and read_typed(folder / name).splitlines() != source.decode().splitlines():
+        if (folder / name).exists() and read_text_file(folder / name).splitlines() != source.decode().splitlines():
             raise BadInput(
                 f"{folder / name} is not the module that was trained. Undo the edit, or export the run again."
             )

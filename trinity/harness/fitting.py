@@ -7,8 +7,8 @@ from weakref import WeakValueDictionary
 from pydantic import JsonValue
 
 from trinity.core.data import JsonObject, digest, seed_for
-from trinity.core.sandbox import Cell, SandboxFault
 from trinity.harness.examples import ExampleBank
+from trinity.sandbox.cells import Cell, SandboxFault
 
 FOLDS, MOST_FITTED_MB = 5, 16
 #: A result is kept as base64 text. It leaves the sandbox in pieces, each within the limit on one call's output.

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, JsonValue
 
 from trinity.core.data import JsonObject, Record, digest
-from trinity.core.dates import MOMENT
+from trinity.core.text import MOMENT
 from trinity.harness.examples import ExampleBank
 
 BARE, SKILL = "bare", "(skill)"

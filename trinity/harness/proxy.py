@@ -10,13 +10,13 @@ from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.model import Listener, Reply, Request
 from trinity.core.network import ModelAccess
-from trinity.core.sandbox import Sandbox
 from trinity.core.text import printable
 from trinity.harness.clients import Client, DirectClient
 from trinity.harness.endpoint.conversations import Conversations
 from trinity.harness.endpoint.server import log, serving
 from trinity.harness.module import Harness
 from trinity.harness.runner import ModuleFault
+from trinity.sandbox.cells import Sandbox
 
 _UNRECOGNISED = (
     "A request's system prompt is not the one that was trained, and is passed on unchanged. That is right for a "

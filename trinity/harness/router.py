@@ -12,10 +12,10 @@ from trinity.core.data import JsonObject, Record
 from trinity.core.driver import Observation
 from trinity.core.prompts import render
 from trinity.core.replies import AuthorReply, ReplyFormat, chosen
-from trinity.core.sandbox import Sandbox
 from trinity.core.text import clip
 from trinity.harness.module import BARE, Harness
 from trinity.harness.runner import ModuleFault, running
+from trinity.sandbox.cells import Sandbox
 
 MOST_RECORDS, MOST_OFFERS = 10, 20
 #: The router cannot overrule a lead this large in practice success, measured over at least this many episodes.

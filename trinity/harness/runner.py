@@ -10,11 +10,11 @@ from pydantic import JsonValue
 
 from trinity.core.data import JsonObject, Record, compact, legible, sha256
 from trinity.core.driver import Observation
-from trinity.core.sandbox import Cell, Sandbox, SandboxFault
 from trinity.core.schemas import violation
 from trinity.core.text import clip
 from trinity.harness.asking import ModuleServices
 from trinity.harness.module import Harness, Hook, Module
+from trinity.sandbox.cells import Cell, Sandbox, SandboxFault
 
 MAX_NOTE_CHARS = 4000
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from trinity.config.tables import Limits
-from trinity.core.background import Background, Closing
+from trinity.core.concurrency import Background, Closing
 from trinity.core.data import JsonObject
 from trinity.core.driver import AgentTurn, Observation
 from trinity.core.errors import BadInput, TrinityError
@@ -30,7 +30,7 @@ from trinity.harness.module import Harness
 from trinity.harness.proxy import proxy
 from trinity.harness.runner import ModuleFault, running
 from trinity.models.structured import UnusableReply, ask_for, author_request
-from trinity.sandbox.workers import Workers
+from trinity.sandbox.cells import LocalSandbox
 
 
 def load(
@@ -60,7 +60,7 @@ class _Resources:
     def __init__(self, model: ModelChoice, router: ModelChoice) -> None:
         self.actor = open_client(model)
         self.router = self.actor if router is None else open_client(router)
-        self.sandbox, self.background = Workers(Limits().module_seconds), Background()
+        self.sandbox, self.background = LocalSandbox(Limits().module_seconds), Background()
         self.background.stacks.append(own := contextlib.AsyncExitStack())
         for close in {self.sandbox.close, self.actor.close, self.router.close}:
             own.push_async_callback(close)

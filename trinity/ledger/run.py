@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from trinity.core.errors import BadInput, TrinityError
-from trinity.core.files import held
+from trinity.core.files import locked_folder
 from trinity.ledger import folders
 from trinity.ledger.chain import FILE_NAME, LOG_NAME
 from trinity.ledger.engines import open_for_writing
@@ -170,7 +170,9 @@ def locked(run: Path) -> Iterator[None]:
             for stage in STAGES:
                 folders.require_own(run / stage)
                 folders.require_own(parking_of(run / stage))
-            stack.enter_context(held(run, f"{run} is being written by another trinity process. Wait for it to end."))
+            stack.enter_context(
+                locked_folder(run, f"{run} is being written by another trinity process. Wait for it to end.")
+            )
         except OSError as error:
             raise BadInput(f"{run}: cannot be a run's folder ({error.strerror}). Choose another --out.") from None
         yield

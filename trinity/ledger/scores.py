@@ -8,7 +8,7 @@ from pydantic import Field
 
 from trinity.config.task import Cohort
 from trinity.core import statistics
-from trinity.core.figures import Figures
+from trinity.core.data import CamelCaseRecord
 from trinity.core.statistics import Differences, Readings, Verdict
 from trinity.ledger.records.results import BARE_ARM, HINDSIGHT, ROUTED, WITHOUT, Repeats, Results, TaskResult
 
@@ -16,7 +16,7 @@ from trinity.ledger.records.results import BARE_ARM, HINDSIGHT, ROUTED, WITHOUT,
 Pairs = Sequence[tuple[float | None, float | None]]
 
 
-class Score(Figures):
+class Score(CamelCaseRecord):
     instances: int
     base: float
     trained: float
@@ -47,7 +47,7 @@ class TaskScore(Score):
     pass_k: Repeats | None = Field(default=None, exclude_if=lambda repeats: repeats is None)
 
 
-class Comparison(Figures):
+class Comparison(CamelCaseRecord):
     """One arm against another, which is its `base`."""
 
     overall: Score
@@ -55,7 +55,7 @@ class Comparison(Figures):
     tasks: dict[str, Score]
 
 
-class Arm(Figures):
+class Arm(CamelCaseRecord):
     name: str
     #: It was chosen after seeing the outcomes, so no user could have had it, and it supports no claim.
     hindsight: bool

@@ -8,7 +8,7 @@ from pydantic import Field, ValidationError
 
 from trinity.core.data import JsonObject, Record
 from trinity.core.errors import BadInput
-from trinity.core.files import write_whole
+from trinity.core.files import write_atomically
 from trinity.ledger.reader import Reader
 
 HEAD_FILE = "head.json"
@@ -61,14 +61,14 @@ def read_head(folder: Path) -> Head | None:
 
 
 def write_head(folder: Path, head: Head) -> None:
-    write_whole(folder / HEAD_FILE, head.model_dump_json(indent=2).encode() + b"\n")
+    write_atomically(folder / HEAD_FILE, head.model_dump_json(indent=2).encode() + b"\n")
 
 
 def export(folder: Path, ledger: Reader, seal: Seal) -> None:
     for name, artifact in seal.files.items():
         file, data = folder / name, ledger.artifact(artifact)
         if not os.path.lexists(file):
-            write_whole(file, data)
+            write_atomically(file, data)
         elif not (file.is_file() and file.read_bytes() == data):
             raise BadInput(
                 f"{file} was not written by Trinity, which needs that name for a result. It is left as it is. "

@@ -15,7 +15,7 @@ import duckdb
 
 from trinity.core.data import JsonObject, compact, sha256
 from trinity.core.errors import Outage, TrinityError
-from trinity.core.files import write_whole
+from trinity.core.files import write_atomically
 from trinity.core.text import clip
 from trinity.ledger.chain import FILE_NAME, GENESIS, LOG_NAME, PARTIAL_NAMES, TABLES, Event, event_hash
 from trinity.ledger.engines import open_for_writing, quoted
@@ -132,7 +132,7 @@ class Writer(Reader):
         """Write an image to its file, before the row that names it."""
         if not data.startswith((b"\x89PNG", b"\xff\xd8\xff")):
             return data
-        write_whole(self._images / name, data)
+        write_atomically(self._images / name, data)
         return None
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trinity.core.data import digest
 from trinity.core.errors import BadInput
-from trinity.core.files import read_typed, write_whole
+from trinity.core.files import read_text_file, write_atomically
 from trinity.core.model import ProviderError, Reply, Request
 from trinity.models import documents
 
@@ -25,8 +25,8 @@ class MailboxModel:
         name = f"{request.address.partition('/')[0] or 'call'}-{digest(document)[:16]}"
         reply, problem = (self._folder / f"{name}.{kind}" for kind in ("reply.txt", "problem.txt"))
         try:
-            write_whole(self._folder / f"{name}.request.json", json.dumps(document, indent=1).encode())
-            write_whole(self._folder / f"{name}.request.md", documents.as_text(request, self._place).encode())
+            write_atomically(self._folder / f"{name}.request.json", json.dumps(document, indent=1).encode())
+            write_atomically(self._folder / f"{name}.request.md", documents.as_text(request, self._place).encode())
             if not reply.exists():
                 self._say(f"Waiting for {reply}")
             return await self._wait(request, reply, problem)
@@ -38,7 +38,7 @@ class MailboxModel:
 
     def _place(self, image: bytes) -> str:
         name = f"images/{documents.file_name(image)}"
-        write_whole(self._folder / name, image)
+        write_atomically(self._folder / name, image)
         return name
 
     async def _wait(self, request: Request, file: Path, problem: Path) -> Reply:
@@ -54,7 +54,7 @@ class MailboxModel:
                     return reply
                 except (ValueError, BadInput) as error:
                     text = f"{file.name} was not used: {error}. Mend it, or write just: {REFUSAL}"
-                    write_whole(problem, f"{text}\n".encode())
+                    write_atomically(problem, f"{text}\n".encode())
                     self._say(text)
             last = now
             await asyncio.sleep(_POLL_SECONDS)
@@ -69,7 +69,7 @@ def _stamp(file: Path) -> tuple[int, int] | None:
 
 
 def _read(request: Request, file: Path) -> Reply:
-    text = read_typed(file).strip()
+    text = read_text_file(file).strip()
     if text.lower() == REFUSAL:
         return Reply(stop="refusal")
     reply = Reply.of(text)

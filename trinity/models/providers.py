@@ -8,8 +8,7 @@ from trinity.config.model import ModelConfig
 from trinity.config.presets import api_key, url_of
 from trinity.config.services import CLOUDS
 from trinity.core.data import JsonObject
-from trinity.core.errors import BadInput
-from trinity.core.extras import require_extra
+from trinity.core.errors import BadInput, require_extra
 from trinity.core.model import Model
 from trinity.models.command import CommandModel, require_program
 from trinity.models.mailbox import MailboxModel

@@ -1,10 +1,10 @@
 """The figures of a run's search for tasks."""
 
-from trinity.core.figures import Figures
+from trinity.core.data import CamelCaseRecord
 from trinity.ledger.records.discovery import SearchStatus
 
 
-class Discovery(Figures):
+class Discovery(CamelCaseRecord):
     topic: str
     rounds: int
     turns: int

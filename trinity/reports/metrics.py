@@ -8,7 +8,7 @@ from typing import Literal
 from duckdb import DuckDBPyConnection
 from pydantic import Field
 
-from trinity.core.figures import Figures
+from trinity.core.data import CamelCaseRecord
 from trinity.core.model import REJECTED
 from trinity.harness.module import BARE
 from trinity.ledger import query
@@ -23,7 +23,7 @@ from trinity.reports.teams import Duty, MemberProfile, TeamTest, duties, pool_of
 from trinity.reports.usage import Episodes, UsageTotals, episodes, unpriced_tools, usage, usage_warnings
 
 
-class GatedChange(Figures):
+class GatedChange(CamelCaseRecord):
     """A module that went to the gate."""
 
     node: str
@@ -36,7 +36,7 @@ class GatedChange(Figures):
     losses: int
 
 
-class Tested(Figures):
+class Tested(CamelCaseRecord):
     scores: list[TaskScore] = Field(default_factory=list)
     cohorts: dict[str, Score] = Field(default_factory=dict)
     overall: Score | None = None

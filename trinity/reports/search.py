@@ -2,13 +2,13 @@
 
 from duckdb import DuckDBPyConnection
 
-from trinity.core.figures import Figures
+from trinity.core.data import CamelCaseRecord
 from trinity.ledger import query
 from trinity.ledger.records.training import Training
 from trinity.reports.worlds import WorldFigures, world_figures
 
 
-class RacedCandidate(Figures):
+class RacedCandidate(CamelCaseRecord):
     number: int
     node: str
     parent: int
@@ -24,7 +24,7 @@ class RacedCandidate(Figures):
     error: float | None
 
 
-class DeliveredHarness(Figures):
+class DeliveredHarness(CamelCaseRecord):
     node: str
     tasks: list[str]
     candidate: int
@@ -34,7 +34,7 @@ class DeliveredHarness(Figures):
     ending: str
 
 
-class SearchFigures(Figures):
+class SearchFigures(CamelCaseRecord):
     candidates: list[RacedCandidate]
     #: These two are empty until training is sealed.
     deliveries: list[DeliveredHarness]

@@ -4,7 +4,7 @@ import csv
 import io
 from collections.abc import Iterator, Mapping
 
-from trinity.core.figures import Figures
+from trinity.core.data import CamelCaseRecord
 from trinity.ledger.records.results import Repeats
 from trinity.reports.metrics import Metrics, RunMetrics
 from trinity.reports.teams import TeamArm
@@ -53,12 +53,12 @@ def _teams(run: RunMetrics) -> Iterator[CsvRow]:
         yield from _figures((*place, "againstBest", ""), each.against_best) if isinstance(each, TeamArm) else ()
 
 
-def _groups(place: CsvRow, by: str, groups: Mapping[str, Figures]) -> Iterator[CsvRow]:
+def _groups(place: CsvRow, by: str, groups: Mapping[str, CamelCaseRecord]) -> Iterator[CsvRow]:
     for key, figures in groups.items():
         yield from _figures((*place, by, key), figures)
 
 
-def _figures(place: CsvRow, figures: Figures) -> Iterator[CsvRow]:
+def _figures(place: CsvRow, figures: CamelCaseRecord) -> Iterator[CsvRow]:
     for name, field in type(figures).model_fields.items():
         value = getattr(figures, name)
         if name.endswith(("interval", "range")) and value:

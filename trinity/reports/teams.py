@@ -7,7 +7,7 @@ from statistics import fmean
 from duckdb import DuckDBPyConnection
 
 from trinity.core import statistics
-from trinity.core.figures import Figures
+from trinity.core.data import CamelCaseRecord
 from trinity.ledger.query import with_memory_limit
 from trinity.ledger.records.results import HINDSIGHT
 from trinity.ledger.records.teams import PROMPTED, Outcome, Profile, TeamResults, mean_usd, oracle, solo_arm, success
@@ -18,7 +18,7 @@ from trinity.reports.sources import Source
 _MORE_GRPO = "warm_up or max_tokens under [conductor.grpo]."
 
 
-class TeamFigures(Figures):
+class TeamFigures(CamelCaseRecord):
     """A member alone, a leader or the oracle. Tasks weigh the same."""
 
     name: str
@@ -40,7 +40,7 @@ class TeamArm(TeamFigures):
     malformed: int
 
 
-class MemberProfile(Figures):
+class MemberProfile(CamelCaseRecord):
     """Each member alone, and the oracle, on the training cases."""
 
     cases: int
@@ -48,7 +48,7 @@ class MemberProfile(Figures):
     oracle: TeamFigures
 
 
-class Difficulty(Figures):
+class Difficulty(CamelCaseRecord):
     """The test cases that this many members won alone, and what the team did with them."""
 
     solved_by: int
@@ -60,7 +60,7 @@ class Difficulty(Figures):
     alone: dict[str, float]
 
 
-class Duty(Figures):
+class Duty(CamelCaseRecord):
     #: The project's role that the team played.
     role: str
     member: str
@@ -68,7 +68,7 @@ class Duty(Figures):
     turns: int
 
 
-class TeamTest(Figures):
+class TeamTest(CamelCaseRecord):
     leader: str
     cases: int
     left_out: int

@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from duckdb import DuckDBPyConnection
 
-from trinity.core.figures import Figures
+from trinity.core.data import CamelCaseRecord
 from trinity.core.text import counted
 from trinity.ledger.query import with_memory_limit
 from trinity.ledger.records.episodes import overrun_warning
@@ -33,10 +33,10 @@ SELECT DISTINCT unnest(payload->>'$.reply.usage.unpriced[*]') FROM logged WHERE 
 """
 WORLD_NUMBER = r"nullif(regexp_extract(address, '/built=(\d+)/', 1), '')::INTEGER"
 
-F = TypeVar("F", bound=Figures)
+F = TypeVar("F", bound=CamelCaseRecord)
 
 
-class Totals(Figures):
+class Totals(CamelCaseRecord):
     #: Every attempt, whatever came of it.
     calls: int
     #: Turned away by the server, and so not billed.
@@ -69,7 +69,7 @@ class UsageTotals(Totals):
     by_task: dict[str, Totals]
 
 
-class EpisodeTotals(Figures):
+class EpisodeTotals(CamelCaseRecord):
     episodes: int
     won: int
     #: Technical failures.
@@ -103,7 +103,7 @@ def episodes(connection: DuckDBPyConnection) -> Episodes:
     return _grouped(connection, "episodes", _EPISODE_TOTALS, EpisodeTotals, Episodes)
 
 
-def _grouped(connection: DuckDBPyConnection, view: str, sums: str, part: type[Figures], whole: type[F]) -> F:
+def _grouped(connection: DuckDBPyConnection, view: str, sums: str, part: type[CamelCaseRecord], whole: type[F]) -> F:
     """Sum a view in one query. `whole` has the fields of `part`, and a field by_COLUMN for each grouping column."""
     columns = [name.removeprefix("by_") for name in whole.model_fields if name not in part.model_fields]
     sets = ", ".join(f"({column})" for column in columns)

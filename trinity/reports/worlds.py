@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from duckdb import DuckDBPyConnection
 
-from trinity.core.figures import Figures
+from trinity.core.data import CamelCaseRecord
 from trinity.core.text import counted
 from trinity.ledger.query import with_memory_limit
 from trinity.ledger.records.training import WorldAccount
@@ -18,7 +18,7 @@ _TRUST = {
 }
 
 
-class WorldFigures(Figures, WorldAccount):
+class WorldFigures(CamelCaseRecord, WorldAccount):
     episodes: int
     #: None if it made no call.
     usage: Totals | None

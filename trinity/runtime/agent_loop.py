@@ -14,7 +14,6 @@ from trinity.core.driver import AgentTurn
 from trinity.core.errors import Interrupted, Rejected, TechnicalFailure, TrinityError
 from trinity.core.messages import ToolResult
 from trinity.core.model import REJECTED, Listener, ProviderError, Reply, Request
-from trinity.core.sandbox import Sandbox
 from trinity.core.text import counted
 from trinity.harness.actor import OutOfCalls
 from trinity.harness.agent import Decision
@@ -27,6 +26,7 @@ from trinity.models.wire.protocols import DIALECTS
 from trinity.runtime.agent_requests import AgentRequests, deciding_fields
 from trinity.runtime.journal import Address
 from trinity.runtime.setup import EpisodeSetup, HostLink
+from trinity.sandbox.cells import Sandbox
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """What a stage is given to work with."""
 
-from trinity.core.sandbox import Sandbox
 from trinity.runtime.authors import Authors
 from trinity.runtime.budget import Budget
 from trinity.runtime.calls import Calls
@@ -9,6 +8,7 @@ from trinity.runtime.journal import Address, Journal
 from trinity.runtime.player import Player
 from trinity.runtime.roles import Roles
 from trinity.runtime.watchdog import Watchdog
+from trinity.sandbox.cells import Sandbox
 
 
 class Context:

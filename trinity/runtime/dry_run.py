@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from trinity.core.data import JsonObject, compact, legible
 from trinity.core.driver import Observation
-from trinity.core.sandbox import Sandbox
 from trinity.core.text import clip
 from trinity.harness.examples import ExampleBank
 from trinity.harness.fitting import Fit
@@ -13,6 +12,7 @@ from trinity.harness.module import Harness, Module
 from trinity.harness.runner import ModuleFault, running
 from trinity.ledger.records.episodes import Episode
 from trinity.runtime.artifacts import Artifacts
+from trinity.sandbox.cells import Sandbox
 
 #: What a module would have said at each step of an episode; "" for nothing.
 Remarks = tuple[str, ...]

@@ -12,8 +12,7 @@ from trinity.config.project import Project
 from trinity.core.errors import BadInput
 from trinity.core.model import Model
 from trinity.core.progress import Progress, Tracker
-from trinity.core.sandbox import Sandbox
-from trinity.core.secrets import protect
+from trinity.core.secrets import protect_keys
 from trinity.core.text import explain
 from trinity.harness.baseline import starting_from
 from trinity.harness.export import read_export
@@ -24,7 +23,7 @@ from trinity.runtime.budget import Budget
 from trinity.runtime.loop import run_episode
 from trinity.runtime.remote import Remote
 from trinity.runtime.setup import EpisodeSetup, HostLink
-from trinity.sandbox.workers import Workers
+from trinity.sandbox.cells import LocalSandbox, Sandbox
 
 
 @dataclass
@@ -73,7 +72,7 @@ class Host:
 
 @contextlib.asynccontextmanager
 async def open_host(project: Project, folder: Path, progress: Progress | None = None) -> AsyncIterator[Host]:
-    protect(project.key_variables())
+    protect_keys(project.key_variables())
     if project.training.start_from is not None and project.given.baselines is None:
         project = starting_from(project, read_export(folder / project.training.start_from))
     if not project.given.member_exports:
@@ -82,7 +81,7 @@ async def open_host(project: Project, folder: Path, progress: Progress | None = 
             member_exports={name: read_export(each).as_json() for name, each in exports.items()}
         )
     environments = Environments(folder, project.limits.driver_seconds, project.limits.concurrency)
-    sandbox = Workers(project.limits.module_seconds)
+    sandbox = LocalSandbox(project.limits.module_seconds)
     host = Host(project, environments, sandbox, progress or Progress())
     try:
         yield host

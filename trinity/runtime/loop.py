@@ -5,7 +5,6 @@ from collections.abc import Awaitable
 from trinity.adapters.environment import Environment
 from trinity.adapters.worlds import Live, Playable, grade_of
 from trinity.core.model import Reply, Request
-from trinity.core.sandbox import Sandbox
 from trinity.harness.agent import Agent
 from trinity.harness.runner import ModuleFault, running
 from trinity.ledger.records.episodes import Seen, Step
@@ -13,6 +12,7 @@ from trinity.runtime.agent_loop import run_agent_episode
 from trinity.runtime.environment_model import EnvironmentModel
 from trinity.runtime.journal import Address
 from trinity.runtime.setup import EpisodeSetup, HostLink
+from trinity.sandbox.cells import Sandbox
 
 
 async def run_episode(

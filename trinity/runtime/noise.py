@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from itertools import combinations, count, pairwise
 
-from trinity.core.dates import CALENDAR_NAMES
+from trinity.core.text import CALENDAR_NAMES
 
 #: A recorded text may be this much further from the new ones than they are from each other, once those differ widely.
 _WIDE, _MARGIN = 40, 1.5

@@ -17,11 +17,11 @@ from trinity.config.project import Project
 from trinity.core.data import JsonObject, canonical, compact
 from trinity.core.errors import TrinityError
 from trinity.core.model import Request
-from trinity.core.sandbox import SandboxFault, SandboxTimeout
 from trinity.runtime.jobs import MOST_LOSSES, TOO_MANY_LOSSES, Cluster, DriverRef, Job, WorkerLost
 from trinity.runtime.journal import Address
 from trinity.runtime.project_archive import pack
 from trinity.runtime.setup import EpisodeSetup, HostLink
+from trinity.sandbox.cells import SandboxFault, SandboxTimeout
 
 
 class Remote:

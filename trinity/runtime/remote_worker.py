@@ -16,24 +16,23 @@ from trinity.config.task import Task
 from trinity.core.data import sha256
 from trinity.core.errors import TechnicalFailure, TrinityError
 from trinity.core.model import Reply, Request, Role
-from trinity.core.sandbox import SandboxFault, SandboxTimeout
-from trinity.core.secrets import protect
+from trinity.core.secrets import protect_keys
 from trinity.runtime.jobs import AskHost, DriverRef, Job
 from trinity.runtime.journal import Address
 from trinity.runtime.loop import run_episode
 from trinity.runtime.project_archive import unpack
 from trinity.runtime.setup import HostLink
-from trinity.sandbox.workers import Workers
+from trinity.sandbox.cells import LocalSandbox, SandboxFault, SandboxTimeout
 
 
 class RemoteWorker:
     def __init__(self, job: Job) -> None:
         if job.release != __version__:
             raise TrinityError(f"It has Trinity {__version__}, and the host has {job.release}. Install the same.")
-        protect(job.key_variables)
+        protect_keys(job.key_variables)
         self._folder = tempfile.TemporaryDirectory(prefix="trinity-worker-")
         self._environments = Environments(Path(self._folder.name), job.driver_seconds)
-        self._sandbox = Workers(job.module_seconds)
+        self._sandbox = LocalSandbox(job.module_seconds)
         self._preparing, self._unpacked = asyncio.Lock(), False
         self._checked: set[str] = set()
 

@@ -9,7 +9,6 @@ from trinity.config.saved_team import Roster
 from trinity.core.data import JsonObject, Record
 from trinity.core.errors import Rejected
 from trinity.core.model import Reply, Request, Role
-from trinity.core.sandbox import Sandbox
 from trinity.harness.teams.coordinator import Decide, Move, MoveOptions
 from trinity.harness.teams.crew import Contribution, Crew, Leader, Send, answer
 from trinity.harness.teams.readers import Readers
@@ -17,6 +16,7 @@ from trinity.harness.teams.saved import OpenTeam
 from trinity.models.providers import Callee
 from trinity.runtime.calls import Calls, failing_again
 from trinity.runtime.journal import Address, Journal
+from trinity.sandbox.cells import Sandbox
 
 
 class Teamwork(Record):

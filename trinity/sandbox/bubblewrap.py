@@ -1,4 +1,4 @@
-"""The bubblewrap command line: all that sandboxed code can see."""
+"""The bubblewrap command line, which decides what sandboxed code can see."""
 
 import shutil
 import site
@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from trinity.core.errors import TrinityError
-from trinity.sandbox import terms
+from trinity.sandbox import guest
 
 ADVICE = """Trinity runs every module in a sandbox, and never without one. Start Docker, or on Linux use bubblewrap.
   If it is missing:  sudo apt-get install bubblewrap   (or dnf, pacman, zypper; it needs Linux)
@@ -28,31 +28,21 @@ def command(preload: Sequence[str]) -> list[str]:
     if bwrap is None:
         raise TrinityError("bubblewrap is not installed.")
     python = Path(sys.executable).resolve()
-    mounts, path = _all_packages() if preload else _module_packages()
+    mounts, search_path = _all_packages() if preload else _module_packages()
     return [
         *(bwrap, "--unshare-all", "--as-pid-1", "--die-with-parent", "--new-session", "--cap-drop", "ALL"),
-        *(word for name, value in terms.VARIABLES.items() for word in ("--setenv", name, value)),
-        *_python(python),
+        *(word for name, value in guest.VARIABLES.items() for word in ("--setenv", name, value)),
+        *_python_mounts(python),
         *mounts,
-        *("--ro-bind", str(terms.GUEST), "/guest.py"),
+        *("--ro-bind", guest.__file__, "/guest.py"),
         *("--dev-bind", "/dev/null", "/dev/null", "--dev-bind", "/dev/urandom", "/dev/urandom"),
-        *(
-            "--remount-ro",
-            "/",
-            "--chdir",
-            "/",
-            str(python),
-            "-S",
-            "-B",
-            "-P",
-            "/guest.py",
-            terms.settings(preload, path),
-        ),
+        *("--remount-ro", "/", "--chdir", "/"),
+        *(str(python), "-S", "-B", "-P", "/guest.py", ":".join(search_path), *preload),
     ]
 
 
-def _python(python: Path) -> list[str]:
-    """The interpreter and the libraries that it links to, with its own installed packages hidden."""
+def _python_mounts(python: Path) -> list[str]:
+    """Mount the interpreter and the libraries that it links to, and hide its installed packages."""
     prefix = Path(sys.base_prefix).resolve()
     shared = ["/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache", str(prefix / "lib"), str(python)]
     shared += [str(prefix / "lib64")]
@@ -64,6 +54,7 @@ def _python(python: Path) -> list[str]:
 
 
 def _module_packages() -> tuple[list[str], list[str]]:
+    """The arguments that mount numpy and Pillow, and the search path inside the sandbox."""
     words = []
     for package, libraries in (("numpy", "numpy.libs"), ("PIL", "pillow.libs")):
         if (spec := find_spec(package)) and spec.origin:
@@ -77,4 +68,4 @@ def _all_packages() -> tuple[list[str], list[str]]:
     folders = list(dict.fromkeys([sysconfig.get_path("purelib"), *listed]))
     inside = [f"/packages/{index}" for index in range(len(folders))]
     words = [word for pair in zip(folders, inside, strict=True) for word in ("--ro-bind-try", *pair)]
-    return [*words, "--size", str(terms.SCRATCH_BYTES), "--tmpfs", terms.SCRATCH], inside
+    return [*words, "--size", str(guest.SCRATCH_BYTES), "--tmpfs", guest.SCRATCH], inside

@@ -1,4 +1,4 @@
-"""The relay process between the host and one container. It removes the container when either of them ends."""
+"""A process that relays between the host and one container, and removes the container when either ends."""
 
 import contextlib
 import io
@@ -9,6 +9,7 @@ import threading
 import uuid
 from collections.abc import Sequence
 from importlib.metadata import packages_distributions, version
+from pathlib import Path
 from typing import Any
 
 import docker
@@ -18,10 +19,10 @@ from docker.utils.socket import STDOUT, frames_iter
 from trinity.core import lifeline
 from trinity.core.data import digest
 from trinity.core.text import clip, one_line
-from trinity.sandbox import terms
+from trinity.sandbox import guest
 
 LABEL = "trinity.sandbox.host"
-_NOBODY, _MOST_PROCESSES, _PARENT_BYTES = "65534:65534", 16, 256 << 20
+_NOBODY, _MAX_PROCESSES, _WORKER_BYTES = "65534:65534", 16, 256 << 20
 
 
 def recipe(preload: Sequence[str]) -> str:
@@ -45,17 +46,17 @@ def _image(client: Any, preload: Sequence[str]) -> str:
 
 
 def _create(client: Any, name: str, host: str, preload: Sequence[str]) -> Any:
-    memory = terms.memory_bytes(preload) + _PARENT_BYTES
+    memory = guest.memory_bytes(preload) + _WORKER_BYTES
     confinement = client.api.create_host_config(
         network_mode="none",
         ipc_mode="none",
         read_only=True,
-        tmpfs={terms.SCRATCH: f"size={terms.SCRATCH_BYTES},mode=1777"} if preload else {},
+        tmpfs={guest.SCRATCH: f"size={guest.SCRATCH_BYTES},mode=1777"} if preload else {},
         cap_drop=["ALL"],
         security_opt=["no-new-privileges"],
         mem_limit=memory,
         memswap_limit=memory,
-        pids_limit=_MOST_PROCESSES,
+        pids_limit=_MAX_PROCESSES,
         init=False,
         auto_remove=True,
         log_config={"type": "none"},
@@ -63,13 +64,13 @@ def _create(client: Any, name: str, host: str, preload: Sequence[str]) -> Any:
     # Not detached, so that its input closes with this process, however that ends.
     return client.api.create_container(
         _image(client, preload),
-        entrypoint=["python3", "-B", "-c", terms.GUEST.read_text()],
-        command=[terms.settings(preload, [])],
+        entrypoint=["python3", "-B", "-c", Path(guest.__file__).read_text()],
+        command=["", *preload],
         name=name,
         labels={LABEL: host},
         user=_NOBODY,
         working_dir="/",
-        environment=terms.VARIABLES,
+        environment=guest.VARIABLES,
         use_config_proxy=False,
         healthcheck={"test": ["NONE"]},
         stdin_open=True,
@@ -100,7 +101,7 @@ def main(host: str, *preload: str) -> None:
     name, creating = f"trinity-{uuid.uuid4().hex[:12]}", threading.Lock()
 
     def remove() -> None:
-        # With a client of its own, since the other may be in the middle of a request.
+        # This needs a client of its own, since the main one may be in the middle of a request.
         with contextlib.suppress(DockerException, OSError):
             docker.from_env().api.remove_container(name, force=True, v=True)
 
@@ -109,7 +110,7 @@ def main(host: str, *preload: str) -> None:
         end()
 
     def end() -> None:
-        creating.acquire(timeout=10)  # A container that is being made could not be found yet.
+        creating.acquire(timeout=10)  # A container that is still being created cannot be removed yet.
         remove()
         lifeline.end_process_group()
 

@@ -1,7 +1,7 @@
-"""The program inside the sandbox. It imports nothing of Trinity's.
+"""The worker inside the sandbox. Trinity is not installed there, so this file imports nothing of it.
 
-A warm parent forks one child for each cell, so no state passes from one cell to the next. The child answers calls on
-standard input and output. The parent reports each child's end on standard error too, which no child holds.
+The worker forks one child for each cell, so no state passes from one cell to the next. The child answers calls on
+standard input and output. The worker reports each child's end on standard error too, which no child can write to.
 """
 
 import base64
@@ -18,8 +18,12 @@ import signal
 import struct
 import sys
 import traceback
+from collections.abc import Sequence
 from typing import Any
 
+VARIABLES = {"PYTHONHASHSEED": "0", "OPENBLAS_NUM_THREADS": "1", "LC_ALL": "C.UTF-8"}
+#: The one writable folder. Only a worker that preloads packages has it, since they may want to write caches.
+SCRATCH, SCRATCH_BYTES = "/tmp", 64 << 20
 # The audit architecture, and the system calls that make processes or state that would outlive the child:
 # clone, clone3, fork, vfork, execve, execveat, unshare, socket, io_uring_setup, memfd_create, shmget, msgget,
 # semget, mq_open, add_key, keyctl, ptrace and process_vm_writev.
@@ -28,12 +32,29 @@ _DENIED = {
     "aarch64": (0xC00000B7, (220, 435, 221, 281, 97, 198, 425, 279, 194, 186, 190, 180, 217, 219, 117, 271)),
 }
 _SET_DUMPABLE, _SET_SECCOMP, _SECCOMP_FILTER = 4, 22, 2
-# Loaded once by the parent, so that no episode pays for them.
+# The worker imports these once, so that no cell spends time on that.
 _COMMON = ("ast", "collections", "fractions", "hashlib", "heapq", "itertools", "math", "random", "string")
 _libc = ctypes.CDLL(None)
 
 
+def memory_bytes(preload: Sequence[str]) -> int:
+    return 2 << 30 if preload else 1 << 30
+
+
+def describe_error(error: BaseException, *files: str) -> tuple[str, tuple[int, str] | None]:
+    """The error as text, and the last line and function that it passed through in code compiled as `files`."""
+    frames = traceback.walk_tb(error.__traceback__)
+    places = [(line, frame.f_code.co_name) for frame, line in frames if frame.f_code.co_filename in files]
+    return without_addresses(f"{type(error).__name__}: {error}")[:400], places[-1] if places else None
+
+
+def without_addresses(text: str) -> str:
+    """Remove memory addresses, which would differ in a replay."""
+    return re.sub(r" at 0x[0-9A-Fa-f]+", "", text)
+
+
 def _filter_system_calls() -> None:
+    """Install a seccomp program that fails the calls in `_DENIED`, and all calls of another architecture."""
     if os.uname().machine not in _DENIED:
         return
     architecture, numbers = _DENIED[os.uname().machine]
@@ -71,7 +92,8 @@ def _call(request: dict[str, Any], compiled: dict[str, Any]) -> str:
             raise TypeError("run must return a pair: the output and the carry")
         return json.dumps({"output": result[0], "carry": result[1]}, allow_nan=False, default=_plain)
     except BaseException as error:
-        return json.dumps({"error": _describe(error)})
+        text, place = describe_error(error, "module")
+        return json.dumps({"error": f"{text} (line {place[0]})" if place else text})
 
 
 def _open_image(text: str) -> object:
@@ -81,17 +103,10 @@ def _open_image(text: str) -> object:
 
 
 def _plain(value: Any) -> Any:
-    """numpy's numbers and arrays pass as JSON's."""
+    """Convert numpy's numbers and arrays for JSON."""
     if hasattr(value, "tolist"):
         return value.tolist()
     raise TypeError(f"a {type(value).__name__} is not JSON")
-
-
-def _describe(error: BaseException) -> str:
-    """With the line of the source, and without memory addresses, which would differ in a replay."""
-    lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == "module"]
-    text = re.sub(r" at 0x[0-9a-f]+", "", f"{type(error).__name__}: {error}")[:400]
-    return f"{text} (line {lines[-1]})" if lines else text
 
 
 def _serve_cell(memory: int) -> None:
@@ -109,7 +124,10 @@ def _serve_cell(memory: int) -> None:
 
 
 def _wait(child: int) -> int:
-    """This is the sandbox's first process. So if nobody listens any more, its exit ends a child that loops."""
+    """Wait for the child's exit status, or exit if the host closes standard input.
+
+    This is the sandbox's first process, so its exit also ends a child that is stuck in a loop.
+    """
     woken, alarm = os.pipe2(os.O_NONBLOCK)
     signal.set_wakeup_fd(alarm)
     watch = select.poll()
@@ -125,12 +143,13 @@ def _wait(child: int) -> int:
     return ended[1]
 
 
-def main() -> None:
-    settings = json.loads(sys.argv[1])
+def main(search_path: str, *preload: str) -> None:
     os.environ.clear()
-    os.environ.update(settings["variables"])
-    sys.path += settings["path"]
-    for name in [*_COMMON, *settings["preload"]]:
+    os.environ.update(VARIABLES | ({"HOME": SCRATCH} if preload else {}))
+    sys.path += filter(None, search_path.split(":"))
+    # Trinity's own code in a cell imports this file by the name that it has on the host.
+    sys.modules["trinity.sandbox.guest"] = sys.modules[__name__]
+    for name in [*_COMMON, *preload]:
         with contextlib.redirect_stdout(None), contextlib.redirect_stderr(None):
             importlib.import_module(name)
     _libc.prctl(_SET_DUMPABLE, 0, 0, 0, 0)  # Keeps children out of this process's memory.
@@ -140,7 +159,7 @@ def main() -> None:
         child = os.fork()
         if child == 0:
             try:
-                _serve_cell(settings["memory"])
+                _serve_cell(memory_bytes(preload))
             finally:
                 os._exit(1)
         status = _wait(child)
@@ -149,4 +168,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

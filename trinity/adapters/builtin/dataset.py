@@ -21,9 +21,18 @@ from trinity.adapters.builtin.scorers import TEXT_SCORERS
 from trinity.adapters.loading import load_own, parts_of
 from trinity.adapters.scorer_trial import MADE_UP, ReplyKind, ScorerTrial, TriedReply, is_constant
 from trinity.core.data import digest, parse_json
-from trinity.core.driver import FREE_TEXT, MAX_TEXT_CHARS, STRATUM, Driver, Observation, Receipt, Session
+from trinity.core.driver import (
+    FREE_TEXT,
+    MAX_TEXT_CHARS,
+    STRATUM,
+    Driver,
+    Observation,
+    Receipt,
+    Session,
+    data_url,
+    image_in,
+)
 from trinity.core.errors import BadInput
-from trinity.core.images import data_url, image_in
 from trinity.core.prompts import render
 from trinity.core.schemas import object_of, violation
 from trinity.core.text import clip, column_name

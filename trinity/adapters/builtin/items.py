@@ -17,9 +17,8 @@ from trinity.adapters.builtin.code_tests import complete_tests, runs_in, starter
 from trinity.adapters.builtin.scorers import bare, folded, read_number
 from trinity.adapters.builtin.tables import Row, json_value, read_rows, require_no_summary
 from trinity.core.data import Record, digest, legible, parse_json, sha256
-from trinity.core.driver import STRATUM
+from trinity.core.driver import STRATUM, image_in, is_data_url
 from trinity.core.errors import BadInput
-from trinity.core.images import image_in, is_data_url
 from trinity.core.text import clip, column_name
 
 _LABEL_CHARS, _MOST_LABELS = 100, 1000

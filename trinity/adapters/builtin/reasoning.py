@@ -14,8 +14,7 @@ from reasoning_gym.factory import DATASETS, create_curriculum, has_curriculum
 from trinity.adapters.builtin.summaries import summary
 from trinity.core.driver import Axis, Driver, Observation, Receipt, Route, Session
 from trinity.core.errors import BadInput
-from trinity.core.sandbox import SandboxFault
-from trinity.sandbox.workers import Workers
+from trinity.sandbox.cells import LocalSandbox, SandboxFault
 
 #: Data sets whose every answer is a whole number. Their actions are integers; all others' are text.
 INTEGER_ANSWERS = frozenset(
@@ -43,7 +42,7 @@ class ReasoningGym(Driver):
         known = {field.name for field in dataclasses.fields(DATASETS[self._name][1])} - {"seed", "size"}
         if unknown := sorted(options.keys() - known - {"dataset"}):
             raise BadInput(f"options.{unknown[0]} is not a setting of {self._name}; use {', '.join(sorted(known))}")
-        self._sandbox = Workers(seconds=20, preload=["reasoning_gym"])
+        self._sandbox = LocalSandbox(seconds=20, preload=["reasoning_gym"])
         self._loop = asyncio.Runner()
 
     def fingerprint(self) -> str:

@@ -6,12 +6,10 @@ from importlib.resources import files
 from typing import Any
 
 from trinity.adapters.builtin.code_tests import failing_code, programs_of, runs_in
-from trinity.core.errors import BadInput
-from trinity.core.extras import require_extra
-from trinity.core.sandbox import SandboxFault
+from trinity.core.errors import BadInput, require_extra
 from trinity.core.text import clip
-from trinity.sandbox.terms import SCRATCH
-from trinity.sandbox.workers import Workers
+from trinity.sandbox.cells import LocalSandbox, SandboxFault
+from trinity.sandbox.guest import SCRATCH
 
 _SECONDS = 10
 _MATH = r"""
@@ -29,7 +27,7 @@ def read(text):
 
 class _SandboxedScorer:
     def __init__(self, source: str, package: str) -> None:
-        self._source, self._loop, self._sandbox = source, asyncio.Runner(), Workers(_SECONDS, preload=[package])
+        self._source, self._loop, self._sandbox = source, asyncio.Runner(), LocalSandbox(_SECONDS, preload=[package])
 
     def _run(self, inputs: dict[str, Any]) -> Any:
         """Raises SandboxFault."""

@@ -18,9 +18,9 @@ from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, Shee
 
 from trinity.adapters.builtin.headers import PREVIEW_ROWS, Header, Preview, first_row, guessed_header, named_header
 from trinity.core.data import DUCKDB_OFFLINE, parse_json
+from trinity.core.driver import data_url
 from trinity.core.errors import BadInput
-from trinity.core.files import read_typed
-from trinity.core.images import data_url
+from trinity.core.files import read_text_file
 from trinity.core.text import clip, column_name
 
 MAX_BYTES, MAX_ROWS = 200_000_000, 200_000
@@ -118,7 +118,7 @@ def _column_names(names: tuple[str, ...]) -> tuple[str, ...]:
 
 def _text_of(file: Path, most: int) -> str:
     """The file's text, without the code fence that it may have been copied with. Lines keep their numbers."""
-    text = read_typed(file, most)
+    text = read_text_file(file, most)
     fenced = re.fullmatch(r"```\w*(\n.*\n)```\s*", text, re.S)
     return fenced[1] if fenced else text
 

@@ -8,7 +8,7 @@ from pydantic import JsonValue
 
 from trinity.core.data import JsonObject
 from trinity.core.errors import TrinityError
-from trinity.core.sandbox import Cell, Sandbox, SandboxFault
+from trinity.sandbox.cells import Cell, Sandbox, SandboxFault
 
 _MOST_CELLS = 8
 

@@ -13,7 +13,6 @@ from cachetools import LRUCache
 from trinity.core.data import canonical
 from trinity.core.messages import Content, Message
 from trinity.core.model import Complete, Listener, ProviderError, Reply, Request, Turn
-from trinity.core.sandbox import Sandbox
 from trinity.core.tools import action_of_call
 from trinity.harness.agent import ActorTraits
 from trinity.harness.endpoint.cells import BorrowedCell, CellLender
@@ -22,6 +21,7 @@ from trinity.harness.middleware import Checkpoint, Middleware, StepLog
 from trinity.harness.module import Harness
 from trinity.harness.runner import Runner
 from trinity.models.translation import complete_for_agent
+from trinity.sandbox.cells import Sandbox
 
 _CACHE_CHARS, _LEAST_CHECKPOINT_CHARS = 64 << 20, 32 << 10
 _SPARE_CELLS = 3

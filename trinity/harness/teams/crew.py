@@ -8,9 +8,9 @@ from trinity.core.data import JsonObject, Record
 from trinity.core.errors import Rejected, TechnicalFailure
 from trinity.core.messages import Message, ProviderBlock
 from trinity.core.model import REFUSED, Complete, Reply, Request, Usage
-from trinity.core.sandbox import Sandbox
 from trinity.harness.module import Harness
 from trinity.harness.teams.harnessed import through_harness
+from trinity.sandbox.cells import Sandbox
 
 TeamRole = Literal["thinker", "worker", "verifier", "conductor"]
 #: Sends a request to one of the roster's models. The scopes distinguish the calls that serve one answer.

@@ -4,10 +4,10 @@ from trinity.config.task import AgentConfig
 from trinity.core.data import compact
 from trinity.core.driver import Observation
 from trinity.core.model import Complete, Reply, Request, Turn
-from trinity.core.sandbox import Sandbox
 from trinity.harness.agent import ActorTraits, Agent
 from trinity.harness.module import Harness
 from trinity.harness.runner import ModuleFault, running
+from trinity.sandbox.cells import Sandbox
 
 
 async def through_harness(harness: Harness, sandbox: Sandbox, request: Request, brief: str, ask: Complete) -> Reply:

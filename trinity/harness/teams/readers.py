@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from trinity.core.errors import TrinityError
-from trinity.core.extras import require_extra
+from trinity.core.errors import TrinityError, require_extra
 from trinity.core.model import ProviderError
 from trinity.harness.teams.head import Array
 from trinity.models.local.model import LocalReader

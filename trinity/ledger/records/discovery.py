@@ -9,7 +9,7 @@ from pydantic import Field
 
 from trinity.adapters.catalogue import CatalogueTask
 from trinity.adapters.worlds import Case
-from trinity.config.discover import Discover
+from trinity.config.tables import Discover
 from trinity.config.task import Cohort, Task
 from trinity.core.data import Record, readable
 from trinity.core.errors import BadInput, LimitReached

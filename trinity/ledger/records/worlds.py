@@ -6,7 +6,7 @@ from pydantic import JsonValue
 
 from trinity.adapters.worlds import Case
 from trinity.core.data import JsonObject, Record, compact
-from trinity.core.images import is_data_url
+from trinity.core.driver import is_data_url
 from trinity.harness.examples import SolvedCase
 
 

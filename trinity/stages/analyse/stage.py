@@ -4,7 +4,7 @@ from functools import partial
 
 from trinity.config.task import Task
 from trinity.core.concurrency import together
-from trinity.core.interleave import interleave
+from trinity.core.grouping import interleave
 from trinity.ledger.records.analysis import Analysis, Behaviour
 from trinity.ledger.records.episodes import Exploration
 from trinity.runtime.context import Context

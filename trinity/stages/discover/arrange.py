@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
-from trinity.config.discover import Discover
+from trinity.config.tables import Discover
 from trinity.core.concurrency import together
 from trinity.core.data import digest
 from trinity.core.model import Role

@@ -11,7 +11,7 @@ from trinity.adapters.loading import installed_drivers
 from trinity.config.section import PathText
 from trinity.core.data import Record, readable, sha256
 from trinity.core.errors import BadInput
-from trinity.core.files import write_whole
+from trinity.core.files import write_atomically
 from trinity.core.prompts import render
 from trinity.ledger import run as runs
 from trinity.ledger.records.discovery import Handoff, Library, tree_text
@@ -53,9 +53,9 @@ def write_library(files: dict[str, bytes], folder: Path) -> None:
             raise BadInput(
                 f"{file} is not as an export wrote it, and is left as it is. Move it, or choose another --to."
             )
-    write_whole(record, "\n".join(sorted(own)).encode())
+    write_atomically(record, "\n".join(sorted(own)).encode())
     for name, data in files.items():
-        write_whole(folder / name, data)
+        write_atomically(folder / name, data)
 
 
 def _table(task: dict[str, object]) -> str:

@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple
 
 from trinity.adapters.catalogue import CatalogueTask
 from trinity.adapters.check import check_tasks
-from trinity.config.discover import Discover
+from trinity.config.tables import Discover
 from trinity.config.task import Task
 from trinity.core.concurrency import together
 from trinity.core.data import digest

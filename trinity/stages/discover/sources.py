@@ -6,7 +6,7 @@ import itertools
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
 
-from trinity.config.discover import Discover
+from trinity.config.tables import Discover
 from trinity.core.concurrency import together
 from trinity.core.data import Record, digest
 from trinity.core.errors import Outage

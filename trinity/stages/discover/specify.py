@@ -4,9 +4,9 @@ import itertools
 import re
 from typing import Annotated, Literal
 
-from trinity.config.discover import Discover
+from trinity.config.tables import Discover
 from trinity.core.data import legible
-from trinity.core.interleave import interleave
+from trinity.core.grouping import interleave
 from trinity.core.prompts import render
 from trinity.core.replies import AuthorReply, sized
 from trinity.core.text import clip, one_line

@@ -6,7 +6,7 @@ from trinity.adapters.catalogue import CatalogueTask
 from trinity.adapters.check import check_tasks
 from trinity.adapters.environment import Environments
 from trinity.adapters.loading import installed_drivers
-from trinity.config.discover import Discover
+from trinity.config.tables import Discover
 from trinity.config.task import Task
 from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput, TechnicalFailure, blaming_task

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 
 from trinity.adapters.catalogue import CatalogueTask
-from trinity.config.discover import Discover
+from trinity.config.tables import Discover
 from trinity.core.concurrency import together
 from trinity.core.data import readable
 from trinity.core.errors import LimitReached

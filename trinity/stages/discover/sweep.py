@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, NamedTuple
 
-from trinity.config.discover import Discover
+from trinity.config.tables import Discover
 from trinity.core.concurrency import together
-from trinity.core.interleave import interleave
+from trinity.core.grouping import interleave
 from trinity.core.prompts import render
 from trinity.core.replies import AuthorReply, sized
 from trinity.core.text import one_line

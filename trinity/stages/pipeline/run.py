@@ -11,8 +11,7 @@ import duckdb
 
 from trinity import __version__
 from trinity.core.data import JsonObject, differences, readable
-from trinity.core.errors import Outage
-from trinity.core.extras import require_extra
+from trinity.core.errors import Outage, require_extra
 from trinity.core.text import clip
 from trinity.ledger import run as runs
 from trinity.ledger.records.discovery import Handoff

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from trinity.core.clusters import clusters
+from trinity.core.grouping import clusters
 from trinity.ledger.records.episodes import Episode
 from trinity.runtime.context import Context
 from trinity.stages.discover.register import group_of

@@ -8,7 +8,7 @@ from trinity.config.task import Task
 from trinity.config.team import CONDUCTOR, Team
 from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput
-from trinity.core.interleave import interleave
+from trinity.core.grouping import interleave
 from trinity.harness.export import Export
 from trinity.ledger.records.discovery import Handoff
 from trinity.runtime.context import Context

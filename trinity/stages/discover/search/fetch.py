@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import httpx2
 from protego import Protego
 
-from trinity.config.discover import Discover
+from trinity.config.tables import Discover
 from trinity.core.text import clip
 from trinity.stages.discover.search.backend import Document, Unreadable, too_large
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from trinity.config.discover import Discover
+from trinity.config.tables import Discover
 from trinity.core.errors import BadInput
 from trinity.stages.discover.search.backend import Document, Found, Unreadable, too_large
 from trinity.stages.discover.search.passages import Index, passages_of

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from trinity.core.data import JsonObject, Record, compact, legible
 from trinity.core.driver import Observation
-from trinity.core.sandbox import Sandbox
 from trinity.core.text import clip
 from trinity.harness.examples import SolvedCase
 from trinity.harness.module import Harness
 from trinity.harness.runner import ModuleFault, running
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
+from trinity.sandbox.cells import Sandbox
 from trinity.stages.train.proposers.dossier import Dossier
 from trinity.stages.train.search.screening import schemas_in
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from trinity.adapters.worlds import Case
 from trinity.config.task import Task
 from trinity.core.data import seed_for
-from trinity.core.interleave import interleave
+from trinity.core.grouping import interleave
 from trinity.harness.module import Harness
 from trinity.ledger.records.training import GateResult
 from trinity.runtime.context import Context

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from trinity.config.project import Project
 from trinity.config.task import Task
-from trinity.core.interleave import interleave
+from trinity.core.grouping import interleave
 from trinity.harness.catalogue import starters
 from trinity.harness.module import Harness, Module
 from trinity.ledger.records.analysis import Capability, Node

@@ -8,7 +8,7 @@ from typing import Literal
 from trinity.config.task import Task
 from trinity.core.concurrency import together
 from trinity.core.errors import blaming_task
-from trinity.core.interleave import interleave
+from trinity.core.grouping import interleave
 from trinity.harness.examples import ExampleBank, SolvedCase
 from trinity.ledger.records.discovery import Pools
 from trinity.ledger.records.episodes import Episode

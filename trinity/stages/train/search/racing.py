@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from trinity.core.concurrency import together
 from trinity.core.data import seed_for
-from trinity.core.interleave import interleave
+from trinity.core.grouping import interleave
 from trinity.ledger.records.episodes import Episode
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address

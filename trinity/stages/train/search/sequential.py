@@ -6,7 +6,7 @@ from statistics import fmean
 from trinity.config.project import Project
 from trinity.config.task import Task
 from trinity.core.concurrency import together
-from trinity.core.interleave import interleave
+from trinity.core.grouping import interleave
 from trinity.harness.module import Module
 from trinity.ledger.records.analysis import Capability, Node
 from trinity.ledger.records.episodes import Episode

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trinity.core.data import JsonObject, Record
-from trinity.core.sandbox import Sandbox, SandboxFault
 from trinity.core.text import clip
 from trinity.ledger.records.worlds import Attempt, Audit, Rule
+from trinity.sandbox.cells import Sandbox, SandboxFault
 
 #: How many of the latest skills, rules and outcomes a prompt shows. Every rule is still executed.
 SHOWN = 6

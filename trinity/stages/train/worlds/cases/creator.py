@@ -10,13 +10,13 @@ from typing import Annotated
 from trinity.core.data import legible
 from trinity.core.prompts import render
 from trinity.core.replies import AuthorReply, sized
-from trinity.core.sandbox import SandboxFault
 from trinity.core.text import clip
 from trinity.harness.examples import SolvedCase
 from trinity.harness.patches import parts_of, text_of_part
 from trinity.ledger.records.worlds import AuditedCase, CaseBatch, without_images
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
+from trinity.sandbox.cells import SandboxFault
 from trinity.stages.analyse.effort import CHARS_PER_TOKEN
 from trinity.stages.evidence import Evidence
 from trinity.stages.train.worlds.attempts import NoWorld, WorldRequest

@@ -5,8 +5,8 @@ from pathlib import Path
 from pydantic import Field, JsonValue
 
 from trinity.core.data import JsonObject, Record
-from trinity.core.sandbox import Sandbox, SandboxFault
 from trinity.core.text import explain
+from trinity.sandbox.cells import Sandbox, SandboxFault
 
 CASE_BYTES = 500_000
 _GUEST = Path(__file__).with_name("guest.py").read_text()

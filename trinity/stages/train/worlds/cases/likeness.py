@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from trinity.core.data import JsonObject, leaves
-from trinity.core.images import image_in, is_data_url
+from trinity.core.driver import image_in, is_data_url
 from trinity.core.text import clip
 from trinity.harness.examples import TfIdfIndex
 

@@ -7,8 +7,7 @@ from pydantic import JsonValue
 
 from trinity.adapters.environment import Environment
 from trinity.core.data import JsonObject, canonical, leaves
-from trinity.core.driver import STRATUM
-from trinity.core.images import is_data_url
+from trinity.core.driver import STRATUM, is_data_url
 from trinity.core.text import column_name
 from trinity.ledger.records.discovery import Pools
 from trinity.stages.train.worlds.cases.likeness import Likeness

@@ -1,4 +1,4 @@
-"""Warm workers, each lent to one cell at a time, in whichever sandbox works here."""
+"""Running untrusted code in cells. A cell is a fresh process, forked by a warm worker inside bubblewrap or Docker."""
 
 import asyncio
 import contextlib
@@ -6,23 +6,47 @@ import os
 import signal
 import sys
 from collections.abc import AsyncIterator, Sequence
+from typing import Protocol
 
 from pydantic import JsonValue
 
 from trinity.core.data import JsonObject, compact
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.pipe import Pipe, PipeBroken
-from trinity.core.sandbox import SandboxFault, SandboxTimeout
 from trinity.core.secrets import without_keys
 from trinity.core.text import clip
 from trinity.sandbox import bubblewrap
 
 MAX_OUTPUT_BYTES = 1_000_000
-KINDS = ("bubblewrap", "docker")
+_BACK_ENDS = ("bubblewrap", "docker")
 _START_SECONDS, _BUILD_SECONDS = 60, 900
 
 
-class WorkerCell:
+class SandboxFault(Exception):
+    """The sandboxed code raised, died or broke a limit."""
+
+
+class SandboxTimeout(SandboxFault):
+    """The sandboxed code ran out of time."""
+
+
+class Cell(Protocol):
+    """A fresh process in the sandbox. Nothing that happens in it outlives it."""
+
+    async def run(self, source: str, inputs: JsonObject, carry: JsonValue) -> tuple[JsonValue, JsonValue]:
+        """Call the `run(inputs, carry)` that `source` defines, and return its output and carry. Raises SandboxFault.
+
+        `inputs["images"]`, if there, holds base64 text, and reaches the function as Pillow images.
+        """
+
+
+class Sandbox(Protocol):
+    def cell(self) -> contextlib.AbstractAsyncContextManager[Cell]: ...
+
+    async def close(self) -> None: ...
+
+
+class LocalCell:
     def __init__(self, worker: Pipe, seconds: float) -> None:
         self._worker, self._seconds = worker, seconds
 
@@ -41,22 +65,25 @@ class WorkerCell:
         raise SandboxFault("died")
 
 
-class Workers:
+class LocalSandbox:
+    """A sandbox on this machine, in the first back end that works. Each of its workers serves one cell at a time."""
+
     def __init__(self, seconds: float, preload: Sequence[str] = ()) -> None:
+        """`seconds` limits each call. `preload` names packages that a worker imports once, for all its cells."""
         self._seconds, self._preload = seconds, preload
         self._idle: list[Pipe] = []
         #: The back end, once a worker has started.
         self.kind: str | None = None
 
     @contextlib.asynccontextmanager
-    async def cell(self) -> AsyncIterator[WorkerCell]:
+    async def cell(self) -> AsyncIterator[LocalCell]:
         while self._idle and not self._idle[-1].running:
             await self._idle.pop().close()
         worker = self._idle.pop() if self._idle else await self._start()
         try:
-            yield WorkerCell(worker, self._seconds)
+            yield LocalCell(worker, self._seconds)
         finally:
-            if worker.alive and await _renew(worker, self._seconds):
+            if worker.alive and await _end_cell(worker, self._seconds):
                 self._idle.append(worker)
             else:
                 await worker.close()
@@ -67,7 +94,7 @@ class Workers:
 
     async def _start(self) -> Pipe:
         problems = []
-        for kind in [self.kind] if self.kind else _choices():
+        for kind in [self.kind] if self.kind else _back_ends_to_try():
             try:
                 worker = await self._start_in(kind)
                 self.kind = kind
@@ -78,28 +105,50 @@ class Workers:
 
     async def _start_in(self, kind: str) -> Pipe:
         if kind == "docker":
-            # The relay removes its container when it is told to end. Its first start may build the image.
+            # The relay removes its container on SIGTERM. Its first start may have to build the image.
             command = [sys.executable, "-P", "-B", "-m", "trinity.sandbox.docker", str(os.getpid()), *self._preload]
             worker, seconds = await Pipe.start(command, os.environ, MAX_OUTPUT_BYTES, signal.SIGTERM), _BUILD_SECONDS
         else:
             # --die-with-parent follows the starting thread. This one runs the event loop, and outlives every worker.
             worker, seconds = await Pipe.start(bubblewrap.command(self._preload), {}, MAX_OUTPUT_BYTES), _START_SECONDS
-        if await _renew(worker, seconds):
+        if await _end_cell(worker, seconds):
             return worker
         await worker.close()
-        said = clip((await worker.stderr.read()).decode(errors="replace").strip(), 500)
-        raise TrinityError(f"{kind} cannot start a sandbox here: {said}")
+        printed = clip((await worker.stderr.read()).decode(errors="replace").strip(), 500)
+        raise TrinityError(f"{kind} cannot start a sandbox here: {printed}")
 
 
-def _choices() -> Sequence[str]:
-    wish = os.environ.get("TRINITY_SANDBOX", "").strip().lower() or "auto"
-    if wish not in ("auto", *KINDS):
-        raise BadInput(f"The variable TRINITY_SANDBOX must be auto, {' or '.join(KINDS)}.")
-    return KINDS if wish == "auto" else [wish]
+class SandboxedFunction:
+    """A blocking call of `source`'s `run` in a new cell each time, for scorers that evaluate a model's text."""
+
+    def __init__(self, source: str, package: str, seconds: float) -> None:
+        self._source, self._loop, self._sandbox = source, asyncio.Runner(), LocalSandbox(seconds, preload=[package])
+
+    def __call__(self, inputs: JsonObject) -> JsonValue:
+        """Return its output. Raises SandboxFault."""
+
+        async def in_a_cell() -> JsonValue:
+            async with self._sandbox.cell() as cell:
+                return (await cell.run(self._source, inputs, None))[0]
+
+        return self._loop.run(in_a_cell())
+
+    def discard_worker(self) -> None:
+        self._loop.run(self._sandbox.close())
 
 
-async def _renew(worker: Pipe, seconds: float) -> bool:
-    """End the worker's child process, and return whether its parent confirmed that. The child is not trusted."""
+def _back_ends_to_try() -> Sequence[str]:
+    chosen = os.environ.get("TRINITY_SANDBOX", "").strip().lower() or "auto"
+    if chosen not in ("auto", *_BACK_ENDS):
+        raise BadInput(f"The variable TRINITY_SANDBOX must be auto, {' or '.join(_BACK_ENDS)}.")
+    return _BACK_ENDS if chosen == "auto" else [chosen]
+
+
+async def _end_cell(worker: Pipe, seconds: float) -> bool:
+    """End the worker's current cell, and return whether the worker can be used again.
+
+    The cell could fake an answer on standard output, so the worker must confirm on standard error too.
+    """
     try:
         if await worker.exchange(None, seconds) != {"ended": 0}:
             return False
