@@ -22,7 +22,7 @@ from tests.support.server import ModelServer
 from tests.support.site import Site
 from tests.support.web_search import query_of, result, turn, use
 from trinity.config.presets import DEFAULT_MODELS
-from trinity.stages.discover.search.passages import Index, passages_of
+from trinity.stages.discover.documents.passages import Index, passages_of
 
 
 def publish(site, documents):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 
 def read(file):
-    from trinity.stages.discover.search.extract import extract
+    from trinity.stages.discover.documents.extract import extract
 
     began = time.monotonic()
     text = extract(file, "application/pdf", 1000).text

@@ -10,7 +10,7 @@ from trinity.adapters.environment import Environments
 from trinity.config.task import Task
 from trinity.core.errors import TechnicalFailure
 from trinity.stages.train.worlds.audits import Auditor
-from trinity.stages.train.worlds.designs import Design
+from trinity.stages.train.worlds.evolver import Design
 
 GUESS = Task(id="guess", driver="textarena", options={"env_id": "GuessTheNumber-v0", "max_number": 100})
 TASKS = [

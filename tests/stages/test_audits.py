@@ -15,7 +15,7 @@ from trinity.core.tools import with_tools
 from trinity.ledger.records.worlds import Play, RouteStep
 from trinity.sandbox.cells import LocalSandbox
 from trinity.stages.train.worlds.audits import Auditor, audit_tools
-from trinity.stages.train.worlds.designs import Design
+from trinity.stages.train.worlds.evolver import Design
 
 CORRIDOR = """
 import random

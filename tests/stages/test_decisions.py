@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from trinity.adapters.worlds import Case
 from trinity.harness.agent import Decision
 from trinity.ledger.records.episodes import Episode, Seen, Step
-from trinity.stages.analyse.tree import build_tree
+from trinity.stages.analyse import build_tree
 from trinity.stages.discover.splits import Splitter
 from trinity.stages.evidence import Evidence
 from trinity.stages.train.search.gate import SequentialTest

@@ -21,7 +21,7 @@ from trinity.models.providers import require_usable
 from trinity.reports.progress import ProgressDisplay
 from trinity.runtime.host import open_host
 from trinity.sandbox.cells import LocalSandbox
-from trinity.stages.discover.search.folder import documents_in
+from trinity.stages.discover.backends import documents_in
 from trinity.stages.discover.stage import offers_of
 from trinity.stages.pipeline.check import examine
 from trinity.stages.pipeline.estimate import opening_tokens

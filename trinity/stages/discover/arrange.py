@@ -1,18 +1,19 @@
 """Judgements on the library as a whole: what it lacks, its directions, and which tasks share an origin."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from typing import Annotated, NamedTuple
 
 from trinity.config.tables import Discover
 from trinity.core.concurrency import together
-from trinity.core.data import digest
+from trinity.core.data import digest, seed_for
 from trinity.core.model import Role
 from trinity.core.prompts import render
 from trinity.core.replies import AuthorReply, Definition, choice_for_each, chosen, sized
 from trinity.core.text import one_line
-from trinity.ledger.records.discovery import Specification, TaskDirection
+from trinity.ledger.records.discovery import Gap, Specification, TaskDirection
 from trinity.runtime.context import Context
-from trinity.stages.discover.names import NAME_CHARS
+from trinity.stages.discover.sweep import NAME_CHARS
 
 _MOST_GAPS, _BATCH = 3, 20
 UNSORTED = TaskDirection(name="Unsorted", definition="Tasks for which the author named no direction.")
@@ -103,3 +104,44 @@ class Arranger:
         room = self._context.project.authoring.evidence_chars // len(self._tasks)
         shared = {"tasks": self._tasks, "topic": self._config.topic, "chars": self._chars, "room": room}
         return render(__package__, template, **shared | values)
+
+
+class CohortTask(NamedTuple):
+    id: str
+    direction: str
+    group: str
+    #: Audited, published and not already listed. Only such a task may be unseen.
+    vouched: bool
+    runnable: bool
+
+
+class Split(NamedTuple):
+    unseen: frozenset[str]
+    gaps: tuple[Gap, ...]
+
+
+def source_groups(ids: Iterable[str], links: Iterable[Collection[str]]) -> dict[str, str]:
+    """Map each task to the smallest id in its connected component under `links`."""
+    groups = {task: {task} for task in ids}
+    for link in links:
+        merged = {member for task in link for member in groups[task]}
+        groups |= dict.fromkeys(merged, merged)
+    return {task: min(group) for task, group in groups.items()}
+
+
+def split(members: Collection[CohortTask], fraction: float, seed: int) -> Split:
+    sizes = Counter(member.group for member in members)
+    unseen: set[str] = set()
+    gaps = []
+    for direction in sorted({member.direction for member in members}):
+        own = [member for member in members if member.direction == direction]
+        own.sort(key=lambda member: (seed_for(seed, member.id), member.id))
+        eligible = [member for member in own if member.vouched and sizes[member.group] == 1]
+        wanted = min(len(own) - 1, max(1, round(len(own) * fraction)))
+        # Training needs a task that can be run.
+        if (runnable := [member for member in own if member.runnable]) and {*runnable} <= {*eligible}:
+            eligible.remove(runnable[-1])
+        unseen.update(member.id for member in eligible[:wanted])
+        if len(eligible) < wanted:
+            gaps.append(Gap(direction=direction, tasks=len(own), wanted=wanted, found=len(eligible)))
+    return Split(frozenset(unseen), tuple(gaps))

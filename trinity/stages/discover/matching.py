@@ -14,7 +14,7 @@ from trinity.core.prompts import render
 from trinity.core.replies import AuthorReply, chosen
 from trinity.ledger.records.discovery import Specification
 from trinity.runtime.context import Context
-from trinity.stages.discover.names import name_key
+from trinity.stages.discover.sweep import name_key
 
 _SHORTLIST, _LEAST_SIMILARITY = 6, 0.6
 _NONE = "none"

@@ -15,13 +15,10 @@ from trinity.ledger.records.discovery import SourceQuote, Terms
 from trinity.runtime.calls import Unrecorded
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
-from trinity.stages.discover.search.anthropic import AnthropicSearch
-from trinity.stages.discover.search.backend import Found, Search, SearchDown, Unreadable
-from trinity.stages.discover.search.fetch import Fetcher
-from trinity.stages.discover.search.folder import Folder
-from trinity.stages.discover.search.passages import Index, Passage, passages_of
-from trinity.stages.discover.search.reader import TextReader
-from trinity.stages.discover.search.searxng import SearXNG
+from trinity.stages.discover.backends import AnthropicSearch, Folder, Found, Search, SearchDown, SearXNG
+from trinity.stages.discover.documents.fetch import Fetcher
+from trinity.stages.discover.documents.passages import Index, Passage, passages_of
+from trinity.stages.discover.documents.reader import TextReader, Unreadable
 
 #: Seconds to wait before the second and the third try of a search.
 WAITS = (2.0, 10.0)

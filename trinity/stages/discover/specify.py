@@ -13,11 +13,9 @@ from trinity.core.text import clip, one_line
 from trinity.ledger.records.discovery import ASPECTS, Claim, RejectedTask, SourceQuote, Specification
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
-from trinity.stages.discover.names import name_key
-from trinity.stages.discover.search.passages import Passage, joined
-from trinity.stages.discover.search.quotes import locate
+from trinity.stages.discover.documents.passages import Passage, joined, locate
 from trinity.stages.discover.sources import Sources
-from trinity.stages.discover.sweep import Lead
+from trinity.stages.discover.sweep import Lead, name_key
 
 LEAST_QUOTE_CHARS, MOST_QUOTE_CHARS = 12, 600
 _SHORT_QUOTE_CHARS, _MOST_CHOICES = 200, 24

@@ -15,8 +15,8 @@ from trinity.runtime.context import Context
 from trinity.stages.discover.logs import import_logs
 from trinity.stages.discover.matching import task_of
 from trinity.stages.discover.register import Register, group_of
+from trinity.stages.discover.splits import Quotas, open_register, repeats_notice, split_task
 from trinity.stages.discover.survey import survey
-from trinity.stages.discover.task_splits import Quotas, open_register, repeats_notice, split_task
 
 
 async def discover(context: Context, quotas: Quotas) -> Handoff:

@@ -12,13 +12,11 @@ from trinity.core.errors import LimitReached
 from trinity.ledger.records.discovery import Library, LibraryTask, RejectedTask, Specification, Terms
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
-from trinity.stages.discover.arrange import Arranger
-from trinity.stages.discover.cohorts import CohortTask, source_groups, split
+from trinity.stages.discover.arrange import Arranger, CohortTask, source_groups, split
 from trinity.stages.discover.matching import Matcher
-from trinity.stages.discover.names import name_key, new_id
 from trinity.stages.discover.sources import Sources, open_sources
 from trinity.stages.discover.specify import Specifier
-from trinity.stages.discover.sweep import Lead, Sweeper
+from trinity.stages.discover.sweep import Lead, Sweeper, name_key, new_id
 
 
 async def survey(context: Context, config: Discover, offers: Sequence[CatalogueTask]) -> Library:

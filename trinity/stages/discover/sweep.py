@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import partial
 from typing import Annotated, NamedTuple
 
@@ -16,9 +16,10 @@ from trinity.core.text import one_line
 from trinity.ledger.records.discovery import Specification
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
-from trinity.stages.discover.names import NAME_CHARS, name_key
-from trinity.stages.discover.search.passages import Passage
+from trinity.stages.discover.documents.passages import Passage
 from trinity.stages.discover.sources import Sources
+
+NAME_CHARS = 80
 
 _QUERY_CHARS, _SHORT_LINES = 120, 3
 
@@ -117,3 +118,16 @@ def _titles(passages: list[Passage]) -> list[str]:
         short = re.findall(r"^[\d. ]*([^\W\d_][^.:\n]{2,40})$", passage.text, re.MULTILINE)
         titles += [title for marks, title in headings if marks == top] or short[:_SHORT_LINES]
     return [title for title, count in Counter(map(one_line, titles)).items() if count == 1 and len(title) <= NAME_CHARS]
+
+
+def name_key(name: str) -> str:
+    """Return a key for comparing names, which is the same for "Go To Obj", "go_to_obj" and "GoToObj"."""
+    return re.sub(r"[\W_]+", "", name.casefold())
+
+
+def new_id(name: str, taken: Container[str]) -> str:
+    """Return an unused id that is safe as a file name, whatever characters `name` holds."""
+    words = re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    stem = "-".join(words)[:50].strip("-") or "task"
+    candidates = (stem if number == 1 else f"{stem}-{number}" for number in range(1, 1_000_000))
+    return next(each for each in candidates if each not in taken)

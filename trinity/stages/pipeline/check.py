@@ -16,7 +16,7 @@ from trinity.ledger.records.discovery import Pools
 from trinity.runtime.host import Host, open_host
 from trinity.stages.discover.logs import nameless_warning, screen_logs
 from trinity.stages.discover.register import Register
-from trinity.stages.discover.task_splits import open_register, split_task
+from trinity.stages.discover.splits import open_register, split_task
 from trinity.stages.pipeline.protocols import protocol_of
 
 PROGRESS_SECONDS = 5.0

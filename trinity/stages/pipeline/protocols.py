@@ -10,8 +10,8 @@ from trinity.ledger.records.discovery import Handoff
 from trinity.ledger.records.episodes import Exploration
 from trinity.ledger.records.training import Training
 from trinity.runtime.context import Context
-from trinity.stages.analyse.effort import Effort, fixed_effort, scaled_effort
-from trinity.stages.discover.task_splits import Quotas
+from trinity.stages.analyse import Effort, fixed_effort, scaled_effort
+from trinity.stages.discover.splits import Quotas
 from trinity.stages.pipeline.workloads import Workload, gated_workload, search_workload
 from trinity.stages.route.parts import RoutingParts
 from trinity.stages.route.skills import CheckedSkills, Skills
@@ -20,7 +20,7 @@ from trinity.stages.train.proposers.picker import pick
 from trinity.stages.train.proposers.writer import write
 from trinity.stages.train.search import paper, sequential
 from trinity.stages.train.search.node import TrainingParts
-from trinity.stages.train.worlds.attempts import WorldChecks
+from trinity.stages.train.worlds.request import WorldChecks
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ from trinity.runtime.journal import Journal
 from trinity.runtime.reuse import EarlierReplies
 from trinity.runtime.spending import history_of_run
 from trinity.runtime.watchdog import Halted
-from trinity.stages.discover.search.folder import documents_in
+from trinity.stages.discover.backends import documents_in
 from trinity.stages.pipeline import edits, forecast, preflight, reopening
 from trinity.stages.pipeline.settings import fingerprints, keep_protocol, settings_of, take_discovered
 from trinity.stages.pipeline.stages import STAGES, WHOLE_RUN, before

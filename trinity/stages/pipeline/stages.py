@@ -11,9 +11,9 @@ from trinity.ledger.records.results import Results
 from trinity.ledger.records.teams import Profile, TeamResults
 from trinity.ledger.records.training import Training
 from trinity.runtime.context import Context
-from trinity.stages.analyse.stage import analyse
+from trinity.stages.analyse import analyse
 from trinity.stages.discover.stage import discover
-from trinity.stages.explore.stage import explore, explore_unseen
+from trinity.stages.explore import explore, explore_unseen
 from trinity.stages.pipeline.estimate import test_calls
 from trinity.stages.pipeline.protocols import protocol_of
 from trinity.stages.route.stage import evaluate_export, route

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from trinity.config.project import Project
-from trinity.stages.analyse.effort import CHARS_PER_TOKEN
+from trinity.stages.analyse import CHARS_PER_TOKEN
 from trinity.stages.train.proposers.reader import MOST_TURNS
 from trinity.stages.train.search.legs import default_episodes
 from trinity.stages.train.search.node_worlds import PROPOSALS_A_WORLD
 from trinity.stages.train.search.rounds import default_proposals
-from trinity.stages.train.worlds.attempts import SCREENING_EPISODES
-from trinity.stages.train.worlds.cases.creator import MOST_VERSIONS
+from trinity.stages.train.worlds.case_creator import MOST_VERSIONS
+from trinity.stages.train.worlds.request import SCREENING_EPISODES
 
 #: A search that soon finds nothing more to propose ends after about this many episodes a task, or half its budget.
 _SHORT_SEARCH = 100

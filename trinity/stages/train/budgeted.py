@@ -13,7 +13,7 @@ from trinity.ledger.records.discovery import Handoff
 from trinity.ledger.records.episodes import Exploration
 from trinity.ledger.records.training import Delivery, SearchSummary, Training, WorldAccount
 from trinity.runtime.context import Context
-from trinity.stages.discover.task_splits import Quotas
+from trinity.stages.discover.splits import Quotas
 from trinity.stages.train.proposers.dossier import Suggest
 from trinity.stages.train.proposers.own import ask_own_proposer
 from trinity.stages.train.proposers.picker import pick_starter

@@ -17,11 +17,11 @@ from trinity.runtime.calls import Unrecorded
 from trinity.runtime.context import Context
 from trinity.runtime.dry_run import DryRun
 from trinity.runtime.score_table import total
-from trinity.stages.discover.task_splits import Quotas, small_gate
+from trinity.stages.discover.splits import Quotas, small_gate
 from trinity.stages.train.search.gate import Gate
 from trinity.stages.train.search.node import NodeTrainer, Shared, TrainingParts
 from trinity.stages.train.search.paper import Aborted
-from trinity.stages.train.worlds.memory import CreatorMemory
+from trinity.stages.train.worlds.request import CreatorMemory
 
 
 def quotas(parts: TrainingParts, project: Project) -> Quotas:

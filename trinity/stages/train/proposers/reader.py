@@ -13,7 +13,7 @@ from trinity.harness.middleware import TOOL_CALLS_PER_STEP
 from trinity.harness.runner import MAX_NOTE_CHARS
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
-from trinity.stages.analyse.effort import CHARS_PER_TOKEN
+from trinity.stages.analyse import CHARS_PER_TOKEN
 from trinity.stages.train.proposers.dossier import Dossier, Suggestion
 from trinity.stages.train.proposers.drafts import AuthorMove, Look, drafted
 from trinity.stages.train.proposers.looks import Desk

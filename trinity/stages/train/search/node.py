@@ -23,9 +23,8 @@ from trinity.stages.evidence import failures
 from trinity.stages.train.proposers.proposals import Brief, Proposer, Rejection
 from trinity.stages.train.proposers.shortlist import Option, shortlist
 from trinity.stages.train.search.gate import Gate
-from trinity.stages.train.worlds.attempts import SCREENING_EPISODES, NoWorld, WorldChecks, WorldRequest
 from trinity.stages.train.worlds.creator import Creator
-from trinity.stages.train.worlds.memory import CreatorMemory
+from trinity.stages.train.worlds.request import SCREENING_EPISODES, CreatorMemory, NoWorld, WorldChecks, WorldRequest
 
 _LOGS_READ = 20
 

@@ -6,8 +6,7 @@ from trinity.ledger.records.training import GateResult, Proposal, Vetted
 from trinity.runtime.journal import Address
 from trinity.stages.train.proposers.explorer import Explorer
 from trinity.stages.train.search.node import NodeTrainer
-from trinity.stages.train.worlds.attempts import SCREENING_EPISODES
-from trinity.stages.train.worlds.memory import CreatorMemory
+from trinity.stages.train.worlds.request import SCREENING_EPISODES, CreatorMemory
 
 MATCHES_PER_TASK = 5
 _PUBLISHED = {"exploration": {"episodes": 5}, "training": {"iterations": 4, "episodes": 5, "world_attempts": 5}}

@@ -20,7 +20,7 @@ from trinity.stages.train.proposers.proposals import Rejection
 from trinity.stages.train.proposers.shortlist import Option
 from trinity.stages.train.search.gate import SequentialTest
 from trinity.stages.train.search.node import NodeTrainer, Shared, WorldPractice
-from trinity.stages.train.worlds.memory import CreatorMemory
+from trinity.stages.train.worlds.request import CreatorMemory
 
 
 def gate_cases(project: Project) -> int:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from pydantic import JsonValue
+
 from trinity.adapters.coded import BrokenContract, CodedWorld, Overdue
 from trinity.adapters.environment import Environment
 from trinity.adapters.worlds import Playable
@@ -10,9 +12,10 @@ from trinity.core.data import JsonObject, Record, canonical, digest, legible
 from trinity.core.errors import TechnicalFailure
 from trinity.core.text import clip
 from trinity.core.tools import tools_in
-from trinity.ledger.records.worlds import Audit, Play
-from trinity.stages.train.worlds import shortcuts
-from trinity.stages.train.worlds.designs import Design
+from trinity.ledger.records.worlds import Attempt, Audit, Play, Rule
+from trinity.sandbox.cells import Sandbox, SandboxFault
+from trinity.stages.train.worlds import plays as shortcuts
+from trinity.stages.train.worlds.evolver import Design
 from trinity.stages.train.worlds.plays import IllegalRoute, Traced, follow
 
 _INSTANCES, _LEAST_ROUTES, _MOST_ROUTES = 3, 3, 16
@@ -156,3 +159,62 @@ def _describe_first(plays: Sequence[Play], what: str) -> str | None:
         return None
     actions = clip(legible([step.action for step in plays[0].steps]), 200)
     return f"the {plays[0].kind} route {actions} on {clip(legible(plays[0].instance), 100)} {what}"
+
+
+NAME = "repair in scope"
+_KEEP_OPENINGS = "Each seed must open with the same observation and action schema as before."
+_KEEP_SOLUTIONS = "Each seed must keep the same solution as before."
+
+
+def scope_of(earlier: Sequence[Attempt]) -> tuple[Attempt, str] | None:
+    """The version that is being repaired, and what its repair must keep. None if it may change any code."""
+    base = next((attempt for attempt in reversed(earlier) if attempt.openings and NAME not in attempt.failed), None)
+    if base is None or not base.failed:
+        return None
+    if base.failed <= {"wrong route loses", "detour wins"}:
+        return base, _KEEP_OPENINGS
+    return (base, _KEEP_SOLUTIONS) if base.failed == {"no leak"} else None
+
+
+def audit_scope(earlier: Sequence[Attempt], repair: Attempt) -> list[Audit]:
+    if repair.openings is None or (scope := scope_of(earlier)) is None:
+        return []
+    base, rule = scope
+    kept = base.openings == repair.openings if rule == _KEEP_OPENINGS else _solutions(base) == _solutions(repair)
+    return [Audit(name=NAME, problem=None if kept else f"it changed more than had failed. {rule}".removesuffix("."))]
+
+
+def _solutions(attempt: Attempt) -> list[list[JsonValue]]:
+    return [[step.action for step in play.steps] for play in attempt.plays if play.kind == "solution"]
+
+
+async def audit_rules(rules: Sequence[Rule], attempt: Attempt, sandbox: Sandbox) -> list[Audit]:
+    audits = []
+    for rule in rules:
+        try:
+            refusal = await _apply(rule, attempt, sandbox)
+        except SandboxFault:
+            continue  # It was written for other worlds, and says nothing of this one.
+        audits.append(Audit(name=f"learnt: {rule.description}", problem=refusal))
+    return audits
+
+
+async def rule_problem(rule: Rule, faulty: Attempt, sound: Sequence[Attempt], sandbox: Sandbox) -> str | None:
+    """Say why a rule is not kept, if so: it must refuse the version that it was written for, and no sound world."""
+    try:
+        if await _apply(rule, faulty, sandbox) is None:
+            return "it does not refuse the faulty version"
+        for world in sound:
+            if await _apply(rule, world, sandbox) is not None:
+                return f"it refuses the sound world {world.label}"
+    except SandboxFault as fault:
+        return f"it {fault}"
+    return None
+
+
+async def _apply(rule: Rule, attempt: Attempt, sandbox: Sandbox) -> str | None:
+    assert attempt.program is not None
+    inputs: JsonObject = {"source": attempt.program.source, "settings": attempt.design}
+    async with sandbox.cell() as cell:
+        output, _ = await cell.run(rule.source, inputs | {"plays": [play.as_json() for play in attempt.plays]}, None)
+    return clip(str(output), 400) if output else None

@@ -16,14 +16,13 @@ from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
 from trinity.runtime.player import EpisodeSpec
 from trinity.stages.train.search.archive import Archive, SearchCandidate, World
-from trinity.stages.train.worlds.attempts import NoWorld, WorldChecks, WorldRequest
-from trinity.stages.train.worlds.cases.creator import FEWEST_ASKED, MOST_ASKED, MOST_VERSIONS, CaseCreator
-from trinity.stages.train.worlds.cases.real import CaseForm, held_out
+from trinity.stages.train.worlds.case_creator import FEWEST_ASKED, MOST_ASKED, MOST_VERSIONS, CaseCreator
 from trinity.stages.train.worlds.creator import Creator
 from trinity.stages.train.worlds.evolver import CONTRACT_CHARS
-from trinity.stages.train.worlds.memory import CreatorMemory
+from trinity.stages.train.worlds.real_cases import CaseForm, held_out
+from trinity.stages.train.worlds.request import CreatorMemory, NoWorld, WorldChecks, WorldRequest
 
-SEARCH_CHECKS = WorldChecks(shortcuts=True, review=True, validation=False, screening=12, faithful=True)
+SEARCH_CHECKS = WorldChecks(shortcuts=True, review=True, validation=False, screening=12, faithful=True, generates=True)
 #: A task with fewer practice and gate cases gets generated ones from the start.
 PLENTY = 80
 
@@ -37,6 +36,7 @@ class WorldBuilder:
     archive: Archive
     #: By task, the practice cases that have a reference answer.
     references: Mapping[str, Sequence[SolvedCase]]
+    checks: WorldChecks = SEARCH_CHECKS
     #: One for each world that was begun, as it stood when it was built or given up.
     accounts: list[WorldAccount] = field(default_factory=list)
     attempts: list[Attempt] = field(default_factory=list)
@@ -118,7 +118,12 @@ class WorldBuilder:
         if task_id not in self._forms:
             project, self._forms[task_id] = self.context.project, None
             task, pools = project.task(task_id), self.handoff.pools[task_id]
-            if project.author_codes and project.training.generates_cases(task) and pools.disjoint:
+            if (
+                self.checks.generates
+                and project.author_codes
+                and project.training.generates_cases(task)
+                and pools.disjoint
+            ):
                 with blaming_task(task_id):
                     form = await CaseForm.of(self.context.environments.of(task), pools)
                 self._forms[task_id] = form if form.is_writable else None
@@ -169,7 +174,7 @@ class WorldBuilder:
     async def _make(
         self, address: Address, number: int, request: WorldRequest, leader: SearchCandidate, spare: int
     ) -> WorldAccount:
-        creator = Creator(self.context, address, request, self.memory, self._sealed, SEARCH_CHECKS, spare)
+        creator = Creator(self.context, address, request, self.memory, self._sealed, self.checks, spare)
         try:
             if self.context.project.training.worlds == "cases":
                 raise NoWorld("no cases can be generated for this task")

@@ -21,13 +21,17 @@ from trinity.runtime.evaluate import evaluate
 from trinity.runtime.journal import Address
 from trinity.runtime.player import EpisodeSpec
 from trinity.stages.evidence import Evidence
-from trinity.stages.train.worlds.attempts import SCREENING_EPISODES, Draft, NoWorld, WorldChecks, WorldRequest
-from trinity.stages.train.worlds.audits import Auditor, audit_tools
-from trinity.stages.train.worlds.designs import Design, Direction
-from trinity.stages.train.worlds.evolver import Blueprint, evolve
-from trinity.stages.train.worlds.memory import CreatorMemory, WorldOutcome, audit_rules
-from trinity.stages.train.worlds.scope import audit_scope
-from trinity.stages.train.worlds.workspace import Workspace
+from trinity.stages.train.worlds.audits import Auditor, audit_rules, audit_scope, audit_tools
+from trinity.stages.train.worlds.evolver import Blueprint, Design, Direction, evolve
+from trinity.stages.train.worlds.request import (
+    SCREENING_EPISODES,
+    CreatorMemory,
+    NoWorld,
+    WorldChecks,
+    WorldOutcome,
+    WorldRequest,
+)
+from trinity.stages.train.worlds.workspace import Draft, Workspace
 
 _PRINTED_CHARS = 3000
 _EITHER: list[Direction] = ["easier", "harder"]

@@ -1,8 +1,10 @@
 """The Evolver designs a world that isolates a node's capability."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+from trinity.core.data import JsonObject, compact
 from trinity.core.driver import Axis
 from trinity.core.errors import TechnicalFailure
 from trinity.core.files import PLAIN_NAME
@@ -11,9 +13,39 @@ from trinity.core.replies import AuthorReply, choice_for_each, sized
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
 from trinity.stages.evidence import Evidence
-from trinity.stages.train.worlds.attempts import NoWorld, WorldChecks, WorldRequest
-from trinity.stages.train.worlds.designs import Design
-from trinity.stages.train.worlds.memory import SHOWN, CreatorMemory
+from trinity.stages.train.worlds.request import SHOWN, CreatorMemory, NoWorld, WorldChecks, WorldRequest
+
+Direction = Literal["easier", "harder"]
+
+
+@dataclass(frozen=True)
+class Design:
+    axes: Sequence[Axis]
+    settings: JsonObject
+
+    def moves(self, direction: Direction) -> list["Design"]:
+        """Every design that differs from this one on a single axis, in the given direction, the nearest first."""
+        found = []
+        for axis in self.axes:
+            here = self._place(axis)
+            levels = list(axis.levels[:here])[::-1] if direction == "easier" else axis.levels[here + 1 :]
+            found += [(distance, self._with(axis, level)) for distance, level in enumerate(levels)]
+        return [design for _, design in sorted(found, key=lambda move: move[0])]
+
+    def neighbour(self, axis: Axis) -> "Design":
+        here = self._place(axis)
+        return self._with(axis, axis.levels[here - 1 if here else 1])
+
+    def change_from(self, other: "Design") -> str:
+        changed = {name: level for name, level in self.settings.items() if level != other.settings[name]}
+        return ", ".join(f"{name}={compact(level)}" for name, level in changed.items())
+
+    def _place(self, axis: Axis) -> int:
+        return axis.levels.index(self.settings[axis.name])
+
+    def _with(self, axis: Axis, level: int | float | str | bool) -> "Design":
+        return Design(self.axes, self.settings | {axis.name: level})
+
 
 IDEA_CHARS, CONTRACT_CHARS = 2000, 4000
 

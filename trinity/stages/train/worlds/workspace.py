@@ -14,12 +14,18 @@ from trinity.ledger.records.worlds import Attempt, Audit, Rule, WorldProgram
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
 from trinity.stages.evidence import Evidence
-from trinity.stages.train.worlds import shortcuts
-from trinity.stages.train.worlds.attempts import Draft, NoWorld, WorldChecks, WorldRequest
-from trinity.stages.train.worlds.designs import Design
-from trinity.stages.train.worlds.evolver import IDEA_CHARS, Blueprint
-from trinity.stages.train.worlds.memory import SHOWN, CreatorMemory, rule_problem
-from trinity.stages.train.worlds.scope import scope_of
+from trinity.stages.train.worlds import plays as shortcuts
+from trinity.stages.train.worlds.audits import rule_problem, scope_of
+from trinity.stages.train.worlds.evolver import IDEA_CHARS, Blueprint, Design
+from trinity.stages.train.worlds.request import SHOWN, CreatorMemory, NoWorld, WorldChecks, WorldRequest
+
+
+@dataclass(frozen=True)
+class Draft:
+    design: Design
+    #: None for a tuned world.
+    program: WorldProgram | None = None
+
 
 _SCRIPT_CHARS, _SKILL_CHARS, _RULE_CHARS, _REASON_CHARS = 4000, 400, 100, 600
 

@@ -8,8 +8,8 @@ import pytest
 
 from tests.support.site import Site
 from trinity.config.tables import Discover
-from trinity.stages.discover.search.backend import Unreadable
-from trinity.stages.discover.search.fetch import Fetcher, is_public
+from trinity.stages.discover.documents.fetch import Fetcher, is_public
+from trinity.stages.discover.documents.reader import Unreadable
 
 
 def fetch(site, *urls, **settings):

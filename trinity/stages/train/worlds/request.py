@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 
 from trinity.config.task import Task
-from trinity.core.data import JsonObject
+from trinity.core.data import JsonObject, Record
 from trinity.harness.module import Harness
 from trinity.ledger.records.analysis import Capability
 from trinity.ledger.records.episodes import Episode
-from trinity.ledger.records.worlds import WorldProgram
-from trinity.stages.train.worlds.designs import Design
+from trinity.ledger.records.worlds import Attempt, Rule
 
 SCREENING_EPISODES = 3
 
@@ -31,6 +30,8 @@ class WorldChecks:
     screening: int = SCREENING_EPISODES
     #: Its builders read the agent's prompt and tools, it must offer those tools, and it may ask a model.
     faithful: bool = False
+    #: A task that allows it gets generated cases, in place of a tuned or coded world.
+    generates: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,29 @@ class WorldRequest:
         return next(filter(None, real), {})
 
 
+#: How many of the latest skills, rules and outcomes a prompt shows. Every rule is still executed.
+SHOWN = 6
+
+
+class WorldOutcome(Record):
+    task: str
+    coded: bool
+    world: str
+    text: str
+
+
 @dataclass(frozen=True)
-class Draft:
-    design: Design
-    #: None for a tuned world.
-    program: WorldProgram | None = None
+class CreatorMemory:
+    skills: tuple[str, ...] = ()
+    rules: tuple[Rule, ...] = ()
+    outcomes: tuple[WorldOutcome, ...] = ()
+    #: Coded worlds that passed, which a new rule must not refuse.
+    sound: tuple[Attempt, ...] = ()
+
+    def __add__(self, other: "CreatorMemory") -> "CreatorMemory":
+        return CreatorMemory(
+            skills=tuple(dict.fromkeys(self.skills + other.skills)),
+            rules=tuple(dict.fromkeys(self.rules + other.rules)),
+            outcomes=self.outcomes + other.outcomes,
+            sound=(self.sound + other.sound)[-SHOWN:],
+        )

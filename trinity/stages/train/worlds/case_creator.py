@@ -4,28 +4,27 @@ from collections import Counter
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from statistics import fmean
 from typing import Annotated
 
-from trinity.core.data import legible
+from trinity.core.data import JsonObject, Record, legible
 from trinity.core.prompts import render
 from trinity.core.replies import AuthorReply, sized
-from trinity.core.text import clip
+from trinity.core.text import clip, explain
 from trinity.harness.examples import SolvedCase
 from trinity.harness.patches import parts_of, text_of_part
 from trinity.ledger.records.worlds import AuditedCase, CaseBatch, without_images
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
-from trinity.sandbox.cells import SandboxFault
-from trinity.stages.analyse.effort import CHARS_PER_TOKEN
+from trinity.sandbox.cells import Sandbox, SandboxFault
+from trinity.stages.analyse import CHARS_PER_TOKEN
 from trinity.stages.evidence import Evidence
-from trinity.stages.train.worlds.attempts import NoWorld, WorldRequest
-from trinity.stages.train.worlds.cases import audits
-from trinity.stages.train.worlds.cases.audits import UNTOLD, CaseAuditor, coverage_problem
-from trinity.stages.train.worlds.cases.generator import CASE_BYTES, generate
-from trinity.stages.train.worlds.cases.likeness import Likeness
-from trinity.stages.train.worlds.cases.real import CaseForm
-from trinity.stages.train.worlds.cases.solving import BlindSolver
+from trinity.stages.train.worlds import case_audits as audits
+from trinity.stages.train.worlds.case_audits import UNTOLD, CaseAuditor, WrittenCase, coverage_problem
+from trinity.stages.train.worlds.real_cases import CaseForm, Likeness
+from trinity.stages.train.worlds.request import NoWorld, WorldRequest
+from trinity.stages.train.worlds.solving import BlindSolver
 
 MOST_VERSIONS, FEWEST_ASKED, MOST_ASKED = 2, 16, 240
 _IMAGE_CHARS, _REFUSALS_SHOWN, _SHOWN_CHARS, _IDEA_CHARS = 3000, 12, 600, 600
@@ -95,7 +94,7 @@ class CaseCreator:
         told = [each for each in self.cases if each.refused_by and each.refused_by not in UNTOLD]
         prompt = render(
             __package__,
-            "write",
+            "cases",
             order=request,
             project=project,
             samples=_fitting([legible(without_images(each)) for each in self.form.samples], chars),
@@ -164,3 +163,36 @@ def _fitting(texts: Sequence[str], chars: int) -> list[str]:
             break
         kept.append(text)
     return kept
+
+
+CASE_BYTES = 500_000
+_GUEST = Path(__file__).with_name("cases_guest.py").read_text()
+
+
+class _CasePage(Record):
+    cases: tuple[WrittenCase | None, ...]
+    more: bool
+
+
+async def generate(sandbox: Sandbox, source: str, most: int) -> list[WrittenCase]:
+    """Return the program's first `most` cases. Raises SandboxFault."""
+    if (cases := await _run(sandbox, source, most)) != await _run(sandbox, source, most):
+        raise SandboxFault("gave other cases when it was run again; use no clock and no unseeded chance")
+    return cases
+
+
+async def _run(sandbox: Sandbox, source: str, most: int) -> list[WrittenCase]:
+    cases: list[WrittenCase] = []
+    while True:
+        inputs: JsonObject = {"source": source, "start": len(cases), "most": most, "page_bytes": CASE_BYTES}
+        async with sandbox.cell() as cell:
+            output, _ = await cell.run(_GUEST, inputs, None)
+        try:
+            page = _CasePage.model_validate(output)
+        except ValueError as error:
+            raise SandboxFault(f"gave something else than cases: {explain(error).partition(': ')[2]}") from None
+        if None in page.cases:
+            raise SandboxFault(f"gave a case that is empty, or larger than {CASE_BYTES:,} bytes")
+        cases += filter(None, page.cases)
+        if not (page.more and page.cases) or len(cases) >= most:
+            return cases[:most]

@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trinity.stages.discover.cohorts import CohortTask, source_groups, split
+from trinity.stages.discover.arrange import CohortTask, source_groups, split
 
 FRACTIONS, SEEDS = st.floats(0.01, 0.99), st.integers(0, 99)
 

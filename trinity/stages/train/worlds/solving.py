@@ -24,7 +24,7 @@ from trinity.runtime.environment_model import EnvironmentModel
 from trinity.runtime.evaluate import evaluate
 from trinity.runtime.journal import Address
 from trinity.runtime.player import EpisodeSpec
-from trinity.stages.analyse.effort import CHARS_PER_TOKEN
+from trinity.stages.analyse import CHARS_PER_TOKEN
 
 _SOLVED_CHARS, _SAID_CHARS = 4000, 200
 #: The most tokens that a reviewer's reply is taken to need for one case.

@@ -6,10 +6,9 @@ import pytest
 
 from tests.support.pdfs import column, pdf
 from tests.support.projects import CLEAN_UP, LOOP
-from trinity.stages.discover.search.backend import Document, Unreadable
-from trinity.stages.discover.search.pdf import read_pdf
-from trinity.stages.discover.search.quotes import locate
-from trinity.stages.discover.search.reader import TextReader
+from trinity.stages.discover.documents.extract import read_pdf
+from trinity.stages.discover.documents.passages import locate
+from trinity.stages.discover.documents.reader import Document, TextReader, Unreadable
 
 LEFT = [
     "The agent must \ufb01nd the red ball in a navi-",
@@ -104,7 +103,7 @@ def test_pages_beyond_the_limit_are_named(read):
 
 def test_a_reader_that_hangs_is_replaced(read, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(Unreadable, match="no answer"):
-        patch.setattr("trinity.stages.discover.search.reader.SECONDS", 0)
+        patch.setattr("trinity.stages.discover.documents.reader.SECONDS", 0)
         read(b"first", "text/plain")
     assert read(b"second", "text/plain").text == "second"
 

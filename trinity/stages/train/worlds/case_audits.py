@@ -4,18 +4,27 @@ from collections import Counter
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
+from pydantic import Field, JsonValue
+
 from trinity.adapters.worlds import Case
 from trinity.core.concurrency import together
-from trinity.core.data import JsonObject, canonical
+from trinity.core.data import JsonObject, Record, canonical
 from trinity.core.errors import TechnicalFailure
 from trinity.core.text import clip
 from trinity.ledger.records.worlds import AuditedCase, CaseAudit
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
-from trinity.stages.train.worlds.cases.generator import WrittenCase
-from trinity.stages.train.worlds.cases.likeness import Likeness, near_copies, repeats
-from trinity.stages.train.worlds.cases.real import CaseForm
-from trinity.stages.train.worlds.cases.solving import BlindSolver, advance
+from trinity.stages.train.worlds.real_cases import CaseForm, Likeness, near_copies, repeats
+from trinity.stages.train.worlds.solving import BlindSolver, advance
+
+
+class WrittenCase(Record):
+    #: What the case is meant to try, in the Creator's words. Many cases share one.
+    aspect: str = Field(min_length=1, max_length=100)
+    case: JsonObject
+    #: The actions that the Creator says will win, if it gave any.
+    solution: tuple[JsonValue, ...] = ()
+
 
 #: The Creator is never told which cases these refused, or it could work out what the sealed ones say.
 UNTOLD: tuple[CaseAudit, ...] = ("no near copy", "no repeat")

@@ -14,7 +14,7 @@ from protego import Protego
 
 from trinity.config.tables import Discover
 from trinity.core.text import clip
-from trinity.stages.discover.search.backend import Document, Unreadable, too_large
+from trinity.stages.discover.documents.reader import Document, Unreadable
 
 AGENT = "TrinityDiscover"
 _ROBOTS_BYTES, _LONGEST_DELAY = 512_000, 30
@@ -159,3 +159,7 @@ def _parse(text: str, base: httpx2.URL | None = None) -> httpx2.URL:
     if not usable:
         raise Unreadable(f"leads to {clip(text, 100)!r}, which is not a plain http or https URL")
     return url.copy_with(fragment=None)
+
+
+def too_large(most: int) -> Unreadable:
+    return Unreadable(f"is larger than discover.source_mb = {most / 1e6:g}")

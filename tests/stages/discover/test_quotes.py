@@ -2,8 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trinity.stages.discover.search.passages import Index, joined, passages_of
-from trinity.stages.discover.search.quotes import locate
+from trinity.stages.discover.documents.passages import Index, joined, locate, passages_of
 
 
 @pytest.mark.parametrize(

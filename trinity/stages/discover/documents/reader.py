@@ -8,7 +8,19 @@ from pathlib import Path
 
 from trinity.core.data import Record, digest, sha256
 from trinity.core.pipe import Pipe, PipeBroken
-from trinity.stages.discover.search.backend import Document, Unreadable
+
+
+class Document(Record):
+    data: bytes
+    #: The Content-Type that came with it, or the one that its name suggests.
+    label: str
+    #: Its URL after redirects, or its path.
+    place: str
+
+
+class Unreadable(Exception):
+    """One source cannot be used. The message says why, as the rest of a sentence that starts with its name."""
+
 
 SECONDS = 300
 _MAX_LINE = 64 << 20
@@ -44,7 +56,7 @@ class TextReader:
 
     async def _extract(self, document: Document) -> DocumentText:
         if self._child is None:
-            command = [sys.executable, "-P", "-B", "-m", "trinity.stages.discover.search.extract", str(os.getpid())]
+            command = [sys.executable, "-P", "-B", "-m", "trinity.stages.discover.documents.extract", str(os.getpid())]
             # The parsers read untrusted files, so the user's keys are kept out of their environment.
             needed = {name: value for name, value in os.environ.items() if name.startswith(("PYTHON", "LD_", "HOME"))}
             self._child = await Pipe.start(command, needed, _MAX_LINE)

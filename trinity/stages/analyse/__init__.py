@@ -1,1 +1,0 @@
-"""Analyse: from failures to a capability tree."""

@@ -1,1 +1,0 @@
-"""Explore: watch the bare agent."""

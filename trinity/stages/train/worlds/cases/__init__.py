@@ -1,1 +1,0 @@
-"""Generated cases: new cases for the real environment, written by the Creator and audited by the host."""
