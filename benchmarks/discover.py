@@ -21,7 +21,7 @@ from tests.support.projects import command, trinity
 from tests.support.server import ModelServer
 from tests.support.site import Site
 from tests.support.web_search import query_of, result, turn, use
-from trinity.config.presets import DEFAULT_MODELS
+from trinity.config.variables import DEFAULT_MODELS
 from trinity.stages.discover.documents.passages import Index, passages_of
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests.support.projects import command
 from trinity.cli.init import make_project
-from trinity.config.presets import DEFAULT_MODELS
+from trinity.config.variables import DEFAULT_MODELS
 from trinity.reports.metrics import measure
 
 MODEL = f'\n[models.m]\nmodel = "local:{DEFAULT_MODELS["local"]}"\nusd_per_mtok = {{ input = 4, output = 20 }}\n'

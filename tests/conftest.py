@@ -11,7 +11,7 @@ from tests.support.projects import close_loop, run, write_project
 from tests.support.server import ModelServer
 from tests.support.site import Site
 from trinity.cli.doctor import try_sandbox
-from trinity.config.services import SERVICES
+from trinity.config.model import SERVICES
 from trinity.core.errors import TrinityError
 from trinity.flows.server import Server
 

@@ -26,7 +26,7 @@ from trinity.harness.clients import ModelChoice, config_of
 from trinity.harness.export import FILE_NAME
 from trinity.harness.module import Harness
 from trinity.ledger.seals import read_head
-from trinity.models.function import FunctionModel
+from trinity.models.command import FunctionModel
 from trinity.reports import words
 from trinity.reports.diagnosis.diagnosis import diagnose
 from trinity.reports.episode_cost import episode_costs

@@ -25,7 +25,7 @@ from trinity.core.data import digest
 from trinity.core.model import Usage
 from trinity.core.statistics import gain, interval
 from trinity.ledger import query
-from trinity.models import documents
+from trinity.models.command import as_text
 from trinity.models.mailbox import MailboxModel
 from trinity.models.providers import open_model
 from trinity.runtime.host import open_host
@@ -61,9 +61,7 @@ class CountedMailbox(MailboxModel):
     async def complete(self, request):
         reply = await super().complete(request)
         images = sum(len(message.images) for message in request.messages)
-        read, written = (
-            len(self.tokenizer.encode(each)) for each in (documents.as_text(request, lambda _: ""), reply.text)
-        )
+        read, written = (len(self.tokenizer.encode(each)) for each in (as_text(request, lambda _: ""), reply.text))
         return reply.model_copy(
             update={"usage": Usage(input_tokens=read + IMAGE_TOKENS * images, output_tokens=written)}
         )

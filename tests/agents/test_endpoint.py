@@ -19,8 +19,8 @@ import trinity
 from tests.support import shop_agents as agents
 from tests.support.server import Refusal
 from tests.support.shop_model import CASES, EXTRA, RULE, shopkeeper
-from trinity.models.wire.events import read_events
-from trinity.models.wire.protocols import DIALECTS
+from trinity.models.transport import read_events
+from trinity.models.wire import DIALECTS
 
 PROVIDERS = {"chat": "openai", "responses": "openai", "messages": "anthropic"}
 AGENTS = {"chat": agents.with_openai, "messages": agents.with_anthropic, "responses": agents.with_agents_sdk}

@@ -2,8 +2,8 @@ import pytest
 
 from trinity.config.loading import load_project
 from trinity.config.model import ModelConfig
-from trinity.config.presets import api_key
 from trinity.config.prices import price_of
+from trinity.config.variables import api_key
 from trinity.core.errors import BadInput
 
 TASK = '[[tasks]]\nid = "caf\u00e9"\ndriver = "minigrid"\n'

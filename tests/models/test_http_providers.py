@@ -10,8 +10,8 @@ from trinity.config.model import ModelConfig
 from trinity.core.messages import Message
 from trinity.core.model import ProviderError, Request
 from trinity.core.schemas import object_of
-from trinity.models.http import retry_after
 from trinity.models.providers import open_model
+from trinity.models.transport import retry_after
 
 PNG = b"\x89PNG\r\n\x1a\nrest"
 REQUEST = Request(

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.server import ModelServer, Refusal
 from trinity.config.model import ModelConfig
-from trinity.config.presets import api_key
+from trinity.config.variables import api_key
 from trinity.core.errors import TrinityError
 from trinity.core.messages import Message
 from trinity.core.model import Request

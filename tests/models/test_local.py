@@ -15,9 +15,9 @@ from trinity.core.messages import Message
 from trinity.core.model import ProviderError, Request
 from trinity.core.schemas import list_of, object_of, one_of, text_of
 from trinity.models.local import attention, weights
+from trinity.models.local.attention import Prefixes
 from trinity.models.local.engine import Engine
 from trinity.models.local.model import LocalModel
-from trinity.models.local.prefixes import Prefixes
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = ["What is the capital of France?", "What is the capital of Italy?", "Count from one to ten.", "Say hello."]

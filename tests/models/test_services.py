@@ -15,10 +15,10 @@ from tests.support.services import SERVICES, table_for
 from trinity.adapters.guesses import example_of
 from trinity.cli.doctor import diagnose
 from trinity.cli.init import make_project
+from trinity.config.model import SERVICES as KNOWN
 from trinity.config.model import ModelConfig
-from trinity.config.presets import url_of
 from trinity.config.prices import bill
-from trinity.config.services import SERVICES as KNOWN
+from trinity.config.variables import url_of
 from trinity.core.errors import Outage, TrinityError
 from trinity.core.messages import Message
 from trinity.core.model import Request

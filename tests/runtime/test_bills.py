@@ -10,8 +10,8 @@ from trinity.config.prices import bill
 from trinity.core.messages import Message
 from trinity.core.model import ProviderError, Request, Usage
 from trinity.models.transport import reply_in
-from trinity.models.wire.events import write_events
-from trinity.models.wire.protocols import DIALECTS
+from trinity.models.wire import DIALECTS
+from trinity.models.wire.dialect import write_events
 from trinity.runtime.prices import worst_cost
 
 SONNET, GPT = "anthropic:claude-sonnet-4-6", "openai:gpt-5"

@@ -17,7 +17,7 @@ from genai_prices import Usage, calc_price
 
 from tests.support.loopback import LoopbackServer, QuietHandler
 from tests.support.server import Refusal, stream
-from trinity.config.services import SERVICES as KNOWN
+from trinity.config.model import SERVICES as KNOWN
 
 THOUGHT, SAID, KEY = 1500, 8, "key-of-the-mock"
 

@@ -17,7 +17,7 @@ from trinity.core.messages import Message
 from trinity.core.model import Request
 from trinity.harness.teams.head import CoordinatorHead
 from trinity.models.local import weights
-from trinity.models.local.states import HiddenStates
+from trinity.models.local.engine import HiddenStates
 from trinity.reports.metrics import measure
 
 

@@ -9,15 +9,15 @@ from trinity.cli.checks import print_reports, say_aside
 from trinity.cli.forecast import print_cases_needed, print_cost, print_power, print_trial
 from trinity.config.loading import load_project, model_from_variables
 from trinity.config.model import ModelConfig
-from trinity.config.presets import url_of
 from trinity.config.prices import is_paid, price_of
 from trinity.config.project import Project
 from trinity.config.tables import Discover, Limits
+from trinity.config.variables import url_of
 from trinity.core.errors import BadInput, TechnicalFailure, TrinityError, require_extra
 from trinity.core.text import printable
 from trinity.flows.launch import require_dask
-from trinity.models.http import require_reachable
 from trinity.models.providers import require_usable
+from trinity.models.transport import require_reachable
 from trinity.reports.progress import ProgressDisplay
 from trinity.runtime.host import open_host
 from trinity.sandbox.cells import LocalSandbox

@@ -8,8 +8,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from trinity.config.loading import load_project, model_from_variables
-from trinity.config.presets import url_of
-from trinity.config.services import SERVICES
+from trinity.config.model import SERVICES
+from trinity.config.variables import url_of
 from trinity.core.errors import BadInput
 from trinity.core.network import is_loopback
 from trinity.core.secrets import protect_keys

@@ -4,8 +4,7 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
-from trinity.config.model import ModelConfig, Price
-from trinity.config.services import GENERIC, SERVICES
+from trinity.config.model import GENERIC, SERVICES, ModelConfig, Price
 from trinity.core.model import Usage
 
 if TYPE_CHECKING:

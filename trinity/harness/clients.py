@@ -17,7 +17,7 @@ from trinity.harness.teams.crew import Crew, answer
 from trinity.harness.teams.readers import Readers
 from trinity.harness.teams.saved import OpenTeam
 from trinity.models.client import ModelClient, send_at
-from trinity.models.function import Function, FunctionModel
+from trinity.models.command import Function, FunctionModel
 from trinity.models.providers import open_model
 from trinity.models.thinking import ThinkingRoom
 from trinity.sandbox.cells import LocalSandbox

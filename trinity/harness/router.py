@@ -11,10 +11,10 @@ from trinity.config.tables import Authoring
 from trinity.core.data import JsonObject, Record
 from trinity.core.driver import Observation
 from trinity.core.prompts import render
-from trinity.core.replies import AuthorReply, ReplyFormat, chosen
 from trinity.core.text import clip
 from trinity.harness.module import BARE, Harness
 from trinity.harness.runner import ModuleFault, running
+from trinity.models.structured import AuthorReply, ReplyFormat, chosen
 from trinity.sandbox.cells import Sandbox
 
 MOST_RECORDS, MOST_OFFERS = 10, 20

@@ -18,7 +18,6 @@ from trinity.core.driver import AgentTurn, Observation
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.model import Reply, Request
 from trinity.core.network import ModelAccess
-from trinity.core.replies import ReplyFormat
 from trinity.core.text import printable
 from trinity.core.tools import with_tools
 from trinity.harness import router as routes
@@ -29,7 +28,7 @@ from trinity.harness.export import Export, read_export
 from trinity.harness.module import Harness
 from trinity.harness.proxy import proxy
 from trinity.harness.runner import ModuleFault, running
-from trinity.models.structured import UnusableReply, ask_for, author_request
+from trinity.models.structured import ReplyFormat, UnusableReply, ask_for, author_request
 from trinity.sandbox.cells import LocalSandbox
 
 

@@ -1,6 +1,7 @@
 """The Messages API, through the official SDK."""
 
 import asyncio
+import os
 import re
 from collections.abc import AsyncIterable
 from typing import Any
@@ -9,18 +10,15 @@ import anthropic
 import httpx2
 from cachetools import LRUCache
 
-from trinity.config.model import ModelConfig
-from trinity.config.presets import api_key, url_of, uses_bearer
+from trinity.config.model import CLOUDS, SERVICES, ModelConfig
+from trinity.config.variables import api_key, at_own_host, same_origin, url_of, uses_bearer
 from trinity.core.data import compact, digest, legible, parse_json
 from trinity.core.messages import Part, ProviderBlock, Text, ToolCall
 from trinity.core.model import ProviderError, Reply, Request
-from trinity.models.anthropic_clients import client_for, credential_errors
-from trinity.models.http import broken_reply, failed_reply, redact, status_error, transport_error
-from trinity.models.structured import stating_schema
-from trinity.models.transport import Transport
+from trinity.models.translation import stating_schema
+from trinity.models.transport import Transport, broken_reply, failed_reply, redact, status_error, transport_error
 from trinity.models.wire.dialect import THINKING_TYPES, FailedReply
-from trinity.models.wire.messages import MESSAGES, stop_in, supported_schema
-from trinity.models.wire.usage import anthropic_usage
+from trinity.models.wire.messages import MESSAGES, anthropic_usage, stop_in, supported_schema
 
 _API_VERSION = "2023-06-01"
 _CACHE = {"type": "ephemeral"}
@@ -167,3 +165,54 @@ def _reply(message: anthropic.types.Message, *, searching: bool) -> Reply:
         stop="pause" if paused else stop_in(ending),
         usage=anthropic_usage(ending),
     )
+
+
+ClaudeClient = anthropic.AsyncAnthropic | anthropic.AsyncAnthropicBedrock | anthropic.AsyncAnthropicVertex
+
+
+def client_for(config: ModelConfig, key: str | None) -> ClaudeClient:
+    url, bearer = url_of(config), uses_bearer(config) or config.provider in CLOUDS
+    if key is None and not (config.provider in CLOUDS and at_own_host(config)):
+        key = "none"  # Without a key, the SDK would look for the user's credentials and send those.
+    headers = _without_custom_headers(config)
+    if key and headers:
+        headers |= {"authorization": f"Bearer {key}"} if bearer else {"x-api-key": key}
+    common: dict[str, Any] = {
+        "timeout": config.timeout_seconds,
+        "max_retries": 0,  # Every attempt has to pass the cap and reach the ledger.
+        "http_client": anthropic.DefaultAsyncHttpxClient(follow_redirects=False),  # A redirect takes x-api-key along.
+        "default_headers": headers | ({"anthropic-version": config.api_version} if config.api_version else {}),
+    }
+    if config.provider == "bedrock":
+        return anthropic.AsyncAnthropicBedrock(api_key=key, base_url=url, **common)
+    if config.provider == "vertex":
+        region = os.environ.get("CLOUD_ML_REGION") or "global"
+        return anthropic.AsyncAnthropicVertex(region=region, access_token=key, base_url=url, **common)
+    return anthropic.AsyncAnthropic(
+        api_key=None if bearer else key,
+        auth_token=key if bearer else None,
+        base_url=str(url).removesuffix("/v1"),
+        **common,
+    )
+
+
+def _without_custom_headers(config: ModelConfig) -> dict[str, str | anthropic.Omit]:
+    """The SDK adds ANTHROPIC_CUSTOM_HEADERS, which often hold a key. Omit them for a host of the table's own."""
+    chosen = os.environ.get(SERVICES[config.provider].url_variable or "")
+    if at_own_host(config) or same_origin(url_of(config), chosen):
+        return {}
+    lines = os.environ.get("ANTHROPIC_CUSTOM_HEADERS", "").split("\n")
+    return {line.partition(":")[0].strip().lower(): anthropic.omit for line in lines if ":" in line}
+
+
+def credential_errors(config: ModelConfig) -> tuple[type[Exception], ...]:
+    """What a cloud's own library raises when it cannot sign a request."""
+    if config.provider == "bedrock":
+        from botocore.exceptions import BotoCoreError
+
+        return (BotoCoreError,)
+    if config.provider == "vertex":
+        from google.auth.exceptions import GoogleAuthError
+
+        return (GoogleAuthError,)
+    return ()

@@ -1,24 +1,95 @@
 """Any program as a model, or as the whole agent: one process for each call, with the request on standard input."""
 
 import asyncio
+import base64
 import contextlib
+import inspect
+import json
 import os
 import shutil
 import signal
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, Literal, Self
+
+from pydantic import JsonValue, model_validator
 
 from trinity.config.model import ModelConfig
 from trinity.core import lifeline
-from trinity.core.data import compact, parse_json
+from trinity.core.data import JsonObject, Record, compact, parse_json, sha256
+from trinity.core.driver import media_type
 from trinity.core.errors import BadInput
-from trinity.core.model import ProviderError, Reply, Request
+from trinity.core.messages import ProviderBlock, Text
+from trinity.core.model import ProviderError, Reply, Request, Usage
+from trinity.core.prompts import render
 from trinity.core.secrets import without_keys, without_secrets
 from trinity.core.text import clip, explain
-from trinity.models import documents
+
+VERSION = 1
+MAX_REPLY_BYTES = 4_000_000
+
+
+class ProgramReply(Record):
+    """What a program replies."""
+
+    version: Literal[1] = 1
+    text: str | None = None
+    action: JsonValue = None
+    state: JsonValue = None
+    stop: Literal["end", "max_tokens", "refusal"] = "end"
+    usage: Usage | None = None
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if (self.text is None) != ("action" in self.model_fields_set):
+            raise ValueError('must hold either "text" or "action"')
+        return self
+
+    def reply(self) -> Reply:
+        text = compact({"answer": self.action}) if self.text is None else self.text
+        # The state is handled like thinking: recorded with the reply, and sent back with the next request.
+        state = [] if self.state is None else [ProviderBlock(block={"state": self.state})]
+        return Reply(parts=(*state, Text(text=text)), stop=self.stop, usage=self.usage)
+
+
+def as_json(request: Request) -> JsonObject:
+    document: JsonObject = {
+        "version": VERSION,
+        "id": request.address,
+        "system": request.system,
+        "messages": [
+            {"role": message.role, "text": message.text, "images": [*map(_inline, message.images)]}
+            for message in request.messages
+        ],
+        "schema": request.reply_schema,
+        "max_tokens": request.max_tokens,
+    }
+    if turn := request.turn:
+        seen = turn.observation
+        observation: JsonObject = {"text": seen.text, "data": seen.data, "images": [*map(_inline, seen.images)]}
+        said = [message for message in request.messages if message.role == "assistant"]
+        state = said[-1].thinking[0].get("state") if said and said[-1].thinking else None
+        document["turn"] = turn.as_json() | {"observation": observation, "state": state}
+    return document
+
+
+def as_text(request: Request, place: Callable[[bytes], str]) -> str:
+    """Render a request as plain text. `place` saves an image, and returns the name that the reader finds it by."""
+    turns = [(message, [*map(place, message.images)]) for message in request.messages]
+    schema = None if request.reply_schema is None else json.dumps(request.reply_schema)
+    return render(__package__, "request", system=request.system, turns=turns, schema=schema) + "\n"
+
+
+def file_name(image: bytes) -> str:
+    return f"{sha256(image)[:16]}.{media_type(image).removeprefix('image/')}"
+
+
+def _inline(image: bytes) -> JsonValue:
+    return {"media_type": media_type(image), "base64": base64.b64encode(image).decode()}
+
 
 _POLL_SECONDS = 0.2
 
@@ -39,11 +110,11 @@ class CommandModel:
     async def complete(self, request: Request) -> Reply:
         with tempfile.TemporaryDirectory(prefix="trinity-command-") as scratch:
             if self._config.plain:
-                printed = await self._run(documents.as_text(request, partial(_place, Path(scratch))))
+                printed = await self._run(as_text(request, partial(_place, Path(scratch))))
                 return Reply.of(printed.decode(errors="replace").strip())
-            printed = await self._run(compact(documents.as_json(request)) + "\n")
+            printed = await self._run(compact(as_json(request)) + "\n")
         try:
-            return documents.ProgramReply.model_validate(parse_json(printed)).reply()
+            return ProgramReply.model_validate(parse_json(printed)).reply()
         except ValueError as error:
             raise _failure(f"did not print one reply in the protocol ({explain(error)})") from None
 
@@ -80,14 +151,14 @@ class CommandModel:
         while process.returncode is None:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(process.wait(), _POLL_SECONDS)
-            if any(os.fstat(output.fileno()).st_size > documents.MAX_REPLY_BYTES for output in outputs):
-                raise _failure(f"printed more than {documents.MAX_REPLY_BYTES:,} bytes")
+            if any(os.fstat(output.fileno()).st_size > MAX_REPLY_BYTES for output in outputs):
+                raise _failure(f"printed more than {MAX_REPLY_BYTES:,} bytes")
             if process.returncode is None and asyncio.get_running_loop().time() > deadline:
                 raise _failure(f"did not end within timeout_seconds = {self._config.timeout_seconds:g}")
 
 
 def _place(folder: Path, image: bytes) -> str:
-    file = folder / documents.file_name(image)
+    file = folder / file_name(image)
     file.write_bytes(image)
     return str(file)
 
@@ -95,3 +166,28 @@ def _place(folder: Path, image: bytes) -> str:
 def _failure(problem: str) -> ProviderError:
     """Build the error. It counts as maybe billed, since the program may have paid a service before it failed."""
     return ProviderError("transient", f"the program {clip(without_secrets(problem), 500)}", maybe_billed=True)
+
+
+Function = Callable[[dict[str, Any]], str | dict[str, Any] | Awaitable[str | dict[str, Any]]]
+_MOST_THREADS = 1024
+
+
+class FunctionModel:
+    """Each call of a plain function gets a thread. An async function runs on Trinity's own event loop."""
+
+    def __init__(self, function: Function) -> None:
+        self._function, self._threads = function, ThreadPoolExecutor(_MOST_THREADS, "trinity-model")
+
+    async def complete(self, request: Request) -> Reply:
+        call = self._threads.submit(self._function, as_json(request))
+        answer = await asyncio.wrap_future(call)
+        answer = await answer if inspect.isawaitable(answer) else answer
+        try:
+            return Reply.of(answer) if isinstance(answer, str) else ProgramReply.model_validate(answer).reply()
+        except ValueError as error:
+            raise ProviderError(
+                "fatal", f'its function must return a str, or a dict with "text" or "action" ({explain(error)})'
+            ) from None
+
+    async def close(self) -> None:
+        self._threads.shutdown(wait=False)

@@ -9,7 +9,7 @@ from trinity.core.data import digest
 from trinity.core.errors import BadInput
 from trinity.core.files import read_text_file, write_atomically
 from trinity.core.model import ProviderError, Reply, Request
-from trinity.models import documents
+from trinity.models import command as documents
 
 REFUSAL = "refuse"
 _POLL_SECONDS = 0.2

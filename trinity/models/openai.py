@@ -9,14 +9,12 @@ from dataclasses import dataclass, replace
 
 from cachetools import LRUCache
 
-from trinity.config.model import ModelConfig
-from trinity.config.presets import api_key, url_of
-from trinity.config.services import SERVICES
+from trinity.config.model import SERVICES, ModelConfig
+from trinity.config.variables import api_key, url_of
 from trinity.core.data import digest
 from trinity.core.model import ProviderError, Reply, Request
 from trinity.core.schemas import is_closed
-from trinity.models.structured import stating_schema
-from trinity.models.translation import without_wire
+from trinity.models.translation import stating_schema, without_wire
 from trinity.models.transport import Transport
 from trinity.models.wire.chat import CHAT
 from trinity.models.wire.content import Body

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from trinity.config.model import ModelConfig
-from trinity.config.presets import api_key, url_of
-from trinity.config.services import CLOUDS
+from trinity.config.model import CLOUDS, ModelConfig
+from trinity.config.variables import api_key, url_of
 from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput, require_extra
 from trinity.core.model import Model

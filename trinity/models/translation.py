@@ -81,3 +81,11 @@ async def _with_tools_in_schema(model: Complete, request: Request, sampling: Sam
         call = ToolCall(id=name, name=answer["tool"], arguments=compact(answer["arguments"]))
         return Reply(parts=(call,), usage=reply.usage)
     return Reply(parts=(Text(text=legible(answer) if request.reply_schema else str(answer)),), usage=reply.usage)
+
+
+def stating_schema(request: Request) -> Request:
+    """The request with its schema in the system prompt, for a server that cannot hold a reply to it."""
+    if request.reply_schema is None or request.tools:
+        return request
+    system = render(__package__, "schema", system=request.system, schema=compact(request.reply_schema))
+    return request.model_copy(update={"system": system})

@@ -22,7 +22,7 @@ from trinity.harness.endpoint.server import Refusal, new_key, serving
 from trinity.harness.endpoint.turns import actions_in
 from trinity.harness.runner import ModuleFault
 from trinity.ledger.records.episodes import AgentFault, Seen, Step
-from trinity.models.wire.protocols import DIALECTS
+from trinity.models.wire import DIALECTS
 from trinity.runtime.agent_requests import AgentRequests, deciding_fields
 from trinity.runtime.journal import Address
 from trinity.runtime.setup import EpisodeSetup, HostLink

@@ -7,9 +7,8 @@ from trinity.core.data import legible
 from trinity.core.errors import TechnicalFailure
 from trinity.core.messages import Message
 from trinity.core.model import Reply, Request, Role
-from trinity.core.replies import ReplyFormat
 from trinity.core.text import clip
-from trinity.models.structured import UnusableReply, ask_for, author_request
+from trinity.models.structured import ReplyFormat, UnusableReply, ask_for, author_request
 from trinity.runtime.calls import Call, failing_again
 from trinity.runtime.journal import Address, Journal
 from trinity.runtime.watchdog import Watchdog

@@ -10,9 +10,8 @@ from trinity.core.errors import TechnicalFailure
 from trinity.core.messages import Message, Text
 from trinity.core.model import Reply, Request
 from trinity.core.prompts import render
-from trinity.core.replies import ReplyFormat
 from trinity.core.schemas import definitions_of, object_of
-from trinity.models.structured import ask_for
+from trinity.models.structured import ReplyFormat, ask_for
 from trinity.runtime.calls import Call
 from trinity.runtime.journal import Address
 

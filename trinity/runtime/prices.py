@@ -12,8 +12,8 @@ from trinity.config.model import ModelConfig
 from trinity.config.prices import context_of, is_paid, rates_of
 from trinity.core.data import compact
 from trinity.core.model import Request
+from trinity.models.wire.chat import SEARCHING_MODELS
 from trinity.models.wire.demands import Demands, demands_of
-from trinity.models.wire.usage import SEARCHING_MODELS
 
 #: What a server adds to a prompt, as its chat template.
 _HIDDEN_TOKENS, _PART_TOKENS = 1024, 16

@@ -17,12 +17,11 @@ from trinity.core.model import Listener, ProviderError, Reply, Request
 from trinity.core.network import ModelAccess, is_loopback
 from trinity.core.secrets import without_secrets
 from trinity.core.text import clip, explain
+from trinity.models.wire import DIALECTS
 from trinity.models.wire.chat import CHAT
 from trinity.models.wire.content import Body
-from trinity.models.wire.dialect import MISSHAPEN, Dialect
-from trinity.models.wire.events import write_events
+from trinity.models.wire.dialect import MISSHAPEN, Dialect, write_events
 from trinity.models.wire.messages import MESSAGES
-from trinity.models.wire.protocols import DIALECTS
 
 MAX_REQUEST_BYTES, MAX_ITEMS, _READ_SECONDS, _DRAIN_SECONDS = 32 << 20, 10_000, 60, 30
 _PASSED_HEADERS = ("anthropic-version", "anthropic-beta", "openai-beta")

@@ -1,9 +1,82 @@
 """The embedded model, for generating replies and for reading hidden states. Torch loads on first use."""
 
-from typing import Any
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Generic, Protocol, TypeVar
 
-from trinity.core.model import Reply, Request
-from trinity.models.local.batcher import Batched, Batcher
+from trinity.core.model import ProviderError, Reply, Request
+from trinity.core.text import clip, explain
+
+Asked = TypeVar("Asked", contravariant=True)
+Result = TypeVar("Result")
+
+# A pass for one sequence costs almost as much as a pass for eight, so callers get a moment to catch up.
+_GATHER_SECONDS = 0.02
+# Each pass uses every core, so the passes of several models take turns.
+_THREAD = ThreadPoolExecutor(max_workers=1, thread_name_prefix="trinity-local")
+
+
+class Batched(Protocol[Asked]):
+    def begin(self, asked: Asked, /) -> Any:
+        """Something with `finished` and `result()`. Raises ProviderError."""
+
+    def advance(self, unfinished: list[Any], /) -> None: ...
+
+
+class Batcher(Generic[Asked, Result]):
+    def __init__(self, name: str, load: Callable[[], Batched[Asked]]) -> None:
+        self._name, self._load = name, load
+        self._waiting: list[tuple[Asked, asyncio.Future[Result]]] = []
+        self._running: dict[Any, asyncio.Future[Result]] = {}
+        self._engine: Batched[Asked] | None = None
+        self._pump: asyncio.Task[None] | None = None
+
+    async def complete(self, asked: Asked) -> Result:
+        answer: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+        self._waiting.append((asked, answer))
+        if self._pump is None or self._pump.done():
+            self._pump = asyncio.create_task(self._serve())
+        return await answer
+
+    async def close(self) -> None:
+        if self._pump is not None:
+            self._pump.cancel()
+
+    async def _serve(self) -> None:
+        loop = asyncio.get_running_loop()
+        try:
+            engine = self._engine = self._engine or await loop.run_in_executor(_THREAD, self._load)
+            while self._waiting or self._running:
+                if not self._running:
+                    await asyncio.sleep(_GATHER_SECONDS)
+                self._admit(engine)
+                if unfinished := [each for each in self._running if not each.finished]:
+                    await loop.run_in_executor(_THREAD, engine.advance, unfinished)
+                self._deliver()
+        except Exception as error:
+            self._engine = None  # A pass that broke off leaves slots without their keys and values.
+            failure = ProviderError("fatal", f"cannot run {self._name}: {clip(explain(error), 400)}")
+            for answer in [*self._running.values(), *(answer for _, answer in self._waiting)]:
+                if not answer.done():
+                    answer.set_exception(failure)
+            self._waiting, self._running = [], {}
+
+    def _admit(self, engine: Batched[Asked]) -> None:
+        for asked, answer in self._waiting:
+            if not answer.done():
+                try:
+                    self._running[engine.begin(asked)] = answer
+                except ProviderError as error:
+                    answer.set_exception(error)
+        self._waiting = []
+
+    def _deliver(self) -> None:
+        for each, answer in list(self._running.items()):
+            if each.finished and not answer.done():
+                answer.set_result(each.result())
+            if answer.done():
+                del self._running[each]
 
 
 class LocalModel(Batcher[Request, Reply]):
@@ -21,7 +94,8 @@ class LocalReader(Batcher[str | None, Any]):
 
     def __init__(self, name: str) -> None:
         def load() -> Batched[str | None]:
-            from trinity.models.local import states, weights
+            from trinity.models.local import engine as states
+            from trinity.models.local import weights
 
             return states.HiddenStates(*weights.load(name))
 

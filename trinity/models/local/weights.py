@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor, nn
 
 from trinity.models.local import attention
-from trinity.models.local.vision import FAMILIES
+from trinity.models.local.generation import FAMILIES
 
 
 def load(name: str, adapter: bytes | None = None, *, packed: bool = True) -> tuple[Any, Any]:

@@ -8,9 +8,9 @@ from typing import Any
 from pydantic_core import to_json
 
 from trinity.core.model import Request
+from trinity.models.wire import DIALECTS
 from trinity.models.wire.content import Body
-from trinity.models.wire.protocols import DIALECTS
-from trinity.models.wire.usage import STANDARD_TIERS
+from trinity.models.wire.dialect import STANDARD_TIERS
 
 #: Tools that the agent runs itself. The service adds its own description of those that have no schema.
 _CLIENT_TOOLS = re.compile(

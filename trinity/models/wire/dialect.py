@@ -3,10 +3,10 @@
 import copy
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
-from trinity.core.data import JsonObject, digest, legible
+from trinity.core.data import JsonObject, compact, digest, legible
 from trinity.core.messages import Message, ProviderBlock, Text
 from trinity.core.model import Reply, Request, Sampling, Usage, Wire, WireProtocol
 from trinity.core.tools import Tool
@@ -249,3 +249,20 @@ def thinking_in(reply: Message | Reply, *types: str) -> list[Body]:
 def words_of(message: Message | Reply) -> str:
     """Its text, without any tool results."""
     return "".join(part.text for part in message.only(Text))
+
+
+DONE = b"data: [DONE]\n\n"
+
+
+def write_events(events: Iterable[Body]) -> bytes:
+    """An event that has a `type` is named by it."""
+    return "".join(map(_event, events)).encode()
+
+
+def _event(event: Body) -> str:
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {compact(event)}\n\n"
+
+
+#: The names of the ordinary tier of service.
+STANDARD_TIERS = (None, "auto", "default", "standard", "standard_only", "on_demand", "scale")

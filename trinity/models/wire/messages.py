@@ -11,9 +11,7 @@ from trinity.core.messages import Image, Message, Part, ProviderBlock, Text, Too
 from trinity.core.model import Reply, Sampling, Usage
 from trinity.core.tools import Tool
 from trinity.models.wire.content import Body, Located, TextField, result_in
-from trinity.models.wire.dialect import THINKING_TYPES, Dialect, FailedReply, thinking_in
-from trinity.models.wire.events import write_events
-from trinity.models.wire.usage import anthropic_usage
+from trinity.models.wire.dialect import STANDARD_TIERS, THINKING_TYPES, Dialect, FailedReply, thinking_in, write_events
 
 _THINKING = ("thinking", "redacted_thinking")
 _STOPS = {"max_tokens": "max_tokens", "model_context_window_exceeded": "max_tokens", "refusal": "refusal"}
@@ -249,3 +247,40 @@ def _in_pieces(block: Body) -> tuple[Body, list[Body]]:
 
 
 MESSAGES = AnthropicMessages()
+
+
+def anthropic_usage(response: Body) -> Usage | None:
+    """The top-level counts leave out compaction, an advisor and declined attempts, which `iterations` has."""
+    if not (usage := response.get("usage")):
+        return None
+    whole, iterations = _pass_of(usage), usage.get("iterations") or []
+    kinds = {each["type"] for each in iterations}
+    if kinds - {"message"}:
+        mixed = bool(kinds - {"message", "compaction"})
+        steps = [_pass_of(each, each.get("model") if mixed else None) for each in iterations]
+        steps += [whole] * kinds.isdisjoint({"message", "fallback_message"})
+        whole = Usage.total(steps).model_copy(update={"steps": tuple(steps)})
+    tools = usage.get("server_tool_use") or {}
+    return Usage.model_validate(
+        dict(whole)
+        | {
+            "thinking_tokens": (usage.get("output_tokens_details") or {}).get("thinking_tokens") or 0,
+            "searches": tools.get("web_search_requests") or 0,
+            "tier": None if usage.get("speed") in STANDARD_TIERS else usage["speed"],
+            "us_only": usage.get("inference_geo") == "us",
+            # It is billed by the hour.
+            "unpriced": ("code_execution",) if response.get("container") else (),
+        }
+    )
+
+
+def _pass_of(counts: Body, model: str | None = None) -> Usage:
+    read, written = counts.get("cache_read_input_tokens") or 0, counts.get("cache_creation_input_tokens") or 0
+    return Usage(
+        input_tokens=counts["input_tokens"] + read + written,
+        output_tokens=counts["output_tokens"],
+        cache_read_tokens=read,
+        cache_write_tokens=written,
+        hour_write_tokens=(counts.get("cache_creation") or {}).get("ephemeral_1h_input_tokens") or 0,
+        model=model,
+    )

@@ -8,11 +8,9 @@ from trinity.core.data import JsonObject
 from trinity.core.messages import Message, ProviderBlock, ToolCall, ToolResult
 from trinity.core.model import Reply, Sampling
 from trinity.core.tools import Tool
-from trinity.models.wire.chat import CHAT, read_function, schema_in, write_function
+from trinity.models.wire.chat import CHAT, openai_usage, read_function, schema_in, write_function
 from trinity.models.wire.content import Body, DataUrl, Located, TextField, parts_in, result_in
-from trinity.models.wire.dialect import Dialect, FailedReply, thinking_in, words_of
-from trinity.models.wire.events import write_events
-from trinity.models.wire.usage import openai_usage
+from trinity.models.wire.dialect import Dialect, FailedReply, thinking_in, words_of, write_events
 
 _CUT_SHORT = {"max_tokens": "max_output_tokens", "refusal": "content_filter"}
 

@@ -9,9 +9,9 @@ from trinity.core.concurrency import together
 from trinity.core.data import digest, seed_for
 from trinity.core.model import Role
 from trinity.core.prompts import render
-from trinity.core.replies import AuthorReply, Definition, choice_for_each, chosen, sized
 from trinity.core.text import one_line
 from trinity.ledger.records.discovery import Gap, Specification, TaskDirection
+from trinity.models.structured import AuthorReply, Definition, choice_for_each, chosen, sized
 from trinity.runtime.context import Context
 from trinity.stages.discover.sweep import NAME_CHARS
 

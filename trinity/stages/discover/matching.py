@@ -11,8 +11,8 @@ from trinity.config.task import Task
 from trinity.core.concurrency import together
 from trinity.core.data import digest
 from trinity.core.prompts import render
-from trinity.core.replies import AuthorReply, chosen
 from trinity.ledger.records.discovery import Specification
+from trinity.models.structured import AuthorReply, chosen
 from trinity.runtime.context import Context
 from trinity.stages.discover.sweep import name_key
 

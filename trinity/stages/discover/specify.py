@@ -8,9 +8,9 @@ from trinity.config.tables import Discover
 from trinity.core.data import legible
 from trinity.core.grouping import interleave
 from trinity.core.prompts import render
-from trinity.core.replies import AuthorReply, sized
 from trinity.core.text import clip, one_line
 from trinity.ledger.records.discovery import ASPECTS, Claim, RejectedTask, SourceQuote, Specification
+from trinity.models.structured import AuthorReply, sized
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
 from trinity.stages.discover.documents.passages import Passage, joined, locate

@@ -11,9 +11,9 @@ from trinity.config.tables import Discover
 from trinity.core.concurrency import together
 from trinity.core.grouping import interleave
 from trinity.core.prompts import render
-from trinity.core.replies import AuthorReply, sized
 from trinity.core.text import one_line
 from trinity.ledger.records.discovery import Specification
+from trinity.models.structured import AuthorReply, sized
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
 from trinity.stages.discover.documents.passages import Passage

@@ -8,9 +8,9 @@ from typing import Annotated, ClassVar
 from trinity.config.plan import PREPARATION_WORLDS, SKILL_CHARS, skill_file
 from trinity.core.data import Record
 from trinity.core.prompts import render
-from trinity.core.replies import AuthorReply, sized
 from trinity.harness.module import Harness
 from trinity.ledger.records.episodes import Episode
+from trinity.models.structured import AuthorReply, sized
 from trinity.runtime.context import Context
 from trinity.runtime.evaluate import compare, evaluate
 from trinity.runtime.journal import Address

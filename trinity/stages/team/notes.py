@@ -10,11 +10,11 @@ from typing import Annotated
 from trinity.config.saved_team import Roster, SavedConductor, TaskNote, WorkflowRecord
 from trinity.core.concurrency import together
 from trinity.core.prompts import render
-from trinity.core.replies import AuthorReply, sized
 from trinity.core.text import clip
 from trinity.harness.teams.conductor import conduct
 from trinity.harness.teams.workflow import Workflow
 from trinity.ledger.records.teams import Outcome
+from trinity.models.structured import AuthorReply, sized
 from trinity.runtime.journal import Address
 from trinity.stages.team.episodes import Played
 from trinity.stages.team.pool import TaskCase

@@ -4,9 +4,9 @@ from collections.abc import AsyncIterator
 from typing import Annotated
 
 from trinity.core.prompts import render
-from trinity.core.replies import AuthorReply, chosen, sized
 from trinity.core.text import clip
 from trinity.ledger.records.training import ChangeKind, Proposal
+from trinity.models.structured import AuthorReply, chosen, sized
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
 from trinity.stages.evidence import Evidence, failures

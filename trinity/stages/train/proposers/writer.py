@@ -7,12 +7,12 @@ from typing import Annotated, Any, get_args
 from trinity.core.data import JsonObject, parse_json
 from trinity.core.files import PLAIN_NAME
 from trinity.core.prompts import render
-from trinity.core.replies import AuthorReply, chosen, sized
 from trinity.harness.middleware import TOOL_CALLS_PER_STEP
 from trinity.harness.module import BasicHook, BasicInput, Example, Kind, Module
 from trinity.harness.runner import MAX_NOTE_CHARS
 from trinity.ledger.records.episodes import Episode
 from trinity.ledger.records.training import ChangeKind, Proposal
+from trinity.models.structured import AuthorReply, chosen, sized
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
 from trinity.stages.evidence import Evidence, failures

@@ -10,11 +10,11 @@ from typing import Annotated
 
 from trinity.core.data import JsonObject, Record, legible
 from trinity.core.prompts import render
-from trinity.core.replies import AuthorReply, sized
 from trinity.core.text import clip, explain
 from trinity.harness.examples import SolvedCase
 from trinity.harness.patches import parts_of, text_of_part
 from trinity.ledger.records.worlds import AuditedCase, CaseBatch, without_images
+from trinity.models.structured import AuthorReply, sized
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
 from trinity.sandbox.cells import Sandbox, SandboxFault

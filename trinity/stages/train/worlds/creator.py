@@ -11,11 +11,11 @@ from trinity.adapters.worlds import Case, Playable
 from trinity.core.data import JsonObject, seed_for
 from trinity.core.errors import TechnicalFailure
 from trinity.core.prompts import render
-from trinity.core.replies import AuthorReply, chosen
 from trinity.core.text import clip
 from trinity.harness.module import Harness
 from trinity.ledger.records.episodes import Episode
 from trinity.ledger.records.worlds import Attempt, Audit, WorldProgram
+from trinity.models.structured import AuthorReply, chosen
 from trinity.runtime.context import Context
 from trinity.runtime.evaluate import evaluate
 from trinity.runtime.journal import Address

@@ -14,11 +14,11 @@ from trinity.core.data import JsonObject, compact, legible, parse_json
 from trinity.core.driver import Observation
 from trinity.core.errors import TechnicalFailure
 from trinity.core.prompts import render
-from trinity.core.replies import AuthorReply, sized
 from trinity.core.schemas import violation
 from trinity.core.text import clip
 from trinity.harness.examples import SolvedCase
 from trinity.harness.module import Harness
+from trinity.models.structured import AuthorReply, sized
 from trinity.runtime.context import Context
 from trinity.runtime.environment_model import EnvironmentModel
 from trinity.runtime.evaluate import evaluate

@@ -8,9 +8,9 @@ from typing import Annotated
 from trinity.adapters.coded import WORLD_ASKS
 from trinity.core.data import Record
 from trinity.core.prompts import render
-from trinity.core.replies import AuthorReply, sized
 from trinity.ledger.records.episodes import Episode
 from trinity.ledger.records.worlds import Attempt, Audit, Rule, WorldProgram
+from trinity.models.structured import AuthorReply, sized
 from trinity.runtime.context import Context
 from trinity.runtime.journal import Address
 from trinity.stages.evidence import Evidence

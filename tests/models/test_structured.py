@@ -1,8 +1,8 @@
 from typing import Annotated, Literal
 
 from trinity.core.data import compact
-from trinity.core.replies import AuthorReply, chosen, sized
 from trinity.core.schemas import list_of, object_of, one_of, text_of
+from trinity.models.structured import AuthorReply, chosen, sized
 
 
 class Item(AuthorReply):

@@ -5,9 +5,8 @@ import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from trinity.config.model import ModelConfig
+from trinity.config.model import CLOUDS, SELF_HOSTED, SERVICES, ModelConfig, split_name
 from trinity.config.section import plain_url
-from trinity.config.services import CLOUDS, SELF_HOSTED, SERVICES, split_name
 from trinity.core.errors import BadInput
 from trinity.core.files import read_toml
 from trinity.core.secrets import protect_keys
