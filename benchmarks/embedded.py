@@ -22,9 +22,9 @@ from trinity.config.model import ModelConfig
 from trinity.core.messages import Message
 from trinity.core.model import Request
 from trinity.ledger import query
+from trinity.ledger.journal import Artifacts
 from trinity.ledger.run import stages_in
 from trinity.models.providers import open_model
-from trinity.runtime.artifacts import Artifacts
 from trinity.runtime.calls import PROBE
 
 AT_ONCE = 16

@@ -19,7 +19,7 @@ from tests.support.projects import DRIVER, RESULTS, command, rows, trinity, writ
 from tests.support.server import follower
 from trinity.config.loading import load_project
 from trinity.core.errors import BadInput
-from trinity.runtime import project_archive
+from trinity.runtime import remote as project_archive
 
 STEP = "    def step(self, session, action):\n"
 #: Notes where each step is taken, and needs a data file of the project's.

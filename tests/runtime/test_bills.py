@@ -9,10 +9,10 @@ from trinity.config.model import ModelConfig
 from trinity.config.prices import bill
 from trinity.core.messages import Message
 from trinity.core.model import ProviderError, Request, Usage
+from trinity.models.bounds import worst_cost
 from trinity.models.transport import reply_in
 from trinity.models.wire import DIALECTS
 from trinity.models.wire.dialect import write_events
-from trinity.runtime.prices import worst_cost
 
 SONNET, GPT = "anthropic:claude-sonnet-4-6", "openai:gpt-5"
 USER = [{"role": "user", "content": "Hello."}]

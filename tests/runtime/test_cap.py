@@ -7,10 +7,10 @@ from tests.support.projects import DRIVER, TASKS, Heard, rows, run, write_projec
 from tests.support.server import INPUT_TOKENS, OUTPUT_TOKENS, Raw, completion, follower
 from trinity.config.loading import load_project
 from trinity.core.errors import BadInput, LimitReached
+from trinity.ledger.budget import Budget
 from trinity.ledger.run import verified
+from trinity.ledger.spending import Spend, SpendHistory
 from trinity.reports.metrics import measure
-from trinity.runtime.budget import Budget
-from trinity.runtime.spending import Spend, SpendHistory
 from trinity.stages.pipeline.preflight import author_reservations
 
 CALL_USD = (INPUT_TOKENS * 1 + OUTPUT_TOKENS * 5) / 1e6

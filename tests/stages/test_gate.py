@@ -10,7 +10,7 @@ from trinity.adapters.worlds import Case
 from trinity.config.tables import TrainingConfig
 from trinity.config.task import Task
 from trinity.harness.module import Harness
-from trinity.runtime.journal import Address
+from trinity.ledger.journal import Address
 from trinity.stages.train.search.gate import Gate
 
 CHANGED = Harness().with_skill("Changed.")

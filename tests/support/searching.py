@@ -6,11 +6,11 @@ from tests.support.simulation import Coins, Memory
 from trinity.adapters.worlds import Case
 from trinity.config.project import Project
 from trinity.core.progress import Progress
-from trinity.runtime.artifacts import Artifacts
-from trinity.runtime.budget import Budget
+from trinity.ledger.budget import Budget
+from trinity.ledger.journal import Artifacts
+from trinity.ledger.spending import SpendHistory
 from trinity.runtime.context import Context
 from trinity.runtime.host import Host
-from trinity.runtime.spending import SpendHistory
 from trinity.stages.pipeline.stages import STAGES
 
 STEP = {"observation": {"text": "", "images": [], "data": None}, "action_schema": {}, "decision": {}}

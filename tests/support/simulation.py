@@ -15,13 +15,12 @@ from trinity.adapters.worlds import Case
 from trinity.config.project import Project
 from trinity.core.model import Reply
 from trinity.core.progress import Progress
+from trinity.ledger.budget import Budget
+from trinity.ledger.journal import Artifacts, Journal
 from trinity.ledger.scores import main_comparison
-from trinity.runtime.artifacts import Artifacts
-from trinity.runtime.budget import Budget
+from trinity.ledger.spending import SpendHistory
 from trinity.runtime.context import Context
 from trinity.runtime.host import Host
-from trinity.runtime.journal import Journal
-from trinity.runtime.spending import SpendHistory
 from trinity.stages.pipeline.stages import STAGES, WHOLE_RUN
 from trinity.stages.train.search.paper import Aborted
 

@@ -80,13 +80,22 @@ class Request(Record):
     tools: tuple[Tool, ...] = ()
     #: How often the model may use its provider's web search.
     searches: int = 0
+    #: The name, in a pool, of the model that is to answer. Without one, the role's model does.
+    model: str = Field(default="", exclude_if=lambda name: not name)
+    role: Role = Field(default="actor", exclude_if=lambda role: role == "actor")
     #: Where in the run the call is made. It tells equal requests apart, and is the same after a restart.
     address: str = ""
+    #: The tokens for thinking, beyond `max_tokens`, that the cap has reserved for. None leaves them to the model.
+    thinking_tokens: int | None = Field(default=None, exclude=True)
     #: These two are for the user's own agent.
     sampling: Sampling | None = Field(default=None, exclude_if=lambda sampling: sampling is None)
     wire: Wire | None = Field(default=None, exclude_if=lambda wire: wire is None)
     #: `max_tokens` is that agent's own, so it gets no further room for thinking.
     fixed_limit: bool = Field(default=False, exclude_if=lambda fixed: not fixed)
+
+    def at(self, address: str, role: Role = "actor") -> "Request":
+        """The same request, with where in the run it is made, and for which role."""
+        return self.model_copy(update={"address": address, "role": role})
 
     def after(self, reply: "Reply", text: str) -> "Request":
         """Continue the conversation with `reply`, and with `text` as the answer to it."""

@@ -23,7 +23,7 @@ from trinity.core.progress import Progress
 from trinity.core.text import clip, explain
 from trinity.flows.dask_loop import on_loop_of
 from trinity.flows.dask_worker import work
-from trinity.runtime.jobs import AskHost, Job, WorkerLost
+from trinity.runtime.remote import AskHost, Job, WorkerLost
 
 _CONNECT_SECONDS, _WATCH_SECONDS = 15, 3
 

@@ -13,7 +13,7 @@ from trinity.core.concurrency import Background
 from trinity.core.data import compact
 from trinity.core.errors import Rejected, TechnicalFailure, TrinityError
 from trinity.flows.dask_loop import on_loop_of
-from trinity.runtime.jobs import Job
+from trinity.runtime.remote import Job
 from trinity.runtime.remote_worker import RemoteWorker
 
 #: A host sends a heartbeat every few seconds. One that is silent for this long is taken to be dead.

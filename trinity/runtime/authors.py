@@ -8,9 +8,9 @@ from trinity.core.errors import TechnicalFailure
 from trinity.core.messages import Message
 from trinity.core.model import Reply, Request, Role
 from trinity.core.text import clip
+from trinity.ledger.journal import Address, Journal
 from trinity.models.structured import ReplyFormat, UnusableReply, ask_for, author_request
 from trinity.runtime.calls import Call, failing_again
-from trinity.runtime.journal import Address, Journal
 from trinity.runtime.watchdog import Watchdog
 
 T = TypeVar("T")

@@ -16,14 +16,14 @@ from trinity.core.messages import Message
 from trinity.core.model import Model, ProviderError, Reply, Request, Role, Usage
 from trinity.core.progress import Progress
 from trinity.core.schemas import object_of, one_of
+from trinity.ledger.budget import Budget, Reservation
+from trinity.ledger.journal import Address, Journal
+from trinity.models.bounds import bound_of
 from trinity.models.client import ModelClient, send_at
 from trinity.models.providers import Callee
 from trinity.models.thinking import ThinkingRoom
 from trinity.models.wire.demands import stored_in
 from trinity.runtime.added_limit import OUTGROWN, notice_of, with_added_limit
-from trinity.runtime.budget import Budget, Reservation
-from trinity.runtime.journal import Address, Journal
-from trinity.runtime.prices import bound_of
 from trinity.runtime.reuse import EarlierReplies, Paid
 
 _TURNS_KEPT, _IDS_KEPT = 4096, 65_536

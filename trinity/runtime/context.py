@@ -1,10 +1,10 @@
 """What a stage is given to work with."""
 
+from trinity.ledger.budget import Budget
+from trinity.ledger.journal import Address, Journal
 from trinity.runtime.authors import Authors
-from trinity.runtime.budget import Budget
 from trinity.runtime.calls import Calls
 from trinity.runtime.host import Host
-from trinity.runtime.journal import Address, Journal
 from trinity.runtime.player import Player
 from trinity.runtime.roles import Roles
 from trinity.runtime.watchdog import Watchdog

@@ -10,8 +10,8 @@ from trinity.harness.examples import ExampleBank
 from trinity.harness.fitting import Fit
 from trinity.harness.module import Harness, Module
 from trinity.harness.runner import ModuleFault, running
+from trinity.ledger.journal import Artifacts
 from trinity.ledger.records.episodes import Episode
-from trinity.runtime.artifacts import Artifacts
 from trinity.sandbox.cells import Sandbox
 
 #: What a module would have said at each step of an episode; "" for nothing.

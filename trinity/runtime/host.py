@@ -17,9 +17,9 @@ from trinity.core.text import explain
 from trinity.harness.baseline import starting_from
 from trinity.harness.export import read_export
 from trinity.harness.teams.readers import Readers
+from trinity.ledger.budget import Budget
 from trinity.models.providers import Callee, open_model
 from trinity.models.thinking import ThinkingRoom
-from trinity.runtime.budget import Budget
 from trinity.runtime.loop import run_episode
 from trinity.runtime.remote import Remote
 from trinity.runtime.setup import EpisodeSetup, HostLink

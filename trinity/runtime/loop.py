@@ -1,16 +1,26 @@
 """The episode loop. It runs in the host or on a Dask worker, and reaches models only through `call`."""
 
 from collections.abc import Awaitable
+from operator import itemgetter
+
+from pydantic import JsonValue
 
 from trinity.adapters.environment import Environment
 from trinity.adapters.worlds import Live, Playable, grade_of
+from trinity.core.data import compact
+from trinity.core.driver import Question
+from trinity.core.errors import TechnicalFailure
+from trinity.core.messages import Message, Text
 from trinity.core.model import Reply, Request
+from trinity.core.prompts import render
+from trinity.core.schemas import definitions_of, object_of
 from trinity.harness.agent import Agent
 from trinity.harness.runner import ModuleFault, running
+from trinity.ledger.journal import Address
 from trinity.ledger.records.episodes import Seen, Step
+from trinity.models.structured import ReplyFormat, ask_for
 from trinity.runtime.agent_loop import run_agent_episode
-from trinity.runtime.environment_model import EnvironmentModel
-from trinity.runtime.journal import Address
+from trinity.runtime.calls import Call
 from trinity.runtime.setup import EpisodeSetup, HostLink
 from trinity.sandbox.cells import Sandbox
 
@@ -65,3 +75,27 @@ async def _steps(agent: Agent, session: Live, setup: EpisodeSetup, link: HostLin
             break
     graded = {"grade": grade} if setup.score_range else {}
     return {"outcome": outcome, "reason": reason, "steps": steps, "cost": cost, "score": score} | graded
+
+
+class EnvironmentModel:
+    def __init__(self, call: Call, scope: Address) -> None:
+        self._call, self._scope = call, scope
+        self.calls = 0
+
+    async def __call__(self, question: Question) -> JsonValue:
+        """Answer a driver's question. An unusable reply is a technical failure, so a broken judge decides no score."""
+        messages = tuple(Message(role=said.role, parts=(Text(text=said.content),)) for said in question.messages)
+        request = Request(system=question.system, messages=messages, max_tokens=question.max_tokens)
+        try:
+            if question.reply_schema is None:
+                return (await self._complete(request)).whole_text()
+            schema = object_of(answer=question.reply_schema) | definitions_of(question.reply_schema)
+            system = render(__package__, "environment", system=question.system, schema=compact(schema))
+            wanted = ReplyFormat[JsonValue](schema, itemgetter("answer"))
+            return await ask_for(wanted, self._complete, request.model_copy(update={"system": system}))
+        except ValueError as problem:
+            raise TechnicalFailure(f"the environment model gave no usable reply to self.ask: {problem}") from None
+
+    async def _complete(self, request: Request) -> Reply:
+        self.calls += 1
+        return await self._call(self._scope.at(role="environment", ask=self.calls), "environment", request)

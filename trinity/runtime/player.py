@@ -13,19 +13,18 @@ from trinity.adapters.environment import Environments
 from trinity.adapters.worlds import Case, Playable
 from trinity.config.project import Project
 from trinity.config.task import Task
-from trinity.core.data import JsonObject
+from trinity.core.data import JsonObject, digest
 from trinity.core.errors import TechnicalFailure, TrinityError
 from trinity.core.model import Reply, Request, Role
 from trinity.core.secrets import record_without_keys
 from trinity.harness.agent import ActorTraits
 from trinity.harness.module import Harness
-from trinity.ledger.records.episodes import Episode, Pool
-from trinity.runtime.budget import Budget
+from trinity.ledger.budget import Budget
+from trinity.ledger.journal import Address, Journal
+from trinity.ledger.records.episodes import Episode, Pool, Step
 from trinity.runtime.calls import Call
-from trinity.runtime.jobs import MOST_LOSSES, TOO_MANY_LOSSES, WorkerLost
-from trinity.runtime.journal import Address, Journal
+from trinity.runtime.remote import MOST_LOSSES, TOO_MANY_LOSSES, WorkerLost
 from trinity.runtime.setup import EpisodeSetup, HostLink
-from trinity.runtime.step_order import with_settled_steps
 
 TRIES = 2
 
@@ -162,3 +161,23 @@ class Player:
             # A coded world knows only wins.
             score_range=None if isinstance(spec.environment, CodedWorld) else spec.task.graded_range,
         )
+
+
+def with_settled_steps(journal: Journal, episode: Episode) -> Episode:
+    """Put the steps in their recorded order, and keep a schema or a system prompt only where it changes."""
+    address, steps = Address(episode.address), [each.model_copy(update={"feedback": None}) for each in episode.steps]
+    if len(steps) > 1:
+        named = [(digest(step.as_json())[:12], step) for step in steps]
+        order = (journal.find("step-order", address) or {"steps": []})["steps"]
+        if sorted(order) == sorted(name for name, _ in named):
+            steps = [*map(dict(named).__getitem__, order)]
+        else:
+            journal.record_soon("step-order", address, {"steps": [name for name, _ in named]})
+    steps = [_changes(step, before) for step, before in zip(steps, [None, *steps], strict=False)]
+    steps[-1:] = [step.model_copy(update={"feedback": episode.steps[-1].feedback}) for step in steps[-1:]]
+    return episode.model_copy(update={"steps": tuple(steps)})
+
+
+def _changes(step: Step, before: Step | None) -> Step:
+    same = [name for name in ("action_schema", "system") if before and getattr(before, name) == getattr(step, name)]
+    return step.model_copy(update=dict.fromkeys(same))

@@ -3,9 +3,12 @@
 import asyncio
 import base64
 import contextlib
-from collections.abc import AsyncIterator, Callable
+import io
+import os
+import zipfile
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Protocol
 
 from pydantic import JsonValue
 
@@ -14,14 +17,55 @@ from trinity.adapters.coded import CodedWorld
 from trinity.adapters.environment import Environment
 from trinity.adapters.worlds import Playable
 from trinity.config.project import Project
-from trinity.core.data import JsonObject, canonical, compact
-from trinity.core.errors import TrinityError
+from trinity.core.data import JsonObject, Record, canonical, compact
+from trinity.core.errors import BadInput, TrinityError
 from trinity.core.model import Request
-from trinity.runtime.jobs import MOST_LOSSES, TOO_MANY_LOSSES, Cluster, DriverRef, Job, WorkerLost
-from trinity.runtime.journal import Address
-from trinity.runtime.project_archive import pack
+from trinity.ledger.journal import Address
+from trinity.ledger.run import stages_in
+from trinity.ledger.seals import HEAD_FILE
 from trinity.runtime.setup import EpisodeSetup, HostLink
 from trinity.sandbox.cells import SandboxFault, SandboxTimeout
+
+MOST_LOSSES = 6
+TOO_MANY_LOSSES = (
+    f"One piece of work lost its Dask worker {MOST_LOSSES} times. Look at the workers' logs and memory, "
+    "then run the same command to go on."
+)
+
+#: Takes a worker's question to the host, and gives the answer.
+AskHost = Callable[[dict[str, Any]], Awaitable[Any]]
+
+
+class WorkerLost(Exception):
+    """The worker died with the job unfinished. Every question of the job has been answered by now."""
+
+
+class DriverRef(Record):
+    name: str
+    options: JsonObject
+    #: The host's fingerprint. A worker with other code or data would measure something else.
+    fingerprint: str
+
+
+class Job(Record):
+    release: str
+    driver_seconds: float
+    module_seconds: float
+    #: The names of the variables that hold API keys. A worker redacts their values, if it has any.
+    key_variables: tuple[str, ...]
+    setup: EpisodeSetup | None = None
+    #: An episode's environment: a driver, or the source of a coded world.
+    environment: DriverRef | str | None = None
+
+    @property
+    def kind(self) -> Literal["episode", "cell"]:
+        """A "cell" job holds a sandbox, and asks what to run next until the answer is None."""
+        return "cell" if self.setup is None else "episode"
+
+
+class Cluster(Protocol):
+    async def run(self, job: Job, answer: AskHost) -> Any:
+        """The job's result. Raises WorkerLost, TechnicalFailure, TrinityError, and whatever `answer` raises."""
 
 
 class Remote:
@@ -114,3 +158,39 @@ class RemoteCell:
         if said:
             self._result.set_result(said)
         return await self._orders.get()
+
+
+MAX_BYTES, MAX_FILES = 200_000_000, 20_000
+
+
+def pack(folder: Path, left_out: Collection[Path]) -> bytes:
+    """Zip the folder, leaving out hidden files (which often hold keys), runs and virtual environments."""
+    size, packed = 0, io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as archive:
+        for count, file in enumerate(_files(folder, {each.resolve() for each in left_out}), 1):
+            if (size := size + file.stat().st_size) > MAX_BYTES or count > MAX_FILES:
+                raise BadInput(
+                    f"{folder} is too large to send to Dask workers: the limits are {MAX_BYTES // 10**6} MB and "
+                    f"{MAX_FILES:,} files. Move out what the drivers do not read, or put large data on the workers "
+                    "and name it by its absolute path."
+                )
+            archive.write(file, file.relative_to(folder))
+    return packed.getvalue()
+
+
+def unpack(data: bytes, folder: Path) -> None:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        for entry in archive.infolist():
+            Path(archive.extract(entry, folder)).chmod(entry.external_attr >> 16 & 0o700 | 0o600)
+
+
+def _files(folder: Path, left_out: Collection[Path]) -> Iterator[Path]:
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if _is_sent(Path(parent, name), left_out)]
+        yield from (Path(parent, name) for name in files if name[0] != "." and Path(parent, name).is_file())
+
+
+def _is_sent(folder: Path, left_out: Collection[Path]) -> bool:
+    made = folder.name[0] == "." or folder.name == "__pycache__" or (folder / "pyvenv.cfg").exists()
+    a_run = (folder / ".lock").exists() or any((folder / stage / HEAD_FILE).exists() for stage in stages_in(folder))
+    return not (made or a_run or folder.resolve() in left_out)

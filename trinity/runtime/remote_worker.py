@@ -17,10 +17,9 @@ from trinity.core.data import sha256
 from trinity.core.errors import TechnicalFailure, TrinityError
 from trinity.core.model import Reply, Request, Role
 from trinity.core.secrets import protect_keys
-from trinity.runtime.jobs import AskHost, DriverRef, Job
-from trinity.runtime.journal import Address
+from trinity.ledger.journal import Address
 from trinity.runtime.loop import run_episode
-from trinity.runtime.project_archive import unpack
+from trinity.runtime.remote import AskHost, DriverRef, Job, unpack
 from trinity.runtime.setup import HostLink
 from trinity.sandbox.cells import LocalSandbox, SandboxFault, SandboxTimeout
 

@@ -13,9 +13,9 @@ from trinity.harness.teams.coordinator import Decide, Move, MoveOptions
 from trinity.harness.teams.crew import Contribution, Crew, Leader, Send, answer
 from trinity.harness.teams.readers import Readers
 from trinity.harness.teams.saved import OpenTeam
+from trinity.ledger.journal import Address, Journal
 from trinity.models.providers import Callee
 from trinity.runtime.calls import Calls, failing_again
-from trinity.runtime.journal import Address, Journal
 from trinity.sandbox.cells import Sandbox
 
 

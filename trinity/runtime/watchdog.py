@@ -10,9 +10,9 @@ from trinity.core.data import JsonObject
 from trinity.core.errors import TrinityError
 from trinity.core.model import CUT_OFF, REFUSED
 from trinity.core.text import counted
+from trinity.ledger.budget import Budget
+from trinity.ledger.journal import Address, Journal
 from trinity.ledger.records.episodes import Episode
-from trinity.runtime.budget import Budget
-from trinity.runtime.journal import Address, Journal
 
 _FAILED_REQUESTS, _UNFINISHED_EPISODES = 3, 16
 _AUTHOR_REMEDY = "You may change its model and [authoring]; what else was paid for is kept."

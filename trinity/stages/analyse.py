@@ -14,11 +14,11 @@ from trinity.core.concurrency import together
 from trinity.core.data import Record
 from trinity.core.grouping import interleave
 from trinity.core.prompts import render
+from trinity.ledger.journal import Address
 from trinity.ledger.records.analysis import Analysis, Behaviour, Capability, Node, Review, Subject
 from trinity.ledger.records.episodes import Episode, Exploration, own_prompt_of
 from trinity.models.structured import AuthorReply, Definition, chosen, sized
 from trinity.runtime.context import Context
-from trinity.runtime.journal import Address
 from trinity.stages.evidence import Evidence, failures
 
 

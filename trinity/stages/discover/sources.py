@@ -11,10 +11,10 @@ from trinity.core.concurrency import together
 from trinity.core.data import Record, digest
 from trinity.core.errors import Outage
 from trinity.core.model import Reply, Request
+from trinity.ledger.journal import Address
 from trinity.ledger.records.discovery import SourceQuote, Terms
 from trinity.runtime.calls import Unrecorded
 from trinity.runtime.context import Context
-from trinity.runtime.journal import Address
 from trinity.stages.discover.backends import AnthropicSearch, Folder, Found, Search, SearchDown, SearXNG
 from trinity.stages.discover.documents.fetch import Fetcher
 from trinity.stages.discover.documents.passages import Index, Passage, passages_of

@@ -9,10 +9,10 @@ from trinity.core.data import legible
 from trinity.core.grouping import interleave
 from trinity.core.prompts import render
 from trinity.core.text import clip, one_line
+from trinity.ledger.journal import Address
 from trinity.ledger.records.discovery import ASPECTS, Claim, RejectedTask, SourceQuote, Specification
 from trinity.models.structured import AuthorReply, sized
 from trinity.runtime.context import Context
-from trinity.runtime.journal import Address
 from trinity.stages.discover.documents.passages import Passage, joined, locate
 from trinity.stages.discover.sources import Sources
 from trinity.stages.discover.sweep import Lead, name_key

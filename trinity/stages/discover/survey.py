@@ -9,9 +9,9 @@ from trinity.config.tables import Discover
 from trinity.core.concurrency import together
 from trinity.core.data import readable
 from trinity.core.errors import LimitReached
+from trinity.ledger.journal import Address
 from trinity.ledger.records.discovery import Library, LibraryTask, RejectedTask, Specification, Terms
 from trinity.runtime.context import Context
-from trinity.runtime.journal import Address
 from trinity.stages.discover.arrange import Arranger, CohortTask, source_groups, split
 from trinity.stages.discover.matching import Matcher
 from trinity.stages.discover.sources import Sources, open_sources

@@ -12,10 +12,10 @@ from trinity.core.concurrency import together
 from trinity.core.grouping import interleave
 from trinity.core.prompts import render
 from trinity.core.text import one_line
+from trinity.ledger.journal import Address
 from trinity.ledger.records.discovery import Specification
 from trinity.models.structured import AuthorReply, sized
 from trinity.runtime.context import Context
-from trinity.runtime.journal import Address
 from trinity.stages.discover.documents.passages import Passage
 from trinity.stages.discover.sources import Sources
 

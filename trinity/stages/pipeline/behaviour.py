@@ -21,19 +21,17 @@ from trinity.harness.baseline import baseline_of
 from trinity.harness.export import Export
 from trinity.harness.module import Harness
 from trinity.ledger import run as runs
+from trinity.ledger.budget import Budget
+from trinity.ledger.journal import Address, Artifacts, Journal
 from trinity.ledger.reader import Reader, reading
 from trinity.ledger.records.episodes import Episode
 from trinity.ledger.records.training import Training
+from trinity.ledger.spending import SpendHistory
 from trinity.ledger.verify import Inspection
-from trinity.runtime.artifacts import Artifacts
-from trinity.runtime.budget import Budget
 from trinity.runtime.calls import Unrecorded
 from trinity.runtime.host import Host
-from trinity.runtime.journal import Address, Journal
-from trinity.runtime.noise import is_noise
 from trinity.runtime.player import EpisodeSpec, Player
-from trinity.runtime.rerun import TOOL_RESULT, Recording, Rerun
-from trinity.runtime.spending import SpendHistory
+from trinity.runtime.rerun import TOOL_RESULT, Recording, Rerun, is_noise
 from trinity.stages.route.plans import variant_of
 
 #: An episode that differs is played up to this often, to learn what varies without any edit.

@@ -7,15 +7,14 @@ from pathlib import Path
 
 from trinity.core.errors import TechnicalFailure, TrinityError
 from trinity.core.model import Role
+from trinity.ledger.budget import Budget
+from trinity.ledger.journal import Artifacts, Journal
 from trinity.ledger.records.discovery import Terms
+from trinity.ledger.spending import SpendHistory
 from trinity.ledger.writer import Writer
-from trinity.runtime.artifacts import Artifacts
-from trinity.runtime.budget import Budget
 from trinity.runtime.calls import PROBE
 from trinity.runtime.context import Context
 from trinity.runtime.host import Host
-from trinity.runtime.journal import Journal
-from trinity.runtime.spending import SpendHistory
 from trinity.stages.discover.sources import open_sources
 from trinity.stages.pipeline import preflight
 

@@ -6,11 +6,10 @@ from pathlib import Path
 from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput
 from trinity.ledger import run as runs
+from trinity.ledger.journal import Address, Artifacts, Journal
 from trinity.ledger.records.discovery import BUDGET, SearchStatus, require_standing
 from trinity.ledger.writer import Writer
-from trinity.runtime.artifacts import Artifacts
 from trinity.runtime.host import Host
-from trinity.runtime.journal import Address, Journal
 from trinity.stages.pipeline import preflight
 from trinity.stages.pipeline.run import mark_head
 from trinity.stages.pipeline.settings import fingerprints, settings_of

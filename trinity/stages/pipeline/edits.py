@@ -7,9 +7,9 @@ from trinity.config.project import Project
 from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput
 from trinity.ledger import run as runs
+from trinity.ledger.spending import history_of
 from trinity.ledger.verify import Inspection, inspect
 from trinity.runtime.host import Host
-from trinity.runtime.spending import history_of
 from trinity.stages.pipeline.behaviour import changed_stage
 from trinity.stages.pipeline.preflight import changes_to, require_unchanged
 from trinity.stages.pipeline.stages import before

@@ -6,9 +6,9 @@ from trinity.config.prices import is_paid
 from trinity.config.project import Project
 from trinity.config.task import Task
 from trinity.ledger import query
-from trinity.runtime.budget import HOW_TO_SET
+from trinity.ledger.budget import HOW_TO_SET
+from trinity.ledger.spending import history_of_run
 from trinity.runtime.host import Host
-from trinity.runtime.spending import history_of_run
 from trinity.stages.pipeline.estimate import Amount, parts_of_run
 from trinity.stages.pipeline.preflight import unpriced
 

@@ -10,9 +10,9 @@ from trinity.core.data import JsonObject, differences
 from trinity.core.errors import BadInput
 from trinity.ledger import run as runs
 from trinity.ledger.verify import Inspection
+from trinity.models.bounds import Bound, bound_of
 from trinity.models.structured import author_request
 from trinity.models.thinking import ThinkingRoom
-from trinity.runtime.prices import Bound, bound_of
 from trinity.stages.pipeline.stages import STAGES, before
 
 _AUTHORS = ("author", "reviewer", "authoring")

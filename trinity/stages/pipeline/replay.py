@@ -13,17 +13,16 @@ from trinity.config.project import Project
 from trinity.core.data import JsonObject, differences
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.progress import Progress
+from trinity.ledger.budget import Budget
+from trinity.ledger.journal import Address, Artifacts, Journal
 from trinity.ledger.reader import reading
 from trinity.ledger.records.episodes import Output
 from trinity.ledger.run import TESTS
+from trinity.ledger.spending import SpendHistory
 from trinity.ledger.verify import Inspection
-from trinity.runtime.artifacts import Artifacts
-from trinity.runtime.budget import Budget
 from trinity.runtime.calls import Unrecorded
 from trinity.runtime.context import Context
 from trinity.runtime.host import Host, open_host
-from trinity.runtime.journal import Address, Journal
-from trinity.runtime.spending import SpendHistory
 from trinity.stages.pipeline.run import output_of
 from trinity.stages.pipeline.stages import STAGES
 

@@ -9,11 +9,11 @@ from trinity.config.plan import PREPARATION_WORLDS, SKILL_CHARS, skill_file
 from trinity.core.data import Record
 from trinity.core.prompts import render
 from trinity.harness.module import Harness
+from trinity.ledger.journal import Address
 from trinity.ledger.records.episodes import Episode
 from trinity.models.structured import AuthorReply, sized
 from trinity.runtime.context import Context
 from trinity.runtime.evaluate import compare, evaluate
-from trinity.runtime.journal import Address
 from trinity.runtime.player import EpisodeSpec
 from trinity.runtime.score_table import total
 from trinity.stages.evidence import Evidence

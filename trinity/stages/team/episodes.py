@@ -14,11 +14,11 @@ from trinity.core.text import clip
 from trinity.harness.module import Harness
 from trinity.harness.teams.conductor import QUESTION_CHARS
 from trinity.harness.teams.crew import Leader
+from trinity.ledger.journal import Address
 from trinity.ledger.records.episodes import Episode, Pool
 from trinity.ledger.records.teams import Outcome
 from trinity.models.providers import Adapter, Callee
 from trinity.runtime.context import Context
-from trinity.runtime.journal import Address
 from trinity.runtime.player import EpisodeSpec
 from trinity.runtime.roles import Teamwork
 from trinity.stages.team.pool import TaskCase

@@ -13,9 +13,9 @@ from trinity.core.prompts import render
 from trinity.core.text import clip
 from trinity.harness.teams.conductor import conduct
 from trinity.harness.teams.workflow import Workflow
+from trinity.ledger.journal import Address
 from trinity.ledger.records.teams import Outcome
 from trinity.models.structured import AuthorReply, sized
-from trinity.runtime.journal import Address
 from trinity.stages.team.episodes import Played
 from trinity.stages.team.pool import TaskCase
 from trinity.stages.team.training_data import TeamTrainingData

@@ -7,10 +7,10 @@ from trinity.config.task import Task
 from trinity.harness.examples import ExampleBank
 from trinity.harness.module import Harness, Module
 from trinity.harness.patches import changed_parts, harness_of, parts_of
+from trinity.ledger.journal import Address
 from trinity.ledger.records.analysis import Analysis, Node
 from trinity.ledger.records.episodes import Episode
 from trinity.runtime.context import Context
-from trinity.runtime.journal import Address
 from trinity.stages.train.search.archive import SearchCandidate
 from trinity.stages.train.search.screening import Screen
 from trinity.stages.train.search.standings import Standings

@@ -7,9 +7,9 @@ from functools import partial
 from trinity.core.text import clip
 from trinity.harness.module import Module
 from trinity.harness.runner import failed_example
+from trinity.ledger.journal import Address
 from trinity.ledger.records.training import Proposal, Vetted
 from trinity.runtime.context import Context
-from trinity.runtime.journal import Address
 from trinity.stages.privacy import disclosed, texts_of
 from trinity.stages.train.proposers.proposals import Brief, Proposer, Rejection
 

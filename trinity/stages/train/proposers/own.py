@@ -8,10 +8,10 @@ from trinity.core.data import JsonObject, Record
 from trinity.core.errors import BadInput
 from trinity.core.text import explain
 from trinity.harness.module import Harness
+from trinity.ledger.journal import Address
 from trinity.ledger.records.episodes import Episode
 from trinity.runtime.calls import Unrecorded
 from trinity.runtime.context import Context
-from trinity.runtime.journal import Address
 from trinity.stages.train.proposers.dossier import Dossier, Suggestion
 
 _GO_ON = "Mend it, then run the same command to go on."

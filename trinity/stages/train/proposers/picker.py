@@ -5,10 +5,10 @@ from typing import Annotated
 
 from trinity.core.prompts import render
 from trinity.core.text import clip
+from trinity.ledger.journal import Address
 from trinity.ledger.records.training import ChangeKind, Proposal
 from trinity.models.structured import AuthorReply, chosen, sized
 from trinity.runtime.context import Context
-from trinity.runtime.journal import Address
 from trinity.stages.evidence import Evidence, failures
 from trinity.stages.train.proposers.dossier import Dossier, Suggestion
 from trinity.stages.train.proposers.proposals import MOST_QUOTES, REJECTIONS_SHOWN, Brief

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from trinity.config.task import Task
 from trinity.harness.module import Harness, Module
+from trinity.ledger.journal import Address
 from trinity.ledger.records.analysis import Capability
 from trinity.ledger.records.episodes import Episode, Quote
 from trinity.ledger.records.training import ChangeKind, Proposal
 from trinity.runtime.context import Context
-from trinity.runtime.journal import Address
 from trinity.stages.train.proposers.shortlist import Option
 
 MOST_QUOTES, REJECTIONS_SHOWN = 12, 5

@@ -11,8 +11,8 @@ from trinity.harness.catalogue import starters
 from trinity.harness.fitting import FOLDS, MOST_FITTED_MB
 from trinity.harness.middleware import TOOL_CALLS_PER_STEP
 from trinity.harness.runner import MAX_NOTE_CHARS
+from trinity.ledger.journal import Address
 from trinity.runtime.context import Context
-from trinity.runtime.journal import Address
 from trinity.stages.analyse import CHARS_PER_TOKEN
 from trinity.stages.train.proposers.dossier import Dossier, Suggestion
 from trinity.stages.train.proposers.drafts import AuthorMove, Look, drafted

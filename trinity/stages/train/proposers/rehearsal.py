@@ -10,8 +10,8 @@ from trinity.core.text import clip
 from trinity.harness.examples import SolvedCase
 from trinity.harness.module import Harness
 from trinity.harness.runner import ModuleFault, running
+from trinity.ledger.journal import Address
 from trinity.runtime.context import Context
-from trinity.runtime.journal import Address
 from trinity.sandbox.cells import Sandbox
 from trinity.stages.train.proposers.dossier import Dossier
 from trinity.stages.train.search.screening import schemas_in

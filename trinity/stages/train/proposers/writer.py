@@ -10,11 +10,11 @@ from trinity.core.prompts import render
 from trinity.harness.middleware import TOOL_CALLS_PER_STEP
 from trinity.harness.module import BasicHook, BasicInput, Example, Kind, Module
 from trinity.harness.runner import MAX_NOTE_CHARS
+from trinity.ledger.journal import Address
 from trinity.ledger.records.episodes import Episode
 from trinity.ledger.records.training import ChangeKind, Proposal
 from trinity.models.structured import AuthorReply, chosen, sized
 from trinity.runtime.context import Context
-from trinity.runtime.journal import Address
 from trinity.stages.evidence import Evidence, failures
 from trinity.stages.train.proposers.proposals import MOST_QUOTES, REJECTIONS_SHOWN, Brief
 

@@ -10,10 +10,10 @@ from trinity.config.task import Task
 from trinity.core.data import seed_for
 from trinity.core.grouping import interleave
 from trinity.harness.module import Harness
+from trinity.ledger.journal import Address
 from trinity.ledger.records.training import GateResult
 from trinity.runtime.context import Context
 from trinity.runtime.evaluate import compare
-from trinity.runtime.journal import Address
 from trinity.runtime.player import EpisodeSpec
 from trinity.runtime.score_table import EpisodePair, difference, ignored_rise, total
 

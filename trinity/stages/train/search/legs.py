@@ -7,9 +7,9 @@ from functools import partial
 
 from trinity.config.project import Project
 from trinity.core.data import Record
+from trinity.ledger.journal import Address
 from trinity.runtime.calls import Unrecorded
 from trinity.runtime.context import Context
-from trinity.runtime.journal import Address
 from trinity.stages.train.search.archive import Archive
 
 EPISODES_A_TASK = 500

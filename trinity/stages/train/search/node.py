@@ -10,6 +10,7 @@ from trinity.config.task import Task
 from trinity.core.grouping import interleave
 from trinity.harness.catalogue import starters
 from trinity.harness.module import Harness, Module
+from trinity.ledger.journal import Address
 from trinity.ledger.records.analysis import Capability, Node
 from trinity.ledger.records.episodes import Episode, Exploration
 from trinity.ledger.records.training import Change, GateResult, Proposal
@@ -17,7 +18,6 @@ from trinity.ledger.records.worlds import Attempt
 from trinity.runtime.context import Context
 from trinity.runtime.dry_run import DryRun
 from trinity.runtime.evaluate import evaluate
-from trinity.runtime.journal import Address
 from trinity.runtime.player import EpisodeSpec
 from trinity.stages.evidence import failures
 from trinity.stages.train.proposers.proposals import Brief, Proposer, Rejection

@@ -2,8 +2,8 @@
 
 from trinity.config.project import Project
 from trinity.core.errors import TrinityError
+from trinity.ledger.journal import Address
 from trinity.ledger.records.training import GateResult, Proposal, Vetted
-from trinity.runtime.journal import Address
 from trinity.stages.train.proposers.explorer import Explorer
 from trinity.stages.train.search.node import NodeTrainer
 from trinity.stages.train.worlds.request import SCREENING_EPISODES, CreatorMemory

@@ -8,10 +8,10 @@ from trinity.config.task import Task
 from trinity.core.concurrency import together
 from trinity.core.grouping import interleave
 from trinity.harness.module import Module
+from trinity.ledger.journal import Address
 from trinity.ledger.records.analysis import Capability, Node
 from trinity.ledger.records.episodes import Episode
 from trinity.ledger.records.training import GateResult, Proposal, Vetted
-from trinity.runtime.journal import Address
 from trinity.runtime.score_table import ignored_rise, total
 from trinity.stages.evidence import failures
 from trinity.stages.train.proposers.explorer import Explorer

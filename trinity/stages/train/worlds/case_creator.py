@@ -13,10 +13,10 @@ from trinity.core.prompts import render
 from trinity.core.text import clip, explain
 from trinity.harness.examples import SolvedCase
 from trinity.harness.patches import parts_of, text_of_part
+from trinity.ledger.journal import Address
 from trinity.ledger.records.worlds import AuditedCase, CaseBatch, without_images
 from trinity.models.structured import AuthorReply, sized
 from trinity.runtime.context import Context
-from trinity.runtime.journal import Address
 from trinity.sandbox.cells import Sandbox, SandboxFault
 from trinity.stages.analyse import CHARS_PER_TOKEN
 from trinity.stages.evidence import Evidence

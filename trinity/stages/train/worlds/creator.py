@@ -13,12 +13,12 @@ from trinity.core.errors import TechnicalFailure
 from trinity.core.prompts import render
 from trinity.core.text import clip
 from trinity.harness.module import Harness
+from trinity.ledger.journal import Address
 from trinity.ledger.records.episodes import Episode
 from trinity.ledger.records.worlds import Attempt, Audit, WorldProgram
 from trinity.models.structured import AuthorReply, chosen
 from trinity.runtime.context import Context
 from trinity.runtime.evaluate import evaluate
-from trinity.runtime.journal import Address
 from trinity.runtime.player import EpisodeSpec
 from trinity.stages.evidence import Evidence
 from trinity.stages.train.worlds.audits import Auditor, audit_rules, audit_scope, audit_tools

@@ -9,9 +9,9 @@ from trinity.core.driver import Axis
 from trinity.core.errors import TechnicalFailure
 from trinity.core.files import PLAIN_NAME
 from trinity.core.prompts import render
+from trinity.ledger.journal import Address
 from trinity.models.structured import AuthorReply, choice_for_each, sized
 from trinity.runtime.context import Context
-from trinity.runtime.journal import Address
 from trinity.stages.evidence import Evidence
 from trinity.stages.train.worlds.request import SHOWN, CreatorMemory, NoWorld, WorldChecks, WorldRequest
 

@@ -18,11 +18,11 @@ from trinity.core.schemas import violation
 from trinity.core.text import clip
 from trinity.harness.examples import SolvedCase
 from trinity.harness.module import Harness
+from trinity.ledger.journal import Address
 from trinity.models.structured import AuthorReply, sized
 from trinity.runtime.context import Context
-from trinity.runtime.environment_model import EnvironmentModel
 from trinity.runtime.evaluate import evaluate
-from trinity.runtime.journal import Address
+from trinity.runtime.loop import EnvironmentModel
 from trinity.runtime.player import EpisodeSpec
 from trinity.stages.analyse import CHARS_PER_TOKEN
 

@@ -8,11 +8,11 @@ from typing import Annotated
 from trinity.adapters.coded import WORLD_ASKS
 from trinity.core.data import Record
 from trinity.core.prompts import render
+from trinity.ledger.journal import Address
 from trinity.ledger.records.episodes import Episode
 from trinity.ledger.records.worlds import Attempt, Audit, Rule, WorldProgram
 from trinity.models.structured import AuthorReply, sized
 from trinity.runtime.context import Context
-from trinity.runtime.journal import Address
 from trinity.stages.evidence import Evidence
 from trinity.stages.train.worlds import plays as shortcuts
 from trinity.stages.train.worlds.audits import rule_problem, scope_of

@@ -12,8 +12,8 @@ from trinity.core.errors import LimitReached, TrinityError
 from trinity.core.progress import Progress
 from trinity.core.text import counted
 from trinity.ledger.records.episodes import OVERRUN_MARGIN, overrun_warning
-from trinity.runtime.prices import Bound, MaxCost
-from trinity.runtime.spending import Billing, Spend, SpendHistory
+from trinity.ledger.spending import Billing, Spend, SpendHistory
+from trinity.models.bounds import Bound, MaxCost
 
 HOW_TO_SET = 'Set it with max_usd, under [limits] or in trinity.optimize: a number of dollars, or "unlimited".'
 
