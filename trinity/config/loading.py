@@ -16,6 +16,7 @@ from trinity.config.variables import table_from_variables
 from trinity.core.errors import BadInput
 from trinity.core.files import read_text_file, read_toml
 from trinity.core.model import Role
+from trinity.core.notices import Command
 from trinity.core.text import clip, root_errors
 
 FILE_NAME = "trinity.toml"
@@ -34,7 +35,7 @@ def load_project(path: Path, *, trains: bool = True) -> tuple[Project, Path]:
     """Return the project, and the folder that its relative paths start from. With `trains` it needs a task to train."""
     file = path / FILE_NAME if path.is_dir() else path
     if not file.exists():
-        raise BadInput(f"{file}: there is no such project. Make one with `trinity init DIR`.")
+        raise BadInput(f"{file}: there is no such project. Make one with ", Command("init", "DIR"), ".")
     table = read_toml(file)
     if "given" in table:
         raise BadInput(f"{file}: given: is not a setting; remove it.")
@@ -87,7 +88,7 @@ def _with_teams(project: Project, file: Path) -> Project:
             try:
                 teams[name] = read_team(file.parent / str(config.folder)).served_by(plain)
             except BadInput as error:
-                raise BadInput(f"{file}: models.{name}: {error}") from None
+                raise BadInput(f"{file}: models.{name}: ", error.notice) from None
             models[name] = config.model_copy(update={"model": teams[name].label})
     return project.model_copy(update={"models": models}).with_given(teams=teams)
 

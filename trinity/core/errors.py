@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from importlib.util import find_spec
 
+from trinity.core.notices import AGAIN, Notice, NoticePart
+
 #: The modules that each of Trinity's extras installs.
 _EXTRAS = {
     "local": ("torch", "transformers", "llguidance"),
@@ -13,12 +15,17 @@ _EXTRAS = {
     "bedrock": ("boto3",),
     "vertex": ("google.auth",),
 }
+FIX_AND_GO_ON = Notice("\nFix that, then ", AGAIN, " to go on.")
 
 
 class TrinityError(Exception):
     """Ends the command. The message is written for the user, and is shown without a traceback."""
 
     exit_status = 1
+
+    def __init__(self, *parts: NoticePart | Notice) -> None:
+        self.notice = Notice(*parts)
+        super().__init__(str(self.notice))
 
 
 class BadInput(TrinityError):
@@ -36,8 +43,8 @@ class LimitReached(TrinityError):
 class Outage(TrinityError):
     """Something outside the run has stopped it. Nothing is lost."""
 
-    def __init__(self, problem: str) -> None:
-        super().__init__(f"{problem}\nFix that, then run the same command to go on.")
+    def __init__(self, *problem: NoticePart | Notice) -> None:
+        super().__init__(*problem, FIX_AND_GO_ON)
 
 
 class Interrupted(TrinityError):
@@ -46,7 +53,7 @@ class Interrupted(TrinityError):
     exit_status = 130
 
     def __init__(self) -> None:
-        super().__init__("Interrupted. Run the same command to go on.")
+        super().__init__("Interrupted. ", AGAIN, " to go on.")
 
 
 class TechnicalFailure(Exception):

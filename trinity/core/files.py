@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from trinity.core.data import Record, parse_json
 from trinity.core.errors import BadInput, TrinityError
+from trinity.core.notices import Notice
 from trinity.core.text import clip, explain
 
 R = TypeVar("R", bound=Record)
@@ -70,7 +71,7 @@ def read_versioned(file: Path, shape: type[R], remedy: str) -> R:
 
 
 @contextlib.contextmanager
-def locked_folder(folder: Path, if_taken: str) -> Iterator[None]:
+def locked_folder(folder: Path, if_taken: str | Notice) -> Iterator[None]:
     """Create a folder and lock it for this process. If another holds the lock, `if_taken` is the error."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / ".lock").open("a") as lock:

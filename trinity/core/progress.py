@@ -3,6 +3,8 @@
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from trinity.core.notices import Notice
+
 T = TypeVar("T")
 
 
@@ -18,9 +20,9 @@ class Progress:
     def spent(self, calls: int, usd: float | None, *, at_least: bool = False) -> None:
         """Report the run's totals. `usd` is None if a price is unknown; `at_least` means that a call's cost is."""
 
-    def say(self, text: str) -> None: ...
+    def say(self, text: str | Notice) -> None: ...
 
-    def warn(self, text: str) -> None: ...
+    def warn(self, text: str | Notice) -> None: ...
 
 
 class Tracker:

@@ -190,7 +190,9 @@ async def _final_state(work: Callable[[], Awaitable[str | None]]) -> State[Any]:
         return Completed(message=await work())
     except (TrinityError, OSError) as error:
         if not isinstance(error, Interrupted):
-            get_run_logger().error("%s", printable(for_forms(str(error))))
+            get_run_logger().error(
+                "%s", printable(for_forms(error.notice if isinstance(error, TrinityError) else str(error)))
+            )
         return state_of(error)
     finally:
         # An open page stops asking for the log when the state changes, so the last lines must be there before that.

@@ -11,6 +11,7 @@ from trinity.config.loading import load_project
 from trinity.config.plan import load_plan
 from trinity.config.project import Project
 from trinity.core.errors import BadInput, require_extra
+from trinity.core.notices import Command
 from trinity.core.progress import Progress
 from trinity.flows.interrupts import Stopper
 from trinity.flows.server import Server, prefect_server
@@ -51,7 +52,9 @@ class Launch:
         stages: Sequence[str] = {"run": WHOLE_RUN, "evaluate": ("discover", "evaluate")}.get(command, [command])
         if export is not None and project.discover is not None:
             raise BadInput(
-                f"{path}: an evaluation needs listed tasks. List the tasks.toml of `trinity discover export` instead."
+                f"{path}: an evaluation needs listed tasks. List the tasks.toml of ",
+                Command("discover export"),
+                " instead.",
             )
         if command in ("explore", *TEAM_STAGES) and source is None:
             stages = [*before(command), command]

@@ -11,6 +11,7 @@ from prefect.artifacts import acreate_progress_artifact, aupdate_progress_artifa
 from prefect.client.orchestration import get_client
 from prefect.runtime import flow_run
 
+from trinity.core.notices import Notice
 from trinity.core.progress import Progress
 from trinity.core.text import counted, printable
 from trinity.flows.wording import for_forms
@@ -67,10 +68,10 @@ class FlowProgress(Progress):
         if self._bars:
             self._bars[-1].spend = self._spend
 
-    def say(self, text: str) -> None:
+    def say(self, text: str | Notice) -> None:
         self._log.info("%s", printable(for_forms(text)))
 
-    def warn(self, text: str) -> None:
+    def warn(self, text: str | Notice) -> None:
         self._log.warning("%s", printable(for_forms(text)))
 
     @contextlib.asynccontextmanager

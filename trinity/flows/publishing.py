@@ -8,6 +8,7 @@ from prefect.runtime import flow_run
 
 from trinity.core.files import write_atomically
 from trinity.flows.report_pages import PREFIX, page_file
+from trinity.flows.wording import FormWording
 from trinity.reports.diagnosis.diagnosis import diagnose
 from trinity.reports.markdown import documents_of
 from trinity.reports.metrics import measure_sources
@@ -25,7 +26,7 @@ _DESCRIPTIONS = {
 
 async def publish(run: Path) -> None:
     """Publish the capability tree, the scores and the spend as artifacts of the running flow."""
-    for key, text in (await asyncio.to_thread(documents_of, run)).items():
+    for key, text in (await asyncio.to_thread(documents_of, run, FormWording())).items():
         await acreate_markdown_artifact(text, key=key, description=_DESCRIPTIONS.get(key))
 
 

@@ -13,6 +13,7 @@ from prefect.exceptions import Abort, ObjectNotFound, Pause
 from prefect.states import Cancelled, Completed, Failed
 
 from trinity.core.errors import Interrupted, LimitReached, TrinityError
+from trinity.core.notices import AGAIN
 from trinity.core.progress import Tracker
 from trinity.core.text import clip, explain
 from trinity.flows.server import ServerLost
@@ -26,7 +27,7 @@ def state_of(error: BaseException) -> State[Any]:
     """Turn an error into a state for a flow or task to return, so that the UI shows a message and no traceback."""
     if isinstance(error, Interrupted | asyncio.CancelledError):
         return Cancelled(message="Stopped. Launch it again with the same `out` to go on.")
-    message = str(error) if isinstance(error, TrinityError) else repr(error)
+    message = error.notice if isinstance(error, TrinityError) else repr(error)
     name = "Capped" if isinstance(error, LimitReached) else "Failed"
     return Failed(message=clip(for_forms(message), 2000), name=name)
 
@@ -54,7 +55,7 @@ class _TrackedWork(Generic[T]):
             self._error = self._error or Interrupted()
         except Exception as error:
             self._error = self._error or ServerLost(
-                f"The Prefect server failed: {clip(explain(error), 200)}\nRun the same command to go on."
+                f"The Prefect server failed: {clip(explain(error), 200)}\n", AGAIN, " to go on."
             )
         if self._error or not self._results:
             raise self._error or Interrupted()

@@ -1,62 +1,36 @@
-"""Advice for someone who has forms and no terminal. The rest of Trinity writes its messages for the command line."""
+"""Advice in the words of the Prefect UI, whose reader has forms and no terminal."""
 
-import re
-import shlex
+from trinity.core.notices import Command, Placeholder, PythonWording, Resource
 
-#: For each command that has a form: the fields that its arguments fill, in order.
-_ARGUMENTS = {
-    **dict.fromkeys(("run", "discover", "explore", "analyse", "train", "route"), ("project",)),
-    "evaluate": ("export", "project"),
-    "metrics": ("run",),
-}
-_FIELDS = {"--out": "out", "--from": "source", "--plan": "plan", "--cohort": "cohort"}
-_PLACEHOLDERS = {"PROJECT": "", "RUN": "this run's folder", "NEW": "a new folder"}
-
-#: A command stands in backticks, or runs from a colon to the end of its line.
-_COMMAND = re.compile(r"`trinity (?P<quoted>[^`\n]+)`|(?<=: )trinity (?P<bare>[a-z]+ [^`\n]+?)(?=\.?$)", re.MULTILINE)
-_PHRASES = {
-    r"\bRun the same command\b": "Launch the same form",
-    r"\brun the same command\b": "launch the same form",
-    r"\bRun (?=the `\w+` form)": "Launch ",
-    r"\brun (?=the `\w+` form)": "launch ",
-    r"(?<=[.!?] )the(?= `\w+` form)": "The",
-    r"\b(another|for|that|or) --out\b": r"\1 `out`",
-    r"\bby --finish\b": "by `finish`",
-    r"another trinity process\. Wait for it to end\.": (
-        "another launch or command. Wait for it to end, or choose Cancel on its page, and then launch again."
-    ),
+#: For each command that has a form: the fields that its arguments fill, and those that its options fill.
+_FORMS = {
+    "run": (("project",), ("out", "finish")),
+    "discover": (("project",), ("out",)),
+    "explore": (("project",), ("out", "source", "cohort")),
+    "analyse": (("project",), ("out", "source")),
+    "train": (("project",), ("out", "source")),
+    "route": (("project",), ("out", "source", "plan")),
+    "evaluate": (("export", "project"), ("out",)),
+    "metrics": (("run",), ()),
 }
 
 
-def for_forms(message: str) -> str:
-    """Reword a message's commands and flags as forms and fields. A command with no form is said to need a terminal."""
-    message = _COMMAND.sub(lambda found: _as_form(found["quoted"] or found["bare"]), message)
-    for pattern, replacement in _PHRASES.items():
-        message = re.sub(pattern, replacement, message)
-    return message
+class FormWording(PythonWording):
+    at_hand: tuple[Resource, ...] = ("folder", "project", "ui")
+    again = "launch the same form"
+
+    def command(self, command: Command) -> str:
+        """Name the form and how to fill it in. A command that no form can give is said to need a terminal."""
+        arguments, options = _FORMS.get(command.command, ((), ()))
+        if not arguments or not command.options.keys() <= {*options}:
+            return super().command(command)
+        settings = []
+        for field, value in [*zip(arguments, command.arguments, strict=False), *command.options.items()]:
+            if value is True:
+                settings.append(f"with `{field}` on")
+            elif text := value.meaning if isinstance(value, Placeholder) else str(value):
+                settings.append(f"`{field}`: {text}")
+        return f"the `{command.command}` form" + (f" ({', '.join(settings)})" if settings else "")
 
 
-def _as_form(command: str) -> str:
-    try:
-        name, *words = shlex.split(command)
-        settings = _settings(name, words)
-    except (ValueError, LookupError):
-        return f"`trinity {command}` (in a terminal)"
-    return f"the `{name}` form" + (f" ({', '.join(settings)})" if settings else "")
-
-
-def _settings(name: str, words: list[str]) -> list[str]:
-    """Say how to fill in the form. Raises LookupError if it lacks a field for any of the command's words."""
-    arguments, settings = [*_ARGUMENTS[name]], []
-    while words:
-        word = words.pop(0)
-        if (name, word) == ("run", "--finish"):
-            settings.append("with `finish` on")
-            continue
-        field, value = (_FIELDS[word], words.pop(0)) if word.startswith("-") else (arguments.pop(0), word)
-        # A word in lower case after `discover` is one of its subcommands.
-        if name == "discover" and field == "project" and value != "PROJECT":
-            raise LookupError(value)
-        if value := _PLACEHOLDERS.get(value, value):
-            settings.append(f"`{field}`: {value}")
-    return settings
+for_forms = FormWording().of

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from trinity.core.errors import BadInput
 from trinity.core.files import replacing
+from trinity.core.notices import OptionName
 from trinity.ledger.chain import FILE_NAME, IMAGES, LOG_NAME, PARTIAL_NAMES
 from trinity.ledger.reader import reading
 from trinity.ledger.seals import HEAD_FILE, read_head
@@ -29,7 +30,7 @@ def require_own(folder: Path) -> None:
         return
     else:
         problem = "was not written by Trinity, which needs that name for a stage"
-    raise BadInput(f"{folder} {problem}. It is left as it is. Move it, or choose another --out.")
+    raise BadInput(f"{folder} {problem}. It is left as it is. Move it, or choose another ", OptionName("out"), ".")
 
 
 def _awaits_a_ledger(folder: Path) -> bool:

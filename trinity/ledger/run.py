@@ -9,6 +9,7 @@ from pathlib import Path
 
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.files import locked_folder
+from trinity.core.notices import Detail, Notice, OptionName
 from trinity.ledger import folders
 from trinity.ledger.chain import FILE_NAME, LOG_NAME
 from trinity.ledger.engines import open_for_writing
@@ -29,7 +30,9 @@ class Tampered(TrinityError):
     def __init__(self, problems: list[str]) -> None:
         more = [f"... and {len(problems) - _MOST_PROBLEMS} more"] if len(problems) > _MOST_PROBLEMS else []
         lines = ["The run fails verification:", *problems[:_MOST_PROBLEMS], *more]
-        super().__init__("\n  ".join(lines) + "\nRestore it from a copy, or start a new run with another --out.")
+        super().__init__(
+            "\n  ".join(lines), "\nRestore it from a copy, or start a new run with another ", OptionName("out"), "."
+        )
 
 
 def stages_in(run: Path) -> list[str]:
@@ -38,7 +41,9 @@ def stages_in(run: Path) -> list[str]:
 
 def require_run(run: Path) -> None:
     if not stages_in(run):
-        raise BadInput(f"{run} is not a run: it has no <stage>/{FILE_NAME}. Give the folder that --out named.")
+        raise BadInput(
+            f"{run} is not a run: it has no <stage>/{FILE_NAME}. Give the folder that ", OptionName("out"), " named."
+        )
 
 
 def verified(run: Path, inspected: Mapping[str, Inspection] | None = None) -> dict[str, Inspection]:
@@ -74,7 +79,7 @@ def adopt(stage: Inspection, run: Path) -> None:
         folders.prepare(target, folders.images_in(source), source)
         folders.copy_missing([LOG_NAME, FILE_NAME], source, target)
     elif not target.samefile(source) and inspect(target).head != stage.head:
-        raise BadInput(f"{target} differs from {source}. Choose a new folder for --out.")
+        raise BadInput(f"{target} differs from {source}. Choose a new folder for ", OptionName("out"), ".")
     folders.copy_missing(reversed(_beside_ledger(stage)), source, target)
 
 
@@ -170,9 +175,11 @@ def locked(run: Path) -> Iterator[None]:
             for stage in STAGES:
                 folders.require_own(run / stage)
                 folders.require_own(parking_of(run / stage))
-            stack.enter_context(
-                locked_folder(run, f"{run} is being written by another trinity process. Wait for it to end.")
-            )
+            cancel = Detail("ui", ", or choose Cancel on its page, and then launch again")
+            busy = Notice(f"{run} is being written by another trinity process. Wait for it to end", cancel, ".")
+            stack.enter_context(locked_folder(run, busy))
         except OSError as error:
-            raise BadInput(f"{run}: cannot be a run's folder ({error.strerror}). Choose another --out.") from None
+            raise BadInput(
+                f"{run}: cannot be a run's folder ({error.strerror}). Choose another ", OptionName("out"), "."
+            ) from None
         yield

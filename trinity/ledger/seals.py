@@ -9,6 +9,7 @@ from pydantic import Field, ValidationError
 from trinity.core.data import JsonObject, Record
 from trinity.core.errors import BadInput
 from trinity.core.files import write_atomically
+from trinity.core.notices import AGAIN
 from trinity.ledger.reader import Reader
 
 HEAD_FILE = "head.json"
@@ -72,5 +73,7 @@ def export(folder: Path, ledger: Reader, seal: Seal) -> None:
         elif not (file.is_file() and file.read_bytes() == data):
             raise BadInput(
                 f"{file} was not written by Trinity, which needs that name for a result. It is left as it is. "
-                "Move it, and run the same command to go on; nothing is paid twice."
+                "Move it, and ",
+                AGAIN,
+                " to go on; nothing is paid twice.",
             )

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from trinity.core.notices import TerminalWording
 from trinity.core.text import one_line, printable
 from trinity.ledger.records.analysis import Analysis
 from trinity.reports.diagnosis.diagnosis import RunDiagnosis, diagnose
@@ -17,7 +18,7 @@ from trinity.reports.team_tables import team_tables
 _SPEND = ("stage", "dollars", "calls", "input tokens", "output tokens")
 
 
-def documents_of(run: Path) -> dict[str, str]:
+def documents_of(run: Path, wording: TerminalWording | None = None) -> dict[str, str]:
     """Return the Markdown documents by key, leaving out those whose stage the run has not reached."""
     with opened([run]) as [source]:
         metrics, analysis = measure_sources([source]), source.analysis
@@ -32,7 +33,7 @@ def documents_of(run: Path) -> dict[str, str]:
         tables = [_only(table._replace(rows=rows), columns)]
         tables += [episode_table(costs, overall, measured.baseline)] if costs else []
         scores += map(_titled, tables)
-    warnings = (f"Warning: {literal(warning)}" for warning in metrics.warnings)
+    warnings = (f"Warning: {literal((wording or TerminalWording()).of(warning))}" for warning in metrics.notices)
     parts = {
         "tree": analysis and _tree(analysis, measured),
         "scores": "\n\n".join(scores),

@@ -1,6 +1,7 @@
 """What one or more runs spent, learnt and gained. Every ledger is verified before it is read."""
 
 import itertools
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
@@ -10,10 +11,12 @@ from pydantic import Field
 
 from trinity.core.data import CamelCaseRecord
 from trinity.core.model import REJECTED
+from trinity.core.notices import Detail, Notice
 from trinity.harness.module import BARE
 from trinity.ledger import query
 from trinity.ledger.reader import reading
 from trinity.ledger.records.discovery import standing_of
+from trinity.ledger.records.warnings import StoredWarning
 from trinity.ledger.scores import Arm, Score, TaskScore, arms, main_comparison, task_scores
 from trinity.ledger.verify import Inspection
 from trinity.reports.discovery import Discovery, discovery_of
@@ -70,7 +73,9 @@ class Metrics(Tested):
 
     version: Literal[1] = 1
     accounting_complete: bool
+    #: The warnings as a terminal words them. Other front ends word `notices`, which holds the same ones.
     warnings: list[str]
+    notices: list[Notice] = Field(exclude=True)
     monetary_cost: float | None
     model_usage: UsageTotals
     episodes: Episodes
@@ -100,7 +105,8 @@ def measure_sources(sources: Sequence[Source]) -> Metrics:
         warnings += _reused_tests(sources)
     return Metrics(
         accounting_complete=spent.monetary_cost is not None and not gaps,
-        warnings=warnings,
+        warnings=[*map(str, warnings)],
+        notices=[*map(Notice, warnings)],
         monetary_cost=spent.monetary_cost,
         model_usage=spent,
         episodes=played,
@@ -128,10 +134,11 @@ def _in_common(one: Inspection, other: Inspection) -> int:
         return sum(itertools.takewhile(bool, same))
 
 
-def _unfinished(source: Source) -> str:
+def _unfinished(source: Source) -> Notice:
     running = [name for name, stage in source.stages.items() if not stage.sealed]
     where = f" Its {running[0]} stage is not sealed, and a call that is in flight counts as unknown." if running else ""
-    return f"{source.name} has no sealed test yet, so no scores.{where}"
+    name = Detail("folder", source.name, otherwise=f'The run "{source.name}"')
+    return Notice(name, f" has no sealed test yet, so no scores.{where}")
 
 
 def _reused_tests(sources: Sequence[Source]) -> list[str]:
@@ -179,8 +186,11 @@ def _measure_run(source: Source) -> RunMetrics:
     )
 
 
-def _recorded_warnings(connection: DuckDBPyConnection) -> list[str]:
-    recorded = "SELECT DISTINCT payload->>'text' FROM latest WHERE kind IN ('warning', 'halt') ORDER BY 1"
+def _recorded_warnings(connection: DuckDBPyConnection) -> list[str | Notice]:
+    recorded = """
+        SELECT payload->>'text', any_value(payload->'parts') FROM latest WHERE kind IN ('warning', 'halt')
+        GROUP BY 1 ORDER BY 1
+    """
     unplayed = f"""
         SELECT stage, task, outcome, count(*), count(*) FILTER (harness = '{BARE}'), min(reason) FROM episodes
         WHERE outcome = 'failed' OR contains(reason, '{REJECTED}') GROUP BY ALL ORDER BY ALL
@@ -202,8 +212,12 @@ def _recorded_warnings(connection: DuckDBPyConnection) -> list[str]:
         + f"{'could not be helped' if fault == 'silent' else 'count as lost'}: {reason.rstrip('.')}."
         for task, fault, count, bare, reason in query.with_memory_limit(connection, faults)
     ]
+    stored: list[str | Notice] = [
+        StoredWarning(text=text, parts=json.loads(parts or "[]")).notice
+        for text, parts in query.with_memory_limit(connection, recorded)
+    ]
     return (
-        [text for (text,) in query.with_memory_limit(connection, recorded)]
+        stored
         + of_agents
         + [
             f"In {stage}, {count} episodes of {task} ({bare} of the bare agent) {consequences[outcome]}: {reason}."

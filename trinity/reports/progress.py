@@ -6,6 +6,7 @@ from typing import Self
 from rich import progress as bars
 from rich.console import Console
 
+from trinity.core.notices import Notice, TerminalWording
 from trinity.core.progress import Progress
 from trinity.core.text import printable
 from trinity.reports.words import spend_so_far
@@ -14,7 +15,8 @@ _LINE_SECONDS = 20
 
 
 class ProgressDisplay(Progress):
-    def __init__(self) -> None:
+    def __init__(self, wording: TerminalWording | None = None) -> None:
+        self._wording = wording or TerminalWording()
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bars = bars.Progress(
             bars.TextColumn("{task.description:<8}"),
@@ -55,11 +57,11 @@ class ProgressDisplay(Progress):
             self._last_line = time.monotonic()
             self.say(f"So far {self.spend}")
 
-    def say(self, text: str) -> None:
-        self._console.print(printable(text))
+    def say(self, text: str | Notice) -> None:
+        self._console.print(printable(self._wording.of(text)))
 
-    def warn(self, text: str) -> None:
-        self._console.print(f"Warning: {printable(text)}", style="yellow")
+    def warn(self, text: str | Notice) -> None:
+        self._console.print(f"Warning: {printable(self._wording.of(text))}", style="yellow")
 
     def _log(self, *, force: bool) -> None:
         if not self._console.is_terminal and (force or time.monotonic() > self._last_line + _LINE_SECONDS):

@@ -5,6 +5,7 @@ from typing import TypeVar
 from duckdb import DuckDBPyConnection
 
 from trinity.core.data import CamelCaseRecord
+from trinity.core.notices import Detail, Notice
 from trinity.core.text import counted
 from trinity.ledger.query import with_memory_limit
 from trinity.ledger.records.episodes import overrun_warning
@@ -126,19 +127,26 @@ def unpriced_tools(connection: DuckDBPyConnection) -> list[str]:
     return [name for (name,) in with_memory_limit(connection, _UNPRICED)]
 
 
-def usage_warnings(total: UsageTotals, connection: DuckDBPyConnection) -> list[str]:
-    warnings = [overrun_warning(*row) for row in with_memory_limit(connection, _OVERRUNS)]
+def usage_warnings(total: UsageTotals, connection: DuckDBPyConnection) -> list[str | Notice]:
+    set_price = Detail("folder", " Set its usd_per_mtok.", otherwise=" Its price can be set in the project.")
+    warnings: list[str | Notice] = [overrun_warning(*row) for row in with_memory_limit(connection, _OVERRUNS)]
     warnings += [
-        f"The price of {model} is unknown, so there is no cost in dollars."
-        + (" It counts no tokens either." if totals.uncounted else " Set its usd_per_mtok.")
+        Notice(
+            f"The price of {model} is unknown, so there is no cost in dollars.",
+            " It counts no tokens either." if totals.uncounted else set_price,
+        )
         for model, totals in total.by_model.items()
         if totals.monetary_cost is None
     ]
     [(reused, usd)] = with_memory_limit(connection, "SELECT count(*), coalesce(sum(usd), 0) FROM calls WHERE reused")
     if reused:
         warnings.append(
-            f"{reused:,} of these calls (${usd:.4f}) were paid for before the project was edited, and not again. What "
-            "else was spent then is in the run's earlier-N folders: outside these totals, but under the same cap."
+            Notice(
+                f"{reused:,} of these calls (${usd:.4f}) were paid for before the project was edited, and not again. "
+                "What else was spent then is ",
+                Detail("folder", "in the run's earlier-N folders: "),
+                "outside these totals, but under the same cap.",
+            )
         )
     if tools := unpriced_tools(connection):
         warnings.append(f"Replies do not show the fees of {', '.join(tools)}, so the true cost is higher than this.")

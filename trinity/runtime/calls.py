@@ -14,6 +14,7 @@ from trinity.core.data import JsonObject, canonical, compact, differences
 from trinity.core.errors import BadInput, Outage, Rejected, TechnicalFailure
 from trinity.core.messages import Message
 from trinity.core.model import Model, ProviderError, Reply, Request, Role, Usage
+from trinity.core.notices import Command, OptionName
 from trinity.core.progress import Progress
 from trinity.core.schemas import object_of, one_of
 from trinity.ledger.budget import Budget, Reservation
@@ -276,7 +277,10 @@ def _mismatch(address: Address, earlier: JsonObject, shape: JsonObject) -> BadIn
 
     change = differences(by_turn(earlier), by_turn(shape))[0]
     return BadInput(
-        f"The recorded reply at {address} is for another request: the hash of {change}. The `prompts` view of "
-        "`trinity sql` shows the recorded text. If the driver does not replay from its instance, set replayable = "
-        "false for the task. Either way, start a new run with another --out."
+        f"The recorded reply at {address} is for another request: the hash of {change}. The `prompts` view of ",
+        Command("sql"),
+        " shows the recorded text. If the driver does not replay from its instance, set replayable = false for the "
+        "task. Either way, start a new run with another ",
+        OptionName("out"),
+        ".",
     )

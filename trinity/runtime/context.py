@@ -1,7 +1,9 @@
 """What a stage is given to work with."""
 
+from trinity.core.notices import Notice, NoticePart
 from trinity.ledger.budget import Budget
 from trinity.ledger.journal import Address, Journal
+from trinity.ledger.records.warnings import StoredWarning
 from trinity.runtime.authors import Authors
 from trinity.runtime.calls import Calls
 from trinity.runtime.host import Host
@@ -32,7 +34,7 @@ class Context:
         self.watchdog = Watchdog(journal, budget, awake=not (finish or journal.replaying))
         self.authors = Authors(self.roles.call, journal, self.watchdog, self.project.authoring.max_tokens)
 
-    async def warn(self, address: Address, text: str) -> None:
+    async def warn(self, address: Address, *parts: NoticePart | Notice) -> None:
         """Tell the user now, and again in `metrics`."""
-        self.progress.warn(text)
-        await self.journal.record("warning", address, {"text": text})
+        self.progress.warn(notice := Notice(*parts))
+        await self.journal.record("warning", address, StoredWarning.of(notice).as_json())

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from trinity.core.concurrency import together
 from trinity.core.errors import Outage
+from trinity.core.notices import NoticePart
 from trinity.harness.module import Harness
 from trinity.ledger.journal import Address
 from trinity.ledger.records.episodes import Episode
@@ -50,8 +51,8 @@ def _table(harnesses: Sequence[Harness], episodes: list[Episode]) -> ScoreTable:
     return ScoreTable({harness.id: episodes[place :: len(harnesses)] for place, harness in enumerate(harnesses)})
 
 
-def require_some_scored(what: str, arms: Sequence[Sequence[Episode]], remedy: str = "") -> None:
+def require_some_scored(what: str, arms: Sequence[Sequence[Episode]], remedy: NoticePart = "") -> None:
     """Raise Outage if failures left no case scored in every arm and trial, so that the stage stays open."""
     failed = [episode for arm in arms for episode in arm if not episode.scored]
     if failed and {(each.task, each.case.id) for each in failed} >= {(each.task, each.case.id) for each in arms[0]}:
-        raise Outage(f"No {what} could be played: {failed[0].reason}. {remedy}".strip())
+        raise Outage(f"No {what} could be played: {failed[0].reason}.", remedy)

@@ -7,12 +7,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from trinity.core.data import JsonObject
-from trinity.core.errors import TrinityError
+from trinity.core.errors import FIX_AND_GO_ON, TrinityError
 from trinity.core.model import CUT_OFF, REFUSED
+from trinity.core.notices import Notice
 from trinity.core.text import counted
 from trinity.ledger.budget import Budget
 from trinity.ledger.journal import Address, Journal
 from trinity.ledger.records.episodes import Episode
+from trinity.ledger.records.warnings import StoredWarning
 
 _FAILED_REQUESTS, _UNFINISHED_EPISODES = 3, 16
 _AUTHOR_REMEDY = "You may change its model and [authoring]; what else was paid for is kept."
@@ -25,9 +27,9 @@ _AGENT_REMEDY = "It must make its client with the base URL and the key that each
 class Halted(TrinityError):
     """The stage was halted. Running the command again restarts it, and repeats the requests that got no answer."""
 
-    def __init__(self, problem: str, remedy: str = "") -> None:
-        super().__init__(f"{problem}\nMend that, then run the same command to go on. {remedy}".strip())
-        self.problem = problem
+    def __init__(self, problem: str | Notice, remedy: str = "") -> None:
+        super().__init__(problem, FIX_AND_GO_ON, remedy and f" {remedy}")
+        self.problem = Notice(problem)
 
 
 @dataclass
@@ -110,7 +112,7 @@ class Watchdog:
             return cut_short or (kind == "reply" and place.startswith(asks))
 
         blamed = sorted(key for key, text in self._journal.entries.items() if is_blamed(*key, text))
-        halt: JsonObject = {"text": halted.problem, "blamed": [[*key] for key in blamed]}
+        halt: JsonObject = {**StoredWarning.of(halted.problem).as_json(), "blamed": [[*key] for key in blamed]}
         await self._journal.record("halt", address, halt)
 
     def _halt_for_author(self, kind: str) -> None:

@@ -13,6 +13,7 @@ from trinity.config.task import Task
 from trinity.core.concurrency import together
 from trinity.core.data import Record
 from trinity.core.grouping import interleave
+from trinity.core.notices import Detail, PageSection
 from trinity.core.prompts import render
 from trinity.ledger.journal import Address
 from trinity.ledger.records.analysis import Analysis, Behaviour, Capability, Node, Review, Subject
@@ -227,11 +228,14 @@ async def _review(
 
 async def _warn_of_open_objections(context: Context, reviews: list[Review]) -> None:
     if doubted := [review.subject for review in reviews if review.objections != ()]:
-        await context.warn(
-            context.address.at(step="review"),
+        objections = Detail(
+            "folder",
             f"The capability tree was frozen with objections open in these reviews: {', '.join(doubted)}. "
             "See `reviews` in analyse/capability-tree.json.",
+            otherwise="A reviewing model still had objections to the capability tree. That does not touch the test's "
+            "result.",
         )
+        await context.warn(context.address.at(step="review"), objections, PageSection("tree"))
 
 
 _NAME_CHARS = 40

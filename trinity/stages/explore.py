@@ -2,6 +2,7 @@
 
 from trinity.config.task import Cohort
 from trinity.core.concurrency import together
+from trinity.core.notices import Detail
 from trinity.harness.module import Harness
 from trinity.ledger.records.discovery import Handoff
 from trinity.ledger.records.episodes import Episode, Exploration, Output
@@ -22,7 +23,12 @@ async def explore(context: Context, handoff: Handoff, cohort: Cohort = "train") 
     context.progress.begin(context.address, sum(map(len, cases.values())))
     kept = MOST_HANDED_ON // max(len(cases), 1)
     if any(len(batch) > kept for batch in cases.values()):
-        warning = f"runs.json and later stages get the first {kept} episodes of each task. The ledger holds them all."
+        first = f"the first {kept} episodes of each task."
+        warning = Detail(
+            "folder",
+            f"runs.json and later stages get {first} The ledger holds them all.",
+            otherwise=f"Training read only {first}",
+        )
         await context.warn(context.address, warning)
     tables = await together(run_batch(context, f"explore {task}", [bare], own, kept) for task, own in cases.items())
     batches = [table[bare] for table in tables]

@@ -13,6 +13,7 @@ from trinity.config.tables import Discover
 from trinity.config.task import Cohort, Task
 from trinity.core.data import Record, readable
 from trinity.core.errors import BadInput, LimitReached
+from trinity.core.notices import AGAIN, PROJECT, THIS_RUN, Command
 from trinity.core.prompts import render
 from trinity.core.text import one_line
 from trinity.harness.export import LoggedCase
@@ -139,9 +140,13 @@ class Terms(Record):
 
     def spent(self, name: str) -> LimitReached:
         return LimitReached(
-            f"The search has spent its {getattr(self, name)} {name}. Raise them with `trinity discover budget RUN "
-            f"--{name} N`, or as discover.{name}, and run the same command; nothing is paid twice. Or go on with the "
-            "rounds that are complete: `trinity discover split PROJECT --out RUN`."
+            f"The search has spent its {getattr(self, name)} {name}. Raise them with ",
+            Command("discover budget", THIS_RUN, **{name: "N"}),
+            f", or as discover.{name}, and ",
+            AGAIN,
+            "; nothing is paid twice. Or go on with the rounds that are complete: ",
+            Command("discover split", PROJECT, out=THIS_RUN),
+            ".",
         )
 
 
@@ -176,7 +181,7 @@ def standing_of(stage: Inspection | None) -> SearchStatus | None:
 def require_standing(stages: dict[str, Inspection], run: Path) -> SearchStatus:
     if (status := standing_of(stages.get("discover"))) is None:
         raise BadInput(
-            f"{run} holds no search for tasks. Give its project a [discover] table, and run `trinity discover`."
+            f"{run} holds no search for tasks. Give its project a [discover] table, and use ", Command("discover"), "."
         )
     return status
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from trinity import __version__
+from trinity.core.notices import Notice, PageSection, PythonWording, Resource
 from trinity.core.text import counted
 from trinity.ledger.run import STAGES
 from trinity.reports import team_tables, words
@@ -23,9 +24,18 @@ from trinity.reports.page.curve import curve_of
 from trinity.reports.page.episodes import viewer_of
 from trinity.reports.page.title import date_of, title_of
 from trinity.reports.page.training import branches_of, candidate_diffs, candidates_of, histories_of, open_objections
-from trinity.reports.page.warnings import for_the_page
 from trinity.reports.page.worlds import worlds_of
 from trinity.reports.sources import Source, opened
+
+
+class PageWording(PythonWording):
+    """Words advice for someone who has only the page, since pages get shared."""
+
+    at_hand: tuple[Resource, ...] = ()
+
+
+def _sections(notice: Notice) -> list[str]:
+    return [part.section for part in notice.parts if isinstance(part, PageSection)]
 
 
 def page_of(folders: Sequence[Path], surface: Surface = "terminal") -> str:
@@ -42,7 +52,7 @@ def page_of(folders: Sequence[Path], surface: Surface = "terminal") -> str:
     templates.filters |= {
         name: getattr(words, name) for name in (*filters, "helpers", "race", "episode_figures", "world_cost")
     }
-    templates.filters |= {"spans": spans, "for_the_page": for_the_page, "counted": counted}
+    templates.filters |= {"spans": spans, "worded": PageWording().of, "sections": _sections, "counted": counted}
     templates.filters |= {"claim": team_tables.claim, "price": team_tables.price}
     templates.filters["count"] = "{:,}".format
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}

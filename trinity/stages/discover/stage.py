@@ -43,7 +43,7 @@ async def discover(context: Context, quotas: Quotas) -> Handoff:
             pools[task.id] = await _split(context, task, register, quotas)
             tasks.append(task)
         except BadInput as problem:
-            await context.warn(context.address.at(task=task.id), f"A discovered task is left out: {problem}")
+            await context.warn(context.address.at(task=task.id), "A discovered task is left out: ", problem.notice)
     fingerprints = {task.id: await context.environments.of(task).fingerprint() for task in tasks}
     return Handoff(pools=pools, tasks=tuple(tasks), fingerprints=fingerprints, library=library, logs=logs)
 

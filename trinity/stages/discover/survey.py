@@ -9,6 +9,7 @@ from trinity.config.tables import Discover
 from trinity.core.concurrency import together
 from trinity.core.data import readable
 from trinity.core.errors import LimitReached
+from trinity.core.notices import PROJECT, THIS_RUN, Command, Notice
 from trinity.ledger.journal import Address
 from trinity.ledger.records.discovery import Library, LibraryTask, RejectedTask, Specification, Terms
 from trinity.runtime.context import Context
@@ -36,14 +37,15 @@ async def survey(context: Context, config: Discover, offers: Sequence[CatalogueT
     return library
 
 
-def _gaps_message(gaps: list[str], library: Library) -> str:
-    further = f"`trinity discover budget RUN --rounds {library.rounds + 1}` and `trinity discover` search further."
-    other = (
-        "`trinity discover split PROJECT --out RUN` takes a smaller --unseen-fraction, or --accept-gaps."
-        if library.tasks
-        else "`trinity discover status RUN` says what was skipped and rejected."
-    )
-    return "\n  ".join([f"The split has gaps after round {library.rounds}:", *gaps]) + f"\n{further}\n{other}"
+def _gaps_message(gaps: list[str], library: Library) -> Notice:
+    problem = "\n  ".join([f"The split has gaps after round {library.rounds}:", *gaps])
+    more_rounds = Command("discover budget", THIS_RUN, rounds=str(library.rounds + 1))
+    if library.tasks:
+        split = Command("discover split", PROJECT, out=THIS_RUN)
+        other = Notice(split, " takes a smaller --unseen-fraction, or --accept-gaps.")
+    else:
+        other = Notice(Command("discover status", THIS_RUN), " says what was skipped and rejected.")
+    return Notice(f"{problem}\n", more_rounds, " and ", Command("discover"), " search further.\n", other)
 
 
 class Survey:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput
+from trinity.core.notices import NEW_FOLDER, PROJECT, Command
 from trinity.ledger import run as runs
 from trinity.ledger.journal import Address, Artifacts, Journal
 from trinity.ledger.records.discovery import BUDGET, SearchStatus, require_standing
@@ -42,7 +43,8 @@ async def _order(standing: SearchStatus, run: Path, orders: JsonObject) -> None:
     if later := [name for name in runs.stages_in(run) if name != "discover"]:
         raise BadInput(
             f"The {later[0]} stage of {run} rests on its tasks as they are. To change them without paying for the "
-            f"search again: trinity discover split PROJECT --from {run} --out NEW"
+            "search again: ",
+            Command("discover split", PROJECT, source=run, out=NEW_FOLDER),
         )
     runs.unseal(standing.stage)
     async with contextlib.aclosing(Writer.open(standing.stage.folder)) as ledger:

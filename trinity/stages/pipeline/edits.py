@@ -6,6 +6,7 @@ from pathlib import Path
 from trinity.config.project import Project
 from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput
+from trinity.core.notices import Command, OptionName
 from trinity.ledger import run as runs
 from trinity.ledger.spending import history_of
 from trinity.ledger.verify import Inspection, inspect
@@ -39,7 +40,11 @@ async def without_stale(
         if not goes_on:
             raise BadInput(
                 f"The project has changed since the {name} stage of {kept[name].folder.parent} began:\n  {change}\n"
-                "Undo that, or choose another --out. A whole `trinity run` goes on, and pays only for new requests."
+                "Undo that, or choose another ",
+                OptionName("out"),
+                ". A whole run, with ",
+                Command("run"),
+                ", goes on and pays only for new requests.",
             )
         kept = _begin_again(host, kept, name, [change])
     # A test that waits for a longer search would bring its old episodes back with it.

@@ -7,6 +7,7 @@ from pathlib import Path
 from trinity import __version__
 from trinity.config.project import Project
 from trinity.core.errors import BadInput
+from trinity.core.notices import Command
 from trinity.harness.export import (
     FILE_NAME,
     HOW_TO_INSIST,
@@ -65,7 +66,9 @@ def run_export(run: Path) -> RunExport:
     if (source := stages.get("train") or stages.get("evaluate")) is None or source.seal is None:
         if teams := [name for name in runs.TEAMS if name in stages]:
             raise BadInput(f"{run} trained a team, which needs no export. Copy the folder {run / teams[0] / 'team'}.")
-        raise BadInput(f"{run} has no sealed train stage to export. Resume it, or end it with `trinity run --finish`.")
+        raise BadInput(
+            f"{run} has no sealed train stage to export. Resume it, or end it with ", Command("run", finish=True), "."
+        )
     project = Project.model_validate(source.seal.project)
     handoff = Handoff.model_validate_json(runs.output_of(stages["discover"]))
     earlier = Export.model_validate(project.given.export) if project.given.export else None

@@ -8,6 +8,7 @@ from trinity.config.prices import price_of
 from trinity.config.project import Project
 from trinity.core.data import JsonObject, differences
 from trinity.core.errors import BadInput
+from trinity.core.notices import NEW_FOLDER, PROJECT, Command, NoticePart, OptionName
 from trinity.ledger import run as runs
 from trinity.ledger.verify import Inspection
 from trinity.models.bounds import Bound, bound_of
@@ -62,14 +63,19 @@ def require_room_for_an_author(project: Project) -> None:
 def require_one_purpose(names: Sequence[str], out: Path) -> None:
     """A run has one test, so it either trains or evaluates an export."""
     if {"evaluate"} < {*names, *runs.stages_in(out)} - {"discover"}:
-        raise BadInput(f"{out} cannot hold both a training run and an evaluation. Choose another --out.")
+        raise BadInput(
+            f"{out} cannot hold both a training run and an evaluation. Choose another ", OptionName("out"), "."
+        )
 
 
 def require_something_to_train(name: str, project: Project, run: Path) -> None:
     if name != "evaluate" and not project.cohort("train"):
         raise BadInput(
-            f"No training task that the search found has a driver. `trinity discover status {run}` lists them, and "
-            f"`trinity discover scaffold {run} TASK` starts one."
+            "No training task that the search found has a driver. ",
+            Command("discover status", run),
+            " lists them, and ",
+            Command("discover scaffold", run, "TASK"),
+            " starts one.",
         )
 
 
@@ -79,7 +85,11 @@ def sealed_inputs(name: str, run: Path) -> dict[str, Inspection]:
     for need in before(name):
         if need not in found or not found[need].sealed:
             raise BadInput(
-                f"{name} needs a sealed {need} stage in {run}. Run `trinity {need}`, or `trinity run` for all."
+                f"{name} needs a sealed {need} stage in {run}. Use ",
+                Command(need),
+                ", or ",
+                Command("run"),
+                " for all.",
             )
     return {need: found[need] for need in before(name)}
 
@@ -108,16 +118,17 @@ def require_unchanged(stage: Inspection, settings: JsonObject, others: Iterable[
         name, run = stage.folder.name, stage.folder.parent
         lines = "".join(f"\n  {change}" for change in changes[:10])
         command = f"{name} train" if name in runs.TEAMS else name
-        keep = f"\nTo keep the stages before it: trinity {command} PROJECT --from {run} --out NEW"
+        advice: list[NoticePart] = []
         if "discover" in settings:
-            keep = (
-                "\n`trinity discover --new` starts anew, and `trinity discover split` takes another --unseen-fraction."
-            )
-        elif name == "profile" or not STAGES[name].needs:
-            keep = ""
+            anew, split = Command("discover", new=True), Command("discover split")
+            advice += ["\n", anew, " starts anew, and ", split, " takes another --unseen-fraction."]
+        elif name != "profile" and STAGES[name].needs:
+            advice += ["\nTo keep the stages before it: ", Command(command, PROJECT, source=run, out=NEW_FOLDER)]
         if name not in (*runs.TEAMS, "profile", "evaluate"):
-            keep += f"\nTo go on, paying only for requests that are new: trinity run PROJECT --out {run}"
+            advice += ["\nTo go on, paying only for requests that are new: ", Command("run", PROJECT, out=run)]
         raise BadInput(
-            f"The project has changed since the {name} stage of {run} began:{lines}\nUndo that, or choose another "
-            f"--out. Limits, keys and prices may always change.{keep}"
+            f"The project has changed since the {name} stage of {run} began:{lines}\nUndo that, or choose another ",
+            OptionName("out"),
+            ". Limits, keys and prices may always change.",
+            *advice,
         )

@@ -7,6 +7,7 @@ from trinity.config.project import Project
 from trinity.config.tables import TrainingConfig
 from trinity.core.data import JsonObject, digest
 from trinity.core.errors import BadInput, TechnicalFailure
+from trinity.core.notices import NEW_FOLDER, PROJECT, THIS_RUN, Command
 from trinity.ledger.records.discovery import Handoff
 from trinity.ledger.verify import Inspection
 from trinity.runtime.host import Host
@@ -33,7 +34,8 @@ async def take_discovered(host: Host, handoff: Handoff) -> None:
     if changed := [task for task in new if now[task.id] != handoff.fingerprints[task.id]]:
         raise BadInput(
             f"The driver {changed[0].driver} of the discovered task {changed[0].id} has changed. Undo that, or match "
-            "the tasks again without paying for the search: trinity discover split PROJECT --from RUN --out NEW"
+            "the tasks again without paying for the search: ",
+            Command("discover split", PROJECT, source=THIS_RUN, out=NEW_FOLDER),
         )
 
 

@@ -9,6 +9,7 @@ from trinity.config.project import Project
 from trinity.config.task import Cohort, Task
 from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput, blaming_task
+from trinity.core.notices import Detail, OptionName
 from trinity.harness.asking import MODULE_ASKS_PER_STEP
 from trinity.harness.middleware import ASKS_PER_STEP, TOOL_CALLS_PER_STEP
 from trinity.harness.router import NONE, Candidate, Routing
@@ -150,7 +151,14 @@ async def _task_plan(
         await context.warn(
             context.address.at(task=task.id, pool="test"),
             f"{task.id} has {len(pools.test)} test cases, and not {quotas['test']}: training holds all the others. For "
-            "a larger test, split anew with another seed or --out.",
+            "a larger test, ",
+            Detail(
+                "folder",
+                "split anew with another seed or ",
+                OptionName("out"),
+                otherwise="a new run has to split the cases anew",
+            ),
+            ".",
         )
     preparation = [(task.options, case) for case in (earlier.practice or pools.practice)[:PREPARATION_WORLDS]]
     if planned.preparation_worlds:

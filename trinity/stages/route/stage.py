@@ -7,6 +7,7 @@ from statistics import fmean
 
 from trinity.config.plan import Plan, skill_file
 from trinity.core.concurrency import together
+from trinity.core.notices import Command, Detail
 from trinity.harness.baseline import baseline_of
 from trinity.harness.export import Export
 from trinity.harness.module import SKILL, Harness
@@ -136,8 +137,8 @@ async def _test(
         await context.journal.record("finish", context.address, {})
     finishing = context.finish or (context.journal.replaying and context.journal.find("finish", context.address))
     for frozen, arms in zip(tasks, played, strict=True) if not finishing else ():
-        command = "evaluate" if context.address == "evaluate" else "run"
-        remedy = f"`trinity {command} --finish` seals the test as it is, and reads this task at its worst."
+        finish = Command("evaluate" if context.address == "evaluate" else "run", finish=True)
+        remedy = Detail("project", " ", finish, " seals the test as it is, and reads this task at its worst.")
         require_some_scored(f"test case of {frozen.task_plan.task.id}", arms, remedy)
     context.watchdog.require_answers()
     if context.project.evaluation.arms:

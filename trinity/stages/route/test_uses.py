@@ -3,12 +3,16 @@
 import contextlib
 from functools import partial
 
+from trinity.core.notices import Detail
 from trinity.harness.export import Export
 from trinity.ledger.records.results import SealedTestUse, training_of
 from trinity.runtime.context import Context
 
 #: In the project's folder, since separate runs know nothing of each other.
 FILE_NAME = "test-looks.jsonl"
+
+
+_FRESH_CASES = "Only a test on fresh cases settles it."
 
 
 async def record_test_use(context: Context, test_use: SealedTestUse) -> int:
@@ -22,11 +26,15 @@ async def record_test_use(context: Context, test_use: SealedTestUse) -> int:
             context.address.at(pool="test"),
             f"{test_use.retrained} of the {len(test_use.cases)} test cases were looked at before, with other training, "
             "skills, plans, prompts, models or numbers of cases. A gain that is picked from several looks is "
-            f"overstated{corrected}. Change `seed` for a fresh test.",
+            f"overstated{corrected}. ",
+            Detail("folder", "Change `seed` for a fresh test.", otherwise=_FRESH_CASES),
         )
     elif test_use.repeated:
-        text = f"{test_use.repeated} of the {len(test_use.cases)} cases were tested before. Change `seed` for new ones."
-        await context.warn(context.address.at(pool="test"), text)
+        await context.warn(
+            context.address.at(pool="test"),
+            f"{test_use.repeated} of the {len(test_use.cases)} cases were tested before. ",
+            Detail("folder", "Change `seed` for new ones.", otherwise=_FRESH_CASES),
+        )
     return test_use.looks
 
 
@@ -44,8 +52,12 @@ async def _compare(context: Context, test_use: SealedTestUse) -> SealedTestUse:
             if (entry := test_use.model_dump_json(exclude={"repeated", "retrained"}) + "\n") not in lines:
                 log.write(entry if not lines or lines[-1].endswith("\n") else f"\n{entry}")
     except OSError as error:
-        problem = f"{FILE_NAME} cannot be written in the project's folder ({error.strerror})"
-        await context.warn(context.address.at(file=FILE_NAME), f"{problem}, so a second look would go unnoticed.")
+        unwritten = f"{FILE_NAME} cannot be written in the project's folder"
+        await context.warn(
+            context.address.at(file=FILE_NAME),
+            Detail("folder", unwritten, otherwise="The record of used test cases could not be kept"),
+            f" ({error.strerror}), so a second look would go unnoticed.",
+        )
     # An evaluation is meant for new cases, so there even an identical test gets a warning.
     seen = {case for each in earlier if each.setup is None or context.address == "evaluate" for case in each.cases}
     otherwise = {case for each in earlier if each.differs_from(test_use) for case in each.cases}

@@ -12,6 +12,7 @@ from trinity.core.concurrency import together
 from trinity.core.data import Record, compact, digest
 from trinity.core.errors import BadInput
 from trinity.core.model import Reply
+from trinity.core.notices import Command
 from trinity.harness.teams.coordinator import Move, MoveOptions, coordinate
 from trinity.harness.teams.crew import Crew
 from trinity.harness.teams.head import Array
@@ -141,8 +142,9 @@ class Paths:
         if end.state is None and end.outcome is None:
             task, case = task_case
             raise BadInput(
-                f"tasks[{task.id}]: the instance {compact(case.instance)[:100]} did not play the same way "
-                "twice. `trinity check` says more."
+                f"tasks[{task.id}]: the instance {compact(case.instance)[:100]} did not play the same way twice. ",
+                Command("check"),
+                " says more.",
             )
 
 

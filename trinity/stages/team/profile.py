@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from trinity.core.notices import Command, Notice
 from trinity.harness.teams.plain import alone
 from trinity.ledger.records.discovery import Handoff
 from trinity.ledger.records.teams import Profile, mean_usd, oracle, success
@@ -25,7 +26,7 @@ async def profile(context: Context, handoff: Handoff) -> Profile:
         context.progress.advance()
     scored = [row for row in zip(*played.values(), strict=True) if all(each.outcome.won is not None for each in row)]
     if not scored:
-        raise Halted("No case could be played by every member. See `trinity metrics`.")
+        raise Halted(Notice("No case could be played by every member. See ", Command("metrics"), "."))
     outcomes = {name: tuple(row[place].outcome for row in scored) for place, name in enumerate(played)}
     ranked = sorted(outcomes, key=lambda name: (-success(outcomes[name]), mean_usd(outcomes[name]) or 0))
     best, ceiling = success(outcomes[ranked[0]]), success(oracle(outcomes))

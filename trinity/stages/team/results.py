@@ -7,6 +7,7 @@ from statistics import fmean
 from trinity.config.saved_team import SavedTeam
 from trinity.core.concurrency import together
 from trinity.core.errors import BadInput
+from trinity.core.notices import Command, Notice
 from trinity.harness.teams.plain import alone, drawn, majority
 from trinity.ledger.records.discovery import Handoff
 from trinity.ledger.records.results import SealedTestUse, setup_of
@@ -53,7 +54,9 @@ async def take_test(
     if not cases:
         raise BadInput("The members' harnesses were trained on every test case. Give the tasks more, or change `seed`.")
     if dropped := sorted({task.id for task, _ in cases} - {cases[place][0].id for place in whole}):
-        raise Halted(f"No test case of {dropped[0]} could be played by every arm. See `trinity metrics`.")
+        raise Halted(
+            Notice(f"No test case of {dropped[0]} could be played by every arm. See ", Command("metrics"), ".")
+        )
     kept = {name: tuple(outcomes[place] for place in whole) for name, outcomes in played.items()}
     members = {name: kept.pop(solo_arm(name)) for name in roster.names}
     leaders = {name: kept[name] for name in [*contenders, *plain] if name in kept}

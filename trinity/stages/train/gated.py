@@ -6,6 +6,7 @@ from functools import partial
 
 from trinity.config.project import Project
 from trinity.core.concurrency import together
+from trinity.core.notices import Detail, OptionName
 from trinity.harness.export import Export
 from trinity.harness.module import BARE, Harness
 from trinity.harness.router import PastRecord, Routing, named_candidates
@@ -73,7 +74,12 @@ async def _finishing(context: Context) -> bool:
         return False
     context.calls.close()
     context.watchdog.awake = False
-    await context.warn(context.address, "Training was ended by --finish; the test covers what was kept until then.")
+    await context.warn(
+        context.address,
+        "Training was ended ",
+        Detail("folder", "by ", OptionName("finish"), otherwise="early on request"),
+        "; the test covers what was kept until then.",
+    )
     return True
 
 

@@ -5,7 +5,7 @@ import inspect
 from functools import partial
 
 from trinity.core.data import JsonObject, Record
-from trinity.core.errors import BadInput
+from trinity.core.errors import FIX_AND_GO_ON, BadInput
 from trinity.core.text import explain
 from trinity.harness.module import Harness
 from trinity.ledger.journal import Address
@@ -13,8 +13,6 @@ from trinity.ledger.records.episodes import Episode
 from trinity.runtime.calls import Unrecorded
 from trinity.runtime.context import Context
 from trinity.stages.train.proposers.dossier import Dossier, Suggestion
-
-_GO_ON = "Mend it, then run the same command to go on."
 
 
 class OwnProposal(Record):
@@ -36,10 +34,11 @@ async def _call(context: Context, address: Address, dossier: Dossier) -> OwnProp
         answer = await asyncio.to_thread(propose, given, [*map(_as_given, dossier.fresh)])
         answer = await answer if inspect.isawaitable(answer) else answer
     except Exception as error:
-        raise BadInput(f"training.proposer raised {explain(error)}\n{_GO_ON}") from None
+        raise BadInput(f"training.proposer raised {explain(error)}", FIX_AND_GO_ON) from None
     if not isinstance(answer, Harness | None):
         raise BadInput(
-            f"training.proposer must return a trinity.Harness or None, and gave a {type(answer).__name__}.\n{_GO_ON}"
+            f"training.proposer must return a trinity.Harness or None, and gave a {type(answer).__name__}.",
+            FIX_AND_GO_ON,
         )
     return OwnProposal(harness=answer and answer.model_copy(update={"examples": None}))
 

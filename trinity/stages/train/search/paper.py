@@ -2,6 +2,7 @@
 
 from trinity.config.project import Project
 from trinity.core.errors import TrinityError
+from trinity.core.notices import NEW_FOLDER, PROJECT, THIS_RUN, Command
 from trinity.ledger.journal import Address
 from trinity.ledger.records.training import GateResult, Proposal, Vetted
 from trinity.stages.train.proposers.explorer import Explorer
@@ -40,8 +41,11 @@ class PaperTrainer(NodeTrainer):
         if played.world is None:
             raise Aborted(
                 f'No world could be built for {task.id} at {self.node.id}: {played.problem}.\nWith protocol = "paper" '
-                "training ends there. Test what was kept so far with `trinity run --finish`, or train with another "
-                "protocol: trinity train PROJECT --from RUN --out NEW."
+                "training ends there. Test what was kept so far with ",
+                Command("run", finish=True),
+                ", or train with another protocol: ",
+                Command("train", PROJECT, source=THIS_RUN, out=NEW_FOLDER),
+                ".",
             )
         training = sorted((each for each in played.episodes if each.steps), key=lambda episode: episode.value)
         explorer = Explorer(self._context, self._brief(task, training, await self._starters(task, training)), _unvetted)
