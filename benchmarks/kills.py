@@ -16,8 +16,9 @@ import sys
 import time
 from pathlib import Path
 
+from tests.support.commands import real_command
 from tests.support.processes import marked, wait_until
-from tests.support.projects import RESULTS, command, rows, write_project
+from tests.support.projects import RESULTS, rows, write_project
 from tests.support.server import ModelServer, follower
 from trinity.flows.server import Server
 from trinity.ledger.run import stages_in
@@ -33,7 +34,7 @@ def slowly(body: dict[str, object]) -> str:
 def run(project: Path, out: Path, environment: dict[str, str], seconds: float | None) -> bool:
     """True if it completed. The clock starts with the first stage: before that, a run writes nothing."""
     with subprocess.Popen(
-        command("run", project, "--out", out), env=environment, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL
+        real_command("run", project, "--out", out), env=environment, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL
     ) as process:
         said = [next((line for line in process.stderr if line.startswith(b"Starting")), b"")]
         said.append(process.stderr.readline())
@@ -64,7 +65,7 @@ def main(folder: Path, wanted: int, seed: int = 0) -> None:
                 wait_until(lambda: not marked(folder, ""))
                 struck.update(stages_in(out)[-1:])
             again += (collections.Counter(map(json.dumps, server.requests)) - needed).total()
-            subprocess.run(command("verify", out), check=True, stdout=subprocess.DEVNULL)
+            subprocess.run(real_command("verify", out), check=True, stdout=subprocess.DEVNULL)
             if any((out / name).read_bytes() != (folder / "alone" / name).read_bytes() for name in RESULTS):
                 sys.exit(f"{out} ended differently.")
             if rows(out, "SELECT address FROM calls WHERE outcome = 'replied' GROUP BY 1 HAVING count(*) > 1"):

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 import typer
 
-from tests.support.projects import trinity, write_project
+from tests.support.commands import trinity
+from tests.support.projects import write_project
 from tests.support.researcher import Researcher, search_project
 from tests.support.server import follower
 from tests.support.teams import pool, write_team_project

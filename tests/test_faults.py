@@ -16,11 +16,12 @@ import threading
 
 import pytest
 
+from tests.support.commands import command, trinity
 from tests.support.processes import marked, wait_until
-from tests.support.projects import DRIVER, RESULTS, command, rows, run, write_project
+from tests.support.projects import DRIVER, RESULTS, rows, run, write_project
 from tests.support.server import Broken, ModelServer, Refusal, follower
 from trinity.core.errors import BadInput, LimitReached, TrinityError
-from trinity.ledger.run import verified
+from trinity.ledger.run import stages_in, verified
 from trinity.models import client
 from trinity.reports.metrics import measure
 
@@ -48,12 +49,12 @@ class Night:
     def rewrite(self, **changes):
         write_project(self.project, self.server.url, **changes)
 
-    def interrupt(self, environment, act):
-        """Start the command, and `act` on it while the call of the seeded moment is in flight."""
+    def interrupt(self, when, act):
+        """Start the command, and `act` on it while the first call is in flight for whose number `when` is true."""
         reached, acted = threading.Event(), threading.Event()
-        self.fault = lambda number, _: number >= self.moment and (reached.set(), acted.wait(100))
-        options = {"env": environment | {"MARK": str(self.mark)}, "stderr": subprocess.PIPE, "text": True}
-        with subprocess.Popen(command(*self.arguments), stdout=subprocess.DEVNULL, **options) as process:
+        self.fault = lambda number, _: when(number) and (reached.set(), acted.wait(100))
+        options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen(command(*self.arguments), **options) as process:
             try:
                 assert reached.wait(200)
                 act(process)
@@ -87,9 +88,23 @@ def fail(error):
     raise error
 
 
-def test_kill_9(night):
-    assert night.interrupt(os.environ, subprocess.Popen.kill)[0] == -signal.SIGKILL
-    night.ends_right(lost_at_most=16)
+def test_kill_9_in_every_stage(night):
+    def kill_in(stage, skipped):
+        calls = itertools.count()
+        status, _ = night.interrupt(lambda _: (night.out / stage).exists() and next(calls) >= skipped, kill)
+        assert (status, stages_in(night.out)[-1]) == (-signal.SIGKILL, stage)
+
+    def kill(process):
+        process.kill()
+        process.wait()
+
+    night.rewrite(limits={"concurrency": 4})
+    for stage in ("explore", "analyse", "train", "route"):
+        [(count,)] = rows(night.reference.run, f"SELECT count(*) FROM calls WHERE stage = '{stage}'")
+        kill_in(stage, night.chance.randrange(count))
+    assert trinity("verify", night.out).returncode == 3
+    night.ends_right(lost_at_most=4 * 4)
+    assert 4 <= measure([night.out]).model_usage.unknown_calls <= 4 * 4
 
 
 def test_ctrl_c_after_a_second_writer_was_refused(night):
@@ -99,7 +114,7 @@ def test_ctrl_c_after_a_second_writer_was_refused(night):
         process.send_signal(signal.SIGINT)
         next(line for line in process.stderr if line.startswith("Stopping"))
 
-    status, said = night.interrupt(os.environ, act)
+    status, said = night.interrupt(lambda number: number >= night.moment, act)
     assert status == 130 and re.search(GO_ON, said)
     night.ends_right()
 
@@ -109,9 +124,7 @@ def test_a_full_disk(night):
     small = ["bwrap", "--dev-bind", "/", "/", "--size", str(night.chance.randrange(20_000, 2_500_000)), "--tmpfs", disk]
     keeping = ["sh", "-c", '"$@" --out disk/run; status=$?; cp -r disk/run run; exit $status', "sh"]
     arguments = [*small, *keeping, *command("run", night.project)]
-    result = subprocess.run(
-        arguments, cwd=night.mark, env=os.environ | {"MARK": str(night.mark)}, capture_output=True, text=True
-    )
+    result = subprocess.run(arguments, cwd=night.mark, capture_output=True, text=True)
     assert (result.returncode, "Traceback" in result.stderr) == (1, False), result.stderr
     assert re.search(f"No space left.*\n.*{GO_ON}", result.stderr), result.stderr
     night.ends_right(lost_at_most=16)
@@ -129,11 +142,11 @@ def test_storms_of_429_500_and_529(night):
     assert measure([night.out]).model_usage.refused_calls == len(night.server.requests) - len(night.answered) > 20
 
 
-@pytest.mark.parametrize("status", [401, 429, 500])
-def test_a_revoked_key_or_a_storm_that_does_not_end(night, status):
-    night.fault = lambda number, _: number >= night.moment and fail(Refusal(status))
-    with pytest.raises(TrinityError, match=f"(?s)does not answer: HTTP {status}.*{GO_ON}"):
-        run(night.project, night.out)
+def test_a_revoked_key_or_a_storm_that_does_not_end(night):
+    for status in (401, 429, 500):
+        night.fault = lambda number, _, status=status: number >= night.moment and fail(Refusal(status))
+        with pytest.raises(TrinityError, match=f"(?s)does not answer: HTTP {status}.*{GO_ON}"):
+            run(night.project, night.out)
     night.ends_right()
 
 
@@ -185,9 +198,7 @@ def test_a_program_that_plays_the_model_does_not_outlive_a_killed_run(night):
         "command": [sys.executable, "-c", "open('began', 'w'); __import__('time').sleep(999)"],
     }
     night.rewrite(models={"program": waiting}, limits={"concurrency": 1})
-    with subprocess.Popen(
-        command(*night.arguments), env=os.environ | {"MARK": str(night.mark)}, stderr=subprocess.DEVNULL
-    ) as host:
+    with subprocess.Popen(command(*night.arguments), stderr=subprocess.DEVNULL) as host:
         wait_until((night.project / "began").exists, 200)
         host.kill()
     wait_until(lambda: not marked(night.mark, "python"))

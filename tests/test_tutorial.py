@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.support.projects import command, trinity
+from tests.support.commands import command, trinity
 from tests.support.server import follower, last_text, schema_of
 
 ROOT = Path(__file__).parents[1]

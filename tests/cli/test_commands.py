@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from tests.support.projects import DRIVER, trinity, write_project
+from tests.support.commands import trinity
+from tests.support.projects import DRIVER, TASKS, rows, write_project
 
 
 @pytest.mark.parametrize(
@@ -45,7 +46,7 @@ def test_sql_spans_all_stages_and_prints_control_characters_as_text(reference):
 @pytest.mark.parametrize("query", ["DELETE FROM events", "SELEC 1", "SELECT 1; SELECT 2", "FROM read_text('{file}')"])
 def test_sql_only_reads_and_only_the_run(reference, query):
     result = trinity("sql", reference.run, query.format(file=reference.project / "driver.py"))
-    assert (result.returncode, result.stdout, "Traceback" in result.stderr) == (2, "", False)
+    assert (result.returncode, result.stdout) == (2, "")
 
 
 @pytest.mark.parametrize(
@@ -90,3 +91,38 @@ def test_prepare_writes_the_tree_to_a_new_file_only(reference, tmp_path):
     assert configuration["pools"]["sums"] == {"practice": 5, "gate": 24, "test": 12}
     assert configuration["analysis"]["nodes"][0]["id"] == "root"
     assert trinity(*arguments).returncode == 2
+
+
+@pytest.mark.parametrize("name", ["run", "doctor"])
+def test_without_bubblewrap_nothing_is_spent_and_the_fix_is_given(project, server, tmp_path, name):
+    out = ["--out", tmp_path / "run"] if name == "run" else []
+    result = trinity(name, project, *out, env={"PATH": str(tmp_path)})
+    assert (result.returncode, server.requests) == (1, [])
+    assert "apt-get install bubblewrap" in result.stdout + result.stderr
+
+
+def test_each_stage_runs_alone_on_what_another_run_sealed_and_a_cap_exits_3(server, tmp_path):
+    tasks = [TASKS[0] | {"id": "{odd} [b]name"}, TASKS[2]]
+    project, (a, b, c) = tmp_path / "p", (tmp_path / name for name in "abc")
+    write_project(project, server.url, tasks=tasks, limits={"max_calls": 3})
+    assert (trinity("explore", project, "--out", a).returncode, len(server.requests)) == (3, 3)
+
+    write_project(project, server.url, tasks=tasks)
+    unseen = ["--handoff", a / "discover/handoff.json", "--cohort", "unseen", "--training-run", b]
+    for arguments in (
+        ["explore", project, "--out", a],
+        ["analyse", project, "--runs", a / "explore/runs.json", "--out", b],
+        ["train", project, "--out", b],
+        ["explore", project, *unseen, "--out", c],
+        ["route", project, "--training-run", b, "--out", c],
+    ):
+        result = trinity(*arguments)
+        assert result.returncode == 0, result.stderr
+    assert "{odd} [b]name" in result.stdout
+    assert rows(c, "SELECT DISTINCT task FROM episodes WHERE stage = 'explore-unseen'") == [("big sums",)]
+
+
+@pytest.mark.parametrize(("password", "said"), [("", "set the variable TRINITY_PASSWORD"), ("short", "at least 12")])
+def test_serving_beyond_loopback_needs_a_password(tmp_path, password, said):
+    result = trinity("serve", "--host", "0.0.0.0", cwd=tmp_path, env={"TRINITY_PASSWORD": password})
+    assert result.returncode == 2 and said in result.stderr and not [*tmp_path.iterdir()]

@@ -1,21 +1,20 @@
 """Runs on a real Dask scheduler with two worker processes."""
 
-import collections
 import contextlib
-import json
 import os
 import shutil
 import signal
 import subprocess
-import threading
 import zipfile
 from io import BytesIO
 
 import pytest
 
 from tests.support.cluster import Cluster
+from tests.support.commands import real_command, trinity
+from tests.support.holding import HeldModel, tally
 from tests.support.processes import marked, wait_until
-from tests.support.projects import DRIVER, RESULTS, command, rows, trinity, write_project
+from tests.support.projects import DRIVER, RESULTS, rows, write_project
 from tests.support.server import follower
 from trinity.config.loading import load_project
 from trinity.core.errors import BadInput
@@ -43,71 +42,63 @@ def on(cluster, folder, server, driver=TELLING, **tables):
     return project
 
 
-def test_the_results_equal_one_machines_and_a_killed_worker_loses_nothing(
-    reference, cluster, server, prefect, tmp_path
-):
-    homes = [cluster.add_worker(), cluster.add_worker()]
+def test_a_cluster_gives_one_machines_results_under_one_cap_whatever_is_killed(reference, cluster, server, tmp_path):
+    homes, out, model = [cluster.add_worker(), cluster.add_worker()], tmp_path / "run", HeldModel(server)
+    arguments = ["run", tmp_path / "p", "--out", out]
     cluster.wait_for_workers()
 
-    def policy(body):
-        if len(server.requests) >= 0.7 * len(reference.requests):
-            cluster.workers[0].kill()
-        return follower(body)
+    def copies():
+        return [each for home in homes for each in home.glob("trinity-worker-*")]
 
-    server.policy = policy
-    result = trinity("run", on(cluster, tmp_path, server), "--out", tmp_path / "run", env=prefect)
-    assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
-    assert cluster.workers[0].poll() == -signal.SIGKILL
+    def kill_after(count, process):
+        """Kill it while the model answers, once `count` more calls have come."""
+        limit = len(server.requests) + count
+        server.policy = lambda body: (len(server.requests) >= limit and process.kill(), follower(body))[1]
 
-    for file in RESULTS:
-        assert (tmp_path / "run" / file).read_text() == (reference.run / file).read_text()
-    sent, needed = (collections.Counter(map(json.dumps, each.requests)) for each in (server, reference))
-    assert sent == needed
+    # A worker whose driver differs stops the run, and scores nothing.
+    differing = "    def fingerprint(self):\n        import os\n        return os.environ.get('WORKER', '')\n\n"
+    project = on(cluster, tmp_path, server, DRIVER.replace(STEP, differing + STEP))
+    result = trinity("explore", project, "--out", tmp_path / "differs")
+    assert (result.returncode, server.requests) == (1, []) and "another fingerprint" in result.stderr
+    assert rows(tmp_path / "differs", "SELECT * FROM episodes") == []
+
+    on(cluster, tmp_path, server, limits={"max_calls": 6})
+    assert (trinity(*arguments).returncode, len(server.requests)) == (3, 6)
+
+    # A killed host leaves neither its Prefect server nor anything on the workers.
+    on(cluster, tmp_path, server)
+    model.hold(when=(out / "train").exists)
+    with subprocess.Popen(real_command(*arguments), env=os.environ | {"MARK": str(tmp_path)}) as host:
+        try:
+            model.wait_for_a_call()
+        finally:
+            host.kill()
+    model.release()
+    wait_until(lambda: not copies())
+    own = {each.pid for each in (cluster.scheduler, *cluster.workers)}
+    wait_until(lambda: set(marked(tmp_path, "")) == own)
     places = dict(line.split() for line in (tmp_path / "steps").read_text().splitlines())
     assert all(places[home.name].startswith(str(home)) for home in homes)
+
+    # A killed worker loses nothing: the stage ends, and only the host's kill has left calls unrecorded.
+    def unrecorded():
+        return len(server.requests) - rows(out, "SELECT count(*) FROM calls WHERE outcome = 'replied'")[0][0]
+
+    lost = unrecorded()
+    kill_after(4, cluster.workers[0])
+    assert trinity("train", *arguments[1:]).returncode == 0
+    assert (cluster.workers[0].wait(60), unrecorded()) == (-signal.SIGKILL, lost)
     wait_until(lambda: not [*homes[1].glob("trinity-worker-*")])
     wait_until(lambda: set(marked(tmp_path, "python")) == {cluster.scheduler.pid, cluster.workers[1].pid})
 
-
-def test_one_cap_holds_all_workers_and_a_killed_host_or_scheduler_leaves_the_run_resumable(
-    reference, cluster, server, prefect, tmp_path
-):
-    homes, arguments = [cluster.add_worker(), cluster.add_worker()], ["run", tmp_path / "p", "--out", tmp_path / "run"]
-    on(cluster, tmp_path, server, limits={"max_calls": 6})
-    assert (trinity(*arguments, env=prefect).returncode, len(server.requests)) == (3, 6)
-
-    def killing(victim):
-        reached, limit = threading.Event(), len(server.requests) + 20
-
-        def policy(body):
-            if len(server.requests) >= limit:
-                reached.set()
-            return follower(body)
-
-        server.policy = policy
-        with subprocess.Popen(command(*arguments), env=prefect, stderr=subprocess.PIPE, text=True) as host:
-            assert reached.wait(200)
-            (victim or host).kill()
-            return host.communicate(timeout=200)[1], host.returncode
-
-    on(cluster, tmp_path, server)
-    killing(None)
-    wait_until(lambda: not [each for home in homes for each in home.glob("trinity-worker-*")])
-    said, status = killing(cluster.scheduler)
-    assert (status, "Traceback" in said) == (1, False) and "was lost" in said, said
+    kill_after(10, cluster.scheduler)
+    result = trinity(*arguments)
+    assert result.returncode == 1 and "was lost" in result.stderr, result.stderr
 
     write_project(tmp_path / "p", server.url, driver=TELLING)
-    assert trinity(*arguments, env=prefect).returncode == 0
-    assert all((tmp_path / "run" / file).read_text() == (reference.run / file).read_text() for file in RESULTS)
-
-
-def test_a_worker_whose_driver_differs_stops_the_run_and_scores_nothing(cluster, server, prefect, tmp_path):
-    cluster.add_worker()
-    differing = "    def fingerprint(self):\n        import os\n        return os.environ.get('WORKER', '')\n\n"
-    project = on(cluster, tmp_path, server, DRIVER.replace(STEP, differing + STEP))
-    result = trinity("explore", project, "--out", tmp_path / "run", env=prefect)
-    assert (result.returncode, server.requests) == (1, []) and "another fingerprint" in result.stderr
-    assert rows(tmp_path / "run", "SELECT * FROM episodes") == []
+    assert trinity(*arguments).returncode == 0
+    assert all((out / file).read_text() == (reference.run / file).read_text() for file in RESULTS)
+    assert (tally(server.requests) - tally(reference.requests)).total() == unrecorded()
 
 
 def test_workers_get_the_projects_files_without_hidden_ones_runs_or_mailboxes(reference, tmp_path, monkeypatch):

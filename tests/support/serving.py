@@ -9,8 +9,8 @@ import subprocess
 
 import httpx2
 
+from tests.support.commands import real_command
 from tests.support.processes import wait_until
-from tests.support.projects import command
 
 #: How long a browser waits, in milliseconds.
 PATIENCE = 90_000
@@ -23,7 +23,7 @@ def serving(folder, *arguments, **variables):
     with (
         log.open("w") as file,
         subprocess.Popen(
-            command("serve", *arguments), cwd=folder, env=environment, stdout=file, stderr=file
+            real_command("serve", *arguments), cwd=folder, env=environment, stdout=file, stderr=file
         ) as process,
     ):
         try:
@@ -38,31 +38,29 @@ def serving(folder, *arguments, **variables):
             process.kill()
 
 
-def api_of(url, password=None):
-    headers = {"authorization": f"Basic {base64.b64encode(password.encode()).decode()}"} if password else {}
-    return httpx2.Client(base_url=f"{url}/api", timeout=90, headers=headers)
+class ServerApi(httpx2.Client):
+    def __init__(self, url, password):
+        headers = {"authorization": f"Basic {base64.b64encode(password.encode()).decode()}"}
+        super().__init__(base_url=f"{url}/api", timeout=90, headers=headers)
 
+    def deployment(self, form):
+        return self.get(f"/deployments/name/trinity/{form}").json()["id"]
 
-def launch_by_api(api, name, **parameters):
-    deployment = api.get(f"/deployments/name/trinity/{name}").json()["id"]
-    return api.post(f"/deployments/{deployment}/create_flow_run", json={"parameters": parameters}).json()["id"]
+    def launch(self, form, **fields):
+        route = f"/deployments/{self.deployment(form)}/create_flow_run"
+        return self.post(route, json={"parameters": fields}).json()["id"]
 
+    def state(self, launched):
+        return self.get(f"/flow_runs/{launched}").json()["state"]
 
-def ending(api, launched):
-    def state():
-        return api.get(f"/flow_runs/{launched}").json()["state"]
+    def ending(self, launched):
+        wait_until(lambda: self.state(launched)["type"] in ("COMPLETED", "FAILED", "CANCELLED", "CRASHED"), 300, 0.5)
+        return self.state(launched)
 
-    wait_until(lambda: state()["type"] in ("COMPLETED", "FAILED", "CANCELLED", "CRASHED"), 300, every=0.5)
-    return state()
-
-
-def launch(page, url, name, **fields):
-    """Launch a form as a user does, from the list of deployments. Returns the launch's id."""
-    page.set_default_timeout(PATIENCE)
-    page.goto(f"{url}/v2/deployments")
-    page.get_by_role("link", name=name, exact=True).click()
-    fill_in(page, **fields)
-    return submit(page)
+    def running(self):
+        """The ids of the running flows, by name."""
+        found = self.post("/flow_runs/filter", json={"flow_runs": {"state": {"type": {"any_": ["RUNNING"]}}}}).json()
+        return {each["name"]: each["id"] for each in found}
 
 
 def fill_in(page, **fields):
@@ -74,10 +72,19 @@ def fill_in(page, **fields):
         box.fill(value)
 
 
-def submit(page, meanwhile=lambda: None):
+def submit(page):
     with page.expect_request(re.compile("create_flow_run")) as sent:
         page.get_by_role("button", name="Submit").click()
-    meanwhile()
     response = sent.value.response()
     assert response.status == 201, response.text()
     return response.json()["id"]
+
+
+def choose(page, url, launched, item, button):
+    """Choose an item from the menu of a launch's page, and confirm it."""
+    page.goto(f"{url}/v2/runs/flow-run/{launched}")
+    page.get_by_role("button", name="Open menu").first.click()
+    page.get_by_role("menuitem", name=item).click()
+    with page.expect_response(lambda response: response.url.endswith(("/set_state", "/resume"))):
+        page.get_by_role("button", name=button).click()
+    page.goto("about:blank")
