@@ -28,11 +28,11 @@ from trinity.harness.module import Harness
 from trinity.ledger.seals import read_head
 from trinity.models.command import FunctionModel
 from trinity.reports import words
-from trinity.reports.diagnosis.diagnosis import diagnose
-from trinity.reports.episode_cost import episode_costs
+from trinity.reports.diagnosis import diagnose
 from trinity.reports.metrics import measure_sources
 from trinity.reports.progress import ProgressDisplay
 from trinity.reports.sources import opened
+from trinity.reports.usage import episode_costs
 from trinity.runtime.host import Host, open_host
 from trinity.stages.pipeline.exports import RunExport, run_export
 from trinity.stages.pipeline.run import open_run, run_pending

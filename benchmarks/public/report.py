@@ -20,7 +20,7 @@ from benchmarks.public.plan import (
 )
 from benchmarks.public.team import ROUTER, WHOLE, TeamPoint, team_points
 from trinity.ledger.scores import Score, score_of
-from trinity.reports.team_tables import price
+from trinity.reports.tables import price
 from trinity.reports.words import percent, points, span
 
 #: By arm and share of the budget, one point for each task.

@@ -14,7 +14,7 @@ from benchmarks.public.store import read_points
 from trinity.config.loading import project_from
 from trinity.core.data import Record
 from trinity.core.files import write_atomically
-from trinity.ledger.records.teams import Outcome
+from trinity.ledger.records.results import Outcome
 from trinity.runtime.host import open_host
 from trinity.stages.pipeline.run import open_run, run_pending
 

@@ -25,7 +25,7 @@ from tests.support.processes import marked, wait_until
 from tests.support.projects import TASKS, write_project
 from tests.support.server import ModelServer
 from tests.support.serving import PATIENCE, ServerApi, choose, fill_in, serving, submit
-from trinity.reports.diagnosis.diagnosis import diagnose
+from trinity.reports.diagnosis import diagnose
 from trinity.reports.metrics import measure, measure_sources
 from trinity.reports.sources import opened
 from trinity.reports.words import dollars

@@ -16,7 +16,7 @@ from tests.support.server import ModelServer, follower, schema_of
 from trinity.cli.report import print_metrics
 from trinity.core.errors import LimitReached
 from trinity.flows.launch import Launch
-from trinity.reports.diagnosis.diagnosis import diagnose
+from trinity.reports.diagnosis import diagnose
 from trinity.reports.markdown import documents_of
 from trinity.reports.metrics import measure, measure_sources
 from trinity.reports.sources import opened

@@ -13,7 +13,7 @@ from tests.support.projects import TASKS, rows, run, trinity
 from tests.support.reader import Reader, draft, move
 from tests.support.server import ModelServer
 from tests.support.shop_model import RULE
-from trinity.reports.diagnosis.diagnosis import diagnose
+from trinity.reports.diagnosis import diagnose
 from trinity.reports.metrics import measure_sources
 from trinity.reports.page.page import page_of
 from trinity.reports.sources import opened

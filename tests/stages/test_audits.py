@@ -12,7 +12,7 @@ from trinity.adapters.coded import CodedWorld
 from trinity.adapters.environment import Environments
 from trinity.config.task import Task
 from trinity.core.tools import with_tools
-from trinity.ledger.records.worlds import Play, RouteStep
+from trinity.ledger.records.training import Play, RouteStep
 from trinity.sandbox.cells import LocalSandbox
 from trinity.stages.train.worlds.audits import Auditor, audit_tools
 from trinity.stages.train.worlds.evolver import Design

@@ -13,7 +13,7 @@ from trinity.ledger import run as runs
 from trinity.ledger.folders import is_stage
 from trinity.ledger.records.discovery import BUDGET, Library, SearchStatus, require_standing
 from trinity.ledger.snapshot import snapshot
-from trinity.reports.discovery import discovery_of
+from trinity.reports.metrics import discovery_of
 from trinity.stages.discover.exports import library_files, scaffold, write_library
 
 

@@ -8,8 +8,7 @@ from trinity.cli.text import print_table
 from trinity.core.errors import BadInput
 from trinity.core.files import write_atomically
 from trinity.core.text import printable
-from trinity.reports.diagnosis.diagnosis import diagnose
-from trinity.reports.episode_cost import episode_costs
+from trinity.reports.diagnosis import diagnose
 from trinity.reports.metrics import RunMetrics, measure, measure_sources
 from trinity.reports.sources import Source, opened
 from trinity.reports.spreadsheet import as_csv
@@ -21,8 +20,9 @@ from trinity.reports.tables import (
     scores_table,
     search_tables,
     spend_table,
+    team_tables,
 )
-from trinity.reports.team_tables import team_tables
+from trinity.reports.usage import episode_costs
 
 _END_OF_TITLE = b"| Trinity report</title>"
 

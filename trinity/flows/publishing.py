@@ -9,12 +9,12 @@ from prefect.runtime import flow_run
 from trinity.core.files import write_atomically
 from trinity.flows.report_pages import PREFIX, page_file
 from trinity.flows.wording import FormWording
-from trinity.reports.diagnosis.diagnosis import diagnose
+from trinity.reports.diagnosis import diagnose
 from trinity.reports.markdown import documents_of
 from trinity.reports.metrics import measure_sources
 from trinity.reports.page.page import page_of
 from trinity.reports.sources import opened
-from trinity.reports.team_tables import claim
+from trinity.reports.tables import claim
 
 _DESCRIPTIONS = {
     "tree": "The capabilities that the tasks need.",

@@ -11,7 +11,7 @@ from trinity.config.tables import Limits
 from trinity.core.errors import LimitReached, TrinityError
 from trinity.core.progress import Progress
 from trinity.core.text import counted
-from trinity.ledger.records.episodes import OVERRUN_MARGIN, overrun_warning
+from trinity.ledger.records.warnings import OVERRUN_MARGIN, overrun_warning
 from trinity.ledger.spending import Billing, Spend, SpendHistory
 from trinity.models.bounds import Bound, MaxCost
 

@@ -6,14 +6,13 @@ from pathlib import Path
 
 from trinity.core.notices import TerminalWording
 from trinity.core.text import one_line, printable
-from trinity.ledger.records.analysis import Analysis
-from trinity.reports.diagnosis.diagnosis import RunDiagnosis, diagnose
-from trinity.reports.diagnosis.prose import spans
-from trinity.reports.episode_cost import episode_costs
+from trinity.ledger.records.episodes import Analysis
+from trinity.reports.diagnosis import RunDiagnosis, diagnose
 from trinity.reports.metrics import RunMetrics, measure_sources
 from trinity.reports.sources import opened
-from trinity.reports.tables import Table, episode_table, scores_table, spend_table
-from trinity.reports.team_tables import team_tables
+from trinity.reports.tables import Table, episode_table, scores_table, spend_table, team_tables
+from trinity.reports.usage import episode_costs
+from trinity.reports.words import spans
 
 _SPEND = ("stage", "dollars", "calls", "input tokens", "output tokens")
 

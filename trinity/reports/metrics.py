@@ -15,28 +15,62 @@ from trinity.core.notices import Detail, Notice
 from trinity.harness.module import BARE
 from trinity.ledger import query
 from trinity.ledger.reader import reading
-from trinity.ledger.records.discovery import standing_of
+from trinity.ledger.records.discovery import SearchStatus, standing_of
 from trinity.ledger.records.warnings import StoredWarning
 from trinity.ledger.scores import Arm, Score, TaskScore, arms, main_comparison, task_scores
 from trinity.ledger.verify import Inspection
-from trinity.reports.discovery import Discovery, discovery_of
-from trinity.reports.search import SearchFigures, search_of
 from trinity.reports.sources import Source, opened
 from trinity.reports.teams import Duty, MemberProfile, TeamTest, duties, pool_of, team_tests, team_warnings
+from trinity.reports.training import GatedChange, SearchFigures, search_of
 from trinity.reports.usage import Episodes, UsageTotals, episodes, unpriced_tools, usage, usage_warnings
 
 
-class GatedChange(CamelCaseRecord):
-    """A module that went to the gate."""
+class Discovery(CamelCaseRecord):
+    topic: str
+    rounds: int
+    turns: int
+    searches: int
+    sources_captured: int
+    sources_skipped: int
+    tasks_found: int
+    tasks_rejected: int
+    tasks_runnable: int
+    #: Among the runnable.
+    tasks_unseen: int
+    #: In the library.
+    quotes_verified: int
+    quotes_refused: int
+    gaps: list[str]
+    coverage_gaps: list[str]
 
-    node: str
-    module: str
-    change: str
-    tasks: list[str]
-    kept: bool
-    pairs: int
-    wins: int
-    losses: int
+    @property
+    def sentence(self) -> str:
+        return (
+            f"{self.tasks_found} tasks found ({self.tasks_rejected} more rejected), {self.quotes_verified} quotes "
+            f"verified ({self.quotes_refused} refused), {self.tasks_runnable} tasks runnable ({self.tasks_unseen} of "
+            f"them unseen); from {self.sources_captured} sources ({self.sources_skipped} skipped)."
+        )
+
+
+def discovery_of(status: SearchStatus | None) -> Discovery | None:
+    if status is None or (library := status.library) is None:
+        return None
+    return Discovery(
+        topic=library.topic,
+        rounds=library.rounds,
+        turns=status.turns,
+        searches=status.searches,
+        sources_captured=len(library.captures),
+        sources_skipped=len(library.skipped.keys() - library.captures.keys()),
+        tasks_found=len(library.tasks),
+        tasks_rejected=len(library.rejected),
+        tasks_runnable=len(library.runnable),
+        tasks_unseen=sum(task.cohort == "unseen" for task in library.runnable),
+        quotes_verified=library.quotes_verified,
+        quotes_refused=library.quotes_refused,
+        gaps=library.shortfalls(),
+        coverage_gaps=[*library.coverage_gaps],
+    )
 
 
 class Tested(CamelCaseRecord):

@@ -11,7 +11,7 @@ from trinity.harness.export import Export
 from trinity.harness.module import BARE
 from trinity.harness.router import Routing
 from trinity.ledger import run as runs
-from trinity.ledger.records.analysis import Analysis
+from trinity.ledger.records.episodes import Analysis
 from trinity.ledger.records.results import Results, SealedTestUse, setup_of, training_of
 from trinity.ledger.records.training import Training
 from trinity.ledger.snapshot import snapshot

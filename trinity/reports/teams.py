@@ -9,8 +9,17 @@ from duckdb import DuckDBPyConnection
 from trinity.core import statistics
 from trinity.core.data import CamelCaseRecord
 from trinity.ledger.query import with_memory_limit
-from trinity.ledger.records.results import HINDSIGHT
-from trinity.ledger.records.teams import PROMPTED, Outcome, Profile, TeamResults, mean_usd, oracle, solo_arm, success
+from trinity.ledger.records.results import (
+    HINDSIGHT,
+    PROMPTED,
+    Outcome,
+    Profile,
+    TeamResults,
+    mean_usd,
+    oracle,
+    solo_arm,
+    success,
+)
 from trinity.ledger.run import TEAMS
 from trinity.ledger.scores import Score, score_of
 from trinity.reports.sources import Source

@@ -1,14 +1,35 @@
 """Figures in words, the same on a terminal and on a page."""
 
 import math
+from collections.abc import Iterator, Sequence
 
-from trinity.core.text import counted
+from trinity.core.text import clip, counted, one_line, printable
 from trinity.harness.module import BARE, REWORDINGS
 from trinity.ledger.scores import Score, TaskScore
-from trinity.reports.episode_cost import EpisodeCost
-from trinity.reports.search import RacedCandidate
-from trinity.reports.usage import Totals
-from trinity.reports.worlds import WorldFigures
+from trinity.reports.training import RacedCandidate, WorldFigures
+from trinity.reports.usage import EpisodeCost, Totals
+
+_NAMED = 3
+
+
+def code(text: object, limit: int = 1000) -> str:
+    return f"`{clip(printable(one_line(str(text))), limit).replace('`', chr(39)) or ' '}`"
+
+
+def spans(sentence: str) -> Iterator[tuple[str, bool]]:
+    """Yield each piece of a sentence, and whether it is code."""
+    return ((piece, place % 2 == 1) for place, piece in enumerate(sentence.split("`")))
+
+
+def listed(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def named(names: Sequence[str]) -> str:
+    """List the first few names as code, and count the others."""
+    others = len(names) - _NAMED
+    return listed([*(code(name, 40) for name in names[:_NAMED]), *[f"{others} more"] * (others > 0)])
+
 
 CLAIMS = {
     "better": "The trained agent is better",

@@ -16,8 +16,17 @@ from trinity.core.grouping import interleave
 from trinity.core.notices import Detail, PageSection
 from trinity.core.prompts import render
 from trinity.ledger.journal import Address
-from trinity.ledger.records.analysis import Analysis, Behaviour, Capability, Node, Review, Subject
-from trinity.ledger.records.episodes import Episode, Exploration, own_prompt_of
+from trinity.ledger.records.episodes import (
+    Analysis,
+    Behaviour,
+    Capability,
+    Episode,
+    Exploration,
+    Node,
+    Review,
+    Subject,
+    own_prompt_of,
+)
 from trinity.models.structured import AuthorReply, Definition, chosen, sized
 from trinity.runtime.context import Context
 from trinity.stages.evidence import Evidence, failures

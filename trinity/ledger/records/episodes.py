@@ -12,6 +12,7 @@ from trinity.config.task import Task
 from trinity.core.data import JsonObject, Record, readable
 from trinity.core.driver import Observation
 from trinity.core.model import REJECTED
+from trinity.core.text import clip
 from trinity.harness.agent import Decision
 from trinity.harness.module import lines_of
 
@@ -151,12 +152,57 @@ class Exploration(Output):
         return [episode for episode in self.logged if episode.task == task_id]
 
 
-#: Once a model has billed more than was reserved, each of its calls reserves this many times that bill.
-OVERRUN_MARGIN = 2
+class Behaviour(Record):
+    task: str
+    text: str
+    quote: Quote
+    #: The steps before the quoted one, which are needed to see a repeated mistake.
+    lead_up: tuple[str, ...] = ()
+    #: The reviewer agreed that the quote supports it.
+    accepted: bool = False
+    capability: str | None = None
+
+    def steps(self, chars: int) -> str:
+        return clip(" Then: ".join([*self.lead_up, self.quote.text]), chars)
 
 
-def overrun_warning(model: str, billed: float, reserved: float) -> str:
-    return (
-        f"A reply of {model} cost ${billed:.4f}, where ${reserved:.4f} was reserved: the server bills more than its "
-        f"price and the request's limits allow. Its later calls reserve {OVERRUN_MARGIN} times the largest such bill."
-    )
+class Capability(Record):
+    key: str
+    definition: str
+
+
+class Node(Record):
+    #: The path from the root to this node, joined by ">".
+    id: str
+    parent: str | None
+    #: The tasks that the node trains on: all whose path leads through it, and for the root only those that end there.
+    tasks: tuple[str, ...]
+    #: The tasks whose path ends here. A node that has any is a routing candidate.
+    ending: tuple[str, ...]
+
+    @property
+    def capability(self) -> str | None:
+        return None if self.parent is None else self.id.rpartition(">")[2]
+
+
+Subject = Literal["definitions", "evidence", "assignments", "coverage"]
+
+
+class Review(Record):
+    round: int
+    subject: Subject
+    #: None if the reviewer gave no usable answer.
+    objections: tuple[str, ...] | None
+
+
+class Analysis(Output):
+    behaviours: tuple[Behaviour, ...]
+    capabilities: tuple[Capability, ...]
+    nodes: tuple[Node, ...]
+    reviews: tuple[Review, ...] = ()
+
+    def files(self) -> dict[str, bytes]:
+        return {"capability-tree.json": readable(self)}
+
+    def capability_of(self, node: Node) -> Capability | None:
+        return next((each for each in self.capabilities if each.key == node.capability), None)

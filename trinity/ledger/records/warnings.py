@@ -22,3 +22,14 @@ class StoredWarning(Record):
     @property
     def notice(self) -> Notice:
         return Notice(*self.parts or [self.text])
+
+
+#: Once a model has billed more than was reserved, each of its calls reserves this many times that bill.
+OVERRUN_MARGIN = 2
+
+
+def overrun_warning(model: str, billed: float, reserved: float) -> str:
+    return (
+        f"A reply of {model} cost ${billed:.4f}, where ${reserved:.4f} was reserved: the server bills more than its "
+        f"price and the request's limits allow. Its later calls reserve {OVERRUN_MARGIN} times the largest such bill."
+    )

@@ -1,17 +1,61 @@
 """What was delivered, as a diff of each part against the agent as it was, with the reasons why it was written."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from difflib import SequenceMatcher
+from typing import Literal, NamedTuple
 
+from trinity.core.data import compact
 from trinity.core.tools import descriptions_in
 from trinity.harness.agent import DEFAULT_SYSTEM_PROMPT
 from trinity.harness.module import BARE, SKILL, Harness, Module
-from trinity.harness.patches import SYSTEM_PROMPT, TOOL, changed_parts, parts_of
+from trinity.harness.patches import SYSTEM_PROMPT, TOOL, changed_parts, parts_of, text_of_part
 from trinity.ledger.reader import reading
 from trinity.ledger.records.episodes import Episode, Quote, own_prompt_of
 from trinity.ledger.records.training import CandidateReport
-from trinity.reports.page.diffs import DiffLine, diff_of, written
 from trinity.reports.sources import Source
+
+_CONTEXT_LINES = 3
+#: Lines that share less than this are shown as wholly replaced.
+_ALIKE = 0.5
+
+
+class DiffLine(NamedTuple):
+    kind: Literal["same", "removed", "added", "gap"]
+    #: Each with whether it is marked.
+    pieces: list[tuple[str, bool]]
+
+
+def written(part: str | Module | None) -> str:
+    """A part of a harness as the text that is compared."""
+    parameters = f"parameters: {compact(part.parameters)}\n" if isinstance(part, Module) and part.parameters else ""
+    return parameters + text_of_part(part)
+
+
+def diff_of(before: str, after: str) -> list[DiffLine]:
+    old, new, lines = before.splitlines(), after.splitlines(), list[DiffLine]()
+    for group in SequenceMatcher(None, old, new).get_grouped_opcodes(_CONTEXT_LINES) if old != new else ():
+        lines += [DiffLine("gap", [])] * (group[0][1] > 0)
+        for tag, start, end, new_start, new_end in group:
+            if tag == "equal":
+                lines += [DiffLine("same", [(line, False)]) for line in old[start:end]]
+            else:
+                lines += _replaced(old[start:end], new[new_start:new_end])
+    return lines
+
+
+def _replaced(old: list[str], new: list[str]) -> Iterator[DiffLine]:
+    removed, added = ([[(line, False)] for line in lines] for lines in (old, new))
+    for place, pair in enumerate(zip(old, new, strict=False)):
+        was, now = (re.findall(r"\w+|\W", line) for line in pair)
+        if (matcher := SequenceMatcher(None, was, now)).ratio() >= _ALIKE:
+            edits = matcher.get_opcodes()
+            removed[place] = [("".join(was[start:end]), tag != "equal") for tag, start, end, _, _ in edits]
+            added[place] = [("".join(now[start:end]), tag != "equal") for tag, _, _, start, end in edits]
+    yield from (DiffLine("removed", pieces) for pieces in removed)
+    yield from (DiffLine("added", pieces) for pieces in added)
+
 
 #: How many of a task's bare episodes are read to learn its prompt and tools.
 _SAMPLE = 20

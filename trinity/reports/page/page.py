@@ -3,6 +3,7 @@
 import base64
 import hashlib
 from collections.abc import Sequence
+from datetime import datetime
 from importlib.resources import files
 from pathlib import Path
 
@@ -10,22 +11,27 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from trinity import __version__
 from trinity.core.notices import Notice, PageSection, PythonWording, Resource
-from trinity.core.text import counted
+from trinity.core.text import clip, counted
 from trinity.ledger.run import STAGES
-from trinity.reports import team_tables, words
-from trinity.reports.diagnosis.diagnosis import diagnose
-from trinity.reports.diagnosis.prose import spans
-from trinity.reports.diagnosis.steps import Surface
-from trinity.reports.episode_cost import episode_costs
+from trinity.reports import tables as team_tables
+from trinity.reports import words
+from trinity.reports.diagnosis import diagnose
 from trinity.reports.metrics import measure_sources
 from trinity.reports.page.changes import changes_of, own_parts_of
-from trinity.reports.page.chart import chart_of
-from trinity.reports.page.curve import curve_of
+from trinity.reports.page.chart import chart_of, curve_of
 from trinity.reports.page.episodes import viewer_of
-from trinity.reports.page.title import date_of, title_of
-from trinity.reports.page.training import branches_of, candidate_diffs, candidates_of, histories_of, open_objections
-from trinity.reports.page.worlds import worlds_of
+from trinity.reports.page.training import (
+    branches_of,
+    candidate_diffs,
+    candidates_of,
+    histories_of,
+    open_objections,
+    worlds_of,
+)
 from trinity.reports.sources import Source, opened
+from trinity.reports.steps import Surface
+from trinity.reports.usage import episode_costs
+from trinity.reports.words import listed, spans
 
 
 class PageWording(PythonWording):
@@ -96,3 +102,26 @@ def _part(source: Source, surface: Surface) -> dict[str, object]:
         "worlds": worlds_of(source, run),
         "viewer": viewer_of(source),
     }
+
+
+_NAMED, _NAME_CHARS = 3, 40
+
+
+def title_of(source: Source) -> str:
+    if (project := source.project) is None:
+        return source.name
+    tasks = [clip(task.id, _NAME_CHARS) for task in project.tasks]
+    if project.discover:
+        subject = clip(project.discover.topic, 2 * _NAME_CHARS)
+    elif source.is_optimized:
+        subject = "Your agent"
+    else:
+        subject = listed(tasks if len(tasks) <= _NAMED else [*tasks[:2], f"{len(tasks) - 2} more tasks"])
+    is_team = project.missing_actor or "profile" in source.stages
+    return f"{subject}, with {f'a team of {len(project.members)}' if is_team else project.actor_label}"
+
+
+def date_of(source: Source) -> str:
+    """The day on which the run's latest stage began."""
+    begun = [datetime.fromisoformat(stage.begin.at) for stage in source.stages.values() if stage.begin]
+    return f"{max(begun).day} {max(begun):%B %Y}" if begun else ""

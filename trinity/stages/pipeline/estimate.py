@@ -11,9 +11,8 @@ from trinity.config.project import Project
 from trinity.config.task import Task
 from trinity.core.data import compact
 from trinity.core.model import Role
-from trinity.ledger.records.analysis import Analysis
 from trinity.ledger.records.discovery import Handoff
-from trinity.ledger.records.episodes import Exploration
+from trinity.ledger.records.episodes import Analysis, Exploration
 from trinity.runtime.host import Host
 from trinity.stages.pipeline.protocols import protocol_of
 

@@ -8,8 +8,8 @@ from trinity.config.task import Task
 from trinity.core.data import JsonObject, Record, readable
 from trinity.core.files import write_new
 from trinity.ledger import run as runs
-from trinity.ledger.records.analysis import Analysis
 from trinity.ledger.records.discovery import Handoff
+from trinity.ledger.records.episodes import Analysis
 from trinity.runtime.host import Host
 from trinity.stages.pipeline import preflight
 from trinity.stages.pipeline.settings import fingerprints, keep_protocol, settings_of, take_discovered

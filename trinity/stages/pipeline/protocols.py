@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from trinity.config.project import Project
-from trinity.ledger.records.analysis import Analysis
 from trinity.ledger.records.discovery import Handoff
-from trinity.ledger.records.episodes import Exploration
+from trinity.ledger.records.episodes import Analysis, Exploration
 from trinity.ledger.records.training import Training
 from trinity.runtime.context import Context
 from trinity.stages.analyse import Effort, fixed_effort, scaled_effort

@@ -4,11 +4,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from trinity.core.data import digest
-from trinity.ledger.records.analysis import Analysis
 from trinity.ledger.records.discovery import Handoff
-from trinity.ledger.records.episodes import Exploration, Output
-from trinity.ledger.records.results import Results
-from trinity.ledger.records.teams import Profile, TeamResults
+from trinity.ledger.records.episodes import Analysis, Exploration, Output
+from trinity.ledger.records.results import Profile, Results, TeamResults
 from trinity.ledger.records.training import Training
 from trinity.runtime.context import Context
 from trinity.stages.analyse import analyse

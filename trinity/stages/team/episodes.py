@@ -16,7 +16,7 @@ from trinity.harness.teams.conductor import QUESTION_CHARS
 from trinity.harness.teams.crew import Leader
 from trinity.ledger.journal import Address
 from trinity.ledger.records.episodes import Episode, Pool
-from trinity.ledger.records.teams import Outcome
+from trinity.ledger.records.results import Outcome
 from trinity.models.providers import Adapter, Callee
 from trinity.runtime.context import Context
 from trinity.runtime.player import EpisodeSpec

@@ -14,7 +14,7 @@ from trinity.core.text import clip
 from trinity.harness.teams.conductor import conduct
 from trinity.harness.teams.workflow import Workflow
 from trinity.ledger.journal import Address
-from trinity.ledger.records.teams import Outcome
+from trinity.ledger.records.results import Outcome
 from trinity.models.structured import AuthorReply, sized
 from trinity.stages.team.episodes import Played
 from trinity.stages.team.pool import TaskCase

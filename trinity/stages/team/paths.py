@@ -17,7 +17,7 @@ from trinity.harness.teams.coordinator import Move, MoveOptions, coordinate
 from trinity.harness.teams.crew import Crew
 from trinity.harness.teams.head import Array
 from trinity.ledger.records.episodes import Pool
-from trinity.ledger.records.teams import Outcome
+from trinity.ledger.records.results import Outcome
 from trinity.runtime.context import Context
 from trinity.stages.team.episodes import Played
 from trinity.stages.team.pool import TaskCase

@@ -10,8 +10,7 @@ from trinity.core.errors import BadInput
 from trinity.core.notices import Command, Notice
 from trinity.harness.teams.plain import alone, drawn, majority
 from trinity.ledger.records.discovery import Handoff
-from trinity.ledger.records.results import SealedTestUse, setup_of
-from trinity.ledger.records.teams import TeamResults, solo_arm
+from trinity.ledger.records.results import SealedTestUse, TeamResults, setup_of, solo_arm
 from trinity.runtime.watchdog import Halted
 from trinity.stages.route.test_uses import record_test_use
 from trinity.stages.team.episodes import Played

@@ -9,7 +9,7 @@ from trinity.config.team import Grpo
 from trinity.core.errors import BadInput
 from trinity.harness.teams.conductor import conduct
 from trinity.ledger.records.discovery import Handoff
-from trinity.ledger.records.teams import PROMPTED, Profile, TeamResults
+from trinity.ledger.records.results import PROMPTED, Profile, TeamResults
 from trinity.models.providers import Adapter
 from trinity.runtime.context import Context
 from trinity.stages.team.grpo import Trainer

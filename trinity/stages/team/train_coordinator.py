@@ -10,7 +10,7 @@ from trinity.core.data import sha256
 from trinity.harness.teams.coordinator import Move, MoveOptions
 from trinity.harness.teams.head import Array, CoordinatorHead
 from trinity.ledger.records.discovery import Handoff
-from trinity.ledger.records.teams import Profile, TeamResults
+from trinity.ledger.records.results import Profile, TeamResults
 from trinity.runtime.context import Context
 from trinity.stages.team.episodes import Played
 from trinity.stages.team.paths import Paths, RecordedStates

@@ -6,7 +6,7 @@ from trinity.config.project import Project
 from trinity.config.saved_team import Roster
 from trinity.core.errors import TrinityError
 from trinity.ledger.records.discovery import Handoff
-from trinity.ledger.records.teams import Outcome, Profile, mean_usd
+from trinity.ledger.records.results import Outcome, Profile, mean_usd
 from trinity.runtime.context import Context
 from trinity.stages.team.episodes import TeamEpisodes
 from trinity.stages.team.pool import TaskCase, roster_of, team_of, training_cases

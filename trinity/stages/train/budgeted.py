@@ -8,9 +8,8 @@ from trinity.harness.baseline import baseline_of
 from trinity.harness.export import Export
 from trinity.harness.module import Harness
 from trinity.harness.router import PastRecord, Routing, named_candidates
-from trinity.ledger.records.analysis import Analysis
 from trinity.ledger.records.discovery import Handoff
-from trinity.ledger.records.episodes import Exploration
+from trinity.ledger.records.episodes import Analysis, Exploration
 from trinity.ledger.records.training import Delivery, SearchSummary, Training, WorldAccount
 from trinity.runtime.context import Context
 from trinity.stages.discover.splits import Quotas

@@ -10,9 +10,8 @@ from trinity.core.notices import Detail, OptionName
 from trinity.harness.export import Export
 from trinity.harness.module import BARE, Harness
 from trinity.harness.router import PastRecord, Routing, named_candidates
-from trinity.ledger.records.analysis import Analysis
 from trinity.ledger.records.discovery import Handoff
-from trinity.ledger.records.episodes import Episode, Exploration
+from trinity.ledger.records.episodes import Analysis, Episode, Exploration
 from trinity.ledger.records.training import Training
 from trinity.runtime.calls import Unrecorded
 from trinity.runtime.context import Context

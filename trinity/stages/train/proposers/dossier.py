@@ -8,8 +8,7 @@ from trinity.harness.examples import ExampleBank
 from trinity.harness.module import Harness, Module
 from trinity.harness.patches import changed_parts, harness_of, parts_of
 from trinity.ledger.journal import Address
-from trinity.ledger.records.analysis import Analysis, Node
-from trinity.ledger.records.episodes import Episode
+from trinity.ledger.records.episodes import Analysis, Episode, Node
 from trinity.runtime.context import Context
 from trinity.stages.train.search.archive import SearchCandidate
 from trinity.stages.train.search.screening import Screen

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from trinity.config.task import Task
 from trinity.harness.module import Harness, Module
 from trinity.ledger.journal import Address
-from trinity.ledger.records.analysis import Capability
-from trinity.ledger.records.episodes import Episode, Quote
+from trinity.ledger.records.episodes import Capability, Episode, Quote
 from trinity.ledger.records.training import ChangeKind, Proposal
 from trinity.runtime.context import Context
 from trinity.stages.train.proposers.shortlist import Option

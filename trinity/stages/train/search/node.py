@@ -11,10 +11,8 @@ from trinity.core.grouping import interleave
 from trinity.harness.catalogue import starters
 from trinity.harness.module import Harness, Module
 from trinity.ledger.journal import Address
-from trinity.ledger.records.analysis import Capability, Node
-from trinity.ledger.records.episodes import Episode, Exploration
-from trinity.ledger.records.training import Change, GateResult, Proposal
-from trinity.ledger.records.worlds import Attempt
+from trinity.ledger.records.episodes import Capability, Episode, Exploration, Node
+from trinity.ledger.records.training import Attempt, Change, GateResult, Proposal
 from trinity.runtime.context import Context
 from trinity.runtime.dry_run import DryRun
 from trinity.runtime.evaluate import evaluate

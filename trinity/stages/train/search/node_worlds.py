@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 
 from trinity.harness.examples import SolvedCase
 from trinity.harness.patches import changed_parts
-from trinity.ledger.records.analysis import Node
-from trinity.ledger.records.episodes import Episode
+from trinity.ledger.records.episodes import Episode, Node
 from trinity.stages.train.search.archive import Archive, SearchCandidate, World
 from trinity.stages.train.search.racing import Track
 from trinity.stages.train.search.standings import Standings

@@ -8,9 +8,8 @@ from trinity.harness.baseline import baseline_of
 from trinity.harness.examples import ExampleBank, SolvedCase
 from trinity.harness.module import Harness
 from trinity.harness.patches import describe_change
-from trinity.ledger.records.analysis import Analysis, Node
 from trinity.ledger.records.discovery import Handoff
-from trinity.ledger.records.episodes import Episode, Exploration, own_prompt_of
+from trinity.ledger.records.episodes import Analysis, Episode, Exploration, Node, own_prompt_of
 from trinity.ledger.records.training import CandidateReport, Origin
 from trinity.runtime.context import Context
 from trinity.runtime.dry_run import DryRun

@@ -9,8 +9,7 @@ from trinity.core.concurrency import together
 from trinity.core.grouping import interleave
 from trinity.harness.module import Module
 from trinity.ledger.journal import Address
-from trinity.ledger.records.analysis import Capability, Node
-from trinity.ledger.records.episodes import Episode
+from trinity.ledger.records.episodes import Capability, Episode, Node
 from trinity.ledger.records.training import GateResult, Proposal, Vetted
 from trinity.runtime.score_table import ignored_rise, total
 from trinity.stages.evidence import failures

@@ -12,7 +12,7 @@ from trinity.core.data import JsonObject, Record, canonical, digest, legible
 from trinity.core.errors import TechnicalFailure
 from trinity.core.text import clip
 from trinity.core.tools import tools_in
-from trinity.ledger.records.worlds import Attempt, Audit, Play, Rule
+from trinity.ledger.records.training import Attempt, Audit, Play, Rule
 from trinity.sandbox.cells import Sandbox, SandboxFault
 from trinity.stages.train.worlds import plays as shortcuts
 from trinity.stages.train.worlds.evolver import Design

@@ -8,11 +8,9 @@ from trinity.core.errors import TechnicalFailure, blaming_task
 from trinity.harness.agent import DEFAULT_SYSTEM_PROMPT
 from trinity.harness.examples import SolvedCase
 from trinity.ledger.journal import Address
-from trinity.ledger.records.analysis import Analysis, Node
 from trinity.ledger.records.discovery import Handoff
-from trinity.ledger.records.episodes import Episode, Exploration, own_prompt_of
-from trinity.ledger.records.training import WorldAccount
-from trinity.ledger.records.worlds import Attempt, CaseBatch
+from trinity.ledger.records.episodes import Analysis, Episode, Exploration, Node, own_prompt_of
+from trinity.ledger.records.training import Attempt, CaseBatch, WorldAccount
 from trinity.runtime.context import Context
 from trinity.runtime.player import EpisodeSpec
 from trinity.stages.train.search.archive import Archive, SearchCandidate, World

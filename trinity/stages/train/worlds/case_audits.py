@@ -12,7 +12,7 @@ from trinity.core.data import JsonObject, Record, canonical
 from trinity.core.errors import TechnicalFailure
 from trinity.core.text import clip
 from trinity.ledger.journal import Address
-from trinity.ledger.records.worlds import AuditedCase, CaseAudit
+from trinity.ledger.records.training import AuditedCase, CaseAudit
 from trinity.runtime.context import Context
 from trinity.stages.train.worlds.real_cases import CaseForm, Likeness, near_copies, repeats
 from trinity.stages.train.worlds.solving import BlindSolver, advance

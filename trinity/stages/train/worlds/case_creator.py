@@ -14,7 +14,7 @@ from trinity.core.text import clip, explain
 from trinity.harness.examples import SolvedCase
 from trinity.harness.patches import parts_of, text_of_part
 from trinity.ledger.journal import Address
-from trinity.ledger.records.worlds import AuditedCase, CaseBatch, without_images
+from trinity.ledger.records.training import AuditedCase, CaseBatch, without_images
 from trinity.models.structured import AuthorReply, sized
 from trinity.runtime.context import Context
 from trinity.sandbox.cells import Sandbox, SandboxFault

@@ -15,7 +15,7 @@ from trinity.core.text import clip
 from trinity.harness.module import Harness
 from trinity.ledger.journal import Address
 from trinity.ledger.records.episodes import Episode
-from trinity.ledger.records.worlds import Attempt, Audit, WorldProgram
+from trinity.ledger.records.training import Attempt, Audit, WorldProgram
 from trinity.models.structured import AuthorReply, chosen
 from trinity.runtime.context import Context
 from trinity.runtime.evaluate import evaluate

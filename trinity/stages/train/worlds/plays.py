@@ -15,7 +15,7 @@ from trinity.core.driver import Route
 from trinity.core.errors import TechnicalFailure
 from trinity.core.schemas import violation
 from trinity.core.text import clip
-from trinity.ledger.records.worlds import Play, RouteStep
+from trinity.ledger.records.training import Play, RouteStep
 
 
 class IllegalRoute(TechnicalFailure):

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from trinity.config.task import Task
 from trinity.core.data import JsonObject, Record
 from trinity.harness.module import Harness
-from trinity.ledger.records.analysis import Capability
-from trinity.ledger.records.episodes import Episode
-from trinity.ledger.records.worlds import Attempt, Rule
+from trinity.ledger.records.episodes import Capability, Episode
+from trinity.ledger.records.training import Attempt, Rule
 
 SCREENING_EPISODES = 3
 

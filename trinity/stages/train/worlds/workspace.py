@@ -10,7 +10,7 @@ from trinity.core.data import Record
 from trinity.core.prompts import render
 from trinity.ledger.journal import Address
 from trinity.ledger.records.episodes import Episode
-from trinity.ledger.records.worlds import Attempt, Audit, Rule, WorldProgram
+from trinity.ledger.records.training import Attempt, Audit, Rule, WorldProgram
 from trinity.models.structured import AuthorReply, sized
 from trinity.runtime.context import Context
 from trinity.stages.evidence import Evidence

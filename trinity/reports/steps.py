@@ -16,10 +16,10 @@ from trinity.config.project import Project
 from trinity.config.task import PoolSizes
 from trinity.core.text import counted
 from trinity.ledger.run import TESTS
-from trinity.reports.diagnosis.facts import supplies_of
-from trinity.reports.diagnosis.prose import code, listed, named
+from trinity.reports.facts import supplies_of
 from trinity.reports.metrics import Metrics
 from trinity.reports.sources import Source
+from trinity.reports.words import code, listed, named
 
 #: Where the reader launches runs from. A run of `trinity.optimize` is always advised in Python.
 Surface = Literal["terminal", "form", "python"]

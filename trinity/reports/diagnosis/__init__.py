@@ -1,1 +1,0 @@
-"""What a run's result means, and what to do next."""
