@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from tests.support.projects import PLAIN_DRIVER, TASKS, Heard, rows, run, write_project
+from tests.support.projects import PLAIN_DRIVER, SEARCH, SEQUENTIAL, TASKS, Heard, rows, run, write_project
 from tests.support.server import follower, last_text
 from trinity.core.errors import BadInput, Outage
 from trinity.core.progress import Progress
@@ -28,13 +28,13 @@ def never_right_alone(body):
     )
 
 
-def graded(folder, server, low=0.2, high=0.9, **task):
+def graded(folder, server, low=0.2, high=0.9, training=None, **task):
     """Never won. A right answer scores `high`, and any other `low`."""
     server.policy = never_right_alone
     driver = PLAIN_DRIVER.replace(
         "success=action == session.state", f"score={high} if action == session.state else {low}"
     )
-    return write_project(folder, server.url, driver=driver, tasks=[TASKS[0] | task])
+    return write_project(folder, server.url, driver=driver, tasks=[TASKS[0] | task], training=training or SEARCH)
 
 
 @pytest.mark.parametrize(
@@ -49,14 +49,14 @@ def test_a_module_that_lifts_every_score_is_kept_and_reported_on_the_tasks_scale
     overall = metrics.overall
     assert (overall.base, overall.trained, overall.gain) == pytest.approx((low, high, high - low))
     assert overall.verdict == "better" and 0 < overall.interval[0] < high - low < overall.interval[1]
-    assert rows(out, "SELECT module FROM gates WHERE kept") == [("calculator",)] and metrics.warnings == []
+    assert rows(out, "SELECT modules FROM choices") == [("calculator",)] and metrics.warnings == []
     assert said in page_of([out]) and said in documents_of(out)["scores"]
     assert f"scoreRangeHigh,{float(ends[1])}" in as_csv(metrics)
     asyncio.run(replay(verified(out), Progress()))
 
 
 def test_a_rise_that_does_not_count_is_pointed_out(server, tmp_path):
-    out = run(graded(tmp_path / "p", server), tmp_path / "run", progress=(heard := Heard()))
+    out = run(graded(tmp_path / "p", server, training=SEQUENTIAL), tmp_path / "run", progress=(heard := Heard()))
     [warning] = [each for each in measure([out]).warnings if each.startswith("calculator")]
     assert "from 0.2 to 0.9" in warning and 'objective = "score"' in warning and warning in heard.warnings
 

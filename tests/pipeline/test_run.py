@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.support.projects import COUNTDOWN, DRIVER, TASKS, rows, run, trinity, write_project
+from tests.support.projects import COUNTDOWN, DRIVER, SEQUENTIAL, TASKS, rows, run, trinity, write_project
 from tests.support.server import INPUT_TOKENS, Refusal, follower, nonsense, schema_of
 from trinity.core.errors import BadInput, LimitReached, TrinityError
 from trinity.reports.metrics import measure
@@ -17,9 +17,8 @@ def tags(texts):
 
 def test_a_module_that_helps_is_kept_carries_to_an_unseen_task_and_claims_nothing_elsewhere(reference):
     metrics = measure([reference.run])
-    assert {(change.module, *change.tasks) for change in metrics.runs[0].changes if change.kept} == {
-        ("calculator", "sums")
-    }
+    delivered = {(each.harness, *each.tasks) for each in metrics.runs[0].search.deliveries}
+    assert delivered == {("calculator", "sums"), ("bare", "riddles")}
     verdicts = {score.task_id: (score.verdict, score.modules_heard) for score in metrics.scores}
     helped = ("better", {"calculator": 12})
     assert verdicts == {"sums": helped, "riddles": ("unclear", {}), "big sums": helped}
@@ -54,9 +53,11 @@ def test_every_choice_is_recorded_before_any_test_episode_is_paid_for(reference)
     assert last_choice < first_call
 
 
-def test_a_proposal_quotes_what_really_happened(reference):
-    [change, *_] = json.loads((reference.run / "train/training-complete.json").read_text())["changes"]
-    played = dict(rows(reference.run, "SELECT address, trajectory FROM episodes"))
+def test_a_proposal_quotes_what_really_happened(server, tmp_path):
+    project = write_project(tmp_path / "p", server.url, tasks=TASKS[:1], training=SEQUENTIAL)
+    out = run(project, tmp_path / "run", WHOLE_RUN[:4])
+    [change, *_] = json.loads((out / "train/training-complete.json").read_text())["changes"]
+    played = dict(rows(out, "SELECT address, trajectory FROM episodes"))
     assert change["evidence"]
     for quote in change["evidence"]:
         assert json.loads(played[quote["episode"]])[quote["step"] - 1]["observation"]["text"] in quote["text"]
@@ -64,7 +65,8 @@ def test_a_proposal_quotes_what_really_happened(reference):
 
 def test_a_driver_with_only_reset_and_step_runs_through_all_stages(server, tmp_path):
     tasks = [{"id": "down"}, {"id": "again", "cohort": "unseen"}]
-    metrics = measure([run(write_project(tmp_path / "p", server.url, driver=COUNTDOWN, tasks=tasks), tmp_path / "run")])
+    project = write_project(tmp_path / "p", server.url, driver=COUNTDOWN, tasks=tasks, training=SEQUENTIAL)
+    metrics = measure([run(project, tmp_path / "run")])
     assert [score.instances for score in metrics.scores] == [2, 2]
     assert "only 2 distinct test cases" in str(metrics.warnings) and "down has 1 gate cases" in str(metrics.warnings)
 
@@ -74,7 +76,6 @@ def test_valid_nonsense_completes_the_run_and_no_gain_is_claimed(server, tmp_pat
     server.policy = nonsense
     metrics = measure([run(write_project(tmp_path / "p", server.url, model={"provider": provider}), tmp_path / "run")])
     assert [score.verdict for score in [*metrics.scores, metrics.overall]] == ["unclear"] * 4
-    assert not any(change.kept for change in metrics.runs[0].changes)
 
 
 def test_an_invalid_choice_falls_back_to_the_bare_agent(finished, project, server, tmp_path):
@@ -118,7 +119,7 @@ def test_a_longer_test_keeps_the_first_cases_and_adds_unused_ones(finished, serv
         ({"model": {"model": "other"}}, 'actor.model was "m" and is now "other"'),
         ({"driver": DRIVER + "# edited"}, "tasks.sums.driver code was"),
         ({"agent": {"max_tokens": 20, "system_prompt": "New."}}, "agent.sums.system_prompt was null"),
-        ({"training": {"iterations": 3, "gate_pairs": 12}}, "training.iterations was 2 and is now 3"),
+        ({"training": {"max_episodes": 30, "world_attempts": 2}}, "training.world_attempts was 5 and is now 2"),
     ],
 )
 def test_a_single_stage_refuses_a_changed_project_by_name(finished, server, tmp_path, change, named):

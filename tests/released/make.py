@@ -34,6 +34,7 @@ RUNS = (
 #: Two tasks of sums share their gates, so a change in how a gate goes through its tasks shows on a resume.
 MORE_SUMS = {"id": "more sums", "options": {"kind": "sum", "top": 90}}
 TABLES = {"tasks": [*TASKS, MORE_SUMS], "authoring": {"max_tokens": 50, "capabilities": 1, "code": False}}
+TABLES |= {"training": {"protocol": "sequential", "iterations": 2, "gate_pairs": 12, "worlds_first": True}}
 
 #: A user's program. It stays in the archive, so that the tests repeat the very call that made its runs.
 PROGRAM = """\

@@ -9,7 +9,7 @@ import pytest
 from tests.support import endings
 from tests.support.author import ADDER, PICTURED, WORLD, Author, coding_project, in_turn, module, world
 from tests.support.browser import CHROMIUM, DESKTOP, PHONE, browser_page
-from tests.support.projects import TASKS, rows, run, trinity
+from tests.support.projects import SEQUENTIAL, TASKS, rows, run, trinity
 from tests.support.reader import Reader, draft, move
 from tests.support.server import ModelServer
 from tests.support.shop_model import RULE
@@ -43,7 +43,10 @@ def gated_run(folder):
     tables = {"evaluation": {"instances": 8, "arms": ["oracle"]}, "authoring": {"review_rounds": 1}}
     with ModelServer(author) as server:
         tasks = [TASKS[0] | {"id": MARKUP}, TASKS[2]]
-        return run(coding_project(folder / "p", server.url, driver=driver, tasks=tasks, **tables), folder / "run")
+        return run(
+            coding_project(folder / "p", server.url, driver=driver, tasks=tasks, training=SEQUENTIAL, **tables),
+            folder / "run",
+        )
 
 
 def searched_run(folder):

@@ -79,11 +79,11 @@ def test_a_server_that_takes_four_calls_at_once_refuses_few_and_fails_none(serve
     assert 0 < measure([out]).model_usage.refused_calls < 150
 
 
-def test_the_pairs_of_a_gate_overlap(reference):
+def test_the_episodes_of_a_race_overlap(reference):
     order = rows(reference.run, "SELECT kind, payload->>'address' FROM events WHERE stage = 'train' ORDER BY seq")
     flying, most = set(), 0
     for kind, address in order:
-        if kind in ("call", "reply") and "gate" in address:
+        if kind in ("call", "reply") and "/case=" in address:
             flying ^= {address}
             most = max(most, len(flying))
     assert most > 2

@@ -54,7 +54,7 @@ def writes_fail_below(tokens, author):
     """A server with a small context, which only the request for a module is too large for."""
 
     def policy(body):
-        if "hook" in fields_of(body) and body["max_tokens"] > tokens:
+        if fields_of(body) & {"hook", "looks"} and body["max_tokens"] > tokens:
             raise Refusal(400, "that would exceed the context")
         return author(body)
 
@@ -84,7 +84,7 @@ def test_training_stops_when_no_module_can_be_written_and_goes_on_with_other_set
 def test_what_a_halted_stage_paid_for_is_not_bought_again(server, tmp_path):
     server.policy = writes_fail_below(0, author := Author())
     project = coding_project(tmp_path / "p", server.url, limits={"concurrency": 1})
-    with pytest.raises(TrinityError, match="asked to write a module"):
+    with pytest.raises(TrinityError, match="asked to change the harness"):
         run(project, tmp_path / "run")
     server.policy = author
     assert measure([run(project, tmp_path / "run")]).overall.verdict == "better"
@@ -97,7 +97,7 @@ def test_what_a_halted_stage_paid_for_is_not_bought_again(server, tmp_path):
 def test_a_halted_training_can_be_finished_as_it_is(server, tmp_path):
     server.policy = writes_fail_below(0, Author())
     project = coding_project(tmp_path / "p", server.url, training={"world_attempts": 0})
-    with pytest.raises(TrinityError, match="asked to write a module"):
+    with pytest.raises(TrinityError, match="asked to change the harness"):
         run(project, tmp_path / "run")
     metrics = measure([run(project, tmp_path / "run", finish=True)])
     assert metrics.runs[0].unhelped_tasks == [] and "exceed the context" in str(metrics.warnings)

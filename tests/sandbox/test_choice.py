@@ -39,12 +39,11 @@ def test_where_bubblewrap_is_denied_a_run_trains_in_docker_and_leaves_no_contain
         tmp_path / "p",
         server.url,
         tasks=TASKS[:1],
-        training={"iterations": 1, "gate_pairs": 12},
         limits={"concurrency": 2},
     )
     done = trinity("run", project, "--out", tmp_path / "run", env={"PATH": without_bubblewrap(tmp_path)})
     assert done.returncode == 0, done.stderr
-    assert rows(tmp_path / "run", "SELECT module FROM gates WHERE kept") == [("calculator",)]
+    assert rows(tmp_path / "run", "SELECT modules FROM choices") == [("calculator",)]
     assert engine.containers.list(all=True) == []
 
 

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from tests.support.author import AXIS, DOTS, WORLD, Author, coding_project, example, in_turn, module, world
-from tests.support.projects import DRIVER, PLAIN_DRIVER, TASKS, rows, run, trinity
+from tests.support.projects import DRIVER, PLAIN_DRIVER, SEQUENTIAL, TASKS, rows, run, trinity
 from tests.support.server import nonsense
 from trinity.reports.metrics import measure
 from trinity.runtime.watchdog import Halted
@@ -21,9 +21,11 @@ RULE = "def run(inputs, carry):\n    return '!!' in inputs['plays'][0]['steps'][
 NO_MODULE = module(examples=[example("1 + 2", "It is 4.")] * 2)
 
 
-def train(server, tmp_path, author, **tables):
+def train(server, tmp_path, author, training=None, **tables):
+    """Under this protocol every task's turn begins with a world, which is screened in only three episodes."""
     server.policy = author
-    return run(coding_project(tmp_path / "p", server.url, **tables), tmp_path / "run", TRAIN)
+    project = coding_project(tmp_path / "p", server.url, training=SEQUENTIAL | (training or {}), **tables)
+    return run(project, tmp_path / "run", TRAIN)
 
 
 def problems(folder):
@@ -161,7 +163,7 @@ def test_a_design_with_no_control_is_asked_for_again(server, tmp_path):
 
 def test_an_author_that_never_writes_a_usable_module_halts_training(server, tmp_path):
     server.policy = nonsense
-    project = coding_project(tmp_path / "p", server.url, tasks=TASKS, authoring={"proposers": 3, "review_rounds": 2})
+    project = coding_project(tmp_path / "p", server.url, tasks=TASKS, training=SEQUENTIAL)
     with pytest.raises(Halted, match="the id must start with a letter"):
         run(project, tmp_path / "run")
     assert measure([tmp_path / "run"]).overall is None

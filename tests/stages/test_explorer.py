@@ -21,7 +21,7 @@ from tests.support.author import (
     prompt_of,
     two_levels,
 )
-from tests.support.projects import TASKS, rows, run, trinity
+from tests.support.projects import SEQUENTIAL, TASKS, rows, run, trinity
 from tests.support.server import schema_of
 from trinity.core.errors import LimitReached
 from trinity.reports.metrics import measure
@@ -33,7 +33,9 @@ BEGIN = "def run(inputs, carry):\n"
 
 def train(server, tmp_path, author, names=TRAIN, training=None, **tables):
     server.policy = author
-    project = coding_project(tmp_path / "p", server.url, training={"world_attempts": 0} | (training or {}), **tables)
+    project = coding_project(
+        tmp_path / "p", server.url, training=SEQUENTIAL | {"world_attempts": 0} | (training or {}), **tables
+    )
     return run(project, tmp_path / "run", names)
 
 
@@ -234,7 +236,7 @@ def test_the_prompts_stop_growing_however_long_the_run(server, tmp_path):
 def test_a_run_that_is_stopped_again_and_again_asks_its_author_nothing_twice(server, tmp_path):
     server.policy = author = Author(hook=in_turn(adder("return 'It is 0.', None"), module()))
     for cap in range(35, 200, 14):
-        project = coding_project(tmp_path / "p", server.url, limits={"max_calls": cap})
+        project = coding_project(tmp_path / "p", server.url, training=SEQUENTIAL, limits={"max_calls": cap})
         with contextlib.suppress(LimitReached):
             run(project, tmp_path / "run")
             break

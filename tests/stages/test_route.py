@@ -162,7 +162,7 @@ def test_every_arm_plays_the_same_cases_and_none_is_paid_for_twice(reference, se
     assert arms["bare"].tokens < arms["routed"].tokens <= arms["bare at equal tokens"].tokens
     assert metrics.overall == measure([reference.run]).overall == arms["routed"].against_bare.overall
     # The router, the two main arms, and one second thought in each episode at equal tokens with its first answer.
-    assert len(server.requests) == 2 + 5 * 12 + 2 * 12 * 2
+    assert len(server.requests) == 1 + 5 * 12 + 2 * 12 * 2
     assert "bare at equal tokens" in trinity("metrics", folder).stdout
     assert trinity("verify", folder, "--replay").returncode == 0
 

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from tests.support.projects import DRIVER, TASKS, rows, run, write_project
+from tests.support.projects import DRIVER, SEQUENTIAL, TASKS, rows, run, write_project
 from tests.support.server import follower, last_text, schema_of
 from trinity.core.errors import LimitReached
 from trinity.reports.metrics import measure
@@ -11,6 +11,10 @@ from trinity.stages.pipeline.stages import WHOLE_RUN
 
 TRAIN = WHOLE_RUN[:4]
 AXES = '[Axis(name="top", levels=[2, 8, 50])]'
+
+
+def sequential(folder, url, **tables):
+    return write_project(folder, url, training=SEQUENTIAL | {"iterations": 2, "worlds_first": True}, **tables)
 
 
 def scripted(**answers):
@@ -34,14 +38,14 @@ def test_a_world_that_is_too_hard_is_made_easier_and_trained_in(server, tmp_path
         return a + b if right else int(a + b == 0)
 
     server.policy = scripted(top=lambda _: 50, answer=answer)
-    run(write_project(tmp_path / "p", server.url, tasks=TASKS[:1]), tmp_path / "run", TRAIN)
+    run(sequential(tmp_path / "p", server.url, tasks=TASKS[:1]), tmp_path / "run", TRAIN)
     worlds = rows(tmp_path / "run", "SELECT design->>'top', screening_wins, problem FROM worlds ORDER BY address")
     assert worlds == [("50", 0, "it is too hard: the agent won 0 of 3 in screening"), ("8", 2, None)]
     assert rows(tmp_path / "run", "SELECT count(*) FROM episodes WHERE address LIKE '%phase=training%'") == [(5,)]
 
 
 def test_a_node_with_no_world_still_learns_from_practice(server, tmp_path):
-    run(write_project(tmp_path / "p", server.url, driver=DRIVER.replace(AXES, "[]")), tmp_path / "run", TRAIN)
+    run(sequential(tmp_path / "p", server.url, driver=DRIVER.replace(AXES, "[]")), tmp_path / "run", TRAIN)
     assert rows(tmp_path / "run", "SELECT DISTINCT payload->>'reason' FROM events WHERE kind = 'no-world'") == [
         ("the driver has no difficulty axes",)
     ]
@@ -62,15 +66,15 @@ def branching_tree():
     )
 
 
-def test_finishing_tests_what_a_parent_kept_before_any_child_inherited_it(project, server, tmp_path):
-    server.policy = branching_tree()
+def test_finishing_tests_what_a_parent_kept_before_any_child_inherited_it(server, tmp_path):
+    server.policy, project = branching_tree(), sequential(tmp_path / "p", server.url)
     run(project, tmp_path / "whole", TRAIN)
     [(before_child,)] = rows(
         tmp_path / "whole",
         "SELECT count(*) FROM calls WHERE address NOT LIKE '%inherit=%' AND address NOT LIKE '%>own%'",
     )
     with pytest.raises(LimitReached):
-        run(write_project(project, server.url, limits={"max_calls": before_child + 3 * (2 + 2 * 12)}), tmp_path / "run")
+        run(sequential(project, server.url, limits={"max_calls": before_child + 3 * (2 + 2 * 12)}), tmp_path / "run")
     run(project, tmp_path / "run", finish=True)
     assert rows(tmp_path / "run", "SELECT node FROM gates WHERE kept") == [("root>all",)]
     assert measure([tmp_path / "run"]).overall.verdict == "better"
@@ -78,7 +82,7 @@ def test_finishing_tests_what_a_parent_kept_before_any_child_inherited_it(projec
 
 def test_a_child_inherits_through_the_gate_and_only_what_speaks_to_its_tasks(server, tmp_path):
     server.policy = branching_tree()
-    run(write_project(tmp_path / "p", server.url), tmp_path / "run", TRAIN)
+    run(sequential(tmp_path / "p", server.url), tmp_path / "run", TRAIN)
     gates = rows(tmp_path / "run", "SELECT node, change, module, kept FROM gates ORDER BY node")
     assert gates == [("root>all", "install", "calculator", True), ("root>all>own", "inherit", "calculator", True)]
     blocks = rows(tmp_path / "run", "SELECT count(*), count(DISTINCT case_id) FROM episodes WHERE pool = 'gate'")
@@ -91,7 +95,7 @@ def test_a_module_that_misleads_is_dropped_before_the_gate_and_not_proposed_agai
         return a + b if "Note" not in text and a % 2 else int(a + b == 0)
 
     server.policy = scripted(answer=answer)
-    run(write_project(tmp_path / "p", server.url, tasks=TASKS[:1]), tmp_path / "run", TRAIN)
+    run(sequential(tmp_path / "p", server.url, tasks=TASKS[:1]), tmp_path / "run", TRAIN)
     query = "SELECT payload->>'$.proposal.module.id', payload->>'$.problem' FROM events WHERE kind = 'proposal'"
     [(module, problem)] = rows(tmp_path / "run", query)
     assert module == "calculator" and "still lost" in problem

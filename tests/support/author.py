@@ -3,7 +3,7 @@
 import json
 import re
 
-from tests.support.projects import PLAIN_DRIVER, TASKS, write_project
+from tests.support.projects import PLAIN_DRIVER, SEQUENTIAL, TASKS, write_project
 from tests.support.server import follower, schema_of
 
 WORLD = """
@@ -80,6 +80,16 @@ def module(source=ADDER, **fields):
     } | fields
 
 
+def submitting(written, prompt, fields):
+    """The author's move that adds a `module` to the best candidate. It stops once it is told that it is there."""
+    move = {name: [] if field.get("type") == "array" else "" for name, field in fields.items()}
+    move["base"] = re.search(r"# The best one, candidate (\d+)", prompt)[1]
+    if "it is the same as candidate" in prompt:
+        return move | {"action": "stop"}
+    drafted = {name: written[name] for name in fields["modules"]["items"]["properties"]}
+    return move | {"action": "submit", "modules": [drafted]}
+
+
 def world(source=WORLD, **fields):
     return {"source": source, "trial": "", "idea": "", "skill": "", "rule_description": "", "rule_source": ""} | fields
 
@@ -111,9 +121,10 @@ class Author:
     def __call__(self, body):
         fields, text = schema_of(body)["properties"], prompt_of(body)
         for mark, answer in self.answers.items():
-            if mark in fields:
+            if (is_move := mark == "hook" and "looks" in fields) or mark in fields:
                 self.asked[mark].append(text)
                 if (given := answer(text)) is not None:
+                    given = submitting(given, text, fields) if is_move else given
                     return json.dumps({name: value for name, value in given.items() if name in fields})
         if "answer" in fields and "Note:" not in text and (drill := re.search(r"Drill: What is (\d+) . (\d+)", text)):
             self._drills += 1
@@ -148,12 +159,17 @@ def prompt_of(body):
 
 
 def coding_project(folder, url, *, driver=PLAIN_DRIVER, tasks=TASKS[:1], authoring=None, training=None, **tables):
+    """A project whose author writes a world and then a module. It is a search, unless `training` says otherwise."""
+    training = training or {}
+    is_search = training.keys().isdisjoint({"protocol", "iterations", "gate_pairs"})
     return write_project(
         folder,
         url,
         driver=driver,
         tasks=tasks,
         authoring={"max_tokens": 50, "proposers": 1, "review_rounds": 0} | (authoring or {}),
-        training={"iterations": 1, "gate_pairs": 12, "starters": False} | (training or {}),
+        training=({"max_episodes": 50, "worlds_first": True} if is_search else SEQUENTIAL)
+        | {"starters": False}
+        | training,
         **tables,
     )

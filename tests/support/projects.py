@@ -77,6 +77,11 @@ TASKS = [
     {"id": "big sums", "options": {"kind": "sum", "top": 500}, "cohort": "unseen"},
 ]
 
+#: The default protocol, with a budget for one proposal and its race.
+SEARCH = {"max_episodes": 30}
+#: For the few tests that are about this protocol. All others run the default one.
+SEQUENTIAL = {"protocol": "sequential", "iterations": 1, "gate_pairs": 12}
+
 #: The files that hold all that a run decided and measured.
 RESULTS = ("train/training-complete.json", "route/test-results.json")
 
@@ -95,7 +100,7 @@ def write_project(folder, url, *, driver=DRIVER, tasks=TASKS, model=None, **tabl
         "models": {"server": server | (model or {})},
         "agent": {"max_tokens": 20},
         "authoring": {"max_tokens": 50, "proposers": 1, "review_rounds": 0, "code": False},
-        "training": {"iterations": 2, "gate_pairs": 12, "worlds_first": True},
+        "training": SEARCH,
         "evaluation": {"instances": 12},
         "tasks": [{"driver": "./driver.py"} | task for task in tasks],
     } | tables

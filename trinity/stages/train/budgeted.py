@@ -121,14 +121,15 @@ def _routing(state: SearchState, ends: dict[str, NodeSearch]) -> Routing:
 
 def _harness_for(project: Project, task: str, search: NodeSearch) -> Harness:
     """What the search delivers. A task keeps the harness that it has today, if that never raced and nothing won."""
-    found, today = search.delivered().harness, baseline_of(project, task).without_skill()
+    found, today = search.delivered_to(task).harness, baseline_of(project, task).without_skill()
     raced = any(each.harness.id == today.id for each in search.standings.candidates)
     return today if found.is_bare and not raced else found
 
 
 def _deliveries(ends: dict[str, NodeSearch]) -> Iterator[Delivery]:
-    for each in dict.fromkeys(ends.values()):
-        best, tasks = each.delivered(), tuple(task for task in ends if ends[task] is each)
+    chosen = {task: (each, each.delivered_to(task)) for task, each in ends.items()}
+    for each, best in dict.fromkeys(chosen.values()):
+        tasks = tuple(task for task in ends if chosen[task] == (each, best))
         gain = each.standings.ranking.lead(best.number, 0).mean
         yield Delivery(
             node=each.node.id,

@@ -86,6 +86,12 @@ class NodeSearch:
             return best
         return self._archive.bare
 
+    def delivered_to(self, task: str) -> SearchCandidate:
+        """The delivered candidate, unless it changed nothing in this task's practice and so never raced there."""
+        best = self.delivered()
+        is_served = best.harness.id == baseline_of(self._context.project, task).without_skill().id
+        return best if is_served or task in self.standings.ranking.differs_on(best.number, 0) else self._archive.bare
+
     async def run(self, leg: Leg, share: float, offered: Sequence[Harness]) -> None:
         """Spend `share` of what is left of the budget. `offered` are harnesses from elsewhere, which race first."""
         track, start = Track(self._context, self._archive, self.standings, leg, self.node.id), self._archive.episodes
