@@ -20,6 +20,7 @@ from trinity.config.task import Task
 from trinity.core.concurrency import Background
 from trinity.core.data import JsonObject, digest, readable
 from trinity.core.errors import BadInput, Interrupted
+from trinity.core.progress import ProgressDisplay
 from trinity.core.statistics import Verdict
 from trinity.core.text import printable
 from trinity.harness.clients import ModelChoice, config_of
@@ -29,10 +30,9 @@ from trinity.ledger.seals import read_head
 from trinity.models.command import FunctionModel
 from trinity.reports import words
 from trinity.reports.diagnosis import diagnose
-from trinity.reports.metrics import measure_sources
-from trinity.reports.progress import ProgressDisplay
-from trinity.reports.sources import opened
+from trinity.reports.metrics import metrics_of
 from trinity.reports.usage import episode_costs
+from trinity.reports.verified import verified_runs
 from trinity.runtime.host import Host, open_host
 from trinity.stages.pipeline.exports import RunExport, run_export
 from trinity.stages.pipeline.run import open_run, run_pending
@@ -224,8 +224,8 @@ def _code_of(function: object) -> object:
 
 
 def _result_of(run: Path) -> Optimized:
-    with opened([run]) as [source]:
-        metrics = measure_sources([source])
+    with verified_runs([run]) as [source]:
+        metrics = metrics_of([source])
         diagnosis, costs = diagnose(source, metrics), episode_costs(source)
     assert source.test is not None and metrics.overall is not None and diagnosis is not None
     score, export = metrics.overall, run_export(run)

@@ -1,8 +1,8 @@
 import asyncio
 import logging
 
+from trinity.core import progress as terminal
 from trinity.flows import progress as flows
-from trinity.reports import progress as terminal
 
 
 def test_a_terminal_shows_spend_before_any_bar_and_after_a_bar_is_full(monkeypatch, capsys):

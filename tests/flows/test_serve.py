@@ -25,10 +25,10 @@ from tests.support.processes import marked, wait_until
 from tests.support.projects import TASKS, write_project
 from tests.support.server import ModelServer
 from tests.support.serving import PATIENCE, ServerApi, choose, fill_in, serving, submit
+from trinity.core.text import dollars
 from trinity.reports.diagnosis import diagnose
-from trinity.reports.metrics import measure, measure_sources
-from trinity.reports.sources import opened
-from trinity.reports.words import dollars
+from trinity.reports.metrics import measure, metrics_of
+from trinity.reports.verified import verified_runs
 
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not installed")
 expect.set_options(timeout=PATIENCE)
@@ -194,8 +194,8 @@ def test_the_log_ends_with_the_verdict_and_printed_links_open_the_new_ui(ui, pag
     expect(page.get_by_role("tab", name="Subflow Runs")).to_be_visible()
 
     lines = page.get_by_role("log").get_by_role("listitem")
-    with opened([ui.folder / "p/run"]) as [source]:
-        diagnosis = diagnose(source, measure_sources([source]), "form")
+    with verified_runs([ui.folder / "p/run"]) as [source]:
+        diagnosis = diagnose(source, metrics_of([source]), "form")
     expect(lines.first).to_contain_text(f"Finished in state Completed('{diagnosis.verdict}')")
     expect(lines.nth(1)).to_contain_text("\n".join(diagnosis.lines()).replace(f"{ui.folder}/", ""))
     expect(lines.nth(2).get_by_role("link")).to_have_attribute("href", f"{ui.url}/reports/{whole}")

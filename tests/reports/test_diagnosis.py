@@ -18,16 +18,16 @@ from trinity.core.errors import LimitReached
 from trinity.flows.launch import Launch
 from trinity.reports.diagnosis import diagnose
 from trinity.reports.markdown import documents_of
-from trinity.reports.metrics import measure, measure_sources
-from trinity.reports.sources import opened
+from trinity.reports.metrics import measure, metrics_of
+from trinity.reports.verified import verified_runs
 from trinity.runtime.watchdog import Halted
 
 FOUR_TESTED = [TASKS[0] | {"split": {"practice": 10, "gate": 10, "test": 4}}]
 
 
 def diagnosis_of(folder, surface="terminal"):
-    with opened([folder]) as [source]:
-        return diagnose(source, measure_sources([source]), surface)
+    with verified_runs([folder]) as [source]:
+        return diagnose(source, metrics_of([source]), surface)
 
 
 def edit_as_told(project, how):

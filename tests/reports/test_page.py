@@ -14,9 +14,9 @@ from tests.support.reader import Reader, draft, move
 from tests.support.server import ModelServer
 from tests.support.shop_model import RULE
 from trinity.reports.diagnosis import diagnose
-from trinity.reports.metrics import measure_sources
+from trinity.reports.metrics import metrics_of
 from trinity.reports.page.page import page_of
-from trinity.reports.sources import opened
+from trinity.reports.verified import verified_runs
 
 MARKUP = """</script><img src=x onerror="window.hit=1"><b id=hit>&amp; {{ 7 * 7 }}<!--"""
 WHY = f"It forgets the fee. {MARKUP}"
@@ -163,8 +163,8 @@ def test_without_a_gain_the_first_screen_names_the_cause_and_a_step(show, report
     )
     assert all(is_on_screen(page, each) for each in ("h1", ".cause", ".steps li", ".steps .price"))
     # These are the words that test_diagnosis.py follows.
-    with opened([folder := reports(name)[0]]) as [source]:
-        steps = diagnose(source, measure_sources([source])).steps
+    with verified_runs([folder := reports(name)[0]]) as [source]:
+        steps = diagnose(source, metrics_of([source])).steps
     for each, shown in zip(steps, page.locator(".steps li").all_inner_texts(), strict=True):
         assert each.how.replace("`", "").replace(f"{folder.parent}/", "") in shown
 

@@ -9,9 +9,9 @@ from trinity.config.loading import load_project
 from trinity.config.project import Project
 from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput
+from trinity.core.progress import ProgressDisplay
 from trinity.core.text import printable
 from trinity.flows.launch import Launch
-from trinity.reports.progress import ProgressDisplay
 from trinity.runtime.host import open_host
 from trinity.stages.pipeline import controls
 from trinity.stages.pipeline.connection import test_connection

@@ -14,11 +14,11 @@ from trinity.config.project import Project
 from trinity.config.tables import Discover, Limits
 from trinity.config.variables import url_of
 from trinity.core.errors import BadInput, TechnicalFailure, TrinityError, require_extra
+from trinity.core.progress import ProgressDisplay
 from trinity.core.text import printable
 from trinity.flows.launch import require_dask
 from trinity.models.providers import require_usable
 from trinity.models.transport import require_reachable
-from trinity.reports.progress import ProgressDisplay
 from trinity.runtime.host import open_host
 from trinity.sandbox.cells import LocalSandbox
 from trinity.stages.discover.backends import documents_in

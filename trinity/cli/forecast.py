@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from trinity.cli.text import print_table
 from trinity.config.project import Project
 from trinity.core.statistics import cases_needed, detectable_gain
-from trinity.core.text import counted, printable
-from trinity.reports.words import dollars
+from trinity.core.text import counted, dollars, printable
 from trinity.stages.pipeline.estimate import estimate
 from trinity.stages.pipeline.forecast import OPEN_BUDGET, plans_by_cap
 from trinity.stages.pipeline.trial import Trial

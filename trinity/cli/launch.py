@@ -10,11 +10,11 @@ from trinity.cli.library import print_status
 from trinity.cli.report import print_metrics
 from trinity.config.loading import load_project
 from trinity.core.errors import BadInput
+from trinity.core.progress import ProgressDisplay
 from trinity.core.text import printable
 from trinity.flows.launch import TEAM_STAGES, Launch
 from trinity.flows.server import ServerLost
 from trinity.ledger import run as runs
-from trinity.reports.progress import ProgressDisplay
 from trinity.runtime.host import open_host
 from trinity.stages.discover.exports import run_behind
 from trinity.stages.pipeline.prepare import prepare

@@ -38,7 +38,7 @@ def verify_run(run: Path, *, replay: bool, by_address: bool) -> None:
 
 
 def _replay(stages: dict[str, Inspection], *, by_address: bool) -> None:
-    from trinity.reports.progress import ProgressDisplay
+    from trinity.core.progress import ProgressDisplay
     from trinity.stages.pipeline.replay import replay
 
     with ProgressDisplay() as progress:

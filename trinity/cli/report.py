@@ -9,8 +9,7 @@ from trinity.core.errors import BadInput
 from trinity.core.files import write_atomically
 from trinity.core.text import printable
 from trinity.reports.diagnosis import diagnose
-from trinity.reports.metrics import RunMetrics, measure, measure_sources
-from trinity.reports.sources import Source, opened
+from trinity.reports.metrics import RunMetrics, measure, metrics_of
 from trinity.reports.spreadsheet import as_csv
 from trinity.reports.tables import (
     Table,
@@ -23,6 +22,7 @@ from trinity.reports.tables import (
     team_tables,
 )
 from trinity.reports.usage import episode_costs
+from trinity.reports.verified import VerifiedRun, verified_runs
 
 _END_OF_TITLE = b"| Trinity report</title>"
 
@@ -48,8 +48,8 @@ def write_page(runs: Sequence[Path], file: Path) -> None:
 
 def print_metrics(runs: Sequence[Path], by: str = "stage") -> None:
     """Print the tables, and then the diagnoses, since a terminal shows its last lines."""
-    with opened(runs) as sources:
-        metrics, several = measure_sources(sources), len(sources) > 1
+    with verified_runs(runs) as sources:
+        metrics, several = metrics_of(sources), len(sources) > 1
         for source, run in zip(sources, metrics.runs, strict=True):
             if several:
                 print(printable(f"\n== {run.run}"))
@@ -58,11 +58,11 @@ def print_metrics(runs: Sequence[Path], by: str = "stage") -> None:
         for warning in metrics.warnings:
             print(f"Warning: {printable(warning)}")
         for source in sources:
-            if diagnosis := diagnose(source, measure_sources([source]) if several else metrics):
+            if diagnosis := diagnose(source, metrics_of([source]) if several else metrics):
                 print(printable("\n".join([f"\n== {source.name}" * several, *diagnosis.lines()])))
 
 
-def _print_run(source: Source, run: RunMetrics, *, began_training: bool) -> None:
+def _print_run(source: VerifiedRun, run: RunMetrics, *, began_training: bool) -> None:
     if run.discovery:
         print(f"\nDiscovered: {run.discovery.sentence}")
     if run.changes:

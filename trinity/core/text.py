@@ -70,3 +70,11 @@ def explain(error: Exception) -> str:
         for item in root_errors(error)
     )
     return clip(f"{error.title}: {'; '.join(problems)}", _EXPLAIN_CHARS)
+
+
+def dollars(usd: float | None) -> str:
+    return "unknown" if usd is None else f"${usd:,.2f}" if usd >= 1 or usd == 0 else f"${usd:.4f}"
+
+
+def spend_so_far(calls: int, usd: float | None, *, at_least: bool = False) -> str:
+    return f"{counted(calls, 'call')}, " + ("price unknown" if usd is None else dollars(usd) + " or more" * at_least)

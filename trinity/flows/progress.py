@@ -13,9 +13,8 @@ from prefect.runtime import flow_run
 
 from trinity.core.notices import Notice
 from trinity.core.progress import Progress
-from trinity.core.text import counted, printable
+from trinity.core.text import counted, dollars, printable, spend_so_far
 from trinity.flows.wording import for_forms
-from trinity.reports.words import dollars, spend_so_far
 
 _SHOW_SECONDS, _BAR_CHARS = 5, 16
 _SPENT = " spent"

@@ -11,10 +11,10 @@ from trinity.flows.report_pages import PREFIX, page_file
 from trinity.flows.wording import FormWording
 from trinity.reports.diagnosis import diagnose
 from trinity.reports.markdown import documents_of
-from trinity.reports.metrics import measure_sources
+from trinity.reports.metrics import metrics_of
 from trinity.reports.page.page import page_of
-from trinity.reports.sources import opened
 from trinity.reports.tables import claim
+from trinity.reports.verified import verified_runs
 
 _DESCRIPTIONS = {
     "tree": "The capabilities that the tasks need.",
@@ -46,8 +46,8 @@ async def publish_page(run: Path) -> str | None:
 
 def closing_of(run: Path) -> list[str]:
     """Return the lines with which a launch's log ends: the verdict, its cause and the next steps, if there are any."""
-    with opened([run]) as [source]:
-        metrics = measure_sources([source])
+    with verified_runs([run]) as [source]:
+        metrics = metrics_of([source])
         diagnosis = diagnose(source, metrics, "form")
     if diagnosis is None:
         return [f"{claim(test)}." for test in metrics.runs[0].teams]

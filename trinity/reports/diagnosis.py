@@ -16,8 +16,8 @@ from trinity.ledger.scores import Score
 from trinity.reports import words
 from trinity.reports.facts import EpisodeFacts, facts_of, why_examples_would_help
 from trinity.reports.metrics import Metrics, RunMetrics
-from trinity.reports.sources import Source
 from trinity.reports.steps import Advisor, NextStep, Surface
+from trinity.reports.verified import VerifiedRun
 from trinity.reports.words import code, named, points
 
 RunOutcome = Literal["better", "unproven", "unchanged", "worse", "broken", "unfinished"]
@@ -65,7 +65,7 @@ class RunDiagnosis:
         return [*filter(None, [self.verdict, self.cause, "What to do next:" * bool(steps), *steps, self.caution])]
 
 
-def diagnose(source: Source, metrics: Metrics, surface: Surface = "terminal") -> RunDiagnosis | None:
+def diagnose(source: VerifiedRun, metrics: Metrics, surface: Surface = "terminal") -> RunDiagnosis | None:
     """Explain a run, whose own `metrics` these are. None for a team's, and for one with no sealed stage."""
     [run], project = metrics.runs, source.project
     if project is None or (run.overall is None and {"profile", *TEAMS} & source.stages.keys()):
@@ -92,7 +92,7 @@ def diagnose(source: Source, metrics: Metrics, surface: Surface = "terminal") ->
     return RunDiagnosis(found.outcome, found.headline, words.result(score), cause, steps, caution)
 
 
-def _better(source: Source, run: RunMetrics, facts: EpisodeFacts, advisor: Advisor) -> Finding:
+def _better(source: VerifiedRun, run: RunMetrics, facts: EpisodeFacts, advisor: Advisor) -> Finding:
     harmed = [each.task_id for each in run.scores if each.verdict == "worse"]
     cause = _moved(source) + f" It harms {named(harmed)}, which should keep the bare agent." * bool(harmed)
     if not facts.looked_at:
@@ -102,7 +102,7 @@ def _better(source: Source, run: RunMetrics, facts: EpisodeFacts, advisor: Advis
     return Finding("better", words.CLAIMS["better"], cause, [advisor.prove(advisor.tested), advisor.ship()])
 
 
-def _worse(source: Source, run: RunMetrics, advisor: Advisor) -> Finding:
+def _worse(source: VerifiedRun, run: RunMetrics, advisor: Advisor) -> Finding:
     worst = min(run.scores, key=lambda each: each.gain / each.width)
     cause = _moved(source) + f" {code(worst.task_id, 40)} lost most." * (len(run.scores) > 1)
     if source.training:
@@ -115,7 +115,7 @@ def _worse(source: Source, run: RunMetrics, advisor: Advisor) -> Finding:
     return Finding("worse", words.CLAIMS["worse"], cause, [keep, advisor.search_longer("Train again, for longer")])
 
 
-def _unproven(source: Source, run: RunMetrics, score: Score, advisor: Advisor) -> Finding:
+def _unproven(source: VerifiedRun, run: RunMetrics, score: Score, advisor: Advisor) -> Finding:
     improve = _ways_to_improve(source, run, advisor)
     if score.gain <= 0:
         cause = f"{_moved(source)} It is delivered all the same, but nothing here speaks for shipping it."
@@ -127,7 +127,7 @@ def _unproven(source: Source, run: RunMetrics, score: Score, advisor: Advisor) -
     return Finding("unproven", "The gain is not proven", cause, [advisor.prove(cases), *improve[:1]])
 
 
-def _unchanged(source: Source, run: RunMetrics, facts: EpisodeFacts, advisor: Advisor) -> Finding:
+def _unchanged(source: VerifiedRun, run: RunMetrics, facts: EpisodeFacts, advisor: Advisor) -> Finding:
     if source.training and not facts.lost_in_practice:
         cause = "The agent lost no episode in practice, so the author had no failure to learn from."
         steps = [advisor.mend("Train on harder cases", "Add cases that your agent gets wrong.")]
@@ -136,7 +136,7 @@ def _unchanged(source: Source, run: RunMetrics, facts: EpisodeFacts, advisor: Ad
     return Finding("unchanged", "No change was kept", cause, steps)
 
 
-def _ways_to_improve(source: Source, run: RunMetrics, advisor: Advisor) -> list[NextStep]:
+def _ways_to_improve(source: VerifiedRun, run: RunMetrics, advisor: Advisor) -> list[NextStep]:
     if source.training is None:
         return [advisor.mend("Train on these tasks", "")]
     candidates = run.search.candidates if run.search else []
@@ -145,7 +145,7 @@ def _ways_to_improve(source: Source, run: RunMetrics, advisor: Advisor) -> list[
     return [advisor.stronger_author(), *longer] if most_rejected else [*longer, advisor.stronger_author()]
 
 
-def _broken(source: Source, facts: EpisodeFacts, advisor: Advisor) -> Finding | None:
+def _broken(source: VerifiedRun, facts: EpisodeFacts, advisor: Advisor) -> Finding | None:
     """Find a fault that leaves training and the test nothing to measure."""
     episodes, failed = facts.total("episodes"), facts.total("failed")
     left_out = sum(task.left_out for task in source.results.tasks)
@@ -180,7 +180,7 @@ def _broken(source: Source, facts: EpisodeFacts, advisor: Advisor) -> Finding | 
     return None
 
 
-def _unfinished(source: Source, facts: EpisodeFacts, advisor: Advisor) -> Finding:
+def _unfinished(source: VerifiedRun, facts: EpisodeFacts, advisor: Advisor) -> Finding:
     if facts.halt:
         step = advisor.resume("Mend the cause", "Mend what that message names.")
         return Finding("broken", "The run was halted", f"It stopped with {code(facts.halt, 300)}", [step])
@@ -192,7 +192,7 @@ def _unfinished(source: Source, facts: EpisodeFacts, advisor: Advisor) -> Findin
     return Finding("unfinished", "No sealed test yet", cause, [step, *advisor.finish()])
 
 
-def _failures(source: Source, facts: EpisodeFacts) -> tuple[str, str]:
+def _failures(source: VerifiedRun, facts: EpisodeFacts) -> tuple[str, str]:
     """Return the part that causes the technical failures, and a sentence on them."""
     assert source.project is not None
     # All that these two drivers do in a step is to score an answer.
@@ -203,7 +203,7 @@ def _failures(source: Source, facts: EpisodeFacts) -> tuple[str, str]:
     return part, f"{counts} could not be scored, most often because of {code(error, 2 * _QUOTED_CHARS)}."
 
 
-def _sample(source: Source) -> str:
+def _sample(source: VerifiedRun) -> str:
     """A practice episode's answer and what was said of it, by which to judge the scorer."""
     output = source.output("explore")
     episodes = Exploration.model_validate_json(output).episodes if output else ()
@@ -222,7 +222,7 @@ def _holds_answer(episode: Episode) -> bool:
     return str(episode.steps[-1].decision.action) in map(str, episode.case.instance.values())
 
 
-def _moved(source: Source) -> str:
+def _moved(source: VerifiedRun) -> str:
     differences = [pair.trained - pair.base for task in source.results.tasks for pair in task.pairs]
     better, worse = sum(each > 0 for each in differences), sum(each < 0 for each in differences)
     mended = counted(better, "test case") if better else "no test case"
@@ -243,7 +243,7 @@ def _rounded_up(count: int) -> int:
 _BUDGET_SPENT = "the budget is spent"
 
 
-def what_was_tried(source: Source, run: RunMetrics) -> str:
+def what_was_tried(source: VerifiedRun, run: RunMetrics) -> str:
     if (training := source.training) is None:
         return ""
     kept = named([*dict.fromkeys(part for each in training.harnesses.values() for part in _parts(each.label))])
@@ -254,14 +254,14 @@ def what_was_tried(source: Source, run: RunMetrics) -> str:
     return f"Training tried {counted(count, 'change')}{played}, and kept {kept or 'none'}."
 
 
-def ran_out_of_budget(source: Source, run: RunMetrics) -> bool:
+def ran_out_of_budget(source: VerifiedRun, run: RunMetrics) -> bool:
     """Whether training would have gone on. Under a gate it always plays a fixed number of iterations."""
     if source.training and source.training.finished_early:
         return True
     return any(each.ending == _BUDGET_SPENT for each in run.search.deliveries) if run.search else bool(run.changes)
 
 
-def why_none_was_kept(source: Source, run: RunMetrics) -> str:
+def why_none_was_kept(source: VerifiedRun, run: RunMetrics) -> str:
     if run.baseline != BARE:
         return "That is the harness of `start_from`, which you run today. Nothing was clearly ahead of it."
     if source.training is None or any(not each.is_bare for each in source.training.harnesses.values()):
@@ -270,7 +270,7 @@ def why_none_was_kept(source: Source, run: RunMetrics) -> str:
     return (_in_the_search(source, run) if run.search else _at_the_gate(run)) + cut
 
 
-def _in_the_search(source: Source, run: RunMetrics) -> str:
+def _in_the_search(source: VerifiedRun, run: RunMetrics) -> str:
     assert run.search is not None
     candidates, spent = run.search.candidates, ran_out_of_budget(source, run)
     if not candidates:

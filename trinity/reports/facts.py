@@ -13,7 +13,7 @@ from trinity.ledger.records.discovery import Handoff
 from trinity.ledger.records.training import NO_EXAMPLES
 from trinity.ledger.run import TESTS
 from trinity.reports.metrics import RunMetrics
-from trinity.reports.sources import Source
+from trinity.reports.verified import VerifiedRun
 from trinity.reports.words import percent
 
 #: Only a "generated" task has new cases for another seed. A "scarce" one generates them too, but has run out.
@@ -77,7 +77,7 @@ class EpisodeFacts:
         return sum(getattr(each, figure) for each in self.tasks)
 
 
-def facts_of(source: Source) -> EpisodeFacts:
+def facts_of(source: VerifiedRun) -> EpisodeFacts:
     with query.over(source.folders("explore", "analyse", "train", *TESTS)) as connection:
         tasks = [TaskOutcomes(*row) for row in query.with_memory_limit(connection, _BY_TASK)]
         reasons = dict(query.with_memory_limit(connection, _REASONS))
@@ -88,7 +88,7 @@ def facts_of(source: Source) -> EpisodeFacts:
     return EpisodeFacts(tasks, reasons.get("failed", ""), reasons.get("lost", ""), halt, looked_at, lost)
 
 
-def supplies_of(source: Source) -> dict[str, Supply]:
+def supplies_of(source: VerifiedRun) -> dict[str, Supply]:
     """Where each task's cases come from, judged by its test pool."""
     output, project = source.output("discover"), source.project
     if output is None or project is None:
@@ -105,7 +105,7 @@ def supplies_of(source: Source) -> dict[str, Supply]:
 _MOST_CASES, _LEAST_CASES, _TEXT_CHARS = 200, 10, 2000
 
 
-def why_examples_would_help(source: Source, run: RunMetrics) -> str | None:
+def why_examples_would_help(source: VerifiedRun, run: RunMetrics) -> str | None:
     """A sentence with the evidence, or None if there is none."""
     if source.project is None or source.training is None or (output := source.output("discover")) is None:
         return None

@@ -8,10 +8,10 @@ from trinity.core.notices import TerminalWording
 from trinity.core.text import one_line, printable
 from trinity.ledger.records.episodes import Analysis
 from trinity.reports.diagnosis import RunDiagnosis, diagnose
-from trinity.reports.metrics import RunMetrics, measure_sources
-from trinity.reports.sources import opened
+from trinity.reports.metrics import RunMetrics, metrics_of
 from trinity.reports.tables import Table, episode_table, scores_table, spend_table, team_tables
 from trinity.reports.usage import episode_costs
+from trinity.reports.verified import verified_runs
 from trinity.reports.words import spans
 
 _SPEND = ("stage", "dollars", "calls", "input tokens", "output tokens")
@@ -19,8 +19,8 @@ _SPEND = ("stage", "dollars", "calls", "input tokens", "output tokens")
 
 def documents_of(run: Path, wording: TerminalWording | None = None) -> dict[str, str]:
     """Return the Markdown documents by key, leaving out those whose stage the run has not reached."""
-    with opened([run]) as [source]:
-        metrics, analysis = measure_sources([source]), source.analysis
+    with verified_runs([run]) as [source]:
+        metrics, analysis = metrics_of([source]), source.analysis
         diagnosis, costs = diagnose(source, metrics, "form"), episode_costs(source)
     [measured] = metrics.runs
     scores = [*_diagnosis(diagnosis)] if diagnosis and diagnosis.outcome != "unfinished" else []

@@ -19,10 +19,10 @@ from trinity.ledger.records.discovery import SearchStatus, standing_of
 from trinity.ledger.records.warnings import StoredWarning
 from trinity.ledger.scores import Arm, Score, TaskScore, arms, main_comparison, task_scores
 from trinity.ledger.verify import Inspection
-from trinity.reports.sources import Source, opened
 from trinity.reports.teams import Duty, MemberProfile, TeamTest, duties, pool_of, team_tests, team_warnings
 from trinity.reports.training import GatedChange, SearchFigures, search_of
 from trinity.reports.usage import Episodes, UsageTotals, episodes, unpriced_tools, usage, usage_warnings
+from trinity.reports.verified import VerifiedRun, verified_runs
 
 
 class Discovery(CamelCaseRecord):
@@ -117,11 +117,11 @@ class Metrics(Tested):
 
 
 def measure(folders: Sequence[Path]) -> Metrics:
-    with opened(folders) as sources:
-        return measure_sources(sources)
+    with verified_runs(folders) as sources:
+        return metrics_of(sources)
 
 
-def measure_sources(sources: Sequence[Source]) -> Metrics:
+def metrics_of(sources: Sequence[VerifiedRun]) -> Metrics:
     shared = _shared([stage for source in sources for stage in source.stages.values()])
     with query.over(shared, skip=shared) as connection:
         spent, played = usage(connection), episodes(connection)
@@ -168,14 +168,14 @@ def _in_common(one: Inspection, other: Inspection) -> int:
         return sum(itertools.takewhile(bool, same))
 
 
-def _unfinished(source: Source) -> Notice:
+def _unfinished(source: VerifiedRun) -> Notice:
     running = [name for name, stage in source.stages.items() if not stage.sealed]
     where = f" Its {running[0]} stage is not sealed, and a call that is in flight counts as unknown." if running else ""
     name = Detail("folder", source.name, otherwise=f'The run "{source.name}"')
     return Notice(name, f" has no sealed test yet, so no scores.{where}")
 
 
-def _reused_tests(sources: Sequence[Source]) -> list[str]:
+def _reused_tests(sources: Sequence[VerifiedRun]) -> list[str]:
     uses = [(each.name, test_use) for each in sources if (test_use := each.test_use)]
     return [
         f"{one} and {other} tested different harnesses, skills, plans or prompts on {len(shared)} of the same cases. "
@@ -185,7 +185,7 @@ def _reused_tests(sources: Sequence[Source]) -> list[str]:
     ]
 
 
-def _measure_run(source: Source) -> RunMetrics:
+def _measure_run(source: VerifiedRun) -> RunMetrics:
     with query.over(source.folders("train")) as connection:
         rows = query.with_memory_limit(
             connection, f"SELECT {', '.join(GatedChange.model_fields)} FROM gates ORDER BY iteration, address"

@@ -18,7 +18,7 @@ from trinity.core.text import counted
 from trinity.ledger.run import TESTS
 from trinity.reports.facts import supplies_of
 from trinity.reports.metrics import Metrics
-from trinity.reports.sources import Source
+from trinity.reports.verified import VerifiedRun
 from trinity.reports.words import code, listed, named
 
 #: Where the reader launches runs from. A run of `trinity.optimize` is always advised in Python.
@@ -51,7 +51,7 @@ class Outlay:
 
 
 class Advisor:
-    def __init__(self, source: Source, project: Project, metrics: Metrics, surface: Surface) -> None:
+    def __init__(self, source: VerifiedRun, project: Project, metrics: Metrics, surface: Surface) -> None:
         self._source, self._project, self._usage = source, project, metrics.model_usage
         self._surface: Surface = "python" if source.is_optimized else surface
         self._run = Path(source.name)

@@ -22,7 +22,7 @@ from trinity.ledger.records.results import (
 )
 from trinity.ledger.run import TEAMS
 from trinity.ledger.scores import Score, score_of
-from trinity.reports.sources import Source
+from trinity.reports.verified import VerifiedRun
 
 _MORE_GRPO = "warm_up or max_tokens under [conductor.grpo]."
 
@@ -91,7 +91,7 @@ class TeamTest(CamelCaseRecord):
     rewards: list[float]
 
 
-def pool_of(source: Source) -> MemberProfile | None:
+def pool_of(source: VerifiedRun) -> MemberProfile | None:
     if (output := source.output("profile")) is None:
         return None
     outcomes = Profile.model_validate_json(output).outcomes
@@ -99,7 +99,7 @@ def pool_of(source: Source) -> MemberProfile | None:
     return MemberProfile(cases=len(best := oracle(outcomes)), members=members, oracle=_figures(HINDSIGHT, best))
 
 
-def team_tests(source: Source) -> list[TeamTest]:
+def team_tests(source: VerifiedRun) -> list[TeamTest]:
     return [_test(TeamResults.model_validate_json(output)) for stage in TEAMS if (output := source.output(stage))]
 
 

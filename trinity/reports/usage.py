@@ -13,7 +13,7 @@ from trinity.core.text import counted
 from trinity.ledger import query
 from trinity.ledger.query import with_memory_limit
 from trinity.ledger.records.warnings import overrun_warning
-from trinity.reports.sources import Source
+from trinity.reports.verified import VerifiedRun
 
 _TOTALS = """
 count(*),
@@ -190,7 +190,7 @@ class EpisodeCost:
     seconds: float | None
 
 
-def episode_costs(source: Source) -> tuple[EpisodeCost, EpisodeCost] | None:
+def episode_costs(source: VerifiedRun) -> tuple[EpisodeCost, EpisodeCost] | None:
     """Return the baseline's and the trained agent's, or None before the test."""
     if source.test is None:
         return None

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from trinity.core.text import clip, counted, one_line, printable
+from trinity.core.text import clip, counted, dollars, one_line, printable
 from trinity.harness.module import BARE, REWORDINGS
 from trinity.ledger.scores import Score, TaskScore
 from trinity.reports.training import RacedCandidate, WorldFigures
@@ -94,10 +94,6 @@ def _on_scale(score: Score, figure: float) -> str:
     return f"{round(figure, 2 - math.floor(math.log10(score.width))) + 0.0:.12g}"
 
 
-def dollars(usd: float | None) -> str:
-    return "unknown" if usd is None else f"${usd:,.2f}" if usd >= 1 or usd == 0 else f"${usd:.4f}"
-
-
 def episode_figures(cost: EpisodeCost) -> dict[str, str]:
     seconds, usd = cost.seconds, None if cost.usd is None else 1000 * cost.usd
     return {
@@ -112,10 +108,6 @@ def episode_change(bare: EpisodeCost, trained: EpisodeCost, baseline: str) -> st
     before, after = episode_figures(bare), episode_figures(trained)
     figures = "; ".join(f"{name} {before[name]} and {after[name]}" for name in before)
     return f"Episodes, {baseline} and trained: {figures}."
-
-
-def spend_so_far(calls: int, usd: float | None, *, at_least: bool = False) -> str:
-    return f"{counted(calls, 'call')}, " + ("price unknown" if usd is None else dollars(usd) + " or more" * at_least)
 
 
 def cost(spent: Totals) -> str:

@@ -14,7 +14,7 @@ from trinity.harness.patches import SYSTEM_PROMPT, TOOL, changed_parts, parts_of
 from trinity.ledger.reader import reading
 from trinity.ledger.records.episodes import Episode, Quote, own_prompt_of
 from trinity.ledger.records.training import CandidateReport
-from trinity.reports.sources import Source
+from trinity.reports.verified import VerifiedRun
 
 _CONTEXT_LINES = 3
 #: Lines that share less than this are shown as wholly replaced.
@@ -78,7 +78,7 @@ class ChangedPart:
     tasks: list[str] = field(default_factory=list)
 
 
-def own_parts_of(source: Source, candidates: Mapping[int, CandidateReport]) -> dict[str, dict[str, str]]:
+def own_parts_of(source: VerifiedRun, candidates: Mapping[int, CandidateReport]) -> dict[str, dict[str, str]]:
     """For each task, the agent's own prompt and tool descriptions, named as a harness's parts are.
 
     They are read from its episodes, and so only if some harness rewords them.
@@ -102,7 +102,7 @@ def own_parts_of(source: Source, candidates: Mapping[int, CandidateReport]) -> d
 
 
 def changes_of(
-    source: Source, own: Mapping[str, Mapping[str, str]], candidates: Mapping[int, CandidateReport]
+    source: VerifiedRun, own: Mapping[str, Mapping[str, str]], candidates: Mapping[int, CandidateReport]
 ) -> list[ChangedPart]:
     """A part that several tasks get alike is listed once."""
     found: dict[tuple[str, str, str], ChangedPart] = {}
@@ -130,7 +130,7 @@ def changes_of(
     return sorted(found.values(), key=lambda each: (each.module is not None, each.name == SKILL))
 
 
-def delivered(source: Source) -> Iterator[tuple[str, str, Harness]]:
+def delivered(source: VerifiedRun) -> Iterator[tuple[str, str, Harness]]:
     """Each task, the project's task behind it, and its harness: as tested, or until then as trained."""
     if source.test and source.routing:
         known = {name: each.harness for each in source.routing.candidates for name in (each.name, each.harness.id)}

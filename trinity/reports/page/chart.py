@@ -13,7 +13,7 @@ from trinity.ledger.reader import reading
 from trinity.ledger.records.training import CandidateReport
 from trinity.reports import words
 from trinity.reports.metrics import RunMetrics
-from trinity.reports.sources import Source
+from trinity.reports.verified import VerifiedRun
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Point:
     candidate: int | None = None
 
 
-def curve_of(source: Source) -> list[Point]:
+def curve_of(source: VerifiedRun) -> list[Point]:
     """The mean gain on the training tasks: as a search estimated it after each race, or in practice after each gate."""
     calls = 0
     usd: float | None = 0.0

@@ -13,7 +13,7 @@ from trinity.harness.baseline import baseline_of
 from trinity.harness.module import Harness
 from trinity.ledger.reader import Reader, reading
 from trinity.reports.page.changes import delivered
-from trinity.reports.sources import Source
+from trinity.reports.verified import VerifiedRun
 
 #: Beyond these, a page would be too heavy to open. The ledger has everything.
 TEXT_CHARS, IMAGE_BYTES = 4000, 30 << 20
@@ -34,7 +34,7 @@ class Viewer:
         return sorted({name for cases in self.index.values() for *_, spoke in cases for name in spoke})
 
 
-def viewer_of(source: Source) -> Viewer | None:
+def viewer_of(source: VerifiedRun) -> Viewer | None:
     if source.test is None or source.project is None:
         return None
     with reading(source.test.folder) as ledger:

@@ -16,7 +16,7 @@ from trinity.ledger.run import STAGES
 from trinity.reports import tables as team_tables
 from trinity.reports import words
 from trinity.reports.diagnosis import diagnose
-from trinity.reports.metrics import measure_sources
+from trinity.reports.metrics import metrics_of
 from trinity.reports.page.changes import changes_of, own_parts_of
 from trinity.reports.page.chart import chart_of, curve_of
 from trinity.reports.page.episodes import viewer_of
@@ -28,9 +28,9 @@ from trinity.reports.page.training import (
     open_objections,
     worlds_of,
 )
-from trinity.reports.sources import Source, opened
 from trinity.reports.steps import Surface
 from trinity.reports.usage import episode_costs
+from trinity.reports.verified import VerifiedRun, verified_runs
 from trinity.reports.words import listed, spans
 
 
@@ -63,14 +63,14 @@ def page_of(folders: Sequence[Path], surface: Surface = "terminal") -> str:
     templates.filters["count"] = "{:,}".format
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     script, style = (files(__package__).joinpath(f"templates/page.{kind}").read_text("utf-8") for kind in ("js", "css"))
-    with opened(folders) as given:
+    with verified_runs(folders) as given:
         # Only each folder's name: pages get shared, and the rest of the path is private. A form needs all of it.
-        named = [Source(Path(each.name).resolve().name, each.stages) for each in given]
+        named = [VerifiedRun(Path(each.name).resolve().name, each.stages) for each in given]
         sources = given if surface == "form" else named
         parts = [_part(source, surface) for source in sources]
         return templates.get_template("page.html").render(
             parts=parts,
-            together=measure_sources(sources) if len(sources) > 1 else None,
+            together=metrics_of(sources) if len(sources) > 1 else None,
             stages=STAGES,
             release=__version__,
             script=script,
@@ -79,8 +79,8 @@ def page_of(folders: Sequence[Path], surface: Surface = "terminal") -> str:
         )
 
 
-def _part(source: Source, surface: Surface) -> dict[str, object]:
-    metrics, candidates = measure_sources([source]), candidates_of(source)
+def _part(source: VerifiedRun, surface: Surface) -> dict[str, object]:
+    metrics, candidates = metrics_of([source]), candidates_of(source)
     [run], own = metrics.runs, own_parts_of(source, candidates)
     return {
         "name": source.name,
@@ -107,7 +107,7 @@ def _part(source: Source, surface: Surface) -> dict[str, object]:
 _NAMED, _NAME_CHARS = 3, 40
 
 
-def title_of(source: Source) -> str:
+def title_of(source: VerifiedRun) -> str:
     if (project := source.project) is None:
         return source.name
     tasks = [clip(task.id, _NAME_CHARS) for task in project.tasks]
@@ -121,7 +121,7 @@ def title_of(source: Source) -> str:
     return f"{subject}, with {f'a team of {len(project.members)}' if is_team else project.actor_label}"
 
 
-def date_of(source: Source) -> str:
+def date_of(source: VerifiedRun) -> str:
     """The day on which the run's latest stage began."""
     begun = [datetime.fromisoformat(stage.begin.at) for stage in source.stages.values() if stage.begin]
     return f"{max(begun).day} {max(begun):%B %Y}" if begun else ""

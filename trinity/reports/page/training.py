@@ -16,8 +16,8 @@ from trinity.ledger.records.episodes import Quote
 from trinity.ledger.records.training import Attempt, CandidateReport, CaseBatch, Change, Vetted, without_images
 from trinity.reports.metrics import RunMetrics
 from trinity.reports.page.changes import DiffLine, diff_of, written
-from trinity.reports.sources import Source
 from trinity.reports.training import WorldFigures
+from trinity.reports.verified import VerifiedRun
 
 R = TypeVar("R", bound=Record)
 
@@ -56,7 +56,7 @@ class ModuleHistory:
         return any(gate.kept for gate in self.gates)
 
 
-def branches_of(source: Source) -> dict[str, Branch]:
+def branches_of(source: VerifiedRun) -> dict[str, Branch]:
     """The nodes of the capability tree by id, the root first."""
     analysis, branches = source.analysis, dict[str, Branch]()
     for number, node in enumerate(analysis.nodes if analysis else (), 1):
@@ -68,7 +68,7 @@ def branches_of(source: Source) -> dict[str, Branch]:
     return branches
 
 
-def open_objections(source: Source) -> list[tuple[str, str]]:
+def open_objections(source: VerifiedRun) -> list[tuple[str, str]]:
     """What the reviewer still held against the tree in its last round, with the subject of each review."""
     reviews = source.analysis.reviews if source.analysis else ()
     last, unanswered = [each for each in reviews if each.round == reviews[-1].round], ["It gave no usable answer."]
@@ -77,7 +77,7 @@ def open_objections(source: Source) -> list[tuple[str, str]]:
     ]
 
 
-def histories_of(source: Source) -> dict[str, ModuleHistory]:
+def histories_of(source: VerifiedRun) -> dict[str, ModuleHistory]:
     """By module id, the kept ones first."""
     found: dict[str, ModuleHistory] = {}
     for _, vetted in events_of(source, "proposal", Vetted):
@@ -101,12 +101,12 @@ def histories_of(source: Source) -> dict[str, ModuleHistory]:
     return dict(sorted(found.items(), key=lambda item: not item[1].kept))
 
 
-def candidates_of(source: Source) -> dict[int, CandidateReport]:
+def candidates_of(source: VerifiedRun) -> dict[int, CandidateReport]:
     return {each.number: each for _, each in events_of(source, "candidate", CandidateReport)}
 
 
 def candidate_diffs(
-    source: Source, candidates: Mapping[int, CandidateReport], own: Mapping[str, Mapping[str, str]]
+    source: VerifiedRun, candidates: Mapping[int, CandidateReport], own: Mapping[str, Mapping[str, str]]
 ) -> dict[int, dict[str, list[DiffLine]]]:
     """For each candidate of a search, the diff of each part that differs from its parent's, or the agent's `own`."""
     tasks, found = {node.id: node.tasks for node in source.analysis.nodes} if source.analysis else {}, {}
@@ -120,7 +120,7 @@ def candidate_diffs(
     return found
 
 
-def events_of(source: Source, kind: str, shape: type[R]) -> Iterator[tuple[str, R]]:
+def events_of(source: VerifiedRun, kind: str, shape: type[R]) -> Iterator[tuple[str, R]]:
     """The train stage's events of one kind, each with its address."""
     if stage := source.stages.get("train"):
         with reading(stage.folder) as ledger:
@@ -159,7 +159,7 @@ class WorldCard:
         ]
 
 
-def worlds_of(source: Source, run: RunMetrics) -> list[WorldCard]:
+def worlds_of(source: VerifiedRun, run: RunMetrics) -> list[WorldCard]:
     attempts, batches = defaultdict[str, list[Attempt]](list), defaultdict[str, list[CaseBatch]](list)
     for address, attempt in events_of(source, "world", Attempt):
         attempts[_world_at(address)].append(attempt)

@@ -19,7 +19,7 @@ from trinity.ledger.verify import Inspection
 
 
 @dataclass
-class Source:
+class VerifiedRun:
     #: As the user named it.
     name: str
     stages: dict[str, Inspection]
@@ -90,9 +90,9 @@ class Source:
 
 
 @contextlib.contextmanager
-def opened(folders: Sequence[Path]) -> Iterator[list[Source]]:
+def verified_runs(folders: Sequence[Path]) -> Iterator[list[VerifiedRun]]:
     """Open and verify the runs. One that is still being written is read from a snapshot."""
     distinct = {folder.resolve(): folder for folder in folders}.values()
     with contextlib.ExitStack() as stack:
         snapshots = {str(folder): stack.enter_context(snapshot(folder)) for folder in distinct}
-        yield [Source(name, each.verified()) for name, each in snapshots.items()]
+        yield [VerifiedRun(name, each.verified()) for name, each in snapshots.items()]
