@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from trinity import Observation
-from trinity.harness.catalogue import starters
 from trinity.harness.module import Harness, Module
 from trinity.harness.runner import running
+from trinity.harness.starters import starters
 from trinity.sandbox.cells import LocalSandbox
 
 CALLS, WARM_UP = 2000, 20
@@ -36,7 +36,7 @@ async def measure(module: Module, steps: list[dict[str, Any]], sandbox: LocalSan
             start = time.perf_counter()
             _, kept = namespace["run"](inputs, carry)
             middle = time.perf_counter()
-            await runner.advise(observation, step["action_schema"])
+            await runner.begin_step(observation, step["action_schema"])
             plain.append(middle - start)
             boxed.append(time.perf_counter() - middle)
             carry = kept if module.kind == "memory" else None

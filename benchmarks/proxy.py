@@ -20,7 +20,7 @@ import aiohttp
 from benchmarks.throughput import quick_server
 from tests.support.exports import export_harness
 from tests.support.projects import command
-from trinity.harness.catalogue import starters
+from trinity.harness.starters import starters
 
 STREAMS, REQUESTS, STEPS, STREAM_SECONDS = 200, 20_000, 5, 2.0
 SYSTEM = {"role": "system", "content": "Serve the customer by the shop's policy. " * 50}

@@ -15,8 +15,8 @@ from trinity.cli.app import app
 from trinity.cli.discover_app import discover_app
 from trinity.config.loading import load_project
 from trinity.config.section import Section
-from trinity.harness.catalogue import starters
 from trinity.harness.export import write_export
+from trinity.harness.starters import starters
 from trinity.stages.pipeline.exports import export_of
 from trinity.testing import check_project
 

@@ -10,17 +10,17 @@ from trinity.core.driver import FREE_TEXT
 from trinity.core.errors import Rejected
 from trinity.core.model import Request
 from trinity.core.prompts import render
-from trinity.harness.asking import (
+from trinity.harness.examples import ExampleBank, SolvedCase
+from trinity.harness.formats import JsonFormat
+from trinity.harness.hooks import ASKS_PER_STEP
+from trinity.harness.host_calls import (
     MODULE_ASKS_PER_STEP,
     MOST_ASK_TOKENS,
     MOST_EXAMPLES,
     SEARCHES_PER_CALL,
     ModuleServices,
+    chat_of,
 )
-from trinity.harness.examples import ExampleBank, SolvedCase
-from trinity.harness.formats import JsonFormat
-from trinity.harness.middleware import ASKS_PER_STEP
-from trinity.harness.questions import chat_of
 from trinity.sandbox.cells import SandboxFault
 
 #: It follows the agent's code, and makes a module of it. The chat travels as JSON, for `_request` to read.

@@ -7,12 +7,12 @@ from trinity import Observation
 from trinity.config.task import AgentConfig
 from trinity.core.driver import FREE_TEXT
 from trinity.core.messages import ToolCall
-from trinity.core.model import PastStep, Reply, Usage
+from trinity.core.model import Reply, Usage
 from trinity.core.tools import with_tools
 from trinity.harness.agent import ActorTraits, Agent
-from trinity.harness.catalogue import starters
 from trinity.harness.module import Harness, Module
 from trinity.harness.runner import ModuleFault, Runner, running
+from trinity.harness.starters import starters
 from trinity.sandbox.cells import LocalSandbox
 
 NUMBER = {"type": "integer"}
@@ -136,35 +136,11 @@ def test_no_state_passes_from_one_episode_to_the_next():
         sandbox, said = LocalSandbox(10), []
         for _ in range(3):
             async with running(Harness(modules=(written(body, "memory"),)), sandbox) as runner:
-                said += [note.text for note in await runner.advise(Observation(), NUMBER)]
+                said += [note.text for note in await runner.begin_step(Observation(), NUMBER)]
         await sandbox.close()
         return said
 
     assert asyncio.run(go()) == ["[1,null]"] * 3
-
-
-def test_a_harness_that_catches_up_notes_each_earlier_step_but_reports_only_the_new_one():
-    requests = []
-
-    async def actor(request, step, ask):
-        requests.append(request)
-        return Reply.of('{"answer": 0}')
-
-    async def go():
-        sandbox = LocalSandbox(10)
-        async with running(Harness(modules=(starter("calculator"),)), sandbox) as runner:
-            agent = Agent(AgentConfig(), runner, actor, ActorTraits())
-            agent.recall(PastStep(observation=Observation(text="1 + 1?"), action_schema=NUMBER, action=2))
-            await agent.act(Observation(text="2 + 2?"), NUMBER, ["Hurry."])
-        await sandbox.close()
-
-    asyncio.run(go())
-    [request] = requests
-    assert [each.text.partition("?")[2] for each in request.messages[::2]] == [
-        "\nNote: 1 + 1 = 2",
-        "\nNote: Hurry.\nNote: 2 + 2 = 4",
-    ]
-    assert request.turn.notes == ("Hurry.", "2 + 2 = 4")
 
 
 def test_an_invalid_call_in_a_recheck_does_not_get_the_result_of_the_answer_that_stands():

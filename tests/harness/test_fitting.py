@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from trinity import Harness, Observation
-from trinity.harness.endpoint.cells import BorrowedCell, CellLender
+from trinity.harness.conversations import BorrowedCell, CellLender
 from trinity.harness.examples import ExampleBank, SolvedCase
 from trinity.harness.module import Module
 from trinity.harness.runner import ModuleFault, Runner, running
@@ -40,8 +40,9 @@ def with_sandbox(work):
 
 
 async def action_of(runner):
-    await runner.advise(Observation(text="x"), {})
-    return (await runner.act())[0]
+    await runner.begin_step(Observation(text="x"), {})
+    await runner.run("decision")
+    return runner.state.proposal
 
 
 def actions(harness, cases, at_once=False):
@@ -114,7 +115,7 @@ def test_the_screen_notices_a_fit_that_varies():
 
 
 def test_requests_that_hold_every_cell_do_not_starve_the_one_that_fits(monkeypatch):
-    monkeypatch.setattr("trinity.harness.endpoint.cells._MOST_CELLS", 1)
+    monkeypatch.setattr("trinity.harness.conversations._MAX_CELLS", 1)
     harness = fitting("'served'")
 
     async def served(sandbox):

@@ -10,10 +10,10 @@ from trinity.config.task import AgentConfig
 from trinity.core.model import Reply
 from trinity.core.tools import with_tools
 from trinity.harness.agent import ActorTraits, Agent
-from trinity.harness.catalogue import starters
 from trinity.harness.examples import ExampleBank, SolvedCase
 from trinity.harness.module import Module
 from trinity.harness.runner import ModuleFault, running
+from trinity.harness.starters import starters
 from trinity.sandbox.cells import LocalSandbox
 
 NUMBER = {"type": "integer"}

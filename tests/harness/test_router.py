@@ -3,7 +3,6 @@ import asyncio
 import pytest
 
 from trinity import Observation
-from trinity.harness.catalogue import starters
 from trinity.harness.module import Harness
 from trinity.harness.router import (
     Candidate,
@@ -15,6 +14,7 @@ from trinity.harness.router import (
     contenders,
     similar_records,
 )
+from trinity.harness.starters import starters
 from trinity.sandbox.cells import LocalSandbox
 
 BARE = Candidate(name="bare", harness=Harness())

@@ -5,9 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trinity.harness.catalogue import starters
 from trinity.harness.runner import failed_example
-from trinity.harness.starters import calculator, counter, narrow_range, number_facts
+from trinity.harness.starters import calculator, counter, narrow_range, number_facts, starters
 from trinity.sandbox.cells import LocalSandbox
 
 

@@ -37,6 +37,6 @@ def test_a_strict_replay_refuses_a_reworded_prompt(reference, reworded):
 
 
 def test_a_replay_by_address_still_runs_the_modules(reference, monkeypatch):
-    monkeypatch.setattr("trinity.harness.runner._as_text", lambda _: "")
+    monkeypatch.setattr("trinity.harness.hooks.note_text", lambda _: "")
     with pytest.raises(TrinityError, match="the replay differs"):
         asyncio.run(replay(verified(reference.run), Progress(), by_address=True))

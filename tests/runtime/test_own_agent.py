@@ -17,7 +17,7 @@ from trinity.core.model import Reply, Request, Turn
 from trinity.core.progress import Progress
 from trinity.core.schemas import object_of, violation
 from trinity.core.tools import tools_in, with_tools
-from trinity.harness.actor import Actor
+from trinity.harness.agent import ActorTraits, LimitedActor
 from trinity.harness.export import write_export
 from trinity.ledger.run import verified
 from trinity.stages.pipeline.exports import export_of
@@ -160,7 +160,7 @@ def test_old_images_leave_by_halves_and_take_signed_thinking_with_them():
         sent.append(request.messages)
         return Reply(text="", thinking=({"type": "thinking"}, {"state": step}))
 
-    actor = Actor(send, AgentConfig(max_images=4), None, is_team=False)
+    actor = LimitedActor(send, AgentConfig(max_images=4), ActorTraits())
     for number in range(8):
         messages.append(Message.user(f"step {number}", [bytes([number])]))
         turn = Turn(step=number, observation=trinity.Observation(), action_schema={})

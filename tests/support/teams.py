@@ -10,8 +10,8 @@ import numpy as np
 
 from tests.support.projects import write_project
 from tests.support.server import follower, last_text, schema_of
-from trinity.harness.teams.readers import Readers
-from trinity.harness.teams.workflow import Workflow
+from trinity.harness.teams.conductor import Workflow
+from trinity.harness.teams.coordinator import Readers
 
 DRIVER = """
 import random

@@ -7,14 +7,13 @@ from functools import partial
 import pytest
 
 from trinity.config.model import ModelConfig
-from trinity.config.saved_team import Roster, SavedConductor, Seat
+from trinity.config.team import Roster, SavedConductor, Seat
 from trinity.core.errors import TechnicalFailure
 from trinity.core.messages import Message
 from trinity.core.model import Reply, Request, Usage
 from trinity.harness.teams.conductor import conduct
 from trinity.harness.teams.coordinator import Move, coordinate
-from trinity.harness.teams.crew import Crew, answer
-from trinity.harness.teams.plain import majority
+from trinity.harness.teams.crew import Crew, answer, majority
 
 USAGE = Usage(input_tokens=10, output_tokens=1)
 

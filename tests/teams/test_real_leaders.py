@@ -11,11 +11,10 @@ import transformers
 from tests.support.projects import run
 from tests.support.server import ModelServer
 from tests.support.teams import pool, write_team_project
-from trinity.config.saved_team import read_team
-from trinity.config.team import SMALLEST_MODEL, Grpo
+from trinity.config.team import SMALLEST_MODEL, Grpo, read_team
 from trinity.core.messages import Message
 from trinity.core.model import Request
-from trinity.harness.teams.head import CoordinatorHead
+from trinity.harness.teams.coordinator import CoordinatorHead
 from trinity.models.local import weights
 from trinity.models.local.engine import HiddenStates
 from trinity.reports.metrics import measure

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from trinity.config.loading import load_project
-from trinity.config.saved_team import read_team
 from trinity.config.task import AgentConfig
+from trinity.config.team import read_team
 from trinity.core.data import JsonObject, compact, legible, parse_json
 from trinity.core.driver import Observation
 from trinity.core.errors import BadInput, TrinityError

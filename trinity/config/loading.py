@@ -9,9 +9,9 @@ from pydantic_core import ErrorDetails
 
 from trinity.config.model import ModelConfig
 from trinity.config.project import Project
-from trinity.config.saved_team import read_team
 from trinity.config.section import Section
 from trinity.config.task import AgentConfig, Task
+from trinity.config.team import read_team
 from trinity.config.variables import table_from_variables
 from trinity.core.errors import BadInput
 from trinity.core.files import read_text_file, read_toml

@@ -7,7 +7,6 @@ from pydantic import Field, field_validator, model_validator
 
 from trinity.config.model import UNNAMED, ModelConfig
 from trinity.config.plan import GivenPlan
-from trinity.config.saved_team import SavedTeam
 from trinity.config.section import Name, Section
 from trinity.config.tables import (
     Authoring,
@@ -20,7 +19,7 @@ from trinity.config.tables import (
     TrainingConfig,
 )
 from trinity.config.task import AgentConfig, Cohort, Task
-from trinity.config.team import Conductor, Coordinator, Member, Team
+from trinity.config.team import Conductor, Coordinator, Member, SavedTeam, Team
 from trinity.config.variables import key_variables
 from trinity.core.data import JsonObject, Record
 from trinity.core.model import Role

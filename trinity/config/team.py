@@ -1,10 +1,16 @@
 """The tables that describe a team to train."""
 
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import Field, StrictBool, field_validator, model_validator
 
+from trinity.config.model import ModelConfig
 from trinity.config.section import Count, Name, PathText, Section
+from trinity.core.data import JsonObject, Record, differences, digest, sha256
+from trinity.core.errors import BadInput
+from trinity.core.files import read_versioned
 
 #: The name by which a conductor hands work back to itself.
 CONDUCTOR = "conductor"
@@ -75,3 +81,133 @@ class Conductor(Section):
     notes: int = Field(default=8, strict=True, ge=1, le=100)
     rounds: int = Field(default=2, strict=True, ge=0, le=100)
     grpo: Grpo | None = None
+
+
+TEAM_FILE, WEIGHTS_FILE = "team.json", "weights.safetensors"
+MAX_WEIGHT_BYTES = 1 << 30
+
+
+class Seat(Record):
+    """One member of a team."""
+
+    name: Name
+    model: Name
+    harness: JsonObject | None = None
+
+
+class Roster(Record):
+    models: dict[Name, ModelConfig]
+    #: The strongest in practice first. That is also the order in which they stand in for one another.
+    seats: tuple[Seat, ...] = Field(min_length=2, max_length=32)
+    self_verify: bool
+    aside_chars: Count
+    max_tokens: Count
+
+    @model_validator(mode="after")
+    def _whole(self) -> Self:
+        if any(seat.model not in self.models for seat in self.seats) or len({*self.names}) < len(self.seats):
+            raise ValueError("each member needs a name of its own, and one of the models")
+        if any(config.provider == "team" for config in self.models.values()):
+            raise ValueError("a team cannot be a member of a team")
+        return self
+
+    @property
+    def names(self) -> list[str]:
+        return [seat.name for seat in self.seats]
+
+    def seat(self, name: str) -> Seat:
+        return next(seat for seat in self.seats if seat.name == name)
+
+    def may_check(self, member: str, builder: str) -> bool:
+        """Whether `member` may check `builder`'s work. It needs another model, unless `self_verify` is set."""
+        return self.self_verify or self.seat(member).model != self.seat(builder).model
+
+
+class WorkflowRecord(Record):
+    """How one sequence of workers did on a task."""
+
+    workers: tuple[str, ...]
+    wins: int = Field(ge=0)
+    episodes: int = Field(ge=1)
+    #: The episodes' mean reward, including the price term.
+    reward: float
+    #: The whole workflow, as a conductor would write it.
+    example: str
+
+
+class TaskNote(Record):
+    """What a prompted conductor knows of one task, from practice."""
+
+    task: str
+    opening: str
+    #: The best first.
+    showings: tuple[WorkflowRecord, ...] = Field(min_length=1)
+    advice: str = ""
+
+
+class SavedCoordinator(Record):
+    kind: Literal["coordinator"] = "coordinator"
+    reader: str
+    turns: int = Field(ge=1, le=10)
+
+
+class SavedConductor(Record):
+    kind: Literal["conductor"] = "conductor"
+    model: Name
+    recursion: int = Field(default=0, ge=0, le=3)
+    #: A conductor with weights of its own has none.
+    notes: tuple[TaskNote, ...] = ()
+    notes_shown: int = Field(default=0, ge=0)
+    max_tokens: Count
+
+
+class SavedTeam(Record):
+    version: Literal[1] = 1
+    roster: Roster
+    leader: SavedCoordinator | SavedConductor = Field(discriminator="kind")
+    #: The hash of the weights file: a coordinator's head, or the adapter of a conductor's model.
+    weights: str | None = None
+    #: The mean number of calls for one answer in the sealed test.
+    calls: float = Field(default=1, ge=0, le=1000)
+
+    @model_validator(mode="after")
+    def _can_lead(self) -> Self:
+        if self.leader.model not in self.roster.models if self.leader.kind == "conductor" else self.weights is None:
+            raise ValueError("its leader lacks its model or its weights")
+        return self
+
+    @property
+    def label(self) -> str:
+        """A name for the team that changes with anything that decides its replies."""
+        deciding = self.model_dump(mode="json", exclude={"roster": {"models"}, "calls": True})
+        models = {name: config.identity() for name, config in self.roster.models.items()}
+        return f"{self.leader.kind} {digest([deciding, models])[:12]}"
+
+    def served_by(self, models: Mapping[str, ModelConfig]) -> Self:
+        """Replace saved model tables with the project's of the same name, to give another URL, key or price."""
+        own = {name: config for name, config in models.items() if name in self.roster.models}
+        for name, config in own.items():
+            if changes := differences(self.roster.models[name].identity(), config.identity()):
+                raise BadInput(
+                    f"models.{name} is not the model that the team knows by that name: {changes[0]}. Rename the table."
+                )
+        return self.model_copy(update={"roster": self.roster.model_copy(update={"models": self.roster.models | own})})
+
+
+def read_team(folder: Path) -> SavedTeam:
+    if not (folder / TEAM_FILE).is_file():
+        raise BadInput(
+            f"{folder} is not a team: it has no {TEAM_FILE}. Training writes one to RUN/coordinator/team or "
+            "RUN/conductor/team."
+        )
+    team = read_versioned(folder / TEAM_FILE, SavedTeam, "Copy it from its run again.")
+    if team.weights is not None:
+        read_weights(folder, team.weights)
+    return team
+
+
+def read_weights(folder: Path, wanted: str) -> bytes:
+    file = folder / WEIGHTS_FILE
+    if not file.is_file() or file.stat().st_size > MAX_WEIGHT_BYTES or sha256(data := file.read_bytes()) != wanted:
+        raise BadInput(f"{file} is missing, or is not the one that was trained. Copy the team from its run again.")
+    return data

@@ -1,1 +1,1 @@
-"""What a user deploys: modules, the agent loop and the router."""
+"""Harnesses: what they are made of, how they wrap a model, and how they are exported and served."""

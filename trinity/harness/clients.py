@@ -7,14 +7,14 @@ from typing import Any
 
 from trinity.config.loading import model_from_variables
 from trinity.config.model import ModelConfig
-from trinity.config.saved_team import SavedTeam, read_team
 from trinity.config.tables import Limits
+from trinity.config.team import SavedTeam, read_team
 from trinity.core.errors import BadInput, TechnicalFailure, TrinityError
 from trinity.core.model import Model, ProviderError, Reply, Request
 from trinity.core.text import explain
 from trinity.harness.agent import ActorTraits
+from trinity.harness.teams.coordinator import Readers
 from trinity.harness.teams.crew import Crew, answer
-from trinity.harness.teams.readers import Readers
 from trinity.harness.teams.saved import OpenTeam
 from trinity.models.client import ModelClient, send_at
 from trinity.models.command import Function, FunctionModel

@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from trinity.config.project import Project
 from trinity.config.task import AgentConfig
 from trinity.core.data import JsonObject, Record, digest, readable
 from trinity.core.errors import BadInput
@@ -105,8 +106,8 @@ class Export(Record):
 
     def require_tested_if_it_acts(self, model: str | None) -> None:
         """Refuse another model if a module can replace its replies, since those may be better than the module's."""
-        modules = (module for candidate in self.routing.candidates for module in candidate.harness.modules)
-        acting = [module.id for module in modules if module.hook in ("act", "repair")]
+        harnesses = (candidate.harness for candidate in self.routing.candidates)
+        acting = [module.id for harness in harnesses for module in harness.modules_at("decision", "reply")]
         if acting and (problem := self.untested_with(model)):
             raise BadInput(
                 f"{problem} Its module {acting[0]} answers in the model's place, which can harm another model. Test it "
@@ -150,3 +151,23 @@ def read_export(folder: Path) -> Export:
     if lost := [name for name, task in export.tasks.items() if task.harness and export.routed(name) is None]:
         raise BadInput(f"{file}: the harness of {lost[0]} is not the one that was tested. Export the run again.")
     return export
+
+
+def starting_from(project: Project, export: Export) -> Project:
+    """Return the project with the export to start from, and with what that serves each task. Raises BadInput."""
+    # A harness that tested worse is not served.
+    served = {task: export.served(task) for task in export.tasks if not export.is_worse(task)}
+    if len(export.tasks) == len(project.tasks) == 1:  # The one task may have a new name.
+        served = dict(zip([project.tasks[0].id], served.values(), strict=False))
+    private = [task.id for task in project.tasks if task.is_private]
+    if private and any(candidate.harness.examples for candidate in export.routing.candidates):
+        raise BadInput(
+            f"training.start_from: that export holds cases, and shows them in other requests, which {private[0]} does "
+            "not allow. Set examples = true for the task (examples=True in Python), or start from nothing."
+        )
+    baselines = {task: harness.as_json() for task, harness in served.items() if not harness.is_bare}
+    return project.with_given(export=project.given.export or export.as_json(), baselines=baselines)
+
+
+def baseline_of(project: Project, task_id: str) -> Harness:
+    return Harness.model_validate((project.given.baselines or {}).get(task_id, {}))

@@ -1,4 +1,4 @@
-"""A harness as middleware on an agent's model calls. It takes a request and gives a reply, in runs and exports."""
+"""A harness as a model that wraps a model. Runs, exports, the proxy and a team's members all use this one class."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,19 +8,16 @@ from typing import NamedTuple
 
 from pydantic import JsonValue
 
-from trinity.core.data import compact
+from trinity.core.data import JsonObject, compact
 from trinity.core.messages import Message, Text, ToolResult
 from trinity.core.model import Complete, Reply, Request, Turn
 from trinity.core.prompts import render, render_unstripped
 from trinity.core.tools import reworded
-from trinity.harness.formats import AgentFormat, Format, Query, format_for, wants_json
-from trinity.harness.questions import put_to_actor
+from trinity.harness.formats import AgentFormat, Format, JsonFormat, Query, format_for, turn_of, wants_json
+from trinity.harness.hooks import ASKS_PER_STEP, TOOL_CALLS_PER_STEP
+from trinity.harness.host_calls import ModuleQuestion, chat_of
 from trinity.harness.runner import Note, Runner, RunnerMemory
 
-#: How many actions the actor may propose in one step, when its replies are invalid or vetoed. The last stands.
-ASKS_PER_STEP = 3
-#: How many module calls it may make in one step, in addition.
-TOOL_CALLS_PER_STEP = 2
 _TRIMMED = "(trimmed)"
 _NOT_RUN = "This call was not run, since it came with a call of a module. Make it again if you still want it."
 
@@ -29,209 +26,272 @@ _NOT_RUN = "This call was not run, since it came with a call of a module. Make i
 class StepLog:
     """What the harness has done since the agent's last action."""
 
+    #: What the modules told the model, as advice or in answer to its calls.
     notes: list[Note] = field(default_factory=list)
     vetoes: list[Note] = field(default_factory=list)
-    #: The vetoes of a proposal that stood, since it was the step's last.
+    #: The vetoes of a proposal that was taken anyway, because it was the last that the step allows.
     overruled: list[Note] = field(default_factory=list)
-    #: What act, repair and trim modules did.
+    #: What the modules changed in the conversation or the action.
     edits: list[Note] = field(default_factory=list)
-    #: Why each proposal was not used, by the harness or by the agent.
+    #: Why each earlier proposal was refused, by the harness or by the agent.
     refusals: list[str] = field(default_factory=list)
     proposals: int = 0
 
 
 class Checkpoint(NamedTuple):
-    """What a harness has added to a conversation, up to its last reply."""
+    """All that a harness has added to a conversation, up to its last reply."""
 
-    #: In order: a message of the harness's own, or for one of the agent's, its texts as the model saw them.
+    #: Each entry is a message that the harness added, or the texts of one of the agent's as the model saw them.
     history: tuple[Message | list[str], ...]
-    #: How many messages had lost their signed thinking to a trim.
+    #: How many messages at the start have lost their signed thinking to a trim.
     unsigned: int
     steps: int
     memory: RunnerMemory
 
 
 class Middleware:
-    """Applies a harness to one episode. Each request must extend the one before. The empty harness changes none.
+    """Applies a harness to one conversation. Each request must extend the one before. The empty harness changes none.
 
-    The model's history also holds the modules' notes, calls and vetoes, which the agent never sees.
+    The model sees a longer history than the agent does: it also holds the modules' notes, calls and vetoes.
     """
 
     def __init__(self, runner: Runner, model: Complete) -> None:
         self._runner, self._model, self._harness = runner, model, runner.harness
-        self._tools = {module.id: module for module in runner.hooked("tool")}
-        self._reads_replies = bool(self._tools or runner.hooked("veto"))
+        self._tools = {module.id: module for module in self._harness.modules_at("query")}
         self._history: list[Message] = []
-        #: The places in the history of the harness's own messages.
+        #: The positions in the history of the messages that the agent never sees.
         self._hidden: set[int] = set()
-        #: How many of the agent's messages, steps and refusals have been read.
-        self._messages = self._steps = self._refusals = self._unsigned = 0
+        self._messages_read = self._steps_read = self._refusals_read = self._unsigned = 0
         self.log = StepLog()
+        #: The step that the last request is for.
+        self.turn: Turn | None = None
+        #: Whether the last request's system prompt was left as it is, because it is not the one that was trained.
+        self.prompt_unrecognised = False
 
     async def complete(self, request: Request) -> Reply:
-        """Answer the agent's request through the harness. Raises ModuleFault, and whatever the model raises."""
-        turn = request.turn
-        assert turn is not None
-        if self._harness.is_bare:
+        """Answer the agent's request through the harness. Raises ModuleFault, and whatever the model raises.
+
+        The built-in agent describes each step in `request.turn`. For any other agent it is read from the messages.
+        """
+        self.turn = turn = request.turn or turn_of(request)
+        if turn is None or self._harness.is_bare:
             return await self._model(request)
-        format_ = self._format(request, turn)
-        rewritten = partial(self._rewritten, request, turn, format_)
-        self._runner.services.ask = lambda question: put_to_actor(self._model, rewritten(), format_, question)
-        await self._read(request, turn)
+        format_ = self._format_of(request)
+        outgoing = partial(self._outgoing, request, self._system_prompt(request.system, format_), format_)
+        self._runner.services.ask = lambda question: self._ask(question, outgoing(), turn.action_schema, format_)
+        await self._read_new_messages(request, turn)
         while True:
-            reply = await self._acted(turn, format_) or await self._model(rewritten())
-            reply = await self._repaired(reply, format_) if self._runner.hooked("repair") else reply
-            if not self._reads_replies or (answer := await self._intercept(reply, format_)) is None:
+            reply = await self._decide_without_model(turn, format_) or await self._model(outgoing())
+            if self._harness.modules_at("reply"):
+                reply = await self._repair(reply, format_)
+            if not self._harness.modules_at("query", "proposal") or not (answer := await self._review(reply, format_)):
                 return reply
             self._hidden |= {len(self._history), len(self._history) + 1}
             self._history += [Message.assistant(reply), answer]
 
     def checkpoint(self) -> Checkpoint:
-        history = (each if place in self._hidden else each.texts for place, each in enumerate(self._history))
-        return Checkpoint(tuple(history), self._unsigned, self._steps, self._runner.memory())
+        history = (each if index in self._hidden else each.texts for index, each in enumerate(self._history))
+        return Checkpoint(tuple(history), self._unsigned, self._steps_read, self._runner.memory())
 
     def restore(self, checkpoint: Checkpoint, messages: Sequence[Message]) -> None:
-        """Go on from a checkpoint. `messages` are the agent's as it sends them now, with any cache marks moved."""
-        own = iter(messages)
-        for place, saved in enumerate(checkpoint.history):
-            self._hidden |= {place} if isinstance(saved, Message) else set()
-            message = saved if isinstance(saved, Message) else next(own)
-            message = message if isinstance(saved, Message) or saved == message.texts else message.with_texts(saved)
-            self._history.append(message.unsigned() if place < checkpoint.unsigned else message)
-        self._messages = len(self._history) - len(self._hidden)
-        self._unsigned, self._steps = checkpoint.unsigned, checkpoint.steps
+        """Continue from a checkpoint. `messages` are the agent's as it sends them now, with any cache marks moved."""
+        from_agent = iter(messages)
+        for index, saved in enumerate(checkpoint.history):
+            if isinstance(saved, Message):
+                self._hidden.add(index)
+                message = saved
+            elif (message := next(from_agent)).texts != saved:
+                message = message.with_texts(saved)
+            self._history.append(message.unsigned() if index < checkpoint.unsigned else message)
+        self._messages_read = len(self._history) - len(self._hidden)
+        self._unsigned, self._steps_read = checkpoint.unsigned, checkpoint.steps
         self._runner.restore(checkpoint.memory)
 
-    def _format(self, request: Request, turn: Turn) -> Format:
+    def _format_of(self, request: Request) -> Format:
         descriptions = self._harness.tool_descriptions
-        if request.wire is not None:
+        if request.turn is None:
             return AgentFormat(request, descriptions, self._tools)
-        return format_for(reworded(turn.action_schema, descriptions), self._tools, native=bool(request.tools))
+        return format_for(reworded(request.turn.action_schema, descriptions), self._tools, native=bool(request.tools))
 
-    async def _read(self, request: Request, turn: Turn) -> None:
-        """Take in the agent's new messages, and add the advice for each new step to that step's observation."""
-        new: Sequence[Message] = request.messages[self._messages :]
-        new = new if request.wire else self._with_reworded_schemas(new, turn)
-        self._history += new
-        if turn.step > self._steps:
-            self.log, self._refusals = StepLog(), 0
-            advice = [await self._advise(turn, step) for step in range(self._steps, turn.step)]
-            # The last message shows one step, or one for each tool result. Any earlier steps are long decided.
+    def _system_prompt(self, agents_own: str, format_: Format) -> str:
+        trained = self._harness.system_for(agents_own)
+        self.prompt_unrecognised = trained == agents_own and self._harness.system_prompt not in (None, agents_own)
+        prompts = [module.prompt for module in self._harness.modules if module.prompt]
+        tools = {} if format_.tools else self._tools
+        return render(__package__, "system", own=trained, prompts=prompts, tools=tools, most=TOOL_CALLS_PER_STEP)
+
+    def _outgoing(self, request: Request, system: str, format_: Format) -> Request:
+        """Return the agent's request as the model gets it."""
+        if turn := request.turn:
+            notes = (*turn.notes, *(note.text for note in self.log.notes))
+            turn = turn.model_copy(update={"notes": notes, "refusals": tuple(self.log.refusals)})
+        changes = {
+            "system": system,
+            "messages": tuple(self._history),
+            "reply_schema": format_.reply_schema(modules_open=self._tool_calls_left > 0),
+            "tools": format_.tools,
+            "turn": turn,
+        }
+        return request.model_copy(update=changes)
+
+    async def _read_new_messages(self, request: Request, turn: Turn) -> None:
+        """Add the agent's new messages to the history. If they begin a step, run the phases that prepare it."""
+        new = [*request.messages[self._messages_read :]]
+        self._history += self._reword_schemas(new, turn) if request.turn else new
+        if turn.step > self._steps_read:
+            self.log, self._refusals_read = StepLog(), 0
+            advice = [await self._begin_step(turn, index) for index in range(self._steps_read, turn.step)]
+            # The last message holds one step, or one for each tool result. Only those steps are still undecided.
             self.log.notes += chain(*advice[-max(len(new[-1].only(ToolResult)), 1) :])
-            texts = (render_unstripped(__package__, "notes", notes=[note.text for note in notes]) for notes in advice)
-            self._history[-len(new) :] = [_with_notes(each, texts) if each.role == "user" else each for each in new]
-            if self._runner.hooked("trim"):
-                await self._trim()
-        self.log.refusals += turn.refusals[self._refusals :]
-        self._messages, self._steps, self._refusals = len(request.messages), turn.step, len(turn.refusals)
+            self._history[-len(new) :] = _with_advice(self._history[-len(new) :], advice)
+            if self._harness.modules_at("context"):
+                await self._edit_context()
+        self.log.refusals += turn.refusals[self._refusals_read :]
+        self._messages_read, self._steps_read = len(request.messages), turn.step
+        self._refusals_read = len(turn.refusals)
 
-    def _with_reworded_schemas(self, messages: Sequence[Message], turn: Turn) -> Sequence[Message]:
-        """A model without native tools reads their descriptions in the schemas that the messages state."""
-        shown = [step.action_schema for step in turn.earlier[self._steps :]] + [turn.action_schema]
-        for schema in shown if (descriptions := self._harness.tool_descriptions) else ():
+    def _reword_schemas(self, messages: list[Message], turn: Turn) -> list[Message]:
+        """Reword the tools in the schemas that the messages state, where a model without native tools reads them."""
+        schemas = [step.action_schema for step in turn.earlier[self._steps_read :]] + [turn.action_schema]
+        for schema in schemas if (descriptions := self._harness.tool_descriptions) else ():
             old, new = compact(schema), compact(reworded(schema, descriptions))
             messages = [each.with_texts(text.replace(old, new) for text in each.texts) for each in messages]
         return messages
 
-    async def _advise(self, turn: Turn, step: int) -> list[Note]:
-        """Run the advise modules for one step, counted from 0."""
-        if step:
-            self._runner.took(turn.earlier[step - 1].action)
-        shown = turn.earlier[step] if step < len(turn.earlier) else turn
-        return await self._runner.advise(shown.observation, shown.action_schema, decided=shown is not turn)
+    async def _begin_step(self, turn: Turn, index: int) -> list[Note]:
+        """Run the observation phase of a step, counted from 0. It is a past step if the harness is catching up."""
+        if index:
+            self._runner.end_step(turn.earlier[index - 1].action)
+        step = turn.earlier[index] if index < len(turn.earlier) else turn
+        return await self._runner.begin_step(step.observation, step.action_schema, is_past=step is not turn)
 
-    async def _trim(self) -> None:
-        roles = [message.role for message in self._history for _ in message.texts]
-        texts, notes = await self._runner.trim(roles, [text for message in self._history for text in message.texts])
-        if notes:
+    async def _edit_context(self) -> None:
+        messages = [{"role": message.role, "text": text} for message in self._history for text in message.texts]
+        if notes := await self._runner.run("context", messages=messages):
             self.log.edits += notes
-            kept = (text if text.strip() else _TRIMMED for text in texts)
-            self._history = [message.unsigned().with_texts(kept) for message in self._history]
+            texts = (each["text"] if each["text"].strip() else _TRIMMED for each in self._runner.state.messages)
+            self._history = [message.unsigned().with_texts(texts) for message in self._history]
             self._unsigned = len(self._history)
 
-    def _rewritten(self, request: Request, turn: Turn, format_: Format) -> Request:
-        own = self._harness.system_for(request.system)
-        prompts = [module.prompt for module in self._harness.modules if module.prompt]
-        offered = {} if format_.tools else self._tools
-        told = {"notes": (*turn.notes, *(note.text for note in self.log.notes)), "refusals": tuple(self.log.refusals)}
-        changes = {
-            "system": render(__package__, "system", own=own, prompts=prompts, tools=offered, most=TOOL_CALLS_PER_STEP),
-            "messages": tuple(self._history),
-            "reply_schema": format_.reply_schema(modules_open=self._calls_left > 0),
-            "tools": format_.tools,
-            "turn": turn.model_copy(update=told),
-        }
-        return request.model_copy(update=changes)
-
-    async def _acted(self, turn: Turn, format_: Format) -> Reply | None:
-        """The reply that an act module gives in the model's place. Once the model has been heard, it goes on alone."""
-        if self.log.refusals or self._calls_left < TOOL_CALLS_PER_STEP:
+    async def _decide_without_model(self, turn: Turn, format_: Format) -> Reply | None:
+        """Return a module's action as the reply, if one gives any. After a refusal or a call, the model decides."""
+        if self.log.refusals or self._tool_calls_left < TOOL_CALLS_PER_STEP:
             return None
-        action, notes = await self._runner.act()
-        self.log.edits += notes
+        self.log.edits += (notes := await self._runner.run("decision"))
         # A tool call's id is derived from the reply that it replaces, and must differ from step to step.
-        return format_.rewritten(Reply.of(f"step {turn.step}"), [action]) if notes else None
+        return format_.rewritten(Reply.of(f"step {turn.step}"), [self._runner.state.proposal]) if notes else None
 
-    async def _repaired(self, reply: Reply, format_: Format) -> Reply:
-        """Let the repair modules replace each of a reply's actions, or give one for a reply that has none."""
+    async def _repair(self, reply: Reply, format_: Format) -> Reply:
+        """Let the modules replace each of a reply's actions, or supply one if the reply is invalid."""
         try:
-            asked, problem = format_.read(reply, module_calls=self._calls_left), None
+            proposals, problem = format_.read(reply, module_calls=self._tool_calls_left), None
         except ValueError as error:
-            asked, problem = [None], str(error)
-        actions: list[JsonValue] = [each for each in asked if not isinstance(each, Query)]
-        if len(actions) < len(asked):
+            proposals, problem = [None], str(error)
+        if any(isinstance(each, Query) for each in proposals):
             return reply
-        repaired = [await self._runner.repair(action, reply.as_written, problem) for action in actions]
-        self.log.edits += (notes := [note for _, own in repaired for note in own])
-        return format_.rewritten(reply, [action for action, _ in repaired]) if notes else reply
+        notes, actions = [], []
+        for proposal in proposals:
+            notes += await self._runner.run("reply", proposal=proposal, reply=reply.as_written, problem=problem)
+            actions.append(self._runner.state.proposal)
+        self.log.edits += notes
+        return format_.rewritten(reply, actions) if notes else reply
 
     @property
-    def _calls_left(self) -> int:
+    def _tool_calls_left(self) -> int:
         return TOOL_CALLS_PER_STEP - sum(note.query is not None for note in self.log.notes)
 
-    async def _intercept(self, reply: Reply, format_: Format) -> Message | None:
-        """Return the harness's own answer to a reply, or None to pass the reply on to the agent."""
+    async def _review(self, reply: Reply, format_: Format) -> Message | None:
+        """Answer a reply that calls a module or is vetoed. Return None to pass the reply on to the agent."""
         try:
-            asked = format_.read(reply, module_calls=self._calls_left)
+            proposals = format_.read(reply, module_calls=self._tool_calls_left)
         except ValueError as error:
-            # Tool modules change the reply format, so the harness reports the error. Otherwise the agent does.
+            # Tool modules change the reply format, so then the harness reports the error. Otherwise the agent does.
             return self._refuse(reply, format_, [str(error)] if self._tools else [])
-        if any(isinstance(each, Query) for each in asked):
-            texts = [await self._call(each) if isinstance(each, Query) else _NOT_RUN for each in asked]
+        if any(isinstance(each, Query) for each in proposals):
+            texts = [await self._call_tool(each) if isinstance(each, Query) else _NOT_RUN for each in proposals]
             if not format_.tools:
                 return Message.answering(reply, texts[0])
             results = zip(reply.tool_calls, texts, strict=True)
             return Message(role="user", parts=tuple(ToolResult(call_id=call.id, text=text) for call, text in results))
-        actions: list[JsonValue] = [each for each in asked if not isinstance(each, Query)]
-        vetoes = [veto for action in actions for veto in await self._runner.veto(action)]
+        vetoes = [veto for proposal in proposals for veto in await self._runner.run("proposal", proposal=proposal)]
         (self.log.overruled if self.log.proposals + 1 >= ASKS_PER_STEP else self.log.vetoes).extend(vetoes)
         return self._refuse(reply, format_, [veto.text for veto in vetoes])
 
-    async def _call(self, query: Query) -> str:
-        self.log.notes.append(note := await self._runner.call(self._tools[query.module], query.text))
-        return render(__package__, "result", note=note, more=self._calls_left > 0)
+    async def _call_tool(self, query: Query) -> str:
+        said = await self._runner.run("query", [self._tools[query.module]], query=query.text)
+        self.log.notes.append(note := Note(module=query.module, text=said[0].text if said else "", query=query.text))
+        return render(__package__, "result", note=note, more=self._tool_calls_left > 0)
 
     def _refuse(self, reply: Reply, format_: Format, reasons: list[str]) -> Message | None:
-        """Count one proposal, and ask for another if there are reasons and an ask is left."""
+        """Count one proposal. If there are reasons to refuse it and the step allows another, ask for another."""
         self.log.proposals += 1
         if not reasons or self.log.proposals >= ASKS_PER_STEP:
             return None
         self.log.refusals += reasons
         return Message.answering(reply, render(__package__, "again", reasons=reasons, json=wants_json(format_)))
 
+    async def _ask(self, question: ModuleQuestion, step: Request, actions: JsonObject, format_: Format) -> JsonValue:
+        """Put a module's question to the model. The exchange does not enter the history.
 
-def _with_notes(message: Message, advice: Iterator[str]) -> Message:
-    """Append one step's advice to each tool result, or else to the last text: each is the observation of one step."""
-    observed = message.only(ToolResult) or message.only(Text)[-1:]
-    notes = {id(part): note for part in observed if (note := next(advice, ""))}
-    if not notes:
+        `step` is the request for this step's action, and `actions` its schema. Returns text if the question has no
+        schema, and otherwise a value that fits the schema, or None.
+        """
+        schema = question.reply_schema
+        asks_for_action = not question.stands_alone and schema == actions
+        reader = format_ if asks_for_action else None if schema is None else JsonFormat(schema, {})
+        changes = {
+            "messages": _question_messages(question, step, asks_for_action=asks_for_action),
+            "reply_schema": reader.reply_schema(modules_open=False) if reader else None,
+            "max_tokens": question.max_tokens or step.max_tokens,
+            "fixed_limit": step.fixed_limit and not question.max_tokens,
+            "turn": step.turn and step.turn.model_copy(update={"aside": True}),
+            # The agent must not be streamed the reply to a module's question.
+            "wire": step.wire and step.wire.model_copy(update={"listener": None}),
+        }
+        alone = {"system": question.system, "tools": ()} if question.stands_alone else {}
+        reply = await self._model(step.model_copy(update=changes | alone))
+        try:
+            answer = reader.read(reply, module_calls=0)[0] if reader else reply.answer.strip()
+        except ValueError:
+            return None
+        assert not isinstance(answer, Query)
+        return answer
+
+
+def _question_messages(question: ModuleQuestion, step: Request, *, asks_for_action: bool) -> tuple[Message, ...]:
+    if isinstance(question.prompt, list):
+        return chat_of(question.prompt)
+    prompt = render(
+        __package__,
+        "ask",
+        prompt=question.prompt,
+        schema=None if asks_for_action or question.reply_schema is None else compact(question.reply_schema),
+        calls_tools=not question.fresh and step.tools and not asks_for_action,
+    )
+    if question.fresh:
+        return (Message.user(prompt),)
+    # The question goes at the end of the last message, so that the provider's prompt cache serves this request too.
+    *earlier, last = step.messages
+    return (*earlier, last.with_texts([*last.texts[:-1], f"{last.texts[-1].rstrip()}\n\n{prompt}"]))
+
+
+def _with_advice(messages: Sequence[Message], advice: Sequence[Sequence[Note]]) -> list[Message]:
+    """Append the advice for each step to the message that shows that step's observation."""
+    texts = (render_unstripped(__package__, "notes", notes=[note.text for note in notes]) for notes in advice)
+    if sum(each.role == "user" and bool(each.texts) for each in messages) > len(advice):
+        # Some messages are not observations, such as a request to answer again, so only the last step can be placed.
+        return [*messages[:-1], _append_notes(messages[-1], iter([*texts][-1:]))]
+    return [_append_notes(each, texts) if each.role == "user" else each for each in messages]
+
+
+def _append_notes(message: Message, notes: Iterator[str]) -> Message:
+    """Append the next of `notes` to each tool result, or else to the last text. Each is one step's observation."""
+    observations = message.only(ToolResult) or message.only(Text)[-1:]
+    note_for = {id(part): note for part in observations if (note := next(notes, ""))}
+    if not note_for:
         return message
     return message.with_texts(
-        _on_a_new_line(part.text, notes.get(id(part), ""))
+        part.text.removesuffix("\n") + "\n" + note_for[id(part)] if id(part) in note_for else part.text
         for part in message.parts
         if isinstance(part, Text | ToolResult)
     )
-
-
-def _on_a_new_line(text: str, note: str) -> str:
-    return text + "\n" * (bool(note) and not text.endswith("\n")) + note

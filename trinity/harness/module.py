@@ -10,14 +10,13 @@ from pydantic import Field, JsonValue
 from trinity.core.data import JsonObject, Record, digest
 from trinity.core.text import MOMENT
 from trinity.harness.examples import ExampleBank
+from trinity.harness.hooks import HOOKS, Hook, Phase
 
 BARE, SKILL = "bare", "(skill)"
 #: How a harness's label names its parts other than modules.
 REWORDINGS = ("system prompt", "tool descriptions")
 
 Kind = Literal["perception", "memory", "inference", "planning", "orchestration", "loop"]
-BasicHook = Literal["advise", "tool", "veto", "prompt"]
-Hook = Literal[BasicHook, "repair", "trim", "act"]
 BasicInput = Literal["observation", "action_schema", "last_action", "history", "proposal", "query", "images"]
 Input = Literal[BasicInput, "reply", "problem", "messages", "ask", "examples", "fitted"]
 
@@ -46,10 +45,7 @@ class Module(Hashed):
     id: str = Field(pattern=r"^[\w()-]{0,60}$")
     version: int = 1
     kind: Kind
-    #: "advise" runs before each action and its output is shown to the actor; "tool" runs when the actor calls it;
-    #: "veto" runs on a proposed action, and its output is the reason to refuse it; "repair" runs on a reply, and its
-    #: output is the action to take instead; "trim" rewrites the texts of the context; "act" gives the action in the
-    #: actor's place; "prompt" has no function. An output of None means nothing to say.
+    #: When the function runs, and what is done with its output. See `hooks.py`.
     hook: Hook
     description: str
     #: The node that installed it.
@@ -68,12 +64,16 @@ class Module(Hashed):
     def behaviour(self) -> str:
         """A hash of what the module does, wherever it was installed."""
         deciding = {"id", "kind", "hook", "prompt", "inputs", "source", "parameters"}
-        return digest(self.model_dump(include=deciding | {"description"} if self.hook == "tool" else deciding))
+        return digest(self.model_dump(include=deciding | {"description"} if self.when == "query" else deciding))
+
+    @property
+    def when(self) -> Phase:
+        return HOOKS[self.hook].when
 
     @property
     def always_shows(self) -> bool:
         """Whether the module appears in the actor's prompt even when its function returns nothing."""
-        return bool(self.prompt) or self.hook == "tool"
+        return bool(self.prompt) or self.when == "query"
 
     @property
     def asks(self) -> bool:
@@ -123,6 +123,10 @@ class Harness(Hashed):
         return any(module.reads_examples for module in self.modules)
 
     @property
+    def has_code(self) -> bool:
+        return any(module.source for module in self.modules)
+
+    @property
     def label(self) -> str:
         texts = compress(REWORDINGS, [self.system_prompt is not None, self.tool_descriptions])
         return " + ".join([*texts, *(module.id for module in self.modules)]) or BARE
@@ -141,6 +145,10 @@ class Harness(Hashed):
         # A line that was the same all through training is stale once the agent's has changed.
         kept = [line for line in trained.split("\n") if line.rstrip() not in known - {*lines}]
         return "\n".join([*kept, *(line for line in lines if line not in known)])
+
+    def modules_at(self, *phases: Phase) -> list[Module]:
+        """Return the modules that run in any of these phases."""
+        return [module for module in self.modules if module.when in phases]
 
     def find(self, module_id: str) -> Module | None:
         return next((module for module in self.modules if module.id == module_id), None)

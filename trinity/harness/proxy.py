@@ -12,8 +12,8 @@ from trinity.core.model import Listener, Reply, Request
 from trinity.core.network import ModelAccess
 from trinity.core.text import printable
 from trinity.harness.clients import Client, DirectClient
-from trinity.harness.endpoint.conversations import Conversations
-from trinity.harness.endpoint.server import log, serving
+from trinity.harness.conversations import Conversations
+from trinity.harness.endpoint import log, serving
 from trinity.harness.module import Harness
 from trinity.harness.runner import ModuleFault
 from trinity.sandbox.cells import Sandbox
@@ -31,7 +31,7 @@ async def proxy(
     """Serve a harness. Each request is one attempt at the model, since the agent has retries of its own."""
     if not isinstance(client, DirectClient):
         raise BadInput("A team cannot answer an agent's own requests. Name a single model.")
-    if any(module.source for module in harness.modules):
+    if harness.has_code:
         async with sandbox.cell():  # With no sandbox at all, every request would pass unchanged.
             pass
     if harness.examples:
@@ -45,13 +45,13 @@ async def proxy(
     conversations = Conversations(harness, sandbox, model, client.traits)
 
     async def answer(request: Request, listener: Listener | None) -> tuple[Reply, JsonObject]:
-        if harness.system_prompt not in (None, request.system) and harness.system_for(request.system) == request.system:
-            warn_once()
         try:
             exchange = await conversations.answer(request, listener)
         except (ModuleFault, TrinityError) as fault:
             log.warning("A request went through unchanged: %s", printable(str(fault)))
             return await conversations.unchanged(request, listener), {"unchanged": str(fault)}
+        if exchange.prompt_unrecognised:
+            warn_once()
         for veto in exchange.log.overruled:
             log.warning("A reply stands against the veto of %s: %s", veto.module, printable(veto.text))
         told: JsonObject = {

@@ -181,7 +181,7 @@ async def _remarks(harness: Harness, task: PublicTask, sandbox: Sandbox) -> tupl
     for observation, schema in task.openings:
         async with running(harness, sandbox) as runner:
             try:
-                notes = await runner.advise(observation, schema)
+                notes = await runner.begin_step(observation, schema)
             except ModuleFault:
                 return ()
         said += [clip(" ".join(note.text for note in notes), 200)] if notes else []

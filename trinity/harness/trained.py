@@ -23,7 +23,7 @@ from trinity.core.tools import with_tools
 from trinity.harness import router as routes
 from trinity.harness.agent import Agent
 from trinity.harness.clients import ModelChoice, config_of, open_client
-from trinity.harness.endpoint.server import new_key
+from trinity.harness.endpoint import new_key
 from trinity.harness.export import Export, read_export
 from trinity.harness.module import Harness
 from trinity.harness.proxy import proxy

@@ -16,11 +16,10 @@ from trinity.core.errors import Interrupted, Rejected, TechnicalFailure, Trinity
 from trinity.core.messages import ToolResult
 from trinity.core.model import REJECTED, Listener, ProviderError, Reply, Request, Wire
 from trinity.core.text import counted
-from trinity.harness.actor import OutOfCalls
-from trinity.harness.agent import Decision
-from trinity.harness.endpoint.conversations import Answered, Conversations
-from trinity.harness.endpoint.server import Refusal, new_key, serving
-from trinity.harness.endpoint.turns import actions_in
+from trinity.harness.agent import Decision, OutOfCalls
+from trinity.harness.conversations import Answered, Conversations
+from trinity.harness.endpoint import Refusal, new_key, serving
+from trinity.harness.formats import actions_in
 from trinity.harness.runner import ModuleFault
 from trinity.ledger.journal import Address
 from trinity.ledger.records.episodes import AgentFault, Seen, Step

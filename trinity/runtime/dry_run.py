@@ -2,12 +2,15 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 from trinity.core.data import JsonObject, compact, legible
 from trinity.core.driver import Observation
 from trinity.core.text import clip
+from trinity.harness.agent import Decision
 from trinity.harness.examples import ExampleBank
-from trinity.harness.fitting import Fit
+from trinity.harness.hooks import PHASES, Phase
+from trinity.harness.host_calls import Fit
 from trinity.harness.module import Harness, Module
 from trinity.harness.runner import ModuleFault, running
 from trinity.ledger.journal import Artifacts
@@ -75,23 +78,34 @@ class DryRun:
     async def _run(self, module: Module, episode: Episode) -> Remarks:
         said: list[str] = []
         schema: JsonObject = {}
-        context: list[str] = []
-        harness = Harness(modules=(module,), examples=self._examples)
-        async with running(harness, self._sandbox, episode.case.id) as runner:
+        messages: list[dict[str, str]] = []
+        async with running(
+            Harness(modules=(module,), examples=self._examples), self._sandbox, episode.case.id
+        ) as runner:
             for step in episode.steps:
-                seen, schema = step.observation, schema if step.action_schema is None else step.action_schema
-                images, decision = [*map(self._artifacts.get, seen.images)], step.decision
+                seen, decision = step.observation, step.decision
+                schema = schema if step.action_schema is None else step.action_schema
+                images = [*map(self._artifacts.get, seen.images)]
                 reply = decision.reply if decision.problem else compact({"answer": decision.action})
-                roles = ["user", "assistant"] * len(said) + ["user"]
+                messages.append({"role": "user", "text": seen.text})
+                recorded: dict[str, Any] = {
+                    "messages": messages,
+                    "proposal": decision.action,
+                    "reply": reply,
+                    "problem": decision.problem,
+                }
                 try:
-                    notes = await runner.advise(Observation(text=seen.text, data=seen.data, images=images), schema)
-                    context, trims = await runner.trim(roles, [*context, seen.text])
-                    notes += trims + (await runner.act())[1]
-                    notes += (await runner.repair(decision.action, reply, decision.problem))[1]
-                    notes += await runner.veto(decision.action) if decision.problem is None else []
+                    notes = await runner.begin_step(Observation(text=seen.text, data=seen.data, images=images), schema)
+                    if _can_replay(module.when, decision):
+                        notes += await runner.run(module.when, **{name: recorded[name] for name in PHASES[module.when]})
                 except ModuleFault as fault:
                     raise ModuleFault(f"{fault}, on the text {legible(clip(seen.text, 300))}") from None
-                runner.took(decision.action)
-                context.append(reply)
+                runner.end_step(decision.action)
+                messages = [*(runner.state.messages or messages), {"role": "assistant", "text": reply}]
                 said.append(" ".join(note.text for note in notes))
         return tuple(said)
+
+
+def _can_replay(phase: Phase, decision: Decision) -> bool:
+    """Whether a recorded step went through this phase after its observation. It has no query for a new module."""
+    return phase not in ("observation", "query", "never") and not (phase == "proposal" and decision.problem)

@@ -14,9 +14,8 @@ from trinity.core.model import Model
 from trinity.core.progress import Progress, Tracker
 from trinity.core.secrets import protect_keys
 from trinity.core.text import explain
-from trinity.harness.baseline import starting_from
-from trinity.harness.export import read_export
-from trinity.harness.teams.readers import Readers
+from trinity.harness.export import read_export, starting_from
+from trinity.harness.teams.coordinator import Readers
 from trinity.ledger.budget import Budget
 from trinity.models.providers import Callee, open_model
 from trinity.models.thinking import ThinkingRoom

@@ -5,13 +5,12 @@ from functools import partial
 from pathlib import Path
 
 from trinity.config.project import Project
-from trinity.config.saved_team import Roster
+from trinity.config.team import Roster
 from trinity.core.data import JsonObject, Record
 from trinity.core.errors import Rejected
 from trinity.core.model import Reply, Request, Role
-from trinity.harness.teams.coordinator import Decide, Move, MoveOptions
+from trinity.harness.teams.coordinator import Decide, Move, MoveOptions, Readers
 from trinity.harness.teams.crew import Contribution, Crew, Leader, Send, answer
-from trinity.harness.teams.readers import Readers
 from trinity.harness.teams.saved import OpenTeam
 from trinity.ledger.journal import Address, Journal
 from trinity.models.providers import Callee

@@ -1,14 +1,21 @@
 """The coordinator: turn by turn, a choice of who goes next, as Thinker, Worker or Verifier."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
 
 from trinity.core.data import Record
-from trinity.core.model import Reply
+from trinity.core.errors import TrinityError, require_extra
+from trinity.core.model import ProviderError, Reply
 from trinity.core.prompts import render
 from trinity.core.schemas import object_of, text_of
 from trinity.core.text import clip
 from trinity.harness.teams.crew import Crew, TeamRole
+from trinity.models.local.model import LocalReader
 
 _REQUEST_CHARS, _TURN_CHARS = 2000, 300
 
@@ -83,3 +90,63 @@ async def _take_turn(crew: Crew, exchange: _Exchange, part: TeamRole, member: st
         exchange.accepted, exchange.objection = said["accept"], said["why"]
         return f"revise. {said['why']}"
     return "(failed)"
+
+
+Array = NDArray[np.float32]
+PARTS: tuple[TeamRole, ...] = ("thinker", "worker", "verifier")
+
+
+@dataclass(frozen=True)
+class CoordinatorHead:
+    members: Sequence[str]
+    #: A row for each member, then one for each of PARTS.
+    weights: Array
+    #: The reader's first singular directions, before and after its final norm, and how much each value is raised.
+    directions: Array
+    offsets: Array
+
+    def scores(self, state: Array) -> Array:
+        """Score each member and part. With offsets, this omits the norm's factor, which changes no choice."""
+        hidden, added = state
+        if len(self.offsets):
+            hidden = hidden + (self.offsets * (self.directions[0] @ added)) @ self.directions[1]
+        scores: Array = self.weights @ hidden
+        return scores
+
+    def move(self, state: Array, options: MoveOptions) -> Move:
+        return best_move(self.members, self.scores(state), options)
+
+    def save(self) -> bytes:
+        arrays = {"weights": self.weights, "directions": self.directions, "offsets": self.offsets}
+        return safetensors.numpy.save({name: np.ascontiguousarray(each, np.float32) for name, each in arrays.items()})
+
+    @classmethod
+    def load(cls, members: Sequence[str], data: bytes) -> Self:
+        return cls(members, **safetensors.numpy.load(data))
+
+
+def best_move(members: Sequence[str], scores: Array, options: MoveOptions) -> Move:
+    score = scores.tolist()
+    part = max(options, key=lambda each: score[len(members) + PARTS.index(each)])
+    return Move(part=part, member=max(options[part], key=lambda each: score[members.index(each)], default=None))
+
+
+class Readers:
+    """The reader models by name, each loaded on first use."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, LocalReader] = {}
+
+    async def read(self, name: str, transcript: str | None) -> Array:
+        """Return the transcript's hidden state or, if it is None, the reader's singular directions."""
+        if name not in self._open:
+            require_extra("A coordinator", "local")
+            self._open[name] = LocalReader(name)
+        try:
+            return np.asarray(await self._open[name].complete(transcript), np.float32)
+        except ProviderError as error:
+            raise TrinityError(f"coordinator.reader: {error}") from None
+
+    async def close(self) -> None:
+        for reader in self._open.values():
+            await reader.close()

@@ -1,15 +1,22 @@
 """A team's members at work on one request. A leader decides who does what; the crew asks them and keeps the log."""
 
+import contextlib
+import random
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Literal
 
-from trinity.config.saved_team import Roster
-from trinity.core.data import JsonObject, Record
+from trinity.config.task import AgentConfig
+from trinity.config.team import Roster
+from trinity.core.concurrency import together
+from trinity.core.data import JsonObject, Record, canonical, seed_for
 from trinity.core.errors import Rejected, TechnicalFailure
 from trinity.core.messages import Message, ProviderBlock
 from trinity.core.model import REFUSED, Complete, Reply, Request, Usage
+from trinity.harness.agent import ActorTraits, LimitedActor
+from trinity.harness.middleware import Middleware
 from trinity.harness.module import Harness
-from trinity.harness.teams.harnessed import through_harness
+from trinity.harness.runner import ModuleFault, running
 from trinity.sandbox.cells import Sandbox
 
 TeamRole = Literal["thinker", "worker", "verifier", "conductor"]
@@ -53,14 +60,22 @@ class Crew:
 
     async def work(self, place: tuple[int, ...], member: str, brief: str = "", *, final: bool = True) -> Reply | None:
         """The member's answer, or None if it fails. Work that is not `final` is free text, for other members."""
-        seat, aside = self.roster.seat(member), {"reply_schema": None, "max_tokens": self.roster.max_tokens}
+        seat, request = self.roster.seat(member), self._with_brief(brief)
+        if not final:
+            request = request.model_copy(update={"reply_schema": None, "max_tokens": self.roster.max_tokens})
 
-        async def answer(ask: Complete) -> Reply:
-            if seat.harness is not None:
-                return await through_harness(
-                    Harness.model_validate(seat.harness), self._sandbox, self.request, brief, ask
-                )
-            return await ask(self.with_brief(brief).model_copy(update={} if final else aside))
+        async def answer(model: Complete) -> Reply:
+            if seat.harness is None:
+                return await model(request)
+
+            def send(outgoing: Request, *_: int) -> Awaitable[Reply]:
+                # A member may have no native tool calls, so it is not offered the harness's tool modules that way.
+                return model(outgoing.model_copy(update={"tools": request.tools}))
+
+            # Nothing is kept between requests, so the modules first catch up on the earlier steps.
+            async with running(Harness.model_validate(seat.harness), self._sandbox) as runner:
+                actor = LimitedActor(send, AgentConfig(), ActorTraits())
+                return await Middleware(runner, actor.complete).complete(request)
 
         reply: Reply | None = await self.turn(place, member, seat.model, "worker", answer)
         return reply
@@ -70,7 +85,7 @@ class Crew:
         changes = {"reply_schema": schema, "max_tokens": self.roster.max_tokens, "turn": None}
 
         async def answer(ask: Complete) -> Any:
-            return (await ask(self.with_brief(brief).model_copy(update=changes))).read(schema)
+            return (await ask(self._with_brief(brief).model_copy(update=changes))).read(schema)
 
         return await self.turn(place, member, self.roster.seat(member).model, part, answer)
 
@@ -86,11 +101,11 @@ class Crew:
         kind = TechnicalFailure if self.service_failed else Rejected
         return kind(f"no member of the team could answer: {self.contributions[-1].problem}")
 
-    def with_brief(self, brief: str) -> Request:
+    def _with_brief(self, brief: str) -> Request:
         """Return the request with `brief` added at its end, so that its beginning stays in the providers' caches."""
         *earlier, last = self.request.messages
         turn = self.request.turn
-        noted = turn and turn.model_copy(update={"earlier": (), "notes": turn.notes + (brief,) * bool(brief)})
+        noted = turn and turn.model_copy(update={"notes": turn.notes + (brief,) * bool(brief)})
         last = Message.user(f"{last.text}\n\n{brief}", last.images) if brief else last
         return self.request.model_copy(update={"messages": (*earlier, last), "turn": noted})
 
@@ -107,6 +122,8 @@ class Crew:
         scopes = {"turn": ".".join(map(str, place)), "member": member, "as": part}
 
         async def ask(request: Request) -> Reply:
+            if request.turn:  # Only a member's harness needs the earlier steps.
+                request = request.model_copy(update={"turn": request.turn.model_copy(update={"earlier": ()})})
             reply = await self._send(scopes | {"call": len(usage) + 1}, model, request)
             usage.append(reply.usage)
             if reply.stop == "refusal":
@@ -116,9 +133,9 @@ class Crew:
 
         try:
             result, problem = await work(ask), None
-        except (TechnicalFailure, ValueError) as error:
+        except (TechnicalFailure, ModuleFault, ValueError) as error:
             result, problem = None, str(error)
-            self.service_failed |= not isinstance(error, Rejected | ValueError)
+            self.service_failed |= not isinstance(error, Rejected | ModuleFault | ValueError)
         done = Contribution(place=place, member=member, model=model, part=part, usage=tuple(usage), problem=problem)
         self._log.append(done)
         return result
@@ -134,3 +151,28 @@ async def answer(crew: Crew, leader: Leader) -> Reply:
     used = [usage for each in crew.contributions for usage in each.usage]
     counted = [usage for usage in used if usage is not None]
     return reply.model_copy(update={"usage": Usage.total(counted) if len(counted) == len(used) else None})
+
+
+async def alone(member: str, crew: Crew) -> Reply:
+    if reply := await crew.work((1,), member):
+        return reply
+    if crew.service_failed:
+        raise crew.failure()
+    return Reply(stop="refusal")
+
+
+async def drawn(seed: int, crew: Crew) -> Reply:
+    rng = random.Random(seed_for(seed, [message.text for message in crew.request.messages]))
+    return await crew.fall_back(0, [rng.choice(crew.roster.names)])
+
+
+async def majority(crew: Crew) -> Reply:
+    """The commonest valid answer. A tie goes to the strongest member."""
+    replies = await together(crew.work((place,), name) for place, name in enumerate(crew.roster.names, 1))
+    votes: list[tuple[str, Reply]] = []
+    for reply in filter(None, replies):
+        with contextlib.suppress(ValueError):
+            schema = crew.request.reply_schema
+            votes.append((canonical(reply.read(schema) if schema else reply.whole_text().strip()), reply))
+    counts = Counter(key for key, _ in votes)
+    return max(votes, key=lambda vote: counts[vote[0]])[1] if votes else await crew.fall_back(len(replies))

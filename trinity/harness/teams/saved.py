@@ -4,15 +4,13 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
 
-from trinity.config.saved_team import SavedTeam, read_weights
+from trinity.config.team import SavedTeam, read_weights
 from trinity.core.errors import BadInput
 from trinity.core.text import explain
 from trinity.harness.module import Harness
 from trinity.harness.teams.conductor import conduct
-from trinity.harness.teams.coordinator import Decide, Move, MoveOptions, coordinate
+from trinity.harness.teams.coordinator import CoordinatorHead, Decide, Move, MoveOptions, Readers, coordinate
 from trinity.harness.teams.crew import Leader
-from trinity.harness.teams.head import CoordinatorHead
-from trinity.harness.teams.readers import Readers
 from trinity.models.providers import Adapter, Callee
 
 

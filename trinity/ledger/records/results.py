@@ -8,8 +8,8 @@ from pydantic import Field
 
 from trinity.config.plan import Plan, skill_file
 from trinity.config.project import Project
-from trinity.config.saved_team import TEAM_FILE, WEIGHTS_FILE, SavedTeam
 from trinity.config.task import Cohort
+from trinity.config.team import TEAM_FILE, WEIGHTS_FILE, SavedTeam
 from trinity.core.data import Record, digest, readable
 from trinity.core.model import Reply
 from trinity.harness.module import BARE

@@ -9,7 +9,7 @@ from typing import Any
 from trinity.core.data import legible
 from trinity.core.driver import media_type
 from trinity.core.text import clip, one_line
-from trinity.harness.baseline import baseline_of
+from trinity.harness.export import baseline_of
 from trinity.harness.module import Harness
 from trinity.ledger.reader import Reader, reading
 from trinity.reports.page.changes import delivered

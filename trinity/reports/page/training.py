@@ -8,9 +8,9 @@ from typing import TypeVar
 
 from trinity.core.data import Record, legible
 from trinity.core.text import clip
-from trinity.harness.catalogue import starters
 from trinity.harness.module import Harness, Module
 from trinity.harness.patches import changed_parts, parts_of
+from trinity.harness.starters import starters
 from trinity.ledger.reader import reading
 from trinity.ledger.records.episodes import Quote
 from trinity.ledger.records.training import Attempt, CandidateReport, CaseBatch, Change, Vetted, without_images

@@ -17,8 +17,7 @@ from trinity.core.concurrency import together
 from trinity.core.data import differences
 from trinity.core.errors import Outage
 from trinity.core.progress import Progress
-from trinity.harness.baseline import baseline_of
-from trinity.harness.export import Export
+from trinity.harness.export import Export, baseline_of
 from trinity.harness.module import Harness
 from trinity.ledger import run as runs
 from trinity.ledger.budget import Budget

@@ -10,8 +10,8 @@ from trinity.config.task import Cohort, Task
 from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput, blaming_task
 from trinity.core.notices import Detail, OptionName
-from trinity.harness.asking import MODULE_ASKS_PER_STEP
-from trinity.harness.middleware import ASKS_PER_STEP, TOOL_CALLS_PER_STEP
+from trinity.harness.hooks import ASKS_PER_STEP, TOOL_CALLS_PER_STEP
+from trinity.harness.host_calls import MODULE_ASKS_PER_STEP
 from trinity.harness.router import NONE, Candidate, Routing
 from trinity.ledger.records.discovery import Handoff, Pools
 from trinity.ledger.records.episodes import Pool

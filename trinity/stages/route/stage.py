@@ -8,8 +8,7 @@ from statistics import fmean
 from trinity.config.plan import Plan, skill_file
 from trinity.core.concurrency import together
 from trinity.core.notices import Command, Detail
-from trinity.harness.baseline import baseline_of
-from trinity.harness.export import Export
+from trinity.harness.export import Export, baseline_of
 from trinity.harness.module import SKILL, Harness
 from trinity.harness.router import Routing
 from trinity.ledger.records.discovery import Handoff

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from weakref import WeakValueDictionary
 
 from trinity.config.prices import bill
-from trinity.config.saved_team import Roster
+from trinity.config.team import Roster
 from trinity.core.concurrency import together
 from trinity.core.data import Record, digest
 from trinity.core.model import Reply, Request, Role

@@ -9,14 +9,12 @@ from collections.abc import Sequence
 from functools import partial
 from statistics import fmean
 
-from trinity.config.saved_team import Roster, SavedConductor
-from trinity.config.team import Grpo
+from trinity.config.team import Grpo, Roster, SavedConductor
 from trinity.core.concurrency import together
 from trinity.core.data import Record, digest, seed_for
 from trinity.core.errors import Interrupted, TrinityError
 from trinity.core.text import clip, explain
-from trinity.harness.teams.conductor import conductor_request, follow
-from trinity.harness.teams.workflow import Workflow, read_workflow, workflow_schema
+from trinity.harness.teams.conductor import Workflow, conductor_request, follow, read_workflow, workflow_schema
 from trinity.stages.team.pool import TaskCase
 from trinity.stages.team.training_data import TeamTrainingData
 

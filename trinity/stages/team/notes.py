@@ -7,12 +7,11 @@ from functools import partial
 from statistics import fmean
 from typing import Annotated
 
-from trinity.config.saved_team import Roster, SavedConductor, TaskNote, WorkflowRecord
+from trinity.config.team import Roster, SavedConductor, TaskNote, WorkflowRecord
 from trinity.core.concurrency import together
 from trinity.core.prompts import render
 from trinity.core.text import clip
-from trinity.harness.teams.conductor import conduct
-from trinity.harness.teams.workflow import Workflow
+from trinity.harness.teams.conductor import Workflow, conduct
 from trinity.ledger.journal import Address
 from trinity.ledger.records.results import Outcome
 from trinity.models.structured import AuthorReply, sized

@@ -13,9 +13,8 @@ from trinity.core.data import Record, compact, digest
 from trinity.core.errors import BadInput
 from trinity.core.model import Reply
 from trinity.core.notices import Command
-from trinity.harness.teams.coordinator import Move, MoveOptions, coordinate
+from trinity.harness.teams.coordinator import Array, Move, MoveOptions, coordinate
 from trinity.harness.teams.crew import Crew
-from trinity.harness.teams.head import Array
 from trinity.ledger.records.episodes import Pool
 from trinity.ledger.records.results import Outcome
 from trinity.runtime.context import Context

@@ -3,9 +3,8 @@
 from trinity.adapters.worlds import Case
 from trinity.config.prices import price_of
 from trinity.config.project import Project
-from trinity.config.saved_team import Roster, Seat
 from trinity.config.task import Task
-from trinity.config.team import CONDUCTOR, Team
+from trinity.config.team import CONDUCTOR, Roster, Seat, Team
 from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput
 from trinity.core.grouping import interleave

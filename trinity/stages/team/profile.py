@@ -3,7 +3,7 @@
 from functools import partial
 
 from trinity.core.notices import Command, Notice
-from trinity.harness.teams.plain import alone
+from trinity.harness.teams.crew import alone
 from trinity.ledger.records.discovery import Handoff
 from trinity.ledger.records.results import Profile, mean_usd, oracle, success
 from trinity.runtime.context import Context

@@ -4,11 +4,11 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from statistics import fmean
 
-from trinity.config.saved_team import SavedTeam
+from trinity.config.team import SavedTeam
 from trinity.core.concurrency import together
 from trinity.core.errors import BadInput
 from trinity.core.notices import Command, Notice
-from trinity.harness.teams.plain import alone, drawn, majority
+from trinity.harness.teams.crew import alone, drawn, majority
 from trinity.ledger.records.discovery import Handoff
 from trinity.ledger.records.results import SealedTestUse, TeamResults, setup_of, solo_arm
 from trinity.runtime.watchdog import Halted

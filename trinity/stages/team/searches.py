@@ -8,8 +8,7 @@ from functools import partial
 import numpy as np
 
 from trinity.core.data import seed_for
-from trinity.harness.teams.coordinator import Move, MoveOptions
-from trinity.harness.teams.head import PARTS, Array, CoordinatorHead, best_move
+from trinity.harness.teams.coordinator import PARTS, Array, CoordinatorHead, Move, MoveOptions, best_move
 from trinity.stages.team.paths import MovePolicy, Paths, Walk
 from trinity.stages.team.pool import TaskCase
 from trinity.stages.team.space import Space, Vector

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from trinity.harness.teams.head import PARTS, Array, CoordinatorHead
+from trinity.harness.teams.coordinator import PARTS, Array, CoordinatorHead
 
 Vector = NDArray[np.float64]
 

@@ -4,8 +4,7 @@ from functools import partial
 
 from trinity.config.model import ModelConfig
 from trinity.config.project import Project
-from trinity.config.saved_team import Roster, SavedConductor, SavedTeam
-from trinity.config.team import Grpo
+from trinity.config.team import Grpo, Roster, SavedConductor, SavedTeam
 from trinity.core.errors import BadInput
 from trinity.harness.teams.conductor import conduct
 from trinity.ledger.records.discovery import Handoff

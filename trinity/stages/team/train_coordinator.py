@@ -5,10 +5,9 @@ from functools import partial
 
 import numpy as np
 
-from trinity.config.saved_team import SavedCoordinator, SavedTeam
+from trinity.config.team import SavedCoordinator, SavedTeam
 from trinity.core.data import sha256
-from trinity.harness.teams.coordinator import Move, MoveOptions
-from trinity.harness.teams.head import Array, CoordinatorHead
+from trinity.harness.teams.coordinator import Array, CoordinatorHead, Move, MoveOptions
 from trinity.ledger.records.discovery import Handoff
 from trinity.ledger.records.results import Profile, TeamResults
 from trinity.runtime.context import Context

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from trinity.config.project import Project
-from trinity.config.saved_team import Roster
+from trinity.config.team import Roster
 from trinity.core.errors import TrinityError
 from trinity.ledger.records.discovery import Handoff
 from trinity.ledger.records.results import Outcome, Profile, mean_usd

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from trinity.config.project import Project
-from trinity.harness.baseline import baseline_of
-from trinity.harness.export import Export
+from trinity.harness.export import Export, baseline_of
 from trinity.harness.module import Harness
 from trinity.harness.router import PastRecord, Routing, named_candidates
 from trinity.ledger.records.discovery import Handoff

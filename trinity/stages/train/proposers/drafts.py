@@ -4,9 +4,10 @@ from typing import Annotated, Literal, get_args
 
 from trinity.core.data import parse_json
 from trinity.core.files import PLAIN_NAME
-from trinity.harness.catalogue import starters
-from trinity.harness.module import Harness, Hook, Input, Kind, Module
+from trinity.harness.hooks import Hook
+from trinity.harness.module import Harness, Input, Kind, Module
 from trinity.harness.patches import SYSTEM_PROMPT, TOOL, harness_of, parts_of
+from trinity.harness.starters import starters
 from trinity.models.structured import AuthorReply, chosen, sized
 
 _TEXT_CHARS = 50_000

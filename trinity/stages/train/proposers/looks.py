@@ -9,9 +9,9 @@ from trinity.core.data import compact, legible
 from trinity.core.prompts import render
 from trinity.core.text import clip, one_line
 from trinity.harness.agent import DEFAULT_SYSTEM_PROMPT
-from trinity.harness.catalogue import starters
 from trinity.harness.module import Harness, Module, lines_of
 from trinity.harness.patches import changed_parts, parts_of
+from trinity.harness.starters import starters
 from trinity.ledger.records.episodes import Episode
 from trinity.stages.evidence import attach, exact_text
 from trinity.stages.train.proposers.dossier import Dossier

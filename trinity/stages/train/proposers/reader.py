@@ -6,11 +6,9 @@ from trinity.core.model import Reply
 from trinity.core.prompts import render
 from trinity.core.text import clip
 from trinity.harness.agent import DEFAULT_SYSTEM_PROMPT
-from trinity.harness.asking import MODULE_ASKS_PER_STEP, MOST_EXAMPLES, SEARCHES_PER_CALL
-from trinity.harness.catalogue import starters
-from trinity.harness.fitting import FOLDS, MOST_FITTED_MB
-from trinity.harness.middleware import TOOL_CALLS_PER_STEP
-from trinity.harness.runner import MAX_NOTE_CHARS
+from trinity.harness.hooks import MAX_NOTE_CHARS, TOOL_CALLS_PER_STEP
+from trinity.harness.host_calls import FOLDS, MODULE_ASKS_PER_STEP, MOST_EXAMPLES, MOST_FITTED_MB, SEARCHES_PER_CALL
+from trinity.harness.starters import starters
 from trinity.ledger.journal import Address
 from trinity.runtime.context import Context
 from trinity.stages.analyse import CHARS_PER_TOKEN

@@ -108,10 +108,10 @@ def _summary(played: list[tuple[SolvedCase, _Acted, _Acted]], cases: int) -> Reh
 
 async def _act(sandbox: Sandbox, harness: Harness, case: SolvedCase, schema: JsonObject) -> _Acted:
     async with running(harness, sandbox, case.case) as runner:
-        await runner.advise(Observation(text=case.text), schema)
+        await runner.begin_step(Observation(text=case.text), schema)
         try:
-            action, notes = await runner.act()
-            outcome = _Acted(action == case.answer, notes[0].text) if notes else _Acted()
+            notes = await runner.run("decision")
+            outcome = _Acted(runner.state.proposal == case.answer, notes[0].text) if notes else _Acted()
         except ModuleFault as fault:
             outcome = _Acted(did=str(fault))
     return _Acted() if runner.services.asks_in_step else outcome

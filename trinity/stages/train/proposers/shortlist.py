@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Sequence, Set
 
 from trinity.core.data import Record, compact
-from trinity.harness.catalogue import Starter, starters
 from trinity.harness.module import Harness, Module
+from trinity.harness.starters import Starter, starters
 from trinity.ledger.records.episodes import Episode
 from trinity.runtime.dry_run import DryRun
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from trinity.core.text import clip, counted
-from trinity.harness.baseline import baseline_of
 from trinity.harness.examples import ExampleBank, SolvedCase
+from trinity.harness.export import baseline_of
 from trinity.harness.module import Harness
 from trinity.harness.patches import describe_change
 from trinity.ledger.records.discovery import Handoff
