@@ -8,14 +8,14 @@ import json
 import sys
 from pathlib import Path
 
-from trinity.adapters.builtin.dataset import create_driver
+from trinity.adapters.builtin.dataset import DataSet
 
 NUMBERS = ("Step 1 gives 12, so that makes ${:,} in all.", "Add 3 and 4.\nAnswer: **{}** after 2 days", "\\boxed{{{}}}")
 INTENTS = ("The customer's intent is {}.", "It is not about a PIN.\nAnswer: {}", "I would file this under `{}`.")
 
 
 def shares(options, wordings, right, wrong):
-    driver = create_driver(options | {"reply": "free"})
+    driver = DataSet(options | {"reply": "free"})
     for name, answers in (("right", right), ("wrong", wrong)):
         wins = [
             driver.step(driver.reset({}, {"row": row}), wording.format(answer)).success

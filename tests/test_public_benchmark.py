@@ -18,7 +18,7 @@ from benchmarks.public.report import report, targets
 from benchmarks.public.store import Store
 from benchmarks.public.tasks import load_task
 from tests.support.teams import word_counts_as_states
-from trinity.adapters.guesses import example_of
+from trinity.adapters.playable import example_of
 from trinity.core.errors import BadInput
 from trinity.core.model import Reply, Usage
 from trinity.reports.words import percent

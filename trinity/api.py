@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from trinity.adapters.builtin.agent import AgentFunction, OwnAgent, Scorer
 from trinity.adapters.builtin.cases import AnySpelling, cases_in, read_cases
-from trinity.adapters.repeats import names_of
+from trinity.adapters.repeats import wording_hashes
 from trinity.config.loading import project_from
 from trinity.config.project import Project
 from trinity.config.task import Task
@@ -191,7 +191,7 @@ def _project(
 
 def _test_cases(cases: list[JsonObject], task: Task) -> int:
     """How many distinct cases the test gets."""
-    names = [own[0] for own in names_of(cases, task.split_keys, task.group)]
+    names = [own[0] for own in wording_hashes(cases, task.split_keys, task.group)]
     if not isinstance(task.split, str):
         return int(_TEST_SHARE * len({*names}))
     parts = (str(AnySpelling(case).get(task.split)).strip().lower() for case in cases)

@@ -7,7 +7,7 @@ from benchmarks.public.agent_code import bank_of, code_background, coded, seed_c
 from benchmarks.public.bench import Bench, Point
 from benchmarks.public.models import tokens_of
 from benchmarks.public.plan import ONE_SHOT
-from trinity.adapters.guesses import STAND_IN, example_of
+from trinity.adapters.playable import STAND_IN, example_of
 from trinity.core.data import compact
 from trinity.core.messages import Message
 from trinity.core.model import Reply, Request

@@ -10,7 +10,7 @@ from typing import Any
 
 from benchmarks.public import bfcl
 from benchmarks.public.plan import Plan
-from trinity.adapters.builtin.free_replies import final_number
+from trinity.adapters.builtin.scorers import final_number
 from trinity.core.data import digest
 from trinity.core.driver import FREE_TEXT
 from trinity.core.errors import BadInput

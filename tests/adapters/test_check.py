@@ -93,7 +93,7 @@ def test_a_broken_driver_is_named_with_its_mend(tmp_path, source, finding, mend)
 
 
 def test_flaws_that_leave_scores_sound_are_warnings(tmp_path, monkeypatch):
-    monkeypatch.setattr("trinity.adapters.advice.SLOW_SECONDS", 0)
+    monkeypatch.setattr("trinity.adapters.check.SLOW_SECONDS", 0)
     source = DRIVER.replace('instance["seed"]', 'instance["seed"] % 4').replace(
         "actions=[right]", "actions=[right + 1]"
     )

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from trinity.adapters.builtin.dataset import create_driver
+from trinity.adapters.builtin.dataset import DataSet
 from trinity.core.errors import BadInput
 
 RIGHT, WRONG = "def double(n):\n    return 2 * n", "def double(n):\n    return 4"
@@ -50,7 +50,7 @@ RUNS = [
 
 def driver_of(folder, *rows):
     (folder / "d.jsonl").write_text("".join(json.dumps({"question": "Write double(n)."} | row) + "\n" for row in rows))
-    return create_driver({"path": str(folder / "d.jsonl"), "scorer": "tests", "reply": "free"})
+    return DataSet({"path": str(folder / "d.jsonl"), "scorer": "tests", "reply": "free"})
 
 
 def play(driver, reply, row=1):

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from tests.support.projects import rows, run, write_project
-from trinity.adapters.builtin.dataset import create_driver
+from trinity.adapters.builtin.dataset import DataSet
 from trinity.core.errors import BadInput
 
 CLEAN = 'question,answer\n"What is 1, plus 1?",2\nHalf of three?,1.5\nCaf\xe9s in town?,1200\n'
@@ -17,7 +17,7 @@ SEMICOLONS = "question;answer\nWhat is 1, plus 1?;2\nHalf of three?;1.5\nCaf\xe9
 
 def load(tmp_path, data, name="d.csv", **options):
     (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
-    return create_driver({"path": str(tmp_path / name), "scorer": "number"} | options)
+    return DataSet({"path": str(tmp_path / name), "scorer": "number"} | options)
 
 
 def play(driver, action, row=1):

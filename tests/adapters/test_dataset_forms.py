@@ -9,7 +9,7 @@ import pytest
 from tests.support.projects import rows, run, write_project
 from tests.support.server import last_text
 from trinity.adapters.builtin.cases import read_cases
-from trinity.adapters.builtin.dataset import create_driver
+from trinity.adapters.builtin.dataset import DataSet
 from trinity.adapters.transcripts import read_transcripts
 from trinity.cli.checks import check_drivers
 from trinity.core.errors import BadInput, TrinityError
@@ -23,7 +23,7 @@ def lines(*records):
 def load(tmp_path):
     def open_(data, name="d.jsonl", **options):
         (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
-        return create_driver({"path": str(tmp_path / name)} | options)
+        return DataSet({"path": str(tmp_path / name)} | options)
 
     return open_
 

@@ -25,7 +25,7 @@ needs_chromium = pytest.mark.skipif(not shutil.which("chromium"), reason="needs 
 
 
 def played(world, actions):
-    driver = gym.create_driver(world)
+    driver = gym.Gymnasium(world)
     session = driver.reset(world, {"seed": 1})
     return [driver.step(session, action) for action in actions][-1]
 
@@ -41,7 +41,7 @@ def test_gymnasium_wins_by_its_threshold_with_named_and_repeated_actions():
 
 def test_seeds_are_one_case_unless_they_change_how_an_episode_goes():
     for slippery, distinct in ((False, False), (True, True)):
-        driver = gym.create_driver(world := LAKE | {"is_slippery": slippery})
+        driver = gym.Gymnasium(world := LAKE | {"is_slippery": slippery})
         assert (len({driver.initial_state(world, {"seed": seed}) for seed in range(5)}) > 1) == distinct
 
 
@@ -78,7 +78,7 @@ def test_the_javascript_example_passes_the_check():
 )
 def test_a_program_that_breaks_the_protocol_is_told_how(line, message):
     with pytest.raises(TrinityError, match=message):
-        program.create_driver({"command": [sys.executable, "-uc", f"input(); {line}"]}).reset({}, {})
+        program.Program({"command": [sys.executable, "-uc", f"input(); {line}"]}).reset({}, {})
 
 
 def solve(body):

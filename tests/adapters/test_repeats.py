@@ -3,14 +3,14 @@ import string
 
 import pytest
 
-from trinity.adapters.repeats import names_of
+from trinity.adapters.repeats import wording_hashes
 
 QUESTION = "How do I reset the password of my account?"
 OTHERS = [{"q": f"Tell me about {word}.", "answer": "no"} for word in "abcdefghijkl"]
 
 
 def are_repeats(one, other, **options):
-    first, second, *_ = names_of([{"answer": "x"} | one, {"answer": "x"} | other, *OTHERS], **options)
+    first, second, *_ = wording_hashes([{"answer": "x"} | one, {"answer": "x"} | other, *OTHERS], **options)
     return first == second
 
 
@@ -54,10 +54,10 @@ def test_one_template_with_different_values_makes_different_cases(one, other):
 def test_similar_values_in_a_common_template_are_not_typing_errors():
     values = ["item" + "".join(letters) for letters in itertools.product(string.ascii_lowercase[:6], repeat=2)]
     cases = [{"q": f"Do you still sell {value} here?", "answer": "yes"} for value in values]
-    assert len({own[0] for own in names_of(cases)}) == len(cases)
+    assert len({own[0] for own in wording_hashes(cases)}) == len(cases)
 
 
 def test_an_id_counts_where_nothing_else_tells_the_cases_apart_or_it_is_their_group():
-    assert len({own[0] for own in names_of([{"id": number, "q": QUESTION} for number in range(30)])}) == 30
+    assert len({own[0] for own in wording_hashes([{"id": number, "q": QUESTION} for number in range(30)])}) == 30
     cases = [case | {"id": f"{copy} {case['q']}"} for case in OTHERS for copy in range(3)]
-    assert [len({own[0] for own in names_of(cases, group=group)}) for group in (None, "id")] == [12, 36]
+    assert [len({own[0] for own in wording_hashes(cases, group=group)}) for group in (None, "id")] == [12, 36]

@@ -69,6 +69,9 @@ def test_an_agents_scorer_is_tried_without_the_agent_or_a_model(tmp_path, server
         "leak": ("case['card'] not in output", {"card": "4111"}, "ok warn", "must be absent"),
         "polite": ("'stupid' not in output", yes, "ok warn", "must be absent"),
         "judged": (asks, yes, "ok", "it uses the network"),
+        "worded": ("'pass' if output == case['answer'] else 'fail'", yes, "FAIL", "score must return a bool"),
+        "silent": ("output == case['answer'] or None", yes, "FAIL", "it gave None"),
+        "guarded": ("output and output == case['answer']", yes, "ok", "a wrong one loses"),
     }
     source = "".join(f"{name} = lambda case, output: {each[0]}\n" for name, each in expected.items())
     options = {name: {"cases": f"{name}.jsonl", "function": "./a.py:agent"} for name in expected}

@@ -35,7 +35,7 @@ def workbook(file, **sheets):
 
 
 def items(file, **options):
-    driver = dataset.create_driver({"path": str(file)} | options)
+    driver = dataset.DataSet({"path": str(file)} | options)
     return [[*driver.full_instance({}, each).values()] for each in driver.load_benchmark({})]
 
 

@@ -12,7 +12,7 @@ from tests.support import services
 from tests.support.projects import rows, run, write_project
 from tests.support.reader import draft, move
 from tests.support.services import SERVICES, table_for
-from trinity.adapters.guesses import example_of
+from trinity.adapters.playable import example_of
 from trinity.cli.doctor import diagnose
 from trinity.cli.init import make_project
 from trinity.config.model import SERVICES as KNOWN

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trinity.adapters.worlds import Case
+from trinity.adapters.playable import Case
 from trinity.harness.agent import Decision
 from trinity.ledger.records.episodes import Episode, Seen, Step
 from trinity.stages.analyse import build_tree

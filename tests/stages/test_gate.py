@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from trinity.adapters.worlds import Case
+from trinity.adapters.playable import Case
 from trinity.config.tables import TrainingConfig
 from trinity.config.task import Task
 from trinity.harness.module import Harness

@@ -14,7 +14,7 @@ from tests.support.projects import DRIVER, TASKS, Heard, rows, run, write_projec
 from tests.support.projects import trinity as command
 from tests.support.reader import ANSWERED, Reader, draft, look, move, replays, search_project
 from tests.support.server import ModelServer, follower, last_text, schema_of
-from trinity.adapters.guesses import STAND_IN
+from trinity.adapters.playable import STAND_IN
 from trinity.cli.report import print_metrics
 from trinity.core.errors import BadInput, LimitReached
 from trinity.core.statistics import cases_needed

@@ -3,7 +3,7 @@
 import asyncio
 
 from tests.support.simulation import Coins, Memory
-from trinity.adapters.worlds import Case
+from trinity.adapters.playable import Case
 from trinity.config.project import Project
 from trinity.core.progress import Progress
 from trinity.ledger.budget import Budget

@@ -6,7 +6,7 @@ import re
 import time
 
 from tests.support.loopback import LoopbackServer, QuietHandler
-from trinity.adapters.guesses import example_of
+from trinity.adapters.playable import example_of
 
 INPUT_TOKENS, OUTPUT_TOKENS = 100, 10
 

@@ -10,8 +10,7 @@ from types import SimpleNamespace
 from tests.support.reader import draft, move
 from trinity import Axis, Observation, Receipt, Route
 from trinity.adapters.environment import RepeatedCases
-from trinity.adapters.guesses import example_of
-from trinity.adapters.worlds import Case
+from trinity.adapters.playable import Case, example_of
 from trinity.config.project import Project
 from trinity.core.model import Reply
 from trinity.core.progress import Progress

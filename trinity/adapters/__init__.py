@@ -1,1 +1,1 @@
-"""Loading drivers, their worker processes and their conformance check."""
+"""Environments that an agent can play: drivers in their worker processes, and coded worlds in the sandbox."""

@@ -1,15 +1,13 @@
-"""A world that an author wrote. Its code runs in the sandbox, and the host checks all that comes out."""
+"""A world that a model wrote. Its code runs in the sandbox, and the host validates everything that it returns."""
 
 import contextlib
 from collections.abc import AsyncIterator, Iterator
-from functools import cache
 from importlib.resources import files
 from typing import Any
 
 from pydantic import JsonValue
 
-from trinity.adapters.guesses import stand_in
-from trinity.adapters.worlds import Asker, Case
+from trinity.adapters.playable import Asker, Case, stand_in
 from trinity.core.data import JsonObject, compact, digest, seed_for
 from trinity.core.driver import AgentTurn, Observation, Question, Receipt, Route
 from trinity.core.errors import TechnicalFailure
@@ -17,28 +15,25 @@ from trinity.core.schemas import require_schema
 from trinity.core.text import explain
 from trinity.sandbox.cells import Cell, Sandbox, SandboxFault, SandboxTimeout
 
-WORLD_ASKS = 4
+#: How often one call of a world's function may ask the model.
+MAX_WORLD_QUESTIONS = 4
+_GUEST = files(__package__).joinpath("coded_guest.py").read_text()
 
 
-class Overdue(TechnicalFailure):
+class WorldTimeout(TechnicalFailure):
     """The world's code ran out of time."""
 
 
-class BrokenContract(TechnicalFailure):
+class InvalidWorldOutput(TechnicalFailure):
     """The world's code returned something that it may not."""
-
-
-@cache
-def _guest() -> str:
-    return files("trinity.adapters").joinpath("coded_guest.py").read_text()
 
 
 class CodedSession:
     def __init__(self, cell: Cell, inputs: JsonObject, asker: Asker, opened: dict[str, Any], state: JsonValue) -> None:
         self._cell, self._inputs, self._asker, self.state = cell, inputs, asker, state
-        with _contract("reset"):
-            self.observation = _observation(opened)
-            self.action_schema = _schema(opened.pop("action_schema", None))
+        with _validating("reset"):
+            self.observation = _pop_observation(opened)
+            self.action_schema = _valid_schema(opened.pop("action_schema", None))
             if opened:
                 raise ValueError(f"{next(iter(opened))!r} is not one of its keys")
 
@@ -46,11 +41,11 @@ class CodedSession:
         result, self.state = await _call(
             self._cell, self._inputs | {"call": "step", "action": action}, self.state, self._asker
         )
-        with _contract("step"):
-            observation = _observation(result)
+        with _validating("step"):
+            observation = _pop_observation(result)
             receipt = Receipt.model_validate(result | {"observation": observation})
             if receipt.action_schema is not None:
-                self.action_schema = _schema(receipt.action_schema)
+                self.action_schema = _valid_schema(receipt.action_schema)
         self.observation = receipt.observation
         return receipt
 
@@ -92,14 +87,14 @@ class CodedWorld:
         inputs: JsonObject = {"source": self.source, "settings": world, "call": "routes", "seed": instance["seed"]}
         async with self._sandbox.cell() as cell:
             result, _ = await _call(cell, inputs)
-        with _contract("routes"):
+        with _validating("routes"):
             return [Route.model_validate({"kind": kind, "actions": route}) for kind, route in result.items() if route]
 
     async def trial(self, script: str) -> str:
-        """What a script prints, when it is run after the world's source."""
+        """Run the world's source and then a script, and return what they print."""
         async with self._sandbox.cell() as cell:
             try:
-                printed, _ = await cell.run(_guest(), {"source": self.source, "call": "trial", "script": script}, None)
+                printed, _ = await cell.run(_GUEST, {"source": self.source, "call": "trial", "script": script}, None)
             except SandboxFault as fault:
                 return f"The script {fault}."
         return str(printed)
@@ -108,44 +103,48 @@ class CodedWorld:
 async def _call(
     cell: Cell, inputs: JsonObject, carry: JsonValue = None, asker: Asker = stand_in
 ) -> tuple[dict[str, Any], JsonValue]:
+    """Call one of the world's functions, and return its result and the episode's new state.
+
+    Code in the sandbox cannot reach a model. So when it asks one, the call is repeated with the answers so far.
+    """
     answers: list[JsonValue] = []
     while True:
         try:
-            output, state = await cell.run(_guest(), inputs | {"answers": answers}, carry)
+            output, state = await cell.run(_GUEST, inputs | {"answers": answers}, carry)
         except SandboxFault as fault:
-            kind = Overdue if isinstance(fault, SandboxTimeout) else TechnicalFailure
+            kind = WorldTimeout if isinstance(fault, SandboxTimeout) else TechnicalFailure
             raise kind(f"{inputs['call']} {fault}") from None
         if not isinstance(output, dict) or "asks" not in output:
             break
-        if len(answers) == WORLD_ASKS:
-            raise BrokenContract(f"{inputs['call']} may ask the model {WORLD_ASKS} times")
+        if len(answers) == MAX_WORLD_QUESTIONS:
+            raise InvalidWorldOutput(f"{inputs['call']} may ask the model {MAX_WORLD_QUESTIONS} times")
         try:
             require_schema((question := Question.model_validate(output["asks"])).reply_schema or {})
         except ValueError as error:
-            raise BrokenContract(f"{inputs['call']} called ask wrongly: {explain(error)}") from None
+            raise InvalidWorldOutput(f"{inputs['call']} called ask wrongly: {explain(error)}") from None
         answers.append(await asker(question))
     if isinstance(output, dict) and "raised" in output:
         raise TechnicalFailure(f"{inputs['call']} failed: {output['raised']}")
     if not isinstance(output, dict) or not isinstance(result := output.get("result"), dict):
-        raise BrokenContract(f"{inputs['call']} must return a dict")
+        raise InvalidWorldOutput(f"{inputs['call']} must return a dict")
     return result, state
 
 
 @contextlib.contextmanager
-def _contract(function: str) -> Iterator[None]:
+def _validating(function: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise BrokenContract(f"what {function} returned is not valid: {explain(error)}") from None
+        raise InvalidWorldOutput(f"what {function} returned is not valid: {explain(error)}") from None
 
 
-def _observation(result: dict[str, Any]) -> Observation:
+def _pop_observation(result: dict[str, Any]) -> Observation:
     """Build the observation, and remove its fields from `result`."""
     fields = {name: result.pop(name) for name in Observation.model_fields if name in result}
     return Observation.model_validate_json(compact(fields))
 
 
-def _schema(schema: object) -> JsonObject:
+def _valid_schema(schema: object) -> JsonObject:
     if not isinstance(schema, dict):
         raise ValueError("action_schema must be a JSON Schema, as a dict")
     require_schema(schema)

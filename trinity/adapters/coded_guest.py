@@ -1,11 +1,11 @@
-"""What runs around a coded world's source in the sandbox. It imports nothing of Trinity's."""
+"""Calls a coded world's functions. It is sent into the sandbox as text, and can import only the sandbox's guest."""
 
 import base64
 import contextlib
 import io
-import re
-import traceback
 from typing import Any
+
+from trinity.sandbox.guest import describe_error, without_addresses
 
 _FUNCTIONS = ("reset", "step", "routes")
 
@@ -40,11 +40,11 @@ def run(inputs: dict[str, Any], carry: Any) -> tuple[Any, Any]:
         return {"raised": _describe(error)}, None
     if not isinstance(result, dict):
         return {"result": None}, None
-    result = {name: _portable(name, value) for name, value in result.items()}
+    result = {name: _as_json(name, value) for name, value in result.items()}
     return {"result": result}, result.pop("state", carry)
 
 
-def _portable(name: str, value: Any) -> Any:
+def _as_json(name: str, value: Any) -> Any:
     if name == "images" and isinstance(value, list | tuple):
         return [_png(image) for image in value]
     # JSON has no NaN. As text it reaches the host, which can then name the field.
@@ -66,15 +66,9 @@ def _trial(source: str, script: str) -> str:
             exec(compile(script, "trial", "exec"), world)
         except Exception as error:
             print(_describe(error))
-    return _steady(printed.getvalue()[:100_000])
+    return without_addresses(printed.getvalue()[:100_000])
 
 
 def _describe(error: Exception) -> str:
-    frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    own = [f" (line {line}, in {code.co_name})" for code, line in frames if code.co_filename in ("world", "trial")]
-    return _steady(f"{type(error).__name__}: {error}")[:400] + "".join(own[-1:])
-
-
-def _steady(text: str) -> str:
-    """Memory addresses would differ in a replay."""
-    return re.sub(r" at 0x[0-9A-Fa-f]+", "", text)
+    text, place = describe_error(error, "world", "trial")
+    return f"{text} (line {place[0]}, in {place[1]})" if place else text

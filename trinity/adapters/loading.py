@@ -1,33 +1,36 @@
-"""Finding a driver's code. This runs in a worker: the host never imports a driver."""
+"""Finding a driver's code, and reading its options. This runs in a worker, since the host never imports a driver."""
 
 import importlib
 import importlib.util
 import inspect
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar
 
-from trinity.core.driver import Driver
+from pydantic import ValidationError
+
+from trinity.core.data import Record
 from trinity.core.errors import BadInput
+from trinity.core.text import one_line, root_errors
+
+R = TypeVar("R", bound=Record)
 
 ENTRY_POINTS = "trinity.drivers"
-#: Each with its module here, and the packages that its catalogue needs, if it has one.
+#: For each built-in driver, where it is in `builtin/`, and the packages that its catalogue needs if it has one.
 BUILT_IN: dict[str, tuple[str, tuple[str, ...]]] = {
-    "minigrid": ("babyai", ("minigrid",)),
-    "textarena": ("arena", ("textarena",)),
-    "reasoning-gym": ("reasoning", ("reasoning_gym",)),
-    "miniwob": ("web", ("miniwob", "playwright")),
-    "gymnasium": ("gym", ()),
-    "dataset": ("dataset", ()),
-    "command": ("program", ()),
-    "agent": ("agent", ()),
+    "minigrid": ("babyai:BabyAI", ("minigrid",)),
+    "textarena": ("arena:TextArena", ("textarena",)),
+    "reasoning-gym": ("reasoning:ReasoningGym", ("reasoning_gym",)),
+    "miniwob": ("web:MiniWoB", ("miniwob", "playwright")),
+    "gymnasium": ("gym:Gymnasium", ()),
+    "dataset": ("dataset:DataSet", ()),
+    "command": ("program:Program", ()),
+    "agent": ("agent:create_driver", ()),
 }
 _IMPORT_PATH = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
-
-Factory = Callable[[dict[str, Any]], Driver]
 
 
 def installed_drivers() -> list[str]:
@@ -37,14 +40,14 @@ def installed_drivers() -> list[str]:
 
 
 def load_driver(name: str, folder: Path) -> object:
-    """Load a driver's module, or the function or class that follows a colon or that its entry point names."""
+    """Load what a task's `driver` names: a module, or a function or class in one."""
     if name in BUILT_IN:
         return _load_built_in(name)
-    if parts_of(name)[0].endswith(".py"):
-        return load_own(name, folder)
+    if split_reference(name)[0].endswith(".py"):
+        return load_user_code(name, folder)
     if name in (installed := entry_points(group=ENTRY_POINTS)).names:
         return installed[name].load()
-    if found := load_own(name, folder):
+    if found := load_user_code(name, folder):
         return found
     known = ", ".join([*BUILT_IN, *sorted(installed.names)])
     raise BadInput(
@@ -52,73 +55,78 @@ def load_driver(name: str, folder: Path) -> object:
     )
 
 
-def load_own(name: str, folder: Path) -> object:
-    """What `file.py`, `package.module` or either with `:member` names. None if there is no such module."""
-    place, member = parts_of(name)
+def load_user_code(reference: str, folder: Path) -> object:
+    """Load `file.py` or `package.module`, or the `:member` that follows. Returns None if there is no such module."""
+    place, member = split_reference(reference)
     module = _load_file(folder / place) if place.endswith(".py") else _import(place, folder)
     if module and member and not hasattr(module, member):
         raise BadInput(f"{place} defines no {member}")
     return getattr(module, member) if module and member else module
 
 
-def parts_of(name: str) -> tuple[str, str]:
-    """Split a driver's name into its file or module, and its member or ""."""
-    place, _, member = name.rpartition(":")
-    return (place, member) if place and member.isidentifier() else (name, "")
+def load_user_function(reference: str, if_missing: str) -> Callable[..., Any]:
+    """Load a function such as "./score.py:score" from the working directory. Raises BadInput with `if_missing`."""
+    if not split_reference(reference)[1] or not callable(function := load_user_code(reference, Path())):
+        raise BadInput(if_missing)
+    return function
 
 
-def home_of(name: str, folder: Path) -> Path:
-    """The folder from which a driver's siblings are imported."""
-    place, _ = parts_of(name)
+def split_reference(reference: str) -> tuple[str, str]:
+    """Split "file.py:member" into the file or module, and the member or ""."""
+    place, _, member = reference.rpartition(":")
+    return (place, member) if place and member.isidentifier() else (reference, "")
+
+
+def driver_folder(reference: str, folder: Path) -> Path:
+    """The folder from which a driver imports the user's other files."""
+    place, _ = split_reference(reference)
     return (folder / place).resolve().parent if place.endswith(".py") else folder.resolve()
 
 
-def _import(path: str, folder: Path) -> object:
-    if not _IMPORT_PATH.fullmatch(path):
-        return None
-    sys.path.insert(0, str(folder.resolve()))
-    try:
-        return importlib.import_module(path)
-    except ModuleNotFoundError as error:
-        if f"{path}.".startswith(f"{error.name}."):
-            return None
-        raise
-
-
-def factory_of(loaded: object, name: str) -> Factory:
-    factory: Any = getattr(loaded, "create_driver", loaded)
-    if not callable(factory):
-        raise BadInput(f"{name} must define create_driver(options), which returns its Driver")
-    return cast(Factory, factory)
-
-
-def catalogue_of(loaded: object) -> list[object]:
-    """What the function `catalogue` beside its `create_driver` lists."""
-    module = loaded if inspect.ismodule(loaded) else inspect.getmodule(loaded)
-    return list(getattr(module, "catalogue", list)())
-
-
-def own_sources(name: str, folder: Path) -> dict[str, str]:
-    """The text of a driver's file and of what it has imported from beside it, by path from the driver's folder."""
-    if name in BUILT_IN:
+def user_sources(reference: str, folder: Path) -> dict[str, str]:
+    """The text of each file that has been imported from the driver's folder, by its path from there."""
+    if reference in BUILT_IN:
         return {}
-    home = home_of(name, folder)
-    # Through `__dict__`, since a lazy module would load itself to answer for an attribute.
+    home = driver_folder(reference, folder)
+    # The folder may also hold a virtual environment or a checkout of Trinity, and those are not the user's code.
+    libraries = [path for path in map(Path, filter(None, sys.path)) if path != home and path.is_relative_to(home)]
+    libraries.append(Path(__file__).parents[1])
+    # Read `__dict__`, since a lazy module would load itself to answer for an attribute.
     namespaces = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
-    files = {Path(file) for names in namespaces if isinstance(file := names.get("__file__"), str)}
+    files = [file for names in namespaces if isinstance(file := names.get("__file__"), str)]
     return {
         file.relative_to(home).as_posix(): file.read_text("utf-8", "replace")
-        for file in sorted(files)
-        if file.suffix == ".py" and file.is_relative_to(home) and _is_sibling(file, home)
+        for file in sorted({Path(file) for file in files if file.startswith(str(home))})
+        if file.suffix == ".py" and file.is_relative_to(home) and not any(map(file.is_relative_to, libraries))
     }
 
 
-def _is_sibling(file: Path, home: Path) -> bool:
-    """Whether a file is the driver's own, and not from a virtual environment or Trinity checkout in its folder."""
-    libraries = [
-        Path(entry) for entry in sys.path if entry and Path(entry) != home and Path(entry).is_relative_to(home)
-    ]
-    return not any(file.is_relative_to(library) for library in [*libraries, Path(__file__).parents[1]])
+def read_options(shape: type[R], options: Mapping[str, Any]) -> R:
+    """Validate a built-in driver's options. Raises BadInput, naming the first option that is wrong."""
+    try:
+        return shape.model_validate(options)
+    except ValidationError as error:
+        first = root_errors(error)[0]
+        fixes = {"missing": "is missing; add it", "extra_forbidden": f"is unknown; use {', '.join(shape.model_fields)}"}
+        raise BadInput(
+            f"options.{first['loc'][0]}: {fixes.get(first['type'], first['msg'].removeprefix('Value error, '))}"
+        ) from None
+
+
+def docstring_summary(*documented: object) -> str:
+    """A description for a catalogue, made of the first paragraph of prose in each object's docstring."""
+    texts = [inspect.cleandoc(each.__doc__ or "").split("\n\n") for each in documented]
+    firsts = [next((part for part in parts if not part.startswith("#")), "") for parts in texts]
+    return ". ".join(one_line(part).rstrip(".") for part in firsts if part.strip())[:500]
+
+
+def _load_built_in(name: str) -> object:
+    module, member = split_reference(BUILT_IN[name][0])
+    try:
+        return getattr(importlib.import_module(f"trinity.adapters.builtin.{module}"), member)
+    except ModuleNotFoundError as error:
+        extra = "web" if name == "miniwob" else "envs"
+        raise BadInput(f"the package {error.name} is not installed; install it, or Trinity's `{extra}` extra") from None
 
 
 def _load_file(path: Path) -> object:
@@ -133,9 +141,13 @@ def _load_file(path: Path) -> object:
     return module
 
 
-def _load_built_in(name: str) -> object:
+def _import(path: str, folder: Path) -> object:
+    if not _IMPORT_PATH.fullmatch(path):
+        return None
+    sys.path.insert(0, str(folder.resolve()))
     try:
-        return importlib.import_module(f"trinity.adapters.builtin.{BUILT_IN[name][0]}")
+        return importlib.import_module(path)
     except ModuleNotFoundError as error:
-        extra = "web" if name == "miniwob" else "envs"
-        raise BadInput(f"the package {error.name} is not installed; install it, or Trinity's `{extra}` extra") from None
+        if f"{path}.".startswith(f"{error.name}."):
+            return None
+        raise  # The module exists, and something that it imports does not.

@@ -1,26 +1,30 @@
-"""The host's side of the driver workers."""
+"""Where a driver's operations run: in a pool of worker processes, or on threads of the host for `optimize`."""
 
 import asyncio
 import contextlib
+import json
 import os
+import subprocess
 import sys
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trinity.adapters.guesses import stand_in
-from trinity.adapters.worlds import Asker
+from trinity.adapters.playable import Asker, stand_in
+from trinity.adapters.worker import DriverServer
 from trinity.core.data import JsonObject, compact
-from trinity.core.driver import Question
-from trinity.core.errors import TechnicalFailure
+from trinity.core.driver import Driver, Question
+from trinity.core.errors import Interrupted, TechnicalFailure
 from trinity.core.pipe import Pipe, PipeBroken
-from trinity.core.secrets import variables_without_keys, without_secrets
+from trinity.core.secrets import variables_without_keys, without_keys, without_secrets
 from trinity.core.text import clip
 
 MAX_MESSAGE_BYTES = 64 << 20
 #: The operation that runs the user's own agent. It has no deadline here, since the episode watches its calls.
 PLAY = "play"
-_IMPORT_SECONDS, _QUIT_SECONDS, _MOST_QUESTIONS = 120, 5, 100
+_IMPORT_SECONDS, _QUIT_SECONDS, _MAX_QUESTIONS = 120, 5, 100
 
 
 class _Operation(NamedTuple):
@@ -32,11 +36,13 @@ class _Operation(NamedTuple):
 
 
 class Worker:
+    """The host's end of one worker process."""
+
     def __init__(self, pipe: Pipe, seconds: float) -> None:
         self.pipe, self._seconds = pipe, seconds
-        #: It serves many episodes at once.
+        #: Whether it serves many episodes at once.
         self.shared = False
-        self._orders: list[_Operation] = []
+        self._waiting: list[_Operation] = []
         self._serving: asyncio.Task[None] | None = None
         self._printed = b""
         self._listener = asyncio.create_task(self._listen())
@@ -45,17 +51,15 @@ class Worker:
     def alive(self) -> bool:
         return self.pipe.alive
 
-    async def ask(self, operation: str, options: JsonObject, *arguments: object, asker: Asker = stand_in) -> Any:
+    async def call(self, operation: str, options: JsonObject, *arguments: object, asker: Asker = stand_in) -> Any:
         """Run a driver operation. Raises TechnicalFailure if it raises, hangs or dies, and whatever `asker` raises."""
         seconds = max(self._seconds, _IMPORT_SECONDS) if operation in ("describe", "catalogue") else self._seconds
-        order = _Operation(
-            compact([operation, options, arguments]), None if operation == PLAY else seconds, asker, asyncio.Future()
-        )
-        self._orders.append(order)
+        message, answered = compact([operation, options, arguments]), asyncio.Future[dict[str, Any]]()
+        self._waiting.append(_Operation(message, None if operation == PLAY else seconds, asker, answered))
         if self._serving is None:
             self._serving = asyncio.create_task(self._serve())
         try:
-            reply = await order.reply
+            reply = await answered
         except PipeBroken as error:
             await asyncio.wait([self._listener], timeout=1)
             last = self._printed.decode(errors="replace").strip().splitlines()[-1:]
@@ -63,7 +67,7 @@ class Worker:
         except asyncio.CancelledError:
             self.pipe.kill()  # It may hang, and the episode's clean-up would wait behind it.
             raise
-        return result_of(operation, reply)
+        return _result_of(operation, reply)
 
     async def close(self) -> None:
         """End the worker. If it is idle, its `atexit` functions get a moment to run first."""
@@ -77,59 +81,64 @@ class Worker:
 
     async def _serve(self) -> None:
         """Send all waiting operations in one line, since a round trip takes longer than most steps."""
-        while orders := self._orders:
-            self._orders = []
-            self.pipe.send(f"[{','.join(order.message for order in orders)}]")
-            for order in orders:
+        while batch := self._waiting:
+            self._waiting = []
+            self.pipe.send(f"[{','.join(operation.message for operation in batch)}]")
+            for operation in batch:
                 try:
-                    reply = await self._await_result(order)
-                    if not order.reply.done():
-                        order.reply.set_result(reply)
+                    reply = await self._await_result(operation)
+                    if not operation.reply.done():
+                        operation.reply.set_result(reply)
                 except Exception as error:
-                    if not order.reply.done():
-                        order.reply.set_exception(error)
+                    if not operation.reply.done():
+                        operation.reply.set_exception(error)
         self._serving = None
 
-    async def _await_result(self, order: _Operation) -> dict[str, Any]:
+    async def _await_result(self, operation: _Operation) -> dict[str, Any]:
         """Answer the driver's questions to a model until it gives its result.
 
         Waiting for the model does not count against the driver's timeout. A failed question is raised even if the
         driver catches it, so that a driver cannot ignore the cap and go on to a score.
         """
         failure: Exception | None = None
-        for _ in range(_MOST_QUESTIONS + 1):
-            if "ask" not in (reply := await self.pipe.receive(order.seconds)):
+        for _ in range(_MAX_QUESTIONS + 1):
+            if "ask" not in (reply := await self.pipe.receive(operation.seconds)):
                 if failure:
                     raise failure
                 return reply
             try:
-                answer = {"error": str(failure)} if failure else {"result": await order.asker(Question(**reply["ask"]))}
+                if failure:
+                    raise failure
+                answer = {"result": await operation.asker(Question(**reply["ask"]))}
             except Exception as error:
                 failure, answer = error, {"error": str(error)}
             self.pipe.send(compact(answer))
         self.pipe.kill()
-        raise failure or PipeBroken(f"asked a model more than {_MOST_QUESTIONS} times in one call", overdue=False)
+        raise failure or PipeBroken(f"asked a model more than {_MAX_QUESTIONS} times in one call", overdue=False)
 
     async def _listen(self) -> None:
+        """Keep the end of what the driver prints, which may explain its death."""
         while chunk := await self.pipe.stderr.read(65_536):
             self._printed = (self._printed + chunk)[-2000:]
 
 
-def result_of(operation: str, reply: dict[str, Any]) -> Any:
-    """Raises TechnicalFailure if the reply is an error."""
-    if "error" not in reply:
-        return reply["result"]
+def driver_failure(operation: str, problem: str) -> TechnicalFailure:
     doing = {"describe": "loading", "case_id": "initial_state, which by default calls reset and close"}
     blame = "" if operation == PLAY else f"the driver failed in {doing.get(operation, operation)}: "
-    raise TechnicalFailure(blame + clip(without_secrets(reply["error"]), 600))
+    return TechnicalFailure(blame + clip(without_secrets(problem), 600))
+
+
+def _result_of(operation: str, reply: dict[str, Any]) -> Any:
+    if "error" in reply:
+        raise driver_failure(operation, reply["error"])
+    return reply["result"]
 
 
 class WorkerPool:
     """The workers of one driver: one for each episode in progress, or one for all if the driver allows it."""
 
-    def __init__(self, name: str, folder: Path, seconds: float, make_room: Callable[[], Awaitable[None]]) -> None:
-        """`make_room` is awaited before a worker starts."""
-        self._make_room = make_room
+    def __init__(self, name: str, folder: Path, seconds: float, before_start: Callable[[], Awaitable[None]]) -> None:
+        self._before_start = before_start
         self._command = [sys.executable, "-P", "-B", "-m", "trinity.adapters.worker", name, str(folder)]
         self._seconds, self._hides_keys = seconds, name == "agent"
         self._workers: list[Worker] = []
@@ -149,7 +158,7 @@ class WorkerPool:
         """Fetch the catalogue in a separate worker, since it needs no options and so no driver instance."""
         worker = await self._start()
         try:
-            return await worker.ask("catalogue", {})
+            return await worker.call("catalogue", {})
         finally:
             await worker.close()
 
@@ -181,13 +190,66 @@ class WorkerPool:
                 return self._idle[0] if self._idle[0].shared else self._idle.pop()
             # A hang or crash in a shared worker ends all its episodes, so their retries get separate workers.
             may_share = all(worker.pipe.alive for worker in self._workers if worker.shared)
-            await self._make_room()
+            await self._before_start()
             self._workers.append(worker := await self._start())
             try:
-                worker.shared = (await worker.ask("describe", options))["shares_process"] and may_share
+                worker.shared = (await worker.call("describe", options))["shares_process"] and may_share
             except TechnicalFailure:
                 worker.pipe.kill()
                 raise
             if worker.shared:
                 self._idle.append(worker)
             return worker
+
+
+class InProcess:
+    """Runs an agent that was given as a function. It has the interface of both `WorkerPool` and `Worker`.
+
+    A thread cannot be killed, so one that hangs is abandoned.
+    """
+
+    alive = True
+
+    def __init__(self, driver: Driver, seconds: float) -> None:
+        self._seconds = seconds
+        self._server = DriverServer("agent", Path(), lambda _: driver)
+        # Ctrl-C also kills the processes of the agent's tools, and the agent may carry on and lose the episode. This
+        # process dies with them, so any thread can tell that such a loss must not be recorded.
+        self._sentinel = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+
+    @contextlib.asynccontextmanager
+    async def lease(self, options: JsonObject) -> AsyncIterator["InProcess"]:
+        yield self
+
+    async def call(self, operation: str, options: JsonObject, *arguments: object, asker: Asker = stand_in) -> Any:
+        def answer() -> str:
+            return self._server.reply(operation, options, [*arguments])
+
+        try:
+            async with asyncio.timeout(None if operation == PLAY else self._seconds):
+                reply = await _on_a_thread(answer) if operation in (PLAY, "step") else answer()
+        except TimeoutError:
+            reply = compact({"error": f"it gave no answer within {self._seconds:g} s"})
+        if operation in (PLAY, "step"):
+            self._require_no_signal()
+        return _result_of(operation, json.loads(without_keys(reply.encode())))
+
+    async def aclose(self) -> None:
+        with self._sentinel:
+            self._sentinel.kill()
+
+    def _require_no_signal(self) -> None:
+        """Raise Interrupted if the process group was signalled. A process with such a signal pending cannot echo."""
+        assert self._sentinel.stdin and self._sentinel.stdout
+        with contextlib.suppress(BrokenPipeError):
+            self._sentinel.stdin.write(b".")
+        if not self._sentinel.stdout.read(1):
+            raise Interrupted
+
+
+def _on_a_thread(work: Callable[[], str]) -> asyncio.Future[str]:
+    """Run `work` on a daemon thread. An executor's threads would keep the interpreter from exiting."""
+    done: Future[str] = Future()
+    done.set_running_or_notify_cancel()
+    threading.Thread(target=lambda: done.set_result(work()), name="trinity-agent", daemon=True).start()
+    return asyncio.wrap_future(done)

@@ -24,13 +24,13 @@ _ROW_FIELD = re.compile(
 )
 _SUBJECT_FIELD = re.compile(r"(.* )?id|(user|customer|account|order)id|date|time|user|customer")
 #: With fewer distinct cases left, the fields that were ignored must be what tells the cases apart.
-_LEAST_DISTINCT = 10
-#: A near copy has up to this many words added or mistyped. It is looked for among the cases that share one of its
-#: rarest words, but not if many do: that word belongs to a template.
-_MOST_EDITS, _RAREST, _MOST_SHARING = 3, 4, 20
-_LEAST_WORDS, _LEAST_TYPO_CHARS, _TYPO_LIKENESS = 3, 4, 0.75
+_MIN_DISTINCT = 10
+#: A near copy has up to `_MAX_EDITS` words added or mistyped. It is looked for among the cases that share one of its
+#: `_RAREST` words. A word that more than `_MAX_SHARING` cases have belongs to a template, and is not used for that.
+_MAX_EDITS, _RAREST, _MAX_SHARING = 3, 4, 20
+_MIN_WORDS, _MIN_TYPO_CHARS, _TYPO_LIKENESS = 3, 4, 0.75
 #: A longer text with no space is data, such as an image.
-_MOST_WORD_CHARS = 200
+_MAX_WORD_CHARS = 200
 
 
 class _Wording(NamedTuple):
@@ -44,22 +44,24 @@ def tokens_of(text: str) -> list[str]:
     return _TOKEN.findall(unicodedata.normalize("NFKC", text).casefold())
 
 
-def names_of(cases: Sequence[JsonObject], ignored: Collection[str] = (), group: str | None = None) -> list[list[str]]:
+def wording_hashes(
+    cases: Sequence[JsonObject], ignored: Collection[str] = (), group: str | None = None
+) -> list[list[str]]:
     """For each case, the hashes of all its wordings in the list. A case and its repeats get the same ones.
 
-    The fields `ignored` say nothing about a case. Nor does `group`, unless it gives each case a group of its own.
+    The fields in `ignored` are not compared. Nor is the field `group`, unless each case has its own value there.
     """
-    skipped = _bookkeeping(cases, {*map(column_name, ignored)}, group and column_name(group))
-    contents = [_content(case, skipped) for case in cases]
-    distinct = [*dict.fromkeys(contents)]
+    skipped = _bookkeeping_keys(cases, {*map(column_name, ignored)}, group and column_name(group))
+    wordings = [_wording_of(case, skipped) for case in cases]
+    distinct = [*dict.fromkeys(wordings)]
     first, names = clusters(distinct, _near_copies(distinct)), defaultdict(list)
-    for content in distinct:
-        names[first[content]].append(digest(content)[:16])
-    return [names[first[content]] for content in contents]
+    for wording in distinct:
+        names[first[wording]].append(digest(wording)[:16])
+    return [names[first[wording]] for wording in wordings]
 
 
-def _bookkeeping(cases: Sequence[JsonObject], ignored: set[str], group: str | None) -> set[str]:
-    """The keys whose values tell rows apart, and not cases."""
+def _bookkeeping_keys(cases: Sequence[JsonObject], ignored: set[str], group: str | None) -> set[str]:
+    """The keys to ignore, such as ids and dates: they tell rows apart, but two rows may still be the same case."""
     keys = {key: column_name(key) for key in dict.fromkeys(key for case in cases for key in case)}
     for key in [key for key, name in keys.items() if name == group]:
         if len({canonical(case.get(key)) for case in cases}) == len(cases):
@@ -73,43 +75,43 @@ def _bookkeeping(cases: Sequence[JsonObject], ignored: set[str], group: str | No
     of_subjects = of_rows | {key for key, name in keys.items() if answered and _SUBJECT_FIELD.fullmatch(name)}
     for skipped in (of_subjects, of_rows):
         left = (canonical([value for key, value in case.items() if key not in skipped]) for case in cases)
-        if skipped != given and len({*left}) >= _LEAST_DISTINCT:
+        if skipped != given and len({*left}) >= _MIN_DISTINCT:
             return skipped
     return given
 
 
-def _content(case: JsonObject, skipped: set[str]) -> _Wording:
+def _wording_of(case: JsonObject, skipped: set[str]) -> _Wording:
     exact: list[object] = []
     words: list[str] = []
     for key in sorted(case.keys() - skipped):
         for value in leaves(case[key]):
-            is_text = isinstance(value, str) and (len(value) <= _MOST_WORD_CHARS or " " in value)
+            is_text = isinstance(value, str) and (len(value) <= _MAX_WORD_CHARS or " " in value)
             tokens = tokens_of(str(value)) if is_text and column_name(key) != "answer" else None
             exact.append(str(value) if tokens is None else [each for each in tokens if not each.isalpha()])
             words += tokens or ()
     return _Wording(digest(exact), tuple(words))
 
 
-def _near_copies(contents: Sequence[_Wording]) -> Iterator[tuple[_Wording, _Wording]]:
+def _near_copies(wordings: Sequence[_Wording]) -> Iterator[tuple[_Wording, _Wording]]:
     blocks = defaultdict(list)
-    for content in contents:
-        blocks[content.exact].append(content)
+    for wording in wordings:
+        blocks[wording.exact].append(wording)
     for block in (block for block in blocks.values() if len(block) > 1):
         vocabularies = [{*each.words} for each in block]
         spread, sharing = Counter(word for own in vocabularies for word in own), defaultdict(list)
         for place, own in enumerate(vocabularies):
-            shared = sorted((spread[word], word) for word in own if 1 < spread[word] <= _MOST_SHARING)
+            shared = sorted((spread[word], word) for word in own if 1 < spread[word] <= _MAX_SHARING)
             for _, word in shared[:_RAREST]:
                 sharing[word].append(place)
         for one, other in {pair for places in sharing.values() for pair in combinations(places, 2)}:
-            is_close = len(vocabularies[one] ^ vocabularies[other]) <= 2 * _MOST_EDITS
+            is_close = len(vocabularies[one] ^ vocabularies[other]) <= 2 * _MAX_EDITS
             if is_close and _is_retyped(block[one].words, block[other].words):
                 yield block[one], block[other]
 
 
 def _is_retyped(one: Sequence[str], other: Sequence[str]) -> bool:
     """Whether two texts differ only by a few added words, such as a greeting, and by typing errors."""
-    if (shorter := min(len(one), len(other))) < _LEAST_WORDS:
+    if (shorter := min(len(one), len(other))) < _MIN_WORDS:
         return False
     edits = 0
     for kind, start, end, other_start, other_end in SequenceMatcher(None, one, other, autojunk=False).get_opcodes():
@@ -117,9 +119,9 @@ def _is_retyped(one: Sequence[str], other: Sequence[str]) -> bool:
         if kind == "replace" and not _is_typo(mine, theirs):
             return False
         edits += 0 if kind == "equal" else max(end - start, other_end - other_start)
-    return edits <= min(_MOST_EDITS, shorter * 2 // 3)
+    return edits <= min(_MAX_EDITS, shorter * 2 // 3)
 
 
 def _is_typo(one: str, other: str) -> bool:
-    is_long = max(len(one), len(other)) >= _LEAST_TYPO_CHARS
+    is_long = max(len(one), len(other)) >= _MIN_TYPO_CHARS
     return one == other or (is_long and SequenceMatcher(None, one, other).ratio() >= _TYPO_LIKENESS)

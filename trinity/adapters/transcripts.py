@@ -1,4 +1,4 @@
-"""Logged conversations, in Anthropic's or OpenAI's formats, as steps of observation and action."""
+"""Reading logged conversations, in Anthropic's or OpenAI's formats, as steps of observation and action."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -96,7 +96,7 @@ def _parts(message: Any) -> list[Part]:
 
 
 def _observation(parts: list[Part], calls: list[ToolCall]) -> Observation:
-    """Results stand in the order of `calls`. What cannot be shown is named, and thinking is left out."""
+    """Join parts into one observation. Tool results follow the order of `calls`, and thinking is left out."""
     order = {call.id: place for place, call in enumerate(calls)}
     results = sorted(
         (each for each in parts if isinstance(each, ToolResult)), key=lambda each: order.get(each.call_id, len(order))

@@ -1,8 +1,12 @@
-"""The process that a driver runs in. A driver may hang, crash, print or seed the global generators here."""
+"""The process that a driver runs in, so that it may hang, crash, print or seed the global generators.
+
+A run starts many of these, so this file imports as little as it can. Checks that need a large library, such as that of
+action schemas, are left to the host.
+"""
 
 import atexit
-import contextlib
 import gc
+import inspect
 import itertools
 import json
 import os
@@ -10,82 +14,65 @@ import random
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import JsonValue, TypeAdapter
+from pydantic_core import to_jsonable_python
 
-from trinity.adapters.catalogue import Catalogue
-from trinity.adapters.loading import catalogue_of, factory_of, load_driver, own_sources
-from trinity.adapters.repeats import names_of
-from trinity.adapters.scorer_trial import ScorerTrial
+from trinity.adapters.loading import load_driver, user_sources
+from trinity.adapters.repeats import wording_hashes
 from trinity.core import lifeline
 from trinity.core.data import JsonObject, canonical, compact, digest
 from trinity.core.driver import AgentTurn, Axis, Driver, Observation, Question, Receipt, Route, Session
 from trinity.core.errors import TrinityError
 from trinity.core.network import ModelAccess
 from trinity.core.text import explain
-from trinity.core.tools import with_tools
 
 T = TypeVar("T")
-_SCHEMAS_KEPT = 1000
 
-#: The driver's members that take and give plain data, with what each must return.
-_MEMBERS: dict[str, TypeAdapter[Any]] = {
-    "instance_manifest": TypeAdapter(list[JsonObject]),
-    "reference_answer": TypeAdapter(JsonValue),
-    "try_scorer": TypeAdapter(ScorerTrial),
-    "full_instance": TypeAdapter(JsonObject),
-    "design_contract": TypeAdapter(list[Axis]),
-    "build_contract": TypeAdapter(str),
-    "inspect": TypeAdapter(list[str]),
-    "validate_design": TypeAdapter(list[str]),
-    "materialize": TypeAdapter(JsonObject),
-    "creator_audit_plan": TypeAdapter(list[Route]),
+#: The driver's methods that take and return plain data, with the type that each must return.
+_RETURN_TYPES: dict[str, Any] = {
+    "instance_manifest": list[JsonObject],
+    "reference_answer": JsonValue,
+    "full_instance": JsonObject,
+    "design_contract": list[Axis],
+    "build_contract": str,
+    "inspect": list[str],
+    "validate_design": list[str],
+    "materialize": JsonObject,
+    "creator_audit_plan": list[Route],
 }
 
 
 @dataclass
 class _OpenSession:
-    driver: Driver
     session: Session
-    generator: Any
-    #: The schema that was last sent to the host.
-    schema: JsonObject
+    #: The state of the `random` module after this episode's last call.
+    random_state: Any
+    #: The result of `_actions_of` that was last sent to the host.
+    actions: str
 
 
-class Service:
+class DriverServer:
+    """Carries out the host's operations. Each is a name in `_RETURN_TYPES`, or a public method of this class."""
+
     def __init__(self, name: str, folder: Path, loaded: object = None) -> None:
+        """`loaded` is the driver's module or factory. Without it, the first operation loads `name`."""
         self._name, self._folder, self._loaded = name, folder, loaded
         self._sources: dict[str, str] = {}
         self._drivers: dict[str, Driver] = {}
-        self._episodes: dict[int, _OpenSession] = {}
+        self._sessions: dict[int, _OpenSession] = {}
         self._handles = itertools.count()
-        self._schemas: dict[str, JsonObject] = {}
 
     def reply(self, operation: str, options: dict[str, Any], arguments: list[Any]) -> str:
         """Carry out an operation, and return its result or its error as a line of JSON."""
         try:
-            return compact({"result": self.answer(operation, options, arguments)})
+            return compact({"result": self._result(operation, options, arguments)})
         except BaseException as error:
             return compact({"error": _describe(error).encode(errors="replace").decode()})
-
-    def answer(self, operation: str, options: dict[str, Any], arguments: list[Any]) -> object:
-        if operation == "quit":
-            atexit._run_exitfuncs()
-            return None
-        if self._loaded is None:
-            self._loaded = load_driver(self._name, self._folder)
-            self._sources = own_sources(self._name, self._folder)
-        if operation == "catalogue":
-            return Catalogue.model_validate({"entries": catalogue_of(self._loaded), "sources": self._sources}).as_json()
-        driver = self._driver(options)
-        if adapter := _MEMBERS.get(operation):
-            result = adapter.validate_python(getattr(driver, operation)(*arguments))
-            return adapter.dump_python(result, mode="json")
-        return getattr(self, operation)(driver, *arguments)
 
     def describe(self, driver: Driver) -> object:
         fingerprint = digest([driver.fingerprint(), self._sources])
@@ -97,70 +84,84 @@ class Service:
     def repeats(self, driver: Driver, world: dict[str, Any], ignored: list[str], group: str | None) -> object:
         """Find the listed cases that repeat one another. The host reads the result as `RepeatedCases`."""
         cases, places = driver.load_benchmark(world) or (), dict[tuple[str, ...], int]()
-        names = names_of(driver._contents(cases), ignored, group) if cases else []
+        hashes = wording_hashes(driver._contents(cases), ignored, group) if cases else []
         by_case = {
-            digest(case)[:16]: places.setdefault((*own,), len(places)) for case, own in zip(cases, names, strict=True)
+            digest(case)[:16]: places.setdefault((*own,), len(places)) for case, own in zip(cases, hashes, strict=True)
         }
         return {"cases": by_case, "names": [*places]}
 
     def reset(self, driver: Driver, world: dict[str, Any], instance: dict[str, Any]) -> object:
         session = _expect(driver.reset(world, instance), Session, "reset")
         observation = _expect(session.observation, Observation, "Session.observation")
-        schema, handle = self._schema_of(session), next(self._handles)
-        self._episodes[handle] = _OpenSession(driver, session, random.getstate(), schema)
-        return {"handle": handle, "observation": observation.as_json(), "action_schema": schema}
+        actions, handle = _actions_of(session), next(self._handles)
+        self._sessions[handle] = _OpenSession(session, random.getstate(), actions)
+        return {"handle": handle, "observation": observation.as_json(), "actions": actions}
 
-    def step(self, _: Driver, handle: int, action: object, turn: JsonObject | None) -> object:
-        with self._resumed(handle) as episode:
-            episode.session.agent_turn = AgentTurn.model_validate(turn) if turn else None
-            receipt = _expect(episode.driver.step(episode.session, action), Receipt, "step")
-        episode.session.observation = receipt.observation
+    def step(self, driver: Driver, handle: int, action: object, turn: JsonObject | None) -> object:
+        opened = self._sessions[handle]
+        session = opened.session
+        session.agent_turn = AgentTurn.model_validate(turn) if turn else None
+        if driver.shares_process:
+            random.setstate(opened.random_state)  # Other episodes may have drawn from it since.
+        receipt = _expect(driver.step(session, action), Receipt, "step")
+        opened.random_state, session.observation = random.getstate(), receipt.observation
         if receipt.action_schema is not None:
-            episode.session.action_schema = receipt.action_schema
-        # A driver changes its tools in the session itself.
-        earlier, episode.schema = episode.schema, self._schema_of(episode.session)
-        changed = receipt.action_schema is not None or episode.schema != earlier
-        return receipt.as_json() | {"action_schema": episode.schema if changed else None}
+            session.action_schema = receipt.action_schema
+        # A driver changes its tools in the session, so the receipt does not show every change.
+        earlier, opened.actions = opened.actions, _actions_of(session)
+        changed = receipt.action_schema is not None or opened.actions != earlier
+        return {"receipt": receipt.as_json(), "actions": opened.actions if changed else None}
+
+    def close(self, driver: Driver, handle: int) -> None:
+        driver.close(self._sessions.pop(handle).session)
 
     def play(self, driver: Any, handle: int, access: list[str]) -> None:
-        driver.play(self._episodes[handle].session, ModelAccess(*access))
+        driver.play(self._sessions[handle].session, ModelAccess(*access))
 
-    def holdings(self, _: Driver) -> object:
+    def try_scorer(self, driver: Any, instance: JsonObject, other: JsonObject) -> object:
+        return driver.try_scorer(instance, other).as_json()
+
+    def open_resources(self, _: Driver) -> object:
         """Count the open files, threads and child processes, which an episode that does not clean up would leak."""
         gc.collect()
         children = (file.read_text().split() for file in Path("/proc/self/task").glob("*/children"))
         counts = {"open files": len([*Path("/dev/fd").iterdir()]), "threads": threading.active_count()}
         return counts | {"child processes": sum(map(len, children))}
 
-    def close(self, _: Driver, handle: int) -> None:
-        episode = self._episodes.pop(handle)
-        episode.driver.close(episode.session)
-
-    @contextlib.contextmanager
-    def _resumed(self, handle: int) -> Iterator[_OpenSession]:
-        """Episodes that share this process each keep their own state of the `random` module."""
-        episode = self._episodes[handle]
-        if episode.driver.shares_process:
-            random.setstate(episode.generator)
-        yield episode
-        episode.generator = random.getstate()
+    def _result(self, operation: str, options: dict[str, Any], arguments: list[Any]) -> object:
+        if operation == "quit":
+            atexit._run_exitfuncs()
+            return None
+        if self._loaded is None:
+            self._loaded = load_driver(self._name, self._folder)
+            self._sources = user_sources(self._name, self._folder)
+        if operation == "catalogue":
+            catalogue = getattr(inspect.getmodule(self._loaded), "catalogue", list)
+            return {"entries": to_jsonable_python([*catalogue()]), "sources": self._sources}
+        driver = self._driver(options)
+        if operation not in _RETURN_TYPES:
+            return getattr(self, operation)(driver, *arguments)
+        result, validator = getattr(driver, operation)(*arguments), _validator_for(operation)
+        return validator.dump_python(validator.validate_python(result), mode="json")
 
     def _driver(self, options: dict[str, Any]) -> Driver:
+        """Tasks that name the same driver share its workers, and each set of options gets its own instance."""
         key = canonical(options)
         if key not in self._drivers:
-            self._drivers[key] = _expect(factory_of(self._loaded, self._name)(options), Driver, "create_driver")
+            if not callable(create := getattr(self._loaded, "create_driver", self._loaded)):
+                raise TrinityError(f"{self._name} must define create_driver(options), which returns its Driver")
+            self._drivers[key] = _expect(create(options), Driver, "create_driver")
         return self._drivers[key]
 
-    def _schema_of(self, session: Session) -> JsonObject:
-        """Return the session's full action schema. Cached, since checking one takes longer than most steps."""
-        if (key := compact([session.action_schema, session.tools])) not in self._schemas:
-            if len(self._schemas) > _SCHEMAS_KEPT:
-                self._schemas.clear()
-            try:
-                self._schemas[key] = with_tools(*json.loads(key))
-            except ValueError as error:
-                raise TrinityError(str(error)) from None
-        return self._schemas[key]
+
+@cache
+def _validator_for(operation: str) -> TypeAdapter[Any]:
+    return TypeAdapter(_RETURN_TYPES[operation])
+
+
+def _actions_of(session: Session) -> str:
+    """The session's action schema and tools as JSON text, which the host validates and joins into one schema."""
+    return compact([session.action_schema, session.tools])
 
 
 def _expect(value: Any, kind: type[T], source: str) -> T:
@@ -170,22 +171,23 @@ def _expect(value: Any, kind: type[T], source: str) -> T:
 
 
 def _describe(error: BaseException) -> str:
+    """The error in one line, with the last place in the user's code that it passed through."""
     if isinstance(error, TrinityError):
         return str(error)
-    ours = (str(Path(__file__).parents[1]), sys.prefix, sys.base_prefix, "<")
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
+    libraries = (str(Path(__file__).parents[1]), sys.prefix, sys.base_prefix, "<")
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
     place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
     return (explain(error) if isinstance(error, Exception) else repr(error)) + place
 
 
 def main(name: str, folder: str, host: str) -> None:
     lifeline.follow(int(host))
+    # The host's pipes move to other descriptors, so that the driver can neither read nor print into them.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     os.chdir(folder)
-    service = Service(name, Path(folder))
-    asking = threading.Lock()
+    server, asking = DriverServer(name, Path(folder)), threading.Lock()
 
     def ask_host(question: Question) -> Any:
         with asking:
@@ -197,8 +199,8 @@ def main(name: str, folder: str, host: str) -> None:
 
     Driver._host = ask_host
     try:
-        for order in itertools.chain.from_iterable(map(json.loads, requests)):
-            print(service.reply(*order), file=replies, flush=True)
+        for operation in itertools.chain.from_iterable(map(json.loads, requests)):
+            print(server.reply(*operation), file=replies, flush=True)
     finally:
         lifeline.end_process_group()
 

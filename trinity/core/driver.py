@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import io
 import random
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -28,6 +29,14 @@ def media_type(image: bytes) -> Literal["image/png", "image/jpeg"]:
     if image.startswith(_JPEG):
         return "image/jpeg"
     raise ValueError("an image must be the bytes of a PNG or JPEG file")
+
+
+def png(picture: Any) -> bytes:
+    """Encode a Pillow image or an array of pixels as PNG."""
+    from PIL import Image  # It is slow to import, and most drivers have no images.
+
+    (picture if isinstance(picture, Image.Image) else Image.fromarray(picture)).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
 
 
 def data_url(image: bytes) -> str:

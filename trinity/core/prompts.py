@@ -1,14 +1,18 @@
-"""Prompt templates. Each lies in `prompts/` beside the code that uses it."""
+"""Rendering prompt templates. Each is in a folder `prompts/` beside the code that uses it."""
 
 from functools import cache
-
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from typing import TYPE_CHECKING
 
 from trinity.core.data import legible
 
+if TYPE_CHECKING:
+    import jinja2
+
 
 @cache
-def _templates(package: str) -> Environment:
+def _templates(package: str) -> "jinja2.Environment":
+    from jinja2 import Environment, PackageLoader, StrictUndefined  # A driver's worker seldom needs it.
+
     templates = Environment(
         loader=PackageLoader(package, "prompts"),
         undefined=StrictUndefined,

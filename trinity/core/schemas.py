@@ -6,11 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
-from jsonschema import Draft202012Validator
-from jsonschema.exceptions import SchemaError, best_match
 from pydantic import JsonValue
-from referencing import Registry
-from referencing.exceptions import Unresolvable
 
 from trinity.core.data import JsonObject, compact, parse_json
 from trinity.core.text import clip
@@ -40,6 +36,9 @@ def definitions_of(schema: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def require_schema(schema: JsonObject, name: str = "") -> None:
+    # jsonschema is imported on use throughout this file: it is slow to import, and a driver's worker seldom needs it.
+    from jsonschema import Draft202012Validator, SchemaError
+
     try:
         Draft202012Validator.check_schema(schema)
     except SchemaError as error:
@@ -47,13 +46,19 @@ def require_schema(schema: JsonObject, name: str = "") -> None:
 
 
 @lru_cache(maxsize=256)
-def _validator(schema: str) -> Draft202012Validator:
+def _validator(schema: str) -> Any:
+    from jsonschema import Draft202012Validator
+    from referencing import Registry
+
     # The empty registry keeps a `$ref` from being fetched over the network.
     return Draft202012Validator(json.loads(schema), registry=Registry())
 
 
 def violation(value: JsonValue, schema: JsonObject) -> str | None:
     """Why `value` does not fit `schema`, or None."""
+    from jsonschema.exceptions import best_match
+    from referencing.exceptions import Unresolvable
+
     try:
         error = best_match(_validator(compact(schema)).iter_errors(value))
     except Unresolvable as unresolvable:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal
 
-from trinity.adapters.worlds import Case
+from trinity.adapters.playable import Case
 from trinity.config.task import PoolSizes
 from trinity.core.data import leaves, legible
 from trinity.harness.examples import ExampleBank, SolvedCase

@@ -7,9 +7,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from trinity.adapters.environment import Environment, LiveSession
+from trinity.adapters.environment import DriverSession, Environment
+from trinity.adapters.playable import grade_of
 from trinity.adapters.repeats import tokens_of
-from trinity.adapters.worlds import grade_of
 from trinity.core.data import JsonObject, canonical, digest, sha256
 from trinity.core.driver import AgentTurn
 from trinity.core.errors import Interrupted, Rejected, TechnicalFailure, TrinityError
@@ -77,7 +77,7 @@ class _AgentCalls:
         #: Set when the episode cannot go on, whatever the agent makes of the error that it is sent.
         self._end: asyncio.Future[_Loss | Exception] = asyncio.Future()
 
-    async def play(self, session: LiveSession) -> _Loss | None:
+    async def play(self, session: DriverSession) -> _Loss | None:
         """Run the agent until it returns or is stopped, and then wait for its calls, which are paid for."""
         async with (
             contextlib.aclosing(self._conversations),

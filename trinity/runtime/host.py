@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trinity.adapters.environment import Environments
-from trinity.adapters.loading import load_own
-from trinity.adapters.worlds import Playable
+from trinity.adapters.loading import load_user_code
+from trinity.adapters.playable import Playable
 from trinity.config.project import Project
 from trinity.core.errors import BadInput
 from trinity.core.model import Model
@@ -48,7 +48,7 @@ class Host:
         if self.propose is None:
             name = str(self.project.training.proposer)
             try:
-                found = load_own(name, self.environments.folder)
+                found = load_user_code(name, self.environments.folder)
             except Exception as error:
                 problem = error if isinstance(error, BadInput) else explain(error)
                 raise BadInput(f"training.proposer: {name} does not load: {problem}.") from None

@@ -6,7 +6,7 @@ from operator import itemgetter
 from pydantic import JsonValue
 
 from trinity.adapters.environment import Environment
-from trinity.adapters.worlds import Live, Playable, grade_of
+from trinity.adapters.playable import Playable, PlayableSession, grade_of
 from trinity.core.data import compact
 from trinity.core.driver import Question
 from trinity.core.errors import TechnicalFailure
@@ -47,7 +47,7 @@ async def run_episode(
         return result | counts | {"last": Seen.of(session.observation, link.put)}
 
 
-async def _steps(agent: Agent, session: Live, setup: EpisodeSetup, link: HostLink) -> dict[str, object]:
+async def _steps(agent: Agent, session: PlayableSession, setup: EpisodeSetup, link: HostLink) -> dict[str, object]:
     """Play the steps. If the budget runs out the latest score counts; if the agent breaks off, the grade is 0."""
     steps: list[Step] = []
     cost, grade, score, schema = 0.0, 0.0, None, None

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from trinity.adapters.coded import CodedWorld
 from trinity.adapters.environment import Environments
-from trinity.adapters.worlds import Case, Playable
+from trinity.adapters.playable import Case, Playable
 from trinity.config.project import Project
 from trinity.config.task import Task
 from trinity.core.data import JsonObject, digest

@@ -15,7 +15,7 @@ from pydantic import JsonValue
 from trinity import __version__
 from trinity.adapters.coded import CodedWorld
 from trinity.adapters.environment import Environment
-from trinity.adapters.worlds import Playable
+from trinity.adapters.playable import Playable
 from trinity.config.project import Project
 from trinity.core.data import JsonObject, Record, canonical, compact
 from trinity.core.errors import BadInput, TrinityError

@@ -11,7 +11,7 @@ from pydantic_core import to_jsonable_python
 from trinity import __version__
 from trinity.adapters.coded import CodedWorld
 from trinity.adapters.environment import Environments
-from trinity.adapters.worlds import Playable
+from trinity.adapters.playable import Playable
 from trinity.config.task import Task
 from trinity.core.data import sha256
 from trinity.core.errors import TechnicalFailure, TrinityError

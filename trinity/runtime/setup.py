@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from trinity.adapters.worlds import Case
+from trinity.adapters.playable import Case
 from trinity.config.task import AgentConfig
 from trinity.core.data import JsonObject, Record
 from trinity.harness.agent import ActorTraits

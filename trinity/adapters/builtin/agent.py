@@ -1,4 +1,4 @@
-"""The user's own agent, a function or a command, with its cases and its score. It reaches its model over HTTP."""
+"""The driver for the user's own agent: a function or a command, with its cases and its score function."""
 
 import asyncio
 import inspect
@@ -15,13 +15,11 @@ from typing import Any
 
 from pydantic import Field
 
-from trinity.adapters.builtin.cases import AnySpelling, own_copy, read_cases
-from trinity.adapters.builtin.options import read_options
+from trinity.adapters.builtin.cases import AnySpelling, WatchedCase, copy_of_case, read_cases
 from trinity.adapters.builtin.program import hashes_of_files
 from trinity.adapters.builtin.scorers import is_same
-from trinity.adapters.builtin.watched_case import WatchedCase
-from trinity.adapters.loading import load_own, own_sources, parts_of
-from trinity.adapters.scorer_trial import ScorerTrial, try_agent_scorer
+from trinity.adapters.loading import load_user_function, read_options, user_sources
+from trinity.adapters.scorer_trial import InvalidScore, ScorerTrial, try_agent_scorer
 from trinity.core.data import JsonObject, Record, digest, legible
 from trinity.core.driver import Driver, Observation, Receipt, Session
 from trinity.core.errors import BadInput, TrinityError
@@ -31,7 +29,7 @@ from trinity.core.text import clip
 AgentFunction = Callable[[Any, Any], Any]
 Scorer = Callable[[Any, Any], Any]
 _SHOWN_CHARS, _FEEDBACK_CHARS = 2000, 20_000
-# A case holds its answer, so the router and the modules see nothing of it before the agent does.
+# The first observation shows nothing of the case, since the case holds its answer.
 _OPENING = "The agent makes its own requests."
 
 
@@ -45,19 +43,21 @@ class AgentOptions(Record):
 
 
 @dataclass
-class _AgentRun:
+class _Attempt:
     case: JsonObject
     #: Holds the output, once the agent has returned one.
     outputs: list[Any] = field(default_factory=list)
+    #: The running call of an async agent or score function.
     awaited: Future[Any] | None = None
 
 
 class OwnAgent(Driver):
-    """`play` runs the agent, and `step` scores its output."""
+    """`play` runs the agent, which reaches its model over HTTP. Then one `step` scores its output."""
 
     def __init__(
         self, agent: AgentFunction, cases: Sequence[JsonObject], score: Scorer | None, identity: object
     ) -> None:
+        """`identity` is any JSON value that changes when the code of `agent` or `score` does."""
         super().__init__()
         unanswered = (each for each in cases if AnySpelling(each).get("answer") in (None, ""))
         if score is None and (bad := next(unanswered, None)):
@@ -73,33 +73,33 @@ class OwnAgent(Driver):
         return self._cases
 
     def initial_state(self, world: dict[str, Any], instance: dict[str, Any]) -> JsonObject:
-        """A row that stands in two parts of a split is one case."""
+        """Leave out `split`, so that a row that is listed for two pools is one case."""
         return {key: value for key, value in instance.items() if key != "split"}
 
     def reset(self, world: dict[str, Any], instance: dict[str, Any] | None = None) -> Session:
-        attempt = _AgentRun(instance or self._cases[0])
+        attempt = _Attempt(instance or self._cases[0])
         return Session(observation=Observation(text=_OPENING), action_schema={"type": "null"}, state=attempt)
 
     def play(self, session: Session, access: ModelAccess) -> None:
-        attempt: _AgentRun = session.state
-        attempt.outputs.append(self._result(self._agent(own_copy(attempt.case), access), attempt))
+        attempt: _Attempt = session.state
+        attempt.outputs.append(self._resolve(self._agent(copy_of_case(attempt.case), access), attempt))
 
     def step(self, session: Session, action: Any) -> Receipt:
-        attempt: _AgentRun = session.state
+        attempt: _Attempt = session.state
         if not attempt.outputs:
             return Receipt(observation=session.observation, done=True, score=0)
         [output] = attempt.outputs
         case = WatchedCase(attempt.case)
-        score, feedback = _read_score(self._result(self._score(case, output), attempt))
-        # The author sees what the model was sent anyway. Of the rest, it gets only what the scorer went by.
-        if feedback is None and score < 1 and (read := case.read()):
+        score, feedback = _read_score(self._resolve(self._score(case, output), attempt))
+        # The case may hold private data, so the author is shown only the fields that the scorer read.
+        if feedback is None and score < 1 and (read := case.fields_read()):
             feedback = f"The case was scored by {clip(legible(read), _SHOWN_CHARS)}"
         said = Observation(text=f"The agent returned: {clip(str(output), _SHOWN_CHARS)}")
         return Receipt(observation=said, done=True, success=score >= 1, score=score, feedback=feedback)
 
     def try_scorer(self, instance: JsonObject, other: JsonObject) -> ScorerTrial:
         def grade(case: JsonObject, output: Any) -> float:
-            return _read_score(self._result(self._score(own_copy(case), output), _AgentRun(case)))[0]
+            return _read_score(self._resolve(self._score(copy_of_case(case), output), _Attempt(case)))[0]
 
         return try_agent_scorer(self._score, grade, instance, other)
 
@@ -107,8 +107,8 @@ class OwnAgent(Driver):
         if session.state.awaited and session.state.awaited.cancel():
             self._loop = None  # The abandoned agent may be blocking it.
 
-    def _result(self, value: Any, attempt: _AgentRun) -> Any:
-        """Await the result of an async function. All share one event loop, as they would in the user's program."""
+    def _resolve(self, value: Any, attempt: _Attempt) -> Any:
+        """Return `value`, awaiting it if needed. All calls share one event loop, as in the user's own program."""
         if not inspect.isawaitable(value):
             return value
         with self._starting:
@@ -139,14 +139,14 @@ def _read_score(result: Any) -> tuple[float, str | None]:
     score, feedback = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
     score = score.item() if hasattr(score, "item") else score  # numpy's
     if not isinstance(score, numbers.Real) or not 0 <= float(score) <= 1:
-        raise TrinityError(
+        raise InvalidScore(
             f"score must return a bool, a number from 0 to 1, or one of those and feedback; it gave {result!r:.100}"
         )
     return float(score), None if feedback is None else clip(str(feedback), _FEEDBACK_CHARS)
 
 
-def variables_for(access: ModelAccess) -> dict[str, str]:
-    """The variables that the OpenAI and Anthropic SDKs read."""
+def _sdk_variables(access: ModelAccess) -> dict[str, str]:
+    """The environment variables that point the OpenAI and Anthropic SDKs at `access`."""
     unproxied = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"]))
     return {
         "OPENAI_BASE_URL": access.base_url,
@@ -160,9 +160,9 @@ def variables_for(access: ModelAccess) -> dict[str, str]:
     }
 
 
-def _running(command: Sequence[str]) -> AgentFunction:
+def _command_as_agent(command: Sequence[str]) -> AgentFunction:
     def run(case: JsonObject, access: ModelAccess) -> str:
-        variables, line = os.environ | variables_for(access), f"{legible(case)}\n"
+        variables, line = os.environ | _sdk_variables(access), f"{legible(case)}\n"
         done = subprocess.run(
             command, input=line, env=variables, capture_output=True, encoding="utf-8", errors="replace"
         )
@@ -177,18 +177,10 @@ def _with_variables(function: AgentFunction) -> AgentFunction:
     """A worker plays one episode at a time, so a client that is made with no arguments finds that episode's key."""
 
     def run(case: JsonObject, access: ModelAccess) -> Any:
-        os.environ.update(variables_for(access))
+        os.environ.update(_sdk_variables(access))
         return function(case, access)
 
     return run
-
-
-def _function(option: str, name: str) -> Callable[..., Any]:
-    if not parts_of(name)[1] or not callable(function := load_own(name, Path())):
-        raise BadInput(
-            f'options.{option} must name a function, such as "./agent.py:{option.replace("function", "agent")}"'
-        )
-    return function
 
 
 def create_driver(options: Mapping[str, Any]) -> Driver:
@@ -197,13 +189,18 @@ def create_driver(options: Mapping[str, Any]) -> Driver:
             "options: is empty; name cases, and a function or a command. (If trinity.optimize made this run, only "
             "that call has its agent.)"
         )
-    own = read_options(AgentOptions, options)
-    if (own.function is None) == (own.command is None):
+    given = read_options(AgentOptions, options)
+    if given.command and given.function is None:
+        if not shutil.which(given.command[0]):
+            raise BadInput(f"options.command: there is no program {given.command[0]}")
+        agent = _command_as_agent(given.command)
+    elif given.function is not None and not given.command:
+        hint = 'options.function must name a function, such as "./agent.py:agent"'
+        agent = _with_variables(load_user_function(given.function, hint))
+    else:
         raise BadInput('options: name either function = "./agent.py:agent" or command = ["node", "agent.js"]')
-    if own.command and not shutil.which(own.command[0]):
-        raise BadInput(f"options.command: there is no program {own.command[0]}")
-    agent = _running(own.command) if own.command else _with_variables(_function("function", str(own.function)))
-    score = _function("score", own.score) if own.score else None
-    sources = [own_sources(name, Path()) for name in (own.function, own.score) if name]
-    cases = read_cases(Path(own.cases), records=own.records, columns=own.columns)
-    return OwnAgent(agent, cases, score, [sources, hashes_of_files(own.command or ())])
+    hint = 'options.score must name a function, such as "./agent.py:score"'
+    score = load_user_function(given.score, hint) if given.score else None
+    sources = [user_sources(name, Path()) for name in (given.function, given.score) if name]
+    cases = read_cases(Path(given.cases), records=given.records, columns=given.columns)
+    return OwnAgent(agent, cases, score, [sources, hashes_of_files(given.command or ())])

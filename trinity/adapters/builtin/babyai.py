@@ -10,9 +10,8 @@ from gymnasium.envs.registration import load_env_creator
 from minigrid.core.constants import IDX_TO_COLOR, IDX_TO_OBJECT
 from minigrid.utils.baby_ai_bot import BabyAIBot
 
-from trinity.adapters.builtin.pictures import png
-from trinity.adapters.builtin.summaries import summary
-from trinity.core.driver import Axis, Driver, Observation, Receipt, Route, Session
+from trinity.adapters.loading import docstring_summary
+from trinity.core.driver import Axis, Driver, Observation, Receipt, Route, Session, png
 from trinity.core.errors import BadInput
 
 #: In the order of minigrid's own numbers.
@@ -124,8 +123,4 @@ def catalogue() -> Iterator[dict[str, Any]]:
             level = load_env_creator(spec.entry_point)
             family = spec.entry_point.rpartition(":")[2]
             names = {"name": env_id, "aliases": [family, env_id.split("-")[1]], "family": family}
-            yield names | {"options": {"env_id": env_id}, "description": summary(level), "action_budget": 64}
-
-
-def create_driver(options: Mapping[str, Any]) -> Driver:
-    return BabyAI(options)
+            yield names | {"options": {"env_id": env_id}, "description": docstring_summary(level), "action_budget": 64}

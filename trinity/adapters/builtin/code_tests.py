@@ -1,14 +1,18 @@
-"""The tests of a coding task, from the layouts in which data sets publish them."""
+"""Reading a coding task's tests in the layouts that data sets use, and running a reply's code against them."""
 
 import ast
 import builtins
 import contextlib
 import re
+import secrets
 from collections.abc import Iterator, Mapping, Sequence
+from importlib.resources import files
 from typing import Any
 
 from trinity.core.data import legible, parse_json
+from trinity.core.errors import BadInput
 from trinity.core.text import clip
+from trinity.sandbox.cells import SandboxedFunction, SandboxFault
 
 #: Columns, by `column_name`. Setup runs after the reply, since MBPP's builds objects of the reply's classes.
 _SETUP = ("test imports", "test setup code", "test setup", "setup code")
@@ -65,7 +69,7 @@ def starter_of(question: str, cells: Mapping[str, Any]) -> str:
     return next((text for text in texts if _stub_in(text)), "")
 
 
-def programs_of(code: str, starter: str) -> list[list[str]]:
+def _programs_of(code: str, starter: str) -> list[list[str]]:
     """The programs that a reply's code may stand for, each as its sources. The first that compiles is meant."""
     if (stub := _stub_in(starter)) is None:
         return [[code]]
@@ -88,7 +92,7 @@ def unnamed_call(tests: str, task: str, cells: Mapping[str, Any]) -> str | None:
     return None
 
 
-def failing_code(tests: str) -> str:
+def _failing_code(tests: str) -> str:
     """Code that defines all that the tests ask for, and fails whenever it is called."""
     tree = ast.parse(tests)
     imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and node.module == "solution"]
@@ -151,3 +155,45 @@ def _free_names(tree: ast.Module) -> set[str]:
         elif isinstance(node, ast.Name):
             (used if isinstance(node.ctx, ast.Load) else bound).add(node.id)
     return used - bound
+
+
+class CodeScorer:
+    def __init__(self, seconds: float) -> None:
+        self._run = SandboxedFunction(files(__package__).joinpath("code_tests_guest.py").read_text(), "pytest", seconds)
+        #: The tests that were seen to fail without a solution.
+        self._sound: set[tuple[str, str]] = set()
+
+    def failure(self, code: str, tests: str, starter: str) -> str | None:
+        """Why the code fails its tests, or None if it passes. Raises BadInput for tests that can judge no reply."""
+        if (tests, starter) not in self._sound:
+            self._require_sound(tests, starter)
+            self._sound.add((tests, starter))
+        return self._test(code, tests, starter)[0]
+
+    def _require_sound(self, tests: str, starter: str) -> None:
+        """Tests that are never reached, or that catch their own failures, would let any reply win."""
+        for code in [""] if runs_in(tests) else ["", _failing_code(tests)]:
+            why, missing = self._test(code, tests, starter)
+            if why is None:
+                raise BadInput(f"the tests {clip(tests, 80)!r} pass with no working code, so any reply would win")
+            if missing:
+                raise BadInput(
+                    f"the tests {clip(tests, 80)!r} need the module {missing}, which the sandbox lacks. Install it; "
+                    "or if it stands for the reply, call it `solution`"
+                )
+
+    def _test(self, code: str, tests: str, starter: str) -> tuple[str | None, str | None]:
+        """Run the tests. Returns why they failed, and the module that could not be imported, or None for either."""
+        # The reply could write a forged result to the sandbox's pipe. Only the test runner's result has this token.
+        token = secrets.token_hex()
+        inputs: dict[str, Any] = {"programs": _programs_of(code, starter), "token": token}
+        try:
+            result: Any = self._run(inputs | ({"runs": runs} if (runs := runs_in(tests)) else {"tests": tests}))
+        except SandboxFault as fault:
+            why = f"It {fault}."
+        else:
+            if isinstance(result, dict) and result.get("token") == token:
+                return result["why"], result["missing"]
+            why = "It did not let the tests finish."
+        self._run.discard_worker()  # Its pipe may hold more output, which would be read as the next reply's result.
+        return why, None

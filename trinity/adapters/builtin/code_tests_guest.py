@@ -1,4 +1,4 @@
-"""Runs a reply's code against its tests. It is sent into the sandbox as text, and imports nothing of Trinity's."""
+"""Runs a reply's code against its tests. It is sent into the sandbox as text, and can import only the guest."""
 
 import ast
 import builtins
@@ -8,12 +8,13 @@ import random
 import re
 import shutil
 import sys
-import traceback
 import types
 from pathlib import Path
 from typing import Any
 
 import pytest
+
+from trinity.sandbox.guest import SCRATCH, describe_error, without_addresses
 
 _TESTS, _GUARD = "<tests>", "_trinity_guard"
 _RUNNERS = ("unittest.main", "pytest.main")
@@ -25,7 +26,7 @@ class _WrongReply(Exception):
 
 def run(inputs: dict[str, Any], carry: None) -> tuple[dict[str, Any], None]:
     """The result's `why` is None only if all tests ran to their end and passed."""
-    _enter_empty(Path(inputs["scratch"]))
+    _enter_empty(Path(SCRATCH))
     random.seed(0)
     vars(builtins).update(exit=sys.exit, quit=sys.exit)  # The sandbox starts without `site`, which defines them.
     why = missing = None
@@ -39,8 +40,7 @@ def run(inputs: dict[str, Any], carry: None) -> tuple[dict[str, Any], None]:
     except BaseException as error:
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         why = str(error) if isinstance(error, _WrongReply) else _describe(error, inputs.get("tests", ""))
-        # A reason must be the same in a replay, so it holds no memory address.
-        why = re.sub(r" at 0x[0-9a-f]+", "", why)[:800]
+        why = without_addresses(why)[:800]
     return {"token": inputs["token"], "why": why, "missing": missing}, None
 
 
@@ -59,10 +59,9 @@ def _first_that_compiles(programs: list[list[str]]) -> list[types.CodeType]:
 
 
 def _describe(error: BaseException, tests: str) -> str:
-    lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == _TESTS]
-    source = re.split(r"\r\n?|\n", tests)
-    where = f" in `{source[lines[-1] - 1].strip()[:300]}`" if lines else ""
-    return f"It raised {f'{type(error).__name__}: {error}'.removesuffix(': ')[:400]}{where}."
+    (text, place), lines = describe_error(error, _TESTS), re.split(r"\r\n?|\n", tests)
+    where = f" in `{lines[place[0] - 1].strip()[:300]}`" if place else ""
+    return f"It raised {text.removesuffix(': ')}{where}."
 
 
 def _run_program(program: list[types.CodeType], given: str, wanted: str) -> None:
@@ -98,14 +97,14 @@ def _run_tests(program: list[types.CodeType], tests: str) -> None:
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
     helpers = {node.name for node in tree.body if isinstance(node, ast.FunctionDef) and node.args.args} & used
     names |= {"__name__": "__main__", _GUARD: _guard}
-    exec(compile(ast.fix_missing_locations(_Prepared(tree).visit(tree)), _TESTS, "exec"), names)
+    exec(compile(ast.fix_missing_locations(_TestRewriter(tree).visit(tree)), _TESTS, "exec"), names)
     added = {name: value for name, value in names.items() if not name.startswith("__") and value is not own.get(name)}
     added = {name: value for name, value in added.items() if not (name in helpers and name.startswith("test"))}
     if any(isinstance(value, type) or (name.startswith("test") and callable(value)) for name, value in added.items()):
         _run_pytest(added, tests)
 
 
-class _Prepared(ast.NodeTransformer):
+class _TestRewriter(ast.NodeTransformer):
     """Drops the tests' own call of a test runner, which would exit, and guards what the reply's functions return."""
 
     def __init__(self, tree: ast.Module) -> None:
@@ -135,12 +134,12 @@ def _guard(value: object) -> object:
     return value
 
 
-class _Outcomes:
-    """A pytest plugin."""
+class _OutcomeRecorder:
+    """A pytest plugin that records whether every test ran and passed."""
 
     def __init__(self, tests: str) -> None:
         self._tests = tests
-        # Otherwise a skip can only come from the reply.
+        # If the tests never skip, a skip must have come from the reply.
         self._may_skip = bool(re.search(r"\.(skip|Skip|xfail|importorskip|expectedFailure)|@skip", tests))
         self.collected = self.finished = self.passed = 0
         self.failures: list[str] = []
@@ -168,7 +167,7 @@ def _run_pytest(names: dict[str, Any], tests: str) -> None:
     Path("test_reply.py").write_text("from trinity_tests import *\n")
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     arguments = ["-x", "--tb=no", "--assert=plain", "--noconftest", "-c", os.devnull, "--rootdir=."]
-    status = pytest.main([*arguments, "-p", "no:cacheprovider", "test_reply.py"], [seen := _Outcomes(tests)])
+    status = pytest.main([*arguments, "-p", "no:cacheprovider", "test_reply.py"], [seen := _OutcomeRecorder(tests)])
     if seen.failures:
         raise _WrongReply(seen.failures[0])
     if status == pytest.ExitCode.NO_TESTS_COLLECTED:

@@ -1,24 +1,24 @@
-"""A file of questions and answers, perhaps with images: one question, one reply."""
+"""The driver for a file of questions and answers. An episode is one question, perhaps with images, and one reply."""
 
 import inspect
-import io
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
-from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
-from PIL import Image
-
-from trinity.adapters.builtin.code_tests import SOLUTIONS
-from trinity.adapters.builtin.free_replies import final_choice, final_code, final_number, final_text, marked, readings
-from trinity.adapters.builtin.items import DataSetOptions, Item, Items
-from trinity.adapters.builtin.options import read_options
-from trinity.adapters.builtin.pictures import png
-from trinity.adapters.builtin.sandboxed_scorers import CodeScorer, MathScorer
-from trinity.adapters.builtin.scorers import TEXT_SCORERS
-from trinity.adapters.loading import load_own, parts_of
+from trinity.adapters.builtin.code_tests import SOLUTIONS, CodeScorer
+from trinity.adapters.builtin.items import DataSetOptions, Item, Items, open_image
+from trinity.adapters.builtin.scorers import (
+    TEXT_SCORERS,
+    final_choice,
+    final_code,
+    final_number,
+    final_text,
+    marked_answer,
+    possible_answers,
+)
+from trinity.adapters.loading import load_user_function, read_options
 from trinity.adapters.scorer_trial import MADE_UP, ReplyKind, ScorerTrial, TriedReply, is_constant
 from trinity.core.data import digest, parse_json
 from trinity.core.driver import (
@@ -31,17 +31,32 @@ from trinity.core.driver import (
     Session,
     data_url,
     image_in,
+    png,
 )
-from trinity.core.errors import BadInput
+from trinity.core.errors import BadInput, require_extra
 from trinity.core.prompts import render
 from trinity.core.schemas import object_of, violation
 from trinity.core.text import clip, column_name
+from trinity.sandbox.cells import SandboxedFunction, SandboxFault
 
-_NAMED = (*TEXT_SCORERS, "number", "math", "tests", "judge", "rubric")
-#: These read the whole reply.
-_WHOLE = ("tests", "judge", "rubric")
+_BUILT_IN_SCORERS = (*TEXT_SCORERS, "number", "math", "tests", "judge", "rubric")
+#: These scorers read the whole reply, so the actor is not asked to mark its answer.
+_WHOLE_REPLY_SCORERS = ("tests", "judge", "rubric")
 _BEST_GRADE = 4
 _GRADE = object_of(reason={"type": "string"}, grade={"type": "integer", "enum": [*range(_BEST_GRADE + 1)]})
+_SANDBOX_SECONDS = 10
+#: This runs in the sandbox, since math-verify evaluates the text that it parses.
+_MATH_SCORER = r"""
+import re
+from math_verify import parse, verify
+
+def run(inputs, carry):
+    return verify(*map(read, inputs["texts"])), None
+
+def read(text):
+    is_a_formula = not re.search(r"\$|\\boxed|\\[(\[]|(?<![\\\w{])[A-Za-z]{2,} ", text)
+    return parse(f"${text.rstrip('.')}$" if is_a_formula else text)
+"""
 
 
 class DataSet(Driver):
@@ -49,14 +64,16 @@ class DataSet(Driver):
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__(options)
-        own = self._own = read_options(DataSetOptions, options)
-        if own.rubric and own.scorer != "rubric":
+        given = self._options = read_options(DataSetOptions, options)
+        if given.rubric and given.scorer != "rubric":
             raise BadInput('options.rubric needs scorer = "rubric"')
-        self._own_scorer, self._scorer_source = _own_scorer(own.scorer)
-        self._math = MathScorer() if own.scorer == "math" else None
-        self._code = CodeScorer() if own.scorer == "tests" else None
-        self._file = Items(own)
-        self._items, self._free = self._file.items, own.reply == "free"
+        if given.scorer == "math":
+            require_extra('scorer = "math"', "math")
+        self._user_scorer, self._scorer_source = _load_user_scorer(given.scorer)
+        self._math = SandboxedFunction(_MATH_SCORER, "math_verify", _SANDBOX_SECONDS)
+        self._code = CodeScorer(_SANDBOX_SECONDS) if given.scorer == "tests" else None
+        self._file = Items(given)
+        self._items, self._free = self._file.items, given.reply == "free"
 
     def fingerprint(self) -> str:
         """Hash the content, so that saving the file in another format changes nothing."""
@@ -66,8 +83,8 @@ class DataSet(Driver):
         return [item.labels | {"row": number} for number, item in enumerate(self._items, 1)]
 
     def instance_manifest(self, world: dict[str, Any], count: int, seed: int) -> Sequence[dict[str, Any]]:
-        """With strata, every first part of the list holds them in proportion."""
-        if not self._own.stratify:
+        """With `stratify`, order the cases so that every prefix of the list holds the strata in proportion."""
+        if not self._options.stratify:
             return super().instance_manifest(world, count, seed)
         cases = super().instance_manifest(world, len(self._items), seed)
         sizes, seen, places = Counter(case[STRATUM] for case in cases), Counter[str](), {}
@@ -92,24 +109,24 @@ class DataSet(Driver):
         return full | ({"images": [*map(data_url, self._images(instance))]} if item.images else {})
 
     def reference_answer(self, world: dict[str, Any], instance: dict[str, Any]) -> Any:
-        item, scorer = self._item(instance), self._own.scorer
+        item, scorer = self._item(instance), self._options.scorer
         if not item.choices and scorer in ("regex", "tests", "rubric"):
             return None
         answer = item.answers[0]
         if scorer == "number" and not item.choices:
             if not self._free:
                 return parse_json(answer)
-            answer = answer.replace(".", self._own.decimal or ".")
+            answer = answer.replace(".", self._options.decimal or ".")
         return f"Answer: {answer}" if self._free and (item.choices or scorer != "judge") else answer
 
     def reset(self, world: dict[str, Any], instance: dict[str, Any] | None = None) -> Session:
-        item, own = self._item(instance := instance or {"row": 1}), self._own
-        text = f"{own.instructions}\n\n{item.question}".strip()
-        schema: dict[str, Any] = {"type": "number" if own.scorer == "number" else "string"}
+        item, options = self._item(instance := instance or {"row": 1}), self._options
+        text = f"{options.instructions}\n\n{item.question}".strip()
+        schema: dict[str, Any] = {"type": "number" if options.scorer == "number" else "string"}
         schema = {"type": "string", "enum": [*item.choices]} if item.choices else schema
         if self._free:
             letters = ascii_uppercase if self._is_lettered(item) else ""
-            ends = bool(item.choices) or own.scorer not in _WHOLE
+            ends = bool(item.choices) or options.scorer not in _WHOLE_REPLY_SCORERS
             text = render(__package__, "free", text=text, choices=item.choices, letters=letters, ends=ends)
         return Session(
             observation=Observation(text=text, images=self._images(instance)),
@@ -119,7 +136,9 @@ class DataSet(Driver):
 
     def step(self, session: Session, action: Any) -> Receipt:
         score, why = self._score(session.state, str(action))
-        shown = {"tests": "The tests were: ", "rubric": "The reference is: "}.get(self._own.scorer, "The answer is ")
+        shown = {"tests": "The tests were: ", "rubric": "The reference is: "}.get(
+            self._options.scorer, "The answer is "
+        )
         feedback = f"{why or ''} {shown}{' or '.join(session.state.answers)}.".strip()
         return Receipt(
             observation=Observation(text="Correct." if score >= 1 else "Wrong."),
@@ -131,16 +150,16 @@ class DataSet(Driver):
 
     def try_scorer(self, instance: dict[str, Any], other: dict[str, Any]) -> ScorerTrial:
         """Score a row's own answer, that of the row `other`, and wrong ones."""
-        item, own, schema = self._item(instance), self._own, self.reset({}, instance).action_schema or {}
-        if own.scorer in ("judge", "rubric") and not item.choices:
+        item, options, schema = self._item(instance), self._options, self.reset({}, instance).action_schema or {}
+        if options.scorer in ("judge", "rubric") and not item.choices:
             return ScorerTrial(obstacle="it needs a model")
         right, others = (self.reference_answer({}, each) for each in (instance, other))
         replies: list[tuple[ReplyKind, Any]] = [("right", right), ("another's", others if others != right else None)]
         if item.choices:
             wrong = next((each for each in item.choices if each not in item.answers), None)
             replies += [("made up", wrong and (f"Answer: {wrong}" if self._free else wrong))]
-        elif own.scorer == "number":
-            beyond = int(max(map(Fraction, item.answers)) + Fraction(own.tolerance)) + 2
+        elif options.scorer == "number":
+            beyond = int(max(map(Fraction, item.answers)) + Fraction(options.tolerance)) + 2
             replies += [("made up", f"Answer: {beyond}" if self._free else beyond)]
         elif self._code:
             replies += [("made up", "x = 1"), ("right", self._solution(instance))]
@@ -150,7 +169,7 @@ class DataSet(Driver):
         return ScorerTrial(
             replies=tuple(TriedReply.of(kind, reply, self._score(item, str(reply))[0] >= 1) for kind, reply in legal),
             obstacle="no wrong reply is possible",
-            answer_must_win=is_constant(self._own_scorer) if self._own_scorer else not self._code,
+            answer_must_win=is_constant(self._user_scorer) if self._user_scorer else not self._code,
             wrong_must_lose=True,
         )
 
@@ -161,71 +180,68 @@ class DataSet(Driver):
         return next(found, None)
 
     def _item(self, instance: dict[str, Any]) -> Item:
-        return self._items[int(instance["row"]) - 1] if "row" in instance else self._file.written(instance)
+        return self._items[int(instance["row"]) - 1] if "row" in instance else self._file.from_case(instance)
 
     def _images(self, instance: dict[str, Any]) -> list[bytes]:
         if "row" not in instance:
-            return [_as_shown(image_in(each)) for each in instance.get("images", ())]
-        return [*map(_as_shown, self._file.images(self._file.rows[int(instance["row"]) - 1]))]
+            return [_png_or_jpeg(image_in(each)) for each in instance.get("images", ())]
+        return [*map(_png_or_jpeg, self._file.images(self._file.rows[int(instance["row"]) - 1]))]
 
     def _is_lettered(self, item: Item) -> bool:
-        """Labels, and choices that are letters themselves, are listed without letters."""
+        """Whether the choices are listed as A, B, C. Labels are not, and nor are choices that are letters."""
         has_letters = any(each in [*ascii_uppercase] for each in item.choices)
-        return self._own.choices is not True and len(item.choices) <= len(ascii_uppercase) and not has_letters
+        return self._options.choices is not True and len(item.choices) <= len(ascii_uppercase) and not has_letters
 
     def _score(self, item: Item, reply: str) -> tuple[float, str | None]:
         """The score, and the scorer's reason if it has one."""
-        own = self._own
+        options = self._options
         if item.choices:
             chosen = final_choice(reply, item.choices, lettered=self._is_lettered(item)) if self._free else reply
             return float(chosen in item.answers), None
-        if own.scorer == "number":
-            number, room = (
-                final_number(reply, own.decimal) if self._free else Fraction(reply),
-                Fraction(str(own.tolerance)),
-            )
-            return float(
-                number is not None and any(abs(number - Fraction(each)) <= room for each in item.answers)
-            ), None
-        if own.scorer == "judge":
+        if options.scorer == "number":
+            number = final_number(reply, options.decimal) if self._free else Fraction(reply)
+            errors = [] if number is None else [abs(number - Fraction(answer)) for answer in item.answers]
+            return float(any(error <= Fraction(str(options.tolerance)) for error in errors)), None
+        if options.scorer == "judge":
             prompt = render(__package__, "judge", question=item.question, answers=item.answers, reply=reply)
             return float(self.ask(prompt, schema={"type": "boolean"})), None
-        if own.scorer == "rubric":
-            prompt = render(__package__, "rubric", item=item, rubric=own.rubric, reply=reply, best=_BEST_GRADE)
+        if options.scorer == "rubric":
+            prompt = render(__package__, "rubric", item=item, rubric=options.rubric, reply=reply, best=_BEST_GRADE)
             verdict = self.ask(prompt, schema=_GRADE)
             return verdict["grade"] / _BEST_GRADE, verdict["reason"]
         if self._code:
             why = self._code.failure(final_code(reply), "\n".join(item.answers), item.starter or item.question)
             return float(why is None), why
-        if self._math:
-            said = final_text(reply) if self._free else reply
-            return float(any(self._math.is_equal(said, answer) for answer in item.answers)), None
-        return max(self._compare(said, answer) for said in self._readings(reply) for answer in item.answers), None
+        return max(self._compare(said, answer) for said in self._answers_in(reply) for answer in item.answers), None
 
-    def _readings(self, reply: str) -> list[str]:
+    def _answers_in(self, reply: str) -> list[str]:
+        """The parts of a reply to compare with the accepted answers."""
         if not self._free:
             return [reply]
-        return readings(reply) if self._own.scorer in ("exact", "regex") else [marked(reply) or reply]
+        if self._options.scorer in ("exact", "regex"):
+            return possible_answers(reply)
+        return [final_text(reply) if self._options.scorer == "math" else marked_answer(reply) or reply]
 
     def _compare(self, reply: str, answer: str) -> float:
-        if self._own_scorer:
-            return float(self._own_scorer(reply, answer))
-        return float(TEXT_SCORERS[self._own.scorer](reply, answer, self._own.decimal))
+        if self._user_scorer:
+            return float(self._user_scorer(reply, answer))
+        if self._options.scorer != "math":
+            return float(TEXT_SCORERS[self._options.scorer](reply, answer, self._options.decimal))
+        try:
+            return float(self._math({"texts": [answer, reply]}) is True)
+        except SandboxFault:
+            return 0.0
 
 
-def _own_scorer(name: str) -> tuple[Callable[[str, str], Any] | None, str]:
-    """Return the user's scorer and its source, if `name` is not one of ours."""
-    if name in _NAMED:
+def _load_user_scorer(name: str) -> tuple[Callable[[str, str], Any] | None, str]:
+    """Return the user's scorer and the source of its file, or None and "" for a built-in scorer."""
+    if name in _BUILT_IN_SCORERS:
         return None, ""
-    if not parts_of(name)[1] or not callable(function := load_own(name, Path())):
-        raise BadInput(f'options.scorer must be {", ".join(_NAMED)}, or like "./score.py:score"')
+    hint = f'options.scorer must be {", ".join(_BUILT_IN_SCORERS)}, or like "./score.py:score"'
+    function = load_user_function(name, hint)
     return function, inspect.getsource(inspect.getmodule(function) or function)
 
 
-def _as_shown(image: bytes) -> bytes:
-    picture = Image.open(io.BytesIO(image))
+def _png_or_jpeg(image: bytes) -> bytes:
+    picture = open_image(image)
     return image if picture.format in ("PNG", "JPEG") else png(picture.convert("RGB"))
-
-
-def create_driver(options: Mapping[str, Any]) -> Driver:
-    return DataSet(options)

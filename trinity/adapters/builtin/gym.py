@@ -7,19 +7,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import gymnasium
 import numpy
 from pydantic import ConfigDict, Field
 
-from trinity.adapters.builtin.options import read_options
-from trinity.adapters.builtin.pictures import Observe, png
+from trinity.adapters.loading import read_options
 from trinity.core.data import Record, digest, legible
-from trinity.core.driver import Driver, Observation, Receipt, Session
+from trinity.core.driver import Driver, Observation, Receipt, Session, png
 from trinity.core.errors import BadInput
 
-_PROBE_STEPS, _MOST_NUMBERS = 20, 2000
+_PROBE_STEPS, _MAX_NUMBERS = 20, 2000
 
 
 class GymOptions(Record):
@@ -32,7 +31,7 @@ class GymOptions(Record):
     actions: tuple[str, ...] | None = None
     repeat: int = Field(default=1, ge=1, le=10_000)
     success_threshold: float | None = None
-    observe: Observe = "text"
+    observe: Literal["text", "image", "both"] = "text"
 
 
 @dataclass
@@ -45,6 +44,10 @@ class _GymState:
 
 
 class Gymnasium(Driver):
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        super().__init__(options)
+        sys.path.append(str(Path.cwd()))  # The environment may be registered by a file in the project's folder.
+
     def fingerprint(self) -> str:
         return f"gymnasium {version('gymnasium')}, driver 1"
 
@@ -86,7 +89,7 @@ class Gymnasium(Driver):
             if ended or cut_off:
                 break
         env.close()
-        return digest([world["env_id"], repr(_plain(trace))])
+        return digest([world["env_id"], repr(_as_json(trace))])
 
     def close(self, session: Session) -> None:
         session.state.env.close()
@@ -116,24 +119,20 @@ def _observation(episode: _GymState, seen: Any, opening: str = "") -> Observatio
     lines, observe = [opening], episode.options.observe
     if observe != "image":
         drawn = episode.env.render() if episode.env.render_mode == "ansi" else None
-        lines.append(drawn or f"Observation: {legible(_plain(seen, _MOST_NUMBERS))}")
+        lines.append(drawn or f"Observation: {legible(_as_json(seen, _MAX_NUMBERS))}")
     return Observation(text="\n".join(lines).strip(), images=[] if observe == "text" else [png(episode.env.render())])
 
 
-def _plain(value: Any, most: float = numpy.inf) -> Any:
+def _as_json(value: Any, most: float = numpy.inf) -> Any:
+    """An observation as JSON, with four significant digits. Raises BadInput for an array of over `most` numbers."""
     if isinstance(value, numpy.ndarray | numpy.generic):
         if value.size > most:
             raise BadInput(f'its observation holds {value.size} numbers; set options.observe = "image"')
-        return _plain(value.tolist())
+        return _as_json(value.tolist())
     if isinstance(value, Mapping):
-        return {str(name): _plain(item, most) for name, item in value.items()}
+        return {str(name): _as_json(item, most) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item, most) for item in value]
+        return [_as_json(item, most) for item in value]
     if isinstance(value, float):
         return float(f"{value:.4g}") if numpy.isfinite(value) else str(value)
     return value
-
-
-def create_driver(options: Mapping[str, Any]) -> Driver:
-    sys.path.append(str(Path.cwd()))  # The project's folder, for an environment that lies beside it.
-    return Gymnasium(options)

@@ -1,4 +1,7 @@
-"""Finding a table's header among its first rows, below any title."""
+"""Finding a table's header among its first rows, below any title, and with it the delimiter.
+
+`csv.Sniffer` guesses from how often each character occurs, so a title or commas in the text mislead it.
+"""
 
 import re
 from collections.abc import Collection, Sequence
@@ -24,8 +27,10 @@ class Preview(NamedTuple):
 
 
 class Header(NamedTuple):
+    """A row that may be the header."""
+
     preview: Preview
-    #: Of its row, from 0.
+    #: The index of its row in the preview.
     position: int
 
     @property
@@ -38,21 +43,21 @@ class Header(NamedTuple):
 
     @property
     def below(self) -> list[Sequence[str]]:
-        return [row for row in self.preview.rows[self.position + 1 :] if width_of(row) and row != self.cells]
+        return [row for row in self.preview.rows[self.position + 1 :] if _width(row) and row != self.cells]
 
 
-def width_of(cells: Sequence[str]) -> int:
+def _width(cells: Sequence[str]) -> int:
     """The number of cells up to the last one that is filled."""
     return max((place for place, cell in enumerate(cells, 1) if cell.strip()), default=0)
 
 
 def first_row(previews: Sequence[Preview]) -> Header | None:
-    return next(iter(_widest_splits(previews)), None)
+    return next(iter(_widest_candidates(previews)), None)
 
 
 def named_header(previews: Sequence[Preview], needed: Collection[str]) -> Header | None:
     """The first row that names all the `needed` columns. With none needed, the first that has the usual names."""
-    for row in _splits(previews):
+    for row in _candidates(previews):
         if {*needed} <= {*row.names} if needed else _has_usual_names(row):
             return row
     return None
@@ -60,27 +65,27 @@ def named_header(previews: Sequence[Preview], needed: Collection[str]) -> Header
 
 def guessed_header(previews: Sequence[Preview]) -> Header | None:
     """The header of a table whose columns may have any names: its first row, unless that is plainly a title."""
-    rows = _widest_splits(previews)
+    rows = _widest_candidates(previews)
     fitting = (row for row in rows if _spans_the_table(row) and (row is rows[0] or _is_under_a_title(row)))
     return named_header(previews, ()) or next(fitting, None) or first_row(previews)
 
 
-def _splits(previews: Sequence[Preview]) -> list[Header]:
+def _candidates(previews: Sequence[Preview]) -> list[Header]:
     rows = (Header(each, at) for at in range(HEADER_ROWS) for each in previews if at < len(each.rows))
     return [row for row in rows if row.names]
 
 
-def _widest_splits(previews: Sequence[Preview]) -> list[Header]:
+def _widest_candidates(previews: Sequence[Preview]) -> list[Header]:
     """Each row that is not blank, split by the delimiter that gives it the most cells."""
     widest: dict[int, Header] = {}
-    for row in _splits(previews):
+    for row in _candidates(previews):
         if len(row.cells) > len(widest.setdefault(row.position, row).cells):
             widest[row.position] = row
     return [*widest.values()]
 
 
 def _has_usual_names(row: Header) -> bool:
-    """A word that comes again in its column is a label, such as "question" among the kinds of tickets."""
+    """Whether the row has names such as "question". A word that recurs in its column is a value, and not a name."""
     others = [other for other in row.preview.rows if other != row.cells]
     usual = {
         name
@@ -92,8 +97,8 @@ def _has_usual_names(row: Header) -> bool:
 
 
 def _spans_the_table(row: Header) -> bool:
-    width, below = width_of(row.cells), row.below
-    is_wide_enough = len(row.names) > 1 and all(width_of(other) <= width for other in below)
+    width, below = _width(row.cells), row.below
+    is_wide_enough = len(row.names) > 1 and all(_width(other) <= width for other in below)
     return is_wide_enough and 2 * sum(len(other) >= width for other in below) > len(below)
 
 
@@ -101,8 +106,8 @@ def _is_under_a_title(row: Header) -> bool:
     above = row.preview.rows[: row.position]
     if not all(_NAME.fullmatch(name) for name in row.names):
         return False
-    if not width_of(above[-1]):
+    if not _width(above[-1]):
         return True
     # A lone word may as well be the header of a table with one column.
     is_a_word = len(above[-1]) == 1 and above[-1][0].strip().isidentifier()
-    return all(width_of(other) <= 1 for other in above) and not (is_a_word and row.preview.delimiter)
+    return all(_width(other) <= 1 for other in above) and not (is_a_word and row.preview.delimiter)

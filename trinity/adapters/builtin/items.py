@@ -1,4 +1,4 @@
-"""From a data set's rows to its items: a question, its accepted answers, its choices and its images."""
+"""Turning a data set's rows into items: a question, its accepted answers, its choices and its images."""
 
 import contextlib
 import io
@@ -10,7 +10,6 @@ from pathlib import Path
 from string import ascii_uppercase
 from typing import Any, Literal
 
-from PIL import Image
 from pydantic import Field, StrictBool, field_validator
 
 from trinity.adapters.builtin.code_tests import complete_tests, runs_in, starter_of, unnamed_call
@@ -21,10 +20,10 @@ from trinity.core.driver import STRATUM, image_in, is_data_url
 from trinity.core.errors import BadInput
 from trinity.core.text import clip, column_name
 
-_LABEL_CHARS, _MOST_LABELS = 100, 1000
+_MAX_LABEL_CHARS, _MAX_LABELS = 100, 1000
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _CHOICE_COLUMN = re.compile(r"(?:choice|option|ending)s?[ _]?(?:\d|[a-j])|[a-d]")
-_WORKED = re.compile(r"(?s).*\n#### *(\S[^\n]*)")
+_WORKED_SOLUTION = re.compile(r"(?s).*\n#### *(\S[^\n]*)")
 
 
 class DataSetOptions(Record):
@@ -57,12 +56,12 @@ class DataSetOptions(Record):
             raise ValueError(f"is not a regular expression ({error})") from None
 
     @property
-    def asked(self) -> list[str]:
+    def question_fields(self) -> list[str]:
         """The fields that the question is made of."""
         return [*filter(None, _PLACEHOLDER.findall(self.question))] or [self.question]
 
     @property
-    def offered(self) -> list[str]:
+    def choice_fields(self) -> list[str]:
         """The fields that hold choices."""
         if isinstance(self.choices, str):
             return [self.choices]
@@ -74,7 +73,7 @@ class Item(Record):
     #: Any of these is right.
     answers: tuple[str, ...]
     choices: tuple[str, ...]
-    #: Their hashes.
+    #: The hashes of its images.
     images: tuple[str, ...]
     #: The row's other short cells, for `split` and for logs.
     labels: dict[str, str]
@@ -83,67 +82,71 @@ class Item(Record):
 
     @property
     def case(self) -> str:
+        """What makes two items the same case. Stored case ids are made from it."""
         return digest([self.question, self.choices, self.images])
 
 
 class Items:
-    """Raises BadInput for a row that could be misread, and names the option that settles it."""
+    """A file's items. A row that could be misread raises BadInput, which names the option to set."""
 
-    def __init__(self, own: DataSetOptions) -> None:
-        self._own = own
-        named = [*own.asked, own.answer, *filter(None, [own.images]), *own.offered]
+    def __init__(self, options: DataSetOptions) -> None:
+        self._options = options
+        named = [*options.question_fields, options.answer, *filter(None, [options.images]), *options.choice_fields]
         self._used = [column_name(name) for name in named]
         in_a_header = [name for name in self._used if "." not in name] or self._used
-        self.rows = read_rows(Path(own.path), in_a_header, records=own.records, columns=own.columns)
+        self.rows = read_rows(Path(options.path), in_a_header, records=options.records, columns=options.columns)
         self._require_choices_named()
-        self._labels = self._all_answers() if own.choices is True else ()
-        self._answer_as = own.answer_as or ("letter" if own.offered and self._has_letters() else "text")
+        self._labels = self._all_answers() if options.choices is True else ()
+        self._answer_as = options.answer_as or ("letter" if options.choice_fields and self._has_letters() else "text")
         self.items = [*map(self._item, self.rows)]
-        if own.scorer != "tests":  # Two sets of tests for one task do not contradict each other.
+        if options.scorer != "tests":  # Two sets of tests for one task do not contradict each other.
             self._require_one_answer_each()
         #: Empty unless all items have the same.
         self.shared_choices = self.items[0].choices * (len({item.choices for item in self.items}) == 1)
 
-    def written(self, case: Mapping[str, Any]) -> Item:
-        """The item of a case that is not in the file. It holds its images itself, and can name no file."""
+    def from_case(self, case: Mapping[str, Any]) -> Item:
+        """The item of a generated case. Its images must be data URLs, so that it cannot name a file."""
         answers = [*map(_text, case["answer"] if isinstance(case["answer"], list) else [case["answer"]])]
         choices = tuple(map(_text, case.get("choices", self.shared_choices)))
-        if self._own.scorer == "number" and not choices:
+        if self._options.scorer == "number" and not choices:
             answers = [f"{read_number(each, '.').normalize():f}" for each in answers]
-        if self._own.scorer == "tests" and not choices and not runs_in(answers[0]):
+        if self._options.scorer == "tests" and not choices and not runs_in(answers[0]):
             answers = [*complete_tests(answers, _text(case["question"]), {})]
         images = tuple(sha256(image_in(each)) for each in case.get("images", ()))
         return Item(question=_text(case["question"]), answers=tuple(answers), choices=choices, images=images, labels={})
 
     def images(self, row: Row) -> list[bytes]:
+        """The bytes of the row's images, which it may hold as paths, data URLs or Parquet's bytes."""
         found = []
-        for cell in _as_list(_find(row, self._own.images) or []) if self._own.images else ():
-            held = (cell.get("bytes") or cell.get("path")) if isinstance(cell, dict) else cell
+        for cell in _as_list(_find(row, self._options.images) or []) if self._options.images else ():
+            image = (cell.get("bytes") or cell.get("path")) if isinstance(cell, dict) else cell
             try:
-                if not isinstance(held, bytes):
-                    file = Path(self._own.path).parent / str(held).replace("\\", "/")
-                    held = image_in(str(held)) if is_data_url(held) else file.read_bytes()
-                Image.open(io.BytesIO(held))
-            except (OSError, ValueError, Image.DecompressionBombError):
+                if not isinstance(image, bytes):
+                    file = Path(self._options.path).parent / str(image).replace("\\", "/")
+                    image = image_in(str(image)) if is_data_url(image) else file.read_bytes()
+                open_image(image)
+            except (OSError, ValueError):
                 name = clip(cell, 80) if isinstance(cell, str) else "in it"
                 raise BadInput(
                     f"{row.place}: the image {name} cannot be read. Paths start from the data set's folder."
                 ) from None
-            found.append(held)
+            found.append(image)
         return found
 
     def _item(self, row: Row) -> Item:
         question = self._question(row)
         require_no_summary(row, question)
         offered, starter = self._labels or self._choices(row), ""
-        if self._own.scorer == "tests" and not offered:
+        if self._options.scorer == "tests" and not offered:
             question, answers, starter = self._coding_task(row, question)
         else:
             answers = self._answers(row, offered)
         others = {name: _text(cell) for name, cell in row.cells.items() if isinstance(cell, str | int | float)}
-        labels = {name: text for name, text in others.items() if name not in self._used and len(text) <= _LABEL_CHARS}
-        if self._own.stratify:
-            labels[STRATUM] = digest(_text(_field(row, self._own.stratify)))[:8]
+        labels = {
+            name: text for name, text in others.items() if name not in self._used and len(text) <= _MAX_LABEL_CHARS
+        }
+        if self._options.stratify:
+            labels[STRATUM] = digest(_text(_field(row, self._options.stratify)))[:8]
         images = tuple(map(sha256, self.images(row)))
         choices = offered if self._labels else tuple(dict.fromkeys(offered))
         return Item(question=question, answers=answers, choices=choices, images=images, labels=labels, starter=starter)
@@ -159,7 +162,7 @@ class Items:
 
     def _coding_task(self, row: Row, question: str) -> tuple[str, tuple[str, ...], str]:
         """The question, its tests, and the starter code from another column."""
-        cell = _field(row, self._own.answer)
+        cell = _field(row, self._options.answer)
         try:
             if runs := runs_in(cell):
                 return question, (legible(runs),), ""
@@ -167,7 +170,9 @@ class Items:
         except ValueError as error:
             raise _bad_answer(row, cell, error) from None
         starter = starter_of(question, row.cells)
-        if not starter and (call := unnamed_call("\n".join(tests), f"{self._own.instructions} {question}", row.cells)):
+        if not starter and (
+            call := unnamed_call("\n".join(tests), f"{self._options.instructions} {question}", row.cells)
+        ):
             question += f"\n\nThe tests call your code like this: {call}"
         return question, tests, starter * (starter != question)
 
@@ -176,15 +181,15 @@ class Items:
             if found[1] is None:
                 return found[0][0]
             is_blank = _find(row, found[1]) is None and column_name(found[1]) in map(column_name, row.written)
-            return "" if is_blank else _in_words(row, found[1])
+            return "" if is_blank else _field_as_text(row, found[1])
 
-        if self._own.asked == [self._own.question]:
-            return _in_words(row, self._own.question)
-        return _PLACEHOLDER.sub(filled, self._own.question).strip()
+        if self._options.question_fields == [self._options.question]:
+            return _field_as_text(row, self._options.question)
+        return _PLACEHOLDER.sub(filled, self._options.question).strip()
 
     def _choices(self, row: Row) -> tuple[str, ...]:
-        names = self._own.offered
-        if isinstance(self._own.choices, str):
+        names = self._options.choice_fields
+        if isinstance(self._options.choices, str):
             cells = _as_list(_field(row, names[0]))
         else:
             cells = [_find(row, name) for name in names]
@@ -196,7 +201,7 @@ class Items:
         return tuple(map(_text, cells))
 
     def _answer_cells(self, row: Row) -> list[Any]:
-        cell, listed = _field(row, self._own.answer), self._own.answer_list
+        cell, listed = _field(row, self._options.answer), self._options.answer_list
         if listed is not False and isinstance(cell, dict) and cell.get("text"):  # As in SQuAD.
             cell = cell["text"]
         if listed is None and isinstance(cell, str) and cell.startswith("[") and _is_list_of_texts(cell):
@@ -206,21 +211,23 @@ class Items:
             )
         cells = _as_list(cell) if listed or (listed is None and isinstance(cell, list)) else [cell]
         for each in cells:
-            _require_flat(row, each if listed is not False else "", "answer", self._own.answer)
+            _require_flat(row, each if listed is not False else "", "answer", self._options.answer)
         return [_as_json(row, each) if isinstance(each, list | dict) else each for each in cells]
 
     def _answer(self, cell: object, choices: Sequence[str]) -> str:
-        if self._own.answer_pattern:
-            if not (found := [*re.finditer(self._own.answer_pattern, _text(cell))]):
+        if self._options.answer_pattern:
+            if not (found := [*re.finditer(self._options.answer_pattern, _text(cell))]):
                 raise ValueError("does not match options.answer_pattern")
             cell = found[-1][found[-1].lastindex or 0].strip()
-        elif self._own.scorer not in ("tests", "judge", "rubric") and (worked := _WORKED.fullmatch(_text(cell))):
+        elif self._options.scorer not in ("tests", "judge", "rubric") and (
+            worked := _WORKED_SOLUTION.fullmatch(_text(cell))
+        ):
             cell = worked[1]
         if choices:
             return self._chosen(_text(cell), choices)
-        if self._own.scorer == "number":
-            return f"{read_number(cell, self._own.decimal).normalize():f}"
-        if self._own.scorer == "regex":
+        if self._options.scorer == "number":
+            return f"{read_number(cell, self._options.decimal).normalize():f}"
+        if self._options.scorer == "regex":
             re.compile(_text(cell))
         return _text(cell)
 
@@ -247,8 +254,8 @@ class Items:
 
     def _all_answers(self) -> tuple[str, ...]:
         labels = sorted({self._answer(each, ()) for row in self.rows for each in self._answer_cells(row)})
-        if not 1 < len(labels) <= _MOST_LABELS:
-            raise BadInput(f"options.choices = true needs 2 to {_MOST_LABELS:,} labels, not {len(labels):,}.")
+        if not 1 < len(labels) <= _MAX_LABELS:
+            raise BadInput(f"options.choices = true needs 2 to {_MAX_LABELS:,} labels, not {len(labels):,}.")
         return tuple(labels)
 
     def _require_choices_named(self) -> None:
@@ -256,8 +263,10 @@ class Items:
         spare = [name for name in self.rows[0].cells if name not in self._used]
         columns = [name for name in spare if _CHOICE_COLUMN.fullmatch(name)]
         one = [name for name in spare if name in ("choices", "options")]
-        is_a_place = all(re.fullmatch(r"\(?\w\)?", _text(_find(row, self._own.answer))) for row in self.rows)
-        if self._own.choices is None and is_a_place and (len(columns) > 2 or one):
+        answers_are_positions = all(
+            re.fullmatch(r"\(?\w\)?", _text(_find(row, self._options.answer))) for row in self.rows
+        )
+        if self._options.choices is None and answers_are_positions and (len(columns) > 2 or one):
             named = legible(one[0] if one else columns)
             raise BadInput(
                 f"{self.rows[0].place}: seems to hold choices, which the actor would not see. Set options.choices = "
@@ -273,11 +282,25 @@ class Items:
                 apart = [
                     name for name, text in item.labels.items() if same.labels.get(name) != text and name != STRATUM
                 ]
-                asked = self._own.question if _PLACEHOLDER.search(self._own.question) else f"{{{self._own.question}}}"
+                asked = (
+                    self._options.question
+                    if _PLACEHOLDER.search(self._options.question)
+                    else f"{{{self._options.question}}}"
+                )
                 fix = "Remove one."
                 if apart:
                     fix += f' Or, if {apart[0]} belongs to it, set options.question = "{{{apart[0]}}}: {asked}".'
                 raise BadInput(f"{row.place}: asks the same as {earlier.place}, with another answer. {fix}")
+
+
+def open_image(data: bytes) -> Any:
+    """Raises OSError or ValueError if Pillow cannot read it."""
+    from PIL import Image  # It is slow to import, and most data sets have no images.
+
+    try:
+        return Image.open(io.BytesIO(data))
+    except Image.DecompressionBombError as error:
+        raise ValueError(str(error)) from None
 
 
 def _find(row: Row, name: str) -> Any:
@@ -300,6 +323,7 @@ def _find(row: Row, name: str) -> Any:
 
 
 def _field(row: Row, name: str) -> Any:
+    """Like `_find`, but raises BadInput if the field is missing or empty."""
     if (value := _find(row, name)) in (None, "", []):
         require_no_summary(row)
         raise BadInput(f"{row.place}: has no {column_name(name)}; it has {', '.join(row.cells) or 'nothing'}.")
@@ -323,7 +347,7 @@ def _require_flat(row: Row, cell: object, option: str, name: str) -> None:
         raise BadInput(f'{row.place}: {name} holds an object. Name a field, as in options.{option} = "{name}.{key}".')
 
 
-def _in_words(row: Row, name: str) -> str:
+def _field_as_text(row: Row, name: str) -> str:
     """A field as the actor is to read it. Chat messages become their text, and other structures JSON."""
     cell = _field(row, name)
     if not isinstance(cell, list) or not all(

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ConfigDict, Field
 
-from trinity.adapters.builtin.options import read_options
+from trinity.adapters.loading import read_options
 from trinity.core.data import Record, compact, digest, parse_json, sha256
 from trinity.core.driver import Driver, Observation, Receipt, Session
 from trinity.core.errors import BadInput, TrinityError
@@ -32,15 +32,15 @@ class Program(Driver):
         self._start()
 
     def fingerprint(self) -> str:
-        return digest([self._about, hashes_of_files(self._command)])
+        return digest([self._start_reply, hashes_of_files(self._command)])
 
     def load_benchmark(self, world: dict[str, Any]) -> list[dict[str, Any]] | None:
-        return self._about.get("cases")
+        return self._start_reply.get("cases")
 
     def reset(self, world: dict[str, Any], instance: dict[str, Any] | None = None) -> Session:
         if self._process.poll() is not None:
             self._start()
-        answer = self._call("reset", world=_own(world), instance=instance)
+        answer = self._call("reset", world=_without_command(world), instance=instance)
         answer["observation"] = _observation(answer)
         return Session(**answer)
 
@@ -59,7 +59,7 @@ class Program(Driver):
             self._process = subprocess.Popen(self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         except OSError as error:
             raise BadInput(f"options.command: {self._command[0]} cannot be started ({error.strerror})") from None
-        self._about = self._call("start", version=VERSION, options=_own(self.options))
+        self._start_reply = self._call("start", version=VERSION, options=_without_command(self.options))
 
     def _call(self, call: str, **fields: object) -> dict[str, Any]:
         answer = self._exchange({"call": call} | fields)
@@ -99,12 +99,12 @@ class Program(Driver):
 
 
 def hashes_of_files(command: Sequence[str]) -> list[str]:
-    """The hashes of the project's files that a command names."""
+    """The hashes of the files that a command names by a relative path, for a fingerprint."""
     named = (Path(word) for word in command if len(word) < 255)
     return [sha256(file.read_bytes()) for file in named if not file.is_absolute() and file.is_file()]
 
 
-def _own(options: Mapping[str, Any]) -> dict[str, Any]:
+def _without_command(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name != "command"}
 
 
@@ -113,7 +113,3 @@ def _observation(answer: Mapping[str, Any]) -> Observation:
         raise TrinityError('its program\'s answer has no "observation". Add one, as text or as an object')
     seen = answer["observation"]
     return Observation.model_validate_json(compact({"text": seen} if isinstance(seen, str) else seen))
-
-
-def create_driver(options: Mapping[str, Any]) -> Driver:
-    return Program(options)

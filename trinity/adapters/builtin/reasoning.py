@@ -1,6 +1,5 @@
 """reasoning-gym: one question, one answer. Options: `dataset`, and any setting of that data set."""
 
-import asyncio
 import dataclasses
 import sys
 from collections.abc import Iterator, Mapping
@@ -11,10 +10,10 @@ import reasoning_gym
 from reasoning_gym.dataset import ProceduralDataset
 from reasoning_gym.factory import DATASETS, create_curriculum, has_curriculum
 
-from trinity.adapters.builtin.summaries import summary
+from trinity.adapters.loading import docstring_summary
 from trinity.core.driver import Axis, Driver, Observation, Receipt, Route, Session
 from trinity.core.errors import BadInput
-from trinity.sandbox.cells import LocalSandbox, SandboxFault
+from trinity.sandbox.cells import SandboxedFunction, SandboxFault
 
 #: Data sets whose every answer is a whole number. Their actions are integers; all others' are text.
 INTEGER_ANSWERS = frozenset(
@@ -42,8 +41,7 @@ class ReasoningGym(Driver):
         known = {field.name for field in dataclasses.fields(DATASETS[self._name][1])} - {"seed", "size"}
         if unknown := sorted(options.keys() - known - {"dataset"}):
             raise BadInput(f"options.{unknown[0]} is not a setting of {self._name}; use {', '.join(sorted(known))}")
-        self._sandbox = LocalSandbox(seconds=20, preload=["reasoning_gym"])
-        self._loop = asyncio.Runner()
+        self._sandboxed_scorer = SandboxedFunction(_SCORER, "reasoning_gym", seconds=20)
 
     def fingerprint(self) -> str:
         return f"reasoning-gym {version('reasoning-gym')}, driver 1"
@@ -65,7 +63,7 @@ class ReasoningGym(Driver):
         answer = action.strip() if isinstance(action, str) else str(int(action))
         # Some data sets' own scorers evaluate the answer as code. A number is harmless; a model's text is not.
         if isinstance(action, str) and type(dataset).score_answer is not ProceduralDataset.score_answer:
-            score = self._loop.run(self._score_in_sandbox(settings, answer))
+            score = self._score_in_sandbox(settings, answer)
         else:
             score = float(dataset.score_answer(answer, entry))
         won = score >= 1
@@ -123,12 +121,11 @@ class ReasoningGym(Driver):
                 found[field] = attribute
         return found
 
-    async def _score_in_sandbox(self, settings: dict[str, Any], answer: str) -> float:
-        async with self._sandbox.cell() as cell:
-            try:
-                score, _ = await cell.run(_SCORER, {"name": self._name, "settings": settings, "answer": answer}, None)
-            except SandboxFault:
-                return 0.0  # An answer that breaks its scorer is a wrong answer.
+    def _score_in_sandbox(self, settings: dict[str, Any], answer: str) -> float:
+        try:
+            score = self._sandboxed_scorer({"name": self._name, "settings": settings, "answer": answer})
+        except SandboxFault:
+            return 0.0  # An answer that breaks its scorer is a wrong answer.
         return score if isinstance(score, float) else 0.0
 
 
@@ -142,9 +139,5 @@ def catalogue() -> Iterator[dict[str, Any]]:
         if name != "composite":
             module = sys.modules[dataset.__module__]
             aliases = [dataset.__name__, dataset.__name__.removesuffix("Dataset"), module.__name__.rpartition(".")[2]]
-            about = {"description": summary(module, dataset), "action_budget": 1}
+            about = {"description": docstring_summary(module, dataset), "action_budget": 1}
             yield {"name": name, "aliases": aliases, "options": {"dataset": name}} | about
-
-
-def create_driver(options: Mapping[str, Any]) -> Driver:
-    return ReasoningGym(options)

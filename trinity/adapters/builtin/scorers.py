@@ -1,11 +1,14 @@
-"""Comparing a reply with a data set's answer, as a person would."""
+"""Taking the answer from a reply, and comparing it with a data set's answer as a person would."""
 
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
 from fractions import Fraction
+from string import ascii_uppercase
+
+from trinity.core.schemas import objects_in
 
 _PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2212\u2010\u2011\u2013\u2044", "''\"\"----/")
@@ -24,20 +27,21 @@ _NUMBER = re.compile(
 )
 
 
-def plain(text: str) -> str:
-    """The text with one form of each character, and single spaces."""
+def _normalised(text: str) -> str:
+    """The text with one Unicode form of each character, plain quotes and dashes, and single spaces."""
     pieces = _NOT_FLATTENED.split(text)
     pieces[::2] = [unicodedata.normalize("NFKC", piece) for piece in pieces[::2]]
     return " ".join("".join(pieces).translate(_TYPOGRAPHY).split())
 
 
 def folded(text: str) -> str:
-    return plain(text).casefold().removesuffix(".")
+    """The text in lower case and without a last full stop, for comparing."""
+    return _normalised(text).casefold().removesuffix(".")
 
 
 def bare(text: str) -> str:
     """The text without emphasis, quotes, a box, the brackets around a letter, and a last full stop."""
-    text = plain(text).rstrip(".\u3002")
+    text = _normalised(text).rstrip(".\u3002")
     for _ in range(8):
         if found := _WRAPPED.fullmatch(text):
             text = found[found.lastindex or 0].strip().rstrip(".\u3002")
@@ -46,7 +50,7 @@ def bare(text: str) -> str:
 
 def numbers_in(text: str, decimal: str | None = None) -> Iterator[Fraction]:
     """The numbers that a text states. A fraction is one number, and a power or a time is none."""
-    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", plain(text).replace("{,}", ",").replace("\\$", "$"))
+    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", _normalised(text).replace("{,}", ",").replace("\\$", "$"))
     text = re.sub(r"(?<=\d)\\[,!](?=\d{3})", "", text)
     for found in _NUMBER.finditer(text.translate(str.maketrans(".,", ",.")) if decimal == "," else text):
         if not found["raised"] and int(found["below"] or 1):
@@ -54,30 +58,30 @@ def numbers_in(text: str, decimal: str | None = None) -> Iterator[Fraction]:
             yield Fraction(digits) / int(found["below"] or 1) * (-1 if found["minus"] else 1)
 
 
-def number_of(text: str, decimal: str | None = None) -> Fraction | None:
-    """The number that a text is. One with a leading zero is a code, and not a number."""
+def _as_number(text: str, decimal: str | None = None) -> Fraction | None:
+    """The text as a number, or None. Digits with a leading zero are a code, and not a number."""
     is_number = re.fullmatch(r"-?(?!0\d)[\d.,]+", text := bare(text))
     return found[0] if is_number and len(found := [*numbers_in(text, decimal)]) == 1 else None
 
 
 def is_same(reply: str, answer: str, decimal: str | None = None) -> bool:
-    if (number := number_of(answer, decimal)) is not None and number == number_of(reply, decimal):
+    if (number := _as_number(answer, decimal)) is not None and number == _as_number(reply, decimal):
         return True
     return folded(reply) == folded(answer) or (bool(bare(answer)) and bare(reply).casefold() == bare(answer).casefold())
 
 
 def mentions(reply: str, answer: str) -> list[re.Match[str]]:
     """Where the reply holds the answer as whole words. A single letter must have the answer's case."""
-    answer = bare(answer) or plain(answer)
+    answer = bare(answer) or _normalised(answer)
     before = rf"(?<!{_LETTER})(?<!-)(?<!\d[.,])" * bool(re.match(_LETTER, answer))
     after = rf"(?!{_LETTER}|[.,]\d)" * bool(re.match(_LETTER, answer[-1:]))
     # "A" and "I" before a word are English, and not an option's letter.
     after += r"(?! (?!is |was |or |and )[a-z])" * (answer in ("A", "I"))
-    return [*re.finditer(before + re.escape(answer) + after, plain(reply), re.I * (len(answer) > 1))]
+    return [*re.finditer(before + re.escape(answer) + after, _normalised(reply), re.I * (len(answer) > 1))]
 
 
 def contains(reply: str, answer: str, decimal: str | None = None) -> bool:
-    number = number_of(answer, decimal)
+    number = _as_number(answer, decimal)
     return bool(mentions(reply, answer)) if number is None else number in numbers_in(reply, decimal)
 
 
@@ -116,3 +120,68 @@ def read_number(cell: object, decimal: str | None) -> Decimal:
             'is not a plain number; take the number out with options.answer_pattern, or use scorer = "math"'
         )
     return Decimal(text)
+
+
+_MARKER = re.compile(
+    r"(?:\banswer(?:\s+is\b|[*_\s]*[:\uff1a])|^####|\u7b54\u6848[\u662f\u4e3a:\uff1a])[*_\s:\uff1a]*?(?=\S)",
+    re.I | re.M,
+)
+_BOX = re.compile(r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
+_LEAD_IN = re.compile(r".*(?:\b(?:is|are|was|were|be|it's)\s|[:=])\s*", re.I)
+_CODE = re.compile(r"```[^\n`]*\n(.*?)```", re.S)
+_DEFINES = re.compile(r"^\s*(?:def|async def|class) \w", re.M)
+#: Only the end of a long reply is searched for its answer.
+_READ_CHARS = 4000
+
+
+def marked_answer(reply: str) -> str | None:
+    """The last answer that a reply marks as one: after "Answer:" or the like, in a box, or as JSON."""
+    reply = reply[-_READ_CHARS:]
+    found = [(box.end(), box[1]) for box in _BOX.finditer(reply)]
+    found += [(mark.end(), reply[mark.end() :].strip("*_ \n").partition("\n")[0]) for mark in _MARKER.finditer(reply)]
+    found += [(end, str(value["answer"])) for _, end, value in objects_in(reply) if "answer" in value]
+    return max(found)[1].strip("*_ ") if found else None
+
+
+def final_text(reply: str) -> str:
+    """The marked answer, or else the last line."""
+    return marked_answer(reply) or reply[-_READ_CHARS:].strip().rpartition("\n")[2]
+
+
+def possible_answers(reply: str) -> list[str]:
+    """The parts of a reply that may be its short answer: all of it, its final text, or what follows "is" there."""
+    final = final_text(reply)
+    return [reply, final, _LEAD_IN.sub("", final, count=1)]
+
+
+def final_number(reply: str, decimal: str | None) -> Fraction | None:
+    """The first number of the marked answer, after any sum that leads to it. Without a mark, the last number."""
+    if (text := marked_answer(reply)) is not None:
+        return next(numbers_in(text.rpartition("=")[2], decimal), None)
+    return next(reversed([*numbers_in(reply[-_READ_CHARS:], decimal)]), None)
+
+
+def final_choice(reply: str, choices: Sequence[str], *, lettered: bool) -> str | None:
+    """The one choice that the reply's final text names, by its letter or in words. None if it names several."""
+    final = final_text(reply)
+    letters = dict(zip(ascii_uppercase, choices, strict=False)) if lettered else {}
+    if by_letter := {letters[each] for each in letters if re.match(rf"\W*{each}(?:[).:,*]|$)", final)}:
+        return by_letter.pop()
+    if whole := [each for each in choices if is_same(final, each)]:
+        return whole[0]
+    spaced = final.replace("_", " ")
+    spans = [(found.span(), each) for each in choices for found in mentions(spaced, each.replace("_", " "))]
+    spans += [(found.span(), letters[each]) for each in letters for found in mentions(spaced, each)]
+    # A mention inside a longer one does not count, as "card arrival" in "card arrival fee".
+    named = {
+        choice
+        for (start, end), choice in spans
+        if not any(left <= start and end <= right and right - left > end - start for (left, right), _ in spans)
+    }
+    return named.pop() if len(named) == 1 else None
+
+
+def final_code(reply: str) -> str:
+    """The last fenced block, or else the whole reply. A block that only shows the code in use is passed over."""
+    blocks = _CODE.findall(reply)
+    return next(reversed([block for block in blocks if _DEFINES.search(block)] or blocks), reply)

@@ -13,7 +13,6 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import duckdb
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from trinity.adapters.builtin.headers import PREVIEW_ROWS, Header, Preview, first_row, guessed_header, named_header
@@ -31,11 +30,11 @@ _NUMBER = re.compile(r"[-+]?\d[\d.,]*")
 
 
 class Row(NamedTuple):
-    #: For messages.
+    #: Its file and line, for messages.
     place: str
-    #: By `column_name`.
+    #: The cells that are not empty, by `column_name`.
     cells: dict[str, Any]
-    #: By the names as they were written, with the empty cells too.
+    #: All cells, by the names as the file spells them.
     written: dict[str, Any]
 
 
@@ -85,14 +84,14 @@ def json_value(cell: Any) -> Any:
 
 
 def require_no_summary(row: Row, question: str | None = None) -> None:
-    """A row of totals says so in its question, or else in its first filled cell."""
+    """Raise BadInput for a row of totals, which has a word such as "Total" as its question or first cell."""
     text = question or next(iter(row.cells.values()), None)
     if isinstance(text, str) and column_name(text).rstrip(":") in _SUMMARIES:
         raise BadInput(f"{row.place}: looks like a spreadsheet's summary, and not a question. Remove that row.")
 
 
 def _require_no_units(first: Row, others: Sequence[Row]) -> None:
-    """A row of units has no digits, and fills only columns in which all other rows have numbers."""
+    """Raise BadInput for a row of units: it has no digits, and fills only columns in which the others have numbers."""
     if (
         len(others) > 2
         and 0 < len(first.cells) < min(len(row.cells) for row in others)
@@ -116,9 +115,9 @@ def _column_names(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(map(column_name, names))
 
 
-def _text_of(file: Path, most: int) -> str:
+def _text_of(file: Path, max_bytes: int) -> str:
     """The file's text, without the code fence that it may have been copied with. Lines keep their numbers."""
-    text = read_text_file(file, most)
+    text = read_text_file(file, max_bytes)
     fenced = re.fullmatch(r"```\w*(\n.*\n)```\s*", text, re.S)
     return fenced[1] if fenced else text
 
@@ -128,9 +127,9 @@ def _require_size(file: Path) -> None:
         raise BadInput(f"{file}: is missing, or larger than the limit of {MAX_BYTES:,} bytes.")
 
 
-def json_values(file: Path, most: int) -> list[tuple[str, Any]]:
-    """The items of a JSON list, or the value on each line, or the one value of the file. Each has its place."""
-    text = _text_of(file, most)
+def json_values(file: Path, max_bytes: int) -> list[tuple[str, Any]]:
+    """The items of a JSON list, the value on each line, or the file's one value, each with its place for messages."""
+    text = _text_of(file, max_bytes)
     if text.lstrip().startswith("[") or ".json" in map(str.lower, file.suffixes):
         try:
             whole = parse_json(text)
@@ -176,8 +175,7 @@ def _records(file: Path, whole: dict[str, Any], records: str | None) -> list[tup
     likely = [name for name, rows in lists.items() if isinstance(rows[0], dict)] or [*lists]
     if not lists:
         raise BadInput(f"{file}: is one object, and holds no list of rows. Give a list of objects.")
-    if (name := records or (likely[0] if len(likely) == 1 else "")) not in lists:
-        raise _unchosen(file, "lists", lists)
+    name = _choose(file, "lists", lists, [records] if records else likely)
     return [(f"{file}, item {number} of {name}", each) for number, each in enumerate(lists[name], 1)]
 
 
@@ -189,8 +187,11 @@ def _lists_of_rows(value: dict[str, Any]) -> Iterator[tuple[str, list[Any]]]:
             yield name, each
 
 
-def _unchosen(file: Path, kind: str, names: Iterable[str]) -> BadInput:
-    return BadInput(
+def _choose(file: Path, kind: str, names: Collection[str], candidates: Sequence[str]) -> str:
+    """The name of the list or sheet that holds the rows. Raises BadInput unless there is exactly one candidate."""
+    if len(candidates) == 1 and candidates[0] in names:
+        return candidates[0]
+    raise BadInput(
         f"{file}: it is unclear which of its {kind} holds the rows. Set options.records to one of "
         f"{clip(', '.join(names), 200)}, or save that one alone."
     )
@@ -209,6 +210,8 @@ def _columns_of_lists(
 
 
 def _parquet(file: Path) -> Iterator[Row]:
+    import duckdb  # It is slow to import, and only this format needs it.
+
     _require_size(file)
     try:
         with duckdb.connect(config=DUCKDB_OFFLINE) as connection:
@@ -238,8 +241,7 @@ def _workbook(file: Path, needed: Collection[str], records: str | None, columns:
         return
     previews = {name: [Preview([[*map(str, row)] for row in rows[:PREVIEW_ROWS]])] for name, rows in sheets.items()}
     likely = [name for name in sheets if named_header(previews[name], needed)] or [*sheets]
-    if (name := records or (likely[0] if len(likely) == 1 else "")) not in sheets:
-        raise _unchosen(file, "sheets", sheets)
+    name = _choose(file, "sheets", sheets, [records] if records else likely)
     rows_of_sheet = (
         (f"{file}, row {number} of {name}", [*map(_sheet_cell, row)]) for number, row in enumerate(sheets[name], 1)
     )
@@ -257,7 +259,7 @@ def _cells_of(sheet: CalamineSheet) -> list[list[Any]]:
 
 
 def _sheet_cell(cell: Any) -> str:
-    """As text, so that a sheet gives the same cases as its CSV. It stores every number as a float of 15 digits."""
+    """A cell as text, so that a sheet gives the same cases as its CSV. Its numbers are floats of 15 digits."""
     if isinstance(cell, float):
         return str(int(cell)) if cell.is_integer() else f"{cell:.15g}"
     return str(cell).upper() if isinstance(cell, bool) else str(json_value(cell))
@@ -287,7 +289,7 @@ def _csv(file: Path, needed: Collection[str], columns: Sequence[str] | None) -> 
 
 
 def _header(file: Path, previews: Sequence[Preview], needed: Collection[str], columns: Sequence[str] | None) -> Header:
-    """With `columns` the table has no header, and this is its first row."""
+    """Find the header. With `columns` the table has none, and its first row is returned."""
     if (first := first_row(previews)) is None:
         raise BadInput(f"{file}: has no rows.")
     if header := first if columns else named_header(previews, needed) if needed else guessed_header(previews):
@@ -300,6 +302,7 @@ def _header(file: Path, previews: Sequence[Preview], needed: Collection[str], co
 
 
 def _table(rows: Iterable[tuple[str, list[Any]]], header: Header, columns: Sequence[str] | None) -> Iterator[Row]:
+    """Name the cells of the rows below the header. Blank rows and repeats of the header are skipped."""
     written = [*(columns or header.cells)]
     names = [name.strip() for name in written]
     while names and not names[-1]:

@@ -9,12 +9,11 @@ from functools import cache
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from playwright.sync_api import Browser, Page, sync_playwright
 
-from trinity.adapters.builtin.options import read_options
-from trinity.adapters.builtin.pictures import Observe
+from trinity.adapters.loading import read_options
 from trinity.core.data import Record, digest, legible
 from trinity.core.driver import Driver, Observation, Receipt, Session
 from trinity.core.errors import BadInput
@@ -44,14 +43,14 @@ _READ = """() => {
     return {said: said.utterance ?? said, leaves, done: WOB_DONE_GLOBAL, reward: WOB_RAW_REWARD_GLOBAL};
 }"""
 
-#: A new tab costs far more than loading a page afresh in an old one. But each move of its clock slows every later load.
+#: Idle tabs, with their numbers of uses. Reusing one is far faster, but each move of its clock slows later loads.
 _idle: list[tuple[Page, int]] = []
-_MOST_USES = 30
+_MAX_USES = 30
 
 
 class WebOptions(Record):
     task: str
-    observe: Observe = "text"
+    observe: Literal["text", "image", "both"] = "text"
 
 
 @dataclass
@@ -78,7 +77,7 @@ class MiniWoB(Driver):
             page.clock.set_system_time(_START)
             page.goto(_page_of(options.task).as_uri())
             page.evaluate(_BEGIN, (instance or {"seed": 0})["seed"])
-            state, episode = _settled(page), _PageState(page, uses + 1, options)
+            state, episode = _advance_and_read(page), _PageState(page, uses + 1, options)
             return Session(observation=_observation(episode, state), action_schema=_actions(state), state=episode)
         except BaseException:
             page.context.close()
@@ -86,7 +85,7 @@ class MiniWoB(Driver):
 
     def step(self, session: Session, action: Any) -> Receipt:
         _perform(session.state.page, action)
-        state = _settled(session.state.page)
+        state = _advance_and_read(session.state.page)
         if state["done"]:
             reward = float(state["reward"])
             return Receipt(observation=Observation(text="Over."), done=True, success=reward >= 1, score=reward)
@@ -101,7 +100,7 @@ class MiniWoB(Driver):
             self.close(session)
 
     def close(self, session: Session) -> None:
-        if session.state.uses < _MOST_USES:
+        if session.state.uses < _MAX_USES:
             _idle.append((session.state.page, session.state.uses))
         else:
             session.state.page.context.close()
@@ -141,7 +140,7 @@ def _new_page() -> Page:
     return context.new_page()
 
 
-def _settled(page: Page) -> Any:
+def _advance_and_read(page: Page) -> Any:
     page.clock.run_for(_STEP_MS)
     return page.evaluate(_READ)
 
@@ -195,7 +194,3 @@ def catalogue() -> Iterator[dict[str, Any]]:
     for name in _pages():
         about = {"description": f"The MiniWoB++ task {name}.", "action_budget": 15}
         yield {"name": name, "family": name.rstrip("-0123456789"), "options": {"task": name}} | about
-
-
-def create_driver(options: Mapping[str, Any]) -> Driver:
-    return MiniWoB(options)

@@ -7,8 +7,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field
 
-from trinity.adapters.catalogue import CatalogueTask
-from trinity.adapters.worlds import Case
+from trinity.adapters.environment import CatalogueTask
+from trinity.adapters.playable import Case
 from trinity.config.tables import Discover
 from trinity.config.task import Cohort, Task
 from trinity.core.data import Record, readable

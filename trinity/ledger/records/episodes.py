@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from pydantic import Field, JsonValue
 
-from trinity.adapters.worlds import Case
+from trinity.adapters.playable import Case
 from trinity.config.project import Project
 from trinity.config.task import Task
 from trinity.core.data import JsonObject, Record, readable

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, JsonValue
 
-from trinity.adapters.worlds import Case
+from trinity.adapters.playable import Case
 from trinity.core.data import JsonObject, Record, compact, digest, readable
 from trinity.core.driver import is_data_url
 from trinity.harness.examples import SolvedCase

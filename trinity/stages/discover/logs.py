@@ -7,8 +7,8 @@ from typing import NamedTuple
 from pydantic import JsonValue
 
 from trinity.adapters.environment import Environments
+from trinity.adapters.playable import Case
 from trinity.adapters.transcripts import Transcript, read_transcripts
-from trinity.adapters.worlds import Case
 from trinity.config.project import Project
 from trinity.config.task import Task
 from trinity.core.data import sha256

@@ -4,8 +4,8 @@ import difflib
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
-from trinity.adapters.catalogue import CatalogueTask
 from trinity.adapters.check import check_tasks
+from trinity.adapters.environment import CatalogueTask
 from trinity.config.tables import Discover
 from trinity.config.task import Task
 from trinity.core.concurrency import together

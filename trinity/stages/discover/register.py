@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
 from trinity.adapters.environment import Environment, RepeatedCases
+from trinity.adapters.playable import Case
 from trinity.adapters.repeats import tokens_of
-from trinity.adapters.worlds import Case
 from trinity.config.project import Project
 from trinity.config.task import Task
 from trinity.core.data import JsonObject, canonical, digest, leaves, sha256

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trinity.adapters.environment import Environment
+from trinity.adapters.playable import Case
 from trinity.adapters.transcripts import read_transcripts
-from trinity.adapters.worlds import Case
 from trinity.config.project import Project
 from trinity.config.task import PoolSizes, Task
 from trinity.core.data import JsonObject, compact, seed_for

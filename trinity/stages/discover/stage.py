@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping
 
-from trinity.adapters.catalogue import CatalogueTask
 from trinity.adapters.check import check_tasks
-from trinity.adapters.environment import Environments
+from trinity.adapters.environment import CatalogueTask, Environments
 from trinity.adapters.loading import installed_drivers
 from trinity.config.tables import Discover
 from trinity.config.task import Task

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from trinity.adapters.catalogue import CatalogueTask
+from trinity.adapters.environment import CatalogueTask
 from trinity.config.tables import Discover
 from trinity.core.concurrency import together
 from trinity.core.data import readable

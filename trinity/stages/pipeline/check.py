@@ -6,9 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trinity.adapters.advice import Advice
-from trinity.adapters.answer_check import check_scorer, show_case
-from trinity.adapters.check import check_tasks
+from trinity.adapters.check import DriverAdvice, check_scorer, check_tasks, show_case
 from trinity.config.project import Project
 from trinity.config.task import Task
 from trinity.core.errors import BadInput, blaming_task
@@ -68,7 +66,7 @@ async def _tell_progress(register: Register, say: Callable[[str], None]) -> None
 
 async def _check_pools(host: Host, task: Task, register: Register, pools: dict[str, Pools], report: Report) -> None:
     environment = host.environments.of(task)
-    report.warnings += await (advice := Advice(environment)).gather()
+    report.warnings += await (advice := DriverAdvice(environment)).gather()
     quotas = protocol_of(host.project).quotas(host.project)
     pools[task.id], warnings = await split_task(host.project, environment, register, quotas)
     report.warnings += [f"it {text.removeprefix(f'{task.id} ')}" for text in warnings.values()]

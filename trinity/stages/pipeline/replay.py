@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 from trinity import __version__
-from trinity.adapters.loading import home_of, parts_of
+from trinity.adapters.loading import driver_folder, split_reference
 from trinity.config.project import Project
 from trinity.core.data import JsonObject, differences
 from trinity.core.errors import BadInput, TrinityError
@@ -143,7 +143,7 @@ def _drivers(discover: Inspection) -> Iterator[tuple[Path, dict[str, str]]]:
         drivers = [*{each["driver"]: each for each in ledger.payloads("sources")}.values()]
         code = {name: ledger.artifact(name) for driver in drivers for name in driver["files"].values()}
     originals = {
-        home_of(driver["driver"], Path(driver["folder"])) / path: code[name]
+        driver_folder(driver["driver"], Path(driver["folder"])) / path: code[name]
         for driver in drivers
         for path, name in driver["files"].items()
     }
@@ -159,7 +159,7 @@ def _drivers(discover: Inspection) -> Iterator[tuple[Path, dict[str, str]]]:
     with tempfile.TemporaryDirectory(prefix="trinity-replay-") as scratch:
         paths = {}
         for number, driver in enumerate(drivers):
-            in_file = parts_of(driver["driver"])[0].endswith(".py")
+            in_file = split_reference(driver["driver"])[0].endswith(".py")
             home = Path(scratch).resolve() / (str(number) if in_file else "")
             for path, name in driver["files"].items():
                 if not (file := (home / path).resolve()).is_relative_to(home):

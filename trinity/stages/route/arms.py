@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import compress
 from statistics import fmean
 
-from trinity.adapters.worlds import Case
+from trinity.adapters.playable import Case
 from trinity.core.concurrency import together
 from trinity.core.data import seed_for
 from trinity.harness.module import Harness

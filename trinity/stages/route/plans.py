@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from trinity.adapters.worlds import Case
+from trinity.adapters.playable import Case
 from trinity.config.plan import PREPARATION_WORLDS, Plan, PlannedTask, PreparationWorld, skill_file
 from trinity.config.project import Project
 from trinity.config.task import Cohort, Task

@@ -1,6 +1,6 @@
 """The members of the team to train, and the cases that it is trained and tested on."""
 
-from trinity.adapters.worlds import Case
+from trinity.adapters.playable import Case
 from trinity.config.prices import price_of
 from trinity.config.project import Project
 from trinity.config.task import Task

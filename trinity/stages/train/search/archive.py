@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from trinity.adapters.worlds import Case
+from trinity.adapters.playable import Case
 from trinity.harness.examples import SolvedCase
 from trinity.harness.module import Harness
 from trinity.ledger.records.episodes import Episode, Pool

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from trinity.adapters.worlds import Case
+from trinity.adapters.playable import Case
 from trinity.config.task import Task
 from trinity.core.data import seed_for
 from trinity.core.grouping import interleave

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from pydantic import JsonValue
 
-from trinity.adapters.coded import BrokenContract, CodedWorld, Overdue
+from trinity.adapters.coded import CodedWorld, InvalidWorldOutput, WorldTimeout
 from trinity.adapters.environment import Environment
-from trinity.adapters.worlds import Playable
+from trinity.adapters.playable import Playable
 from trinity.core.data import JsonObject, Record, canonical, digest, legible
 from trinity.core.errors import TechnicalFailure
 from trinity.core.text import clip
@@ -21,7 +21,7 @@ from trinity.stages.train.worlds.plays import IllegalRoute, Traced, follow
 _INSTANCES, _LEAST_ROUTES, _MOST_ROUTES = 3, 3, 16
 #: Solutions that are compared with each other, and how many of them have to differ.
 _SAMPLE, _LEAST_DISTINCT = 12, 6
-_FAULTS = {Overdue: "answers in time", BrokenContract: "valid receipts", IllegalRoute: "legal routes"}
+_FAULTS = {WorldTimeout: "answers in time", InvalidWorldOutput: "valid receipts", IllegalRoute: "legal routes"}
 
 
 class Findings(Record):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pydantic import Field, JsonValue
 
-from trinity.adapters.worlds import Case
+from trinity.adapters.playable import Case
 from trinity.core.concurrency import together
 from trinity.core.data import JsonObject, Record, canonical
 from trinity.core.errors import TechnicalFailure

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Annotated
 
 from trinity.adapters.coded import CodedWorld
-from trinity.adapters.worlds import Case, Playable
+from trinity.adapters.playable import Case, Playable
 from trinity.core.data import JsonObject, seed_for
 from trinity.core.errors import TechnicalFailure
 from trinity.core.prompts import render

@@ -8,8 +8,7 @@ from functools import partial
 
 from pydantic import JsonValue
 
-from trinity.adapters.guesses import example_of
-from trinity.adapters.worlds import Playable
+from trinity.adapters.playable import Playable, example_of
 from trinity.core.data import JsonObject, Record, canonical, compact, digest, leaves, parse_json
 from trinity.core.driver import Route
 from trinity.core.errors import TechnicalFailure

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import JsonValue
 
-from trinity.adapters.worlds import Case
+from trinity.adapters.playable import Case
 from trinity.config.task import Task
 from trinity.core.concurrency import together
 from trinity.core.data import JsonObject, compact, legible, parse_json

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Annotated
 
-from trinity.adapters.coded import WORLD_ASKS
+from trinity.adapters.coded import MAX_WORLD_QUESTIONS
 from trinity.core.data import Record
 from trinity.core.prompts import render
 from trinity.ledger.journal import Address
@@ -87,7 +87,7 @@ class Workspace:
             project=project,
             checks=self.checks,
             shortcuts=shortcuts,
-            asks=WORLD_ASKS,
+            asks=MAX_WORLD_QUESTIONS,
         )
         wanted = (RepairedWorld if earlier else WrittenWorld).within(code_chars=project.authoring.code_chars)
         answer = await self.context.authors.ask(address, "author", prompt, wanted, images=evidence.images)
