@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import os
 
 import pytest
 
@@ -135,7 +136,7 @@ def test_a_driver_loads_in_each_way_and_may_print_and_import_its_sibling(tmp_pat
         (tmp_path / path).parent.mkdir(exist_ok=True)
         (tmp_path / path).write_text(text)
     if name == "by-entry-point":
-        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     assert check(tmp_path, source, driver=name) is None
 
 

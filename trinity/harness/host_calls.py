@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
-from trinity.adapters.guesses import STAND_IN, example_of
+from trinity.adapters.playable import STAND_IN, example_of
 from trinity.core.data import JsonObject, Record, digest, seed_for
 from trinity.core.messages import Message
 from trinity.core.model import Reply

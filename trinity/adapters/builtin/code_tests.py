@@ -187,8 +187,9 @@ class CodeScorer:
         # The reply could write a forged result to the sandbox's pipe. Only the test runner's result has this token.
         token = secrets.token_hex()
         inputs: dict[str, Any] = {"programs": _programs_of(code, starter), "token": token}
+        inputs |= {"runs": runs} if (runs := runs_in(tests)) else {"tests": tests}
         try:
-            result: Any = self._run(inputs | ({"runs": runs} if (runs := runs_in(tests)) else {"tests": tests}))
+            result: Any = self._run(inputs)
         except SandboxFault as fault:
             why = f"It {fault}."
         else:
