@@ -11,7 +11,7 @@ from tests.support.server import ModelServer
 from trinity.core.errors import TrinityError
 from trinity.reports.metrics import measure
 from trinity.reports.page.page import page_of
-from trinity.stages.train.proposers import reader
+from trinity.stages.train.proposers import author as reader
 from trinity.stages.train.proposers.looks import Desk
 
 #: It learns what the answers are to the two terms, from the solved cases.

@@ -13,7 +13,7 @@ from trinity.ledger.records.episodes import Episode, Seen, Step
 from trinity.stages.analyse import build_tree
 from trinity.stages.discover.splits import Splitter
 from trinity.stages.evidence import Evidence
-from trinity.stages.train.search.gate import SequentialTest
+from trinity.stages.train.gate import SequentialTest
 
 states = st.lists(st.integers(0, 30), max_size=60)
 quotas = st.fixed_dictionaries({pool: st.integers(1, 10) for pool in ("practice", "gate", "test")})

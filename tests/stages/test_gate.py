@@ -11,7 +11,7 @@ from trinity.config.tables import TrainingConfig
 from trinity.config.task import Task
 from trinity.harness.module import Harness
 from trinity.ledger.journal import Address
-from trinity.stages.train.search.gate import Gate
+from trinity.stages.train.gate import Gate
 
 CHANGED = Harness().with_skill("Changed.")
 

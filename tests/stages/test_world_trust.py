@@ -7,8 +7,8 @@ import pytest
 
 from tests.support.creators import search_with_worlds
 from tests.support.landscapes import Skill
+from trinity.stages.train.ranking import Estimate
 from trinity.stages.train.search.agreement import agreements, log_odds, trust_in
-from trinity.stages.train.search.ranking import Estimate
 
 UP, DOWN, NONE = Estimate(0.3, 0.1), Estimate(-0.3, 0.1), Estimate(0, 0.1)
 

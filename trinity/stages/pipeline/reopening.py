@@ -16,7 +16,7 @@ from trinity.ledger.seals import Begin, Head, write_head
 from trinity.ledger.verify import Inspection, inspect
 from trinity.ledger.writer import Writer
 from trinity.stages.pipeline.stages import before
-from trinity.stages.train.search.legs import is_raised
+from trinity.stages.train.legs import is_raised
 
 
 def has_more_budget(project: Project, train: Inspection | None) -> bool:

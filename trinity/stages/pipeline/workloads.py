@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from trinity.config.project import Project
 from trinity.stages.analyse import CHARS_PER_TOKEN
-from trinity.stages.train.proposers.reader import MOST_TURNS
-from trinity.stages.train.search.legs import default_episodes
+from trinity.stages.train.legs import default_episodes
+from trinity.stages.train.proposers.author import MOST_TURNS
 from trinity.stages.train.search.node_worlds import PROPOSALS_A_WORLD
 from trinity.stages.train.search.rounds import default_proposals
 from trinity.stages.train.worlds.case_creator import MOST_VERSIONS

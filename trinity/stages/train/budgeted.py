@@ -12,12 +12,12 @@ from trinity.ledger.records.episodes import Analysis, Exploration
 from trinity.ledger.records.training import Delivery, SearchSummary, Training, WorldAccount
 from trinity.runtime.context import Context
 from trinity.stages.discover.splits import Quotas
+from trinity.stages.train.archive import Archive
+from trinity.stages.train.legs import legs
+from trinity.stages.train.proposers.author import read_and_write
 from trinity.stages.train.proposers.dossier import Suggest
 from trinity.stages.train.proposers.own import ask_own_proposer
 from trinity.stages.train.proposers.picker import pick_starter
-from trinity.stages.train.proposers.reader import read_and_write
-from trinity.stages.train.search.archive import Archive
-from trinity.stages.train.search.legs import legs
 from trinity.stages.train.search.practice import reference_answers
 from trinity.stages.train.search.rounds import NodeSearch, SearchState
 from trinity.stages.train.worlds.builder import WorldBuilder

@@ -18,7 +18,7 @@ from trinity.runtime.context import Context
 from trinity.runtime.dry_run import DryRun
 from trinity.runtime.score_table import total
 from trinity.stages.discover.splits import Quotas, small_gate
-from trinity.stages.train.search.gate import Gate
+from trinity.stages.train.gate import Gate
 from trinity.stages.train.search.node import NodeTrainer, Shared, TrainingParts
 from trinity.stages.train.search.paper import Aborted
 from trinity.stages.train.worlds.request import CreatorMemory

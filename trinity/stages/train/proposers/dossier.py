@@ -10,9 +10,9 @@ from trinity.harness.patches import changed_parts, harness_of, parts_of
 from trinity.ledger.journal import Address
 from trinity.ledger.records.episodes import Analysis, Episode, Node
 from trinity.runtime.context import Context
-from trinity.stages.train.search.archive import SearchCandidate
-from trinity.stages.train.search.screening import Screen
-from trinity.stages.train.search.standings import Standings
+from trinity.stages.train.archive import TrainingCandidate
+from trinity.stages.train.screening import Screen
+from trinity.stages.train.standings import Standings
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,12 @@ class Dossier:
     analysis: Analysis
     standings: Standings
     #: Those of this node and the nodes above it, rejected ones included.
-    candidates: Sequence[SearchCandidate]
-    leader: SearchCandidate
+    candidates: Sequence[TrainingCandidate]
+    leader: TrainingCandidate
     #: A few of the leader's episodes, the losses first.
     fresh: Sequence[Episode]
     #: Every logged, practice and world episode, with the candidate that played it.
-    episodes: Sequence[tuple[SearchCandidate, Episode]]
+    episodes: Sequence[tuple[TrainingCandidate, Episode]]
     bank: ExampleBank
     screen: Screen
     #: The ids of the cases that the proposer was shown. Its candidate is not judged on them.
@@ -55,7 +55,7 @@ class Dossier:
 
 @dataclass(frozen=True)
 class Suggestion:
-    parent: SearchCandidate
+    parent: TrainingCandidate
     harness: Harness
     #: "" has it described by its parts.
     summary: str = ""

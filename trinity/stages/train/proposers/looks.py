@@ -14,10 +14,10 @@ from trinity.harness.patches import changed_parts, parts_of
 from trinity.harness.starters import starters
 from trinity.ledger.records.episodes import Episode
 from trinity.stages.evidence import attach, exact_text
+from trinity.stages.train.archive import TrainingCandidate
 from trinity.stages.train.proposers.dossier import Dossier
 from trinity.stages.train.proposers.drafts import Look
-from trinity.stages.train.search.archive import SearchCandidate
-from trinity.stages.train.search.screening import schemas_in
+from trinity.stages.train.screening import schemas_in
 
 _PAGE_CHARS, _LINE_CHARS = 24_000, 300
 _MOST_FOUND, _MOST_KINDS, _TRIED_EPISODES, _TRIED_LINES = 12, 12, 60, 16
@@ -81,7 +81,7 @@ class Desk:
                 kinds[clip(one_line(feedback or episode.reason), _LINE_CHARS)].append(number)
         return sorted(kinds.items(), key=lambda kind: -len(kind[1]))[:_MOST_KINDS]
 
-    def standing(self, candidate: SearchCandidate) -> str:
+    def standing(self, candidate: TrainingCandidate) -> str:
         standings, origin = self._dossier.standings, f"from {candidate.parent.number}" if candidate.parent else "bare"
         head = f"Candidate {candidate.number} ({origin}): {candidate.summary}".removesuffix(": ")
         if candidate.problem or candidate.parent is None:

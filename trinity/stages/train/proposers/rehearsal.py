@@ -14,7 +14,7 @@ from trinity.ledger.journal import Address
 from trinity.runtime.context import Context
 from trinity.sandbox.cells import Sandbox
 from trinity.stages.train.proposers.dossier import Dossier
-from trinity.stages.train.search.screening import schemas_in
+from trinity.stages.train.screening import schemas_in
 
 MOST_CASES, MOST_SECONDS = 600, 60
 #: With fewer cases than this in that time, the author is told why.

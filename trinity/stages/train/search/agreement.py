@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Set
 from typing import TypeVar
 
 from trinity.ledger.records.training import Trust
-from trinity.stages.train.search.ranking import Estimate
+from trinity.stages.train.ranking import Estimate
 
 K = TypeVar("K")
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from trinity.runtime.player import EpisodeSpec
-from trinity.stages.train.search.archive import SearchCandidate, TableEntry
+from trinity.stages.train.archive import TableEntry, TrainingCandidate
 
 _RECENT, _WELL_KNOWN, _LEAST_INTEREST = 10, 3, 0.02
 
@@ -34,7 +34,7 @@ class CaseDraw:
         return bool(self._scores[self._places[spec.task.id, spec.case.id]])
 
     def order(
-        self, candidate: SearchCandidate, rival: SearchCandidate, seed: int, *, blind: bool
+        self, candidate: TrainingCandidate, rival: TrainingCandidate, seed: int, *, blind: bool
     ) -> Iterator[EpisodeSpec]:
         """The cases that `candidate` has played least come first, and then those that tell most.
 

@@ -18,9 +18,9 @@ from trinity.runtime.dry_run import DryRun
 from trinity.runtime.evaluate import evaluate
 from trinity.runtime.player import EpisodeSpec
 from trinity.stages.evidence import failures
+from trinity.stages.train.gate import Gate
 from trinity.stages.train.proposers.proposals import Brief, Proposer, Rejection
 from trinity.stages.train.proposers.shortlist import Option, shortlist
-from trinity.stages.train.search.gate import Gate
 from trinity.stages.train.worlds.creator import Creator
 from trinity.stages.train.worlds.request import SCREENING_EPISODES, CreatorMemory, NoWorld, WorldChecks, WorldRequest
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from trinity.harness.examples import SolvedCase
 from trinity.harness.patches import changed_parts
 from trinity.ledger.records.episodes import Episode, Node
-from trinity.stages.train.search.archive import Archive, SearchCandidate, World
+from trinity.stages.train.archive import Archive, TrainingCandidate, World
 from trinity.stages.train.search.racing import Track
-from trinity.stages.train.search.standings import Standings
+from trinity.stages.train.standings import Standings
 from trinity.stages.train.worlds.builder import WorldBuilder
 
 #: A leader plays this many cases of a world at a time. Beyond a surplus, it plays only so many in a round.
@@ -29,7 +29,7 @@ class NodeWorlds:
     standings: Standings
     builder: WorldBuilder
     #: The leader that each of this node's worlds was aimed at.
-    _targets: list[SearchCandidate] = field(default_factory=list)
+    _targets: list[TrainingCandidate] = field(default_factory=list)
     #: How often each case has been put before an author.
     _shown: Counter[str] = field(default_factory=Counter)
 
@@ -38,7 +38,7 @@ class NodeWorlds:
         """Those that are still paid for, the newest first."""
         return [each for each in reversed(self.standings.agreement) if self.standings.trust(each) != "dropped"]
 
-    def episodes(self) -> list[tuple[SearchCandidate, Episode]]:
+    def episodes(self) -> list[tuple[TrainingCandidate, Episode]]:
         worlds = self.worlds
         return [
             (candidate, each)
@@ -52,7 +52,7 @@ class NodeWorlds:
     async def tend(
         self,
         track: Track,
-        leader: SearchCandidate,
+        leader: TrainingCandidate,
         real: Sequence[Episode],
         *,
         reserve: int,
@@ -92,7 +92,7 @@ class NodeWorlds:
         if leader.harness.examples is None:
             await self._survey(track, leader, reserve)
 
-    def losses(self, track: Track, leader: SearchCandidate, real_losses: int) -> list[Episode]:
+    def losses(self, track: Track, leader: TrainingCandidate, real_losses: int) -> list[Episode]:
         """The leader's losses to show after those on real cases, the unread ones first."""
         lost = [each for each in self._latest(leader) if each.value < 1]
         lost.sort(key=lambda each: self._shown[each.case.id])
@@ -102,7 +102,7 @@ class NodeWorlds:
         return lost
 
     async def _due(
-        self, track: Track, leader: SearchCandidate, real: Sequence[Episode], proposals: int, stuck: bool
+        self, track: Track, leader: TrainingCandidate, real: Sequence[Episode], proposals: int, stuck: bool
     ) -> str | None:
         """The task that gets a world now, if any."""
         tasks = [*dict.fromkeys([*(each.task for each in real), *self.node.tasks])]
@@ -118,7 +118,7 @@ class NodeWorlds:
             return None
         return min(earning, key=self.builder.tried)
 
-    async def _survey(self, track: Track, leader: SearchCandidate, reserve: int, saved: int = 0) -> None:
+    async def _survey(self, track: Track, leader: TrainingCandidate, reserve: int, saved: int = 0) -> None:
         """Play a few cases of each world that the leader has not met, and more in an open one if losses are wanted.
 
         `saved` of the worlds' episodes are left for a world that is about to be built.
@@ -137,6 +137,6 @@ class NodeWorlds:
                 cases.sort(key=lambda spec: self._shown[spec.case.id])
                 await track.play([(leader, spec) for spec in cases[:room]])
 
-    def _latest(self, leader: SearchCandidate) -> list[Episode]:
+    def _latest(self, leader: TrainingCandidate) -> list[Episode]:
         """The leader's last episode on each case, the newest first."""
         return [*{each.case.id: each for candidate, each in self.episodes() if candidate is leader}.values()][::-1]

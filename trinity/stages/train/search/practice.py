@@ -14,7 +14,7 @@ from trinity.ledger.records.discovery import Pools
 from trinity.ledger.records.episodes import Episode
 from trinity.runtime.context import Context
 from trinity.runtime.player import EpisodeSpec
-from trinity.stages.train.search.archive import Archive, SearchCandidate
+from trinity.stages.train.archive import Archive, TrainingCandidate
 from trinity.stages.train.search.racing import Track
 
 _FRESH_BATCH, _MOST_FRESH, _LOSSES_SHOWN, _WINS_SHOWN = 2, 12, 4, 2
@@ -29,7 +29,7 @@ class Practice:
     #: How often each case has been put before an author.
     shown: Counter[str] = field(default_factory=Counter)
 
-    def episodes(self) -> list[tuple[SearchCandidate, Episode]]:
+    def episodes(self) -> list[tuple[TrainingCandidate, Episode]]:
         tasks = {spec.task.id for spec in self.cases}
         return [
             (candidate, episode)
@@ -37,7 +37,7 @@ class Practice:
             if episode.task in tasks and episode.pool == "practice"
         ]
 
-    async def fresh(self, track: Track, leader: SearchCandidate, reserve: int) -> list[Episode]:
+    async def fresh(self, track: Track, leader: TrainingCandidate, reserve: int) -> list[Episode]:
         """Play until the leader has a loss that no author has read. Return a few losses, and then some wins."""
         for attempt in range(_MOST_FRESH // _FRESH_BATCH):
             latest = self._latest(leader)
@@ -51,7 +51,7 @@ class Practice:
                 break
         return self._least_shown(self._latest(leader).values())
 
-    def is_mastered_by(self, leader: SearchCandidate) -> bool:
+    def is_mastered_by(self, leader: TrainingCandidate) -> bool:
         latest = self._latest(leader)
         return len(latest) == len(self.cases) and all(each.value >= 1 for each in latest.values())
 
@@ -66,7 +66,7 @@ class Practice:
         self.shown.update(each.case.id for each in losses)
         return losses and losses + [each for each in newest if each.value >= 1][:_WINS_SHOWN]
 
-    def _latest(self, leader: SearchCandidate) -> dict[tuple[str, str], Episode]:
+    def _latest(self, leader: TrainingCandidate) -> dict[tuple[str, str], Episode]:
         return {(each.task, each.case.id): each for candidate, each in self.episodes() if candidate is leader}
 
     def bank(self, references: Mapping[str, Sequence[SolvedCase]]) -> ExampleBank:

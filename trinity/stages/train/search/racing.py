@@ -10,9 +10,9 @@ from trinity.ledger.journal import Address
 from trinity.ledger.records.episodes import Episode
 from trinity.runtime.context import Context
 from trinity.runtime.player import EpisodeSpec
-from trinity.stages.train.search.archive import Archive, SearchCandidate, World
-from trinity.stages.train.search.legs import Leg
-from trinity.stages.train.search.standings import Standings
+from trinity.stages.train.archive import Archive, TrainingCandidate, World
+from trinity.stages.train.legs import Leg
+from trinity.stages.train.standings import Standings
 
 #: In standard errors. Lenient, since later episodes keep testing every change, and can still undo it.
 _AHEAD, _BEHIND = 0.5, -0.3
@@ -58,7 +58,7 @@ class Track:
         share = _TRUSTED_SHARE if trusted else _NEEDED_SHARE if self.exhausted else _TRIAL_SHARE
         return min(max(max(round(share * self.budget), _LEAST_TRIAL) - self.in_worlds, self.surplus, 0), self.left)
 
-    async def play(self, matches: Sequence[tuple[SearchCandidate, EpisodeSpec]]) -> list[Episode]:
+    async def play(self, matches: Sequence[tuple[TrainingCandidate, EpisodeSpec]]) -> list[Episode]:
         """Play as many of them as the budget allows. A case that a harness has played before is played anew."""
         matches, repeats = matches[: self.left], self.archive.repeats
         keys = [(candidate.harness.id, spec.task.id, spec.case.id) for candidate, spec in matches]
@@ -77,7 +77,7 @@ class Track:
         return episodes
 
     async def race(
-        self, candidate: SearchCandidate, rival: SearchCandidate, share: int, reserve: int, *, blind: bool
+        self, candidate: TrainingCandidate, rival: TrainingCandidate, share: int, reserve: int, *, blind: bool
     ) -> None:
         """Race for about `share` episodes, and at most three times as many. `reserve` episodes are left unplayed."""
         end = self.archive.episodes + 3 * share
@@ -87,7 +87,7 @@ class Track:
             if not _BEHIND < self.standings.lead(candidate, rival).z < _AHEAD:
                 return
 
-    async def confirm(self, incumbent: SearchCandidate, most: int) -> None:
+    async def confirm(self, incumbent: TrainingCandidate, most: int) -> None:
         """Spend up to `most` episodes on whether the leader beats the incumbent, and then its closest rivals."""
         end, standings = self.archive.episodes + most, self.standings
         while self.left and self.archive.episodes < end:
@@ -103,7 +103,7 @@ class Track:
                 return
 
     async def _heat(
-        self, candidate: SearchCandidate, rival: SearchCandidate, size: int, *, blind: bool = False
+        self, candidate: TrainingCandidate, rival: TrainingCandidate, size: int, *, blind: bool = False
     ) -> bool:
         """Play one batch, and return whether there was any case. The rival's results are reused if it has enough."""
         standings, seed = self.standings, seed_for(self.context.project.seed, self.archive.episodes)

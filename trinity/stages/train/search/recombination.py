@@ -6,8 +6,8 @@ from typing import NamedTuple
 from trinity.harness.module import Harness
 from trinity.harness.patches import patched
 from trinity.ledger.records.training import Origin
-from trinity.stages.train.search.archive import SearchCandidate
-from trinity.stages.train.search.standings import Standings
+from trinity.stages.train.archive import TrainingCandidate
+from trinity.stages.train.standings import Standings
 
 #: In standard errors: the worth of a change that is merged in. One is pruned if it is not worth its price.
 _PROMISING = 0.3
@@ -17,10 +17,10 @@ class Recombination(NamedTuple):
     origin: Origin
     harness: Harness
     #: The candidate whose change is added or taken away.
-    source: SearchCandidate
+    source: TrainingCandidate
 
 
-def recombinations(standings: Standings, leader: SearchCandidate) -> Iterator[Recombination]:
+def recombinations(standings: Standings, leader: TrainingCandidate) -> Iterator[Recombination]:
     """Yield the merges and removals that are likely to help, and that the archive does not hold."""
     known = {each.harness.id for each in standings.candidates}
     for each in standings.candidates:

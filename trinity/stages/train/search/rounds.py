@@ -13,15 +13,15 @@ from trinity.ledger.records.episodes import Analysis, Episode, Exploration, Node
 from trinity.ledger.records.training import CandidateReport, Origin
 from trinity.runtime.context import Context
 from trinity.runtime.dry_run import DryRun
+from trinity.stages.train.archive import Archive, TrainingCandidate
+from trinity.stages.train.legs import Leg
 from trinity.stages.train.proposers.dossier import Dossier, Suggest
-from trinity.stages.train.search.archive import Archive, SearchCandidate
-from trinity.stages.train.search.legs import Leg
+from trinity.stages.train.screening import Screen
 from trinity.stages.train.search.node_worlds import NodeWorlds
 from trinity.stages.train.search.practice import Practice, specs_of
 from trinity.stages.train.search.racing import Track
 from trinity.stages.train.search.recombination import recombinations
-from trinity.stages.train.search.screening import Screen
-from trinity.stages.train.search.standings import Standings
+from trinity.stages.train.standings import Standings
 from trinity.stages.train.worlds.builder import WorldBuilder
 
 #: By default there is one proposal for this many episodes, and no more than a limit.
@@ -75,7 +75,7 @@ class NodeSearch:
         #: Why it ended in its last leg.
         self.ending = "the budget is spent"
 
-    def delivered(self) -> SearchCandidate:
+    def delivered(self) -> TrainingCandidate:
         """The best candidate that is likely to beat the incumbent, or else the incumbent."""
         self.standings.update()
         incumbent = self._incumbent()
@@ -86,7 +86,7 @@ class NodeSearch:
             return best
         return self._archive.bare
 
-    def delivered_to(self, task: str) -> SearchCandidate:
+    def delivered_to(self, task: str) -> TrainingCandidate:
         """The delivered candidate, unless it changed nothing in this task's practice and so never raced there."""
         best = self.delivered()
         is_served = best.harness.id == baseline_of(self._context.project, task).without_skill().id
@@ -97,7 +97,7 @@ class NodeSearch:
         track, start = Track(self._context, self._archive, self.standings, leg, self.node.id), self._archive.episodes
         self.standings.update()
         queue = [*offered, *([self.parent.delivered().harness] if self.parent else [])]
-        leaders: list[SearchCandidate] = []
+        leaders: list[TrainingCandidate] = []
         idle, allotted = 0, -1
         while True:
             total = await leg.allowance()
@@ -123,11 +123,11 @@ class NodeSearch:
         self._context.progress.say(f"{self.node.id}: the search ends: {ending}")
         await track.confirm(self._incumbent(), max(reserve, min(track.left, _MOST_SHARE)))
 
-    def _incumbent(self) -> SearchCandidate:
+    def _incumbent(self) -> TrainingCandidate:
         inherited = self._baseline() or (self.parent.delivered() if self.parent else None)
         return inherited if inherited and inherited in self.standings.candidates else self._archive.bare
 
-    def _baseline(self) -> SearchCandidate | None:
+    def _baseline(self) -> TrainingCandidate | None:
         """The harness that all these tasks are served today, if there is one and it has raced."""
         return next((each for each in self.standings.candidates[1:] if {each.harness.id} == self._today), None)
 
@@ -136,7 +136,7 @@ class NodeSearch:
             return default_proposals(budget)
         return max(round(most * budget / max(total, 1)), 1)
 
-    def _ending(self, episodes: int, proposals: int, idle: int, leaders: Sequence[SearchCandidate]) -> str | None:
+    def _ending(self, episodes: int, proposals: int, idle: int, leaders: Sequence[TrainingCandidate]) -> str | None:
         if episodes <= 0 or proposals <= 0:
             return "the budget is spent"
         if idle >= _IDLE_ROUNDS:
@@ -148,7 +148,7 @@ class NodeSearch:
             return f"the last {_PATIENCE} proposals gained nothing"
         return None
 
-    async def _inherited(self, queue: list[Harness]) -> SearchCandidate | None:
+    async def _inherited(self, queue: list[Harness]) -> TrainingCandidate | None:
         """The next offered harness that has no results on these tasks yet."""
         while queue:
             if (harness := queue.pop(0)).id not in {each.harness.id for each in self.standings.candidates}:
@@ -158,7 +158,7 @@ class NodeSearch:
                 )
         return None
 
-    def _recombined(self, leader: SearchCandidate) -> SearchCandidate | None:
+    def _recombined(self, leader: TrainingCandidate) -> TrainingCandidate | None:
         if (found := next(recombinations(self.standings, leader), None)) is None:
             return None
         source = found.source
@@ -168,7 +168,7 @@ class NodeSearch:
         )
 
     async def _practise(
-        self, track: Track, leader: SearchCandidate, reserve: int, proposals: int, *, stuck: bool
+        self, track: Track, leader: TrainingCandidate, reserve: int, proposals: int, *, stuck: bool
     ) -> list[Episode]:
         """Let the leader play practice cases and worlds, and return its fresh episodes on the practice cases."""
         fresh = await self._practice.fresh(track, leader, reserve)
@@ -177,7 +177,7 @@ class NodeSearch:
         await self._worlds.tend(track, leader, real, reserve=reserve, proposals=proposals, stuck=stuck and not fresh)
         return fresh
 
-    def _with_new_examples(self, leader: SearchCandidate) -> SearchCandidate | None:
+    def _with_new_examples(self, leader: TrainingCandidate) -> TrainingCandidate | None:
         """The leader with the generated examples that it lacks. Each set of them is raced once."""
         written = frozenset(each.case for each in self._worlds.examples())
         if (
@@ -192,8 +192,8 @@ class NodeSearch:
         return self._enter(leader, harness, "examples", summary, {*self.node.tasks}, None)
 
     async def _proposed(
-        self, track: Track, leader: SearchCandidate, fresh: list[Episode], reserve: int, *, stuck: bool
-    ) -> SearchCandidate | None:
+        self, track: Track, leader: TrainingCandidate, fresh: list[Episode], reserve: int, *, stuck: bool
+    ) -> TrainingCandidate | None:
         lost = [each for each in fresh if each.value < 1]
         fresh = [*lost, *self._worlds.losses(track, leader, len(lost)), *fresh[len(lost) :]]
         if stuck and not fresh and self.standings.has_lost(leader):
@@ -245,7 +245,7 @@ class NodeSearch:
 
     def _enter(
         self,
-        parent: SearchCandidate,
+        parent: TrainingCandidate,
         harness: Harness,
         origin: Origin,
         summary: str,
@@ -253,14 +253,14 @@ class NodeSearch:
         problem: str | None,
         seen: Set[str] = frozenset(),
         toggled: Set[int] = frozenset(),
-    ) -> SearchCandidate:
+    ) -> TrainingCandidate:
         """Add a candidate to the archive. `toggled` are the changes of others that it gains or loses."""
         number = len(self._archive.candidates)
         # An inherited harness has to stay the one that is served, also where its prompt no longer applies.
         is_served = origin == "inherit" and harness.own_prompt is not None
         if harness.system_prompt is not None and self._tasks[0].has_own_agent and not is_served:
             harness = harness.model_copy(update={"own_prompt": self._prompts[self._tasks[0].id]})
-        candidate = SearchCandidate(
+        candidate = TrainingCandidate(
             number=number,
             harness=harness,
             origin=origin,
@@ -278,7 +278,7 @@ class NodeSearch:
         return candidate
 
     async def _race(
-        self, track: Track, candidate: SearchCandidate, rival: SearchCandidate, share: int, reserve: int
+        self, track: Track, candidate: TrainingCandidate, rival: TrainingCandidate, share: int, reserve: int
     ) -> None:
         """Race a candidate that passed its checks, and record how it did."""
         standings, raced, outcome = self.standings, {}, f"is rejected: {candidate.problem}"

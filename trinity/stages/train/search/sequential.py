@@ -13,11 +13,11 @@ from trinity.ledger.records.episodes import Capability, Episode, Node
 from trinity.ledger.records.training import GateResult, Proposal, Vetted
 from trinity.runtime.score_table import ignored_rise, total
 from trinity.stages.evidence import failures
+from trinity.stages.train.gate import SequentialTest
 from trinity.stages.train.proposers.explorer import Explorer
 from trinity.stages.train.proposers.picker import pick
 from trinity.stages.train.proposers.proposals import Rejection
 from trinity.stages.train.proposers.shortlist import Option
-from trinity.stages.train.search.gate import SequentialTest
 from trinity.stages.train.search.node import NodeTrainer, Shared, WorldPractice
 from trinity.stages.train.worlds.request import CreatorMemory
 

@@ -13,7 +13,7 @@ from trinity.ledger.records.episodes import Analysis, Episode, Exploration, Node
 from trinity.ledger.records.training import Attempt, CaseBatch, WorldAccount
 from trinity.runtime.context import Context
 from trinity.runtime.player import EpisodeSpec
-from trinity.stages.train.search.archive import Archive, SearchCandidate, World
+from trinity.stages.train.archive import Archive, TrainingCandidate, World
 from trinity.stages.train.worlds.case_creator import FEWEST_ASKED, MOST_ASKED, MOST_VERSIONS, CaseCreator
 from trinity.stages.train.worlds.creator import Creator
 from trinity.stages.train.worlds.evolver import CONTRACT_CHARS
@@ -61,7 +61,7 @@ class WorldBuilder:
         address: Address,
         node: Node,
         task: str,
-        leader: SearchCandidate,
+        leader: TrainingCandidate,
         episodes: Sequence[Episode],
         spare: int,
         room: int,
@@ -170,7 +170,7 @@ class WorldBuilder:
         )
 
     async def _make(
-        self, address: Address, number: int, request: WorldRequest, leader: SearchCandidate, spare: int
+        self, address: Address, number: int, request: WorldRequest, leader: TrainingCandidate, spare: int
     ) -> WorldAccount:
         creator = Creator(self.context, address, request, self.memory, self._sealed, self.checks, spare)
         try:

@@ -13,12 +13,12 @@ from trinity.runtime.player import EpisodeSpec
 
 
 @dataclass(frozen=True, eq=False)
-class SearchCandidate:
+class TrainingCandidate:
     number: int
     harness: Harness
     origin: Origin
     summary: str
-    parent: "SearchCandidate | None" = None
+    parent: "TrainingCandidate | None" = None
     #: The tasks of the node that made it, and those among them that its own change affects.
     tasks: frozenset[str] = frozenset()
     reach: frozenset[str] = frozenset()
@@ -47,7 +47,7 @@ class World:
 class TableEntry:
     """One episode of one candidate."""
 
-    candidate: SearchCandidate
+    candidate: TrainingCandidate
     task: str
     case: str
     #: None if it says nothing about the candidate.
@@ -61,10 +61,10 @@ class TableEntry:
 
 @dataclass
 class Archive:
-    candidates: list[SearchCandidate] = field(default_factory=lambda: [SearchCandidate(0, Harness(), "bare", "")])
+    candidates: list[TrainingCandidate] = field(default_factory=lambda: [TrainingCandidate(0, Harness(), "bare", "")])
     entries: list[TableEntry] = field(default_factory=list)
     #: The only episodes that are kept whole, and so the only ones that an author can be shown.
-    readable: list[tuple[SearchCandidate, Episode]] = field(default_factory=list)
+    readable: list[tuple[TrainingCandidate, Episode]] = field(default_factory=list)
     worlds: list[World] = field(default_factory=list)
     #: Episodes that building worlds took, which have no entry.
     in_worlds: int = 0
@@ -73,7 +73,7 @@ class Archive:
     _homes: dict[tuple[str, str], World] = field(default_factory=dict)
 
     @property
-    def bare(self) -> SearchCandidate:
+    def bare(self) -> TrainingCandidate:
         return self.candidates[0]
 
     @property
@@ -87,7 +87,7 @@ class Archive:
     def world_of(self, task: str, pool: Pool, case: Case) -> World | None:
         return self._homes[task, case.id] if pool == "world" else None
 
-    def enter(self, candidate: SearchCandidate, episodes: Iterable[Episode]) -> None:
+    def enter(self, candidate: TrainingCandidate, episodes: Iterable[Episode]) -> None:
         for each in episodes:
             # A technical failure may be the harness's doing, so for any but the bare agent it is a loss.
             counts = each.case.id not in candidate.seen and (each.scored or candidate is not self.bare)

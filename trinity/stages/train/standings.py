@@ -9,10 +9,10 @@ from statistics import fmean
 from trinity.harness.patches import parts_of, text_of_part
 from trinity.ledger.records.training import Trust
 from trinity.runtime.player import EpisodeSpec
+from trinity.stages.train.archive import Archive, TableEntry, TrainingCandidate, World
+from trinity.stages.train.ranking import Estimate, Ranking
 from trinity.stages.train.search.agreement import agreements, is_flat, log_odds, trust_in
-from trinity.stages.train.search.archive import Archive, SearchCandidate, TableEntry, World
 from trinity.stages.train.search.draws import CaseDraw
-from trinity.stages.train.search.ranking import Estimate, Ranking
 
 #: The success that each character of a harness's prompts and code has to earn: a tenth of a point for 1,000.
 _LENGTH_PRICE = 1e-6
@@ -58,26 +58,26 @@ class Standings:
         if self._in_world:
             self._weigh_worlds()
 
-    def ranked(self) -> list[SearchCandidate]:
+    def ranked(self) -> list[TrainingCandidate]:
         """The candidates that have played, best first."""
         played = [each for each in self.candidates if self.episodes(each) or each is self._archive.bare]
         gains = self.ranking.gains([each.number for each in played])
         net = {each: round(gain - self.price(each), 6) for each, gain in zip(played, gains, strict=True)}
         return sorted(played, key=lambda each: -net[each])
 
-    def lead(self, candidate: SearchCandidate, over: SearchCandidate) -> Estimate:
+    def lead(self, candidate: TrainingCandidate, over: TrainingCandidate) -> Estimate:
         """The estimated lead, after each has paid its price."""
         mean, error = self.ranking.lead(candidate.number, over.number)
         return Estimate(round(mean - self.price(candidate) + self.price(over), 6), error)
 
-    def price(self, candidate: SearchCandidate) -> float:
+    def price(self, candidate: TrainingCandidate) -> float:
         if candidate.number not in self._prices:
             length = sum(len(text_of_part(part)) for part in parts_of(candidate.harness).values())
             doublings = math.log2(max(self.cost(candidate), _LEAST_COST))
             self._prices[candidate.number] = self._token_price * doublings + _LENGTH_PRICE * length
         return self._prices[candidate.number]
 
-    def cost(self, candidate: SearchCandidate) -> float:
+    def cost(self, candidate: TrainingCandidate) -> float:
         """Its tokens as a multiple of the bare agent's, or its calls where tokens are not counted."""
         # Unless a module can act in the model's place, an episode without a call broke off, and shows no cost.
         ratios, acts = [], any(module.hook == "act" for module in candidate.harness.modules)
@@ -95,12 +95,12 @@ class Standings:
                 ratios.append(used[0] / used[1])
         return fmean(ratios) if ratios else self.cost(candidate.parent) if candidate.parent else 1
 
-    def episodes(self, candidate: SearchCandidate, task: str | None = None) -> int:
+    def episodes(self, candidate: TrainingCandidate, task: str | None = None) -> int:
         """Its episodes on real cases."""
         entries = self._entries[candidate.number]
         return len(entries) if task is None else Counter(each.task for each in entries)[task]
 
-    def has_lost(self, candidate: SearchCandidate) -> bool:
+    def has_lost(self, candidate: TrainingCandidate) -> bool:
         return any(each.score is not None and each.score < 1 for each in self._entries[candidate.number])
 
     def trust(self, world: World) -> Trust:
@@ -112,8 +112,8 @@ class Standings:
 
     def telling_cases(
         self,
-        candidate: SearchCandidate,
-        rival: SearchCandidate,
+        candidate: TrainingCandidate,
+        rival: TrainingCandidate,
         count: int,
         seed: int,
         *,
@@ -145,6 +145,6 @@ class Standings:
         self.ranking.borrow([(worlds[each], self.agreement[each]) for each in worlds if self.trust(each) != "dropped"])
 
 
-def _add(ranking: Ranking, candidate: SearchCandidate) -> None:
+def _add(ranking: Ranking, candidate: TrainingCandidate) -> None:
     is_proposal = candidate.origin not in ("merge", "prune")
     ranking.add(candidate.number, candidate.changes, candidate.reach, is_proposal=is_proposal)

@@ -10,7 +10,7 @@ from trinity.core.data import Record
 from trinity.ledger.journal import Address
 from trinity.runtime.calls import Unrecorded
 from trinity.runtime.context import Context
-from trinity.stages.train.search.archive import Archive
+from trinity.stages.train.archive import Archive
 
 EPISODES_A_TASK = 500
 #: The share of what a cap leaves that is planned for, since later episodes may cost more than earlier ones.

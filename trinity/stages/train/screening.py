@@ -12,7 +12,7 @@ from trinity.ledger.records.episodes import Episode
 from trinity.ledger.records.training import NO_EXAMPLES
 from trinity.runtime.dry_run import DryRun
 from trinity.stages.privacy import disclosed, memorised, texts_of
-from trinity.stages.train.search.archive import SearchCandidate
+from trinity.stages.train.archive import TrainingCandidate
 
 _FAULT_EPISODES, _REACH_EPISODES = 12, 60
 
@@ -30,7 +30,7 @@ class Screen:
     prompts: Mapping[str, str]
     #: Practice episodes, the lost ones first.
     episodes: Sequence[Episode]
-    known: Sequence[SearchCandidate]
+    known: Sequence[TrainingCandidate]
     #: Whether the cases of any of these tasks have to stay out of the harness.
     private: bool = False
 

@@ -12,11 +12,11 @@ from trinity.harness.starters import starters
 from trinity.ledger.journal import Address
 from trinity.runtime.context import Context
 from trinity.stages.analyse import CHARS_PER_TOKEN
+from trinity.stages.train.archive import TrainingCandidate
 from trinity.stages.train.proposers.dossier import Dossier, Suggestion
 from trinity.stages.train.proposers.drafts import AuthorMove, Look, drafted
 from trinity.stages.train.proposers.looks import Desk
 from trinity.stages.train.proposers.rehearsal import Rehearsals
-from trinity.stages.train.search.archive import SearchCandidate
 
 MOST_TURNS = 8
 _CANDIDATES_LISTED = 40
@@ -77,7 +77,7 @@ async def _tried(address: Address, rehearsals: Rehearsals, desk: Desk, draft: Su
 
 
 async def _checked(
-    context: Context, dossier: Dossier, move: AuthorMove, base: SearchCandidate
+    context: Context, dossier: Dossier, move: AuthorMove, base: TrainingCandidate
 ) -> tuple[Suggestion | None, str | None]:
     """Return the move's change, and why it cannot be played."""
     own = dossier.prompts[dossier.tasks[0].id]
