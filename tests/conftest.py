@@ -1,6 +1,7 @@
 import asyncio
 import os
 import shutil
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -32,6 +33,9 @@ def pytest_runtest_makereport(item):
 
 
 def pytest_sessionstart():
+    # The tests start hundreds of processes, which must not each compile what they import.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
     own = {name for service in SERVICES.values() for name in (service.url_variable, *service.key_variables)}
     for name in list(os.environ):
         if name.startswith(("TRINITY_", "PREFECT_", "ANTHROPIC_", "AWS_")) or name in own:

@@ -26,7 +26,7 @@ from trinity.core.text import printable
 from trinity.harness.clients import ModelChoice, config_of
 from trinity.harness.export import FILE_NAME
 from trinity.harness.module import Harness
-from trinity.ledger.seals import read_head
+from trinity.ledger.chain import read_head
 from trinity.models.command import FunctionModel
 from trinity.reports import words
 from trinity.reports.diagnosis import diagnose

@@ -9,9 +9,8 @@ from pathlib import Path
 from trinity.core.errors import BadInput
 from trinity.core.files import replacing
 from trinity.core.notices import OptionName
-from trinity.ledger.chain import FILE_NAME, IMAGES, LOG_NAME, PARTIAL_NAMES
+from trinity.ledger.chain import FILE_NAME, HEAD_FILE, IMAGES, LOG_NAME, PARTIAL_NAMES, read_head
 from trinity.ledger.reader import reading
-from trinity.ledger.seals import HEAD_FILE, read_head
 
 #: Marks a folder as a stage's while it has no ledger, since the user's files may keep it from being removed.
 _MARK = ".trinity-stage"

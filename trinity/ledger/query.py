@@ -9,26 +9,28 @@ import duckdb
 
 from trinity.core.data import DUCKDB_OFFLINE
 from trinity.ledger.chain import FILE_NAME, TABLES
-from trinity.ledger.engines import Engines, attach, quoted
-from trinity.ledger.reader import views_sql
+from trinity.ledger.reader import EnginePool, attach, quoted, views_sql
+
+#: Without a limit, DuckDB would keep whole ledgers in memory.
+_LIMIT_MEMORY = "SET memory_limit = '400MB'"
 
 
 def _start() -> duckdb.DuckDBPyConnection:
-    """An engine with views of its own, since those stored in a ledger are not covered by its hashes."""
-    engine = duckdb.connect(config=DUCKDB_OFFLINE)
-    engine.execute(f"SET temp_directory = ''; CREATE SCHEMA blank; USE blank; {TABLES} USE main;")
+    """Start an engine with views of its own, since those stored in a ledger are not covered by its hashes."""
+    engine = duckdb.connect(config=DUCKDB_OFFLINE | {"temp_directory": ""})
+    engine.execute(f"CREATE SCHEMA blank; USE blank; {TABLES} USE main;")
     _point_views(engine, [], {})
     return engine.execute(views_sql())
 
 
-_ENGINES = Engines(_start)
+_ENGINES = EnginePool(lambda: _start().execute(_LIMIT_MEMORY))
 
 
 @contextlib.contextmanager
 def over(folders: Iterable[Path], skip: Mapping[Path, int] | None = None) -> Iterator[duckdb.DuckDBPyConnection]:
-    """A connection that sees the given stages read-only, without as many of each one's first events as `skip` says."""
+    """Open the stages for `with_memory_limit`. `skip` gives the number of first events to leave out of a stage."""
     stages = [*folders]
-    with _ENGINES.reading([folder / FILE_NAME for folder in stages]) as connection:
+    with _ENGINES.lend([folder / FILE_NAME for folder in stages]) as connection:
         _point_views(connection, stages, skip or {})
         yield connection
 
@@ -43,7 +45,7 @@ def confined_to(folders: Sequence[Path]) -> Iterator[duckdb.DuckDBPyConnection]:
 
 
 def _point_views(connection: duckdb.DuckDBPyConnection, folders: Sequence[Path], skip: Mapping[Path, int]) -> None:
-    """Make `events`, `artifacts` and `logged`, on which all other views stand, read these attached stages."""
+    """Make `events`, `artifacts` and `logged`, which all other views select from, read these attached stages."""
     sources = [("NULL::VARCHAR", "blank")]
     logged = ["SELECT 0 AS ledger, * FROM blank.events"]
     for index, folder in enumerate(folders):
@@ -56,11 +58,10 @@ def _point_views(connection: duckdb.DuckDBPyConnection, folders: Sequence[Path],
 
 
 def with_memory_limit(connection: duckdb.DuckDBPyConnection, query: str) -> list[tuple[Any, ...]]:
-    """The rows of a query over whole ledgers, which DuckDB would keep in memory. It gets more only if it must."""
+    """Fetch the rows of a query from a connection of `over`. The limit is lifted only for a query that needs more."""
+    with contextlib.suppress(duckdb.OutOfMemoryException):
+        return connection.execute(query).fetchall()
     try:
-        with contextlib.suppress(duckdb.OutOfMemoryException):
-            connection.execute("SET memory_limit = '400MB'")
-            return connection.execute(query).fetchall()
+        return connection.execute("RESET memory_limit").execute(query).fetchall()
     finally:
-        connection.execute("RESET memory_limit")
-    return connection.execute(query).fetchall()
+        connection.execute(_LIMIT_MEMORY)

@@ -11,10 +11,8 @@ from trinity.core.errors import BadInput, TrinityError
 from trinity.core.files import locked_folder
 from trinity.core.notices import Detail, Notice, OptionName
 from trinity.ledger import folders
-from trinity.ledger.chain import FILE_NAME, LOG_NAME
-from trinity.ledger.engines import open_for_writing
-from trinity.ledger.reader import reading
-from trinity.ledger.seals import HEAD_FILE
+from trinity.ledger.chain import FILE_NAME, HEAD_FILE, LOG_NAME
+from trinity.ledger.reader import open_for_writing, reading
 from trinity.ledger.verify import Inspection, inspect
 
 #: The stages that train a team, and test it.

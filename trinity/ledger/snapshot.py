@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trinity.ledger import run as runs
-from trinity.ledger.chain import FILE_NAME, LOG_NAME
-from trinity.ledger.seals import read_head
+from trinity.ledger.chain import FILE_NAME, LOG_NAME, read_head
 from trinity.ledger.verify import Inspection, inspect
 
 _TRIES = 5
@@ -27,10 +26,10 @@ class Snapshot(NamedTuple):
 
 @contextlib.contextmanager
 def snapshot(run: Path) -> Iterator[Snapshot]:
-    """A run that stands still. It takes no lock that the writer needs, and asks nothing of the writer.
+    """Yield a view of the run that does not change. It takes no lock, and needs nothing from the writer.
 
-    A copy that a commit has torn fails its hashes, and is made again. One that always fails is the run's own damage,
-    and then the run itself is given, so that messages name its files.
+    A copy that was made during a commit fails its hashes, and is made again. If every copy fails, the run itself is
+    damaged. Then the run is yielded in place of a copy, so that messages name its own files.
     """
     runs.require_run(run)
     sealed = {stage: _is_sealed(run / stage) for stage in runs.stages_in(run)}
@@ -58,7 +57,7 @@ def _copy_whole(folder: Path, target: Path) -> Inspection | None:
         time.sleep(0.1 * attempt)
         shutil.rmtree(target, ignore_errors=True)
         with contextlib.suppress(OSError):
-            # The ledger last, so that it holds whatever the other files speak of.
+            # The ledger last, so that it holds whatever the other files refer to.
             shutil.copytree(folder, target, ignore=shutil.ignore_patterns(".*", "*.duckdb*"))
             for name in (FILE_NAME, LOG_NAME):
                 with contextlib.suppress(FileNotFoundError):

@@ -9,10 +9,8 @@ import duckdb
 from trinity.core.data import sha256
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.text import clip
-from trinity.ledger.chain import FILE_NAME, GENESIS, VERSION, Event, event_hash
-from trinity.ledger.engines import LedgerBusy
-from trinity.ledger.reader import Reader, reading
-from trinity.ledger.seals import HEAD_FILE, Begin, Head, Seal, read_head
+from trinity.ledger.chain import FILE_NAME, GENESIS, HEAD_FILE, VERSION, Begin, Event, Head, Seal, event_hash, read_head
+from trinity.ledger.reader import LedgerBusy, Reader, reading
 
 _READABLE = ("[!.]*.json", "modules/[!.]*.py", "worlds/[!.]*.py", "skills/[!.]*.md")
 _ADDED = "was added, and could pass for a result. If it is yours, move it out of the stage's folder."
@@ -26,10 +24,10 @@ class Inspection:
     problems: list[str] = field(default_factory=list)
     events: int = 0
     head: str = GENESIS
-    #: The latest, with the number of its event.
+    #: The latest `begin` event, and its number.
     begin: Begin | None = None
     begun_at: int = 0
-    #: Since then it was stopped for a fault in its set-up, and so has to begin again.
+    #: Since that event, a fault in its set-up has stopped the stage, so it has to begin again.
     halted: bool = False
     seal: Seal | None = None
     #: False for a stage that was killed between its seal and the writing of its files.
@@ -154,6 +152,6 @@ def _check_files(head: Head | None, found: Inspection) -> None:
 
 
 def _readable_files(folder: Path) -> list[str]:
-    """What could pass for an export of the ledger."""
+    """List the files that could be mistaken for results of the stage."""
     files = [file for pattern in _READABLE for file in folder.glob(pattern)]
     return sorted(file.relative_to(folder).as_posix() for file in files if file.name != HEAD_FILE)

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextlib
 import os
 import tempfile
 from collections.abc import Sequence
@@ -11,15 +12,13 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import NamedTuple, Self
 
-import duckdb
-
 from trinity.core.data import JsonObject, compact, sha256
-from trinity.core.errors import Outage, TrinityError
+from trinity.core.errors import BadInput, Outage, TrinityError
 from trinity.core.files import write_atomically
+from trinity.core.notices import AGAIN
 from trinity.core.text import clip
-from trinity.ledger.chain import FILE_NAME, GENESIS, LOG_NAME, PARTIAL_NAMES, TABLES, Event, event_hash
-from trinity.ledger.engines import open_for_writing, quoted
-from trinity.ledger.reader import Reader, views_sql
+from trinity.ledger.chain import FILE_NAME, GENESIS, LOG_NAME, PARTIAL_NAMES, TABLES, Event, Seal, event_hash
+from trinity.ledger.reader import Reader, open_for_writing, quoted, views_sql
 
 # Every call waits for a commit, and most of a commit's time is spent for each statement, not for each row. So a
 # group is one prepared statement, which takes one value for each column, with a line for each row.
@@ -39,7 +38,9 @@ class _Group(NamedTuple):
 class Writer(Reader):
     """`append` and `put` only queue. What was queued is durable once `commit` returns."""
 
-    def __init__(self, connection: duckdb.DuckDBPyConnection, folder: Path) -> None:
+    def __init__(self, folder: Path) -> None:
+        self._closing = contextlib.ExitStack()
+        connection = self._closing.enter_context(open_for_writing(folder / FILE_NAME))
         super().__init__(connection, folder)
         connection.execute(_PREPARE)
         last = connection.execute("SELECT seq, hash FROM events ORDER BY seq DESC LIMIT 1").fetchone()
@@ -52,15 +53,15 @@ class Writer(Reader):
         self._groups: SimpleQueue[_Group] = SimpleQueue()
         self._failure: TrinityError | None = None
         self._timer: asyncio.TimerHandle | None = None
-        # It goes from one transaction to the next by itself: a turn of a busy event loop takes longer than either.
+        # The thread starts the next transaction by itself, since a turn of a busy event loop takes longer than one.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="trinity-ledger")
 
     @classmethod
     def open(cls, folder: Path) -> Self:
-        file = folder / FILE_NAME
-        if not file.exists():
-            _create(file)
-        return cls(open_for_writing(file), folder)
+        """Open a stage's ledger, and create it if there is none."""
+        if not (folder / FILE_NAME).exists():
+            _create(folder / FILE_NAME)
+        return cls(folder)
 
     def append(self, kind: str, payload: JsonObject) -> None:
         self.append_text(kind, compact(payload))
@@ -87,7 +88,7 @@ class Writer(Reader):
             raise self._failure
 
     def commit_soon(self) -> None:
-        """Most often another commit comes first, and carries what is queued."""
+        """Commit shortly, without waiting. Usually another commit comes first, and includes what is queued."""
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(_SOON_SECONDS, self._send)
 
@@ -101,14 +102,14 @@ class Writer(Reader):
         return done
 
     async def aclose(self) -> None:
-        """A commit that its callers gave up on may still be using the connection."""
+        """Close the ledger, after any commit that is still running because its callers were cancelled."""
         if self._timer is not None:
             self._send()
         await asyncio.to_thread(self._thread.shutdown)
-        self._connection.close()
+        self._closing.close()
 
     def _write_queued(self) -> None:
-        """All that waits goes into one transaction. After a failure nothing does: the chain must have no hole."""
+        """Write all waiting groups in one transaction. After a failure, write nothing: the chain must have no gap."""
         if not (groups := [self._groups.get() for _ in range(self._groups.qsize())]):
             return
         try:
@@ -167,3 +168,18 @@ def _empty_ledger() -> bytes:
             connection.execute(f"{TABLES} CREATE VIEW logged AS SELECT 0 AS ledger, * FROM events; {views_sql()}")
             connection.execute("CHECKPOINT")  # Closing does this too, but says nothing when the disk is full.
         return file.read_bytes()
+
+
+def export(folder: Path, ledger: Reader, seal: Seal) -> None:
+    """Write the readable files that the seal names. A file of the user's is never replaced."""
+    for name, artifact in seal.files.items():
+        file, data = folder / name, ledger.artifact(artifact)
+        if not os.path.lexists(file):
+            write_atomically(file, data)
+        elif not (file.is_file() and file.read_bytes() == data):
+            raise BadInput(
+                f"{file} was not written by Trinity, which needs that name for a result. It is left as it is. "
+                "Move it, and ",
+                AGAIN,
+                " to go on; nothing is paid twice.",
+            )

@@ -20,9 +20,9 @@ from trinity.config.project import Project
 from trinity.core.data import JsonObject, Record, canonical, compact
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.model import Request
+from trinity.ledger.chain import HEAD_FILE
 from trinity.ledger.journal import Address
 from trinity.ledger.run import stages_in
-from trinity.ledger.seals import HEAD_FILE
 from trinity.runtime.setup import EpisodeSetup, HostLink
 from trinity.sandbox.cells import SandboxFault, SandboxTimeout
 

@@ -55,7 +55,7 @@ def _cap(project: Project, run: Path) -> str:
 
 def _estimate(project: Project, run: Path) -> str:
     with query.over([run / "explore"]) as connection:
-        measured = {task: (calls or 0, usd) for task, calls, usd in connection.execute(_AN_EPISODE).fetchall()}
+        measured = {task: (calls or 0, usd) for task, calls, usd in query.with_memory_limit(connection, _AN_EPISODE)}
 
     def played(task: Task, episodes: float) -> Amount:
         calls, usd = measured.get(task.id, measured[None])

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from trinity.config.project import Project
 from trinity.ledger import run as runs
+from trinity.ledger.chain import Begin, Head, write_head
 from trinity.ledger.folders import is_stage
 from trinity.ledger.records.training import Training
-from trinity.ledger.seals import Begin, Head, write_head
 from trinity.ledger.verify import Inspection, inspect
 from trinity.ledger.writer import Writer
 from trinity.stages.pipeline.stages import before

@@ -15,14 +15,14 @@ from trinity.core.errors import Outage, require_extra
 from trinity.core.text import clip
 from trinity.ledger import run as runs
 from trinity.ledger.budget import Budget
+from trinity.ledger.chain import Begin, Head, Seal, StageInput, write_head
 from trinity.ledger.journal import Artifacts, Journal
 from trinity.ledger.records.discovery import Handoff
 from trinity.ledger.records.episodes import Output
 from trinity.ledger.records.training import Training
-from trinity.ledger.seals import Begin, Head, Seal, StageInput, export, write_head
 from trinity.ledger.spending import history_of_run
 from trinity.ledger.verify import Inspection, inspect
-from trinity.ledger.writer import Writer
+from trinity.ledger.writer import Writer, export
 from trinity.models.providers import require_usable
 from trinity.runtime.context import Context
 from trinity.runtime.host import Host
