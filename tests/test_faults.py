@@ -22,7 +22,7 @@ from tests.support.projects import DRIVER, RESULTS, rows, run, write_project
 from tests.support.server import Broken, ModelServer, Refusal, follower
 from trinity.core.errors import BadInput, LimitReached, TrinityError
 from trinity.ledger.run import stages_in, verified
-from trinity.models import client
+from trinity.models import pool
 from trinity.reports.metrics import measure
 
 EXPLORE = ["discover", "explore"]
@@ -79,7 +79,7 @@ class Night:
 
 @pytest.fixture(params=range(int(os.environ.get("FAULT_SEEDS", "1"))))
 def night(request, tmp_path, server, reference, monkeypatch):
-    monkeypatch.setattr(client, "_FIRST_WAIT", 0.01)
+    monkeypatch.setattr(pool, "_FIRST_WAIT", 0.01)
     monkeypatch.setenv("MARK", str(tmp_path))
     return Night(tmp_path, server, reference, random.Random(request.node.name))
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from trinity.harness.module import Harness
     from trinity.harness.trained import load
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Axis",
     "Driver",

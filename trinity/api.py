@@ -131,7 +131,7 @@ def optimize(
             async with open_host(project, Path.cwd(), progress) as host:
                 host.environments.adopt(project.tasks[0], driver)
                 host.propose = propose
-                host.models |= {name: FunctionModel(each) for name, each in models.items() if callable(each)}
+                host.providers.opened |= {name: FunctionModel(each) for name, each in models.items() if callable(each)}
                 started.set_result(host)
                 async with open_run(host, WHOLE_RUN, run) as pending:
                     await run_pending(host, pending)

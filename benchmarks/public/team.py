@@ -58,7 +58,7 @@ async def run_team(benches: list[Bench], models: dict, out: Path) -> None:
         async with open_host(_project(benches, turns), out, Printed(f"team, {training}")) as host:
             for task, bench in zip(host.project.tasks, benches, strict=True):
                 host.environments.adopt(task, PublicDriver(bench.task))
-            host.models |= members
+            host.providers.opened |= members
             async with open_run(host, _STAGES, run) as pending:
                 await run_pending(host, pending)
         tested = _Tested.model_validate_json((run / "coordinator/test-results.json").read_bytes())

@@ -77,7 +77,7 @@ async def _run(bench: Bench, run: Path, share: float, tokens: float, *, finish: 
     async with open_host(_project(bench, share), bench.folder, Printed(f"{bench.task.name}, {TRINITY}")) as host:
         host.environments.adopt(host.project.tasks[0], PublicDriver(bench.task))
         host.sandbox = bench.sandbox
-        host.models |= {"actor": _Rationed(bench, host, tokens), "author": bench.mailbox(TRINITY)}
+        host.providers.opened |= {"actor": _Rationed(bench, host, tokens), "author": bench.mailbox(TRINITY)}
         async with open_run(host, _STAGES, run, finish=finish) as pending:
             await run_pending(host, pending)
 

@@ -75,9 +75,9 @@ async def run(folder, stages, actors, episodes=None):
         )
     async with open_host(project, folder, progress := Printed(f"{folder.parent.name}/{folder.name}")) as host:
         config = project.models["actor"]
-        host.models["actor"] = actors[config.model] = actors.get(config.model) or SharedActor(config)
+        host.providers.opened["actor"] = actors[config.model] = actors.get(config.model) or SharedActor(config)
         for role in ("author", "reviewer"):
-            host.models[role] = CountedMailbox(folder / project.models[role].folder, progress.say)
+            host.providers.opened[role] = CountedMailbox(folder / project.models[role].folder, progress.say)
         async with open_run(host, stages, folder / "run") as pending:
             await run_pending(host, pending)
 

@@ -11,7 +11,7 @@ from trinity.config.variables import api_key
 from trinity.core.errors import TrinityError
 from trinity.core.messages import Message
 from trinity.core.model import Request
-from trinity.harness.clients import open_client
+from trinity.harness.clients import UserModels
 
 VARIABLES = [
     *("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "TRINITY_API_KEY", "DEEPSEEK_API_KEY"),
@@ -31,8 +31,9 @@ def keys(monkeypatch, server):
 def ask(model):
     async def go():
         async with contextlib.AsyncExitStack() as stack:
-            stack.push_async_callback((client := open_client(model)).close)
-            await client.ask(Request(system="", messages=(Message.user("Hello?"),), max_tokens=9), "here")
+            stack.push_async_callback((models := UserModels()).aclose)
+            models.add("actor", model)
+            await models.complete(Request(system="", messages=(Message.user("Hello?"),), max_tokens=9))
 
     asyncio.run(go())
 

@@ -23,7 +23,7 @@ from trinity.core.errors import Outage, TrinityError
 from trinity.core.messages import Message
 from trinity.core.model import Request
 from trinity.core.schemas import object_of
-from trinity.harness.clients import open_client
+from trinity.harness.clients import UserModels
 from trinity.reports.metrics import measure
 
 #: A picture, then a tool's result, and then other tools.
@@ -96,12 +96,10 @@ def opened(monkeypatch):
 
 def ask(table, text="Hello?", schema=None, max_tokens=50):
     async def go():
-        client = open_client(table)
-        try:
+        async with contextlib.aclosing(UserModels()) as models:
+            models.add("actor", table)
             request = Request(system="", messages=(Message.user(text),), reply_schema=schema, max_tokens=max_tokens)
-            return await client.ask(request, "here")
-        finally:
-            await client.close()
+            return await models.complete(request)
 
     return asyncio.run(go())
 

@@ -7,7 +7,7 @@ import pytest
 from tests.support.projects import TASKS, rows, run, write_project
 from tests.support.server import Refusal, follower
 from trinity.core.model import ProviderError
-from trinity.models import client
+from trinity.models import pool
 from trinity.models.limiter import AdaptiveLimiter
 from trinity.reports.metrics import measure
 
@@ -60,7 +60,7 @@ def test_a_burst_of_calls_starts_spread_out_once_the_model_is_known_to_be_slow()
 
 
 def test_a_server_that_takes_four_calls_at_once_refuses_few_and_fails_none(server, tmp_path, monkeypatch):
-    monkeypatch.setattr(client, "_FIRST_WAIT", 0.1)
+    monkeypatch.setattr(pool, "_FIRST_WAIT", 0.1)
     seats = threading.Semaphore(4)
 
     def policy(body):

@@ -9,8 +9,8 @@ import pytest
 from trinity.adapters.playable import Case
 from trinity.config.tables import TrainingConfig
 from trinity.config.task import Task
+from trinity.core.model import Address
 from trinity.harness.module import Harness
-from trinity.ledger.journal import Address
 from trinity.stages.train.gate import Gate
 
 CHANGED = Harness().with_skill("Changed.")

@@ -48,7 +48,7 @@ def test_the_numbers_are_the_published_ones_and_a_harmful_change_stays(server, t
 def test_inheritance_takes_more_wins_of_five_and_no_technical_failure(
     server, tmp_path, monkeypatch, error, broken, kept
 ):
-    monkeypatch.setattr("trinity.models.client._FIRST_WAIT", 0.01)
+    monkeypatch.setattr("trinity.models.pool._FIRST_WAIT", 0.01)
     author, cards = two_levels(hook=serial_modules(error)), []
 
     def policy(body):

@@ -12,6 +12,7 @@ from trinity.config.project import Project
 from trinity.core.data import digest
 from trinity.core.model import Reply
 from trinity.core.progress import Progress
+from trinity.models.pool import Providers
 from trinity.runtime.host import Host
 
 #: How a candidate does on generated cases: as on new real ones, as an unrelated agent does, the other way round, or
@@ -103,7 +104,12 @@ def search_with_worlds(make, seed, episodes, kind):
         }
     )
     host = Host(
-        project, WrittenCases(landscape.cases), creator, Progress(), propose=propose, models={"creator": creator}
+        project,
+        WrittenCases(landscape.cases),
+        creator,
+        Progress(),
+        propose=propose,
+        providers=Providers(opened={"creator": creator}),
     )
     host.play_here = play_here
     training = asyncio.run(train(host))

@@ -18,6 +18,7 @@ from trinity.ledger.budget import Budget
 from trinity.ledger.journal import Artifacts, Journal
 from trinity.ledger.scores import main_comparison
 from trinity.ledger.spending import SpendHistory
+from trinity.models.pool import Providers
 from trinity.runtime.context import Context
 from trinity.runtime.host import Host
 from trinity.stages.pipeline.stages import STAGES, WHOLE_RUN
@@ -123,8 +124,6 @@ class Flipper:
 class Memory(Journal):
     """It stores nothing durably, and yet lets calls be made."""
 
-    replaying = False
-
     async def once(self, kind, address, shape, work):
         # There is no project folder to note a look in.
         return shape(training="", cases=()) if kind == "look" else await super().once(kind, address, shape, work)
@@ -148,7 +147,7 @@ def simulate(seed, protocol, effect, instances, offers=100):
             ],
         }
     )
-    host = Host(project, Coins(), None, Progress(), models={"coin": Flipper(seed, effect, offers)})
+    host = Host(project, Coins(), None, Progress(), Providers(opened={"coin": Flipper(seed, effect, offers)}))
     outputs = asyncio.run(_stages(host))
     kept = [module.id for harness in outputs["train"].harnesses.values() for module in harness.modules]
     verdict = main_comparison(outputs["route"]).overall.verdict

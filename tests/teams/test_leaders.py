@@ -11,9 +11,10 @@ from trinity.config.team import Roster, SavedConductor, Seat
 from trinity.core.errors import TechnicalFailure
 from trinity.core.messages import Message
 from trinity.core.model import Reply, Request, Usage
+from trinity.harness.teams import crew
 from trinity.harness.teams.conductor import conduct
 from trinity.harness.teams.coordinator import Move, coordinate
-from trinity.harness.teams.crew import Crew, answer, majority
+from trinity.harness.teams.crew import majority
 
 USAGE = Usage(input_tokens=10, output_tokens=1)
 
@@ -31,7 +32,8 @@ class Team:
         self.roster = Roster(models=models, seats=seats, self_verify=self_verify, aside_chars=50, max_tokens=50)
         self.says, self.read, self.at_once, self._busy = says, {}, 0, 0
 
-    async def send(self, scopes, model, request):
+    async def send(self, request):
+        scopes, model = dict(scope.split("=") for scope in request.address.split("/")[1:]), request.model
         self.read[scopes["turn"]] = request.messages[-1].text
         self._busy += 1
         await asyncio.sleep(0)
@@ -42,8 +44,11 @@ class Team:
 
     def led_by(self, leader):
         request = Request(system="", messages=(Message(role="user", text="The question."),), max_tokens=9)
-        self.crew = Crew(self.roster, request, self.send, None)
-        return asyncio.run(answer(self.crew, leader))
+
+        async def keep(done):
+            self.crew = done
+
+        return asyncio.run(crew.Team(self.roster, leader, self.send, None, keep).complete(request))
 
     def conducted(self, recursion=0):
         return self.led_by(partial(conduct, SavedConductor(model="boss", recursion=recursion, max_tokens=99)))

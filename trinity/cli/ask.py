@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import sys
+from collections.abc import Awaitable
 from pathlib import Path
 
 from trinity.config.loading import load_project
@@ -17,10 +18,10 @@ from trinity.core.model import Reply, Request
 from trinity.core.schemas import require_schema
 from trinity.core.text import printable
 from trinity.harness.agent import ActorTraits, Agent, Decision
-from trinity.harness.clients import TeamClient
+from trinity.harness.clients import UserModels
 from trinity.harness.module import Harness
 from trinity.harness.runner import Runner
-from trinity.harness.teams.crew import Contribution
+from trinity.harness.teams.crew import Contribution, Crew
 
 
 def ask_team(kind: str, path: Path, question: str, schema: str, project: Path | None, *, as_json: bool) -> None:
@@ -33,20 +34,19 @@ def ask_team(kind: str, path: Path, question: str, schema: str, project: Path | 
         team = team.served_by(loaded.models)
     seen, wanted, turns = Observation(text=_question(question)), _schema(schema), list[Contribution]()
 
+    async def note_turns(crew: Crew) -> None:
+        turns.extend(crew.contributions)
+
     async def ask() -> Decision:
         """Ask the question as one step of an agent, since that is what the team was trained on."""
-        client = TeamClient(team, folder, home)
+        async with contextlib.aclosing(UserModels(home)) as models:
+            models.add_team("actor", team, folder, note_turns)
 
-        async def actor(request: Request, _step: int, number: int) -> Reply:
-            reply, crew = await client.work(request, f"ask={number}")
-            turns.extend(crew.contributions)
-            return reply
+            def actor(request: Request, _step: int, number: int) -> Awaitable[Reply]:
+                return models.complete(request.at(f"ask={number}"))
 
-        try:
             agent = Agent(AgentConfig(max_tokens=team.roster.max_tokens), Runner(Harness(), None), actor, ActorTraits())
             return await agent.act(seen, wanted)
-        finally:
-            await client.close()
 
     decision = asyncio.run(ask())
     for turn in () if as_json else turns:

@@ -154,10 +154,10 @@ class Project(Section):
         """The model that has this role, or the models of the team that has it."""
         if (team := self.team_for(role)) is None:
             return {self.model_name(role): self.model_for(role)}
-        return {self.name_in_team(role, name): config for name, config in team.roster.models.items()}
+        return {self.name_in_team(self.model_name(role), name): config for name, config in team.roster.models.items()}
 
-    def name_in_team(self, role: Role, model: str) -> str:
-        return model if model in self.models else f"{self.model_name(role)}.{model}"
+    def name_in_team(self, team: str, model: str) -> str:
+        return model if model in self.models else f"{team}.{model}"
 
     def calls_per_answer(self, role: Role) -> float:
         return team.calls if (team := self.team_for(role)) else 1

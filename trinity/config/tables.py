@@ -103,10 +103,6 @@ class TrainingConfig(Section):
     gate_pairs: int = Field(default=40, strict=True, ge=1, le=10_000)
     gate_wealth: float = Field(default=10, strict=True, gt=1)
 
-    @property
-    def chooses_protocol(self) -> bool:
-        return not self.model_fields_set.isdisjoint({"protocol", *_SEARCH_SETTINGS})
-
     def generates_cases(self, task: Task) -> bool:
         """Whether a task may get cases that a model invented. The user's own code could act on them, so it must ask."""
         if not task.replayable or self.worlds not in ("any", "cases"):

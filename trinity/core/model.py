@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Annotated, Any, Literal, Protocol, Self
+from urllib.parse import quote
 
 from pydantic import Field, JsonValue
 
@@ -213,3 +214,10 @@ class Model(Protocol):
         """Make one attempt. Raises ProviderError; retries belong to the caller."""
 
     async def close(self) -> None: ...
+
+
+class Address(str):
+    """Where in a run something happens, such as `explore/task=goto/case=1f3a/harness=bare/step=2/ask=1`."""
+
+    def at(self, **scopes: object) -> "Address":
+        return Address("/".join([self, *(f"{name}={quote(str(value), safe='>')}" for name, value in scopes.items())]))

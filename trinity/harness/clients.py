@@ -1,7 +1,7 @@
-"""Clients for the model or team that the user's own program names, outside any run."""
+"""The models that the user's own program names. They have the same wrappers as in a run, but no journal and no cap."""
 
-from collections.abc import Mapping
-from functools import partial
+import logging
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,94 +10,76 @@ from trinity.config.model import ModelConfig
 from trinity.config.tables import Limits
 from trinity.config.team import SavedTeam, read_team
 from trinity.core.errors import BadInput, TechnicalFailure, TrinityError
-from trinity.core.model import Model, ProviderError, Reply, Request
+from trinity.core.model import Complete, ProviderError, Reply, Request
 from trinity.core.text import explain
 from trinity.harness.agent import ActorTraits
 from trinity.harness.teams.coordinator import Readers
-from trinity.harness.teams.crew import Crew, answer
+from trinity.harness.teams.crew import Crew, Team
 from trinity.harness.teams.saved import OpenTeam
-from trinity.models.client import ModelClient, send_at
 from trinity.models.command import Function, FunctionModel
-from trinity.models.providers import open_model
-from trinity.models.thinking import ThinkingRoom
+from trinity.models.pool import ModelPool, NamedModel, Providers, Retrying
+from trinity.models.providers import Adapter
 from trinity.sandbox.cells import LocalSandbox
 
 ModelChoice = str | Mapping[str, Any] | Function | None
-_MOST_AT_ONCE = 1024
 
 
-class DirectClient:
-    """One model, through the same client as in a run, with no ledger and no cap."""
+class UserModels:
+    """A pool to which models and teams are added by name. A request that names none goes to "actor"."""
 
-    def __init__(self, model: Model, config: ModelConfig | None = None) -> None:
-        self.model, self._client = model, ModelClient(config.retries if config else 0, _MOST_AT_ONCE)
-        self.traits, self._room = ActorTraits.of(config) if config else ActorTraits(), ThinkingRoom(config)
+    def __init__(self, home: Path = Path()) -> None:
+        """Paths in the models' tables start from `home`."""
+        self.sandbox, self._readers = LocalSandbox(Limits().module_seconds), Readers()
+        self._providers = Providers(home, say=logging.getLogger("trinity").warning)
+        self._models: dict[str, Complete] = {}
+        self._pool = ModelPool(self._models, {"actor": "actor"})
+        self.traits: dict[str, ActorTraits] = {}
+        #: Those that are not teams.
+        self.single: dict[str, NamedModel] = {}
 
-    async def attempt(self, request: Request, start: float = 0) -> Reply:
-        """Make one attempt, and another only if thinking crowded out the answer. Raises ProviderError."""
-        while True:
-            try:
-                return await self._room.attempt(
-                    partial(send_at, self.model, start=start), request, self._room.widened(request)
-                )
-            except ProviderError as error:
-                if error.kind != "starved":
-                    raise
+    def add(self, name: str, choice: ModelChoice) -> None:
+        """Raises BadInput for a model that cannot be used."""
+        if callable(choice):
+            self._providers.opened[name] = FunctionModel(choice)
+            config, self.traits[name] = ModelConfig(provider="function", model="function", retries=0), ActorTraits()
+        elif (config := config_of(choice)).provider == "team":
+            self.add_team(name, read_team(folder := Path(str(config.folder))), folder)
+            return
+        else:
+            self.traits[name] = ActorTraits.of(config)
+        self.single[name], self._models[name] = self._providers.named(name, config), self._open(name, config)
 
-    async def ask(self, request: Request, address: str) -> Reply:
+    def add_team(
+        self, name: str, saved: SavedTeam, folder: Path, report: Callable[[Crew], Awaitable[None]] | None = None
+    ) -> None:
+        """A member whose service is down is skipped, since nothing is being measured."""
+        team = OpenTeam(saved, folder, self._readers)
+        members = {
+            model: self._open(f"{name}.{model}", config, team.adapter_of(model))
+            for model, config in saved.roster.models.items()
+        }
+        self._models[name] = Team(
+            saved.roster, team.leader(), ModelPool(members).complete, self.sandbox, report
+        ).complete
+        self.traits[name] = ActorTraits(is_team=True)
+
+    async def complete(self, request: Request) -> Reply:
+        """Raises TrinityError if there is no answer."""
         try:
-            return await self._client.complete(partial(self.attempt, request.model_copy(update={"address": address})))
+            return await self._pool.complete(request)
         except ProviderError as error:
             raise TrinityError(f"The model does not answer: {error}") from None
-
-    async def close(self) -> None:
-        await self.model.close()
-
-
-class TeamClient:
-    """A saved team. A member whose service is down is skipped, since nothing is being measured."""
-
-    traits = ActorTraits(is_team=True)
-
-    def __init__(self, saved: SavedTeam, folder: Path, home: Path = Path()) -> None:
-        """Paths in the members' tables start from `home`."""
-        self._readers, self._sandbox = Readers(), LocalSandbox(Limits().module_seconds)
-        self._team = OpenTeam(saved, folder, self._readers)
-        self._members = {
-            name: DirectClient(open_model(config, home, adapter=self._team.callee(name, name).adapter), config)
-            for name, config in saved.roster.models.items()
-        }
-
-    async def ask(self, request: Request, address: str) -> Reply:
-        return (await self.work(request, address))[0]
-
-    async def work(self, request: Request, address: str) -> tuple[Reply, Crew]:
-        async def send(scopes: Mapping[str, object], model: str, asked: Request) -> Reply:
-            try:
-                return await self._members[model].ask(asked, address + "".join(f"/{k}={v}" for k, v in scopes.items()))
-            except TrinityError as error:
-                raise TechnicalFailure(str(error)) from None
-
-        crew = Crew(self._team.saved.roster, request, send, self._sandbox)
-        try:
-            return await answer(crew, self._team.leader()), crew
         except TechnicalFailure as failure:
             raise TrinityError(f"No answer: {failure}") from None
 
-    async def close(self) -> None:
-        for close in [self._readers.close, self._sandbox.close, *(member.close for member in self._members.values())]:
+    async def aclose(self) -> None:
+        for close in (self._readers.close, self.sandbox.close, self._providers.close):
             await close()
 
-
-Client = DirectClient | TeamClient
-
-
-def open_client(choice: ModelChoice) -> Client:
-    if callable(choice):
-        return DirectClient(FunctionModel(choice))
-    if (config := config_of(choice)).provider == "team":
-        return TeamClient(read_team(folder := Path(str(config.folder))), folder)
-    return DirectClient(open_model(config), config)
+    def _open(self, name: str, config: ModelConfig, adapter: Adapter | None = None) -> Complete:
+        model = self._providers.named(name, config, adapter)
+        model.provider()  # So that a missing key is refused now, and not at the first request.
+        return Retrying(model.complete, model).complete
 
 
 def config_of(choice: str | Mapping[str, Any] | None) -> ModelConfig:

@@ -11,12 +11,12 @@ from trinity.core.errors import BadInput, TrinityError
 from trinity.core.model import Listener, Reply, Request
 from trinity.core.network import ModelAccess
 from trinity.core.text import printable
-from trinity.harness.clients import Client, DirectClient
+from trinity.harness.clients import UserModels
 from trinity.harness.conversations import Conversations
 from trinity.harness.endpoint import log, serving
 from trinity.harness.module import Harness
 from trinity.harness.runner import ModuleFault
-from trinity.sandbox.cells import Sandbox
+from trinity.models.pool import until_long_enough
 
 _UNRECOGNISED = (
     "A request's system prompt is not the one that was trained, and is passed on unchanged. That is right for a "
@@ -26,10 +26,11 @@ _UNRECOGNISED = (
 
 @contextlib.asynccontextmanager
 async def proxy(
-    harness: Harness, sandbox: Sandbox, client: Client, key: str | None, host: str, port: int
+    harness: Harness, models: UserModels, key: str | None, host: str, port: int
 ) -> AsyncIterator[ModelAccess]:
     """Serve a harness. Each request is one attempt at the model, since the agent has retries of its own."""
-    if not isinstance(client, DirectClient):
+    sandbox, traits = models.sandbox, models.traits["actor"]
+    if "actor" not in models.single:
         raise BadInput("A team cannot answer an agent's own requests. Name a single model.")
     if harness.has_code:
         async with sandbox.cell():  # With no sandbox at all, every request would pass unchanged.
@@ -39,10 +40,10 @@ async def proxy(
     numbers = itertools.count(1)
 
     async def model(request: Request) -> Reply:
-        return await client.attempt(request.model_copy(update={"address": f"request={next(numbers)}"}))
+        return await until_long_enough(models.single["actor"].complete, request.at(f"request={next(numbers)}"))
 
     warn_once = cache(partial(log.warning, _UNRECOGNISED))
-    conversations = Conversations(harness, sandbox, model, client.traits)
+    conversations = Conversations(harness, sandbox, model, traits)
 
     async def answer(request: Request, listener: Listener | None) -> tuple[Reply, JsonObject]:
         try:
@@ -59,5 +60,5 @@ async def proxy(
         }
         return exchange.reply, told if exchange.log.overruled else {}
 
-    async with contextlib.aclosing(conversations), serving(answer, client.traits.model, key, host, port) as access:
+    async with contextlib.aclosing(conversations), serving(answer, traits.model, key, host, port) as access:
         yield access

@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trinity.config.tables import Limits
 from trinity.core.concurrency import Background, Closing
 from trinity.core.data import JsonObject
 from trinity.core.driver import AgentTurn, Observation
@@ -22,14 +21,13 @@ from trinity.core.text import printable
 from trinity.core.tools import with_tools
 from trinity.harness import router as routes
 from trinity.harness.agent import Agent
-from trinity.harness.clients import ModelChoice, config_of, open_client
+from trinity.harness.clients import ModelChoice, UserModels, config_of
 from trinity.harness.endpoint import new_key
 from trinity.harness.export import Export, read_export
 from trinity.harness.module import Harness
 from trinity.harness.proxy import proxy
 from trinity.harness.runner import ModuleFault, running
 from trinity.models.structured import ReplyFormat, UnusableReply, ask_for, author_request
-from trinity.sandbox.cells import LocalSandbox
 
 
 def load(
@@ -57,12 +55,15 @@ class _Resources:
     """What one process holds for an export: clients, sandboxes, and the event loop that they run on."""
 
     def __init__(self, model: ModelChoice, router: ModelChoice) -> None:
-        self.actor = open_client(model)
-        self.router = self.actor if router is None else open_client(router)
-        self.sandbox, self.background = LocalSandbox(Limits().module_seconds), Background()
+        self.models = UserModels()
+        self.models.add("actor", model)
+        #: The name of the model that routes.
+        self.router = "actor" if router is None else "router"
+        if router is not None:
+            self.models.add("router", router)
+        self.sandbox, self.background = self.models.sandbox, Background()
         self.background.stacks.append(own := contextlib.AsyncExitStack())
-        for close in {self.sandbox.close, self.actor.close, self.router.close}:
-            own.push_async_callback(close)
+        own.push_async_callback(self.models.aclose)
 
 
 def _stop_all(opened: dict[int, _Resources]) -> None:
@@ -120,8 +121,7 @@ class TrainedAgent(Closing):
         async def start() -> ModelAccess:
             served = proxy(
                 await self._harness_of(task),
-                here.sandbox,
-                here.actor,
+                here.models,
                 new_key() if api_key is None else api_key,
                 host,
                 port,
@@ -149,10 +149,10 @@ class TrainedAgent(Closing):
         known, scope = self._export.tasks.get(task), f"episode={next(self._numbers)}"
 
         async def actor(request: Request, step: int, ask: int) -> Reply:
-            return await self._here.actor.ask(request, f"{scope}/step={step}/ask={ask}")
+            return await self._here.models.complete(request.at(f"{scope}/step={step}/ask={ask}"))
 
         config = known.agent if known else self._export.agent
-        return chosen.name, Agent(config, runner, actor, self._here.actor.traits)
+        return chosen.name, Agent(config, runner, actor, self._here.models.traits["actor"])
 
     async def _route(self, task: str, openings: tuple[tuple[Observation, JsonObject], ...]) -> routes.Candidate:
         """Choose a harness for a task. The choice is made once and reused, as in a run."""
@@ -172,9 +172,10 @@ class TrainedAgent(Closing):
         return self._routed[task]
 
     async def _ask_router(self, prompt: str, wanted: ReplyFormat[routes.HarnessPick]) -> routes.HarnessPick | None:
-        complete = partial(self._here.router.ask, address="route")
+        request = author_request(prompt, self._settings.max_tokens)
+        request = request.model_copy(update={"model": self._here.router, "address": "route"})
         with contextlib.suppress(UnusableReply):
-            return await ask_for(wanted, complete, author_request(prompt, self._settings.max_tokens))
+            return await ask_for(wanted, self._here.models.complete, request)
         return None
 
 

@@ -1,34 +1,34 @@
-"""A stage's memory: events by address. Running again walks the same addresses and finds what is already known."""
+"""A stage's memory. A stage that runs again finds here all that it has paid for or decided."""
 
 import json
 import re
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+import sqlite3
+import weakref
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import quote
 
 from trinity.core.data import JsonObject, Record, compact, sha256
+from trinity.core.model import Address
 from trinity.core.secrets import without_keys
 from trinity.ledger.chain import Event
-from trinity.ledger.reader import reading
+from trinity.ledger.reader import Reader, reading
+from trinity.ledger.replies import ReplyIndex
 from trinity.ledger.writer import Writer
 
 R = TypeVar("R", bound=Record)
 
-_OF_EPISODES = ("call", "reply", "error", "attempt")
-_LASTING = (*_OF_EPISODES, "rejected", "episode", "orders", "finish", "allowance", "leg", "step-order")
+#: The kinds of event that still hold when a halted stage begins again: what was paid for, and what the user chose.
+_LASTING = (
+    *("call", "reply", "error", "rejected", "attempt", "episode", "step-order"),
+    *("orders", "finish", "allowance", "leg"),
+)
+_OF_REPLIES = ("call", "reply", "halt")
 _EPISODE = re.compile(".*/harness=[^/]*(?=/)")
 #: An address is escaped as in a URL, so it holds no quote. `record` writes it first.
 _ADDRESS = re.compile(r'\{"address":"([^"\\]*)"')
-
-
-class Address(str):
-    """A path of named scopes, such as `explore/task=goto/case=1f3a/harness=bare/step=2/ask=1`."""
-
-    def at(self, **scopes: object) -> "Address":
-        return Address("/".join([self, *(f"{name}={quote(str(value), safe='>')}" for name, value in scopes.items())]))
+_TABLE = "PRAGMA journal_mode = OFF; CREATE TABLE events (kind, address, text, PRIMARY KEY (kind, address))"
 
 
 def episode_of(address: str) -> str | None:
@@ -37,7 +37,10 @@ def episode_of(address: str) -> str | None:
 
 
 class Artifacts:
-    """Writes to `ledger`, or to memory if there is none. Also reads from the sealed stages in `folders`."""
+    """Images and other large data, by hash. They go to `ledger`, or to memory if there is none.
+
+    The sealed stages in `folders` can be read too.
+    """
 
     def __init__(self, folders: Sequence[Path] = (), ledger: Writer | None = None) -> None:
         self._folders, self._ledger = folders, ledger
@@ -66,35 +69,45 @@ class Artifacts:
 
 
 class Journal:
-    """With no ledger it remembers and stores nothing durably, which is how a replay runs."""
+    """The latest event of each kind at each address, and the replies by what was asked.
+
+    New events go to `ledger`. With none, the journal only remembers.
+    """
 
     def __init__(
-        self, known: Iterable[Event], artifacts: Artifacts, ledger: Writer | None = None, *, begun_at: int = 0
+        self, known: Iterable[Event], artifacts: Artifacts, ledger: Writer | None = None, *, replaying: bool = False
     ) -> None:
-        """`begun_at` is the number of the stage's latest `begin` event."""
         self.artifacts, self._ledger = artifacts, ledger
-        #: The latest payload of each kind at each address.
-        self.entries: dict[tuple[str, str], str] = {}
-        #: The entries from before a halt. Such a reply may be for a request that is no longer made.
-        self.carried_over: set[tuple[str, str]] = set()
-        #: The addresses at which a recorded reply stands, even if its request is now worded otherwise.
-        self.rewordable: set[str] = set()
-        self._under: dict[str, set[tuple[str, str]]] = defaultdict(set)
-        for seq, kind, text, _, _ in known:
+        #: The stage is only being repeated, so no model may be called.
+        self.replaying = replaying
+        # A ledger can outgrow memory, and DuckDB needs a millisecond to find one row. So lookups go to a nameless
+        # SQLite database, which spills to a temporary file that no other process can open.
+        self._database = sqlite3.connect("", check_same_thread=False)
+        weakref.finalize(self, self._database.close)
+        self._database.executescript(_TABLE)
+        self.replies = ReplyIndex(self._database)
+        for _, kind, text, _, _ in known:
             if kind == "begin":
                 self._begin_again()
             elif kind not in ("artifact", "seal"):
-                address = found[1] if (found := _ADDRESS.match(text)) else json.loads(text)["address"]
-                self._keep(kind, address, text, forget=seq > begun_at)
+                self._keep(kind, found[1] if (found := _ADDRESS.match(text)) else json.loads(text)["address"], text)
 
-    @property
-    def replaying(self) -> bool:
-        return self._ledger is None
+    def read_replies(self, ledger: Reader, earlier: Iterable[Path] = ()) -> None:
+        """Index the replies of the stage's ledger. `earlier` has its folders in earlier versions, oldest first."""
+        for folder in earlier:
+            with reading(folder) as old:
+                self.replies.read(old.events(*_OF_REPLIES), is_earlier=True)
+        self.replies.read(ledger.events(*_OF_REPLIES), is_earlier=False)
 
-    def find(self, kind: str, address: Address) -> Any:
+    def find(self, kind: str, address: str) -> Any:
         """The payload, address included, or None."""
-        text = self.entries.get((kind, address))
+        text = self._text(kind, address)
         return None if text is None else json.loads(text)
+
+    def entries(self, *kinds: str) -> Iterator[tuple[str, Any]]:
+        """The kind and the payload of each event of these kinds."""
+        query = f"SELECT kind, text FROM events WHERE kind IN ({_marks(kinds)}) ORDER BY rowid"
+        return ((kind, json.loads(text)) for kind, text in self._database.execute(query, kinds))
 
     async def once(self, kind: str, address: Address, shape: type[R], work: Callable[[], Awaitable[R]]) -> R:
         """The recorded result of some work, or else a new one. For work that might come out otherwise a second time."""
@@ -105,41 +118,35 @@ class Journal:
         await self.record(kind, address, result.as_json())
         return result
 
-    async def record(self, kind: str, address: Address, payload: JsonObject) -> None:
+    async def record(self, kind: str, address: str, payload: JsonObject) -> None:
         """Make an event durable, unless it already is."""
         self.record_soon(kind, address, payload)
         if self._ledger is not None:
             await self._ledger.commit()
 
-    def record_soon(self, kind: str, address: Address, payload: JsonObject) -> None:
-        """Do not wait: the event is durable within moments, and before any later one is."""
+    def record_soon(self, kind: str, address: str, payload: JsonObject) -> None:
+        """Record without waiting. The event is durable within moments, and before any later one is."""
         text = without_keys(compact({"address": str(address)} | payload).encode()).decode()
-        if self.entries.get((kind, address)) != text:
+        if self._text(kind, address) != text:
             self._keep(kind, address, text)
             if self._ledger is not None:
                 self._ledger.append_text(kind, text)
                 self._ledger.commit_soon()
 
+    def _text(self, kind: str, address: str) -> str | None:
+        query = "SELECT text FROM events WHERE kind = ? AND address = ?"
+        row = self._database.execute(query, (kind, str(address))).fetchone()
+        return None if row is None else str(row[0])
+
+    def _keep(self, kind: str, address: str, text: str) -> None:
+        self._database.execute("INSERT OR REPLACE INTO events VALUES (?, ?, ?)", (kind, str(address), text))
+
     def _begin_again(self) -> None:
-        """Keep what was paid for, but not what a halt blamed, and no decision: it may rest on what was blamed."""
-        halts = [json.loads(text) for (kind, _), text in self.entries.items() if kind == "halt"]
-        blamed = {(kind, address) for halt in halts for kind, address in halt["blamed"]}
-        self.entries = {key: text for key, text in self.entries.items() if key[0] in _LASTING and key not in blamed}
-        self.carried_over = set(self.entries)
-
-    def _keep(self, kind: str, address: str, text: str, *, forget: bool = True) -> None:
-        """A scored episode is never played again, so its calls, which are most of a ledger, can leave the memory."""
-        self.entries[kind, address] = text
-        self.carried_over.discard((kind, address))
-        if self.replaying or not forget:
-            return
-        if kind in _OF_EPISODES and (episode := episode_of(address)):
-            self._under[episode].add((kind, address))
-        elif kind == "episode" and _is_settled(json.loads(text)):
-            for key in self._under.pop(address, ()):
-                del self.entries[key]
+        """Forget what a halt blamed, and every decision, since it may rest on what was blamed."""
+        blamed = [key for _, halt in self.entries("halt") for key in halt["blamed"]]
+        self._database.executemany("DELETE FROM events WHERE kind = ? AND address = ?", blamed)
+        self._database.execute(f"DELETE FROM events WHERE kind NOT IN ({_marks(_LASTING)})", _LASTING)
 
 
-def _is_settled(episode: Any) -> bool:
-    """No retry and no halt will come back to its calls."""
-    return episode["outcome"] != "failed" and not any(step["decision"]["problem"] for step in episode["steps"][-1:])
+def _marks(values: Sequence[str]) -> str:
+    return ", ".join("?" * len(values))

@@ -94,16 +94,6 @@ def unseal(stage: Inspection) -> None:
         connection.execute("DELETE FROM events WHERE kind = 'seal'")
 
 
-def move(source: Path, target: Path) -> None:
-    """Unseal a stage and move its ledger, in one step as far as a kill could tell."""
-    if folders.is_stage(target):
-        raise BadInput(f"{target} is in the way of {source}, and is left as it is. Move it out of the run.")
-    unseal(intact(source))
-    folders.prepare(target, images := folders.images_in(source), source)
-    (source / FILE_NAME).rename(target / FILE_NAME)
-    folders.remove(images, source)
-
-
 def intact(folder: Path) -> Inspection:
     """Inspect a stage without its links to others. Raises Tampered."""
     if (stage := inspect(folder)).problems:
@@ -116,50 +106,33 @@ def _beside_ledger(stage: Inspection) -> list[str]:
 
 
 def keep_copy(run: Path, stages: Iterable[Inspection]) -> Path:
-    """Copy the stages into a new run inside this one. Return its folder."""
+    """Copy the stages into a new run inside this one, where later versions find their replies. Return its folder."""
     names = (run / f"earlier-{number}" for number in itertools.count(1))
     (copy := next(folder for folder in names if not os.path.lexists(folder))).mkdir()
     for stage in stages:
         adopt(stage, copy)
-    return copy
-
-
-def keep_for_reuse(run: Path, stages: Iterable[Inspection], parked: Iterable[Path]) -> Path:
-    """Keep a copy of the stages, whose replies later stages may use. Return its folder."""
-    copy = keep_copy(run, stages)
     (copy / _REUSABLE).touch()
-    for folder in parked:
-        move(folder, copy / folder.name)
     return copy
 
 
-def reusable(stage: Path) -> list[Path]:
-    """The stage's folders from before each edit of the project, the oldest first."""
-    places = [copy / stage.name for copy in _reusable_copies(stage.parent)]
-    return [each for place in places for each in (parking_of(place), place) if folders.is_stage(each)]
-
-
-def _reusable_copies(run: Path) -> list[Path]:
-    marked = [mark.parent for mark in run.glob(f"earlier-*/{_REUSABLE}")]
-    copies = [copy for copy in marked if re.fullmatch(r"earlier-\d+", copy.name) and stages_in(copy)]
+def copies_of(run: Path) -> list[Path]:
+    """The run's earlier versions, the oldest first."""
+    copies = [copy for copy in run.glob("earlier-*") if re.fullmatch(r"earlier-\d+", copy.name) and stages_in(copy)]
     return sorted(copies, key=lambda copy: (len(copy.name), copy.name))
 
 
-def parking_of(stage: Path) -> Path:
-    """Where a stage waits while the one that it was made from goes on."""
-    return stage.with_name(f"{stage.name}.parked")
-
-
-def parked_in(run: Path) -> list[Path]:
-    return [folder for stage in STAGES if folders.is_stage(folder := parking_of(run / stage))]
+def earlier_versions(stage: Path) -> list[Path]:
+    """The stage's folders whose replies it may reuse, the oldest first. A new search for tasks reuses none."""
+    copies = [copy for copy in copies_of(stage.parent) if stage.name != "discover" or (copy / _REUSABLE).exists()]
+    return [folder for copy in copies if (folder := copy / stage.name).joinpath(FILE_NAME).is_file()]
 
 
 def set_aside(run: Path) -> Path:
     """Move every stage into a new run inside this one. The last goes first, so that what is left always verifies."""
-    stages = [intact(folder) for folder in [*(run / name for name in stages_in(run)), *parked_in(run)]]
+    stages = [intact(run / name) for name in stages_in(run)]
     earlier = keep_copy(run, stages)
-    for copy in _reusable_copies(run):
-        (copy / _REUSABLE).unlink()
+    for copy in copies_of(run):
+        (copy / _REUSABLE).unlink(missing_ok=True)
     for stage in reversed(stages):
         discard(stage)
     return earlier
@@ -172,7 +145,6 @@ def locked(run: Path) -> Iterator[None]:
         try:
             for stage in STAGES:
                 folders.require_own(run / stage)
-                folders.require_own(parking_of(run / stage))
             cancel = Detail("ui", ", or choose Cancel on its page, and then launch again")
             busy = Notice(f"{run} is being written by another trinity process. Wait for it to end", cancel, ".")
             stack.enter_context(locked_folder(run, busy))

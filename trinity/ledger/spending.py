@@ -89,8 +89,7 @@ def history_of(folders: Iterable[Path]) -> SpendHistory:
 def history_of_run(run: Path) -> SpendHistory:
     """The run's history, in which `paid` and `unsettled_usd` also cover its earlier-N folders."""
     history = history_of(own := _ledgers_in(run))
-    versions = sorted(run.glob("earlier-[0-9]*"), key=lambda copy: (len(copy.name), copy.name))
-    if not (versions := [copy for copy in versions if _ledgers_in(copy)]):
+    if not (versions := [copy for copy in runs.copies_of(run) if _ledgers_in(copy)]):
         return history
     earlier = [folder for copy in versions for folder in _ledgers_in(copy)]
     whole, before = history_of(_without_copies([*own, *earlier])), history_of(_without_copies(earlier))
@@ -99,8 +98,7 @@ def history_of_run(run: Path) -> SpendHistory:
 
 
 def _ledgers_in(run: Path) -> list[Path]:
-    folders = [*(run / stage for stage in runs.stages_in(run)), *runs.parked_in(run)]
-    return [folder for folder in folders if (folder / FILE_NAME).is_file()]
+    return [run / stage for stage in runs.stages_in(run) if (run / stage / FILE_NAME).is_file()]
 
 
 def _without_copies(folders: Sequence[Path]) -> list[Path]:

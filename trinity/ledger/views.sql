@@ -7,7 +7,8 @@ SELECT logged.* FROM logged
 LEFT JOIN (SELECT ledger, max(seq) AS begun FROM logged WHERE kind = 'begin' GROUP BY ledger) USING (ledger)
 WHERE seq >= coalesce(begun, 0);
 
-CREATE VIEW calls AS
+-- Every attempt at a call, and every reply that an episode shares with another instead of making a call.
+CREATE VIEW requests AS
 WITH sent AS (
     SELECT
         ledger,
@@ -16,7 +17,9 @@ WITH sent AS (
         payload->>'role' AS role,
         payload->>'$.request.model.model' AS model,
         (payload->>'reserved_usd')::DOUBLE AS reserved_usd,
-        (payload->>'reused') IS NOT NULL AS reused
+        (payload->>'reused') IS NOT NULL AS reused,
+        (payload->>'shared') IS NOT NULL AS shared,
+        (payload->>'saved_seconds')::DOUBLE AS saved_seconds
     FROM logged WHERE kind = 'call'
 ), settled AS (
     SELECT
@@ -48,8 +51,10 @@ SELECT
     nullif(url_decode(regexp_extract(address, '/(?:task|skill)=([^/]*)', 1)), '') AS task,
     attempt, role, model, coalesce(outcome, 'unknown') AS outcome,
     input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, thinking_tokens, searches,
-    reserved_usd, usd, reply, tool_call, error, parts, reused
+    reserved_usd, usd, reply, tool_call, error, parts, reused, shared, saved_seconds
 FROM sent LEFT JOIN settled USING (ledger, address, attempt);
+
+CREATE VIEW calls AS SELECT * EXCLUDE (shared, saved_seconds) FROM requests WHERE NOT shared;
 
 CREATE VIEW prompts AS
 WITH parts AS (

@@ -27,13 +27,14 @@ class AdaptiveLimiter:
         return int(self._window)
 
     @contextlib.asynccontextmanager
-    async def turn(self) -> AsyncIterator[float]:
-        """Wait for a free place. Yields when to send, on the monotonic clock: the caller may prepare until then."""
+    async def turn(self) -> AsyncIterator[None]:
+        """Wait for a free place, and hold it for one attempt."""
         await self._enter()
         try:
             while (wait := self._closed_until - time.monotonic()) > 0:
                 await asyncio.sleep(wait)
-            yield (began := self._next_start())
+            began = time.monotonic()
+            yield
             self._latency += (time.monotonic() - began - self._latency) / 8
             self.answered += 1
             self._window = min(self._window + 1 / self._window, self._most)
@@ -44,11 +45,12 @@ class AdaptiveLimiter:
         finally:
             self._leave()
 
-    def _next_start(self) -> float:
-        """Spread the calls' starts. Replies that come in a burst wait for each other, and the burst lasts."""
+    async def pace(self) -> None:
+        """Spread the calls' starts, just before each is sent. Replies that come in a burst wait for each other."""
         gap = min(_SPREAD * self._latency / self._window, _LONGEST_GAP)
-        self._last_start = max(time.monotonic(), self._last_start + gap)
-        return self._last_start
+        self._last_start = max(now := time.monotonic(), self._last_start + gap)
+        if self._last_start > now:
+            await asyncio.sleep(self._last_start - now)
 
     def _slow_down(self, began: float, retry_after: float) -> None:
         """The calls that were already on their way count as one refusal."""

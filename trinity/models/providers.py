@@ -6,7 +6,6 @@ from pathlib import Path
 
 from trinity.config.model import CLOUDS, ModelConfig
 from trinity.config.variables import api_key, url_of
-from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput, require_extra
 from trinity.core.model import Model
 from trinity.models.command import CommandModel, require_program
@@ -19,18 +18,6 @@ class Adapter:
 
     hash: str
     read: Callable[[], bytes]
-
-
-@dataclass(frozen=True)
-class Callee:
-    """The model that a call goes to."""
-
-    name: str
-    config: ModelConfig
-    adapter: Adapter | None = None
-
-    def identity(self) -> JsonObject:
-        return self.config.identity() | ({"adapter": self.adapter.hash} if self.adapter else {})
 
 
 def require_usable(config: ModelConfig, folder: Path) -> None:

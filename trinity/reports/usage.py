@@ -163,17 +163,18 @@ def usage_warnings(total: UsageTotals, connection: DuckDBPyConnection) -> list[s
     return warnings
 
 
-# An episode whose replies came from before an edit waited for no model, so its time says nothing.
+# An episode is charged the price and the time of each reply that it shared or reused, as if it had made the call.
 _EPISODES = """
 WITH paid AS (
-    SELECT regexp_extract(address, '^(.*/harness=[^/]*)/', 1) AS address, bool_or(reused) AS reused,
+    SELECT regexp_extract(address, '^(.*/harness=[^/]*)/', 1) AS address,
+        CASE WHEN count(saved_seconds) = count_if(reused) THEN coalesce(sum(saved_seconds), 0) END AS saved,
         CASE WHEN count(usd) = count(*) THEN sum(usd) END AS usd
-    FROM calls WHERE outcome = 'replied' AND role <> 'environment' GROUP BY 1
+    FROM requests WHERE outcome = 'replied' AND role <> 'environment' GROUP BY 1
 ), timed AS (
     SELECT payload->>'address' AS address, arg_max((payload->>'seconds')::DOUBLE, seq) AS seconds
     FROM logged WHERE kind = 'duration' GROUP BY 1
 )
-SELECT task, harness, calls, tokens, CASE WHEN calls = 0 THEN 0 ELSE usd END, CASE WHEN NOT reused THEN seconds END
+SELECT task, harness, calls, tokens, CASE WHEN calls = 0 THEN 0 ELSE usd END, seconds + saved
 FROM episodes LEFT JOIN paid USING (address) LEFT JOIN timed USING (address)
 WHERE pool = 'test' AND outcome <> 'failed' AND NOT contains(address, '/arm=')
 """

@@ -14,14 +14,13 @@ from trinity.core.data import JsonObject, canonical, digest, sha256
 from trinity.core.driver import AgentTurn
 from trinity.core.errors import Interrupted, Rejected, TechnicalFailure, TrinityError
 from trinity.core.messages import ToolResult
-from trinity.core.model import REJECTED, Listener, ProviderError, Reply, Request, Wire
+from trinity.core.model import REJECTED, Address, Listener, ProviderError, Reply, Request, Wire
 from trinity.core.text import counted
 from trinity.harness.agent import Decision, OutOfCalls
 from trinity.harness.conversations import Answered, Conversations
 from trinity.harness.endpoint import Refusal, new_key, serving
 from trinity.harness.formats import actions_in
 from trinity.harness.runner import ModuleFault
-from trinity.ledger.journal import Address
 from trinity.ledger.records.episodes import AgentFault, Seen, Step
 from trinity.models.wire import DIALECTS
 from trinity.models.wire.dialect import BOOKKEEPING
@@ -38,7 +37,7 @@ class _Loss:
 async def run_agent_episode(
     setup: EpisodeSetup, environment: Environment, sandbox: Sandbox, link: HostLink
 ) -> dict[str, object]:
-    """Play one episode and return its `Episode` fields. Raises TechnicalFailure, and what `link.call` raises."""
+    """Play one episode and return its `Episode` fields. Raises TechnicalFailure, and what `link.complete` raises."""
     calls = _AgentCalls(setup, sandbox, link)
     async with environment.session(setup.world, setup.case.instance) as session:
         loss = await calls.play(session)
@@ -141,7 +140,7 @@ class _AgentCalls:
             request = request.model_copy(update={"wire": metered})
         self._repeats[name := digest(content)[:16]] += 1
         address = Address(self._setup.scope).at(role="actor", request=name, ask=self._repeats[name])
-        reply = await self._link.call(address, "actor", request)
+        reply = await self._link.complete(request.at(address))
         self.count += 1
         used = reply.usage.input_tokens + reply.usage.output_tokens if reply.usage else None
         self.tokens = None if self.tokens is None or used is None else self.tokens + used

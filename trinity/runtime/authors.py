@@ -6,11 +6,11 @@ from typing import TypeVar
 from trinity.core.data import legible
 from trinity.core.errors import TechnicalFailure
 from trinity.core.messages import Message
-from trinity.core.model import Reply, Request, Role
+from trinity.core.model import Address, Complete, Reply, Request, Role
 from trinity.core.text import clip
-from trinity.ledger.journal import Address, Journal
+from trinity.ledger.journal import Journal
 from trinity.models.structured import ReplyFormat, UnusableReply, ask_for, author_request
-from trinity.runtime.calls import Call, failing_again
+from trinity.runtime.calls import with_lasting_failures
 from trinity.runtime.watchdog import Watchdog
 
 T = TypeVar("T")
@@ -18,8 +18,9 @@ _SAID_CHARS = 200
 
 
 class Authors:
-    def __init__(self, call: Call, journal: Journal, watchdog: Watchdog, max_tokens: int) -> None:
-        self._call, self._journal, self._watchdog, self._max_tokens = call, journal, watchdog, max_tokens
+    def __init__(self, model: Complete, journal: Journal, watchdog: Watchdog, max_tokens: int) -> None:
+        self._model, self._journal = with_lasting_failures(journal, model), journal
+        self._watchdog, self._max_tokens = watchdog, max_tokens
 
     async def ask(
         self,
@@ -32,22 +33,17 @@ class Authors:
         earlier: Sequence[Message] = (),
         purpose: str | None = None,
         may_miss: bool = False,
-        rewordable: bool = False,
     ) -> T | None:
         """Ask after the `earlier` messages, and return the answer or None. Raises Halted when too many get none.
 
         `images` may be hashes. Give a `purpose` to requests that the stage is useless without, however well others
         are answered. With `may_miss`, a whole reply that misses its schema is a result and no fault of the set-up.
-        With `rewordable`, a resume takes the reply to an earlier release's prompt, so the caller must check the answer.
         """
         address, asks = address.at(role=role), 0
 
         async def complete(request: Request) -> Reply:
             nonlocal asks
-            here = address.at(ask=(asks := asks + 1))
-            if rewordable:
-                self._journal.rewordable.add(here)
-            return await failing_again(self._journal, here, lambda: self._call(here, role, request))
+            return await self._model(request.at(address.at(ask=(asks := asks + 1)), role))
 
         async def record(unusable: UnusableReply) -> None:
             await self._journal.record("unusable", address.at(ask=asks), {"problem": str(unusable)})

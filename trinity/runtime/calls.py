@@ -1,34 +1,37 @@
-"""A run's model calls. Each is found in the journal, or else capped and recorded around the model's client."""
+"""A model as a run uses it. Each call is found in the journal, or else capped and recorded around the model.
+
+    Journaled -> Retrying -> Metered -> NamedModel -> provider
+
+Production has the same stack without the first and the third.
+"""
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator
-from functools import cache, lru_cache, partial
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cache
 
 from cachetools import LRUCache
 
-from trinity.config.model import ModelConfig
 from trinity.config.prices import bill, price_of
-from trinity.config.project import Project
-from trinity.core.data import JsonObject, canonical, compact, differences
-from trinity.core.errors import BadInput, Outage, Rejected, TechnicalFailure
+from trinity.core.data import JsonObject
+from trinity.core.errors import Outage, Rejected, TechnicalFailure
 from trinity.core.messages import Message
-from trinity.core.model import Model, ProviderError, Reply, Request, Role, Usage
-from trinity.core.notices import Command, OptionName
+from trinity.core.model import Address, Complete, ProviderError, Reply, Request, Usage
 from trinity.core.progress import Progress
 from trinity.core.schemas import object_of, one_of
 from trinity.ledger.budget import Budget, Reservation
-from trinity.ledger.journal import Address, Journal
+from trinity.ledger.journal import Journal
+from trinity.ledger.replies import CallKey, FoundReply, RequestShapes
 from trinity.models.bounds import bound_of
-from trinity.models.client import ModelClient, send_at
-from trinity.models.providers import Callee
-from trinity.models.thinking import ThinkingRoom
+from trinity.models.pool import NamedModel, Retrying
 from trinity.models.wire.demands import stored_in
-from trinity.runtime.added_limit import OUTGROWN, notice_of, with_added_limit
-from trinity.runtime.reuse import EarlierReplies, Paid
 
-_TURNS_KEPT, _IDS_KEPT = 4096, 65_536
+_IDS_KEPT = 65_536
+_OUTGROWN = "the reply outgrew the limit that the cap added"
 
+#: The smallest request that shows whether a model answers.
 PROBE = Request(
     system="",
     messages=(Message.user('Reply with {"ok": true}.'),),
@@ -37,250 +40,228 @@ PROBE = Request(
 )
 
 
-Call = Callable[[Address, Role, Request], Awaitable[Reply]]
-
-
 class Unrecorded(Exception):
     """A call has no recorded reply, and no new call may be made."""
 
 
 class Calls:
-    def __init__(
-        self,
-        project: Project,
-        journal: Journal,
-        budget: Budget,
-        progress: Progress,
-        model_for: Callable[[Callee], Model] | None,
-        rooms: dict[str, ThinkingRoom],
-    ) -> None:
-        """`rooms` is filled by the models' names, and outlives the stage."""
-        self._rooms, self.earlier = rooms, EarlierReplies()
-        self._journal, self._budget, self._model_for = journal, budget, model_for
-        self._progress, self._concurrency = progress, project.limits.concurrency
-        self._slots = asyncio.Semaphore(project.limits.concurrency)
-        # Each step of an episode repeats all of its earlier turns.
-        self._put_words = lru_cache(maxsize=_TURNS_KEPT)(
-            lambda role, text: self._put_turn({"role": role, "text": text, "images": [], "thinking": []})
-        )
-        self._clients: dict[str, ModelClient] = {}
+    """What all the calls of one stage have in common: the journal, the cap, and the limit on calls at once."""
+
+    def __init__(self, journal: Journal, budget: Budget, progress: Progress, concurrency: int) -> None:
+        self.journal, self.budget = journal, budget
+        self.shapes, self.slots = RequestShapes(journal.artifacts.put), asyncio.Semaphore(concurrency)
+        self._progress, self._told_of_limit = progress, False
+        #: No new call may be sent.
+        self.is_closed = journal.replaying
+        #: A call gets only the reply that it had before, so that work stops exactly where it stopped then.
+        self.is_retracing = journal.replaying
+        #: A call gets the reply at its address, whatever it asks. That is for a replay with reworded prompts.
+        self.by_address = False
         #: The tokens of what services keep from earlier replies, by the ids that later requests may name.
-        self._stored: LRUCache[str, int] = LRUCache(_IDS_KEPT)
-        self._told_of_limit = False
+        self.stored: LRUCache[str, int] = LRUCache(_IDS_KEPT)
+        #: For each request, the calls that are paying for it now. Each event is set when its call ends.
+        self.in_flight: dict[str, dict[CallKey, asyncio.Event]] = defaultdict(dict)
+
+    def tell_of_limit(self, limit: int) -> None:
+        if not self._told_of_limit:
+            self._told_of_limit = True
+            self._progress.say(
+                f"The agent sets no limit on a reply's tokens, so the cap in dollars adds one, now {limit:,}. A reply "
+                "that reaches it is asked for again with a higher one, and is never scored."
+            )
 
     def close(self) -> None:
-        """From now on serve only recorded replies."""
-        self._model_for = None
-
-    @property
-    def is_closed(self) -> bool:
-        return self._model_for is None
+        """From now on, serve only recorded replies."""
+        self.is_closed = True
 
     @contextlib.contextmanager
     def closed(self) -> Iterator[None]:
-        """Serve only recorded replies for a while."""
-        model_for, self._model_for = self._model_for, None
+        """For a while, give each call only the reply that it had before."""
+        before, self.is_closed, self.is_retracing = (self.is_closed, self.is_retracing), True, True
         try:
             yield
         finally:
-            self._model_for = model_for
+            self.is_closed, self.is_retracing = before
 
-    async def call(self, callee: Callee, address: Address, role: Role, request: Request) -> Reply:
+
+class Journaled:
+    """Answers from the journal where it can, and otherwise pays."""
+
+    def __init__(self, model: NamedModel, calls: Calls) -> None:
+        self._model, self._calls, self._journal = model, calls, calls.journal
+
+    async def complete(self, request: Request) -> Reply:
         """Raises TechnicalFailure if this one request cannot be answered, and TrinityError if the run must stop."""
-        reply = await self._reply(callee, address, role, request)
-        self._room(callee).notice(reply)
+        shape = self._calls.shapes.of(request, self._model.identity)
+        call, began = CallKey.of(request.address, shape), time.monotonic()
+        while not (found := self._find(call)) and (other := self._same_request_in_flight(call)):
+            await other.wait()
+        if found is None:
+            reply = await self._pay(call, shape, request)
+        else:
+            if not found.is_own:
+                self._record_reuse(request, shape, found, waited=time.monotonic() - began)
+            self._model.thinking.notice(reply := Reply.model_validate(found.payload["reply"]))
         if usage := reply.usage:
-            self._stored.update(stored_in(reply.origin, usage.input_tokens, usage.output_tokens))
+            self._calls.stored.update(stored_in(reply.origin, usage.input_tokens, usage.output_tokens))
         return reply
 
-    async def _reply(self, callee: Callee, address: Address, role: Role, request: Request) -> Reply:
-        shape = self._shape(callee, request)
-        if reply := self._recorded(address, shape):
-            return reply
-        if rejection := self._journal.find("rejected", address):
-            raise Rejected(rejection["problem"])
-        if not self.is_closed and (paid := self.earlier.take(address, shape)):
-            return self._reuse(callee, address, role, shape, paid)
-        async with self._slots:
-            try:
-                return await self._client(callee).complete(
-                    partial(self._attempt, callee, address, role, shape, request)
-                )
-            except ProviderError as error:
-                raise await self._give_up(callee, address, role, error) from None
+    def _find(self, call: CallKey) -> FoundReply | None:
+        if self._calls.by_address:
+            payload = self._journal.find("reply", call.address)
+            found = payload and FoundReply(payload, call.address, is_own=True, is_shared=False)
+        else:
+            found = self._journal.replies.find(call)
+        if not (found and found.is_own) and (rejection := self._journal.find("rejected", call.address)):
+            rejected = self._journal.find("call", call.address)["request"]
+            if self._calls.by_address or CallKey.of(call.address, rejected) == call:
+                raise Rejected(rejection["problem"])
+        return found if found and (found.is_own or not self._calls.is_retracing) else None
 
-    def _reuse(self, callee: Callee, address: Address, role: Role, shape: JsonObject, paid: Paid) -> Reply:
-        """Record an earlier reply with the price that it had, so that reports show what this run's work costs."""
+    def _same_request_in_flight(self, call: CallKey) -> asyncio.Event | None:
+        """The end of another harness's call, whose reply this one can share."""
+        flying = self._calls.in_flight.get(call.key, {})
+        return next((ended for other, ended in flying.items() if other.harness != call.harness), None)
+
+    def _record_reuse(self, request: Request, shape: JsonObject, found: FoundReply, waited: float) -> None:
+        """Record the reply with the price and the time that it had, so that reports show what this episode costs."""
+        address, paid = request.address, found.payload
+        if not found.is_shared:
+            self._calls.budget.reuse(self._model.config.model, paid["usd"])
         attempt = (self._journal.find("call", address) or {"attempt": 0})["attempt"] + 1
-        self._budget.reuse(callee.config.model, paid.usd)
-        sent: JsonObject = {"attempt": attempt, "role": role, "reserved_usd": paid.reserved_usd, "request": shape}
-        self._journal.record_soon("call", address, sent | {"reused": True})
-        self._journal.record_soon("reply", address, {"attempt": attempt, "usd": paid.usd, "reply": paid.reply})
-        return Reply.model_validate(paid.reply)
+        sent = {"attempt": attempt, "role": request.role, "reserved_usd": paid["reserved_usd"], "request": shape}
+        sent |= {"reused": True, "origin": found.origin} | ({"shared": True} if found.is_shared else {})
+        sent |= {"saved_seconds": round(paid["seconds"] - waited, 4)} if "seconds" in paid else {}
+        self._journal.record_soon("call", address, sent)
+        again = {key: paid[key] for key in ("usd", "seconds", "reply") if key in paid}
+        self._journal.record_soon("reply", address, {"attempt": attempt} | again)
+        self._journal.replies.add(CallKey.of(address, shape), paid, found.origin)
 
-    def _recorded(self, address: Address, shape: JsonObject) -> Reply | None:
-        if (recorded := self._journal.find("reply", address)) is None:
-            return None
-        # A journal that holds replies without their requests asks for them to be matched by address alone.
-        call = self._journal.find("call", address)
-        if call is None or (call["request"] == shape and call["attempt"] == recorded["attempt"]):
-            return Reply.model_validate(recorded["reply"])
-        if ("reply", address) in self._journal.carried_over:
-            return None
-        if address in self._journal.rewordable and not self._journal.replaying:
-            return Reply.model_validate(recorded["reply"])
-        raise self._budget.stop(_mismatch(address, call["request"], shape))
-
-    def _shape(self, callee: Callee, request: Request) -> JsonObject:
-        """The request by the hashes of its parts, which are stored once however many calls repeat them."""
-        put, tools = self._journal.artifacts.put, [tool.as_json() for tool in request.tools]
-        system = [self._put_words("system", request.system)] if request.system else []
-        return {
-            **({"tools": put(compact(tools).encode())} if tools else {}),
-            "model": callee.identity(),
-            "messages": [*system, *map(self._put_message, request.messages)],
-            "schema": put(compact(request.reply_schema).encode()),
-            "max_tokens": request.max_tokens,
-        }
-
-    def _put_message(self, message: Message) -> str:
-        if message.is_plain:
-            return self._put_words(message.role, message.text)
-        return self._put_turn(_by_hashes(message.model_dump(exclude={"origin"}), self._journal.artifacts.put))
-
-    def _put_turn(self, turn: object) -> str:
-        return self._journal.artifacts.put(canonical(turn).encode())
-
-    def _room(self, callee: Callee) -> ThinkingRoom:
-        if callee.name not in self._rooms:
-            self._rooms[callee.name] = ThinkingRoom(callee.config)
-        return self._rooms[callee.name]
-
-    def _client(self, callee: Callee) -> ModelClient:
-        if (name := callee.name) not in self._clients:
-            self._clients[name] = ModelClient(
-                callee.config.retries, self._concurrency, lambda text: self._progress.say(f"models.{name}: {text}")
-            )
-        return self._clients[name]
-
-    async def _attempt(
-        self, callee: Callee, address: Address, role: Role, shape: JsonObject, request: Request, start: float = 0
-    ) -> Reply:
-        if self._model_for is None:
-            raise Unrecorded(address)
-        model, config = self._model_for(callee), callee.config
-        last, room = self._journal.find("call", address) or {"attempt": 0, "request": None}, self._room(callee)
-        request = request.model_copy(update={"address": address})
-
-        def once(added_limit: int | None = None) -> Callable[[], Awaitable[Reply]]:
-            send = partial(send_at, model, start=start)
-            if added_limit:
-                return partial(with_added_limit, send, request, added_limit)
-            return partial(room.attempt, send, request, room.widened(request))
-
-        # A posted request outlives the process. So a stop need not wait for it, and a restart is no new attempt.
-        posted = config.provider == "mailbox"
-        failed = self._journal.find("error", address) or {"attempt": 0}
-        if posted and last["request"] == shape and failed["attempt"] != last["attempt"]:
-            return await self._send(once(), address, config, role, last["attempt"], Reservation(0))
-        attempt = last["attempt"] + 1
-        cut_at = last.get("added_limit", 0) if failed.get("message") == OUTGROWN else 0
-        # The room for thinking may grow while this waits for its reservation.
-        bound = cache(lambda _: bound_of(room.widened(request), config, self._stored))
-        async with self._budget.reserving(config.model, lambda: bound(room.tokens), cut_at) as held:
-            send = partial(self._send, once(held.added_limit), address, config, role, attempt)
-            reserved = held.usd if price_of(config) else None
-            sent: JsonObject = {"attempt": attempt, "role": role, "reserved_usd": reserved, "request": shape}
-            if held.added_limit:
-                sent["added_limit"] = held.added_limit
-                if not self._told_of_limit:
-                    self._told_of_limit = True
-                    self._progress.say(notice_of(held.added_limit))
-            await self._journal.record("call", address, sent)
-            if not posted:
-                return await send(held)
-        return await send(Reservation(0))
-
-    async def _send(
-        self,
-        once: Callable[[], Awaitable[Reply]],
-        address: Address,
-        config: ModelConfig,
-        role: Role,
-        attempt: int,
-        held: Reservation,
-    ) -> Reply:
-        def book(usage: Usage) -> None:
-            held.billed, held.written = bill(config, usage), usage.output_tokens * (role == "actor")
-
+    async def _pay(self, call: CallKey, shape: JsonObject, request: Request) -> Reply:
+        flying = self._calls.in_flight[call.key]
+        ended = flying[call] = asyncio.Event()
         try:
-            reply = await once()
+            async with self._calls.slots:
+                try:
+                    metered = Metered(self._model, self._calls, call, shape)
+                    return await Retrying(metered.complete, self._model).complete(request)
+                except ProviderError as error:
+                    raise await self._give_up(request, error) from None
+        finally:
+            ended.set()
+            flying.pop(call, None)
+            if not flying:
+                self._calls.in_flight.pop(call.key, None)
+
+    async def _give_up(self, request: Request, error: ProviderError) -> Exception:
+        """Blame the request only if the model still answers another, so that an outage does not fail every case."""
+        if error.kind in ("transient", "rejected") and await self._still_answers(request):
+            problem = f"the {request.role} model failed: {error}"
+            if error.kind == "transient" or request.role != "actor":
+                return TechnicalFailure(problem)
+            await self._journal.record("rejected", request.address, {"problem": problem})
+            return Rejected(problem)
+        url = self._model.config.base_url
+        where = f"\nIt was asked as the {request.role}." + (f" Its base_url is {url}." if url else "")
+        return self._calls.budget.stop(Outage(f"models.{self._model.name} does not answer: {error}{where}"))
+
+    async def _still_answers(self, request: Request) -> bool:
+        probe = PROBE.at(Address(request.address).at(probe=1), request.role)
+        shape = self._calls.shapes.of(probe, self._model.identity)
+        try:
+            await Metered(self._model, self._calls, CallKey.of(probe.address, shape), shape).complete(probe)
+        except ProviderError as failure:
+            return failure.kind == "starved"
+        return True
+
+
+class Metered:
+    """Makes the attempts at one call. Each is reserved and recorded before it is sent, and then booked."""
+
+    def __init__(self, model: NamedModel, calls: Calls, call: CallKey, shape: JsonObject) -> None:
+        self._model, self._calls, self._journal = model, calls, calls.journal
+        self._call, self._shape = call, shape
+
+    async def complete(self, request: Request) -> Reply:
+        if self._calls.is_closed:
+            raise Unrecorded(request.address)
+        model, config = self._model, self._model.config
+        model.provider()  # A model that cannot be opened must not leave a call on record.
+        last = self._journal.find("call", request.address) or {"attempt": 0, "request": None}
+        failed = last["attempt"] and self._journal.find("error", request.address)
+        # A posted request outlives the process. So a stop need not wait for it, and a restart is no new attempt.
+        is_posted = config.provider == "mailbox"
+        if is_posted and last["request"] == self._shape and not (failed and failed["attempt"] == last["attempt"]):
+            return await self._send(request, last, Reservation(0))
+        cut_at = last.get("added_limit", 0) if failed and failed["message"] == _OUTGROWN else 0
+        # The allowance for thinking may grow while this call waits for its reservation.
+        bound = cache(lambda _: bound_of(model.thinking.added_to(request), config, self._calls.stored))
+        async with self._calls.budget.reserving(config.model, lambda: bound(model.thinking.tokens), cut_at) as held:
+            reserved = request.model_copy(update={"thinking_tokens": model.thinking.tokens})
+            sent: JsonObject = {"attempt": last["attempt"] + 1, "role": request.role}
+            sent |= {"reserved_usd": held.usd if price_of(config) else None, "request": self._shape}
+            sent |= {"added_limit": held.added_limit} if held.added_limit else {}
+            await self._journal.record("call", request.address, sent)
+            if not is_posted:
+                return await self._send(reserved, sent, held)
+        return await self._send(reserved, sent, Reservation(0))
+
+    async def _send(self, request: Request, sent: JsonObject, held: Reservation) -> Reply:
+        def book(usage: Usage) -> None:
+            held.billed, held.written = bill(self._model.config, usage), usage.output_tokens * (request.role == "actor")
+
+        began, limit = time.monotonic(), held.added_limit
+        try:
+            reply = await (self._with_added_limit(request, limit) if limit else self._model.complete(request))
         except ProviderError as error:
             if error.usage:
                 book(error.usage)
             elif not error.maybe_billed:
                 held.billed = 0.0
-            failure: JsonObject = {"attempt": attempt, "usd": held.billed, "maybe_billed": error.maybe_billed}
+            failure: JsonObject = {"attempt": sent["attempt"], "usd": held.billed, "maybe_billed": error.maybe_billed}
             failure |= {"reply": {"usage": error.usage.as_json()}} if error.usage else {}
-            await self._journal.record("error", address, failure | {"message": str(error)})
+            await self._journal.record("error", request.address, failure | {"message": str(error)})
             raise
         held.answered = True
         if reply.usage:
             book(reply.usage)
-        self._journal.record_soon("reply", address, {"attempt": attempt, "usd": held.billed, "reply": reply.as_json()})
+        paid: JsonObject = {"attempt": sent["attempt"], "usd": held.billed}
+        paid |= {"seconds": round(time.monotonic() - began, 4), "reply": reply.as_json()}
+        self._journal.record_soon("reply", request.address, paid)
+        self._journal.replies.add(self._call, paid | {"reserved_usd": sent["reserved_usd"]})
         return reply
 
-    async def _give_up(self, callee: Callee, address: Address, role: Role, error: ProviderError) -> Exception:
-        """Blame the request only if the model still answers another: an outage must not become a run of holes."""
-        if error.kind in ("transient", "rejected"):
-            try:
-                await self._attempt(callee, address.at(probe=1), role, self._shape(callee, PROBE), PROBE)
-                answers = True
-            except ProviderError as failure:
-                answers = failure.kind == "starved"
-            if answers:
-                problem = f"the {role} model failed: {error}"
-                if error.kind == "transient" or role != "actor":
-                    return TechnicalFailure(problem)
-                await self._journal.record("rejected", address, {"problem": problem})
-                return Rejected(problem)
-        name, url = callee.name, callee.config.base_url
-        where = f"\nIt was asked as the {role}." + (f" Its base_url is {url}." if url else "")
-        return self._budget.stop(Outage(f"models.{name} does not answer: {error}{where}"))
+    async def _with_added_limit(self, request: Request, limit: int) -> Reply:
+        """Send an agent's request with the cap's limit on tokens. The agent never sees a reply that the limit cut."""
+        assert request.wire is not None
+        self._calls.tell_of_limit(limit)
+        limited = request.model_copy(update={"wire": request.wire.model_copy(update={"added_limit": limit})})
+        try:
+            await self._model.limiter.pace()
+            reply = await self._model.provider().complete(limited)
+        except ProviderError as error:
+            if error.kind == "starved":
+                raise ProviderError("starved", _OUTGROWN, maybe_billed=True) from None
+            raise
+        choices = (reply.origin or {}).get("choices") or ()
+        cut_off = reply.stop == "max_tokens" or any(choice.get("finish_reason") == "length" for choice in choices)
+        # One that ends far short of the limit met the server's own, as it would have without the cap.
+        if cut_off and (reply.usage is None or reply.usage.output_tokens > limit // 2):
+            raise ProviderError("starved", _OUTGROWN, maybe_billed=True, usage=reply.usage)
+        return reply
 
 
-async def failing_again(journal: Journal, address: Address, call: Callable[[], Awaitable[Reply]]) -> Reply:
-    """Record a call's failure, and repeat it on a resume. For calls whose failure later work is built on."""
-    if recorded := journal.find("unanswered", address):
-        raise TechnicalFailure(recorded["problem"])
-    try:
-        return await call()
-    except TechnicalFailure as failure:
-        if not isinstance(failure, Rejected):  # That is on record already.
-            await journal.record("unanswered", address, {"problem": str(failure)})
-        raise
+def with_lasting_failures(journal: Journal, model: Complete) -> Complete:
+    """Wrap a model so that a call which failed fails again on a resume. For calls that later work is built on."""
 
+    async def complete(request: Request) -> Reply:
+        if recorded := journal.find("unanswered", request.address):
+            raise TechnicalFailure(recorded["problem"])
+        try:
+            return await model(request)
+        except TechnicalFailure as failure:
+            if not isinstance(failure, Rejected):  # That is on record already.
+                await journal.record("unanswered", request.address, {"problem": str(failure)})
+            raise
 
-def _by_hashes(value: object, put: Callable[[bytes], str]) -> object:
-    """Replace each image by its hash."""
-    if isinstance(value, dict):
-        return {key: _by_hashes(item, put) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_by_hashes(item, put) for item in value]
-    return put(value) if isinstance(value, bytes) else value
-
-
-def _mismatch(address: Address, earlier: JsonObject, shape: JsonObject) -> BadInput:
-    def by_turn(request: JsonObject) -> JsonObject:
-        assert isinstance(request["messages"], list)
-        return request | {"messages": {str(turn): name for turn, name in enumerate(request["messages"], 1)}}
-
-    change = differences(by_turn(earlier), by_turn(shape))[0]
-    return BadInput(
-        f"The recorded reply at {address} is for another request: the hash of {change}. The `prompts` view of ",
-        Command("sql"),
-        " shows the recorded text. If the driver does not replay from its instance, set replayable = false for the "
-        "task. Either way, start a new run with another ",
-        OptionName("out"),
-        ".",
-    )
+    return complete

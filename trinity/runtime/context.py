@@ -1,20 +1,21 @@
 """What a stage is given to work with."""
 
+from trinity.core.model import Address
 from trinity.core.notices import Notice, NoticePart
 from trinity.ledger.budget import Budget
-from trinity.ledger.journal import Address, Journal
+from trinity.ledger.journal import Journal
 from trinity.ledger.records.warnings import StoredWarning
 from trinity.runtime.authors import Authors
 from trinity.runtime.calls import Calls
 from trinity.runtime.host import Host
 from trinity.runtime.player import Player
-from trinity.runtime.roles import Roles
+from trinity.runtime.roles import StageModels
 from trinity.runtime.watchdog import Watchdog
 from trinity.sandbox.cells import Sandbox
 
 
 class Context:
-    """One stage's view of the run. Recording, retries and the cap are behind `player` and `authors`."""
+    """One stage's view of the run. Recording, retries and the cap are behind `models`."""
 
     def __init__(self, stage: str, host: Host, journal: Journal, budget: Budget, *, finish: bool = False) -> None:
         self.address = Address(stage)
@@ -25,14 +26,12 @@ class Context:
         #: The user asked to stop training and test what was kept.
         self.finish = finish
         self.readers, self.own_proposer = host.readers, host.own_proposer
-        model_for = None if journal.replaying else host.model_for
-        self.calls = Calls(self.project, journal, budget, self.progress, model_for, host.rooms)
-        # A team member's modules run locally. On a cluster they could deadlock with the worker that awaits them.
-        self.roles = Roles(self.project, self.environments.folder, journal, self.calls, host.sandbox, host.readers)
+        self.calls = Calls(journal, budget, self.progress, self.project.limits.concurrency)
+        self.models = StageModels(host, self.calls)
         executor = host.remote or host.play_here
-        self.player = Player(self.project, journal, self.roles.call, budget, self.environments, executor)
+        self.player = Player(self.project, journal, self.models.complete, budget, self.environments, executor)
         self.watchdog = Watchdog(journal, budget, awake=not (finish or journal.replaying))
-        self.authors = Authors(self.roles.call, journal, self.watchdog, self.project.authoring.max_tokens)
+        self.authors = Authors(self.models.complete, journal, self.watchdog, self.project.authoring.max_tokens)
 
     async def warn(self, address: Address, *parts: NoticePart | Notice) -> None:
         """Tell the user now, and again in `metrics`."""

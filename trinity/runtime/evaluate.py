@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from trinity.core.concurrency import together
 from trinity.core.errors import Outage
+from trinity.core.model import Address
 from trinity.core.notices import NoticePart
 from trinity.harness.module import Harness
-from trinity.ledger.journal import Address
 from trinity.ledger.records.episodes import Episode
 from trinity.runtime.context import Context
 from trinity.runtime.player import EpisodeSpec

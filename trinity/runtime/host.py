@@ -10,15 +10,13 @@ from trinity.adapters.loading import load_user_code
 from trinity.adapters.playable import Playable
 from trinity.config.project import Project
 from trinity.core.errors import BadInput
-from trinity.core.model import Model
 from trinity.core.progress import Progress, Tracker
 from trinity.core.secrets import protect_keys
 from trinity.core.text import explain
 from trinity.harness.export import read_export, starting_from
 from trinity.harness.teams.coordinator import Readers
 from trinity.ledger.budget import Budget
-from trinity.models.providers import Callee, open_model
-from trinity.models.thinking import ThinkingRoom
+from trinity.models.pool import Providers
 from trinity.runtime.loop import run_episode
 from trinity.runtime.remote import Remote
 from trinity.runtime.setup import EpisodeSetup, HostLink
@@ -33,11 +31,10 @@ class Host:
     environments: Environments
     sandbox: Sandbox
     progress: Progress
+    providers: Providers = field(default_factory=Providers)
     tracker: Tracker = field(default_factory=Tracker)
     #: The budget of the running stage.
     budget: Budget | None = None
-    models: dict[str, Model] = field(default_factory=dict)
-    rooms: dict[str, ThinkingRoom] = field(default_factory=dict)
     readers: Readers = field(default_factory=Readers)
     #: Where episodes and sandbox work go, if not to this machine.
     remote: Remote | None = None
@@ -60,14 +57,6 @@ class Host:
     async def play_here(self, setup: EpisodeSetup, environment: Playable, link: HostLink) -> dict[str, object]:
         return await run_episode(setup, environment, self.sandbox, link)
 
-    def model_for(self, callee: Callee) -> Model:
-        name = f"{callee.name} {callee.adapter.hash}" if callee.adapter else callee.name
-        if name not in self.models:
-            if callee.config.provider == "local":
-                self.progress.say(f"Loading {callee.config.model}, after downloading it if this is its first use")
-            self.models[name] = open_model(callee.config, self.environments.folder, self.progress.say, callee.adapter)
-        return self.models[name]
-
 
 @contextlib.asynccontextmanager
 async def open_host(project: Project, folder: Path, progress: Progress | None = None) -> AsyncIterator[Host]:
@@ -81,12 +70,12 @@ async def open_host(project: Project, folder: Path, progress: Progress | None = 
         )
     environments = Environments(folder, project.limits.driver_seconds, project.limits.concurrency)
     sandbox = LocalSandbox(project.limits.module_seconds)
-    host = Host(project, environments, sandbox, progress or Progress())
+    progress = progress or Progress()
+    host = Host(project, environments, sandbox, progress, Providers(folder, project.limits.concurrency, progress.say))
     try:
         yield host
     finally:
         await environments.aclose()
         await sandbox.close()
         await host.readers.close()
-        for model in host.models.values():
-            await model.close()
+        await host.providers.close()

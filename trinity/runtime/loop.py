@@ -1,4 +1,4 @@
-"""The episode loop. It runs in the host or on a Dask worker, and reaches models only through `call`."""
+"""The episode loop. It runs in the host or on a Dask worker, and reaches models only through its link."""
 
 from collections.abc import Awaitable
 from operator import itemgetter
@@ -11,16 +11,14 @@ from trinity.core.data import compact
 from trinity.core.driver import Question
 from trinity.core.errors import TechnicalFailure
 from trinity.core.messages import Message, Text
-from trinity.core.model import Reply, Request
+from trinity.core.model import Address, Complete, Reply, Request
 from trinity.core.prompts import render
 from trinity.core.schemas import definitions_of, object_of
 from trinity.harness.agent import Agent
 from trinity.harness.runner import ModuleFault, running
-from trinity.ledger.journal import Address
 from trinity.ledger.records.episodes import Seen, Step
 from trinity.models.structured import ReplyFormat, ask_for
 from trinity.runtime.agent_loop import run_agent_episode
-from trinity.runtime.calls import Call
 from trinity.runtime.setup import EpisodeSetup, HostLink
 from trinity.sandbox.cells import Sandbox
 
@@ -28,15 +26,15 @@ from trinity.sandbox.cells import Sandbox
 async def run_episode(
     setup: EpisodeSetup, environment: Playable, sandbox: Sandbox, link: HostLink
 ) -> dict[str, object]:
-    """Play one episode and return its `Episode` fields. Raises TechnicalFailure, and what `link.call` raises."""
+    """Play one episode and return its `Episode` fields. Raises TechnicalFailure, and what `link.complete` raises."""
     if isinstance(environment, Environment) and environment.task.has_own_agent:
         return await run_agent_episode(setup, environment, sandbox, link)
     scope = Address(setup.scope)
 
     def ask_actor(request: Request, step: int, ask: int) -> Awaitable[Reply]:
-        return link.call(scope.at(step=step, role="actor", ask=ask), "actor", request)
+        return link.complete(request.at(scope.at(step=step, role="actor", ask=ask)))
 
-    asker = EnvironmentModel(link.call, scope)
+    asker = EnvironmentModel(link.complete, scope)
     async with (
         environment.session(setup.world, setup.case.instance, asker) as session,
         running(setup.harness, sandbox, setup.case.id) as runner,
@@ -78,8 +76,8 @@ async def _steps(agent: Agent, session: PlayableSession, setup: EpisodeSetup, li
 
 
 class EnvironmentModel:
-    def __init__(self, call: Call, scope: Address) -> None:
-        self._call, self._scope = call, scope
+    def __init__(self, model: Complete, scope: Address) -> None:
+        self._model, self._scope = model, scope
         self.calls = 0
 
     async def __call__(self, question: Question) -> JsonValue:
@@ -98,4 +96,4 @@ class EnvironmentModel:
 
     async def _complete(self, request: Request) -> Reply:
         self.calls += 1
-        return await self._call(self._scope.at(role="environment", ask=self.calls), "environment", request)
+        return await self._model(request.at(self._scope.at(role="environment", ask=self.calls), "environment"))

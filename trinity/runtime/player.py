@@ -15,14 +15,13 @@ from trinity.config.project import Project
 from trinity.config.task import Task
 from trinity.core.data import JsonObject, digest
 from trinity.core.errors import TechnicalFailure, TrinityError
-from trinity.core.model import Reply, Request, Role
+from trinity.core.model import Address, Complete, Reply, Request, Role
 from trinity.core.secrets import record_without_keys
 from trinity.harness.agent import ActorTraits
 from trinity.harness.module import Harness
 from trinity.ledger.budget import Budget
-from trinity.ledger.journal import Address, Journal
+from trinity.ledger.journal import Journal
 from trinity.ledger.records.episodes import Episode, Pool, Step
-from trinity.runtime.calls import Call
 from trinity.runtime.remote import MOST_LOSSES, TOO_MANY_LOSSES, WorkerLost
 from trinity.runtime.setup import EpisodeSetup, HostLink
 
@@ -47,7 +46,7 @@ class EpisodeSpec:
     #: Tokens that the actor is made to use in each step, on average.
     step_tokens: float = 0
     #: A team in training that answers the episode's calls. None means the project's roles.
-    team: Call | None = None
+    team: Complete | None = None
     #: Which repeat of the case it is.
     trial: int = 1
     #: The role whose model takes the actor's place.
@@ -59,13 +58,13 @@ class Player:
         self,
         project: Project,
         journal: Journal,
-        call: Call,
+        models: Complete,
         budget: Budget,
         environments: Environments,
         executor: Executor,
     ) -> None:
         self._project, self._journal, self._budget = project, journal, budget
-        self._environments, self._executor, self._call = environments, executor, call
+        self._environments, self._executor, self._models = environments, executor, models
         self._turns: WeakValueDictionary[Address, asyncio.Lock] = WeakValueDictionary()
         most = project.limits.concurrency
         #: The `shown` hashes of all its episodes outside the test.
@@ -121,10 +120,12 @@ class Player:
         """Play one attempt. If its worker is lost, play it again without using up one of the episode's tries."""
         environment = spec.environment or self._environments.of(spec.task)
 
-        def call(at: Address, role: Role, request: Request) -> Awaitable[Reply]:
-            return (spec.team or self._call)(at, spec.played_by if role == "actor" else role, request)
+        models = spec.team or self._models
 
-        link = HostLink(call, self._journal.artifacts.put)
+        def in_actors_place(request: Request) -> Awaitable[Reply]:
+            return models(request.at(request.address, spec.played_by) if request.role == "actor" else request)
+
+        link = HostLink(models if spec.played_by == "actor" else in_actors_place, self._journal.artifacts.put)
         for _ in range(MOST_LOSSES):
             setup = self._setup(await self._scope_of_calls(address, spec.task), harness, spec)
             with contextlib.suppress(WorkerLost):

@@ -21,7 +21,6 @@ from trinity.core.data import JsonObject, Record, canonical, compact
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.model import Request
 from trinity.ledger.chain import HEAD_FILE
-from trinity.ledger.journal import Address
 from trinity.ledger.run import stages_in
 from trinity.runtime.setup import EpisodeSetup, HostLink
 from trinity.sandbox.cells import SandboxFault, SandboxTimeout
@@ -88,7 +87,7 @@ class Remote:
             if "archive" in question:
                 return self._archive
             request = Request.model_validate_json(compact(question["request"]))
-            return (await link.call(Address(question["address"]), question["role"], request)).as_json()
+            return (await link.complete(request)).as_json()
 
         fields = {"setup": setup, "environment": await self._named(environment)}
         result: dict[str, Any] = await self._cluster.run(self._job.model_copy(update=fields), answer)

@@ -15,9 +15,8 @@ from trinity.adapters.playable import Playable
 from trinity.config.task import Task
 from trinity.core.data import sha256
 from trinity.core.errors import TechnicalFailure, TrinityError
-from trinity.core.model import Reply, Request, Role
+from trinity.core.model import Reply, Request
 from trinity.core.secrets import protect_keys
-from trinity.ledger.journal import Address
 from trinity.runtime.loop import run_episode
 from trinity.runtime.remote import AskHost, DriverRef, Job, unpack
 from trinity.runtime.setup import HostLink
@@ -47,8 +46,8 @@ class RemoteWorker:
         assert job.setup is not None and job.environment is not None
         images: dict[str, str] = {}
 
-        async def call(address: Address, role: Role, request: Request) -> Reply:
-            return Reply.model_validate(await ask({"address": address, "role": role, "request": request.as_json()}))
+        async def complete(request: Request) -> Reply:
+            return Reply.model_validate(await ask({"request": request.as_json()}))
 
         def put(image: bytes) -> str:
             images[name := sha256(image)] = base64.b64encode(image).decode()
@@ -58,7 +57,7 @@ class RemoteWorker:
             environment: Playable = CodedWorld(job.environment, self._sandbox)
         else:
             environment = await self._driver(job.environment, ask)
-        result = await run_episode(job.setup, environment, self._sandbox, HostLink(call, put))
+        result = await run_episode(job.setup, environment, self._sandbox, HostLink(complete, put))
         return to_jsonable_python(result | {"images": [*images.values()]})
 
     async def _cell(self, ask: AskHost) -> None:

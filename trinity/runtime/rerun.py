@@ -3,21 +3,19 @@
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import cache
 from itertools import combinations, count, pairwise
 from typing import Any, NamedTuple
 
-from trinity.core.data import compact, sha256
 from trinity.core.errors import Rejected
-from trinity.core.messages import ToolResult
-from trinity.core.model import Reply, Request, Role
-from trinity.core.secrets import without_keys
+from trinity.core.model import Reply, Request
 from trinity.core.text import CALENDAR_NAMES
-from trinity.ledger.journal import Address, episode_of
+from trinity.ledger.journal import Artifacts, episode_of
 from trinity.ledger.reader import Reader
+from trinity.ledger.replies import RequestShapes
 from trinity.runtime.calls import Unrecorded
 
 #: How a part's name begins if it is a message with a tool's result.
@@ -41,7 +39,7 @@ class Recording:
             payloads = ledger.payloads(kind) if episodes else ()
             return {each["address"]: each[key] for each in payloads if episode_of(each["address"]) in episodes}
 
-        self._text = cache(lambda name: ledger.artifact(name).decode())
+        self._artifact = cache(ledger.artifact)
         #: By the addresses of the episode and of the call.
         self.calls: dict[str | None, dict[str, RecordedCall]] = defaultdict(dict)
         shapes = read("call", "request")
@@ -50,25 +48,20 @@ class Recording:
                 self.calls[episode_of(address)][address] = RecordedCall(shapes[address], answer)
 
     def parts_of(self, call: RecordedCall) -> dict[str, str]:
-        """A recorded request's parts, named as `parts_of` names those of a new one."""
-        shape, turns = call.shape, [json.loads(self._text(name)) for name in call.shape["messages"]]
-        system = turns.pop(0)["text"] if turns and turns[0]["role"] == "system" else ""
-        messages = [("result_of" in each, each["text"], each["images"]) for each in turns]
-        tools = self._text(shape["tools"]) if "tools" in shape else "[]"
-        return _parts(system, messages, tools, self._text(shape["schema"]))
+        return _parts_of(call.shape, self._artifact)
 
 
-def parts_of(request: Request) -> dict[str, str]:
-    messages = [(bool(each.only(ToolResult)), each.text, [*map(sha256, each.images)]) for each in request.messages]
-    tools = compact([tool.as_json() for tool in request.tools])
-    parts = _parts(request.system, messages, tools, compact(request.reply_schema))
-    return {name: without_keys(text.encode()).decode() for name, text in parts.items()}
-
-
-def _parts(system: str, messages: list[tuple[bool, str, list[str]]], tools: str, schema: str) -> dict[str, str]:
-    parts = {"system prompt": system, "list of tools": tools, "reply format": schema}
-    for number, (is_result, text, images) in enumerate(messages, 1):
-        parts[f"{TOOL_RESULT if is_result else 'message'} {number}"] = " ".join([text, *images])
+def _parts_of(shape: Any, artifact: Callable[[str], bytes]) -> dict[str, str]:
+    """The texts of a request, each under the name that a message to the user gives it."""
+    turns = [json.loads(artifact(name)) for name in shape["messages"]]
+    parts = {
+        "system prompt": turns.pop(0)["text"] if turns and turns[0]["role"] == "system" else "",
+        "list of tools": artifact(shape["tools"]).decode() if "tools" in shape else "[]",
+        "reply format": artifact(shape["schema"]).decode(),
+    }
+    for number, turn in enumerate(turns, 1):
+        name = TOOL_RESULT if "result_of" in turn else "message"
+        parts[f"{name} {number}"] = " ".join([turn["text"], *turn["images"]])
     return parts
 
 
@@ -82,9 +75,10 @@ class Rerun:
     differences: dict[tuple[str, str], tuple[str, str]] = field(default_factory=dict)
     _used: set[str] = field(default_factory=set)
 
-    async def call(self, address: Address, role: Role, request: Request) -> Reply:
+    async def complete(self, request: Request) -> Reply:
         """Raises Unrecorded if every recorded reply is used up, and Rejected as the model did."""
-        calls, now = self.recording.calls[self.episode], parts_of(request)
+        calls, address, artifacts = self.recording.calls[self.episode], request.address, Artifacts()
+        now = _parts_of(RequestShapes(artifacts.put).of(request, {}), artifacts.get)
         served = str(address) if address in calls else self._most_similar(calls, now)
         then = self.recording.parts_of(calls[served])
         if then == now:  # Any other field of an own agent's request is on record only in its address, as a hash.

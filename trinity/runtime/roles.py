@@ -1,21 +1,19 @@
-"""Sending a role's calls to its model, or to its team, whose members' calls are recorded one by one."""
+"""The pool of models that a stage calls: the project's models and teams, each behind the journal and the cap."""
 
-from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
+from typing import get_args
 
-from trinity.config.project import Project
+from trinity.config.model import ModelConfig
 from trinity.config.team import Roster
 from trinity.core.data import JsonObject, Record
-from trinity.core.errors import Rejected
-from trinity.core.model import Reply, Request, Role
-from trinity.harness.teams.coordinator import Decide, Move, MoveOptions, Readers
-from trinity.harness.teams.crew import Contribution, Crew, Leader, Send, answer
+from trinity.core.model import Address, Complete, Reply, Request, Role
+from trinity.harness.teams.coordinator import Decide, Move, MoveOptions
+from trinity.harness.teams.crew import Contribution, Crew, Leader, Team
 from trinity.harness.teams.saved import OpenTeam
-from trinity.ledger.journal import Address, Journal
-from trinity.models.providers import Callee
-from trinity.runtime.calls import Calls, failing_again
-from trinity.sandbox.cells import Sandbox
+from trinity.models.pool import ModelPool
+from trinity.models.providers import Adapter
+from trinity.runtime.calls import Calls, Journaled, with_lasting_failures
+from trinity.runtime.host import Host
 
 
 class Teamwork(Record):
@@ -25,51 +23,49 @@ class Teamwork(Record):
     trace: JsonObject
 
 
-class Roles:
-    def __init__(
-        self, project: Project, folder: Path, journal: Journal, calls: Calls, sandbox: Sandbox, readers: Readers
-    ) -> None:
-        self._project, self._journal, self._calls, self._sandbox = project, journal, calls, sandbox
-        self._teams = {
-            name: OpenTeam(saved, folder / str(project.models[name].folder), readers)
-            for name, saved in project.given.teams.items()
+class StageModels:
+    def __init__(self, host: Host, calls: Calls) -> None:
+        self._host, self._calls, project = host, calls, host.project
+        models = {
+            name: self._saved_team(name) if name in project.given.teams else self._journaled(name, config)
+            for name, config in project.models.items()
+        }
+        #: Raises TechnicalFailure if only this request fails, and TrinityError if the run must stop.
+        self.complete = ModelPool(models, {role: project.model_name(role) for role in get_args(Role)}).complete
+
+    def member(self, name: str, config: ModelConfig, adapter: Adapter | None = None) -> Complete:
+        """A model that works in a team. The team goes on if it fails, so a resume has to see the same failure."""
+        return with_lasting_failures(self._calls.journal, self._journaled(name, config, adapter))
+
+    def team(self, roster: Roster, leader: Leader, members: Complete) -> Complete:
+        """A team whose work on each answer is recorded."""
+        # Members' modules run on this machine. On a cluster they could deadlock with the worker that awaits them.
+        return Team(roster, leader, members, self._host.sandbox, self._record).complete
+
+    def _journaled(self, name: str, config: ModelConfig, adapter: Adapter | None = None) -> Complete:
+        return Journaled(self._host.providers.named(name, config, adapter), self._calls).complete
+
+    def _saved_team(self, name: str) -> Complete:
+        host, project = self._host, self._host.project
+        folder = host.environments.folder / str(project.models[name].folder)
+        team = OpenTeam(project.given.teams[name], folder, host.readers)
+        members = {
+            model: self.member(project.name_in_team(name, model), config, team.adapter_of(model))
+            for model, config in team.saved.roster.models.items()
         }
 
-    async def call(self, address: Address, role: Role, request: Request) -> Reply:
-        """Call the role. Raises TechnicalFailure if only this request fails, and TrinityError if the run must stop."""
-        name = self._project.model_name(role)
-        if (team := self._teams.get(name)) is None:
-            return await self._calls.call(Callee(name, self._project.models[name]), address, role, request)
+        async def lead(crew: Crew) -> Reply:
+            return await team.leader(partial(self._with_recorded_moves, crew.request))(crew)
 
-        async def send(scopes: Mapping[str, object], model: str, asked: Request) -> Reply:
-            callee = team.callee(model, self._project.name_in_team(role, model))
-            return await self.ask_member(callee, address.at(**scopes), role, asked)
+        return self.team(team.saved.roster, lead, ModelPool(members).complete)
 
-        leader = team.leader(partial(self._recording, address))
-        return await self.lead(address, team.saved.roster, leader, request, send)
-
-    async def lead(self, address: Address, roster: Roster, leader: Leader, request: Request, send: Send) -> Reply:
-        crew = Crew(roster, request, send, self._sandbox)
-        try:
-            reply = await answer(crew, leader)
-        except Rejected:
-            await self._record(address, crew)
-            raise
-        await self._record(address, crew)
-        return reply
-
-    async def ask_member(self, callee: Callee, address: Address, role: Role, request: Request) -> Reply:
-        """Call one member of a team. A TechnicalFailure is recorded, and raised again on every resume."""
-        return await failing_again(self._journal, address, partial(self._calls.call, callee, address, role, request))
-
-    async def _record(self, address: Address, crew: Crew) -> None:
+    async def _record(self, crew: Crew) -> None:
         done = Teamwork(contributions=tuple(crew.contributions), trace=crew.trace)
-        await self._journal.record("teamwork", address, done.as_json())
+        await self._calls.journal.record("teamwork", crew.request.address, done.as_json())
 
-    def _recording(self, address: Address, decide: Decide) -> Decide:
+    def _with_recorded_moves(self, request: Request, decide: Decide) -> Decide:
         async def recorded(transcript: str, options: MoveOptions, turn: int) -> Move:
-            return await self._journal.once(
-                "move", address.at(turn=turn), Move, lambda: decide(transcript, options, turn)
-            )
+            address = Address(request.address).at(turn=turn)
+            return await self._calls.journal.once("move", address, Move, partial(decide, transcript, options, turn))
 
         return recorded

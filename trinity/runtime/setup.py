@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from trinity.adapters.playable import Case
 from trinity.config.task import AgentConfig
 from trinity.core.data import JsonObject, Record
+from trinity.core.model import Complete
 from trinity.harness.agent import ActorTraits
 from trinity.harness.module import Harness
-from trinity.runtime.calls import Call
 
 
 class EpisodeSetup(Record):
@@ -32,6 +32,6 @@ class EpisodeSetup(Record):
 class HostLink:
     """The callbacks through which an episode reaches the host."""
 
-    call: Call
+    complete: Complete
     #: Stores an image, and gives its hash.
     put: Callable[[bytes], str]

@@ -1,18 +1,18 @@
 """Halting a stage whose models keep failing, before it pays for a meaningless result."""
 
 import contextlib
-import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from trinity.core.data import JsonObject
 from trinity.core.errors import FIX_AND_GO_ON, TrinityError
-from trinity.core.model import CUT_OFF, REFUSED
+from trinity.core.model import CUT_OFF, REFUSED, Address
 from trinity.core.notices import Notice
 from trinity.core.text import counted
 from trinity.ledger.budget import Budget
-from trinity.ledger.journal import Address, Journal
+from trinity.ledger.journal import Journal
 from trinity.ledger.records.episodes import Episode
 from trinity.ledger.records.warnings import StoredWarning
 
@@ -105,13 +105,13 @@ class Watchdog:
         asks = tuple(f"{question.address}/ask=" for question in self._unanswered)
         actor_failed = bool(self._unfinished) and not self._actor_works
 
-        def is_blamed(kind: str, place: str, text: str) -> bool:
-            if kind in ("episode", "rejected"):
-                return actor_failed or json.loads(text).get("outcome") == "failed"
-            cut_short = kind == "reply" and actor_failed and json.loads(text)["reply"]["stop"] != "end"
-            return cut_short or (kind == "reply" and place.startswith(asks))
+        def is_blamed(kind: str, event: Any) -> bool:
+            if kind == "reply":
+                return event["address"].startswith(asks) or (actor_failed and event["reply"]["stop"] != "end")
+            return actor_failed or event.get("outcome") == "failed"
 
-        blamed = sorted(key for key, text in self._journal.entries.items() if is_blamed(*key, text))
+        events = self._journal.entries("episode", "rejected", "reply")
+        blamed = sorted((kind, event["address"]) for kind, event in events if is_blamed(kind, event))
         halt: JsonObject = {**StoredWarning.of(halted.problem).as_json(), "blamed": [[*key] for key in blamed]}
         await self._journal.record("halt", address, halt)
 

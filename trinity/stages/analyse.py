@@ -13,9 +13,9 @@ from trinity.config.task import Task
 from trinity.core.concurrency import together
 from trinity.core.data import Record
 from trinity.core.grouping import interleave
+from trinity.core.model import Address
 from trinity.core.notices import Detail, PageSection
 from trinity.core.prompts import render
-from trinity.ledger.journal import Address
 from trinity.ledger.records.episodes import (
     Analysis,
     Behaviour,

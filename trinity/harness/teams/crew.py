@@ -3,7 +3,8 @@
 import contextlib
 import random
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from trinity.config.task import AgentConfig
@@ -12,7 +13,7 @@ from trinity.core.concurrency import together
 from trinity.core.data import JsonObject, Record, canonical, seed_for
 from trinity.core.errors import Rejected, TechnicalFailure
 from trinity.core.messages import Message, ProviderBlock
-from trinity.core.model import REFUSED, Complete, Reply, Request, Usage
+from trinity.core.model import REFUSED, Address, Complete, ProviderError, Reply, Request, Usage
 from trinity.harness.agent import ActorTraits, LimitedActor
 from trinity.harness.middleware import Middleware
 from trinity.harness.module import Harness
@@ -20,9 +21,6 @@ from trinity.harness.runner import ModuleFault, running
 from trinity.sandbox.cells import Sandbox
 
 TeamRole = Literal["thinker", "worker", "verifier", "conductor"]
-#: Sends a request to one of the roster's models. The scopes distinguish the calls that serve one answer.
-#: Raises TechnicalFailure if that model cannot answer it.
-Send = Callable[[Mapping[str, object], str, Request], Awaitable[Reply]]
 
 
 class Contribution(Record):
@@ -39,8 +37,9 @@ class Contribution(Record):
 
 
 class Crew:
-    def __init__(self, roster: Roster, request: Request, send: Send, sandbox: Sandbox) -> None:
-        self.roster, self.request, self._send, self._sandbox = roster, request, send, sandbox
+    def __init__(self, roster: Roster, request: Request, models: Complete, sandbox: Sandbox) -> None:
+        """`models` is the pool of the roster's models."""
+        self.roster, self.request, self._models, self._sandbox = roster, request, models, sandbox
         self._log: list[Contribution] = []
         #: A member's service failed, which is not the team's fault.
         self.service_failed = False
@@ -119,12 +118,13 @@ class Crew:
     ) -> Any:
         """Run `work` on `model` and log the turn. Return None if a call fails or `work` raises ValueError."""
         usage: list[Usage | None] = []
-        scopes = {"turn": ".".join(map(str, place)), "member": member, "as": part}
+        scope = Address(self.request.address).at(turn=".".join(map(str, place)), member=member, **{"as": part})
 
         async def ask(request: Request) -> Reply:
             if request.turn:  # Only a member's harness needs the earlier steps.
                 request = request.model_copy(update={"turn": request.turn.model_copy(update={"earlier": ()})})
-            reply = await self._send(scopes | {"call": len(usage) + 1}, model, request)
+            routed = {"model": model, "role": self.request.role, "address": scope.at(call=len(usage) + 1)}
+            reply = await self._models(request.model_copy(update=routed))
             usage.append(reply.usage)
             if reply.stop == "refusal":
                 raise ValueError(REFUSED)
@@ -133,7 +133,7 @@ class Crew:
 
         try:
             result, problem = await work(ask), None
-        except (TechnicalFailure, ModuleFault, ValueError) as error:
+        except (TechnicalFailure, ProviderError, ModuleFault, ValueError) as error:
             result, problem = None, str(error)
             self.service_failed |= not isinstance(error, Rejected | ModuleFault | ValueError)
         done = Contribution(place=place, member=member, model=model, part=part, usage=tuple(usage), problem=problem)
@@ -145,12 +145,34 @@ class Crew:
 Leader = Callable[[Crew], Awaitable[Reply]]
 
 
-async def answer(crew: Crew, leader: Leader) -> Reply:
-    """The team's reply, with the tokens of all who worked on it."""
-    reply = await leader(crew)
-    used = [usage for each in crew.contributions for usage in each.usage]
-    counted = [usage for usage in used if usage is not None]
-    return reply.model_copy(update={"usage": Usage.total(counted) if len(counted) == len(used) else None})
+@dataclass(frozen=True)
+class Team:
+    """A leader with its members, as one model."""
+
+    roster: Roster
+    leader: Leader
+    #: The pool of the roster's models.
+    models: Complete
+    sandbox: Sandbox
+    #: Is given the crew once it has answered, or has failed by its own fault.
+    report: Callable[[Crew], Awaitable[None]] | None = None
+
+    async def complete(self, request: Request) -> Reply:
+        """The team's reply, with the tokens of all who worked on it. Raises TechnicalFailure if no member answers."""
+        crew = Crew(self.roster, request, self.models, self.sandbox)
+        try:
+            reply = await self.leader(crew)
+        except Rejected:
+            await self._report(crew)
+            raise
+        await self._report(crew)
+        used = [usage for each in crew.contributions for usage in each.usage]
+        counted = [usage for usage in used if usage is not None]
+        return reply.model_copy(update={"usage": Usage.total(counted) if len(counted) == len(used) else None})
+
+    async def _report(self, crew: Crew) -> None:
+        if self.report:
+            await self.report(crew)
 
 
 async def alone(member: str, crew: Crew) -> Reply:

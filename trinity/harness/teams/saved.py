@@ -11,7 +11,7 @@ from trinity.harness.module import Harness
 from trinity.harness.teams.conductor import conduct
 from trinity.harness.teams.coordinator import CoordinatorHead, Decide, Move, MoveOptions, Readers, coordinate
 from trinity.harness.teams.crew import Leader
-from trinity.models.providers import Adapter, Callee
+from trinity.models.providers import Adapter
 
 
 class OpenTeam:
@@ -32,12 +32,10 @@ class OpenTeam:
             partial(conduct, own) if own.kind == "conductor" else partial(coordinate, own.turns, around(self._decide))
         )
 
-    def callee(self, model: str, name: str) -> Callee:
+    def adapter_of(self, model: str) -> Adapter | None:
+        """The trained weights of one of the roster's models, which only a conductor has."""
         own, weights = self.saved.leader, self.saved.weights
-        trained = own.kind == "conductor" and own.model == model
-        return Callee(
-            name, self.saved.roster.models[model], Adapter(weights, self._weights) if trained and weights else None
-        )
+        return Adapter(weights, self._weights) if weights and own.kind == "conductor" and own.model == model else None
 
     @cached_property
     def _head(self) -> CoordinatorHead:

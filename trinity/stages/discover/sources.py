@@ -10,8 +10,7 @@ from trinity.config.tables import Discover
 from trinity.core.concurrency import together
 from trinity.core.data import Record, digest
 from trinity.core.errors import Outage
-from trinity.core.model import Reply, Request
-from trinity.ledger.journal import Address
+from trinity.core.model import Address, Reply, Request
 from trinity.ledger.records.discovery import SourceQuote, Terms
 from trinity.runtime.calls import Unrecorded
 from trinity.runtime.context import Context
@@ -38,7 +37,7 @@ class Sources:
     def __init__(self, context: Context, config: Discover, terms: Terms, fetcher: Fetcher, reader: TextReader) -> None:
         self._context, self._journal, self._config, self._terms = context, context.journal, config, terms
         self._reader, self._slots = reader, asyncio.Semaphore(_AT_ONCE)
-        self._searches = sum(kind == "searching" for kind, _ in self._journal.entries)
+        self._searches = len([*self._journal.entries("searching")])
         self._backend: Search
         self._fetch = fetcher.fetch
         if config.url is not None:
@@ -129,7 +128,7 @@ class Sources:
         here = Address(address).at(role="searcher", turn=turn)
         if turn > 1:
             await self._count(here, None)  # A paused turn that goes on may search again.
-        return await self._context.roles.call(here, "searcher", request)
+        return await self._context.models.complete(request.at(here, "searcher"))
 
     async def _captured(self, scope: Address, place: str) -> Capture | str:
         """Return the capture of a place, or the reason why it failed. A later round tries a failed place again."""

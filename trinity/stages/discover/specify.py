@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 from trinity.config.tables import Discover
 from trinity.core.data import legible
 from trinity.core.grouping import interleave
+from trinity.core.model import Address
 from trinity.core.prompts import render
 from trinity.core.text import clip, one_line
-from trinity.ledger.journal import Address
 from trinity.ledger.records.discovery import ASPECTS, Claim, RejectedTask, SourceQuote, Specification
 from trinity.models.structured import AuthorReply, sized
 from trinity.runtime.context import Context

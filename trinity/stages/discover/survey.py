@@ -9,8 +9,8 @@ from trinity.config.tables import Discover
 from trinity.core.concurrency import together
 from trinity.core.data import readable
 from trinity.core.errors import LimitReached
+from trinity.core.model import Address
 from trinity.core.notices import PROJECT, THIS_RUN, Command, Notice
-from trinity.ledger.journal import Address
 from trinity.ledger.records.discovery import Library, LibraryTask, RejectedTask, Specification, Terms
 from trinity.runtime.context import Context
 from trinity.stages.discover.arrange import Arranger, CohortTask, source_groups, split

@@ -10,9 +10,9 @@ from typing import Annotated, NamedTuple
 from trinity.config.tables import Discover
 from trinity.core.concurrency import together
 from trinity.core.grouping import interleave
+from trinity.core.model import Address
 from trinity.core.prompts import render
 from trinity.core.text import one_line
-from trinity.ledger.journal import Address
 from trinity.ledger.records.discovery import Specification
 from trinity.models.structured import AuthorReply, sized
 from trinity.runtime.context import Context

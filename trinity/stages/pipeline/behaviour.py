@@ -16,12 +16,13 @@ from trinity.config.project import Project
 from trinity.core.concurrency import together
 from trinity.core.data import differences
 from trinity.core.errors import Outage
+from trinity.core.model import Address
 from trinity.core.progress import Progress
 from trinity.harness.export import Export, baseline_of
 from trinity.harness.module import Harness
 from trinity.ledger import run as runs
 from trinity.ledger.budget import Budget
-from trinity.ledger.journal import Address, Artifacts, Journal
+from trinity.ledger.journal import Artifacts, Journal
 from trinity.ledger.reader import Reader, reading
 from trinity.ledger.records.episodes import Episode
 from trinity.ledger.records.training import Training
@@ -135,7 +136,9 @@ class _Check:
     async def _play(self, recorded: _Recorded) -> ChangedTexts:
         then, rerun, host = recorded.episode, Rerun(self.recording, recorded.episode.address), self.host
         budget = Budget(host.project.limits, SpendHistory(), Progress(), priced=False)
-        player = Player(host.project, Journal((), Artifacts()), rerun.call, budget, host.environments, host.play_here)
+        player = Player(
+            host.project, Journal((), Artifacts()), rerun.complete, budget, host.environments, host.play_here
+        )
         try:
             now = await player.play(Address(then.address.rpartition("/task=")[0]), recorded.harness, recorded.spec)
             if not now.scored:

@@ -30,7 +30,7 @@ async def test_connection(host: Host) -> AsyncIterator[str]:
             roles: tuple[Role, ...] = ("reviewer", "author")
             for name, role in {project.model_name(role): role for role in roles}.items():
                 try:
-                    await context.roles.call(context.address.at(role=role), role, PROBE)
+                    await context.models.complete(PROBE.at(context.address.at(role=role), role))
                 except TechnicalFailure as failure:
                     raise TrinityError(f"models.{name}: {failure}") from None
                 yield f"models.{name} answers"

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput
+from trinity.core.model import Address
 from trinity.core.notices import NEW_FOLDER, PROJECT, Command
 from trinity.ledger import run as runs
-from trinity.ledger.journal import Address, Artifacts, Journal
+from trinity.ledger.journal import Artifacts, Journal
 from trinity.ledger.records.discovery import BUDGET, SearchStatus, require_standing
 from trinity.ledger.writer import Writer
 from trinity.runtime.host import Host

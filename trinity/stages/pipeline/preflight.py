@@ -12,8 +12,8 @@ from trinity.core.notices import NEW_FOLDER, PROJECT, Command, NoticePart, Optio
 from trinity.ledger import run as runs
 from trinity.ledger.verify import Inspection
 from trinity.models.bounds import Bound, bound_of
+from trinity.models.pool import ThinkingAllowance
 from trinity.models.structured import author_request
-from trinity.models.thinking import ThinkingRoom
 from trinity.stages.pipeline.stages import STAGES, before
 
 _AUTHORS = ("author", "reviewer", "authoring")
@@ -41,7 +41,7 @@ def author_reservations(project: Project) -> dict[str, Bound]:
     """What one call of the author or the reviewer has to reserve, by the names of their models."""
     request = author_request("x" * project.authoring.evidence_chars, project.authoring.max_tokens)
     models = project.models_behind("author") | project.models_behind("reviewer")
-    return {name: bound_of(ThinkingRoom(each).widened(request), each, {}) for name, each in models.items()}
+    return {name: bound_of(ThinkingAllowance(each).added_to(request), each, {}) for name, each in models.items()}
 
 
 def require_room_for_an_author(project: Project) -> None:

@@ -12,7 +12,7 @@ from trinity.ledger.records.discovery import Handoff
 from trinity.ledger.records.episodes import Analysis
 from trinity.runtime.host import Host
 from trinity.stages.pipeline import preflight
-from trinity.stages.pipeline.settings import fingerprints, keep_protocol, settings_of, take_discovered
+from trinity.stages.pipeline.settings import fingerprints, settings_of, take_discovered
 from trinity.stages.pipeline.stages import before
 
 
@@ -32,7 +32,7 @@ class TrainingConfiguration(Record):
 
 async def prepare(host: Host, source: Path, file: Path) -> None:
     found = preflight.sealed_inputs("train", source)
-    project = keep_protocol(host, found)
+    project = host.project
     drivers = await fingerprints(host)
     for name in before("train"):
         preflight.require_unchanged(found[name], settings_of(name, project, drivers))

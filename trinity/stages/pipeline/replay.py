@@ -2,10 +2,10 @@
 
 import contextlib
 import dataclasses
-import json
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from trinity import __version__
 from trinity.adapters.loading import driver_folder, split_reference
@@ -14,7 +14,7 @@ from trinity.core.data import JsonObject, differences
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.progress import Progress
 from trinity.ledger.budget import Budget
-from trinity.ledger.journal import Address, Artifacts, Journal
+from trinity.ledger.journal import Artifacts, Journal
 from trinity.ledger.reader import reading
 from trinity.ledger.records.episodes import Output
 from trinity.ledger.run import TESTS
@@ -26,31 +26,11 @@ from trinity.runtime.host import Host, open_host
 from trinity.stages.pipeline.run import output_of
 from trinity.stages.pipeline.stages import STAGES
 
-#: Events that came from outside and cannot be recomputed. The recorded calls say which request each reply is for.
-_GIVEN: tuple[str, ...] = (
-    "reply",
-    "unanswered",
-    "rejected",
-    "finish",
-    "public-task",
-    "orders",
-    "round",
-    "search",
-    "capture",
-    "unreadable",
-    "logs",
-)
-_GIVEN += (
-    "move",
-    "state",
-    "workflows",
-    "adapter",
-    "allowance",
-    "leg",
-    "own-proposal",
-    "step-order",
-    "rehearsal",
-    "look",
+#: Events that came from outside and cannot be recomputed.
+_GIVEN = (
+    *("call", "reply", "unanswered", "rejected", "move", "state", "workflows", "adapter", "own-proposal"),
+    *("orders", "round", "search", "capture", "unreadable", "logs", "public-task"),
+    *("finish", "allowance", "leg", "step-order", "rehearsal", "look"),
 )
 #: What has to come out the same, besides each stage's result.
 #: With each, the fields that hold no wording of Trinity's own.
@@ -91,20 +71,28 @@ async def _replay_stage(
     name = stage.folder.name
     with reading(stage.folder) as ledger:
         recorded = Journal(ledger.events("begin", "halt", *_DERIVED), artifacts)
-        journal = Journal(ledger.events("begin", "halt", *_GIVEN, *[] if by_address else ["call"]), artifacts)
-    journal.entries |= {key: text for key, text in recorded.entries.items() if _is_given(key[0], text, host.project)}
+        journal = Journal(ledger.events("begin", "halt", *_GIVEN), artifacts, replaying=True)
+        journal.read_replies(ledger)
+        since_begin = {each["address"] for each in ledger.payloads("episode", stage.begun_at)}
+    for kind, episode in recorded.entries("episode"):
+        if _cannot_be_repeated(episode, host.project):
+            journal.record_soon(kind, episode["address"], episode)
     budget = Budget(host.project.limits, SpendHistory(), Progress(), priced=False)
+    context = Context(name, host, journal, budget)
+    context.calls.by_address = by_address
     try:
-        output = await STAGES[name].run(Context(name, host, journal, budget), *inputs)
+        output = await STAGES[name].run(context, *inputs)
     except Unrecorded as call:
-        raise _diverged(stage, f"the call at {call} has no recorded reply") from None
+        problem = "is for another request" if journal.find("reply", str(call)) else "is missing"
+        raise _diverged(stage, f"the recorded reply at {call} {problem}") from None
     except BadInput as error:
         raise _diverged(stage, str(error)) from None
-    for (kind, address), text in recorded.entries.items():
-        then, now = json.loads(text), journal.find(kind, Address(address))
-        if now is None and (kind, address) in recorded.carried_over:
+    for kind, then in recorded.entries(*_DERIVED):
+        now = journal.find(kind, address := then["address"])
+        # An episode from before a halt may no longer be asked for.
+        if now is None and kind == "episode" and address not in since_begin:
             continue
-        if by_address and now is not None and kind in _DERIVED:
+        if by_address and now is not None:
             then, now = _outcome(kind, then), _outcome(kind, now)
         if changes := differences(then, now):
             raise _diverged(stage, f"in the {kind} at {address}, {changes[0]}")
@@ -120,11 +108,8 @@ def _outcome(kind: str, payload: JsonObject) -> JsonObject:
     return {name: payload.get(name) for name in _DERIVED[kind]} | {"refused": payload.get("problem") is not None}
 
 
-def _is_given(kind: str, payload: str, project: Project) -> bool:
-    """Whether an event is an episode that cannot be reproduced: a technical failure, or one of a live back end."""
-    if kind != "episode":
-        return False
-    episode = json.loads(payload)
+def _cannot_be_repeated(episode: Any, project: Project) -> bool:
+    """Whether it is a technical failure, or an episode of a live back end."""
     planned = project.given.plan.plan.tasks if project.given.plan and episode["address"].startswith("route/") else ()
     benchmark = next((task.benchmark_id for task in planned if task.task_id == episode["task"]), episode["task"])
     return episode["outcome"] == "failed" or not project.task(benchmark).replayable

@@ -26,11 +26,10 @@ from trinity.ledger.writer import Writer, export
 from trinity.models.providers import require_usable
 from trinity.runtime.context import Context
 from trinity.runtime.host import Host
-from trinity.runtime.reuse import EarlierReplies
 from trinity.runtime.watchdog import Halted
 from trinity.stages.discover.backends import documents_in
-from trinity.stages.pipeline import edits, forecast, preflight, reopening
-from trinity.stages.pipeline.settings import fingerprints, keep_protocol, settings_of, take_discovered
+from trinity.stages.pipeline import edits, forecast, preflight
+from trinity.stages.pipeline.settings import fingerprints, settings_of, take_discovered
 from trinity.stages.pipeline.stages import STAGES, WHOLE_RUN, before
 from trinity.stages.route.plans import plans_of
 
@@ -57,7 +56,7 @@ async def open_run(
     preflight.require_one_purpose(names, out)
     drivers = await fingerprints(host)
     begun = inputs | runs.verified(out) if inputs else {}
-    listed = keep_protocol(host, begun)
+    listed = host.project
     for name, stage in inputs.items():
         preflight.require_unchanged(stage, settings_of(name, listed, drivers), begun.values())
     if inputs:
@@ -68,22 +67,20 @@ async def open_run(
         for stage in inputs.values():
             runs.adopt(stage, out)
         found = runs.verified(out)
-        listed = listed if inputs else keep_protocol(host, found)
         settings = {name: settings_of(name, listed, drivers) for name in [*inputs, *names]}
         goes_on = (*names,) == WHOLE_RUN and not finish
         # Only the test has to be of the agent as it is now, so a run may be finished after an edit.
         checked = runs.TESTS if finish else names
         found = await edits.without_stale(host, found, settings, checked, goes_on=goes_on)
-        reopens = "train" in names and not finish and reopening.has_more_budget(listed, found.get("train"))
+        found = edits.without_unfinished_of_other_release(host, found, names, finish=finish)
+        if "train" in names and not finish and edits.has_more_budget(listed, found.get("train")):
+            await _require_ready(host, names[names.index("train") :], begun=found)
+            found = edits.with_search_reopened(host, found)
         sealed = [name for name in names if name in found and found[name].sealed]
-        sealed = [name for name in sealed if not reopens or name in before("train")]
         if sealed:
             host.progress.say(f"Already sealed: {', '.join(sealed)}")
         stages = [name for name in names if name not in sealed]
         await _require_ready(host, stages, begun=found)
-        if reopens:
-            copy, found = reopening.reopen(out, found), runs.verified(out)
-            host.progress.say(f"max_episodes was raised, so the search goes on. The run as it was is kept in {copy}")
         yield Pending(out, stages, settings, found, finish)
 
 
@@ -113,7 +110,7 @@ async def _require_ready(host: Host, names: Sequence[str], begun: Container[str]
         documents_in(host.environments.folder / search.folder)
     if search or set(names) - {"discover"}:
         for name, config in host.project.models_in_use().items():
-            if name not in host.models:
+            if name not in host.providers.opened:
                 require_usable(config, host.environments.folder)
         if warning := preflight.cap_warning(host.project):
             host.progress.warn(warning)
@@ -139,22 +136,18 @@ async def _run_stage(host: Host, pending: Pending, name: str) -> None:
     project, folder, found = host.project, pending.out / name, pending.found
     project = edits.as_first_split(project, folder) if name == "discover" else project
     inputs = [output_of(need, found[need]) for need in STAGES[name].needs]
-    if name not in found and runs.parking_of(folder).is_dir():
-        found[name] = await reopening.bring_back(folder, _begin(pending, name))
     history = history_of_run(pending.out)
     host.budget = Budget(project.limits, history, host.progress, priced=not preflight.unpriced(project))
     seal = found[name].seal if name in found else None
     async with contextlib.aclosing(Writer.open(folder)) as ledger:
-        begun_at = found[name].begun_at if name in found else 0
         if seal is None and (begin := _beginning(pending, name)):
             ledger.append("begin", begin.as_json())
             await ledger.commit()
-            begun_at, _ = ledger.head
         if seal is None:
             artifacts = Artifacts([found[stage].folder for stage in before(name)], ledger)
-            journal = Journal(ledger.events(), artifacts, ledger, begun_at=begun_at)
+            journal = Journal(ledger.events(), artifacts, ledger)
+            journal.read_replies(ledger, runs.earlier_versions(folder))
             context = Context(name, replace(host, project=project), journal, host.budget, finish=pending.finish)
-            context.calls.earlier = EarlierReplies(runs.reusable(folder))
             try:
                 output = await STAGES[name].run(context, *inputs)
                 context.watchdog.require_answers()

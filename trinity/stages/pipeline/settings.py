@@ -4,12 +4,10 @@ from collections.abc import Mapping
 
 from trinity.config.prices import price_of
 from trinity.config.project import Project
-from trinity.config.tables import TrainingConfig
 from trinity.core.data import JsonObject, digest
 from trinity.core.errors import BadInput, TechnicalFailure
 from trinity.core.notices import NEW_FOLDER, PROJECT, THIS_RUN, Command
 from trinity.ledger.records.discovery import Handoff
-from trinity.ledger.verify import Inspection
 from trinity.runtime.host import Host
 from trinity.stages.team.pool import roster_of, team_of
 from trinity.stages.team.train_conductor import prompted_model
@@ -37,20 +35,6 @@ async def take_discovered(host: Host, handoff: Handoff) -> None:
             "the tasks again without paying for the search: ",
             Command("discover split", PROJECT, source=THIS_RUN, out=NEW_FOLDER),
         )
-
-
-def keep_protocol(host: Host, stages: Mapping[str, Inspection]) -> Project:
-    """Let a run that began under `sequential` stay under it, unless the project chooses. Returns the host's project."""
-    records = [each.seal.project for each in stages.values() if each.seal]
-    records += [each.begin.settings for name, each in stages.items() if name == "train" and each.begin]
-    training = host.project.training
-    if records and not training.chooses_protocol:
-        earlier = TrainingConfig.model_validate(records[-1]["training"])
-        if earlier.protocol == "sequential":
-            host.progress.say('The run began under protocol = "sequential", and stays under it.')
-            training = training.model_copy(update={"protocol": earlier.protocol})
-            host.project = host.project.model_copy(update={"training": training})
-    return host.project
 
 
 def settings_of(name: str, project: Project, drivers: Mapping[str, str]) -> JsonObject:

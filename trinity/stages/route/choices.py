@@ -6,8 +6,8 @@ from functools import partial
 
 from trinity.core.data import compact, digest
 from trinity.core.errors import TechnicalFailure
+from trinity.core.model import Address
 from trinity.harness.router import NONE, Candidate, Choice, PublicTask, Routing, choose
-from trinity.ledger.journal import Address
 from trinity.runtime.context import Context
 from trinity.stages.route.parts import RoutingParts
 from trinity.stages.route.plans import TaskPlan

@@ -7,9 +7,9 @@ from typing import Annotated, ClassVar
 
 from trinity.config.plan import PREPARATION_WORLDS, SKILL_CHARS, skill_file
 from trinity.core.data import Record
+from trinity.core.model import Address
 from trinity.core.prompts import render
 from trinity.harness.module import Harness
-from trinity.ledger.journal import Address
 from trinity.ledger.records.episodes import Episode
 from trinity.models.structured import AuthorReply, sized
 from trinity.runtime.context import Context

@@ -2,22 +2,23 @@
 
 import asyncio
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Iterable, Mapping
 from weakref import WeakValueDictionary
 
+from trinity.config.model import ModelConfig
 from trinity.config.prices import bill
 from trinity.config.team import Roster
 from trinity.core.concurrency import together
 from trinity.core.data import Record, digest
-from trinity.core.model import Reply, Request, Role
+from trinity.core.model import Address, Reply, Request
 from trinity.core.text import clip
 from trinity.harness.module import Harness
 from trinity.harness.teams.conductor import QUESTION_CHARS
 from trinity.harness.teams.crew import Leader
-from trinity.ledger.journal import Address
 from trinity.ledger.records.episodes import Episode, Pool
 from trinity.ledger.records.results import Outcome
-from trinity.models.providers import Adapter, Callee
+from trinity.models.pool import identity_of
+from trinity.models.providers import Adapter
 from trinity.runtime.context import Context
 from trinity.runtime.player import EpisodeSpec
 from trinity.runtime.roles import Teamwork
@@ -52,19 +53,18 @@ class TeamEpisodes:
         """Play one case with the team. `label` distinguishes the episode from others on the same case."""
         context, (task, case) = self.context, task_case
 
-        async def send(_: Mapping[str, object], model: str, request: Request) -> Reply:
-            return await self._cached(
-                Callee(model, roster.models[model], (adapters or {}).get(model)), "actor", request
-            )
+        project = context.project
 
-        async def call(address: Address, role: Role, request: Request) -> Reply:
-            if role == "actor":
-                return await context.roles.lead(address, roster, leader, request, send)
-            if context.project.team_for(role):
-                return await context.roles.call(address, role, request)
-            return await self._cached(
-                Callee(context.project.model_name(role), context.project.model_for(role)), role, request
-            )
+        def member(request: Request) -> Awaitable[Reply]:
+            name = request.model
+            return self._cached(name, roster.models[name], (adapters or {}).get(name), request)
+
+        def call(request: Request) -> Awaitable[Reply]:
+            if request.role == "actor":
+                return context.models.team(roster, leader, member)(request)
+            if project.team_for(request.role):
+                return context.models.complete(request)
+            return self._cached(project.model_name(request.role), project.model_for(request.role), None, request)
 
         episode = await context.player.play(
             context.address.at(lead=label), Harness(), EpisodeSpec(task, pool, case, team=call)
@@ -73,12 +73,13 @@ class TeamEpisodes:
         opening = clip(episode.steps[0].observation.text, QUESTION_CHARS) if episode.steps else ""
         return Played(outcome=_outcome(episode, answers, roster), opening=opening, answers=answers)
 
-    async def _cached(self, callee: Callee, role: Role, request: Request) -> Reply:
-        key = digest([callee.identity(), request.model_dump(mode="json", exclude={"address"})])[:24]
+    async def _cached(self, name: str, config: ModelConfig, adapter: Adapter | None, request: Request) -> Reply:
+        asked = request.model_dump(mode="json", exclude={"address", "model", "role"})
+        key = digest([identity_of(config, adapter), asked])[:24]
         async with self._asking.setdefault(key, asyncio.Lock()):
             if key not in self.replies:
-                address = self.context.address.at(request=key)
-                self.replies[key] = await self.context.roles.ask_member(callee, address, role, request)
+                request = request.at(self.context.address.at(request=key), request.role)
+                self.replies[key] = await self.context.models.member(name, config, adapter)(request)
         return self.replies[key]
 
     def _answers(self, episode: Episode) -> tuple[Teamwork, ...]:

@@ -9,10 +9,10 @@ from typing import Annotated
 
 from trinity.config.team import Roster, SavedConductor, TaskNote, WorkflowRecord
 from trinity.core.concurrency import together
+from trinity.core.model import Address
 from trinity.core.prompts import render
 from trinity.core.text import clip
 from trinity.harness.teams.conductor import Workflow, conduct
-from trinity.ledger.journal import Address
 from trinity.ledger.records.results import Outcome
 from trinity.models.structured import AuthorReply, sized
 from trinity.stages.team.episodes import Played

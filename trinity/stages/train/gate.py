@@ -9,8 +9,8 @@ from trinity.adapters.playable import Case
 from trinity.config.task import Task
 from trinity.core.data import seed_for
 from trinity.core.grouping import interleave
+from trinity.core.model import Address
 from trinity.harness.module import Harness
-from trinity.ledger.journal import Address
 from trinity.ledger.records.training import GateResult
 from trinity.runtime.context import Context
 from trinity.runtime.evaluate import compare

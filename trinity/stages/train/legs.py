@@ -7,7 +7,7 @@ from functools import partial
 
 from trinity.config.project import Project
 from trinity.core.data import Record
-from trinity.ledger.journal import Address
+from trinity.core.model import Address
 from trinity.runtime.calls import Unrecorded
 from trinity.runtime.context import Context
 from trinity.stages.train.archive import Archive

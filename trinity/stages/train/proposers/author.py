@@ -2,14 +2,13 @@
 
 from trinity.core.data import compact
 from trinity.core.messages import Message
-from trinity.core.model import Reply
+from trinity.core.model import Address, Reply
 from trinity.core.prompts import render
 from trinity.core.text import clip
 from trinity.harness.agent import DEFAULT_SYSTEM_PROMPT
 from trinity.harness.hooks import MAX_NOTE_CHARS, TOOL_CALLS_PER_STEP
 from trinity.harness.host_calls import FOLDS, MODULE_ASKS_PER_STEP, MOST_EXAMPLES, MOST_FITTED_MB, SEARCHES_PER_CALL
 from trinity.harness.starters import starters
-from trinity.ledger.journal import Address
 from trinity.runtime.context import Context
 from trinity.stages.analyse import CHARS_PER_TOKEN
 from trinity.stages.train.archive import TrainingCandidate
@@ -39,7 +38,6 @@ async def read_and_write(context: Context, address: Address, dossier: Dossier) -
             images=images,
             earlier=earlier,
             purpose="change the harness",
-            rewordable=True,
         )
         if move is None or move.action == "stop":
             break

@@ -4,10 +4,10 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from trinity.config.task import Task
+from trinity.core.model import Address
 from trinity.harness.examples import ExampleBank
 from trinity.harness.module import Harness, Module
 from trinity.harness.patches import changed_parts, harness_of, parts_of
-from trinity.ledger.journal import Address
 from trinity.ledger.records.episodes import Analysis, Episode, Node
 from trinity.runtime.context import Context
 from trinity.stages.train.archive import TrainingCandidate

@@ -4,10 +4,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from trinity.core.model import Address
 from trinity.core.text import clip
 from trinity.harness.module import Module
 from trinity.harness.runner import failed_example
-from trinity.ledger.journal import Address
 from trinity.ledger.records.training import Proposal, Vetted
 from trinity.runtime.context import Context
 from trinity.stages.privacy import disclosed, texts_of

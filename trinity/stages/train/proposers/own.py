@@ -6,9 +6,9 @@ from functools import partial
 
 from trinity.core.data import JsonObject, Record
 from trinity.core.errors import FIX_AND_GO_ON, BadInput
+from trinity.core.model import Address
 from trinity.core.text import explain
 from trinity.harness.module import Harness
-from trinity.ledger.journal import Address
 from trinity.ledger.records.episodes import Episode
 from trinity.runtime.calls import Unrecorded
 from trinity.runtime.context import Context

@@ -3,9 +3,9 @@
 from collections.abc import AsyncIterator
 from typing import Annotated
 
+from trinity.core.model import Address
 from trinity.core.prompts import render
 from trinity.core.text import clip
-from trinity.ledger.journal import Address
 from trinity.ledger.records.training import ChangeKind, Proposal
 from trinity.models.structured import AuthorReply, chosen, sized
 from trinity.runtime.context import Context

@@ -4,8 +4,8 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 
 from trinity.config.task import Task
+from trinity.core.model import Address
 from trinity.harness.module import Harness, Module
-from trinity.ledger.journal import Address
 from trinity.ledger.records.episodes import Capability, Episode, Quote
 from trinity.ledger.records.training import ChangeKind, Proposal
 from trinity.runtime.context import Context

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from trinity.core.data import JsonObject, Record, compact, legible
 from trinity.core.driver import Observation
+from trinity.core.model import Address
 from trinity.core.text import clip
 from trinity.harness.examples import SolvedCase
 from trinity.harness.module import Harness
 from trinity.harness.runner import ModuleFault, running
-from trinity.ledger.journal import Address
 from trinity.runtime.context import Context
 from trinity.sandbox.cells import Sandbox
 from trinity.stages.train.proposers.dossier import Dossier

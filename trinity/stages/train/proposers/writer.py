@@ -6,10 +6,10 @@ from typing import Annotated, Any, get_args
 
 from trinity.core.data import JsonObject, parse_json
 from trinity.core.files import PLAIN_NAME
+from trinity.core.model import Address
 from trinity.core.prompts import render
 from trinity.harness.hooks import MAX_NOTE_CHARS, TOOL_CALLS_PER_STEP, BasicHook
 from trinity.harness.module import BasicInput, Example, Kind, Module
-from trinity.ledger.journal import Address
 from trinity.ledger.records.episodes import Episode
 from trinity.ledger.records.training import ChangeKind, Proposal
 from trinity.models.structured import AuthorReply, chosen, sized

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from trinity.config.project import Project
 from trinity.config.task import Task
 from trinity.core.grouping import interleave
+from trinity.core.model import Address
 from trinity.harness.module import Harness, Module
 from trinity.harness.starters import starters
-from trinity.ledger.journal import Address
 from trinity.ledger.records.episodes import Capability, Episode, Exploration, Node
 from trinity.ledger.records.training import Attempt, Change, GateResult, Proposal
 from trinity.runtime.context import Context

@@ -2,8 +2,8 @@
 
 from trinity.config.project import Project
 from trinity.core.errors import TrinityError
+from trinity.core.model import Address
 from trinity.core.notices import NEW_FOLDER, PROJECT, THIS_RUN, Command
-from trinity.ledger.journal import Address
 from trinity.ledger.records.training import GateResult, Proposal, Vetted
 from trinity.stages.train.proposers.explorer import Explorer
 from trinity.stages.train.search.node import NodeTrainer

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from trinity.core.concurrency import together
 from trinity.core.data import seed_for
 from trinity.core.grouping import interleave
-from trinity.ledger.journal import Address
+from trinity.core.model import Address
 from trinity.ledger.records.episodes import Episode
 from trinity.runtime.context import Context
 from trinity.runtime.player import EpisodeSpec

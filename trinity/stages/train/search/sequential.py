@@ -7,8 +7,8 @@ from trinity.config.project import Project
 from trinity.config.task import Task
 from trinity.core.concurrency import together
 from trinity.core.grouping import interleave
+from trinity.core.model import Address
 from trinity.harness.module import Module
-from trinity.ledger.journal import Address
 from trinity.ledger.records.episodes import Capability, Episode, Node
 from trinity.ledger.records.training import GateResult, Proposal, Vetted
 from trinity.runtime.score_table import ignored_rise, total

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from trinity.core.errors import TechnicalFailure, blaming_task
+from trinity.core.model import Address
 from trinity.harness.agent import DEFAULT_SYSTEM_PROMPT
 from trinity.harness.examples import SolvedCase
-from trinity.ledger.journal import Address
 from trinity.ledger.records.discovery import Handoff
 from trinity.ledger.records.episodes import Analysis, Episode, Exploration, Node, own_prompt_of
 from trinity.ledger.records.training import Attempt, CaseBatch, WorldAccount

@@ -10,8 +10,8 @@ from trinity.adapters.playable import Case
 from trinity.core.concurrency import together
 from trinity.core.data import JsonObject, Record, canonical
 from trinity.core.errors import TechnicalFailure
+from trinity.core.model import Address
 from trinity.core.text import clip
-from trinity.ledger.journal import Address
 from trinity.ledger.records.training import AuditedCase, CaseAudit
 from trinity.runtime.context import Context
 from trinity.stages.train.worlds.real_cases import CaseForm, Likeness, near_copies, repeats

@@ -9,11 +9,11 @@ from statistics import fmean
 from typing import Annotated
 
 from trinity.core.data import JsonObject, Record, legible
+from trinity.core.model import Address
 from trinity.core.prompts import render
 from trinity.core.text import clip, explain
 from trinity.harness.examples import SolvedCase
 from trinity.harness.patches import parts_of, text_of_part
-from trinity.ledger.journal import Address
 from trinity.ledger.records.training import AuditedCase, CaseBatch, without_images
 from trinity.models.structured import AuthorReply, sized
 from trinity.runtime.context import Context

@@ -10,10 +10,10 @@ from trinity.adapters.coded import CodedWorld
 from trinity.adapters.playable import Case, Playable
 from trinity.core.data import JsonObject, seed_for
 from trinity.core.errors import TechnicalFailure
+from trinity.core.model import Address
 from trinity.core.prompts import render
 from trinity.core.text import clip
 from trinity.harness.module import Harness
-from trinity.ledger.journal import Address
 from trinity.ledger.records.episodes import Episode
 from trinity.ledger.records.training import Attempt, Audit, WorldProgram
 from trinity.models.structured import AuthorReply, chosen

@@ -8,8 +8,8 @@ from trinity.core.data import JsonObject, compact
 from trinity.core.driver import Axis
 from trinity.core.errors import TechnicalFailure
 from trinity.core.files import PLAIN_NAME
+from trinity.core.model import Address
 from trinity.core.prompts import render
-from trinity.ledger.journal import Address
 from trinity.models.structured import AuthorReply, choice_for_each, sized
 from trinity.runtime.context import Context
 from trinity.stages.evidence import Evidence

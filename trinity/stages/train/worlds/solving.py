@@ -13,12 +13,12 @@ from trinity.core.concurrency import together
 from trinity.core.data import JsonObject, compact, legible, parse_json
 from trinity.core.driver import Observation
 from trinity.core.errors import TechnicalFailure
+from trinity.core.model import Address
 from trinity.core.prompts import render
 from trinity.core.schemas import violation
 from trinity.core.text import clip
 from trinity.harness.examples import SolvedCase
 from trinity.harness.module import Harness
-from trinity.ledger.journal import Address
 from trinity.models.structured import AuthorReply, sized
 from trinity.runtime.context import Context
 from trinity.runtime.evaluate import evaluate
@@ -67,7 +67,7 @@ async def advance(
     context: Context, address: Address, task: Task, case: Case, actions: Sequence[JsonValue]
 ) -> Progression:
     """Play actions from the case's start. What the driver asks of its model is recorded, and so is paid for once."""
-    asker = EnvironmentModel(context.roles.call, address.at(task=task.id, case=case.id))
+    asker = EnvironmentModel(context.models.complete, address.at(task=task.id, case=case.id))
     try:
         async with context.environments.of(task).session(task.options, case.instance, asker) as session:
             seen = [session.observation]

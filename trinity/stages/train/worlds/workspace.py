@@ -7,8 +7,8 @@ from typing import Annotated
 
 from trinity.adapters.coded import MAX_WORLD_QUESTIONS
 from trinity.core.data import Record
+from trinity.core.model import Address
 from trinity.core.prompts import render
-from trinity.ledger.journal import Address
 from trinity.ledger.records.episodes import Episode
 from trinity.ledger.records.training import Attempt, Audit, Rule, WorldProgram
 from trinity.models.structured import AuthorReply, sized

@@ -1,0 +1,134 @@
+"""Finding a recorded reply by what was asked: the request, the case and the trial.
+
+This one lookup serves a resume, an edit, more budget, an upgrade, a replay, and two harnesses that ask the same.
+"""
+
+import json
+import re
+import sqlite3
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from trinity.core.data import JsonObject, canonical, compact, digest
+from trinity.core.messages import Message
+from trinity.core.model import Request
+from trinity.ledger.chain import Event
+
+_TURNS_KEPT = 4096
+_EPISODE = re.compile(r"(?P<case>(?:/trial=\d+)?/task=[^/]*/case=[^/]*)/harness=(?P<harness>[^/]*)/")
+#: The user's own agent sends settings that the ledger holds only as this hash in the call's address.
+_OWN_REQUEST = re.compile(r"/request=[^/]*")
+_TABLE = """
+CREATE TABLE replies (key, address, harness, origin, is_earlier, text, PRIMARY KEY (key, address));
+CREATE INDEX replies_by_address ON replies (address)
+"""
+_OWN_FIRST = """
+SELECT address, harness, origin, is_earlier, rowid FROM replies WHERE key = ? ORDER BY address <> ?, rowid
+"""
+
+
+class RequestShapes:
+    """Writes a request as the hashes of its parts, which are stored once however many calls repeat them."""
+
+    def __init__(self, put: Callable[[bytes], str]) -> None:
+        self._put = put
+        # Each step of an episode repeats all of its earlier turns.
+        self._put_text = lru_cache(maxsize=_TURNS_KEPT)(
+            lambda role, text: put(canonical({"role": role, "text": text, "images": [], "thinking": []}).encode())
+        )
+
+    def of(self, request: Request, model: JsonObject) -> JsonObject:
+        """`model` holds the settings of the model that decide its replies."""
+        tools = [tool.as_json() for tool in request.tools]
+        system = [self._put_text("system", request.system)] if request.system else []
+        return {
+            **({"tools": self._put(compact(tools).encode())} if tools else {}),
+            "model": model,
+            "messages": [*system, *map(self._put_message, request.messages)],
+            "schema": self._put(compact(request.reply_schema).encode()),
+            "max_tokens": request.max_tokens,
+        }
+
+    def _put_message(self, message: Message) -> str:
+        if message.is_plain:
+            return self._put_text(message.role, message.text)
+        return self._put(canonical(self._with_images_put(message.model_dump(exclude={"origin"}))).encode())
+
+    def _with_images_put(self, value: object) -> object:
+        if isinstance(value, dict):
+            return {key: self._with_images_put(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._with_images_put(item) for item in value]
+        return self._put(value) if isinstance(value, bytes) else value
+
+
+class CallKey(NamedTuple):
+    """What a call asks, and who asks it."""
+
+    #: A hash of the request and, in an episode, of the case and the trial.
+    key: str
+    address: str
+    #: Empty outside an episode.
+    harness: str
+
+    @classmethod
+    def of(cls, address: str, shape: JsonObject) -> "CallKey":
+        episode = _EPISODE.search(address)
+        key = digest([episode and episode["case"], _OWN_REQUEST.findall(address), shape])[:32]
+        return cls(key, str(address), episode["harness"] if episode else "")
+
+
+class FoundReply(NamedTuple):
+    #: The payload of its `reply` event.
+    payload: Any
+    #: The address of the call that paid for it.
+    origin: str
+    #: This very call has had it before, so there is nothing to record.
+    is_own: bool
+    #: Another call of the stage has it too. Otherwise it is from an earlier version of the run.
+    is_shared: bool
+
+
+class ReplyIndex:
+    """A stage's replies, and those that the stage had in earlier versions of the run.
+
+    A harness is never given one reply for two calls. So asking again, as a vote does, or playing a case again under
+    another address, is always an independent draw from the model.
+    """
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+        database.executescript(_TABLE)
+
+    def read(self, events: Iterable[Event], *, is_earlier: bool) -> None:
+        """Enter a ledger's `call` and `reply` events, and drop the replies that a `halt` blamed."""
+        sent: dict[str, Any] = {}
+        for event in events:
+            payload = json.loads(event.payload)
+            if event.kind == "call":
+                sent[payload["address"]] = payload
+            elif event.kind == "reply":
+                call = sent.pop(address := payload["address"])
+                payload.setdefault("reserved_usd", call["reserved_usd"])
+                self.add(CallKey.of(address, call["request"]), payload, call.get("origin"), is_earlier=is_earlier)
+            else:
+                self._database.executemany(
+                    "DELETE FROM replies WHERE (key, origin) IN (SELECT key, origin FROM replies WHERE address = ?)",
+                    [(address,) for kind, address in payload["blamed"] if kind == "reply"],
+                )
+
+    def add(self, call: CallKey, payload: JsonObject, origin: str | None = None, *, is_earlier: bool = False) -> None:
+        row = (*call, origin or call.address, is_earlier, compact(payload))
+        self._database.execute("INSERT OR REPLACE INTO replies VALUES (?, ?, ?, ?, ?, ?)", row)
+
+    def find(self, call: CallKey) -> FoundReply | None:
+        """The reply that this call had, or else one to the same request that its harness has not been given."""
+        rows = self._database.execute(_OWN_FIRST, (call.key, call.address)).fetchall()
+        given = {(harness, origin) for _, harness, origin, is_earlier, _ in rows if not is_earlier}
+        for address, _, origin, is_earlier, row in rows:
+            is_own = address == call.address and not is_earlier
+            if is_own or (call.harness, origin) not in given:
+                [text] = self._database.execute("SELECT text FROM replies WHERE rowid = ?", (row,)).fetchone()
+                return FoundReply(json.loads(text), origin, is_own, any(origin == other for _, other in given))
+        return None
