@@ -64,13 +64,19 @@ class TfIdfIndex:
         numbers: dict[str, int] = {}
         numbered = cache(lambda word: [numbers.setdefault(term, len(numbers)) for term in _terms(word)])
         counted = [_counted(chain.from_iterable(map(numbered, _words(text)))) for text in texts]
-        terms = np.concatenate([np.zeros(0, np.int32), *(own for own, _ in counted)])
-        spread = np.bincount(terms, minlength=len(numbers))
+        spread = np.zeros(len(numbers), np.int64)
+        for terms, _ in counted:
+            spread[terms] += 1
         self._size, self._numbers, self._rarity = len(texts), numbers, np.log((1 + len(texts)) / spread)
         # For the term numbered n, the texts that hold it and its weights there lie from starts[n] to starts[n + 1].
-        by_term, self._starts = np.argsort(terms, kind="stable"), np.concatenate([[0], np.cumsum(spread)])
-        self._places = np.repeat(np.arange(len(texts), dtype=np.int32), [len(own) for own, _ in counted])[by_term]
-        self._weights = np.concatenate([np.zeros(0), *(self._unit_vector(*each) for each in counted)])[by_term]
+        self._starts = np.concatenate([[0], np.cumsum(spread)])
+        self._places, self._weights = np.empty(self._starts[-1], np.int32), np.empty(self._starts[-1])
+        # Each text is written straight into its slots. Sorting all entries by term would take several copies of them.
+        next_slot = self._starts.copy()
+        for place, (terms, counts) in enumerate(counted):
+            slots = next_slot[terms]
+            self._places[slots], self._weights[slots] = place, self._unit_vector(terms, counts)
+            next_slot[terms] = slots + 1
 
     def similarities(self, text: str) -> np.ndarray:
         known = (self._numbers[term] for word in _words(text) for term in _terms(word) if term in self._numbers)
