@@ -20,7 +20,7 @@ from tests.support.commands import real_command
 from tests.support.processes import marked, wait_until
 from tests.support.projects import RESULTS, rows, write_project
 from tests.support.server import ModelServer, follower
-from trinity.flows.server import Server
+from trinity.flows.server import PrefectServer
 from trinity.ledger.run import stages_in
 
 CONCURRENCY = 4
@@ -49,7 +49,7 @@ def run(project: Path, out: Path, environment: dict[str, str], seconds: float | 
 def main(folder: Path, wanted: int, seed: int = 0) -> None:
     chance, kills, runs, again = random.Random(seed), 0, 0, 0
     struck = collections.Counter[str]()
-    with contextlib.closing(Server()) as prefect, ModelServer(slowly) as server:
+    with contextlib.closing(PrefectServer()) as prefect, ModelServer(slowly) as server:
         asyncio.run(prefect.ready())
         environment = os.environ | prefect.settings | {"MARK": str(folder)}
         folder.mkdir(parents=True)

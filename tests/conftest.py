@@ -14,7 +14,7 @@ from tests.support.site import Site
 from trinity.cli.doctor import try_sandbox
 from trinity.config.model import SERVICES
 from trinity.core.errors import TrinityError
-from trinity.flows.server import Server
+from trinity.flows.server import PrefectServer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
@@ -88,7 +88,7 @@ def finished(reference, tmp_path):
 @pytest.fixture(scope="session")
 def prefect():
     """An environment whose commands share one Prefect server, to spare each the start of its own."""
-    server = Server()
+    server = PrefectServer()
     try:
         asyncio.run(server.ready())
         yield os.environ | server.settings

@@ -7,12 +7,12 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import typer
 
 from tests.support.projects import TASKS, rows, run, write_project
 from trinity import __version__
 from trinity.adapters.builtin import agent, gym, items, program, web
-from trinity.cli.app import app
-from trinity.cli.discover_app import discover_app
+from trinity.cli.app import app, discover_app
 from trinity.config.loading import load_project
 from trinity.config.section import Section
 from trinity.harness.export import write_export
@@ -129,9 +129,7 @@ def test_every_shipped_project_loads(file):
 
 def test_every_command_setting_and_starter_is_documented():
     names = [f"trinity {command.callback.__name__}" for command in app.registered_commands]
-    names += [
-        f"trinity discover {each.callback.__name__.replace('_', '-')}" for each in discover_app.registered_commands
-    ]
+    names += [f"trinity discover {name}" for name in typer.main.get_command(discover_app).commands]
     names += [field for section in Section.__subclasses__() for field in section.model_fields if field != "given"]
     names += [field for options in OPTIONS for field in options.model_fields]
     names += [starter.module.id for starter in starters()]

@@ -11,7 +11,7 @@ from tests.support.server import last_text
 from trinity.adapters.builtin.cases import read_cases
 from trinity.adapters.builtin.dataset import DataSet
 from trinity.adapters.transcripts import read_transcripts
-from trinity.cli.checks import check_drivers
+from trinity.cli.doctor import check_drivers
 from trinity.core.errors import BadInput, TrinityError
 
 

@@ -14,7 +14,7 @@ from tests.support import shop_agents as agents
 from tests.support.projects import rows, run, write_project
 from tests.support.shop_model import CASES, RULE
 from trinity.adapters.builtin.cases import read_cases
-from trinity.cli.proxy import serve_export
+from trinity.cli.servers import serve_export
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.progress import Progress
 from trinity.ledger.run import verified

@@ -1,13 +1,20 @@
 import asyncio
+import inspect
 import uuid
 
 import anyio
+from prefect.runner._process_manager import ProcessHandle, ProcessManager
+
+from trinity.flows.deployments import kill_after_draining
+
+
+def parameters(function):
+    return [(each.name, each.kind) for each in inspect.signature(function).parameters.values()]
 
 
 def test_a_cancelled_launch_is_not_killed_when_prefects_patience_ends():
-    from prefect.runner._process_manager import ProcessHandle, ProcessManager
-
-    import trinity.flows.deployments  # noqa: F401
+    """If this fails with a new release of Prefect, the private method that `serve` replaces has changed."""
+    assert parameters(kill_after_draining) == parameters(ProcessManager.kill)
 
     async def cancel():
         """The process stands for a launch that records a slow call after SIGTERM."""
@@ -15,7 +22,7 @@ def test_a_cancelled_launch_is_not_killed_when_prefects_patience_ends():
         async with await anyio.open_process(["sh", "-c", script]) as process, ProcessManager() as manager:
             await process.stdout.receive()
             await manager.add(launched := uuid.uuid4(), ProcessHandle(process))
-            await manager.kill(launched, grace_seconds=0)
+            await kill_after_draining(manager, launched, grace_seconds=0)
             return await process.wait()
 
     assert asyncio.run(cancel()) == 7

@@ -13,10 +13,10 @@ from tests.support import researcher
 from tests.support.projects import LOOP, run
 from tests.support.reader import Reader, draft, move, search_project
 from tests.support.server import ModelServer, follower
+from trinity.cli.discovery import export_library
 from trinity.cli.init import make_project
-from trinity.cli.library import export_library
 from trinity.cli.report import write_page
-from trinity.cli.serve import serve
+from trinity.cli.servers import serve
 from trinity.core.errors import BadInput
 from trinity.core.files import write_atomically
 from trinity.ledger import run as runs
@@ -220,7 +220,7 @@ def test_init_writes_through_no_link(tmp_path):
 
 def test_serve_refuses_a_folder_of_the_users_under_the_name_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("trinity.cli.serve.prefect_server", lambda ui: pytest.fail("It went on to start a server."))
+    monkeypatch.setattr("trinity.cli.servers.prefect_server", lambda ui: pytest.fail("It went on to start a server."))
     put(tmp_path, ".trinity-serve/.gitignore")
     with pytest.raises(BadInput, match="was not written by `trinity serve`"):
         serve(None, None, 0)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.projects import rows, run, write_project
-from trinity.cli.checks import check_drivers
+from trinity.cli.doctor import check_drivers
 from trinity.ledger.run import Tampered, verified
 from trinity.stages.pipeline import check
 

@@ -13,8 +13,7 @@ import sys
 from unittest import mock
 
 from trinity.cli.app import main
-from trinity.flows.interrupts import Stopper
-from trinity.flows.launch import Launch, run_here_or_on_dask
+from trinity.flows.launch import Launch, Stopper, run_here_or_on_dask
 
 
 def _run_without_prefect(launch, progress):

@@ -1,18 +1,31 @@
-"""The `trinity` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+"""Every command, argument and flag of `trinity`. A command imports its code when it runs, so that `--help` is quick."""
 
 import io
 import sys
-from enum import StrEnum
+from collections.abc import Coroutine
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import typer
+from typer.core import TyperGroup
 
 from trinity import __version__
-from trinity.cli.arguments import FromOption, OutOption, ProjectPath, RunPath
-from trinity.cli.discover_app import discover_app
-from trinity.cli.team_app import team_app
-from trinity.core.errors import BadInput, TrinityError
+from trinity.core.errors import TrinityError
+
+ProjectPath = Annotated[Path, typer.Argument(metavar="PROJECT", help="A trinity.toml, or its folder.")]
+RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
+OutOption = Annotated[
+    Path, typer.Option("--out", metavar="RUN", help="The run's folder. The same command again resumes.")
+]
+FromOption = Annotated[
+    Path | None, typer.Option("--from", metavar="RUN", help="Take the earlier stages from this run. Default: --out.")
+]
+
+TrainingRun = Annotated[Path | None, typer.Option(metavar="RUN", help="The run that holds the sealed training.")]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+# The controls of `discover` that take RUN also accept `PROJECT --out RUN`, as every stage does.
+HiddenOut = Annotated[Path | None, typer.Option("--out", metavar="RUN", hidden=True)]
+NewTotal = Annotated[int | None, typer.Option(metavar="N", min=0, max=1_000_000, help="The new total.")]
 
 app = typer.Typer(
     help="Make a frozen model better at your tasks, and prove by how much.",
@@ -22,25 +35,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-
-app.add_typer(discover_app, name="discover")
-app.add_typer(team_app("coordinator", "A team led by an evolved head, which chooses each turn."), name="coordinator")
-app.add_typer(team_app("conductor", "A team led by a model, which writes a whole workflow."), name="conductor")
-
-TrainingRun = Annotated[Path | None, typer.Option(metavar="RUN", help="The run that holds the sealed training.")]
-
-
-class CohortOption(StrEnum):
-    train = "train"
-    unseen = "unseen"
-
-
-class Grouping(StrEnum):
-    stage = "stage"
-    role = "role"
-    model = "model"
-    node = "node"
-    task = "task"
 
 
 def _print_version(wanted: bool) -> None:
@@ -84,7 +78,7 @@ def doctor(
 @app.command()
 def check(project: ProjectPath) -> None:
     """Check every task's driver against the contract. Calls no model."""
-    from trinity.cli.checks import check_drivers
+    from trinity.cli.doctor import check_drivers
 
     check_drivers(project)
 
@@ -96,10 +90,7 @@ def run(
     finish: Annotated[bool, typer.Option("--finish", help="Stop training, and test what was kept so far.")] = False,
 ) -> None:
     """Run all stages, and print what was learnt and gained."""
-    from trinity.cli.launch import run_launch
-    from trinity.flows.launch import Launch
-
-    run_launch(Launch.of(project, "run", out, finish=finish))
+    _launch(project, "run", out, finish=finish)
 
 
 @app.command()
@@ -110,15 +101,14 @@ def explore(
     handoff: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A run's discover/handoff.json, or a dated one.")
     ] = None,
-    cohort: Annotated[CohortOption, typer.Option(help="Unseen tasks need a sealed training run.")] = CohortOption.train,
+    cohort: Annotated[Literal["train", "unseen"], typer.Option(help="Unseen tasks need a sealed training.")] = "train",
     training_run: TrainingRun = None,
 ) -> None:
     """Watch the bare agent on practice instances."""
-    from trinity.cli.launch import run_launch, run_of
-    from trinity.flows.launch import Launch
+    from trinity.cli.stages import run_of
 
-    stage = "explore" if cohort is CohortOption.train else "explore-unseen"
-    run_launch(Launch.of(project, stage, out, [training_run, source, run_of(handoff, "discover/handoff.json")]))
+    stage = "explore" if cohort == "train" else "explore-unseen"
+    _launch(project, stage, out, training_run, source, run_of(handoff, "discover/handoff.json"))
 
 
 @app.command()
@@ -129,10 +119,9 @@ def analyse(
     runs: Annotated[Path | None, typer.Option(metavar="FILE", help="A run's explore/runs.json.")] = None,
 ) -> None:
     """Name the capabilities behind the failures, and build their tree."""
-    from trinity.cli.launch import run_launch, run_of
-    from trinity.flows.launch import Launch
+    from trinity.cli.stages import run_of
 
-    run_launch(Launch.of(project, "analyse", out, [source, run_of(runs, "explore/runs.json")]))
+    _launch(project, "analyse", out, source, run_of(runs, "explore/runs.json"))
 
 
 @app.command()
@@ -142,18 +131,15 @@ def prepare(
     out: Annotated[Path, typer.Option(metavar="FILE", help="A new file.")],
 ) -> None:
     """Write the validated training configuration."""
-    from trinity.cli.launch import write_configuration
+    from trinity.cli.stages import write_configuration
 
-    write_configuration(project, source, out)
+    _run(write_configuration(project, source, out))
 
 
 @app.command()
 def train(project: ProjectPath, out: OutOption, source: FromOption = None) -> None:
     """Try changes to the harness, and keep those that help."""
-    from trinity.cli.launch import run_launch
-    from trinity.flows.launch import Launch
-
-    run_launch(Launch.of(project, "train", out, [source]))
+    _launch(project, "train", out, source)
 
 
 @app.command()
@@ -165,10 +151,7 @@ def route(
     training_run: TrainingRun = None,
 ) -> None:
     """Choose a harness for each task, and take the sealed test."""
-    from trinity.cli.launch import run_launch
-    from trinity.flows.launch import Launch
-
-    run_launch(Launch.of(project, "route", out, [training_run, source], plan=plan))
+    _launch(project, "route", out, training_run, source, plan=plan)
 
 
 @app.command()
@@ -191,10 +174,7 @@ def evaluate(
     finish: Annotated[bool, typer.Option("--finish", help="Seal the test although a task dropped out of it.")] = False,
 ) -> None:
     """Test an export on a project's tasks and actor, with no training."""
-    from trinity.cli.launch import run_launch
-    from trinity.flows.launch import Launch
-
-    run_launch(Launch.of(project, "evaluate", out, export=export, finish=finish))
+    _launch(project, "evaluate", out, export=export, finish=finish)
 
 
 @app.command()
@@ -210,9 +190,9 @@ def proxy(
     force: Annotated[bool, typer.Option("--force", help="Also if it tested worse, or with another model.")] = False,
 ) -> None:
     """Serve an export between your own agent and its model."""
-    from trinity.cli.proxy import serve_export
+    from trinity.cli.servers import serve_export
 
-    serve_export(export, task, model, project, host, port, force=force)
+    serve_export(export, task, model, project, host, port, force)
 
 
 @app.command()
@@ -224,7 +204,7 @@ def serve(
     port: Annotated[int | None, typer.Option(metavar="N", min=0, max=65_535, help="Default: 4200.")] = None,
 ) -> None:
     """Start the Prefect server and UI, with a form for each stage."""
-    from trinity.cli.serve import serve
+    from trinity.cli.servers import serve
 
     serve(project, host, port)
 
@@ -232,22 +212,15 @@ def serve(
 @app.command()
 def metrics(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: JsonFlag = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report as one page.")] = None,
-    by: Annotated[Grouping, typer.Option(help="The rows of the table of spend.")] = Grouping.stage,
+    by: Annotated[Literal["stage", "role", "model", "node", "task"], typer.Option(help="Group the spend.")] = "stage",
 ) -> None:
     """Report spend, modules and scores, of live runs too."""
-    from trinity.cli import report
+    from trinity.cli.report import report_on
 
-    if as_json + as_csv + (html is not None) > 1:
-        raise BadInput("Choose one of --json, --csv and --html.")
-    if html is not None:
-        report.write_page(runs, html)
-    elif as_json or as_csv:
-        (report.print_json if as_json else report.print_csv)(runs)
-    else:
-        report.print_metrics(runs, by)
+    report_on(runs, by, as_json=as_json, csv=as_csv, html=html)
 
 
 @app.command()
@@ -267,15 +240,161 @@ def verify(
 
 
 @app.command()
-def sql(
-    run: RunPath,
-    query: Annotated[str, typer.Argument(metavar="QUERY")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list of rows.")] = False,
-) -> None:
+def sql(run: RunPath, query: Annotated[str, typer.Argument(metavar="QUERY")], as_json: JsonFlag = False) -> None:
     """Query a run: events, calls, prompts, episodes, worlds, candidates, proposals, gates, choices, teamwork."""
     from trinity.cli.ledgers import print_query
 
     print_query(run, query, as_json=as_json)
+
+
+class _SearchByDefault(TyperGroup):
+    """`discover PROJECT` is `discover search PROJECT`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, args if not args or args[0] in [*self.commands, "--help"] else ["search", *args])
+
+
+discover_app = typer.Typer(
+    cls=_SearchByDefault,
+    help="Find tasks for a topic, check them, and split their instances into pools.\n\n"
+    "`trinity discover PROJECT --out RUN` is short for `trinity discover search PROJECT --out RUN`.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+
+
+@discover_app.command()
+def search(
+    project: ProjectPath,
+    out: OutOption,
+    source: FromOption = None,
+    new: Annotated[bool, typer.Option("--new", help="Set the run's stages aside, and start anew.")] = False,
+) -> None:
+    """Search for the project's topic, or go on searching. Without a topic, take the listed tasks."""
+    if new:
+        from trinity.cli.discovery import set_search_aside
+
+        set_search_aside(project, out)
+    _launch(project, "discover", out, source)
+
+
+@discover_app.command()
+def connect_test(project: ProjectPath, out: HiddenOut = None) -> None:
+    """Make one real request to the author, the reviewer and the search, and fetch what it finds."""
+    from trinity.cli.discovery import try_connection
+
+    _run(try_connection(project))
+
+
+@discover_app.command()
+def status(run: RunPath, out: HiddenOut = None, as_json: JsonFlag = False) -> None:
+    """Show the budget, the tasks, the gaps and the skipped sources, of a live run too."""
+    from trinity.cli.discovery import print_status
+
+    print_status(out or run, as_json=as_json)
+
+
+@discover_app.command()
+def budget(
+    run: RunPath, out: HiddenOut = None, turns: NewTotal = None, searches: NewTotal = None, rounds: NewTotal = None
+) -> None:
+    """Show the search's budget, or raise it."""
+    from trinity.cli.discovery import change_budget
+
+    given = {"turns": turns, "searches": searches, "rounds": rounds}
+    change_budget(out or run, {name: total for name, total in given.items() if total is not None})
+
+
+@discover_app.command()
+def split(
+    project: ProjectPath,
+    out: OutOption,
+    source: FromOption = None,
+    unseen_fraction: Annotated[float | None, typer.Option(metavar="F", help="Between 0 and 1.")] = None,
+    accept_gaps: Annotated[bool, typer.Option("--accept-gaps", help="Seal it even with too few unseen tasks.")] = False,
+) -> None:
+    """Match the tasks found so far to drivers, and split them again. Searches no further."""
+    from trinity.cli.discovery import record_new_split
+
+    _run(record_new_split(project, out, source, unseen_fraction, accept_gaps=accept_gaps))
+    _launch(project, "discover", out, finish=True)
+
+
+@discover_app.command("export")
+def export_tasks(
+    run: RunPath,
+    out: HiddenOut = None,
+    to: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: RUN/library.")] = None,
+) -> None:
+    """Write the task tree, a dated handoff, and the runnable tasks as TOML."""
+    from trinity.cli.discovery import export_library
+
+    export_library(out or run, to)
+
+
+@discover_app.command()
+def scaffold(
+    run: RunPath,
+    task: Annotated[str, typer.Argument(metavar="TASK", help="Its id, as `status` shows it.")],
+    to: Annotated[Path | None, typer.Option(metavar="FILE", help="A new file. Default: TASK.py.")] = None,
+) -> None:
+    """Write the beginning of a driver for a task that has none."""
+    from trinity.cli.discovery import write_scaffold
+
+    write_scaffold(run, task, to)
+
+
+def _team_commands(kind: str, about: str) -> typer.Typer:
+    """`trinity coordinator` and `trinity conductor` have the same commands."""
+    group = typer.Typer(help=about, no_args_is_help=True, rich_markup_mode=None)
+
+    @group.command()
+    def profile(project: ProjectPath, out: OutOption) -> None:
+        """Measure each member alone, and what a choice among them could gain. `train` reuses it."""
+        _launch(project, "profile", out)
+
+    @group.command()
+    def train(project: ProjectPath, out: OutOption, source: FromOption = None) -> None:
+        """Profile the members, train the leader, and take the sealed test."""
+        _launch(project, kind, out, source)
+
+    @group.command()
+    def ask(
+        team: Annotated[Path, typer.Argument(metavar="TEAM", help="A team's folder, or the run that trained it.")],
+        question: Annotated[str, typer.Argument(metavar="QUESTION", help="Or - to read standard input.")],
+        schema: Annotated[str, typer.Option(metavar="JSON", help="The answer's JSON Schema.")] = '{"type":"string"}',
+        project: Annotated[
+            Path | None,
+            typer.Option("--project", metavar="PROJECT", help="Its [models] replace the saved ones of the same name."),
+        ] = None,
+        as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with who did what.")] = False,
+    ) -> None:
+        """Put one question to a trained team. It belongs to no run, so no cap holds it."""
+        from trinity.cli.ask import ask_team
+
+        ask_team(kind, team, question, schema, project, as_json=as_json)
+
+    return group
+
+
+app.add_typer(discover_app, name="discover")
+app.add_typer(
+    _team_commands("coordinator", "A team led by an evolved head, which chooses each turn."), name="coordinator"
+)
+app.add_typer(_team_commands("conductor", "A team led by a model, which writes a whole workflow."), name="conductor")
+
+
+def _launch(project: Path, command: str, out: Path, *sources: Path | None, **options: Any) -> None:
+    from trinity.cli.stages import run_launch
+    from trinity.flows.launch import Launch
+
+    run_launch(Launch.of(project, command, out, *sources, **options))
+
+
+def _run(work: Coroutine[Any, Any, None]) -> None:
+    import asyncio
+
+    asyncio.run(work)
 
 
 def main(arguments: list[str] | None = None) -> None:

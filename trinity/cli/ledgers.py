@@ -6,7 +6,7 @@ from pathlib import Path
 
 import duckdb
 
-from trinity.cli.text import print_table
+from trinity.cli.report import print_table
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.text import printable
 from trinity.ledger import query

@@ -1,10 +1,9 @@
-"""Metrics on standard output, or in a page."""
+"""`trinity metrics`, and the plain tables that it and other commands print."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from trinity.cli.text import print_table
 from trinity.core.errors import BadInput
 from trinity.core.files import write_atomically
 from trinity.core.text import printable
@@ -24,15 +23,21 @@ from trinity.reports.tables import (
 from trinity.reports.usage import episode_costs
 from trinity.reports.verified import VerifiedRun, verified_runs
 
+#: What tells a page that Trinity wrote, and so may replace, from a file of the user's.
 _END_OF_TITLE = b"| Trinity report</title>"
 
 
-def print_json(runs: Sequence[Path]) -> None:
-    print(measure(runs).model_dump_json(indent=2, ensure_ascii=True))
-
-
-def print_csv(runs: Sequence[Path]) -> None:
-    sys.stdout.buffer.write(as_csv(measure(runs)).encode())
+def report_on(runs: Sequence[Path], by: str, *, as_json: bool, csv: bool, html: Path | None) -> None:
+    if as_json + csv + (html is not None) > 1:
+        raise BadInput("Choose one of --json, --csv and --html.")
+    if html is not None:
+        write_page(runs, html)
+    elif as_json:
+        print(measure(runs).model_dump_json(indent=2, ensure_ascii=True))
+    elif csv:
+        sys.stdout.buffer.write(as_csv(measure(runs)).encode())
+    else:
+        print_metrics(runs, by)
 
 
 def write_page(runs: Sequence[Path], file: Path) -> None:
@@ -89,3 +94,12 @@ def _print(table: Table) -> None:
     print_table(table.header, table.rows)
     if table.remark:
         print(printable(table.remark))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print plain columns that are never cut short, so that the output can be searched and pasted."""
+    lines = [[printable(str(cell)).replace("\n", "\\n") for cell in row] for row in [header, *rows]]
+    widths = [min(max(map(len, column)), 90) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())

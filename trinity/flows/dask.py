@@ -21,8 +21,7 @@ from trinity.core.data import compact
 from trinity.core.errors import Outage, Rejected, TechnicalFailure, TrinityError
 from trinity.core.progress import Progress
 from trinity.core.text import clip, explain
-from trinity.flows.dask_loop import on_loop_of
-from trinity.flows.dask_worker import work
+from trinity.flows.dask_worker import on_loop_of, work
 from trinity.runtime.remote import AskHost, Job, WorkerLost
 
 _CONNECT_SECONDS, _WATCH_SECONDS = 15, 3

@@ -5,6 +5,7 @@ import contextlib
 import json
 import threading
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 from distributed import Client, Queue, get_client, get_worker, secede
@@ -12,9 +13,18 @@ from distributed import Client, Queue, get_client, get_worker, secede
 from trinity.core.concurrency import Background
 from trinity.core.data import compact
 from trinity.core.errors import Rejected, TechnicalFailure, TrinityError
-from trinity.flows.dask_loop import on_loop_of
 from trinity.runtime.remote import Job
 from trinity.runtime.remote_worker import RemoteWorker
+
+
+async def on_loop_of(client: Client, call: Callable[[], Any]) -> Any:
+    """Await `call` on the client's loop, where its blocking methods return awaitables and so block no thread."""
+
+    async def there() -> Any:
+        return await call()
+
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(there(), client.loop.asyncio_loop))
+
 
 #: A host sends a heartbeat every few seconds. One that is silent for this long is taken to be dead.
 _SILENCE_SECONDS = 20

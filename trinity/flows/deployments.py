@@ -1,10 +1,9 @@
-"""Deploying the forms, and starting a process for each launch of one."""
+"""Deploying the forms, and running each launch of one in a process of its own."""
 
 import asyncio
 import contextlib
 import inspect
 import signal
-from collections.abc import Callable
 from pathlib import Path
 from uuid import UUID
 
@@ -14,46 +13,64 @@ from prefect.types.entrypoint import EntrypointType
 
 from trinity.flows.forms import DRAIN_SECONDS, FORMS
 from trinity.flows.pipeline import require_server
+from trinity.flows.server import PrefectServer
 
-_ASK_SECONDS, _MOST_AT_ONCE = 1, 8
+_POLL_SECONDS, _MAX_LAUNCHES = 1, 8
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_WHERE_TO_START = "\n\nTo improve a model in one launch, with all five stages, start with `run`."
 
 
-async def serve_forms(project: Path | None, announce: Callable[[UUID], None]) -> None:
-    """Serve the forms until SIGINT or SIGTERM, which cancels the launches that are running.
-
-    `announce` is called once they can be launched, with the id of the deployment to start with.
-    """
-    await require_server()
-    runner = Runner(name="trinity", query_seconds=_ASK_SECONDS, limit=_MOST_AT_ONCE, pause_on_shutdown=False)
-    defaults, ids = _defaults(project), {}
-    for form in FORMS:
-        own = {name: value for name, value in defaults.items() if name in form.parameters.properties}
-        deployment = await form.ato_deployment(
-            form.fn.__name__,
-            description=inspect.getdoc(form.fn),
-            parameters=own,
-            entrypoint_type=EntrypointType.MODULE_PATH,
-        )
-        ids[deployment.name] = await runner.aadd_deployment(deployment)
+async def serve_forms(project: Path | None, server: PrefectServer | None) -> None:
+    """Serve the forms until SIGINT or SIGTERM, which cancels the launches that are running."""
+    await require_server(server)
+    ProcessManager.kill = kill_after_draining  # type: ignore[method-assign]
+    runner = Runner(name="trinity", query_seconds=_POLL_SECONDS, limit=_MAX_LAUNCHES, pause_on_shutdown=False)
+    ids = await _deploy(runner, project)
     serving, stop = asyncio.create_task(runner.start()), asyncio.Event()
     while not runner.started and not serving.done():
         await asyncio.sleep(0.05)
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in _SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    announce(ids["run"])
+
+    where = f"{server.url}/v2/deployments" if server else "the UI of the server at PREFECT_API_URL"
+    link = f": {where}/deployment/{ids['run']}/run" if server else "."
+    print(f"Launch from {where}\nStart with the `run` form, which does every stage{link}")
+    print("Ctrl-C stops it, and its runs.", flush=True)
     await asyncio.wait([serving, asyncio.create_task(stop.wait())], return_when=asyncio.FIRST_COMPLETED)
+
     # A second signal ends this process at once. The launches still record their calls in flight, as orphans.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in _SIGNALS:
         signal.signal(number, signal.SIG_DFL)
     if not serving.done():
         await runner.astop()
     await serving
 
 
-async def _kill_patiently(
+async def _deploy(runner: Runner, project: Path | None) -> dict[str, UUID]:
+    """Deploy each form, filled in for the project if there is one. Returns the deployments' ids by name."""
+    defaults, ids = {}, {}
+    if project is not None:
+        run = str((project if project.is_dir() else project.parent) / "run")
+        defaults = {"project": str(project), "out": run, "run": run}
+    for form in FORMS:
+        name = form.fn.__name__
+        deployment = await form.ato_deployment(
+            name,
+            description=f"{inspect.getdoc(form.fn)}{'' if name == 'run' else _WHERE_TO_START}",
+            parameters={field: value for field, value in defaults.items() if field in form.parameters.properties},
+            entrypoint_type=EntrypointType.MODULE_PATH,
+        )
+        ids[name] = await runner.aadd_deployment(deployment)
+    return ids
+
+
+async def kill_after_draining(
     self: ProcessManager, flow_run_id: UUID, grace_seconds: float = 0, *, force: bool = False
 ) -> None:
-    """End a launch. Prefect's own way kills it after a fixed 30 seconds, so a slower call would be paid twice."""
+    """Replaces the method with which Prefect ends a launch. After its fixed 30 seconds, a slower call would be lost.
+
+    Prefect has no setting or hook for this. The method is private, so pyproject.toml allows only tested releases.
+    """
     if (process := self.get(flow_run_id)) is None:
         return
     with contextlib.suppress(ProcessLookupError):
@@ -64,13 +81,3 @@ async def _kill_patiently(
                     await asyncio.sleep(0.2)
         except TimeoutError:
             process.hard_kill()
-
-
-ProcessManager.kill = _kill_patiently  # type: ignore[method-assign]
-
-
-def _defaults(project: Path | None) -> dict[str, str]:
-    if project is None:
-        return {}
-    run = str((project if project.is_dir() else project.parent) / "run")
-    return {"project": str(project), "out": run, "run": run}

@@ -1,8 +1,10 @@
-"""One launch, from the command line or a form. Prefect is not imported, so bad input is refused at once."""
+"""A launch: the stages that one command or form asks for. Prefect is imported late, so bad input is refused at once."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Sequence
+import signal
+import threading
+from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -10,11 +12,10 @@ from typing import Self
 from trinity.config.loading import load_project
 from trinity.config.plan import load_plan
 from trinity.config.project import Project
-from trinity.core.errors import BadInput, require_extra
+from trinity.core.errors import BadInput, Interrupted, require_extra
 from trinity.core.notices import Command
 from trinity.core.progress import Progress
-from trinity.flows.interrupts import Stopper
-from trinity.flows.server import Server, prefect_server
+from trinity.flows.server import PrefectServer, prefect_server
 from trinity.ledger import run as runs
 from trinity.runtime.host import Host, open_host
 from trinity.runtime.remote import Remote
@@ -23,14 +24,68 @@ from trinity.stages.pipeline.run import Pending, open_run, run_pending
 from trinity.stages.pipeline.stages import WHOLE_RUN, before
 
 TEAM_STAGES = ("profile", *runs.TEAMS)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Stopper:
+    """Stops a launch once its calls in flight are recorded, since they are already paid for.
+
+    A second signal drops those calls, unless `always_drain` is set: Prefect may send two signals for one stop.
+    """
+
+    def __init__(self, *, always_drain: bool = False) -> None:
+        self._always_drain, self._signalled = always_drain, False
+        self._asked = asyncio.Event()
+        #: Set once no call is in flight, and none can start.
+        self.drained = threading.Event()
+
+    def stop(self) -> None:
+        self._asked.set()
+
+    @contextlib.contextmanager
+    def guarding(self, host: Host) -> Iterator[None]:
+        """Let SIGINT, SIGTERM and `stop` end this block, which then raises Interrupted."""
+        loop, main = asyncio.get_running_loop(), asyncio.current_task()
+        assert main is not None
+
+        async def stop_when_asked() -> None:
+            await self._asked.wait()
+            if host.budget is not None:
+                host.budget.stop(Interrupted())
+                again = "" if self._always_drain else f" Press Ctrl-C{' again' * self._signalled} to drop them."
+                host.progress.say(f"Stopping once the calls in flight are recorded.{again}")
+                await host.budget.drain()
+            self.drained.set()
+            main.cancel()
+
+        def on_signal() -> None:
+            if self._asked.is_set() and not self._always_drain:
+                main.cancel()
+            self._signalled = True
+            self.stop()
+
+        stopping = loop.create_task(stop_when_asked())
+        for number in _SIGNALS:
+            loop.add_signal_handler(number, on_signal)
+        try:
+            yield
+        except asyncio.CancelledError:
+            raise Interrupted from None
+        finally:
+            for number in _SIGNALS:
+                loop.remove_signal_handler(number)
+            stopping.cancel()
+            self.drained.set()
 
 
 @dataclass(frozen=True)
 class Launch:
     project: Project
+    #: The project's folder.
     folder: Path
     stages: Sequence[str]
     out: Path
+    #: The run that the earlier stages are taken from, if that is not `out`.
     source: Path | None
     finish: bool
 
@@ -40,31 +95,30 @@ class Launch:
         path: Path,
         command: str,
         out: Path,
-        sources: Sequence[Path | None] = (),
-        *,
+        *sources: Path | None,
         finish: bool = False,
         plan: Path | None = None,
         export: Path | None = None,
     ) -> Self:
+        """Load the project at `path`, and list the stages that `command` stands for. Raises BadInput."""
         project, folder = load_project(path, trains=export is None)
         project = project.with_given(plan=plan and load_plan(plan), export=export and export_in(export).as_json())
         source = _one_source(command, [each for each in sources if each is not None])
         stages: Sequence[str] = {"run": WHOLE_RUN, "evaluate": ("discover", "evaluate")}.get(command, [command])
-        if export is not None and project.discover is not None:
-            raise BadInput(
-                f"{path}: an evaluation needs listed tasks. List the tasks.toml of ",
-                Command("discover export"),
-                " instead.",
-            )
         if command in ("explore", *TEAM_STAGES) and source is None:
             stages = [*before(command), command]
-        if command not in TEAM_STAGES and (problem := project.missing_actor):
-            raise BadInput(f"{path}: {problem}.")
-        require_dask(project)
+        if export is not None and project.discover is not None:
+            problem = f"{path}: an evaluation needs listed tasks."
+            raise BadInput(f"{problem} List the tasks.toml of ", Command("discover export"), " instead.")
+        if command not in TEAM_STAGES and project.missing_actor:
+            raise BadInput(f"{path}: {project.missing_actor}.")
+        if project.dask is not None:
+            require_extra("[dask]", "dask")
         return cls(project, folder, stages, out, source, finish)
 
     @contextlib.asynccontextmanager
     async def opened(self, progress: Progress, stopper: Stopper) -> AsyncIterator[tuple[Host, Pending]]:
+        """Check and lock the run's folder. Yields the host, and the stages that are not yet sealed."""
         async with open_host(self.project, self.folder, progress) as host:
             with stopper.guarding(host):
                 async with open_run(host, self.stages, self.out, source=self.source, finish=self.finish) as pending:
@@ -73,15 +127,13 @@ class Launch:
     def run_as_flow(self, progress: Progress) -> None:
         """Run the stages for a command, as a flow on the user's Prefect server or else on a private one."""
 
-        async def run(server: Server | None) -> None:
+        async def run(server: PrefectServer | None) -> None:
             async with self.opened(progress, stopper := Stopper()) as (host, pending):
                 if pending.stages:
                     progress.say("Starting Prefect")
                     from trinity.flows.pipeline import run_flow
 
-                    if server is not None:
-                        await server.ready()
-                    await run_flow(host, pending, stopper, has_ui=server is None)
+                    await run_flow(host, pending, stopper, server)
 
         with prefect_server() as server:
             asyncio.run(run(server))
@@ -95,11 +147,6 @@ async def run_here_or_on_dask(host: Host, pending: Pending) -> None:
     async with dask_cluster(host.project.dask.scheduler, host.progress) as cluster:
         host.remote = Remote(cluster, host.project, host.environments.folder)
         return await run_pending(host, pending)
-
-
-def require_dask(project: Project) -> None:
-    if project.dask is not None:
-        require_extra("[dask]", "dask")
 
 
 def _one_source(command: str, sources: list[Path]) -> Path | None:

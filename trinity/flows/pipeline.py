@@ -1,22 +1,40 @@
-"""The pipeline as a Prefect flow: a subflow for each stage, and a task for each batch of episodes or node."""
+"""The pipeline as a Prefect flow, with a subflow for each stage and a task for each batch of episodes or turn."""
 
+import asyncio
 import contextlib
 import gc
+import signal
 import sys
+import uuid
+from collections.abc import Awaitable, Callable
+from typing import Any, Generic, TypeVar
 
+from prefect import flow, task
+from prefect.cache_policies import NO_CACHE
 from prefect.client.orchestration import get_client
+from prefect.client.schemas.objects import State
+from prefect.exceptions import Abort, ObjectNotFound, Pause
+from prefect.states import Cancelled, Completed, Failed
 
-from trinity.core.errors import TrinityError
+from trinity.core.errors import Interrupted, LimitReached, TrinityError
+from trinity.core.notices import AGAIN
+from trinity.core.progress import Tracker
 from trinity.core.text import clip, explain
-from trinity.flows.interrupts import Stopper
-from trinity.flows.launch import run_here_or_on_dask
-from trinity.flows.publishing import publish
-from trinity.flows.tracker import PrefectTracker
+from trinity.flows.display import publish_artifacts
+from trinity.flows.launch import Stopper, run_here_or_on_dask
+from trinity.flows.server import PrefectServer, ServerLost
+from trinity.flows.watching import force_state, watched
+from trinity.flows.wording import for_forms
 from trinity.runtime.host import Host
 from trinity.stages.pipeline.run import Pending
 
+T = TypeVar("T")
 
-async def require_server() -> None:
+
+async def require_server(own: PrefectServer | None) -> None:
+    """Wait for Trinity's own server. If there is none, check the one that the user has named."""
+    if own is not None:
+        return await own.ready()
     async with get_client() as client:
         if problem := await client.api_healthcheck():
             raise TrinityError(
@@ -32,18 +50,18 @@ async def require_server() -> None:
             ) from None
 
 
-async def run_flow(host: Host, pending: Pending, stopper: Stopper, *, has_ui: bool) -> None:
-    """Run a command's pending stages as a flow. If the server `has_ui`, publish the run's artifacts too."""
+async def run_flow(host: Host, pending: Pending, stopper: Stopper, private_server: PrefectServer | None) -> None:
+    """Run a command's stages as a new flow. A private server has no UI, so only the user's own gets artifacts."""
 
     async def work() -> None:
         try:
             await run_stages(host, pending, stopper)
         finally:
-            if has_ui:
+            if private_server is None:
                 with contextlib.suppress(Exception):  # Do not hide how the run ended. `metrics` can publish again.
-                    await publish(pending.out)
+                    await publish_artifacts(pending.out)
 
-    await require_server()
+    await require_server(private_server)
     await PrefectTracker(stopper.stop).flow("trinity", pending.out.resolve().name, work)
 
 
@@ -56,3 +74,83 @@ async def run_stages(host: Host, pending: Pending, stopper: Stopper) -> None:
     # DuckDB takes the interpreter lock many times in each commit, and by default waits up to 5 ms for it each time.
     sys.setswitchinterval(0.0005)
     await run_here_or_on_dask(host, pending)
+
+
+def state_of(error: BaseException) -> State[Any]:
+    """Turn an error into a state for a flow or task to return, so that the UI shows a message and no traceback."""
+    if isinstance(error, Interrupted | asyncio.CancelledError):
+        return Cancelled(message="Stopped. Launch it again with the same `out` to go on.")
+    message = error.notice if isinstance(error, TrinityError) else repr(error)
+    name = "Capped" if isinstance(error, LimitReached) else "Failed"
+    return Failed(message=clip(for_forms(message), 2000), name=name)
+
+
+class _TrackedWork(Generic[T]):
+    """Gives Prefect only a state, and the caller the result or error. Prefect would traverse every result it got."""
+
+    def __init__(self, work: Callable[[], Awaitable[T]]) -> None:
+        self._work = work
+        self._results: list[T] = []
+        self._error: BaseException | None = None
+
+    async def execute(self) -> State[Any]:
+        try:
+            self._results.append(await self._work())
+        except (Exception, asyncio.CancelledError) as error:
+            self._error = error
+            return state_of(error)
+        return Completed()
+
+    async def result_of(self, flow_or_task: Callable[..., Awaitable[object]]) -> T:
+        """Run a flow or task that calls `execute`. The work's own error takes precedence over any of Prefect's."""
+        try:
+            await flow_or_task(return_state=True)
+        except (Pause, Abort):
+            self._error = self._error or Interrupted()
+        except Exception as error:
+            problem = f"The Prefect server failed: {clip(explain(error), 200)}\n"
+            self._error = self._error or ServerLost(problem, AGAIN, " to go on.")
+        if self._error or not self._results:
+            raise self._error or Interrupted()
+        return self._results[0]
+
+
+class PrefectTracker(Tracker):
+    """Runs the parts of a run as flows and tasks. `stop` is called if such a flow is paused, cancelled or deleted."""
+
+    def __init__(self, stop: Callable[[], None]) -> None:
+        self._stop = stop
+
+    async def stage(self, name: str, work: Callable[[], Awaitable[T]]) -> T:
+        return await self.flow(f"trinity-{name}", name, work)
+
+    async def flow(self, name: str, run_name: str, work: Callable[[], Awaitable[T]]) -> T:
+        tracked, own_handler = _TrackedWork(work), signal.getsignal(signal.SIGTERM)
+
+        async def body() -> State[Any]:
+            # Prefect's handler raises wherever the loop happens to be, and would lose the calls in flight.
+            signal.signal(signal.SIGTERM, own_handler)
+            async with watched(self._stop):
+                state = await tracked.execute()
+            if state.is_cancelled():
+                try:
+                    await force_state(state)  # Prefect would leave the stage of a paused launch as Running.
+                except ObjectNotFound:
+                    raise Abort from None  # It was deleted, and Prefect would log a traceback.
+            return state
+
+        # Prefect finds a resumed launch's subflows by this name and their order, and would skip one that had ended.
+        body.__qualname__ = uuid.uuid4().hex
+        # Prefect treats a string run name as a template, and names hold the user's text, so pass a function.
+        as_flow = flow(name=name, flow_run_name=lambda: run_name, persist_result=False)
+        return await tracked.result_of(as_flow(body))
+
+    async def task(self, name: str, work: Callable[[], Awaitable[T]]) -> T:
+        tracked = _TrackedWork(work)
+
+        # Prefect's cache is off, since the ledger holds every result.
+        @task(name=name.split()[0], task_run_name=lambda: name, cache_policy=NO_CACHE, persist_result=False)
+        async def stage_task() -> State[Any]:
+            return await tracked.execute()
+
+        return await tracked.result_of(stage_task)

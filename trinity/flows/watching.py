@@ -11,7 +11,7 @@ from prefect.client.schemas.objects import FlowRun, State, StateDetails, StateTy
 from prefect.exceptions import Abort, ObjectNotFound, Pause
 from prefect.runtime import flow_run
 
-_ASK_SECONDS = 1
+_POLL_SECONDS = 1
 _PAUSED = "Paused. Nothing is spent until you choose Resume, however long that takes."
 
 
@@ -22,10 +22,10 @@ async def watched(stop: Callable[[], None]) -> AsyncIterator[None]:
     async def watch() -> None:
         while True:
             with contextlib.suppress(Exception):  # The run goes on while its server is away.
-                if (record := await _record()) is None or record.state_type != StateType.RUNNING:
+                if (record := await _read_flow_run()) is None or record.state_type != StateType.RUNNING:
                     stop()
                     return await _keep_resumable(record)
-            await asyncio.sleep(_ASK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
 
     watching = asyncio.create_task(watch())
     try:
@@ -34,10 +34,10 @@ async def watched(stop: Callable[[], None]) -> AsyncIterator[None]:
         watching.cancel()
 
 
-async def leave_if_set_aside() -> None:
+async def exit_if_paused_or_deleted() -> None:
     """End a form's process without a final state if its run was paused or deleted, or has been resumed already."""
     try:
-        record = await _record()
+        record = await _read_flow_run()
         await _keep_resumable(record)
     except Exception:  # The server is away.
         return
@@ -53,7 +53,7 @@ async def force_state(state: State[Any]) -> None:
         await client.set_flow_run_state(UUID(flow_run.id), state, force=True)
 
 
-async def _record() -> FlowRun | None:
+async def _read_flow_run() -> FlowRun | None:
     async with get_client() as client:
         try:
             return await client.read_flow_run(UUID(flow_run.id))
@@ -63,12 +63,7 @@ async def _record() -> FlowRun | None:
 
 async def _keep_resumable(record: FlowRun | None) -> None:
     """Make Resume start a paused form in a new process. Prefect would also fail it once the pause's timeout is over."""
-    if (
-        record
-        and record.deployment_id
-        and record.state
-        and record.state.is_paused()
-        and record.state.message != _PAUSED
-    ):
+    state = record.state if record and record.deployment_id else None
+    if state and state.is_paused() and state.message != _PAUSED:
         details = StateDetails(pause_reschedule=True)
         await force_state(State(type=StateType.PAUSED, name="Suspended", message=_PAUSED, state_details=details))

@@ -9,8 +9,8 @@ from tests.support.pdfs import column, pdf
 from tests.support.projects import DRIVER, LOOP, rows, run
 from tests.support.researcher import ASPECTS, OFFERS, Researcher, document, search_project, sentence
 from tests.support.server import ModelServer, last_text
-from trinity.cli.launch import run_of
-from trinity.cli.library import export_library, print_status, write_scaffold
+from trinity.cli.discovery import export_library, print_status, write_scaffold
+from trinity.cli.stages import run_of
 from trinity.config.loading import load_project
 from trinity.core.data import sha256
 from trinity.core.errors import BadInput, LimitReached

@@ -1,12 +1,11 @@
-"""The commands that run stages."""
+"""The commands that run stages, and `trinity prepare`."""
 
-import asyncio
 import os
 import shlex
 import sys
 from pathlib import Path
 
-from trinity.cli.library import print_status
+from trinity.cli.discovery import print_status
 from trinity.cli.report import print_metrics
 from trinity.config.loading import load_project
 from trinity.core.errors import BadInput
@@ -21,31 +20,30 @@ from trinity.stages.pipeline.prepare import prepare
 
 
 def run_launch(launch: Launch) -> None:
-    """Run the stages of a launch under Prefect, and print the result."""
-    out = launch.out
+    """Run the stages of a launch, and print the result."""
     try:
         with ProgressDisplay() as progress:
             launch.run_as_flow(progress)
     except ServerLost as error:
         print(printable(str(error)), file=sys.stderr, flush=True)
         os._exit(error.exit_status)
-    if (last := launch.stages[-1]) in runs.TESTS:
+    out, last = launch.out, launch.stages[-1]
+    if last in (*runs.TESTS, *TEAM_STAGES):
         print_metrics([out])
+        print()
+    elif last == "discover" and launch.project.discover is not None:
+        print_status(out)
+    if last in runs.TEAMS:
+        print(f"The team is in {out / last / 'team'}")
+    elif last in runs.TESTS:
         page = shlex.join(["trinity", "metrics", str(out), "--html", "report.html"])
-        print(f"\nThe run is sealed in {out}. For its report as a page, run `{page}`.")
-    elif last in TEAM_STAGES:
-        print_metrics([out])
-        print(
-            f"\nThe team is in {out / last / 'team'}" if last in runs.TEAMS else f"\nprofile is sealed in {out / last}"
-        )
+        print(f"The run is sealed in {out}. For its report as a page, run `{page}`.")
     else:
-        if last == "discover" and launch.project.discover is not None:
-            print_status(out)
         print(f"{last} is sealed in {out / last}")
 
 
 def run_of(file: Path | None, place: str) -> Path | None:
-    """Return the run that a stage's output file belongs to, since only that run's ledger can be verified."""
+    """Return the run in which `file` lies at `place`. Only with its run's ledger can a stage's output be verified."""
     if file is None:
         return None
     if place.startswith("discover/") and (run := run_behind(file)):
@@ -55,11 +53,8 @@ def run_of(file: Path | None, place: str) -> Path | None:
     return file.resolve().parents[1]
 
 
-def write_configuration(path: Path, source: Path, file: Path) -> None:
-    async def write() -> None:
-        async with open_host(*load_project(path)) as host:
-            await prepare(host, source, file)
-
+async def write_configuration(path: Path, source: Path, file: Path) -> None:
     runs.require_run(source)
-    asyncio.run(write())
+    async with open_host(*load_project(path)) as host:
+        await prepare(host, source, file)
     print(f"Wrote {file}")
