@@ -1,4 +1,3 @@
-import asyncio
 import os
 import shutil
 import sys
@@ -14,7 +13,6 @@ from tests.support.site import Site
 from trinity.cli.doctor import try_sandbox
 from trinity.config.model import SERVICES
 from trinity.core.errors import TrinityError
-from trinity.flows.server import PrefectServer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
@@ -83,14 +81,3 @@ def reference(tmp_path_factory):
 def finished(reference, tmp_path):
     """A moved copy of the reference run."""
     return shutil.copytree(reference.run, tmp_path / "moved")
-
-
-@pytest.fixture(scope="session")
-def prefect():
-    """An environment whose commands share one Prefect server, to spare each the start of its own."""
-    server = PrefectServer()
-    try:
-        asyncio.run(server.ready())
-        yield os.environ | server.settings
-    finally:
-        server.close()

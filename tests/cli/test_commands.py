@@ -88,7 +88,7 @@ def test_prepare_writes_the_tree_to_a_new_file_only(reference, tmp_path):
     arguments = ["prepare", reference.project, "--from", reference.run, "--out", tmp_path / "training.json"]
     assert trinity(*arguments).returncode == 0
     configuration = json.loads((tmp_path / "training.json").read_text())
-    assert configuration["pools"]["sums"] == {"practice": 5, "gate": 24, "test": 12}
+    assert configuration["pools"]["sums"] == {"practice": 100, "gate": 200, "test": 12}
     assert configuration["analysis"]["nodes"][0]["id"] == "root"
     assert trinity(*arguments).returncode == 2
 

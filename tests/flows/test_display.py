@@ -46,10 +46,11 @@ def test_the_log_and_the_card_follow_the_spend_within_one_piece_of_work(monkeypa
         progress.advance()
         for calls in (1, 2):
             async with progress.shown():
-                progress.spent(calls, None)
+                progress.spent(calls, calls)
 
     with caplog.at_level(logging.INFO):
         asyncio.run(work(flows.FlowProgress()))
-    assert caplog.messages == ["train 1/4, so far 1 call", "train 1/4, so far 2 calls"]
+    assert caplog.messages == ["train 1/4, so far 1 call, $1.00", "train 1/4, so far 2 calls, $2.00"]
     assert (create.call_count, update.call_count) == (1, 1)
-    assert update.call_args.kwargs["description"] == f"`{'█' * 4}{'░' * 12}` **25%**\n\n1 of 4 done\n\nSo far 2 calls"
+    card = update.call_args.kwargs["description"]
+    assert card.split("\n\n") == [f"`{'█' * 4}{'░' * 12}` **25%**", "1 of 4 done", "So far 2 calls, $2.00"]
