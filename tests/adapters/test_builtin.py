@@ -19,7 +19,7 @@ TASKS = [
     Task(id="goto", driver="minigrid", options={"env_id": "BabyAI-GoToObjS6-v1"}),
     Task(id="local", driver="minigrid", options={"env_id": "BabyAI-GoToLocal-v0", "observe": "both"}, action_budget=40),
     Task(id="sums", driver="reasoning-gym", options={"dataset": "chain_sum"}),
-    Task(id="spell", driver="reasoning-gym", options={"dataset": "spell_backward"}),
+    Task(id="words", driver="reasoning-gym", options={"dataset": "word_sequence_reversal"}),
 ]
 
 
@@ -74,10 +74,12 @@ def test_games_that_draw_from_the_global_generator_do_not_disturb_each_other(wai
     assert wait(side_by_side())[0] == wait(play(environment, moves, 1))
 
 
-def test_an_answer_that_a_scorer_evaluates_cannot_touch_the_host(wait, environments, tmp_path):
+def test_a_scorer_that_evaluates_answers_lets_the_right_one_win_and_none_touch_the_host(wait, environments, tmp_path):
     environment = environments.of(Task(id="t", driver="reasoning-gym", options={"dataset": "binary_matrix"}))
     [receipt] = wait(play(environment, [f"open({str(tmp_path / 'touched')!r}, 'w')"]))
     assert not receipt.success and not (tmp_path / "touched").exists()
+    solution = wait(environment.routes(environment.task.options, {"seed": 1}))[0]
+    assert wait(play(environment, solution.actions))[-1].success
 
 
 def test_babyai_shows_pictures_when_asked(wait, environments):

@@ -1,6 +1,8 @@
 import asyncio
 import contextlib
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -13,13 +15,17 @@ from trinity.testing import check_driver, check_project
 STEP = "    def step(self, session, action):\n"
 
 
-def check(tmp_path, source, **settings):
+def check_all(folder, source, tasks):
     async def go():
-        async with contextlib.aclosing(Environments(tmp_path, seconds=3)) as environments:
-            return await check_tasks(environments, [Task(id="t", **{"driver": "./driver.py"} | settings)])
+        async with contextlib.aclosing(Environments(folder, seconds=3)) as environments:
+            return await check_tasks(environments, tasks)
 
-    (tmp_path / "driver.py").write_text(source)
-    return asyncio.run(go())["t"]
+    (folder / "driver.py").write_text(source)
+    return asyncio.run(go())
+
+
+def check(folder, source, **settings):
+    return check_all(folder, source, [Task(id="t", **{"driver": "./driver.py"} | settings)])["t"]
 
 
 def in_step(line, source=COUNTDOWN):
@@ -87,10 +93,30 @@ BROKEN = {
 }
 
 
-@pytest.mark.parametrize(("source", "finding", "mend"), BROKEN.values(), ids=BROKEN)
-def test_a_broken_driver_is_named_with_its_mend(tmp_path, source, finding, mend):
-    said = check(tmp_path, source)
-    assert finding in said and mend in said
+#: These are about how a file loads, or need workers of their own. The others share two workers.
+ALONE = ("no factory", "syntax", "import", "state on self", "hangs")
+FROM_OPTIONS = """
+def create_driver(options):
+    exec(compile(options["source"], "driver.py", "exec"), names := {})
+    return names["create_driver"](options)
+"""
+
+
+@pytest.fixture(scope="module")
+def findings(tmp_path_factory):
+    tasks = [
+        Task(id=name, driver="./driver.py", options={"source": source})
+        for name, (source, *_) in BROKEN.items()
+        if name not in ALONE
+    ]
+    return check_all(tmp_path_factory.mktemp("broken"), FROM_OPTIONS, tasks)
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_driver_is_named_with_its_fix(tmp_path, findings, name):
+    source, finding, fix = BROKEN[name]
+    said = check(tmp_path, source) if name in ALONE else findings[name]
+    assert finding in said and fix in said
 
 
 def test_flaws_that_leave_scores_sound_are_warnings(tmp_path, monkeypatch):
@@ -138,6 +164,13 @@ def test_a_driver_loads_in_each_way_and_may_print_and_import_its_sibling(tmp_pat
     if name == "by-entry-point":
         monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     assert check(tmp_path, source, driver=name) is None
+
+
+@pytest.mark.parametrize("driver", ["builtin.dataset", "builtin.agent"])
+def test_a_worker_starts_without_the_libraries_that_are_slow_to_import(driver):
+    code = f"import sys, trinity.adapters.worker, trinity.adapters.{driver}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert {"duckdb", "jinja2", "jsonschema", "numpy", "PIL", "unittest"}.isdisjoint(loaded) and "pydantic" in loaded
 
 
 def test_a_task_may_say_that_it_does_not_replay(tmp_path):

@@ -176,7 +176,7 @@ CHAT = [{"role": "system", "content": "One word."}, {"role": "user", "content": 
     ],
     ids=["columns", "no header", "two columns", "list in a cell", "nested", "wrapped", "pattern", "gzip"],
 )
-def test_a_file_loads_rightly_or_names_the_option_that_mends_it(load, data, name, refusal, options, question, answer):
+def test_a_file_loads_rightly_or_names_the_option_that_fixes_it(load, data, name, refusal, options, question, answer):
     if refusal:
         with pytest.raises(BadInput) as refused:
             load(data, name)

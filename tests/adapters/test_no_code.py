@@ -1,7 +1,7 @@
 """The drivers for Gymnasium, for MiniWoB++ and for programs."""
 
 import asyncio
-import json
+import contextlib
 import re
 import shutil
 import subprocess
@@ -11,12 +11,13 @@ from pathlib import Path
 import pytest
 
 from tests.support.processes import marked, wait_until
-from tests.support.projects import command, rows, run, write_project
+from tests.support.projects import command, write_project
 from trinity.adapters.builtin import gym, program
+from trinity.adapters.check import check_tasks
+from trinity.adapters.environment import Environments
+from trinity.config.task import Task
 from trinity.core.errors import TrinityError
-from trinity.core.progress import Progress
-from trinity.ledger.run import verified
-from trinity.stages.pipeline.replay import replay
+from trinity.core.schemas import violation
 from trinity.testing import check_project
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -81,10 +82,8 @@ def test_a_program_that_breaks_the_protocol_is_told_how(line, message):
         program.Program({"command": [sys.executable, "-uc", f"input(); {line}"]}).reset({}, {})
 
 
-def solve(body):
-    """Reads the page as a person would."""
-    first, page = (body["messages"][place]["content"] for place in (1, -1))
-    task = first.split("\n\n")[1].partition("\n")[0]
+def solve(task, page):
+    """Choose the next action from the page's text, as a person would."""
 
     def ref(pattern):
         return (found := re.search(rf"\[(\d+)\] {pattern}", page)) and int(found[1])
@@ -104,28 +103,41 @@ def solve(body):
     return {"click": ref('button "Submit"')}
 
 
-def web_project(tmp_path, server, names):
-    tasks = [{"id": name, "driver": "miniwob", "options": {"task": name}, "action_budget": 8} for name in names]
-    sizes = {"practice": 1, "gate": 0, "test": 1}
-    return write_project(tmp_path / "p", server.url, tasks=[task | {"split": sizes} for task in tasks])
+def web_task(name):
+    return Task(id=name, driver="miniwob", options={"task": name}, action_budget=8)
+
+
+async def solved(environment):
+    async with environment.session(environment.task.options, {"seed": 1}) as session:
+        task, receipts = session.observation.text.partition("\n")[0], []
+        while len(receipts) < 8 and not (receipts and receipts[-1].done):
+            action = solve(task, session.observation.text)
+            assert violation(action, session.action_schema) is None
+            receipts.append(await session.step(action))
+        return receipts
 
 
 @needs_chromium
-def test_five_web_tasks_are_won_and_replayed_and_leave_no_browser(tmp_path, server, monkeypatch):
+def test_five_web_tasks_are_won_and_replayed_and_leave_no_browser(tmp_path, monkeypatch):
     monkeypatch.setenv("MARK", str(tmp_path))
     monkeypatch.setattr("trinity.adapters.check.INSTANCES", 1)
-    server.policy = lambda body: json.dumps({"answer": solve(body)})
-    names = ["click-button", "click-link", "click-checkboxes", "enter-text", "choose-list"]
-    out = run(web_project(tmp_path, server, names), tmp_path / "run", ["discover", "explore"])
-    assert dict(rows(out, "SELECT task, outcome FROM episodes")) == dict.fromkeys(names, "won")
-    asyncio.run(replay(verified(out), Progress()))
+    tasks = [*map(web_task, ["click-button", "click-link", "click-checkboxes", "enter-text", "choose-list"])]
+
+    async def play():
+        async with contextlib.aclosing(Environments(tmp_path, 60)) as environments:
+            assert await check_tasks(environments, tasks[:1]) == {"click-button": None}
+            return [[await solved(environments.of(task)) for task in tasks] for _ in range(2)]
+
+    first, again = asyncio.run(play())
+    assert [receipts[-1].success for receipts in first] == [True] * 5 and first == again
     wait_until(lambda: not marked(tmp_path, "chromium"))
 
 
 @needs_chromium
 def test_no_browser_outlives_a_killed_command(tmp_path, server, monkeypatch):
     monkeypatch.setenv("MARK", str(tmp_path))
-    with subprocess.Popen(command("check", web_project(tmp_path, server, ["click-button"]))) as process:
+    project = write_project(tmp_path / "p", server.url, tasks=[web_task("click-button").model_dump(exclude_unset=True)])
+    with subprocess.Popen(command("check", project)) as process:
         wait_until(lambda: marked(tmp_path, "chromium"))
         process.kill()
     wait_until(lambda: not marked(tmp_path, "chromium"))

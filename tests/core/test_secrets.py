@@ -1,11 +1,17 @@
 """A key reaches no ledger, report or prompt, whatever its variable is called and whoever repeats it."""
 
+import asyncio
 import contextlib
+import json
+import os
 
 import pytest
 
-from tests.support.projects import DRIVER, rows, run, write_project
-from trinity.core.errors import TrinityError
+from tests.support.projects import DRIVER, TASKS, rows, run, write_project
+from trinity.adapters.environment import Environments
+from trinity.config.task import Task
+from trinity.core.errors import TechnicalFailure
+from trinity.core.secrets import protect_keys, without_keys
 from trinity.reports.metrics import measure
 from trinity.reports.page.page import page_of
 from trinity.reports.spreadsheet import as_csv
@@ -20,22 +26,45 @@ SLIPS = {
 }
 
 
-@pytest.mark.parametrize("slip", SLIPS)
-def test_a_driver_that_repeats_the_key_does_not_get_it_stored(server, tmp_path, monkeypatch, slip):
+def slipping(line):
+    return DRIVER.replace(STEP, f'{STEP}        import os; key = os.environ["MY_LLM"]\n        {line}\n')
+
+
+@pytest.fixture(autouse=True)
+def key(monkeypatch):
     monkeypatch.setenv("MY_LLM", KEY)
-    faulty = f"""        import os
-        if os.path.exists("slip") and session.state % 3 == 0:
-            key = os.environ["MY_LLM"]
-            {SLIPS[slip]}
-"""
-    tables = {"model": {"api_key_env": "MY_LLM"}, "driver": DRIVER.replace(STEP, STEP + faulty)}
-    project = write_project(
-        tmp_path / "p", server.url, training={"iterations": 0}, evaluation={"instances": 3}, **tables
-    )
-    folder = run(project, tmp_path / "run", ["discover"])
-    (project / "slip").touch()
-    with contextlib.suppress(TrinityError):
-        run(project, folder)
+
+
+@pytest.mark.parametrize("slip", SLIPS)
+def test_the_key_is_taken_out_of_whatever_a_driver_says(tmp_path, slip):
+    async def step():
+        async with contextlib.aclosing(Environments(tmp_path, 60)) as environments:
+            task = Task(driver="./driver.py", **TASKS[0])
+            async with environments.of(task).session(task.options, {"seed": 0}) as session:
+                return await session.step(0)
+
+    (tmp_path / "driver.py").write_text(slipping(SLIPS[slip]))
+    protect_keys(["MY_LLM"])
+    try:
+        said = str(asyncio.run(step()))
+    except TechnicalFailure as failure:
+        said = str(failure)
+    assert KEY[:12] not in said and "[MY_LLM]" in said
+
+
+def test_a_key_that_a_driver_repeats_is_not_stored_or_shown(server, tmp_path):
+    driver = slipping(f"if session.state % 3 == 0: {SLIPS['feedback']}")
+    tables = {"model": {"api_key_env": "MY_LLM"}, "evaluation": {"instances": 3}}
+    folder = run(write_project(tmp_path / "p", server.url, driver=driver, tasks=TASKS[:1], **tables), tmp_path / "run")
     stored = rows(folder, "SELECT payload FROM events UNION ALL SELECT data::VARCHAR FROM artifacts")
     shown = f"{stored} {as_csv(measure([folder]))} {page_of([folder])} {server.requests}"
     assert KEY[:12] not in shown and "[MY_LLM]" in shown
+
+
+def test_each_run_reads_the_keys_and_credentials_afresh(monkeypatch):
+    for number in "12":
+        monkeypatch.setenv("MY_LLM", f'key-"{number}"-quoted')
+        monkeypatch.setenv("SHOP_TOKEN", f"tok-{number * 16}")
+        protect_keys(["MY_LLM"])
+        text = json.dumps([os.environ["MY_LLM"], os.environ["SHOP_TOKEN"], "short"])
+        assert json.loads(without_keys(text.encode())) == ["[MY_LLM]", "[SHOP_TOKEN]", "short"]

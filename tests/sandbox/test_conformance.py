@@ -1,6 +1,8 @@
 """One suite, for both sandboxes."""
 
+import os
 import socket
+from unittest import mock
 
 import pytest
 
@@ -8,11 +10,11 @@ from tests.support.cells import in_cells
 from trinity.sandbox.cells import SandboxFault
 
 
-@pytest.fixture(autouse=True, params=["bubblewrap", "docker"])
-def back_end(request, monkeypatch):
-    monkeypatch.setenv("TRINITY_SANDBOX", request.param)
-    if request.param == "docker":
-        request.getfixturevalue("engine")
+@pytest.fixture(autouse=True, scope="module", params=["bubblewrap", "docker"])
+def back_end(request):
+    variables = request.getfixturevalue("running_engine")[1] if request.param == "docker" else {}
+    with mock.patch.dict(os.environ, variables, TRINITY_SANDBOX=request.param):
+        yield
 
 
 def test_a_module_has_numpy_and_pillow_and_may_print():
@@ -20,28 +22,34 @@ def test_a_module_has_numpy_and_pillow_and_may_print():
     assert in_cells(body) == [6]
 
 
-@pytest.mark.parametrize(
-    ("body", "fault"),
-    [
-        ("raise KeyError('x')", "KeyError"),
-        ("return len(bytearray(2 << 30)), 0", "MemoryError"),
-        ("import os\nreturn os.fork(), 0", "PermissionError|BlockingIOError"),
-        ("return 'x' * 2_000_000, 0", "more than 1000000 bytes"),
-        ("return float('nan'), 0", "ValueError"),
-        ("import os\nos._exit(0)", "died"),
-        ("import ctypes\nctypes.string_at(0)", "died"),
-        ("open('/left-behind', 'w')", "Read-only|PermissionError"),
-        ("open('/dev/shm/left-behind', 'w')", "FileNotFoundError|PermissionError"),
-        ("open('/dev/mqueue/left-behind', 'w')", "Error"),
-        (f"open({__file__!r})", "FileNotFoundError"),
-        ("import trinity", "ModuleNotFoundError"),
-        ("import minigrid", "ModuleNotFoundError"),
-    ],
-    ids=lambda value: value[:24],
-)
-def test_a_module_that_breaks_a_limit_is_a_fault_and_the_next_one_runs(body, fault):
-    broken, sound = in_cells(body, "return 1, 0")
-    with pytest.raises(SandboxFault, match=fault):
+FAULTS = {
+    "raise KeyError('x')": "KeyError",
+    "return len(bytearray(2 << 30)), 0": "MemoryError",
+    "import os\nreturn os.fork(), 0": "PermissionError|BlockingIOError",
+    "return 'x' * 2_000_000, 0": "more than 1000000 bytes",
+    "return float('nan'), 0": "ValueError",
+    "import os\nos._exit(0)": "died",
+    "import ctypes\nctypes.string_at(0)": "died",
+    "open('/left-behind', 'w')": "Read-only|PermissionError",
+    "open('/dev/shm/left-behind', 'w')": "FileNotFoundError|PermissionError",
+    "open('/dev/mqueue/left-behind', 'w')": "Error",
+    f"open({__file__!r})": "FileNotFoundError",
+    "import trinity": "ModuleNotFoundError",
+    "import minigrid": "ModuleNotFoundError",
+}
+
+
+@pytest.fixture(scope="module")
+def outcomes(back_end):
+    """For each faulty module, its outcome and that of a sound module which ran next in the same sandbox."""
+    results = in_cells(*(body for faulty in FAULTS for body in (faulty, "return 1, 0")))
+    return dict(zip(FAULTS, zip(results[::2], results[1::2], strict=True), strict=True))
+
+
+@pytest.mark.parametrize("body", FAULTS, ids=lambda body: body[:24])
+def test_a_module_that_breaks_a_limit_is_a_fault_and_the_next_one_runs(outcomes, body):
+    broken, sound = outcomes[body]
+    with pytest.raises(SandboxFault, match=FAULTS[body]):
         raise broken
     assert sound == 1
 

@@ -15,9 +15,8 @@ from trinity.adapters.scorer_trial import ScorerTrial
 from trinity.config.section import Count, Name
 from trinity.config.task import Task
 from trinity.core.data import JsonObject, Record, compact, digest, parse_json
-from trinity.core.driver import AgentTurn, Axis, Driver, Observation, Receipt, Route
+from trinity.core.driver import AgentTurn, Axis, Driver, ModelAccess, Observation, Receipt, Route
 from trinity.core.errors import TechnicalFailure
-from trinity.core.network import ModelAccess
 from trinity.core.text import explain
 from trinity.core.tools import with_tools
 

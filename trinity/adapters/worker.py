@@ -26,9 +26,8 @@ from trinity.adapters.loading import load_driver, user_sources
 from trinity.adapters.repeats import wording_hashes
 from trinity.core import lifeline
 from trinity.core.data import JsonObject, canonical, compact, digest
-from trinity.core.driver import AgentTurn, Axis, Driver, Observation, Question, Receipt, Route, Session
+from trinity.core.driver import AgentTurn, Axis, Driver, ModelAccess, Observation, Question, Receipt, Route, Session
 from trinity.core.errors import TrinityError
-from trinity.core.network import ModelAccess
 from trinity.core.text import explain
 
 T = TypeVar("T")

@@ -140,6 +140,15 @@ class Question(Record):
     max_tokens: int = Field(default=1024, ge=1, le=100_000)
 
 
+@dataclass(frozen=True)
+class ModelAccess:
+    """The `llm` that the user's own agent gets. The OpenAI and the Anthropic SDKs both take this `base_url`."""
+
+    base_url: str
+    api_key: str = dataclasses.field(repr=False)
+    model: str
+
+
 class Driver:
     """Subclass this and write `reset` and `step`. A *world* is a task's options, or a variant of them."""
 

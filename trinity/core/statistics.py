@@ -28,7 +28,7 @@ def gain(tasks: Sequence[Differences]) -> float:
 def interval(tasks: Sequence[Differences], looks: int = 1) -> tuple[float, float]:
     """A 95% adjusted Wald interval for `gain`, widened so that it holds for the best of `looks` tests.
 
-    One imagined pair is added in each direction, as large as a difference can be, and spread over the tasks. Without
+    One pseudo-pair is added in each direction, as large as a difference can be, and spread over the tasks. Without
     them, a task on which all pairs agree would have an interval of no width. Each task's variance is measured around
     its own mean, which hides some of it: with many small tasks, nearly all. That is added back.
     """
@@ -39,15 +39,15 @@ def interval(tasks: Sequence[Differences], looks: int = 1) -> tuple[float, float
         hidden = _bessel_correction(len(task), total, squares, share)
         centre += share * total / pairs
         variance += share**2 * ((squares + 2 * share + hidden) / pairs - (total / pairs) ** 2) / pairs
-    errors = _Z if looks == 1 else NormalDist().inv_cdf(1 - ALPHA / looks / 2)
-    margin, observed = errors * math.sqrt(variance), gain(tasks)
+    z = _Z if looks == 1 else NormalDist().inv_cdf(1 - ALPHA / looks / 2)
+    margin, observed = z * math.sqrt(variance), gain(tasks)
     return max(min(centre - margin, observed), -1.0), min(max(centre + margin, observed), 1.0)
 
 
 def _bessel_correction(pairs: int, total: float, squares: float, share: float) -> float:
     """Bessel's correction to a task's sum of squares. A single pair shows no spread, so its square is the bound."""
     correction = squares if pairs == 1 else (squares - total**2 / pairs) / (pairs - 1)
-    # The imagined pairs already make up for some. Small tasks need them besides, for the noise in their variances.
+    # The pseudo-pairs already make up for a part of it. Small tasks need both, since their variances are noisy.
     return (1 - share) * correction if pairs < _SMALL_TASK else max(correction - 2 * share, 0)
 
 
@@ -103,7 +103,7 @@ class Readings(NamedTuple):
 
     @property
     def p_value(self) -> float:
-        """The p-value of the reading that is nearest to no gain."""
+        """The p-value of whichever of the two is nearer to no gain."""
         p = p_value(self.worst) if gain(self.worst) > 0 else p_value(self.best) if gain(self.best) < 0 else 1.0
         return min(self.looks * p, 1.0)
 
@@ -142,7 +142,7 @@ def cases_to_confirm(gain: float, margin: float, cases: int) -> int:
 def cases_needed(gain: float, trials: int) -> int:
     """The test cases that show this gain with 80% power, for a typical agent and change.
 
-    The change breaks one case for every three that it mends, and two episodes of one case disagree one time in five.
+    The change breaks one case for every three that it fixes, and two episodes of one case disagree one time in five.
     """
     variance = 2 * gain - gain**2 + _DISAGREEMENT / trials
     return math.ceil((_Z + NormalDist().inv_cdf(0.8)) ** 2 * variance / gain**2 + 1 / gain / trials)

@@ -1,6 +1,7 @@
 """Shortening, normalising and recognising text from users, models and errors."""
 
 import calendar
+import ipaddress
 import re
 from collections.abc import Iterable
 
@@ -78,3 +79,11 @@ def dollars(usd: float | None) -> str:
 
 def spend_so_far(calls: int, usd: float | None, *, at_least: bool = False) -> str:
     return f"{counted(calls, 'call')}, " + ("price unknown" if usd is None else dollars(usd) + " or more" * at_least)
+
+
+def is_loopback(name: str | None) -> bool:
+    """Whether a host name or address means this machine."""
+    try:
+        return name == "localhost" or ipaddress.ip_address(name or "").is_loopback
+    except ValueError:
+        return False

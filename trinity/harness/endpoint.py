@@ -12,11 +12,11 @@ from aiohttp import web
 from pydantic_core import to_json
 
 from trinity.core.data import JsonObject, compact, parse_json
+from trinity.core.driver import ModelAccess
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.model import Listener, ProviderError, Reply, Request
-from trinity.core.network import ModelAccess, is_loopback
 from trinity.core.secrets import without_secrets
-from trinity.core.text import clip, explain
+from trinity.core.text import clip, explain, is_loopback
 from trinity.models.wire import DIALECTS
 from trinity.models.wire.chat import CHAT
 from trinity.models.wire.content import Body

@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator
 from functools import cache, partial
 
 from trinity.core.data import JsonObject
+from trinity.core.driver import ModelAccess
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.model import Listener, Reply, Request
-from trinity.core.network import ModelAccess
 from trinity.core.text import printable
 from trinity.harness.clients import UserModels
 from trinity.harness.conversations import Conversations

@@ -13,10 +13,9 @@ from typing import Any
 
 from trinity.core.concurrency import Background, Closing
 from trinity.core.data import JsonObject
-from trinity.core.driver import AgentTurn, Observation
+from trinity.core.driver import AgentTurn, ModelAccess, Observation
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.model import Reply, Request
-from trinity.core.network import ModelAccess
 from trinity.core.text import printable
 from trinity.core.tools import with_tools
 from trinity.harness import router as routes

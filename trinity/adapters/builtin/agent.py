@@ -21,9 +21,8 @@ from trinity.adapters.builtin.scorers import is_same
 from trinity.adapters.loading import load_user_function, read_options, user_sources
 from trinity.adapters.scorer_trial import InvalidScore, ScorerTrial, try_agent_scorer
 from trinity.core.data import JsonObject, Record, digest, legible
-from trinity.core.driver import Driver, Observation, Receipt, Session
+from trinity.core.driver import Driver, ModelAccess, Observation, Receipt, Session
 from trinity.core.errors import BadInput, TrinityError
-from trinity.core.network import ModelAccess
 from trinity.core.text import clip
 
 AgentFunction = Callable[[Any, Any], Any]

@@ -8,7 +8,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from trinity.adapters.builtin.code_tests import SOLUTIONS, CodeScorer
-from trinity.adapters.builtin.items import DataSetOptions, Item, Items, open_image
+from trinity.adapters.builtin.items import WHOLE_REPLY_SCORERS, DataSetOptions, Item, Items, open_image
 from trinity.adapters.builtin.scorers import (
     TEXT_SCORERS,
     final_choice,
@@ -40,8 +40,8 @@ from trinity.core.text import clip, column_name
 from trinity.sandbox.cells import SandboxedFunction, SandboxFault
 
 _BUILT_IN_SCORERS = (*TEXT_SCORERS, "number", "math", "tests", "judge", "rubric")
-#: These scorers read the whole reply, so the actor is not asked to mark its answer.
-_WHOLE_REPLY_SCORERS = ("tests", "judge", "rubric")
+#: How the feedback on a loss introduces the row's answer, where "The answer is" does not fit.
+_FEEDBACK_LEADS = {"tests": "The tests were:", "rubric": "The reference is:"}
 _BEST_GRADE = 4
 _GRADE = object_of(reason={"type": "string"}, grade={"type": "integer", "enum": [*range(_BEST_GRADE + 1)]})
 _SANDBOX_SECONDS = 10
@@ -126,7 +126,7 @@ class DataSet(Driver):
         schema = {"type": "string", "enum": [*item.choices]} if item.choices else schema
         if self._free:
             letters = ascii_uppercase if self._is_lettered(item) else ""
-            ends = bool(item.choices) or options.scorer not in _WHOLE_REPLY_SCORERS
+            ends = bool(item.choices) or options.scorer not in WHOLE_REPLY_SCORERS
             text = render(__package__, "free", text=text, choices=item.choices, letters=letters, ends=ends)
         return Session(
             observation=Observation(text=text, images=self._images(instance)),
@@ -136,10 +136,8 @@ class DataSet(Driver):
 
     def step(self, session: Session, action: Any) -> Receipt:
         score, why = self._score(session.state, str(action))
-        shown = {"tests": "The tests were: ", "rubric": "The reference is: "}.get(
-            self._options.scorer, "The answer is "
-        )
-        feedback = f"{why or ''} {shown}{' or '.join(session.state.answers)}.".strip()
+        lead = _FEEDBACK_LEADS.get(self._options.scorer, "The answer is")
+        feedback = f"{why or ''} {lead} {' or '.join(session.state.answers)}.".strip()
         return Receipt(
             observation=Observation(text="Correct." if score >= 1 else "Wrong."),
             done=True,

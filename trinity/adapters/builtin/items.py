@@ -20,6 +20,8 @@ from trinity.core.driver import STRATUM, image_in, is_data_url
 from trinity.core.errors import BadInput
 from trinity.core.text import clip, column_name
 
+#: These scorers read the whole reply and the whole answer, and extract no short answer from either.
+WHOLE_REPLY_SCORERS = ("tests", "judge", "rubric")
 _MAX_LABEL_CHARS, _MAX_LABELS = 100, 1000
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _CHOICE_COLUMN = re.compile(r"(?:choice|option|ending)s?[ _]?(?:\d|[a-j])|[a-d]")
@@ -96,13 +98,14 @@ class Items:
         in_a_header = [name for name in self._used if "." not in name] or self._used
         self.rows = read_rows(Path(options.path), in_a_header, records=options.records, columns=options.columns)
         self._require_choices_named()
-        self._labels = self._all_answers() if options.choices is True else ()
+        #: With `choices = true`, every answer in the file.
+        self._classes = self._all_answers() if options.choices is True else ()
         self._answer_as = options.answer_as or ("letter" if options.choice_fields and self._has_letters() else "text")
         self.items = [*map(self._item, self.rows)]
         if options.scorer != "tests":  # Two sets of tests for one task do not contradict each other.
             self._require_one_answer_each()
-        #: Empty unless all items have the same.
-        self.shared_choices = self.items[0].choices * (len({item.choices for item in self.items}) == 1)
+        #: The choices that all items have, or none if they differ.
+        self.shared_choices = self.items[0].choices if len({item.choices for item in self.items}) == 1 else ()
 
     def from_case(self, case: Mapping[str, Any]) -> Item:
         """The item of a generated case. Its images must be data URLs, so that it cannot name a file."""
@@ -136,19 +139,18 @@ class Items:
     def _item(self, row: Row) -> Item:
         question = self._question(row)
         require_no_summary(row, question)
-        offered, starter = self._labels or self._choices(row), ""
+        offered, starter = self._classes or self._choices(row), ""
         if self._options.scorer == "tests" and not offered:
             question, answers, starter = self._coding_task(row, question)
         else:
             answers = self._answers(row, offered)
         others = {name: _text(cell) for name, cell in row.cells.items() if isinstance(cell, str | int | float)}
-        labels = {
-            name: text for name, text in others.items() if name not in self._used and len(text) <= _MAX_LABEL_CHARS
-        }
+        short = {name: text for name, text in others.items() if len(text) <= _MAX_LABEL_CHARS}
+        labels = {name: text for name, text in short.items() if name not in self._used}
         if self._options.stratify:
             labels[STRATUM] = digest(_text(_field(row, self._options.stratify)))[:8]
         images = tuple(map(sha256, self.images(row)))
-        choices = offered if self._labels else tuple(dict.fromkeys(offered))
+        choices = offered if self._classes else tuple(dict.fromkeys(offered))
         return Item(question=question, answers=answers, choices=choices, images=images, labels=labels, starter=starter)
 
     def _answers(self, row: Row, offered: Sequence[str]) -> tuple[str, ...]:
@@ -169,12 +171,10 @@ class Items:
             tests = complete_tests(self._answers(row, ()), question, row.cells)
         except ValueError as error:
             raise _bad_answer(row, cell, error) from None
-        starter = starter_of(question, row.cells)
-        if not starter and (
-            call := unnamed_call("\n".join(tests), f"{self._options.instructions} {question}", row.cells)
-        ):
+        starter, task = starter_of(question, row.cells), f"{self._options.instructions} {question}"
+        if not starter and (call := unnamed_call("\n".join(tests), task, row.cells)):
             question += f"\n\nThe tests call your code like this: {call}"
-        return question, tests, starter * (starter != question)
+        return question, tests, "" if starter == question else starter
 
     def _question(self, row: Row) -> str:
         def filled(found: re.Match[str]) -> str:
@@ -201,6 +201,7 @@ class Items:
         return tuple(map(_text, cells))
 
     def _answer_cells(self, row: Row) -> list[Any]:
+        """The row's accepted answers as the file has them, with a list split into its items."""
         cell, listed = _field(row, self._options.answer), self._options.answer_list
         if listed is not False and isinstance(cell, dict) and cell.get("text"):  # As in SQuAD.
             cell = cell["text"]
@@ -219,9 +220,7 @@ class Items:
             if not (found := [*re.finditer(self._options.answer_pattern, _text(cell))]):
                 raise ValueError("does not match options.answer_pattern")
             cell = found[-1][found[-1].lastindex or 0].strip()
-        elif self._options.scorer not in ("tests", "judge", "rubric") and (
-            worked := _WORKED_SOLUTION.fullmatch(_text(cell))
-        ):
+        elif self._options.scorer not in WHOLE_REPLY_SCORERS and (worked := _WORKED_SOLUTION.fullmatch(_text(cell))):
             cell = worked[1]
         if choices:
             return self._chosen(_text(cell), choices)
@@ -232,6 +231,7 @@ class Items:
         return _text(cell)
 
     def _chosen(self, text: str, choices: Sequence[str]) -> str:
+        """The choice that an answer names, by its text, letter or position. Raises ValueError."""
         if self._answer_as == "text":
             if text not in choices and not (same := [each for each in choices if folded(each) == folded(text)]):
                 raise ValueError(
@@ -259,13 +259,12 @@ class Items:
         return tuple(labels)
 
     def _require_choices_named(self) -> None:
-        """Columns of choices that the actor never sees would make an index or a letter a matter of luck."""
+        """Raise BadInput if the answers are letters or indexes into columns that the actor would never see."""
         spare = [name for name in self.rows[0].cells if name not in self._used]
         columns = [name for name in spare if _CHOICE_COLUMN.fullmatch(name)]
         one = [name for name in spare if name in ("choices", "options")]
-        answers_are_positions = all(
-            re.fullmatch(r"\(?\w\)?", _text(_find(row, self._options.answer))) for row in self.rows
-        )
+        answers = (_text(_find(row, self._options.answer)) for row in self.rows)
+        answers_are_positions = all(re.fullmatch(r"\(?\w\)?", answer) for answer in answers)
         if self._options.choices is None and answers_are_positions and (len(columns) > 2 or one):
             named = legible(one[0] if one else columns)
             raise BadInput(
@@ -282,11 +281,8 @@ class Items:
                 apart = [
                     name for name, text in item.labels.items() if same.labels.get(name) != text and name != STRATUM
                 ]
-                asked = (
-                    self._options.question
-                    if _PLACEHOLDER.search(self._options.question)
-                    else f"{{{self._options.question}}}"
-                )
+                question = self._options.question
+                asked = question if _PLACEHOLDER.search(question) else f"{{{question}}}"
                 fix = "Remove one."
                 if apart:
                     fix += f' Or, if {apart[0]} belongs to it, set options.question = "{{{apart[0]}}}: {asked}".'
