@@ -1,8 +1,9 @@
 import pytest
 
-from trinity.config.loading import load_project
+from trinity.config.loading import load_project, project_from
 from trinity.config.model import ModelConfig
 from trinity.config.prices import price_of
+from trinity.config.project import Project
 from trinity.config.variables import api_key
 from trinity.core.errors import BadInput
 
@@ -64,6 +65,27 @@ def test_a_key_in_the_file_is_refused_and_not_repeated(tmp_path, line):
     with pytest.raises(BadInput) as caught:
         load(tmp_path, f"{MODEL}{line}\n{TASK}")
     assert "sk-secret" not in str(caught.value)
+
+
+def test_every_table_can_say_which_settings_it_has():
+    definitions = Project.model_json_schema()["$defs"]
+
+    def with_a_stray_key(schema):
+        if "$ref" in schema:
+            return with_a_stray_key(definitions[schema["$ref"].rpartition("/")[2]])
+        if schema.get("additionalProperties") is False:
+            inner = {name: with_a_stray_key(each) for name, each in schema["properties"].items() if name != "given"}
+            return [{"zzz": 1}, *({name: table} for name, tables in inner.items() for table in tables)]
+        if values := schema.get("additionalProperties") or next(iter(schema.get("patternProperties", {}).values()), 0):
+            return [{"name": table} for table in with_a_stray_key(values)] if values is not True else []
+        listed = [[table] for table in with_a_stray_key(schema["items"])] if "items" in schema else []
+        return listed + [table for each in schema.get("anyOf", ()) for table in with_a_stray_key(each)]
+
+    tables = with_a_stray_key(Project.model_json_schema())
+    assert len(tables) > 15
+    for table in tables:
+        with pytest.raises(BadInput, match=r"zzz: is not a setting|split: must name a key"):
+            project_from(table, "file")
 
 
 def test_roles_fall_back_to_the_one_before(tmp_path):

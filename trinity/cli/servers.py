@@ -15,9 +15,8 @@ from trinity.config.model import SERVICES
 from trinity.config.variables import url_of
 from trinity.core.errors import BadInput
 from trinity.core.files import locked_folder
-from trinity.core.network import is_loopback
 from trinity.core.secrets import protect_keys
-from trinity.core.text import printable
+from trinity.core.text import is_loopback, printable
 from trinity.flows.server import UiConfig, prefect_server
 from trinity.harness.export import read_export
 from trinity.harness.trained import load

@@ -2,14 +2,13 @@
 
 import difflib
 from pathlib import Path
-from typing import Any, cast, get_args, get_origin
+from typing import Any, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from trinity.config.model import ModelConfig
 from trinity.config.project import Project
-from trinity.config.section import Section
 from trinity.config.task import AgentConfig, Task
 from trinity.config.team import read_team
 from trinity.config.variables import table_from_variables
@@ -155,13 +154,12 @@ def _fix(error: ErrorDetails) -> str:
     return f"is not a setting; the nearest is {close[0]}" if close else f"is not a setting; use {', '.join(known)}"
 
 
-def _section_at(path: list[str]) -> type[Section]:
-    """The class of the table at a path such as ["team", "members", "cheap"]."""
-    section: Any = Project
-    steps = iter(path)
-    for step in steps:
-        section = section.model_fields[step].annotation
-        if get_origin(section) in (dict, tuple):
-            next(steps, None)  # That step is an index, or a name that the user chose.
-        section = next(each for each in get_args(section) or [section] if hasattr(each, "model_fields"))
-    return cast(type[Section], section)
+def _section_at(path: list[str], kind: Any = Project) -> Any:
+    """The class of the table at a path such as ["team", "members", "cheap"], starting from the type `kind`."""
+    if get_origin(kind) is dict:  # The next step is a name that the user chose.
+        return _section_at(path[1:], get_args(kind)[1])
+    if get_origin(kind) is tuple:  # The next step is an index.
+        return _section_at(path[1:], get_args(kind)[0])
+    if get_origin(kind) is not None:  # An optional table.
+        return _section_at(path, get_args(kind)[0])
+    return _section_at(path[1:], kind.model_fields[path[0]].annotation) if path else kind

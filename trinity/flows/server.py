@@ -3,18 +3,7 @@
 Prefect's own temporary server outlives a killed run, lets any local program or web page in, and prints its shutdown.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from importlib.metadata import version
-from pathlib import Path
-from trinity.core.errors import BadInput
-from trinity.core.errors import TrinityError
-from trinity.core.files import replacing
-from trinity.core.text import clip
-from trinity.core.text import is_loopback
-from urllib.parse import urlsplit
 import contextlib
-import httpx2
 import os
 import secrets
 import shutil
@@ -24,6 +13,17 @@ import sqlite3
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import httpx2
+
+from trinity.core.errors import BadInput, TrinityError
+from trinity.core.files import replacing
+from trinity.core.text import clip, is_loopback
 
 #: A launch saves its HTML report in the folder that this variable names, and the server gives it out at this path.
 #: The variable is set only under `trinity serve` with a server of Trinity's own.

@@ -22,7 +22,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
 from trinity.core import lifeline
-from trinity.core.network import is_loopback
+from trinity.core.text import is_loopback
 from trinity.flows.server import REPORTS_PATH, REPORTS_VARIABLE
 
 #: No page may frame the UI, and the UI may fetch from nowhere else.
