@@ -1,112 +1,70 @@
-"""From explored episodes to a frozen capability tree."""
+"""The analyse stage: name the behaviours behind the lost episodes, and arrange them in a capability tree."""
 
-import math
-import re
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping
+from collections.abc import Sequence
+from collections.abc import Set
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, get_args
-
+from itertools import chain
 from trinity.config.project import Project
-from trinity.config.tables import Authoring
 from trinity.config.task import Task
 from trinity.core.concurrency import together
-from trinity.core.data import Record
 from trinity.core.grouping import interleave
 from trinity.core.model import Address
-from trinity.core.notices import Detail, PageSection
 from trinity.core.prompts import render
-from trinity.ledger.records.episodes import (
-    Analysis,
-    Behaviour,
-    Capability,
-    Episode,
-    Exploration,
-    Node,
-    Review,
-    Subject,
-    own_prompt_of,
-)
-from trinity.models.structured import AuthorReply, Definition, chosen, sized
+from trinity.ledger.records.analysis import Analysis
+from trinity.ledger.records.analysis import Behaviour
+from trinity.ledger.records.analysis import Capability
+from trinity.ledger.records.analysis import Node
+from trinity.ledger.records.analysis import Review
+from trinity.ledger.records.analysis import Subject
+from trinity.ledger.records.episodes import Episode
+from trinity.ledger.records.episodes import Exploration
+from trinity.ledger.records.episodes import own_prompt_of
+from trinity.models.structured import AuthorReply
+from trinity.models.structured import Definition
+from trinity.models.structured import chosen
+from trinity.models.structured import sized
 from trinity.runtime.context import Context
-from trinity.stages.evidence import Evidence, failures
+from trinity.stages.evidence import Evidence
+from trinity.stages.evidence import failures
+from typing import Annotated
+from typing import get_args
+import math
+import re
+
+CHARS_PER_TOKEN = 4
+#: Under a scaled effort, each proposer and each round of reviews needs this many behaviours.
+_BEHAVIOURS_PER_REQUEST = 6
+_NAME_CHARS, _LEAST_QUOTE_CHARS, _MOST_OBJECTIONS = 40, 200, 3
 
 
 @dataclass(frozen=True)
 class Effort:
-    limits: Authoring
-    #: Is there any reader for the behaviours, and any use for a tree?
+    """How much the analysis reads and asks, which depends on the protocol."""
+
     names_behaviours: bool = True
     builds_tree: bool = True
-    #: The analyst and the reviewer read the agent's prompt and tools, and this much of whole episodes. 0: excerpts.
+    #: How many characters of whole episodes the analyst and its reviewer read. With 0 they read short excerpts.
     whole_chars: int = 0
+    #: Whether few behaviours get fewer proposers and reviews than the project's settings allow.
     scales: bool = False
 
-    def proposers(self, behaviours: int) -> int:
-        wanted = math.ceil(behaviours / _BEHAVIOURS_A_REQUEST) if self.scales else math.inf
-        return int(min(self.limits.proposers, wanted))
 
-    def review_rounds(self, behaviours: int) -> int:
-        wanted = (behaviours - 1) // _BEHAVIOURS_A_REQUEST if self.scales else math.inf
-        return int(min(self.limits.review_rounds, wanted))
-
-
-Capabilities = list[Capability]
-
-
-async def analyse(effort: Effort, context: Context, exploration: Exploration) -> Analysis:
-    tasks = context.project.cohort("train")
-    context.progress.begin("analyse", len(tasks) + 1)
-    by_task = await together(
-        _analyse_task(effort, context, task, exploration) for task in tasks if effort.names_behaviours
-    )
-    found = [behaviour for behaviours in by_task for behaviour in behaviours]
-    accepted = [behaviour for behaviour in found if behaviour.accepted]
-    induction = await context.tracker.task("induce capabilities", partial(induce, effort, context, accepted))
-    catalogue, assigned = induction.catalogue, induction.behaviours
-    context.progress.advance()
-    needs = {
-        task.id: {each.capability for each in assigned if each.task == task.id and each.capability} for task in tasks
-    }
-    return Analysis(
-        behaviours=(*assigned, *(behaviour for behaviour in found if not behaviour.accepted)),
-        capabilities=tuple(each for each in catalogue if any(each.key in keys for keys in needs.values())),
-        nodes=build_tree(needs, {task.id: task.domain_name for task in tasks}),
-        reviews=tuple(induction.reviews),
-    )
-
-
-async def _analyse_task(effort: Effort, context: Context, task: Task, exploration: Exploration) -> list[Behaviour]:
-    work = partial(
-        find_behaviours, effort, context, task, interleave(exploration.of(task.id), exploration.logs_of(task.id))
-    )
-    behaviours = await context.tracker.task(f"analyse {task.id}", work)
-    context.progress.advance()
-    return behaviours
-
-
-#: Under a scaled effort, each proposer and each round of reviews needs this many behaviours.
-_BEHAVIOURS_A_REQUEST = 6
-CHARS_PER_TOKEN = 4
-
-
-def fixed_effort(project: Project) -> Effort:
-    return Effort(project.authoring)
+def fixed_effort(_project: Project) -> Effort:
+    """Return the published effort, which runs every step in full."""
+    return Effort()
 
 
 def scaled_effort(project: Project) -> Effort:
-    """A single task needs no tree, and then only an author that writes its own changes reads the behaviours."""
-    several, limits = len(project.cohort("train")) > 1, project.authoring
+    """Return an effort that skips what training would not read. A single task, for example, needs no tree."""
+    several = len(project.cohort("train")) > 1
     return Effort(
-        limits,
         names_behaviours=several or (project.author_codes and project.training.proposer is None),
         builds_tree=several,
-        whole_chars=limits.reading_tokens * CHARS_PER_TOKEN // 2 * project.author_codes,
+        whole_chars=project.authoring.reading_tokens * CHARS_PER_TOKEN // 2 if project.author_codes else 0,
         scales=True,
     )
-
-
-_LEAST_QUOTE_CHARS = 200
 
 
 class Mistake(AuthorReply):
@@ -122,134 +80,6 @@ class MistakesReview(AuthorReply):
     supported: Annotated[list[bool], sized("claims", "claims")]
 
 
-async def find_behaviours(effort: Effort, context: Context, task: Task, episodes: list[Episode]) -> list[Behaviour]:
-    if not (lost := failures(episodes)):
-        return []
-    limits, address = context.project.authoring, context.address.at(task=task.id)
-    whole, images = effort.whole_chars, context.project.images_for("author")
-    evidence = Evidence(lost, whole or limits.evidence_chars, exact=bool(whole), images=images)
-    own_prompt = own_prompt_of(context.project, task, episodes) if whole else None
-    answer = await context.authors.ask(
-        address,
-        "author",
-        render(__package__, "analyse/analyst", task=task, own_prompt=own_prompt, evidence=evidence.text, limits=limits),
-        Mistakes.within(steps=evidence.quotes, chars=limits.text_chars, most=limits.behaviours),
-        images=evidence.images,
-    )
-    if answer is None:
-        await context.warn(address, f"The analyst gave no usable answer for {task.id}.")
-        return []
-    claims = [
-        Behaviour(
-            task=task.id,
-            text=item.mistake,
-            quote=evidence.quotes[item.step],
-            lead_up=evidence.lead_up(item.step),
-        )
-        for item in answer.behaviours
-    ]
-    prompt = (
-        render(
-            __package__,
-            "analyse/reviewer_whole",
-            own_prompt=own_prompt,
-            evidence=evidence.text,
-            claims=answer.behaviours,
-        )
-        if whole
-        else render(__package__, "analyse/reviewer", claims=claims, chars=limits.evidence_chars)
-    )
-    shown = evidence.images[: context.project.images_for("reviewer")] if whole else []
-    review = await context.authors.ask(
-        address, "reviewer", prompt, MistakesReview.within(claims=len(claims)), images=shown
-    )
-    if review is None:
-        await context.warn(address, f"The reviewer gave no usable answer for {task.id}.")
-    verdicts = review.supported if review else [False] * len(claims)
-    return [claim.model_copy(update={"accepted": verdict}) for claim, verdict in zip(claims, verdicts, strict=True)]
-
-
-def quoted(behaviours: list[Behaviour], chars: int) -> list[tuple[Behaviour, str]]:
-    """Pair each behaviour with its quoted steps, clipped to about `chars` characters in total."""
-    return [(each, each.steps(max(chars // len(behaviours), _LEAST_QUOTE_CHARS))) for each in behaviours]
-
-
-_MOST_OBJECTIONS = 3
-
-
-class Objections(AuthorReply):
-    objections: Annotated[tuple[Annotated[str, sized(1, "chars")], ...], sized(0, _MOST_OBJECTIONS)]
-
-
-class Induction(Record):
-    catalogue: Sequence[Capability] = ()
-    behaviours: Sequence[Behaviour] = ()
-    reviews: Sequence[Review] = ()
-
-
-async def induce(effort: Effort, context: Context, behaviours: list[Behaviour]) -> Induction:
-    if not behaviours or not effort.builds_tree:
-        return Induction(behaviours=behaviours)
-    if not (catalogue := await propose(context, behaviours, effort.proposers(len(behaviours)))):
-        await context.warn(context.address, "The author named no capabilities, so all tasks train at the root.")
-        return Induction(behaviours=behaviours)
-    behaviours = await _assign_all(context, 1, behaviours, catalogue, [])
-    rounds, reviews = effort.review_rounds(len(behaviours)), []
-    for number in range(1, rounds + 1):
-        work = (_review(context, number, subject, behaviours, catalogue) for subject in get_args(Subject))
-        reviews += (latest := await together(work))
-        objections = [text for review in latest for text in review.objections or ()]
-        if number == rounds or not objections:
-            await _warn_of_open_objections(context, latest)
-            break
-        address = context.address.at(step="judge", round=number + 1)
-        catalogue = await judge(context, address, behaviours, [catalogue], objections) or catalogue
-        misplaced = [text for review in latest if review.subject == "assignments" for text in review.objections or ()]
-        behaviours = await _assign_all(context, number + 1, behaviours, catalogue, misplaced)
-    if lost := sum(behaviour.capability is None for behaviour in behaviours):
-        await context.warn(context.address.at(step="assign"), f"The author gave {lost} behaviours no capability.")
-    return Induction(catalogue=catalogue, behaviours=behaviours, reviews=reviews)
-
-
-async def _assign_all(
-    context: Context, number: int, behaviours: list[Behaviour], catalogue: Capabilities, objections: list[str]
-) -> list[Behaviour]:
-    address = context.address.at(step="assign", round=number)
-    return await together(
-        assign(context, address.at(behaviour=place), behaviour, catalogue, objections)
-        for place, behaviour in enumerate(behaviours, 1)
-    )
-
-
-async def _review(
-    context: Context, number: int, subject: Subject, behaviours: list[Behaviour], catalogue: Capabilities
-) -> Review:
-    limits = context.project.authoring
-    steps = quoted(behaviours, limits.evidence_chars)
-    answer = await context.authors.ask(
-        context.address.at(review=subject, round=number),
-        "reviewer",
-        render(__package__, "analyse/review", subject=subject, catalogue=catalogue, quoted=steps, limits=limits),
-        Objections.within(chars=limits.text_chars),
-    )
-    return Review(round=number, subject=subject, objections=answer.objections if answer else None)
-
-
-async def _warn_of_open_objections(context: Context, reviews: list[Review]) -> None:
-    if doubted := [review.subject for review in reviews if review.objections != ()]:
-        objections = Detail(
-            "folder",
-            f"The capability tree was frozen with objections open in these reviews: {', '.join(doubted)}. "
-            "See `reviews` in analyse/capability-tree.json.",
-            otherwise="A reviewing model still had objections to the capability tree. That does not touch the test's "
-            "result.",
-        )
-        await context.warn(context.address.at(step="review"), objections, PageSection("tree"))
-
-
-_NAME_CHARS = 40
-
-
 class NamedCapabilities(AuthorReply):
     capabilities: Annotated[list[Definition], sized(1, "most")]
 
@@ -258,74 +88,188 @@ class Assignment(AuthorReply):
     capability: Annotated[str, chosen("keys")]
 
 
-async def propose(context: Context, behaviours: list[Behaviour], count: int) -> Capabilities:
-    """Have `count` proposers name capabilities, each from its own order and angle, and a judge merge the lists."""
-    offers = await together(_offer(context, number, count, behaviours) for number in range(count))
-    offers = [offer for offer in offers if offer]
-    if len(offers) < 2:
-        return offers[0] if offers else []
-    return await judge(context, context.address.at(step="judge"), behaviours, offers, []) or offers[0]
+class Objections(AuthorReply):
+    objections: Annotated[tuple[Annotated[str, sized(1, "chars")], ...], sized(0, _MOST_OBJECTIONS)]
 
 
-async def _offer(context: Context, number: int, count: int, behaviours: list[Behaviour]) -> Capabilities:
-    first = number * len(behaviours) // count
-    address = context.address.at(step="induce", proposer=number + 1)
-    return await _ask(context, address, "induce", behaviours[first:] + behaviours[:first], angle=number)
+async def analyse(effort: Effort, context: Context, exploration: Exploration) -> Analysis:
+    """Find each task's behaviours, induce the capabilities that they show to be missing, and build the tree."""
+    tasks = context.project.cohort("train")
+    context.progress.begin("analyse", len(tasks) + 1)
 
+    async def behaviours_of(task: Task) -> list[Behaviour]:
+        episodes = interleave(exploration.of(task.id), exploration.logs_of(task.id))
+        behaviours = await context.tracker.task(
+            f"analyse {task.id}", partial(_find_behaviours, effort, context, task, episodes)
+        )
+        context.progress.advance()
+        return behaviours
 
-async def judge(
-    context: Context, address: Address, behaviours: list[Behaviour], offers: list[Capabilities], objections: list[str]
-) -> Capabilities:
-    steps = quoted(behaviours, context.project.authoring.evidence_chars)
-    return await _ask(context, address, "judge", behaviours, quoted=steps, offers=offers, objections=objections)
-
-
-async def _ask(
-    context: Context, address: Address, template: str, behaviours: list[Behaviour], **values: object
-) -> Capabilities:
-    limits = context.project.authoring
-    most = min(limits.capabilities, len(behaviours))
-    answer = await context.authors.ask(
-        address,
-        "author",
-        render(
-            __package__, f"analyse/{template}", behaviours=behaviours, limits=limits, name_chars=_NAME_CHARS, **values
-        ),
-        NamedCapabilities.within(most=most, name_chars=_NAME_CHARS, chars=limits.text_chars),
+    found = [*chain(*await together(map(behaviours_of, tasks if effort.names_behaviours else ())))]
+    induction = Induction(context, effort, [each for each in found if each.accepted])
+    await context.tracker.task("induce capabilities", induction.run)
+    context.progress.advance()
+    needs = {task.id: induction.needs_of(task.id) for task in tasks}
+    return Analysis(
+        behaviours=(*induction.behaviours, *(each for each in found if not each.accepted)),
+        capabilities=tuple(each for each in induction.catalogue if any(each.key in keys for keys in needs.values())),
+        nodes=build_tree(needs, {task.id: task.domain_name for task in tasks}),
+        reviews=tuple(induction.reviews),
     )
-    catalogue: dict[str, Capability] = {}
-    for item in answer.capabilities if answer else ():
-        key = "-".join(re.findall(r"[^\W_]+", item.name.lower())) or "unnamed"
-        catalogue.setdefault(key, Capability(key=key, definition=item.definition))
-    return list(catalogue.values())
 
 
-async def assign(
-    context: Context, address: Address, behaviour: Behaviour, catalogue: Capabilities, objections: list[str]
-) -> Behaviour:
-    """Give the behaviour exactly one capability. Without a usable answer it has none."""
-    if len(catalogue) == 1:
-        return behaviour.model_copy(update={"capability": catalogue[0].key})
-    answer = await context.authors.ask(
-        address,
-        "author",
-        render(__package__, "analyse/assign", behaviour=behaviour, catalogue=catalogue, objections=objections),
-        Assignment.within(keys=[capability.key for capability in catalogue]),
+async def _find_behaviours(effort: Effort, context: Context, task: Task, episodes: list[Episode]) -> list[Behaviour]:
+    """Have an analyst name the behaviours behind a task's losses, and a reviewer check each against the steps."""
+    if not (lost := failures(episodes)):
+        return []
+    project, address, whole = context.project, context.address.at(task=task.id), effort.whole_chars > 0
+    limits = project.authoring
+    evidence = Evidence(
+        lost, effort.whole_chars or limits.evidence_chars, exact=whole, images=project.images_for("author")
     )
-    return behaviour.model_copy(update={"capability": answer and answer.capability})
+    own_prompt = own_prompt_of(project, task, episodes) if whole else None
+    shown = {"task": task, "own_prompt": own_prompt, "evidence": evidence.text, "limits": limits, "whole": whole}
+
+    prompt = render(__package__, "analyse/behaviours", **shown)
+    wanted = Mistakes.within(steps=evidence.quotes, chars=limits.text_chars, most=limits.behaviours)
+    if (answer := await context.authors.ask(address, "author", prompt, wanted, images=evidence.images)) is None:
+        await context.warn(address, f"The analyst gave no usable answer for {task.id}.")
+        return []
+    claims = [
+        Behaviour(
+            task=task.id, text=each.mistake, quote=evidence.quotes[each.step], lead_up=evidence.lead_up(each.step)
+        )
+        for each in answer.behaviours
+    ]
+
+    prompt = render(__package__, "analyse/review_behaviours", claims=claims, mistakes=answer.behaviours, **shown)
+    images = evidence.images[: project.images_for("reviewer")] if whole else []
+    review = await context.authors.ask(
+        address, "reviewer", prompt, MistakesReview.within(claims=len(claims)), images=images
+    )
+    if review is None:
+        await context.warn(address, f"The reviewer gave no usable answer for {task.id}.")
+        return claims
+    return [claim.model_copy(update={"accepted": ok}) for claim, ok in zip(claims, review.supported, strict=True)]
 
 
-ROOT = "root"
+class Induction:
+    """Turns behaviours into a catalogue of capabilities, and assigns each behaviour to one of them."""
+
+    def __init__(self, context: Context, effort: Effort, behaviours: list[Behaviour]) -> None:
+        self._context, self._effort, self._limits = context, effort, context.project.authoring
+        self.behaviours = behaviours
+        self.catalogue: list[Capability] = []
+        self.reviews: list[Review] = []
+
+    def needs_of(self, task_id: str) -> set[str]:
+        return {each.capability for each in self.behaviours if each.task == task_id and each.capability}
+
+    async def run(self) -> None:
+        """Propose a catalogue and assign the behaviours. Then review and revise both, until no reviewer objects."""
+        context, proposers, rounds = self._context, self._limits.proposers, self._limits.review_rounds
+        if not (self.behaviours and self._effort.builds_tree):
+            return
+        if self._effort.scales:
+            requests = math.ceil(len(self.behaviours) / _BEHAVIOURS_PER_REQUEST)
+            proposers, rounds = min(proposers, requests), min(rounds, requests - 1)
+        self.catalogue = await self._propose(proposers)
+        if not self.catalogue:
+            await context.warn(context.address, "The author named no capabilities, so all tasks train at the root.")
+            return
+        await self._assign(1, objections=())
+        for number in range(1, rounds + 1):
+            latest = await together(self._review(number, subject) for subject in get_args(Subject))
+            self.reviews += latest
+            if number == rounds or not any(review.objections for review in latest):
+                await self._warn_of_open_objections(latest)
+                break
+            await self._revise(number + 1, {review.subject: review.objections or () for review in latest})
+        if count := sum(each.capability is None for each in self.behaviours):
+            await context.warn(context.address.at(step="assign"), f"The author gave {count} behaviours no capability.")
+
+    async def _propose(self, proposers: int) -> list[Capability]:
+        """Have several proposers offer a catalogue each, and a judge merge them."""
+
+        async def offer(number: int) -> list[Capability]:
+            # Each reads the behaviours in another order and from another angle, or all would get the same reply.
+            first = number * len(self.behaviours) // proposers
+            address = self._context.address.at(step="induce", proposer=number + 1)
+            rotated = self.behaviours[first:] + self.behaviours[:first]
+            return await self._ask_for_catalogue(address, "propose", behaviours=rotated, angle=number)
+
+        offers = [each for each in await together(map(offer, range(proposers))) if each]
+        if len(offers) < 2:
+            return offers[0] if offers else []
+        address = self._context.address.at(step="judge")
+        return await self._ask_for_catalogue(address, "judge", offers=offers, objections=[]) or offers[0]
+
+    async def _revise(self, number: int, objections: Mapping[Subject, Sequence[str]]) -> None:
+        address, every = self._context.address.at(step="judge", round=number), [*chain(*objections.values())]
+        revised = await self._ask_for_catalogue(address, "judge", offers=[self.catalogue], objections=every)
+        self.catalogue = revised or self.catalogue
+        await self._assign(number, objections["assignments"])
+
+    async def _ask_for_catalogue(self, address: Address, template: str, **values: object) -> list[Capability]:
+        most = min(self._limits.capabilities, len(self.behaviours))
+        wanted = NamedCapabilities.within(most=most, name_chars=_NAME_CHARS, chars=self._limits.text_chars)
+        prompt = self._prompt(template, most=most, name_chars=_NAME_CHARS, **values)
+        answer = await self._context.authors.ask(address, "author", prompt, wanted)
+        catalogue: dict[str, Capability] = {}
+        for each in answer.capabilities if answer else ():
+            key = "-".join(re.findall(r"[^\W_]+", each.name.lower())) or "unnamed"
+            catalogue.setdefault(key, Capability(key=key, definition=each.definition))
+        return [*catalogue.values()]
+
+    async def _assign(self, number: int, objections: Sequence[str]) -> None:
+        """Give each behaviour exactly one capability, or none if the author's answer is unusable."""
+        keys = [each.key for each in self.catalogue]
+
+        async def assigned(place: int, behaviour: Behaviour) -> Behaviour:
+            if len(keys) == 1:
+                return behaviour.model_copy(update={"capability": keys[0]})
+            address = self._context.address.at(step="assign", round=number, behaviour=place)
+            prompt = self._prompt("assign", behaviour=behaviour, objections=objections)
+            answer = await self._context.authors.ask(address, "author", prompt, Assignment.within(keys=keys))
+            return behaviour.model_copy(update={"capability": answer and answer.capability})
+
+        self.behaviours = await together(assigned(place, each) for place, each in enumerate(self.behaviours, 1))
+
+    async def _review(self, number: int, subject: Subject) -> Review:
+        address = self._context.address.at(review=subject, round=number)
+        prompt = self._prompt("review_catalogue", subject=subject, most=_MOST_OBJECTIONS)
+        wanted = Objections.within(chars=self._limits.text_chars)
+        answer = await self._context.authors.ask(address, "reviewer", prompt, wanted)
+        return Review(round=number, subject=subject, objections=answer.objections if answer else None)
+
+    async def _warn_of_open_objections(self, reviews: list[Review]) -> None:
+        if doubted := [review.subject for review in reviews if review.objections != ()]:
+            objections = Detail(
+                "folder",
+                f"The capability tree was frozen with objections open in these reviews: {', '.join(doubted)}. "
+                "See `reviews` in analyse/capability-tree.json.",
+                otherwise="A reviewing model still had objections to the capability tree. That does not touch the "
+                "test's result.",
+            )
+            await self._context.warn(self._context.address.at(step="review"), objections, PageSection("tree"))
+
+    def _prompt(self, template: str, **values: object) -> str:
+        quote_chars = max(self._limits.evidence_chars // len(self.behaviours), _LEAST_QUOTE_CHARS)
+        state = {"behaviours": self.behaviours, "catalogue": self.catalogue, "limits": self._limits}
+        return render(__package__, f"analyse/{template}", quote_chars=quote_chars, **state | values)
 
 
 def build_tree(needs: Mapping[str, Set[str]], domains: Mapping[str, str]) -> tuple[Node, ...]:
-    """Build the tree from each task's capabilities and domain, and return its nodes with parents first."""
+    """Return the capability tree's nodes, parents first, given each task's capabilities and domain.
+
+    Each task's capabilities, the most widely needed first, are a path from the root. The paths form a trie.
+    """
 
     def rank(capability: str) -> tuple[int, int, str]:
         tasks = [task for task in needs if capability in needs[task]]
         return -len({domains[task] for task in tasks}), -len(tasks), capability
 
-    paths = {task: (ROOT, *sorted(needs[task], key=rank)) for task in sorted(needs)}
+    paths = {task: ("root", *sorted(needs[task], key=rank)) for task in sorted(needs)}
     prefixes = {path[:length] for path in paths.values() for length in range(1, len(path) + 1)}
     nodes = []
     for prefix in sorted(prefixes):

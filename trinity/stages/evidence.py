@@ -1,4 +1,4 @@
-"""Episodes as text for an author. It cites steps by reference and the host resolves them, so no quote is invented."""
+"""Episodes as text for an author, who cites steps by their numbers and so cannot invent a quote."""
 
 from collections.abc import Sequence
 
@@ -11,10 +11,10 @@ _LEAD_UP_STEPS = 3
 
 
 class Evidence:
-    """As many of the episodes as fit in about `chars` characters. A long one keeps its first and last steps.
+    """Shows as many episodes as fit in about `chars` characters. A long episode keeps its first and last steps.
 
-    With `exact`, texts stand as JSON, line breaks and all, for an author whose code has to parse them. The first
-    `images` images of the steps shown are listed, to go with the prompt. Without `schemas`, the prompt states them.
+    With `exact`, each text is shown as JSON, for an author whose code has to parse it. Up to `images` images are
+    collected, to be sent with the prompt. Turn `schemas` off if the prompt already states the action schema.
     """
 
     def __init__(
@@ -22,25 +22,26 @@ class Evidence:
     ) -> None:
         assert all(episode.pool in ("practice", "world") for episode in episodes), "only practice may be shown"
         self._exact, self._most_images, self._schemas = exact, images, schemas
+        #: The steps that are shown, by their reference, such as "2.3" for step 3 of episode 2.
         self.quotes: dict[str, Quote] = {}
         self._episodes = {episode.address: episode for episode in episodes}
-        #: By their hashes.
+        #: The hashes of the images to send.
         self.images: list[str] = []
         lines: list[str] = []
         for number, episode in enumerate(episodes, 1):
             left = chars - sum(map(len, lines))
             if lines and left < _LEAST_EPISODE_CHARS:
                 break
-            room = max(left // (len(episodes) - number + 1), min(left, 2 * _LEAST_EPISODE_CHARS))
+            allowed = max(left // (len(episodes) - number + 1), min(left, 2 * _LEAST_EPISODE_CHARS))
             # Each of the first episodes gets a picture before any gets a second.
-            lines += self._episode_lines(number, episode, room, len(self.images) + max(images // len(episodes), 1))
+            lines += self._episode_lines(number, episode, allowed, len(self.images) + max(images // len(episodes), 1))
         self.text = "\n".join(lines)
 
     def resolve(self, references: Sequence[str]) -> tuple[Quote, ...]:
         return tuple(self.quotes[reference] for reference in dict.fromkeys(references))
 
     def lead_up(self, reference: str) -> tuple[str, ...]:
-        """The episode's first step, and the last few that were shown before this one."""
+        """Return the episode's first step, and the last few steps that were shown before the cited one."""
         cited = self.quotes[reference]
         earlier = [
             each.text for each in self.quotes.values() if each.episode == cited.episode and each.step < cited.step
@@ -48,16 +49,16 @@ class Evidence:
         return (*earlier[:1], *earlier[1:][-_LEAD_UP_STEPS:])
 
     def cited(self, reference: str) -> tuple[Episode, int]:
-        """The episode, and the number of the step."""
+        """Return the episode and the step number that a reference cites."""
         return self._episodes[self.quotes[reference].episode], self.quotes[reference].step
 
-    def _episode_lines(self, number: int, episode: Episode, room: int, images: int) -> list[str]:
+    def _episode_lines(self, number: int, episode: Episode, chars: int, images: int) -> list[str]:
         steps = (step if self._schemas else step.model_copy(update={"action_schema": None}) for step in episode.steps)
         texts = {index: (exact_text if self._exact else _step_text)(step) for index, step in enumerate(steps, 1)}
-        if sum(map(len, texts.values())) > room:
-            most = max(room // _LEAST_STEP_CHARS, 2)
+        if sum(map(len, texts.values())) > chars:
+            most = max(chars // _LEAST_STEP_CHARS, 2)
             shown = [index for index in texts if index <= (most + 1) // 2 or index > len(texts) - most // 2]
-            share = _fair_share([len(texts[index]) for index in shown], room)
+            share = _fair_share([len(texts[index]) for index in shown], chars)
             texts = {index: clip(texts[index], share) for index in shown}
         where = "a practice world for " if episode.pool == "world" else ""
         lines = [f"Episode {number}, of {where}the task {episode.task}:"] if self._exact else []
@@ -78,11 +79,12 @@ def attach(step: Step, images: list[str], most: int) -> str:
 
 
 def failures(episodes: Sequence[Episode]) -> list[Episode]:
-    """The episodes that were lost, or whose graded score is below the maximum."""
+    """Return the episodes that were lost, or whose graded score is below the maximum."""
     return [episode for episode in episodes if episode.scored and episode.value < 1 and episode.steps]
 
 
 def _step_text(step: Step) -> str:
+    """Show a step as one line of prose, for a small model."""
     seen, decision = step.observation, step.decision
     parts = [seen.text, "" if seen.data is None else legible(seen.data), *["(an image)"] * len(seen.images)]
     parts += [f"Note: {note.text}" for note in decision.remarks]
@@ -93,7 +95,7 @@ def _step_text(step: Step) -> str:
 
 
 def exact_text(step: Step) -> str:
-    """A step with its texts as JSON, line breaks and all."""
+    """Show a step with its texts as JSON, so that line breaks and spaces can be seen."""
     seen, decision = step.observation, step.decision
     parts = [f"text={legible(seen.text)}"]
     parts += [] if seen.data is None else [f"data={legible(seen.data)}"]
@@ -107,10 +109,10 @@ def exact_text(step: Step) -> str:
     return " | ".join([*parts, f"feedback={legible(step.feedback)}"] if step.feedback else parts)
 
 
-def _fair_share(lengths: list[int], room: int) -> int:
-    """The length to cut at, such that short texts stay whole and long ones share the rest."""
+def _fair_share(lengths: list[int], chars: int) -> int:
+    """Return the length to clip texts to, so that short ones stay whole and long ones share the rest of `chars`."""
     for done, length in enumerate(sorted(lengths)):
-        if length > (share := room // (len(lengths) - done)):
+        if length > (share := chars // (len(lengths) - done)):
             return share
-        room -= length
+        chars -= length
     return max(lengths)

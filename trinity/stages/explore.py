@@ -1,4 +1,4 @@
-"""The bare agent plays each task's practice instances."""
+"""The explore stage: the bare agent plays each task's practice cases."""
 
 from trinity.config.task import Cohort
 from trinity.core.concurrency import together
@@ -15,6 +15,7 @@ MOST_HANDED_ON = 5000
 
 
 async def explore(context: Context, handoff: Handoff, cohort: Cohort = "train") -> Exploration:
+    """Play the bare agent on the cohort's tasks, and return its episodes with those from the tasks' logs."""
     count, bare = context.project.exploration.episodes, Harness()
     cases = {
         task.id: [EpisodeSpec(task, "practice", case) for case in handoff.pools[task.id].practice[:count]]
@@ -51,9 +52,10 @@ async def _warn_of_invalid_actions(context: Context, task: str, episodes: list[E
         await context.warn(
             context.address.at(task=task),
             f"The bare agent gave no valid action in {len(problems)} of {len(episodes)} episodes of {task}: "
-            f"{problems[0]}. If that is a fault of its set-up, mend it and start a new run.",
+            f"{problems[0]}. If its set-up is at fault, fix it and start a new run.",
         )
 
 
 async def explore_unseen(context: Context, handoff: Handoff, _sealed_training: Output) -> Exploration:
+    """Explore the unseen tasks. It takes the training's output so that it cannot run before training is sealed."""
     return await explore(context, handoff, "unseen")

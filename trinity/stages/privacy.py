@@ -1,4 +1,4 @@
-"""Keeping cases out of a harness's own text: to stop it learning them by heart, and private ones from being shipped."""
+"""Checks on the text that an author adds to a harness: it must not memorise cases, or reveal private ones."""
 
 import re
 from collections import Counter, defaultdict
@@ -10,25 +10,25 @@ from trinity.ledger.records.episodes import Episode
 
 #: A few cases may be quoted as examples. A phrase of this many words that only one case has identifies it.
 _MOST_QUOTED, _PHRASE_WORDS, _LEAST_WORDS = 3, 6, 3
-#: An e-mail address, or six digits or more, as of a card, an account or a telephone.
+#: An e-mail address, or a number of six or more digits, such as that of a card, an account or a telephone.
 _IDENTIFIER = re.compile(r"(?<![\w.+-])[\w.+-]+@[\w-]+(?:\.[\w-]+)+|\d(?:[ -]?\d){5,}")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d\b(?!-)")
 
 
 def texts_of(module: Module) -> list[str]:
-    """All that an author wrote in a module, and an export would hold."""
+    """Return all the text that an author wrote in a module, which an export would hold."""
     return [module.prompt, module.source, module.description, *map(str, leaves(module.parameters))]
 
 
 def memorised(added: Sequence[str], had: Sequence[str], episodes: Sequence[Episode]) -> str | None:
-    """Say why the texts `added` quote too many cases to carry over to others. What is in `had` is no quote."""
+    """Return an objection if the `added` texts quote too many cases. Text that the harness `had` does not count."""
     if (quoted := _quoted(added, had, episodes)) <= _MOST_QUOTED:
         return None
     return f"it quotes {quoted} practice cases, which no other case will match; state the rule, or search `examples`"
 
 
 def disclosed(added: Sequence[str], had: Sequence[str], episodes: Sequence[Episode]) -> str | None:
-    """Say why the texts `added` would show one customer's case to another. `episodes` are those of private tasks."""
+    """Return an objection if the `added` texts reveal anything of `episodes`, which are those of private tasks."""
     if _quoted(added, had, episodes) or _identifiers(added) & _personal(episodes) - _identifiers(had):
         return (
             "it quotes a private case, by its words, an address or a long number; state the rule, or invent an example"
@@ -47,7 +47,7 @@ def _quoted(added: Sequence[str], had: Sequence[str], episodes: Sequence[Episode
 
 
 def _phrases(episode: Episode) -> set[str]:
-    """The runs of words in each line of its first observation. A short line is one."""
+    """Return the runs of words in each line of the first observation. A short line is a single run."""
     text = episode.steps[0].observation.text
     lines = [words for line in text.splitlines() if len(words := _spaced(line).split()) >= _LEAST_WORDS]
     starts = ((words, at) for words in lines for at in range(max(len(words) - _PHRASE_WORDS, 0) + 1))
@@ -55,7 +55,7 @@ def _phrases(episode: Episode) -> set[str]:
 
 
 def _personal(episodes: Sequence[Episode]) -> set[str]:
-    """The identifiers in the cases, and those in their episodes, unless most have them, as of a help line."""
+    """Return the identifiers in the cases and episodes. One in most episodes, such as a help line, is not personal."""
     seen: dict[str, set[str]] = defaultdict(set)
     for episode in episodes:
         texts = (text for step in episode.steps for text in (step.observation.text, step.system, step.feedback) if text)
@@ -66,12 +66,12 @@ def _personal(episodes: Sequence[Episode]) -> set[str]:
 
 
 def _identifiers(texts: Iterable[str]) -> set[str]:
-    """Without the spaces and dashes by which a number may be grouped. A date identifies nobody."""
+    """Return the addresses and long numbers in the texts, without spaces and dashes. Dates are left out."""
     found = (each for text in texts for each in _IDENTIFIER.findall(text.casefold()))
     return {re.sub("[ -]", "", each) for each in found if not _DATE.match(each)}
 
 
 def _spaced(text: str) -> str:
-    """Its words in lower case, with a space on each side of each, so that a substring is a run of whole words."""
+    """Return the words in lower case with spaces around them, so that a substring can only match whole words."""
     words = re.findall(r"\w+", text.casefold())
     return f" {' '.join(words)} "
