@@ -22,7 +22,7 @@ from tests.support.server import ModelServer
 from tests.support.site import Site
 from tests.support.web_search import query_of, result, turn, use
 from trinity.config.variables import DEFAULT_MODELS
-from trinity.stages.discover.documents.passages import Index, passages_of
+from trinity.stages.discover.documents.passages import PassageIndex, passages_of
 
 
 def publish(site, documents):
@@ -34,7 +34,7 @@ def publish(site, documents):
         texts[site.serve(path, f"<!doctype html><html><body><main>{page}</main></body></html>", "text/html")] = text
 
     def find(query):
-        index = Index()  # For each query, since it belongs to one thread.
+        index = PassageIndex()  # For each query, since it belongs to one thread.
         for url, text in texts.items():
             index.add(passages_of(url, url, text, 1000))
         return index.sources(query, 5)

@@ -4,11 +4,13 @@ import io
 import random
 
 from PIL import Image
+from reportlab import rl_config
 from reportlab.lib.utils import ImageReader
 from reportlab.pdfbase import pdfmetrics
 from reportlab.pdfbase.ttfonts import TTFont
 from reportlab.pdfgen.canvas import Canvas
 
+rl_config.useA85 = False  # Encoding pictures as text would take most of the time.
 pdfmetrics.registerFont(TTFont("Vera", "Vera.ttf"))  # It has the ligatures.
 
 

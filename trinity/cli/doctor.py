@@ -21,7 +21,7 @@ from trinity.models.transport import require_reachable
 from trinity.runtime.host import Host, open_host
 from trinity.sandbox.cells import LocalSandbox
 from trinity.stages.discover.backends import documents_in
-from trinity.stages.discover.stage import offers_of
+from trinity.stages.discover.matching import offers_of
 from trinity.stages.pipeline.check import Report, examine
 from trinity.stages.pipeline.estimate import opening_tokens
 from trinity.stages.pipeline.preflight import cap_warning, require_room_for_an_author

@@ -1,37 +1,34 @@
 """The analyse stage: name the behaviours behind the lost episodes, and arrange them in a capability tree."""
 
-from collections.abc import Mapping
-from collections.abc import Sequence
-from collections.abc import Set
+import math
+import re
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from typing import Annotated, get_args
+
 from trinity.config.project import Project
 from trinity.config.task import Task
 from trinity.core.concurrency import together
 from trinity.core.grouping import interleave
 from trinity.core.model import Address
+from trinity.core.notices import Detail, PageSection
 from trinity.core.prompts import render
-from trinity.ledger.records.analysis import Analysis
-from trinity.ledger.records.analysis import Behaviour
-from trinity.ledger.records.analysis import Capability
-from trinity.ledger.records.analysis import Node
-from trinity.ledger.records.analysis import Review
-from trinity.ledger.records.analysis import Subject
-from trinity.ledger.records.episodes import Episode
-from trinity.ledger.records.episodes import Exploration
-from trinity.ledger.records.episodes import own_prompt_of
-from trinity.models.structured import AuthorReply
-from trinity.models.structured import Definition
-from trinity.models.structured import chosen
-from trinity.models.structured import sized
+from trinity.ledger.records.episodes import (
+    Analysis,
+    Behaviour,
+    Capability,
+    Episode,
+    Exploration,
+    Node,
+    Review,
+    Subject,
+    own_prompt_of,
+)
+from trinity.models.structured import AuthorReply, Definition, chosen, sized
 from trinity.runtime.context import Context
-from trinity.stages.evidence import Evidence
-from trinity.stages.evidence import failures
-from typing import Annotated
-from typing import get_args
-import math
-import re
+from trinity.stages.evidence import Evidence, failures
 
 CHARS_PER_TOKEN = 4
 #: Under a scaled effort, each proposer and each round of reviews needs this many behaviours.

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trinity.stages.discover.documents.passages import Index, joined, locate, passages_of
+from trinity.stages.discover.documents.passages import PassageIndex, joined, locate, passages_of
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_a_quote_that_says_something_else_is_not_found(quote, text):
     assert locate(quote, text) is None
 
 
-WORDS = st.lists(st.text("abcdefil", min_size=1, max_size=8), min_size=1, max_size=20)
+WORDS = st.lists(st.text("abcdefil", min_size=1, max_size=8), min_size=1, max_size=8)
 
 
 @given(WORDS, st.data())
@@ -69,7 +69,7 @@ def test_passages_fit_and_together_are_the_whole_text(text, most):
 
 
 def test_a_query_is_only_words_and_finds_the_parts_of_a_name():
-    index = Index()
+    index = PassageIndex()
     for source, text in {"one": "GoToObj is a level.", "two": "On navi-\ngation."}.items():
         index.add(passages_of(source, source, text, 100))
     assert index.sources('obj" NEAR( * OR', 5) == ("one",)

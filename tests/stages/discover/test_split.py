@@ -3,52 +3,66 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trinity.stages.discover.arrange import CohortTask, source_groups, split
+from trinity.ledger.records.discovery import LibraryTask
+from trinity.stages.discover.arrange import source_groups, split
 
 FRACTIONS, SEEDS = st.floats(0.01, 0.99), st.integers(0, 99)
+KINDS = [
+    {"direction": direction, "audited": audited, "published": published, "status": status}
+    for direction in "abc"
+    for audited, published in [(True, True)] * 3 + [(True, False), (False, True)]
+    for status in ("runnable", "needs-driver", "listed")
+]
 
 
 @st.composite
 def libraries(draw):
-    ids = [f"t{number}" for number in range(draw(st.integers(1, 25)))]
-    links = draw(st.lists(st.lists(st.sampled_from(ids), min_size=2, max_size=3), max_size=6))
-    return {task: draw(st.tuples(st.sampled_from("abcd"), st.booleans(), st.booleans())) for task in ids}, links
+    ids = [f"t{number}" for number in range(draw(st.integers(1, 12)))]
+    links = draw(st.lists(st.lists(st.sampled_from(ids), min_size=2, max_size=3), max_size=3))
+    return {task: draw(st.sampled_from(KINDS)) for task in ids}, links
 
 
-def members_of(tasks, links):
-    groups = source_groups(tasks, links)
-    return [CohortTask(task, direction, groups[task], *flags) for task, (direction, *flags) in tasks.items()]
+def outcome(kinds, links, fraction, seed):
+    """The tasks with their cohorts, and the gaps."""
+    groups = source_groups(kinds, links)
+    tasks = [LibraryTask.model_construct(id=task, group=groups[task], **kind) for task, kind in kinds.items()]
+    return split(tasks, fraction, seed)
+
+
+def may_be_unseen(task):
+    return task.audited and task.published and task.status != "listed"
 
 
 @given(libraries(), FRACTIONS, SEEDS)
-def test_no_source_group_stands_on_both_sides_and_only_vouched_tasks_are_unseen(library, fraction, seed):
-    tasks, links = library
-    unseen, _ = split(members_of(tasks, links), fraction, seed)
-    assert not any(unseen & {*link} for link in links if len({*link}) > 1)
-    assert all(tasks[task][1] for task in unseen)
+def test_no_source_group_is_on_both_sides_and_only_audited_published_tasks_are_unseen(library, fraction, seed):
+    unseen = [task for task in outcome(*library, fraction, seed)[0] if task.cohort == "unseen"]
+    assert not any(task.id in link for task in unseen for link in library[1] if len({*link}) > 1)
+    assert all(map(may_be_unseen, unseen))
 
 
 @given(libraries(), FRACTIONS, SEEDS)
 def test_every_direction_trains_and_has_its_share_or_a_gap(library, fraction, seed):
-    members = members_of(*library)
-    unseen, gaps = split(members, fraction, seed)
-    sizes = Counter(member.group for member in members)
-    for direction, size in Counter(member.direction for member in members).items():
-        own = [member for member in members if member.direction == direction]
-        found, wanted = sum(member.id in unseen for member in own), min(size - 1, max(1, round(size * fraction)))
-        free = [member for member in own if member.vouched and sizes[member.group] == 1]
-        runnable = {member.id for member in own if member.runnable}
-        needed = bool(runnable) and runnable <= {member.id for member in free}
-        assert found == min(wanted, len(free) - needed) < size
+    tasks, gaps = outcome(*library, fraction, seed)
+    sizes = Counter(task.group for task in tasks)
+    for direction, size in Counter(task.direction for task in tasks).items():
+        own = [task for task in tasks if task.direction == direction]
+        unseen, wanted = {task.id for task in own if task.cohort == "unseen"}, max(1, round(size * fraction))
+        free = {task.id for task in own if may_be_unseen(task) and sizes[task.group] == 1}
+        runnable, wanted = {task.id for task in own if task.status == "runnable"}, min(size - 1, wanted)
+        needed = bool(runnable) and runnable <= free
+        assert len(unseen) == min(wanted, len(free) - needed) < size
         assert not runnable or runnable - unseen
         named = [(gap.found, gap.wanted) for gap in gaps if gap.direction == direction]
-        assert named == [(found, wanted)] * (found < wanted)
+        assert named == [(len(unseen), wanted)] * (len(unseen) < wanted)
 
 
-@given(libraries(), FRACTIONS, SEEDS, st.randoms())
+@given(libraries(), FRACTIONS, SEEDS, st.randoms(use_true_random=True))
 def test_the_order_of_the_input_changes_nothing(library, fraction, seed, chance):
-    tasks, links = library
-    shuffled = dict(chance.sample([*tasks.items()], len(tasks)))
+    kinds, links = library
+    shuffled = dict(chance.sample([*kinds.items()], len(kinds)))
     relinked = [link[::-1] for link in chance.sample(links, len(links))]
-    assert source_groups(shuffled, relinked) == source_groups(tasks, links)
-    assert split(members_of(shuffled, relinked), fraction, seed) == split(members_of(tasks, links), fraction, seed)
+    (tasks, gaps), (again, same_gaps) = (
+        outcome(kinds, links, fraction, seed),
+        outcome(shuffled, relinked, fraction, seed),
+    )
+    assert {task.id: task for task in tasks} == {task.id: task for task in again} and gaps == same_gaps

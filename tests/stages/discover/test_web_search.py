@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.projects import rows, run, trinity
+from tests.support.commands import trinity
+from tests.support.projects import rows, run
 from tests.support.researcher import DOCUMENTS, Researcher, search_project, web_page
 from tests.support.server import ModelServer
 from tests.support.web_search import query_of, result, turn, use
@@ -61,7 +62,7 @@ def anthropic_project(tmp_path, site, server, searcher, **discover):
     return search_project(tmp_path / "p", "", settings, models=models, roles={"actor": "mine", "searcher": "web"})
 
 
-def test_anthropics_search_goes_through_a_pause_and_an_error_to_metrics_and_is_billed(site, server, pages, tmp_path):
+def test_anthropics_search_goes_through_a_pause_and_an_error_and_is_billed(site, server, pages, tmp_path):
     errors = ["too_many_requests", "unavailable"]
 
     def search(body):
@@ -80,29 +81,29 @@ def test_anthropics_search_goes_through_a_pause_and_an_error_to_metrics_and_is_b
     with ModelServer(search) as searcher:
         project, out = anthropic_project(tmp_path, site, server, searcher, searches=4), tmp_path / "run"
         with pytest.raises(LimitReached, match="4 searches"):
-            run(project, out)
-        run(anthropic_project(tmp_path, site, server, searcher, searches=5), out)
+            run(project, out, SEARCH)
+        run(anthropic_project(tmp_path, site, server, searcher, searches=5), out, SEARCH)
     metrics = measure([out])
-    assert found(out) == (5, 20, 3) and len(metrics.scores) == 3
+    assert found(out) == (5, 20, 3)
     assert (len(searcher.requests), metrics.model_usage.by_role["searcher"].calls) == (5, 5)
     assert (metrics.model_usage.searches, metrics.monetary_cost) == (2, 0.02)
 
 
-@pytest.mark.parametrize(
-    ("blocks", "said"),
-    [
-        ([use("q"), result([])], []),
-        ([use("q"), result("query_too_long")], ["query_too_long"]),
-        ([], ["did not search"]),
-    ],
-    ids=["empty", "refused", "idle"],
-)
-def test_a_query_that_finds_nothing_costs_only_itself(site, server, pages, tmp_path, blocks, said):
-    def search(body):
-        raise turn(use("sums"), result([pages["sums"]])) if query_of(body) == "sums" else turn(*blocks)
+def test_a_query_that_finds_nothing_costs_only_itself(site, server, pages, tmp_path):
+    turns = {
+        "sums": [use("sums"), result([pages["sums"]])],
+        "empty": [use("empty"), result([])],
+        "refused": [use("refused"), result("query_too_long")],
+        "idle": [],
+    }
 
+    def search(body):
+        raise turn(*turns[query_of(body)])
+
+    plan = {"areas": [{"area": query, "queries": [query]} for query in turns]}
+    server.policy = Researcher(lambda step, _, answer: plan if step == "areas" else answer)
     with ModelServer(search) as searcher:
         out = run(anthropic_project(tmp_path, site, server, searcher), tmp_path / "run", SEARCH)
     problems = [text for (text,) in rows(out, "SELECT payload->>'problem' FROM events WHERE kind = 'search'") if text]
-    assert found(out) == (3, 12, 3) and len(searcher.requests) == 2
-    assert all(word in problem for word, problem in zip(said, problems, strict=True))
+    assert found(out) == (3, 12, 3) and len(searcher.requests) == 4
+    assert sorted(problems) == ["the model did not search", "the web search tool said query_too_long"]

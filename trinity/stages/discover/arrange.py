@@ -1,20 +1,24 @@
-"""Judgements on the library as a whole: what it lacks, its directions, and which tasks share an origin."""
+"""Arranging the library: what it lacks, its directions and source groups, and which of its tasks stay unseen."""
 
-from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
-from typing import Annotated, NamedTuple
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, NamedTuple, TypeVar
 
 from trinity.config.tables import Discover
 from trinity.core.concurrency import together
 from trinity.core.data import digest, seed_for
+from trinity.core.grouping import clusters
 from trinity.core.model import Role
 from trinity.core.prompts import render
 from trinity.core.text import one_line
-from trinity.ledger.records.discovery import Gap, Specification, TaskDirection
-from trinity.models.structured import AuthorReply, Definition, choice_for_each, chosen, sized
+from trinity.ledger.records.discovery import Gap, LibraryTask, Specification, TaskDirection
+from trinity.models.structured import AuthorReply, Definition, ReplyFormat, choice_for_each, chosen, sized
 from trinity.runtime.context import Context
-from trinity.stages.discover.sweep import NAME_CHARS
+from trinity.stages.discover.matching import DriverMatch
+from trinity.stages.discover.sweep import NAME_CHARS, name_key
 
+T = TypeVar("T")
 _MOST_GAPS, _BATCH = 3, 20
 UNSORTED = TaskDirection(name="Unsorted", definition="Tasks for which the author named no direction.")
 
@@ -43,6 +47,7 @@ class Arrangement(NamedTuple):
     direction_of: dict[str, str]
     #: Tasks with a common origin.
     links: list[list[str]]
+    #: Whether the reviewer has checked the links.
     audited: bool
 
 
@@ -51,14 +56,14 @@ class Arranger:
 
     def __init__(self, context: Context, config: Discover, tasks: Sequence[Specification]) -> None:
         self._context, self._config, self._tasks = context, config, tasks
-        self._scope = context.address.at(library=digest([task.id for task in tasks])[:12])
+        self._address = context.address.at(library=digest([task.id for task in tasks])[:12])
         self._chars = context.project.authoring.text_chars
 
     async def arrange(self) -> Arrangement:
         if not self._tasks:
             return Arrangement((), (), {}, [], audited=False)
         gaps, directions = await self._audit_coverage(), await self._name_directions()
-        batches = [self._tasks[at : at + _BATCH] for at in range(0, len(self._tasks), _BATCH)]
+        batches = (self._tasks[at : at + _BATCH] for at in range(0, len(self._tasks), _BATCH))
         parts = await together(self._assign(number, batch, directions) for number, batch in enumerate(batches, 1))
         direction_of = {task: name for part in parts for task, name in part.items()}
         used = {each.name: each for each in [UNSORTED, *directions] if each.name in direction_of.values()}
@@ -68,15 +73,13 @@ class Arranger:
 
     async def _audit_coverage(self) -> tuple[str, ...]:
         wanted = CoverageGaps.within(chars=self._chars)
-        prompt = self._prompt("coverage", most=_MOST_GAPS)
-        answer = await self._context.authors.ask(self._scope.at(step="coverage"), "reviewer", prompt, wanted)
+        answer = await self._ask("coverage", "reviewer", wanted, most=_MOST_GAPS)
         return (*dict.fromkeys(map(one_line, answer.gaps)),) if answer else ("The coverage audit gave no answer.",)
 
     async def _name_directions(self) -> list[TaskDirection]:
         most = max(min(self._config.areas, len(self._tasks) // 2), 1)
-        prompt = self._prompt("directions", most=most)
         wanted = NamedDirections.within(most=most, name_chars=NAME_CHARS // 2, chars=self._chars)
-        answer = await self._context.authors.ask(self._scope.at(step="directions"), "author", prompt, wanted)
+        answer = await self._ask("directions", "author", wanted, most=most)
         named = {one_line(each.name): one_line(each.definition) for each in answer.directions} if answer else {}
         return [TaskDirection(name=name, definition=text) for name, text in named.items() if name] or [UNSORTED]
 
@@ -87,61 +90,75 @@ class Arranger:
         if len(directions) == 1:
             return dict.fromkeys(ids, directions[0].name)
         wanted = choice_for_each({task: [each.name for each in directions] for task in ids})
-        prompt = self._prompt("assign", tasks=batch, directions=directions)
-        answer = await self._context.authors.ask(self._scope.at(step="assign", batch=number), "author", prompt, wanted)
+        answer = await self._ask("assign", "author", wanted, batch=number, tasks=batch, directions=directions)
         return {task: str(answer[task]) if answer else UNSORTED.name for task in ids}
 
     async def _link(self, role: Role, known: list[list[str]]) -> list[list[str]] | None:
+        """Ask which tasks have a common origin, besides the `known` ones. Return None without a usable answer."""
         if (count := len(self._tasks)) == 1:
             return []
-        prompt = self._prompt("groups", known=known, auditing=role == "reviewer")
         wanted = Origins.within(ids=[task.id for task in self._tasks], count=count, most=count // 2, chars=self._chars)
-        answer = await self._context.authors.ask(self._scope.at(step="groups"), role, prompt, wanted)
+        answer = await self._ask("groups", role, wanted, known=known, auditing=role == "reviewer")
         return None if answer is None else [each.tasks for each in answer.groups]
 
-    def _prompt(self, template: str, **values: object) -> str:
+    async def _ask(self, step: str, role: Role, wanted: ReplyFormat[T], batch: int = 1, **values: object) -> T | None:
         # Each task's line gets an equal share of the character limit. Its id is never cut.
-        room = self._context.project.authoring.evidence_chars // len(self._tasks)
-        shared = {"tasks": self._tasks, "topic": self._config.topic, "chars": self._chars, "room": room}
-        return render(__package__, template, **shared | values)
+        line_chars = self._context.project.authoring.evidence_chars // len(self._tasks)
+        shared = {"tasks": self._tasks, "topic": self._config.topic, "chars": self._chars, "line_chars": line_chars}
+        prompt = render(__package__, step, **shared | values)
+        return await self._context.authors.ask(self._address.at(step=step, batch=batch), role, prompt, wanted)
 
 
-class CohortTask(NamedTuple):
-    id: str
-    direction: str
-    group: str
-    #: Audited, published and not already listed. Only such a task may be unseen.
-    vouched: bool
-    runnable: bool
+def place_tasks(
+    tasks: Sequence[Specification], arrangement: Arrangement, matches: Mapping[str, DriverMatch]
+) -> list[LibraryTask]:
+    """Give each task its direction, source group and driver. All are training tasks until `split` is applied."""
+    # Besides the models' links, group tasks that have the same name or the same family in a driver's catalogue.
+    relatives = defaultdict(list)
+    for task in tasks:
+        relatives["name", name_key(task.name)].append(task.id)
+        if offer := matches[task.id].offer:
+            relatives["family", offer.kin].append(task.id)
+    groups = source_groups(matches, [*arrangement.links, *relatives.values()])
+    return [
+        LibraryTask(
+            **dict(task),
+            **matches[task.id]._asdict(),
+            direction=arrangement.direction_of[task.id],
+            group=groups[task.id],
+            audited=arrangement.audited,
+            cohort="train",
+        )
+        for task in tasks
+    ]
 
 
-class Split(NamedTuple):
-    unseen: frozenset[str]
-    gaps: tuple[Gap, ...]
+def source_groups(ids: Iterable[str], links: Iterable[Sequence[str]]) -> dict[str, str]:
+    """Map each task to the smallest id among the tasks that `links` connect it with."""
+    return clusters(sorted(ids), (pair for link in links for pair in itertools.pairwise(link)))
 
 
-def source_groups(ids: Iterable[str], links: Iterable[Collection[str]]) -> dict[str, str]:
-    """Map each task to the smallest id in its connected component under `links`."""
-    groups = {task: {task} for task in ids}
-    for link in links:
-        merged = {member for task in link for member in groups[task]}
-        groups |= dict.fromkeys(merged, merged)
-    return {task: min(group) for task, group in groups.items()}
+def split(tasks: Sequence[LibraryTask], fraction: float, seed: int) -> tuple[tuple[LibraryTask, ...], tuple[Gap, ...]]:
+    """Make `fraction` of each direction's tasks unseen. Return the tasks, and a gap for each direction that is short.
 
-
-def split(members: Collection[CohortTask], fraction: float, seed: int) -> Split:
-    sizes = Counter(member.group for member in members)
-    unseen: set[str] = set()
-    gaps = []
-    for direction in sorted({member.direction for member in members}):
-        own = [member for member in members if member.direction == direction]
-        own.sort(key=lambda member: (seed_for(seed, member.id), member.id))
-        eligible = [member for member in own if member.vouched and sizes[member.group] == 1]
+    The choice does not depend on the order of `tasks`.
+    """
+    sizes = Counter(task.group for task in tasks)
+    unseen, gaps = set[str](), []
+    for direction in sorted({task.direction for task in tasks}):
+        own = [task for task in tasks if task.direction == direction]
+        own.sort(key=lambda task: (seed_for(seed, task.id), task.id))
         wanted = min(len(own) - 1, max(1, round(len(own) * fraction)))
+        eligible = [
+            task.id
+            for task in own
+            if task.audited and task.published and task.status != "listed" and sizes[task.group] == 1
+        ]
         # Training needs a task that can be run.
-        if (runnable := [member for member in own if member.runnable]) and {*runnable} <= {*eligible}:
+        if (runnable := [task.id for task in own if task.status == "runnable"]) and {*runnable} <= {*eligible}:
             eligible.remove(runnable[-1])
-        unseen.update(member.id for member in eligible[:wanted])
+        unseen.update(eligible[:wanted])
         if len(eligible) < wanted:
             gaps.append(Gap(direction=direction, tasks=len(own), wanted=wanted, found=len(eligible)))
-    return Split(frozenset(unseen), tuple(gaps))
+    placed = (task.model_copy(update={"cohort": "unseen" if task.id in unseen else "train"}) for task in tasks)
+    return tuple(placed), tuple(gaps)

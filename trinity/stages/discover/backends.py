@@ -1,4 +1,4 @@
-"""The interface between Trinity and a search back end."""
+"""The search back ends: a folder of documents, a SearXNG instance, and Anthropic's web search tool."""
 
 import asyncio
 import os
@@ -17,13 +17,27 @@ from trinity.core.model import Reply, Request
 from trinity.core.prompts import render
 from trinity.core.text import clip
 from trinity.stages.discover.documents.fetch import read_body, too_large
-from trinity.stages.discover.documents.passages import Index, passages_of
+from trinity.stages.discover.documents.passages import PassageIndex, passages_of
 from trinity.stages.discover.documents.reader import Document, TextReader, Unreadable
 
 MAX_PLACE_CHARS = 2000
+#: The Content-Type for each suffix that the folder search reads.
+LABELS = {
+    ".pdf": "application/pdf",
+    **dict.fromkeys((".html", ".htm", ".xhtml"), "text/html"),
+    **dict.fromkeys((".md", ".markdown", ".rst", ".txt"), "text/plain"),
+}
+MAX_FILES = 20_000
+_SEARXNG_BYTES = 4_000_000
+_MAX_TOKENS, _MOST_TURNS = 2048, 4
+#: The errors that are caused by the query, not by the service.
+_QUERY_ERRORS = ("invalid_tool_input", "query_too_long", "request_too_large", "max_uses_exceeded")
+
+#: Sends a request, as the given turn of the search at the given address.
+Searcher = Callable[[Request, str, int], Awaitable[Reply]]
 
 
-class Found(Record):
+class SearchResults(Record):
     #: URLs, or paths from the folder, best first.
     places: tuple[str, ...] = ()
     #: Places that could not be searched, each with the reason.
@@ -36,8 +50,8 @@ class SearchDown(Exception):
     """The back end failed, and a retry may succeed."""
 
 
-class Search(Protocol):
-    async def search(self, query: str, address: str) -> Found:
+class SearchBackend(Protocol):
+    async def search(self, query: str, address: str) -> SearchResults:
         """Make one attempt. Raises SearchDown, and TrinityError for a problem that only the user can fix."""
 
 
@@ -45,14 +59,6 @@ def web_places(urls: list[object]) -> tuple[str, ...]:
     """Return the distinct URLs in a service's results, without their fragments."""
     pages = (url.partition("#")[0] for url in urls if isinstance(url, str) and len(url) <= MAX_PLACE_CHARS)
     return tuple(dict.fromkeys(filter(None, pages)))
-
-
-LABELS = {
-    ".pdf": "application/pdf",
-    **dict.fromkeys((".html", ".htm", ".xhtml"), "text/html"),
-    **dict.fromkeys((".md", ".markdown", ".rst", ".txt"), "text/plain"),
-}
-MAX_FILES = 20_000
 
 
 def documents_in(folder: Path) -> list[str]:
@@ -70,17 +76,19 @@ def documents_in(folder: Path) -> list[str]:
     return sorted(found)
 
 
-class Folder:
+class FolderSearch:
+    """Searches the user's documents by their words. It needs no key and no network."""
+
     def __init__(self, folder: Path, config: Discover, reader: TextReader, say: Callable[[str], None]) -> None:
         self._folder, self._config, self._reader, self._say = folder, config, reader, say
-        self._index: Index | None = None
+        self._index: PassageIndex | None = None
         self._skipped: dict[str, str] = {}
         self._indexing = asyncio.Lock()
 
-    async def search(self, query: str, address: str) -> Found:
+    async def search(self, query: str, address: str) -> SearchResults:
         async with self._indexing:
             self._index = self._index or await self._read_all()
-        return Found(places=self._index.sources(query, self._config.results), skipped=self._skipped)
+        return SearchResults(places=self._index.sources(query, self._config.results), skipped=self._skipped)
 
     async def fetch(self, place: str) -> Document:
         file, most = self._folder / place, self._config.source_bytes
@@ -93,8 +101,8 @@ class Folder:
         except OSError as error:
             raise Unreadable(f"cannot be opened ({error.strerror})") from None
 
-    async def _read_all(self) -> Index:
-        index, places = Index(), documents_in(self._folder)
+    async def _read_all(self) -> PassageIndex:
+        index, places = PassageIndex(), documents_in(self._folder)
         self._say(f"Indexing {len(places)} documents")
         for place in places:
             if (name := os.fsencode(place).decode(errors="replace")) != place:
@@ -108,14 +116,13 @@ class Folder:
         return index
 
 
-_MOST_BYTES = 4_000_000
-
-
 class SearXNG:
+    """Uses SearXNG's JSON API. The user chose the instance, so it may have a private address. Results may not."""
+
     def __init__(self, url: str, seconds: float) -> None:
         self._url, self._seconds = url.rstrip("/").removesuffix("/search"), seconds
 
-    async def search(self, query: str, address: str) -> Found:
+    async def search(self, query: str, address: str) -> SearchResults:
         # A leading ! or : would choose an engine or a language, and !! would redirect to another site.
         words = " ".join(word.lstrip("!:") for word in query.split())
         try:
@@ -124,13 +131,13 @@ class SearXNG:
                 httpx2.AsyncClient(timeout=None) as client,
                 client.stream("GET", f"{self._url}/search", params={"q": words, "format": "json"}) as response,
             ):
-                body = await read_body(response, _MOST_BYTES)
+                body = await read_body(response, _SEARXNG_BYTES)
         except (httpx2.HTTPError, TimeoutError) as error:
             raise SearchDown(f"{self._url} does not answer ({type(error).__name__})") from None
         if (status := response.status_code) == 429 or status >= 500:
             raise SearchDown(f"{self._url} answered HTTP {status}")
         if status == 400:
-            return Found(problem="the instance refused the query")
+            return SearchResults(problem="the instance refused the query")
         try:
             answer = parse_json(body)
             places = web_places([result.get("url") for result in answer["results"]])
@@ -140,23 +147,17 @@ class SearXNG:
                 "`json` stands under search.formats in its settings.yml."
             ) from None
         if not places and (failed := answer.get("unresponsive_engines")):
-            return Found(problem=f"no results, and some engines did not answer: {clip(str(failed), 200)}")
-        return Found(places=places)
-
-
-_MAX_TOKENS, _MOST_TURNS = 2048, 4
-#: The errors that are caused by the query, not by the service.
-_QUERY_ERRORS = ("invalid_tool_input", "query_too_long", "request_too_large", "max_uses_exceeded")
-
-#: Sends a request, as the given turn of the search at the given address.
-Searcher = Callable[[Request, str, int], Awaitable[Reply]]
+            return SearchResults(problem=f"no results, and some engines did not answer: {clip(str(failed), 200)}")
+        return SearchResults(places=places)
 
 
 class AnthropicSearch:
+    """Uses Anthropic's web search tool. Only the URLs of its results are readable, so the pages are fetched later."""
+
     def __init__(self, searcher: Searcher) -> None:
         self._searcher = searcher
 
-    async def search(self, query: str, address: str) -> Found:
+    async def search(self, query: str, address: str) -> SearchResults:
         try:
             blocks = await self._whole_turn(query, address)
         except TechnicalFailure as failure:
@@ -169,10 +170,11 @@ class AnthropicSearch:
         if not places and (faults := [code for code in errors if code not in _QUERY_ERRORS]):
             raise SearchDown(f"the web search tool said {faults[0]}")
         if lists:
-            return Found(places=places)
-        return Found(problem=f"the web search tool said {errors[0]}" if errors else "the model did not search")
+            return SearchResults(places=places)
+        return SearchResults(problem=f"the web search tool said {errors[0]}" if errors else "the model did not search")
 
     async def _whole_turn(self, query: str, address: str) -> list[Any]:
+        """Return the blocks of the model's turn, sending it back each time that the service pauses it."""
         asked = Message.user(render(__package__, "search", query=legible(query)))
         blocks: list[Any] = []
         for turn in range(1, _MOST_TURNS + 1):

@@ -39,7 +39,7 @@ def library_files(library: Library, stage: Inspection, run: Path, folder: Path) 
         back = os.path.relpath(run.resolve(), folder.resolve())
         dated = DatedHandoff(date=date.today(), run=back, head=stage.head, handoff=handoff)
         tasks = [task.model_dump(mode="json", exclude_defaults=True) for task in handoff.tasks]
-        listed = "\n".join(f"[[tasks]]\n{_table(task)}" for task in tasks)
+        listed = "\n".join(f"[[tasks]]\n{_toml_table(task)}" for task in tasks)
         files |= {f"handoff-{dated.date}.json": readable(dated), "tasks.toml": listed.encode()}
     return files
 
@@ -58,7 +58,7 @@ def write_library(files: dict[str, bytes], folder: Path) -> None:
         write_atomically(folder / name, data)
 
 
-def _table(task: dict[str, object]) -> str:
+def _toml_table(task: dict[str, object]) -> str:
     return tomli_w.dumps({"tasks": task}).removeprefix("[tasks]\n")
 
 

@@ -1,4 +1,4 @@
-"""A task's existing logs, as practice evidence. They are never played, so they are never in a gate or test pool."""
+"""Importing a task's existing logs as practice evidence, without those that show a gate or test case."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -11,15 +11,13 @@ from trinity.adapters.playable import Case
 from trinity.adapters.transcripts import Transcript, read_transcripts
 from trinity.config.project import Project
 from trinity.config.task import Task
-from trinity.core.data import sha256
 from trinity.core.driver import AgentTurn
 from trinity.core.errors import blaming_task
 from trinity.harness.agent import Decision
-from trinity.harness.export import LoggedCase
 from trinity.ledger.records.discovery import Logs, Pools
 from trinity.ledger.records.episodes import Episode, Seen, Step
 from trinity.runtime.context import Context
-from trinity.stages.discover.register import Register, opens_with
+from trinity.stages.discover.register import Register, logged_case, opens_with
 
 MOST_KEPT = 200
 
@@ -33,6 +31,7 @@ class ScreenedLogs(NamedTuple):
 
 
 async def import_logs(context: Context, task: Task, pools: Mapping[str, Pools], register: Register) -> Logs:
+    """Return the task's usable logs as episodes, and register their cases so that no later test uses them."""
     address = context.address.at(logs=task.id)
 
     async def read() -> Logs:
@@ -62,17 +61,11 @@ async def screen_logs(
         for name, split in pools.items():
             for case in split.gate + split.test:
                 sealed |= await register.logs_of(environments.of(project.task(name)), case, logs)
-    # Any log that names no case, and opens as they all do, could be that of a sealed one.
+    # A log that names no instance, and opens as most cases do, could belong to a sealed case.
     others = [(place, log) for place, log in enumerate(logs) if place not in sealed]
     known = [place for place, log in others if log.instance or not any(opens_with(log, each) for each in greetings)]
     usable = sorted((transcripts[place] for place in known), key=lambda each: each.won)
     return ScreenedLogs(usable, len(sealed), len(others) - len(known))
-
-
-def logged_case(task: Task, transcript: Transcript) -> LoggedCase:
-    first = transcript.steps[0].observation
-    images = tuple(map(sha256, first.images))
-    return LoggedCase(task=task.id, text=first.text, images=images, instance=transcript.instance)
 
 
 def nameless_warning(task: Task, count: int) -> str:

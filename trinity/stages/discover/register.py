@@ -3,20 +3,25 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
+from pathlib import Path
 
 from trinity.adapters.environment import Environment, RepeatedCases
 from trinity.adapters.playable import Case
 from trinity.adapters.repeats import tokens_of
+from trinity.adapters.transcripts import Transcript, read_transcripts
 from trinity.config.project import Project
 from trinity.config.task import Task
 from trinity.core.data import JsonObject, canonical, digest, leaves, sha256
+from trinity.core.errors import blaming_task
 from trinity.core.text import column_name
 from trinity.harness.export import Export, LoggedCase
+from trinity.ledger.records.discovery import Handoff
 from trinity.ledger.records.episodes import Pool
+from trinity.runtime.context import Context
 
 #: How many instances are sampled to find what a task's cases have in common.
 _SAMPLE = 30
-#: With fewer distinct initial states in the sample, a live back end is taken to hide what tells its cases apart.
+#: If the sample has fewer distinct initial states, the state is not used to identify the task's cases.
 _LEAST_STATES = 5
 #: A shorter text could occur inside another by chance.
 _LEAST_MATCH_CHARS = 15
@@ -33,7 +38,7 @@ class Register:
 
     def __init__(self, project: Project) -> None:
         """Start with every case and log that the project's exports have seen."""
-        #: By the cases' keys.
+        #: The pool of each case, by its key. A case shares its key with its repeats.
         self.pools: dict[str, Pool] = {}
         self.logged: list[LoggedCase] = []
         #: An export of format 1 does not say which logs it has read.
@@ -56,14 +61,14 @@ class Register:
         self.pools |= {key: pool for key, pool in pools.items() if pool != "test" or key not in self.pools}
 
     def seen(self) -> dict[str, Pool]:
-        """Every name of every case and group that training could see, with its pool."""
+        """Return every name of every case and group that training could see, with its pool."""
         named = {name: self.pools[key] for name, key in self._keys.items() if key in self.pools}
         return {name: pool for name, pool in (self.pools | named).items() if pool != "test"}
 
     async def identify(self, environment: Environment, case: Case) -> str:
         """Return the key that the case shares with its repeats, and register what is known of it under that key."""
         names = [case.id, *await self._wordings(environment, case)]
-        # Such a task names its cases by their instances, so a repeated row has a name of its own.
+        # A task that does not replay derives a case's id from its instance, so only the state shows a repeat.
         if not environment.task.replayable and await self._states_differ(environment):
             names.insert(0, await environment.state_hash(environment.task.options, case.instance))
         key = next((self._keys[name] for name in names if name in self._keys), names[0])
@@ -76,7 +81,7 @@ class Register:
 
     async def repeats(self, environment: Environment) -> RepeatedCases:
         task = environment.task
-        if (name := canonical([_name(environment), task.split_keys, task.group])) not in self._repeats:
+        if (name := canonical([_world_of(environment), task.split_keys, task.group])) not in self._repeats:
             self._repeats[name] = await environment.repeats()
         return self._repeats[name]
 
@@ -94,8 +99,8 @@ class Register:
         return {place for place, log in enumerate(logs) if is_its_log(log)}
 
     async def greetings(self, environment: Environment) -> set[Opening]:
-        """The openings that most of a task's cases share, if any. They cannot identify the case of a log."""
-        if (name := _name(environment)) not in self._greetings:
+        """Return the openings that most of a task's cases share, if any. They cannot identify the case of a log."""
+        if (name := _world_of(environment)) not in self._greetings:
             sample = await _sample(environment)
             counts = Counter([each for instance in sample for each in await _openings(environment, instance)])
             self._greetings[name] = {each for each, count in counts.items() if count > max(len(sample) // 2, 1)}
@@ -105,10 +110,10 @@ class Register:
         names = (await self.repeats(environment)).names_of(case.instance)
         # Data files hold their cases whole. Another driver's instance means something only in its own world.
         is_data = environment.task.driver in ("agent", "dataset")
-        return names if is_data else [digest([_name(environment), name])[:16] for name in names]
+        return names if is_data else [digest([_world_of(environment), name])[:16] for name in names]
 
     async def _states_differ(self, environment: Environment) -> bool:
-        if (name := _name(environment)) not in self._by_state:
+        if (name := _world_of(environment)) not in self._by_state:
             states: set[str] = set()
             for instance in await _sample(environment):
                 if len(states) < _LEAST_STATES:
@@ -118,7 +123,7 @@ class Register:
 
 
 def group_of(task: Task, case: Case) -> str | None:
-    """The register's name for the case's group. None if the task has no groups, or the case leaves its own blank."""
+    """Return the key of the case's group, or None if the task has no groups or the case leaves the field blank."""
     if task.group is None:
         return None
     value = next((value for key, value in case.instance.items() if column_name(key) == column_name(task.group)), None)
@@ -139,7 +144,8 @@ def _words(text: str) -> str:
     return f" {' '.join(tokens_of(text))} "
 
 
-def _name(environment: Environment) -> str:
+def _world_of(environment: Environment) -> str:
+    """Return a key that is equal for tasks with the same driver and options."""
     return canonical([environment.task.driver, environment.task.options])
 
 
@@ -148,9 +154,39 @@ async def _sample(environment: Environment) -> list[JsonObject]:
 
 
 async def _openings(environment: Environment, instance: JsonObject) -> set[Opening]:
-    """How a log of this case may begin. The user's own agent makes its first message from any text of the case."""
+    """Return the ways in which a log of this case may begin. An own agent may begin with any text of the case."""
     if environment.task.has_own_agent:
         asked = {key: value for key, value in instance.items() if column_name(key) != "answer"}
         return {(each, ()) for each in leaves(asked) if isinstance(each, str) and each.strip()}
     async with environment.session(environment.task.options, instance) as session:
         return {(session.observation.text, tuple(map(sha256, session.observation.images)))}
+
+
+async def register_after(handoff: Handoff, context: Context) -> Register:
+    """Rebuild the register of seen cases as it was after the split. Raises BadInput."""
+    register = open_register(context.project, context.environments.folder)
+    register.enter(handoff.owners())
+    register.logged += [case for logs in handoff.logs.values() for case in logs.cases()]
+    for task in context.project.tasks:
+        with blaming_task(task.id):
+            for case in handoff.pools[task.id].practice + handoff.pools[task.id].gate:
+                await register.identify(context.environments.of(task), case)
+                register.enter({group: register.pools[case.id]} if (group := group_of(task, case)) else {})
+    return register
+
+
+def logged_case(task: Task, transcript: Transcript) -> LoggedCase:
+    first = transcript.steps[0].observation
+    images = tuple(map(sha256, first.images))
+    return LoggedCase(task=task.id, text=first.text, images=images, instance=transcript.instance)
+
+
+def open_register(project: Project, folder: Path) -> Register:
+    """Return the register of seen cases as it is before the run splits any task. Raises BadInput."""
+    register = Register(project)
+    # An export that does not say which logs it has read may have read all of the project's.
+    if not register.knows_all_logs:
+        for task in project.tasks:
+            transcripts = read_transcripts(folder / task.logs, task.log_fields) if task.logs else ()
+            register.logged += [logged_case(task, each) for each in transcripts]
+    return register

@@ -14,9 +14,16 @@ from trinity.core.model import Address, Reply, Request
 from trinity.ledger.records.discovery import SourceQuote, Terms
 from trinity.runtime.calls import Unrecorded
 from trinity.runtime.context import Context
-from trinity.stages.discover.backends import AnthropicSearch, Folder, Found, Search, SearchDown, SearXNG
+from trinity.stages.discover.backends import (
+    AnthropicSearch,
+    FolderSearch,
+    SearchBackend,
+    SearchDown,
+    SearchResults,
+    SearXNG,
+)
 from trinity.stages.discover.documents.fetch import Fetcher
-from trinity.stages.discover.documents.passages import Index, Passage, passages_of
+from trinity.stages.discover.documents.passages import Passage, PassageIndex, passages_of
 from trinity.stages.discover.documents.reader import TextReader, Unreadable
 
 #: Seconds to wait before the second and the third try of a search.
@@ -25,6 +32,8 @@ _AT_ONCE = 4
 
 
 class Capture(Record):
+    """A stored copy of a document. Its place is its URL, or its path in the folder."""
+
     place: str
     #: The hashes of the file and of its text.
     file: str
@@ -34,33 +43,36 @@ class Capture(Record):
 
 
 class Sources:
+    """All that the search has captured so far, with an index of its passages."""
+
     def __init__(self, context: Context, config: Discover, terms: Terms, fetcher: Fetcher, reader: TextReader) -> None:
         self._context, self._journal, self._config, self._terms = context, context.journal, config, terms
         self._reader, self._slots = reader, asyncio.Semaphore(_AT_ONCE)
         self._searches = len([*self._journal.entries("searching")])
-        self._backend: Search
+        self._backend: SearchBackend
         self._fetch = fetcher.fetch
         if config.url is not None:
             self._backend = SearXNG(config.url, config.fetch_seconds)
         elif config.search == "anthropic":
             self._backend = AnthropicSearch(self._ask_searcher)
         else:
-            folder = Folder(context.environments.folder / config.folder, config, reader, context.progress.say)
+            folder = FolderSearch(context.environments.folder / config.folder, config, reader, context.progress.say)
             self._backend, self._fetch = folder, folder.fetch
-        self.index = Index()
-        #: By the place that a search gave, and by the hash of their text.
+        self.index = PassageIndex()
+        #: By the place that the search gave, before any redirect.
         self.captures: dict[str, Capture] = {}
         self._by_text: dict[str, Capture] = {}
+        #: Why each source or query could not be used in full.
         self.skipped: dict[str, str] = {}
 
-    async def gather(self, scope: Address, queries: Sequence[str]) -> list[set[str]]:
+    async def gather(self, address: Address, queries: Sequence[str]) -> list[set[str]]:
         """Search, then capture and index what is new. Return the hashes of the texts that each query found."""
-        results = await together(self._found(scope.at(query=digest(query)[:12]), query) for query in queries)
+        results = await together(self._results(address.at(query=digest(query)[:12]), query) for query in queries)
         places = [found.places[: self._config.results] for found in results]
         for query, found in zip(queries, results, strict=True):
             self._skip(found.skipped | ({f"The query {query!r}": f"failed: {found.problem}"} if found.problem else {}))
         new = [place for place in dict.fromkeys(itertools.chain(*places)) if place not in self.captures]
-        for place, capture in zip(new, await together(self._captured(scope, place) for place in new), strict=True):
+        for place, capture in zip(new, await together(self._captured(address, place) for place in new), strict=True):
             if isinstance(capture, str):
                 self._skip({place: capture})
             else:
@@ -68,6 +80,7 @@ class Sources:
         return [{self.captures[place].text for place in own if place in self.captures} for own in places]
 
     def quote(self, passage: Passage, start: int, end: int) -> SourceQuote:
+        """Return a span of a passage, with its position in the stored capture."""
         capture = self._by_text[passage.source]
         return SourceQuote(
             text=passage.text[start:end],
@@ -94,29 +107,28 @@ class Sources:
             text = self._journal.artifacts.get(capture.text).decode()
             self.index.add(passages_of(capture.text, capture.place, text, self._config.passage_chars))
 
-    async def _found(self, address: Address, query: str) -> Found:
+    async def _results(self, address: Address, query: str) -> SearchResults:
         async with self._slots:
-            return await self._journal.once("search", address, Found, partial(self._search, address, query))
+            return await self._journal.once("search", address, SearchResults, partial(self._search, address, query))
 
-    async def _search(self, address: Address, query: str) -> Found:
+    async def _search(self, address: Address, query: str) -> SearchResults:
         """Search with retries. An outage stops the run, so that no query is skipped. A resume tries again."""
         if self._journal.replaying:
             raise Unrecorded(address)
-        waits = iter(WAITS)
-        for attempt in (address.at(attempt=number) for number in itertools.count(1)):
-            if self._journal.find("search-failed", attempt):
-                continue
+        attempts = (address.at(attempt=number) for number in itertools.count(1))
+        untried = (each for each in attempts if not self._journal.find("search-failed", each))
+        for seconds, attempt in zip((0, *WAITS), untried, strict=False):
+            await asyncio.sleep(seconds)
             await self._count(attempt, query)
             try:
                 return await self._backend.search(query, attempt)
             except SearchDown as down:
-                await self._journal.record("search-failed", attempt, {"problem": str(down)})
-                if (seconds := next(waits, None)) is None:
-                    raise self._context.budget.stop(Outage(f"The search does not work: {down}.")) from None
-                await asyncio.sleep(seconds)
-        raise AssertionError
+                problem = str(down)
+                await self._journal.record("search-failed", attempt, {"problem": problem})
+        raise self._context.budget.stop(Outage(f"The search does not work: {problem}."))
 
     async def _count(self, address: Address, query: str | None) -> None:
+        """Count one attempt against the budget of searches, unless an earlier run has counted it."""
         if not self._journal.find("searching", address):
             self._context.budget.require_running()
             if self._searches >= self._terms.searches:
@@ -130,9 +142,9 @@ class Sources:
             await self._count(here, None)  # A paused turn that goes on may search again.
         return await self._context.models.complete(request.at(here, "searcher"))
 
-    async def _captured(self, scope: Address, place: str) -> Capture | str:
+    async def _captured(self, address: Address, place: str) -> Capture | str:
         """Return the capture of a place, or the reason why it failed. A later round tries a failed place again."""
-        address = scope.at(place=digest(place)[:16])
+        address = address.at(place=digest(place)[:16])
         if failed := self._journal.find("unreadable", address):
             return str(failed["problem"])
         try:

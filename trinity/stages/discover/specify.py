@@ -2,20 +2,22 @@
 
 import itertools
 import re
+from functools import partial
 from typing import Annotated, Literal
 
 from trinity.config.tables import Discover
+from trinity.core.concurrency import together
 from trinity.core.data import legible
 from trinity.core.grouping import interleave
 from trinity.core.model import Address
 from trinity.core.prompts import render
 from trinity.core.text import clip, one_line
-from trinity.ledger.records.discovery import ASPECTS, Claim, RejectedTask, SourceQuote, Specification
+from trinity.ledger.records.discovery import ASPECTS, Claim, RejectedTask, Specification
 from trinity.models.structured import AuthorReply, sized
 from trinity.runtime.context import Context
 from trinity.stages.discover.documents.passages import Passage, joined, locate
 from trinity.stages.discover.sources import Sources
-from trinity.stages.discover.sweep import Lead, name_key
+from trinity.stages.discover.sweep import TaskMention, name_key
 
 LEAST_QUOTE_CHARS, MOST_QUOTE_CHARS = 12, 600
 _SHORT_QUOTE_CHARS, _MOST_CHOICES = 200, 24
@@ -40,7 +42,7 @@ class _DraftOutcome(AuthorReply):
 
 
 class JudgedDraft(TaskDraft, _DraftOutcome):
-    """A strong author may also drop the task, and says so first."""
+    """The draft of a strong author, who may also drop the task. The order of the bases puts `outcome` first."""
 
 
 class DraftReview(AuthorReply):
@@ -50,98 +52,120 @@ class DraftReview(AuthorReply):
 
 
 class Specifier:
+    """Specifies the tasks that each round names, and keeps the results of all rounds."""
+
     def __init__(self, context: Context, config: Discover, sources: Sources) -> None:
         self._context, self._config, self._sources = context, config, sources
-        self._can_copy, self._chars = context.project.author_codes, context.project.authoring.text_chars
+        #: A small model cannot copy text exactly, so it picks its quotes from a list of sentences.
+        self._can_copy = context.project.author_codes
+        self._chars = context.project.authoring.text_chars
+        self._ids = {task.id for task in context.project.tasks}
+        self._accepted_keys: set[tuple[str, str]] = set()
+        self.accepted: list[Specification] = []
+        self.rejected: list[RejectedTask] = []
+        #: The mentions beyond `tasks_per_round`, which wait for the next round.
+        self.waiting: list[TaskMention] = []
         self.quotes_refused = 0
 
-    async def specify(self, scope: Address, task_id: str, lead: Lead) -> Specification | RejectedTask:
-        passages, objection, earlier = self._evidence(lead), None, None
-        sentences = None if self._can_copy else _sentences(passages)
-        reason = "its passage holds no sentence to quote"
-        for version in range(1, self._config.revisions + 2) if sentences != [] else ():
-            address = scope.at(found=task_id, version=version)
-            earlier = await self._draft(address, lead, passages, sentences, earlier, objection)
-            if earlier is None or (isinstance(earlier, JudgedDraft) and earlier.outcome != "specified"):
-                reason = f"the author says: {earlier.outcome}" if earlier else "the author gave no usable answer"
-                break
-            claims, objection = self._verified(earlier, passages)
-            if objection is None:
-                draft = Specification(id=task_id, name=lead.name, benchmark=lead.benchmark, claims=claims)
-                if (review := await self._review(address, draft, passages)) is None:
-                    reason = "the reviewer gave no usable answer"
-                    break
-                if review.accept:
-                    return draft.model_copy(update={"published": review.published})
-                objection = f"the reviewer returned it: {one_line(review.reason)}"
-            reason = objection
-        return RejectedTask(name=lead.name, place=lead.passage.place, reason=reason)
+    async def specify(self, address: Address, found: list[TaskMention]) -> None:
+        """Specify the tasks that are not yet in the library, as many as one round may."""
+        seen, new, most = set(self._accepted_keys), [], self._config.tasks_per_round
+        for mention in [*found, *self.waiting]:
+            if not mention.keys & seen:
+                new.append(mention)
+                seen |= mention.keys
+        new, self.waiting = new[:most], new[most:]
+        self._context.progress.begin("specify", len(new))
 
-    def _evidence(self, lead: Lead) -> list[Passage]:
-        """Return the lead's passage, others that name the task, its neighbours, and the benchmark's general rules."""
+        async def tracked(mention: TaskMention, task_id: str) -> Specification | RejectedTask:
+            work = partial(self._specify, address.at(found=task_id), task_id, mention)
+            result = await self._context.tracker.task(f"specify {task_id}", work)
+            self._context.progress.advance()
+            return result
+
+        results = await together([tracked(mention, self._new_id(mention.name)) for mention in new])
+        for mention, result in zip(new, results, strict=True):
+            if isinstance(result, RejectedTask):
+                self.rejected.append(result)
+            else:
+                self.accepted.append(result)
+                self._accepted_keys |= mention.keys
+
+    def _new_id(self, name: str) -> str:
+        """Return an unused id that is safe as a file name, whatever characters `name` holds."""
+        words = re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+        stem = "-".join(words)[:50].strip("-") or "task"
+        candidates = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+        self._ids.add(task_id := next(each for each in candidates if each not in self._ids))
+        return task_id
+
+    async def _specify(self, address: Address, task_id: str, mention: TaskMention) -> Specification | RejectedTask:
+        """Draft, find the quotes, and review. An objection sends the draft back, up to `revisions` times."""
+        rejected = partial(RejectedTask, name=mention.name, place=mention.passage.place)
+        passages, ask, chars = self._evidence(mention), self._context.authors.ask, self._chars
+        sentences = None if self._can_copy else _sentences(passages)
+        if sentences == []:
+            return rejected(reason="its passage holds no sentence to quote")
+        shape = JudgedDraft if self._can_copy else TaskDraft
+        wanted = shape.within(sentences=sentences, least=0 if self._can_copy else 1, chars=chars)
+        prompt = partial(render, __package__, task=mention, passages=passages, chars=chars)
+        draft, objection, lengths = None, "", (LEAST_QUOTE_CHARS, MOST_QUOTE_CHARS)
+        for version in range(1, self._config.revisions + 2):
+            here, earlier = address.at(version=version), draft and draft.as_written
+            request = prompt("specify", copies=self._can_copy, lengths=lengths, earlier=earlier, objection=objection)
+            if (draft := await ask(here, "author", request, wanted)) is None:
+                return rejected(reason="the author gave no usable answer")
+            if isinstance(draft, JudgedDraft) and draft.outcome != "specified":
+                return rejected(reason=f"the author says: {draft.outcome}")
+            claims, objection = self._verified(draft, passages)
+            if objection:
+                continue
+            request = prompt("review", claims=claims, topic=self._config.topic)
+            if (review := await ask(here, "reviewer", request, DraftReview.within(chars=chars))) is None:
+                return rejected(reason="the reviewer gave no usable answer")
+            if review.accept:
+                return Specification(
+                    id=task_id,
+                    name=mention.name,
+                    benchmark=mention.benchmark,
+                    claims=claims,
+                    published=review.published,
+                )
+            objection = f"the reviewer returned it: {one_line(review.reason)}"
+        return rejected(reason=objection)
+
+    def _evidence(self, mention: TaskMention) -> list[Passage]:
+        """Return the mention's passage, its neighbours, others that name the task, and the benchmark's rules."""
         index = self._sources.index
         if not self._can_copy:
             # A small model quotes whatever it is shown, even about another task, so show only nearby passages.
-            return joined([lead.passage, *index.around(lead.passage)][: self._config.passages])
+            return joined([mention.passage, *index.around(mention.passage)][: self._config.passages])
 
         def naming(name: str, query: str) -> list[Passage]:
             best = itertools.islice(index.ranked(query), 50)
-            return [each for each in best if name_key(name) in name_key(each.text) and each != lead.passage][:2]
+            return [each for each in best if name_key(name) in name_key(each.text) and each != mention.passage][:2]
 
         others = (
-            naming(lead.name, lead.name),
-            index.around(lead.passage),
-            naming(lead.benchmark, f"{lead.benchmark} {_GENERAL_RULES_QUERY}"),
+            naming(mention.name, mention.name),
+            index.around(mention.passage),
+            naming(mention.benchmark, f"{mention.benchmark} {_GENERAL_RULES_QUERY}"),
         )
-        return joined([*dict.fromkeys([lead.passage, *interleave(*others)])][: self._config.passages])
+        return joined([*dict.fromkeys([mention.passage, *interleave(*others)])][: self._config.passages])
 
-    async def _draft(
-        self,
-        address: Address,
-        lead: Lead,
-        passages: list[Passage],
-        sentences: list[str] | None,
-        earlier: TaskDraft | None,
-        objection: str | None,
-    ) -> TaskDraft | None:
-        prompt = render(
-            __package__,
-            "specify",
-            lead=lead,
-            passages=passages,
-            copies=self._can_copy,
-            chars=self._chars,
-            lengths=(LEAST_QUOTE_CHARS, MOST_QUOTE_CHARS),
-            earlier=legible(earlier and earlier.as_written),
-            objection=objection,
-        )
-        shape = JudgedDraft if self._can_copy else TaskDraft
-        wanted = shape.within(sentences=sentences, least=0 if self._can_copy else 1, chars=self._chars)
-        return await self._context.authors.ask(address, "author", prompt, wanted)
-
-    def _verified(self, answer: TaskDraft, passages: list[Passage]) -> tuple[dict[str, Claim], str | None]:
+    def _verified(self, draft: TaskDraft, passages: list[Passage]) -> tuple[dict[str, Claim], str]:
+        """Return the claims whose quotes are in the passages, and an objection to the others, if there are any."""
         claims, faults = {}, []
         for aspect in ASPECTS:
-            said, text = getattr(answer, aspect).quote, one_line(getattr(answer, aspect).claim)
+            said, text = getattr(draft, aspect).quote, one_line(getattr(draft, aspect).claim)
+            quotes = (self._sources.quote(each, *span) for each in passages if (span := locate(said, each.text)))
             if not text or len(one_line(said)) < LEAST_QUOTE_CHARS:
                 faults.append(f"{aspect} needs a claim, and a quote of {LEAST_QUOTE_CHARS} characters or more")
-            elif quote := self._find(said, passages):
+            elif quote := next(quotes, None):
                 claims[aspect] = Claim(text=text, quote=quote)
             else:
                 self.quotes_refused += 1
                 faults.append(f"the quote for {aspect} is not in the passages: {legible(clip(said, 100))}")
-        return claims, "; ".join(faults) or None
-
-    def _find(self, said: str, passages: list[Passage]) -> SourceQuote | None:
-        spans = ((passage, locate(said, passage.text)) for passage in passages)
-        return next((self._sources.quote(passage, *span) for passage, span in spans if span), None)
-
-    async def _review(self, address: Address, draft: Specification, passages: list[Passage]) -> DraftReview | None:
-        prompt = render(
-            __package__, "review", task=draft, passages=passages, topic=self._config.topic, chars=self._chars
-        )
-        wanted = DraftReview.within(chars=self._chars)
-        return await self._context.authors.ask(address, "reviewer", prompt, wanted)
+        return claims, "; ".join(faults)
 
 
 def _sentences(passages: list[Passage]) -> list[str]:

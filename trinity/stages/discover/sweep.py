@@ -1,9 +1,9 @@
-"""The author plans what to search for, and names the tasks in what comes back."""
+"""Plan and sweep: the author chooses search queries, and names the tasks in the passages that they find."""
 
 import itertools
 import re
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, NamedTuple
 
@@ -20,7 +20,6 @@ from trinity.stages.discover.documents.passages import Passage
 from trinity.stages.discover.sources import Sources
 
 NAME_CHARS = 80
-
 _QUERY_CHARS, _SHORT_LINES = 120, 3
 
 
@@ -42,48 +41,58 @@ class NamedTasks(AuthorReply):
     tasks: Annotated[list[NamedTask], sized("least", "most")]
 
 
-class Lead(NamedTuple):
-    """A task that a passage names."""
+class TaskMention(NamedTuple):
+    """A task that a passage names, and that is still to be specified."""
 
     name: str
     benchmark: str
     passage: Passage
 
+    @property
+    def keys(self) -> set[tuple[str, str]]:
+        """Two mentions are of one task if they share a key: the name, with either the document or the benchmark."""
+        return {(name_key(self.name), origin) for origin in (self.passage.source, name_key(self.benchmark))}
+
 
 class Sweeper:
+    """Remembers the queries and the passages of earlier rounds, so that each round reads something new."""
+
     def __init__(self, context: Context, config: Discover, sources: Sources) -> None:
         self._context, self._config, self._sources = context, config, sources
         self._asked: list[str] = []
         self._read: set[Passage] = set()
 
-    async def plan(self, scope: Address, gaps: Sequence[str], known: Sequence[Specification]) -> list[str]:
+    async def plan(self, address: Address, gaps: Sequence[str], known: Sequence[Specification]) -> list[str]:
         """Return search queries for the areas of the topic or, in a later round, for the gaps."""
         config, chars = self._config, self._context.project.authoring.evidence_chars
         prompt = render(__package__, "plan", config=config, gaps=gaps, known=known, asked=self._asked, chars=chars)
         wanted = SearchPlan.within(areas=config.areas, queries=config.queries)
-        answer = await self._context.authors.ask(scope.at(step="plan"), "author", prompt, wanted)
+        answer = await self._context.authors.ask(address.at(step="plan"), "author", prompt, wanted)
         if answer is None:
-            await self._context.warn(scope, "The author planned no search, so the topic itself was searched for.")
+            await self._context.warn(address, "The author planned no search, so the topic itself was searched for.")
         queries = [query for area in answer.areas for query in area.queries] if answer else []
         queries = [*dict.fromkeys(filter(None, map(one_line, queries)))] or [one_line(config.topic)]
         self._asked += queries
         return queries
 
-    async def sweep(self, scope: Address, queries: Sequence[str]) -> list[Lead]:
-        """Run the queries and return their leads, interleaved so that truncating the list is fair to all areas."""
+    async def sweep(self, address: Address, queries: Sequence[str]) -> list[TaskMention]:
+        """Run the queries and return their mentions, interleaved so that truncating the list is fair to all areas."""
         readings = []
-        for query, texts in zip(queries, await self._sources.gather(scope, queries), strict=True):
+        for query, texts in zip(queries, await self._sources.gather(address, queries), strict=True):
             unread = (each for each in self._sources.index.ranked(query, texts) if each not in self._read)
             readings.append(passages := [*itertools.islice(unread, self._config.passages)])
             self._read.update(passages)
-        leads = await together(
-            self._context.tracker.task(f"sweep {query}", partial(self._name_tasks, scope.at(sweep=number), query, own))
+        mentions = await together(
+            self._context.tracker.task(
+                f"sweep {query}", partial(self._name_tasks, address.at(sweep=number), query, own)
+            )
             for number, (query, own) in enumerate(zip(queries, readings, strict=True), 1)
             if own
         )
-        return interleave(*leads)
+        return interleave(*mentions)
 
-    async def _name_tasks(self, address: Address, query: str, passages: list[Passage]) -> list[Lead]:
+    async def _name_tasks(self, address: Address, query: str, passages: list[Passage]) -> list[TaskMention]:
+        """Ask the author which tasks the passages describe, and drop any name that no passage holds."""
         most = self._config.tasks_per_round
         if self._context.project.author_codes:
             wanted = NamedTasks.within(least=0, most=most, titles=None, benchmark_chars=NAME_CHARS)
@@ -96,7 +105,7 @@ class Sweeper:
         answer = await self._context.authors.ask(address, "author", prompt, wanted)
         named = [(one_line(task.name), one_line(task.benchmark)) for task in answer.tasks] if answer else []
         return [
-            Lead(name, benchmark, passage)
+            TaskMention(name, benchmark, passage)
             for name, benchmark in named
             if (passage := _introducing_passage(name, passages))
         ]
@@ -123,11 +132,3 @@ def _titles(passages: list[Passage]) -> list[str]:
 def name_key(name: str) -> str:
     """Return a key for comparing names, which is the same for "Go To Obj", "go_to_obj" and "GoToObj"."""
     return re.sub(r"[\W_]+", "", name.casefold())
-
-
-def new_id(name: str, taken: Container[str]) -> str:
-    """Return an unused id that is safe as a file name, whatever characters `name` holds."""
-    words = re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    stem = "-".join(words)[:50].strip("-") or "task"
-    candidates = (stem if number == 1 else f"{stem}-{number}" for number in range(1, 1_000_000))
-    return next(each for each in candidates if each not in taken)

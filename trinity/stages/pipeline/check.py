@@ -13,8 +13,8 @@ from trinity.core.errors import BadInput, blaming_task
 from trinity.ledger.records.discovery import Pools
 from trinity.runtime.host import Host, open_host
 from trinity.stages.discover.logs import nameless_warning, screen_logs
-from trinity.stages.discover.register import Register
-from trinity.stages.discover.splits import open_register, split_task
+from trinity.stages.discover.register import Register, open_register
+from trinity.stages.discover.splits import split_task
 from trinity.stages.pipeline.protocols import protocol_of
 
 PROGRESS_SECONDS = 5.0

@@ -11,7 +11,7 @@ from trinity.core.grouping import interleave
 from trinity.harness.export import Export
 from trinity.ledger.records.discovery import Handoff
 from trinity.runtime.context import Context
-from trinity.stages.discover.stage import register_after
+from trinity.stages.discover.register import register_after
 
 TaskCase = tuple[Task, Case]
 

@@ -1,1 +1,1 @@
-"""Finding documents, fetching them, and reading their text. Nothing here uses the ledger."""
+"""Fetching untrusted documents, extracting their text, and finding passages and quotes in it."""

@@ -22,9 +22,16 @@ from trinity.stages.discover.documents.reader import DocumentText, Unreadable
 MEMORY_BYTES, MAX_CHARS = 1 << 30, 5_000_000
 _HTML = re.compile(r"\s*(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)*<(!doctype\s+html|html|head|body)\b", re.I | re.S)
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0e-\x1f\x7f\ud800-\udfff]")
+#: The space between two columns.
+_GAP = re.compile(r"(?<=\S) {3,}(?=\S)")
+#: A second column needs so many rows of so many words, and its left edge may vary by `_DRIFT` characters.
+_LEAST_ROWS, _LEAST_WORDS, _DRIFT = 4, 3, 4
+#: A page with fewer characters holds only a page number or a stamp.
+_LEAST_PAGE_CHARS = 40
 
 
 def extract(file: Path, label: str, pdf_pages: int) -> DocumentText:
+    """Return a file's text, or raise Unreadable. Its bytes tell its format, and the Content-Type is only a hint."""
     with file.open("rb") as stream:
         start = stream.read(1024)
     note = None
@@ -69,32 +76,6 @@ def _main_text(page: str) -> str:
     main = trafilatura.extract(page, output_format="markdown", favor_recall=True, include_comments=False)
     # With no tag at all it is plain text under a wrong label.
     return main or (trafilatura.html2txt(page) if "<" in page else page)
-
-
-def main(host: str) -> None:
-    lifeline.follow(int(host))
-    with contextlib.suppress(ValueError, OSError):  # macOS has no such limit.
-        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
-    replies = os.fdopen(os.dup(1), "w")
-    for descriptor in (1, 2):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-    for line in sys.stdin:
-        file, label, pdf_pages = json.loads(line)
-        try:
-            answer = extract(Path(file), label, pdf_pages).as_json()
-        except Unreadable as problem:
-            answer = {"problem": str(problem)}
-        except MemoryError:
-            answer = {"problem": f"needs more than {MEMORY_BYTES >> 20} MB of memory to be read"}
-        except Exception as error:
-            answer = {"problem": f"is damaged or cut short ({type(error).__name__}: {clip(ascii(str(error)), 120)})"}
-        print(compact(answer), file=replies, flush=True)
-
-
-_GAP = re.compile(r"(?<=\S) {3,}(?=\S)")
-_LEAST_ROWS, _LEAST_WORDS, _DRIFT = 4, 3, 4
-#: A page with fewer characters holds only a page number or a stamp.
-_LEAST_PAGE_CHARS = 40
 
 
 def read_pdf(file: Path, most_pages: int, most_chars: int) -> tuple[str, str | None]:
@@ -177,13 +158,34 @@ def _gutter(lines: list[str]) -> int | None:
 
 
 def _halves(line: str, gutter: int) -> tuple[str, str] | None:
-    """A line's left and right part. None for one that runs across the page, such as a title."""
+    """Return a line's left and right part, or None if it runs across the page as a title does."""
     if len(line) - len(line.lstrip()) >= gutter - _DRIFT:
         return "", line.strip()
     if len(line.rstrip()) < gutter:
         return line.strip(), ""
     gap = next((gap for gap in _GAP.finditer(line) if gap.end() >= gutter - _DRIFT >= gap.start() - 2 * _DRIFT), None)
     return (line[: gap.start()].strip(), line[gap.end() :].strip()) if gap else None
+
+
+def main(host: str) -> None:
+    """Answer requests, one JSON line each, until the process `host` ends. What a parser prints is discarded."""
+    lifeline.follow(int(host))
+    with contextlib.suppress(ValueError, OSError):  # macOS has no such limit.
+        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
+    replies = os.fdopen(os.dup(1), "w")
+    for descriptor in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    for line in sys.stdin:
+        file, label, pdf_pages = json.loads(line)
+        try:
+            answer = extract(Path(file), label, pdf_pages).as_json()
+        except Unreadable as problem:
+            answer = {"problem": str(problem)}
+        except MemoryError:
+            answer = {"problem": f"needs more than {MEMORY_BYTES >> 20} MB of memory to be read"}
+        except Exception as error:
+            answer = {"problem": f"is damaged or cut short ({type(error).__name__}: {clip(ascii(str(error)), 120)})"}
+        print(compact(answer), file=replies, flush=True)
 
 
 if __name__ == "__main__":

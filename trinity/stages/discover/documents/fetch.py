@@ -6,8 +6,6 @@ import re
 import socket
 import time
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
 
 import httpx2
 from protego import Protego
@@ -18,15 +16,7 @@ from trinity.stages.discover.documents.reader import Document, Unreadable
 
 AGENT = "TrinityDiscover"
 _ROBOTS_BYTES, _LONGEST_DELAY = 512_000, 30
-_REDIRECTS = (301, 302, 303, 307, 308)
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
-
-
-@dataclass(frozen=True)
-class _Response:
-    status: int
-    headers: Mapping[str, str]
-    body: bytes
 
 
 def is_public(address: str) -> bool:
@@ -62,17 +52,20 @@ class Fetcher:
     async def fetch(self, place: str) -> Document:
         """Download a page. Raises Unreadable."""
         most = self._config.source_bytes
-        url, answer = await self._follow(_parse(place), most, obey_robots=True)
-        if answer.status != 200:
-            raise Unreadable(f"answered HTTP {answer.status}")
-        if len(answer.body) > most:
+        url, answer, body = await self._follow(_parse(place), most, obey_robots=True)
+        if answer.status_code != 200:
+            raise Unreadable(f"answered HTTP {answer.status_code}")
+        if len(body) > most:
             raise too_large(most)
-        return Document(data=answer.body, label=answer.headers.get("content-type", ""), place=str(url))
+        return Document(data=body, label=answer.headers.get("content-type", ""), place=str(url))
 
     async def aclose(self) -> None:
         await self._transport.aclose()
 
-    async def _follow(self, url: httpx2.URL, most: int, *, obey_robots: bool) -> tuple[httpx2.URL, _Response]:
+    async def _follow(
+        self, url: httpx2.URL, most: int, *, obey_robots: bool
+    ) -> tuple[httpx2.URL, httpx2.Response, bytes]:
+        """Follow redirects, checking each URL anew. Return the last URL, its response and its body."""
         for _ in range(self._config.redirects + 1):
             delay = self._config.fetch_delay
             if obey_robots:
@@ -84,9 +77,9 @@ class Fetcher:
                         f"is on a site that asks for {asked:g} s between pages; raise discover.fetch_delay"
                     )
                 delay = max(delay, asked)
-            answer = await self._throttled_get(url, most, delay)
-            if answer.status not in _REDIRECTS or "location" not in answer.headers:
-                return url, answer
+            answer, body = await self._throttled_get(url, most, delay)
+            if not answer.has_redirect_location:
+                return url, answer, body
             url = _parse(answer.headers["location"], url)
         raise Unreadable(f"redirects more than discover.redirects = {self._config.redirects} times")
 
@@ -95,14 +88,14 @@ class Fetcher:
         file = url.join("/robots.txt")
         async with self._robots_locks[key := str(file)]:
             if key not in self._rules:
-                _, answer = await self._follow(file, _ROBOTS_BYTES, obey_robots=False)
-                if answer.status >= 500 or answer.status == 429:
-                    raise Unreadable(f"is on a site whose robots.txt answered HTTP {answer.status}")
-                text = answer.body.decode("utf-8-sig", "replace") if answer.status == 200 else ""
+                _, answer, body = await self._follow(file, _ROBOTS_BYTES, obey_robots=False)
+                if answer.status_code >= 500 or answer.status_code == 429:
+                    raise Unreadable(f"is on a site whose robots.txt answered HTTP {answer.status_code}")
+                text = body.decode("utf-8-sig", "replace") if answer.status_code == 200 else ""
                 self._rules[key] = Protego.parse(text)
         return self._rules[key]
 
-    async def _throttled_get(self, url: httpx2.URL, most: int, delay: float) -> _Response:
+    async def _throttled_get(self, url: httpx2.URL, most: int, delay: float) -> tuple[httpx2.Response, bytes]:
         """Send a GET, with one request at a time to each host and `delay` seconds between them."""
         async with self._host_locks[url.host]:
             if url.host in self._last_request:
@@ -117,8 +110,9 @@ class Fetcher:
             finally:
                 self._last_request[url.host] = time.monotonic()
 
-    async def _get(self, url: httpx2.URL, most: int) -> _Response:
-        *others, last = await self._vetted_addresses(url)
+    async def _get(self, url: httpx2.URL, most: int) -> tuple[httpx2.Response, bytes]:
+        """Try each of the host's addresses until one accepts the connection."""
+        *others, last = await self._checked_addresses(url)
         for address in others:
             try:
                 return await self._get_from(address, url, most)
@@ -126,7 +120,7 @@ class Fetcher:
                 continue
         return await self._get_from(last, url, most)
 
-    async def _get_from(self, address: str, url: httpx2.URL, most: int) -> _Response:
+    async def _get_from(self, address: str, url: httpx2.URL, most: int) -> tuple[httpx2.Response, bytes]:
         """Send a GET to the IP address that was checked, since a second DNS look-up could give a different one."""
         headers = {"host": url.netloc.decode(), "user-agent": AGENT, "accept-encoding": "gzip"}
         options = {"sni_hostname": url.raw_host.decode(), "timeout": {"connect": self._config.fetch_seconds / 3}}
@@ -134,12 +128,12 @@ class Fetcher:
         response = await self._transport.handle_async_request(request)
         response.request = request
         try:
-            body = await read_body(response, most) if response.status_code == 200 else b""
+            return response, await read_body(response, most) if response.status_code == 200 else b""
         finally:
             await response.aclose()
-        return _Response(response.status_code, response.headers, body)
 
-    async def _vetted_addresses(self, url: httpx2.URL) -> list[str]:
+    async def _checked_addresses(self, url: httpx2.URL) -> list[str]:
+        """Return the host's IP addresses. Raises Unreadable if one is private and the host is not allowed."""
         port = url.port or (443 if url.scheme == "https" else 80)
         found = await asyncio.get_running_loop().getaddrinfo(url.raw_host.decode(), port, type=socket.SOCK_STREAM)
         addresses = [*dict.fromkeys(str(entry[4][0]) for entry in found)]

@@ -1,4 +1,4 @@
-"""Cutting a text into passages that fit a prompt, and ranking passages for a query."""
+"""Cutting a text into passages that fit a prompt, ranking them for a query, and finding a quote in one."""
 
 import itertools
 import re
@@ -39,6 +39,7 @@ def passages_of(source: str, place: str, text: str, most: int) -> Iterator[Passa
 
 
 def _pieces(text: str, most: int, level: int) -> Iterator[str]:
+    """Cut the text at `_CUTS[level]`, join parts while they fit, and cut those that are too long at the next level."""
     if len(text) <= most or level == len(_CUTS):
         yield from (text[at : at + most] for at in range(0, len(text), most))
         return
@@ -77,7 +78,7 @@ def _searchable(text: str) -> str:
     return " ".join([text, *(_CAMEL.sub(" ", word) for word in re.findall(r"\w+", text) if _CAMEL.search(word))])
 
 
-class Index:
+class PassageIndex:
     """A BM25 index of passages. It is kept in a temporary file, so memory does not limit its size."""
 
     def __init__(self) -> None:
@@ -92,7 +93,7 @@ class Index:
         self._table.executemany("INSERT INTO passages VALUES (?, ?, ?, ?, ?, ?)", rows)
 
     def ranked(self, query: str, sources: Collection[str] | None = None) -> Iterator[Passage]:
-        """The passages that hold any of the query's words, best first."""
+        """Return the passages that hold any of the query's words, best first."""
         words = [*dict.fromkeys(re.findall(r"[^\W_]+", _searchable(query).lower()))][:_MOST_WORDS]
         found = f"SELECT {', '.join(Passage._fields)} FROM passages WHERE words MATCH ? ORDER BY rank, source, start"
         rows = self._table.execute(found, [" OR ".join(f'"{word}"' for word in words)]) if words else ()
@@ -114,6 +115,7 @@ class Index:
         return [*map(Passage._make, self._table.execute(found, [passage.source, passage.end, passage.start]))]
 
 
+#: Quotation marks and dashes that count as the same.
 _SAME = str.maketrans(
     dict.fromkeys('\u2018\u2019\u201a\u201c\u201d\u201e\u2032`"', "'")
     | dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212", "-")
@@ -143,7 +145,10 @@ def _normalise(text: str) -> tuple[str, list[int]]:
 
 
 def locate(quote: str, text: str) -> tuple[int, int] | None:
-    """The first span of `text` that says the same as `quote`, from the start of a word to the end of one."""
+    """Return the first span of whole words in `text` that matches `quote`.
+
+    Typesetting may differ between the two, but words, numbers and signs may not.
+    """
     wanted, (body, places) = _normalise(quote)[0], _normalise(text)
     at = body.find(wanted) if wanted else -1
     while at >= 0:

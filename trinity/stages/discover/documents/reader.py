@@ -9,8 +9,13 @@ from pathlib import Path
 from trinity.core.data import Record, digest, sha256
 from trinity.core.pipe import Pipe, PipeBroken
 
+SECONDS = 300
+_MAX_LINE = 64 << 20
+
 
 class Document(Record):
+    """A file as it was fetched."""
+
     data: bytes
     #: The Content-Type that came with it, or the one that its name suggests.
     label: str
@@ -20,10 +25,6 @@ class Document(Record):
 
 class Unreadable(Exception):
     """One source cannot be used. The message says why, as the rest of a sentence that starts with its name."""
-
-
-SECONDS = 300
-_MAX_LINE = 64 << 20
 
 
 class DocumentText(Record):
