@@ -6,6 +6,7 @@ from statistics import fmean
 
 from pydantic import TypeAdapter
 
+from benchmarks.coordinator_baselines import with_baselines
 from benchmarks.printed import Printed
 from benchmarks.public.bench import Bench
 from benchmarks.public.driver import PublicDriver, task_table
@@ -59,8 +60,9 @@ async def run_team(benches: list[Bench], models: dict, out: Path) -> None:
             for task, bench in zip(host.project.tasks, benches, strict=True):
                 host.environments.adopt(task, PublicDriver(bench.task))
             host.providers.opened |= members
-            async with open_run(host, _STAGES, run) as pending:
-                await run_pending(host, pending)
+            with with_baselines():
+                async with open_run(host, _STAGES, run) as pending:
+                    await run_pending(host, pending)
         tested = _Tested.model_validate_json((run / "coordinator/test-results.json").read_bytes())
         points |= {(each.name, each.training): each for each in _points(tested, training)}
         write_atomically(out / "team/points.json", _POINTS.dump_json([*points.values()]))

@@ -41,9 +41,9 @@ def server():
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    folder, baselines = tmp_path_factory.mktemp("teams"), ["unpriced", "random-search", "imitation", "reinforce"]
+    folder = tmp_path_factory.mktemp("teams")
     with ModelServer(pool) as server:
-        project = write_team_project(folder / "project", server.url, coordinator=COORDINATOR | {"baselines": baselines})
+        project = write_team_project(folder / "project", server.url)
         out = run(project, folder / "run", [*PROFILE, "coordinator", "conductor"])
         return SimpleNamespace(run=out, metrics=measure([out]), requests=server.requests)
 
@@ -60,7 +60,6 @@ def test_both_leaders_learn_whom_to_ask_and_give_easy_cases_to_the_cheap_member(
         assert (own.success, own.gap_closed, own.against_best.verdict) == (1, 1, "better")
         assert (easy.solved_by, easy.steps, easy.alone) == (3, 1, {"cheap": 1})
     arms = {arm.name: arm for arm in measured.teams[0].arms}
-    assert all(arms[name].success > 0.7 for name in ("imitation", "REINFORCE", "coordinator without the price term"))
     assert arms["coordinator"].usd == pytest.approx(arms["oracle (hindsight)"].usd) == pytest.approx(110 * 7 / 1e6)
     assert (arms["majority vote"].calls, round(arms["majority vote"].success, 2)) == (3, 0.33)
 

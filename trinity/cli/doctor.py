@@ -27,7 +27,7 @@ from trinity.stages.pipeline.estimate import opening_tokens
 from trinity.stages.pipeline.preflight import cap_warning, require_room_for_an_author
 from trinity.stages.pipeline.settings import fingerprints
 from trinity.stages.pipeline.trial import try_live
-from trinity.stages.team.pool import roster_of
+from trinity.stages.team.profile import roster_of
 
 
 class Checklist:

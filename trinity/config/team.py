@@ -59,6 +59,7 @@ class Coordinator(Section):
     generations: int = Field(default=60, strict=True, ge=1, le=10_000)
     population: int = Field(default=32, strict=True, ge=4, le=1024)
     episodes: Count = 32
+    #: Only benchmarks/coordinator_baselines.py acts on this. Project files and stored runs may name it.
     baselines: tuple[Baseline, ...] = ()
 
 

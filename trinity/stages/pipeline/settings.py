@@ -9,7 +9,7 @@ from trinity.core.errors import BadInput, TechnicalFailure
 from trinity.core.notices import NEW_FOLDER, PROJECT, THIS_RUN, Command
 from trinity.ledger.records.discovery import Handoff
 from trinity.runtime.host import Host
-from trinity.stages.team.pool import roster_of, team_of
+from trinity.stages.team.profile import roster_of, team_of
 from trinity.stages.team.train_conductor import prompted_model
 
 

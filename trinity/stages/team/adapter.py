@@ -28,9 +28,9 @@ def train_adapter(
     prompts: Sequence[Request],
     warm_up_texts: Sequence[str],
     score: RewardFunction,
-    tick: Callable[[], None],
+    on_step: Callable[[], None],
 ) -> tuple[bytes, bytes]:
-    """Return the adapter before and after GRPO. `warm_up_texts` are completions to imitate. `tick` runs each step."""
+    """Return the adapter before and after GRPO. `warm_up_texts` are completions to imitate."""
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     disable_progress_bars()
@@ -52,8 +52,8 @@ def train_adapter(
         shared = _arguments(scratch, seed)
         if warm_up_texts:
             rows = [
-                {"prompt": chats[place % len(chats)], "completion": [{"role": "assistant", "content": text}]}
-                for place, text in enumerate(warm_up_texts)
+                {"prompt": chats[index % len(chats)], "completion": [{"role": "assistant", "content": text}]}
+                for index, text in enumerate(warm_up_texts)
             ]
             warm = SFTConfig(
                 max_steps=settings.warm_up,
@@ -61,7 +61,7 @@ def train_adapter(
                 per_device_train_batch_size=WARM_UP_BATCH,
                 **shared,
             )
-            _run(SFTTrainer(model, warm, train_dataset=Dataset.from_list(rows), processing_class=tokenizer), tick)
+            _run(SFTTrainer(model, warm, train_dataset=Dataset.from_list(rows), processing_class=tokenizer), on_step)
         before = _factors(model)
 
         def reward(completions: list[Any], number: list[int], **_: object) -> list[float | None]:
@@ -73,19 +73,19 @@ def train_adapter(
             num_generations=settings.group,
             per_device_train_batch_size=settings.group * settings.prompts,
             max_completion_length=settings.max_tokens,
-            # Scaled to its group's spread, a small difference in price would count as much as a win.
+            # If rewards were scaled to their group's spread, a small difference in price would count as much as a win.
             scale_rewards="none",
             # The prompts alternate between tasks, so each step covers several and no member comes to dominate.
             shuffle_dataset=False,
-            # With the usual momentum, a few lucky steps leave some members untried for good. An entropy bonus is no
-            # cure: it unlearns the format.
+            # With the usual momentum, a few lucky steps leave some members untried for good. An entropy bonus does
+            # not help, because the model then forgets the format.
             adam_beta1=_MOMENTUM,
             **shared,
         )
         data = Dataset.from_list(
-            [{"prompt": chat, "number": place} for place, chat in enumerate(chats)] * settings.prompts
+            [{"prompt": chat, "number": index} for index, chat in enumerate(chats)] * settings.prompts
         )
-        _run(GRPOTrainer(model, reward, config, train_dataset=data, processing_class=tokenizer), tick)
+        _run(GRPOTrainer(model, reward, config, train_dataset=data, processing_class=tokenizer), on_step)
     return before, _factors(model)
 
 
@@ -101,13 +101,13 @@ def _arguments(scratch: str, seed: int) -> dict[str, Any]:
     return {"output_dir": scratch, "seed": seed} | quiet | hardware
 
 
-def _run(trainer: Any, tick: Callable[[], None]) -> None:
-    class Ticking(transformers.TrainerCallback):
+def _run(trainer: Any, on_step: Callable[[], None]) -> None:
+    class StepCallback(transformers.TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            tick()
+            on_step()
 
     trainer.remove_callback(transformers.PrinterCallback)
-    trainer.add_callback(Ticking())
+    trainer.add_callback(StepCallback())
     trainer.train()
 
 

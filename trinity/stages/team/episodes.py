@@ -5,8 +5,10 @@ import itertools
 from collections.abc import Awaitable, Iterable, Mapping
 from weakref import WeakValueDictionary
 
+from trinity.adapters.playable import Case
 from trinity.config.model import ModelConfig
 from trinity.config.prices import bill
+from trinity.config.task import Task
 from trinity.config.team import Roster
 from trinity.core.concurrency import together
 from trinity.core.data import Record, digest
@@ -22,7 +24,8 @@ from trinity.models.providers import Adapter
 from trinity.runtime.context import Context
 from trinity.runtime.player import EpisodeSpec
 from trinity.runtime.roles import Teamwork
-from trinity.stages.team.pool import TaskCase
+
+TaskCase = tuple[Task, Case]
 
 
 class Played(Record):

@@ -15,37 +15,38 @@ from trinity.core.data import Record, digest, seed_for
 from trinity.core.errors import Interrupted, TrinityError
 from trinity.core.text import clip, explain
 from trinity.harness.teams.conductor import Workflow, conductor_request, follow, read_workflow, workflow_schema
-from trinity.stages.team.pool import TaskCase
-from trinity.stages.team.training_data import TeamTrainingData
+from trinity.stages.team.episodes import TaskCase
+from trinity.stages.team.training import TeamTraining
 
 
-class Trained(Record):
-    #: The artifacts of the adapter after the warm-up, and at the end.
+class TrainedAdapter(Record):
+    #: The names of two artifacts: the adapter after the warm-up, and after GRPO.
     before: str
     after: str
     #: The mean reward of each step.
     rewards: tuple[float, ...]
 
 
-class Trainer:
-    def __init__(self, training: TeamTrainingData, roster: Roster, conductor: SavedConductor, settings: Grpo) -> None:
+class GrpoTraining:
+    def __init__(self, training: TeamTraining, roster: Roster, conductor: SavedConductor, settings: Grpo) -> None:
         self._training, self._roster, self._conductor, self._settings = training, roster, conductor, settings
-        self._context, self._batches = training.player.context, 0
+        self._context, self._batches = training.context, 0
 
-    async def train(self) -> Trained:
-        """Train the adapter. A resume starts over, as the optimiser's state is lost, but reuses members' replies."""
+    async def train(self) -> TrainedAdapter:
+        """Train the adapter. A resumed run starts over, as the optimiser's state is lost, but reuses the replies."""
         journal, address = self._context.journal, self._context.address
         while recorded := journal.find("workflows", address.at(batch=self._batches)):
             await self._score(recorded["prompts"], recorded["texts"])
-        return await journal.once("adapter", address, Trained, self._train)
+        return await journal.once("adapter", address, TrainedAdapter, self._train)
 
-    async def _train(self) -> Trained:
+    async def _train(self) -> TrainedAdapter:
+        """Run TRL in a thread. Its calls for rewards come back to this event loop, which plays the episodes."""
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         loop, ended, means = asyncio.get_running_loop(), threading.Event(), list[float]()
         openings = [self._training.profile.openings[case.id] for _, case in self._training.cases]
         prompts = [conductor_request(self._conductor, self._roster, opening) for opening in openings]
 
-        def tick() -> None:
+        def on_step() -> None:
             if ended.is_set():
                 raise Interrupted
             self._context.budget.require_running()
@@ -61,7 +62,7 @@ class Trainer:
 
             seed = seed_for(self._context.project.seed, "grpo")
             warm_up_texts = _warm_up_texts(self._roster, seed, self._settings.warm_up * adapter.WARM_UP_BATCH)
-            return adapter.train_adapter(self._settings, seed, prompts, warm_up_texts, score, tick)
+            return adapter.train_adapter(self._settings, seed, prompts, warm_up_texts, score, on_step)
 
         try:
             before, after = map(self._context.journal.artifacts.put, await asyncio.to_thread(work))
@@ -71,7 +72,7 @@ class Trainer:
             ) from None
         finally:
             ended.set()
-        return Trained(before=before, after=after, rewards=tuple(means))
+        return TrainedAdapter(before=before, after=after, rewards=tuple(means))
 
     async def _score(self, numbers: Sequence[int], texts: Sequence[str]) -> list[float | None]:
         address, self._batches = self._context.address.at(batch=self._batches), self._batches + 1
@@ -87,8 +88,8 @@ class Trainer:
         except ValueError:
             return 0
         label = f"workflow {digest(workflow.as_json())[:16]}"
-        outcome = (await self._training.player.play(label, self._roster, partial(follow, workflow), task_case)).outcome
-        return None if outcome.won is None else max(0.5 + self._training.reward(outcome) / 2, 0.01)
+        played = await self._training.episodes.play(label, self._roster, partial(follow, workflow), task_case)
+        return None if played.outcome.won is None else max(0.5 + self._training.reward(played.outcome) / 2, 0.01)
 
 
 def _warm_up_texts(roster: Roster, seed: int, count: int) -> list[str]:
@@ -99,7 +100,7 @@ def _warm_up_texts(roster: Roster, seed: int, count: int) -> list[str]:
         for first, second in itertools.permutations(roster.names, 2)
         if roster.may_check(second, first)
     ]
-    # Drawn in rounds, so that chance favours no member.
+    # Every round has each member once, so that chance favours none of them.
     drawn: list[Workflow] = []
     while len(drawn) < count:
         batch = alone + rng.sample(pairs, bool(pairs))
