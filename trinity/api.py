@@ -38,12 +38,13 @@ from trinity.stages.pipeline.exports import RunExport, run_export
 from trinity.stages.pipeline.run import open_run, run_pending
 from trinity.stages.pipeline.stages import WHOLE_RUN
 
-_TASK = "agent"
-_FIXED = ("seed", "models", "roles", "tasks", "given", "discover", "dask", "team")
-_FUNCTION: JsonObject = {"provider": "function", "model": "function"}
-_TEST_SHARE, _MOST_TESTED = 0.4, 400
-#: So small an author loses its way in more text.
-_FOR_THE_EMBEDDED_AUTHOR = {"max_tokens": 200, "evidence_chars": 400, "text_chars": 80}
+_TASK_ID = "agent"
+#: The tables of a project file that `settings` may not hold, since arguments set them or they need a project's folder.
+_RESERVED_TABLES = ("seed", "models", "roles", "tasks", "given", "discover", "dask", "team")
+_FUNCTION_MODEL: JsonObject = {"provider": "function", "model": "function"}
+_TEST_SHARE, _MAX_TEST_CASES = 0.4, 400
+#: The embedded model is too small to follow a longer prompt.
+_EMBEDDED_AUTHORING = {"max_tokens": 200, "evidence_chars": 400, "text_chars": 80}
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,7 +54,7 @@ class Optimized:
     base: float
     trained: float
     gain: float
-    #: For the gain, at 95%.
+    #: The 95% confidence interval of the gain.
     interval: tuple[float, float]
     #: "better", "worse" or "unclear".
     verdict: Verdict
@@ -74,7 +75,7 @@ class Optimized:
     def export(self, folder: str | os.PathLike[str], *, force: bool = False) -> Path:
         """Write the harness into a new folder, for `trinity.load` and `trinity proxy`, unless it is already there.
 
-        One that tested worse is refused without `force`.
+        A harness that tested worse is refused without `force`.
         """
         file = Path(folder, FILE_NAME)
         if not (file.is_file() and file.read_bytes() == readable(self._export.export)):
@@ -105,26 +106,27 @@ def optimize(
     """Search for a harness that makes `agent(case, llm)` score better, and test it on sealed cases.
 
     `llm` has `base_url`, `api_key` and `model`. `score(case, output)` gives a bool or a number from 0 to 1, alone or
-    with feedback. Cases that share a value of the field `group` stay in one pool. Only with `examples` may cases be
-    stored in the export, and shown in other requests.
-    `settings` holds further tables of a project file, and under "task" those of its one task.
+    with feedback. Cases that share a value of the field `group` stay in one pool. Cases may be stored in the export,
+    and shown in other requests, only if `examples` is true. `settings` holds further tables of a project file, and
+    under "task" the settings of its one task.
+
     The same call again resumes the run in `out`. Raises TrinityError.
     """
     _require_callable("agent", agent, "case", "llm")
     _require_callable("score", score or agent, "case", "output")
     _require_callable("propose", propose or agent, "harness", "episodes")
     listed = read_cases(Path(cases)) if isinstance(cases, str | os.PathLike) else cases_in(cases)
-    driver = OwnAgent(agent, listed, score, [_code_of(agent), _code_of(score)])
+    driver = OwnAgent(agent, listed, score, [_fingerprint(agent), _fingerprint(score)])
     models = {"actor": model} | ({} if author is None else {"author": author})
     tables: dict[str, dict[str, Any]] = {
         "task": {"group": group, "examples": examples or None},
         "limits": {"max_usd": max_usd, "max_calls": max_calls},
         "training": {
             "max_episodes": max_episodes,
-            "proposer": propose and f"function {digest(_code_of(propose))[:12]}",
+            "proposer": propose and f"function {digest(_fingerprint(propose))[:12]}",
         },
     }
-    project, run = _project(listed, models, seed, tables, settings or {}), Path(out).resolve()
+    project, run = _project_for(listed, models, seed, tables, settings or {}), Path(out).resolve()
 
     async def work(started: Future[Host]) -> None:
         with ProgressDisplay() as progress:
@@ -137,14 +139,17 @@ def optimize(
                     await run_pending(host, pending)
 
     try:
-        _until_done(work)
+        _run_in_background(work)
     finally:
         driver.shut_down()
     return _result_of(run)
 
 
-def _until_done(work: Callable[[Future[Host]], Any]) -> None:
-    """Run on a thread of its own, since the caller may be in an event loop. Ctrl-C lets calls in flight finish."""
+def _run_in_background(work: Callable[[Future[Host]], Any]) -> None:
+    """Run `work` on a thread of its own, since the caller may be in an event loop, and wait for it.
+
+    `work` puts its host into the future that it is given, so that Ctrl-C can wait for that host's calls in flight.
+    """
     background, started = Background(), Future[Host]()
     done = background.start(work(started))
     try:
@@ -161,36 +166,37 @@ def _until_done(work: Callable[[Future[Host]], Any]) -> None:
         background.stop()
 
 
-def _project(
+def _project_for(
     cases: list[JsonObject],
     models: Mapping[str, ModelChoice],
     seed: int,
     arguments: Mapping[str, Mapping[str, Any]],
     settings: Mapping[str, Mapping[str, Any]],
 ) -> Project:
-    if wrong := [name for name, table in settings.items() if name in _FIXED or not isinstance(table, Mapping)]:
-        raise BadInput(
-            f'settings: {wrong[0]} cannot be set here. Give tables, as in {{"limits": {{"concurrency": 4}}}}.'
-        )
-    configs = {name: _FUNCTION if callable(each) else config_of(each).as_json() for name, each in models.items()}
+    """Build the project of a call. `arguments` override `settings`, and both override the defaults here."""
+    for name, table in settings.items():
+        if name in _RESERVED_TABLES or not isinstance(table, Mapping):
+            example = '{"limits": {"concurrency": 4}}'
+            raise BadInput(f"settings: {name} cannot be set here. Give tables, as in {example}.")
+    configs = {name: _FUNCTION_MODEL if callable(each) else config_of(each).as_json() for name, each in models.items()}
     tables: dict[str, dict[str, Any]] = {
         "task": {"action_budget": 50, "objective": "score"},
         "limits": {"driver_seconds": 300},
-        "authoring": _FOR_THE_EMBEDDED_AUTHOR if [*configs.values()][-1]["provider"] == "local" else {},
+        "authoring": _EMBEDDED_AUTHORING if [*configs.values()][-1]["provider"] == "local" else {},
     }
     for name, table in [*settings.items(), *arguments.items()]:
         tables[name] = tables.get(name, {}) | {key: value for key, value in table.items() if value is not None}
-    task = tables.pop("task") | {"id": _TASK, "driver": "agent"}
-    own = {"seed": seed, "models": configs, "roles": {name: name for name in configs}, "tasks": [task]}
-    project = project_from(tables | own, "trinity.optimize")
+    task = tables.pop("task") | {"id": _TASK_ID, "driver": "agent"}
+    fixed = {"seed": seed, "models": configs, "roles": {name: name for name in configs}, "tasks": [task]}
+    project = project_from(tables | fixed, "trinity.optimize")
     if "instances" in project.evaluation.model_fields_set:
         return project
-    instances = min(max(_test_cases(cases, project.tasks[0]), 1), _MOST_TESTED)
+    instances = min(max(_count_test_cases(cases, project.tasks[0]), 1), _MAX_TEST_CASES)
     return project.model_copy(update={"evaluation": project.evaluation.model_copy(update={"instances": instances})})
 
 
-def _test_cases(cases: list[JsonObject], task: Task) -> int:
-    """How many distinct cases the test gets."""
+def _count_test_cases(cases: list[JsonObject], task: Task) -> int:
+    """Count the distinct cases that the test gets: a share of all, or those that the task's `split` field names."""
     names = [own[0] for own in wording_hashes(cases, task.split_keys, task.group)]
     if not isinstance(task.split, str):
         return int(_TEST_SHARE * len({*names}))
@@ -208,8 +214,8 @@ def _require_callable(name: str, function: object, *arguments: str) -> None:
         raise BadInput(f"{name} must be a function that takes ({', '.join(arguments)}).") from None
 
 
-def _code_of(function: object) -> object:
-    """What tells an edited function from the one that a run began with, wherever in its file it now stands."""
+def _fingerprint(function: object) -> object:
+    """A value that changes when the function's code is edited, but not when it only moves in its file."""
     function = function.func if isinstance(function, functools.partial) else function
     code = function if isinstance(function, CodeType) else getattr(function, "__code__", None)
     if code is None:
@@ -219,7 +225,7 @@ def _code_of(function: object) -> object:
     return [
         code.co_code.hex(),
         code.co_names,
-        [_code_of(each) if isinstance(each, CodeType) else repr(each) for each in constants],
+        [_fingerprint(each) if isinstance(each, CodeType) else repr(each) for each in constants],
     ]
 
 
@@ -237,4 +243,4 @@ def _result_of(run: Path) -> Optimized:
     ]
     summary = printable("\n".join(lines))
     figures = score.base, score.trained, score.gain, score.interval, score.verdict
-    return Optimized(*figures, export.export.served(_TASK), run, source.test.head, export, summary)
+    return Optimized(*figures, export.export.served(_TASK_ID), run, source.test.head, export, summary)

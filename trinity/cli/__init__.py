@@ -1,1 +1,1 @@
-"""Arguments in, progress and messages out."""
+"""The `trinity` command. `app.py` declares every command, and the other files carry them out."""

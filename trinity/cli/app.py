@@ -104,7 +104,7 @@ def explore(
     cohort: Annotated[Literal["train", "unseen"], typer.Option(help="Unseen tasks need a sealed training.")] = "train",
     training_run: TrainingRun = None,
 ) -> None:
-    """Watch the bare agent on practice instances."""
+    """Watch the bare agent on practice cases."""
     from trinity.cli.stages import run_of
 
     stage = "explore" if cohort == "train" else "explore-unseen"
@@ -256,7 +256,7 @@ class _SearchByDefault(TyperGroup):
 
 discover_app = typer.Typer(
     cls=_SearchByDefault,
-    help="Find tasks for a topic, check them, and split their instances into pools.\n\n"
+    help="Find tasks for a topic, check them, and split their cases into pools.\n\n"
     "`trinity discover PROJECT --out RUN` is short for `trinity discover search PROJECT --out RUN`.",
     no_args_is_help=True,
     rich_markup_mode=None,

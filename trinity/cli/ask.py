@@ -1,4 +1,4 @@
-"""One question to a saved team."""
+"""`trinity coordinator ask` and `trinity conductor ask`: one question to a saved team."""
 
 import asyncio
 import contextlib
@@ -32,7 +32,7 @@ def ask_team(kind: str, path: Path, question: str, schema: str, project: Path | 
     if project is not None:
         loaded, home = load_project(project, trains=False)
         team = team.served_by(loaded.models)
-    seen, wanted, turns = Observation(text=_question(question)), _schema(schema), list[Contribution]()
+    seen, wanted, turns = Observation(text=_read_question(question)), _read_schema(schema), list[Contribution]()
 
     async def note_turns(crew: Crew) -> None:
         turns.extend(crew.contributions)
@@ -50,20 +50,18 @@ def ask_team(kind: str, path: Path, question: str, schema: str, project: Path | 
 
     decision = asyncio.run(ask())
     for turn in () if as_json else turns:
-        print(
-            printable(f"{turn.part}: {turn.member}" + f", failed: {turn.problem}" * bool(turn.problem)), file=sys.stderr
-        )
+        failure = f", failed: {turn.problem}" if turn.problem else ""
+        print(printable(f"{turn.part}: {turn.member}{failure}"), file=sys.stderr)
     if decision.problem is not None:
         raise TrinityError(f"The team gave no valid answer: {decision.problem}.")
     if as_json:
-        print(
-            json.dumps({"version": 1, "answer": decision.action, "turns": [turn.as_json() for turn in turns]}, indent=2)
-        )
+        result = {"version": 1, "answer": decision.action, "turns": [turn.as_json() for turn in turns]}
+        print(json.dumps(result, indent=2))
     else:
         print(printable(decision.action if isinstance(decision.action, str) else legible(decision.action)))
 
 
-def _question(given: str) -> str:
+def _read_question(given: str) -> str:
     with contextlib.suppress(UnicodeError):
         text = sys.stdin.buffer.read(MAX_TEXT_FILE_BYTES + 1).decode() if given == "-" else given
         if text.strip() and len(text.encode()) <= MAX_TEXT_FILE_BYTES:
@@ -71,7 +69,7 @@ def _question(given: str) -> str:
     raise BadInput(f"QUESTION must be UTF-8 text, not empty, and at most {MAX_TEXT_FILE_BYTES:,} bytes.")
 
 
-def _schema(text: str) -> JsonObject:
+def _read_schema(text: str) -> JsonObject:
     try:
         schema = parse_json(text)
         require_schema(schema)

@@ -17,6 +17,8 @@ from trinity.ledger.verify import Inspection
 
 
 class Unfinished(TrinityError):
+    """A run is intact, but one of its stages is not sealed."""
+
     exit_status = 3
 
 

@@ -1,1 +1,1 @@
-"""The Prefect flows."""
+"""Running the pipeline under Prefect, from a command or a form, on this machine or on Dask."""

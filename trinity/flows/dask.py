@@ -1,6 +1,8 @@
-"""A Dask cluster, reached through Prefect's task runner for it.
+"""The host's connection to a Dask cluster, made by Prefect's task runner for it.
 
 Jobs are plain Dask tasks inside the host's Prefect tasks, so workers need neither Prefect's server nor its password.
+A job sends its questions, such as model requests, to the host's queue on the scheduler, and the host answers on the
+worker's own queue. A job's first question is None, which says that it has begun.
 """
 
 import asyncio
@@ -24,21 +26,27 @@ from trinity.core.text import clip, explain
 from trinity.flows.dask_worker import on_loop_of, work
 from trinity.runtime.remote import AskHost, Job, WorkerLost
 
-_CONNECT_SECONDS, _WATCH_SECONDS = 15, 3
+_CONNECT_SECONDS, _HEARTBEAT_SECONDS = 15, 3
 
 
 @dataclass
 class _SentJob:
     answer: AskHost
-    #: A call that is in flight is paid for, so it has to be recorded before the job is sent again.
-    paid: bool
+    #: Whether its questions are model calls. One in flight is paid for, and must be recorded before a second try.
+    calls_models: bool
     #: Set when the host ends the job with an error, which overrides whatever the Dask task returns.
     failed: asyncio.Future[Exception] = field(default_factory=asyncio.Future)
     begun: bool = False
     answering: asyncio.Task[Any] | None = None
 
+    def fail(self, error: Exception) -> None:
+        if not self.failed.done():
+            self.failed.set_result(error)
+
 
 class DaskCluster:
+    """Implements `Cluster`: it submits jobs, and answers their questions until they end."""
+
     def __init__(self, client: Client, inbox: Queue, address: str) -> None:
         self._client, self._inbox, self._address = client, inbox, address
         self._numbers = itertools.count()
@@ -51,12 +59,12 @@ class DaskCluster:
         if self._fault:
             raise self._fault
         number = next(self._numbers)
-        self._sent[number] = sent = _SentJob(answer, paid=job.kind == "episode")
+        self._sent[number] = sent = _SentJob(answer, calls_models=job.kind == "episode")
         task = asyncio.create_task(self._submit(number, job))
         endings: list[asyncio.Future[Any]] = [task, sent.failed]
         try:
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
-            if sent.answering and sent.paid:
+            if sent.answering and sent.calls_models:
                 await asyncio.wait([sent.answering])
         finally:
             del self._sent[number]
@@ -75,32 +83,33 @@ class DaskCluster:
 
     async def send_heartbeats(self, progress: Progress) -> None:
         """Send heartbeats to the workers, and tell the user when the scheduler has no worker."""
-        had_any = True
+        had_workers = True
         with self._reporting_loss():
             while True:
                 workers = await on_loop_of(self._client, self._client.nthreads)
-                if had_any and not workers:
+                if had_workers and not workers:
                     progress.say(f"Waiting for a worker to join the Dask scheduler at {self._address}")
-                had_any = bool(workers)
+                had_workers = bool(workers)
                 for name in [name for name in self._channels if name.partition(" ")[2] in workers]:
                     await self._send(name, b'{"job":null}')
-                await asyncio.sleep(_WATCH_SECONDS)
+                await asyncio.sleep(_HEARTBEAT_SECONDS)
 
     async def aclose(self) -> None:
         """Close every queue, after sending the empty message that stops its listener."""
         with contextlib.suppress(Exception):
             for queue in () if self._fault else (self._inbox, *self._channels.values()):
-                await asyncio.wait_for(on_loop_of(self._client, partial(queue.put, b"")), _WATCH_SECONDS)
+                await asyncio.wait_for(on_loop_of(self._client, partial(queue.put, b"")), _HEARTBEAT_SECONDS)
                 queue.close()
 
     @contextlib.contextmanager
     def _reporting_loss(self) -> Iterator[None]:
+        """Take any error in the block to mean that the scheduler is gone, and fail every job."""
         try:
             yield
         except Exception as error:
             self._fault = self._lost(error)
             for sent in self._sent.values():
-                _fail_job(sent, self._fault)
+                sent.fail(self._fault)
 
     async def _send(self, channel: str, text: bytes) -> None:
         if channel not in self._channels:
@@ -118,9 +127,8 @@ class DaskCluster:
         except (OSError, FutureCancelledError) as error:
             return self._lost(error)
         except Exception as error:
-            return {
-                "error": f"{clip(explain(error), 300)}. The scheduler and every worker need this release of Trinity."
-            }
+            advice = "The scheduler and every worker need this release of Trinity."
+            return {"error": f"{clip(explain(error), 300)}. {advice}"}
 
     async def _reply(self, message: dict[str, Any]) -> None:
         reply = await self._answer(self._sent.get(message["job"]), message["question"])
@@ -130,7 +138,7 @@ class DaskCluster:
     async def _answer(self, sent: _SentJob | None, question: dict[str, Any] | None) -> dict[str, Any]:
         """Return the reply to a worker's question. An empty reply tells the worker to end the job."""
         if sent is not None and question is None and sent.begun:
-            _fail_job(sent, WorkerLost())
+            sent.fail(WorkerLost())  # It has begun twice, so Dask has restarted it after losing a worker.
         if sent is None or sent.failed.done():
             return {}
         if question is None:
@@ -143,7 +151,7 @@ class DaskCluster:
             except TechnicalFailure as failure:
                 return {"failure": str(failure), "rejected": isinstance(failure, Rejected)}
             except Exception as error:
-                _fail_job(sent, error)
+                sent.fail(error)
                 return {}
 
         sent.answering = answering = asyncio.create_task(answer())
@@ -152,11 +160,6 @@ class DaskCluster:
 
     def _lost(self, error: BaseException) -> TrinityError:
         return Outage(f"The Dask scheduler at {self._address} was lost ({clip(str(error), 200)}).")
-
-
-def _fail_job(sent: _SentJob, error: Exception) -> None:
-    if not sent.failed.done():
-        sent.failed.set_result(error)
 
 
 def _result(ending: dict[str, Any] | Exception) -> Any:
@@ -173,7 +176,7 @@ def _result(ending: dict[str, Any] | Exception) -> Any:
 
 @contextlib.asynccontextmanager
 async def dask_cluster(address: str, progress: Progress) -> AsyncIterator[DaskCluster]:
-    log = logging.getLogger("distributed")  # What matters of it reaches the user as an error.
+    log = logging.getLogger("distributed")  # Its failures reach the user as Trinity's own errors.
     log.handlers, log.propagate = [logging.NullHandler()], False
     with DaskTaskRunner(address=address, client_kwargs={"timeout": _CONNECT_SECONDS, "name": "trinity"}) as runner:
         try:

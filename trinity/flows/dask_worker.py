@@ -16,21 +16,11 @@ from trinity.core.errors import Rejected, TechnicalFailure, TrinityError
 from trinity.runtime.remote import Job
 from trinity.runtime.remote_worker import RemoteWorker
 
-
-async def on_loop_of(client: Client, call: Callable[[], Any]) -> Any:
-    """Await `call` on the client's loop, where its blocking methods return awaitables and so block no thread."""
-
-    async def there() -> Any:
-        return await call()
-
-    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(there(), client.loop.asyncio_loop))
-
-
 #: A host sends a heartbeat every few seconds. One that is silent for this long is taken to be dead.
-_SILENCE_SECONDS = 20
+_MAX_SILENCE_SECONDS = 20
 #: The open channels, by the id of the host's Dask client.
 _channels: dict[str, "WorkerChannel"] = {}
-_opening = threading.Lock()
+_channels_lock = threading.Lock()
 
 
 class JobDismissed(Exception):
@@ -42,7 +32,7 @@ def work(host: str, number: int, text: str) -> str:
     secede()  # An episode mostly waits for a model, so free the thread slot. The host limits the number of jobs.
     job = Job.model_validate_json(text)
     try:
-        with _opening:
+        with _channels_lock:
             if host not in _channels:
                 _channels[host] = WorkerChannel(get_client(), host, RemoteWorker(job))
             channel = _channels[host]
@@ -89,7 +79,7 @@ class WorkerChannel:
 
     def _serve(self) -> None:
         self.background.run(self._listen())
-        with _opening:
+        with _channels_lock:
             del _channels[self._host]
         self.background.run(self._close())
         self.background.stop()
@@ -97,7 +87,7 @@ class WorkerChannel:
     async def _listen(self) -> None:
         # The wait is timed here, since the scheduler would log each of its own timeouts as an error.
         with contextlib.suppress(OSError, RuntimeError):
-            while text := await asyncio.wait_for(on_loop_of(self._client, self._from_host.get), _SILENCE_SECONDS):
+            while text := await asyncio.wait_for(on_loop_of(self._client, self._from_host.get), _MAX_SILENCE_SECONDS):
                 if waiting := self._waiting.pop((reply := json.loads(text))["job"], None):
                     waiting.set_result(reply)
 
@@ -110,3 +100,12 @@ class WorkerChannel:
         with contextlib.suppress(OSError, RuntimeError):
             self._from_host.close()
             self._to_host.close()
+
+
+async def on_loop_of(client: Client, call: Callable[[], Any]) -> Any:
+    """Await `call` on the client's loop, where its blocking methods return awaitables and so block no thread."""
+
+    async def there() -> Any:
+        return await call()
+
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(there(), client.loop.asyncio_loop))
