@@ -132,6 +132,13 @@ def test_its_own_split_is_kept_and_a_question_on_both_sides_stands_in_one_pool(t
         run(project_with(tmp_path, server, [*labels, (21, "tset")], split="part"), tmp_path / "other")
 
 
+def test_edited_cases_are_not_reported_as_driver_code(tmp_path, server):
+    labels = [*enumerate(["train"] * 5 + ["test"])]
+    out = run(project_with(tmp_path, server, labels, split="part"), tmp_path / "run", ["discover"])
+    with pytest.raises(BadInput, match=r"tasks\.t\.hash of its cases and scorer was"):
+        run(project_with(tmp_path, server, [*labels, (9, "train")], split="part"), out, ["explore"])
+
+
 def test_a_judge_decides_in_the_role_environment(tmp_path, server):
     server.policy = lambda body: json.dumps({"answer": "Q1?" in str(body) if "be judged" in str(body) else "hm"})
     project = project_with(tmp_path, server, enumerate(["train"] * 5 + ["test"]), {"scorer": "judge"}, split="part")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from trinity.config.prices import price_of
 from trinity.config.project import Project
@@ -110,7 +111,17 @@ def changes_to(stage: Inspection, settings: JsonObject, others: Iterable[Inspect
         assert later.begin is not None
         replaced = settings if later.halted and later.seal is None else later.begin.mended
         fixed = fixed | {key: replaced[key] for key in _AUTHORS if key in fixed and key in replaced}
-    return differences(fixed, settings)
+    return differences(_with_fingerprints_named(fixed), _with_fingerprints_named(settings))
+
+
+def _with_fingerprints_named(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Runs store every fingerprint as "driver code". For a message, say what it covers where that is mostly cases."""
+    names = {"dataset": "hash of its cases and scorer", "agent": "hash of its cases, agent and score"}
+    tasks = {
+        task_id: {names.get(task["driver"], key) if key == "driver code" else key: value for key, value in task.items()}
+        for task_id, task in settings.get("tasks", {}).items()
+    }
+    return {**settings, "tasks": tasks}
 
 
 def require_unchanged(stage: Inspection, settings: JsonObject, others: Iterable[Inspection] = ()) -> None:
