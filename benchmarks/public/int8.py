@@ -75,7 +75,7 @@ class _Attention:
         if key.shape[-1] != _HEAD or options.get("sliding_window"):
             raise ValueError(f"int8 needs full attention, with heads of {_HEAD} numbers")
         if packing is not self._packing:
-            self._packing, self._paths = packing, _paths(packing.runs)
+            self._packing, self._paths = packing, _paths(packing.spans)
         if module.layer_idx not in self._layers:
             self._layers[module.layer_idx] = torch.empty(2, key.shape[1], self._slots, _HEAD, dtype=torch.float16)
         keys, values = self._layers[module.layer_idx].index_copy_(2, packing.slots, torch.cat([key, value]).half())

@@ -11,13 +11,14 @@ from hypothesis import strategies as st
 from PIL import Image
 from transformers import AutoModelForCausalLM, Gemma3TextConfig
 
+from trinity.config.model import ModelConfig
 from trinity.core.messages import Message
 from trinity.core.model import ProviderError, Request
 from trinity.core.schemas import list_of, object_of, one_of, text_of
 from trinity.models.local import attention, weights
 from trinity.models.local.attention import Prefixes
 from trinity.models.local.engine import Engine
-from trinity.models.local.model import LocalModel
+from trinity.models.providers import open_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = ["What is the capital of France?", "What is the capital of Italy?", "Count from one to ten.", "Say hello."]
@@ -112,7 +113,7 @@ def test_a_prompt_beyond_the_context_is_rejected_not_cut(loaded):
 
 def test_a_model_that_cannot_be_loaded_is_fatal(tmp_path):
     with pytest.raises(ProviderError, match="cannot run") as caught:
-        asyncio.run(LocalModel(str(tmp_path)).complete(ask("Hello")))
+        asyncio.run(open_model(ModelConfig(provider="local", model=str(tmp_path))).complete(ask("Hello")))
     assert caught.value.kind == "fatal"
 
 
@@ -136,7 +137,7 @@ def test_the_vision_model_tells_two_pictures_apart_and_a_text_model_says_that_it
 def test_a_slot_that_is_found_always_holds_that_very_prefix(sequences):
     prefixes, holds = Prefixes(10), {}
     for tokens in sequences:
-        assert prefixes.make_room(len(tokens), []) >= len(tokens)
+        prefixes.evict(len(tokens), [])
         path = []
         for length, token in enumerate(tokens, 1):
             if (slot := prefixes.child(path, token)) is None:

@@ -41,8 +41,7 @@ from trinity.core.tools import with_tools
 from trinity.harness.export import read_export
 from trinity.harness.formats import JsonFormat, NativeFormat
 from trinity.ledger.run import verified
-from trinity.models.anthropic import AnthropicModel
-from trinity.models.command import CommandModel
+from trinity.models.providers import open_model
 from trinity.models.transport import reply_in
 from trinity.models.wire.chat import CHAT
 from trinity.sandbox.cells import LocalCell, SandboxFault
@@ -56,7 +55,7 @@ _BYTES = [b"[" * 100_000, b'{"a":' * 20_000, b"9" * 10_000, b"\xff\xfe", b"\0", 
 REQUEST = Request(system="", messages=(Message(role="user", text="?"),), max_tokens=1)
 ACTION = {"anyOf": [{"type": "number", "multipleOf": 0.5}, object_of(to={"type": "array", "items": {"enum": [1]}})]}
 TOOLS = with_tools({"type": "string"}, [{"name": "go", "description": "", "input_schema": object_of(to=ACTION)}])
-CLAUDE = AnthropicModel(ModelConfig(provider="anthropic", model="m", base_url="http://127.0.0.1:1"))
+CLAUDE = open_model(ModelConfig(provider="anthropic", model="m", base_url="http://127.0.0.1:1"))
 LOOP = asyncio.Runner()
 
 
@@ -101,7 +100,7 @@ async def world_reply(data):
 
 
 async def command_reply(data):
-    model = CommandModel(ModelConfig(provider="command", command=["x"]), Path())
+    model = open_model(ModelConfig(provider="command", command=["true"]))
     model._run = mock.AsyncMock(return_value=data)
     await model.complete(REQUEST)
 

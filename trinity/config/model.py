@@ -1,5 +1,6 @@
-"""A table under [models]."""
+"""A table under [models], and the providers and services that it may name."""
 
+from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Annotated, Literal, NamedTuple, Self
 
@@ -9,7 +10,45 @@ from trinity.config.section import Dollars, Seconds, Section, plain_url
 from trinity.core.data import JsonObject
 
 
+class Provider(NamedTuple):
+    """One kind of model. To add a provider, write its `Model` and add a row to PROVIDERS."""
+
+    #: "module:name" of what makes the `Model` from a ModelConfig and a ProviderContext. It is imported on first use.
+    #: It raises BadInput if the model cannot be used, and starts no work. None if the model is not made from its table.
+    factory: str | None
+    #: The fields of ModelConfig that it takes, beside those that no provider lists, which all take.
+    settings: tuple[str, ...] = ()
+    #: The settings that it cannot do without, each with an example of a value.
+    required: Mapping[str, str] = {}
+    #: False if `model` is only a label, and may be left out.
+    names_model: bool = True
+    #: The protocols in which it takes an agent's requests as they are.
+    protocols: tuple[str, ...] = ()
+
+
+_HTTP = ("base_url", "api_key_env", "auth", "effort", "native_tools", "vision", "usd_per_search", "context_tokens")
+PROVIDERS = {
+    "anthropic": Provider(
+        "trinity.models.anthropic:AnthropicModel", (*_HTTP, "api_version", "thinking"), protocols=("messages",)
+    ),
+    "openai": Provider("trinity.models.openai:OpenAIModel", (*_HTTP, "temperature"), protocols=("chat", "responses")),
+    "local": Provider("trinity.models.local.model:LocalModel", ("vision",)),
+    "command": Provider(
+        "trinity.models.command:CommandModel",
+        ("command", "plain"),
+        {"command": '["python", "agent.py"]'},
+        names_model=False,
+    ),
+    "mailbox": Provider("trinity.models.mailbox:open_mailbox", ("folder",), {"folder": '"mailbox"'}, names_model=False),
+    "team": Provider(None, ("folder",), {"folder": '"run/coordinator/team"'}, names_model=False),
+    "function": Provider(None),
+}
+UNNAMED = tuple(name for name, provider in PROVIDERS.items() if not provider.names_model)
+
+
 class ModelService(NamedTuple):
+    """A hosted service or a local server that speaks OpenAI's or Anthropic's API. Its name counts as a provider's."""
+
     api: Literal["openai", "anthropic"]
     #: None if the user must give it, or the SDK works it out.
     url: str | None
@@ -73,43 +112,25 @@ SERVICES = {
     "vllm": ModelService("openai", "http://127.0.0.1:8000/v1", "VLLM_BASE_URL", ("VLLM_API_KEY",), None),
     "ollama": ModelService("openai", "http://127.0.0.1:11434/v1", "OLLAMA_BASE_URL", ("OLLAMA_API_KEY",), None),
 }
-#: Their SDK clients find the cloud's own credentials.
+#: The SDK's clients for these find the cloud's own credentials. Each needs the extra of its name.
 CLOUDS = ("bedrock", "vertex")
-#: They have no one address, so the one in their `url_variable` counts as their own.
-SELF_HOSTED = ("azure", "vllm", "ollama")
-#: With a `base_url`, these two stand for any server of their API.
-GENERIC = ("anthropic", "openai")
 
 
 def split_name(name: str) -> dict[str, str]:
-    """The provider and the model in "provider:name". Without a known provider in front, it is all the model."""
+    """Split "provider:name" into those two settings. Without a known provider in front, all of it is the model."""
     provider, _, model = name.strip().partition(":")
     provider, model = provider.strip().lower(), model.strip()
-    return {"provider": provider, "model": model} if provider in (*SERVICES, "local") else {"model": name}
+    return {"provider": provider, "model": model} if provider in _prefixes() else {"model": name}
 
 
-#: The providers whose `model` is only a label.
-UNNAMED = ("command", "mailbox", "team")
-_HTTP_SETTINGS = (
-    "base_url",
-    "api_key_env",
-    "auth",
-    "effort",
-    "native_tools",
-    "vision",
-    "usd_per_search",
-    "context_tokens",
-)
-_OWN_SETTINGS = {
-    "local": ("vision",),
-    "anthropic": (*_HTTP_SETTINGS, "api_version", "thinking"),
-    "openai": (*_HTTP_SETTINGS, "temperature"),
-    "command": ("command", "plain"),
-    "mailbox": ("folder",),
-    "team": ("folder",),
-    "function": (),
-}
-_PROVIDERS = (*SERVICES, "local", *UNNAMED, "function")
+def _provider_names() -> list[str]:
+    """What a project file may give as `provider`."""
+    return [name for name in SERVICES | PROVIDERS if name != "function"]
+
+
+def _prefixes() -> list[str]:
+    """What may stand before the colon in "provider:name"."""
+    return [name for name in _provider_names() if name not in UNNAMED]
 
 
 class Price(Section):
@@ -122,6 +143,8 @@ class Price(Section):
 
 
 class ModelConfig(Section):
+    """One model's settings, which docs/providers.md explains."""
+
     provider: str
     model: str = Field(min_length=1)
     command: tuple[Annotated[str, Field(pattern=r"^[^\x00]*$")], ...] | None = Field(default=None, min_length=1)
@@ -145,10 +168,10 @@ class ModelConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _named(cls, table: object) -> object:
+    def _split_model_name(cls, table: object) -> object:
         if isinstance(table, dict) and "provider" not in table and isinstance(table.get("model"), str):
             if "provider" not in (named := split_name(table["model"])):
-                close = get_close_matches(table["model"].partition(":")[0].lower(), known := _PROVIDERS[:-4], n=1)
+                close = get_close_matches(table["model"].partition(":")[0].lower(), known := _prefixes(), n=1)
                 choice = f"the nearest provider is {close[0]}" if close else f"the providers are {', '.join(known)}"
                 raise ValueError(f'model must be "provider:name"; {choice}')
             return table | named
@@ -159,8 +182,8 @@ class ModelConfig(Section):
     @field_validator("provider")
     @classmethod
     def _known(cls, provider: str) -> str:
-        if provider not in _PROVIDERS:
-            raise ValueError(f"should be one of {', '.join(_PROVIDERS[:-1])}")
+        if provider not in SERVICES | PROVIDERS:
+            raise ValueError(f"should be one of {', '.join(_provider_names())}")
         return provider
 
     _plain_url = field_validator("base_url")(plain_url)
@@ -174,24 +197,22 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _fits_provider(self) -> Self:
-        for name in dict.fromkeys(name for names in _OWN_SETTINGS.values() for name in names):
-            if getattr(self, name) is not None and name not in _OWN_SETTINGS[self.api]:
+        own = PROVIDERS[self.api]
+        for name in (name for other in PROVIDERS.values() for name in other.settings if name not in own.settings):
+            if getattr(self, name) is not None:
                 raise ValueError(f"the {self.provider} provider has no {name}; remove it")
+        for name, example in own.required.items():
+            if getattr(self, name) is None:
+                raise ValueError(f"names no {name}; add {name} = {example}")
         if self.provider == "vertex" and not self.model.startswith("claude"):
             raise ValueError('the vertex provider serves only Claude; for Gemini use model = "gemini:NAME"')
-        if self.provider == "command" and self.command is None:
-            raise ValueError('names no program; add command = ["python", "agent.py"]')
-        if self.provider == "mailbox" and self.folder is None:
-            raise ValueError('names no folder for its requests; add folder = "mailbox"')
-        if self.provider == "team" and self.folder is None:
-            raise ValueError('names no team; add folder = "run/coordinator/team"')
         if self.provider == "team" and self.usd_per_mtok is not None:
             raise ValueError("a team has its members' prices; remove usd_per_mtok")
         return self
 
     @property
     def api(self) -> str:
-        """For a service, whose API it speaks: "openai" or "anthropic". Otherwise the provider."""
+        """Its row in PROVIDERS. For a service, that is the API which it speaks."""
         return SERVICES[self.provider].api if self.provider in SERVICES else self.provider
 
     @property
@@ -202,8 +223,7 @@ class ModelConfig(Section):
     @property
     def protocols(self) -> tuple[str, ...]:
         """The protocols in which it takes an agent's requests as they are."""
-        own = {"anthropic": ("messages",), "openai": ("chat", "responses")}.get(self.api, ())
-        return () if self.provider in CLOUDS else own
+        return () if self.provider in CLOUDS else PROVIDERS[self.api].protocols
 
     @property
     def reads_images(self) -> bool:

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
-from trinity.config.model import GENERIC, SERVICES, ModelConfig, Price
+from trinity.config.model import SERVICES, ModelConfig, Price
 from trinity.core.model import Usage
 
 if TYPE_CHECKING:
@@ -123,7 +123,8 @@ def _tokens_usd(usage: Usage, rates: Rates) -> float:
 def _list_prices(config: ModelConfig, input_tokens: int, tier: str | None) -> dict[str, float]:
     """By the names that genai-prices gives them. Empty if the model or its tier is not listed."""
     service = SERVICES.get(config.provider)
-    url = config.base_url if config.provider in GENERIC else None
+    # With a `base_url`, "anthropic" and "openai" stand for any server of their API.
+    url = config.base_url if config.provider == config.api else None
     if not service or not service.priced_as or not (listed := _listed(service.priced_as, url, config.model)):
         return {}
     tiers = [name for variant in listed.price_variants or () for name in variant.when.values()]

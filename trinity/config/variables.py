@@ -5,13 +5,15 @@ import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from trinity.config.model import CLOUDS, SELF_HOSTED, SERVICES, ModelConfig, split_name
+from trinity.config.model import CLOUDS, SERVICES, ModelConfig, split_name
 from trinity.config.section import plain_url
 from trinity.core.errors import BadInput
 from trinity.core.files import read_toml
 from trinity.core.secrets import protect_keys
 
 DEFAULT_MODELS = {"local": "HuggingFaceTB/SmolLM2-360M-Instruct", "anthropic": "claude-opus-5-6"}
+#: These services have no one address, so the one in their `url_variable` counts as their own.
+_SELF_HOSTED = ("azure", "vllm", "ollama")
 _BEARER_TOKEN, _GENERAL_KEY = "ANTHROPIC_AUTH_TOKEN", "TRINITY_API_KEY"
 _SETTING_VARIABLES = {
     "model": "TRINITY_MODEL",
@@ -42,7 +44,7 @@ def at_own_host(config: ModelConfig) -> bool:
     service = SERVICES[config.provider]
     if (url := url_of(config)) is None:
         return True
-    named = os.environ.get(service.url_variable or "") if config.provider in SELF_HOSTED else None
+    named = os.environ.get(service.url_variable or "") if config.provider in _SELF_HOSTED else None
     return same_origin(url, named or service.url) or bool(
         service.origins and re.fullmatch(service.origins, _origin(url))
     )

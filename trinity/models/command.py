@@ -1,4 +1,4 @@
-"""Any program as a model, or as the whole agent: one process for each call, with the request on standard input."""
+"""The user's own program or function as a model, and the documents in which it gets a request and gives a reply."""
 
 import asyncio
 import base64
@@ -8,11 +8,10 @@ import json
 import os
 import shutil
 import signal
-import tempfile
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory, TemporaryFile
 from typing import IO, Any, Literal, Self
 
 from pydantic import JsonValue, model_validator
@@ -22,18 +21,22 @@ from trinity.core import lifeline
 from trinity.core.data import JsonObject, Record, compact, parse_json, sha256
 from trinity.core.driver import media_type
 from trinity.core.errors import BadInput
+from trinity.core.files import write_atomically
 from trinity.core.messages import ProviderBlock, Text
 from trinity.core.model import ProviderError, Reply, Request, Usage
 from trinity.core.prompts import render
 from trinity.core.secrets import without_keys, without_secrets
 from trinity.core.text import clip, explain
+from trinity.models.providers import ProviderContext
 
-VERSION = 1
-MAX_REPLY_BYTES = 4_000_000
+_VERSION = 1
+_MAX_OUTPUT_BYTES = 4_000_000
+_POLL_SECONDS = 0.2
+_MAX_THREADS = 1024
 
 
 class ProgramReply(Record):
-    """What a program replies."""
+    """What a program prints, or a function returns."""
 
     version: Literal[1] = 1
     text: str | None = None
@@ -56,8 +59,9 @@ class ProgramReply(Record):
 
 
 def as_json(request: Request) -> JsonObject:
+    """Return a request as a program reads it."""
     document: JsonObject = {
-        "version": VERSION,
+        "version": _VERSION,
         "id": request.address,
         "system": request.system,
         "messages": [
@@ -83,34 +87,33 @@ def as_text(request: Request, place: Callable[[bytes], str]) -> str:
     return render(__package__, "request", system=request.system, turns=turns, schema=schema) + "\n"
 
 
-def file_name(image: bytes) -> str:
-    return f"{sha256(image)[:16]}.{media_type(image).removeprefix('image/')}"
+def save_image(folder: Path, image: bytes) -> Path:
+    """Save an image under a name made from its content."""
+    write_atomically(file := folder / f"{sha256(image)[:16]}.{media_type(image).removeprefix('image/')}", image)
+    return file
 
 
 def _inline(image: bytes) -> JsonValue:
     return {"media_type": media_type(image), "base64": base64.b64encode(image).decode()}
 
 
-_POLL_SECONDS = 0.2
-
-
-def require_program(command: Sequence[str], folder: Path) -> None:
-    if shutil.which(str(folder / command[0]) if "/" in command[0] else command[0]) is None:
-        raise BadInput(
-            f"The command's program {command[0]!r} is missing or not executable. Name one on PATH, or give its path "
-            "from the project's folder."
-        )
-
-
 class CommandModel:
-    def __init__(self, config: ModelConfig, folder: Path) -> None:
+    """Starts the program for each call, with the request on its standard input."""
+
+    def __init__(self, config: ModelConfig, context: ProviderContext) -> None:
         assert config.command is not None
-        self._config, self._command, self._folder = config, config.command, folder
+        self._config, self._command, self._folder = config, config.command, context.folder
+        program = config.command[0]
+        if shutil.which(str(context.folder / program) if "/" in program else program) is None:
+            raise BadInput(
+                f"The command's program {program!r} is missing or not executable. Name one on PATH, or give its path "
+                "from the project's folder."
+            )
 
     async def complete(self, request: Request) -> Reply:
-        with tempfile.TemporaryDirectory(prefix="trinity-command-") as scratch:
+        with TemporaryDirectory(prefix="trinity-command-") as scratch:
             if self._config.plain:
-                printed = await self._run(as_text(request, partial(_place, Path(scratch))))
+                printed = await self._run(as_text(request, lambda image: str(save_image(Path(scratch), image))))
                 return Reply.of(printed.decode(errors="replace").strip())
             printed = await self._run(compact(as_json(request)) + "\n")
         try:
@@ -123,44 +126,39 @@ class CommandModel:
 
     async def _run(self, text: str) -> bytes:
         # Files, not pipes: the program may leave its input unread, or leave a child that holds its output open.
-        with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as said:
-            given.write(text.encode())
-            given.seek(0)
+        with TemporaryFile() as stdin, TemporaryFile() as stdout, TemporaryFile() as stderr:
+            stdin.write(text.encode())
+            stdin.seek(0)
             try:
                 process = await asyncio.create_subprocess_exec(
-                    *self._command, stdin=given, stdout=out, stderr=said, cwd=self._folder, start_new_session=True
+                    *self._command, stdin=stdin, stdout=stdout, stderr=stderr, cwd=self._folder, start_new_session=True
                 )
             except OSError as error:
                 raise ProviderError("fatal", f"{self._command[0]} cannot be started: {error.strerror}") from None
             try:
                 with lifeline.tied(process.pid):
-                    await self._watch(process, out, said)
+                    await self._watch(process, stdout, stderr)
             finally:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
                 await process.wait()
             if process.returncode:
-                said.seek(0)
-                last = said.read().decode(errors="replace").strip().splitlines()[-3:]
+                stderr.seek(0)
+                last = stderr.read().decode(errors="replace").strip().splitlines()[-3:]
                 raise _failure(f"ended with status {process.returncode}: {' '.join(last)}")
-            out.seek(0)
-            return without_keys(out.read())
+            stdout.seek(0)
+            return without_keys(stdout.read())
 
     async def _watch(self, process: asyncio.subprocess.Process, *outputs: IO[bytes]) -> None:
+        """Wait for the program to end. Raises ProviderError if it takes too long or prints too much."""
         deadline = asyncio.get_running_loop().time() + self._config.timeout_seconds
         while process.returncode is None:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(process.wait(), _POLL_SECONDS)
-            if any(os.fstat(output.fileno()).st_size > MAX_REPLY_BYTES for output in outputs):
-                raise _failure(f"printed more than {MAX_REPLY_BYTES:,} bytes")
+            if any(os.fstat(output.fileno()).st_size > _MAX_OUTPUT_BYTES for output in outputs):
+                raise _failure(f"printed more than {_MAX_OUTPUT_BYTES:,} bytes")
             if process.returncode is None and asyncio.get_running_loop().time() > deadline:
                 raise _failure(f"did not end within timeout_seconds = {self._config.timeout_seconds:g}")
-
-
-def _place(folder: Path, image: bytes) -> str:
-    file = folder / file_name(image)
-    file.write_bytes(image)
-    return str(file)
 
 
 def _failure(problem: str) -> ProviderError:
@@ -169,14 +167,13 @@ def _failure(problem: str) -> ProviderError:
 
 
 Function = Callable[[dict[str, Any]], str | dict[str, Any] | Awaitable[str | dict[str, Any]]]
-_MOST_THREADS = 1024
 
 
 class FunctionModel:
     """Each call of a plain function gets a thread. An async function runs on Trinity's own event loop."""
 
     def __init__(self, function: Function) -> None:
-        self._function, self._threads = function, ThreadPoolExecutor(_MOST_THREADS, "trinity-model")
+        self._function, self._threads = function, ThreadPoolExecutor(_MAX_THREADS, "trinity-model")
 
     async def complete(self, request: Request) -> Reply:
         call = self._threads.submit(self._function, as_json(request))

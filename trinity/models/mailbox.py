@@ -5,14 +5,22 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
+from trinity.config.model import ModelConfig
 from trinity.core.data import digest
 from trinity.core.errors import BadInput
 from trinity.core.files import read_text_file, write_atomically
 from trinity.core.model import ProviderError, Reply, Request
-from trinity.models import command as documents
+from trinity.models.command import as_json, as_text, save_image
+from trinity.models.providers import ProviderContext
 
-REFUSAL = "refuse"
+_REFUSAL = "refuse"
 _POLL_SECONDS = 0.2
+
+
+def open_mailbox(config: ModelConfig, context: ProviderContext) -> "MailboxModel":
+    if (folder := context.folder / str(config.folder)).exists() and not folder.is_dir():
+        raise BadInput(f"{folder} is not a folder, so it cannot be a mailbox. Name another as `folder`.")
+    return MailboxModel(folder, context.say)
 
 
 class MailboxModel:
@@ -20,13 +28,13 @@ class MailboxModel:
         self._folder, self._say = folder, say
 
     async def complete(self, request: Request) -> Reply:
-        # Named by address and content: a restart finds its reply, and no reply serves another request.
-        document = documents.as_json(request)
+        # The name comes from the address and the content, so a restart finds its reply, and no other request does.
+        document = as_json(request)
         name = f"{request.address.partition('/')[0] or 'call'}-{digest(document)[:16]}"
         reply, problem = (self._folder / f"{name}.{kind}" for kind in ("reply.txt", "problem.txt"))
         try:
             write_atomically(self._folder / f"{name}.request.json", json.dumps(document, indent=1).encode())
-            write_atomically(self._folder / f"{name}.request.md", documents.as_text(request, self._place).encode())
+            write_atomically(self._folder / f"{name}.request.md", as_text(request, self._place).encode())
             if not reply.exists():
                 self._say(f"Waiting for {reply}")
             return await self._wait(request, reply, problem)
@@ -37,30 +45,29 @@ class MailboxModel:
         pass
 
     def _place(self, image: bytes) -> str:
-        name = f"images/{documents.file_name(image)}"
-        write_atomically(self._folder / name, image)
-        return name
+        return f"images/{save_image(self._folder / 'images', image).name}"
 
     async def _wait(self, request: Request, file: Path, problem: Path) -> Reply:
         """Poll for a valid reply. An invalid file may be half written or mistyped, so it is reported and not used."""
-        last = judged = None
+        last = checked = None
         while True:
-            now = _stamp(file)
-            if now is not None and now == last != judged:
-                judged = now
+            now = _version_of(file)
+            if now is not None and now == last != checked:
+                checked = now
                 try:
                     reply = _read(request, file)
                     problem.unlink(missing_ok=True)
                     return reply
                 except (ValueError, BadInput) as error:
-                    text = f"{file.name} was not used: {error}. Mend it, or write just: {REFUSAL}"
+                    text = f"{file.name} was not used: {error}. Fix it, or write just: {_REFUSAL}"
                     write_atomically(problem, f"{text}\n".encode())
                     self._say(text)
             last = now
             await asyncio.sleep(_POLL_SECONDS)
 
 
-def _stamp(file: Path) -> tuple[int, int] | None:
+def _version_of(file: Path) -> tuple[int, int] | None:
+    """Return a value that changes when the file does, or None if the file is missing or empty."""
     try:
         status = file.stat()
     except FileNotFoundError:
@@ -70,7 +77,7 @@ def _stamp(file: Path) -> tuple[int, int] | None:
 
 def _read(request: Request, file: Path) -> Reply:
     text = read_text_file(file).strip()
-    if text.lower() == REFUSAL:
+    if text.lower() == _REFUSAL:
         return Reply(stop="refusal")
     reply = Reply.of(text)
     if request.reply_schema is not None:

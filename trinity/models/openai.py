@@ -1,11 +1,13 @@
 """OpenAI, and any server that speaks its API.
 
-Services differ in the form of request that they take, and change that often. So a refusal of a form is answered with
-the next form, which is remembered. A refused request costs nothing.
+Servers differ in the form of request that they take, and a model's name does not say which server is behind an
+address. So when a server refuses a form, the next one is tried, and is remembered. A refused request costs nothing.
 """
 
 import re
 from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import cache
 
 from cachetools import LRUCache
 
@@ -14,19 +16,20 @@ from trinity.config.variables import api_key, url_of
 from trinity.core.data import digest
 from trinity.core.model import ProviderError, Reply, Request
 from trinity.core.schemas import is_closed
-from trinity.models.translation import stating_schema, without_wire
+from trinity.models.providers import ProviderContext
+from trinity.models.translation import with_schema_in_prompt, without_wire
 from trinity.models.transport import Transport
 from trinity.models.wire.chat import CHAT
 from trinity.models.wire.content import Body
 from trinity.models.wire.responses import RESPONSES
 
 _NO_SUCH_ROUTE = (404, 405, 501)
-#: The ways to hold a reply to its schema, from the best down. In the last two the prompt states it.
-_STRICT, _LOOSE, _ANY_JSON, _PROMPT = range(4)
+#: The Responses API takes no lower limit.
+_MIN_OUTPUT_TOKENS = 16
 _NO_VISIBLE_TOKEN = re.compile("could not finish the message|output limit was reached", re.I)
 _WANTS_RESPONSES = re.compile(r"v1/responses|responses api", re.I)
 _WANTS_NEW_LIMIT = re.compile(r"use \W*max_completion_tokens", re.I)
-_ABOUT_FORMAT = re.compile(
+_ABOUT_SCHEMA = re.compile(
     r"response_format|json.schema|json.object|json output|text\.format|structured output|grammar", re.I
 )
 _TOO_MANY_TOKENS = re.compile(
@@ -37,34 +40,46 @@ _BEYOND_CONTEXT = re.compile(r"context.(length|window|size|limit)|max_new_tokens
 _NEEDS_LIMIT = 'the cap in dollars needs a limit on tokens: set one in the agent, or set limits.max_usd = "unlimited"'
 
 
+class _SchemaMode(IntEnum):
+    """The ways to hold a reply to its schema, from the best down. In the last two, the prompt states the schema."""
+
+    STRICT = 0
+    LOOSE = 1
+    ANY_JSON = 2
+    PROMPT_ONLY = 3
+
+
 @dataclass(frozen=True)
 class _Form:
+    """How a request is put to a server."""
+
+    #: Whether it goes to the Responses API, and not to chat completions.
     responses: bool
-    #: The name of the limit in a chat completion.
+    #: The name of the limit on tokens in a chat completion.
     limit_key: str
-    encrypted_reasoning: bool = True
-    schema: int = _STRICT
+    schema: _SchemaMode = _SchemaMode.STRICT
     #: Without a limit the server takes the most that it can, which is less than the limit that it refused.
     limited: bool = True
 
 
 class OpenAIModel:
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, context: ProviderContext) -> None:
         self._config, url = config, str(url_of(config))
         self._transport = Transport(config, url, api_key(config), bearer=config.auth != "x-api-key")
-        at_openai = url == SERVICES["openai"].url
-        # Some other servers ignore the newer name.
-        newer = at_openai or config.provider == "azure"
-        self._form = _Form(responses=at_openai, limit_key="max_completion_tokens" if newer else "max_tokens")
-        self._binds_if_strict = at_openai or config.provider != "openai" or config.base_url is None
-        self._schemas: LRUCache[str, int] = LRUCache(1024)
-        #: None until an agent's request has shown it.
+        self._at_openai = url == SERVICES["openai"].url
+        # Some other servers ignore the newer name of the limit.
+        limit_key = "max_completion_tokens" if self._at_openai or config.provider == "azure" else "max_tokens"
+        self._form = _Form(responses=self._at_openai, limit_key=limit_key)
+        self._knows_strict = self._at_openai or config.provider != "openai" or config.base_url is None
+        #: The mode that worked for each schema, by its hash.
+        self._schema_modes: LRUCache[str, _SchemaMode] = LRUCache(1024)
+        #: Whether the server has the Responses API. None until an agent's request has shown it.
         self._has_responses: bool | None = None
 
     async def complete(self, request: Request) -> Reply:
         if request.wire is None:
-            return await self._in_a_form(request)
-        return await (self._respond if request.wire.protocol == "responses" else self._relay)(request)
+            return await self._send_own(request)
+        return await (self._relay_or_translate if request.wire.protocol == "responses" else self._relay)(request)
 
     async def close(self) -> None:
         await self._transport.close()
@@ -85,13 +100,13 @@ class OpenAIModel:
                 if key == "max_tokens" and _WANTS_NEW_LIMIT.search(error.body):
                     self._form = replace(self._form, limit_key=(key := "max_completion_tokens"))
                 elif _TOO_MANY_TOKENS.search(error.body) or _BEYOND_CONTEXT.search(error.body):
-                    key = None  # The server's own most is lower than the limit, so the bound holds without it.
+                    key = None  # The server's own maximum is lower than the limit, so the bound holds without it.
                 elif key in error.body:
                     raise ProviderError("fatal", f"{error} ({_NEEDS_LIMIT})") from None
                 else:
                     raise
 
-    async def _respond(self, request: Request) -> Reply:
+    async def _relay_or_translate(self, request: Request) -> Reply:
         """Relay a request of the Responses API, or make it a chat completion for a server that lacks that route."""
         if self._has_responses is not False:
             try:
@@ -103,20 +118,20 @@ class OpenAIModel:
                     raise
         assert request.wire is not None
         limit = request.wire.added_limit or request.max_tokens
-        reply = await self.complete(without_wire(request).model_copy(update={"max_tokens": limit}))
+        reply = await self._send_own(without_wire(request).model_copy(update={"max_tokens": limit}))
         self._has_responses = False
         return reply
 
-    async def _in_a_form(self, request: Request) -> Reply:
+    async def _send_own(self, request: Request) -> Reply:
+        """Send a request that Trinity writes itself, in the first form that the server takes."""
         name = digest(request.reply_schema)
-        best = _STRICT if self._binds_if_strict and is_closed(request.reply_schema) else _LOOSE
-        form = replace(self._form, schema=self._schemas.get(name, best))
+        best = _SchemaMode.STRICT if self._knows_strict and is_closed(request.reply_schema) else _SchemaMode.LOOSE
+        form = replace(self._form, schema=self._schema_modes.get(name, best))
         if request.sampling and request.sampling.stop:
             form = replace(form, responses=False)  # That API has no stop sequences.
         while True:
-            dialect, body = (RESPONSES, self._response) if form.responses else (CHAT, self._chat)
             try:
-                reply, _ = await self._transport.post(dialect, body(_for_form(request, form), form))
+                reply, _ = await self._transport.post(RESPONSES if form.responses else CHAT, self._body(request, form))
             except ProviderError as error:
                 if error.kind == "rejected" and _NO_VISIBLE_TOKEN.search(error.body):
                     error.kind = "starved"
@@ -125,60 +140,49 @@ class OpenAIModel:
                 form = other
             else:
                 self._form = replace(form, limited=True, responses=form.responses or self._form.responses)
-                self._schemas[name] = form.schema
+                self._schema_modes[name] = form.schema
                 return reply
 
-    def _chat(self, request: Request, form: _Form) -> Body:
-        system = [{"role": "system", "content": request.system}] if request.system else []
-        messages = [*system, *(each for message in request.messages for each in CHAT.write_message(message))]
-        body: Body = {"model": self._config.model, "messages": messages}
-        body |= {form.limit_key: request.max_tokens} if form.limited else {}
-        body |= {"tools": [CHAT.write_tool(tool, {}) for tool in request.tools]} if request.tools else {}
-        if request.reply_schema is not None and form.schema <= _LOOSE:
-            CHAT.write_schema(body, request.reply_schema)
-            body["response_format"]["json_schema"] |= {"strict": True} if form.schema == _STRICT else {}
-        elif request.reply_schema is not None and form.schema == _ANY_JSON:
-            body["response_format"] = {"type": "json_object"}
-        body |= {"temperature": self._config.temperature} if self._config.temperature is not None else {}
-        body |= {"reasoning_effort": self._config.effort} if self._config.effort else {}
-        return body | (CHAT.write_sampling(request.sampling, has_tools=bool(request.tools)) if request.sampling else {})
-
-    def _response(self, request: Request, form: _Form) -> Body:
-        items = [each for message in request.messages for each in RESPONSES.write_message(message)]
-        body: Body = {"model": self._config.model, "input": items, "store": False}
-        body |= {"instructions": request.system} if request.system else {}
-        body |= {"include": ["reasoning.encrypted_content"]} if form.encrypted_reasoning else {}
-        body |= {"max_output_tokens": max(request.max_tokens, 16)} if form.limited else {}  # It takes no less.
-        if request.tools:
-            body["tools"] = [RESPONSES.write_tool(tool, {"strict": False}) for tool in request.tools]
-        if request.reply_schema is not None and form.schema <= _LOOSE:
-            RESPONSES.write_schema(body, request.reply_schema)
-            body["text"]["format"]["strict"] = form.schema == _STRICT
-        body |= {"temperature": self._config.temperature} if self._config.temperature is not None else {}
-        body |= {"reasoning": {"effort": self._config.effort}} if self._config.effort else {}
-        return body | (
-            RESPONSES.write_sampling(request.sampling, has_tools=bool(request.tools)) if request.sampling else {}
-        )
+    def _body(self, request: Request, form: _Form) -> Body:
+        config = self._config
+        # Most servers would hold the whole reply to the schema, and so allow no tool call. An agent may ask for both.
+        if request.tools and not request.sampling:
+            request = request.model_copy(update={"reply_schema": None})
+        any_json = request.reply_schema is not None and form.schema == _SchemaMode.ANY_JSON
+        if form.schema >= _SchemaMode.ANY_JSON:
+            request = with_schema_in_prompt(request)
+        dialect = RESPONSES if form.responses else CHAT
+        body = dialect.compose(request, config.model, config.effort, strict=form.schema == _SchemaMode.STRICT)
+        if config.temperature is not None:
+            body.setdefault("temperature", config.temperature)
+        if not form.responses:
+            body |= {"response_format": {"type": "json_object"}} if any_json else {}
+            return body | ({form.limit_key: request.max_tokens} if form.limited else {})
+        # Nothing is stored at the service, so reasoning can be sent back only if it comes encrypted. Another server
+        # gets this API only after asking for it, which it does for a model that reasons.
+        if not self._at_openai or _encrypts_reasoning(config.model):
+            body["include"] = ["reasoning.encrypted_content"]
+        limit = {"max_output_tokens": max(request.max_tokens, _MIN_OUTPUT_TOKENS)} if form.limited else {}
+        return body | limit | {"store": False}
 
 
-def _for_form(request: Request, form: _Form) -> Request:
-    # Most servers would hold the whole reply to the schema, and so allow no tool call. An agent may ask for both.
-    if request.tools and not request.sampling:
-        return request.model_copy(update={"reply_schema": None})
-    return stating_schema(request) if form.schema >= _ANY_JSON else request
+@cache
+def _encrypts_reasoning(model: str) -> bool:
+    """Look up one of OpenAI's models in pydantic-ai's profiles, which take a second to import."""
+    from pydantic_ai.profiles.openai import openai_model_profile
+
+    return bool(openai_model_profile(model).get("openai_supports_encrypted_reasoning_content"))
 
 
 def _next_form(form: _Form, request: Request, error: ProviderError) -> _Form | None:
-    """The form to try after this refusal, or None if it is not about the form. Each change is made once at most."""
-    said = error.body if error.kind == "rejected" or error.status == 404 else ""
-    if not form.responses and _WANTS_RESPONSES.search(said):
+    """Return the form to try after this refusal, or None if it is not about the form. No change is made twice."""
+    refusal = error.body if error.kind == "rejected" or error.status == 404 else ""
+    if not form.responses and _WANTS_RESPONSES.search(refusal):
         return replace(form, responses=True)
-    if form.limit_key == "max_tokens" and _WANTS_NEW_LIMIT.search(said):
+    if form.limit_key == "max_tokens" and _WANTS_NEW_LIMIT.search(refusal):
         return replace(form, limit_key="max_completion_tokens")
-    if form.responses and form.encrypted_reasoning and "encrypted content is not supported" in said.lower():
-        return replace(form, encrypted_reasoning=False)
-    if request.reply_schema is not None and form.schema < _PROMPT and _ABOUT_FORMAT.search(said):
-        return replace(form, schema=form.schema + 1)
-    if form.limited and _TOO_MANY_TOKENS.search(said):
+    if request.reply_schema is not None and form.schema < _SchemaMode.PROMPT_ONLY and _ABOUT_SCHEMA.search(refusal):
+        return replace(form, schema=_SchemaMode(form.schema + 1))
+    if form.limited and _TOO_MANY_TOKENS.search(refusal):
         return replace(form, limited=False)
     return None

@@ -1,4 +1,4 @@
-"""Putting an agent's request to a model that speaks another protocol, or has no tool calls of its own."""
+"""Adapting a request to a model that speaks another protocol, or lacks tool calls or structured output."""
 
 from collections.abc import Collection
 from typing import Any
@@ -22,16 +22,16 @@ async def complete_for_agent(
     if native_tools:
         return await model(plain)
     sampling = plain.sampling or Sampling()
-    plain = plain.model_copy(update={"messages": tuple(map(_in_words, plain.messages))})
+    plain = plain.model_copy(update={"messages": tuple(map(_with_tools_as_text, plain.messages))})
     if plain.tools and sampling.tool_choice != "none":
-        return await _with_tools_in_schema(model, plain, sampling)
+        return await _complete_with_tools_in_schema(model, plain, sampling)
     reply = await model(plain.model_copy(update={"tools": ()}))
     cuts = [at for stop in sampling.stop if stop and (at := reply.text.find(stop)) >= 0]
     return Reply(parts=(Text(text=reply.text[: min(cuts)]),), usage=reply.usage) if cuts else reply
 
 
 def without_wire(request: Request) -> Request:
-    """The request in no protocol's form. Raises ProviderError if that would lose anything but earlier thinking."""
+    """Strip a request of its protocol. Raises ProviderError if that would lose anything but earlier thinking."""
     assert request.wire is not None
     if uncarried := request.wire.uncarried:
         problem = f"The model speaks another protocol than this request, and cannot be sent {', '.join(uncarried)}."
@@ -44,15 +44,15 @@ def without_wire(request: Request) -> Request:
 
 
 def _with_texts_apart(message: Message) -> Message:
-    """Texts that were separate messages are joined by providers, so they get a blank line between them."""
+    """Put a blank line between texts that were separate messages, since providers join them."""
     last = next(reversed(message.only(Text)), None)
     return message.with_parts(
         Text(text=f"{part.text}\n\n") if isinstance(part, Text) and part is not last else part for part in message.parts
     )
 
 
-def _in_words(message: Message) -> Message:
-    """The message with its tool calls as they would be written in a reply, and its results as text."""
+def _with_tools_as_text(message: Message) -> Message:
+    """Write a message's tool calls as the JSON that the model is asked for, and its tool results as text."""
     calls = [
         f'{{"answer":{{"tool":{legible(each.name)},"arguments":{each.arguments}}}}}' for each in message.tool_calls
     ]
@@ -62,14 +62,14 @@ def _in_words(message: Message) -> Message:
     return Message(role=message.role, parts=Message.user(text, message.images).parts)
 
 
-async def _with_tools_in_schema(model: Complete, request: Request, sampling: Sampling) -> Reply:
+async def _complete_with_tools_in_schema(model: Complete, request: Request, sampling: Sampling) -> Reply:
+    """Offer the tools as alternatives in the reply's schema, and turn the model's choice into a tool call."""
     tools = [tool for tool in request.tools if sampling.tool in (None, tool.name)]
     other: JsonObject | None = (
         None if sampling.tool_choice == "required" else request.reply_schema or {"type": "string"}
     )
     action = schema_of_calls(other, tools)
-    hoisted = definitions_of(action)
-    schema = object_of(answer={"anyOf": action.get("anyOf", [action])}) | hoisted
+    schema = object_of(answer={"anyOf": action.get("anyOf", [action])}) | definitions_of(action)
     system = render(__package__, "tools", system=request.system, tools=tools, other=other)
     reply = await model(request.model_copy(update={"system": system, "tools": (), "reply_schema": schema}))
     try:
@@ -83,9 +83,12 @@ async def _with_tools_in_schema(model: Complete, request: Request, sampling: Sam
     return Reply(parts=(Text(text=legible(answer) if request.reply_schema else str(answer)),), usage=reply.usage)
 
 
-def stating_schema(request: Request) -> Request:
-    """The request with its schema in the system prompt, for a server that cannot hold a reply to it."""
-    if request.reply_schema is None or request.tools:
-        return request
-    system = render(__package__, "schema", system=request.system, schema=compact(request.reply_schema))
-    return request.model_copy(update={"system": system})
+def with_schema_in_prompt(request: Request) -> Request:
+    """Move the schema into the system prompt, for a server that cannot hold a reply to it.
+
+    With tools it is only dropped, since a prompt that demands JSON would keep the model from calling them.
+    """
+    system = request.system
+    if request.reply_schema is not None and not request.tools:
+        system = render(__package__, "schema", system=system, schema=compact(request.reply_schema))
+    return request.model_copy(update={"system": system, "reply_schema": None})

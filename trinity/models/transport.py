@@ -1,10 +1,9 @@
-"""Posting JSON to a model's server, and relaying an agent's request in the agent's own protocol.
+"""Posting a request to a model's server, and turning each way in which that can fail into a ProviderError.
 
-Such servers take many calls at once, and there aiohttp needs a fraction of httpx's CPU time.
+It uses aiohttp, which needs a fraction of httpx's CPU time when there are many calls at once.
 """
 
 import math
-import re
 import secrets
 import time
 from collections.abc import AsyncIterator, Mapping
@@ -29,14 +28,16 @@ from trinity.models.wire.content import Body, DataUrl
 from trinity.models.wire.dialect import MISSHAPEN, Dialect, FailedReply
 
 #: A stream spends some 200 bytes on each token.
-MAX_REPLY_BYTES, _MAX_STREAM_BYTES = 16_000_000, 64_000_000
+_MAX_REPLY_BYTES, _MAX_STREAM_BYTES = 16_000_000, 64_000_000
 #: Shorter than most servers keep an idle connection, since a call on one that was closed has an unknown outcome.
 _IDLE_SECONDS = 4
 #: Holds an image's place in a body's JSON. No text can guess it.
-_MARK = secrets.token_hex(16)
+_IMAGE_PLACEHOLDER = secrets.token_hex(16)
 
 
 class Transport:
+    """The connections to one model's server."""
+
     def __init__(self, config: ModelConfig, base_url: str, key: str | None, *, bearer: bool) -> None:
         self._config, self._base_url, self._key, self._bearer = config, base_url, key, bearer
 
@@ -84,7 +85,7 @@ class Transport:
                 streams = response.status == 200 and response.content_type == "text/event-stream"
                 async for chunk in response.content.iter_any():
                     data += chunk
-                    if len(data) > (most := _MAX_STREAM_BYTES if streams else MAX_REPLY_BYTES):
+                    if len(data) > (most := _MAX_STREAM_BYTES if streams else _MAX_REPLY_BYTES):
                         raise broken_reply(f"the reply is longer than {most:,} bytes", self._key)
                     if streams and listener:
                         await listener(chunk)
@@ -101,23 +102,23 @@ class Transport:
 
 
 def _payload(body: Body) -> tuple[bytes | AsyncIterator[bytes], int]:
-    """A body's JSON and its size. Its images are encoded one at a time."""
+    """Return a body's JSON and its size. Images are encoded one at a time as they are sent, to save memory."""
     urls: list[DataUrl] = []
 
     def mark(url: DataUrl) -> str:
         urls.append(url)
-        return _MARK
+        return _IMAGE_PLACEHOLDER
 
     async def pieces() -> AsyncIterator[bytes]:
-        for text, url in zip_longest(data.split(_MARK.encode()), urls):
+        for text, url in zip_longest(data.split(_IMAGE_PLACEHOLDER.encode()), urls):
             yield text + url.encoded() if url else text
 
     data = to_json(body, fallback=mark)
-    return pieces() if urls else data, len(data) + sum(len(url) - len(_MARK) for url in urls)
+    return pieces() if urls else data, len(data) + sum(len(url) - len(_IMAGE_PLACEHOLDER) for url in urls)
 
 
 def reply_in(dialect: Dialect, data: bytes, key: str | None, *, streamed: bool = False) -> tuple[Reply, Body]:
-    """Read a reply, and the response that it stands in. Raises ProviderError."""
+    """Return the reply in the bytes that a server sent, and the whole response as JSON. Raises ProviderError."""
     try:
         response = dialect.assemble(read_events(data)) if streamed else parse_json(data)
         return dialect.read_reply(response), response
@@ -134,15 +135,15 @@ def redact(text: str, key: str | None) -> str:
 
 
 def status_error(status: int, headers: Mapping[str, str], body: str, key: str | None) -> ProviderError:
-    error = _classified(status, headers, body, key)
+    error = _error_for_status(status, headers, body, key)
     error.status, error.body = status, without_secrets(body.replace(key, "[key]") if key else body)
     return error
 
 
-def _classified(status: int, headers: Mapping[str, str], body: str, key: str | None) -> ProviderError:
+def _error_for_status(status: int, headers: Mapping[str, str], body: str, key: str | None) -> ProviderError:
     message = f"HTTP {status}: {redact(body, key)}"
     if status == 429 and "insufficient_quota" in body:
-        return ProviderError("fatal", f"{message} (the account's quota is used up, and waiting will not mend that)")
+        return ProviderError("fatal", f"{message} (the account's quota is used up, and waiting will not fix that)")
     if status in (429, 529):
         return ProviderError("throttled", message, retry_after=retry_after(headers))
     if status in (408, 409) or status >= 500:
@@ -164,13 +165,15 @@ def transport_error(error: BaseException, key: str | None, *, never_sent: bool) 
 
 
 def broken_reply(problem: str, key: str | None) -> ProviderError:
+    """Return the error for a reply that was cut off or cannot be read."""
     return ProviderError("transient", redact(problem, key), maybe_billed=True)
 
 
 def failed_reply(failure: FailedReply, key: str | None) -> ProviderError:
-    """An error inside a 200 counts as the status that it names. The tokens of such a reply are billed."""
-    error = status_error(failure.status or 502, {}, str(failure), key)
-    if not failure.status:
+    """Return the error for a failure inside a 200. It counts as the status that it names, and its tokens are billed."""
+    if failure.status:
+        error = status_error(failure.status, {}, str(failure), key)
+    else:
         error = broken_reply(f"the service gave up on its reply: {failure}", key)
     error.usage, error.maybe_billed = failure.usage, error.maybe_billed or failure.usage is not None
     return error
@@ -181,11 +184,11 @@ def require_reachable(url: str, setting: str = "base_url") -> None:
     try:
         httpx2.head(url, timeout=10)
     except httpx2.HTTPError as error:
-        raise TrinityError(f"{url} does not answer ({error}). Start the server, or mend {setting}.") from None
+        raise TrinityError(f"{url} does not answer ({error}). Start the server, or fix {setting}.") from None
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:
-    """Seconds to wait. The header holds either a number of seconds or a date."""
+    """Return the seconds to wait. The header holds either a number of seconds or a date."""
     value = headers.get("retry-after", "")
     try:
         seconds = float(value)
@@ -198,9 +201,9 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
 
 
 def read_events(stream: bytes) -> list[Body]:
-    """The JSON objects in a whole stream. Raises ValueError."""
-    found = []
-    for event in re.sub(rb"\r\n?", b"\n", stream).split(b"\n\n"):
-        data = b"\n".join(line[5:] for line in event.split(b"\n") if line.startswith(b"data:")).strip()
-        found += [parse_json(data)] if data and data != b"[DONE]" else []
-    return found
+    """Return the JSON objects in a whole stream of server-sent events. Raises ValueError."""
+    # Some servers leave out the blank line that ends the last event.
+    headers, content = {"content-type": "text/event-stream"}, stream + b"\n\n"
+    response = httpx2.Response(200, headers=headers, content=content, request=httpx2.Request("POST", "/"))
+    events = httpx2.EventSource(response, max_event_size=None)
+    return [parse_json(event.data) for event in events if event.data.strip() not in ("", "[DONE]")]

@@ -1,1 +1,1 @@
-"""The embedded provider: transformers in this process."""
+"""The embedded provider: a model that runs in this process, through transformers."""

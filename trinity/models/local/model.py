@@ -1,47 +1,55 @@
-"""The embedded model, for generating replies and for reading hidden states. Torch loads on first use."""
+"""The embedded model's callers wait on the event loop, while one thread computes their work in batches.
+
+Torch and the weights load at the first call.
+"""
 
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, Protocol, TypeVar
 
+from trinity.config.model import ModelConfig
+from trinity.core.errors import require_extra
 from trinity.core.model import ProviderError, Reply, Request
 from trinity.core.text import clip, explain
+from trinity.models.providers import ProviderContext
 
 Asked = TypeVar("Asked", contravariant=True)
 Result = TypeVar("Result")
 
-# A pass for one sequence costs almost as much as a pass for eight, so callers get a moment to catch up.
+#: A pass for one sequence costs almost as much as a pass for eight, so an idle engine waits this long for more.
 _GATHER_SECONDS = 0.02
-# Each pass uses every core, so the passes of several models take turns.
+#: Each pass uses every core, so the passes of several models take turns.
 _THREAD = ThreadPoolExecutor(max_workers=1, thread_name_prefix="trinity-local")
 
 
-class Batched(Protocol[Asked]):
+class BatchEngine(Protocol[Asked]):
     def begin(self, asked: Asked, /) -> Any:
-        """Something with `finished` and `result()`. Raises ProviderError."""
+        """Return a sequence, which has `finished` and `result()`. Raises ProviderError."""
 
     def advance(self, unfinished: list[Any], /) -> None: ...
 
 
 class Batcher(Generic[Asked, Result]):
-    def __init__(self, name: str, load: Callable[[], Batched[Asked]]) -> None:
+    """Runs an engine for as long as there are calls. A new call joins the next pass."""
+
+    def __init__(self, name: str, load: Callable[[], BatchEngine[Asked]]) -> None:
         self._name, self._load = name, load
         self._waiting: list[tuple[Asked, asyncio.Future[Result]]] = []
         self._running: dict[Any, asyncio.Future[Result]] = {}
-        self._engine: Batched[Asked] | None = None
-        self._pump: asyncio.Task[None] | None = None
+        self._engine: BatchEngine[Asked] | None = None
+        self._serving: asyncio.Task[None] | None = None
 
     async def complete(self, asked: Asked) -> Result:
         answer: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         self._waiting.append((asked, answer))
-        if self._pump is None or self._pump.done():
-            self._pump = asyncio.create_task(self._serve())
+        if self._serving is None or self._serving.done():
+            self._serving = asyncio.create_task(self._serve())
         return await answer
 
     async def close(self) -> None:
-        if self._pump is not None:
-            self._pump.cancel()
+        if self._serving is not None:
+            self._serving.cancel()
 
     async def _serve(self) -> None:
         loop = asyncio.get_running_loop()
@@ -62,7 +70,7 @@ class Batcher(Generic[Asked, Result]):
                     answer.set_exception(failure)
             self._waiting, self._running = [], {}
 
-    def _admit(self, engine: Batched[Asked]) -> None:
+    def _admit(self, engine: BatchEngine[Asked]) -> None:
         for asked, answer in self._waiting:
             if not answer.done():
                 try:
@@ -72,31 +80,32 @@ class Batcher(Generic[Asked, Result]):
         self._waiting = []
 
     def _deliver(self) -> None:
-        for each, answer in list(self._running.items()):
-            if each.finished and not answer.done():
-                answer.set_result(each.result())
+        for sequence, answer in list(self._running.items()):
+            if sequence.finished and not answer.done():
+                answer.set_result(sequence.result())
             if answer.done():
-                del self._running[each]
+                del self._running[sequence]
 
 
 class LocalModel(Batcher[Request, Reply]):
-    def __init__(self, name: str, adapter: bytes | None = None) -> None:
-        def load() -> Batched[Request]:
+    def __init__(self, config: ModelConfig, context: ProviderContext) -> None:
+        require_extra("The local provider", "local")
+
+        def load() -> BatchEngine[Request]:
             from trinity.models.local import engine, weights
 
-            return engine.Engine(*weights.load(name, adapter))
+            return engine.Engine(*weights.load(config.model, context.adapter.read() if context.adapter else None))
 
-        super().__init__(name, load)
+        super().__init__(config.model, load)
 
 
 class LocalReader(Batcher[str | None, Any]):
-    """Gives a text's hidden state as an array, and for None the singular directions. See `states`."""
+    """Gives a text's hidden state as an array, and for None the singular directions. See `HiddenStates`."""
 
     def __init__(self, name: str) -> None:
-        def load() -> Batched[str | None]:
-            from trinity.models.local import engine as states
-            from trinity.models.local import weights
+        def load() -> BatchEngine[str | None]:
+            from trinity.models.local import engine, weights
 
-            return states.HiddenStates(*weights.load(name))
+            return engine.HiddenStates(*weights.load(name))
 
         super().__init__(name, load)

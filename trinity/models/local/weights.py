@@ -10,21 +10,21 @@ import transformers
 from torch import Tensor, nn
 
 from trinity.models.local import attention
-from trinity.models.local.generation import FAMILIES
+from trinity.models.local.generation import VISION_FAMILIES
 
 
 def load(name: str, adapter: bytes | None = None, *, packed: bool = True) -> tuple[Any, Any]:
-    """The network and its tokenizer, from the model hub or a folder. `adapter` is safetensors of LoRA factors."""
+    """Load a network and its tokenizer from the model hub or a folder. `adapter` is safetensors of LoRA factors."""
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     device, dtype = hardware()
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     if tokenizer.chat_template is None:
         raise ValueError("it has no chat template; use an instruction-tuned model")
-    sees = transformers.AutoConfig.from_pretrained(name).model_type in FAMILIES
-    loader = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-    attending = {"text_config": attention.NAME, "vision_config": "sdpa"} if sees else attention.NAME
-    network: Any = loader.from_pretrained(name, dtype=dtype, attn_implementation=attending, use_safetensors=True)
+    has_vision = transformers.AutoConfig.from_pretrained(name).model_type in VISION_FAMILIES
+    loader = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
+    implementation = {"text_config": attention.NAME, "vision_config": "sdpa"} if has_vision else attention.NAME
+    network: Any = loader.from_pretrained(name, dtype=dtype, attn_implementation=implementation, use_safetensors=True)
     kinds = set(getattr(network.config, "layer_types", None) or ())
     if not network.is_backend_compatible() or kinds - {"attention", "full_attention", "sliding_attention"}:
         raise ValueError("its architecture is not a plain decoder; serve it and use the openai provider")
@@ -43,6 +43,7 @@ def _merge(network: nn.Module, factors: dict[str, Tensor]) -> None:
 
 
 def hardware() -> tuple[str, torch.dtype]:
+    """Return the device to compute on, and the number format that is fastest there."""
     if torch.cuda.is_available():
         return "cuda", torch.bfloat16 if torch.cuda.is_bf16_supported() else torch.float16
     # Emulated bfloat16 is several times slower than float32.

@@ -1,4 +1,4 @@
-"""OpenAI's chat completions."""
+"""OpenAI's chat completions, and what its Responses API shares with them."""
 
 import re
 import time
@@ -8,10 +8,10 @@ from typing import Any
 
 from trinity.core.data import JsonObject, legible
 from trinity.core.messages import Message, ProviderBlock, Text, ToolCall, ToolResult
-from trinity.core.model import Reply, Sampling, Usage
+from trinity.core.model import Reply, Request, Usage
 from trinity.core.tools import Tool
 from trinity.models.wire.content import Body, DataUrl, Located, TextField, parts_in, result_in
-from trinity.models.wire.dialect import DONE, STANDARD_TIERS, Dialect, FailedReply, write_events
+from trinity.models.wire.dialect import STANDARD_TIERS, Dialect, FailedReply, without_nulls, write_events
 
 #: The fields that a stream repeats, where it sends all others in pieces.
 _REPEATED = ("role", "id", "type", "name", "finish_reason", "format")
@@ -19,12 +19,16 @@ _FAILED = ("error", "insufficient_system_resource")
 #: The fields of a message that hold reasoning, which its service wants back.
 _SENT_BACK = ("reasoning_content", "reasoning_details", "extra_content")
 _FINISH_REASONS = {"max_tokens": "length", "refusal": "content_filter"}
+#: Models that search the web unasked, and report no count of their searches.
+SEARCHING_MODELS = re.compile(r"-search-(preview|api)|:online$|^groq/compound")
+_UNPRICED_CALLS = ("code_interpreter_call", "image_generation_call")
+_TICKS_PER_DOLLAR = 10**10
 
 
 class ChatCompletions(Dialect):
     name, path, reply_name = "chat", "/chat/completions", "a chat completion"
     limit_keys = ("max_completion_tokens", "max_tokens")
-    understood = ("response_format", "stop", "n", "seed")
+    translatable = ("response_format", "stop", "n", "seed")
 
     def metered(self, envelope: Body) -> Body:
         options = (envelope.get("stream_options") or {}) | {"include_usage": True}
@@ -53,14 +57,8 @@ class ChatCompletions(Dialect):
         content = [*images, {"type": "text", "text": message.text}] if images else message.text
         kept: Any = next((block for block in message.thinking if "chat" in block), {})
         calls = [_call(call) | kept.get("calls", {}).get(call.id, {}) for call in message.tool_calls]
-        return [
-            {
-                "role": message.role,
-                "content": content,
-                **kept.get("chat", {}),
-            }
-            | ({"tool_calls": calls} if calls else {})
-        ]
+        item = {"role": message.role, "content": content, **kept.get("chat", {})}
+        return [item | {"tool_calls": calls} if calls else item]
 
     def system_fields(self, envelope: Body) -> list[TextField]:
         return [TextField(item, "content") for item in envelope["messages"]]
@@ -80,18 +78,22 @@ class ChatCompletions(Dialect):
         wanted = body.get("response_format") or {}
         return schema_in(wanted.get("json_schema", {}) | {"type": wanted.get("type")})
 
-    def write_schema(self, body: Body, schema: JsonObject | None) -> None:
+    def write_schema(self, body: Body, schema: JsonObject | None, *, strict: bool = False) -> None:
         body.pop("response_format", None)
         if schema is not None:
-            body["response_format"] = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+            wanted = without_nulls({"name": "reply", "schema": schema, "strict": strict or None})
+            body["response_format"] = {"type": "json_schema", "json_schema": wanted}
 
-    def write_sampling(self, sampling: Sampling, *, has_tools: bool) -> Body:
-        fields: Body = {"temperature": sampling.temperature, "top_p": sampling.top_p, "stop": [*sampling.stop] or None}
-        if has_tools and sampling.tool_choice != "auto":
-            forced = {"type": "function", "function": {"name": sampling.tool}}
-            fields["tool_choice"] = forced if sampling.tool else sampling.tool_choice
-        fields |= {"parallel_tool_calls": False} if has_tools and not sampling.parallel_calls else {}
-        return {key: value for key, value in fields.items() if value is not None}
+    def write_settings(self, request: Request, effort: str | None) -> Body:
+        fields: Body = {"reasoning_effort": effort}
+        if sampling := request.sampling:
+            fields |= {"temperature": sampling.temperature, "top_p": sampling.top_p, "stop": [*sampling.stop] or None}
+            if request.tools and sampling.tool_choice != "auto":
+                forced = {"type": "function", "function": {"name": sampling.tool}}
+                fields["tool_choice"] = forced if sampling.tool else sampling.tool_choice
+            if request.tools and not sampling.parallel_calls:
+                fields["parallel_tool_calls"] = False
+        return without_nulls(fields)
 
     def read_reply(self, response: Body) -> Reply:
         usage = openai_usage(response)
@@ -156,7 +158,7 @@ class ChatCompletions(Dialect):
             events += [chunk | {"choices": [ending]}]
         if (envelope.get("stream_options") or {}).get("include_usage"):
             events.append(chunk | {"choices": [], "usage": response.get("usage")})
-        return write_events(events) + DONE
+        return write_events(events) + b"data: [DONE]\n\n"
 
 
 def read_function(fields: Body) -> Tool:
@@ -169,9 +171,8 @@ def write_function(tool: Tool) -> Body:
 
 
 def schema_in(wanted: Body) -> JsonObject | None:
-    return (
-        (wanted.get("schema") or {"type": "object"}) if wanted.get("type") in ("json_schema", "json_object") else None
-    )
+    is_json = wanted.get("type") in ("json_schema", "json_object")
+    return (wanted.get("schema") or {"type": "object"}) if is_json else None
 
 
 def _merge(whole: Body, piece: Body) -> None:
@@ -211,27 +212,17 @@ def _tool_call(number: int, call: Body) -> ToolCall:
 
 
 def _reasoning(message: Body, calls: list[ToolCall]) -> list[ProviderBlock]:
-    """What a service needs back to go on reasoning. The block is empty if it reasoned and needs nothing back."""
+    """Return what a service needs back to go on reasoning. The block is empty if it reasoned and needs nothing back."""
     fields = {key: message[key] for key in _SENT_BACK if message.get(key) is not None}
     own = zip(calls, message.get("tool_calls") or (), strict=True)
     signed = {call.id: {"extra_content": sent["extra_content"]} for call, sent in own if sent.get("extra_content")}
     thought = any(fields.values()) or message.get("reasoning") or [*TextField(message, "content").attachments()]
-    return (
-        [ProviderBlock(block={"chat": fields, "calls": {**signed}})] if thought or signed or (fields and calls) else []
-    )
-
-
-CHAT = ChatCompletions()
-
-
-#: Models that search the web unasked, and report no count of their searches.
-SEARCHING_MODELS = re.compile(r"-search-(preview|api)|:online$|^groq/compound")
-_UNPRICED_CALLS = ("code_interpreter_call", "image_generation_call")
-_TICKS_A_DOLLAR = 10**10
+    block = ProviderBlock(block={"chat": fields, "calls": {**signed}})
+    return [block] if thought or signed or (fields and calls) else []
 
 
 def openai_usage(response: Body) -> Usage | None:
-    """Read a chat completion or a response of the Responses API. None if it counts no tokens."""
+    """Read the usage in either of OpenAI's protocols. Return None if the response counts no tokens."""
     usage = response.get("usage") or {}
     sent, made = ("prompt", "completion") if "prompt_tokens" in usage else ("input", "output")
     read, written = usage.get(f"{sent}_tokens"), usage.get(f"{made}_tokens")
@@ -240,18 +231,18 @@ def openai_usage(response: Body) -> Usage | None:
     of_input, of_output = (usage.get(f"{side}_tokens_details") or {} for side in (sent, made))
     # Some services bill reasoning that shows only in the total or the details.
     thinking = of_output.get("reasoning_tokens") or 0
-    besides = max((usage.get("total_tokens") or 0) - read - written, thinking if thinking > written else 0)
+    uncounted = max((usage.get("total_tokens") or 0) - read - written, thinking if thinking > written else 0)
     calls = Counter(map(_kind_of, response.get("output") or ()))
     stated_searches = ((response.get("tool_usage") or {}).get("web_search") or {}).get("num_requests")
     searches = stated_searches or (usage.get("server_tool_use_details") or {}).get("web_search_requests")
     usd, tier = _stated_cost(usage), response.get("service_tier")
     return Usage(
         input_tokens=read,
-        output_tokens=written + besides,
+        output_tokens=written + uncounted,
         cache_read_tokens=of_input.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or 0,
         cache_write_tokens=of_input.get("cache_write_tokens") or 0,
         hour_write_tokens=(of_input.get("cache_write_tokens_details") or {}).get("ttl_12h_tokens") or 0,
-        thinking_tokens=max(thinking, besides),
+        thinking_tokens=max(thinking, uncounted),
         audio_input_tokens=of_input.get("audio_tokens") or 0,
         audio_output_tokens=of_output.get("audio_tokens") or 0,
         searches=searches or calls["web_search_call"],
@@ -270,7 +261,7 @@ def _kind_of(item: Body) -> Any:
 
 def _stated_cost(usage: Body) -> Any:
     if (ticks := usage.get("cost_in_usd_ticks")) is not None:
-        return ticks / _TICKS_A_DOLLAR
+        return ticks / _TICKS_PER_DOLLAR
     cost = usage.get("cost")
     cost = cost.get("total_cost") if isinstance(cost, dict) else cost
     if type(cost) not in (int, float):
@@ -287,3 +278,6 @@ def _unpriced(response: Body, calls: Counter[str]) -> tuple[str, ...]:
     tools = [str(tool.get("type")) for tool in response.get("tools") or ()]
     found += [kind for kind in tools if kind.startswith("web_search_preview") and calls["web_search_call"]]
     return (*found, *["web search"] * bool(SEARCHING_MODELS.search(str(response.get("model")))))
+
+
+CHAT = ChatCompletions()

@@ -1,4 +1,4 @@
-"""What an agent's request can make a service do, and so bill for."""
+"""The most work that an agent's request can demand of a service, from which its cost is bounded."""
 
 import re
 from collections.abc import Mapping
@@ -31,9 +31,8 @@ _OPEN_ENDED = (
     "models",
     "data_sources",
 )
-#: Blocks that hold what they seem to. The tokens of any other, such as a PDF, may outnumber its bytes.
-#: A document is judged by its source.
-_IN_FULL = re.compile(
+#: Blocks that have no more tokens than bytes, unlike a PDF or a file's id. A document is judged by its source.
+_PLAIN_BLOCKS = re.compile(
     r"(in|out)put_text|text|message|refusal|(redacted_)?thinking|compaction|content|search_result|tool_reference|document|reasoning(_text)?|\w*(_call|_use|_result|_output)"
 )
 _IMAGES = ("image", "image_url", "input_image", "computer_screenshot")
@@ -42,6 +41,8 @@ _LONG_CACHE = re.compile(rb'"ttl":"\d+h"')
 
 @dataclass
 class Demands:
+    """Everything in a request that decides how much it can cost."""
+
     #: The most tokens in the prompt's text. A token is never less than a byte.
     tokens: int = 0
     images: int = 0
@@ -66,7 +67,7 @@ class Demands:
 
 
 def demands_of(request: Request, stored: Mapping[str, int]) -> Demands:
-    """`stored` has the tokens of the responses and the reasoning that the service keeps, by their ids."""
+    """Read an agent's request. `stored` has the tokens of the responses and items that the service keeps, by id."""
     assert request.wire is not None
     dialect = DIALECTS[request.wire.protocol]
     body = dialect.write(request, "")
@@ -101,7 +102,7 @@ def demands_of(request: Request, stored: Mapping[str, int]) -> Demands:
 
 
 def stored_in(response: Any, input_tokens: int, output_tokens: int) -> dict[str, int]:
-    """The most tokens that a later request adds by naming this response, or one of its items, by its id."""
+    """Return the most tokens that a later request adds by naming this response, or one of its items, by its id."""
     if not isinstance(response, dict) or "output" not in response:
         return {}
     items = {
@@ -140,7 +141,7 @@ def _add_content(demands: Demands, content: Any, body: Body, stored: Mapping[str
         demands.unseen = "the results of an earlier search"
     elif kind == "additional_tools":
         _add_tools(demands, content.get("tools"), body)
-    elif not _IN_FULL.fullmatch(kind):
+    elif not _PLAIN_BLOCKS.fullmatch(kind):
         demands.unseen = "a document or a file"
 
 

@@ -1,4 +1,4 @@
-"""What the protocols have in common: reading an agent's request, and writing it again with a harness's changes."""
+"""What the protocols have in common: reading and writing requests, replies and streams."""
 
 import copy
 import itertools
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from trinity.core.data import JsonObject, compact, digest, legible
-from trinity.core.messages import Message, ProviderBlock, Text
+from trinity.core.messages import Content, Message
 from trinity.core.model import Reply, Request, Sampling, Usage, Wire, WireProtocol
 from trinity.core.tools import Tool
 from trinity.models.wire.content import Body, Located, TextField
@@ -16,16 +16,11 @@ from trinity.models.wire.content import Body, Located, TextField
 ASSUMED_MAX_TOKENS = 4096
 #: Fields that decide no reply. Some differ each time that an agent runs.
 BOOKKEEPING = ("metadata", "user", "safety_identifier", "prompt_cache_key", "prompt_cache_retention", "store")
-_UNDERSTOOD: tuple[str, ...] = (
-    *BOOKKEEPING,
-    "model",
-    "stream",
-    "stream_options",
-    "service_tier",
-    "tools",
-    "tool_choice",
-)
-_UNDERSTOOD += ("parallel_tool_calls", "temperature", "top_p", "cache_control")
+#: The fields of any protocol that translation to another protocol carries, or may safely drop.
+_TRANSLATABLE = {*BOOKKEEPING, "model", "stream", "stream_options", "service_tier", "cache_control"}
+_TRANSLATABLE |= {"tools", "tool_choice", "parallel_tool_calls", "temperature", "top_p"}
+#: The names of the ordinary tier of service.
+STANDARD_TIERS = (None, "auto", "default", "standard", "standard_only", "on_demand", "scale")
 THINKING_TYPES = ("thinking", "redacted_thinking", "reasoning")
 #: What reading a body of the wrong shape raises.
 MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError)
@@ -46,13 +41,13 @@ class Dialect(ABC):
     name: ClassVar[WireProtocol]
     #: From the API's root, which ends in /v1.
     path: ClassVar[str]
-    #: For messages to the user.
+    #: What its replies are called, in messages to the user.
     reply_name: ClassVar[str]
     items_key: ClassVar[str] = "messages"
-    #: The first is the one to use if the agent used none.
+    #: The names of its limit on a reply's tokens. The first is the one to use if the agent used none.
     limit_keys: ClassVar[tuple[str, ...]]
-    #: Its further fields that another protocol can carry.
-    understood: ClassVar[tuple[str, ...]]
+    #: Its own fields that translation to another protocol carries.
+    translatable: ClassVar[tuple[str, ...]]
 
     def read(self, body: Body, headers: Mapping[str, str]) -> Request:
         """Read an agent's request. Raises one of MISSHAPEN."""
@@ -79,7 +74,7 @@ class Dialect(ABC):
         )
 
     def write(self, request: Request, model: str) -> Body:
-        """The body that `request` was read from, with `model` and with what has been changed since."""
+        """Return the body that an agent's request was read from, with `model` and with a harness's changes."""
         assert request.wire is not None
         body: Body = request.wire.envelope | {"model": model}
         self._write_system(body, request.system)
@@ -92,8 +87,18 @@ class Dialect(ABC):
             body[key] = request.max_tokens + (body.get("thinking") or {}).get("budget_tokens", 0)
         return self.join(body, [item for message in request.messages for item in self._items(message)])
 
+    def compose(self, request: Request, model: str, effort: str | None, *, strict: bool = False) -> Body:
+        """Return the body for a request that did not come in this protocol. The provider adds the limit on tokens."""
+        body: Body = {"model": model, self.items_key: []} | self.write_settings(request, effort)
+        if request.system:
+            self.replace_system(body, request.system)
+        self._write_tools(body, request.tools)
+        if request.reply_schema is not None:
+            self.write_schema(body, request.reply_schema, strict=strict)
+        return self.join(body, [item for message in request.messages for item in self.write_message(message)])
+
     def response_for(self, reply: Reply, model: str) -> Body:
-        """The body of a reply: the model's own, if it spoke this protocol and the reply is unchanged."""
+        """Return the body to send an agent: the model's own, if it spoke this protocol and the reply is unchanged."""
         # A resumed agent must see the same ids, since it may send them back.
         return reply.origin or self.write_reply(reply, model, digest(reply.as_json())[:24])
 
@@ -108,7 +113,7 @@ class Dialect(ABC):
         return envelope | {self.items_key: [*envelope[self.items_key], *items]}
 
     def metered(self, envelope: Body) -> Body:
-        """The envelope of a request whose reply must count its tokens."""
+        """Return the envelope, changed if need be so that the reply counts its tokens."""
         return envelope
 
     def role_of(self, item: Body) -> Any:
@@ -137,7 +142,7 @@ class Dialect(ABC):
         return self.error(status, message)
 
     def unsupported(self, body: Body) -> Iterator[str]:
-        """Name what only this protocol can say, inside the fields that are understood."""
+        """Name the values, in translatable fields, that only this protocol can express."""
         yield from ()
 
     def without_thinking(self, items: list[Body]) -> list[Body]:
@@ -145,11 +150,15 @@ class Dialect(ABC):
 
     @abstractmethod
     def walk(self, item: Body) -> Iterator[Located]:
-        """The parts of one item, in order."""
+        """Yield the parts of one item in order, each with the field that holds its text."""
 
     @abstractmethod
     def write_message(self, message: Message) -> list[Body]:
-        """The items for a message that did not come in this protocol."""
+        """Return the items for a message that did not come in this protocol."""
+
+    @abstractmethod
+    def write_settings(self, request: Request, effort: str | None) -> Body:
+        """Return the fields for a request's sampling and a model's effort."""
 
     @abstractmethod
     def system_fields(self, envelope: Body) -> list[TextField]: ...
@@ -159,7 +168,7 @@ class Dialect(ABC):
 
     @abstractmethod
     def read_tool(self, tool: Body) -> Tool | None:
-        """None for a tool that is not a function of the agent's."""
+        """Return None for a tool that is not one of the agent's functions."""
 
     @abstractmethod
     def write_tool(self, tool: Tool, earlier: Body) -> Body:
@@ -169,36 +178,37 @@ class Dialect(ABC):
     def read_schema(self, body: Body) -> JsonObject | None: ...
 
     @abstractmethod
-    def write_schema(self, body: Body, schema: JsonObject | None) -> None: ...
+    def write_schema(self, body: Body, schema: JsonObject | None, *, strict: bool = False) -> None: ...
 
     @abstractmethod
     def read_reply(self, response: Body) -> Reply:
-        """Raises one of MISSHAPEN."""
+        """Read a model's response. Raises one of MISSHAPEN, which include FailedReply."""
 
     @abstractmethod
     def write_reply(self, reply: Reply, model: str, name: str) -> Body:
-        """`name` goes into its ids."""
+        """Return a response that holds `reply`. Its ids are made from `name`."""
 
     @abstractmethod
     def items_in(self, response: Body) -> list[Body]:
-        """A response as the items that continue its conversation."""
+        """Return a response as the items that continue its conversation."""
 
     @abstractmethod
     def assemble(self, events: list[Body]) -> Body:
-        """The response that a stream adds up to. Raises one of MISSHAPEN, also if it broke off."""
+        """Return the response that a stream adds up to. Raises one of MISSHAPEN, also if it broke off."""
 
     @abstractmethod
     def stream(self, response: Body, envelope: Body) -> bytes:
-        """A response as the stream that the request with this envelope expects."""
+        """Return a response as the stream that the request with this envelope expects."""
 
     def _walk_all(self, items: Sequence[Body]) -> Iterator[Located]:
         return itertools.chain.from_iterable(map(self.walk, items))
 
     def _items(self, message: Message) -> list[Body]:
+        """Return the items that a message came as, with its texts as they are now."""
         if message.origin is None:
             return self.write_message(message)
         own = copy.deepcopy(self.items_in(message.origin) if isinstance(message.origin, dict) else message.origin)
-        # Thinking that the message has lost was signed for another history.
+        # If the message has lost its thinking, that was signed for another history and must not be sent.
         items: list[Body] = own if message.thinking else self.without_thinking(own)
         fields = [field for _, field in self._walk_all(items) if field]
         for field, text in zip(fields, message.texts, strict=False):
@@ -209,6 +219,7 @@ class Dialect(ABC):
         return "\n\n".join(field.text for field in self.system_fields(envelope))
 
     def _write_system(self, body: Body, text: str) -> None:
+        """Set the system prompt. One that was only extended keeps its blocks, so that prompt caches still hold."""
         if text.strip() == (old := self._system(body).strip()):
             return
         body |= copy.deepcopy({key: body[key] for key in (self.items_key, "system") if key in body})
@@ -234,7 +245,8 @@ class Dialect(ABC):
         body["tools"] += [self.write_tool(tool, {}) for tool in new.values()]
 
     def _uncarried(self, body: Body, messages: Sequence[Message]) -> Iterator[str]:
-        known = {*_UNDERSTOOD, *self.understood, *self.limit_keys, self.items_key}
+        """Name everything in a request that translation to another protocol would lose."""
+        known = {*_TRANSLATABLE, *self.translatable, *self.limit_keys, self.items_key}
         yield from (f"the field {key}" for key, value in body.items() if key not in known and value)
         yield from self.unsupported(body)
         kinds = dict.fromkeys(str(block.get("type")) for message in messages for block in message.thinking)
@@ -242,27 +254,18 @@ class Dialect(ABC):
             yield "an image that is not an inline PNG or JPEG file" if "image" in kind else f"content of type {kind}"
 
 
-def thinking_in(reply: Message | Reply, *types: str) -> list[Body]:
-    return [part.block for part in reply.only(ProviderBlock) if part.block.get("type") in types]
+def blocks_of_type(content: Content, *types: str) -> list[Body]:
+    return [block for block in content.thinking if block.get("type") in types]
 
 
-def words_of(message: Message | Reply) -> str:
-    """Its text, without any tool results."""
-    return "".join(part.text for part in message.only(Text))
-
-
-DONE = b"data: [DONE]\n\n"
+def without_nulls(fields: Body) -> Body:
+    return {key: value for key, value in fields.items() if value is not None}
 
 
 def write_events(events: Iterable[Body]) -> bytes:
-    """An event that has a `type` is named by it."""
-    return "".join(map(_event, events)).encode()
-
-
-def _event(event: Body) -> str:
-    name = f"event: {event['type']}\n" if "type" in event else ""
-    return f"{name}data: {compact(event)}\n\n"
-
-
-#: The names of the ordinary tier of service.
-STANDARD_TIERS = (None, "auto", "default", "standard", "standard_only", "on_demand", "scale")
+    """Write a stream of server-sent events. An event that has a `type` is named by it."""
+    stream = ""
+    for event in events:
+        stream += f"event: {event['type']}\n" if "type" in event else ""
+        stream += f"data: {compact(event)}\n\n"
+    return stream.encode()

@@ -8,13 +8,21 @@ from typing import Any
 from trinity.core.data import JsonObject, legible, parse_json
 from trinity.core.driver import media_type
 from trinity.core.messages import Image, Message, Part, ProviderBlock, Text, ToolCall, ToolResult
-from trinity.core.model import Reply, Sampling, Usage
+from trinity.core.model import Reply, Request, Sampling, Usage
 from trinity.core.tools import Tool
 from trinity.models.wire.content import Body, Located, TextField, result_in
-from trinity.models.wire.dialect import STANDARD_TIERS, THINKING_TYPES, Dialect, FailedReply, thinking_in, write_events
+from trinity.models.wire.dialect import (
+    STANDARD_TIERS,
+    THINKING_TYPES,
+    Dialect,
+    FailedReply,
+    blocks_of_type,
+    without_nulls,
+    write_events,
+)
 
 _THINKING = ("thinking", "redacted_thinking")
-_STOPS = {"max_tokens": "max_tokens", "model_context_window_exceeded": "max_tokens", "refusal": "refusal"}
+_STOPS: Body = {"max_tokens": "max_tokens", "model_context_window_exceeded": "max_tokens", "refusal": "refusal"}
 _ERRORS = {404: "not_found_error", 413: "request_too_large", 529: "overloaded_error"}
 _CHOICES: Body = {"any": "required", "tool": "required", "none": "none"}
 
@@ -22,7 +30,7 @@ _CHOICES: Body = {"any": "required", "tool": "required", "none": "none"}
 class AnthropicMessages(Dialect):
     name, path, reply_name = "messages", "/messages", "a message"
     limit_keys = ("max_tokens",)
-    understood = ("system", "stop_sequences", "output_config", "output_format", "thinking")
+    translatable = ("system", "stop_sequences", "output_config", "output_format", "thinking")
 
     def read_sampling(self, body: Body) -> Sampling:
         choice = body.get("tool_choice") or {}
@@ -35,14 +43,16 @@ class AnthropicMessages(Dialect):
             parallel_calls=not choice.get("disable_parallel_tool_use"),
         )
 
-    def write_sampling(self, sampling: Sampling, *, has_tools: bool) -> Body:
-        fields: Body = {"temperature": sampling.temperature, "top_p": sampling.top_p}
-        fields["stop_sequences"] = [*sampling.stop] or None
-        choice: Body = {"type": "any" if sampling.tool_choice == "required" else sampling.tool_choice}
-        choice |= {"type": "tool", "name": sampling.tool} if sampling.tool else {}
-        choice |= {} if sampling.parallel_calls or choice["type"] == "none" else {"disable_parallel_tool_use": True}
-        fields |= {"tool_choice": choice} if has_tools and choice != {"type": "auto"} else {}
-        return {key: value for key, value in fields.items() if value is not None}
+    def write_settings(self, request: Request, effort: str | None) -> Body:
+        fields: Body = {"output_config": effort and {"effort": effort}}
+        if sampling := request.sampling:
+            fields |= {"temperature": sampling.temperature, "top_p": sampling.top_p}
+            fields["stop_sequences"] = [*sampling.stop] or None
+            choice: Body = {"type": "any" if sampling.tool_choice == "required" else sampling.tool_choice}
+            choice |= {"type": "tool", "name": sampling.tool} if sampling.tool else {}
+            choice |= {} if sampling.parallel_calls or choice["type"] == "none" else {"disable_parallel_tool_use": True}
+            fields |= {"tool_choice": choice} if request.tools and choice != {"type": "auto"} else {}
+        return without_nulls(fields)
 
     def error(self, status: int, message: str) -> Body:
         kind = _ERRORS.get(status, super().error(status, message)["error"]["type"])
@@ -101,18 +111,18 @@ class AnthropicMessages(Dialect):
         schema: JsonObject | None = wanted.get("schema")
         return schema
 
-    def write_schema(self, body: Body, schema: JsonObject | None) -> None:
+    def write_schema(self, body: Body, schema: JsonObject | None, *, strict: bool = False) -> None:
         body.pop("output_format", None)
         config = {key: value for key, value in (body.pop("output_config", None) or {}).items() if key != "format"}
         config |= {"format": {"type": "json_schema", "schema": kept}} if (kept := supported_schema(schema)) else {}
         body |= {"output_config": config} if config else {}
 
     def read_reply(self, response: Body) -> Reply:
-        return Reply(
-            parts=tuple(part for part, _ in self.walk(self.items_in(response)[0])),
-            stop=stop_in(response),
-            usage=anthropic_usage(response),
-        )
+        reason, usage = response.get("stop_reason"), _usage_in(response)
+        if reason == "schema_enforcement_failed":
+            raise FailedReply(f"it stopped with {reason}", usage)
+        parts = tuple(part for part, _ in self.walk(self.items_in(response)[0]))
+        return Reply(parts=parts, stop=_STOPS.get(reason or "", "end"), usage=usage)
 
     def write_reply(self, reply: Reply, model: str, name: str) -> Body:
         said: list[Body] = [{"type": "text", "text": reply.text}] if reply.text or not reply.tool_calls else []
@@ -123,7 +133,7 @@ class AnthropicMessages(Dialect):
             "type": "message",
             "role": "assistant",
             "model": model,
-            "content": [*thinking_in(reply, *_THINKING), *said, *map(_block, reply.tool_calls)],
+            "content": [*blocks_of_type(reply, *_THINKING), *said, *map(_block, reply.tool_calls)],
             "stop_reason": ended if reply.stop == "end" else reply.stop,
             "stop_sequence": None,
             "usage": {
@@ -150,7 +160,7 @@ class AnthropicMessages(Dialect):
                 blocks[event["index"]] = event["content_block"]
             elif event["type"] == "content_block_delta":
                 inputs[event["index"]] += event["delta"].pop("partial_json", "")
-                _extend(blocks[event["index"]], event["delta"])
+                _apply_delta(blocks[event["index"]], event["delta"])
             elif event["type"] == "message_delta":
                 counts = {key: count for key, count in (event.pop("usage", None) or {}).items() if count is not None}
                 response |= event.pop("delta") | {"usage": response.get("usage", {}) | counts}
@@ -163,7 +173,7 @@ class AnthropicMessages(Dialect):
         ending = {key: value for key, value in response.items() if key.startswith("stop_")}
         events: list[Body] = [{"type": "message_start", "message": response | dict.fromkeys(ending) | {"content": []}}]
         for index, block in enumerate(response["content"]):
-            begun, deltas = _in_pieces(block)
+            begun, deltas = _as_deltas(block)
             events.append({"type": "content_block_start", "index": index, "content_block": begun})
             events += [{"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas]
             events.append({"type": "content_block_stop", "index": index})
@@ -171,14 +181,8 @@ class AnthropicMessages(Dialect):
         return write_events([*events, {"type": "message_stop"}])
 
 
-def stop_in(response: Body) -> Any:
-    if response.get("stop_reason") == "schema_enforcement_failed":
-        raise FailedReply("it stopped with schema_enforcement_failed", anthropic_usage(response))
-    return _STOPS.get(response.get("stop_reason") or "", "end")
-
-
 def supported_schema(schema: JsonObject | None) -> Body | None:
-    """The schema in the subset that structured output takes. Without one, the prompt alone states the format."""
+    """Return the schema in the subset that structured output takes, or None if it has no such form."""
     if schema is None or _has_open_object(schema):
         return None
     import anthropic
@@ -230,7 +234,7 @@ def _arguments(text: str) -> Any:
         return {}
 
 
-def _extend(block: Body, delta: Body) -> None:
+def _apply_delta(block: Body, delta: Body) -> None:
     for key, piece in delta.items():
         if key == "citation":
             block["citations"] = [*(block.get("citations") or ()), piece]
@@ -238,26 +242,23 @@ def _extend(block: Body, delta: Body) -> None:
             block[key] = (block.get(key) or "") + piece if isinstance(piece, str) else piece
 
 
-def _in_pieces(block: Body) -> tuple[Body, list[Body]]:
-    """The block as a stream begins it, and the deltas that complete it."""
+def _as_deltas(block: Body) -> tuple[Body, list[Body]]:
+    """Return the block as a stream begins it, and the deltas that complete it."""
     if "input" in block:
         return block | {"input": {}}, [{"type": "input_json_delta", "partial_json": legible(block["input"])}]
     keys = [key for key in ("text", "thinking", "signature") if key in block and block["type"] in ("text", "thinking")]
     return block | dict.fromkeys(keys, ""), [{"type": f"{key}_delta", key: block[key]} for key in keys]
 
 
-MESSAGES = AnthropicMessages()
-
-
-def anthropic_usage(response: Body) -> Usage | None:
-    """The top-level counts leave out compaction, an advisor and declined attempts, which `iterations` has."""
+def _usage_in(response: Body) -> Usage | None:
+    """Read the usage. Only its `iterations` count compaction, an advisor and declined attempts."""
     if not (usage := response.get("usage")):
         return None
-    whole, iterations = _pass_of(usage), usage.get("iterations") or []
+    whole, iterations = _usage_of_pass(usage), usage.get("iterations") or []
     kinds = {each["type"] for each in iterations}
     if kinds - {"message"}:
         mixed = bool(kinds - {"message", "compaction"})
-        steps = [_pass_of(each, each.get("model") if mixed else None) for each in iterations]
+        steps = [_usage_of_pass(each, each.get("model") if mixed else None) for each in iterations]
         steps += [whole] * kinds.isdisjoint({"message", "fallback_message"})
         whole = Usage.total(steps).model_copy(update={"steps": tuple(steps)})
     tools = usage.get("server_tool_use") or {}
@@ -274,7 +275,7 @@ def anthropic_usage(response: Body) -> Usage | None:
     )
 
 
-def _pass_of(counts: Body, model: str | None = None) -> Usage:
+def _usage_of_pass(counts: Body, model: str | None = None) -> Usage:
     read, written = counts.get("cache_read_input_tokens") or 0, counts.get("cache_creation_input_tokens") or 0
     return Usage(
         input_tokens=counts["input_tokens"] + read + written,
@@ -284,3 +285,6 @@ def _pass_of(counts: Body, model: str | None = None) -> Usage:
         hour_write_tokens=(counts.get("cache_creation") or {}).get("ephemeral_1h_input_tokens") or 0,
         model=model,
     )
+
+
+MESSAGES = AnthropicMessages()

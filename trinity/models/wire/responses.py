@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from trinity.core.data import JsonObject
-from trinity.core.messages import Message, ProviderBlock, ToolCall, ToolResult
-from trinity.core.model import Reply, Sampling
+from trinity.core.messages import Message, ProviderBlock, Text, ToolCall, ToolResult
+from trinity.core.model import Reply, Request
 from trinity.core.tools import Tool
 from trinity.models.wire.chat import CHAT, openai_usage, read_function, schema_in, write_function
 from trinity.models.wire.content import Body, DataUrl, Located, TextField, parts_in, result_in
-from trinity.models.wire.dialect import Dialect, FailedReply, thinking_in, words_of, write_events
+from trinity.models.wire.dialect import Dialect, FailedReply, blocks_of_type, write_events
 
 _CUT_SHORT = {"max_tokens": "max_output_tokens", "refusal": "content_filter"}
 
@@ -18,7 +18,7 @@ _CUT_SHORT = {"max_tokens": "max_output_tokens", "refusal": "content_filter"}
 class Responses(Dialect):
     name, path, reply_name, items_key = "responses", "/responses", "a response", "input"
     limit_keys = ("max_output_tokens",)
-    understood = ("instructions", "text", "include", "truncation")
+    translatable = ("instructions", "text", "include", "truncation")
 
     def split(self, body: Body) -> tuple[Body, list[Body]]:
         """An `input` that is plain text leaves None in the envelope, so that `join` can write it as it came."""
@@ -58,10 +58,11 @@ class Responses(Dialect):
             for result in message.only(ToolResult)
         ]
         images = [{"type": "input_image", "image_url": DataUrl(image)} for image in message.images]
-        content = [*images, {"type": "input_text", "text": words_of(message)}] if images else words_of(message)
+        text = "".join(part.text for part in message.only(Text))
+        content = [*images, {"type": "input_text", "text": text}] if images else text
         said = [{"role": message.role, "content": content}] if content else []
         # Reasoning that is not stored can be sent back only encrypted, and only with what followed it.
-        thought = [each for each in thinking_in(message, "reasoning") if each.get("encrypted_content")]
+        thought = [each for each in blocks_of_type(message, "reasoning") if each.get("encrypted_content")]
         own = [*said, *map(_call, message.tool_calls)]
         return [*results, *(thought if own else ()), *own]
 
@@ -76,37 +77,35 @@ class Responses(Dialect):
         return read_function(tool) if tool["type"] == "function" else None
 
     def write_tool(self, tool: Tool, earlier: Body) -> Body:
-        return earlier | {"type": "function"} | write_function(tool)
+        # Unless told otherwise, this API makes a tool's schema strict, and so makes optional arguments required.
+        return (earlier or {"strict": False}) | {"type": "function"} | write_function(tool)
 
     def read_schema(self, body: Body) -> JsonObject | None:
         return schema_in((body.get("text") or {}).get("format") or {})
 
-    def write_schema(self, body: Body, schema: JsonObject | None) -> None:
-        wanted = {"type": "json_schema", "name": "reply", "schema": schema, "strict": False}
+    def write_schema(self, body: Body, schema: JsonObject | None, *, strict: bool = False) -> None:
+        wanted = {"type": "json_schema", "name": "reply", "schema": schema, "strict": strict}
         body["text"] = (body.get("text") or {}) | {"format": {"type": "text"} if schema is None else wanted}
 
-    def write_sampling(self, sampling: Sampling, *, has_tools: bool) -> Body:
-        fields = CHAT.write_sampling(sampling, has_tools=has_tools)
-        return fields | (
-            {"tool_choice": {"type": "function", "name": sampling.tool}} if has_tools and sampling.tool else {}
-        )
+    def write_settings(self, request: Request, effort: str | None) -> Body:
+        fields = CHAT.write_settings(request, None)
+        if request.tools and request.sampling and request.sampling.tool:
+            fields["tool_choice"] = {"type": "function", "name": request.sampling.tool}
+        return fields | ({"reasoning": {"effort": effort}} if effort else {})
 
     def read_reply(self, response: Body) -> Reply:
+        usage = openai_usage(response)
         if response.get("error") or response.get("status") == "failed":
-            raise FailedReply(response.get("error") or "it failed", openai_usage(response))
+            raise FailedReply(response.get("error") or "it failed", usage)
         parts = tuple(part for item in response["output"] for part, _ in self.walk(item))
         reason = (response.get("incomplete_details") or {}).get("reason")
         refused = reason == "content_filter" or any(
             isinstance(part, ProviderBlock) and part.block.get("type") == "refusal" for part in parts
         )
-        return Reply(
-            parts=parts,
-            stop="refusal" if refused else "max_tokens" if reason else "end",
-            usage=openai_usage(response),
-        )
+        return Reply(parts=parts, stop="refusal" if refused else "max_tokens" if reason else "end", usage=usage)
 
     def write_reply(self, reply: Reply, model: str, name: str) -> Body:
-        output = thinking_in(reply, "reasoning")
+        output = blocks_of_type(reply, "reasoning")
         if reply.text or not reply.tool_calls:
             content = [{"type": "output_text", "text": reply.text, "annotations": [], "logprobs": []}]
             output.append({"type": "message", "id": f"msg_{name}", "role": "assistant", "content": content})
