@@ -9,7 +9,7 @@ from trinity.config.model import ModelConfig
 from trinity.config.prices import bill
 from trinity.core.messages import Message
 from trinity.core.model import ProviderError, Request, Usage
-from trinity.models.bounds import worst_cost
+from trinity.models.bounds import bound_of
 from trinity.models.transport import reply_in
 from trinity.models.wire import DIALECTS
 from trinity.models.wire.dialect import write_events
@@ -17,6 +17,10 @@ from trinity.models.wire.dialect import write_events
 SONNET, GPT = "anthropic:claude-sonnet-4-6", "openai:gpt-5"
 USER = [{"role": "user", "content": "Hello."}]
 PLAIN = (9000 * 1.25 + 500 * 10) / 1e6
+
+
+def worst_cost(request, config):
+    return bound_of(request, config, {}).max_cost().usd
 
 
 def tokens(read, written, **more):

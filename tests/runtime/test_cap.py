@@ -147,4 +147,4 @@ def test_the_default_cap_holds_a_call_of_the_default_author_and_does_not_widen_a
     loaded, _ = load_project(project)
     assert 0 < 10 * author_reservations(loaded)["m"].usd < loaded.limits.usd_cap == 10
     history = SpendHistory(used=Spend(calls=5, usd=0.01), paid=Spend(calls=5, usd=0.01))
-    assert Budget(loaded.limits, history, Heard(), priced=True).room() is None
+    assert Budget(loaded.limits, history, Heard(), priced=True).headroom() is None

@@ -22,7 +22,7 @@ from trinity.reports.metrics import discovery_of
 from trinity.runtime.host import open_host
 from trinity.stages.discover.exports import library_files, scaffold, write_library
 from trinity.stages.pipeline import controls
-from trinity.stages.pipeline.connection import test_connection
+from trinity.stages.pipeline.check import test_connection
 
 
 def set_search_aside(path: Path, out: Path) -> None:

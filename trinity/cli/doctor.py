@@ -24,7 +24,7 @@ from trinity.stages.discover.backends import documents_in
 from trinity.stages.discover.matching import offers_of
 from trinity.stages.pipeline.check import Report, examine
 from trinity.stages.pipeline.estimate import opening_tokens
-from trinity.stages.pipeline.preflight import cap_warning, require_room_for_an_author
+from trinity.stages.pipeline.preflight import cap_warning, require_cap_fits_an_author
 from trinity.stages.pipeline.settings import fingerprints
 from trinity.stages.pipeline.trial import try_live
 from trinity.stages.team.profile import roster_of
@@ -103,7 +103,7 @@ async def _diagnose_project(checklist: Checklist, project: Project, folder: Path
         if warning := cap_warning(project):
             print(f"Warning: {warning}")
         if not project.missing_actor:
-            require_room_for_an_author(project)
+            require_cap_fits_an_author(project)
 
     print_unestimated_work(project)
     if openings and not project.missing_actor and all(report.test_cases for report in reports):

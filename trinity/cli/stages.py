@@ -16,7 +16,7 @@ from trinity.flows.server import ServerLost
 from trinity.ledger import run as runs
 from trinity.runtime.host import open_host
 from trinity.stages.discover.exports import run_behind
-from trinity.stages.pipeline.prepare import prepare
+from trinity.stages.pipeline.controls import prepare
 
 
 def run_launch(launch: Launch) -> None:

@@ -1,4 +1,8 @@
-"""The one cap on calls and dollars."""
+"""The cap on a run's calls and dollars.
+
+Before a call is sent, the most that it can cost is reserved. Its bill then replaces the reservation. So the cap holds
+however many calls are in flight.
+"""
 
 import asyncio
 import contextlib
@@ -46,23 +50,23 @@ class Budget:
         self._stage_cap: tuple[int, str] | None = None
         self._show()
 
-    def set_aside(self, actor_calls: int) -> None:
+    def reserve_for_test(self, actor_calls: int) -> None:
         """Reserve budget for this many calls of the sealed test, with a margin since notes lengthen its prompts."""
         usd = 1.5 * actor_calls * self._history.mean_actor_usd + self._history.largest_reservation
         self._test = self._bare_test = Spend(calls=actor_calls, usd=usd)
 
-    def scale_test(self, factor: float) -> None:
-        """Set more aside, for a harness that makes the test this many times as dear as the bare agent would."""
+    def scale_test_reserve(self, factor: float) -> None:
+        """Multiply the budget reserved for the test by `factor`, for a harness that costs more than the bare agent."""
         factor = max(factor, 1)
         self._test = Spend(calls=math.ceil(factor * self._bare_test.calls), usd=factor * self._bare_test.usd)
 
-    def room(self) -> float | None:
-        """What the user's cap leaves beside the sealed test, as a multiple of what the run used. None if there is none.
+    def headroom(self) -> float | None:
+        """How much of the user's cap is left after the test's reserve, as a multiple of what the run has used.
 
-        The default cap only stops a run. A search that planned by it would grow to spend it all on a cheap model.
+        None if the user set no cap. The default cap does not count: a search would spend it all on a cheap model.
         """
         limits, used, test = self._limits, self._used, self._test
-        # While an edited run only reuses replies, it plans as it did then, so that it goes on asking for the same ones.
+        # While an edited run only reuses replies, it must plan as it did before. Or else it would ask for new ones.
         again = self._retraced or Spend()
         calls = self._calls - max(again.calls - used.calls, 0)
         usd = self._usd + self._unsettled - max(again.usd - used.usd, 0)
@@ -134,7 +138,7 @@ class Budget:
             if cap is not None and most.usd == math.inf:
                 raise self.stop(LimitReached(self._why_refused(model, most)))
             usd = max(most.usd, OVERRUN_MARGIN * billing.overrun) if most.usd < math.inf else 0
-            # The test's share includes one reservation, and this one is handed back before the test needs that.
+            # The test's reserve includes one reservation. This call releases its own before the test begins.
             test = max(self._test.usd - min(usd, self._history.largest_reservation), 0)
             short = self._short_of(1 + self._test.calls, usd and usd + sum(self._reserved) + test)
             # Only a bill shows whether a server respects max_tokens, so under a cap concurrency grows as 1, 2, 4.
@@ -143,7 +147,7 @@ class Budget:
                 break
             if short == "max_calls" or (short and not self._reserved):
                 raise self.stop(LimitReached(self._why_stopped(short, usd, most.why)))
-            await self._next_settlement()  # Calls in flight will hand back most of what they hold.
+            await self._next_settlement()  # Calls in flight will release most of their reservations.
         self._calls += 1
         self._used, self._retraced = self._used + Spend(calls=1), None
         billing.in_flight += 1

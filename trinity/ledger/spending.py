@@ -67,7 +67,7 @@ class SpendHistory(Record):
     mean_actor_usd: float = 0
     largest_reservation: float = 0
     billing: dict[str, Billing] = Field(default_factory=dict)
-    #: What the run used before its last edit, if it has sent no call since, and so may be retracing those steps.
+    #: What the run used before its last edit. None once it has sent a new call, and so is not repeating old steps.
     retraced: Spend | None = None
 
 

@@ -59,11 +59,6 @@ class Bound:
         return MaxCost(self.usd + self.usd_a_token * limit, why, limit)
 
 
-def worst_cost(request: Request, config: ModelConfig) -> float:
-    """The most that the request can cost as it is: infinite if that has no bound, and 0 if the price is unknown."""
-    return bound_of(request, config, {}).max_cost().usd
-
-
 def bound_of(request: Request, config: ModelConfig, stored: Mapping[str, int]) -> Bound:
     """`stored` has the tokens of what the service keeps from earlier calls, by its ids."""
     if not is_paid(config):

@@ -55,6 +55,7 @@ class _Failures:
 
 class Watchdog:
     def __init__(self, journal: Journal, budget: Budget, *, awake: bool) -> None:
+        """It halts nothing unless it is `awake`, which it is not in a replay or under `--finish`."""
         self._journal, self._budget, self.awake = journal, budget, awake
         self._records: dict[str, _Failures] = defaultdict(_Failures)
         self._unanswered: list[AuthorRequest] = []

@@ -1,20 +1,30 @@
-"""Checking a project's tasks without a model: the driver contract, the pools, the logs, and advice."""
+"""Checking a project outside any run: its drivers, pools and logs, and the services that discovery needs."""
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+import tempfile
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from trinity.adapters.check import DriverAdvice, check_scorer, check_tasks, show_case
 from trinity.config.project import Project
 from trinity.config.task import Task
-from trinity.core.errors import BadInput, blaming_task
-from trinity.ledger.records.discovery import Pools
+from trinity.core.errors import BadInput, TechnicalFailure, TrinityError, blaming_task
+from trinity.core.model import Role
+from trinity.ledger.budget import Budget
+from trinity.ledger.journal import Artifacts, Journal
+from trinity.ledger.records.discovery import Pools, Terms
+from trinity.ledger.spending import SpendHistory
+from trinity.ledger.writer import Writer
+from trinity.runtime.calls import PROBE
+from trinity.runtime.context import Context
 from trinity.runtime.host import Host, open_host
 from trinity.stages.discover.logs import nameless_warning, screen_logs
 from trinity.stages.discover.register import Register, open_register
+from trinity.stages.discover.sources import open_sources
 from trinity.stages.discover.splits import split_task
+from trinity.stages.pipeline import preflight
 from trinity.stages.pipeline.protocols import protocol_of
 
 PROGRESS_SECONDS = 5.0
@@ -85,3 +95,25 @@ async def _check_logs(host: Host, task: Task, register: Register, pools: dict[st
         usable, withheld, nameless = await screen_logs(host.project, host.environments, task, pools, register)
         report.facts.append(f"{len(usable)} logs are usable, and {withheld} are of sealed cases")
         report.warnings += [nameless_warning(task, nameless)] if nameless else []
+
+
+async def test_connection(host: Host) -> AsyncIterator[str]:
+    """Make one real request of each kind that a search makes, and say how each went. Raises at the first that fails."""
+    project, config = host.project, host.project.discover
+    assert config is not None
+    with tempfile.TemporaryDirectory(prefix="trinity-connect-") as scratch:
+        async with contextlib.aclosing(Writer.open(Path(scratch))) as ledger:
+            budget = Budget(project.limits, SpendHistory(), host.progress, priced=not preflight.unpriced(project))
+            context = Context("discover", host, Journal((), Artifacts((), ledger), ledger), budget)
+            roles: tuple[Role, ...] = ("reviewer", "author")
+            for name, role in {project.model_name(role): role for role in roles}.items():
+                try:
+                    await context.models.complete(PROBE.at(context.address.at(role=role), role))
+                except TechnicalFailure as failure:
+                    raise TrinityError(f"models.{name}: {failure}") from None
+                yield f"models.{name} answers"
+            async with open_sources(context, config, Terms.of(config, {"searches": 10})) as sources:
+                await sources.gather(context.address, [config.topic])
+                if not sources.captures:
+                    raise TrinityError(f"The {config.search} search for the topic led to no document that can be read.")
+                yield f"the {config.search} search led to {len(sources.captures)} documents that can be read"

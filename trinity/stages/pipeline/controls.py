@@ -1,20 +1,26 @@
-"""A user's changes to a search for tasks: more budget, another split, or a new start."""
+"""What a user can do to a run between its stages: steer the search for tasks, or read what training would get."""
 
 import contextlib
 from pathlib import Path
+from typing import Literal
 
-from trinity.core.data import JsonObject
+from trinity.config.tables import TrainingConfig
+from trinity.config.task import Task
+from trinity.core.data import JsonObject, Record, readable
 from trinity.core.errors import BadInput
+from trinity.core.files import write_new
 from trinity.core.model import Address
 from trinity.core.notices import NEW_FOLDER, PROJECT, Command
 from trinity.ledger import run as runs
 from trinity.ledger.journal import Artifacts, Journal
-from trinity.ledger.records.discovery import BUDGET, SearchStatus, require_standing
+from trinity.ledger.records.discovery import BUDGET, Handoff, SearchStatus, require_standing
+from trinity.ledger.records.episodes import Analysis
 from trinity.ledger.writer import Writer
 from trinity.runtime.host import Host
 from trinity.stages.pipeline import preflight
 from trinity.stages.pipeline.run import mark_head
-from trinity.stages.pipeline.settings import fingerprints, settings_of
+from trinity.stages.pipeline.settings import fingerprints, require_unchanged, settings_of, take_discovered
+from trinity.stages.pipeline.stages import before
 
 
 async def raise_budget(run: Path, amounts: dict[str, int]) -> None:
@@ -33,7 +39,7 @@ async def order_split(host: Host, run: Path, source: Path | None, orders: JsonOb
     settings = settings_of("discover", host.project, await fingerprints(host))
     with runs.locked(run):
         standing = require_standing(runs.verified(source or run), source or run)
-        preflight.require_unchanged(standing.stage, settings)
+        require_unchanged(standing.stage, settings)
         if source is not None:
             runs.adopt(standing.stage, run)
             standing = require_standing(runs.verified(run), run)
@@ -61,3 +67,39 @@ def start_anew(run: Path) -> Path | None:
         return None
     with runs.locked(run):
         return runs.set_aside(run)
+
+
+class TrainingConfiguration(Record):
+    version: Literal[1] = 1
+    #: The head hash of each stage that training reads.
+    inputs: dict[str, str]
+    seed: int
+    actor: JsonObject
+    author: JsonObject
+    training: TrainingConfig
+    tasks: tuple[Task, ...]
+    #: For each training task, the number of cases in each pool.
+    pools: dict[str, dict[str, int]]
+    analysis: Analysis
+
+
+async def prepare(host: Host, source: Path, file: Path) -> None:
+    found = preflight.sealed_inputs("train", source)
+    project = host.project
+    drivers = await fingerprints(host)
+    for name in before("train"):
+        require_unchanged(found[name], settings_of(name, project, drivers))
+    handoff = Handoff.model_validate_json(runs.output_of(found["discover"]))
+    await take_discovered(host, handoff)
+    tasks = host.project.cohort("train")
+    configuration = TrainingConfiguration(
+        inputs={name: stage.head for name, stage in found.items()},
+        seed=project.seed,
+        actor=project.model_for("actor").identity(),
+        author=project.model_for("author").identity(),
+        training=project.training,
+        tasks=tasks,
+        pools={task.id: {pool: len(cases) for pool, cases in handoff.pools[task.id]} for task in tasks},
+        analysis=Analysis.model_validate_json(runs.output_of(found["analyse"])),
+    )
+    write_new(file, readable(configuration), "--out")

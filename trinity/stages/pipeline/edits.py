@@ -17,8 +17,8 @@ from trinity.ledger.records.training import Training
 from trinity.ledger.spending import history_of
 from trinity.ledger.verify import Inspection, inspect
 from trinity.runtime.host import Host
-from trinity.stages.pipeline.behaviour import changed_stage
-from trinity.stages.pipeline.preflight import changes_to, require_unchanged
+from trinity.stages.pipeline.edit_check import changed_stage
+from trinity.stages.pipeline.settings import changes_to, require_unchanged
 from trinity.stages.pipeline.stages import before
 from trinity.stages.train.legs import is_raised
 

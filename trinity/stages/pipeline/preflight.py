@@ -1,23 +1,22 @@
 """The checks that can refuse a run before it spends anything."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
-from typing import Any
 
 from trinity.config.prices import price_of
 from trinity.config.project import Project
-from trinity.core.data import JsonObject, differences
-from trinity.core.errors import BadInput
-from trinity.core.notices import NEW_FOLDER, PROJECT, Command, NoticePart, OptionName
+from trinity.core.errors import BadInput, require_extra
+from trinity.core.notices import Command, OptionName
 from trinity.ledger import run as runs
 from trinity.ledger.verify import Inspection
 from trinity.models.bounds import Bound, bound_of
 from trinity.models.pool import ThinkingAllowance
+from trinity.models.providers import require_usable
 from trinity.models.structured import author_request
+from trinity.runtime.host import Host
+from trinity.stages.discover.backends import documents_in
 from trinity.stages.pipeline.stages import STAGES, before
-
-_AUTHORS = ("author", "reviewer", "authoring")
 
 
 def unpriced(project: Project) -> list[str]:
@@ -45,7 +44,7 @@ def author_reservations(project: Project) -> dict[str, Bound]:
     return {name: bound_of(ThinkingAllowance(each).added_to(request), each, {}) for name, each in models.items()}
 
 
-def require_room_for_an_author(project: Project) -> None:
+def require_cap_fits_an_author(project: Project) -> None:
     """Raise BadInput if the cap is below what one call of the author or the reviewer has to reserve."""
     if (cap := project.limits.usd_cap) is None:
         return
@@ -95,51 +94,22 @@ def sealed_inputs(name: str, run: Path) -> dict[str, Inspection]:
     return {need: found[need] for need in before(name)}
 
 
-def mended(name: str, found: Mapping[str, Inspection], settings: Mapping[str, JsonObject]) -> JsonObject:
-    """The authors' settings that differ from those which the stages before this one began with."""
-    earlier = [(begin.settings, settings[each]) for each in before(name) if (begin := found[each].begin)]
-    return {key: now[key] for then, now in earlier for key in _AUTHORS if key in now and now[key] != then.get(key)}
-
-
-def changes_to(stage: Inspection, settings: JsonObject, others: Iterable[Inspection] = ()) -> list[str]:
-    """What differs from a stage's settings. After a halt, its own or the authors' may. `others` are all stages."""
-    assert stage.begin is not None
-    if stage.halted and stage.seal is None:
-        return []
-    fixed = stage.begin.settings
-    for later in (each for each in others if stage.folder.name in before(each.folder.name)):
-        assert later.begin is not None
-        replaced = settings if later.halted and later.seal is None else later.begin.mended
-        fixed = fixed | {key: replaced[key] for key in _AUTHORS if key in fixed and key in replaced}
-    return differences(_with_fingerprints_named(fixed), _with_fingerprints_named(settings))
-
-
-def _with_fingerprints_named(settings: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Runs store every fingerprint as "driver code". For a message, say what it covers where that is mostly cases."""
-    names = {"dataset": "hash of its cases and scorer", "agent": "hash of its cases, agent and score"}
-    tasks = {
-        task_id: {names.get(task["driver"], key) if key == "driver code" else key: value for key, value in task.items()}
-        for task_id, task in settings.get("tasks", {}).items()
-    }
-    return {**settings, "tasks": tasks}
-
-
-def require_unchanged(stage: Inspection, settings: JsonObject, others: Iterable[Inspection] = ()) -> None:
-    if changes := changes_to(stage, settings, others):
-        name, run = stage.folder.name, stage.folder.parent
-        lines = "".join(f"\n  {change}" for change in changes[:10])
-        command = f"{name} train" if name in runs.TEAMS else name
-        advice: list[NoticePart] = []
-        if "discover" in settings:
-            anew, split = Command("discover", new=True), Command("discover split")
-            advice += ["\n", anew, " starts anew, and ", split, " takes another --unseen-fraction."]
-        elif name != "profile" and STAGES[name].needs:
-            advice += ["\nTo keep the stages before it: ", Command(command, PROJECT, source=run, out=NEW_FOLDER)]
-        if name not in (*runs.TEAMS, "profile", "evaluate"):
-            advice += ["\nTo go on, paying only for requests that are new: ", Command("run", PROJECT, out=run)]
-        raise BadInput(
-            f"The project has changed since the {name} stage of {run} began:{lines}\nUndo that, or choose another ",
-            OptionName("out"),
-            ". Limits, keys and prices may always change.",
-            *advice,
-        )
+async def require_ready(host: Host, names: Sequence[str], begun: Container[str]) -> None:
+    search = host.project.discover if "discover" in names else None
+    if search and search.search == "folder" and "discover" not in begun:
+        documents_in(host.environments.folder / search.folder)
+    if search or set(names) - {"discover"}:
+        for name, config in host.project.models_in_use().items():
+            if name not in host.providers.opened:
+                require_usable(config, host.environments.folder)
+        if warning := cap_warning(host.project):
+            host.progress.warn(warning)
+    if "coordinator" in names or any(team.leader.kind == "coordinator" for team in host.project.given.teams.values()):
+        require_extra("A coordinator", "local")
+    if "conductor" in names and host.project.conductor.grpo:
+        require_extra("[conductor.grpo]", "grpo")
+    if "train" in names and host.project.training.proposer:
+        host.own_proposer()
+    if {"train", *runs.TESTS} & set(names) or host.project.given.member_exports:
+        async with host.sandbox.cell():
+            pass

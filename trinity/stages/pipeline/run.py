@@ -1,7 +1,7 @@
 """Running stages in a run's folder: open the ledger, bind its inputs, do the work, seal it."""
 
 import contextlib
-from collections.abc import AsyncIterator, Container, Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
@@ -11,7 +11,7 @@ import duckdb
 
 from trinity import __version__
 from trinity.core.data import JsonObject, differences, readable
-from trinity.core.errors import Outage, require_extra
+from trinity.core.errors import Outage
 from trinity.core.text import clip
 from trinity.ledger import run as runs
 from trinity.ledger.budget import Budget
@@ -23,13 +23,18 @@ from trinity.ledger.records.training import Training
 from trinity.ledger.spending import history_of_run
 from trinity.ledger.verify import Inspection, inspect
 from trinity.ledger.writer import Writer, export
-from trinity.models.providers import require_usable
 from trinity.runtime.context import Context
 from trinity.runtime.host import Host
 from trinity.runtime.watchdog import Halted
-from trinity.stages.discover.backends import documents_in
 from trinity.stages.pipeline import edits, forecast, preflight
-from trinity.stages.pipeline.settings import fingerprints, settings_of, take_discovered
+from trinity.stages.pipeline.preflight import require_ready
+from trinity.stages.pipeline.settings import (
+    changed_author_settings,
+    fingerprints,
+    require_unchanged,
+    settings_of,
+    take_discovered,
+)
 from trinity.stages.pipeline.stages import STAGES, WHOLE_RUN, before
 from trinity.stages.route.plans import plans_of
 
@@ -58,7 +63,7 @@ async def open_run(
     begun = inputs | runs.verified(out) if inputs else {}
     listed = host.project
     for name, stage in inputs.items():
-        preflight.require_unchanged(stage, settings_of(name, listed, drivers), begun.values())
+        require_unchanged(stage, settings_of(name, listed, drivers), begun.values())
     if inputs:
         await take_handoff(host, inputs["discover"])
     if names[0] == "route":
@@ -74,13 +79,13 @@ async def open_run(
         found = await edits.without_stale(host, found, settings, checked, goes_on=goes_on)
         found = edits.without_unfinished_of_other_release(host, found, names, finish=finish)
         if "train" in names and not finish and edits.has_more_budget(listed, found.get("train")):
-            await _require_ready(host, names[names.index("train") :], begun=found)
+            await require_ready(host, names[names.index("train") :], begun=found)
             found = edits.with_search_reopened(host, found)
         sealed = [name for name in names if name in found and found[name].sealed]
         if sealed:
             host.progress.say(f"Already sealed: {', '.join(sealed)}")
         stages = [name for name in names if name not in sealed]
-        await _require_ready(host, stages, begun=found)
+        await require_ready(host, stages, begun=found)
         yield Pending(out, stages, settings, found, finish)
 
 
@@ -102,27 +107,6 @@ def output_of(name: str, stage: Inspection) -> Output:
 async def take_handoff(host: Host, discover: Inspection) -> None:
     if host.project.discover is not None:
         await take_discovered(host, Handoff.model_validate_json(runs.output_of(discover)))
-
-
-async def _require_ready(host: Host, names: Sequence[str], begun: Container[str]) -> None:
-    search = host.project.discover if "discover" in names else None
-    if search and search.search == "folder" and "discover" not in begun:
-        documents_in(host.environments.folder / search.folder)
-    if search or set(names) - {"discover"}:
-        for name, config in host.project.models_in_use().items():
-            if name not in host.providers.opened:
-                require_usable(config, host.environments.folder)
-        if warning := preflight.cap_warning(host.project):
-            host.progress.warn(warning)
-    if "coordinator" in names or any(team.leader.kind == "coordinator" for team in host.project.given.teams.values()):
-        require_extra("A coordinator", "local")
-    if "conductor" in names and host.project.conductor.grpo:
-        require_extra("[conductor.grpo]", "grpo")
-    if "train" in names and host.project.training.proposer:
-        host.own_proposer()
-    if {"train", *runs.TESTS} & set(names) or host.project.given.member_exports:
-        async with host.sandbox.cell():
-            pass
 
 
 async def _run_stage_or_outage(host: Host, pending: Pending, name: str) -> None:
@@ -178,7 +162,7 @@ def _begin(pending: Pending, name: str) -> Begin:
         stage=name,
         inputs=tuple(StageInput(stage=need, head=pending.found[need].head) for need in STAGES[name].needs),
         settings=pending.settings[name],
-        mended=preflight.mended(name, pending.found, pending.settings),
+        mended=changed_author_settings(name, pending.found, pending.settings),
     )
 
 

@@ -1,14 +1,18 @@
-"""What a stage holds fixed once it has begun: its settings, and the code of its drivers."""
+"""What a stage holds fixed once it has begun, and whether that has changed since."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from trinity.config.prices import price_of
 from trinity.config.project import Project
-from trinity.core.data import JsonObject, digest
+from trinity.core.data import JsonObject, differences, digest
 from trinity.core.errors import BadInput, TechnicalFailure
-from trinity.core.notices import NEW_FOLDER, PROJECT, THIS_RUN, Command
+from trinity.core.notices import NEW_FOLDER, PROJECT, THIS_RUN, Command, NoticePart, OptionName
+from trinity.ledger import run as runs
 from trinity.ledger.records.discovery import Handoff
+from trinity.ledger.verify import Inspection
 from trinity.runtime.host import Host
+from trinity.stages.pipeline.stages import STAGES, before
 from trinity.stages.team.profile import roster_of, team_of
 from trinity.stages.team.train_conductor import prompted_model
 
@@ -97,3 +101,58 @@ def _leader_settings(project: Project) -> JsonObject:
         "evaluation": {"instances": project.evaluation.instances},
         "prices": prices if team.price_weight else None,
     }
+
+
+_AUTHORS = ("author", "reviewer", "authoring")
+
+
+def changed_author_settings(
+    name: str, found: Mapping[str, Inspection], settings: Mapping[str, JsonObject]
+) -> JsonObject:
+    """The authors' settings that differ from those which the stages before this one began with."""
+    earlier = [(begin.settings, settings[each]) for each in before(name) if (begin := found[each].begin)]
+    return {key: now[key] for then, now in earlier for key in _AUTHORS if key in now and now[key] != then.get(key)}
+
+
+def changes_to(stage: Inspection, settings: JsonObject, others: Iterable[Inspection] = ()) -> list[str]:
+    """What differs from a stage's settings. After a halt, its own or the authors' may. `others` are all stages."""
+    assert stage.begin is not None
+    if stage.halted and stage.seal is None:
+        return []
+    fixed = stage.begin.settings
+    for later in (each for each in others if stage.folder.name in before(each.folder.name)):
+        assert later.begin is not None
+        replaced = settings if later.halted and later.seal is None else later.begin.mended
+        fixed = fixed | {key: replaced[key] for key in _AUTHORS if key in fixed and key in replaced}
+    return differences(_with_fingerprints_named(fixed), _with_fingerprints_named(settings))
+
+
+def _with_fingerprints_named(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Runs store every fingerprint as "driver code". For a message, say what it covers where that is mostly cases."""
+    names = {"dataset": "hash of its cases and scorer", "agent": "hash of its cases, agent and score"}
+    tasks = {
+        task_id: {names.get(task["driver"], key) if key == "driver code" else key: value for key, value in task.items()}
+        for task_id, task in settings.get("tasks", {}).items()
+    }
+    return {**settings, "tasks": tasks}
+
+
+def require_unchanged(stage: Inspection, settings: JsonObject, others: Iterable[Inspection] = ()) -> None:
+    if changes := changes_to(stage, settings, others):
+        name, run = stage.folder.name, stage.folder.parent
+        lines = "".join(f"\n  {change}" for change in changes[:10])
+        command = f"{name} train" if name in runs.TEAMS else name
+        advice: list[NoticePart] = []
+        if "discover" in settings:
+            anew, split = Command("discover", new=True), Command("discover split")
+            advice += ["\n", anew, " starts anew, and ", split, " takes another --unseen-fraction."]
+        elif name != "profile" and STAGES[name].needs:
+            advice += ["\nTo keep the stages before it: ", Command(command, PROJECT, source=run, out=NEW_FOLDER)]
+        if name not in (*runs.TEAMS, "profile", "evaluate"):
+            advice += ["\nTo go on, paying only for requests that are new: ", Command("run", PROJECT, out=run)]
+        raise BadInput(
+            f"The project has changed since the {name} stage of {run} began:{lines}\nUndo that, or choose another ",
+            OptionName("out"),
+            ". Limits, keys and prices may always change.",
+            *advice,
+        )

@@ -37,7 +37,7 @@ async def _analyse(context: Context, exploration: Exploration) -> Analysis:
 
 
 async def _train(context: Context, handoff: Handoff, exploration: Exploration, analysis: Analysis) -> Training:
-    context.budget.set_aside(test_calls(context.project, handoff, exploration, analysis))
+    context.budget.reserve_for_test(test_calls(context.project, handoff, exploration, analysis))
     training = await protocol_of(context.project).train(context, handoff, exploration, analysis)
     explored = [episode for episode in exploration.episodes if episode.shown]
     shown = context.player.shown | {str(episode.shown) for episode in explored}

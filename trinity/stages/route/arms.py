@@ -14,8 +14,8 @@ from trinity.ledger.records.episodes import Episode
 from trinity.ledger.records.results import BARE_ARM, HELD_OUT, HINDSIGHT, ROUTED, WITHOUT, ArmResult
 from trinity.runtime.context import Context
 from trinity.runtime.dry_run import DryRun
+from trinity.runtime.evaluate import case_scores, total
 from trinity.runtime.player import EpisodeSpec
-from trinity.runtime.score_table import case_scores, total
 from trinity.stages.route.plans import TaskPlan
 
 

@@ -13,9 +13,8 @@ from trinity.harness.module import Harness
 from trinity.ledger.records.episodes import Episode
 from trinity.models.structured import AuthorReply, sized
 from trinity.runtime.context import Context
-from trinity.runtime.evaluate import compare, evaluate
+from trinity.runtime.evaluate import compare, evaluate, total
 from trinity.runtime.player import EpisodeSpec
-from trinity.runtime.score_table import total
 from trinity.stages.evidence import Evidence
 from trinity.stages.privacy import disclosed
 from trinity.stages.route.plans import TaskPlan

@@ -25,8 +25,7 @@ from trinity.ledger.records.results import (
 )
 from trinity.ledger.records.training import Training
 from trinity.runtime.context import Context
-from trinity.runtime.evaluate import require_some_scored, run_batch
-from trinity.runtime.score_table import case_scores, trials_by_case
+from trinity.runtime.evaluate import case_scores, require_some_scored, run_batch, trials_by_case
 from trinity.stages.discover.register import register_after
 from trinity.stages.route.arms import Arms
 from trinity.stages.route.choices import Prediction, predict

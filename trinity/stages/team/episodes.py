@@ -23,7 +23,7 @@ from trinity.models.pool import identity_of
 from trinity.models.providers import Adapter
 from trinity.runtime.context import Context
 from trinity.runtime.player import EpisodeSpec
-from trinity.runtime.roles import Teamwork
+from trinity.runtime.stage_models import Teamwork
 
 TaskCase = tuple[Task, Case]
 

@@ -13,9 +13,8 @@ from trinity.core.model import Address
 from trinity.harness.module import Harness
 from trinity.ledger.records.training import GateResult
 from trinity.runtime.context import Context
-from trinity.runtime.evaluate import compare
+from trinity.runtime.evaluate import EpisodePair, compare, difference, ignored_rise, total
 from trinity.runtime.player import EpisodeSpec
-from trinity.runtime.score_table import EpisodePair, difference, ignored_rise, total
 
 DROP_AT = 0.2
 

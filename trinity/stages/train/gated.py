@@ -16,7 +16,7 @@ from trinity.ledger.records.training import Training
 from trinity.runtime.calls import Unrecorded
 from trinity.runtime.context import Context
 from trinity.runtime.dry_run import DryRun
-from trinity.runtime.score_table import total
+from trinity.runtime.evaluate import total
 from trinity.stages.discover.splits import Quotas, small_gate
 from trinity.stages.train.gate import Gate
 from trinity.stages.train.search.node import NodeTrainer, Shared, TrainingParts

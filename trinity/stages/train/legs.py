@@ -13,7 +13,7 @@ from trinity.runtime.context import Context
 from trinity.stages.train.archive import Archive
 
 EPISODES_A_TASK = 500
-#: The share of what a cap leaves that is planned for, since later episodes may cost more than earlier ones.
+#: Training plans to spend this share of the remaining cap, since later episodes may cost more than earlier ones.
 _CAP_SHARE = 0.8
 _MOST_EPISODES = 100_000
 
@@ -91,9 +91,9 @@ class Leg:
             raise Unrecorded(address)
         if (episodes := context.project.training.max_episodes) is not None:
             return Allowance(episodes=episodes)
-        if (room := context.budget.room()) is None:
+        if (headroom := context.budget.headroom()) is None:
             return Allowance(episodes=default_episodes(context.project))
-        return Allowance(episodes=min(played + int(_CAP_SHARE * room * played), _MOST_EPISODES))
+        return Allowance(episodes=min(played + int(_CAP_SHARE * headroom * played), _MOST_EPISODES))
 
 
 def legs(context: Context, archive: Archive) -> Iterator[Leg]:

@@ -291,7 +291,7 @@ class NodeSearch:
             raced = {"episodes": episodes, "rival": rival.number, "lead": mean, "error": error}
             outcome = f"{100 * mean:+.1f} points against candidate {rival.number}, after {counted(episodes, 'episode')}"
         leader = standings.ranked()[0]
-        self._context.budget.scale_test((1 + standings.cost(leader)) / 2)
+        self._context.budget.scale_test_reserve((1 + standings.cost(leader)) / 2)
         self._context.progress.say(
             f"{self.node.id}: candidate {candidate.number} ({clip(candidate.summary, 80)}) {clip(outcome, 200)}"
         )

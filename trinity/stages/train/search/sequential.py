@@ -11,7 +11,7 @@ from trinity.core.model import Address
 from trinity.harness.module import Module
 from trinity.ledger.records.episodes import Capability, Episode, Node
 from trinity.ledger.records.training import GateResult, Proposal, Vetted
-from trinity.runtime.score_table import ignored_rise, total
+from trinity.runtime.evaluate import ignored_rise, total
 from trinity.stages.evidence import failures
 from trinity.stages.train.gate import SequentialTest
 from trinity.stages.train.proposers.explorer import Explorer

@@ -31,7 +31,7 @@ from trinity.ledger.verify import Inspection
 from trinity.runtime.calls import Unrecorded
 from trinity.runtime.host import Host
 from trinity.runtime.player import EpisodeSpec, Player
-from trinity.runtime.rerun import TOOL_RESULT, Recording, Rerun, is_noise
+from trinity.stages.pipeline.rerun import TOOL_RESULT, Recording, Rerun, is_noise
 from trinity.stages.route.plans import variant_of
 
 #: An episode that differs is played up to this often, to learn what varies without any edit.

@@ -1,4 +1,4 @@
-"""Playing a recorded episode again, on its recorded replies, to see what is now done differently."""
+"""Playing a recorded episode again on its recorded replies, and telling an edit from what varies anyway."""
 
 import json
 import re
