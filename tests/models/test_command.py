@@ -85,7 +85,7 @@ def test_a_missing_program_is_refused_before_the_run(tmp_path):
         run(project, tmp_path / "run")
 
 
-def test_a_mistyped_command_can_be_mended_in_place_and_invalid_actions_are_warned_of(tmp_path):
+def test_a_mistyped_command_can_be_fixed_in_place_and_invalid_actions_are_warned_of(tmp_path):
     def project(code):
         return write_project(
             tmp_path / "p", "", tasks=TASKS[:1], exploration={"episodes": 1}, models={"own": program(code, retries=0)}

@@ -11,7 +11,7 @@ from trinity.core.messages import Message
 from trinity.core.model import ProviderError, Request
 from trinity.core.schemas import object_of
 from trinity.models.providers import open_model
-from trinity.models.transport import retry_after
+from trinity.models.transport import read_events, retry_after
 
 PNG = b"\x89PNG\r\n\x1a\nrest"
 REQUEST = Request(
@@ -124,3 +124,8 @@ def test_stop_reasons_are_kept(server, provider, body, stop):
 def test_retry_after_may_be_a_date_or_junk():
     assert 50 < retry_after({"retry-after": formatdate(time.time() + 60, usegmt=True)}) <= 60
     assert [retry_after({"retry-after": value}) for value in ("soon", "nan", "", "-3")] == [None, None, None, 0]
+
+
+def test_events_are_read_whatever_ends_their_lines():
+    sent = b': ping\r\n\r\nevent: a\r\ndata: {"a":\r\ndata: "\xe2\x80\xa8"}\r\n\r\ndata: [DONE]\r\rdata:{"b": 2}'
+    assert read_events(sent) == [{"a": "\u2028"}, {"b": 2}]

@@ -6,11 +6,15 @@ import time
 
 import pytest
 
-from tests.support.projects import COUNTDOWN, command, rows, write_project
+from tests.support.commands import command, trinity
+from tests.support.projects import COUNTDOWN, rows, write_project
+from trinity.config.model import ModelConfig
+from trinity.core.errors import BadInput
 from trinity.core.messages import Message
 from trinity.core.model import Request
 from trinity.core.schemas import object_of
 from trinity.models.mailbox import MailboxModel
+from trinity.models.providers import open_model
 
 PNG = b"\x89PNG\r\n\x1a\n"
 REQUEST = Request(
@@ -20,6 +24,11 @@ REQUEST = Request(
     max_tokens=9,
     address="train/ask=1",
 )
+
+
+@pytest.fixture(autouse=True)
+def quick_polls(monkeypatch):
+    monkeypatch.setattr("trinity.models.mailbox._POLL_SECONDS", 0.02)
 
 
 def reply_file(request):
@@ -66,6 +75,12 @@ def test_a_request_can_be_refused(tmp_path):
     assert answer(tmp_path, b"Refuse\n")[0].stop == "refusal"
 
 
+def test_a_file_cannot_be_a_mailbox(tmp_path):
+    (tmp_path / "post").touch()
+    with pytest.raises(BadInput, match="is not a folder"):
+        open_model(ModelConfig(provider="mailbox", folder="post"), tmp_path)
+
+
 def test_a_run_waits_and_survives_a_kill_and_an_interrupt_with_one_call_for_each_request(tmp_path):
     one_step = {"driver": COUNTDOWN, "tasks": [{"id": "down", "action_budget": 1}]}
     project = write_project(tmp_path / "p", "", models={"me": {"provider": "mailbox", "folder": "post"}}, **one_step)
@@ -78,7 +93,7 @@ def test_a_run_waits_and_survives_a_kill_and_an_interrupt_with_one_call_for_each
             assert process.wait(60) == status
     [request] = project.glob("post/*.request.md")
     reply_file(request).write_text('{"answer": "minus 2"}')
-    assert subprocess.run(explore, capture_output=True, timeout=120).returncode == 0
+    assert trinity("explore", project, "--out", tmp_path / "run").returncode == 0
     assert rows(tmp_path / "run", "SELECT attempt, outcome, reply FROM calls") == [
         (1, "replied", '{"answer": "minus 2"}')
     ]

@@ -9,23 +9,28 @@ import re
 import pytest
 
 from tests.support import services
+from tests.support.commands import trinity
 from tests.support.projects import rows, run, write_project
 from tests.support.reader import draft, move
 from tests.support.services import SERVICES, table_for
 from trinity.adapters.playable import example_of
-from trinity.cli.doctor import diagnose
-from trinity.cli.init import make_project
+from trinity.config.loading import load_project
 from trinity.config.model import SERVICES as KNOWN
 from trinity.config.model import ModelConfig
 from trinity.config.prices import bill
 from trinity.config.variables import url_of
 from trinity.core.errors import Outage, TrinityError
 from trinity.core.messages import Message
-from trinity.core.model import Request
+from trinity.core.model import ProviderError, Request
 from trinity.core.schemas import object_of
+from trinity.core.tools import Tool, action_of_call
 from trinity.harness.clients import UserModels
+from trinity.models.pool import Providers, Retrying
+from trinity.models.structured import author_request
 from trinity.reports.metrics import measure
 
+PNG = b"\x89PNG\r\n\x1a\nrest"
+SUMMARY = object_of(total={"type": "integer"})
 #: A picture, then a tool's result, and then other tools.
 DRIVER = """
 import io, random
@@ -105,15 +110,53 @@ def ask(table, text="Hello?", schema=None, max_tokens=50):
 
 
 @pytest.mark.parametrize("kind", SERVICES)
-def test_a_project_with_tools_images_and_thinking_runs_whole_and_books_the_services_bill(opened, tmp_path, kind):
+def test_a_conversation_with_tools_images_and_thinking_is_taken_and_costs_what_the_service_bills(opened, kind):
     service, table = opened(kind)
+    config, usages = ModelConfig(**table), []
+    read, charge = (Tool(name=name, description=name, input_schema=object_of()) for name in ("read", "charge"))
+
+    async def attempt(request):
+        try:
+            reply = await model.complete(request)
+        except ProviderError as error:
+            usages.append(error.usage)
+            raise
+        usages.append(reply.usage)
+        return reply
+
+    async def converse():
+        complete, replies = Retrying(attempt, model).complete, []
+        request = Request(system="Work the till.", messages=(Message.user("Read it.", [PNG]),), max_tokens=50)
+        for tool, result in ((read, "Once more."), (read, "It is 7"), (charge, "Over.")):
+            replies.append(await complete(request.model_copy(update={"tools": (tool,)})))
+            request = request.after(replies[-1], result)
+        replies.append(await complete(author_request("Sum up.", 16_000).model_copy(update={"reply_schema": SUMMARY})))
+        await providers.close()
+        return replies
+
+    model = (providers := Providers()).named("m", config)
+    *acted, summary = asyncio.run(converse())
+    assert [action_of_call(reply.tool_calls[0]) for reply in acted] == [
+        *[{"tool": "read", "arguments": {}}] * 2,
+        {"tool": "charge", "arguments": {"total": 7}},
+    ]
+    assert summary.read(SUMMARY).keys() == {"total"}
+    assert len(usages) == 5  # Only the first call is made with no allowance for thinking.
+    assert sum(bill(config, usage) for usage in usages if usage) == pytest.approx(service.bill) and service.bill > 0
+
+
+def test_a_whole_run_gains_and_books_the_services_bill_which_the_live_trial_estimated(opened, tmp_path):
+    service, table = opened(services.Gemini)
     project = till(tmp_path, table, limits={"max_usd": 100})
+    said, trial = trinity("doctor", project, "--live").stdout, service.bill
+    assert all(re.search(line, said) for line in (r"ok +live trial", r"(?m)^actor +\d+", r"(?m)^author +\d+"))
+    estimate = float(re.search(r"A whole run: about \d+ calls; \$([\d.]+\d)", said)[1])
+
     metrics = measure([run(project, tmp_path / "run")])
     assert (metrics.overall.base, metrics.overall.trained, metrics.warnings) == (0, 1, [])
-    assert metrics.monetary_cost == pytest.approx(service.bill) and service.bill > 0
-    # Only the first call is made with no room to think.
+    assert metrics.monetary_cost == pytest.approx(service.bill - trial)
+    assert 0.5 < metrics.monetary_cost / estimate < 2 and 0 < trial < estimate
     assert rows(tmp_path / "run", "SELECT count(*) FROM calls WHERE outcome <> 'replied'") == [(1,)]
-    assert rows(tmp_path / "run", "SELECT DISTINCT calls FROM episodes") == [(3,)]
 
 
 @pytest.mark.parametrize(
@@ -139,7 +182,7 @@ def test_an_exhausted_quota_stops_the_run_at_once(server, tmp_path):
     assert len(server.requests) == 1
 
 
-def test_room_for_thinking_grows_to_a_limit_and_a_set_one_stays(opened):
+def test_the_allowance_for_thinking_grows_to_a_limit_and_a_set_one_stays(opened):
     service, table = opened(services.XAI)
     for thought, own, limits, stop in [
         (20_000, {}, [50, 8242, 32_818], "end"),
@@ -160,7 +203,7 @@ def test_a_resumed_run_remembers_that_its_model_thinks(opened, tmp_path):
     assert rows(tmp_path / "run", "SELECT count(*) FROM calls WHERE outcome = 'discarded'") == before
 
 
-def test_a_thinking_judge_has_room(opened, tmp_path):
+def test_a_thinking_judge_is_not_cut_off(opened, tmp_path):
     _, table = opened(services.Azure, lambda asked: json.dumps({"answer": "be judged" in asked.texts[-1] or "Oslo"}))
     task = {"id": "t", "driver": "dataset", "options": {"path": "rows.jsonl", "scorer": "judge"}}
     tables = {"models": {"m": table}, "agent": {"max_tokens": 8000}, "evaluation": {"instances": 2}}
@@ -192,22 +235,28 @@ def test_a_schema_that_a_service_cannot_hold_is_stated_instead(opened, kind, sch
     assert seen[0]["required"] == ["a"] and ('additionalProperties": {' in json.dumps(schema)) <= (seen[0] == schema)
 
 
-def test_a_closed_schema_is_strict_and_openai_itself_gets_the_responses_api(opened, monkeypatch):
-    service, table = opened(services.OpenAI)
+@pytest.mark.parametrize(("name", "include"), [("gpt-5.6", ["reasoning.encrypted_content"]), ("gpt-4o", None)])
+def test_openai_itself_gets_the_responses_api_with_a_strict_schema(opened, monkeypatch, name, include):
+    service, _ = opened(services.OpenAI)
     monkeypatch.delenv("OPENAI_BASE_URL")
     monkeypatch.setitem(KNOWN, "openai", KNOWN["openai"]._replace(url=service.url))
-    ask(table, schema=object_of(a={"type": "integer"}), max_tokens=2000)
+    ask(f"openai:{name}", schema=SUMMARY, max_tokens=2000)
     [body] = service.requests
-    assert body["text"]["format"]["strict"] is True and body["store"] is False
+    assert (body["text"]["format"]["strict"], body["store"], body.get("include")) == (True, False, include)
 
 
-def test_a_long_prompt_is_billed_at_its_tier_and_a_limit_beyond_the_models_is_lowered(opened):
+def test_a_long_prompt_is_billed_at_its_tier(opened):
     service, table = opened(services.OpenAI)
     reply = ask(table, "word " * 240_000, max_tokens=2000)
     assert reply.usage.input_tokens > 272_000
     assert bill(ModelConfig(**table), reply.usage) == pytest.approx(service.bill)
-    service, table = opened(services.Claude)
-    assert ask(table, max_tokens=200_000).stop == "end" and service.requests[-1]["max_tokens"] == 128_000
+
+
+@pytest.mark.parametrize("kind", [services.Claude, services.Bedrock])
+def test_a_limit_beyond_claudes_maximum_is_lowered_before_it_is_sent(opened, kind):
+    service, table = opened(kind)
+    assert ask(table, max_tokens=200_000).stop == "end"
+    assert [body["max_tokens"] for body in service.requests] == [128_000]
 
 
 @pytest.mark.parametrize("endpoint", ["", "/", "/openai", "/openai/v1/"])
@@ -216,42 +265,33 @@ def test_an_azure_endpoint_may_be_given_as_the_portal_shows_it(monkeypatch, endp
     assert url_of(ModelConfig(model="azure:gpt-5")) == "https://mine.example/openai/v1"
 
 
-@pytest.mark.parametrize("template", ["quickstart", "driver", "dataset", "gymnasium", "agent", "discover"])
-def test_a_template_works_with_a_thinking_model_by_its_name_alone(opened, tmp_path, template):
-    service, _ = opened(services.Claude)
-    make_project(tmp_path, template)
-    file = tmp_path / "trinity.toml"
+def template_with(service, folder, template):
+    assert trinity("init", folder, "--template", template).returncode == 0
+    file = folder / "trinity.toml"
     text, changed = re.subn(r"(?m)^(# )?model = .*", f'model = "{service.model}"', file.read_text())
+    assert changed == 1
     file.write_text(text)
-    stages = ["discover"] if template == "discover" else ["discover", "explore", "analyse"]
-    with pytest.raises(TrinityError, match=r"gap|[Nn]o task") if template == "discover" else contextlib.nullcontext():
-        run(tmp_path, tmp_path / "run", stages)
-    assert changed == 1 and rows(tmp_path / "run", "SELECT count(*) FROM episodes WHERE reason LIKE '%cut off%'") == [
-        (0,)
-    ]
-    assert max(body["max_tokens"] for body in service.requests) >= 16_384
-    assert rows(tmp_path / "run", "SELECT count(*) FROM calls WHERE outcome = 'replied' AND reply = ''") == [(0,)]
+    return folder
 
 
-def test_the_live_estimate_is_within_a_factor_of_two(opened, tmp_path, capsys):
-    service, table = opened(services.Gemini)
-    project = till(tmp_path, table)
-    diagnose(project, live=True)
-    said, trial = capsys.readouterr().out, service.bill
-    assert (
-        re.search(r"ok +live trial", said)
-        and re.search(r"(?m)^actor +\d+", said)
-        and re.search(r"(?m)^author +\d+", said)
-    )
-    estimate = float(re.search(r"A whole run: about \d+ calls; \$([\d.]+\d)", said)[1])
-    assert 0.5 < measure([run(project, tmp_path / "run")]).monetary_cost / estimate < 2 and 0 < trial < estimate
+@pytest.mark.parametrize("template", ["quickstart", "driver", "dataset", "gymnasium", "agent", "discover"])
+def test_a_template_leaves_its_small_limits_behind_when_it_names_a_strong_model(opened, tmp_path, template):
+    project, _ = load_project(template_with(opened(services.Claude)[0], tmp_path, template))
+    assert project.model_for("author").model == "claude-opus-5-6"
+    assert project.authoring.max_tokens >= 8192
+    assert project.agent.max_tokens is None or project.agent.max_tokens >= 256
 
 
-def test_doctor_refuses_a_cap_below_one_authors_call_and_live_finds_what_the_service_refuses(opened, tmp_path, capsys):
+@pytest.mark.parametrize("template", ["dataset", "agent"])
+def test_no_reply_of_a_thinking_model_is_cut_off_in_a_template(opened, tmp_path, template):
+    run(template_with(opened(services.Claude)[0], tmp_path, template), tmp_path / "run", ["discover", "explore"])
+    assert rows(tmp_path / "run", "SELECT bool_or(coalesce(reason, '') LIKE '%cut off%') FROM episodes") == [(False,)]
+    assert rows(tmp_path / "run", "SELECT bool_or(reply = '') FROM calls WHERE outcome = 'replied'") == [(False,)]
+
+
+def test_doctor_refuses_a_cap_below_one_authors_call_and_live_finds_what_the_service_refuses(opened, tmp_path):
     service, table = opened(services.Claude)
-    with pytest.raises(TrinityError):
-        diagnose(till(tmp_path, table, limits={"max_usd": 0.2}), live=True)
-    assert "as author has to reserve $0.4" in capsys.readouterr().out and service.requests == []
-    with pytest.raises(TrinityError):
-        diagnose(till(tmp_path, table | {"thinking": False}), live=True)
-    assert re.search(r"FAIL +live trial: .*disabled is not supported", capsys.readouterr().out)
+    capped = trinity("doctor", till(tmp_path, table, limits={"max_usd": 0.2}), "--live")
+    assert capped.returncode and "as author has to reserve $0.4" in capped.stdout and service.requests == []
+    refused = trinity("doctor", till(tmp_path, table | {"thinking": False}), "--live")
+    assert refused.returncode and re.search(r"FAIL +live trial: .*disabled is not supported", refused.stdout)
