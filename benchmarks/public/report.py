@@ -20,8 +20,7 @@ from benchmarks.public.plan import (
 )
 from benchmarks.public.team import ROUTER, WHOLE, TeamPoint, team_points
 from trinity.ledger.scores import Score, score_of
-from trinity.reports.tables import price
-from trinity.reports.words import percent, points, span
+from trinity.reports.words import per_thousand, percent, points, span
 
 #: By arm and share of the budget, one point for each task.
 Results = dict[tuple[str, float | None], list[Point]]
@@ -144,7 +143,7 @@ def _team(plan: Plan, arms: list[TeamPoint]) -> list[str]:
             *(percent(fmean(won)) for won in arm.won.values()),
             percent(success(arm)),
             "" if arm is best else _shown(against(arm, best)),
-            price(arm.usd),
+            per_thousand(arm.usd),
             f"{arm.asides:.2f}",
             _shown(against(arm, routers[arm.name])) if arm.training == WHOLE else "",
         ]

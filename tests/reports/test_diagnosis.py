@@ -1,232 +1,166 @@
-"""A run that gained nothing says why, and what to do. Each step is then followed, from its own words."""
+"""The rules of the diagnosis, against facts that are written by hand."""
 
-import json
 import re
-import shlex
-import shutil
-import tomllib
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
-from tests.support import endings
-from tests.support.author import ADDER
-from tests.support.projects import PLAIN_DRIVER, TASKS, run, toml, trinity, write_project
-from tests.support.reader import Reader, draft, move, search_project
-from tests.support.server import ModelServer, follower, schema_of
-from trinity.cli.report import print_metrics
-from trinity.core.errors import LimitReached
-from trinity.flows.launch import Launch
-from trinity.reports.diagnosis import diagnose
-from trinity.reports.markdown import documents_of
-from trinity.reports.metrics import measure, metrics_of
-from trinity.reports.verified import verified_runs
-from trinity.runtime.watchdog import Halted
+from trinity.config.project import Project
+from trinity.harness.agent import Decision
+from trinity.harness.module import BARE, Harness
+from trinity.ledger.records.episodes import Seen, Step
+from trinity.ledger.records.results import Pair, Results, TaskResult
+from trinity.ledger.records.training import BUDGET_SPENT, SearchSummary, Training
+from trinity.ledger.scores import main_comparison, task_scores
+from trinity.reports.diagnosis import diagnosis_from
+from trinity.reports.facts import RunFacts, TaskOutcomes
+from trinity.reports.metrics import RunMetrics
+from trinity.reports.training import DeliveredHarness, GatedChange, RacedCandidate, SearchFigures
+from trinity.reports.usage import Totals, UsageTotals
 
-FOUR_TESTED = [TASKS[0] | {"split": {"practice": 10, "gate": 10, "test": 4}}]
-
-
-def diagnosis_of(folder, surface="terminal"):
-    with verified_runs([folder]) as [source]:
-        return diagnose(source, metrics_of([source]), surface)
+RACED = RacedCandidate.model_construct(summary="Be `polite`.", problem=None, episodes=8, lead=0.01, error=0.1)
+CRASHED = RacedCandidate.model_construct(problem="NameError: re", lead=None)
+ANSWER = Step.model_construct(
+    observation=Seen(text="2 + 2?", images=(), data=None), decision=Decision.model_construct(action=4), feedback=None
+)
 
 
-def edit_as_told(project, how):
-    """Make the settings that a step names."""
-    tables = tomllib.loads((project / "trinity.toml").read_text())
-    for of_task, name, value in re.findall(r"(task's )?`([\w.]+) = ([^`]+)`", how.partition(" Then ")[0]):
-        table, (*path, key) = tables["tasks"][0] if of_task else tables, name.split(".")
-        for part in path:
-            table = table.setdefault(part, {})
-        table[key] = json.loads(value)
-    (project / "trinity.toml").write_text("".join(f"{key} = {toml(value)}\n" for key, value in tables.items()))
+def project(**tables):
+    model = {"provider": "openai", "model": "m", "base_url": "http://127.0.0.1:1"}
+    task = {"id": "sums", "driver": "./driver.py"} | tables.pop("task", {})
+    return Project.model_validate({"models": {"server": model}, "tasks": [task], **tables})
 
 
-def run_as_told(project, how):
-    edit_as_told(project, how)
-    return measure([run(project, project.parent / re.search(r"`trinity run PROJECT --out ([^`]+)`", how)[1])])
+def facts(better=0, worse=0, *, cases=20, candidates=(RACED,), changes=(), ending=BUDGET_SPENT, **others):
+    """A run of one task, whose harness made these numbers of test cases better and worse. With neither it is bare."""
+    harness = Harness(system_prompt="Add.") if better or worse else Harness()
+    outcomes = [(False, True)] * better + [(True, False)] * worse + [(False, False)] * (cases - better - worse)
+    pairs = [Pair(case=str(place), base=base, trained=trained) for place, (base, trained) in enumerate(outcomes)]
+    played = BARE if harness.is_bare else "other"
+    task = TaskResult(task="sums", cohort="train", harness="h", spoke={}, pairs=pairs, left_out=0, played=played)
+    main = main_comparison(results := Results(tasks=[task]))
+    search = SearchFigures.model_construct(
+        candidates=[*candidates], deliveries=[DeliveredHarness.model_construct(ending=ending)]
+    )
+    metrics = RunMetrics.model_construct(
+        overall=main.overall,
+        scores=task_scores(results, main),
+        baseline=BARE,
+        search=None if changes else search,
+        changes=[*changes],
+    )
+    summary = None if changes else SearchSummary(episodes=80, deliveries=())
+    spent = Totals.model_construct(calls=100, monetary_cost=1.0)
+    usual = RunFacts(
+        folder=Path("run"),
+        project=project(),
+        stages=["discover", "explore", "analyse", "train", "route"],
+        training=Training.model_construct(harnesses={"root": harness}, search=summary, finished_early=False),
+        results=results,
+        metrics=metrics,
+        usage=UsageTotals.model_construct(by_stage={"train": spent, "route": spent}, by_role={}),
+        outcomes=[TaskOutcomes("sums", 100, won=40)],
+        reasons={},
+        halt="",
+        looked_at=0,
+        lost_in_practice=10,
+        supplies={"sums": "generated"},
+        neighbour_accuracy={},
+        sample=ANSWER,
+    )
+    return replace(usual, **others)
 
 
-def evaluate_as_told(project, trained, how):
-    edit_as_told(project, how)
-    out = project.parent / re.search(rf"`trinity evaluate {re.escape(str(trained))} PROJECT --out ([^`]+)`", how)[1]
-    launch = Launch.of(project, "evaluate", out, export=trained)
-    return measure([run(project, out, launch.stages, given={"export": launch.project.given.export})])
+def untested(**others):
+    return facts(training=None, results=Results(tasks=()), metrics=RunMetrics.model_construct(), **others)
+
+
+def ended(won=0, **counts):
+    return [TaskOutcomes("sums", 100, won, **counts)]
+
+
+GATED = GatedChange.model_construct(module="adder", wins=2, losses=1, pairs=12)
+FAILING = {"outcomes": ended(failed=60), "reasons": {"failed": "the driver failed in step: KeyError"}}
 
 
 @pytest.mark.parametrize(
-    ("name", "headline", "cause", "title", "mended", "verdict"),
+    ("given", "headline", "cause", "titles"),
     [
-        ("no change", "No change was kept", "Then the budget ran out", "Search for longer", {}, "better"),
-        ("unproven", "The gain is not proven", "Chance alone", "Train again, and test on", {}, "better"),
-        ("harm", "The trained agent is worse", "and 12 worse", "Train again", {}, "unclear"),
+        (facts(12), "The trained agent is better", "kept `system prompt`. The harness made 12 test", ["Ship"]),
+        (facts(12, looked_at=4), "The trained agent is better", "had used 4 of its cases", ["Test it on 20", "Ship"]),
+        (facts(0, 12), "The trained agent is worse", "no test case better and 12 worse", ["Keep", "Train again"]),
+        (facts(0, 12, training=None), "The trained agent is worse", "12 worse", ["Keep", "Train on these"]),
+        (facts(3), "The gain is not proven", "Chance alone", ["Test it on", "Search for longer"]),
+        (facts(101, 100, cases=900), "The gain is too small to prove", "A proof takes", ["Search", "Use a stronger"]),
+        (facts(1, 2), "The change shows no gain", "nothing here speaks for", ["Search", "Use a stronger"]),
+        (facts(), "No change was kept", "`Be 'polite'.`, stood at +1 points", ["Search for longer", "Use a stronger"]),
+        (facts(), "No change was kept", "Then the budget ran out", ["Search for longer", "Use a stronger"]),
+        (facts(ending="nothing helps"), "No change was kept", "Nothing was clearly ahead", ["Use a stronger"]),
+        (facts(candidates=[]), "No change was kept", "before the first change", ["Search", "Use a stronger"]),
+        (facts(candidates=[CRASHED]), "No change was kept", "because `NameError: re`", ["Use a stronger", "Search"]),
+        (facts(changes=[GATED]), "No change was kept", "`adder`, won 2 and lost 1", ["Search", "Use a stronger"]),
+        (facts(lost_in_practice=0), "No change was kept", "lost no episode in practice", ["Train on harder cases"]),
+        (facts(neighbour_accuracy={"sums": 0.9}), "No change was kept", "tried 1", ["Search", "Let it use your"]),
+        (facts(**FAILING), "The driver fails", "60 of 100 episodes could not be scored", ["Fix the driver"]),
+        (facts(outcomes=ended()), "The scorer passes no answer", "was `4`, to `2 + 2?`", ["Check", "Use a stronger"]),
+        (facts(outcomes=ended(100)), "The scorer passes every answer", "All 100 episodes were won", ["Check"]),
         (
-            "blind scorer",
-            "The scorer passes no answer",
-            "One answer was",
-            "Check",
-            {"score": endings.is_right},
-            "better",
+            facts(outcomes=ended(unanswered=90), reasons={"lost": "out of actions"}),
+            *("The agent never finishes", "90 of 100 episodes ended with `out of actions`", ["Let it finish"]),
         ),
-        ("raising scorer", "The scorer fails", "KeyError: 'expected'", "Mend", {"score": endings.is_right}, "better"),
+        (facts(outcomes=ended(lowest=0, highest=5)), "The scores are not counted", "from 0 to 5", ["Train on the"]),
+        (untested(), "No sealed test yet", "still running", ["Let it go on", "Or test what it has"]),
+        (untested(halt="No usable answer."), "The run was halted", "`No usable answer.`", ["Fix the cause"]),
+        (
+            untested(project=project(task={"driver": "dataset"}), **FAILING),
+            *("The scorer fails", "because of `KeyError`", ["Fix the scorer"]),
+        ),
     ],
 )
-def test_the_step_after_optimize_works_and_takes_no_second_look(
-    ended, tmp_path, monkeypatch, name, headline, cause, title, mended, verdict
-):
-    before = ended(name)
-    monkeypatch.chdir(shutil.copytree(before.folder, tmp_path / "copy"))
-    found = diagnosis_of(tmp_path / "copy/run")
-    [step] = [each for each in found.steps if each.title.startswith(title)]
-    assert found.headline == headline and cause in found.cause and "trinity " not in step.how
-    after = before.call.following(step.how, **mended).make(tmp_path / "copy")
-    metrics = measure([after.run])
-    assert after.verdict == verdict and after.gain >= 0
-    assert not [text for text in metrics.warnings if "before" in text and "edited" not in text]
-    if priced := re.match(r"About \$([\d.]+)", step.price):
-        assert float(priced[1]) / 2 < metrics.monetary_cost < float(priced[1]) * 2
+def test_each_ending_has_its_headline_its_cause_and_its_steps(given, headline, cause, titles):
+    found = diagnosis_from(given)
+    assert found.headline == headline and cause in found.cause
+    assert [step.title[: len(title)] for step, title in zip(found.steps, titles, strict=True)] == titles
+    assert bool(found.caution) == (given.metrics.overall is not None and found.outcome != "better")
 
 
-def test_python_the_terminal_and_the_artifact_say_the_same(ended, capsys):
-    unproven = ended("unproven")
-    print_metrics([unproven.run])
-    lines, printed = diagnosis_of(unproven.run).lines(), capsys.readouterr().out
-    assert len(lines) == 6 and str(unproven.result).startswith("\n".join(lines)) and printed.endswith(f"{lines[-1]}\n")
-    artifact = re.sub(r"` (.*?) `", r"`\1`", documents_of(unproven.run)["scores"]).replace("**", "")
-    assert all(line in printed and line.rstrip(":") in artifact for line in lines)
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        (facts(), "set `training.max_episodes = 160` and `seed = 1`. Then run `trinity run PROJECT --out run-2`."),
+        (facts(changes=[GATED], project=project(training={"iterations": 3})), "`training.iterations = 6`"),
+        (facts(candidates=[CRASHED]), "stronger model than `m` under `[models]`, and make it `roles.author`"),
+        (facts(candidates=[CRASHED]), '`roles.actor = "server"`'),
+        (facts(outcomes=ended(lowest=0, highest=5)), '`objective = "score"`, the task\'s `score_range = [0, 5]`'),
+        (facts(outcomes=ended(100), supplies={"sums": "scarce"}), "Make `sums` generate many more distinct cases"),
+        (facts(supplies={"sums": "listed"}), "Add 20 new cases with the key `split` set to `test`"),
+        (
+            facts(project=project(limits={"max_usd": 2, "max_calls": 300})),
+            "`limits.max_usd = 8.0` and `limits.max_calls",
+        ),
+        (untested(), "Then run `trinity run PROJECT --out run`."),
+    ],
+)
+def test_a_step_names_the_settings_that_it_needs(given, words):
+    assert words in diagnosis_from(given).steps[0].how
 
 
-def test_wins_are_given_in_percent_and_one_agent_gets_no_interval(ended, capsys):
-    print_metrics([ended("harm").run])
-    assert re.search(r"\nagent +train +12 +100% +0% +-100 .*\nroute .* 50%\n", capsys.readouterr().out, re.DOTALL)
-    print_metrics([ended("no change").run])
-    said = capsys.readouterr().out + documents_of(ended("no change").run)["scores"] + str(ended("no change").result)
-    assert len(re.findall(r"No change was kept: the agent as it is scores \d+% on 8 sealed cases\.", said)) == 3
-    assert not re.search(r"-\d+ to \+\d+", said)
+def test_a_steps_price_scales_training_by_its_budget_and_the_test_by_its_arms():
+    assert diagnosis_from(facts()).steps[0].price == "About $4.00, in 400 calls"
+    assert diagnosis_from(facts(12, looked_at=4)).steps[0].price == "About $1.00, in 100 calls, with no training"
 
 
-def test_an_unproven_harness_is_proven_by_the_command_or_the_form_that_is_offered(server, tmp_path):
-    server.policy = Reader(move(modules=[draft()]))
-    project = search_project(tmp_path / "p", server.url, tasks=FOUR_TESTED, training={"max_episodes": 30})
-    out = run(project, tmp_path / "a run")
-    step, in_form = (diagnosis_of(out, surface).steps[0] for surface in ("terminal", "form"))
-    edit_as_told(project, step.how)
-    command = shlex.split(re.search("`trinity (evaluate [^`]+)`", step.how)[1].replace("PROJECT", str(project)))
-    done = trinity(*command)
-    assert "The trained agent is better" in done.stdout and "Warning" not in done.stdout, done.stderr
-    assert "Ship it. Run `trinity export" in done.stdout
-    assert measure([tmp_path / "a run-2"]).model_usage.calls == int(re.search(r"in (\d+) calls", step.price)[1])
-
-    fields = dict(re.findall("`(export|out) = ([^`]+)`", in_form.how))
-    assert fields == {"export": command[1], "out": command[-1]} and "trinity " not in in_form.how
-    assert Launch.of(project, "evaluate", tmp_path / "new", export=out).project.given.export
-    assert "the `evaluate` form" in in_form.how and in_form.price == step.price
+def test_a_form_is_offered_the_same_step_with_fields_and_no_command():
+    in_terminal, in_form = (diagnosis_from(facts(3, folder=Path("a run")), each) for each in ("terminal", "form"))
+    assert "`trinity evaluate 'a run' PROJECT --out 'a run-2'`" in in_terminal.steps[0].how
+    assert "the `evaluate` form with `export = a run` and `out = a run-2`" in in_form.steps[0].how
+    assert in_form.steps[0].price == in_terminal.steps[0].price
+    assert "`--finish`" in diagnosis_from(untested()).steps[1].how
+    assert not re.search("trinity |--", " ".join([*in_form.lines(), *diagnosis_from(untested(), "form").lines()]))
 
 
-def test_a_gain_from_a_second_look_is_sent_to_a_fresh_test_first(server, tmp_path):
-    project = write_project(tmp_path / "p", server.url, tasks=TASKS[:1], evaluation={"instances": 4})
-    run(project, tmp_path / "run")
-    edit_as_told(project, "`evaluation.instances = 12`")
-    found = diagnosis_of(out := run(project, tmp_path / "run"))
-    assert "an earlier test had used 4 of its cases" in found.cause
-    metrics = evaluate_as_told(project, out, found.steps[0].how)
-    assert (metrics.overall.verdict, metrics.warnings) == ("better", [])
-
-
-def test_a_list_of_cases_is_tested_again_only_on_rows_that_are_new(server, tmp_path):
-    def write(numbers, split):
-        lines = ({"question": f"What is {n} + 1?", "answer": n + 1, "split": split(n)} for n in numbers)
-        (project / "cases.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines))
-
-    server.policy = Reader(move(modules=[draft()]), actor=lambda body: copies_a_note(json.dumps(body)))
-    tasks = [{"id": "sums", "driver": "dataset", "options": {"path": "cases.jsonl"}, "split": "split"}]
-    project = search_project(tmp_path / "p", server.url, tasks=tasks, evaluation={"instances": 4})
-    write(range(20), lambda number: "test" if number < 4 else "train")
-    how = diagnosis_of(out := run(project, tmp_path / "run")).steps[0].how
-    added = int(re.match(r"Add (\d+) new cases with the key `split`", how)[1])
-    write(range(20 + added), lambda number: "train" if number < 20 else "test")
-    metrics = evaluate_as_told(project, out, how)
-    assert (metrics.overall.verdict, metrics.warnings) == ("better", [])
-
-
-def copies_a_note(said):
-    return json.dumps({"answer": (re.findall(r"It is (\d+)", said) or ["none"])[-1]})
-
-
-def test_after_proposals_that_all_crash_a_stronger_author_is_offered_first_and_helps(server, tmp_path):
-    server.policy = Reader(*[move(modules=[draft(ADDER.replace("import re", ""))])] * 40)
-    tasks = [TASKS[0] | {"split": {"practice": 10, "gate": 10, "test": 8}}]
-    project = search_project(tmp_path / "p", server.url, tasks=tasks, training={"max_episodes": 30})
-    found = diagnosis_of(run(project, tmp_path / "run"))
-    assert "rejected before it could play" in found.cause and "NameError" in found.cause
-    assert "stronger model than `m` under `[models]`, and make it `roles.author`" in found.steps[0].how
-    with ModelServer(Reader(move(modules=[draft()]))) as strong:
-        table = json.dumps({"provider": "openai", "model": "big", "base_url": strong.url})
-        edit_as_told(project, f'`models.big = {table}` `roles.author = "big"`')
-        metrics = run_as_told(project, found.steps[0].how)
-    assert metrics.overall.verdict == "better" and not [text for text in metrics.warnings if "before" in text]
-
-
-def test_scores_that_do_not_count_are_named_and_then_trained_on(server, tmp_path):
-    driver = PLAIN_DRIVER.replace(
-        "success=action == session.state", "score=5 * (action == session.state) or action % 2"
-    )
-    project = write_project(tmp_path / "p", server.url, driver=driver, tasks=TASKS[:1], limits={"max_calls": 120})
-    found = diagnosis_of(run(project, tmp_path / "run"))
-    assert found.headline == "The scores are not counted" and "from 0 to 5" in found.cause
-    assert run_as_told(project, found.steps[0].how).overall.verdict == "better"
-
-
-def test_a_scorer_that_passes_everything_is_named_and_so_is_a_driver_with_too_few_cases(server, tmp_path):
-    lenient = PLAIN_DRIVER.replace("action == session.state)", "True)").replace('["seed"])', '["seed"] % 10)')
-    project = write_project(tmp_path / "p", server.url, driver=lenient, tasks=TASKS[:1])
-    found = diagnosis_of(run(project, tmp_path / "run"))
-    assert found.headline == "The scorer passes every answer"
-    assert "Make `sums` generate many more distinct cases" in found.steps[0].how
-    (project / "driver.py").write_text(PLAIN_DRIVER)
-    metrics = run_as_told(project, found.steps[0].how)
-    assert (metrics.overall.verdict, metrics.warnings) == ("better", [])
-
-
-def test_a_halted_run_gives_its_cause_and_goes_on_as_told(server, tmp_path):
-    server.policy = lambda body: follower(body) if "answer" in schema_of(body)["properties"] else "Sorry."
-    project = write_project(tmp_path / "p", server.url, tasks=TASKS[:1])
-    with pytest.raises(Halted):
-        run(project, tmp_path / "run")
-    found, server.policy = diagnosis_of(tmp_path / "run"), follower
-    assert found.headline == "The run was halted" and "gave no usable answer" in found.cause
-    assert run_as_told(project, found.steps[0].how).overall.verdict == "better"
-
-
-def test_a_stopped_run_is_told_how_to_go_on_or_to_finish(server, tmp_path):
-    with pytest.raises(LimitReached):
-        run(write_project(tmp_path / "p", server.url, limits={"max_calls": 110}), tmp_path / "run")
-    terminal, form = (diagnosis_of(tmp_path / "run", surface) for surface in ("terminal", "form"))
-    assert terminal.headline == "No sealed test yet" and "`--finish`" in terminal.steps[1].how
-    assert not re.search("trinity |--", " ".join(form.lines()))
-    assert run_as_told(write_project(tmp_path / "p", server.url), terminal.steps[0].how).overall.verdict == "better"
-
-
-def test_a_second_run_is_told_to_export_beside_the_first(reference, tmp_path):
-    shutil.copytree(reference.run, second := tmp_path / "run-2")
-    assert "--out export-2`" in diagnosis_of(second).steps[0].how
-    assert 'export("export-2")' in diagnosis_of(second, "python").steps[0].how
-
-
-def test_an_export_of_no_change_says_so(ended, tmp_path):
-    assert "kept no change" in trinity("export", ended("no change").run, "--out", tmp_path / "export").stdout
-
-
-def test_an_agent_that_loses_only_in_the_test_is_told_to_train_on_harder_cases(tmp_path):
-    easy = [endings.case(number, 0, split="train") for number in range(12)]
-    hard = [endings.case(500 + number, split="test") for number in range(4)]
-    call = endings.Call(easy + hard, (), arguments={"settings": {"task": {"split": "split"}}})
-    call.make(tmp_path)
-    found = diagnosis_of(tmp_path / "run")
-    assert "lost no episode in practice" in found.cause and found.steps[0].title == "Train on harder cases"
-
-
-def test_a_proven_gain_is_told_how_to_ship(reference, tmp_path):
-    found = diagnosis_of(reference.run)
-    assert "kept `calculator`" in found.cause and found.caution == ""
-    command = shlex.split(re.search("`trinity (export [^`]+)`", found.steps[0].how)[1])
-    assert trinity(*command, cwd=tmp_path).returncode == 0 and (tmp_path / "export/export.json").is_file()
+def test_a_second_run_is_told_to_export_beside_the_first():
+    second = facts(12, folder=Path("run-2"))
+    assert "--out export-2`" in diagnosis_from(second).steps[0].how
+    assert 'export("export-2")' in diagnosis_from(second, "python").steps[0].how

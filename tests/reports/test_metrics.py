@@ -14,8 +14,12 @@ import pytest
 from tests.support.projects import TASKS, command, rows, run, trinity, write_project
 from tests.support.server import INPUT_TOKENS, OUTPUT_TOKENS, Refusal, follower
 from trinity.core.errors import LimitReached
-from trinity.reports.metrics import measure
+from trinity.reports import words
+from trinity.reports.metrics import measure, metrics_of
+from trinity.reports.page.chart import _curve
 from trinity.reports.spreadsheet import as_csv
+from trinity.reports.usage import EpisodeCost, Totals, episode_costs
+from trinity.reports.verified import verified_runs
 
 EXPLORE = ["discover", "explore"]
 
@@ -27,30 +31,54 @@ def test_each_grouping_adds_up(reference):
         assert sum(each.input_tokens for each in groups.values()) == usage.input_tokens
     assert sum(each.calls for each in usage.by_node.values()) == usage.by_stage["train"].calls
     assert usage.by_task["big sums"].calls == 1 + 2 * 12 and episodes.by_task["big sums"].cost == 2 * 12
-    assert (
-        sum(each.episodes for each in episodes.by_stage.values()) == episodes.episodes == usage.by_role["actor"].calls
+    assert sum(each.episodes for each in episodes.by_stage.values()) == episodes.episodes
+    assert re.search(r"\nbig sums +\$0\.003\d +25 +0 +2500 ", trinity("metrics", reference.run, "--by", "task").stdout)
+
+
+def test_a_shared_reply_counts_in_what_an_episode_costs_and_not_in_what_was_paid(server, tmp_path):
+    # The calculator has nothing to say to a riddle, so both arms send the same requests.
+    out = run(
+        write_project(tmp_path / "p", server.url, tasks=[TASKS[0], TASKS[1] | {"cohort": "unseen"}]), tmp_path / "run"
     )
-    assert re.search(r"\nbig sums +25 +0 +2500 ", trinity("metrics", reference.run, "--by", "task").stdout)
+    with verified_runs([out]) as [verified]:
+        usage, costs = metrics_of([verified]).model_usage, episode_costs(verified)
+        charted = _curve(verified)[-1]
+    assert rows(out, "SELECT count(*) > 0 FROM requests WHERE shared") == [(True,)]
+    assert usage.calls == len(server.requests) and usage.monetary_cost == pytest.approx(usage.calls * 150 / 1e6)
+    assert [(each.calls, each.usd) for each in costs] == [(1, pytest.approx(150 / 1e6))] * 2
+    assert charted.calls == usage.calls - usage.by_stage["route"].calls
+    assert charted.usd == pytest.approx(charted.calls * 150 / 1e6)
+
+
+def test_a_cost_is_in_dollars_where_the_price_is_known_and_otherwise_in_tokens():
+    spent = Totals.model_validate(dict.fromkeys(Totals.model_fields, 0) | {"calls": 1, "input_tokens": 1200})
+    assert [words.cost(spent.model_copy(update={"monetary_cost": usd})) for usd in (2, None)] == [
+        "$2.00",
+        "1,200 tokens",
+    ]
+    figures = [words.episode_figures([EpisodeCost(1, 1200, usd, None)]) for usd in (0.002, None)]
+    assert [next(iter(each.items())) for each in figures] == [("dollars per 1,000", ["$2.00"]), ("tokens", ["1,200"])]
+    assert [len(each) for each in figures] == [3, 3]
 
 
 def test_totals_equal_the_servers_tally_through_retries_429s_and_a_resume(server, tmp_path):
     numbers, served = itertools.count(), []
 
     def policy(body):
-        if (number := next(numbers)) % 20 in (3, 11):
-            raise Refusal(429, retry_after="0") if number % 20 == 3 else Refusal(503, retry_after="0")
+        if (number := next(numbers)) % 6 in (1, 4):
+            raise Refusal(429, retry_after="0") if number % 6 == 1 else Refusal(503, retry_after="0")
         served.append(body)
         return follower(body)
 
     server.policy = policy
     with pytest.raises(LimitReached):
-        run(write_project(tmp_path / "p", server.url, limits={"max_calls": 110}), tmp_path / "run")
-    metrics = measure([run(write_project(tmp_path / "p", server.url), tmp_path / "run")])
+        run(write_project(tmp_path / "p", server.url, limits={"max_calls": 6}), tmp_path / "run", EXPLORE)
+    metrics = measure([run(write_project(tmp_path / "p", server.url), tmp_path / "run", EXPLORE)])
     usage = metrics.model_usage
     assert (usage.calls, usage.refused_calls) == (len(server.requests), len(server.requests) - len(served))
     assert (usage.input_tokens, usage.output_tokens) == (len(served) * INPUT_TOKENS, len(served) * OUTPUT_TOKENS)
     assert metrics.monetary_cost == pytest.approx(len(served) * 150 / 1e6)
-    assert metrics.accounting_complete and usage.refused_calls > 10
+    assert metrics.accounting_complete and usage.refused_calls > 3
 
 
 def test_a_live_run_reports_and_after_a_kill_its_unknown_calls_bound_the_difference(server, tmp_path):

@@ -140,7 +140,7 @@ def test_the_first_screen_has_a_title_the_verdict_the_gain_and_the_cost(show):
     assert all(is_on_screen(page, each) for each in (".eyebrow", "h1", ".gain", ".cost", ".episode", ".steps li"))
     assert "+53 points" in page.inner_text(".gain") and re.search(r"\$0\.0\d+\s+in \d+ calls", page.inner_text(".cost"))
     assert page.locator("h2").all_inner_texts() == [
-        *("What changed", "Scores", "Test cases", "The search", "Capability tree", "Worlds", "Spend")
+        *("What changed", "Scores", "Test cases", "Training", "Capability tree", "Worlds", "Spend")
     ]
 
 
@@ -150,8 +150,7 @@ def test_the_first_screen_has_a_title_the_verdict_the_gain_and_the_cost(show):
         ("no change", "No change was kept", "Nothing was clearly ahead of the bare agent", "max_episodes=100"),
         ("unproven", "The gain is not proven", "Chance alone could do that", "Add 40 new cases"),
         ("harm", "The trained agent is worse", "no test case better and 12 worse", "Do not ship"),
-        ("blind scorer", "The scorer passes no answer", "episodes scored the same", "check the scorer"),
-        ("raising scorer", "The scorer fails", "KeyError: 'expected'", "mend the scorer"),
+        ("raising scorer", "The scorer fails", "KeyError: 'expected'", "fix the scorer"),
     ],
 )
 def test_without_a_gain_the_first_screen_names_the_cause_and_a_step(show, reports, name, headline, cause, step):
@@ -162,7 +161,7 @@ def test_without_a_gain_the_first_screen_names_the_cause_and_a_step(show, report
         and step in page.inner_text(".steps li")
     )
     assert all(is_on_screen(page, each) for each in ("h1", ".cause", ".steps li", ".steps .price"))
-    # These are the words that test_diagnosis.py follows.
+    # These are the words that test_steps.py follows.
     with verified_runs([folder := reports(name)[0]]) as [source]:
         steps = diagnose(source, metrics_of([source])).steps
     for each, shown in zip(steps, page.locator(".steps li").all_inner_texts(), strict=True):
@@ -269,8 +268,9 @@ def test_an_episodes_cost_and_latency_are_given_before_and_after(show):
     page = show("searched")
     table = {row[0]: row[1:] for text in page.locator(".costs tr").all_inner_texts() if (row := text.split("\t"))}
     # Twelve of the fifteen cases take two calls, at $0.00015 each.
-    assert table["Dollars per 1,000"] == ["$0.27"] * 2 and table["Calls"] == ["1.8"] * 2
-    assert [bool(re.fullmatch(r"[\d.]+ s", each)) for each in table["Latency"]] == [True, True]
+    assert table["dollars per 1,000"] == ["$0.27"] * 2 and table["calls"] == ["1.8"] * 2
+    assert "tokens" not in table
+    assert [bool(re.fullmatch(r"[\d.]+ s", each)) for each in table["latency"]] == [True, True]
 
 
 def test_each_tasks_gain_and_verdict_and_each_stages_cost_need_no_sideways_scroll(show):
@@ -290,7 +290,7 @@ def test_a_warning_points_into_the_page_and_not_to_a_file(show, reports):
 
 def test_markup_stays_text(show):
     page = show("gated")
-    for place in ("changes", "scores", "cases", "tree", "modules", "worlds"):
+    for place in ("changes", "scores", "cases", "tree", "training", "worlds"):
         assert MARKUP in page.text_content(f"#run1-{place}"), place
     assert MARKUP in page.text_content(".sides") and "</script>" in page.title()
     assert page.locator("#hit").count() == 0 and page.evaluate("window.hit") is None
@@ -299,8 +299,8 @@ def test_markup_stays_text(show):
 
 def test_a_module_has_its_code_diff_evidence_and_gate_and_a_world_its_audits(show):
     page = show("gated")
-    assert "Its {int" in page.text_content("#run1-modules .removed")
-    modules = page.text_content("#run1-modules")
+    assert "Its {int" in page.text_content("#run1-training .removed")
+    modules = page.text_content("#run1-training")
     assert all(text in modules for text in ("def run(", "fails its examples", "kept: 6 better", "What is"))
     assert page.text_content(".audits .worse").startswith("wrong route loses: the wrong route")
     assert "no leak" in page.locator(".audits .better").all_text_contents()

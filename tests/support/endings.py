@@ -42,10 +42,6 @@ def is_right(case, output):
     return output == case["answer"]
 
 
-def never_right(case, output):
-    return output == int(case["answer"])
-
-
 def raises(case, output):
     return output == case["expected"]
 
@@ -94,7 +90,6 @@ CALLS = {
         lambda number: case(number, 0),
         {"settings": {"task": {"split": "split"}}},
     ),
-    "blind scorer": Call(USUAL, arguments={"score": never_right}),
     "raising scorer": Call(USUAL, arguments={"score": raises}),
 }
 

@@ -13,12 +13,11 @@ from trinity.reports.spreadsheet import as_csv
 from trinity.reports.tables import (
     Table,
     arms_table,
-    changes_table,
     episode_table,
     scores_table,
-    search_tables,
     spend_table,
     team_tables,
+    training_tables,
 )
 from trinity.reports.usage import episode_costs
 from trinity.reports.verified import VerifiedRun, verified_runs
@@ -70,10 +69,8 @@ def print_metrics(runs: Sequence[Path], by: str = "stage") -> None:
 def _print_run(source: VerifiedRun, run: RunMetrics, *, began_training: bool) -> None:
     if run.discovery:
         print(f"\nDiscovered: {run.discovery.sentence}")
-    if run.changes:
-        _print(changes_table(run))
-    elif run.search:
-        for table in search_tables(run.search):
+    if run.changes or run.search:
+        for table in training_tables(run):
             _print(table)
     elif began_training:
         print("\nLearnt: nothing. No change has been judged.")

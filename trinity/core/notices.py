@@ -49,6 +49,14 @@ class Command:
     ) -> None:
         vars(self).update(command=command, arguments=arguments, options=options)
 
+    @property
+    def line(self) -> str:
+        """As it is typed in a shell."""
+        words = ["trinity", *self.command.split(), *map(str, self.arguments)]
+        for name, value in self.options.items():
+            words += [_flag(name)] if value is True else [_flag(name), str(value)]
+        return shlex.join(words)
+
 
 @dataclass(frozen=True)
 class OptionName:
@@ -110,10 +118,7 @@ class TerminalWording:
     again = "run the same command"
 
     def command(self, command: Command) -> str:
-        words = [*command.command.split(), *map(str, command.arguments)]
-        for name, value in command.options.items():
-            words += [_flag(name)] if value is True else [_flag(name), str(value)]
-        return f"`trinity {shlex.join(words)}`"
+        return f"`{command.line}`"
 
     def option(self, name: str) -> str:
         return _flag(name)

@@ -25,8 +25,8 @@ from trinity.reports.diagnosis import diagnose
 from trinity.reports.markdown import documents_of
 from trinity.reports.metrics import metrics_of
 from trinity.reports.page.page import page_of
-from trinity.reports.tables import claim
 from trinity.reports.verified import verified_runs
+from trinity.reports.words import team_claim
 
 _REFRESH_SECONDS, _BAR_CHARS = 5, 16
 _TAG_SUFFIX = " spent"
@@ -161,5 +161,5 @@ def _closing_lines(run: Path) -> list[str]:
         metrics = metrics_of([source])
         diagnosis = diagnose(source, metrics, "form")
     if diagnosis is None:
-        return [f"{claim(test)}." for test in metrics.runs[0].teams]
+        return [f"{team_claim(test)}." for test in metrics.runs[0].teams]
     return [] if diagnosis.outcome == "unfinished" else diagnosis.lines()

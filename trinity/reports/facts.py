@@ -1,27 +1,34 @@
-"""What a run's episodes say about its scorer, its agent and its cases."""
+"""All that a diagnosis needs to know of a run, read once from its ledgers. The rules themselves read nothing."""
 
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
 from typing import Literal
 
 from trinity.adapters.playable import Case
-from trinity.config.task import PoolSizes
+from trinity.config.project import Project
+from trinity.config.task import PoolSizes, Task
 from trinity.core.data import leaves, legible
 from trinity.harness.examples import ExampleBank, SolvedCase
 from trinity.ledger import query
+from trinity.ledger.query import with_memory_limit
 from trinity.ledger.records.discovery import Handoff
-from trinity.ledger.records.training import NO_EXAMPLES
+from trinity.ledger.records.episodes import Episode, Exploration, Step
+from trinity.ledger.records.results import Results
+from trinity.ledger.records.training import Training
 from trinity.ledger.run import TESTS
-from trinity.reports.metrics import RunMetrics
+from trinity.reports.metrics import Metrics, RunMetrics
+from trinity.reports.usage import UsageTotals
 from trinity.reports.verified import VerifiedRun
-from trinity.reports.words import percent
 
 #: Only a "generated" task has new cases for another seed. A "scarce" one generates them too, but has run out.
-Supply = Literal["listed", "generated", "scarce"]
+CaseSupply = Literal["listed", "generated", "scarce"]
 
+_MOST_NEIGHBOURS, _LEAST_NEIGHBOURS, _TEXT_CHARS = 200, 10, 2000
 #: How an episode ends when the agent has given its answer.
 _ANSWERED = "('the agent returned', 'the environment ended it')"
-# A world has a scorer of its own.
+# These two leave worlds out, since a world has a scorer of its own.
 _BY_TASK = f"""
 SELECT task, count(*), count(*) FILTER (outcome = 'won'), count(*) FILTER (outcome = 'failed'),
     count(*) FILTER (outcome = 'lost' AND reason NOT IN {_ANSWERED}), min(score), max(score)
@@ -31,29 +38,33 @@ _REASONS = f"""
 SELECT outcome, reason FROM episodes WHERE pool <> 'world' AND outcome <> 'won' AND reason NOT IN {_ANSWERED}
 GROUP BY ALL ORDER BY count(*), reason
 """
-_LOOKED_AT = "SELECT coalesce(max((payload->>'retrained')::INTEGER), 0) FROM latest WHERE kind = 'look'"
+_HALT_AND_LOOKS = """
+SELECT coalesce(last(payload->>'text') FILTER (kind = 'halt'), ''), coalesce(max((payload->>'retrained')::INTEGER), 0)
+FROM latest WHERE kind IN ('halt', 'look')
+"""
 _LOST_IN_PRACTICE = """
 SELECT count(*) FROM logged WHERE kind = 'episode' AND (payload->>'pool') IN ('practice', 'world')
     AND coalesce((payload->>'grade')::DOUBLE < 1, (payload->>'outcome') = 'lost')
 """
-_HALTS = "SELECT payload->>'text' FROM latest WHERE kind = 'halt'"
 
 
 @dataclass(frozen=True)
 class TaskOutcomes:
+    """How a task's episodes ended, over all stages."""
+
     task: str
     episodes: int
     won: int
     #: Technical failures.
-    failed: int
+    failed: int = 0
     #: Lost before the agent had answered, as by a crash or a spent budget.
-    unanswered: int
-    lowest: float | None
-    highest: float | None
+    unanswered: int = 0
+    lowest: float | None = None
+    highest: float | None = None
 
     @property
     def is_flat(self) -> bool:
-        """No episode was told from any other."""
+        """All its episodes scored the same."""
         return self.episodes > self.failed and self.won in (0, self.episodes - self.failed) and not self.scores_vary
 
     @property
@@ -62,77 +73,102 @@ class TaskOutcomes:
 
 
 @dataclass(frozen=True)
-class EpisodeFacts:
-    tasks: list[TaskOutcomes]
-    #: The commonest reason for a technical failure, and for a loss without an answer.
-    failure: str
-    unanswered: str
+class RunFacts:
+    folder: Path
+    project: Project
+    stages: Collection[str]
+    training: Training | None
+    results: Results
+    metrics: RunMetrics
+    usage: UsageTotals
+    outcomes: Sequence[TaskOutcomes]
+    #: The commonest reason for an episode that ended without an answer, by its outcome: "failed" or "lost".
+    reasons: Mapping[str, str]
+    #: Why the run was halted, or "".
     halt: str
-    #: The test cases that an earlier test had used, with another harness or set-up.
+    #: How many test cases an earlier test had used, with another harness or set-up.
     looked_at: int
-    #: The losses that the author could be shown.
+    #: How many losses the author could be shown.
     lost_in_practice: int
+    supplies: Mapping[str, CaseSupply]
+    #: For each task whose cases are private, the share of them whose nearest neighbour has the same answer.
+    neighbour_accuracy: Mapping[str, float]
+    #: If no task has both wins and losses, an answer by which the user can judge the scorer.
+    sample: Step | None
 
-    def total(self, figure: str) -> int:
-        return sum(getattr(each, figure) for each in self.tasks)
+    def total(self, figure: Literal["episodes", "won", "failed", "unanswered"]) -> int:
+        return sum(getattr(each, figure) for each in self.outcomes)
 
+    @property
+    def counts_iterations(self) -> bool:
+        """Whether `iterations` is the budget of training, as under the protocols with a gate."""
+        return self.project.training.protocol != "search" or bool(self.training and self.training.search is None)
 
-def facts_of(source: VerifiedRun) -> EpisodeFacts:
-    with query.over(source.folders("explore", "analyse", "train", *TESTS)) as connection:
-        tasks = [TaskOutcomes(*row) for row in query.with_memory_limit(connection, _BY_TASK)]
-        reasons = dict(query.with_memory_limit(connection, _REASONS))
-        halts = query.with_memory_limit(connection, _HALTS)
-        [(looked_at,)] = query.with_memory_limit(connection, _LOOKED_AT)
-        [(lost,)] = query.with_memory_limit(connection, _LOST_IN_PRACTICE)
-    halt = halts[-1][0] if halts else ""
-    return EpisodeFacts(tasks, reasons.get("failed", ""), reasons.get("lost", ""), halt, looked_at, lost)
-
-
-def supplies_of(source: VerifiedRun) -> dict[str, Supply]:
-    """Where each task's cases come from, judged by its test pool."""
-    output, project = source.output("discover"), source.project
-    if output is None or project is None:
-        return {}
-    pools, found = Handoff.model_validate_json(output).pools, dict[str, Supply]()
-    for task in (task for task in project.tasks if task.id in pools):
-        asked = task.split.test if isinstance(task.split, PoolSizes) else project.evaluation.instances
-        cases = pools[task.id].test
-        generated = not task.has_own_agent and all(case.instance.keys() == {"seed"} for case in cases)
-        found[task.id] = "listed" if not generated else "generated" if len(cases) >= asked else "scarce"
-    return found
+    @property
+    def test_size(self) -> int:
+        """The number of test cases of the largest task."""
+        return max((len(task.pairs) + task.left_out for task in self.results.tasks), default=0)
 
 
-_MOST_CASES, _LEAST_CASES, _TEXT_CHARS = 200, 10, 2000
+def facts_of(run: VerifiedRun, project: Project, metrics: Metrics) -> RunFacts:
+    with query.over(run.folders("explore", "analyse", "train", *TESTS)) as connection:
+        outcomes = [TaskOutcomes(*row) for row in with_memory_limit(connection, _BY_TASK)]
+        reasons = dict(with_memory_limit(connection, _REASONS))
+        [(halt, looked_at)] = with_memory_limit(connection, _HALT_AND_LOOKS)
+        [(lost_in_practice,)] = with_memory_limit(connection, _LOST_IN_PRACTICE)
+    handoff = run.output("discover", Handoff)
+    split = [(task, handoff.pools[task.id]) for task in project.tasks if handoff and task.id in handoff.pools]
+    tells_apart = any(0 < each.won < each.episodes - each.failed for each in outcomes)
+    exploration = None if tells_apart else run.output("explore", Exploration)
+    return RunFacts(
+        folder=Path(run.name),
+        project=project,
+        stages=run.stages.keys(),
+        training=run.training,
+        results=run.results,
+        metrics=metrics.runs[0],
+        usage=metrics.model_usage,
+        outcomes=outcomes,
+        reasons=reasons,
+        halt=halt,
+        looked_at=looked_at,
+        lost_in_practice=lost_in_practice,
+        supplies={task.id: _supply(project, task, pools.test) for task, pools in split},
+        neighbour_accuracy={task.id: _neighbour_accuracy(pools.practice) for task, pools in split if task.is_private},
+        sample=_sample(exploration.episodes) if exploration else None,
+    )
 
 
-def why_examples_would_help(source: VerifiedRun, run: RunMetrics) -> str | None:
-    """A sentence with the evidence, or None if there is none."""
-    if source.project is None or source.training is None or (output := source.output("discover")) is None:
-        return None
-    private = {task.id for task in source.project.tasks if task.is_private}
-    pools = Handoff.model_validate_json(output).pools if private else {}
-    for score in (each for each in run.scores if each.task_id in private):
-        right = _nearest_answer_is_right([*pools[score.task_id].practice[:_MOST_CASES]])
-        if right > score.trained:
-            return f"For {percent(right)} of the practice cases, the most similar other one has the same answer."
-    if run.search and any(each.problem == NO_EXAMPLES for each in run.search.candidates):
-        return "A change was rejected only because it reads examples."
-    return None
+def _supply(project: Project, task: Task, test: Sequence[Case]) -> CaseSupply:
+    if task.has_own_agent or any(case.instance.keys() != {"seed"} for case in test):
+        return "listed"
+    wanted = task.split.test if isinstance(task.split, PoolSizes) else project.evaluation.instances
+    return "generated" if len(test) >= wanted else "scarce"
 
 
-def _nearest_answer_is_right(cases: list[Case]) -> float:
+def _neighbour_accuracy(cases: Sequence[Case]) -> float:
     """The share of the cases with an `answer` that their nearest neighbour gets right. 0 if they are too few."""
     solved = [
-        SolvedCase(case=case.id, text=_text_of(case), answer=legible(case.instance["answer"]))
-        for case in cases
+        SolvedCase(case=case.id, text=_question(case), answer=legible(case.instance["answer"]))
+        for case in cases[:_MOST_NEIGHBOURS]
         if "answer" in case.instance
     ]
-    if len(solved) < _LEAST_CASES:
+    if len(solved) < _LEAST_NEIGHBOURS:
         return 0
     bank = ExampleBank(cases=tuple(solved))
     return fmean(bank.search(each.text, 1, each.case)[0][0].answer == each.answer for each in solved)
 
 
-def _text_of(case: Case) -> str:
+def _question(case: Case) -> str:
     asked = {key: value for key, value in case.instance.items() if key != "answer"}
     return " ".join(map(str, leaves(asked)))[:_TEXT_CHARS]
+
+
+def _sample(episodes: Iterable[Episode]) -> Step | None:
+    """The answer that is likeliest to be scored wrongly: a lost one that its case holds, or a won one that it lacks."""
+
+    def is_plausible(episode: Episode) -> bool:
+        return episode.won == (str(episode.steps[-1].decision.action) in map(str, episode.case.instance.values()))
+
+    answered = [each for each in episodes if each.scored and each.steps]
+    return min(answered, key=is_plausible).steps[-1] if answered else None

@@ -1,4 +1,4 @@
-"""A run's diagnosis, scores, tree and spend in Markdown, for Prefect's artifacts. Its column is narrow."""
+"""A run's diagnosis, scores, tree and spend in Markdown, for Prefect's artifacts, whose column is narrow."""
 
 import re
 from collections.abc import Iterator
@@ -14,33 +14,30 @@ from trinity.reports.usage import episode_costs
 from trinity.reports.verified import verified_runs
 from trinity.reports.words import spans
 
-_SPEND = ("stage", "dollars", "calls", "input tokens", "output tokens")
 
-
-def documents_of(run: Path, wording: TerminalWording | None = None) -> dict[str, str]:
+def documents_of(folder: Path, wording: TerminalWording | None = None) -> dict[str, str]:
     """Return the Markdown documents by key, leaving out those whose stage the run has not reached."""
-    with verified_runs([run]) as [source]:
-        metrics, analysis = metrics_of([source]), source.analysis
-        diagnosis, costs = diagnose(source, metrics, "form"), episode_costs(source)
+    with verified_runs([folder]) as [run]:
+        metrics, analysis = metrics_of([run]), run.analysis
+        diagnosis, costs = diagnose(run, metrics, "form"), episode_costs(run)
     [measured] = metrics.runs
     scores = [*_diagnosis(diagnosis)] if diagnosis and diagnosis.outcome != "unfinished" else []
     if overall := measured.overall:
-        table = scores_table(measured, overall)
-        # A cohort's row is named in the column that is left out.
-        rows = [[f"all {row[1]}" if row[0] == "all" else row[0], *row[1:]] for row in table.rows]
-        columns = ("task", measured.baseline, "trained", "gain", "95% interval", "verdict")
-        tables = [_only(table._replace(rows=rows), columns)]
-        tables += [episode_table(costs, overall, measured.baseline)] if costs else []
-        scores += map(_titled, tables)
-    warnings = (f"Warning: {literal((wording or TerminalWording()).of(warning))}" for warning in metrics.notices)
-    parts = {
-        "tree": analysis and _tree(analysis, measured),
-        "scores": "\n\n".join(scores),
-        "teams": "\n\n".join(map(_titled, team_tables(measured))),
-        "spend": "\n\n".join([_table(_only(spend_table(metrics), _SPEND)), *warnings]),
+        scores += [_titled(scores_table(measured, overall))]
+        scores += [_titled(episode_table(costs, overall, measured.baseline))] if costs else []
+    warnings = (f"Warning: {literal((wording or TerminalWording()).of(each))}" for each in metrics.notices)
+    documents = {
+        "tree": [_tree(analysis, measured)] if analysis else [],
+        "scores": scores,
+        "teams": [*map(_titled, team_tables(measured))],
+        "spend": [_table(spend_table(metrics)), *warnings],
     }
-    name = literal(run.resolve().name)
-    return {key: f"# {key.capitalize()} of {name}\n\n{part}\n" for key, part in parts.items() if part}
+    name = literal(folder.resolve().name)
+    return {
+        key: "\n\n".join([f"# {key.capitalize()} of {name}", *parts]) + "\n"
+        for key, parts in documents.items()
+        if parts
+    }
 
 
 def literal(text: str) -> str:
@@ -61,22 +58,19 @@ def _prose(sentence: str) -> str:
     return "".join(literal(piece) if is_code else piece for piece, is_code in spans(sentence))
 
 
-def _only(table: Table, header: tuple[str, ...]) -> Table:
-    places = [*map(table.header.index, header)]
-    return table._replace(header=header, rows=[[row[place] for place in places] for row in table.rows])
-
-
 def _titled(table: Table) -> str:
     return f"## {table.title}\n\n{_table(table)}"
 
 
 def _table(table: Table) -> str:
+    table = table.narrow()
     header, *rows = ([*map(_cell, row)] for row in [table.header, *table.rows])
     lines = [f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]]
     return "\n".join([*lines, "", literal(table.remark)]).strip()
 
 
 def _cell(value: object) -> str:
+    """Leave plain words and figures as they are, and quote anything else."""
     return text if re.fullmatch(r"([a-zA-Z0-9 $%+,()-]|(?<=\d)\.(?=\d))*", text := str(value)) else literal(text)
 
 

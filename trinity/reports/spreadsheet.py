@@ -9,12 +9,12 @@ from trinity.ledger.records.results import Repeats
 from trinity.reports.metrics import Metrics, RunMetrics
 from trinity.reports.teams import TeamArm
 
-HEADER = ("table", "run", "arm", "by", "key", "figure", "value")
+_HEADER = ("table", "run", "arm", "by", "key", "figure", "value")
 CsvRow = tuple[object, ...]
 
 
 def as_csv(metrics: Metrics) -> str:
-    csv.writer(text := io.StringIO()).writerows([HEADER, *([*map(_cell, row)] for row in _rows(metrics))])
+    csv.writer(text := io.StringIO()).writerows([_HEADER, *([*map(_cell, row)] for row in _rows(metrics))])
     return text.getvalue()
 
 
@@ -59,6 +59,7 @@ def _groups(place: CsvRow, by: str, groups: Mapping[str, CamelCaseRecord]) -> It
 
 
 def _figures(place: CsvRow, figures: CamelCaseRecord) -> Iterator[CsvRow]:
+    """A row for each plain figure of a record, under its JSON name. `place` holds the cells before the name."""
     for name, field in type(figures).model_fields.items():
         value = getattr(figures, name)
         if name.endswith(("interval", "range")) and value:

@@ -1,43 +1,58 @@
-"""A run's modules, scores and spend as tables, the same on a terminal and in Markdown."""
+"""A run's figures as tables, which the terminal, Markdown and the page each lay out in their own way."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Self
 
 from trinity.core.text import clip
 from trinity.ledger.records.results import solo_arm
 from trinity.ledger.run import STAGES
 from trinity.ledger.scores import Score
+from trinity.reports import words
 from trinity.reports.metrics import Metrics, RunMetrics
 from trinity.reports.teams import Duty, MemberProfile, TeamFigures, TeamTest
-from trinity.reports.training import SearchFigures
+from trinity.reports.training import RacedCandidate, SearchFigures
 from trinity.reports.usage import EpisodeCost, EpisodeTotals, Totals
-from trinity.reports.words import (
-    cost,
-    episode_figures,
-    gain,
-    helpers,
-    lead,
-    level,
-    pass_k,
-    percent,
-    points,
-    race,
-    span,
-    world_cost,
-)
+from trinity.reports.words import level, per_thousand, percent, points
 
 _CANDIDATES_SHOWN, _CELL_CHARS = 20, 120
+_PRICE = "dollars per 1,000 episodes"
 
 
-class Table(NamedTuple):
+@dataclass(frozen=True)
+class Table:
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[object]]
-    #: A summary or note, shown below the table.
+    #: A summary or a note, shown below the table.
     remark: str = ""
+    #: The columns to leave out where there is little width, as on a phone.
+    minor: Sequence[str] = ()
+
+    def narrow(self) -> Self:
+        kept = [place for place, name in enumerate(self.header) if name not in self.minor]
+        header, *rows = ([row[place] for place in kept] for row in [self.header, *self.rows])
+        return replace(self, header=[*map(str, header)], rows=rows)
 
 
-def changes_table(run: RunMetrics) -> Table:
+@dataclass(frozen=True)
+class GainCell:
+    """A gain with its interval, which the page also draws."""
+
+    score: Score
+
+    def __str__(self) -> str:
+        return "" if self.score.same_agent else f"{words.gain(self.score)} ({words.span(self.score)})"
+
+
+def training_tables(run: RunMetrics) -> Iterator[Table]:
+    if run.search:
+        yield from _search_tables(run.search)
+    if run.changes:
+        yield _changes_table(run)
+
+
+def _changes_table(run: RunMetrics) -> Table:
     rows = [
         [
             *(each.module, each.change, ", ".join(each.tasks), each.wins, each.losses, each.pairs),
@@ -46,25 +61,25 @@ def changes_table(run: RunMetrics) -> Table:
         for each in run.changes
     ]
     title = "Learnt (each module against the harness without it, on matched pairs of gate instances)"
-    return Table(title, ["module", "change", "tried on", "pairs won", "lost", "played", "gate", "tree node"], rows)
+    header = ["module", "change", "tried on", "pairs won", "lost", "played", "gate", "tree node"]
+    return Table(title, header, rows, minor=["change", "tried on", "tree node"])
 
 
-def search_tables(search: SearchFigures) -> Iterator[Table]:
-    lineage, count = search.lineage, len(search.candidates)
-    few = count <= _CANDIDATES_SHOWN
-    shown = [each for each in search.candidates if few or each.number in lineage]
-    if shown := shown or search.candidates[-_CANDIDATES_SHOWN:]:
+def _search_tables(search: SearchFigures) -> Iterator[Table]:
+    shown, remark = search.candidates, ""
+    if len(shown) > _CANDIDATES_SHOWN:
+        lineage = search.lineage
+        shown = [each for each in shown if each.number in lineage] or shown[-_CANDIDATES_SHOWN:]
+        remark = f"These are {len(shown)} of {len(search.candidates)}. The page and the view `candidates` have all."
+    if shown:
         rows = [
-            [each.number, each.parent, clip(each.summary, _CELL_CHARS), each.episodes, clip(race(each), _CELL_CHARS)]
-            for each in shown
+            [each.number, each.parent, clip(each.summary, _CELL_CHARS), each.episodes, _race(each)] for each in shown
         ]
-        remark = "" if few else f"These are {len(shown)} of {count}. The page and the view `candidates` have all."
-        yield Table(
-            "Candidates (0 is bare)", ["number", "from", "change", "episodes", "lead in its race"], rows, remark
-        )
+        header = ["number", "from", "change", "episodes", "lead in its race"]
+        yield Table("Candidates (0 is bare)", header, rows, remark)
     if search.worlds:
         rows = [
-            [each.number, each.task, each.contents, world_cost(each), clip(each.outcome, 3 * _CELL_CHARS)]
+            [each.number, each.task, each.contents, words.world_cost(each), clip(each.outcome, 3 * _CELL_CHARS)]
             for each in search.worlds
         ]
         yield Table("Worlds", ["number", "task", "holds", "cost", "what came of it"], rows)
@@ -73,67 +88,67 @@ def search_tables(search: SearchFigures) -> Iterator[Table]:
             [", ".join(each.tasks), each.candidate, each.harness, points(each.gain), each.ending]
             for each in search.deliveries
         ]
-        header = ["tasks", "candidate", "harness", "estimate", "the search ended because"]
-        caution = "Leads and estimates flatter small gains and understate large ones. Only the sealed test measures."
+        header = ["tasks", "candidate", "harness", "estimate", "training ended because"]
+        caution = "Leads and estimates overstate small gains and understate large ones. Only the sealed test measures."
         yield Table("Learnt", header, rows, caution)
 
 
+def _race(candidate: RacedCandidate) -> str:
+    if candidate.lead is None or candidate.error is None:
+        return clip(f"rejected: {candidate.problem}", _CELL_CHARS)
+    return f"{points(candidate.lead)} (error {round(100 * candidate.error)}) against {candidate.rival}"
+
+
 def scores_table(run: RunMetrics, overall: Score) -> Table:
-    rows = [[score.task_id, score.cohort, *_score(score), helpers(score)] for score in run.scores]
-    rows += [["all", name, *_score(score), ""] for name, score in run.cohorts.items() if len(run.cohorts) > 1]
-    header = [
-        "task",
-        "cohort",
-        "cases",
-        run.baseline,
-        "trained",
-        "gain",
-        "95% interval",
-        "verdict",
-        "modules that spoke",
+    rows = [[score.task_id, score.cohort, *_score_cells(score), words.parts_heard(score)] for score in run.scores]
+    rows += [
+        [f"all {name}", "", *_score_cells(score), ""] for name, score in run.cohorts.items() if len(run.cohorts) > 1
     ]
-    repeated = "; ".join(f"{score.task_id}: {pass_k(score)}" for score in run.scores if score.pass_k)
-    remark = f"{repeated}. That is the share of cases won in every trial." if repeated else ""
-    return Table("Sealed test", header, [*rows, ["overall", "", *_score(overall), ""]], remark)
+    rows += [["overall", "", *_score_cells(overall), ""]]
+    header = ["task", "cohort", "cases", run.baseline, "trained", "gain", "95% interval", "verdict"]
+    repeated = "; ".join(
+        f"{score.task_id}: pass^{each.trials} is {percent(each.base)} bare and {percent(each.trained)} trained"
+        for score in run.scores
+        if (each := score.pass_k)
+    )
+    remark = repeated and f"{repeated}. That is the share of cases won in every trial."
+    return Table(
+        "Sealed test", [*header, "modules that spoke"], rows, remark, ["cohort", "cases", "modules that spoke"]
+    )
+
+
+def _score_cells(score: Score) -> list[object]:
+    compared = ["", "", "unchanged"] if score.same_agent else [words.gain(score), words.span(score), score.verdict]
+    return [score.instances, level(score, score.base), level(score, score.trained), *compared]
 
 
 def episode_table(costs: tuple[EpisodeCost, EpisodeCost], overall: Score, baseline: str) -> Table:
-    bare, trained = map(episode_figures, costs)
-    rows = [[name, *each.values()] for name, each in [(baseline, bare), ("trained", trained)][: 2 - overall.same_agent]]
-    return Table("One episode, in the test", ["agent", *bare], rows)
-
-
-def _score(score: Score) -> list[object]:
-    shares = [level(score, score.base), level(score, score.trained)]
-    compared = ["", "", "unchanged"] if score.same_agent else [gain(score), span(score), score.verdict]
-    return [score.instances, *shares, *compared]
-
-
-def _trained(score: Score) -> str:
-    return level(score, score.trained)
+    arms = [baseline] if overall.same_agent else [baseline, "trained"]
+    rows = [[name, *values] for name, values in words.episode_figures(costs[: len(arms)]).items()]
+    return Table("What an episode costs, in the test", ["figure", *arms], rows)
 
 
 def arms_table(run: RunMetrics) -> Table:
+    def success(score: Score | None) -> str:
+        return level(score, score.trained) if score else ""
+
     rows = [
         [
-            *(arm.name, len(bare.tasks), _trained(bare.overall)),
-            *(_trained(bare.cohorts[name]) if name in bare.cohorts else "" for name in run.cohorts),
-            *(lead(each.overall) for each in (bare, arm.against_routed)),
+            *(arm.name, len(arm.against_bare.tasks), success(arm.against_bare.overall)),
+            *(success(arm.against_bare.cohorts.get(name)) for name in run.cohorts),
+            *(GainCell(each.overall) for each in (arm.against_bare, arm.against_routed)),
             "unknown" if arm.tokens is None else round(arm.tokens),
         ]
         for arm in run.arms
-        if (bare := arm.against_bare)
     ]
-    header = [
-        "arm",
-        "tasks",
+    measure, last = (
         "score" if run.overall and run.overall.graded else "success",
-        *run.cohorts,
-        f"against {run.baseline}",
-        "against routed",
-        "tokens an episode",
-    ]
-    return Table("Arms, on the same cases", header, rows)
+        ["against routed", "tokens an episode"],
+    )
+    header = ["arm", "tasks", measure, *run.cohorts, f"against {run.baseline}", *last]
+    remark = "An arm chosen with hindsight is a ceiling, which nobody could have chosen in advance."
+    has_hindsight = any(arm.hindsight for arm in run.arms)
+    return Table("Arms, on the same cases", header, rows, remark * has_hindsight, ["tasks", *run.cohorts, *last])
 
 
 def spend_table(metrics: Metrics, by: str = "stage") -> Table:
@@ -141,17 +156,18 @@ def spend_table(metrics: Metrics, by: str = "stage") -> Table:
     played: Mapping[str, EpisodeTotals] = getattr(metrics.episodes, f"by_{by}", {})
     names = [name for name in STAGES if name in spent] if by == "stage" else [*spent]
     total = "total" if by in ("stage", "role", "model") else f"total, with or without a {by}"
-    rows = [_spend(name, spent[name], played.get(name)) for name in names]
-    header = [by, "calls", "uncounted", "input tokens", "cached", "output tokens", "thinking", "searches", "dollars"]
-    header += ["episodes", "cost of episodes", "mean score"]
-    return Table("Spend", header, [*rows, _spend(total, metrics.model_usage, metrics.episodes)])
+    rows = [[name, *_spend_cells(spent[name], played.get(name))] for name in names]
+    rows += [[total, *_spend_cells(metrics.model_usage, metrics.episodes)]]
+    details = ["uncounted", "input tokens", "cached", "output tokens", "thinking", "searches"]
+    details += ["episodes", "cost of episodes", "mean score"]
+    return Table("Spend", [by, "cost", "calls", *details], rows, minor=details)
 
 
-def _spend(name: str, spent: Totals, played: EpisodeTotals | None) -> list[object]:
-    counted = [spent.input_tokens, spent.cache_read_tokens, spent.output_tokens, spent.thinking_tokens, spent.searches]
+def _spend_cells(spent: Totals, played: EpisodeTotals | None) -> list[object]:
+    counts = [spent.input_tokens, spent.cache_read_tokens, spent.output_tokens, spent.thinking_tokens, spent.searches]
     return [
-        *(name, spent.calls, spent.unknown_calls, *(["unknown"] * len(counted) if spent.uncounted else counted)),
-        cost(spent),
+        *(words.cost(spent), spent.calls, spent.unknown_calls),
+        *(["unknown"] * len(counts) if spent.tokens is None else counts),
         *((played.episodes, f"{played.cost:g}", _mean_score(played)) if played else ("", "", "")),
     ]
 
@@ -164,68 +180,48 @@ def _mean_score(played: EpisodeTotals) -> str:
     return percent(wins) if round(wins - played.mean_score, 6) == 0 else f"{played.mean_score:.3g}"
 
 
-_CLAIMS = {"better": "is better than", "worse": "is worse than", "unclear": "is not shown to differ from"}
-_PRICE = "dollars per 1,000 episodes"
-
-
 def team_tables(run: RunMetrics) -> Iterator[Table]:
     if run.pool:
-        yield _pool(run.pool)
+        yield _members_table(run.pool)
     for test in run.teams:
-        yield from (_arms(test), _difficulty(test), _duties(f"Who did what for the {test.leader}", test.duties))
+        yield _team_test_table(test)
+        yield _difficulty_table(test)
+        yield _duties_table(f"Who did what for the {test.leader}", test.duties)
     if run.duties:
-        yield _duties("Who did what in the teams", run.duties)
+        yield _duties_table("Who did what in the teams", run.duties)
 
 
-def claim(test: TeamTest) -> str:
-    own = test.arms[0]
-    gain = f"{points(own.against_best.gain)} points, {span(own.against_best)}"
-    gain += f", p = {own.against_best.p_value:.2g}" * (own.against_best.verdict == "unclear")
-    return f"The {own.name} {_CLAIMS[own.against_best.verdict]} its best member, {test.best_member}: {gain}"
-
-
-def price(usd: float | None) -> str:
-    return "unknown" if usd is None else f"{1000 * usd:,.0f}" if usd >= 1 else f"{1000 * usd:.3g}"
-
-
-def _pool(pool: MemberProfile) -> Table:
+def _members_table(pool: MemberProfile) -> Table:
     rows = [
-        [each.name, _success(each), price(each.usd), *map(percent, each.by_task.values())]
+        [each.name, _success(each), per_thousand(each.usd), *map(percent, each.by_task.values())]
         for each in [*pool.members, pool.oracle]
     ]
-    gain = points(pool.oracle.success - pool.members[0].success)
-    return Table(
-        f"Each member alone, on {pool.cases} training cases",
-        ["member", "success (95%)", _PRICE, *pool.oracle.by_task],
-        rows,
-        f"A perfect choice for each case would gain {gain} points on {pool.members[0].name}.",
-    )
+    header, best = ["member", "success (95%)", _PRICE, *pool.oracle.by_task], pool.members[0]
+    gain = points(pool.oracle.success - best.success)
+    remark = f"A perfect choice for each case would gain {gain} points on {best.name}."
+    return Table(f"Each member alone, on {pool.cases} training cases", header, rows, remark)
 
 
-def _arms(test: TeamTest) -> Table:
+def _team_test_table(test: TeamTest) -> Table:
     conducted, best = test.leader == "conductor", solo_arm(test.best_member)
     rows = [
         [
-            *(arm.name, _success(arm), "" if arm.name == best else lead(arm.against_best)),
-            *("" if arm.gap_closed is None else percent(arm.gap_closed), price(arm.usd), f"{arm.calls:.2f}"),
+            *(arm.name, _success(arm), "" if arm.name == best else GainCell(arm.against_best)),
+            *("" if arm.gap_closed is None else percent(arm.gap_closed), per_thousand(arm.usd), f"{arm.calls:.2f}"),
             *["" if arm.reward is None else f"{arm.reward:.2f}"] * conducted,
         ]
         for arm in test.arms
     ]
     header = ["arm", "success (95%)", f"against {test.best_member}", "gap closed", _PRICE, "calls an episode"]
     left_out = f" {test.left_out} cases with a technical failure are left out." * bool(test.left_out)
-    return Table(
-        f"Sealed test of the {test.leader}, on {test.cases} cases",
-        header + ["reward"] * conducted,
-        rows,
-        f"{claim(test)}.{left_out}",
-    )
+    title = f"Sealed test of the {test.leader}, on {test.cases} cases"
+    return Table(title, header + ["reward"] * conducted, rows, f"{words.team_claim(test)}.{left_out}")
 
 
-def _difficulty(test: TeamTest) -> Table:
+def _difficulty_table(test: TeamTest) -> Table:
     rows = [
         [
-            *(each.solved_by, each.cases, percent(each.success), f"{each.steps:.2f}", price(each.usd)),
+            *(each.solved_by, each.cases, percent(each.success), f"{each.steps:.2f}", per_thousand(each.usd)),
             ", ".join(f"{member} {percent(share)}" for member, share in each.alone.items()),
         ]
         for each in test.difficulty
@@ -234,8 +230,8 @@ def _difficulty(test: TeamTest) -> Table:
     return Table(f"The {test.leader} by difficulty", header, rows)
 
 
-def _duties(title: str, duties: Sequence[Duty]) -> Table:
-    return Table(title, ["role", "member", "part", "turns"], [[*dict(each).values()] for each in duties])
+def _duties_table(title: str, duties: Sequence[Duty]) -> Table:
+    return Table(title, [*Duty.model_fields], [[*dict(each).values()] for each in duties])
 
 
 def _success(figures: TeamFigures) -> str:

@@ -1,14 +1,13 @@
-"""Team figures: each member alone, the leaders' test results, and who did what."""
+"""The figures of a team: each member alone, the leaders' test results, and who did what."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from duckdb import DuckDBPyConnection
 
 from trinity.core import statistics
 from trinity.core.data import CamelCaseRecord
-from trinity.ledger.query import with_memory_limit
 from trinity.ledger.records.results import (
     HINDSIGHT,
     PROMPTED,
@@ -22,9 +21,7 @@ from trinity.ledger.records.results import (
 )
 from trinity.ledger.run import TEAMS
 from trinity.ledger.scores import Score, score_of
-from trinity.reports.verified import VerifiedRun
-
-_MORE_GRPO = "warm_up or max_tokens under [conductor.grpo]."
+from trinity.reports.verified import VerifiedRun, select
 
 
 class TeamFigures(CamelCaseRecord):
@@ -70,6 +67,8 @@ class Difficulty(CamelCaseRecord):
 
 
 class Duty(CamelCaseRecord):
+    """How often a member took one part in a team, such as that of the verifier."""
+
     #: The project's role that the team played.
     role: str
     member: str
@@ -91,37 +90,34 @@ class TeamTest(CamelCaseRecord):
     rewards: list[float]
 
 
-def pool_of(source: VerifiedRun) -> MemberProfile | None:
-    if (output := source.output("profile")) is None:
+def member_profile(run: VerifiedRun) -> MemberProfile | None:
+    if (profile := run.output("profile", Profile)) is None:
         return None
-    outcomes = Profile.model_validate_json(output).outcomes
-    members = [_figures(name, each) for name, each in outcomes.items()]
-    return MemberProfile(cases=len(best := oracle(outcomes)), members=members, oracle=_figures(HINDSIGHT, best))
+    members, best = [_figures(name, each) for name, each in profile.outcomes.items()], oracle(profile.outcomes)
+    return MemberProfile(cases=len(best), members=members, oracle=_figures(HINDSIGHT, best))
 
 
-def team_tests(source: VerifiedRun) -> list[TeamTest]:
-    return [_test(TeamResults.model_validate_json(output)) for stage in TEAMS if (output := source.output(stage))]
+def team_tests(run: VerifiedRun) -> list[TeamTest]:
+    return [_test(results) for stage in TEAMS if (results := run.output(stage, TeamResults))]
 
 
-def team_warnings(test: TeamTest) -> list[str]:
-    warnings = [
-        f"In {arm.malformed} of {test.cases} test cases, the {arm.name} wrote a malformed workflow. After two, the "
-        "strongest member answers, and that counts as the team's answer. Raise "
-        + ("team.max_tokens, or choose another conductor.model." if arm.name == PROMPTED else _MORE_GRPO)
-        for arm in test.arms
-        if arm.malformed
-    ]
+def team_warnings(test: TeamTest) -> Iterator[str]:
+    for arm in (arm for arm in test.arms if arm.malformed):
+        advice = "warm_up or max_tokens under [conductor.grpo]"
+        if arm.name == PROMPTED:
+            advice = "team.max_tokens, or choose another conductor.model"
+        yield (
+            f"In {arm.malformed} of {test.cases} test cases, the {arm.name} wrote a malformed workflow. After two, the "
+            f"strongest member answers, and that counts as the team's answer. Raise {advice}."
+        )
     if any(arm.name == PROMPTED and arm.success > test.arms[0].success for arm in test.arms):
-        warnings += ["The prompted conductor won more cases than the trained one. Its folder is conductor/prompted."]
-    return warnings
+        yield "The prompted conductor won more cases than the trained one. Its folder is conductor/prompted."
 
 
 def duties(connection: DuckDBPyConnection) -> list[Duty]:
     """Count each member's turns in the teams that played the project's roles."""
-    query = (
-        "SELECT role, member, part, count(*) FROM teamwork WHERE address NOT LIKE '%/lead=%' GROUP BY ALL ORDER BY ALL"
-    )
-    return [Duty(**dict(zip(Duty.model_fields, row, strict=True))) for row in with_memory_limit(connection, query)]
+    turns = "SELECT role, member, part, count(*) AS turns FROM teamwork WHERE address NOT LIKE '%/lead=%' GROUP BY ALL"
+    return select(connection, Duty, f"FROM ({turns}) ORDER BY ALL")
 
 
 def _test(results: TeamResults) -> TeamTest:
@@ -161,16 +157,14 @@ def _test(results: TeamResults) -> TeamTest:
 
 
 def _figures(name: str, outcomes: Sequence[Outcome]) -> TeamFigures:
-    tasks = {
-        task: [each for each in outcomes if each.task == task] for task in dict.fromkeys(each.task for each in outcomes)
-    }
+    sizes = Counter(each.task for each in outcomes)
+    # Tasks weigh the same, so tasks of unequal sizes are worth fewer cases than they have.
+    effective_cases = len(sizes) ** 2 / sum(1 / size for size in sizes.values())
     return TeamFigures(
         name=name,
         success=success(outcomes),
-        success_interval=statistics.share_interval(
-            success(outcomes), len(tasks) ** 2 / sum(1 / len(each) for each in tasks.values())
-        ),
-        by_task={task: success(each) for task, each in tasks.items()},
+        success_interval=statistics.share_interval(success(outcomes), effective_cases),
+        by_task={task: success([each for each in outcomes if each.task == task]) for task in sizes},
         usd=mean_usd(outcomes),
         calls=fmean(each.calls for each in outcomes),
     )

@@ -1,4 +1,4 @@
-"""What each world of a search cost, and what came of it."""
+"""The figures of training: the candidates that it tried, its worlds, and what it delivered."""
 
 from collections.abc import Sequence
 
@@ -6,55 +6,18 @@ from duckdb import DuckDBPyConnection
 
 from trinity.core.data import CamelCaseRecord
 from trinity.core.text import counted
-from trinity.ledger import query
 from trinity.ledger.query import with_memory_limit
-from trinity.ledger.records.training import Training, WorldAccount
-from trinity.reports.usage import WORLD_NUMBER, Totals, usage_of_worlds
+from trinity.ledger.records.training import Delivery, Training, WorldAccount
+from trinity.reports.usage import CALL_SUMS, Totals
+from trinity.reports.verified import select
 
-_KINDS = {"cases": "model-written case", "tuned": "case of a tuned world", "coded": "case of a coded world"}
-_TRUST = {
-    "trusted": "It ranks candidates as the real cases do",
-    "on trial": "Its ranking of candidates was not shown to agree with the real cases'",
-    "dropped": "It did not rank candidates as the real cases do, so the search stopped paying for it",
-}
-
-
-class WorldFigures(CamelCaseRecord, WorldAccount):
-    episodes: int
-    #: None if it made no call.
-    usage: Totals | None
-
-    @property
-    def contents(self) -> str:
-        refused = ", ".join(f"{count} by '{audit}'" for audit, count in self.refused.items())
-        held = _KINDS[self.kind].replace("case", "cases" if self.cases != 1 else "case")
-        return f"{self.cases} {held}" + f" (refused: {refused})" * bool(refused)
-
-    @property
-    def outcome(self) -> str:
-        if self.trust is None or self.agreement is None:
-            return f"It could not be used: {(self.problem or '').rstrip('.')}."
-        read = f"Its episodes were read for {counted(len(self.read_for), 'proposal')}"
-        sentences = [
-            f"{read}, of which {len(self.delivered)} delivered." if self.read_for else "No author read its episodes.",
-            f"The delivered harness searches {self.examples} of its cases as examples." * bool(self.examples),
-            f"{_TRUST[self.trust]} (agreement {self.agreement:.0%}).",
-        ]
-        return " ".join(filter(None, sentences))
-
-
-def world_figures(train: DuckDBPyConnection, accounts: Sequence[WorldAccount]) -> list[WorldFigures]:
-    if not accounts:
-        return []
-    usage = usage_of_worlds(train)
-    played = dict(with_memory_limit(train, f"SELECT {WORLD_NUMBER}, count(*) FROM episodes GROUP BY 1"))
-    return [
-        WorldFigures(**each.model_dump(), episodes=played.get(each.number, 0), usage=usage.get(each.number))
-        for each in accounts
-    ]
+_WORLD_NUMBER = r"nullif(regexp_extract(address, '/built=(\d+)/', 1), '')::INTEGER"
+_KINDS_OF_CASE = {"cases": "model-written case", "tuned": "case of a tuned world", "coded": "case of a coded world"}
 
 
 class RacedCandidate(CamelCaseRecord):
+    """A row of the view `candidates`."""
+
     number: int
     node: str
     parent: int
@@ -70,14 +33,43 @@ class RacedCandidate(CamelCaseRecord):
     error: float | None
 
 
-class DeliveredHarness(CamelCaseRecord):
+class GatedChange(CamelCaseRecord):
+    """A row of the view `gates`: a module that went to the gate."""
+
     node: str
+    module: str
+    change: str
     tasks: list[str]
-    candidate: int
-    harness: str
-    #: The search's own estimate, which flatters.
-    gain: float
-    ending: str
+    kept: bool
+    pairs: int
+    wins: int
+    losses: int
+
+
+class DeliveredHarness(CamelCaseRecord, Delivery):
+    """A delivery, with the keys of a report."""
+
+
+class WorldFigures(CamelCaseRecord, WorldAccount):
+    """A world, with what it cost: the calls that built it, and the episodes that were played in it."""
+
+    episodes: int
+    #: None if it made no call.
+    usage: Totals | None
+
+    @property
+    def contents(self) -> str:
+        refused = ", ".join(f"{count} by '{audit}'" for audit, count in self.refused.items())
+        held = _KINDS_OF_CASE[self.kind].replace("case", "cases" if self.cases != 1 else "case")
+        return f"{self.cases} {held}" + f" (refused: {refused})" * bool(refused)
+
+    @property
+    def outcome(self) -> str:
+        if self.problem:
+            return f"It could not be used: {self.problem.rstrip('.')}."
+        read = f"Its episodes were read for {counted(len(self.read_for), 'proposal')}"
+        use = f"{read}, of which {len(self.delivered)} delivered." if self.read_for else "No author read its episodes."
+        return use + f" The delivered harness searches {self.examples} of its cases as examples." * bool(self.examples)
 
 
 class SearchFigures(CamelCaseRecord):
@@ -95,26 +87,22 @@ class SearchFigures(CamelCaseRecord):
         return found
 
 
-def search_of(train: DuckDBPyConnection, training: Training | None) -> SearchFigures | None:
-    fields = RacedCandidate.model_fields
-    rows = query.with_memory_limit(train, f"SELECT {', '.join(fields)} FROM candidates ORDER BY number")
-    candidates = [RacedCandidate.model_validate(dict(zip(fields, row, strict=True))) for row in rows]
-    delivered = training.search.deliveries if training and training.search else ()
-    deliveries = [DeliveredHarness.model_validate(each.as_json()) for each in delivered]
-    worlds = world_figures(train, training.search.worlds if training and training.search else ())
-    return (
-        SearchFigures(candidates=candidates, deliveries=deliveries, worlds=worlds) if candidates or deliveries else None
-    )
+def search_figures(train: DuckDBPyConnection, training: Training | None) -> SearchFigures | None:
+    """`train` sees the train stage. None if that holds neither a candidate nor a delivery."""
+    candidates = select(train, RacedCandidate, "FROM candidates ORDER BY number")
+    if training is None or training.search is None:
+        return SearchFigures(candidates=candidates, deliveries=[], worlds=[]) if candidates else None
+    deliveries = [DeliveredHarness(**dict(each)) for each in training.search.deliveries]
+    worlds = _with_costs(train, training.search.worlds) if training.search.worlds else []
+    return SearchFigures(candidates=candidates, deliveries=deliveries, worlds=worlds)
 
 
-class GatedChange(CamelCaseRecord):
-    """A module that went to the gate."""
-
-    node: str
-    module: str
-    change: str
-    tasks: list[str]
-    kept: bool
-    pairs: int
-    wins: int
-    losses: int
+def _with_costs(train: DuckDBPyConnection, worlds: Sequence[WorldAccount]) -> list[WorldFigures]:
+    played = dict(with_memory_limit(train, f"SELECT {_WORLD_NUMBER}, count(*) FROM episodes GROUP BY 1"))
+    usage = {
+        number: Totals.model_validate(dict(zip(Totals.model_fields, sums, strict=True)))
+        for number, *sums in with_memory_limit(train, f"SELECT {_WORLD_NUMBER}, {CALL_SUMS} FROM calls GROUP BY 1")
+    }
+    return [
+        WorldFigures(**dict(each), episodes=played.get(each.number, 0), usage=usage.get(each.number)) for each in worlds
+    ]

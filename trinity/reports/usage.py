@@ -1,6 +1,6 @@
-"""Calls, tokens, dollars and episodes, by SQL over ledgers."""
+"""Calls, tokens, dollars and episodes, summed by SQL over ledgers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median
 from typing import Any, TypeVar
@@ -15,7 +15,10 @@ from trinity.ledger.query import with_memory_limit
 from trinity.ledger.records.warnings import overrun_warning
 from trinity.reports.verified import VerifiedRun
 
-_TOTALS = """
+R = TypeVar("R", bound=CamelCaseRecord)
+
+#: The fields of `Totals`, in their order.
+CALL_SUMS = """
 count(*),
 count(*) FILTER (outcome = 'refused'),
 count(*) FILTER (outcome <> 'refused' AND input_tokens IS NULL),
@@ -26,7 +29,8 @@ CASE WHEN count(*) FILTER (outcome <> 'refused' AND coalesce(usd, reserved_usd) 
     THEN round(coalesce(sum(usd), 0), 9) END,
 round(coalesce(sum(reserved_usd) FILTER (usd IS NULL), 0), 9)
 """
-_EPISODE_TOTALS = """
+#: The fields of `EpisodeTotals`, in their order.
+_EPISODE_SUMS = """
 count(*), count(*) FILTER (outcome = 'won'), count(*) FILTER (outcome = 'failed'),
 round(coalesce(sum(cost), 0), 9), round(avg(score), 9)
 """
@@ -34,15 +38,14 @@ _OVERRUNS = """
 SELECT model, max(usd), arg_max(reserved_usd, usd) FROM calls WHERE usd > reserved_usd AND reserved_usd > 0
 GROUP BY model ORDER BY model
 """
-_UNPRICED = """
+_UNPRICED_TOOLS = """
 SELECT DISTINCT unnest(payload->>'$.reply.usage.unpriced[*]') FROM logged WHERE kind IN ('reply', 'error') ORDER BY 1
 """
-WORLD_NUMBER = r"nullif(regexp_extract(address, '/built=(\d+)/', 1), '')::INTEGER"
-
-F = TypeVar("F", bound=CamelCaseRecord)
 
 
 class Totals(CamelCaseRecord):
+    """The sums over a set of model calls."""
+
     #: Every attempt, whatever came of it.
     calls: int
     #: Turned away by the server, and so not billed.
@@ -61,9 +64,10 @@ class Totals(CamelCaseRecord):
     unknown_cost_bound: float
 
     @property
-    def uncounted(self) -> bool:
-        """No call has a count, so the sums of tokens say nothing."""
-        return 0 < self.unknown_calls == self.calls - self.refused_calls
+    def tokens(self) -> int | None:
+        """Input and output together. None if no call has a count, since the sums then say nothing."""
+        uncounted = 0 < self.unknown_calls == self.calls - self.refused_calls
+        return None if uncounted else self.input_tokens + self.output_tokens
 
 
 class UsageTotals(Totals):
@@ -92,33 +96,21 @@ class Episodes(EpisodeTotals):
     by_task: dict[str, EpisodeTotals]
 
 
-def usage(connection: DuckDBPyConnection) -> UsageTotals:
-    return _grouped(connection, "calls", _TOTALS, Totals, UsageTotals)
+def totals_of(connection: DuckDBPyConnection) -> tuple[UsageTotals, Episodes]:
+    calls = _sum(connection, "calls", CALL_SUMS, Totals, UsageTotals)
+    return calls, _sum(connection, "episodes", _EPISODE_SUMS, EpisodeTotals, Episodes)
 
 
-def usage_of_worlds(connection: DuckDBPyConnection) -> dict[int, Totals]:
-    """By the number of a search's world: the calls that built it, and those of the episodes played in it."""
-    query = f"SELECT {WORLD_NUMBER}, {_TOTALS} FROM calls GROUP BY 1"
-    return {
-        number: Totals.model_validate(dict(zip(Totals.model_fields, row, strict=True)))
-        for number, *row in with_memory_limit(connection, query)
-    }
-
-
-def episodes(connection: DuckDBPyConnection) -> Episodes:
-    return _grouped(connection, "episodes", _EPISODE_TOTALS, EpisodeTotals, Episodes)
-
-
-def _grouped(connection: DuckDBPyConnection, view: str, sums: str, part: type[CamelCaseRecord], whole: type[F]) -> F:
-    """Sum a view in one query. `whole` has the fields of `part`, and a field by_COLUMN for each grouping column."""
-    columns = [name.removeprefix("by_") for name in whole.model_fields if name not in part.model_fields]
-    sets = ", ".join(f"({column})" for column in columns)
+def _sum(connection: DuckDBPyConnection, view: str, sums: str, group: type[CamelCaseRecord], whole: type[R]) -> R:
+    """Sum a view in one query. `whole` has the fields of `group`, and a field by_COLUMN for each grouping column."""
+    columns = [name.removeprefix("by_") for name in whole.model_fields if name not in group.model_fields]
     groups: dict[str, dict[str, object]] = {f"by_{column}": {} for column in columns}
     total: dict[str, object] = {}
-    names = ", ".join(columns)
-    query = f"SELECT grouping({names}), {names}, {sums} FROM {view} GROUP BY GROUPING SETS ((), {sets}) ORDER BY ALL"
-    for ungrouped, *row in with_memory_limit(connection, query):
-        figures = dict(zip(part.model_fields, row[len(columns) :], strict=True))
+    names, sets = ", ".join(columns), ", ".join(f"({column})" for column in columns)
+    sql = f"SELECT grouping({names}), {names}, {sums} FROM {view} GROUP BY GROUPING SETS ((), {sets}) ORDER BY ALL"
+    for ungrouped, *row in with_memory_limit(connection, sql):
+        figures = dict(zip(group.model_fields, row[len(columns) :], strict=True))
+        # `grouping` sets a bit for each column that the row is not grouped by.
         if ungrouped == 2 ** len(columns) - 1:
             total = figures
         for column, key in zip(columns, row, strict=False):
@@ -129,42 +121,34 @@ def _grouped(connection: DuckDBPyConnection, view: str, sums: str, part: type[Ca
 
 def unpriced_tools(connection: DuckDBPyConnection) -> list[str]:
     """The server tools that were used, and whose fees no reply shows."""
-    return [name for (name,) in with_memory_limit(connection, _UNPRICED)]
+    return [name for (name,) in with_memory_limit(connection, _UNPRICED_TOOLS)]
 
 
-def usage_warnings(total: UsageTotals, connection: DuckDBPyConnection) -> list[str | Notice]:
+def usage_warnings(connection: DuckDBPyConnection, total: UsageTotals, tools: Sequence[str]) -> Iterator[str | Notice]:
+    """Say where the totals may differ from the bill. `tools` are the unpriced ones."""
+    yield from (overrun_warning(*row) for row in with_memory_limit(connection, _OVERRUNS))
     set_price = Detail("folder", " Set its usd_per_mtok.", otherwise=" Its price can be set in the project.")
-    warnings: list[str | Notice] = [overrun_warning(*row) for row in with_memory_limit(connection, _OVERRUNS)]
-    warnings += [
-        Notice(
-            f"The price of {model} is unknown, so there is no cost in dollars.",
-            " It counts no tokens either." if totals.uncounted else set_price,
-        )
-        for model, totals in total.by_model.items()
-        if totals.monetary_cost is None
-    ]
+    for model, totals in total.by_model.items():
+        if totals.monetary_cost is None:
+            advice = " It counts no tokens either." if totals.tokens is None else set_price
+            yield Notice(f"The price of {model} is unknown, so there is no cost in dollars.", advice)
     [(reused, usd)] = with_memory_limit(connection, "SELECT count(*), coalesce(sum(usd), 0) FROM calls WHERE reused")
     if reused:
-        warnings.append(
-            Notice(
-                f"{reused:,} of these calls (${usd:.4f}) were paid for before the project was edited, and not again. "
-                "What else was spent then is ",
-                Detail("folder", "in the run's earlier-N folders: "),
-                "outside these totals, but under the same cap.",
-            )
+        yield Notice(
+            f"{reused:,} of these calls (${usd:.4f}) were paid for before the project was edited, and not again. "
+            "What else was spent then is ",
+            Detail("folder", "in the run's earlier-N folders: "),
+            "outside these totals, but under the same cap.",
         )
-    if tools := unpriced_tools(connection):
-        warnings.append(f"Replies do not show the fees of {', '.join(tools)}, so the true cost is higher than this.")
+    if tools:
+        yield f"Replies do not show the fees of {', '.join(tools)}, so the true cost is higher than this."
     if total.unknown_calls:
         bound = f" ${total.unknown_cost_bound:.4f} was reserved for them." if total.unknown_cost_bound else ""
-        warnings.append(
-            f"The tokens of {counted(total.unknown_calls, 'call')} were not counted, and are left out.{bound}"
-        )
-    return warnings
+        yield f"The tokens of {counted(total.unknown_calls, 'call')} were not counted, and are left out.{bound}"
 
 
 # An episode is charged the price and the time of each reply that it shared or reused, as if it had made the call.
-_EPISODES = """
+_TEST_EPISODES = """
 WITH paid AS (
     SELECT regexp_extract(address, '^(.*/harness=[^/]*)/', 1) AS address,
         CASE WHEN count(saved_seconds) = count_if(reused) THEN coalesce(sum(saved_seconds), 0) END AS saved,
@@ -182,7 +166,7 @@ WHERE pool = 'test' AND outcome <> 'failed' AND NOT contains(address, '/arm=')
 
 @dataclass(frozen=True)
 class EpisodeCost:
-    """Means over one arm's test episodes. None stands for unknown."""
+    """Means over one arm's test episodes. The user pays this on every case from then on. None stands for unknown."""
 
     calls: float
     tokens: float | None
@@ -191,20 +175,20 @@ class EpisodeCost:
     seconds: float | None
 
 
-def episode_costs(source: VerifiedRun) -> tuple[EpisodeCost, EpisodeCost] | None:
-    """Return the baseline's and the trained agent's, or None before the test."""
-    if source.test is None:
+def episode_costs(run: VerifiedRun) -> tuple[EpisodeCost, EpisodeCost] | None:
+    """What an episode costs with the baseline and with the trained harness, or None before the test."""
+    if run.test is None:
         return None
-    with query.over([source.test.folder]) as connection:
-        rows = query.with_memory_limit(connection, _EPISODES)
-    played = source.trained_arms((task, harness) for task, harness, *_ in rows)
-    baselines = {task.task: task.baseline for task in source.results.tasks}
+    with query.over([run.test.folder]) as connection:
+        rows = with_memory_limit(connection, _TEST_EPISODES)
+    played = run.trained_arms((task, harness) for task, harness, *_ in rows)
+    baselines = {task.task: task.baseline for task in run.results.tasks}
     base, trained = ([row for row in rows if row[1] == arm.get(row[0])] for arm in (baselines, played))
-    return (_cost(base), _cost(trained)) if base and trained else None
+    return (_mean_cost(base), _mean_cost(trained)) if base and trained else None
 
 
-def _cost(rows: Sequence[tuple[Any, ...]]) -> EpisodeCost:
+def _mean_cost(rows: Sequence[tuple[Any, ...]]) -> EpisodeCost:
     _, _, calls, tokens, usd, seconds = zip(*rows, strict=True)
     timed = [each for each in seconds if each is not None]
-    means = [None if None in each else fmean(each) for each in (tokens, usd)]
-    return EpisodeCost(fmean(calls), means[0], means[1], median(timed) if timed else None)
+    mean_tokens, mean_usd = (None if None in each else fmean(each) for each in (tokens, usd))
+    return EpisodeCost(fmean(calls), mean_tokens, mean_usd, median(timed) if timed else None)

@@ -1,4 +1,8 @@
-"""Figures in words, the same on a terminal and on a page."""
+"""Figures and names in words, the same on a terminal, in Markdown and on the page.
+
+A diagnosis is prose in which settings, and all that a user or a model wrote, stand between backticks. Each medium
+sets those spans as code, so that such text never becomes markup.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,13 +10,16 @@ from collections.abc import Iterator, Sequence
 from trinity.core.text import clip, counted, dollars, one_line, printable
 from trinity.harness.module import BARE, REWORDINGS
 from trinity.ledger.scores import Score, TaskScore
-from trinity.reports.training import RacedCandidate, WorldFigures
+from trinity.reports.teams import TeamTest
+from trinity.reports.training import WorldFigures
 from trinity.reports.usage import EpisodeCost, Totals
 
-_NAMED = 3
+_NAMES_LISTED = 3
+_TEAM_CLAIMS = {"better": "is better than", "worse": "is worse than", "unclear": "is not shown to differ from"}
 
 
 def code(text: object, limit: int = 1000) -> str:
+    """Set any text as a span of code."""
     return f"`{clip(printable(one_line(str(text))), limit).replace('`', chr(39)) or ' '}`"
 
 
@@ -21,20 +28,19 @@ def spans(sentence: str) -> Iterator[tuple[str, bool]]:
     return ((piece, place % 2 == 1) for place, piece in enumerate(sentence.split("`")))
 
 
+def sentences(*texts: str) -> str:
+    """Join the sentences that are not empty."""
+    return " ".join(filter(None, texts))
+
+
 def listed(items: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
 def named(names: Sequence[str]) -> str:
     """List the first few names as code, and count the others."""
-    others = len(names) - _NAMED
-    return listed([*(code(name, 40) for name in names[:_NAMED]), *[f"{others} more"] * (others > 0)])
-
-
-CLAIMS = {
-    "better": "The trained agent is better",
-    "worse": "The trained agent is worse",
-}
+    others = len(names) - _NAMES_LISTED
+    return listed([*(code(name, 40) for name in names[:_NAMES_LISTED]), *[f"{others} more"] * (others > 0)])
 
 
 def points(share: float) -> str:
@@ -43,12 +49,6 @@ def points(share: float) -> str:
 
 def percent(share: float) -> str:
     return f"{share:.0%}"
-
-
-def race(candidate: RacedCandidate) -> str:
-    if candidate.lead is None or candidate.error is None:
-        return f"rejected: {candidate.problem}"
-    return f"{points(candidate.lead)} (error {round(100 * candidate.error)}) against {candidate.rival}"
 
 
 def level(score: Score, figure: float) -> str:
@@ -64,16 +64,18 @@ def gain(score: Score, figure: float | None = None) -> str:
     return f"+{text}" if float(text := _on_scale(score, figure)) > 0 else text
 
 
+def _on_scale(score: Score, figure: float) -> str:
+    """Format a figure, rounded to about a hundredth of the score's range."""
+    return f"{round(figure, 2 - math.floor(math.log10(score.width))) + 0.0:.12g}"
+
+
 def gain_with_unit(score: Score) -> str:
     return gain(score) + (" on a scale of {:g} to {:g}".format(*score.score_range) if score.score_range else " points")
 
 
 def span(score: Score) -> str:
+    """Format the gain's interval."""
     return "same agent" if score.same_agent else " to ".join(gain(score, end) for end in score.interval)
-
-
-def lead(score: Score) -> str:
-    return span(score) if score.same_agent else f"{gain(score)} ({span(score)})"
 
 
 def result(score: Score) -> str:
@@ -83,46 +85,55 @@ def result(score: Score) -> str:
     return f"{gain_with_unit(score)} ({span(score)}), from {base} to {level(score, score.trained)} {cases}"
 
 
-def pass_k(score: TaskScore) -> str:
-    if (repeats := score.pass_k) is None:
-        return ""
-    return f"pass^{repeats.trials} is {percent(repeats.base)} bare and {percent(repeats.trained)} trained"
+def team_claim(test: TeamTest) -> str:
+    name, score = test.arms[0].name, test.arms[0].against_best
+    figures = f"{gain_with_unit(score)}, {span(score)}" + f", p = {score.p_value:.2g}" * (score.verdict == "unclear")
+    return f"The {name} {_TEAM_CLAIMS[score.verdict]} its best member, {test.best_member}: {figures}"
 
 
-def _on_scale(score: Score, figure: float) -> str:
-    """Format a figure, rounded to about a hundredth of the score's range."""
-    return f"{round(figure, 2 - math.floor(math.log10(score.width))) + 0.0:.12g}"
-
-
-def episode_figures(cost: EpisodeCost) -> dict[str, str]:
-    seconds, usd = cost.seconds, None if cost.usd is None else 1000 * cost.usd
-    return {
-        "dollars per 1,000": f"${usd:,.2f}" if usd and usd >= 0.1 else dollars(usd),
-        "latency": "not recorded" if seconds is None else f"{seconds:,.0f} s" if seconds >= 10 else f"{seconds:.2g} s",
-        "calls": f"{round(cost.calls, 2):g}",
-        "tokens": "unknown" if cost.tokens is None else f"{cost.tokens:,.0f}",
-    }
-
-
-def episode_change(bare: EpisodeCost, trained: EpisodeCost, baseline: str) -> str:
-    before, after = episode_figures(bare), episode_figures(trained)
-    figures = "; ".join(f"{name} {before[name]} and {after[name]}" for name in before)
-    return f"Episodes, {baseline} and trained: {figures}."
+def parts_heard(score: TaskScore) -> str:
+    """Name the parts of a task's harness that had a say in the test."""
+    parts = [*(name for name in REWORDINGS if name in score.harness), *score.modules_heard]
+    return ", ".join(parts) or ("none (routed bare)" if score.harness == BARE else "none")
 
 
 def cost(spent: Totals) -> str:
-    open_ended = spent.monetary_cost is not None and spent.unknown_cost_bound
-    return dollars(spent.monetary_cost) + (" or more" if open_ended else "")
+    """In dollars where the prices are known, and otherwise in tokens."""
+    if spent.monetary_cost is None:
+        return "unknown" if spent.tokens is None else f"{spent.tokens:,} tokens"
+    return dollars(spent.monetary_cost) + " or more" * bool(spent.unknown_cost_bound)
 
 
 def world_cost(world: WorldFigures) -> str:
-    if (spent := world.usage) is None:
+    if world.usage is None:
         return "nothing"
-    tokens = "" if spent.uncounted else f"{spent.input_tokens + spent.output_tokens:,} tokens"
-    price = "" if spent.monetary_cost is None else cost(spent)
-    return ", ".join(filter(None, [price, counted(spent.calls, "call"), tokens, counted(world.episodes, "episode")]))
+    return f"{cost(world.usage)}, {counted(world.usage.calls, 'call')}, {counted(world.episodes, 'episode')}"
 
 
-def helpers(score: TaskScore) -> str:
-    parts = [*(name for name in REWORDINGS if name in score.harness), *score.modules_heard]
-    return ", ".join(parts) or ("none (routed bare)" if score.harness == BARE else "none")
+def per_thousand(usd: float | None) -> str:
+    """The dollars that 1,000 episodes cost, given those of one."""
+    return "unknown" if usd is None else f"{1000 * usd:,.0f}" if usd >= 1 else f"{1000 * usd:.3g}"
+
+
+def episode_figures(costs: Sequence[EpisodeCost]) -> dict[str, list[str]]:
+    """Each figure's values for these arms. The cost comes first: in dollars, or else in tokens if they are counted."""
+    figures = {}
+    if any(each.usd for each in costs):
+        figures["dollars per 1,000"] = [_price_of_thousand(each.usd) for each in costs]
+    elif any(each.tokens is not None for each in costs):
+        figures["tokens"] = ["unknown" if each.tokens is None else f"{each.tokens:,.0f}" for each in costs]
+    figures["calls"] = [f"{round(each.calls, 2):g}" for each in costs]
+    return figures | {"latency": [_duration(each.seconds) for each in costs]}
+
+
+def _price_of_thousand(usd: float | None) -> str:
+    return f"${1000 * usd:,.2f}" if usd and usd >= 1e-4 else dollars(usd and 1000 * usd)
+
+
+def _duration(seconds: float | None) -> str:
+    return "not recorded" if seconds is None else f"{seconds:,.0f} s" if seconds >= 10 else f"{seconds:.2g} s"
+
+
+def episode_change(base: EpisodeCost, trained: EpisodeCost, baseline: str) -> str:
+    figures = "; ".join(f"{name} {listed(values)}" for name, values in episode_figures([base, trained]).items())
+    return f"Episodes, {baseline} and trained: {figures}."

@@ -204,6 +204,10 @@ class Change(GateResult):
     evidence: tuple[Quote, ...]
 
 
+#: Why training ended, where a larger budget would have let it go on.
+BUDGET_SPENT = "the budget is spent"
+
+
 class Delivery(Record):
     """The harness that a search chose for the tasks that end at one node."""
 

@@ -1,39 +1,57 @@
-"""What was delivered, as a diff of each part against the agent as it was, with the reasons why it was written."""
+"""Changes to the harness as diffs: each one that training tried, and each part that it delivered."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from typing import Literal, NamedTuple
 
 from trinity.core.data import compact
+from trinity.core.text import counted
 from trinity.core.tools import descriptions_in
 from trinity.harness.agent import DEFAULT_SYSTEM_PROMPT
 from trinity.harness.module import BARE, SKILL, Harness, Module
 from trinity.harness.patches import SYSTEM_PROMPT, TOOL, changed_parts, parts_of, text_of_part
 from trinity.ledger.reader import reading
 from trinity.ledger.records.episodes import Episode, Quote, own_prompt_of
-from trinity.ledger.records.training import CandidateReport
+from trinity.ledger.records.training import CandidateReport, Change, Vetted
+from trinity.reports.training import SearchFigures
 from trinity.reports.verified import VerifiedRun
+from trinity.reports.words import points
 
 _CONTEXT_LINES = 3
 #: Lines that share less than this are shown as wholly replaced.
 _ALIKE = 0.5
+#: How many of a task's bare episodes are read to learn its prompt and tools.
+_SAMPLE = 20
+_ORIGINS = {
+    "proposal": "Proposed from",
+    "inherit": "Inherited in place of",
+    "merge": "Merged into",
+    "prune": "Pruned from",
+    "examples": "More examples for",
+}
+
+Candidates = Mapping[int, CandidateReport]
+#: For each task, the agent's own prompt and tool descriptions, named as a harness's parts are.
+OwnParts = Mapping[str, Mapping[str, str]]
 
 
 class DiffLine(NamedTuple):
+    """A line of a diff, in which the words that changed are marked."""
+
     kind: Literal["same", "removed", "added", "gap"]
-    #: Each with whether it is marked.
+    #: Each piece of text, with whether it is marked.
     pieces: list[tuple[str, bool]]
 
 
-def written(part: str | Module | None) -> str:
+def _text_of(part: str | Module | None) -> str:
     """A part of a harness as the text that is compared."""
     parameters = f"parameters: {compact(part.parameters)}\n" if isinstance(part, Module) and part.parameters else ""
     return parameters + text_of_part(part)
 
 
-def diff_of(before: str, after: str) -> list[DiffLine]:
+def _diff(before: str, after: str) -> list[DiffLine]:
     old, new, lines = before.splitlines(), after.splitlines(), list[DiffLine]()
     for group in SequenceMatcher(None, old, new).get_grouped_opcodes(_CONTEXT_LINES) if old != new else ():
         lines += [DiffLine("gap", [])] * (group[0][1] > 0)
@@ -57,101 +75,161 @@ def _replaced(old: list[str], new: list[str]) -> Iterator[DiffLine]:
     yield from (DiffLine("added", pieces) for pieces in added)
 
 
-#: How many of a task's bare episodes are read to learn its prompt and tools.
-_SAMPLE = 20
+@dataclass
+class TriedChange:
+    """A change that training tried: a candidate of a search, or a module on its way to a gate."""
+
+    number: int
+    node: str
+    summary: str
+    #: "delivered", "built on", "kept", "dropped" or "rejected", or "tried" while that is still open.
+    fate: str
+    outcome: str
+    #: By the name of each part that it changes.
+    diffs: dict[str, list[DiffLine]]
+    #: For a candidate: how it was made from which other, as in "Merged into" 3.
+    origin: tuple[str, int] | None = None
+    #: For a module: its id, and the steps that its author cited.
+    module: str | None = None
+    evidence: tuple[Quote, ...] = ()
 
 
 @dataclass
-class ChangedPart:
+class DeliveredPart:
     #: "system prompt", "tool NAME" or a module's id.
     name: str
     module: Module | None
     text: str
     diff: list[DiffLine]
     node: str
-    #: The candidates of a search that wrote it, the first first.
-    authors: list[CandidateReport]
-    #: Under a gate, the steps that its author cited.
-    evidence: tuple[Quote, ...]
-    #: The solved cases that it searches.
+    #: The changes that made it, the earliest first.
+    made_by: list[TriedChange]
+    #: The number of solved cases that it searches.
     examples: int
     tasks: list[str] = field(default_factory=list)
 
 
-def own_parts_of(source: VerifiedRun, candidates: Mapping[int, CandidateReport]) -> dict[str, dict[str, str]]:
-    """For each task, the agent's own prompt and tool descriptions, named as a harness's parts are.
+def tried_changes(
+    run: VerifiedRun, search: SearchFigures | None, candidates: Candidates, own: OwnParts
+) -> list[TriedChange]:
+    return [*_tried_candidates(run, search, candidates, own)] if search else _tried_modules(run)
 
-    They are read from its episodes, and so only if some harness rewords them.
-    """
-    harnesses = [*(each.harness for each in candidates.values()), *(harness for *_, harness in delivered(source))]
-    if source.project is None or not any(each.rewords for each in harnesses):
+
+def _tried_candidates(
+    run: VerifiedRun, search: SearchFigures, candidates: Candidates, own: OwnParts
+) -> Iterator[TriedChange]:
+    first_task = {node.id: node.tasks[0] for node in run.analysis.nodes if node.tasks} if run.analysis else {}
+    fates = {each.number: "rejected" for each in candidates.values() if each.problem}
+    fates |= dict.fromkeys(search.lineage, "built on") | {each.candidate: "delivered" for each in search.deliveries}
+    for each in candidates.values():
+        old = candidates[each.parent].harness if each.parent else Harness()
+        before, after = ({**own.get(first_task[each.node], {}), **parts_of(one)} for one in (old, each.harness))
+        changed = changed_parts(old, each.harness)
+        diffs = {name: _diff(_text_of(before.get(name)), _text_of(after.get(name))) for name in changed}
+        outcome = f"It was rejected before it played: {each.problem}"
+        if each.lead is not None and each.error is not None:
+            rival = f"candidate {each.rival}" if each.rival else "the bare agent"
+            lead = f"{points(each.lead)} points against {rival}, give or take {round(100 * each.error)}"
+            outcome = f"After {counted(each.episodes, 'episode')} it stood at {lead}."
+        fate = fates.get(each.number, "dropped" if search.deliveries else "tried")
+        yield TriedChange(
+            each.number, each.node, each.summary, fate, outcome, diffs, (_ORIGINS[each.origin], each.parent)
+        )
+
+
+def _tried_modules(run: VerifiedRun) -> list[TriedChange]:
+    """Each proposal with its result at the gate, and then the modules that were inherited and not proposed."""
+    tried: list[TriedChange] = []
+    latest: dict[str | None, Module] = {}
+    for _, vetted in run.training_events("proposal", Vetted):
+        module, change = vetted.proposal.module, vetted.proposal.change
+        diff = _diff(_text_of(latest.get(module.id) or latest.get(module.forked_from)), _text_of(module))
+        latest[module.id] = module
+        fate, outcome = ("rejected", f"It was rejected: {vetted.problem}") if vetted.problem else ("tried", "")
+        summary = f"{change} {module.id}: {module.description}"
+        tried.append(
+            TriedChange(len(tried) + 1, module.node, summary, fate, outcome, {module.id: diff}, module=module.id)
+        )
+        tried[-1].evidence = vetted.proposal.evidence
+    for _, gate in run.training_events("gate", Change):
+        waiting = (each for each in tried if (each.fate, each.node, each.module) == ("tried", gate.node, gate.module))
+        if gate.change == "inherit" or (found := next(waiting, None)) is None:
+            found = TriedChange(
+                len(tried) + 1, gate.node, f"{gate.change} {gate.module}", "", "", {}, module=gate.module
+            )
+            tried.append(found)
+        found.fate, found.evidence = "kept" if gate.kept else "dropped", gate.evidence
+        found.outcome = (
+            f"In iteration {gate.iteration}, on {', '.join(gate.tasks)}, it was {found.fate}: {gate.counts}."
+        )
+    return tried
+
+
+def own_parts_of(run: VerifiedRun, candidates: Candidates) -> OwnParts:
+    """Read the agent's own texts from its episodes. That is slow, so it is done only if some harness rewords them."""
+    harnesses = [*(each.harness for each in candidates.values()), *(harness for *_, harness in delivered(run))]
+    if run.project is None or not any(each.rewords for each in harnesses):
         return {}
     played: dict[str, list[Episode]] = {}
-    for folder in [*source.folders("explore"), *([source.test.folder] if source.test else [])]:
+    for folder in [*run.folders("explore"), *([run.test.folder] if run.test else [])]:
         with reading(folder) as ledger:
             for each in ledger.payloads("episode"):
                 if each["harness"] == BARE and len(own := played.setdefault(each["task"], [])) < _SAMPLE:
                     own.append(Episode.model_validate(each))
     found = {}
-    for task in source.project.tasks:
-        prompt = own_prompt_of(source.project, task, episodes := played.get(task.id, []))
+    for task in run.project.tasks:
+        prompt = own_prompt_of(run.project, task, episodes := played.get(task.id, []))
         schemas = (step.action_schema for each in episodes for step in each.steps if step.action_schema)
         tools = {TOOL + name: text for schema in schemas for name, text in descriptions_in(schema).items()}
         found[task.id] = {SYSTEM_PROMPT: DEFAULT_SYSTEM_PROMPT if prompt is None else prompt} | tools
     return found
 
 
-def changes_of(
-    source: VerifiedRun, own: Mapping[str, Mapping[str, str]], candidates: Mapping[int, CandidateReport]
-) -> list[ChangedPart]:
-    """A part that several tasks get alike is listed once."""
-    found: dict[tuple[str, str, str], ChangedPart] = {}
-    gates = source.training.changes if source.training else ()
-    for task, benchmark, harness in delivered(source):
+def delivered_parts(
+    run: VerifiedRun, own: OwnParts, candidates: Candidates, tried: Sequence[TriedChange]
+) -> list[DeliveredPart]:
+    """Each part of the delivered harnesses against the agent as it was. One that several tasks get is listed once."""
+    found: dict[tuple[str, str, str], DeliveredPart] = {}
+    by_number = {each.number: each for each in tried}
+    for task, benchmark, harness in delivered(run):
         for name, part in parts_of(harness).items():
             module = part if isinstance(part, Module) else None
             before = "" if module else own.get(benchmark, {}).get(name, "")
             before = harness.own_prompt if name == SYSTEM_PROMPT and harness.own_prompt is not None else before
-            if (key := (name, before, text := written(part))) not in found:
-                authors = _authors(name, harness, candidates)
-                found[key] = ChangedPart(
-                    name=name,
-                    module=module,
-                    text=text,
-                    diff=diff_of(before, text),
-                    node=module.node if module else authors[-1].node if authors else "",
-                    authors=authors,
-                    evidence=next((each.evidence for each in gates if each.kept and each.module == name), ()),
-                    examples=len(harness.examples.cases)
-                    if module and harness.examples and module.reads_examples
-                    else 0,
-                )
+            if (key := (name, before, text := _text_of(part))) not in found:
+                authors = [by_number[each.number] for each in _authors(name, harness, candidates)]
+                made_by = authors or [each for each in tried if (each.module, each.fate) == (name, "kept")]
+                node = module.node if module else authors[-1].node if authors else ""
+                examples = len(harness.examples.cases) if module and harness.examples and module.reads_examples else 0
+                found[key] = DeliveredPart(name, module, text, _diff(before, text), node, made_by, examples)
             found[key].tasks.append(task)
     return sorted(found.values(), key=lambda each: (each.module is not None, each.name == SKILL))
 
 
-def delivered(source: VerifiedRun) -> Iterator[tuple[str, str, Harness]]:
+def delivered(run: VerifiedRun) -> Iterator[tuple[str, str, Harness]]:
     """Each task, the project's task behind it, and its harness: as tested, or until then as trained."""
-    if source.test and source.routing:
-        known = {name: each.harness for each in source.routing.candidates for name in (each.name, each.harness.id)}
-        for task in source.results.tasks:
+    if run.test and run.routing:
+        known = {name: each.harness for each in run.routing.candidates for name in (each.name, each.harness.id)}
+        for task in run.results.tasks:
             harness = known.get(task.harness_id or task.harness, Harness())
             yield task.task, task.benchmark or task.task, harness.with_skill(task.skill)
-    elif source.training and source.analysis:
-        for node in source.analysis.nodes:
-            yield from ((task, task, source.training.harnesses.get(node.id, Harness())) for task in node.ending)
+    elif run.training and run.analysis:
+        for node in run.analysis.nodes:
+            yield from ((task, task, run.training.harnesses.get(node.id, Harness())) for task in node.ending)
 
 
-def _authors(name: str, harness: Harness, candidates: Mapping[int, CandidateReport]) -> list[CandidateReport]:
+def _authors(name: str, harness: Harness, candidates: Candidates) -> list[CandidateReport]:
+    """The candidates in a harness's line of descent that wrote this part of it, the earliest first."""
+
     def changes_it(candidate: CandidateReport) -> bool:
         parent = candidates[candidate.parent].harness if candidate.parent else Harness()
         return name in changed_parts(parent, candidate.harness)
 
     def proposer(candidate: CandidateReport) -> CandidateReport:
         """A merge or an inheritance only carries what an earlier proposal wrote."""
-        text = written(parts_of(candidate.harness).get(name))
+        text = _text_of(parts_of(candidate.harness).get(name))
         earlier = (each for each in candidates.values() if each.origin == "proposal" and changes_it(each))
-        return next((each for each in earlier if written(parts_of(each.harness).get(name)) == text), candidate)
+        return next((each for each in earlier if _text_of(parts_of(each.harness).get(name)) == text), candidate)
 
     unskilled = harness.without_skill()
     candidate, line = next((each for each in candidates.values() if each.harness_id == unskilled.id), None), []

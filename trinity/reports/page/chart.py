@@ -1,14 +1,18 @@
-"""Laying out the chart of training. Places are percentages, so it takes any width while its text keeps its size."""
+"""The chart of training's gain against its spend.
+
+Places are percentages, so that it takes any width while its text keeps its size.
+"""
 
 import json
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
 from typing import NamedTuple
 
+from trinity.core.text import spend_so_far
 from trinity.ledger.reader import reading
 from trinity.ledger.records.training import CandidateReport
 from trinity.reports import words
@@ -18,6 +22,8 @@ from trinity.reports.verified import VerifiedRun
 
 @dataclass(frozen=True)
 class Point:
+    """The gain that training had reached after this spend."""
+
     calls: int
     #: None once a call had no known price.
     usd: float | None
@@ -26,23 +32,27 @@ class Point:
     candidate: int | None = None
 
 
-def curve_of(source: VerifiedRun) -> list[Point]:
+def _curve(run: VerifiedRun) -> list[Point]:
     """The mean gain on the training tasks: as a search estimated it after each race, or in practice after each gate."""
     calls = 0
     usd: float | None = 0.0
     bare: dict[str, list[float]] = defaultdict(list)
     batches: dict[tuple[str, str], list[float]] = defaultdict(list)
     gains: dict[str, float] = {}
+    # By address. A reply that one episode shares with another costs nothing more.
+    is_paid: dict[str, bool] = {}
     points = [Point(0, 0.0, 0.0)]
-    tasks_at = {node.id: node.tasks for node in source.analysis.nodes} if source.analysis else {}
-    for folder in source.folders("explore", "analyse", "train"):
+    tasks_at = {node.id: node.tasks for node in run.analysis.nodes} if run.analysis else {}
+    for folder in run.folders("explore", "analyse", "train"):
         with reading(folder) as ledger:
             for event in ledger.events("call", "reply", "episode", "candidate"):
                 payload = json.loads(event.payload)
-                calls += event.kind == "call"
-                if event.kind == "reply":
+                if event.kind == "call":
+                    is_paid[payload["address"]] = "shared" not in payload
+                    calls += is_paid[payload["address"]]
+                if event.kind == "reply" and is_paid[payload["address"]]:
                     usd = None if usd is None or payload["usd"] is None else usd + payload["usd"]
-                if event.kind == "candidate" and event.seq > source.stages["train"].begun_at:
+                if event.kind == "candidate" and event.seq > run.stages["train"].begun_at:
                     gains |= dict.fromkeys(tasks_at[payload["node"]], payload["leader_gain"])
                     points.append(Point(calls, usd, sum(gains.values()) / len(bare), payload["number"]))
                 if event.kind != "episode" or payload["outcome"] == "failed":
@@ -94,10 +104,11 @@ class Chart:
     sealed: tuple[float, float, float] | None
 
 
-def chart_of(points: Sequence[Point], candidates: Mapping[int, CandidateReport], run: RunMetrics) -> Chart | None:
-    if len(points) < 3:
+def chart_of(run: VerifiedRun, metrics: RunMetrics, candidates: Mapping[int, CandidateReport]) -> Chart | None:
+    """None if training has nothing between its start and its end."""
+    if len(points := _curve(run)) < 3:
         return None
-    score, gains = run.overall, _estimates(candidates)
+    score, gains = metrics.overall, _estimates(candidates)
     sealed = [each / score.width for each in (score.gain, *score.interval)] if score and not score.same_agent else []
     heights = [0, *sealed, *(point.gain for point in points), *gains.values()]
     step = _tick(max(max(heights) - min(heights), 0.1) / 5)
@@ -112,10 +123,10 @@ def chart_of(points: Sequence[Point], candidates: Mapping[int, CandidateReport],
     def spot(point: Point, gain: float) -> Spot:
         return Spot(round(_TRAINING_WIDTH * ((point.usd or 0) if in_dollars else point.calls) / total, 2), y(gain))
 
-    spots, dots, kept = {0: spot(points[0], 0)}, [], run.search.lineage if run.search else set()
+    spots, dots, kept = {0: spot(points[0], 0)}, [], metrics.search.lineage if metrics.search else set()
     for point in points[1:-1]:
         gain = gains.get(point.candidate or 0, 0) if point.candidate else point.gain
-        title = f"{words.points(gain)} in training after {words.spend_so_far(point.calls, point.usd)}"
+        title = f"{words.points(gain)} in training after {spend_so_far(point.calls, point.usd)}"
         if (each := candidates.get(point.candidate or 0)) is None:
             dots.append(Dot(spot(point, gain), None, "kept", None, False, title))
             continue

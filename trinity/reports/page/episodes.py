@@ -16,7 +16,7 @@ from trinity.reports.page.changes import delivered
 from trinity.reports.verified import VerifiedRun
 
 #: Beyond these, a page would be too heavy to open. The ledger has everything.
-TEXT_CHARS, IMAGE_BYTES = 4000, 30 << 20
+_TEXT_CHARS, _IMAGE_BYTES = 4000, 30 << 20
 _LABEL_CHARS = 120
 
 
@@ -34,29 +34,29 @@ class Viewer:
         return sorted({name for cases in self.index.values() for *_, spoke in cases for name in spoke})
 
 
-def viewer_of(source: VerifiedRun) -> Viewer | None:
-    if source.test is None or source.project is None:
+def viewer_of(run: VerifiedRun) -> Viewer | None:
+    if run.test is None or run.project is None:
         return None
-    with reading(source.test.folder) as ledger:
+    with reading(run.test.folder) as ledger:
         played = {
             (each["task"], each["case"]["id"], each["harness"]): each
             for each in ledger.payloads("episode")
             if each["pool"] == "test" and not re.search("/(arm|trial)=", each["address"])
         }
-        arms = source.trained_arms((task, harness) for task, _, harness in played)
-        own = {task.id for task in source.project.tasks if task.has_own_agent}
-        harnesses = {task: harness for task, _, harness in delivered(source)}
+        arms = run.trained_arms((task, harness) for task, _, harness in played)
+        own = {task.id for task in run.project.tasks if task.has_own_agent}
+        harnesses = {task: harness for task, _, harness in delivered(run)}
         index, tasks = dict[str, list[list[Any]]](), dict[str, list[dict[str, Any]]]()
-        for task in source.results.tasks:
+        for task in run.results.tasks:
             index[task.task], tasks[task.task] = [], []
-            baseline = baseline_of(source.project, task.benchmark or task.task)
+            baseline = baseline_of(run.project, task.benchmark or task.task)
             for pair in task.pairs:
                 both = [played[task.task, pair.case, arm] for arm in dict.fromkeys([task.baseline, arms[task.task]])]
                 shown = [
                     _conversation(each, harness, own_agent=(task.benchmark or task.task) in own)
                     for each, harness in zip(both, [baseline, harnesses[task.task]], strict=False)
                 ]
-                instance = clip(legible(both[0]["case"]["instance"]), TEXT_CHARS)
+                instance = clip(legible(both[0]["case"]["instance"]), _TEXT_CHARS)
                 spoke = sorted({turn["module"] for turn in shown[-1]["turns"] if "module" in turn})
                 index[task.task].append([pair.case, float(pair.base), float(pair.trained), _label(both[0]), spoke])
                 tasks[task.task].append({"instance": instance, "episodes": shown})
@@ -68,6 +68,7 @@ def _label(episode: Any) -> str:
 
 
 def _conversation(episode: Any, harness: Harness, *, own_agent: bool) -> dict[str, Any]:
+    """Retell a stored episode as turns, each with who spoke. It stays JSON, since validating thousands is slow."""
     turns, speaker = [], "user" if own_agent else "environment"
     for step in episode["steps"]:
         decision = step["decision"]
@@ -111,7 +112,7 @@ def _seen(who: str, observation: Any) -> dict[str, Any]:
 
 
 def _turn(who: str, text: str) -> dict[str, Any]:
-    return {"who": who, "text": clip(text, TEXT_CHARS)}
+    return {"who": who, "text": clip(text, _TEXT_CHARS)}
 
 
 def _images(ledger: Reader, tasks: dict[str, list[dict[str, Any]]]) -> dict[str, str]:
@@ -121,7 +122,7 @@ def _images(ledger: Reader, tasks: dict[str, list[dict[str, Any]]]) -> dict[str,
     wanted = dict.fromkeys(name for turn in turns for name in turn.get("images", ()))
     sizes = {each["hash"]: each["bytes"] for each in ledger.payloads("artifact")} if wanted else {}
     totals = itertools.accumulate(sizes[name] for name in wanted)
-    fitting = {name for name, total in zip(wanted, totals, strict=True) if total <= IMAGE_BYTES}
+    fitting = {name for name, total in zip(wanted, totals, strict=True) if total <= _IMAGE_BYTES}
     stored = ledger.artifacts() if fitting else ()
     return {
         name: f"data:{media_type(image)};base64,{base64.b64encode(image).decode()}"

@@ -1,37 +1,38 @@
-"""Putting the page together. The template escapes every value, and the viewer only ever sets text."""
+"""The HTML report, put together. The template escapes every value, and the viewer only ever sets text."""
 
 import base64
 import hashlib
+import re
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from importlib.resources import files
 from pathlib import Path
+from typing import TypeVar
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from trinity import __version__
-from trinity.core.notices import Notice, PageSection, PythonWording, Resource
+from trinity.core.data import Record, legible
+from trinity.core.notices import PythonWording, Resource
 from trinity.core.text import clip, counted
-from trinity.ledger.run import STAGES
-from trinity.reports import tables as team_tables
-from trinity.reports import words
+from trinity.ledger.records.training import Attempt, CandidateReport, CaseBatch, without_images
+from trinity.reports import tables, words
 from trinity.reports.diagnosis import diagnose
 from trinity.reports.metrics import metrics_of
-from trinity.reports.page.changes import changes_of, own_parts_of
-from trinity.reports.page.chart import chart_of, curve_of
+from trinity.reports.page.changes import delivered_parts, own_parts_of, tried_changes
+from trinity.reports.page.chart import chart_of
 from trinity.reports.page.episodes import viewer_of
-from trinity.reports.page.training import (
-    branches_of,
-    candidate_diffs,
-    candidates_of,
-    histories_of,
-    open_objections,
-    worlds_of,
-)
-from trinity.reports.steps import Surface
+from trinity.reports.steps import FrontEnd
+from trinity.reports.training import WorldFigures
 from trinity.reports.usage import episode_costs
-from trinity.reports.verified import VerifiedRun, verified_runs
-from trinity.reports.words import listed, spans
+from trinity.reports.verified import VerifiedRun, made_by_optimize, verified_runs
+
+R = TypeVar("R", bound=Record)
+
+_TASKS_NAMED, _NAME_CHARS = 3, 40
+_CASES_SHOWN, _CASE_CHARS = 20, 400
 
 
 class PageWording(PythonWording):
@@ -40,12 +41,35 @@ class PageWording(PythonWording):
     at_hand: tuple[Resource, ...] = ()
 
 
-def _sections(notice: Notice) -> list[str]:
-    return [part.section for part in notice.parts if isinstance(part, PageSection)]
+@dataclass
+class WorldCard:
+    #: From 1. Links to it go by this.
+    number: int
+    node: str
+    task: str
+    name: str
+    idea: str
+    problem: str | None
+    #: A tuned or a coded world has attempts, and generated cases come in batches.
+    attempts: Sequence[Attempt] = ()
+    batches: Sequence[CaseBatch] = ()
+    #: Only a search that is sealed has them.
+    figures: WorldFigures | None = None
+
+    def cases(self, *, refused: bool) -> list[tuple[str, str]]:
+        """A sample of the cases that were kept, each with its aspect, or of those refused, each with the reason."""
+        found = [each for batch in self.batches for each in batch.cases if bool(each.refused_by) == refused]
+        return [
+            (
+                clip(legible(without_images(each.instance)), _CASE_CHARS),
+                f"{each.refused_by}: {each.problem}" if refused else each.aspect,
+            )
+            for each in found[:: len(found) // _CASES_SHOWN + 1]
+        ]
 
 
-def page_of(folders: Sequence[Path], surface: Surface = "terminal") -> str:
-    """`surface` is where its reader launches runs from."""
+def page_of(folders: Sequence[Path], front_end: FrontEnd = "terminal") -> str:
+    """`front_end` is where its reader launches runs from."""
     assert __package__ is not None
     templates = Environment(
         loader=PackageLoader(__package__),
@@ -54,24 +78,17 @@ def page_of(folders: Sequence[Path], surface: Surface = "terminal") -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    filters = ("points", "percent", "level", "gain", "gain_with_unit", "span", "lead", "pass_k", "dollars", "cost")
-    templates.filters |= {
-        name: getattr(words, name) for name in (*filters, "helpers", "race", "episode_figures", "world_cost")
-    }
-    templates.filters |= {"spans": spans, "worded": PageWording().of, "sections": _sections, "counted": counted}
-    templates.filters |= {"claim": team_tables.claim, "price": team_tables.price}
+    templates.globals |= {"words": words, "tables": tables, "counted": counted, "worded": PageWording().of}
     templates.filters["count"] = "{:,}".format
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     script, style = (files(__package__).joinpath(f"templates/page.{kind}").read_text("utf-8") for kind in ("js", "css"))
-    with verified_runs(folders) as given:
-        # Only each folder's name: pages get shared, and the rest of the path is private. A form needs all of it.
-        named = [VerifiedRun(Path(each.name).resolve().name, each.stages) for each in given]
-        sources = given if surface == "form" else named
-        parts = [_part(source, surface) for source in sources]
+    with verified_runs(folders) as runs:
+        # A page names only each run's folder, since the rest of the path is private. A form needs all of it.
+        if front_end != "form":
+            runs = [VerifiedRun(Path(each.name).resolve().name, each.stages) for each in runs]
         return templates.get_template("page.html").render(
-            parts=parts,
-            together=metrics_of(sources) if len(sources) > 1 else None,
-            stages=STAGES,
+            parts=[_part(run, front_end) for run in runs],
+            together=metrics_of(runs) if len(runs) > 1 else None,
             release=__version__,
             script=script,
             style=style,
@@ -79,49 +96,76 @@ def page_of(folders: Sequence[Path], surface: Surface = "terminal") -> str:
         )
 
 
-def _part(source: VerifiedRun, surface: Surface) -> dict[str, object]:
-    metrics, candidates = metrics_of([source]), candidates_of(source)
-    [run], own = metrics.runs, own_parts_of(source, candidates)
+def _part(run: VerifiedRun, front_end: FrontEnd) -> dict[str, object]:
+    """All that the templates show of one run."""
+    metrics = metrics_of([run])
+    candidates = {each.number: each for _, each in run.training_events("candidate", CandidateReport)}
+    [measured], own = metrics.runs, own_parts_of(run, candidates)
+    tried = tried_changes(run, measured.search, candidates, own)
+    begun = [datetime.fromisoformat(stage.begin.at) for stage in run.stages.values() if stage.begin]
     return {
-        "name": source.name,
-        "title": title_of(source),
-        "date": date_of(source),
+        "name": run.name,
+        "title": _title(run),
+        "date": f"{max(begun).day} {max(begun):%B %Y}" if begun else "",
         "metrics": metrics,
-        "run": run,
-        "diagnosis": diagnose(source, metrics, surface),
-        "costs": episode_costs(source),
-        "changes": changes_of(source, own, candidates),
-        "has_own_proposer": bool(source.project and source.project.training.proposer),
-        "heads": {name: stage.head for name, stage in source.stages.items()},
-        "team_tables": [*team_tables.team_tables(run)],
-        "branches": branches_of(source),
-        "objections": open_objections(source),
-        "chart": chart_of(curve_of(source), candidates, run),
-        "diffs": candidate_diffs(source, candidates, own),
-        "histories": histories_of(source),
-        "worlds": worlds_of(source, run),
-        "viewer": viewer_of(source),
+        "run": measured,
+        "diagnosis": diagnose(run, metrics, front_end),
+        "costs": episode_costs(run),
+        "changes": delivered_parts(run, own, candidates, tried),
+        "has_own_proposer": bool(run.project and run.project.training.proposer),
+        "heads": {name: stage.head for name, stage in run.stages.items()},
+        "team_tables": [*tables.team_tables(measured)],
+        "analysis": run.analysis,
+        "nodes": {node.id: node for node in run.analysis.nodes} if run.analysis else {},
+        "chart": chart_of(run, measured, candidates),
+        "tried": tried,
+        "worlds": _world_cards(run, measured.search.worlds if measured.search else []),
+        "viewer": viewer_of(run),
     }
 
 
-_NAMED, _NAME_CHARS = 3, 40
-
-
-def title_of(source: VerifiedRun) -> str:
-    if (project := source.project) is None:
-        return source.name
+def _title(run: VerifiedRun) -> str:
+    """What was trained, and on which model. A run's folder is too often just called "run"."""
+    if (project := run.project) is None:
+        return run.name
     tasks = [clip(task.id, _NAME_CHARS) for task in project.tasks]
     if project.discover:
         subject = clip(project.discover.topic, 2 * _NAME_CHARS)
-    elif source.is_optimized:
+    elif made_by_optimize(project):
         subject = "Your agent"
     else:
-        subject = listed(tasks if len(tasks) <= _NAMED else [*tasks[:2], f"{len(tasks) - 2} more tasks"])
-    is_team = project.missing_actor or "profile" in source.stages
+        subject = words.listed(tasks if len(tasks) <= _TASKS_NAMED else [*tasks[:2], f"{len(tasks) - 2} more tasks"])
+    is_team = project.missing_actor or "profile" in run.stages
     return f"{subject}, with {f'a team of {len(project.members)}' if is_team else project.actor_label}"
 
 
-def date_of(source: VerifiedRun) -> str:
-    """The day on which the run's latest stage began."""
-    begun = [datetime.fromisoformat(stage.begin.at) for stage in source.stages.values() if stage.begin]
-    return f"{max(begun).day} {max(begun):%B %Y}" if begun else ""
+def _world_cards(run: VerifiedRun, worlds: Sequence[WorldFigures]) -> list[WorldCard]:
+    """A card for each of `worlds`. A run that has no such figures gets its cards from the tries at building them."""
+    attempts, batches = _by_world(run, "world", Attempt), _by_world(run, "cases", CaseBatch)
+    cards = []
+    for each in worlds:
+        built = attempts[str(each.number)], batches[str(each.number)]
+        cards.append(
+            WorldCard(each.number, each.node, each.task, each.name or each.kind, each.idea, each.problem, *built, each)
+        )
+    if cards:
+        return cards
+    for own in attempts.values():
+        last = own[-1]
+        name, idea = (last.program.name, last.program.idea) if last.program else ("tuned", "")
+        cards.append(WorldCard(len(cards) + 1, last.node, last.task, name, idea, last.problem, attempts=own))
+    for versions in batches.values():
+        batch = versions[-1]
+        cards.append(
+            WorldCard(len(cards) + 1, batch.node, batch.task, batch.name, batch.idea, batch.problem, (), versions)
+        )
+    return cards
+
+
+def _by_world(run: VerifiedRun, kind: str, shape: type[R]) -> dict[str, list[R]]:
+    """Group events by their world's number, or where it has none, by the address that its attempts share."""
+    found = defaultdict[str, list[R]](list)
+    for address, event in run.training_events(kind, shape):
+        number = re.search(r"/built=(\d+)/", address)
+        found[number[1] if number else address.rpartition("/")[0]].append(event)
+    return found
