@@ -59,6 +59,7 @@ BROKEN = {
     "no action": (schema('{"enum": []}'), "allows no action", "done=True"),
     "far reference": (schema('{"$ref": "#/$defs/none"}'), "points outside", "$defs"),
     "twin tools": (schema('None, tools=[{"name": "a"}] * 2'), "two have the same name", "give each its own"),
+    "odd tools": (schema("None, tools=5"), "failed in reset", "tools cannot be read"),
     "no factory": (COUNTDOWN.replace("def create_driver", "def make"), "must define", "create_driver(options)"),
     "no step": (COUNTDOWN.replace("def step", "def stop"), "must define", "step(self, session, action)"),
     "syntax": ("def (", "SyntaxError", "Fix that line"),

@@ -1,4 +1,4 @@
-"""Checking a driver without a model: for faults that would make its scores wrong, and for flaws that only cost."""
+"""Checking a driver without a model, for faults that would make its scores wrong and for lesser flaws."""
 
 import contextlib
 import io

@@ -45,18 +45,19 @@ class CatalogueTask(CatalogueEntry):
 
     @property
     def kin(self) -> str:
+        """Like `key`, but the same for all entries of a family."""
         return f"{self.driver}: {self.family or self.name}"
 
 
 class Catalogue(Record):
     entries: tuple[CatalogueEntry, ...] = Field(max_length=20_000)
-    #: For a driver in a file: the text of it and of the user's files that it imports, by path from its folder.
+    #: For a driver in a file: its text, and that of the user's files that it imports, by path from its folder.
     sources: dict[str, str]
 
 
 class DriverDescription(Record):
     fingerprint: str
-    #: For a driver in a file: the text of it and of the user's files that it imports, by path from its folder.
+    #: For a driver in a file: its text, and that of the user's files that it imports, by path from its folder.
     sources: dict[str, str]
     shares_process: bool
 
@@ -114,6 +115,8 @@ def _action_schema(operation: str, actions: str) -> JsonObject:
         return with_tools(*parse_json(actions))
     except ValueError as error:
         raise driver_failure(operation, str(error)) from None
+    except Exception as error:  # A driver may put any JSON in these fields.
+        raise driver_failure(operation, f"its action_schema or tools cannot be read ({explain(error)})") from None
 
 
 class Environment:

@@ -13,7 +13,7 @@ from trinity.config.project import Project
 from trinity.config.task import Task
 from trinity.core.data import JsonObject, canonical, digest, leaves, sha256
 from trinity.core.errors import blaming_task
-from trinity.core.text import column_name
+from trinity.core.text import column_name, matching_key
 from trinity.harness.export import Export, LoggedCase
 from trinity.ledger.records.discovery import Handoff
 from trinity.ledger.records.episodes import Pool
@@ -126,7 +126,7 @@ def group_of(task: Task, case: Case) -> str | None:
     """Return the key of the case's group, or None if the task has no groups or the case leaves the field blank."""
     if task.group is None:
         return None
-    value = next((value for key, value in case.instance.items() if column_name(key) == column_name(task.group)), None)
+    value = case.instance.get(matching_key(case.instance, task.group) or task.group)
     return None if value in (None, "") else digest(["group", column_name(task.group), str(value)])[:16]
 
 
