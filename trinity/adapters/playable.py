@@ -32,7 +32,7 @@ def grade_of(score: float | None, score_range: tuple[float, float], *, done: boo
     if not low <= score <= high:
         raise TechnicalFailure(
             f"the score {score:g} lies outside score_range = [{low:g}, {high:g}]; a run that has begun keeps its "
-            "range, so a wider one needs another --out"
+            "range, so a wider one needs a new run"
         )
     return (score - low) / (high - low)
 

@@ -179,7 +179,7 @@ class Driver:
         `prompt` is a text, or messages with `role` and `content`. Outside an episode, a stand-in answers.
         """
         if Driver._host is None:
-            raise TrinityError("self.ask needs a host: it works in a run, in `trinity check` and in trinity.testing.")
+            raise TrinityError("self.ask needs a host: it works in a run, in a check and in trinity.testing.")
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         fields = {"messages": messages, "system": system, "reply_schema": schema, "max_tokens": max_tokens}
         return Driver._host(Question.model_validate(fields))

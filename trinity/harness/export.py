@@ -10,6 +10,7 @@ from trinity.config.task import AgentConfig
 from trinity.core.data import JsonObject, Record, digest, readable
 from trinity.core.errors import BadInput
 from trinity.core.files import read_text_file, read_versioned, write_atomically
+from trinity.core.notices import THIS_RUN, Command
 from trinity.core.text import column_name
 from trinity.harness.module import Harness, Module, module_files
 from trinity.harness.router import NONE, Candidate, RouterSettings, Routing
@@ -139,7 +140,9 @@ def write_export(export: Export, folder: Path) -> None:
 def read_export(folder: Path) -> Export:
     if not (file := folder / FILE_NAME).is_file():
         raise BadInput(
-            f"{folder} is not an export: it has no {FILE_NAME}. Make one with `trinity export RUN --out DIR`."
+            f"{folder} is not an export: it has no {FILE_NAME}. Make one with ",
+            Command("export", THIS_RUN, out="DIR"),
+            ".",
         )
     export = read_versioned(file, Export, "Export the run again.")
     for name, source in export.files().items():

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 
 from trinity.config.tables import Limits
 from trinity.core.errors import LimitReached, TrinityError
+from trinity.core.notices import AGAIN, Command, Detail, Notice, NoticePart
 from trinity.core.progress import Progress
 from trinity.core.text import counted
 from trinity.ledger.records.warnings import OVERRUN_MARGIN, overrun_warning
@@ -174,16 +175,19 @@ class Budget:
             and (short := self._short_of(self._test.calls * 2, self._test.usd * 2))
         ):
             self._warned = True
-            self._progress.warn(
+            near = (
                 f"limits.{short} is near. The sealed test needs about {self._amount(self._test)}, and training will "
-                "stop while that is left. Then raise the cap, or test what was kept with `trinity run --finish`."
+                "stop while that is left. Then raise the cap"
             )
+            finish = Detail("project", ", or test what was kept with ", Command("run", finish=True))
+            self._progress.warn(Notice(near, finish, "."))
 
-    def _why_refused(self, model: str, most: MaxCost) -> str:
-        return (
+    def _why_refused(self, model: str, most: MaxCost) -> Notice:
+        return Notice(
             f"Stopped, since {self._named('max_usd')} cannot hold a call of {model} whose cost has no bound: "
-            f'{most.why}, or set max_usd = "unlimited" and cap the run with max_calls. Then run the same command to '
-            "go on."
+            f'{most.why}, or set max_usd = "unlimited" and cap the run with max_calls. Then ',
+            AGAIN,
+            " to go on.",
         )
 
     def _named(self, limit: str) -> str:
@@ -191,7 +195,7 @@ class Budget:
             return f"the default limits.max_usd of ${self._limits.usd_cap:g}"
         return f"limits.{limit} = {getattr(self._limits, limit)}"
 
-    def _why_stopped(self, limit: str, next_usd: float, why: str) -> str:
+    def _why_stopped(self, limit: str, next_usd: float, why: str) -> Notice:
         spent = self._amount(Spend(calls=self._calls, usd=self._usd))
         text = f"Stopped at {self._named(limit)}, after {spent}."
         if self._calls > self._used.calls:
@@ -202,12 +206,13 @@ class Budget:
             text += f" The next call would have to reserve ${next_usd:.4f}{why and f', since {why}'}."
         if self._test.calls:
             text += f" Training leaves about {self._amount(self._test)} for the sealed test."
-        text += " Raise the cap and run the same command to go on; nothing is paid twice."
+        advice: list[NoticePart] = [" Raise the cap and ", AGAIN, " to go on; nothing is paid twice."]
         if limit == "max_usd" and self._limits.max_usd is None:
-            text += f" {HOW_TO_SET}"
+            advice.append(f" {HOW_TO_SET}")
         if self._test.calls and not self._short_of(self._test.calls, self._test.usd):
-            text += " Or stay under it: `trinity run --finish` tests what was kept so far."
-        return text
+            finish = Command("run", finish=True)
+            advice.append(Detail("project", " Or stay under it: ", finish, " tests what was kept so far."))
+        return Notice(text, *advice)
 
     def _amount(self, spend: Spend) -> str:
         return counted(spend.calls, "call") + (f" and ${spend.usd:.4f}" if spend.usd else "")

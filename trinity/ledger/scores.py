@@ -1,4 +1,4 @@
-"""Scores from a sealed test."""
+"""Scores from a sealed test: each arm against another, with verdicts that allow for many comparisons."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -17,6 +17,8 @@ Pairs = Sequence[tuple[float | None, float | None]]
 
 
 class Score(CamelCaseRecord):
+    """The base and the trained agent on the same cases. Tasks weigh the same."""
+
     instances: int
     base: float
     trained: float
@@ -66,6 +68,7 @@ class Arm(CamelCaseRecord):
 
 
 def main_comparison(results: Results) -> Comparison | None:
+    """The trained agent against the baseline, or None if no case was scored in both."""
     return _compare(results, BARE_ARM, ROUTED)
 
 
@@ -162,6 +165,7 @@ def _compare(results: Results, base: str, other: str) -> Comparison | None:
 
 
 def _on_own_scale(score: Score, tasks: Sequence[TaskResult]) -> Score:
+    """Convert figures from 0 to 1 to the tasks' own range of scores, if they all have the same one."""
     ranges = {None if _holds_only_wins(task) else task.score_range for task in tasks}
     if len(ranges) > 1 or not (ends := next(iter(ranges))):
         return score.model_copy(update={"graded": any(ranges)})

@@ -20,15 +20,17 @@ from trinity.config.project import Project
 from trinity.core.data import JsonObject, Record, canonical, compact
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.model import Request
+from trinity.core.notices import AGAIN, Notice
 from trinity.ledger.chain import HEAD_FILE
 from trinity.ledger.run import stages_in
 from trinity.runtime.setup import EpisodeSetup, HostLink
 from trinity.sandbox.cells import SandboxFault, SandboxTimeout
 
 MOST_LOSSES = 6
-TOO_MANY_LOSSES = (
-    f"One piece of work lost its Dask worker {MOST_LOSSES} times. Look at the workers' logs and memory, "
-    "then run the same command to go on."
+TOO_MANY_LOSSES = Notice(
+    f"One piece of work lost its Dask worker {MOST_LOSSES} times. Look at the workers' logs and memory, then ",
+    AGAIN,
+    " to go on.",
 )
 
 #: Takes a worker's question to the host, and gives the answer.

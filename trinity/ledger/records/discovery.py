@@ -25,7 +25,7 @@ ASPECTS = ("inputs", "outputs", "actions", "success")
 
 
 class SourceQuote(Record):
-    """The capture's own words, never the model's copy of them."""
+    """A passage of a source, in the source's own words and never the model's copy of them."""
 
     text: str
     place: str
@@ -39,11 +39,15 @@ class SourceQuote(Record):
 
 
 class Claim(Record):
+    """A statement about a task, with the passage that supports it."""
+
     text: str
     quote: SourceQuote
 
 
 class Specification(Record):
+    """A task as its sources describe it."""
+
     id: str
     name: str
     benchmark: str
@@ -60,11 +64,15 @@ class RejectedTask(Record):
 
 
 class TaskDirection(Record):
+    """A kind of task within the topic. Each is split into training and unseen tasks by itself."""
+
     name: str
     definition: str
 
 
 class LibraryTask(Specification):
+    """A discovered task, with its place in the split and the driver that was matched to it."""
+
     direction: str
     #: Its source group, named after the first task id in sort order.
     group: str
@@ -78,6 +86,8 @@ class LibraryTask(Specification):
 
 
 class Gap(Record):
+    """A direction that has fewer unseen tasks than the split calls for."""
+
     direction: str
     tasks: int
     wanted: int
@@ -91,6 +101,8 @@ class Gap(Record):
 
 
 class Library(Record):
+    """All that a search for tasks has found."""
+
     version: Literal[1] = 1
     topic: str
     rounds: int
@@ -125,6 +137,8 @@ BUDGET = ("turns", "searches", "rounds")
 
 
 class Terms(Record):
+    """The budget of a search for tasks, and how its tasks are to be split."""
+
     turns: int
     searches: int
     rounds: int
@@ -152,6 +166,8 @@ class Terms(Record):
 
 @dataclass(frozen=True)
 class SearchStatus:
+    """How far a search for tasks has come, as its ledger tells."""
+
     stage: Inspection
     terms: Terms
     turns: int
@@ -187,6 +203,8 @@ def require_standing(stages: dict[str, Inspection], run: Path) -> SearchStatus:
 
 
 class Pools(Record):
+    """A task's cases, split by what they may be used for."""
+
     practice: tuple[Case, ...]
     gate: tuple[Case, ...]
     test: tuple[Case, ...]
@@ -207,6 +225,8 @@ class Pools(Record):
 
 
 class Logs(Record):
+    """The episodes that a task's logs recorded before the run."""
+
     episodes: tuple[Episode, ...]
     #: How many logs were left out because their case is in a gate or test pool.
     withheld: int
@@ -220,6 +240,8 @@ class Logs(Record):
 
 
 class Handoff(Output):
+    """The tasks and their pools of cases, which every later stage reads."""
+
     #: By task.
     pools: dict[str, Pools]
     #: The discovered tasks that can be run, with the fingerprint of each one's driver.
@@ -243,6 +265,7 @@ class Handoff(Output):
 
 
 def tree_text(library: Library) -> str:
+    """The library as an outline in Markdown."""
     return render(__package__, "tree", library=library, plain=_plain) + "\n"
 
 

@@ -1,4 +1,4 @@
-"""What is recorded of an episode."""
+"""Episodes, and what the explore and analyse stages make of them: behaviours, capabilities and their tree."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -35,6 +35,8 @@ class Seen(Record):
 
 
 class Step(Record):
+    """What the agent saw, what it did, and what the driver said of that."""
+
     observation: Seen
     #: Given at the first step, and where it changes.
     action_schema: JsonObject | None
@@ -45,6 +47,8 @@ class Step(Record):
 
 
 class Episode(Record):
+    """One harness playing one case."""
+
     address: str
     task: str
     pool: Pool
@@ -72,7 +76,7 @@ class Episode(Record):
 
     @property
     def value(self) -> float:
-        """What training and the test count, from 0 to 1. A win is its special case."""
+        """What training and the test count, from 0 to 1: the grade if there is one, and otherwise 1 for a win."""
         return self.won if self.grade is None else self.grade
 
     @property
@@ -100,7 +104,10 @@ class Episode(Record):
 
 
 def own_prompt_of(project: Project, task: Task, episodes: Sequence[Episode]) -> str | None:
-    """For the user's own agent, it is the lines that most episodes' main prompts share. None is the default prompt."""
+    """The system prompt that the agent has without a harness, or None for the built-in agent's default one.
+
+    No setting holds the prompt of the user's own agent, so that is taken to be the lines that most episodes share.
+    """
     if not task.has_own_agent:
         return project.agent_for(task).system_prompt
     if not (prompts := [_main_prompt(each) for each in episodes if each.steps and each.steps[0].system is not None]):
@@ -114,7 +121,7 @@ def own_prompt_of(project: Project, task: Task, episodes: Sequence[Episode]) -> 
 
 
 def _main_prompt(episode: Episode) -> str:
-    """The prompt under which it took the most steps, and of those the longest. The others are sub-agents'."""
+    """The prompt under which the agent took the most steps, and of those the longest. The others are sub-agents'."""
     steps, prompt = Counter[str](), ""
     for step in episode.steps:
         steps[prompt := prompt if step.system is None else step.system] += 1
@@ -122,6 +129,8 @@ def _main_prompt(episode: Episode) -> str:
 
 
 class Output(Record):
+    """The result that a stage is sealed with, and that later stages read."""
+
     version: Literal[1] = 1
 
     def files(self) -> dict[str, bytes]:
@@ -130,6 +139,8 @@ class Output(Record):
 
 
 class Quote(Record):
+    """A step that an author cited as evidence."""
+
     #: The episode's address.
     episode: str
     step: int
@@ -137,6 +148,8 @@ class Quote(Record):
 
 
 class Exploration(Output):
+    """How the agent played its practice cases before any training."""
+
     episodes: tuple[Episode, ...]
     #: From the tasks' own logs. They can be read, but not played again.
     logged: tuple[Episode, ...] = ()
@@ -153,6 +166,8 @@ class Exploration(Output):
 
 
 class Behaviour(Record):
+    """Something that the analyst saw the agent do, with the step that shows it."""
+
     task: str
     text: str
     quote: Quote
@@ -167,11 +182,15 @@ class Behaviour(Record):
 
 
 class Capability(Record):
+    """An ability that the agent lacks, which explains some of its behaviours."""
+
     key: str
     definition: str
 
 
 class Node(Record):
+    """A place in the capability tree. Training learns a harness for each."""
+
     #: The path from the root to this node, joined by ">".
     id: str
     parent: str | None
@@ -189,6 +208,8 @@ Subject = Literal["definitions", "evidence", "assignments", "coverage"]
 
 
 class Review(Record):
+    """What the reviewer held against one aspect of the tree in one round."""
+
     round: int
     subject: Subject
     #: None if the reviewer gave no usable answer.

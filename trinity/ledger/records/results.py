@@ -1,4 +1,4 @@
-"""What the sealed test found."""
+"""What a sealed test found, of a harness or of a team, and which cases it used up."""
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
@@ -19,6 +19,11 @@ from trinity.ledger.records.episodes import Output
 
 #: The base arm's name, if it has a harness.
 TODAY = "today"
+#: The names of arms. The base arm is stored as "bare" even if it has a harness.
+BARE_ARM, ROUTED, HINDSIGHT, HELD_OUT = "bare", "routed", "oracle (hindsight)", "oracle (held out)"
+#: With a module's id, the name of the arm that lacks that module.
+WITHOUT = "without "
+PROMPTED = "prompted conductor"
 
 
 class Pair(Record):
@@ -48,6 +53,8 @@ class Repeats(Record):
 
 
 class TaskResult(Record):
+    """One task's sealed test."""
+
     task: str
     cohort: Cohort
     #: The name of the chosen harness.
@@ -95,11 +102,9 @@ class Results(Output):
         return {"test-results.json": readable(self)} | plans | skills
 
 
-BARE_ARM, ROUTED, HINDSIGHT, HELD_OUT = "bare", "routed", "oracle (hindsight)", "oracle (held out)"
-WITHOUT = "without "
-
-
 class SealedTestUse(Record):
+    """What one sealed test was taken on. These are compared to find a second look at the same cases."""
+
     version: Literal[1, 2] = 2
     #: A hash of the harnesses, or of the team, that were tested.
     training: str
@@ -117,6 +122,7 @@ class SealedTestUse(Record):
 
 
 def training_of(routing: Routing) -> str:
+    """Hash the harnesses that training offers to the router."""
     return digest(sorted(candidate.harness.id for candidate in routing.candidates))[:16]
 
 
@@ -140,7 +146,7 @@ def setup_of(
 
 
 class Outcome(Record):
-    """The result of one episode, priced as if nothing had been cached."""
+    """The result of one episode of a team or a member, priced as if nothing had been cached."""
 
     task: str
     case: str
@@ -155,6 +161,8 @@ class Outcome(Record):
 
 
 class Profile(Output):
+    """How each member of a pool did alone on the training cases."""
+
     #: By member, the strongest first. Each has the same cases, in the same order.
     outcomes: dict[str, tuple[Outcome, ...]]
     #: The first observation of each case.
@@ -182,10 +190,9 @@ def mean_usd(outcomes: Sequence[Outcome]) -> float | None:
     return fmean(known) if len(known) == len(outcomes) else None
 
 
-PROMPTED = "prompted conductor"
-
-
 class TeamResults(Output):
+    """A trained team, and its sealed test against each of its members."""
+
     team: SavedTeam
     weights: bytes | None
     #: Both have the same cases, in the same order. The first leader is the team's.

@@ -1,4 +1,4 @@
-"""What the train stage stores."""
+"""What the train stage stores: its tries at building worlds, the changes that it judged, and its result."""
 
 from typing import Literal
 
@@ -14,13 +14,15 @@ from trinity.ledger.records.episodes import Episode, Output, Pool, Quote
 
 
 class Audit(Record):
+    """One check of a world."""
+
     name: str
     #: None when it passed.
     problem: str | None
 
 
 class RouteStep(Record):
-    """What was public at one step, and what was done."""
+    """What the agent could see at one step of a route, and what the route did."""
 
     text: str
     data: JsonValue
@@ -31,6 +33,8 @@ class RouteStep(Record):
 
 
 class Play(Record):
+    """A route that an audit played through a coded world."""
+
     kind: str
     instance: JsonObject
     steps: tuple[RouteStep, ...]
@@ -48,6 +52,8 @@ class WorldProgram(Record):
 
 
 class Attempt(Record):
+    """One try at building a tuned or a coded world, with its audits."""
+
     node: str
     task: str
     design: JsonObject
@@ -88,6 +94,8 @@ CaseAudit = Literal["same form", "no near copy", "no repeat", "runs", "can be wo
 
 
 class AuditedCase(Record):
+    """A model-written case, and what its audits found."""
+
     aspect: str
     instance: JsonObject
     #: Both are None for a case that is kept.
@@ -116,7 +124,7 @@ class CaseBatch(Record):
 
 
 def without_images(value: JsonValue) -> JsonValue:
-    """A case as a prompt shows it."""
+    """Replace the images in a case by a few words, for a prompt or a report."""
     if isinstance(value, dict):
         return {key: without_images(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -130,6 +138,8 @@ ChangeKind = Literal["inherit", "install", "revise", "fork"]
 
 
 class Proposal(Record):
+    """A module that an author wrote, with the steps that it cited."""
+
     change: ChangeKind
     module: Module
     evidence: tuple[Quote, ...] = ()
@@ -145,6 +155,8 @@ class Vetted(Record):
 
 
 class GateResult(Record):
+    """How a harness with one more module did against the harness without it."""
+
     kept: bool = False
     pairs: int = 0
     wins: int = 0
@@ -167,7 +179,12 @@ class GateResult(Record):
         return f"{self.wins} better, {self.losses} worse, of {self.pairs} pairs{silent}"
 
 
+#: How a candidate was made from its parent.
 Origin = Literal["bare", "proposal", "inherit", "merge", "prune", "examples"]
+
+
+#: The `problem` of a candidate that needs examples, where the cases may not be shown.
+NO_EXAMPLES = "it reads `examples` or `fitted`, and these cases are private; state the rule that they follow"
 
 
 class CandidateReport(Record):
@@ -215,7 +232,7 @@ class Delivery(Record):
     tasks: tuple[str, ...]
     candidate: int
     harness: str
-    #: Its estimated gain over the bare agent. It was chosen for this figure, so the figure flatters.
+    #: Its estimated gain over the bare agent. It was chosen for this figure, so the figure is too high on average.
     gain: float
     #: Why the search ended there.
     ending: str
@@ -235,7 +252,7 @@ class WorldAccount(Record):
     cases: int = 0
     #: How many generated cases each audit refused.
     refused: dict[str, int] = Field(default_factory=dict)
-    #: The chance that it ranks candidates as the real cases do, and what the search made of that.
+    #: Only earlier releases set these two: the chance that it ranks candidates as the real cases do, and the verdict.
     agreement: float | None = None
     trust: Trust | None = None
     #: The candidates whose authors read its cases, and those of them whose changes were delivered.
@@ -246,13 +263,17 @@ class WorldAccount(Record):
 
 
 class SearchSummary(Record):
-    #: Of exploration and training.
+    """What a search played, delivered and built."""
+
+    #: How many were played in exploration and training.
     episodes: int
     deliveries: tuple[Delivery, ...]
     worlds: tuple[WorldAccount, ...] = Field(default=(), exclude_if=lambda worlds: not worlds)
 
 
 class Training(Output):
+    """The harnesses that training delivered, and how it came by them."""
+
     #: By node.
     harnesses: dict[str, Harness]
     changes: tuple[Change, ...]
@@ -281,6 +302,3 @@ class Training(Output):
         worlds = {f"worlds/{world.name}-{digest(world.source)[:8]}.py": world.source.encode() for world in self.worlds}
         results = {"training-complete.json": readable(self), "routing-candidates.json": readable(self.routing)}
         return results | modules | worlds
-
-
-NO_EXAMPLES = "it reads `examples` or `fitted`, and these cases are private; state the rule that they follow"

@@ -1,4 +1,4 @@
-"""A warning as a ledger holds it."""
+"""Warnings as a ledger holds them, and the one that a run and its reports both give."""
 
 from typing import Self
 
