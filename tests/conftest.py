@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import sys
@@ -13,6 +14,9 @@ from tests.support.site import Site
 from trinity.cli.doctor import try_sandbox
 from trinity.config.model import SERVICES
 from trinity.core.errors import TrinityError
+
+#: Where the files that take longest are: those with servers, browsers, containers or a real model.
+LONG = ("flows/", "test_", "sandbox/", "adapters/", "harness/teams/", "stages/", "agents/", "reports/")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
@@ -45,6 +49,18 @@ def pytest_sessionstart():
         try_sandbox()
     except TrinityError as error:
         pytest.exit(str(error), returncode=1)
+
+
+def pytest_collection_modifyitems(items):
+    """Put the long files first, so that no worker is left alone with one at the end."""
+
+    def place(item):
+        return next((place for place, start in enumerate(LONG) if item.nodeid.startswith(f"tests/{start}")), len(LONG))
+
+    items.sort(key=place)
+    # Or else the garbage collector would search the imported libraries again and again.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_sessionfinish():

@@ -234,7 +234,7 @@ def _result_of(run: Path) -> Optimized:
         metrics = metrics_of([source])
         diagnosis, costs = diagnose(source, metrics), episode_costs(source)
     assert source.test is not None and metrics.overall is not None and diagnosis is not None
-    score, export = metrics.overall, run_export(run)
+    score, export = metrics.overall, run_export(run, source.stages)
     lines = [
         *diagnosis.lines(),
         *([words.episode_change(*costs, metrics.runs[0].baseline)] if costs and not score.same_agent else []),

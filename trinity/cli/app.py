@@ -1,5 +1,7 @@
 """Every command, argument and flag of `trinity`. A command imports its code when it runs, so that `--help` is quick."""
 
+import atexit
+import gc
 import io
 import sys
 from collections.abc import Coroutine
@@ -398,6 +400,9 @@ def _run(work: Coroutine[Any, Any, None]) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    # Imports make many objects and little garbage. Searching them for cycles, also at exit, is a fifth of a start.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A task's name may not fit the terminal's encoding.
     try:

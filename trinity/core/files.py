@@ -1,7 +1,6 @@
 """Reading files with errors that say what to fix, and writing files safely."""
 
 import contextlib
-import fcntl
 import gzip
 import json
 import os
@@ -73,12 +72,16 @@ def read_versioned(file: Path, shape: type[R], remedy: str) -> R:
 @contextlib.contextmanager
 def locked_folder(folder: Path, if_taken: str | Notice) -> Iterator[None]:
     """Create a folder and lock it for this process. If another holds the lock, `if_taken` is the error."""
+    import filelock  # Only writers need it, and every driver's process imports this file.
+
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise TrinityError(if_taken) from None
+    # A soft lock would outlive a killed process. The file stays, since it marks the folder as Trinity's.
+    lock = filelock.FileLock(folder / ".lock", thread_local=False, fallback_to_soft=False, preserve_lock_file=True)
+    try:
+        held = lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise TrinityError(if_taken) from None
+    with held:
         yield
 
 

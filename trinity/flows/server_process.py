@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import gc
 import hmac
 import os
 import re
@@ -123,6 +124,7 @@ def _add_style(index: Path) -> None:
 def _serve(listener: int, parent: int) -> None:
     home, private = Path(os.environ["PREFECT_HOME"]), os.environ["PREFECT_UI_ENABLED"] == "false"
     lifeline.follow(parent, lambda: shutil.rmtree(home, ignore_errors=True) if private else None)
+    gc.set_threshold(20_000)  # Starting makes many objects and little garbage.
     # The import takes seconds, during which the parent may already be killed.
     from prefect.server.api.server import create_app
 

@@ -59,10 +59,13 @@ def export_of(run: Path) -> Export:
     return run_export(run).export
 
 
-def run_export(run: Path) -> RunExport:
-    """The harnesses that a run trained or evaluated, with its actor and its verdicts."""
+def run_export(run: Path, inspected: Mapping[str, Inspection] | None = None) -> RunExport:
+    """The harnesses that a run trained or evaluated, with its actor and its verdicts.
+
+    `inspected` holds the stages whose hashes the caller has just checked.
+    """
     runs.require_run(run)
-    stages = {name: stage for name, stage in runs.verified(run).items() if stage.sealed}
+    stages = {name: stage for name, stage in runs.verified(run, inspected).items() if stage.sealed}
     if (source := stages.get("train") or stages.get("evaluate")) is None or source.seal is None:
         if teams := [name for name in runs.TEAMS if name in stages]:
             raise BadInput(f"{run} trained a team, which needs no export. Copy the folder {run / teams[0] / 'team'}.")
