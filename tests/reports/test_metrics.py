@@ -38,14 +38,21 @@ def test_each_grouping_adds_up(reference):
 def test_a_shared_reply_counts_in_what_an_episode_costs_and_not_in_what_was_paid(server, tmp_path):
     # The calculator has nothing to say to a riddle, so both arms send the same requests.
     out = run(
-        write_project(tmp_path / "p", server.url, tasks=[TASKS[0], TASKS[1] | {"cohort": "unseen"}]), tmp_path / "run"
+        write_project(
+            tmp_path / "p",
+            server.url,
+            tasks=[TASKS[0], TASKS[1] | {"cohort": "unseen"}],
+            evaluation={"instances": 4, "arms": ["ablations"]},
+        ),
+        tmp_path / "run",
     )
     with verified_runs([out]) as [verified]:
-        usage, costs = metrics_of([verified]).model_usage, episode_costs(verified)
-        charted = _curve(verified)[-1]
+        metrics, costs, charted = metrics_of([verified]), episode_costs(verified), _curve(verified)[-1]
+    usage = metrics.model_usage
     assert rows(out, "SELECT count(*) > 0 FROM requests WHERE shared") == [(True,)]
     assert usage.calls == len(server.requests) and usage.monetary_cost == pytest.approx(usage.calls * 150 / 1e6)
     assert [(each.calls, each.usd) for each in costs] == [(1, pytest.approx(150 / 1e6))] * 2
+    assert [arm.usd for arm in metrics.arms] == [pytest.approx(150 / 1e6)] * 3
     assert charted.calls == usage.calls - usage.by_stage["route"].calls
     assert charted.usd == pytest.approx(charted.calls * 150 / 1e6)
 

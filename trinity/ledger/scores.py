@@ -10,7 +10,16 @@ from trinity.config.task import Cohort
 from trinity.core import statistics
 from trinity.core.data import CamelCaseRecord
 from trinity.core.statistics import Differences, Readings, Verdict
-from trinity.ledger.records.results import BARE_ARM, HINDSIGHT, ROUTED, WITHOUT, Repeats, Results, TaskResult
+from trinity.ledger.records.results import (
+    BARE_ARM,
+    HINDSIGHT,
+    ROUTED,
+    WITHOUT,
+    Repeats,
+    Results,
+    TaskResult,
+    mean_if_known,
+)
 
 #: For one task, each case's value in the base and in the other arm. None stands for a technical failure.
 Pairs = Sequence[tuple[float | None, float | None]]
@@ -61,8 +70,9 @@ class Arm(CamelCaseRecord):
     name: str
     #: It was chosen after seeing the outcomes, so no user could have had it, and it supports no claim.
     hindsight: bool
-    #: The actor's mean for one episode, with tasks weighted equally.
+    #: The actor's means for one episode, with tasks weighted equally. None if unknown.
     tokens: float | None
+    usd: float | None
     against_bare: Comparison
     against_routed: Comparison
 
@@ -99,13 +109,17 @@ def arms(results: Results) -> list[Arm]:
     names = dict.fromkeys(arm.name for task in results.tasks for arm in task.arms)
     for name in sorted(names, key=lambda name: name.startswith(WITHOUT)):
         bare, routed = (_compare(results, base, name) for base in (BARE_ARM, ROUTED))
-        tokens = [arm.tokens for task in results.tasks for arm in task.arms if arm.name == name and arm.won]
-        known = [each for each in tokens if each is not None]
+        played = [arm for task in results.tasks for arm in task.arms if arm.name == name and arm.won]
         if bare and routed:
-            mean = fmean(known) if len(known) == len(tokens) else None
-            shown = name.replace(BARE_ARM, results.base_arm) if name.startswith(BARE_ARM) else name
             found.append(
-                Arm(name=shown, hindsight=name == HINDSIGHT, tokens=mean, against_bare=bare, against_routed=routed)
+                Arm(
+                    name=name.replace(BARE_ARM, results.base_arm) if name.startswith(BARE_ARM) else name,
+                    hindsight=name == HINDSIGHT,
+                    tokens=mean_if_known([arm.tokens for arm in played]),
+                    usd=mean_if_known([arm.usd for arm in played]),
+                    against_bare=bare,
+                    against_routed=routed,
+                )
             )
     return found
 

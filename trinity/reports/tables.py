@@ -132,19 +132,18 @@ def arms_table(run: RunMetrics) -> Table:
     def success(score: Score | None) -> str:
         return level(score, score.trained) if score else ""
 
+    priced = any(arm.usd for arm in run.arms)
     rows = [
         [
             *(arm.name, len(arm.against_bare.tasks), success(arm.against_bare.overall)),
             *(success(arm.against_bare.cohorts.get(name)) for name in run.cohorts),
             *(GainCell(each.overall) for each in (arm.against_bare, arm.against_routed)),
-            "unknown" if arm.tokens is None else round(arm.tokens),
+            per_thousand(arm.usd) if priced else "unknown" if arm.tokens is None else round(arm.tokens),
         ]
         for arm in run.arms
     ]
-    measure, last = (
-        "score" if run.overall and run.overall.graded else "success",
-        ["against routed", "tokens an episode"],
-    )
+    measure = "score" if run.overall and run.overall.graded else "success"
+    last = ["against routed", _PRICE if priced else "tokens an episode"]
     header = ["arm", "tasks", measure, *run.cohorts, f"against {run.baseline}", *last]
     remark = "An arm chosen with hindsight is a ceiling, which nobody could have chosen in advance."
     has_hindsight = any(arm.hindsight for arm in run.arms)

@@ -12,6 +12,7 @@ from trinity.core.notices import Detail, Notice
 from trinity.core.text import counted
 from trinity.ledger import query
 from trinity.ledger.query import with_memory_limit
+from trinity.ledger.records.results import mean_if_known
 from trinity.ledger.records.warnings import overrun_warning
 from trinity.reports.verified import VerifiedRun
 
@@ -190,5 +191,4 @@ def episode_costs(run: VerifiedRun) -> tuple[EpisodeCost, EpisodeCost] | None:
 def _mean_cost(rows: Sequence[tuple[Any, ...]]) -> EpisodeCost:
     _, _, calls, tokens, usd, seconds = zip(*rows, strict=True)
     timed = [each for each in seconds if each is not None]
-    mean_tokens, mean_usd = (None if None in each else fmean(each) for each in (tokens, usd))
-    return EpisodeCost(fmean(calls), mean_tokens, mean_usd, median(timed) if timed else None)
+    return EpisodeCost(fmean(calls), mean_if_known(tokens), mean_if_known(usd), median(timed) if timed else None)

@@ -40,8 +40,9 @@ class ArmResult(Record):
     name: str
     #: By case, as in a Pair.
     won: dict[str, bool | float]
-    #: The actor's mean for one episode. None if unknown.
+    #: The actor's means for one episode, with shared replies counted. None if unknown.
     tokens: float | None
+    usd: float | None = Field(default=None, exclude_if=lambda usd: usd is None)
 
 
 class Repeats(Record):
@@ -186,8 +187,13 @@ def success(outcomes: Sequence[Outcome]) -> float:
 
 
 def mean_usd(outcomes: Sequence[Outcome]) -> float | None:
-    known = [each.usd for each in outcomes if each.usd is not None]
-    return fmean(known) if len(known) == len(outcomes) else None
+    return mean_if_known([each.usd for each in outcomes])
+
+
+def mean_if_known(values: Sequence[float | None]) -> float | None:
+    """The mean, or None if any value is unknown."""
+    known = [value for value in values if value is not None]
+    return fmean(known) if known and len(known) == len(values) else None
 
 
 class TeamResults(Output):

@@ -1,17 +1,19 @@
 """The test's further arms, such as oracles and ablations. All play the same cases as bare and routed."""
 
+import math
 import random
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
-from statistics import fmean
 
 from trinity.adapters.playable import Case
 from trinity.core.concurrency import together
 from trinity.core.data import seed_for
 from trinity.harness.module import Harness
+from trinity.ledger.journal import episode_of
 from trinity.ledger.records.episodes import Episode
-from trinity.ledger.records.results import BARE_ARM, HELD_OUT, HINDSIGHT, ROUTED, WITHOUT, ArmResult
+from trinity.ledger.records.results import BARE_ARM, HELD_OUT, HINDSIGHT, ROUTED, WITHOUT, ArmResult, mean_if_known
 from trinity.runtime.context import Context
 from trinity.runtime.dry_run import DryRun
 from trinity.runtime.evaluate import case_scores, total
@@ -52,7 +54,11 @@ class Arms:
             arms[WITHOUT + module.id] = await self._play_all(self.harness.without(module).with_skill(self.skill))
         if "equal-tokens" in wanted and (equal := await self._equal_tokens()):
             arms["bare at equal tokens"] = equal
-        return [_result(name, episodes) for name, episodes in arms.items()]
+        bills = defaultdict[str | None, list[float | None]](list)
+        for _, reply in self.context.journal.entries("reply"):
+            if "/role=environment" not in reply["address"]:
+                bills[episode_of(reply["address"])].append(reply["usd"])
+        return [_result(name, episodes, bills) for name, episodes in arms.items()]
 
     def _random_candidate(self, case: Case) -> Harness:
         seed = seed_for(self.context.project.seed, self.task_plan.task.id, case.id)
@@ -102,8 +108,9 @@ def held_out(played: Sequence[list[Episode]], trials: int = 1) -> list[Episode]:
     return [best[half][place] for place, half in enumerate(halves)]
 
 
-def _result(name: str, episodes: Sequence[Episode]) -> ArmResult:
+def _result(name: str, episodes: Sequence[Episode], bills: Mapping[str | None, Sequence[float | None]]) -> ArmResult:
+    """`bills` holds the price of each reply to the agent, by the address of its episode."""
     scored = [episode for episode in episodes if episode.scored]
-    tokens = [episode.tokens for episode in scored if episode.tokens is not None]
-    mean = fmean(tokens) if tokens and len(tokens) == len(scored) else None
-    return ArmResult(name=name, won=case_scores(episodes), tokens=mean)
+    costs = [None if None in (own := bills[each.address]) else math.fsum(filter(None, own)) for each in scored]
+    tokens = mean_if_known([each.tokens for each in scored])
+    return ArmResult(name=name, won=case_scores(episodes), tokens=tokens, usd=mean_if_known(costs))
