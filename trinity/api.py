@@ -19,7 +19,8 @@ from trinity.config.project import Project
 from trinity.config.task import Task
 from trinity.core.concurrency import Background
 from trinity.core.data import JsonObject, digest, readable
-from trinity.core.errors import BadInput, Interrupted
+from trinity.core.errors import BadInput, Interrupted, TrinityError
+from trinity.core.notices import PythonWording
 from trinity.core.progress import ProgressDisplay
 from trinity.core.statistics import Verdict
 from trinity.core.text import printable
@@ -129,7 +130,7 @@ def optimize(
     project, run = _project_for(listed, models, seed, tables, settings or {}), Path(out).resolve()
 
     async def work(started: Future[Host]) -> None:
-        with ProgressDisplay() as progress:
+        with ProgressDisplay(PythonWording()) as progress:
             async with open_host(project, Path.cwd(), progress) as host:
                 host.environments.adopt(project.tasks[0], driver)
                 host.propose = propose
@@ -140,6 +141,9 @@ def optimize(
 
     try:
         _run_in_background(work)
+    except TrinityError as error:
+        error.args = (PythonWording().of(error.notice),)
+        raise
     finally:
         driver.shut_down()
     return _result_of(run)
@@ -239,7 +243,7 @@ def _result_of(run: Path) -> Optimized:
         *diagnosis.lines(),
         *([words.episode_change(*costs, metrics.runs[0].baseline)] if costs and not score.same_agent else []),
         f"Cost of the run: {words.cost(metrics.model_usage)}. For the report: trinity metrics {run} --html report.html",
-        *(f"Warning: {text}" for text in metrics.warnings),
+        *(f"Warning: {PythonWording().of(warning)}" for warning in metrics.notices),
     ]
     summary = printable("\n".join(lines))
     figures = score.base, score.trained, score.gain, score.interval, score.verdict

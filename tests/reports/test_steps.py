@@ -13,6 +13,7 @@ from tests.support.commands import trinity
 from tests.support.projects import PLAIN_DRIVER, TASKS, run, toml, write_project
 from tests.support.reader import Reader, draft, move, search_project
 from tests.support.server import follower, schema_of
+from trinity.core.errors import LimitReached
 from trinity.reports.diagnosis import diagnose
 from trinity.reports.facts import facts_of
 from trinity.reports.markdown import documents_of
@@ -133,3 +134,9 @@ def test_the_facts_hold_the_halt_the_scores_the_losses_and_a_driver_that_has_run
     assert "gave no usable answer" in facts.halt and facts.supplies == {"sums": "scarce"}
     assert (outcomes.won, outcomes.lowest, outcomes.highest) == (0, 0, 5)
     assert facts.lost_in_practice == outcomes.episodes > 0 and "What is" in facts.sample.observation.text
+
+
+def test_an_error_of_optimize_gives_its_advice_in_the_words_of_python(tmp_path):
+    with pytest.raises(LimitReached, match="Raise the cap and make the same call to go on") as stopped:
+        endings.Call(endings.USUAL, arguments={"max_calls": 3}).make(tmp_path)
+    assert "trinity " not in str(stopped.value)
