@@ -8,10 +8,11 @@ import pytest
 from tests.support.server import ModelServer, Refusal
 from trinity.config.model import ModelConfig
 from trinity.config.variables import api_key
-from trinity.core.errors import TrinityError
+from trinity.core.errors import BadInput, TrinityError
 from trinity.core.messages import Message
 from trinity.core.model import Request
 from trinity.harness.clients import UserModels
+from trinity.models.providers import require_usable
 
 VARIABLES = [
     *("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "TRINITY_API_KEY", "DEEPSEEK_API_KEY"),
@@ -106,3 +107,10 @@ def test_a_key_does_not_follow_a_redirect(server, provider):
     with ModelServer(lambda _: "Hello.") as other, pytest.raises(TrinityError, match="307"):
         ask({"model": f"{provider}:m", "base_url": server.url, "api_key_env": "MINE"})
     assert other.requests == []
+
+
+def test_bedrock_without_a_region_is_refused_before_any_call(monkeypatch, tmp_path):
+    monkeypatch.delenv("AWS_REGION")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "none"))
+    with pytest.raises(BadInput, match="AWS_REGION"):
+        require_usable(ModelConfig(model="bedrock:m"), tmp_path)

@@ -230,6 +230,6 @@ class ModelConfig(Section):
         return (self.provider != "local" or "vlm" in self.model.lower()) if self.vision is None else self.vision
 
     def identity(self) -> JsonObject:
-        """The settings that decide the replies. The URL or command, key, price, timeout and retries may change."""
+        """Return the settings that decide the replies. Others, such as the URL or the price, may change in a run."""
         deciding = {"provider", "model", "effort", "thinking", "temperature", "plain", "native_tools", "vision"}
         return self.model_dump(mode="json", include=deciding, exclude_none=True)

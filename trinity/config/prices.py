@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from genai_prices.types import ModelInfo
 
 _SEARCH_USD, _FILE_SEARCH_USD = 0.01, 0.0025
-#: Shares of the input rate.
+#: The cache's rates where none are given, as multiples of the input rate.
 _CACHE_READ, _CACHE_WRITE, _HOUR_WRITE = 0.1, 1.25, 2
 #: Anthropic's factor on the rates of all tokens, for inference that stays in the US.
 _US_ONLY = 1.1
@@ -34,20 +34,14 @@ class Rates(NamedTuple):
 
 
 def price_of(config: ModelConfig) -> Price | None:
-    """The standard rates in force now, for a short prompt."""
-    if (price := config.usd_per_mtok) is None:
-        if config.provider == "local":
-            return Price(input=0, output=0)
-        listed = _list_prices(config, 0, None)
-        return (
-            Price(**{name: listed[key] for name in Price.model_fields if (key := f"{name}_mtok") in listed})
-            if listed
-            else None
-        )
-    if config.api != "anthropic":
-        return price
-    standard = {"cache_read": price.input * _CACHE_READ, "cache_write": price.input * _CACHE_WRITE}
-    return Price.model_validate(standard | price.model_dump(exclude_none=True))
+    """Return the standard rates in force now for a short prompt, or None if they are unknown."""
+    if (price := config.usd_per_mtok) is not None:
+        caching = {"cache_read": price.input * _CACHE_READ, "cache_write": price.input * _CACHE_WRITE}
+        return Price(**caching | price.model_dump(exclude_none=True)) if config.api == "anthropic" else price
+    if config.provider == "local":
+        return Price(input=0, output=0)
+    listed = _list_prices(config, 0, None)
+    return Price.model_validate({name: listed.get(f"{name}_mtok") for name in Price.model_fields}) if listed else None
 
 
 def is_paid(config: ModelConfig) -> bool:
@@ -56,7 +50,7 @@ def is_paid(config: ModelConfig) -> bool:
 
 
 def rates_of(config: ModelConfig, input_tokens: int, tier: str | None = None, *, us_only: bool = False) -> Rates | None:
-    """The rates for a prompt of this size in this tier, or None if unknown. The user's price holds in every tier."""
+    """Return the rates for a prompt of this size in this tier, if known. The user's own price holds in every tier."""
     if config.usd_per_mtok is None and config.provider != "local":
         known = _list_prices(config, input_tokens, tier)
         known |= {key: rate * _US_ONLY for key, rate in known.items() if us_only and key.endswith("_mtok")}
@@ -81,7 +75,7 @@ def rates_of(config: ModelConfig, input_tokens: int, tier: str | None = None, *,
 
 
 def context_of(config: ModelConfig) -> int | None:
-    """The most tokens that the model's context holds, if known. A listed model has the same at any address."""
+    """Return the size of the model's context in tokens, if known. A listed model has the same at any address."""
     if config.context_tokens or not (service := SERVICES.get(config.provider)) or not service.priced_as:
         return config.context_tokens
     listed = _listed(service.priced_as, config.base_url, config.model) or _listed(service.priced_as, None, config.model)
@@ -89,15 +83,15 @@ def context_of(config: ModelConfig) -> int | None:
 
 
 def bill(config: ModelConfig, usage: Usage) -> float | None:
-    """Dollars for one call, or None if the price is unknown."""
-    worked_out = _worked_out(config, usage)
+    """Return what one call cost in dollars, or None if the price is unknown."""
+    from_rates = _bill_from_rates(config, usage)
     if usage.usd is None:
-        return worked_out
+        return from_rates
     # OpenRouter's price depends on the host that it chose. A gateway may state 0 for a model that it does not know.
-    return usage.usd if config.provider == "openrouter" else max(usage.usd, worked_out or 0)
+    return usage.usd if config.provider == "openrouter" else max(usage.usd, from_rates or 0)
 
 
-def _worked_out(config: ModelConfig, usage: Usage) -> float | None:
+def _bill_from_rates(config: ModelConfig, usage: Usage) -> float | None:
     if (own := rates_of(config, usage.input_tokens, usage.tier)) is None:
         return None
     total = usage.searches * own.search + usage.file_searches * own.file_search
@@ -121,7 +115,7 @@ def _tokens_usd(usage: Usage, rates: Rates) -> float:
 
 
 def _list_prices(config: ModelConfig, input_tokens: int, tier: str | None) -> dict[str, float]:
-    """By the names that genai-prices gives them. Empty if the model or its tier is not listed."""
+    """Return the list prices under genai-prices' names for them. Empty if the model or its tier is not listed."""
     service = SERVICES.get(config.provider)
     # With a `base_url`, "anthropic" and "openai" stand for any server of their API.
     url = config.base_url if config.provider == config.api else None
@@ -140,7 +134,7 @@ def _list_prices(config: ModelConfig, input_tokens: int, tier: str | None) -> di
 
 @lru_cache
 def _listed(provider: str, url: str | None, model: str) -> "ModelInfo | None":
-    """With a `url`, that names the service. The prices ship with the library, so nothing is fetched."""
+    """Find a model at the service that `url` or else `provider` names. The prices ship with the library."""
     if url and not url.startswith("https:"):
         return None  # Loading the library takes half a second.
     from genai_prices.data_snapshot import get_snapshot

@@ -1,4 +1,4 @@
-"""What Trinity reads from the environment: keys, addresses, and the TRINITY_* variables."""
+"""What environment variables say of models: their addresses, their keys, and the default model."""
 
 import os
 import re
@@ -25,7 +25,7 @@ _SETTING_VARIABLES = {
 
 
 def url_of(config: ModelConfig) -> str | None:
-    """The root of a model's API: from its table, its SDK's variable or its service. None if the SDK works it out."""
+    """Return the root of a model's API, from its table, a variable or its service. None if the SDK works it out."""
     service = SERVICES[config.provider]
     try:
         given = config.base_url or plain_url(os.environ.get(service.url_variable or "", "").strip() or None)
@@ -60,7 +60,7 @@ def _origin(url: str) -> str:
 
 
 def key_variables(config: ModelConfig) -> list[str]:
-    """Every variable that may hold a key for a model, in the order of looking."""
+    """Return every variable that may hold a model's key. The first that is set is used."""
     if config.api_key_env or config.provider not in SERVICES:
         return [*filter(None, [config.api_key_env])]
     own = [*SERVICES[config.provider].key_variables]
@@ -68,7 +68,7 @@ def key_variables(config: ModelConfig) -> list[str]:
 
 
 def _sendable_variables(config: ModelConfig) -> list[str]:
-    """The key variables that are meant for the model's address. TRINITY_API_KEY belongs to TRINITY_BASE_URL, if set."""
+    """Return the key variables meant for the model's address. TRINITY_API_KEY belongs to TRINITY_BASE_URL, if set."""
     if config.api_key_env:
         return [config.api_key_env]
     own, general_url = at_own_host(config), os.environ.get(_SETTING_VARIABLES["base_url"])
@@ -77,7 +77,7 @@ def _sendable_variables(config: ModelConfig) -> list[str]:
 
 
 def api_key(config: ModelConfig) -> str | None:
-    """The key, or None for a server that needs none, or a cloud that has its own credentials."""
+    """Return the key, or None for a server that needs none or a cloud with its own credentials. Raises BadInput."""
     protect_keys(key_variables(config))
     if name := _first_set(names := _sendable_variables(config)):
         if not ((key := os.environ[name].strip()).isascii() and key.isprintable()):
@@ -99,7 +99,7 @@ def _first_set(names: list[str]) -> str | None:
 
 
 def table_from_variables(model: str | None = None) -> dict[str, object]:
-    """The model table of a project that has no [models]. `model` stands in for TRINITY_MODEL."""
+    """Return the model table of a project that has no [models]. `model` stands in for TRINITY_MODEL."""
     chosen = os.environ.get("TRINITY_PROVIDER") or None
     settings = {name: os.environ[key] for name, key in _SETTING_VARIABLES.items() if os.environ.get(key)}
     settings |= {"model": model} if model else {}
@@ -108,13 +108,9 @@ def table_from_variables(model: str | None = None) -> dict[str, object]:
     if chosen is None:
         remote = settings.keys() - {"model"} or os.environ.get(_GENERAL_KEY)
         chosen = "anthropic" if remote or settings.get("model", "").startswith("claude-") else "local"
-    table = _named_presets().get(chosen, {"provider": chosen})
+    presets = read_toml(Path(path)) if (path := os.environ.get("TRINITY_PROVIDERS_FILE")) else {}
+    table = presets.get(chosen, {"provider": chosen})
     if not isinstance(table, dict):
         raise BadInput(f"TRINITY_PROVIDERS_FILE: {chosen} must be a table like those under [models].")
     default = DEFAULT_MODELS.get(str(table.get("provider")))
     return ({"model": default} if default else {}) | table | settings
-
-
-def _named_presets() -> dict[str, object]:
-    path = os.environ.get("TRINITY_PROVIDERS_FILE")
-    return read_toml(Path(path)) if path else {}

@@ -56,7 +56,7 @@ class Content(Record):
     """
 
     parts: tuple[Annotated[Part, Field(discriminator="type")], ...] = ()
-    #: As it came over HTTP, for the fields that the parts lack: a list of an agent's items, or a model's response.
+    #: The JSON that it came as over HTTP, which has fields that the parts lack: an agent's items, or a response.
     origin: Any = Field(default=None, exclude_if=lambda origin: origin is None, repr=False)
 
     @cached_property
@@ -84,6 +84,7 @@ class Content(Record):
         return len(self.parts) == 1 and type(self.parts[0]) is Text
 
     def only(self, kind: type[T]) -> list[T]:
+        """Return its parts of one kind."""
         return [part for part in self.parts if type(part) is kind]
 
     def with_parts(self, parts: Iterable[Part]) -> Self:

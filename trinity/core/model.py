@@ -8,7 +8,7 @@ from pydantic import Field, JsonValue
 
 from trinity.core.data import JsonObject, Record, legible
 from trinity.core.driver import Observation
-from trinity.core.messages import Content, Message, ProviderBlock, Text
+from trinity.core.messages import Content, Message, Text
 from trinity.core.schemas import objects_in, read_object
 from trinity.core.tools import Tool
 
@@ -25,6 +25,8 @@ REFUSED, CUT_OFF, REJECTED = "the model refused", "the reply was cut off at max_
 
 
 class PastStep(Record):
+    """What the actor saw and did in an earlier step of its episode."""
+
     observation: Observation
     action_schema: JsonObject
     action: JsonValue
@@ -41,7 +43,7 @@ class Turn(Record):
     refusals: tuple[str, ...] = ()
     #: Earlier steps, so that a harness can catch up on those it missed. A team is sent them, but a model is not.
     earlier: tuple[PastStep, ...] = Field(default=(), exclude_if=lambda steps: not steps)
-    #: The request is a module's question in this step, so the model is sent no turn.
+    #: True for a question that a module asks during this step. The model is then sent no turn.
     aside: bool = Field(default=False, exclude=True)
 
 
@@ -58,13 +60,13 @@ class Sampling(Record):
 
 
 class Wire(Record):
-    """How an agent's request came over HTTP."""
+    """The HTTP form of an agent's request, kept so that it can be passed on unchanged."""
 
     protocol: WireProtocol
     #: Its body, without the conversation.
     envelope: dict[str, Any]
     headers: dict[str, str]
-    #: What only a model of the same protocol can be sent.
+    #: Names what translation to another protocol would lose.
     uncarried: tuple[str, ...]
     listener: Listener | None = Field(default=None, exclude=True)
     #: The limit on the reply's tokens that a cap in dollars adds to a request that has none.
@@ -72,6 +74,8 @@ class Wire(Record):
 
 
 class Request(Record):
+    """What a model is asked, whatever its provider."""
+
     system: str
     messages: tuple[Message, ...]
     reply_schema: JsonObject | None = None
@@ -91,7 +95,7 @@ class Request(Record):
     #: These two are for the user's own agent.
     sampling: Sampling | None = Field(default=None, exclude_if=lambda sampling: sampling is None)
     wire: Wire | None = Field(default=None, exclude_if=lambda wire: wire is None)
-    #: `max_tokens` is that agent's own, so it gets no further room for thinking.
+    #: `max_tokens` is that agent's own, so no allowance for thinking is added to it.
     fixed_limit: bool = Field(default=False, exclude_if=lambda fixed: not fixed)
 
     def at(self, address: str, role: Role = "actor") -> "Request":
@@ -105,7 +109,7 @@ class Request(Record):
 
 
 class Usage(Record):
-    """`input_tokens` includes the cache counts and audio, and `output_tokens` includes thinking and audio."""
+    """What a call used. `input_tokens` includes the cache and audio, and `output_tokens` thinking and audio."""
 
     input_tokens: TokenCount
     output_tokens: TokenCount
@@ -139,6 +143,8 @@ class Usage(Record):
 
 
 class Reply(Content):
+    """What a model answered."""
+
     #: "pause" occurs only if the request allows searches. Sending the reply back continues the turn.
     stop: Literal["end", "max_tokens", "refusal", "pause"] = "end"
     #: None when the server did not say.
@@ -166,8 +172,8 @@ class Reply(Content):
 
     @property
     def shows_thinking(self) -> bool:
-        kept = any("state" not in part.block for part in self.only(ProviderBlock))  # A program's state is not thought.
-        return kept or self.answer != self.text or bool(self.usage and self.usage.thinking_tokens)
+        has_blocks = any("state" not in block for block in self.thinking)  # A program's state is not thinking.
+        return has_blocks or self.answer != self.text or bool(self.usage and self.usage.thinking_tokens)
 
     def whole_text(self) -> str:
         """Return the answer. Raises ValueError, saying why, if the reply was refused or cut off."""
@@ -176,7 +182,7 @@ class Reply(Content):
         return self.answer
 
     def read(self, schema: JsonObject) -> Any:
-        """The JSON object in the reply. Raises ValueError, saying why, unless it is whole and fits `schema`."""
+        """Return the JSON object in the reply. Raises ValueError, saying why, unless it is whole and fits `schema`."""
         return read_object(self.whole_text(), schema)
 
 
@@ -184,8 +190,8 @@ class ProviderError(Exception):
     """One attempt at a call failed.
 
     `kind` says what may help: "transient" a retry, "throttled" patience, "rejected" another request, "starved" more
-    room to think, and "fatal" only the user. `maybe_billed` is true when the server may have done the work, and `usage`
-    is that of a reply which had to be discarded. `status` and `body` are of its HTTP error.
+    tokens for thinking, and "fatal" only the user. `maybe_billed` is true when the server may have done the work.
+    `usage` is that of a reply which had to be discarded. `status` and `body` are those of an HTTP error.
     """
 
     def __init__(
@@ -210,8 +216,10 @@ Complete = Callable[[Request], Awaitable[Reply]]
 
 
 class Model(Protocol):
+    """What a provider implements. Retries, limits and recording are added by the wrappers around it."""
+
     async def complete(self, request: Request) -> Reply:
-        """Make one attempt. Raises ProviderError; retries belong to the caller."""
+        """Make one attempt. Raises ProviderError."""
 
     async def close(self) -> None: ...
 

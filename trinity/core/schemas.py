@@ -11,7 +11,7 @@ from pydantic import JsonValue
 from trinity.core.data import JsonObject, compact, parse_json
 from trinity.core.text import clip
 
-_OPENING, _DECODER, _MOST_OBJECTS = re.compile(r'\{\s*"'), json.JSONDecoder(), 200
+_OPENING, _DECODER, _MAX_OBJECTS = re.compile(r'\{\s*"'), json.JSONDecoder(), 200
 
 
 def object_of(**fields: JsonObject) -> JsonObject:
@@ -55,7 +55,7 @@ def _validator(schema: str) -> Any:
 
 
 def violation(value: JsonValue, schema: JsonObject) -> str | None:
-    """Why `value` does not fit `schema`, or None."""
+    """Return why `value` does not fit `schema`, or None if it does."""
     from jsonschema.exceptions import best_match
     from referencing.exceptions import Unresolvable
 
@@ -78,7 +78,7 @@ def validated(value: JsonValue, schema: JsonObject) -> JsonValue:
 
 
 def read_object(text: str, schema: JsonObject) -> Any:
-    """The JSON object in a text. Raises ValueError, saying why, unless it fits `schema`.
+    """Return the JSON object in a text. Raises ValueError, saying why, unless it fits `schema`.
 
     Some servers ignore the schema, so prose or a code fence around the object is allowed. Of several, the last that
     fits is the answer.
@@ -96,9 +96,9 @@ def read_object(text: str, schema: JsonObject) -> Any:
 
 
 def objects_in(text: str) -> Iterator[tuple[int, int, Any]]:
-    """The start, end and value of each JSON object that stands in a text, and not inside a broken one."""
+    """Yield the start, end and value of each JSON object in a text, except those inside a broken one."""
     end = 0
-    for _ in range(_MOST_OBJECTS):
+    for _ in range(_MAX_OBJECTS):
         if (opening := _OPENING.search(text, end)) is None:
             return
         try:

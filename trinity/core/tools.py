@@ -12,7 +12,7 @@ from trinity.core.messages import ToolCall
 from trinity.core.schemas import definitions_of, object_of, one_of, require_schema
 
 #: The key in an action schema that says how many of its first alternatives are tools.
-_MARK = "x-tools"
+_TOOL_COUNT = "x-tools"
 
 
 class Tool(Record):
@@ -22,7 +22,7 @@ class Tool(Record):
 
 
 def with_tools(schema: Mapping[str, Any] | None, tools: Sequence[Mapping[str, Any]]) -> JsonObject:
-    """The schema of an action that is a call of one of `tools`, or else fits `schema`. Raises ValueError."""
+    """Return the schema of an action that calls one of `tools`, or else fits `schema`. Raises ValueError."""
     if not isinstance(schema, Mapping) and not (schema is None and tools):
         raise ValueError("action_schema must be a JSON Schema, as a dict; only a session with tools may leave it out")
     if schema is not None:
@@ -36,7 +36,7 @@ def with_tools(schema: Mapping[str, Any] | None, tools: Sequence[Mapping[str, An
 
 
 def schema_of_calls(schema: JsonObject | None, tools: Sequence[Tool]) -> JsonObject:
-    """Like `with_tools`, for an agent's tools, which are not ours to refuse. Clashing schemas allow any arguments."""
+    """Like `with_tools`, but refuses nothing. If the tools' definitions clash, any arguments are allowed."""
     if not tools:
         return schema or {}
     try:
@@ -48,35 +48,32 @@ def schema_of_calls(schema: JsonObject | None, tools: Sequence[Tool]) -> JsonObj
 def _one_call_or(schema: Mapping[str, Any] | None, parsed: Sequence[Tool]) -> JsonObject:
     root: dict[str, Any] = {}
     choices: list[Any] = [
-        {
-            "description": tool.description,
-            **object_of(tool=one_of([tool.name]), arguments=_hoisted(tool.input_schema, root)),
-        }
+        {"description": tool.description}
+        | object_of(tool=one_of([tool.name]), arguments=_hoist_definitions(tool.input_schema, root))
         for tool in parsed
     ]
-    choices += [] if schema is None else [_hoisted(schema, root)]
-    return {"anyOf": choices, _MARK: len(parsed), **root}
+    choices += [] if schema is None else [_hoist_definitions(schema, root)]
+    return {"anyOf": choices, _TOOL_COUNT: len(parsed), **root}
 
 
 def tools_in(schema: Any) -> tuple[list[Tool], JsonObject | None]:
     """Undo `with_tools`: return the tools, and the schema of the other actions."""
-    if not (count := schema.get(_MARK)):
+    if not (count := schema.get(_TOOL_COUNT)):
         return [], schema
     root = definitions_of(schema)
 
-    def whole(part: Any) -> Any:
+    def with_definitions(part: Any) -> Any:
         return part | root if "'$ref'" in repr(part) else part
 
-    tools = [
-        Tool(name=fields["tool"]["enum"][0], description=call["description"], input_schema=whole(fields["arguments"]))
-        for call in schema["anyOf"][:count]
-        if (fields := call["properties"])
-    ]
-    return tools, next(map(whole, schema["anyOf"][count:]), None)
+    tools = []
+    for call in schema["anyOf"][:count]:
+        name, arguments = call["properties"]["tool"]["enum"][0], with_definitions(call["properties"]["arguments"])
+        tools.append(Tool(name=name, description=call["description"], input_schema=arguments))
+    return tools, next(map(with_definitions, schema["anyOf"][count:]), None)
 
 
 def action_of_call(call: ToolCall) -> JsonValue:
-    """Arguments that are not JSON stay text."""
+    """Return a tool call as an action. Arguments that are not JSON stay text."""
     try:
         return {"tool": call.name, "arguments": parse_json(call.arguments)}
     except ValueError:
@@ -85,10 +82,10 @@ def action_of_call(call: ToolCall) -> JsonValue:
 
 def reworded(schema: JsonObject, descriptions: Mapping[str, str]) -> JsonObject:
     """Return an action schema with new descriptions, which are named "tool" or "tool.argument"."""
-    if not descriptions or not schema.get(_MARK):
+    if not descriptions or not schema.get(_TOOL_COUNT):
         return schema
     changed: Any = copy.deepcopy(schema)
-    for name, part in _described(changed).items():
+    for name, part in _described_parts(changed).items():
         part |= {"description": descriptions[name]} if name in descriptions else {}
     return dict(changed)
 
@@ -104,13 +101,13 @@ def reworded_tool(tool: Tool, descriptions: Mapping[str, str]) -> Tool:
 
 
 def descriptions_in(schema: JsonObject) -> dict[str, str]:
-    """The description of each tool and argument in an action schema, named as for `reworded`."""
-    return {name: str(part.get("description", "")) for name, part in _described(schema).items()}
+    """Return the description of each tool and argument in an action schema, named as for `reworded`."""
+    return {name: str(part.get("description", "")) for name, part in _described_parts(schema).items()}
 
 
-def _described(schema: Any) -> dict[str, dict[str, Any]]:
+def _described_parts(schema: Any) -> dict[str, dict[str, Any]]:
     parts = {}
-    for call in schema["anyOf"][: schema[_MARK]] if schema.get(_MARK) else ():
+    for call in schema["anyOf"][: schema[_TOOL_COUNT]] if schema.get(_TOOL_COUNT) else ():
         parts[name := call["properties"]["tool"]["enum"][0]] = call
         arguments = call["properties"]["arguments"].get("properties", {})
         parts |= {f"{name}.{key}": part for key, part in arguments.items() if isinstance(part, dict)}
@@ -129,7 +126,7 @@ def _read_tool(tool: Any) -> Tool:
     return Tool(name=name, description=fields.get("description") or "", input_schema=arguments)
 
 
-def _hoisted(schema: Mapping[str, Any], root: dict[str, Any]) -> JsonObject:
+def _hoist_definitions(schema: Mapping[str, Any], root: dict[str, Any]) -> JsonObject:
     """Return the schema without its definitions, and add those to `root`."""
     for key, definitions in (own := definitions_of(schema)).items():
         for name, definition in definitions.items():

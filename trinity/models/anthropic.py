@@ -14,7 +14,7 @@ from cachetools import LRUCache
 from trinity.config.model import CLOUDS, SERVICES, ModelConfig
 from trinity.config.variables import api_key, at_own_host, same_origin, url_of, uses_bearer
 from trinity.core.data import compact, digest, parse_json
-from trinity.core.errors import require_extra
+from trinity.core.errors import BadInput, require_extra
 from trinity.core.messages import Part, ProviderBlock
 from trinity.core.model import ProviderError, Reply, Request
 from trinity.models.providers import ProviderContext
@@ -41,7 +41,10 @@ class AnthropicModel:
             require_extra(f"The {config.provider} provider", config.provider)
         url, self._config, self._key = url_of(config) or "", config, api_key(config)
         self._transport = Transport(config, f"{url.removesuffix('/v1')}/v1", self._key, bearer=uses_bearer(config))
-        self._client = _sdk_client(config, self._key)
+        try:
+            self._client = _sdk_client(config, self._key)
+        except ValueError as error:  # Such as Bedrock without a region.
+            raise BadInput(f"The model {config.model} cannot be used: {error}") from None
         #: The hashes of the schemas and the thinking blocks that the service has refused.
         self._refused: LRUCache[str, bool] = LRUCache(100_000)
 
