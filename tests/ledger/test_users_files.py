@@ -68,7 +68,7 @@ def used(sealed, server, tmp_path):
     return SimpleNamespace(out=out, again=again)
 
 
-@pytest.mark.parametrize("name", ["explore/notes.ipynb", "train/data.json", "route.parked/a", "analyse"])
+@pytest.mark.parametrize("name", ["explore/notes.ipynb", "train/data.json", "analyse"])
 def test_optimize_refuses_a_folder_in_which_a_stages_name_is_taken(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     put(tmp_path / "work", name)
@@ -106,12 +106,11 @@ def test_an_edit_leaves_the_users_files_in_place(used, server):
     assert measure([used.out]).overall == measure([used.out / "earlier-2"]).overall
 
 
-def test_more_budget_leaves_them_in_place_while_the_test_is_parked_and_after_an_edit_meanwhile(used):
+def test_more_budget_leaves_them_in_place_and_so_does_an_edit_before_the_test(used):
     used.again(120, names=WHOLE_RUN[:-1])
-    assert mine_in(used.out) == {*MINE} and runs.parked_in(used.out) == [used.out / "route.parked"]
-    put(used.out, "route.parked/notes.txt")
+    assert mine_in(used.out) == {*MINE} and "route" not in runs.stages_in(used.out)
     used.again(120, comment="# A comment.\n")
-    assert mine_in(used.out) == {*MINE, "route.parked/notes.txt"} and measure([used.out]).overall.verdict == "better"
+    assert mine_in(used.out) == {*MINE} and measure([used.out]).overall.verdict == "better"
 
 
 def test_a_new_start_leaves_them_in_place(used):
@@ -139,7 +138,7 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize("change", ["copy", "move", "discard"])
+@pytest.mark.parametrize("change", ["copy", "discard"])
 def test_a_kill_at_any_step_leaves_one_intact_ledger_with_its_images(sealed, tmp_path, monkeypatch, change):
     """Large images are files of their own, so a ledger cannot move in one step."""
 
@@ -169,7 +168,7 @@ def test_a_kill_at_any_step_leaves_one_intact_ledger_with_its_images(sealed, tmp
             if change == "copy":
                 runs.adopt(inspect(source), target.parent)
             else:
-                runs.move(source, target) if change == "move" else runs.discard(inspect(source))
+                runs.discard(inspect(source))
         for folder in (source, target):
             with runs.locked(folder.parent):
                 assert inspect(folder).problems == []
@@ -178,7 +177,7 @@ def test_a_kill_at_any_step_leaves_one_intact_ledger_with_its_images(sealed, tmp
         if next(steps) <= last:
             break
         assert change == "discard" or max(held) == 2
-    assert last > 1 and held == {"copy": [2, 2], "move": [0, 2], "discard": [0, 0]}[change]
+    assert last > 1 and held == {"copy": [2, 2], "discard": [0, 0]}[change]
     assert [each.name for each in source.glob("images/*")] == ["cat.png"] or change == "copy"
 
 

@@ -1,4 +1,4 @@
-"""A user upgrades, and repeats the command or the call that made a search. Nothing is paid twice."""
+"""A user upgrades, and repeats the command or the call that made a search. No request is paid for twice."""
 
 import json
 import runpy
@@ -8,15 +8,15 @@ import pytest
 
 import trinity
 from tests.support.projects import Heard, rows, run
-from tests.support.reader import Reader
-from tests.support.shop_model import ShopModel
+from tests.support.reader import Reader, draft, move
+from tests.support.shop_model import RULE, ShopModel
 from trinity.ledger.run import verified
+from trinity.ledger.spending import history_of_run
 from trinity.reports.metrics import measure
 
 
 @pytest.fixture(autouse=True)
 def author_with_no_more_ideas(server):
-    """A gain can then come only from the proposal that the stored run has paid for."""
     server.policy = Reader()
 
 
@@ -32,8 +32,17 @@ def own(searched, server, monkeypatch):
 
 
 def assert_paid_once(folder, calls):
-    assert measure([folder]).model_usage.calls == calls
-    assert rows(folder, "SELECT address FROM calls GROUP BY 1 HAVING count(*) > 1") == []
+    """`calls` is what both releases sent. The stage that was stopped began again, and reused the old one's replies."""
+    assert history_of_run(folder).paid.calls == calls
+    assert (
+        stopped := verified(folder / "earlier-1")["train"]
+    ).begin.release != trinity.__version__ and not stopped.sealed
+    assert rows(folder, "SELECT count(*) > 0 FROM calls WHERE reused AND role = 'actor'") == [(True,)]
+    asked = """
+        SELECT regexp_extract(payload->>'address', '(/trial=[^/]*)?/task=.*/case=[^/]*'), payload->>'request'
+        FROM events WHERE stage = 'train' AND kind = 'call' AND (payload->>'reused') IS NULL
+    """
+    assert not set(rows(folder, asked)) & set(rows(folder / "earlier-1", asked))
 
 
 @pytest.mark.parametrize(("project", "out"), [("search-project", "search-sealed"), ("edited-project", "search-edited")])
@@ -43,17 +52,20 @@ def test_a_sealed_search_is_not_played_again(searched, server, project, out):
     assert server.requests == [] and [stage.head for stage in verified(searched.folder / out).values()] == heads
 
 
-def test_a_stopped_search_is_sealed_with_the_candidate_that_it_had_paid_for(searched, server):
+def test_a_stopped_search_begins_again_and_reuses_identical_requests(searched, server):
+    server.policy = Reader(move(modules=[draft()]))
     folder = run(searched.folder / "search-project", searched.folder / "search-stopped")
     assert measure([folder]).overall.verdict == "better"
     assert_paid_once(folder, searched.expected["calls of the stopped search"] + len(server.requests))
 
 
-def test_a_search_that_was_edited_before_is_edited_again_for_free(searched, server):
+def test_a_search_that_was_edited_before_is_edited_again_and_explores_for_free(searched, server):
+    server.policy = Reader(move(modules=[draft()]))
     with (searched.folder / "edited-project/driver.py").open("a") as driver:
         driver.write("# Another comment.\n")
     folder = run(searched.folder / "edited-project", searched.folder / "search-edited")
-    assert server.requests == [] and measure([folder]).overall.verdict == "better"
+    assert rows(folder, "SELECT DISTINCT reused FROM calls WHERE stage = 'explore'") == [(True,)]
+    assert measure([folder]).overall.verdict == "better"
     assert all(measure([folder / copy]).overall.verdict == "better" for copy in ("earlier-1", "earlier-2"))
 
 
@@ -76,6 +88,7 @@ def test_the_call_that_sealed_a_run_gives_its_result_again_for_free(searched, se
 
 
 def test_the_call_that_stopped_at_its_cap_goes_on(searched, server, own):
+    server.policy = Reader(move(prompt_edits=[{"old": "things.", "new": f"things. {RULE}"}]))
     result = own.optimize("stopped")
     assert result.verdict == "better"
     held = searched.expected["calls of the stopped agent"]

@@ -3,7 +3,6 @@
 `small-run-v1.tar.xz` is `examples/small`. Its replies are model-written, by SmolLM2-360M-Instruct.
 """
 
-import collections
 import contextlib
 import json
 import shutil
@@ -13,10 +12,12 @@ import pytest
 
 import trinity
 from tests.support import teams
-from tests.support.projects import rows, run
+from tests.support.projects import Heard, rows, run
 from trinity.cli.ledgers import print_query
+from trinity.core.errors import BadInput
 from trinity.harness.export import read_export
 from trinity.ledger.run import verified
+from trinity.ledger.spending import history_of_run
 from trinity.reports.metrics import measure
 from trinity.reports.page.page import page_of
 from trinity.stages.pipeline.exports import export_of
@@ -75,23 +76,20 @@ def test_a_sealed_run_exports_what_it_did_then_and_is_not_played_again(released,
     assert server.requests == []
 
 
-def test_a_run_that_stopped_at_its_cap_is_sealed_without_paying_for_a_request_that_it_holds(released, server):
-    folder, held = released.folder / "stopped", released.expected["sent by the stopped run"]
-    before = set(rows(folder, "SELECT address FROM calls"))
-    metrics = measure([run(released.folder / "project", folder)])
-    assert metrics.overall.verdict == "better" and metrics.model_usage.calls == len(held) + len(server.requests)
-    assert rows(folder, "SELECT address FROM calls GROUP BY 1 HAVING count(*) > 1") == []
-    # Practice plays a case again on purpose, so the measure is what an uninterrupted run asks, as often as it does.
-    resumed = collections.Counter(map(json.dumps, held + server.requests))
-    server.requests.clear()
-    whole = run(released.folder / "project", released.folder / "whole")
-    assert resumed == collections.Counter(map(json.dumps, server.requests))
-    assert before < set(rows(whole, "SELECT address FROM calls"))
-
-
-def test_a_run_that_stopped_at_its_cap_can_be_finished_with_what_it_kept(released):
-    metrics = measure([run(released.folder / "project", released.folder / "stopped", finish=True)])
-    assert metrics.overall.verdict == "better"
+def test_a_run_that_stopped_at_its_cap_goes_on_as_after_an_edit_but_cannot_be_finished(released, server):
+    project, folder, held = (
+        released.folder / "project",
+        released.folder / "stopped",
+        released.expected["sent by the stopped run"],
+    )
+    with pytest.raises(BadInput, match=f"Trinity {released.release} began this training"):
+        run(project, folder, finish=True)
+    before = measure([folder]).model_usage
+    assert measure([run(project, folder, progress=(heard := Heard()))]).overall.verdict == "better"
+    assert any(f"Trinity {released.release} began the train stage" in line for line in heard.lines)
+    assert measure([folder / "earlier-1"]).model_usage == before
+    assert history_of_run(folder).paid.calls == len(held) + len(server.requests)
+    assert rows(folder, "SELECT count(*) > 0 FROM calls WHERE reused AND stage = 'train'") == [(True,)]
 
 
 def test_an_export_sends_the_same_request_and_can_be_evaluated(released, server):

@@ -1,10 +1,11 @@
 import itertools
+import json
 
 import pytest
 
 from tests.support.projects import DRIVER, TASKS, rows, run, trinity, write_project
 from tests.support.server import Raw, Refusal, follower
-from trinity.core.errors import BadInput, LimitReached, TrinityError
+from trinity.core.errors import LimitReached, TrinityError
 from trinity.reports.metrics import measure
 
 EXPLORE = ["discover", "explore"]
@@ -80,8 +81,15 @@ def test_a_reply_is_not_reused_for_another_request(server, tmp_path):
     with pytest.raises(LimitReached):
         run(project, tmp_path / "run", EXPLORE)
     (project / "mood").write_text("cross")
-    with pytest.raises(BadInput, match=r"is for another request: the hash of messages.2 was"):
-        run(write_project(project, server.url, driver=moody), tmp_path / "run", EXPLORE)
+    before = len(server.requests)
+    with pytest.raises(LimitReached):
+        run(
+            write_project(project, server.url, driver=moody, limits={"max_calls": 4, "concurrency": 1}),
+            tmp_path / "run",
+            EXPLORE,
+        )
+    [again] = server.requests[before:]
+    assert again == json.loads(json.dumps(server.requests[0]).replace("calm", "cross"))
 
 
 def test_a_task_that_does_not_replay_starts_an_interrupted_episode_as_a_new_attempt(server, tmp_path):

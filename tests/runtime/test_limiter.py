@@ -48,8 +48,9 @@ def test_a_burst_of_calls_starts_spread_out_once_the_model_is_known_to_be_slow()
         limiter, starts = AdaptiveLimiter(10), []
 
         async def slow():
-            async with limiter.turn() as start:
-                starts.append(start)
+            async with limiter.turn():
+                await limiter.pace()
+                starts.append(time.monotonic())
                 await asyncio.sleep(0.1)
 
         for _ in range(2):

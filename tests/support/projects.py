@@ -113,10 +113,10 @@ class Heard(Progress):
         self.lines, self.warnings = [], []
 
     def say(self, text):
-        self.lines.append(text)
+        self.lines.append(str(text))
 
     def warn(self, text):
-        self.warnings.append(text)
+        self.warnings.append(str(text))
 
 
 # With a factory, it leaves the thread's current loop alone.
