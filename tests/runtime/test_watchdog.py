@@ -54,7 +54,7 @@ def writes_fail_below(tokens, author):
     """A server with a small context, which only the request for a module is too large for."""
 
     def policy(body):
-        if fields_of(body) & {"hook", "looks"} and body["max_tokens"] > tokens:
+        if "looks" in fields_of(body) and body["max_tokens"] > tokens:
             raise Refusal(400, "that would exceed the context")
         return author(body)
 
@@ -66,7 +66,7 @@ def test_training_stops_when_no_module_can_be_written_and_goes_on_with_other_set
     server.policy = writes_fail_below(40, Author())
     training = {"iterations": iterations, "world_attempts": 0}
     project, out = coding_project(tmp_path / "p", server.url, training=training), tmp_path / "run"
-    with pytest.raises(TrinityError, match=r"asked to write a module.*exceed the context"):
+    with pytest.raises(TrinityError, match=r"asked to change the harness.*exceed the context"):
         run(project, out)
     assert rows(out, "SELECT count(*) FROM calls WHERE outcome = 'refused'") == [(min(iterations, 3),)]
 

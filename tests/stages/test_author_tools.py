@@ -3,16 +3,12 @@
 import re
 from types import SimpleNamespace
 
-import pytest
-
 from tests.support.projects import run
 from tests.support.reader import ANSWERED, Reader, draft, move, replays, search_project
 from tests.support.server import ModelServer
-from trinity.core.errors import TrinityError
 from trinity.reports.metrics import measure
 from trinity.reports.page.page import page_of
-from trinity.stages.train.proposers import author as reader
-from trinity.stages.train.proposers.looks import Desk
+from trinity.stages.train.proposers.lookups import Lookups
 
 #: It learns what the answers are to the two terms, from the solved cases.
 LEARNER = """
@@ -54,7 +50,7 @@ def test_a_slow_rehearsal_is_cut_short_and_a_replay_reads_what_it_said(tmp_path,
     modules = [draft("def run(inputs, carry):\n    return 1, None", hook="act")]
     author = Reader(move("try", modules=modules), move(modules=modules))
     with ModelServer(author) as server, monkeypatch.context() as patch:
-        patch.setattr("trinity.stages.train.proposers.rehearsal.MOST_SECONDS", 0)
+        patch.setattr("trinity.stages.train.proposers.trials.MOST_SECONDS", 0)
         out = run(search_project(tmp_path / "p", server.url, driver=ANSWERED), tmp_path / "run")
     assert "Of 1 solved" in author.prompts[1] and "too few for all 20" in author.prompts[1] and replays(out)
 
@@ -77,18 +73,7 @@ def test_the_listed_losses_are_those_that_remain_and_count_each_case_once():
         (by, SimpleNamespace(address=n, task="t", case=SimpleNamespace(id=case), value=value, steps=(), reason=case))
         for n, (by, case, value) in enumerate(played)
     ]
-    assert Desk(None, SimpleNamespace(episodes=episodes, leader=leader)).failures() == [
+    assert Lookups(None, SimpleNamespace(episodes=episodes, leader=leader), []).commonest_losses() == [
         ("unplayed", [4]),
         ("still", [6]),
     ]
-
-
-def test_a_search_goes_on_without_paying_again_after_the_authors_prompt_is_reworded(tmp_path, monkeypatch):
-    with ModelServer(Reader(move(modules=[draft()]))) as server:
-        out = run(search_project(tmp_path / "p", server.url), tmp_path / "run")
-        opening, paid = reader._opening, len(server.requests)
-        monkeypatch.setattr(reader, "_opening", lambda *given: opening(*given) + "\nReworded.")
-        run(search_project(tmp_path / "p", server.url, training={"max_episodes": 90}), out)
-        assert measure([out]).overall.trained == 1 and "Reworded." not in str(server.requests[paid:])
-    with pytest.raises(TrinityError, match="for another request"):
-        replays(out)

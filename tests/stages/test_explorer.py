@@ -1,4 +1,4 @@
-"""Written modules, from the proposal to the gate."""
+"""Written modules under the sequential protocol, from the proposal to the gate."""
 
 import contextlib
 import itertools
@@ -6,7 +6,6 @@ import json
 import re
 import socket
 import textwrap
-import threading
 
 import pytest
 
@@ -21,7 +20,8 @@ from tests.support.author import (
     prompt_of,
     two_levels,
 )
-from tests.support.projects import SEQUENTIAL, TASKS, rows, run, trinity
+from tests.support.projects import SEQUENTIAL, rows, run
+from tests.support.reader import Reader, replays
 from tests.support.server import schema_of
 from trinity.core.errors import LimitReached
 from trinity.reports.metrics import measure
@@ -58,35 +58,29 @@ def test_each_rejection_and_its_reason_go_to_the_next_proposal(server, tmp_path)
         'it gave "Its 3.", not "It is 3."': module(ADDER.replace("It is", "Its")),
         "raised KeyError: 'oops' (line 6)": adder("{}['oops']"),
         "use no clock and no unseeded chance": adder("import random; return str(random.random()), None"),
-        "says nothing new": adder("return None, None"),
+        "changes nothing in any practice episode": adder("return None, None"),
         "still lost all 5": adder("return 'It is 0.', None"),
     }
     author = Author(hook=in_turn(*faulty.values(), module()))
     folder = train(server, tmp_path, author, training={"module_attempts": 6})
-    for (reason, rejected), prompt in zip(faulty.items(), author.asked["hook"][1:], strict=True):
-        assert reason in prompt and rejected["source"] in prompt
-    assert 'adder said "It is 0." | action=0' in author.asked["hook"][-1]
+    assert all(reason in prompt for reason, prompt in zip(faulty, author.asked["hook"][1:], strict=True))
     assert gates(folder) == [("root>adding", "install", "adder", True)]
 
 
-def test_a_malformed_proposal_is_asked_for_again(server, tmp_path):
+def test_a_malformed_proposal_goes_back_to_its_author_and_uses_up_no_attempt(server, tmp_path):
     malformed = {
-        "is not one of": {"steps": ["9.9"]},
-        "the id must start with a letter": {"id": "../../escape"},
-        "a source and 2 to 6 examples": {"examples": [example("1 + 2", "It is 3.")]},
+        "there is no step '9.9'": {"steps": ["9.9"]},
+        "id must start with a letter": {"id": "../../escape"},
+        "needs 2 to 6 examples": {"examples": [example("1 + 2", "It is 3.")]},
         "not valid JSON": {"examples": [example("", "", more="{")] * 2},
         "only a perception module": {"inputs": ["images"]},
-        "takes a prompt, and no source": {"hook": "prompt"},
+        '1 to 12 "steps"': {"steps": []},
+        "takes no source": {"hook": "prompt", "prompt": "Add."},
     }
-    # Each is followed by a module of another kind that is well formed, and then fails its examples.
-    kinds = ["perception", "memory", "inference", "planning", "orchestration", "loop"]
-    pairs = zip(malformed.values(), kinds, strict=True)
-    author = Author(
-        hook=in_turn(*(each for bad, kind in pairs for each in (module(**bad), module(BEGIN + " pass", kind=kind))))
-    )
-    folder = train(server, tmp_path, author, training={"module_attempts": 6})
-    assert all(told in prompt for told, prompt in zip(malformed, author.asked["hook"][1::2], strict=True))
-    assert rows(folder, "SELECT kind FROM proposals ORDER BY address") == [(kind,) for kind in kinds]
+    author = Author(hook=in_turn(*(module(**each) for each in malformed.values()), module()))
+    folder = train(server, tmp_path, author, training={"module_attempts": 2})
+    assert all(told in prompt for told, prompt in zip(malformed, author.asked["hook"][1:], strict=True))
+    assert len(proposals(folder)) == 2 and gates(folder)[0][-1]
 
 
 def test_hostile_modules_are_contained_and_the_run_goes_on(server, tmp_path):
@@ -101,12 +95,12 @@ def test_hostile_modules_are_contained_and_the_run_goes_on(server, tmp_path):
             "PermissionError": f"import socket\nsocket.create_connection({listener.getsockname()})",
         }
         author = Author(hook=in_turn(*map(adder, hostile.values()), module()))
-        folder = train(server, tmp_path, author, WHOLE_RUN, {"module_attempts": 7}, limits={"module_seconds": 2})
+        folder = train(server, tmp_path, author, TRAIN, {"module_attempts": 7}, limits={"module_seconds": 2})
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
     assert all(re.search(fault, problem) for fault, problem in zip(hostile, proposals(folder)[:-1], strict=True))
-    assert "do-not-read" not in str(server.requests) and measure([folder]).overall.verdict == "better"
+    assert "do-not-read" not in str(server.requests) and gates(folder)[0][-1]
 
 
 def by_heart(prompt):
@@ -120,18 +114,7 @@ def test_a_module_that_memorises_practice_instances_is_not_kept(server, tmp_path
     folder = train(server, tmp_path, author, training={"iterations": 2})
     assert proposals(folder) == [None, None], "it wins every practice episode"
     assert [kept for *_, kept in gates(folder)] == [False, False]
-    assert "adder: at the gate, 0 better, 0 worse" in author.asked["hook"][1]
-
-
-def test_nor_is_it_kept_when_luck_wins_it_every_pair(server, tmp_path):
-    def lucky(text):
-        """Right on each gate card the second time that it is shown, which is in the new harness."""
-        card, a, b = re.search(r"#(\d+): What is (\d+) \+ (\d+)", text).groups()
-        return {"answer": int(a) + int(b)} if card in shown or shown.add(card) else {"answer": int(a == b == "0")}
-
-    shown = set()
-    folder = train(server, tmp_path, Author(hook=by_heart, answer=lucky), limits={"concurrency": 1})
-    assert rows(folder, "SELECT wins, losses, kept FROM gates") == [(6, 0, False)]
+    assert "add adder. It was dropped (0 better, 0 worse" in author.asked["hook"][1]
 
 
 def test_a_module_that_crashes_on_new_instances_loses_them(server, tmp_path):
@@ -149,35 +132,20 @@ LAX = {"gate_wealth": 2, "gate_pairs": 20, "iterations": 2}
 
 
 def test_a_node_revises_its_own_module_but_not_to_the_same_code(server, tmp_path):
-    revision = {"change": "revise", "base": "adder"}
-    author = Author(hook=in_turn(HALF, HALF | revision, module(**revision)))
+    author = Author(hook=in_turn(HALF, HALF | {"id": "twin"}, module()))
     folder = train(server, tmp_path, author, training=LAX, exploration={"episodes": 10})
     assert "it changes nothing" in proposals(folder)[1] and HALF["source"] in author.asked["hook"][1]
     [kept] = json.loads((folder / "train/training-complete.json").read_text())["harnesses"]["root>adding"]["modules"]
-    assert (kept["version"], kept["source"]) == (2, ADDER)
+    assert (kept["version"], kept["source"], gates(folder)[-1][1]) == (2, ADDER, "revise")
 
 
 def test_a_child_forks_what_it_inherited_and_its_parent_keeps_its_own(server, tmp_path):
-    fork = module(change="fork", base="adder", id="whole")
-    author = two_levels(hook=in_turn(HALF, module(change="revise", base="adder"), fork))
+    author = two_levels(hook=in_turn(HALF, module()))
     folder = train(server, tmp_path, author, training=LAX | {"iterations": 1}, exploration={"episodes": 10})
-    assert "one of this node's own" in author.asked["hook"][2]
+    assert [change for _, change, _, kept in gates(folder) if kept] == ["install", "inherit", "fork"]
     harnesses = json.loads((folder / "train/training-complete.json").read_text())["harnesses"]
     held = {node: [(each["id"], each["forked_from"]) for each in own["modules"]] for node, own in harnesses.items()}
-    assert held == {"root": [], "root>all": [("adder", None)], "root>all>sums": [("whole", "adder")]}
-
-
-def test_siblings_train_side_by_side(server, tmp_path):
-    both = threading.Barrier(2, timeout=60)
-
-    def meet(text):
-        if "lacks: all" not in text:
-            both.wait()
-        return module(hook="prompt", source="", examples=[], prompt="Try.")
-
-    tasks = [TASKS[0], TASKS[0] | {"id": "twin"}]
-    folder = train(server, tmp_path, two_levels(hook=meet), tasks=tasks, training={"module_attempts": 1})
-    assert not both.broken and len(proposals(folder)) == 3
+    assert held == {"root>all": [("adder", None)], "root>all>sums": [("adder", "adder")]}
 
 
 def test_a_perception_module_gets_images_and_so_does_its_author(server, tmp_path):
@@ -188,11 +156,11 @@ def test_a_perception_module_gets_images_and_so_does_its_author(server, tmp_path
         return module(source, id="eye", kind="perception", inputs=["images"], examples=examples)
 
     driver = PICTURED.replace("done=True", "done=True, feedback=str(session.state)")
-    folder = train(server, tmp_path, Author(hook=eye), WHOLE_RUN, driver=driver)
+    folder = train(server, tmp_path, Author(hook=eye), WHOLE_RUN, driver=driver, evaluation={"instances": 2})
     assert measure([folder]).overall.trained == 1
-    [asked] = [body for body in server.requests if "hook" in schema_of(body)["properties"]]
+    [asked] = [body for body in server.requests if "looks" in schema_of(body)["properties"]]
     assert len(asked["messages"][-1]["content"]) == 4 + 1 and "(See image 4.)" in prompt_of(asked)
-    assert trinity("verify", folder, "--replay").returncode == 0
+    assert replays(folder)
 
 
 def test_a_written_tool_is_called_by_the_actor(server, tmp_path):
@@ -208,37 +176,29 @@ def test_a_written_tool_is_called_by_the_actor(server, tmp_path):
     assert measure([train(server, tmp_path, policy, WHOLE_RUN)]).scores[0].modules_heard == {"adder": 12}
 
 
-def test_an_author_may_pass_over_the_starters_and_write_its_own(server, tmp_path):
-    author = Author(module=lambda _: {"module": "write my own", "steps": ["1.1"]})
-    assert gates(train(server, tmp_path, author, training={"starters": True}))[0][2:] == ("adder", True)
-    assert "- calculator:" in author.asked["module"][0]
+def test_an_author_that_codes_may_take_a_free_starter_before_any_world_is_built(server, tmp_path):
+    blank = {"action": "submit", "looks": [], "summary": "", "modules": [], "steps": ["1.1"], "examples": []}
+    author = Reader(*(blank | {"starters": [{"id": name, "parameters": ""}]} for name in ("vote", "calculator")))
+    folder = train(server, tmp_path, author, training={"starters": True, "world_attempts": 1})
+    assert "- calculator" in author.prompts[0] and "there is no starter 'vote'" in author.prompts[1]
+    assert gates(folder)[0][2:] == ("calculator", True) and rows(folder, "FROM worlds") == []
 
 
-def test_the_prompts_stop_growing_however_long_the_run(server, tmp_path):
+def test_the_prompt_stops_growing_however_long_the_run(server, tmp_path, monkeypatch):
+    monkeypatch.setattr("trinity.stages.train.proposers.author._CANDIDATES_LISTED", 2)
     serial = itertools.count(100)
-    author = Author(hook=lambda _: adder("return 'It is 0.', None", id=f"try{next(serial)}"))
-    tasks = [TASKS[0] | {"id": f"sums{number}"} for number in range(10, 18)]
-    training = {"iterations": 8, "gate_pairs": 6, "module_attempts": 1, "world_attempts": 1, "episodes": 1}
-    train(
-        server,
-        tmp_path,
-        author,
-        tasks=tasks,
-        training=training,
-        exploration={"episodes": 1},
-        evaluation={"instances": 1},
-    )
-    assert [prompt.count("\n- try") for prompt in author.asked["hook"]] == [0, 1, 2, 3, 4, 5, 5, 5]
-    assert [prompt.count("The earlier world") for prompt in author.asked["axes"]] == [0, 1, 2, 3, 4, 5, 6, 6]
-    assert max(map(len, author.asked["hook"][5:])) < 1.05 * len(author.asked["hook"][5])
+    author = Author(hook=lambda _: adder("return None, None", id=f"try{next(serial)}"))
+    train(server, tmp_path, author, training={"iterations": 2, "module_attempts": 2}, exploration={"episodes": 1})
+    assert [prompt.count("\n- Candidate") for prompt in author.asked["hook"]] == [0, 1, 2, 2]
+    assert len(author.asked["hook"][2]) == len(author.asked["hook"][3])
 
 
 def test_a_run_that_is_stopped_again_and_again_asks_its_author_nothing_twice(server, tmp_path):
     server.policy = author = Author(hook=in_turn(adder("return 'It is 0.', None"), module()))
-    for cap in range(35, 200, 14):
+    for cap in range(40, 200, 22):
         project = coding_project(tmp_path / "p", server.url, training=SEQUENTIAL, limits={"max_calls": cap})
         with contextlib.suppress(LimitReached):
             run(project, tmp_path / "run")
             break
-    assert cap > 80 and measure([tmp_path / "run"]).overall.verdict == "better"
+    assert cap > 62 and measure([tmp_path / "run"]).overall.verdict == "better"
     assert [len(author.asked[mark]) for mark in ("axes", "trial", "needs_capability", "hook")] == [1, 1, 1, 2]

@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from tests.support.author import ADDER, WORLD, Author, coding_project, module, prompt_of, two_levels, world
-from tests.support.projects import TASKS, rows, run, trinity
-from tests.support.server import Refusal
+from tests.support.author import ADDER, WORLD, Author, coding_project, module, two_levels, world
+from tests.support.projects import TASKS, rows, run
+from tests.support.reader import replays
 from trinity.core.errors import TrinityError
 from trinity.reports.metrics import measure
 
@@ -41,28 +41,7 @@ def test_the_numbers_are_the_published_ones_and_a_harmful_change_stays(server, t
     assert all("Card #" not in prompt for prompt in author.asked["hook"]), "quotes come from the world alone"
     assert author.asked["needs_capability"] == [] and measure([folder]).warnings == []
     assert rows(folder, "SELECT modules FROM choices") == [("adder1 + adder2 + adder3 + adder4",)]
-    assert trinity("verify", folder, "--replay").returncode == 0
-
-
-@pytest.mark.parametrize(("error", "broken", "kept"), [(0, False, True), (-1, False, False), (0, True, False)])
-def test_inheritance_takes_more_wins_of_five_and_no_technical_failure(
-    server, tmp_path, monkeypatch, error, broken, kept
-):
-    monkeypatch.setattr("trinity.models.pool._FIRST_WAIT", 0.01)
-    author, cards = two_levels(hook=serial_modules(error)), []
-
-    def policy(body):
-        """The first card that is met only in the comparison fails, every time."""
-        card = re.search(r"Card #\d+", prompt_of(body)) if "answer" in str(body["response_format"]) else None
-        if card and card[0] not in cards:
-            cards.append(card[0])
-        if broken and card and cards.index(card[0]) == 5:
-            raise Refusal(500, retry_after=0)
-        return author(body)
-
-    folder = run(project(tmp_path, server, policy, 1), tmp_path / "run")
-    assert rows(folder, "SELECT pairs, kept FROM gates WHERE change = 'inherit'") == [(5, kept)]
-    assert "Not as published: training.iterations is 1, not 4." in measure([folder]).warnings
+    assert replays(folder)
 
 
 def test_a_world_that_cannot_be_built_ends_training_and_finish_tests_what_was_kept(server, tmp_path):
@@ -71,10 +50,10 @@ def test_a_world_that_cannot_be_built_ends_training_and_finish_tests_what_was_ke
     path = project(tmp_path, server, author)
     with pytest.raises(TrinityError, match=r"(?s)No world could be built.*after 5 attempts.*--finish"):
         run(path, tmp_path / "run")
-    assert measure([run(path, tmp_path / "run", finish=True)]).overall.verdict == "better"
+    assert measure([out := run(path, tmp_path / "run", finish=True)]).overall.verdict == "better" and replays(out)
 
 
-def test_an_invalid_choice_counts_as_a_failure(server, tmp_path):
+def test_children_inherit_over_five_pairs_and_an_invalid_choice_counts_as_a_failure(server, tmp_path):
     def right(text):
         if found := re.search(r"Card #\d+: What is (\d+) \+ (\d+)", text):
             return {"answer": (int(found[1]) + int(found[2])) * (int(found[1]) % 2)}
@@ -82,6 +61,8 @@ def test_an_invalid_choice_counts_as_a_failure(server, tmp_path):
 
     author = two_levels(hook=serial_modules(0), harness=lambda _: {"harness": "magic"}, answer=right)
     tasks = [TASKS[0], TASKS[0] | {"id": "twin"}]
-    metrics = measure([run(project(tmp_path, server, author, 1, tasks=tasks), tmp_path / "run")])
+    metrics = measure([out := run(project(tmp_path, server, author, 1, tasks=tasks), tmp_path / "run")])
+    assert rows(out, "SELECT pairs, kept FROM gates WHERE change = 'inherit'") == [(5, False)] * 2, "it ignores notes"
+    assert "Not as published: training.iterations is 1, not 4." in metrics.warnings
     assert metrics.overall.base > 0 == metrics.overall.trained
     assert any("counts as lost" in warning for warning in metrics.warnings)

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,7 +9,7 @@ import pytest
 
 import trinity
 from tests.support.author import ADDER, WORLD, Author, two_levels, world
-from tests.support.projects import DRIVER, TASKS, Heard, rows, run, write_project
+from tests.support.projects import TASKS, Heard, rows, run, write_project
 from tests.support.projects import trinity as command
 from tests.support.reader import ANSWERED, Reader, draft, look, move, replays, search_project
 from tests.support.server import ModelServer, follower, last_text, schema_of
@@ -194,9 +193,9 @@ def test_a_change_that_memorises_cases_is_never_played(server, tmp_path):
 
 def test_an_author_cannot_read_beyond_its_tokens(server, tmp_path):
     server.policy = author = Reader(*[look(*[("find", "Card")] * 10)] * 8)
-    project = search_project(tmp_path / "p", server.url, authoring={"reading_tokens": 3000})
+    project = search_project(tmp_path / "p", server.url, authoring={"reading_tokens": 4000})
     run(project, tmp_path / "run", TRAINING)
-    assert "your reading is used up" in author.prompts[1] and max(map(len, author.prompts)) < 4 * 3000 + 200
+    assert "your reading is used up" in author.prompts[1] and max(map(len, author.prompts)) < 4 * 4000 + 200
 
 
 def test_a_small_author_picks_starters_and_a_child_inherits_without_paying_again(server, tmp_path):
@@ -358,17 +357,6 @@ def test_the_manuals_proposer_runs(server, tmp_path):
     assert rows(run(project, tmp_path / "run", TRAINING), "SELECT summary, problem FROM candidates") == [
         ("add system prompt", None)
     ]
-
-
-def test_a_run_that_began_under_the_gate_stays_under_it_when_the_project_names_no_protocol(server, tmp_path):
-    out = tmp_path / "run"
-    run(
-        write_project(tmp_path / "p", server.url, driver=DRIVER, training={"protocol": "sequential"}), out, TRAINING[:2]
-    )
-    other = shutil.copytree(out, tmp_path / "other")
-    assert measure([run(write_project(tmp_path / "p", server.url, training={}), out, TRAINING)]).runs[0].changes
-    run(write_project(tmp_path / "p", server.url, training={"max_episodes": 40}), other, TRAINING)
-    assert delivered(other)
 
 
 @pytest.mark.parametrize(

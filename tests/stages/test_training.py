@@ -1,3 +1,5 @@
+"""The turns of the sequential protocol, with an author that picks starters."""
+
 import json
 import re
 
@@ -69,10 +71,7 @@ def branching_tree():
 def test_finishing_tests_what_a_parent_kept_before_any_child_inherited_it(server, tmp_path):
     server.policy, project = branching_tree(), sequential(tmp_path / "p", server.url)
     run(project, tmp_path / "whole", TRAIN)
-    [(before_child,)] = rows(
-        tmp_path / "whole",
-        "SELECT count(*) FROM calls WHERE address NOT LIKE '%inherit=%' AND address NOT LIKE '%>own%'",
-    )
+    [(before_child,)] = rows(tmp_path / "whole", "SELECT count(*) FROM calls WHERE address NOT LIKE '%>own%'")
     with pytest.raises(LimitReached):
         run(sequential(project, server.url, limits={"max_calls": before_child + 3 * (2 + 2 * 12)}), tmp_path / "run")
     run(project, tmp_path / "run", finish=True)

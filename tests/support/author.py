@@ -67,8 +67,6 @@ def example(text, output, **more):
 def module(source=ADDER, **fields):
     return {
         "steps": ["1.1"],
-        "change": "install",
-        "base": "",
         "id": "adder",
         "kind": "inference",
         "hook": "advise",
@@ -87,7 +85,7 @@ def submitting(written, prompt, fields):
     if "it is the same as candidate" in prompt:
         return move | {"action": "stop"}
     drafted = {name: written[name] for name in fields["modules"]["items"]["properties"]}
-    return move | {"action": "submit", "modules": [drafted]}
+    return move | {"action": "submit", "modules": [drafted], "steps": written["steps"], "examples": written["examples"]}
 
 
 def world(source=WORLD, **fields):
@@ -102,6 +100,8 @@ def in_turn(*answers):
 
 class Author:
     """Answers by the field that marks each request. `asked` holds the prompts under the same marks.
+
+    The mark "hook" stands for a request to change the harness, and its answer is a `module` to submit.
 
     As actor it copies a note. Without one it is right in every third drill, so that any world passes screening.
     """
@@ -121,10 +121,10 @@ class Author:
     def __call__(self, body):
         fields, text = schema_of(body)["properties"], prompt_of(body)
         for mark, answer in self.answers.items():
-            if (is_move := mark == "hook" and "looks" in fields) or mark in fields:
+            if mark in fields or (mark == "hook" and "looks" in fields):
                 self.asked[mark].append(text)
                 if (given := answer(text)) is not None:
-                    given = submitting(given, text, fields) if is_move else given
+                    given = submitting(given, text, fields) if mark == "hook" else given
                     return json.dumps({name: value for name, value in given.items() if name in fields})
         if "answer" in fields and "Note:" not in text and (drill := re.search(r"Drill: What is (\d+) . (\d+)", text)):
             self._drills += 1

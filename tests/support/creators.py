@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import random
 from types import SimpleNamespace
 
 from tests.support.searching import STEP, Cases, train
@@ -15,9 +14,6 @@ from trinity.core.progress import Progress
 from trinity.models.pool import Providers
 from trinity.runtime.host import Host
 
-#: How a candidate does on generated cases: as on new real ones, as an unrelated agent does, the other way round, or
-#: always the same. The reviewer can win no "refused" case.
-CREATORS = ("faithful", "unrelated", "opposite", "all won", "all lost", "refused")
 _WRITTEN = 40
 
 
@@ -69,8 +65,12 @@ class SimulatedCreator:
 
 
 def search_with_worlds(make, seed, episodes, kind):
-    """Search on the landscape `make(seed)`, with a Creator of this kind, or with None for no worlds."""
-    landscape, other, chance = make(seed), make(seed + 10**6), random.Random(seed)
+    """Search on the landscape `make(seed)`, with a Creator of this kind.
+
+    Candidates do on "faithful" cases as on new real ones. The cases may also be "all won" or "all lost", or "refused"
+    since the reviewer can win none.
+    """
+    landscape = make(seed)
     creator, counts = SimulatedCreator(landscape, kind), {"practice": 0, "world": 0}
 
     def propose(harness, episodes):
@@ -78,7 +78,6 @@ def search_with_worlds(make, seed, episodes, kind):
             int(harness.system_prompt or 0),
             [each["instance"]["seed"] for each in episodes if each["score"] < 1],
         )
-        other.propose(parent, [chance.randrange(other.cases)])
         real = [each if each < landscape.cases or kind == "faithful" else None for each in lost]
         return harness.model_copy(update={"system_prompt": str(landscape.propose(parent, real))})
 
@@ -86,20 +85,17 @@ def search_with_worlds(make, seed, episodes, kind):
         counts["practice" if case < landscape.cases else "world"] += 1
         if case < landscape.cases or kind == "faithful":
             return landscape.play(candidate, case)
-        if kind == "unrelated":
-            return other.play(candidate, case % other.cases)
-        return not landscape.play(candidate, case) if kind == "opposite" else kind == "all won"
+        return kind == "all won"
 
     async def play_here(setup, environment, link):
         won = wins(int(setup.harness.system_prompt or 0), setup.case.instance["seed"])
         return {"outcome": "won" if won else "lost", "reason": "", "steps": [STEP], "calls": 1}
 
-    worlds = {"worlds": "cases"} if kind else {"world_attempts": 0}
     project = Project.model_validate(
         {
             "seed": seed,
             "models": {"creator": {"provider": "openai", "model": "none"}},
-            "training": {"proposer": "simulated", "max_episodes": episodes} | worlds,
+            "training": {"proposer": "simulated", "max_episodes": episodes, "worlds": "cases"},
             "tasks": [{"id": "task", "driver": "cases", "action_budget": 1, "split": "split"}],
         }
     )
@@ -112,12 +108,5 @@ def search_with_worlds(make, seed, episodes, kind):
         providers=Providers(opened={"creator": creator}),
     )
     host.play_here = play_here
-    training = asyncio.run(train(host))
-    return SimpleNamespace(
-        gain=landscape.gain(int(training.harnesses["root"].system_prompt or 0)),
-        accounts=training.search.worlds,
-        episodes=sum(counts.values()),
-        in_worlds=counts["world"],
-        proposals=landscape.proposals,
-        requests=creator.requests,
-    )
+    asyncio.run(train(host))
+    return SimpleNamespace(episodes=sum(counts.values()), in_worlds=counts["world"], requests=creator.requests)

@@ -22,7 +22,7 @@ from trinity.models.pool import Providers
 from trinity.runtime.context import Context
 from trinity.runtime.host import Host
 from trinity.stages.pipeline.stages import STAGES, WHOLE_RUN
-from trinity.stages.train.search.paper import Aborted
+from trinity.stages.train.turn_practice import NoWorldToTrainIn
 
 BASE_RATE, PLANTED = 0.5, "Planted."
 
@@ -104,21 +104,17 @@ class Flipper:
             wins = chance.random() < BASE_RATE + self._effect * (PLANTED in request.system)
             return Reply(text=json.dumps({"answer": 2 * int(request.turn.observation.text.split()[-1]) * wins}))
         answer, prompt = example_of(request.reply_schema, chance), request.messages[0].text
-        if "hook" in fields:
-            answer |= self._proposal(prompt)
         if "looks" in fields:
             base, leader = prompt.partition("# The best one, candidate ")[2].split("\n", 1)
-            name, text = map(self._proposal(leader).get, ["id", "prompt"])
-            answer = move(base=base, modules=[draft("", id=name, hook="prompt", prompt=text, inputs=[])])
+            answer = move(base=base, modules=[self._module(leader)], steps=["1.1"], examples=[])
         answer |= {"supported": [True], "harness": "A", "notes": "Try hard.", "a": 4, "b": 4}
         return Reply(text=json.dumps({name: answer[name] for name in fields}))
 
-    def _proposal(self, prompt):
+    def _module(self, leader):
         self._proposed += 1
-        plant = self._effect and self._proposed <= self._offers and PLANTED not in prompt
-        named = {"id": f"{'planted' if plant else 'idle'}{self._proposed}", "change": "install", "base": ""}
-        text = PLANTED if plant else f"Idle {self._proposed}."
-        return named | {"hook": "prompt", "prompt": text, "source": "", "examples": [], "inputs": []}
+        plant = self._effect and self._proposed <= self._offers and PLANTED not in leader
+        name, text = ("planted", PLANTED) if plant else ("idle", f"Idle {self._proposed}.")
+        return draft("", id=f"{name}{self._proposed}", hook="prompt", prompt=text, inputs=[])
 
 
 class Memory(Journal):
@@ -160,6 +156,6 @@ async def _stages(host):
         journal, inputs = Memory([], Artifacts()), [outputs[need] for need in STAGES[name].needs]
         try:
             outputs[name] = await STAGES[name].run(Context(name, host, journal, budget), *inputs)
-        except Aborted:
+        except NoWorldToTrainIn:
             outputs[name] = await STAGES[name].run(Context(name, host, journal, budget, finish=True), *inputs)
     return outputs

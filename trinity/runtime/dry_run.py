@@ -38,13 +38,6 @@ class DryRun:
                 said += ("",) * len(episode.steps)
         return said
 
-    async def matters(self, module: Module, harness: Harness, episodes: Sequence[Episode]) -> bool:
-        """Would putting `module` in `harness` have changed anything that the actor read in these episodes?"""
-        replaced = harness.replaced_by(module)
-        if len(replaced) > 1 or any(each.always_shows or each.asks for each in [module, *replaced]):
-            return True
-        return await self.remarks(next(iter(replaced), None), episodes) != await self.remarks(module, episodes)
-
     async def is_silent(self, harness: Harness, episodes: Sequence[Episode]) -> bool:
         """Whether this harness would have left the actor's input unchanged, with no module crashing."""
         if harness.rewords or harness.searches_examples:

@@ -1,74 +1,202 @@
-"""The protocols. Each is a preset of replaceable parts, and no stage asks which one it runs under."""
+"""The protocols. Each is a row that picks the parts of the stages, so no stage asks which protocol it runs under.
 
-from collections.abc import Awaitable, Callable
+To add one, give it a row in `PROTOCOLS` and its name to `TrainingConfig.protocol`.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from trinity.config.project import Project
 from trinity.ledger.records.discovery import Handoff
 from trinity.ledger.records.episodes import Analysis, Exploration
 from trinity.ledger.records.training import Training
 from trinity.runtime.context import Context
-from trinity.stages.analyse import Effort, fixed_effort, scaled_effort
-from trinity.stages.discover.splits import Quotas
-from trinity.stages.pipeline.workloads import Workload, gated_workload, search_workload
+from trinity.stages.analyse import CHARS_PER_TOKEN, Effort, fixed_effort, scaled_effort
+from trinity.stages.discover.splits import Quotas, small_gate
 from trinity.stages.route.parts import RoutingParts
 from trinity.stages.route.skills import CheckedSkills, Skills
-from trinity.stages.train import budgeted, gated
-from trinity.stages.train.proposers.picker import pick
-from trinity.stages.train.proposers.writer import write
-from trinity.stages.train.search import paper, sequential
-from trinity.stages.train.search.node import TrainingParts
-from trinity.stages.train.worlds.request import WorldChecks
+from trinity.stages.train.gate import pairs_needed
+from trinity.stages.train.legs import default_episodes
+from trinity.stages.train.loop import TrainingMethod
+from trinity.stages.train.practice import PROPOSALS_A_WORLD, SearchPractice
+from trinity.stages.train.proposers.author import MOST_TURNS, ask_author
+from trinity.stages.train.proposers.interface import Proposer
+from trinity.stages.train.proposers.own import ask_own_proposer
+from trinity.stages.train.proposers.picker import pick_starter
+from trinity.stages.train.racing import RacingRule, default_proposals
+from trinity.stages.train.stage import train
+from trinity.stages.train.turn_practice import PublishedPractice, SequentialPractice
+from trinity.stages.train.turns import GateRule, PublishedRule
+from trinity.stages.train.worlds.case_creator import MOST_VERSIONS
+from trinity.stages.train.worlds.request import SCREENING_EPISODES, WorldChecks
+
+#: A search that soon finds nothing more to propose ends after about this many episodes a task, or half its budget.
+_SHORT_SEARCH = 100
+_PUBLISHED = {"exploration": {"episodes": 5}, "training": {"iterations": 4, "episodes": 5, "world_attempts": 5}}
+
+
+class Workload(NamedTuple):
+    """How much training plays and asks, for the estimate before a run."""
+
+    #: The episodes after exploration, and the calls of the author and of the reviewer.
+    episodes: float
+    written: float
+    reviewed: float
+    #: The size of a full prompt of the author.
+    prompt_chars: int
 
 
 @dataclass(frozen=True)
-class Preset:
+class ProtocolRow:
+    #: How many cases of each pool a training task needs.
     quotas: Callable[[Project], Quotas]
     analysis: Callable[[Project], Effort]
-    train: Callable[[Context, Handoff, Exploration, Analysis], Awaitable[Training]]
+    training: TrainingMethod
     routing: RoutingParts
-    #: For an estimate's low end, or with True its high end.
+    #: The low end of the estimate, or with True its high end.
     workload: Callable[[Project, bool], Workload]
+    #: What the project's owner should know before training, if anything.
+    caveat: Callable[[Project], str | None] = lambda _: None
+
+    async def train(self, context: Context, handoff: Handoff, exploration: Exploration, analysis: Analysis) -> Training:
+        project = context.project
+        # Discovery warned of small gate pools too, but the gate's settings may have changed since.
+        for task in project.tasks:
+            if text := small_gate(task, handoff.pools[task.id], self.quotas(project).least_gate):
+                await context.warn(context.address.at(task=task.id), text)
+        if text := self.caveat(project):
+            await context.warn(context.address.at(protocol=project.training.protocol), text)
+        return await train(self.training, context, handoff, exploration, analysis)
 
 
-def _gated(training: TrainingParts, routing: RoutingParts) -> Preset:
-    workload = partial(gated_workload, training.gate_cases)
-    return Preset(partial(gated.quotas, training), fixed_effort, partial(gated.train, training), routing, workload)
+def _proposer_of_any_change(project: Project) -> Proposer:
+    if project.training.proposer:
+        return ask_own_proposer
+    return ask_author if project.author_codes else pick_starter
+
+
+def _proposer_of_one_module(project: Project) -> Proposer:
+    return partial(ask_author if project.author_codes else pick_starter, one_module=True)
+
+
+def _search_quotas(project: Project) -> Quotas:
+    explored = project.exploration.episodes
+    return Quotas(practice=max(explored, 100), answered_practice=max(explored, 5000), gate=200, least_gate=0)
+
+
+def _turn_quotas(project: Project, *, has_gate: bool) -> Quotas:
+    explored, gate = project.exploration.episodes, max(project.training.iterations, 1) * project.training.gate_pairs
+    return Quotas(explored, explored, gate, least_gate=pairs_needed(project) if has_gate else 0)
+
+
+def _search_workload(project: Project, high: bool) -> Workload:
+    """At the high end the budget is spent, the author takes all its turns, and each world that may be built is."""
+    tasks, settings = len(project.cohort("train")), project.training
+    budget = settings.max_episodes or default_episodes(project)
+    played = budget if high else min(budget // 2, _SHORT_SEARCH * tasks)
+    episodes = max(played - tasks * project.exploration.episodes, 0)
+    proposals = settings.max_proposals if high and settings.max_proposals else default_proposals(episodes)
+    proposals = 0 if settings.proposer else min(proposals, settings.max_proposals or proposals)
+    coded_versions = tasks * settings.world_attempts * high * project.author_codes
+    sets_of_cases = (tasks + proposals // PROPOSALS_A_WORLD) * min(settings.world_attempts, MOST_VERSIONS)
+    sets_of_cases *= bool(coded_versions)
+    # The reviewer takes each step of all generated cases together. What it plays of an own agent is in the budget.
+    steps = max((task.action_budget for task in project.cohort("train") if not task.has_own_agent), default=0)
+    return Workload(
+        episodes=episodes,
+        written=proposals * _calls_a_proposal(project, high) + max(coded_versions, sets_of_cases) + tasks * high,
+        reviewed=max(coded_versions, sets_of_cases * steps),
+        prompt_chars=_prompt_chars(project),
+    )
+
+
+def _turn_workload(project: Project, high: bool, *, has_gate: bool) -> Workload:
+    """At the low end half the tasks get a module at once. At the high end every attempt and gate runs to its limit."""
+    tasks, settings = len(project.cohort("train")), project.training
+    # A tree has at most about two nodes for each task.
+    turns = 2 * tasks * settings.iterations if high else tasks / 2 * min(settings.iterations, 1)
+    worlds = settings.world_attempts if high else min(settings.world_attempts, 1)
+    proposals = settings.module_attempts if high and project.author_codes else 1
+    pairs = settings.gate_pairs if high else pairs_needed(project)
+    practised = worlds * SCREENING_EPISODES + settings.episodes * bool(worlds) + project.exploration.episodes
+    tested = 2 * pairs + settings.episodes * proposals * high if has_gate else settings.episodes
+    return Workload(
+        episodes=turns * (practised + tested),
+        written=turns * (bool(worlds) + worlds * project.author_codes + proposals * _calls_a_proposal(project, high)),
+        reviewed=turns * worlds * project.author_codes,
+        prompt_chars=_prompt_chars(project),
+    )
+
+
+def _calls_a_proposal(project: Project, high: bool) -> int:
+    return MOST_TURNS if high and project.author_codes else 1
+
+
+def _prompt_chars(project: Project) -> int:
+    limits = project.authoring
+    return limits.reading_tokens * CHARS_PER_TOKEN if project.author_codes else limits.evidence_chars
+
+
+def _departures_from_paper(project: Project) -> str | None:
+    changed = [
+        f"{table}.{name} is {own}, not {value}"
+        for table, numbers in _PUBLISHED.items()
+        for name, value in numbers.items()
+        if (own := getattr(getattr(project, table), name)) != value
+    ]
+    return f"Not as published: {'; '.join(changed)}." if changed else None
 
 
 PROTOCOLS = {
-    "search": Preset(
-        budgeted.quotas,
-        scaled_effort,
-        budgeted.search,
-        RoutingParts(CheckedSkills, skills_by_default=lambda _: False, prunes=True, forfeits=False),
-        search_workload,
-    ),
-    "sequential": _gated(
-        TrainingParts(
-            search=sequential.SequentialTrainer,
-            proposers=(pick, write),
-            worlds=WorldChecks(shortcuts=True, review=True, validation=False),
-            offers_bare=True,
-            gate_cases=sequential.gate_cases,
-            caveat=lambda _: None,
+    "search": ProtocolRow(
+        quotas=_search_quotas,
+        analysis=scaled_effort,
+        training=TrainingMethod(
+            proposer=_proposer_of_any_change,
+            acceptance=RacingRule,
+            practice=SearchPractice,
+            world_checks=WorldChecks(
+                shortcuts=True, review=True, validation=False, screening=12, faithful=True, generates=True
+            ),
+            takes_turns=False,
         ),
-        RoutingParts(CheckedSkills, skills_by_default=lambda each: each.author_codes, prunes=True, forfeits=False),
+        routing=RoutingParts(CheckedSkills, skills_by_default=lambda _: False, prunes=True, forfeits=False),
+        workload=_search_workload,
     ),
-    "paper": _gated(
-        TrainingParts(
-            search=paper.PaperTrainer,
-            proposers=(pick, write),
-            worlds=WorldChecks(shortcuts=False, review=False, validation=True),
+    "sequential": ProtocolRow(
+        quotas=partial(_turn_quotas, has_gate=True),
+        analysis=fixed_effort,
+        training=TrainingMethod(
+            proposer=_proposer_of_one_module,
+            acceptance=GateRule,
+            practice=SequentialPractice,
+            world_checks=WorldChecks(shortcuts=True, review=True, validation=False),
+            takes_turns=True,
+        ),
+        routing=RoutingParts(
+            CheckedSkills, skills_by_default=lambda each: each.author_codes, prunes=True, forfeits=False
+        ),
+        workload=partial(_turn_workload, has_gate=True),
+    ),
+    "paper": ProtocolRow(
+        quotas=partial(_turn_quotas, has_gate=False),
+        analysis=fixed_effort,
+        training=TrainingMethod(
+            proposer=_proposer_of_one_module,
+            acceptance=PublishedRule,
+            practice=PublishedPractice,
+            world_checks=WorldChecks(shortcuts=False, review=False, validation=True),
+            takes_turns=True,
             offers_bare=False,
-            gate_cases=lambda _: 0,
-            caveat=paper.departures,
         ),
-        RoutingParts(Skills, skills_by_default=lambda _: True, prunes=False, forfeits=True),
+        routing=RoutingParts(Skills, skills_by_default=lambda _: True, prunes=False, forfeits=True),
+        workload=partial(_turn_workload, has_gate=False),
+        caveat=_departures_from_paper,
     ),
 }
 
 
-def protocol_of(project: Project) -> Preset:
+def protocol_of(project: Project) -> ProtocolRow:
     return PROTOCOLS[project.training.protocol]

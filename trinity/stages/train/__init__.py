@@ -1,1 +1,1 @@
-"""Train: build worlds, evolve modules, keep what passes the gate."""
+"""Train: propose changes to the harness, and keep those that the protocol's rule accepts. Start at `loop.py`."""

@@ -1,25 +1,26 @@
-"""The gate: a sequential test, on matched pairs of real episodes, of whether a change helps."""
+"""The gate: a test, on matched pairs of real episodes, of whether one change helps."""
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from trinity.adapters.playable import Case
+from trinity.config.project import Project
 from trinity.config.task import Task
 from trinity.core.data import seed_for
 from trinity.core.grouping import interleave
-from trinity.core.model import Address
 from trinity.harness.module import Harness
+from trinity.ledger.records.episodes import Episode
 from trinity.ledger.records.training import GateResult
-from trinity.runtime.context import Context
-from trinity.runtime.evaluate import EpisodePair, compare, difference, ignored_rise, total
+from trinity.runtime.evaluate import EpisodePair, difference, ignored_rise, total
 from trinity.runtime.player import EpisodeSpec
+from trinity.stages.train.archive import TrainingCandidate
+from trinity.stages.train.state import Match
 
+#: The wealth at which a change is dropped.
 DROP_AT = 0.2
-
-#: The pairs to play, each as a task and an index into its gate pool.
-Round = list[tuple[Task, int]]
 
 
 @dataclass
@@ -58,92 +59,80 @@ class SequentialTest:
         return self.kept or self.wealth <= DROP_AT or self.wins_needed > self.limit - len(self.pairs)
 
 
+def pairs_needed(project: Project) -> int:
+    """The fewest pairs in which a change can pass the gate."""
+    return SequentialTest(project.training.gate_wealth, project.training.gate_pairs).wins_needed
+
+
+@dataclass(frozen=True)
 class Gate:
-    """Tests changes, each on the next unused cases of every task's gate pool. A pool that is used up starts again."""
+    """Tests a candidate against its parent, on the next unused gate cases. A pool that is used up starts again."""
 
-    def __init__(self, context: Context, pools: Mapping[str, Sequence[Case]]) -> None:
-        self._context, self._pools = context, pools
-        self._used = dict.fromkeys(pools, 0)
+    project: Project
+    #: By task, the gate pool, and how many cases have been taken from it.
+    pools: Mapping[str, Sequence[Case]]
+    used: Counter[str]
+    play: Callable[[Sequence[Match]], Awaitable[list[Episode]]]
 
-    async def judge(self, address: Address, tasks: Sequence[Task], old: Harness, new: Harness) -> GateResult:
-        """Test `new` against `old`. It stops only between rounds of one pair per task, so no task is skipped."""
-        if recorded := self._recorded(address, tasks, old):
-            return recorded
-        settings = self._context.project.training
-        rounds = self._rounds(address, tasks, max(settings.gate_pairs, len(tasks)))
-        test = SequentialTest(settings.gate_wealth, sum(map(len, rounds)))
-        places, pairs = [*itertools.chain(*rounds)], list[EpisodePair]()
+    async def sequential_test(self, candidate: TrainingCandidate, tasks: Sequence[Task]) -> GateResult:
+        """Bet on the candidate. The test stops only between rounds of one pair for each task, so none is skipped."""
+        assert candidate.parent is not None
+        rounds = self._rounds(candidate, tasks, max(self.project.training.gate_pairs, len(tasks)))
+        cases, pairs = [*itertools.chain(*rounds)], list[EpisodePair]()
+        test = SequentialTest(self.project.training.gate_wealth, len(cases))
         while not test.decided:
-            # Play only the fewest rounds that could be enough to keep the change.
             if len(pairs) == len(test.pairs):
-                pairs += await self._play(address, _first_rounds(rounds, test.wins_needed), old, new)
+                # Play side by side only the fewest whole rounds that could be enough to keep the change.
+                sizes = itertools.accumulate(map(len, rounds))
+                size = next(size for size in sizes if size >= test.wins_needed)
+                pairs += await self._play_pairs(candidate, cases[len(pairs) :][:size])
             for pair in pairs[len(test.pairs) :][: len(rounds.pop(0))]:
                 test.add(difference(pair))
-        read = pairs[: len(test.pairs)]
-        unheard = test.kept and not _spoke_in_a_win(old, new, read)
-        return self._result(places, read, kept=test.kept and not unheard, unheard=unheard)
+        counted = pairs[: len(test.pairs)]
+        unheard = test.kept and not _spoke_in_a_win(candidate.parent.harness, candidate.harness, counted)
+        return _result(cases, counted, kept=test.kept and not unheard, unheard=unheard)
 
-    async def compare(
-        self, address: Address, tasks: Sequence[Task], old: Harness, new: Harness, each: int
-    ) -> GateResult:
-        """Keep `new`, as published, if it wins more over `each` pairs per task, with no technical failure."""
-        places = [*itertools.chain(*self._rounds(address, tasks, each * len(tasks))[:each])]
-        pairs = await self._play(address, places, old, new)
-        whole = all(episode.scored for pair in pairs for episode in pair)
-        return self._result(
-            places, pairs, kept=whole and total(after for _, after in pairs) > total(before for before, _ in pairs)
-        )
+    async def fixed_test(self, candidate: TrainingCandidate, tasks: Sequence[Task], pairs_a_task: int) -> GateResult:
+        """Keep the candidate if it wins more of a fixed number of pairs, with no technical failure."""
+        cases = [*itertools.chain(*self._rounds(candidate, tasks, pairs_a_task * len(tasks))[:pairs_a_task])]
+        pairs = await self._play_pairs(candidate, cases)
+        is_whole = all(episode.scored for pair in pairs for episode in pair)
+        wins_more = total(new for _, new in pairs) > total(old for old, _ in pairs)
+        return _result(cases, pairs, kept=is_whole and wins_more)
 
-    def _recorded(self, address: Address, tasks: Sequence[Task], old: Harness) -> GateResult | None:
-        """Return the recorded result, if any. It holds even if this release would have played other pairs."""
-        journal = self._context.journal
-        if (recorded := journal.find("gate", address)) is None:
-            return None
-        for task, place in itertools.chain(*self._rounds(address, tasks, None)):
-            played = address.at(task=task.id, case=self._case(task, place).id, harness=old.id)
-            self._used[task.id] += journal.find("episode", played) is not None
-        return GateResult.model_validate({name: recorded[name] for name in GateResult.model_fields if name in recorded})
-
-    def _rounds(self, address: Address, tasks: Sequence[Task], most: int | None) -> list[Round]:
-        """Plan rounds of `most` pairs at most, with no case twice. A last round that is cut short gets random tasks."""
-        order = sorted(tasks, key=lambda task: seed_for(self._context.project.seed, address, task.id))
-        places = interleave(*([(step, task) for step in range(len(self._pools[task.id]))] for task in order))[:most]
+    def _rounds(self, candidate: TrainingCandidate, tasks: Sequence[Task], most: int) -> list[list[EpisodeSpec]]:
+        """Plan rounds of `most` cases in all, with no case twice. A last round that is cut short gets random tasks."""
+        order = sorted(tasks, key=lambda task: seed_for(self.project.seed, candidate.number, task.id))
+        planned = interleave(*([(step, task) for step in range(len(self.pools[task.id]))] for task in order))[:most]
         return [
-            [(task, self._used[task.id] + step) for _, task in round_]
-            for step, round_ in itertools.groupby(places, key=lambda place: place[0])
+            [self._unused_case(task, step) for _, task in round_]
+            for step, round_ in itertools.groupby(planned, key=lambda each: each[0])
         ]
 
-    async def _play(self, address: Address, places: Round, old: Harness, new: Harness) -> list[EpisodePair]:
-        for task, _ in places:
-            self._used[task.id] += 1
-        cases = [EpisodeSpec(task, "gate", self._case(task, place)) for task, place in places]
-        return (await compare(self._context, address, [old, new], cases)).pairs(old, new)
+    def _unused_case(self, task: Task, step: int) -> EpisodeSpec:
+        """Each pass through a pool is a new trial, so that neither harness gets a reply from an earlier gate."""
+        passes, place = divmod(self.used[task.id] + step, len(self.pools[task.id]))
+        return EpisodeSpec(task, "gate", self.pools[task.id][place], trial=passes + 1)
 
-    def _case(self, task: Task, place: int) -> Case:
-        return self._pools[task.id][place % len(self._pools[task.id])]
-
-    def _result(self, places: Round, pairs: list[EpisodePair], *, kept: bool, unheard: bool = False) -> GateResult:
-        differences = [*map(difference, pairs)]
-        return GateResult(
-            kept=kept,
-            pairs=len(pairs),
-            wins=sum(each > 0 for each in filter(None, differences)),
-            losses=sum(each < 0 for each in filter(None, differences)),
-            left_out=differences.count(None),
-            reused=sum(place >= len(self._pools[task.id]) for task, place in places[: len(pairs)]),
-            unheard=unheard,
-            ignored_rise=None if kept else ignored_rise(pairs),
-        )
+    async def _play_pairs(self, candidate: TrainingCandidate, cases: Sequence[EpisodeSpec]) -> list[EpisodePair]:
+        assert candidate.parent is not None
+        self.used.update(spec.task.id for spec in cases)
+        episodes = await self.play([(each, spec) for spec in cases for each in (candidate.parent, candidate)])
+        return [*zip(episodes[::2], episodes[1::2], strict=True)]
 
 
-def _first_rounds(rounds: Sequence[Round], pairs: int) -> Round:
-    """The fewest whole rounds that hold this many pairs."""
-    places: Round = []
-    for each in rounds:
-        if len(places) >= pairs:
-            break
-        places += each
-    return places
+def _result(cases: Sequence[EpisodeSpec], pairs: list[EpisodePair], *, kept: bool, unheard: bool = False) -> GateResult:
+    differences = [*map(difference, pairs)]
+    return GateResult(
+        kept=kept,
+        pairs=len(pairs),
+        wins=sum(each > 0 for each in filter(None, differences)),
+        losses=sum(each < 0 for each in filter(None, differences)),
+        left_out=differences.count(None),
+        reused=sum(spec.trial > 1 for spec in cases[: len(pairs)]),
+        unheard=unheard,
+        ignored_rise=None if kept else ignored_rise(pairs),
+    )
 
 
 def _spoke_in_a_win(old: Harness, new: Harness, pairs: Sequence[EpisodePair]) -> bool:

@@ -2,28 +2,33 @@
 
 A candidate is a set of changes, and shares most of them with its relatives. The model is linear and Gaussian:
 
-    score = task's level + case's difficulty + sum over changes of (worth + effect on this case) + noise
+    score = level + case's difficulty + sum over changes of (worth + effect on this case) + noise
 
 So an episode of a child also tests its parent's changes, and no two candidates need to have played the same cases.
+Each task has a level for its real cases, and one for each of its worlds, which are meant to be harder.
 """
 
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Sequence, Set
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-#: Priors, as shares of success: proposals share an unknown bias, for good or ill.
-_BIAS_SPREAD, _LEVEL, _LEVEL_SPREAD = 0.02, 0.5, 1.0
-#: The spreads of a proposal's worth that are considered. The likeliest is used.
+#: The prior of a level, and the spread of a bias, good or bad, that all new changes share. All are shares of success.
+_LEVEL, _LEVEL_SPREAD, _BIAS_SPREAD = 0.5, 1.0, 0.02
+#: The spreads that a new change's worth may have. The one that explains the results best is used.
 _SPREADS = (0.06, 0.12, 0.3)
 #: The spread of what a merge or a removal does beyond the sum of its changes.
-_INTERACTION = 0.02
-#: Imagined evidence: the mean squared difference on one case between candidates this many changes apart.
-_IMAGINED, _IMAGINED_WEIGHT, _FARTHEST = {0: 0.2, 1: 0.22, 4: 0.28}, 4, 6
+_INTERACTION_SPREAD = 0.02
+#: The prior of the noise: the mean squared difference on one case between candidates this many changes apart, and
+#: the number of pairs that each figure counts for.
+_PRIOR_SQUARES, _PRIOR_PAIRS = {0: 0.2, 1: 0.22, 4: 0.28}, 4
+#: Candidates that are further apart count as this far. Each result is paired with at most this many earlier ones.
+_FARTHEST, _PAIRS_A_RESULT = 6, 8
 _CASE_VARIANCE, _LEAST_NOISE, _LEAST_EFFECT = 0.12, 0.01, 0.005
-_REFIT_GROWTH, _PAIRS_AN_EPISODE = 1.3, 8
+#: The noise is fitted again whenever the number of results has grown by this factor.
+_REFIT_GROWTH = 1.3
 #: Estimates are rounded, so that no decision depends on the machine's floating point.
 _DIGITS = 6
 
@@ -37,146 +42,132 @@ class Estimate(NamedTuple):
         return self.mean / self.error if self.error else 0
 
 
+class _Level(NamedTuple):
+    task: str
+    #: None stands for the real cases.
+    world: int | None
+
+
 class Ranking:
-    """Candidates and their changes are numbered alike: a change by the candidate that made it. 0 is the bare agent."""
+    """A change has the number of the candidate that made it. Candidate 0 is the bare agent, and has no change."""
 
     def __init__(self, tasks: Sequence[str]) -> None:
         self._tasks = [*tasks]
-        #: A column for each task's level, and then one for each change.
-        self._columns: dict[int, int] = {}
-        self._is_proposal: list[bool] = []
+        #: The model's unknowns are the levels and the changes' worths. Each has a column.
+        self._columns: dict[_Level | int, int] = {}
+        self._kinds: list[str] = []
+        #: For each task and column, whether that change affects the task.
         self._reach = np.zeros((len(tasks), 0))
+        #: By candidate, the columns of its changes.
         self._changes: dict[int, list[int]] = {0: []}
-        self._results: dict[tuple[int, str], list[tuple[int, float]]] = defaultdict(list)
+        #: By level and case, each candidate that played it with its score.
+        self._results: dict[tuple[_Level, str], list[tuple[int, float]]] = defaultdict(list)
         self._noise, self._effect, self._spread = 0.1, 0.02, _SPREADS[0]
-        self._count = self._fitted_at = 0
-        self._precision, self._evidence = np.zeros((len(tasks), len(tasks))), np.zeros(len(tasks))
+        self._count = self._count_at_fit = 0
+        #: What the results say, in information form, and the posterior's mean and covariance once they are solved for.
+        self._precision, self._evidence = np.zeros((0, 0)), np.zeros(0)
         self._posterior: tuple[np.ndarray, np.ndarray] | None = None
-        self._borrowed: Sequence[tuple[Ranking, float]] = ()
+        for task in tasks:
+            self._add_column(_Level(task, None), "level")
 
-    def add(self, number: int, changes: Set[int], reach: Collection[str], *, is_proposal: bool) -> None:
+    def add(self, number: int, changes: Set[int], reach: Collection[str], *, is_new: bool) -> None:
         """Add a candidate. `changes` includes its own, which affects only the tasks in `reach`."""
-        self._columns[number] = len(self._columns)
-        self._is_proposal.append(is_proposal)
-        self._reach = np.column_stack([self._reach, [task in reach for task in self._tasks]])
+        self._add_column(number, "new" if is_new else "recombined", reach)
         self._changes[number] = [self._columns[change] for change in sorted(changes)]
-        self._precision, self._evidence = np.pad(self._precision, (0, 1)), np.pad(self._evidence, (0, 1))
-        self._posterior = None
 
-    def observe(self, number: int, task: str, case: str, score: float) -> None:
-        results = self._results[key := (self._tasks.index(task), case)]
+    def observe(self, number: int, task: str, world: int | None, case: str, score: float) -> None:
+        if (level := _Level(task, world)) not in self._columns:
+            self._add_column(level, "level")
+        results = self._results[level, case]
         results.append((number, float(score)))
-        self._absorb(key[0], results, first=len(results) - 1)
+        self._absorb(level, results, first=len(results) - 1)
         self._count, self._posterior = self._count + 1, None
-
-    def borrow(self, others: Sequence[tuple["Ranking", float]]) -> None:
-        """Count what rankings of the same candidates on other cases know of each change, each with its weight."""
-        self._borrowed, self._posterior = others, None
-
-    def own_worths(self) -> list[Estimate]:
-        """The worth of each proposal by this ranking's episodes alone, with a prior that lets a large one show."""
-        self._refit_if_grown()
-        (mean, covariance, _), tasks = self._solve(max(self._spread, _SPREADS[1])), len(self._tasks)
-        worths = map(Estimate, mean[tasks:].round(_DIGITS), (covariance.diagonal()[tasks:] ** 0.5).round(_DIGITS))
-        return [*itertools.compress(worths, self._is_proposal)]
 
     def gains(self, numbers: Sequence[int]) -> list[float]:
         """Each candidate's estimated gain over the bare agent, as a mean over the tasks."""
-        worth = self._solved()[0][len(self._tasks) :] * self._reach.mean(axis=0)
-        return [round(float(worth[self._changes[number]].sum()), _DIGITS) for number in numbers]
+        worths = self._solved()[0] * self._reach.mean(axis=0)
+        return [round(float(worths[self._changes[number]].sum()), _DIGITS) for number in numbers]
 
     def lead(self, number: int, over: int) -> Estimate:
-        return self._estimate(self._members([number])[0] - self._members([over])[0])
+        return self._estimate(self._difference(number, over))
 
     def worth(self, change: int) -> Estimate:
         return self._estimate(np.arange(len(self._columns)) == self._columns[change])
 
-    def level(self, number: int, task: str) -> float:
-        """The candidate's estimated mean score on one task."""
-        [row] = self._rows(self._tasks.index(task), [number])
-        return round(float(np.clip(row @ self._solved()[0], 0, 1)), _DIGITS)
-
     def differs_on(self, number: int, other: int) -> list[str]:
         """The tasks on which two candidates can act differently."""
-        differing = self._reach @ abs(self._members([number])[0] - self._members([other])[0])
-        return [*itertools.compress(self._tasks, differing)]
+        return [*itertools.compress(self._tasks, self._reach @ abs(self._difference(number, other)))]
+
+    def _add_column(
+        self, key: _Level | int, kind: Literal["level", "new", "recombined"], reach: Collection[str] = ()
+    ) -> None:
+        self._columns[key] = len(self._columns)
+        self._kinds.append(kind)
+        self._reach = np.column_stack([self._reach, [task in reach for task in self._tasks]])
+        self._precision, self._evidence = np.pad(self._precision, (0, 1)), np.pad(self._evidence, (0, 1))
+        self._posterior = None
 
     def _estimate(self, changes: np.ndarray) -> Estimate:
-        (mean, covariance), weights = self._solved(), np.pad(changes * self._reach.mean(axis=0), (len(self._tasks), 0))
-        return Estimate(
-            round(float(weights @ mean), _DIGITS), round(float(weights @ covariance @ weights) ** 0.5, _DIGITS)
-        )
+        """Estimate a weighted sum of changes, as a mean over the tasks."""
+        (mean, covariance), weights = self._solved(), changes * self._reach.mean(axis=0)
+        error = float(weights @ covariance @ weights) ** 0.5
+        return Estimate(round(float(weights @ mean), _DIGITS), round(error, _DIGITS))
 
-    def _members(self, numbers: Sequence[int]) -> np.ndarray:
-        members = np.zeros((len(numbers), len(self._columns)))
-        for row, number in zip(members, numbers, strict=True):
+    def _holds(self, numbers: Sequence[int]) -> np.ndarray:
+        """A row for each candidate, with a 1 for each change that it holds."""
+        rows = np.zeros((len(numbers), len(self._columns)))
+        for row, number in zip(rows, numbers, strict=True):
             row[self._changes[number]] = 1
-        return members
+        return rows
 
-    def _rows(self, task: int, numbers: Sequence[int]) -> np.ndarray:
-        levels = np.zeros((len(numbers), len(self._tasks)))
-        levels[:, task] = 1
-        return np.hstack([levels, self._members(numbers) * self._reach[task]])
+    def _difference(self, number: int, other: int) -> np.ndarray:
+        own, others = self._holds([number, other])
+        return np.asarray(own - others)
 
-    def _absorb(self, task: int, results: Sequence[tuple[int, float]], first: int) -> None:
+    def _active_changes(self, level: _Level, results: Sequence[tuple[int, float]]) -> np.ndarray:
+        """A row for each result, with a 1 for each change that its candidate holds and that affects the task."""
+        return np.asarray(self._holds([number for number, _ in results]) * self._reach[self._tasks.index(level.task)])
+
+    def _absorb(self, level: _Level, results: Sequence[tuple[int, float]], first: int) -> None:
         """Add one case's results from `first` on, each for what it says beyond the results before it."""
-        rows = self._rows(task, [number for number, _ in results])
-        changes = rows[:, len(self._tasks) :]
-        covariance = _CASE_VARIANCE + self._effect * changes @ changes.T + self._noise * np.eye(len(results))
+        rows = self._active_changes(level, results)
+        covariance = _CASE_VARIANCE + self._effect * rows @ rows.T + self._noise * np.eye(len(results))
+        rows[:, self._columns[level]] = 1
         whitening = np.linalg.inv(np.linalg.cholesky(covariance))[first:]
         whitened = whitening @ rows
         self._precision += whitened.T @ whitened
         self._evidence += whitened.T @ (whitening @ [score for _, score in results])
 
     def _solved(self) -> tuple[np.ndarray, np.ndarray]:
-        self._refit_if_grown()
-        self._posterior = self._posterior or self._solve(self._spread, self._borrowed)[:2]
+        if self._count > _REFIT_GROWTH * self._count_at_fit + 10:
+            self._refit()
+        self._posterior = self._posterior or self._solve(self._spread)[:2]
         return self._posterior
 
-    def _refit_if_grown(self) -> None:
-        if self._count > _REFIT_GROWTH * self._fitted_at + 10:
-            self._refit()
-
-    def _of_changes(self) -> tuple[np.ndarray, np.ndarray]:
-        """The precision and the evidence on the changes' worths, whatever the tasks' levels are."""
-        tasks = len(self._tasks)
-        levels = self._precision[:tasks, :tasks] + np.eye(tasks) / _LEVEL_SPREAD**2
-        through = self._precision[tasks:, :tasks] @ np.linalg.inv(levels)
-        precision = self._precision[tasks:, tasks:] - through @ self._precision[:tasks, tasks:]
-        return precision, self._evidence[tasks:] - through @ (self._evidence[:tasks] + _LEVEL / _LEVEL_SPREAD**2)
-
-    def _solve(
-        self, spread: float, borrowed: Sequence[tuple["Ranking", float]] = ()
-    ) -> tuple[np.ndarray, np.ndarray, float]:
+    def _solve(self, spread: float) -> tuple[np.ndarray, np.ndarray, float]:
         """Return the posterior's mean and covariance, and the log likelihood of `spread` up to a constant."""
-        tasks, proposed = len(self._tasks), np.array([*[False] * len(self._tasks), *self._is_proposal])
-        spreads, centre = np.where(proposed, spread, _INTERACTION), np.zeros(len(proposed))
-        spreads[:tasks], centre[:tasks] = _LEVEL_SPREAD, _LEVEL
-        prior = np.linalg.inv(np.diag(spreads**2) + _BIAS_SPREAD**2 * np.outer(proposed, proposed))
-        precision, pull = prior + self._precision, prior @ centre + self._evidence
-        for other, weight in borrowed:
-            theirs, evidence = other._of_changes()
-            precision[tasks:, tasks:] += weight * theirs
-            pull[tasks:] += weight * evidence
-        covariance = np.linalg.inv(precision)
+        is_level, is_new = (np.array(self._kinds) == kind for kind in ("level", "new"))
+        spreads, centre = np.select([is_level, is_new], [_LEVEL_SPREAD, spread], _INTERACTION_SPREAD), _LEVEL * is_level
+        prior = np.linalg.inv(np.diag(spreads**2) + _BIAS_SPREAD**2 * np.outer(is_new, is_new))
+        covariance, pull = np.linalg.inv(prior + self._precision), prior @ centre + self._evidence
         mean = covariance @ pull
         fit = pull @ mean - centre @ prior @ centre + np.linalg.slogdet(prior @ covariance)[1]
         return mean, covariance, float(fit) / 2
 
     def _refit(self) -> None:
-        """Learn the noise, and how much a change reshuffles cases, from how results on one case differ."""
-        distances: list[float] = [*_IMAGINED] * _IMAGINED_WEIGHT
-        squares = [*_IMAGINED.values()] * _IMAGINED_WEIGHT
-        for (task, _), results in self._results.items():
-            rows, scores = self._rows(task, [number for number, _ in results]), np.array([each for _, each in results])
-            for gap in range(1, min(len(results), _PAIRS_AN_EPISODE + 1)):
+        """Learn the noise, and how much a change reshuffles cases, from how the results on one case differ."""
+        distances: list[float] = [*_PRIOR_SQUARES] * _PRIOR_PAIRS
+        squares = [*_PRIOR_SQUARES.values()] * _PRIOR_PAIRS
+        for (level, _), results in self._results.items():
+            rows, scores = self._active_changes(level, results), np.array([score for _, score in results])
+            for gap in range(1, min(len(results), _PAIRS_A_RESULT + 1)):
                 distances += [*abs(rows[gap:] - rows[:-gap]).sum(axis=1).clip(max=_FARTHEST)]
                 squares += [*(scores[gap:] - scores[:-gap]) ** 2]
         slope, intercept = np.polyfit(distances, squares, 1).round(_DIGITS)
         self._noise, self._effect = max(intercept / 2, _LEAST_NOISE), max(slope, _LEAST_EFFECT)
         self._precision[:], self._evidence[:] = 0, 0
-        for (task, _), results in self._results.items():
-            self._absorb(task, results, first=0)
+        for (level, _), results in self._results.items():
+            self._absorb(level, results, first=0)
         # A wider spread has to explain the results clearly better.
         self._spread = max(_SPREADS, key=lambda each: round(self._solve(each)[2], 3) - 2 * _SPREADS.index(each))
-        self._fitted_at, self._posterior = self._count, None
+        self._count_at_fit, self._posterior = self._count, None

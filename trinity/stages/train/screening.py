@@ -1,4 +1,4 @@
-"""The checks of a proposed harness that need no model: is it new, does it run, does it quote cases?"""
+"""The screen checks a new harness without a model: is it new, does it quote cases, does it run, does it do anything?"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,10 +14,12 @@ from trinity.runtime.dry_run import DryRun
 from trinity.stages.privacy import disclosed, memorised, texts_of
 from trinity.stages.train.archive import TrainingCandidate
 
+#: A module is run twice over this many episodes to find faults, and once over this many of each task to find its reach.
 _FAULT_EPISODES, _REACH_EPISODES = 12, 60
 
 
 class Screened(NamedTuple):
+    #: Why the harness is rejected.
     problem: str | None = None
     #: The tasks that the change affects.
     reach: frozenset[str] = frozenset()
@@ -28,20 +30,25 @@ class Screen:
     dry_run: DryRun
     #: By task: the agent's own system prompt.
     prompts: Mapping[str, str]
-    #: Practice episodes, the lost ones first.
+    #: Practice and world episodes, the lost ones first.
     episodes: Sequence[Episode]
+    #: The candidates that a new harness has to differ from.
     known: Sequence[TrainingCandidate]
     #: Whether the cases of any of these tasks have to stay out of the harness.
     private: bool = False
+    #: If false, a harness only has to be new, well formed and free of private text.
+    uses_episodes: bool = True
 
     async def __call__(self, old: Harness, new: Harness) -> Screened:
         before, after, changed = parts_of(old), parts_of(new), changed_parts(old, new)
-        added = [text_of_part(after.get(name)) for name in changed]
         had = [*self.prompts.values(), *map(text_of_part, before.values())]
-        problem = self._misfit(new, changed) or self._leak(new, changed, had) or memorised(added, had, self.episodes)
-        if problem:
+        if problem := self._malformed(new, changed) or self._leak(new, changed, had):
             return Screened(problem)
-        for module in (part for name in changed if isinstance(part := after.get(name), Module) and part.source):
+        if not self.uses_episodes:
+            return Screened(reach=frozenset(self.prompts))
+        if problem := memorised([text_of_part(after.get(name)) for name in changed], had, self.episodes):
+            return Screened(problem)
+        for module in (each for name in changed if (each := new.find(name)) and each.source):
             if fault := await self.dry_run.fault(module, self.episodes[:_FAULT_EPISODES]):
                 return Screened(fault)
         reach = [
@@ -51,7 +58,7 @@ class Screen:
         ]
         return Screened(None if reach else "it changes nothing in any practice episode", frozenset(reach))
 
-    def _misfit(self, new: Harness, changed: Sequence[str]) -> str | None:
+    def _malformed(self, new: Harness, changed: Sequence[str]) -> str | None:
         if same := [each for each in self.known if each.harness.id == new.id]:
             return f"it is the same as candidate {same[0].number}"
         if SYSTEM_PROMPT in changed and new.system_prompt is not None and len({*self.prompts.values()}) > 1:
@@ -59,7 +66,7 @@ class Screen:
         described = {name for schema in schemas_in(self.episodes) for name in descriptions_in(schema)}
         if unknown := [name for name in new.tool_descriptions if f"tool {name}" in changed and name not in described]:
             return f"there is no tool or argument {unknown[0]!r}; there are: {', '.join(sorted(described)) or 'none'}"
-        if unfit := [each.id for each in new.modules if (each.hook == "prompt") == bool(each.source.strip())]:
+        if unfit := [each.id for each in new.modules if (each.when == "never") == bool(each.source.strip())]:
             return f'{unfit[0]}: the hook "prompt" takes no source, and every other hook needs one'
         return None
 
@@ -78,9 +85,9 @@ class Screen:
             return True
         if any(each.always_shows or each.asks for each in (old, new) if each):
             return True
-        # Notes are compared, and an edit's note does not hold all that it changed.
+        # Only notes are compared, and the note of a trim does not show all that it changed.
         before, after = await self.dry_run.remarks(old, episodes), await self.dry_run.remarks(new, episodes)
-        return before != after or (new is not None and new.hook == "trim" and any(after))
+        return before != after or (new is not None and new.when == "context" and any(after))
 
 
 def schemas_in(episodes: Sequence[Episode]) -> list[JsonObject]:

@@ -1,1 +1,1 @@
-"""The Explorer reads episodes, and picks or writes modules."""
+"""Proposers read a leader's losses and make a new candidate. `interface.py` says how to add one."""

@@ -1,138 +1,158 @@
-"""A proposer that looks before it writes: a conversation in which the author reads with tools, tries, and submits."""
+"""The proposer for an author that writes code: a conversation in which it looks things up, tries drafts and submits."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import get_args
 
 from trinity.core.data import compact
 from trinity.core.messages import Message
 from trinity.core.model import Address, Reply
 from trinity.core.prompts import render
 from trinity.core.text import clip
-from trinity.harness.agent import DEFAULT_SYSTEM_PROMPT
-from trinity.harness.hooks import MAX_NOTE_CHARS, TOOL_CALLS_PER_STEP
+from trinity.harness.hooks import HOOKS, BasicHook
 from trinity.harness.host_calls import FOLDS, MODULE_ASKS_PER_STEP, MOST_EXAMPLES, MOST_FITTED_MB, SEARCHES_PER_CALL
-from trinity.harness.starters import starters
+from trinity.harness.module import BasicInput, Input
 from trinity.runtime.context import Context
 from trinity.stages.analyse import CHARS_PER_TOKEN
-from trinity.stages.train.archive import TrainingCandidate
-from trinity.stages.train.proposers.dossier import Dossier, Suggestion
-from trinity.stages.train.proposers.drafts import AuthorMove, Look, drafted
-from trinity.stages.train.proposers.looks import Desk
-from trinity.stages.train.proposers.rehearsal import Rehearsals
+from trinity.stages.train.proposers.interface import ProposalRequest, ProposedChange
+from trinity.stages.train.proposers.lookups import Lookups
+from trinity.stages.train.proposers.moves import (
+    LEAST_EXAMPLES,
+    MOST_MODULE_EXAMPLES,
+    AuthorMove,
+    HarnessMove,
+    Look,
+    ModuleMove,
+)
+from trinity.stages.train.proposers.picker import MOST_QUOTES, usable_starters
+from trinity.stages.train.proposers.trials import DraftTrials
 
 MOST_TURNS = 8
 _CANDIDATES_LISTED = 40
+#: The limits that the prompt states.
+_LIMITS = {
+    "turns": MOST_TURNS,
+    "asks": MODULE_ASKS_PER_STEP,
+    "found_examples": MOST_EXAMPLES,
+    "searches": SEARCHES_PER_CALL,
+    "folds": FOLDS,
+    "fitted_mb": MOST_FITTED_MB,
+    "quotes": MOST_QUOTES,
+    "least_examples": LEAST_EXAMPLES,
+    "most_examples": MOST_MODULE_EXAMPLES,
+}
 
 
-async def read_and_write(context: Context, address: Address, dossier: Dossier) -> Suggestion | None:
-    """Return the change that the author submits. One that fails its checks goes back to it while turns are left."""
-    project, desk, rehearsals = context.project, Desk(context.project, dossier), Rehearsals(context, dossier)
-    room = project.authoring.reading_tokens * CHARS_PER_TOKEN
-    bases = {str(each.number): each for each in dossier.standings.candidates}
-    wanted = AuthorMove.within(bases=bases, code_chars=project.authoring.code_chars)
-    prompt, earlier, suggestion = _opening(context, dossier, desk, room // 2), list[Message](), None
-    for turn in range(1, MOST_TURNS + 1):
-        images, desk.images = desk.images, []
-        move = await context.authors.ask(
-            address.at(turn=turn),
-            "author",
-            prompt,
-            wanted,
-            images=images,
-            earlier=earlier,
-            purpose="change the harness",
-        )
-        if move is None or move.action == "stop":
-            break
-        earlier += [Message.user(prompt, map(context.journal.artifacts.get, images))]
-        earlier += [Message.assistant(Reply.of(compact(move.as_written)))]
-        left = max(room - sum(len(message.text) for message in earlier), 0)
-        answers = [f"## {look.tool} {look.argument}\n{desk.answer(look)}" for look in move.looks if left]
-        if move.action != "look":
-            draft, problem = await _checked(context, dossier, move, bases[move.base])
-            suggestion = draft if move.action == "submit" else suggestion
-            if problem is None and move.action == "submit":
+async def ask_author(
+    context: Context, address: Address, request: ProposalRequest, *, one_module: bool = False
+) -> ProposedChange | None:
+    """Return the change that the author submits. With `one_module` it may change only one module of the leader."""
+    return await _Conversation(context, request, one_module=one_module).run(address)
+
+
+class _Conversation:
+    def __init__(self, context: Context, request: ProposalRequest, *, one_module: bool) -> None:
+        self._context, self._request, self._one_module = context, request, one_module
+        offered = usable_starters(context.project, one_module=one_module)
+        self._starters = [each for each in offered if not (request.screen.private and each.module.reads_examples)]
+        self._hooks = {name: HOOKS[name] for name in get_args(BasicHook)} if one_module else HOOKS
+        self._lookups = Lookups(context.project, request, self._starters)
+        self._trials = DraftTrials(context, request, self._lookups)
+        self._reading_chars = context.project.authoring.reading_tokens * CHARS_PER_TOKEN
+        self._messages: list[Message] = []
+
+    async def run(self, address: Address) -> ProposedChange | None:
+        prompt, submitted = self._opening(), None
+        for turn in range(1, MOST_TURNS + 1):
+            move = await self._ask(address.at(turn=turn), prompt)
+            left = max(self._reading_chars - sum(len(message.text) for message in self._messages), 0)
+            if move is None or move.action == "stop" or (move.action == "look" and not left):
                 break
-            trial = (
-                await _tried(address.at(turn=turn), rehearsals, desk, draft) if draft and left and not problem else ""
-            )
-            answers.append(
-                f"## Your change\n{f'It cannot be used: {problem}.' if problem else 'It passes the checks.'}\n{trial}"
-            )
-        elif not left:
+            answers = [f"## {look.tool} {look.argument}\n{self._lookups.answer(look)}" for look in move.looks if left]
+            if move.action != "look":
+                change, problem = await self._checked(move)
+                if move.action == "submit":
+                    submitted = change
+                    # With `one_module` the protocol counts and records rejections, and then asks anew.
+                    if change and (problem is None or self._one_module):
+                        break
+                verdict = f"It cannot be used: {problem}." if problem else "It passes the checks."
+                trial = (
+                    await self._trials.report(address.at(turn=turn), change) if change and left and not problem else ""
+                )
+                answers.append(f"## Your change\n{verdict}\n{trial}")
+            prompt = _reply_to_author("\n\n".join(answers), left, MOST_TURNS - turn)
+        return submitted
+
+    async def _ask(self, address: Address, prompt: str) -> AuthorMove | None:
+        context, images = self._context, self._lookups.take_images()
+        wanted = (ModuleMove if self._one_module else HarnessMove).within(
+            bases=[str(each.number) for each in self._request.bases],
+            hooks=self._hooks,
+            inputs=get_args(BasicInput if self._one_module else Input),
+            code_chars=context.project.authoring.code_chars,
+        )
+        move = await context.authors.ask(
+            address, "author", prompt, wanted, images=images, earlier=self._messages, purpose="change the harness"
+        )
+        if move is not None:
+            self._messages.append(Message.user(prompt, map(context.journal.artifacts.get, images)))
+            self._messages.append(Message.assistant(Reply.of(compact(move.as_written))))
+        return move
+
+    async def _checked(self, move: AuthorMove) -> tuple[ProposedChange | None, str | None]:
+        """Return the move's change if it is well formed, and why it cannot be played, if so."""
+        try:
+            change = move.change(self._request, self._starters)
+        except ValueError as error:
+            return None, str(error)
+        change = replace(change, harness=self._request.with_examples(change.base.harness, change.harness))
+        return change, (await self._request.screen(change.base.harness, change.harness)).problem
+
+    def _opening(self) -> str:
+        """The first prompt. Agents and episodes each get a quarter of the reading, and the rest can be looked up."""
+        request, lookups, most_chars = self._request, self._lookups, self._reading_chars // 4
+        tasks = [*dict.fromkeys([*(each.task for each in request.fresh), *(task.id for task in request.tasks)])]
+        agents = _as_many_as_fit((lookups.answer(Look(tool="agent", argument=task)) for task in tasks), most_chars)
+        traces = [
+            each if len(each) < most_chars else f"{clip(each, most_chars)}\n(Look it up to read it whole.)"
+            for each in _as_many_as_fit(map(lookups.trace, request.fresh), most_chars)
+        ]
+        return render(
+            __package__,
+            "author",
+            project=self._context.project,
+            request=request,
+            one_module=self._one_module,
+            private=request.screen.private,
+            limits=_LIMITS,
+            hooks=self._hooks,
+            starters=self._starters,
+            generated=sum(each.model_written for each in request.examples.cases),
+            agents=agents,
+            unlisted=tasks[len(agents) :],
+            capability=request.analysis.capability_of(request.node),
+            behaviours=[each for each in request.analysis.behaviours if each.accepted and each.task in tasks],
+            candidates=[*map(lookups.candidate_line, request.history[-_CANDIDATES_LISTED:])],
+            harness=request.leader.harness,
+            failures=lookups.commonest_losses(),
+            traces=traces,
+        )
+
+
+def _as_many_as_fit(texts: Iterable[str], chars: int) -> list[str]:
+    """Take texts until they fill `chars`. No further one is made, since making one marks its case as read."""
+    taken = []
+    for text in texts:
+        taken.append(text)
+        if sum(map(len, taken)) >= chars:
             break
-        text = "\n\n".join(answers)
-        # The verdict on a change is given even when nothing more may be read.
-        text = text if len(text) <= left or not left else f"{text[:left]}\n(Cut: your reading is used up.)"
-        prompt = render(
-            __package__, "turn", text=text, turns=MOST_TURNS - turn, tokens=max(left - len(text), 0) // CHARS_PER_TOKEN
-        )
-    return suggestion
+    return taken
 
 
-async def _tried(address: Address, rehearsals: Rehearsals, desk: Desk, draft: Suggestion) -> str:
-    old, new = draft.parent.harness, draft.harness
-    scored = await rehearsals.report(address, old, new)
-    unscored = new.model_copy(update={"modules": [each for each in new.modules if not (scored and each.hook == "act")]})
-    return "\n".join(filter(None, [scored, await desk.trial(old, unscored)]))
-
-
-async def _checked(
-    context: Context, dossier: Dossier, move: AuthorMove, base: TrainingCandidate
-) -> tuple[Suggestion | None, str | None]:
-    """Return the move's change, and why it cannot be played."""
-    own = dossier.prompts[dossier.tasks[0].id]
-    try:
-        harness = drafted(
-            move,
-            base.harness,
-            DEFAULT_SYSTEM_PROMPT if own is None else own,
-            dossier.node.id,
-            offers_starters=context.project.training.starters,
-        )
-    except ValueError as error:
-        return None, str(error)
-    harness = dossier.with_examples(base.harness, harness)
-    return Suggestion(base, harness, move.summary), (await dossier.screen(base.harness, harness)).problem
-
-
-def _opening(context: Context, dossier: Dossier, desk: Desk, room: int) -> str:
-    """The first prompt. What does not fit in about `room` characters is left for the author to look up."""
-    project, agents, traces = context.project, list[str](), list[str]()
-    tasks = dict.fromkeys([*(each.task for each in dossier.fresh), *(task.id for task in dossier.tasks)])
-    private = dossier.screen.private
-    for task in tasks:
-        if not agents or sum(map(len, agents)) < room // 2:
-            agents.append(desk.answer(Look(tool="agent", argument=task)))
-    for episode in dossier.fresh:
-        if not traces or sum(map(len, traces)) < room // 2:
-            trace = desk.trace(episode)
-            traces.append(
-                trace if len(trace) < room // 2 else f"{clip(trace, room // 2)}\n(Look it up to read it whole.)"
-            )
-    return render(
-        __package__,
-        "author",
-        project=project,
-        dossier=dossier,
-        capability=dossier.analysis.capability_of(dossier.node),
-        behaviours=[each for each in dossier.analysis.behaviours if each.accepted and each.task in tasks],
-        agents=agents,
-        unlisted=[*tasks][len(agents) :],
-        traces=traces,
-        written=sum(each.model_written for each in dossier.bank.cases),
-        failures=desk.failures(),
-        candidates=[*map(desk.standing, dossier.candidates[-_CANDIDATES_LISTED:])],
-        harness=dossier.leader.harness,
-        starters=[
-            each for each in starters() if project.training.starters and not (private and each.module.reads_examples)
-        ],
-        private=private,
-        limits={
-            "turns": MOST_TURNS,
-            "asks": MODULE_ASKS_PER_STEP,
-            "examples": MOST_EXAMPLES,
-            "searches": SEARCHES_PER_CALL,
-            "folds": FOLDS,
-            "fitted_mb": MOST_FITTED_MB,
-            "tool_calls": TOOL_CALLS_PER_STEP,
-            "note_chars": MAX_NOTE_CHARS,
-        },
-    )
+def _reply_to_author(text: str, chars_left: int, turns_left: int) -> str:
+    # With nothing left to read, the text holds only the verdict on a change, which is always given whole.
+    if 0 < chars_left < len(text):
+        text = f"{text[:chars_left]}\n(Cut: your reading is used up.)"
+    tokens_left = max(chars_left - len(text), 0) // CHARS_PER_TOKEN
+    return render(__package__, "turn", text=text, turns=turns_left, tokens=tokens_left)

@@ -12,26 +12,26 @@ from trinity.harness.module import Harness
 from trinity.ledger.records.episodes import Episode
 from trinity.runtime.calls import Unrecorded
 from trinity.runtime.context import Context
-from trinity.stages.train.proposers.dossier import Dossier, Suggestion
+from trinity.stages.train.proposers.interface import ProposalRequest, ProposedChange
 
 
 class OwnProposal(Record):
     harness: Harness | None
 
 
-async def ask_own_proposer(context: Context, address: Address, dossier: Dossier) -> Suggestion | None:
-    """Its answers are recorded, since it may call a model of its own: a resume or a replay does not ask it again."""
-    dossier.show(dossier.fresh)
-    answer = await context.journal.once("own-proposal", address, OwnProposal, partial(_call, context, address, dossier))
-    return Suggestion(dossier.leader, answer.harness) if answer.harness else None
+async def ask_own_proposer(context: Context, address: Address, request: ProposalRequest) -> ProposedChange | None:
+    """The function may call a model of its own, so its answers are recorded and a resume does not ask it again."""
+    request.show(request.fresh)
+    answer = await context.journal.once("own-proposal", address, OwnProposal, partial(_call, context, address, request))
+    return ProposedChange(request.leader, answer.harness) if answer.harness else None
 
 
-async def _call(context: Context, address: Address, dossier: Dossier) -> OwnProposal:
+async def _call(context: Context, address: Address, request: ProposalRequest) -> OwnProposal:
     if context.calls.is_closed:
         raise Unrecorded(address)
-    propose, given = context.own_proposer(), dossier.leader.harness.model_copy(update={"examples": None})
+    propose, given = context.own_proposer(), request.leader.harness.model_copy(update={"examples": None})
     try:
-        answer = await asyncio.to_thread(propose, given, [*map(_as_given, dossier.fresh)])
+        answer = await asyncio.to_thread(propose, given, [*map(_as_given, request.fresh)])
         answer = await answer if inspect.isawaitable(answer) else answer
     except Exception as error:
         raise BadInput(f"training.proposer raised {explain(error)}", FIX_AND_GO_ON) from None
@@ -44,6 +44,7 @@ async def _call(context: Context, address: Address, dossier: Dossier) -> OwnProp
 
 
 def _as_given(episode: Episode) -> JsonObject:
+    """An episode in the documented form."""
     return {
         "task": episode.task,
         "instance": episode.case.as_json()["instance"],

@@ -1,0 +1,168 @@
+"""Practice in the search: find losses that no proposer has read yet, on real cases first and in worlds if needed."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Literal
+
+from trinity.core.text import counted
+from trinity.harness.examples import ExampleBank, SolvedCase
+from trinity.harness.patches import changed_parts
+from trinity.ledger.records.episodes import Episode
+from trinity.stages.train.archive import TrainingCandidate
+from trinity.stages.train.loop import Practice
+from trinity.stages.train.screening import Screened
+from trinity.stages.train.state import NodeState
+
+#: The most of a solved case's text that an example holds.
+SOLVED_CHARS = 4000
+#: The leader plays this many practice cases at a time, and at most this many batches in a round.
+_BATCH, _MOST_BATCHES = 2, 6
+#: It plays this many cases of a world at a time, and at most this many in a round unless there is a surplus.
+_WORLD_BATCH, _MOST_WORLD_EPISODES = 6, 18
+_LOSSES_SHOWN, _WINS_SHOWN = 4, 2
+#: How many losses in worlds a proposer is shown, and how few beside real losses while real cases have not run short.
+_WORLD_LOSSES_SHOWN, _FEW_WORLD_LOSSES = 16, 2
+#: A world is built only with this many episodes to spare, and after the first only once in this many proposals.
+_LEAST_SPARE, PROPOSALS_A_WORLD = 24, 2
+#: In standard errors: the lead over the last world's target at which a change counts as kept.
+_KEPT = 0.6
+
+
+class SearchPractice(Practice):
+    def __init__(self, node: NodeState) -> None:
+        super().__init__(node)
+        #: How often each case has been put before a proposer.
+        self._shown = Counter[str]()
+        #: The leader that each of this node's worlds was built to beat.
+        self._targets: list[TrainingCandidate] = []
+        self._raced_examples: set[frozenset[str]] = set()
+
+    async def play(self, leader: TrainingCandidate, *, stuck: bool) -> None:
+        node = self.node
+        await self._play_until_a_loss(leader)
+        latest = self._latest(leader, "practice")
+        has_loss = any(each.value < 1 for each in latest)
+        node.budget.practice_is_won = len(latest) == len(node.practice_cases) and not has_loss
+
+        stuck = stuck and not has_loss
+        # If a further world is due, one batch of the worlds' episodes is saved for playing in it.
+        is_due = self._targets and await self._task_for_world(leader, stuck=stuck)
+        await self._play_in_worlds(leader, saved=_WORLD_BATCH if is_due else 0)
+        if node.budget.spare >= _LEAST_SPARE and (task := await self._task_for_world(leader, stuck=stuck)):
+            await self._build_world(task, leader)
+            # A leader that searches examples is about to be replaced by a copy that has the new world's examples.
+            if leader.harness.examples is None:
+                await self._play_in_worlds(leader)
+
+    def to_show(self, leader: TrainingCandidate, *, stuck: bool) -> list[Episode]:
+        """A few real losses, then losses in worlds, then a few wins. Each kind begins with the least read."""
+        node, latest = self.node, self._latest(leader, "practice")
+        losses = self._least_shown((each for each in latest if each.value < 1), _LOSSES_SHOWN)
+        wins = self._least_shown((each for each in latest if each.value >= 1), _WINS_SHOWN if losses else 0)
+        most = min(len(losses), _FEW_WORLD_LOSSES) if losses and not node.budget.needs_worlds else _WORLD_LOSSES_SHOWN
+        losses += self._least_shown((each for each in self._latest(leader, "world") if each.value < 1), most)
+        if stuck and not losses and node.standings.has_lost(leader):
+            # The leader still loses gate cases, which may resemble the practice cases that other candidates lost.
+            earlier = {each.case.id: each for _, each in node.episodes("practice") if each.value < 1}
+            losses = self._least_shown(earlier.values(), _LOSSES_SHOWN)
+        self._shown.update(each.case.id for each in losses)
+        return losses + wins if node.budget.spare > 0 else []
+
+    def examples(self) -> ExampleBank:
+        """The practice cases that have a reference answer or that any candidate has won, and generated cases."""
+        node = self.node
+        if node.is_private:
+            return ExampleBank(cases=())
+        solved = {each.case: each for task in node.tasks for each in node.training.references[task.id]}
+        for _, episode in node.episodes("practice"):
+            if episode.won and episode.steps and episode.case.id not in solved:
+                *before, last = (step.decision.action for step in episode.steps)
+                text = episode.steps[0].observation.text[:SOLVED_CHARS]
+                solved[episode.case.id] = SolvedCase(case=episode.case.id, text=text, answer=last, before=tuple(before))
+        return ExampleBank(cases=(*solved.values(), *self._generated_examples()))
+
+    def with_new_examples(self, leader: TrainingCandidate) -> TrainingCandidate | None:
+        generated, held = frozenset(each.case for each in self._generated_examples()), leader.harness.examples
+        if held is None or generated <= {each.case for each in held.cases} or generated in self._raced_examples:
+            return None
+        self._raced_examples.add(generated)
+        harness = leader.harness.model_copy(update={"examples": self.examples()})
+        summary = f"search {counted(len(generated), 'model-written example')} besides the real ones"
+        return self.node.add_candidate(leader, harness, "examples", summary, Screened(reach=self.node.task_ids))
+
+    async def _play_until_a_loss(self, leader: TrainingCandidate) -> None:
+        """Play practice cases that the leader has not played, until it has a loss that no proposer has read."""
+        node = self.node
+        for batch in range(_MOST_BATCHES):
+            latest = self._latest(leader, "practice")
+            played = {(each.task, each.case.id) for each in latest}
+            unplayed = [spec for spec in node.practice_cases if (spec.task.id, spec.case.id) not in played]
+            if (batch and self._unread_losses(latest)) or not unplayed or node.budget.spare <= 0:
+                return
+            unplayed.sort(key=lambda spec: self._shown[spec.case.id])
+            episodes = await node.play_within_budget([(leader, spec) for spec in unplayed[:_BATCH]])
+            if any(each.value < 1 for each in episodes):
+                return
+
+    async def _play_in_worlds(self, leader: TrainingCandidate, saved: int = 0) -> None:
+        """Play one batch in each world that the leader has not met, and more while losses are needed from them."""
+        node, budget = self.node, self.node.budget
+        end = node.archive.episodes + max(_MOST_WORLD_EPISODES, budget.surplus)
+        for world in node.worlds:
+            while (size := min(budget.left_for_worlds - saved, budget.spare, _WORLD_BATCH)) > 0:
+                played = {each.case for each in node.archive.scores if each.candidate is leader and each.world is world}
+                unplayed = [spec for spec in world.cases if spec.case.id not in played]
+                has_enough = self._unread_losses(self._latest(leader, "world")) >= _WORLD_LOSSES_SHOWN
+                wants_more = budget.needs_worlds and not has_enough and node.archive.episodes < end
+                if not unplayed or (played and not wants_more):
+                    break
+                unplayed.sort(key=lambda spec: self._shown[spec.case.id])
+                await node.play_within_budget([(leader, spec) for spec in unplayed[:size]])
+
+    async def _task_for_world(self, leader: TrainingCandidate, *, stuck: bool) -> str | None:
+        """The task that is due a world now, if any."""
+        node, builder, budget = self.node, self.node.training.builder, self.node.budget
+        tasks = [*dict.fromkeys([*(each.task for each in self._real_losses_first()), *node.tree_node.tasks])]
+        short = [task for task in tasks if await builder.is_short(task)]
+        # A task with few real cases gets generated ones from the start.
+        if untried := [task for task in short if not builder.tried(task)]:
+            return untried[0]
+        # Otherwise a node gets one world, when it is stuck or the project asks for one.
+        if not self._targets and not (short and node.worlds):
+            return tasks[0] if builder.is_wanted(stuck=stuck) else None
+        # While real cases run short, each kept change is followed by new cases that are meant to break it.
+        target = self._targets[-1] if self._targets else node.archive.bare
+        is_kept = changed_parts(target.harness, leader.harness) and node.standings.lead(leader, target).z >= _KEPT
+        may_build = budget.needs_worlds and budget.left_for_worlds > 0
+        if not (is_kept and may_build) or len(self._targets) > budget.proposals // PROPOSALS_A_WORLD:
+            return None
+        return min((each.task for each in reversed(node.worlds) if each.task in short), key=builder.tried, default=None)
+
+    async def _build_world(self, task: str, leader: TrainingCandidate) -> None:
+        node, real = self.node, self._real_losses_first()
+        self._targets.append(leader)
+        # The Creator is told that this is how the agent plays now, so other candidates' losses would mislead it.
+        own = [*reversed(self._latest(leader, "world")), *(each for each in real if each.harness == leader.harness.id)]
+        evidence = sorted([each for each in own if each.task == task] or real, key=lambda each: each.value)
+        before = node.archive.episodes
+        await node.build_world(task, leader, evidence, node.budget.spare, node.budget.left_for_worlds)
+        for _ in range(node.archive.episodes - before):
+            node.context.progress.advance()
+
+    def _latest(self, leader: TrainingCandidate, pool: Literal["practice", "world"]) -> list[Episode]:
+        """The leader's last episode on each case of a pool, the oldest first."""
+        return [*{(each.task, each.case.id): each for by, each in self.node.episodes(pool) if by is leader}.values()]
+
+    def _least_shown(self, episodes: Iterable[Episode], most: int) -> list[Episode]:
+        """The episodes whose cases were shown least often. Among equals, the newest come first."""
+        newest_first = [*episodes][::-1]
+        return sorted(newest_first, key=lambda each: self._shown[each.case.id])[:most]
+
+    def _unread_losses(self, episodes: Iterable[Episode]) -> int:
+        return sum(each.value < 1 and not self._shown[each.case.id] for each in episodes)
+
+    def _real_losses_first(self) -> list[Episode]:
+        return [each for each in self.node.losses_first() if each.pool == "practice"]
+
+    def _generated_examples(self) -> list[SolvedCase]:
+        return [example for world in reversed(self.node.worlds) for example in world.examples]

@@ -1,1 +1,0 @@
-"""What to try at a node, and whether to keep it."""

@@ -1,0 +1,233 @@
+"""What a training run and each of its nodes hold, and the two ways in which a node plays: cases, and new worlds.
+
+None of it is stored. A resume repeats the same rounds over recorded episodes, and arrives at the same state.
+"""
+
+from collections import Counter
+from collections.abc import Awaitable, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from trinity.core.concurrency import together
+from trinity.core.grouping import interleave
+from trinity.core.text import clip
+from trinity.harness.examples import ExampleBank, SolvedCase
+from trinity.harness.export import Export
+from trinity.harness.module import Harness
+from trinity.ledger.records.discovery import Handoff
+from trinity.ledger.records.episodes import Analysis, Episode, Exploration, Node, Quote, own_prompt_of
+from trinity.ledger.records.training import Origin
+from trinity.runtime.context import Context
+from trinity.runtime.dry_run import DryRun
+from trinity.runtime.player import EpisodeSpec
+from trinity.stages.train.archive import Archive, TrainingCandidate, World
+from trinity.stages.train.legs import Leg
+from trinity.stages.train.screening import Screen, Screened
+from trinity.stages.train.standings import Standings
+from trinity.stages.train.worlds.builder import WorldBuilder
+
+#: Races use the gate pool and this many practice cases of each task.
+_RACED_PRACTICE = 100
+_SUMMARY_CHARS = 400
+#: The share of a node's budget that is kept for confirming its best candidate, up to a limit.
+_RESERVED_SHARE, _MOST_RESERVED = 0.1, 400
+#: The share of a node's budget that worlds may take, and the larger one once the leader wins every practice case.
+_WORLD_SHARE, _NEEDED_WORLD_SHARE, _LEAST_FOR_WORLDS = 0.04, 0.12, 16
+
+#: A candidate and a case for it to play.
+Match = tuple[TrainingCandidate, EpisodeSpec]
+#: An episode and the candidate that played it.
+PlayedEpisode = tuple[TrainingCandidate, Episode]
+
+
+@dataclass
+class TrainingState:
+    """What all nodes of one training run share."""
+
+    context: Context
+    handoff: Handoff
+    exploration: Exploration
+    analysis: Analysis
+    archive: Archive
+    builder: WorldBuilder
+    #: By task, the practice cases that have a reference answer.
+    references: Mapping[str, Sequence[SolvedCase]]
+    #: The export that `training.start_from` names.
+    export: Export | None
+    #: By task, how many cases the gates have taken from its gate pool.
+    gate_cases_used: Counter[str] = field(default_factory=Counter)
+    #: Where the stage has got to.
+    leg: Leg = field(init=False)
+    iteration: int = field(init=False)
+
+
+@dataclass
+class NodeBudget:
+    """The episodes that a search gives to one node. Protocols that take turns ignore it."""
+
+    archive: Archive
+    #: The node's share of the episodes that were left when it began, and how many had been played by then.
+    share: float
+    start: int
+    #: That share as episodes and as proposals. Both follow the allowance, which may change from round to round.
+    episodes: int = 0
+    proposals: int = 0
+    spent_in_worlds: int = 0
+    #: The next proposal's part of what would be left over even if each coming proposal played every real case.
+    surplus: int = 0
+    #: The leader wins every practice case, so only worlds can show what is left to fix.
+    practice_is_won: bool = False
+
+    @property
+    def left(self) -> int:
+        return max(self.start + self.episodes - self.archive.episodes, 0)
+
+    @property
+    def reserve(self) -> int:
+        """The episodes that are kept for confirming the best candidate at the end."""
+        return min(round(_RESERVED_SHARE * self.episodes), _MOST_RESERVED)
+
+    @property
+    def spare(self) -> int:
+        return self.left - self.reserve
+
+    @property
+    def needs_worlds(self) -> bool:
+        """Whether the real cases have run short. Only then do candidates race in worlds."""
+        return self.practice_is_won or self.surplus > 0
+
+    @property
+    def left_for_worlds(self) -> int:
+        share = _NEEDED_WORLD_SHARE if self.practice_is_won else _WORLD_SHARE
+        allowed = max(round(share * self.episodes), _LEAST_FOR_WORLDS)
+        return min(max(allowed - self.spent_in_worlds, self.surplus, 0), self.left)
+
+
+class NodeState:
+    """One node of the capability tree in training: its tasks, its cases, and its view of the archive."""
+
+    def __init__(self, training: TrainingState, tree_node: Node) -> None:
+        self.training, self.context, self.archive = training, training.context, training.archive
+        self.project = project = training.context.project
+        self.tree_node, self.id = tree_node, tree_node.id
+        self.address = self.context.address.at(node=self.id)
+        self.tasks = [*map(project.task, tree_node.tasks)]
+        self.task_ids = frozenset(tree_node.tasks)
+        #: By task, the agent's own system prompt. None stands for the default one.
+        self.prompts = {each.id: own_prompt_of(project, each, training.exploration.of(each.id)) for each in self.tasks}
+        self.is_private = any(task.is_private for task in self.tasks)
+        self.practice_cases = self._cases("practice")
+        # In a tiny task the gate pool is the practice pool again, and each case must be listed once.
+        both = self._cases("practice", _RACED_PRACTICE) + self._cases("gate")
+        self.race_cases = [*{(spec.task.id, spec.case.id): spec for spec in both}.values()]
+        self.budget = NodeBudget(self.archive, share=0, start=0)
+        self._standings = Standings(self.archive, tree_node.tasks, self.race_cases, project.training.token_price / 100)
+
+    @property
+    def standings(self) -> Standings:
+        """The ranking of the candidates on this node's tasks, with every episode so far taken in."""
+        self._standings.update()
+        return self._standings
+
+    @property
+    def own_candidates(self) -> list[TrainingCandidate]:
+        return [each for each in self.archive.candidates if each.node == self.id]
+
+    @property
+    def worlds(self) -> list[World]:
+        """The worlds of this node's tasks, the newest first."""
+        return [each for each in reversed(self.archive.worlds) if each.task in self.task_ids]
+
+    def episodes(self, pool: Literal["practice", "world"]) -> list[PlayedEpisode]:
+        """The scored episodes of this node's tasks in one pool, the oldest first."""
+        return [(by, each) for by, each in self.archive.readable if each.task in self.task_ids and each.pool == pool]
+
+    def losses_first(self) -> list[Episode]:
+        """All practice and world episodes, from the lowest score up. Among equals, real and newer ones come first."""
+        played = [*self.episodes("world"), *self.episodes("practice")]
+        return sorted((each for _, each in reversed(played)), key=lambda each: each.value)
+
+    def screen(self, known: Sequence[TrainingCandidate], examples: ExampleBank | None = None) -> Screen:
+        """The checks for a new harness, which must differ from the `known` candidates."""
+        prompts = {task: prompt or "" for task, prompt in self.prompts.items()}
+        dry_run = DryRun(self.context.sandbox, self.context.journal.artifacts, examples)
+        return Screen(dry_run, prompts, self.losses_first(), known, self.is_private)
+
+    def add_candidate(
+        self,
+        parent: TrainingCandidate,
+        harness: Harness,
+        origin: Origin,
+        summary: str,
+        screened: Screened,
+        *,
+        read: Set[str] = frozenset(),
+        evidence: tuple[Quote, ...] = (),
+        toggled: Set[int] = frozenset(),
+    ) -> TrainingCandidate:
+        """Add a candidate to the archive. `toggled` are the changes of other candidates that it gains or loses."""
+        number = len(self.archive.candidates)
+        # An inherited harness has to stay the one that is served today, even where its prompt no longer applies.
+        is_served = origin == "inherit" and harness.own_prompt is not None
+        if harness.system_prompt is not None and self.tasks[0].has_own_agent and not is_served:
+            harness = harness.model_copy(update={"own_prompt": self.prompts[self.tasks[0].id]})
+        candidate = TrainingCandidate(
+            number=number,
+            harness=harness,
+            origin=origin,
+            summary=clip(summary, _SUMMARY_CHARS),
+            parent=parent,
+            node=self.id,
+            tasks=self.task_ids,
+            reach=screened.reach,
+            changes=parent.changes.symmetric_difference(toggled) | {number},
+            seen=parent.seen | read,
+            read=frozenset(read),
+            evidence=evidence,
+            problem=screened.problem,
+        )
+        self.archive.candidates.append(candidate)
+        return candidate
+
+    async def play(self, matches: Sequence[Match], **scopes: object) -> list[Episode]:
+        """Play the matches side by side, and enter them in the archive. `scopes` are added to their addresses."""
+        with self.training.leg.step():
+            episodes = await together([self._play_one(candidate, spec, scopes) for candidate, spec in matches])
+        for (candidate, _), episode in zip(matches, episodes, strict=True):
+            self.archive.enter(candidate, [episode])
+        return episodes
+
+    async def play_within_budget(self, matches: Sequence[Match]) -> list[Episode]:
+        """Play as many of the matches as the node's budget allows."""
+        episodes = await self.play(matches[: self.budget.left])
+        for episode in episodes:
+            self.budget.spent_in_worlds += episode.pool == "world"
+            self.budget.surplus -= episode.pool == "world"
+            self.context.progress.advance()
+        return episodes
+
+    async def build_world(
+        self, task: str, leader: TrainingCandidate, evidence: Sequence[Episode], spare: int, left_for_worlds: int
+    ) -> World | None:
+        """Have the Creator build a world in which the leader loses. It may play `spare` episodes at most."""
+        before = len(self.archive.worlds)
+        with self.training.leg.step() as address:
+            await self.training.builder.build(
+                address.at(node=self.id), self.tree_node, task, leader, evidence, spare, left_for_worlds
+            )
+        return next(iter(self.archive.worlds[before:]), None)
+
+    def _play_one(
+        self, candidate: TrainingCandidate, spec: EpisodeSpec, scopes: Mapping[str, object]
+    ) -> Awaitable[Episode]:
+        # Reports find a world's episodes by `built=` in their addresses.
+        address = self.address.at(built=world.number) if (world := self.archive.world_of(spec)) else self.address
+        spec = replace(spec, trial=self.archive.next_trial(candidate.harness, spec))
+        return self.context.player.play(address.at(**scopes), candidate.harness, spec)
+
+    def _cases(self, pool: Literal["practice", "gate"], most: int | None = None) -> list[EpisodeSpec]:
+        """Up to `most` cases of each task, interleaved."""
+        pools = self.training.handoff.pools
+        return interleave(
+            *([EpisodeSpec(task, pool, case) for case in getattr(pools[task.id], pool)[:most]] for task in self.tasks)
+        )
