@@ -99,7 +99,7 @@ def _request(question, format_: JsonFormat | None, max_tokens: int) -> Request:
         return Request(
             system=system.strip(),
             messages=chat_of([text if place % 2 else text.strip() for place, text in enumerate(turns)]),
-            reply_schema=format_ and format_.reply_schema(modules_open=False),
+            reply_schema=format_ and format_.reply_schema(may_call_modules=False),
             max_tokens=question.max_tokens or max_tokens,
         )
     except (AttributeError, TypeError, ValidationError, ValueError):

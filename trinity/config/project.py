@@ -19,7 +19,7 @@ from trinity.config.tables import (
     TrainingConfig,
 )
 from trinity.config.task import AgentConfig, Cohort, Task
-from trinity.config.team import Conductor, Coordinator, Member, SavedTeam, Team
+from trinity.config.team import Conductor, Coordinator, Member, SavedTeam, TeamConfig
 from trinity.config.variables import key_variables
 from trinity.core.data import JsonObject, Record
 from trinity.core.model import Role
@@ -51,7 +51,7 @@ class Project(Section):
     training: TrainingConfig = TrainingConfig()
     evaluation: Evaluation = Evaluation()
     discover: Discover | None = None
-    team: Team | None = None
+    team: TeamConfig | None = None
     coordinator: Coordinator = Coordinator()
     conductor: Conductor = Conductor()
     #: It is not sealed, since results do not depend on where the work is done.

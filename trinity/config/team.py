@@ -1,4 +1,4 @@
-"""The tables that describe a team to train."""
+"""How a team is described: by a project's tables before training, and by a folder of JSON and weights afterwards."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,8 +15,8 @@ from trinity.core.files import read_versioned
 #: The name by which a conductor hands work back to itself.
 CONDUCTOR = "conductor"
 SMALLEST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-Baseline = Literal["random-search", "imitation", "reinforce", "unpriced"]
+TEAM_FILE, WEIGHTS_FILE = "team.json", "weights.safetensors"
+MAX_WEIGHT_BYTES = 1 << 30
 
 
 class Member(Section):
@@ -32,8 +32,8 @@ class Member(Section):
         return self
 
 
-class Team(Section):
-    #: None is one member for each table under [models].
+class TeamConfig(Section):
+    #: None means one member for each table under [models].
     members: dict[Name, Member] | None = Field(default=None, max_length=32)
     instances: int = Field(default=32, strict=True, ge=2, le=100_000)
     price_weight: float = Field(default=0, strict=True, ge=0, le=10)
@@ -60,7 +60,7 @@ class Coordinator(Section):
     population: int = Field(default=32, strict=True, ge=4, le=1024)
     episodes: Count = 32
     #: Only benchmarks/coordinator_baselines.py acts on this. Project files and stored runs may name it.
-    baselines: tuple[Baseline, ...] = ()
+    baselines: tuple[Literal["random-search", "imitation", "reinforce", "unpriced"], ...] = ()
 
 
 class Grpo(Section):
@@ -70,13 +70,13 @@ class Grpo(Section):
     group: int = Field(default=8, strict=True, ge=2, le=256)
     prompts: int = Field(default=4, strict=True, ge=1, le=256)
     learning_rate: float = Field(default=5e-4, strict=True, gt=0, le=1)
-    #: How many of the last layers get an adapter. None is all.
+    #: How many of the last layers get an adapter. None means all.
     layers: Count | None = None
     max_tokens: Count = 128
 
 
 class Conductor(Section):
-    #: None is the author.
+    #: None means the author's model.
     model: Name | None = None
     recursion: int = Field(default=1, strict=True, ge=0, le=3)
     notes: int = Field(default=8, strict=True, ge=1, le=100)
@@ -84,12 +84,8 @@ class Conductor(Section):
     grpo: Grpo | None = None
 
 
-TEAM_FILE, WEIGHTS_FILE = "team.json", "weights.safetensors"
-MAX_WEIGHT_BYTES = 1 << 30
-
-
 class Seat(Record):
-    """One member of a team."""
+    """One member of a saved team: a model, perhaps with a harness."""
 
     name: Name
     model: Name
@@ -97,15 +93,17 @@ class Seat(Record):
 
 
 class Roster(Record):
+    """A team's members, and the settings that they work under."""
+
     models: dict[Name, ModelConfig]
-    #: The strongest in practice first. That is also the order in which they stand in for one another.
+    #: The strongest in training comes first. When one fails, the others take over in this order.
     seats: tuple[Seat, ...] = Field(min_length=2, max_length=32)
     self_verify: bool
     aside_chars: Count
     max_tokens: Count
 
     @model_validator(mode="after")
-    def _whole(self) -> Self:
+    def _is_consistent(self) -> Self:
         if any(seat.model not in self.models for seat in self.seats) or len({*self.names}) < len(self.seats):
             raise ValueError("each member needs a name of its own, and one of the models")
         if any(config.provider == "team" for config in self.models.values()):
@@ -119,9 +117,9 @@ class Roster(Record):
     def seat(self, name: str) -> Seat:
         return next(seat for seat in self.seats if seat.name == name)
 
-    def may_check(self, member: str, builder: str) -> bool:
-        """Whether `member` may check `builder`'s work. It needs another model, unless `self_verify` is set."""
-        return self.self_verify or self.seat(member).model != self.seat(builder).model
+    def may_check(self, member: str, author: str) -> bool:
+        """Whether `member` may check `author`'s work. It needs a different model, unless `self_verify` is set."""
+        return self.self_verify or self.seat(member).model != self.seat(author).model
 
 
 class WorkflowRecord(Record):
@@ -141,7 +139,7 @@ class TaskNote(Record):
 
     task: str
     opening: str
-    #: The best first.
+    #: The workflows that were tried on it, the best first.
     showings: tuple[WorkflowRecord, ...] = Field(min_length=1)
     advice: str = ""
 
@@ -156,7 +154,7 @@ class SavedConductor(Record):
     kind: Literal["conductor"] = "conductor"
     model: Name
     recursion: int = Field(default=0, ge=0, le=3)
-    #: A conductor with weights of its own has none.
+    #: A conductor that was trained by GRPO has no notes.
     notes: tuple[TaskNote, ...] = ()
     notes_shown: int = Field(default=0, ge=0)
     max_tokens: Count
@@ -173,7 +171,7 @@ class SavedTeam(Record):
 
     @model_validator(mode="after")
     def _can_lead(self) -> Self:
-        if self.leader.model not in self.roster.models if self.leader.kind == "conductor" else self.weights is None:
+        if not (self.leader.model in self.roster.models if self.leader.kind == "conductor" else self.weights):
             raise ValueError("its leader lacks its model or its weights")
         return self
 

@@ -158,7 +158,7 @@ class Agent:
         return Request(
             system=DEFAULT_SYSTEM_PROMPT if self._config.system_prompt is None else self._config.system_prompt,
             messages=tuple(self._messages),
-            reply_schema=self._format.reply_schema(modules_open=False),
+            reply_schema=self._format.reply_schema(),
             max_tokens=self._config.max_tokens or DEFAULT_MAX_TOKENS,
             turn=turn,
             tools=self._format.tools,
@@ -169,7 +169,7 @@ class Agent:
         self._messages.append(Message.assistant(reply))
         self._calls = reply.tool_calls
         try:
-            actions = [each for each in self._format.read(reply, module_calls=0) if not isinstance(each, Query)]
+            actions = [each for each in self._format.read(reply) if not isinstance(each, Query)]
         except ValueError as error:
             return Decision(problem=str(error), reply=clip(reply.as_written, _RECORDED_REPLY_CHARS))
         holds_more = len(actions) > 1 or (self._calls and reply.answer.strip())

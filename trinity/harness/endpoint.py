@@ -1,4 +1,7 @@
-"""The HTTP side of the endpoint: routes, the key, limits, and replies and errors in each protocol's own form."""
+"""The HTTP server that the user's own agent calls in place of its model, both in runs and in production.
+
+It checks the key and the limits, reads each protocol's requests, and writes replies and errors in that protocol's form.
+"""
 
 import asyncio
 import contextlib
@@ -28,7 +31,7 @@ _PASSED_HEADERS = ("anthropic-version", "anthropic-beta", "openai-beta")
 _HEADER_CHARS = 4000
 log = logging.getLogger("trinity")
 
-#: Gives the reply, and what the caller is to be told beside it. With a listener, it may stream the reply to that.
+#: Returns the reply, and any remarks to send beside it. If it is given a listener, it may stream the reply to that.
 Answerer = Callable[[Request, Listener | None], Awaitable[tuple[Reply, JsonObject]]]
 
 
@@ -104,9 +107,9 @@ class _Routes:
                 raise Refusal(404 if routed is None else 405, f"This endpoint takes only POST {routes}.")
             return await self._complete(http, routed, relay)
         except Exception as error:
-            status, message, headers = _described(error)
+            status, message, headers = _describe_error(error)
             if relay.response is None:
-                own = _own_body(error, dialect)
+                own = _upstream_error(error, dialect)
                 return _json(status, own or dialect.error(status, message), headers)
             with contextlib.suppress(Refusal):
                 await relay(b"\n\n" + write_events([dialect.error_event(status, message)]))
@@ -125,11 +128,11 @@ class _Routes:
         request = _read(dialect, await _body_of(http), http)
         assert request.wire is not None
         envelope = request.wire.envelope
-        reply, told = await self.answer(request, relay if envelope.get("stream") else None)
+        reply, remarks = await self.answer(request, relay if envelope.get("stream") else None)
         if relay.response is not None:
             return relay.response
-        response = dialect.response_for(reply, self.model) | ({"trinity": told} if told else {})
-        headers = {"x-trinity": _in_a_header(told)} if told else {}
+        response = dialect.response_for(reply, self.model) | ({"trinity": remarks} if remarks else {})
+        headers = {"x-trinity": _as_header(remarks)} if remarks else {}
         if envelope.get("stream"):
             stream = dialect.stream(response, envelope)
             return web.Response(body=stream, headers=headers, content_type="text/event-stream")
@@ -140,16 +143,13 @@ async def _body_of(http: web.BaseRequest) -> bytes:
     too_large = Refusal(413, f"The request is larger than the limit of {MAX_REQUEST_BYTES >> 20} MB.")
     if (http.content_length or 0) > MAX_REQUEST_BYTES:
         raise too_large
-    data = bytearray()
     try:
         async with asyncio.timeout(_READ_SECONDS):
-            async for chunk in http.content.iter_any():
-                data += chunk
-                if len(data) > MAX_REQUEST_BYTES:
-                    raise too_large
+            return await http.clone(client_max_size=MAX_REQUEST_BYTES).read()
+    except web.HTTPRequestEntityTooLarge:
+        raise too_large from None
     except (TimeoutError, ConnectionError, web.RequestPayloadError):
         raise Refusal(400, f"The request's body did not arrive whole within {_READ_SECONDS} s.") from None
-    return bytes(data)
 
 
 def _read(dialect: Dialect, data: bytes, http: web.BaseRequest) -> Request:
@@ -168,8 +168,8 @@ def _read(dialect: Dialect, data: bytes, http: web.BaseRequest) -> Request:
         raise Refusal(400, f"The request is not valid: {clip(why, 300)}.") from None
 
 
-def _described(error: Exception) -> tuple[int, str, dict[str, str]]:
-    """The status, the message and the headers for an error."""
+def _describe_error(error: Exception) -> tuple[int, str, dict[str, str]]:
+    """Return the status, the message and the headers with which to report an error."""
     if isinstance(error, Refusal):
         return error.status, str(error), {"x-should-retry": "false"}
     if isinstance(error, ProviderError):
@@ -180,8 +180,8 @@ def _described(error: Exception) -> tuple[int, str, dict[str, str]]:
     return 502 if isinstance(error, TrinityError) else 500, message, {}
 
 
-def _own_body(error: Exception, dialect: Dialect) -> Body | None:
-    """The model's own error, if it has this protocol's form."""
+def _upstream_error(error: Exception, dialect: Dialect) -> Body | None:
+    """Return the body of the model's own error, if it has the form that this protocol uses."""
     with contextlib.suppress(ValueError):
         body = parse_json(error.body) if isinstance(error, ProviderError) else None
         if isinstance(body, dict) and "error" in body and (body.get("type") == "error") == (dialect is MESSAGES):
@@ -189,9 +189,9 @@ def _own_body(error: Exception, dialect: Dialect) -> Body | None:
     return None
 
 
-def _in_a_header(told: JsonObject) -> str:
-    """As ASCII JSON. If that is too long, the header only names what the body holds."""
-    return text if len(text := compact(told)) <= _HEADER_CHARS else compact(dict.fromkeys(told, True))
+def _as_header(remarks: JsonObject) -> str:
+    """Return the remarks as ASCII JSON. If they are too long for a header, list only their keys."""
+    return text if len(text := compact(remarks)) <= _HEADER_CHARS else compact(dict.fromkeys(remarks, True))
 
 
 def _json(status: int, body: Body, headers: dict[str, str] | None = None) -> web.Response:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import chain
 
 import numpy as np
@@ -10,23 +10,22 @@ from pydantic import Field, JsonValue
 
 from trinity.core.data import JsonObject, Record, digest
 
-_GRAM = 4
-_INDEXES_KEPT = 8
+_NGRAM_CHARS = 4
 
 
 class SolvedCase(Record):
     case: str
-    #: Its first observation.
+    #: The case's first observation.
     text: str
     #: The driver's reference answer, or else the last action of a won episode.
     answer: JsonValue
-    #: The actions before that one.
+    #: The actions that led up to the answer.
     before: tuple[JsonValue, ...] = ()
-    #: It is a generated case, whose text and answer a model wrote.
+    #: Whether it is a generated case, whose text and answer a model wrote.
     model_written: bool = Field(default=False, exclude_if=lambda written: not written)
 
     def shown(self) -> JsonObject:
-        """As a module sees it."""
+        """Return the case as a module sees it."""
         return self.model_dump(mode="json", exclude={"case"})
 
 
@@ -41,20 +40,19 @@ class ExampleBank(Record):
     def case_ids(self) -> frozenset[str]:
         return frozenset(each.case for each in self.cases)
 
+    @cached_property
+    def _texts(self) -> tuple[str, ...]:
+        return tuple(each.text for each in self.cases)
+
     def index(self) -> "TfIdfIndex":
-        """The index of its texts, which takes seconds to build for a large bank."""
-        # Kept by the bank's id, since a Dask worker gets a new copy of the bank with each episode.
-        if (found := _indexes.get(self.id)) is None:
-            if len(_indexes) >= _INDEXES_KEPT:
-                _indexes.clear()
-            found = _indexes[self.id] = TfIdfIndex([each.text for each in self.cases])
-        return found
+        """Return the index of the cases' texts, which takes seconds to build for a large bank."""
+        return _index_of(self._texts)
 
     def search(self, text: str, most: int, excluded: str | None = None) -> list[tuple[SolvedCase, float]]:
         """Return the cases that are most like `text` with their similarity, without the one whose id is `excluded`."""
         scores = self.index().similarities(text)
-        best = [place for place in np.argsort(-scores, kind="stable")[: most + 1] if self.cases[place].case != excluded]
-        return [(self.cases[place], float(scores[place])) for place in best[:most]]
+        best = [row for row in np.argsort(-scores, kind="stable")[: most + 1] if self.cases[row].case != excluded]
+        return [(self.cases[row], float(scores[row])) for row in best[:most]]
 
 
 class TfIdfIndex:
@@ -64,18 +62,18 @@ class TfIdfIndex:
         numbers: dict[str, int] = {}
         numbered = cache(lambda word: [numbers.setdefault(term, len(numbers)) for term in _terms(word)])
         counted = [_counted(chain.from_iterable(map(numbered, _words(text)))) for text in texts]
-        spread = np.zeros(len(numbers), np.int64)
+        frequencies = np.zeros(len(numbers), np.int64)
         for terms, _ in counted:
-            spread[terms] += 1
-        self._size, self._numbers, self._rarity = len(texts), numbers, np.log((1 + len(texts)) / spread)
+            frequencies[terms] += 1
+        self._size, self._numbers, self._idf = len(texts), numbers, np.log((1 + len(texts)) / frequencies)
         # For the term numbered n, the texts that hold it and its weights there lie from starts[n] to starts[n + 1].
-        self._starts = np.concatenate([[0], np.cumsum(spread)])
-        self._places, self._weights = np.empty(self._starts[-1], np.int32), np.empty(self._starts[-1])
+        self._starts = np.concatenate([[0], np.cumsum(frequencies)])
+        self._rows, self._weights = np.empty(self._starts[-1], np.int32), np.empty(self._starts[-1])
         # Each text is written straight into its slots. Sorting all entries by term would take several copies of them.
         next_slot = self._starts.copy()
-        for place, (terms, counts) in enumerate(counted):
+        for index, (terms, counts) in enumerate(counted):
             slots = next_slot[terms]
-            self._places[slots], self._weights[slots] = place, self._unit_vector(terms, counts)
+            self._rows[slots], self._weights[slots] = index, self._unit_vector(terms, counts)
             next_slot[terms] = slots + 1
 
     def similarities(self, text: str) -> np.ndarray:
@@ -84,14 +82,15 @@ class TfIdfIndex:
         starts, lengths = self._starts[terms], self._starts[terms + 1] - self._starts[terms]
         postings = np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
         products = self._weights[postings] * np.repeat(self._unit_vector(terms, counts), lengths)
-        return np.bincount(self._places[postings], products, self._size).astype(float).round(4)
+        return np.bincount(self._rows[postings], products, self._size).astype(float).round(4)
 
     def _unit_vector(self, terms: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        weights = (1 + np.log(counts)) * self._rarity[terms]
+        weights = (1 + np.log(counts)) * self._idf[terms]
         return np.asarray(weights / np.linalg.norm(weights))
 
 
-_indexes: dict[str, TfIdfIndex] = {}
+# The cache is not on the bank, since a Dask worker gets a new copy of the bank with each episode.
+_index_of = lru_cache(maxsize=8)(TfIdfIndex)
 
 
 def _words(text: str) -> list[str]:
@@ -100,7 +99,7 @@ def _words(text: str) -> list[str]:
 
 def _terms(word: str) -> list[str]:
     spaced = f" {word} "
-    return [spaced, *(spaced[at : at + _GRAM] for at in range(len(spaced) - _GRAM + 1))]
+    return [spaced, *(spaced[at : at + _NGRAM_CHARS] for at in range(len(spaced) - _NGRAM_CHARS + 1))]
 
 
 def _counted(terms: Iterable[int]) -> tuple[np.ndarray, np.ndarray]:

@@ -1,4 +1,7 @@
-"""How an actor is told what it may do, and how its reply is read: as JSON in a schema, or with native tool calls."""
+"""How actions are written in a conversation: as JSON that fits a schema, as native tool calls, or as free text.
+
+A `Format` tells the model what it may do, and reads its reply. `turn_of` reads a whole conversation as steps.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -19,7 +22,7 @@ _QUERY: JsonObject = {"type": "string"}
 
 
 class Query(NamedTuple):
-    """A call of a module."""
+    """The model's call of a tool module."""
 
     module: str
     text: str
@@ -28,11 +31,12 @@ class Query(NamedTuple):
 class Format(Protocol):
     #: The schema that the prompt states, if any.
     stated: JsonObject | None
+    #: The native tools that the request offers.
     tools: tuple[Tool, ...]
 
-    def reply_schema(self, *, modules_open: bool) -> JsonObject | None: ...
+    def reply_schema(self, *, may_call_modules: bool = False) -> JsonObject | None: ...
 
-    def read(self, reply: Reply, *, module_calls: int) -> list[JsonValue | Query]:
+    def read(self, reply: Reply, *, module_calls: int = 0) -> list[JsonValue | Query]:
         """Return the reply's actions and up to `module_calls` module calls. Raises ValueError if any is illegal."""
 
     def rewritten(self, reply: Reply, actions: Sequence[JsonValue]) -> Reply:
@@ -48,10 +52,12 @@ def format_for(action_schema: JsonObject, modules: Mapping[str, Module], *, nati
 
 def wants_json(format_: Format) -> bool:
     """Whether the only legal reply is JSON, and not a tool call or free text."""
-    return not format_.tools and format_.reply_schema(modules_open=False) is not None
+    return not format_.tools and format_.reply_schema() is not None
 
 
 class JsonFormat:
+    """The reply is a JSON object, whose `answer` is the action or a call of a module."""
+
     tools: tuple[Tool, ...] = ()
 
     def __init__(self, action_schema: JsonObject, modules: Mapping[str, Module]) -> None:
@@ -59,31 +65,31 @@ class JsonFormat:
         self._action, self._modules = action_schema, modules
         self._query = object_of(call_module=one_of(modules), query=_QUERY)
 
-    def reply_schema(self, *, modules_open: bool) -> JsonObject:
+    def reply_schema(self, *, may_call_modules: bool = False) -> JsonObject:
         """Wrap the action in an `answer` field, since structured output needs an object at the root."""
         hoisted = definitions_of(self._action)
         action = {key: value for key, value in self._action.items() if key not in hoisted}
-        return (
-            object_of(answer={"anyOf": [action, self._query]} if modules_open and self._modules else action) | hoisted
-        )
+        answer: JsonObject = {"anyOf": [action, self._query]} if may_call_modules and self._modules else action
+        return object_of(answer=answer) | hoisted
 
-    def read(self, reply: Reply, *, module_calls: int) -> list[JsonValue | Query]:
-        answer = reply.read(self.reply_schema(modules_open=module_calls > 0))["answer"]
+    def read(self, reply: Reply, *, module_calls: int = 0) -> list[JsonValue | Query]:
+        answer = reply.read(self.reply_schema(may_call_modules=module_calls > 0))["answer"]
         is_query = module_calls and self._modules and not violation(answer, self._query)
         return [Query(answer["call_module"], answer["query"]) if is_query else answer]
 
     def rewritten(self, reply: Reply, actions: Sequence[JsonValue]) -> Reply:
-        return _saying(reply, [Text(text=compact({"answer": actions[0]}))])
+        return _with_content(reply, [Text(text=compact({"answer": actions[0]}))])
 
 
 class NativeFormat:
     """Actions as native tool calls. An action that is free text is simply the reply's text, as in a chat."""
 
     def __init__(self, action_schema: JsonObject, modules: Mapping[str, Module]) -> None:
-        own, self._other = tools_in(action_schema)
+        # `other` is the schema of the actions that are not tool calls, if there are any.
+        own, other = tools_in(action_schema)
         self._offer(own, modules)
-        chat = self._other is None or (self._other.get("type") == "string" and "enum" not in self._other)
-        self._json = None if chat or self._other is None else JsonFormat(self._other, {})
+        is_text = other is not None and other.get("type") == "string" and "enum" not in other
+        self._other, self._json = other, None if is_text or other is None else JsonFormat(other, {})
         self.stated = self._json.stated if self._json else None
 
     def _offer(self, own: Sequence[Tool], modules: Mapping[str, Module]) -> None:
@@ -95,16 +101,16 @@ class NativeFormat:
         ]
         self.tools = (*own, *offered)
 
-    def reply_schema(self, *, modules_open: bool) -> JsonObject | None:
-        return self._json.reply_schema(modules_open=False) if self._json else None
+    def reply_schema(self, *, may_call_modules: bool = False) -> JsonObject | None:
+        return self._json.reply_schema() if self._json else None
 
-    def read(self, reply: Reply, *, module_calls: int) -> list[JsonValue | Query]:
-        reply.whole_text()
+    def read(self, reply: Reply, *, module_calls: int = 0) -> list[JsonValue | Query]:
+        reply.whole_text()  # Raises if the reply was refused or cut off.
         if asked := [*map(self._read_call, reply.tool_calls)]:
             if sum(isinstance(each, Query) for each in asked) > module_calls:
                 raise ValueError("no more modules may be called in this step")
             return asked
-        return self._json.read(reply, module_calls=0) if self._json else [self._read_text(reply)]
+        return self._json.read(reply) if self._json else [self._read_text(reply)]
 
     def _read_text(self, reply: Reply) -> JsonValue:
         if self._other is None or not (text := reply.answer.strip()):
@@ -115,13 +121,13 @@ class NativeFormat:
         calls = [each for each in actions if isinstance(each, dict) and each.get("tool") in self._own]
         if not calls:
             text = actions[0] if isinstance(actions[0], str) else legible(actions[0])
-            return self._json.rewritten(reply, actions) if self._json else _saying(reply, [Text(text=text)])
+            return self._json.rewritten(reply, actions) if self._json else _with_content(reply, [Text(text=text)])
         ids = [*(call.id for call in reply.tool_calls), f"repaired_{digest(reply.as_json())[:16]}"]
         made = [
             ToolCall(id=name, name=str(call["tool"]), arguments=compact(call["arguments"]))
             for name, call in zip(ids, calls, strict=False)
         ]
-        return _saying(reply, [*(reply.only(Text) if reply.tool_calls else ()), *made])
+        return _with_content(reply, [*(reply.only(Text) if reply.tool_calls else ()), *made])
 
     def _read_call(self, call: ToolCall) -> JsonValue | Query:
         if (tool := next((each for each in self.tools if each.name == call.name), None)) is None:
@@ -156,7 +162,7 @@ class AgentFormat(NativeFormat):
         self._offer([reworded_tool(tool, descriptions) for tool in request.tools], modules)
         self._schema, self._json, self.stated = request.reply_schema, None, None
 
-    def reply_schema(self, *, modules_open: bool) -> JsonObject | None:
+    def reply_schema(self, *, may_call_modules: bool = False) -> JsonObject | None:
         return self._schema
 
     def _read_text(self, reply: Reply) -> JsonValue:
@@ -167,15 +173,16 @@ class AgentFormat(NativeFormat):
         return super()._read_call(call) if call.name in self._modules else action_of_call(call)
 
 
-def _saying(reply: Reply, parts: Sequence[Part]) -> Reply:
+def _with_content(reply: Reply, parts: Sequence[Part]) -> Reply:
     """Return a whole reply with these parts, after the thinking of `reply`, which a provider may require."""
     return Reply(parts=(*reply.only(ProviderBlock), *parts), usage=reply.usage)
 
 
 def turn_of(request: Request) -> Turn | None:
-    """Each tool result is one step, and so is a user's message without any. None if there is no step yet.
+    """Read a conversation as observations and the actions between them. Return None if it has no observation yet.
 
-    Of several calls in one reply, the first is that step's action, and each further one follows the result before it.
+    Each tool result is one observation, and so is a user's message without any. If a reply has several calls, the first
+    is the action of the step before it, and each further one counts as the action after the previous call's result.
     """
     schema = schema_of_calls(request.reply_schema or {"type": "string"}, request.tools)
     seen: list[Observation] = []
@@ -196,7 +203,7 @@ def turn_of(request: Request) -> Turn | None:
 
 
 def actions_in(reply: Content, request: Request) -> list[JsonValue]:
-    """Its tool calls, or else its text, which is read as JSON if the agent asks for that."""
+    """Return the reply's tool calls, or else its text, which is read as JSON if the request asks for that."""
     if reply.tool_calls:
         return [*map(action_of_call, reply.tool_calls)]
     if request.reply_schema is not None:
@@ -206,7 +213,7 @@ def actions_in(reply: Content, request: Request) -> list[JsonValue]:
 
 
 def _observations(message: Message) -> Iterator[Observation]:
-    """What a message holds besides its results belongs to the last of them."""
+    """Yield one observation for each tool result. The message's other text and images are added to the last."""
     parts = [([result.text], [*result.images]) for result in message.only(ToolResult)]
     parts = parts or [([], []) for _ in message.only(Text)[:1]]
     for texts, images in parts[-1:]:

@@ -128,7 +128,7 @@ class Middleware:
         changes = {
             "system": system,
             "messages": tuple(self._history),
-            "reply_schema": format_.reply_schema(modules_open=self._tool_calls_left > 0),
+            "reply_schema": format_.reply_schema(may_call_modules=self._tool_calls_left > 0),
             "tools": format_.tools,
             "turn": turn,
         }
@@ -241,7 +241,7 @@ class Middleware:
         reader = format_ if asks_for_action else None if schema is None else JsonFormat(schema, {})
         changes = {
             "messages": _question_messages(question, step, asks_for_action=asks_for_action),
-            "reply_schema": reader.reply_schema(modules_open=False) if reader else None,
+            "reply_schema": reader.reply_schema() if reader else None,
             "max_tokens": question.max_tokens or step.max_tokens,
             "fixed_limit": step.fixed_limit and not question.max_tokens,
             "turn": step.turn and step.turn.model_copy(update={"aside": True}),
@@ -251,7 +251,7 @@ class Middleware:
         alone = {"system": question.system, "tools": ()} if question.stands_alone else {}
         reply = await self._model(step.model_copy(update=changes | alone))
         try:
-            answer = reader.read(reply, module_calls=0)[0] if reader else reply.answer.strip()
+            answer = reader.read(reply)[0] if reader else reply.answer.strip()
         except ValueError:
             return None
         assert not isinstance(answer, Query)

@@ -1,4 +1,4 @@
-"""Modules, and the harness that they make together."""
+"""What a harness is made of: modules, a system prompt, tool descriptions and solved examples."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -12,17 +12,19 @@ from trinity.core.text import MOMENT
 from trinity.harness.examples import ExampleBank
 from trinity.harness.hooks import HOOKS, Hook, Phase
 
+#: The id of the empty harness, and the id of the module that holds a skill.
 BARE, SKILL = "bare", "(skill)"
 #: How a harness's label names its parts other than modules.
 REWORDINGS = ("system prompt", "tool descriptions")
 
 Kind = Literal["perception", "memory", "inference", "planning", "orchestration", "loop"]
+#: The inputs of the paper.
 BasicInput = Literal["observation", "action_schema", "last_action", "history", "proposal", "query", "images"]
 Input = Literal[BasicInput, "reply", "problem", "messages", "ask", "examples", "fitted"]
 
 
-class Hashed(Record):
-    """A record that caches its hash."""
+class HashedRecord(Record):
+    """A record that caches a hash of its own fields."""
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         """Return a validated copy. Pydantic's own would keep the cached hash."""
@@ -32,7 +34,7 @@ class Hashed(Record):
 
 
 class Example(Record):
-    """A call that the function must get right before the module is tried."""
+    """A test case that a module's author gives. The module must pass it before it is tried."""
 
     #: Images are given by their hashes.
     inputs: JsonObject
@@ -40,15 +42,17 @@ class Example(Record):
     output: JsonValue = None
 
 
-class Module(Hashed):
-    #: It becomes part of a file's name.
+class Module(HashedRecord):
+    """A function `run(inputs, carry)` that runs in the sandbox, or a text for the system prompt, or both."""
+
+    #: The id becomes part of a file name.
     id: str = Field(pattern=r"^[\w()-]{0,60}$")
     version: int = 1
     kind: Kind
     #: When the function runs, and what is done with its output. See `hooks.py`.
     hook: Hook
     description: str
-    #: The node that installed it.
+    #: The node of the capability tree at which it was added.
     node: str = ""
     #: For a fork, the id of the inherited module whose place it takes.
     forked_from: str | None = None
@@ -62,7 +66,7 @@ class Module(Hashed):
 
     @cached_property
     def behaviour(self) -> str:
-        """A hash of what the module does, wherever it was installed."""
+        """A hash of the fields that decide what the module does. Only a tool's description reaches the model."""
         deciding = {"id", "kind", "hook", "prompt", "inputs", "source", "parameters"}
         return digest(self.model_dump(include=deciding | {"description"} if self.when == "query" else deciding))
 
@@ -85,17 +89,18 @@ class Module(Hashed):
 
     @property
     def calls_host(self) -> bool:
+        """Whether it declares an input that `host_calls.py` serves."""
         return self.asks or self.reads_examples
 
 
-class Harness(Hashed):
+class Harness(HashedRecord):
     """What stands between an agent and its model. The empty harness changes no request."""
 
     modules: tuple[Module, ...] = ()
-    #: Replaces the agent's own. None leaves it.
+    #: Replaces the agent's own system prompt, unless it is None.
     system_prompt: str | None = Field(default=None, exclude_if=lambda text: text is None)
-    #: For the user's own agent, the lines of the prompt that `system_prompt` was written in place of. It is the same
-    #: for all harnesses of a search, and no part of the id.
+    #: For the user's own agent: the lines of its prompt that were the same in every training case, and which
+    #: `system_prompt` replaces. All harnesses of one search have the same, so it is not part of the id.
     own_prompt: str | None = Field(default=None, exclude_if=lambda text: text is None)
     #: New descriptions, by "tool" or "tool.argument".
     tool_descriptions: dict[str, str] = Field(default_factory=dict, exclude_if=lambda texts: not texts)
@@ -132,19 +137,21 @@ class Harness(Hashed):
         return " + ".join([*texts, *(module.id for module in self.modules)]) or BARE
 
     def system_for(self, own: str) -> str:
-        """The system prompt in place of `own`. A sub-agent's other prompt stays, and so do lines that vary by case."""
+        """Return the system prompt to send in place of the agent's `own`.
+
+        Lines that vary from case to case are kept, after the trained text. A prompt that is mostly not the one that was
+        trained, such as a sub-agent's, is returned unchanged.
+        """
         if self.system_prompt is None or self.own_prompt is None:
             return own if self.system_prompt is None else self.system_prompt
         lines = lines_of(own)
-        tested, trained = (
-            _brought_up_to_date(text, self.own_prompt, lines) for text in (self.own_prompt, self.system_prompt)
-        )
-        known = {*lines_of(tested)}
-        if 2 * sum(map(len, known & {*lines})) < sum(map(len, known)):
+        fixed = {*lines_of(_with_current_dates(self.own_prompt, self.own_prompt, lines))}
+        if 2 * sum(map(len, fixed & {*lines})) < sum(map(len, fixed)):
             return own
-        # A line that was the same all through training is stale once the agent's has changed.
-        kept = [line for line in trained.split("\n") if line.rstrip() not in known - {*lines}]
-        return "\n".join([*kept, *(line for line in lines if line not in known)])
+        # If the agent has dropped one of its fixed lines since training, drop it from the trained text too.
+        dropped, trained = fixed - {*lines}, _with_current_dates(self.system_prompt, self.own_prompt, lines)
+        kept = [line for line in trained.split("\n") if line.rstrip() not in dropped]
+        return "\n".join([*kept, *(line for line in lines if line not in fixed)])
 
     def modules_at(self, *phases: Phase) -> list[Module]:
         """Return the modules that run in any of these phases."""
@@ -177,14 +184,14 @@ def lines_of(prompt: str) -> list[str]:
     return [line.rstrip() for line in prompt.strip().splitlines() if line.strip()]
 
 
-def _brought_up_to_date(text: str, tested: str, lines: Sequence[str]) -> str:
-    """Replace in `text` the dates and times of the prompt `tested`, where the agent's `lines` now have others."""
-    if not (gone := [line for line in lines_of(tested) if line not in lines and MOMENT.search(line)]):
+def _with_current_dates(text: str, tested: str, lines: Sequence[str]) -> str:
+    """Update the dates and times in `text` that have changed between the prompt `tested` and the agent's `lines`."""
+    if not (outdated := [line for line in lines_of(tested) if line not in lines and MOMENT.search(line)]):
         return text
-    now, replaced = {MOMENT.sub("", line): MOMENT.findall(line) for line in lines}, dict[str, str]()
-    for line in gone:
-        replaced |= dict(zip(MOMENT.findall(line), now.get(MOMENT.sub("", line), ()), strict=False))
-    return MOMENT.sub(lambda found: replaced.get(found[0], found[0]), text)
+    current, replacements = {MOMENT.sub("", line): MOMENT.findall(line) for line in lines}, dict[str, str]()
+    for line in outdated:
+        replacements |= dict(zip(MOMENT.findall(line), current.get(MOMENT.sub("", line), ()), strict=False))
+    return MOMENT.sub(lambda found: replacements.get(found[0], found[0]), text)
 
 
 def module_files(harnesses: Iterable[Harness]) -> dict[str, bytes]:

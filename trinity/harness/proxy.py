@@ -1,10 +1,12 @@
-"""An export's harness behind the endpoint, in production. A module's failure must not become the caller's."""
+"""Serves an export's harness in production. If a module fails, the request goes to the model unchanged."""
 
 import asyncio
 import contextlib
 import itertools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from functools import cache, partial
+
+from pydantic import JsonValue
 
 from trinity.core.data import JsonObject
 from trinity.core.driver import ModelAccess
@@ -33,14 +35,14 @@ async def proxy(
     if "actor" not in models.single:
         raise BadInput("A team cannot answer an agent's own requests. Name a single model.")
     if harness.has_code:
-        async with sandbox.cell():  # With no sandbox at all, every request would pass unchanged.
+        async with sandbox.cell():  # Fail now if there is no sandbox, or every request would pass unchanged.
             pass
     if harness.examples:
-        await asyncio.to_thread(harness.examples.index)  # Or else the first request would hold up all others.
+        await asyncio.to_thread(harness.examples.index)  # Built on first use, it would block all requests.
     numbers = itertools.count(1)
 
-    async def model(request: Request) -> Reply:
-        return await until_long_enough(models.single["actor"].complete, request.at(f"request={next(numbers)}"))
+    def model(request: Request) -> Awaitable[Reply]:
+        return until_long_enough(models.single["actor"].complete, request.at(f"request={next(numbers)}"))
 
     warn_once = cache(partial(log.warning, _UNRECOGNISED))
     conversations = Conversations(harness, sandbox, model, traits)
@@ -55,10 +57,8 @@ async def proxy(
             warn_once()
         for veto in exchange.log.overruled:
             log.warning("A reply stands against the veto of %s: %s", veto.module, printable(veto.text))
-        told: JsonObject = {
-            "overruled": [{"module": each.module, "text": each.text} for each in exchange.log.overruled]
-        }
-        return exchange.reply, told if exchange.log.overruled else {}
+        overruled: JsonValue = [{"module": veto.module, "text": veto.text} for veto in exchange.log.overruled]
+        return exchange.reply, {"overruled": overruled} if overruled else {}
 
     async with contextlib.aclosing(conversations), serving(answer, traits.model, key, host, port) as access:
         yield access

@@ -1,4 +1,4 @@
-"""The router: a prompted model that picks a harness for a task. It sees no capability label and no outcome."""
+"""The router asks a model to pick a harness for a task. The model sees no capability label and no test outcome."""
 
 import re
 import string
@@ -17,9 +17,9 @@ from trinity.harness.runner import ModuleFault, running
 from trinity.models.structured import AuthorReply, ReplyFormat, chosen
 from trinity.sandbox.cells import Sandbox
 
-MOST_RECORDS, MOST_OFFERS = 10, 20
-#: The router cannot overrule a lead this large in practice success, measured over at least this many episodes.
-_CLEAR_LEAD, _LEAST_EPISODES = 0.55, 4
+_MAX_RECORDS, _MAX_OFFERS = 10, 20
+#: A harness is not offered if its success in practice is this far behind the best, over at least this many episodes.
+_CLEAR_LEAD, _MIN_EPISODES = 0.55, 4
 
 
 class Candidate(Record):
@@ -46,7 +46,7 @@ class PastRecord(Record):
     #: One of the task's first observations.
     opening: str
     harness: str
-    #: Where the score is the objective, the sum of the grades.
+    #: For a task with graded scores, this is the sum of the grades.
     wins: int | float
     episodes: int
     cost: float
@@ -63,6 +63,8 @@ class Routing(Record):
 
 
 class PublicTask(Record):
+    """What the router may see of a task."""
+
     id: str
     description: str
     #: The first observations of a few practice instances, each with its action schema.
@@ -84,7 +86,7 @@ class Offer(Record):
 
 class Choice(Record):
     candidate: Candidate
-    #: The router's answer was unusable, so the bare agent is used.
+    #: Whether the router's answer was unusable, so that the bare agent is used.
     fallback: bool = False
 
 
@@ -92,9 +94,9 @@ class RouterSettings(Record):
     """How a run asks its router. An export keeps them, and asks in the same way."""
 
     max_tokens: int = Authoring().max_tokens
-    #: The most that is shown of a task's opening.
+    #: How much of a task's first observation is shown.
     opening_chars: int = Authoring().evidence_chars // 4
-    #: Offer only `contenders`.
+    #: Whether to leave out the candidates that clearly lost in practice.
     prunes: bool = True
 
 
@@ -109,6 +111,7 @@ AskRouter = Callable[[str, ReplyFormat[HarnessPick]], Awaitable[HarnessPick | No
 async def choose(
     task: PublicTask, routing: Routing, settings: RouterSettings, sandbox: Sandbox, ask: AskRouter
 ) -> Choice:
+    """Choose a harness for the task. The model is asked only if training has not settled it, and there is a choice."""
     if settled := [each for each in routing.candidates if each.harness.id == routing.settled.get(task.id)]:
         return Choice(candidate=settled[0])
     records = routing.records
@@ -124,8 +127,8 @@ async def choose(
         )
         for candidate in candidates
     ]
-    # Letters, not names: a small model prefers whichever name is shortest.
-    lettered = dict(zip(string.ascii_uppercase, ranked(task, offers), strict=False))
+    # The offers get letters, because a small model picks whichever name is shortest.
+    lettered = dict(zip(string.ascii_uppercase, _ranked(task, offers), strict=False))
     prompt = render(
         __package__, "route", task=task, opening=clip(task.opening, settings.opening_chars), offers=lettered
     )
@@ -134,8 +137,8 @@ async def choose(
 
 
 def contenders(task: str, candidates: Sequence[Candidate], records: Sequence[PastRecord]) -> list[Candidate]:
-    """Drop the candidates that clearly lost in practice on this task. One with no record gets the bare rate."""
-    own = [record for record in records if record.task == task and record.episodes >= _LEAST_EPISODES]
+    """Drop the candidates that clearly lost in practice on this task. One with no record counts as bare."""
+    own = [record for record in records if record.task == task and record.episodes >= _MIN_EPISODES]
     known = {record.harness: record.wins / record.episodes for record in own}
     rates = [known.get(each.harness.id, known.get(BARE)) for each in candidates]
     best = max(filter(None, rates), default=0)
@@ -143,9 +146,9 @@ def contenders(task: str, candidates: Sequence[Candidate], records: Sequence[Pas
 
 
 def similar_records(task: PublicTask, records: Sequence[PastRecord]) -> list[PastRecord]:
-    """The task's own records if it has any, and else those whose openings share most words with its own."""
+    """Return the task's own records, or if it has none, those whose openings are most like its own."""
     own = [record for record in records if record.task == task.id]
-    return (own or sorted(records, key=lambda record: -likeness(task.opening, record.opening)))[:MOST_RECORDS]
+    return (own or sorted(records, key=lambda record: -likeness(task.opening, record.opening)))[:_MAX_RECORDS]
 
 
 def likeness(one: str, other: str) -> float:
@@ -158,7 +161,7 @@ def _words(text: str) -> set[str]:
     return set(re.findall(r"[^\W\d]+|[^\w\s]", text.lower()))
 
 
-def ranked(task: PublicTask, offers: Sequence[Offer]) -> list[Offer]:
+def _ranked(task: PublicTask, offers: Sequence[Offer]) -> list[Offer]:
     """Rank by practice success on this task, then by how often the modules give notes. Bare is always kept."""
 
     def own_rate(offer: Offer) -> float | None:
@@ -173,10 +176,11 @@ def ranked(task: PublicTask, offers: Sequence[Offer]) -> list[Offer]:
         return (baseline or 0) if rate is None else rate, len(offer.remarks), (offer is bare) == (baseline is not None)
 
     best = sorted(offers, key=evidence, reverse=True)
-    return [offer for place, offer in enumerate(best) if place < MOST_OFFERS or offer is bare]
+    return [offer for rank, offer in enumerate(best) if rank < _MAX_OFFERS or offer is bare]
 
 
 async def _remarks(harness: Harness, task: PublicTask, sandbox: Sandbox) -> tuple[str, ...]:
+    """Return what the harness says about the task's openings, or nothing if a module crashes on one."""
     said = []
     for observation, schema in task.openings:
         async with running(harness, sandbox) as runner:

@@ -1,1 +1,1 @@
-"""Several models behind the interface of one: the coordinator, the Conductor, and plain ways to compare them with."""
+"""Teams: several models behind the interface of one, led by the coordinator or the Conductor."""

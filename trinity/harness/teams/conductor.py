@@ -1,4 +1,4 @@
-"""The Conductor: a model writes a whole workflow, and the members carry it out."""
+"""The Conductor is a leader in which a model writes a whole workflow, and the members carry it out."""
 
 import asyncio
 import json
@@ -16,12 +16,15 @@ from trinity.core.text import clip
 from trinity.harness.router import likeness
 from trinity.harness.teams.crew import Crew
 
-MOST_STEPS = 5
+MAX_STEPS, QUESTION_CHARS = 5, 2000
+_WRITE_ATTEMPTS = 2
 
 
 class Workflow(Record):
+    """Three equally long lists, which say for each step who works, on what, and which earlier steps it may see."""
+
     workers: tuple[str, ...]
-    #: An empty one is the request as it stands.
+    #: An empty subtask means final_steps the request as it stands.
     subtasks: tuple[str, ...]
     #: Steps count from 1.
     access: tuple[tuple[int, ...], ...]
@@ -34,26 +37,26 @@ class Workflow(Record):
     def text(self) -> str:
         return json.dumps(self.as_json(), ensure_ascii=False)
 
-    def answering(self) -> set[int]:
-        """The steps whose output may become the answer: the last, and one that a conductor's step may keep."""
+    def final_steps(self) -> set[int]:
+        """Return the steps whose output may become the answer: the last, and any that a conductor's step may keep."""
         found = [len(self.workers)]
         while self.workers[found[-1] - 1] == CONDUCTOR:
             found.append(max(self.access[found[-1] - 1]))
         return set(found)
 
-    def needed(self) -> set[int]:
-        """The steps that the answer rests on. Any other would be paid for and never read."""
+    def needed_steps(self) -> set[int]:
+        """Return the steps that the answer depends on. Any other would be paid for and never read."""
         found = {len(self.workers)}
         for step in range(len(self.workers), 0, -1):
             found |= {*self.access[step - 1]} if step in found else set()
         return found
 
 
-def workflow_schema(workers: Sequence[str], chars: int, least: int = 1) -> JsonObject:
+def workflow_schema(workers: Sequence[str], chars: int, min_steps: int = 1) -> JsonObject:
     return object_of(
-        workers=list_of(one_of(workers), least, MOST_STEPS),
-        subtasks=list_of(text_of(chars, 0), least, MOST_STEPS),
-        access=list_of(list_of(one_of(range(1, MOST_STEPS)), 0, MOST_STEPS - 1), least, MOST_STEPS),
+        workers=list_of(one_of(workers), min_steps, MAX_STEPS),
+        subtasks=list_of(text_of(chars, 0), min_steps, MAX_STEPS),
+        access=list_of(list_of(one_of(range(1, MAX_STEPS)), 0, MAX_STEPS - 1), min_steps, MAX_STEPS),
     )
 
 
@@ -67,16 +70,13 @@ def read_workflow(text: str, schema: JsonObject, may_check: Callable[[str, str],
             raise ValueError(f"step {step} may see only earlier steps")
         if worker == CONDUCTOR and not seen:
             raise ValueError(f"step {step} is the conductor's, so it must see an earlier step")
-        builder = workflow.workers[max(seen) - 1] if seen else CONDUCTOR
-        if CONDUCTOR not in (worker, builder) and not may_check(worker, builder):
+        reviewed = workflow.workers[max(seen) - 1] if seen else CONDUCTOR
+        if CONDUCTOR not in (worker, reviewed) and not may_check(worker, reviewed):
             raise ValueError(f"in step {step}, {worker} would review the work of its own model")
     return workflow
 
 
-QUESTION_CHARS = 2000
-_ASKS = 2
-
-#: What an earlier step said: its number, who it was, and its output. None if it failed.
+#: For each earlier step that a step may see: its number, its worker, and its reply, or None if it failed.
 EarlierSteps = Sequence[tuple[int, str, Reply | None]]
 #: Runs a step that names the conductor, given its place, subtask, earlier steps, and whether it may be the answer.
 Recurse = Callable[[tuple[int, ...], str, EarlierSteps, bool], Awaitable[Reply | None]]
@@ -86,36 +86,35 @@ async def conduct(conductor: SavedConductor, crew: Crew) -> Reply:
     """Write a workflow and run it. If it is malformed twice or its last step fails, fall back to a single member."""
 
     async def recurse(place: tuple[int, ...], subtask: str, seen: EarlierSteps, final: bool) -> Reply | None:
-        workflow = await _write(conductor, crew, place, subtask, seen)
-        reply = (
-            await run_workflow(workflow, crew, recurse, place, final=final) if workflow and workflow.workers else None
-        )
-        return reply or (seen[-1][2] if seen else None)
+        workflow = await _write_workflow(conductor, crew, place, subtask, seen)
+        if workflow and workflow.workers and (reply := await _run_workflow(workflow, crew, recurse, place, final)):
+            return reply
+        return seen[-1][2] if seen else None
 
-    return await recurse((), "", (), True) or await crew.fall_back(MOST_STEPS)
+    return await recurse((), "", (), True) or await crew.fall_back(MAX_STEPS)
 
 
 async def follow(workflow: Workflow, crew: Crew) -> Reply:
     """Run a workflow that is already written, and has no step for the conductor."""
-    return await run_workflow(workflow, crew, None, (), final=True) or await crew.fall_back(MOST_STEPS)
+    return await _run_workflow(workflow, crew, None, (), final=True) or await crew.fall_back(MAX_STEPS)
 
 
-async def run_workflow(
-    workflow: Workflow, crew: Crew, recurse: Recurse | None, place: tuple[int, ...], *, final: bool
+async def _run_workflow(
+    workflow: Workflow, crew: Crew, recurse: Recurse | None, place: tuple[int, ...], final: bool
 ) -> Reply | None:
     """Run a workflow. Each step starts once those in its access list have ended, and sees only their outputs."""
-    answering = workflow.answering() if final else set()
+    final_steps = workflow.final_steps() if final else set()
 
     async def take(step: int) -> Reply | None:
         worker, subtask, here = workflow.workers[step - 1], workflow.subtasks[step - 1], (*place, step)
         seen = [(each, workflow.workers[each - 1], await steps[each]) for each in sorted({*workflow.access[step - 1]})]
         if worker == CONDUCTOR and recurse:
-            return await recurse(here, subtask, seen, step in answering)
-        brief = render(__package__, "step", subtask=subtask, seen=seen, final=step in answering)
-        return await crew.work(here, worker, brief, final=step in answering)
+            return await recurse(here, subtask, seen, step in final_steps)
+        brief = render(__package__, "step", subtask=subtask, seen=seen, final=step in final_steps)
+        return await crew.work(here, worker, brief, final=step in final_steps)
 
     steps: dict[int, asyncio.Task[Reply | None]] = {
-        step: asyncio.create_task(take(step)) for step in sorted(workflow.needed())
+        step: asyncio.create_task(take(step)) for step in sorted(workflow.needed_steps())
     }
     return (await together(steps.values()))[-1]
 
@@ -130,27 +129,29 @@ def question_of(request: Request) -> str:
 def conductor_request(
     conductor: SavedConductor, roster: Roster, question: str, depth: int = 0, subtask: str = "", seen: EarlierSteps = ()
 ) -> Request:
+    """Build the request for a workflow. In a nested one, `subtask` and `seen` are those of the conductor's step."""
     recursive = depth < conductor.recursion
     # The most similar note comes last, next to the request.
     notes = sorted(conductor.notes, key=lambda note: -likeness(question, note.opening))[: conductor.notes_shown][::-1]
-    variables = {"roster": roster, "recursive": recursive, "most": MOST_STEPS}
+    values = {"roster": roster, "recursive": recursive, "most": MAX_STEPS}
     text = render(__package__, "request", notes=notes, question=question, subtask=subtask, seen=seen)
     return Request(
-        system=render(__package__, "prompted" if conductor.notes else "trained", **variables),
+        system=render(__package__, "prompted" if conductor.notes else "trained", **values),
         messages=(Message.user(text),),
         reply_schema=workflow_schema([*roster.names, *[CONDUCTOR] * recursive], roster.aside_chars, int(not depth)),
         max_tokens=conductor.max_tokens,
     )
 
 
-async def _write(
+async def _write_workflow(
     conductor: SavedConductor, crew: Crew, place: tuple[int, ...], subtask: str, seen: EarlierSteps
 ) -> Workflow | None:
+    """Ask the conductor's model for a workflow, and once more if that is malformed. Return None if both are."""
     first = conductor_request(conductor, crew.roster, question_of(crew.request), len(place), subtask, seen)
 
     async def write(ask: Complete) -> Workflow:
         request, problem = first, ""
-        for _ in range(_ASKS):
+        for _ in range(_WRITE_ATTEMPTS):
             reply = await ask(request)
             try:
                 return read_workflow(reply.whole_text(), first.reply_schema or {}, crew.roster.may_check)
@@ -159,7 +160,7 @@ async def _write(
             request = request.after(reply, render(__package__, "again", problem=problem))
         raise ValueError(f"the workflow is malformed: {problem}")
 
-    workflow: Workflow | None = await crew.turn((*place, 0), CONDUCTOR, conductor.model, "conductor", write)
+    workflow: Workflow | None = await crew.take_turn((*place, 0), CONDUCTOR, conductor.model, "conductor", write)
     if workflow and not place:
         crew.trace["workflow"] = workflow.as_json()
     return workflow

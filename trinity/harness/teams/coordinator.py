@@ -1,4 +1,7 @@
-"""The coordinator: turn by turn, a choice of who goes next, as Thinker, Worker or Verifier."""
+"""The coordinator is a leader that chooses, turn by turn, who goes next as Thinker, Worker or Verifier.
+
+A small frozen model, the reader, turns the transcript into a hidden state. A trained linear head scores the moves.
+"""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -17,9 +20,11 @@ from trinity.core.text import clip
 from trinity.harness.teams.crew import Crew, TeamRole
 from trinity.models.local.model import LocalReader
 
+PARTS: tuple[TeamRole, ...] = ("thinker", "worker", "verifier")
 _REQUEST_CHARS, _TURN_CHARS = 2000, 300
 
-#: For each available part, the members that may take it. Choosing a Worker with no members keeps the answer.
+Array = NDArray[np.float32]
+#: For each available part, the members that may take it. If no member is listed as Worker, that part keeps the answer.
 MoveOptions = dict[TeamRole, list[str]]
 
 
@@ -29,17 +34,15 @@ class Move(Record):
     member: str | None
 
 
-#: Takes the transcript, the options and the number of the turn.
+#: Chooses a move, given the transcript, the legal moves and the number of the turn.
 Decide = Callable[[str, MoveOptions, int], Awaitable[Move]]
 
 
 @dataclass
 class _Exchange:
-    """The exchange so far."""
-
     lines: list[str]
     answer: Reply | None = None
-    builder: str = ""
+    answered_by: str = ""
     #: What has been said since the latest answer.
     plan: str | None = None
     objection: str | None = None
@@ -47,10 +50,11 @@ class _Exchange:
 
 
 async def coordinate(turns: int, decide: Decide, crew: Crew) -> Reply:
+    """Play up to `turns` turns, and return the last answer. If there is none, the strongest member answers."""
     asked = "\n".join(f"{message.role}: {message.text}" for message in crew.request.messages)
     exchange = _Exchange([clip(asked, _REQUEST_CHARS)])
     for turn in range(1, turns + 1):
-        if exchange.accepted or not any((options := _options(crew, exchange, left=turns - turn)).values()):
+        if exchange.accepted or not any((options := _options(crew, exchange, turns_left=turns - turn)).values()):
             break
         move = await decide(render(__package__, "transcript", lines=exchange.lines), options, turn)
         if move.member is None:
@@ -60,14 +64,15 @@ async def coordinate(turns: int, decide: Decide, crew: Crew) -> Reply:
     return exchange.answer or await crew.fall_back(turns)
 
 
-def _options(crew: Crew, exchange: _Exchange, left: int) -> MoveOptions:
-    """Return the legal moves. Thinker and Verifier are offered only while a turn is `left` to act on their words."""
-    settled = exchange.answer is not None and exchange.plan is None and exchange.objection is None
-    options: MoveOptions = {"worker": [] if settled else crew.able}
-    if left and exchange.plan is None and crew.able:
-        options["thinker"] = crew.able
-    if left and settled and (others := [name for name in crew.able if crew.roster.may_check(name, exchange.builder)]):
-        options["verifier"] = others
+def _options(crew: Crew, exchange: _Exchange, turns_left: int) -> MoveOptions:
+    """Return the legal moves. Thinker and Verifier are offered only while a turn is left to act on their words."""
+    unchallenged = exchange.answer is not None and exchange.plan is None and exchange.objection is None
+    options: MoveOptions = {"worker": [] if unchallenged else crew.available}
+    if turns_left and exchange.plan is None and crew.available:
+        options["thinker"] = crew.available
+    checkers = [name for name in crew.available if unchallenged and crew.roster.may_check(name, exchange.answered_by)]
+    if turns_left and checkers:
+        options["verifier"] = checkers
     return options
 
 
@@ -78,13 +83,13 @@ async def _take_turn(crew: Crew, exchange: _Exchange, part: TeamRole, member: st
     brief = render(__package__, part, answer=answer, plan=exchange.plan, objection=exchange.objection, chars=chars)
     if part == "worker":
         if reply := await crew.work(place, member, brief):
-            exchange.answer, exchange.builder, exchange.plan, exchange.objection = reply, member, None, None
+            exchange.answer, exchange.answered_by, exchange.plan, exchange.objection = reply, member, None, None
             return reply.text
     elif part == "thinker":
-        if said := await crew.remark(place, member, part, brief, object_of(plan=text_of(chars))):
+        if said := await crew.comment(place, member, part, brief, object_of(plan=text_of(chars))):
             exchange.plan = str(said["plan"])
             return exchange.plan
-    elif said := await crew.remark(
+    elif said := await crew.comment(
         place, member, part, brief, object_of(accept={"type": "boolean"}, why=text_of(chars, 0))
     ):
         exchange.accepted, exchange.objection = said["accept"], said["why"]
@@ -92,17 +97,16 @@ async def _take_turn(crew: Crew, exchange: _Exchange, part: TeamRole, member: st
     return "(failed)"
 
 
-Array = NDArray[np.float32]
-PARTS: tuple[TeamRole, ...] = ("thinker", "worker", "verifier")
-
-
 @dataclass(frozen=True)
 class CoordinatorHead:
+    """A linear map, without bias, from a hidden state to a score for each member and each part."""
+
     members: Sequence[str]
     #: A row for each member, then one for each of PARTS.
     weights: Array
-    #: The reader's first singular directions, before and after its final norm, and how much each value is raised.
+    #: The first singular directions of the reader's last feed-forward matrix, before and after its final norm.
     directions: Array
+    #: The share by which each of those singular values is raised.
     offsets: Array
 
     def scores(self, state: Array) -> Array:
@@ -126,6 +130,7 @@ class CoordinatorHead:
 
 
 def best_move(members: Sequence[str], scores: Array, options: MoveOptions) -> Move:
+    """Take the legal part with the highest score, and then its legal member with the highest score."""
     score = scores.tolist()
     part = max(options, key=lambda each: score[len(members) + PARTS.index(each)])
     return Move(part=part, member=max(options[part], key=lambda each: score[members.index(each)], default=None))

@@ -1,4 +1,4 @@
-"""A team's members at work on one request. A leader decides who does what; the crew asks them and keeps the log."""
+"""A team is a model made of several. For each request a leader decides who does what, and a crew asks those members."""
 
 import contextlib
 import random
@@ -26,22 +26,24 @@ TeamRole = Literal["thinker", "worker", "verifier", "conductor"]
 class Contribution(Record):
     """One member's turn."""
 
-    #: Its number. A step of a workflow that step 2 wrote is at (2, n), and writing that workflow at (2, 0).
+    #: The turn's number. If step 2 writes a workflow of its own, writing it is (2, 0), and its steps are (2, 1) and on.
     place: tuple[int, ...]
     member: str
     model: str
     part: TeamRole
-    #: One for each call.
+    #: One entry for each call that the turn made.
     usage: tuple[Usage | None, ...]
     problem: str | None = None
 
 
 class Crew:
+    """The members at work on one request, and the log of their turns. Leaders act through its methods."""
+
     def __init__(self, roster: Roster, request: Request, models: Complete, sandbox: Sandbox) -> None:
         """`models` is the pool of the roster's models."""
         self.roster, self.request, self._models, self._sandbox = roster, request, models, sandbox
         self._log: list[Contribution] = []
-        #: A member's service failed, which is not the team's fault.
+        #: Whether a member's service has failed, which is not the team's fault.
         self.service_failed = False
         #: Anything else that the leader wants recorded.
         self.trace: JsonObject = {}
@@ -52,13 +54,13 @@ class Crew:
         return sorted(self._log, key=lambda each: each.place)
 
     @property
-    def able(self) -> list[str]:
-        """The members that have not failed at their work, the strongest first."""
+    def available(self) -> list[str]:
+        """The members that have not yet failed to answer this request, the strongest first."""
         failed = {each.member for each in self._log if each.problem and each.part == "worker"}
         return [name for name in self.roster.names if name not in failed]
 
     async def work(self, place: tuple[int, ...], member: str, brief: str = "", *, final: bool = True) -> Reply | None:
-        """The member's answer, or None if it fails. Work that is not `final` is free text, for other members."""
+        """Return the member's answer, or None if it fails. Work that is not `final` is free text for other members."""
         seat, request = self.roster.seat(member), self._with_brief(brief)
         if not final:
             request = request.model_copy(update={"reply_schema": None, "max_tokens": self.roster.max_tokens})
@@ -76,21 +78,21 @@ class Crew:
                 actor = LimitedActor(send, AgentConfig(), ActorTraits())
                 return await Middleware(runner, actor.complete).complete(request)
 
-        reply: Reply | None = await self.turn(place, member, seat.model, "worker", answer)
+        reply: Reply | None = await self.take_turn(place, member, seat.model, "worker", answer)
         return reply
 
-    async def remark(self, place: tuple[int, ...], member: str, part: TeamRole, brief: str, schema: JsonObject) -> Any:
+    async def comment(self, place: tuple[int, ...], member: str, part: TeamRole, brief: str, schema: JsonObject) -> Any:
         """Ask the member's bare model about the request, for a reply in `schema`. Return None if it fails."""
         changes = {"reply_schema": schema, "max_tokens": self.roster.max_tokens, "turn": None}
 
-        async def answer(ask: Complete) -> Any:
-            return (await ask(self._with_brief(brief).model_copy(update=changes))).read(schema)
+        async def answer(model: Complete) -> Any:
+            return (await model(self._with_brief(brief).model_copy(update=changes))).read(schema)
 
-        return await self.turn(place, member, self.roster.seat(member).model, part, answer)
+        return await self.take_turn(place, member, self.roster.seat(member).model, part, answer)
 
     async def fall_back(self, place: int, members: Sequence[str] = ()) -> Reply:
-        """The answer of the first member that gives one. Raises `failure()` if none does."""
-        for member in dict.fromkeys([*members, *self.able]):
+        """Ask `members` and then the others, until one answers. Their turns follow `place`. Raises `failure()`."""
+        for member in dict.fromkeys([*members, *self.available]):
             if reply := await self.work((place := place + 1,), member):
                 return reply
         raise self.failure()
@@ -108,7 +110,7 @@ class Crew:
         last = Message.user(f"{last.text}\n\n{brief}", last.images) if brief else last
         return self.request.model_copy(update={"messages": (*earlier, last), "turn": noted})
 
-    async def turn(
+    async def take_turn(
         self,
         place: tuple[int, ...],
         member: str,
@@ -154,11 +156,11 @@ class Team:
     #: The pool of the roster's models.
     models: Complete
     sandbox: Sandbox
-    #: Is given the crew once it has answered, or has failed by its own fault.
+    #: Called with the crew once it has answered, or has failed by its own fault.
     report: Callable[[Crew], Awaitable[None]] | None = None
 
     async def complete(self, request: Request) -> Reply:
-        """The team's reply, with the tokens of all who worked on it. Raises TechnicalFailure if no member answers."""
+        """Return the team's reply, with every member's usage added up. Raises TechnicalFailure if no member answers."""
         crew = Crew(self.roster, request, self.models, self.sandbox)
         try:
             reply = await self.leader(crew)
@@ -176,6 +178,7 @@ class Team:
 
 
 async def alone(member: str, crew: Crew) -> Reply:
+    """A leader that asks one member and no other. Like the two below, it is an untrained baseline for the test."""
     if reply := await crew.work((1,), member):
         return reply
     if crew.service_failed:
@@ -183,13 +186,14 @@ async def alone(member: str, crew: Crew) -> Reply:
     return Reply(stop="refusal")
 
 
-async def drawn(seed: int, crew: Crew) -> Reply:
+async def at_random(seed: int, crew: Crew) -> Reply:
+    """A leader that asks a random member, and always the same one for the same request."""
     rng = random.Random(seed_for(seed, [message.text for message in crew.request.messages]))
     return await crew.fall_back(0, [rng.choice(crew.roster.names)])
 
 
 async def majority(crew: Crew) -> Reply:
-    """The commonest valid answer. A tie goes to the strongest member."""
+    """A leader that asks everyone, and takes the most common valid answer. A tie goes to the strongest member."""
     replies = await together(crew.work((place,), name) for place, name in enumerate(crew.roster.names, 1))
     votes: list[tuple[str, Reply]] = []
     for reply in filter(None, replies):

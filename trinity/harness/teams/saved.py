@@ -1,4 +1,4 @@
-"""A saved team, ready to answer. Its weights are read when they are first needed, which in a replay is never."""
+"""Builds the leader of a saved team. Its weights are read on first use, so a replay does not need them."""
 
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -26,14 +26,14 @@ class OpenTeam:
         self._weights = partial(read_weights, folder, saved.weights or "")
 
     def leader(self, around: Callable[[Decide], Decide] = lambda decide: decide) -> Leader:
-        """Return the leader. `around` wraps a coordinator's moves, to record them: they are not bit-reproducible."""
+        """Return the leader. A run passes `around` to record a coordinator's moves, as they may vary by a rounding."""
         own = self.saved.leader
         return (
             partial(conduct, own) if own.kind == "conductor" else partial(coordinate, own.turns, around(self._decide))
         )
 
     def adapter_of(self, model: str) -> Adapter | None:
-        """The trained weights of one of the roster's models, which only a conductor has."""
+        """Return the trained weights of one of the roster's models, which only a conductor has."""
         own, weights = self.saved.leader, self.saved.weights
         return Adapter(weights, self._weights) if weights and own.kind == "conductor" and own.model == model else None
 

@@ -1,4 +1,4 @@
-"""Episodes of a team in training. Calls are addressed by their content, so each distinct one is paid for once."""
+"""Plays a team's episodes in training. Each distinct request to a member is paid for once, whoever leads."""
 
 import asyncio
 import itertools
@@ -30,16 +30,17 @@ TaskCase = tuple[Task, Case]
 
 class Played(Record):
     outcome: Outcome
+    #: The episode's first observation.
     opening: str
-    #: One for each time that the team was asked.
+    #: Who did what, for each time that the team was asked.
     answers: tuple[Teamwork, ...]
 
 
 class TeamEpisodes:
     def __init__(self, context: Context, known: Mapping[str, Reply]) -> None:
-        """`known` are the replies of an earlier stage."""
+        """`known` holds the members' replies from an earlier stage, by the hash of their request."""
         self.context, self.replies = context, dict(known)
-        self._asking: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def play_all(self, label: str, roster: Roster, leader: Leader, cases: Iterable[TaskCase]) -> list[Played]:
         return await together(self.play(label, roster, leader, task_case) for task_case in cases)
@@ -54,9 +55,7 @@ class TeamEpisodes:
         adapters: Mapping[str, Adapter] | None = None,
     ) -> Played:
         """Play one case with the team. `label` distinguishes the episode from others on the same case."""
-        context, (task, case) = self.context, task_case
-
-        project = context.project
+        context, project, (task, case) = self.context, self.context.project, task_case
 
         def member(request: Request) -> Awaitable[Reply]:
             name = request.model
@@ -79,13 +78,14 @@ class TeamEpisodes:
     async def _cached(self, name: str, config: ModelConfig, adapter: Adapter | None, request: Request) -> Reply:
         asked = request.model_dump(mode="json", exclude={"address", "model", "role"})
         key = digest([identity_of(config, adapter), asked])[:24]
-        async with self._asking.setdefault(key, asyncio.Lock()):
+        async with self._locks.setdefault(key, asyncio.Lock()):
             if key not in self.replies:
                 request = request.at(self.context.address.at(request=key), request.role)
                 self.replies[key] = await self.context.models.member(name, config, adapter)(request)
         return self.replies[key]
 
     def _answers(self, episode: Episode) -> tuple[Teamwork, ...]:
+        """Read the team's work from the journal, which also has it for an episode that a resume does not play."""
         find, scope = self.context.journal.find, Address(episode.address)
         found = [
             recorded

@@ -5,7 +5,7 @@ from functools import partial
 from trinity.config.prices import price_of
 from trinity.config.project import Project
 from trinity.config.task import Task
-from trinity.config.team import CONDUCTOR, Roster, Seat, Team
+from trinity.config.team import CONDUCTOR, Roster, Seat, TeamConfig
 from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput
 from trinity.core.grouping import interleave
@@ -47,7 +47,7 @@ async def profile(context: Context, handoff: Handoff) -> Profile:
     return Profile(outcomes={name: outcomes[name] for name in ranked}, openings=openings, replies=episodes.replies)
 
 
-def team_of(project: Project) -> Team:
+def team_of(project: Project) -> TeamConfig:
     if project.team is None:
         raise BadInput("The project has no team. Add a [team] table: every table under [models] is then a member.")
     return project.team

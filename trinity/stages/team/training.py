@@ -11,7 +11,7 @@ from trinity.config.team import Roster, SavedTeam
 from trinity.core.concurrency import together
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.notices import Command, Notice
-from trinity.harness.teams.crew import Leader, alone, drawn, majority
+from trinity.harness.teams.crew import Leader, alone, at_random, majority
 from trinity.ledger.records.discovery import Handoff
 from trinity.ledger.records.results import Outcome, Profile, SealedTestUse, TeamResults, mean_usd, setup_of, solo_arm
 from trinity.models.providers import Adapter
@@ -75,7 +75,7 @@ class TeamTraining:
         )
         leaders = {
             **trained,
-            "random choice": Lineup(self.roster, partial(drawn, context.project.seed)),
+            "random choice": Lineup(self.roster, partial(at_random, context.project.seed)),
             "majority vote": Lineup(self.roster, majority),
         }
         arms = {solo_arm(name): Lineup(self.roster, partial(alone, name)) for name in names} | leaders
