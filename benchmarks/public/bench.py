@@ -117,7 +117,7 @@ class Bench:
         async def solve(row, complete):
             traits = ActorTraits(step_tokens=allowance[row.id] if allowance else 0)
             async with running(harness, self.sandbox, row.id) as runner:
-                agent = Agent(self.agent, runner, lambda request, *_: complete(request), traits)
+                agent = Agent(self.agent, runner, complete, traits)
                 try:
                     decision = await agent.act(Observation(text=row.text), self.task.schema)
                 except ModuleFault as fault:

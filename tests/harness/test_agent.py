@@ -1,8 +1,9 @@
 import asyncio
-import json
 
 import pytest
 
+from tests.support import harnesses
+from tests.support.harnesses import NUMBER, starter, with_sandbox
 from trinity import Observation
 from trinity.config.task import AgentConfig
 from trinity.core.driver import FREE_TEXT
@@ -12,41 +13,14 @@ from trinity.core.tools import with_tools
 from trinity.harness.agent import ActorTraits, Agent
 from trinity.harness.module import Harness, Module
 from trinity.harness.runner import ModuleFault, Runner, running
-from trinity.harness.starters import starters
-from trinity.sandbox.cells import LocalSandbox
-
-NUMBER = {"type": "integer"}
 
 
-def starter(name):
-    return next(each.module for each in starters() if each.module.id == name)
+def play(modules, *script):
+    return harnesses.play(Harness(modules=modules), *script, system="Mine: {{ 1 + 1 }}")
 
 
 def written(body, kind="inference", inputs=()):
-    source = f"def run(inputs, carry):\n    {body}"
-    return Module(id="own", kind=kind, hook="advise", description="", source=source, inputs=inputs)
-
-
-def play(modules, texts, replies, schemas=None):
-    """Gives the decisions, and the requests that the actor was sent."""
-    requests, replies = [], iter(replies)
-
-    async def actor(request, step, ask):
-        requests.append(request)
-        reply = next(replies)
-        return Reply(text=reply if isinstance(reply, str) else json.dumps({"answer": reply}))
-
-    async def go():
-        sandbox = LocalSandbox(10)
-        try:
-            async with running(Harness(modules=tuple(modules)), sandbox) as runner:
-                agent = Agent(AgentConfig(system_prompt="Mine: {{ 1 + 1 }}"), runner, actor, ActorTraits())
-                steps = zip(texts, schemas or [NUMBER] * len(texts), strict=True)
-                return [await agent.act(Observation(text=text), schema) for text, schema in steps]
-        finally:
-            await sandbox.close()
-
-    return asyncio.run(go()), requests
+    return harnesses.written("advise", inputs, body, kind)
 
 
 def test_a_harness_adds_its_note_to_the_bare_prompt_and_nothing_else():
@@ -132,23 +106,24 @@ def test_the_actor_may_call_a_tool_twice_before_each_action():
 def test_no_state_passes_from_one_episode_to_the_next():
     body = "import math; math.n = getattr(math, 'n', 0) + 1; return [math.n, carry], 'carried'"
 
-    async def go():
-        sandbox, said = LocalSandbox(10), []
+    async def go(sandbox):
+        said = []
         for _ in range(3):
             async with running(Harness(modules=(written(body, "memory"),)), sandbox) as runner:
                 said += [note.text for note in await runner.begin_step(Observation(), NUMBER)]
-        await sandbox.close()
         return said
 
-    assert asyncio.run(go()) == ["[1,null]"] * 3
+    assert with_sandbox(go) == ["[1,null]"] * 3
 
 
 def test_an_invalid_call_in_a_recheck_does_not_get_the_result_of_the_answer_that_stands():
     requests, schema = [], with_tools(None, [{"name": "go"}])
 
-    async def actor(request, step, ask):
+    async def actor(request):
         requests.append(request)
-        call = ToolCall(id=f"c{ask}", name="go" if ask == 1 else "fly", arguments="{}")
+        call = ToolCall(
+            id=f"c{len(requests)}", name="go" if request.address.endswith("ask=1") else "fly", arguments="{}"
+        )
         return Reply(parts=[call], usage=Usage(input_tokens=1, output_tokens=0))
 
     agent = Agent(AgentConfig(), Runner(Harness(), None), actor, ActorTraits(native_tools=True, step_tokens=2))

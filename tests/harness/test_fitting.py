@@ -7,13 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.support.harnesses import with_sandbox
 from trinity import Harness, Observation
 from trinity.harness.conversations import BorrowedCell, CellLender
 from trinity.harness.examples import ExampleBank, SolvedCase
 from trinity.harness.module import Module
 from trinity.harness.runner import ModuleFault, Runner, running
 from trinity.runtime.dry_run import DryRun
-from trinity.sandbox.cells import LocalSandbox
 
 BANK = ExampleBank(cases=[SolvedCase(case=f"c{n}", text=f"case {n}", answer=n) for n in range(40)])
 ANSWERS = "[each['answer'] for each in examples]"
@@ -26,17 +26,6 @@ def fitting(result, output="inputs['fitted']", bank=BANK, name="fit", **paramete
     )
     fields = {"source": source, "inputs": ["fitted"], "parameters": parameters}
     return Harness(modules=[Module(id="own", kind="inference", hook="act", description="", **fields)], examples=bank)
-
-
-def with_sandbox(work):
-    async def go():
-        sandbox = LocalSandbox(20)
-        try:
-            return await work(sandbox)
-        finally:
-            await sandbox.close()
-
-    return asyncio.run(go())
 
 
 async def action_of(runner):

@@ -1,22 +1,14 @@
 """The parts of a harness beyond notes and vetoes: rewording, repairing, trimming, asking and searching."""
 
-import asyncio
-import json
-
 import pytest
 
-from trinity import Harness, Observation
-from trinity.config.task import AgentConfig
-from trinity.core.model import Reply
+from tests.support import harnesses
+from tests.support.harnesses import NUMBER, play
+from trinity import Harness
 from trinity.core.tools import with_tools
-from trinity.harness.agent import ActorTraits, Agent
 from trinity.harness.examples import ExampleBank, SolvedCase
-from trinity.harness.module import Module
-from trinity.harness.runner import ModuleFault, running
-from trinity.harness.starters import starters
-from trinity.sandbox.cells import LocalSandbox
+from trinity.harness.runner import ModuleFault
 
-NUMBER = {"type": "integer"}
 BANK = ExampleBank(
     cases=[
         SolvedCase(case="a", text="My card was stolen", answer=1),
@@ -27,34 +19,11 @@ BANK = ExampleBank(
 
 
 def starter(name, **parameters):
-    module = next(each.module for each in starters() if each.module.id == name)
-    return Harness(modules=[module.model_copy(update={"parameters": module.parameters | parameters})], examples=BANK)
+    return Harness(modules=[harnesses.starter(name, **parameters)], examples=BANK)
 
 
 def written(hook, inputs, body):
-    source = f"def run(inputs, carry):\n    {body}"
-    return Harness(modules=[Module(id="own", kind="loop", hook=hook, description="", source=source, inputs=inputs)])
-
-
-def play(harness, texts, replies, schema=NUMBER, case=None, native=False):
-    """Return the decisions, and the requests that the actor was sent."""
-    requests, replies = [], iter(replies)
-
-    async def actor(request, step, ask):
-        requests.append(request)
-        reply = next(replies)
-        return Reply(text=reply if isinstance(reply, str) else json.dumps({"answer": reply}))
-
-    async def go():
-        sandbox = LocalSandbox(10)
-        try:
-            async with running(harness, sandbox, case) as runner:
-                agent = Agent(AgentConfig(system_prompt="Mine."), runner, actor, ActorTraits(native_tools=native))
-                return [await agent.act(Observation(text=text), schema) for text in texts]
-        finally:
-            await sandbox.close()
-
-    return asyncio.run(go()), requests
+    return Harness(modules=[harnesses.written(hook, inputs, body)])
 
 
 def test_a_system_prompt_replaces_the_agents_own_and_gives_the_harness_another_id():
@@ -69,7 +38,7 @@ def test_a_tool_is_reworded_and_keeps_its_name_and_types(native):
     arguments = {"type": "object", "properties": {"n": NUMBER | {"description": "Old count."}}}
     schema = with_tools(NUMBER, [{"name": "put", "description": "Old tool.", "input_schema": arguments}])
     harness = Harness(tool_descriptions={"put": "New tool.", "put.n": "New count."})
-    [bare], [worded] = (play(each, ["a"], [0], schema, native=native)[1] for each in (Harness(), harness))
+    [bare], [worded] = (play(each, ["a"], [0], [schema], native=native)[1] for each in (Harness(), harness))
     before, after = (repr([each.tools, each.messages, each.reply_schema]) for each in (bare, worded))
     assert "Old tool." in before and after == before.replace("Old ", "New ")
 

@@ -1,7 +1,6 @@
-import asyncio
-
 import pytest
 
+from tests.support.harnesses import with_sandbox
 from trinity import Observation
 from trinity.harness.module import Harness
 from trinity.harness.router import (
@@ -15,7 +14,6 @@ from trinity.harness.router import (
     similar_records,
 )
 from trinity.harness.starters import starters
-from trinity.sandbox.cells import LocalSandbox
 
 BARE = Candidate(name="bare", harness=Harness())
 BY_NAME = {
@@ -36,15 +34,8 @@ def route(public, letter, records=()):
     async def ask(prompt, wanted):
         return wanted.parse({"harness": letter})
 
-    async def go():
-        sandbox = LocalSandbox(10)
-        choice = await choose(
-            public, Routing(candidates=CANDIDATES, records=records), RouterSettings(prunes=False), sandbox, ask
-        )
-        await sandbox.close()
-        return choice.candidate.name
-
-    return asyncio.run(go())
+    routing, settings = Routing(candidates=CANDIDATES, records=records), RouterSettings(prunes=False)
+    return with_sandbox(lambda sandbox: choose(public, routing, settings, sandbox, ask)).candidate.name
 
 
 def test_on_a_new_task_the_harness_that_speaks_is_listed_first_and_the_model_still_decides():

@@ -1,13 +1,12 @@
-import asyncio
 import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.harnesses import with_sandbox
 from trinity.harness.runner import failed_example
 from trinity.harness.starters import calculator, counter, narrow_range, number_facts, starters
-from trinity.sandbox.cells import LocalSandbox
 
 
 def says(module, text):
@@ -18,14 +17,11 @@ def test_every_starter_passes_its_examples_in_the_sandbox_and_a_broken_one_does_
     modules = [starter.module for starter in starters() if not starter.module.calls_host]
     broken = modules[0].model_copy(update={"source": "def run(inputs, carry): return 'no', None"})
 
-    async def go():
-        sandbox = LocalSandbox(10)
-        problems = [await failed_example(module, sandbox, {}.get) for module in [*modules, broken]]
-        await sandbox.close()
-        return problems
+    async def go(sandbox):
+        return [await failed_example(module, sandbox, {}.get) for module in [*modules, broken]]
 
     assert all(len(module.examples) >= 2 for module in modules)
-    assert asyncio.run(go()) == [None] * len(modules) + ['on example 1 it gave "no", not "(2 + 5) * 11 = 77"']
+    assert with_sandbox(go) == [None] * len(modules) + ['on example 1 it gave "no", not "(2 + 5) * 11 = 77"']
 
 
 def test_no_starter_names_an_environment():

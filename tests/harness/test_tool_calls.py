@@ -6,12 +6,13 @@ import json
 import pytest
 
 import trinity
-from tests.support.author import Author, example, module
+from tests.support.exports import export_harness
+from tests.support.harnesses import written
 from tests.support.projects import rows, run, write_project
 from tests.support.server import calling
 from trinity.core.messages import Image, Message, ProviderBlock, Text, ToolCall, ToolResult
 from trinity.core.progress import Progress
-from trinity.harness.export import write_export
+from trinity.harness.export import read_export, write_export
 from trinity.ledger.run import verified
 from trinity.stages.pipeline.exports import export_of
 from trinity.stages.pipeline.replay import replay
@@ -48,7 +49,9 @@ def puts(*numbers):
 
 def shelves(folder, server, provider, **tables):
     tables = {"exploration": {"episodes": 2}} | tables
-    return write_project(folder, server.url, driver=SHELF, tasks=[{"id": "t"}], model={"provider": provider}, **tables)
+    return write_project(
+        folder, server.url, driver=SHELF, tasks=[{"id": "shop"}], model={"provider": provider}, **tables
+    )
 
 
 def results_in(body):
@@ -100,55 +103,35 @@ def test_a_call_that_an_earlier_one_has_made_illegal_is_not_run(server, tmp_path
     assert results_in(server.requests[-1])[1][1].startswith("This call was not run")
 
 
-ADVISER = "def run(inputs, carry):\n    return f\"{len(inputs['history'])} done.\", None"
-CHECKER = "def run(inputs, carry):\n    return 'Not nine.' if '9' in str(inputs['proposal']) else None, None"
-HELPER = "def run(inputs, carry):\n    return 'Put 1, 2 and 3.', None"
 MODULES = {
-    "advise": module(ADVISER, inputs=["history"], examples=[example("a", "0 done.")] * 2),
-    "veto": module(
-        CHECKER,
-        hook="veto",
-        inputs=["proposal"],
-        prompt="Take care.",
-        examples=[example("a", "Not nine.", more='{"proposal": 9}')] * 2,
-    ),
-    "tool": module(HELPER, hook="tool", inputs=["query"], examples=[example("a", "Put 1, 2 and 3.")] * 2),
+    "advise": written("advise", ["history"], "return f\"{len(inputs['history'])} done.\", None"),
+    "veto": written("veto", ["proposal"], "return 'Not nine.' if '9' in str(inputs['proposal']) else None, None"),
+    "tool": written("tool", ["query"], "return 'Put 1, 2 and 3.', None"),
 }
 
 
 @pytest.mark.parametrize(("provider", "hook"), [("openai", "advise"), ("anthropic", "veto"), ("openai", "tool")])
 def test_an_export_and_its_run_send_the_same_bytes(server, tmp_path, provider, hook):
-    author = Author(hook=lambda _: MODULES[hook])
-
     def policy(body):
         """It fills the shelf only after a word from a module."""
-        if "tools" not in body:
-            return author(body)
         results, sent = [text for _, text in results_in(body)], json.dumps(body)
         if any(text.startswith(("Put 3.", "Put 9.")) for text in results):
             return "Done."
         if any(word in sent for word in ("0 done.", "Not nine.", "Put 1, 2 and 3.")):
             raise calling(provider, *puts(1, 2, 3), text="Now I know.")
-        raise calling(provider, *puts(9), *[("module_adder", {"query": "How?"})] * ("module_adder" in sent))
+        raise calling(provider, *puts(9), *[("module_own", {"query": "How?"})] * ("module_own" in sent))
 
     server.policy = policy
-    project = shelves(
-        tmp_path / "p",
-        server,
-        provider,
-        agent={"system_prompt": "Mine."},
-        authoring={"proposers": 1, "review_rounds": 0},
-        training={"iterations": 1, "starters": False, "world_attempts": 0},
-        evaluation={"instances": 1, "skills": False},
-    )
-    out = run(project, tmp_path / "run")
+    project = shelves(tmp_path / "p", server, provider, agent={"system_prompt": "Mine."}, evaluation={"instances": 1})
+    given = read_export(export_harness(tmp_path / "given", modules=[MODULES[hook]]))
+    out = run(project, tmp_path / "run", ["discover", "evaluate"], given={"export": given.as_json()})
     [(trajectory,)] = rows(out, "SELECT trajectory FROM episodes WHERE pool = 'test' AND outcome = 'won'")
     write_export(export_of(out), tmp_path / "export")
     steps, in_run = json.loads(trajectory), list(server.bodies)
     server.bodies.clear()
 
     model = {"provider": provider, "model": "m", "base_url": server.url}
-    with trinity.load(tmp_path / "export", model) as agent, agent.start("t") as episode:
+    with trinity.load(tmp_path / "export", model) as agent, agent.start("shop") as episode:
         actions = [episode.act(step["observation"]["text"], {"type": "string"}, tools=TOOLS) for step in steps]
     assert actions == [step["decision"]["action"] for step in steps] and len(actions) == 4
     assert len(server.bodies) == 2 + (hook != "advise") and all(body in in_run for body in server.bodies)

@@ -156,9 +156,9 @@ def test_logs_are_evidence_but_never_played_and_never_of_a_sealed_case(reference
 def test_old_images_leave_by_halves_and_take_signed_thinking_with_them():
     sent, messages = [], []
 
-    async def send(request, step, ask):
+    async def send(request):
         sent.append(request.messages)
-        return Reply(text="", thinking=({"type": "thinking"}, {"state": step}))
+        return Reply(text="", thinking=({"type": "thinking"}, {"state": request.turn.step}))
 
     actor = LimitedActor(send, AgentConfig(max_images=4), ActorTraits())
     for number in range(8):

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 import trinity as package
-from tests.support.projects import Heard, rows, run, trinity, write_project
+from benchmarks.coordinator_baselines import BASELINES, with_baselines
+from tests.support.projects import SEQUENTIAL, Heard, rows, run, trinity, write_project
 from tests.support.server import ModelServer, Refusal, last_text, schema_of
 from tests.support.teams import DRIVER, TASKS, models, pool, word_counts_as_states, write_team_project
 from trinity.config.loading import load_project
@@ -25,6 +26,12 @@ from trinity.stages.pipeline.replay import replay
 
 PROFILE = ["discover", "profile"]
 COORDINATOR = {"turns": 3, "generations": 25, "population": 16, "directions": 4}
+#: For tests in which it does not matter what a leader learns.
+SMALL = {
+    "team": {"instances": 2, "price_weight": 0.3},
+    "coordinator": {"turns": 2, "generations": 2, "population": 4, "directions": 4},
+    "evaluation": {"instances": 1},
+}
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -43,7 +50,7 @@ def server():
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("teams")
     with ModelServer(pool) as server:
-        project = write_team_project(folder / "project", server.url)
+        project = write_team_project(folder / "project", server.url, team={"instances": 3, "price_weight": 0.3})
         out = run(project, folder / "run", [*PROFILE, "coordinator", "conductor"])
         return SimpleNamespace(run=out, metrics=measure([out]), requests=server.requests)
 
@@ -64,10 +71,9 @@ def test_both_leaders_learn_whom_to_ask_and_give_easy_cases_to_the_cheap_member(
     assert (arms["majority vote"].calls, round(arms["majority vote"].success, 2)) == (3, 0.33)
 
     assert trained.metrics.model_usage.calls == len(trained.requests)
-    scored = 4 * COORDINATOR["generations"] * COORDINATOR["population"] * measured.pool.cases
-    assert trained.metrics.model_usage.by_stage["coordinator"].calls < scored / 50
+    scored = COORDINATOR["generations"] * COORDINATOR["population"] * measured.pool.cases
+    assert trained.metrics.model_usage.by_stage["coordinator"].calls < scored / 12
     assert rows(trained.run, "SELECT count(*) FROM episodes GROUP BY case_id HAVING count(DISTINCT pool) > 1") == []
-    asyncio.run(replay(verified(trained.run), Progress()))
     page = page_of([trained.run])
     assert "<h3>Success against cost, for the coordinator</h3>" in page
     assert "<h2>Spend</h2>" in page and "Gain against spend" not in page
@@ -75,29 +81,41 @@ def test_both_leaders_learn_whom_to_ask_and_give_easy_cases_to_the_cheap_member(
     assert f"conductor,{trained.run},prompted conductor,total,,gapClosed,1.0" in as_csv(trained.metrics)
 
 
+def test_the_benchmarks_baselines_learn_too_and_training_itself_only_warns_of_them(server, tmp_path):
+    tables = SMALL | {"coordinator": COORDINATOR | {"turns": 1, "baselines": [*BASELINES]}}
+    project, stages = write_team_project(tmp_path / "p", server.url, **tables), [*PROFILE, "coordinator"]
+    with with_baselines():
+        compared = measure([run(project, tmp_path / "compared", stages)]).runs[0].teams[0].arms
+    assert [(arm.name, arm.success) for arm in compared[1:5]] == [(name, 1) for name, _ in BASELINES.values()]
+    plain = measure([run(project, tmp_path / "plain", stages)])
+    assert [arm.name for arm in plain.runs[0].teams[0].arms[:2]] == ["coordinator", "random choice"]
+    assert any("coordinator.baselines is ignored" in each for each in plain.warnings)
+
+
 @pytest.mark.parametrize("kind", ["coordinator", "conductor"])
-def test_a_saved_team_loads_elsewhere_and_plays_every_role_under_the_cap(trained, server, tmp_path, kind):
+def test_a_saved_team_loads_elsewhere_and_plays_under_the_cap(trained, server, tmp_path, kind):
     def project(**tables):
         own = models(server.url) | {"team": {"provider": "team", "folder": "moved"}}
-        tables |= {"models": own, "roles": {"actor": "team"}, "evaluation": {"instances": 2}}
+        tables |= {"models": own, "roles": {"actor": "team"}}
         return write_project(tmp_path / "p", "", driver=DRIVER, tasks=TASKS, exploration={"episodes": 2}, **tables)
 
     team = shutil.copytree(trained.run / kind / "team", project(limits={"max_calls": 3}) / "moved")
     assert {file.name for file in team.iterdir()} <= {"team.json", "weights.safetensors"}
     with pytest.raises(LimitReached):
-        run(tmp_path / "p", tmp_path / "run")
+        run(tmp_path / "p", tmp_path / "run", ["discover", "explore"])
     assert len(server.requests) == 3
-    metrics = measure([run(project(), tmp_path / "run")])
-    assert metrics.overall.base == 1 and metrics.model_usage.calls == len(server.requests)
+    metrics = measure([out := run(project(), tmp_path / "run", ["discover", "explore"])])
+    assert rows(out, "SELECT DISTINCT outcome FROM episodes") == [("won",)]
+    assert metrics.model_usage.calls == len(server.requests)
     assert {"adder", "parrot", "cheap"} == {each.member for each in metrics.runs[0].duties if each.part == "worker"}
-    asyncio.run(replay(verified(tmp_path / "run"), Progress()))
+    asyncio.run(replay(verified(out), Progress()))
 
 
 def test_a_team_as_author_and_reviewer_leads_to_a_kept_module(trained, server, tmp_path):
     own = models(server.url) | {"team": {"provider": "team", "folder": str(trained.run / "conductor/team")}}
-    project = write_project(
-        tmp_path / "p", "", driver=DRIVER, tasks=TASKS[:1], models=own, roles={"actor": "cheap", "author": "team"}
-    )
+    tables = {"models": own, "roles": {"actor": "cheap", "author": "team"}, "evaluation": {"instances": 2}}
+    tables |= {"exploration": {"episodes": 2}, "training": SEQUENTIAL}
+    project = write_project(tmp_path / "p", "", driver=DRIVER, tasks=TASKS[:1], **tables)
     metrics = measure([run(project, tmp_path / "run")])
     assert metrics.overall.gain == 1 and {each.role for each in metrics.runs[0].duties} == {"author", "reviewer"}
 
@@ -123,11 +141,11 @@ def test_ask_answers_with_who_did_what_and_a_member_that_is_down_gets_a_stand_in
 
 def test_a_conductor_that_lives_on_its_stand_in_is_reported(trained, server, tmp_path):
     server.policy = lambda body: "{}" if "workers" in schema_of(body)["properties"] else pool(body)
-    project = write_team_project(tmp_path / "p", server.url, conductor={"rounds": 0}, evaluation={"instances": 2})
+    project = write_team_project(tmp_path / "p", server.url, conductor={"rounds": 0}, **SMALL)
     metrics = measure([run(project, tmp_path / "run", [*PROFILE, "conductor"])])
     own = metrics.runs[0].teams[0].arms[0]
-    assert own.success > 0 and (own.malformed, own.reward) == (6, 0)
-    assert any("In 6 of 6 test cases, the prompted conductor wrote a malformed" in each for each in metrics.warnings)
+    assert own.success > 0 and (own.malformed, own.reward) == (3, 0)
+    assert any("In 3 of 3 test cases, the prompted conductor wrote a malformed" in each for each in metrics.warnings)
     assert not any("malformed" in each for each in trained.metrics.warnings)
 
 
@@ -150,14 +168,20 @@ def test_a_team_with_a_damaged_harness_or_changed_weights_is_refused(trained, tm
         load_project(project)
 
 
-def test_training_that_was_capped_goes_on_to_the_same_team_and_pays_nothing_twice(trained, server, tmp_path):
+def test_training_that_was_capped_goes_on_to_the_same_team_pays_nothing_twice_and_replays(server, tmp_path):
     stages = [*PROFILE, "coordinator"]
+    run(write_team_project(tmp_path / "p", server.url, **SMALL), tmp_path / "whole", stages)
+    [(in_profile,)] = rows(tmp_path / "whole", "SELECT count(*) FROM calls WHERE stage = 'profile'")
+    server.requests.clear()
     with pytest.raises(LimitReached):
-        run(write_team_project(tmp_path / "p", server.url, limits={"max_calls": 70}), tmp_path / "run", stages)
-    run(write_team_project(tmp_path / "p", server.url), tmp_path / "run", stages)
-    weights = [(each / "coordinator/team/weights.safetensors").read_bytes() for each in (trained.run, tmp_path / "run")]
-    assert weights[0] == weights[1]
-    assert len({json.dumps(body) for body in server.requests}) == len(server.requests) > 70
+        capped = write_team_project(tmp_path / "p", server.url, limits={"max_calls": in_profile + 1}, **SMALL)
+        run(capped, tmp_path / "run", stages)
+    out = run(write_team_project(tmp_path / "p", server.url, **SMALL), tmp_path / "run", stages)
+    assert (
+        len({(each / "coordinator/team/weights.safetensors").read_bytes() for each in (tmp_path / "whole", out)}) == 1
+    )
+    assert len({json.dumps(body) for body in server.requests}) == len(server.requests) > in_profile + 1
+    asyncio.run(replay(verified(run(tmp_path / "p", out, [*stages, "conductor"])), Progress()))
 
 
 def test_a_member_may_have_an_exported_harness_and_a_pool_with_nothing_to_gain_is_said_to_be(
@@ -165,10 +189,10 @@ def test_a_member_may_have_an_exported_harness_and_a_pool_with_nothing_to_gain_i
 ):
     write_export(export_of(reference.run), tmp_path / "export")
     members = {"bare": {"model": "cheap"}, "helped": {"model": "cheap", "export": "../export"}}
-    project = write_team_project(tmp_path / "p", server.url, team={"instances": 3, "members": members})
+    project = write_team_project(tmp_path / "p", server.url, team={"instances": 2, "members": members})
     profile = measure([run(project, tmp_path / "run", PROFILE, heard := Heard())]).runs[0].pool
     assert {each.name: each.by_task["sum"] for each in profile.members} == {"helped": 1, "bare": 0}
-    assert any("no success to gain" in text for text in heard.warnings)
+    assert any("no success to gain" in str(text) for text in heard.warnings)
 
 
 def test_a_team_is_the_model_of_an_export(trained, reference, server, tmp_path):

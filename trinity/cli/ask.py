@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import sys
-from collections.abc import Awaitable
 from pathlib import Path
 
 from trinity.config.loading import load_project
@@ -14,7 +13,6 @@ from trinity.core.data import JsonObject, compact, legible, parse_json
 from trinity.core.driver import Observation
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.files import MAX_TEXT_FILE_BYTES
-from trinity.core.model import Reply, Request
 from trinity.core.schemas import require_schema
 from trinity.core.text import printable
 from trinity.harness.agent import ActorTraits, Agent, Decision
@@ -41,11 +39,8 @@ def ask_team(kind: str, path: Path, question: str, schema: str, project: Path | 
         """Ask the question as one step of an agent, since that is what the team was trained on."""
         async with contextlib.aclosing(UserModels(home)) as models:
             models.add_team("actor", team, folder, note_turns)
-
-            def actor(request: Request, _step: int, number: int) -> Awaitable[Reply]:
-                return models.complete(request.at(f"ask={number}"))
-
-            agent = Agent(AgentConfig(max_tokens=team.roster.max_tokens), Runner(Harness(), None), actor, ActorTraits())
+            config = AgentConfig(max_tokens=team.roster.max_tokens)
+            agent = Agent(config, Runner(Harness(), None), models.complete, ActorTraits())
             return await agent.act(seen, wanted)
 
     decision = asyncio.run(ask())

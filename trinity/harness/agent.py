@@ -3,7 +3,6 @@
 Each request goes `Agent` -> `Middleware` (the harness) -> `LimitedActor` -> the model.
 """
 
-from collections.abc import Awaitable, Callable
 from itertools import zip_longest
 
 from pydantic import Field, JsonValue
@@ -14,7 +13,7 @@ from trinity.core.data import JsonObject, Record, compact
 from trinity.core.driver import AgentTurn, Observation
 from trinity.core.errors import Rejected
 from trinity.core.messages import Image, Message, Part, Text, ToolCall, ToolResult
-from trinity.core.model import REJECTED, PastStep, Reply, Request, Turn
+from trinity.core.model import REJECTED, Address, Complete, PastStep, Reply, Request, Turn
 from trinity.core.prompts import render, render_unstripped
 from trinity.core.schemas import violation
 from trinity.core.text import clip
@@ -29,9 +28,6 @@ MAX_RECHECKS = 32
 _RECORDED_REPLY_CHARS = 2000
 _NOT_RUN = "This call was not run: after the calls before it, it is no longer allowed."
 _IMAGE_DROPPED, _TEXT_DROPPED = "(An image is no longer shown.)\n", "(No longer shown.)"
-
-#: Sends a request to the model. The two numbers are the step, and the call within that step.
-SendToActor = Callable[[Request, int, int], Awaitable[Reply]]
 
 
 class OutOfCalls(Exception):
@@ -83,9 +79,12 @@ class ActorTraits(Record):
 class Agent:
     """Chooses an action for each step of one episode."""
 
-    def __init__(self, config: AgentConfig, runner: Runner, send: SendToActor, traits: ActorTraits) -> None:
+    def __init__(
+        self, config: AgentConfig, runner: Runner, model: Complete, traits: ActorTraits, scope: str = ""
+    ) -> None:
+        """`scope` is the address of the episode, under which each call gets its own."""
         self._config, self._traits = config, traits
-        self.actor = LimitedActor(send, config, traits)
+        self.actor = LimitedActor(model, config, traits, scope)
         self._harness = Middleware(runner, self.actor.complete)
         self._messages: list[Message] = []
         self._earlier: tuple[PastStep, ...] = ()
@@ -97,7 +96,7 @@ class Agent:
         self._whole_reply: AgentTurn | None = None
 
     async def act(self, observation: Observation, action_schema: JsonObject) -> Decision:
-        """Decide one step. Raises ModuleFault, and whatever `send` raises."""
+        """Decide one step. Raises ModuleFault, and whatever the model raises."""
         step = len(self._earlier) + 1
         turn = Turn(step=step, observation=observation, action_schema=action_schema, earlier=self._earlier)
         if next_call := self._observe(observation, action_schema):
@@ -208,8 +207,8 @@ class LimitedActor:
     provider's prompt cache, so when a limit is reached it cuts back to half of that limit.
     """
 
-    def __init__(self, send: SendToActor, config: AgentConfig, traits: ActorTraits) -> None:
-        self._send, self._traits = send, traits
+    def __init__(self, model: Complete, config: AgentConfig, traits: ActorTraits, scope: str = "") -> None:
+        self._model, self._traits, self._scope = model, traits, Address(scope)
         self._max_images, self._max_chars = config.max_images or DEFAULT_MAX_IMAGES, config.context_chars
         #: The last request's messages, as they came and as they were sent.
         self._received: tuple[Message, ...] = ()
@@ -219,7 +218,7 @@ class LimitedActor:
         self.tokens: int | None = 0
 
     async def complete(self, request: Request) -> Reply:
-        """Send one request and count it. Raises OutOfCalls, and whatever `send` raises."""
+        """Send one request and count it. Raises OutOfCalls, and whatever the model raises."""
         if self._traits.call_budget is not None and self.calls >= self._traits.call_budget:
             raise OutOfCalls
         if request.messages[: len(self._received)] != self._received:
@@ -236,8 +235,9 @@ class LimitedActor:
             "system": request.system.strip(),
             "messages": tuple(self._sent),
             "turn": None if turn and turn.aside else turn,
+            "address": self._scope.at(step=self._step, role="actor", ask=self._calls_in_step),
         }
-        reply = await self._send(request.model_copy(update=changes), self._step, self._calls_in_step)
+        reply = await self._model(request.model_copy(update=changes))
         self.calls += 1
         used = reply.usage.input_tokens + reply.usage.output_tokens if reply.usage else None
         self.tokens = None if self.tokens is None or used is None else self.tokens + used

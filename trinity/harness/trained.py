@@ -15,7 +15,6 @@ from trinity.core.concurrency import Background, Closing
 from trinity.core.data import JsonObject
 from trinity.core.driver import AgentTurn, ModelAccess, Observation
 from trinity.core.errors import BadInput, TrinityError
-from trinity.core.model import Reply, Request
 from trinity.core.text import printable
 from trinity.core.tools import with_tools
 from trinity.harness import router as routes
@@ -145,13 +144,9 @@ class TrainedAgent(Closing):
         chosen, skill = self._export.routed(task) or (await self._route(task, ((observation, schema),)), "")
         self._here.background.stacks.append(stack)
         runner = await stack.enter_async_context(running(chosen.harness.with_skill(skill), self._here.sandbox))
-        known, scope = self._export.tasks.get(task), f"episode={next(self._numbers)}"
-
-        async def actor(request: Request, step: int, ask: int) -> Reply:
-            return await self._here.models.complete(request.at(f"{scope}/step={step}/ask={ask}"))
-
-        config = known.agent if known else self._export.agent
-        return chosen.name, Agent(config, runner, actor, self._here.models.traits["actor"])
+        known, models = self._export.tasks.get(task), self._here.models
+        config, scope = known.agent if known else self._export.agent, f"episode={next(self._numbers)}"
+        return chosen.name, Agent(config, runner, models.complete, models.traits["actor"], scope)
 
     async def _route(self, task: str, openings: tuple[tuple[Observation, JsonObject], ...]) -> routes.Candidate:
         """Choose a harness for a task. The choice is made once and reused, as in a run."""

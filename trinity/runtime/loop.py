@@ -1,6 +1,5 @@
 """The episode loop. It runs in the host or on a Dask worker, and reaches models only through its link."""
 
-from collections.abc import Awaitable
 from operator import itemgetter
 
 from pydantic import JsonValue
@@ -29,17 +28,12 @@ async def run_episode(
     """Play one episode and return its `Episode` fields. Raises TechnicalFailure, and what `link.complete` raises."""
     if isinstance(environment, Environment) and environment.task.has_own_agent:
         return await run_agent_episode(setup, environment, sandbox, link)
-    scope = Address(setup.scope)
-
-    def ask_actor(request: Request, step: int, ask: int) -> Awaitable[Reply]:
-        return link.complete(request.at(scope.at(step=step, role="actor", ask=ask)))
-
-    asker = EnvironmentModel(link.complete, scope)
+    asker = EnvironmentModel(link.complete, Address(setup.scope))
     async with (
         environment.session(setup.world, setup.case.instance, asker) as session,
         running(setup.harness, sandbox, setup.case.id) as runner,
     ):
-        agent = Agent(setup.agent, runner, ask_actor, setup.traits)
+        agent = Agent(setup.agent, runner, link.complete, setup.traits, setup.scope)
         result = await _steps(agent, session, setup, link)
         counts = {"calls": agent.actor.calls, "tokens": agent.actor.tokens, "environment_calls": asker.calls}
         return result | counts | {"last": Seen.of(session.observation, link.put)}

@@ -69,7 +69,7 @@ class Crew:
             if seat.harness is None:
                 return await model(request)
 
-            def send(outgoing: Request, *_: int) -> Awaitable[Reply]:
+            def send(outgoing: Request) -> Awaitable[Reply]:
                 # A member may have no native tool calls, so it is not offered the harness's tool modules that way.
                 return model(outgoing.model_copy(update={"tools": request.tools}))
 

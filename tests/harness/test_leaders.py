@@ -6,11 +6,17 @@ from functools import partial
 
 import pytest
 
+from tests.support.harnesses import NUMBER, play, starter, with_sandbox, written
+from trinity import Observation
 from trinity.config.model import ModelConfig
+from trinity.config.task import AgentConfig
 from trinity.config.team import Roster, SavedConductor, Seat
 from trinity.core.errors import TechnicalFailure
 from trinity.core.messages import Message
 from trinity.core.model import Reply, Request, Usage
+from trinity.harness.agent import ActorTraits, Agent
+from trinity.harness.module import Harness
+from trinity.harness.runner import Runner
 from trinity.harness.teams import crew
 from trinity.harness.teams.conductor import conduct
 from trinity.harness.teams.coordinator import Move, coordinate
@@ -96,8 +102,8 @@ def test_a_step_that_nobody_reads_is_not_paid_for():
     ],
 )
 def test_a_malformed_workflow_is_asked_for_again_and_then_the_strongest_member_answers(written):
-    mended = Team(boss=[written, workflow(("c", "", []))])
-    assert mended.conducted().text == "<c1>" and "was not used" in mended.read["0"]
+    corrected = Team(boss=[written, workflow(("c", "", []))])
+    assert corrected.conducted().text == "<c1>" and "was not used" in corrected.read["0"]
     hopeless = Team(boss=[written, written])
     assert hopeless.conducted().text.startswith("<a")
     assert [(each.member, each.problem is None) for each in hopeless.crew.contributions] == [
@@ -149,3 +155,56 @@ def test_a_coordinator_is_not_offered_a_worker_that_has_failed():
 def test_a_vote_goes_to_the_commonest_answer_and_a_tie_to_the_strongest():
     assert Team(a=["1"], b=["2"], c=["2"]).led_by(majority).text == "2"
     assert Team(a=[None], b=["2"], c=["3"]).led_by(majority).text == "2"
+
+
+def through_a_member(module, texts, replies):
+    """Play the steps with a team whose first member has a harness. Returns the decisions and that member's requests."""
+    team, requests, replies = Team(), [], iter(replies)
+    harnessed = Seat(name="a", model="a", harness=Harness(modules=[module]).as_json())
+    roster = team.roster.model_copy(update={"seats": (harnessed, *team.roster.seats[1:])})
+
+    async def models(request):
+        requests.append(request)
+        return Reply.of(next(replies))
+
+    async def episode(sandbox):
+        model = crew.Team(roster, lambda own: own.fall_back(0), models, sandbox).complete
+        if isinstance(texts, Request):
+            return await model(texts)
+        agent = Agent(AgentConfig(system_prompt="Mine."), Runner(Harness(), None), model, ActorTraits(is_team=True))
+        return [await agent.act(Observation(text=text), NUMBER) for text in texts]
+
+    return with_sandbox(episode), requests
+
+
+def test_a_member_with_a_harness_is_sent_what_that_harness_sends_alone():
+    counting = written("advise", [], "n = (carry or 0) + 1; return f'Step {n}.', n", "memory")
+    texts, replies = ["One.", "Two.", "Three."], ['{"answer": 1}'] * 3
+    _, in_team = through_a_member(counting, texts, replies)
+    _, alone = play(Harness(modules=[counting]), texts, replies)
+    routing = {"address", "model"}
+    assert [each.model_dump(exclude=routing) for each in in_team] == [
+        each.model_dump(exclude=routing) for each in alone
+    ]
+    assert in_team[-1].messages[-1].text == "Three.\nNote: Step 3."
+
+
+def test_after_an_invalid_reply_a_members_note_is_not_shown_with_another_step():
+    _, requests = through_a_member(
+        starter("calculator"), ["1 + 1?", "2 + 2?"], ["junk", '{"answer": 2}', '{"answer": 4}']
+    )
+    assert requests[1].messages[-1].text.endswith("Note: 1 + 1 = 2")
+    assert [each.text for each in requests[2].messages if "= 4" in each.text] == ["2 + 2?\nNote: 2 + 2 = 4"]
+
+
+def test_a_members_harness_also_serves_a_request_that_is_not_an_agents():
+    schema = {"type": "object", "properties": {"sum": NUMBER}}
+    request = Request(system="", messages=[Message.user("Add 1 + 2.")], reply_schema=schema, max_tokens=9)
+    reply, [sent] = through_a_member(starter("calculator"), request, ['{"sum": 3}'])
+    assert (reply.text, sent.reply_schema, sent.turn) == ('{"sum": 3}', schema, None)
+    assert sent.messages[0].text == "Add 1 + 2.\nNote: 1 + 2 = 3"
+
+
+def test_a_member_whose_module_crashes_gets_a_stand_in():
+    [decision], [request] = through_a_member(written("advise", [], "1 / 0"), ["One."], ['{"answer": 1}'])
+    assert (decision.action, request.model) == (1, "b")
