@@ -16,7 +16,7 @@ from trinity.core.progress import ProgressDisplay
 from trinity.core.text import printable
 from trinity.ledger import run as runs
 from trinity.ledger.folders import is_stage
-from trinity.ledger.records.discovery import BUDGET, Library, SearchStatus, require_standing
+from trinity.ledger.records.discovery import BUDGET, Library, SearchStatus, require_search_status
 from trinity.ledger.snapshot import snapshot
 from trinity.reports.metrics import discovery_of
 from trinity.runtime.host import open_host
@@ -71,7 +71,7 @@ def _load_search_project(path: Path) -> tuple[Project, Path]:
 @contextlib.contextmanager
 def _open_status(run: Path) -> Iterator[SearchStatus]:
     with snapshot(run) as copy:
-        yield require_standing(copy.verified(), run)
+        yield require_search_status(copy.verified(), run)
 
 
 def _print_budget(status: SearchStatus) -> None:

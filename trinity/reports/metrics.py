@@ -16,7 +16,7 @@ from trinity.harness.module import BARE
 from trinity.ledger import query
 from trinity.ledger.query import with_memory_limit
 from trinity.ledger.reader import reading
-from trinity.ledger.records.discovery import SearchStatus, standing_of
+from trinity.ledger.records.discovery import SearchStatus, search_status_of
 from trinity.ledger.records.warnings import StoredWarning
 from trinity.ledger.scores import Arm, Score, TaskScore, arms, main_comparison, task_scores
 from trinity.ledger.verify import Inspection
@@ -209,7 +209,7 @@ def _run_metrics(run: VerifiedRun) -> RunMetrics:
         pool=member_profile(run),
         teams=teams,
         duties=team_duties,
-        discovery=discovery_of(standing_of(run.stages.get("discover"))),
+        discovery=discovery_of(search_status_of(run.stages.get("discover"))),
         changes=changes,
         search=search,
         unproven=delivered and main is not None and main.overall.verdict == "unclear",

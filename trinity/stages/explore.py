@@ -5,7 +5,7 @@ from trinity.core.concurrency import together
 from trinity.core.notices import Detail
 from trinity.harness.module import Harness
 from trinity.ledger.records.discovery import Handoff
-from trinity.ledger.records.episodes import Episode, Exploration, Output
+from trinity.ledger.records.episodes import Episode, Exploration, StageOutput
 from trinity.runtime.context import Context
 from trinity.runtime.evaluate import require_some_scored, run_batch
 from trinity.runtime.player import EpisodeSpec
@@ -56,6 +56,6 @@ async def _warn_of_invalid_actions(context: Context, task: str, episodes: list[E
         )
 
 
-async def explore_unseen(context: Context, handoff: Handoff, _sealed_training: Output) -> Exploration:
+async def explore_unseen(context: Context, handoff: Handoff, _sealed_training: StageOutput) -> Exploration:
     """Explore the unseen tasks. It takes the training's output so that it cannot run before training is sealed."""
     return await explore(context, handoff, "unseen")

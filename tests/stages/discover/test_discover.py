@@ -16,7 +16,7 @@ from trinity.core.data import sha256
 from trinity.core.errors import BadInput, LimitReached
 from trinity.core.progress import Progress
 from trinity.ledger.reader import reading
-from trinity.ledger.records.discovery import standing_of
+from trinity.ledger.records.discovery import search_status_of
 from trinity.ledger.run import verified
 from trinity.reports.metrics import measure
 from trinity.runtime.host import open_host
@@ -37,7 +37,7 @@ def whole(tmp_path_factory):
 
 
 def library_of(out):
-    return standing_of(verified(out)["discover"]).library
+    return search_status_of(verified(out)["discover"]).library
 
 
 def split_again(project, out, source=None, **orders):

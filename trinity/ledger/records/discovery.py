@@ -18,7 +18,7 @@ from trinity.core.prompts import render
 from trinity.core.text import one_line
 from trinity.harness.export import LoggedCase
 from trinity.ledger.reader import reading
-from trinity.ledger.records.episodes import Episode, Output, Pool
+from trinity.ledger.records.episodes import Episode, Pool, StageOutput
 from trinity.ledger.verify import Inspection
 
 ASPECTS = ("inputs", "outputs", "actions", "success")
@@ -178,7 +178,7 @@ class SearchStatus:
     library: Library | None
 
 
-def standing_of(stage: Inspection | None) -> SearchStatus | None:
+def search_status_of(stage: Inspection | None) -> SearchStatus | None:
     """Return the status of a discover stage's search, or None if there is no stage or it has no search."""
     if stage is None:
         return None
@@ -194,8 +194,8 @@ def standing_of(stage: Inspection | None) -> SearchStatus | None:
     return SearchStatus(stage, latest, turns, searches, rounds, library)
 
 
-def require_standing(stages: dict[str, Inspection], run: Path) -> SearchStatus:
-    if (status := standing_of(stages.get("discover"))) is None:
+def require_search_status(stages: dict[str, Inspection], run: Path) -> SearchStatus:
+    if (status := search_status_of(stages.get("discover"))) is None:
         raise BadInput(
             f"{run} holds no search for tasks. Give its project a [discover] table, and use ", Command("discover"), "."
         )
@@ -239,7 +239,7 @@ class Logs(Record):
         ]
 
 
-class Handoff(Output):
+class Handoff(StageOutput):
     """The tasks and their pools of cases, which every later stage reads."""
 
     #: By task.

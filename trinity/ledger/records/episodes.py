@@ -128,7 +128,7 @@ def _main_prompt(episode: Episode) -> str:
     return max(steps, key=lambda each: (steps[each], len(each)))
 
 
-class Output(Record):
+class StageOutput(Record):
     """The result that a stage is sealed with, and that later stages read."""
 
     version: Literal[1] = 1
@@ -147,7 +147,7 @@ class Quote(Record):
     text: str
 
 
-class Exploration(Output):
+class Exploration(StageOutput):
     """How the agent played its practice cases before any training."""
 
     episodes: tuple[Episode, ...]
@@ -216,7 +216,7 @@ class Review(Record):
     objections: tuple[str, ...] | None
 
 
-class Analysis(Output):
+class Analysis(StageOutput):
     behaviours: tuple[Behaviour, ...]
     capabilities: tuple[Capability, ...]
     nodes: tuple[Node, ...]

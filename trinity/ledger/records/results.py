@@ -15,7 +15,7 @@ from trinity.core.model import Reply
 from trinity.harness.module import BARE
 from trinity.harness.router import Routing
 from trinity.harness.teams.crew import TeamRole
-from trinity.ledger.records.episodes import Output
+from trinity.ledger.records.episodes import StageOutput
 
 #: The base arm's name, if it has a harness.
 TODAY = "today"
@@ -82,7 +82,7 @@ class TaskResult(Record):
     groups: dict[str, str] = Field(default_factory=dict, exclude_if=lambda groups: not groups)
 
 
-class Results(Output):
+class Results(StageOutput):
     tasks: tuple[TaskResult, ...]
     plans: tuple[Plan, ...] = ()
     #: How many different tests these cases have served. Every claim is corrected for that number.
@@ -161,7 +161,7 @@ class Outcome(Record):
     malformed: bool = False
 
 
-class Profile(Output):
+class Profile(StageOutput):
     """How each member of a pool did alone on the training cases."""
 
     #: By member, the strongest first. Each has the same cases, in the same order.
@@ -196,7 +196,7 @@ def mean_if_known(values: Sequence[float | None]) -> float | None:
     return fmean(known) if known and len(known) == len(values) else None
 
 
-class TeamResults(Output):
+class TeamResults(StageOutput):
     """A trained team, and its sealed test against each of its members."""
 
     team: SavedTeam

@@ -10,7 +10,7 @@ from trinity.core.driver import is_data_url
 from trinity.harness.examples import SolvedCase
 from trinity.harness.module import Harness, Module, module_files
 from trinity.harness.router import Routing
-from trinity.ledger.records.episodes import Episode, Output, Pool, Quote
+from trinity.ledger.records.episodes import Episode, Pool, Quote, StageOutput
 
 
 class Audit(Record):
@@ -271,7 +271,7 @@ class SearchSummary(Record):
     worlds: tuple[WorldAccount, ...] = Field(default=(), exclude_if=lambda worlds: not worlds)
 
 
-class Training(Output):
+class Training(StageOutput):
     """The harnesses that training delivered, and how it came by them."""
 
     #: By node.

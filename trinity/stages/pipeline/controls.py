@@ -13,7 +13,7 @@ from trinity.core.model import Address
 from trinity.core.notices import NEW_FOLDER, PROJECT, Command
 from trinity.ledger import run as runs
 from trinity.ledger.journal import Artifacts, Journal
-from trinity.ledger.records.discovery import BUDGET, Handoff, SearchStatus, require_standing
+from trinity.ledger.records.discovery import BUDGET, Handoff, SearchStatus, require_search_status
 from trinity.ledger.records.episodes import Analysis
 from trinity.ledger.writer import Writer
 from trinity.runtime.host import Host
@@ -27,7 +27,7 @@ async def raise_budget(run: Path, amounts: dict[str, int]) -> None:
     """Raise the search's budget. A sealed search is reopened, so that it can continue."""
     runs.require_run(run)
     with runs.locked(run):
-        standing = require_standing(runs.verified(run), run)
+        standing = require_search_status(runs.verified(run), run)
         for name in BUDGET:
             if amounts.get(name, now := getattr(standing.terms, name)) < now:
                 raise BadInput(f"--{name} is the new total, and cannot be less than the {now} in force.")
@@ -38,11 +38,11 @@ async def order_split(host: Host, run: Path, source: Path | None, orders: JsonOb
     runs.require_run(source or run)
     settings = settings_of("discover", host.project, await fingerprints(host))
     with runs.locked(run):
-        standing = require_standing(runs.verified(source or run), source or run)
+        standing = require_search_status(runs.verified(source or run), source or run)
         require_unchanged(standing.stage, settings)
         if source is not None:
             runs.adopt(standing.stage, run)
-            standing = require_standing(runs.verified(run), run)
+            standing = require_search_status(runs.verified(run), run)
         await _order(standing, run, orders)
 
 

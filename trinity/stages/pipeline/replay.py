@@ -16,7 +16,7 @@ from trinity.core.progress import Progress
 from trinity.ledger.budget import Budget
 from trinity.ledger.journal import Artifacts, Journal
 from trinity.ledger.reader import reading
-from trinity.ledger.records.episodes import Output
+from trinity.ledger.records.episodes import StageOutput
 from trinity.ledger.run import TESTS
 from trinity.ledger.spending import SpendHistory
 from trinity.ledger.verify import Inspection
@@ -58,7 +58,7 @@ async def replay(stages: Mapping[str, Inspection], progress: Progress, *, by_add
     with _drivers(stages["discover"]) as (folder, paths):
         async with open_host(projects["discover"], folder, progress) as host:
             host.environments.paths.update(paths)
-            outputs: dict[str, Output] = {}
+            outputs: dict[str, StageOutput] = {}
             for name, project in projects.items():
                 inputs = [outputs[need] for need in STAGES[name].needs]
                 own = dataclasses.replace(host, project=project)
@@ -66,8 +66,8 @@ async def replay(stages: Mapping[str, Inspection], progress: Progress, *, by_add
 
 
 async def _replay_stage(
-    host: Host, stage: Inspection, inputs: list[Output], artifacts: Artifacts, *, by_address: bool
-) -> Output:
+    host: Host, stage: Inspection, inputs: list[StageOutput], artifacts: Artifacts, *, by_address: bool
+) -> StageOutput:
     name = stage.folder.name
     with reading(stage.folder) as ledger:
         recorded = Journal(ledger.events("begin", "halt", *_DERIVED), artifacts)

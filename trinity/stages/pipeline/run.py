@@ -18,7 +18,7 @@ from trinity.ledger.budget import Budget
 from trinity.ledger.chain import Begin, Head, Seal, StageInput, write_head
 from trinity.ledger.journal import Artifacts, Journal
 from trinity.ledger.records.discovery import Handoff
-from trinity.ledger.records.episodes import Output
+from trinity.ledger.records.episodes import StageOutput
 from trinity.ledger.records.training import Training
 from trinity.ledger.spending import history_of_run
 from trinity.ledger.verify import Inspection, inspect
@@ -100,7 +100,7 @@ async def run_pending(host: Host, pending: Pending, *, forecasts: bool = True) -
         pending.found[name] = inspect(pending.out / name)
 
 
-def output_of(name: str, stage: Inspection) -> Output:
+def output_of(name: str, stage: Inspection) -> StageOutput:
     return STAGES[name].output.model_validate_json(runs.output_of(stage))
 
 
@@ -166,7 +166,7 @@ def _begin(pending: Pending, name: str) -> Begin:
     )
 
 
-async def _seal(ledger: Writer, output: Output, project: JsonObject) -> Seal:
+async def _seal(ledger: Writer, output: StageOutput, project: JsonObject) -> Seal:
     files = {path: ledger.put(data) for path, data in output.files().items()}
     seal = Seal(output=ledger.put(readable(output)), files=files, project=project)
     ledger.append("seal", seal.as_json())

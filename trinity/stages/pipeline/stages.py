@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from trinity.core.data import digest
 from trinity.ledger.records.discovery import Handoff
-from trinity.ledger.records.episodes import Analysis, Exploration, Output
+from trinity.ledger.records.episodes import Analysis, Exploration, StageOutput
 from trinity.ledger.records.results import Profile, Results, TeamResults
 from trinity.ledger.records.training import Training
 from trinity.runtime.context import Context
@@ -23,9 +23,9 @@ from trinity.stages.team.train_coordinator import train_coordinator
 @dataclass(frozen=True)
 class Stage:
     #: Takes a context, then the output of each stage in `needs`.
-    run: Callable[..., Awaitable[Output]]
+    run: Callable[..., Awaitable[StageOutput]]
     needs: tuple[str, ...]
-    output: type[Output]
+    output: type[StageOutput]
 
 
 async def _discover(context: Context) -> Handoff:
