@@ -158,7 +158,7 @@ def spend_table(metrics: Metrics, by: str = "stage") -> Table:
     rows = [[name, *_spend_cells(spent[name], played.get(name))] for name in names]
     rows += [[total, *_spend_cells(metrics.model_usage, metrics.episodes)]]
     details = ["uncounted", "input tokens", "cached", "output tokens", "thinking", "searches"]
-    details += ["episodes", "cost of episodes", "mean score"]
+    details += ["episodes", "receipts' cost", "mean score"]
     return Table("Spend", [by, "cost", "calls", *details], rows, minor=details)
 
 
