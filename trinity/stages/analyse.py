@@ -189,7 +189,7 @@ class Induction:
         """Have several proposers offer a catalogue each, and a judge merge them."""
 
         async def offer(number: int) -> list[Capability]:
-            # Each reads the behaviours in another order and from another angle, or all would get the same reply.
+            # Each reads the behaviours in another order and from another angle, so that the offers differ.
             first = number * len(self.behaviours) // proposers
             address = self._context.address.at(step="induce", proposer=number + 1)
             rotated = self.behaviours[first:] + self.behaviours[:first]

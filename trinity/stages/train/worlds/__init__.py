@@ -1,1 +1,1 @@
-"""The Evolver designs worlds, the Creator builds them, and the host audits them."""
+"""Worlds: model-made cases to practise on, and the audits that they must pass."""

@@ -1,7 +1,8 @@
-"""The audits of a world. The host executes each one; nothing is taken on an author's or a driver's word."""
+"""The audits of tuned and coded worlds. The host plays each one itself, and trusts neither author nor driver."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from pydantic import JsonValue
 
@@ -12,16 +13,28 @@ from trinity.core.data import JsonObject, Record, canonical, digest, legible
 from trinity.core.errors import TechnicalFailure
 from trinity.core.text import clip
 from trinity.core.tools import tools_in
-from trinity.ledger.records.training import Attempt, Audit, Play, Rule
-from trinity.sandbox.cells import Sandbox, SandboxFault
-from trinity.stages.train.worlds import plays as shortcuts
+from trinity.ledger.records.training import Attempt, Audit, Play
 from trinity.stages.train.worlds.evolver import Design
-from trinity.stages.train.worlds.plays import IllegalRoute, Traced, follow
+from trinity.stages.train.worlds.plays import (
+    BLIND_INSTANCES,
+    IllegalRoute,
+    Traced,
+    blind_winner,
+    constant_policies,
+    follow,
+    leak,
+    random_policies,
+)
 
 _INSTANCES, _LEAST_ROUTES, _MOST_ROUTES = 3, 3, 16
-#: Solutions that are compared with each other, and how many of them have to differ.
+#: How many solutions are compared with each other, and how many of them must differ.
 _SAMPLE, _LEAST_DISTINCT = 12, 6
+#: The audit that each kind of failure is reported under.
 _FAULTS = {WorldTimeout: "answers in time", InvalidWorldOutput: "valid receipts", IllegalRoute: "legal routes"}
+
+_SCOPE = "repair in scope"
+_KEEP_OPENINGS = "Each seed must open with the same observation and action schema as before."
+_KEEP_SOLUTIONS = "Each seed must keep the same solution as before."
 
 
 class Findings(Record):
@@ -99,6 +112,7 @@ class Auditor:
         return await self._routes(world, _SAMPLE, "solution")
 
     async def _missing_control(self, design: Design) -> str | None:
+        """Return a problem unless some world that is easier on one axis passes its routes too."""
         why = ""
         for control in design.moves("easier"):
             if not await self.environment.objections(control.settings):
@@ -114,17 +128,15 @@ class Auditor:
         distinct = len({(each.opening, canonical([step.action for step in each.play.steps])) for each in sample})
         alike = f"{len(sample)} seeds give only {distinct} different openings and solutions"
         problems = {"different seeds differ": alike if distinct < min(_LEAST_DISTINCT, len(sample)) else None}
-        instances = await self.environment.manifest(world, shortcuts.BLIND_INSTANCES, self.seed + 1)
-        for name, policies in (
-            ("random policy rarely wins", shortcuts.random_policies(self.seed)),
-            ("constant policy rarely wins", shortcuts.constant_policies(solutions)),
-        ):
-            budget = self.driver.task.action_budget
-            problems[name] = await shortcuts.blind_winner(self.environment, world, instances, policies, budget)
-        return problems | {"no leak": shortcuts.leak(solutions)}
+        instances = await self.environment.manifest(world, BLIND_INSTANCES, self.seed + 1)
+        winner = partial(blind_winner, self.environment, world, instances, self.driver.task.action_budget)
+        problems["random policy rarely wins"] = await winner(random_policies(self.seed))
+        problems["constant policy rarely wins"] = await winner(constant_policies(solutions))
+        return problems | {"no leak": leak(solutions)}
 
 
 def judge_routes(plays: Sequence[Play], action_budget: int, *, needs_detour: bool) -> dict[str, str | None]:
+    """Check that solutions and detours win and wrong routes lose. Return each audit's problem, or None."""
     solutions, wrong, detours = (
         [each for each in plays if each.kind == kind] for kind in ("solution", "wrong", "detour")
     )
@@ -137,16 +149,15 @@ def judge_routes(plays: Sequence[Play], action_budget: int, *, needs_detour: boo
     }
     if detours:
         straight = [each for each in detours if any(each.steps == other.steps for other in solutions)]
-        problems["detour wins"] = _describe_first(
-            [each for each in detours if not each.won], "loses"
-        ) or _describe_first(straight if needs_detour else [], "is the solution itself")
+        lost = _describe_first([each for each in detours if not each.won], "loses")
+        problems["detour wins"] = lost or _describe_first(straight if needs_detour else [], "is the solution itself")
     elif needs_detour and any(len(each.steps) > 1 for each in solutions):  # A task of one step has none.
         problems["detour wins"] = "a world of several steps must offer a detour"
     return problems
 
 
 def audit_tools(real: JsonObject, plays: Sequence[Play]) -> list[Audit]:
-    """A world for a task with tools must offer some of them, and no others."""
+    """Check that a world for a task with tools offers some of them, and no others."""
     if not (names := {tool.name for tool in tools_in(real)[0]}) or not plays:
         return []
     offered = {tool.name for play in plays for step in play.steps for tool in tools_in(step.action_schema)[0]}
@@ -161,14 +172,9 @@ def _describe_first(plays: Sequence[Play], what: str) -> str | None:
     return f"the {plays[0].kind} route {actions} on {clip(legible(plays[0].instance), 100)} {what}"
 
 
-NAME = "repair in scope"
-_KEEP_OPENINGS = "Each seed must open with the same observation and action schema as before."
-_KEEP_SOLUTIONS = "Each seed must keep the same solution as before."
-
-
 def scope_of(earlier: Sequence[Attempt]) -> tuple[Attempt, str] | None:
-    """The version that is being repaired, and what its repair must keep. None if it may change any code."""
-    base = next((attempt for attempt in reversed(earlier) if attempt.openings and NAME not in attempt.failed), None)
+    """Return the version that is being repaired and what its repair must keep, or None if anything may change."""
+    base = next((attempt for attempt in reversed(earlier) if attempt.openings and _SCOPE not in attempt.failed), None)
     if base is None or not base.failed:
         return None
     if base.failed <= {"wrong route loses", "detour wins"}:
@@ -177,44 +183,13 @@ def scope_of(earlier: Sequence[Attempt]) -> tuple[Attempt, str] | None:
 
 
 def audit_scope(earlier: Sequence[Attempt], repair: Attempt) -> list[Audit]:
+    """Check that a repair fixes what failed, and does not avoid an audit by becoming a different world."""
     if repair.openings is None or (scope := scope_of(earlier)) is None:
         return []
     base, rule = scope
     kept = base.openings == repair.openings if rule == _KEEP_OPENINGS else _solutions(base) == _solutions(repair)
-    return [Audit(name=NAME, problem=None if kept else f"it changed more than had failed. {rule}".removesuffix("."))]
+    return [Audit(name=_SCOPE, problem=None if kept else f"it changed more than had failed. {rule}".removesuffix("."))]
 
 
 def _solutions(attempt: Attempt) -> list[list[JsonValue]]:
     return [[step.action for step in play.steps] for play in attempt.plays if play.kind == "solution"]
-
-
-async def audit_rules(rules: Sequence[Rule], attempt: Attempt, sandbox: Sandbox) -> list[Audit]:
-    audits = []
-    for rule in rules:
-        try:
-            refusal = await _apply(rule, attempt, sandbox)
-        except SandboxFault:
-            continue  # It was written for other worlds, and says nothing of this one.
-        audits.append(Audit(name=f"learnt: {rule.description}", problem=refusal))
-    return audits
-
-
-async def rule_problem(rule: Rule, faulty: Attempt, sound: Sequence[Attempt], sandbox: Sandbox) -> str | None:
-    """Say why a rule is not kept, if so: it must refuse the version that it was written for, and no sound world."""
-    try:
-        if await _apply(rule, faulty, sandbox) is None:
-            return "it does not refuse the faulty version"
-        for world in sound:
-            if await _apply(rule, world, sandbox) is not None:
-                return f"it refuses the sound world {world.label}"
-    except SandboxFault as fault:
-        return f"it {fault}"
-    return None
-
-
-async def _apply(rule: Rule, attempt: Attempt, sandbox: Sandbox) -> str | None:
-    assert attempt.program is not None
-    inputs: JsonObject = {"source": attempt.program.source, "settings": attempt.design}
-    async with sandbox.cell() as cell:
-        output, _ = await cell.run(rule.source, inputs | {"plays": [play.as_json() for play in attempt.plays]}, None)
-    return clip(str(output), 400) if output else None

@@ -1,4 +1,4 @@
-"""What runs around the Creator's generator of cases, in the sandbox. It imports nothing of Trinity's."""
+"""Runs the Creator's program of cases inside the sandbox. It imports nothing of Trinity's."""
 
 import base64
 import io
@@ -15,13 +15,13 @@ def run(inputs: dict[str, Any], carry: Any) -> tuple[Any, Any]:
     if not callable(program.get("cases")):
         raise TypeError("the source defines no function cases")
     page: list[Any] = []
-    room = inputs["page_bytes"]
+    bytes_left = inputs["page_bytes"]
     for place, case in zip(range(inputs["most"]), program["cases"](), strict=False):
         if place >= inputs["start"]:
             text = json.dumps(case, allow_nan=False, default=_portable)
             if len(text) > inputs["page_bytes"]:
                 text = "null"
-            if (room := room - len(text)) < 0:
+            if (bytes_left := bytes_left - len(text)) < 0:
                 return {"cases": page, "more": True}, None
             page.append(json.loads(text))
     return {"cases": page, "more": False}, None

@@ -1,208 +1,156 @@
-"""The Creator builds a world: audit, screen, review, and repair until it suits the agent."""
+"""What every Creator is given, and the loop that all share: draft a world, audit it, and repair it until it passes."""
 
-import math
-from collections.abc import Sequence, Set
-from dataclasses import dataclass, field, replace
+from abc import ABC, abstractmethod
+from collections.abc import Set
+from dataclasses import dataclass
 from functools import partial
-from typing import Annotated
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-from trinity.adapters.coded import CodedWorld
-from trinity.adapters.playable import Case, Playable
-from trinity.core.data import JsonObject, seed_for
-from trinity.core.errors import TechnicalFailure
+from jinja2 import Environment
+
+from trinity.config.task import Task
+from trinity.core.data import JsonObject
 from trinity.core.model import Address
 from trinity.core.prompts import render
-from trinity.core.text import clip
+from trinity.core.text import clip, counted
+from trinity.harness.examples import SolvedCase
 from trinity.harness.module import Harness
-from trinity.ledger.records.episodes import Episode
-from trinity.ledger.records.training import Attempt, Audit, WorldProgram
-from trinity.models.structured import AuthorReply, chosen
+from trinity.ledger.records.episodes import Capability, Episode
+from trinity.ledger.records.training import Attempt, CaseBatch
+from trinity.models.structured import ReplyFormat
 from trinity.runtime.context import Context
-from trinity.runtime.evaluate import evaluate
 from trinity.runtime.player import EpisodeSpec
-from trinity.stages.evidence import Evidence
-from trinity.stages.train.worlds.audits import Auditor, audit_rules, audit_scope, audit_tools
-from trinity.stages.train.worlds.evolver import Blueprint, Design, Direction, evolve
-from trinity.stages.train.worlds.request import (
-    SCREENING_EPISODES,
-    CreatorMemory,
-    NoWorld,
-    WorldChecks,
-    WorldOutcome,
-    WorldRequest,
-)
-from trinity.stages.train.worlds.workspace import Draft, Workspace
+from trinity.stages.train.worlds.memory import CreatorMemory
 
-_PRINTED_CHARS = 3000
-_EITHER: list[Direction] = ["easier", "harder"]
+T = TypeVar("T")
+D = TypeVar("D")
+V = TypeVar("V", Attempt, CaseBatch)
+
+SCREENING_EPISODES = 3
+_CONTRACT_CHARS = 4000
 
 
-class MovePick(AuthorReply):
-    move: Annotated[str, chosen("moves")]
+class NoWorld(Exception):
+    """No usable world could be built. The message says why."""
 
 
-@dataclass
-class Creator:
+@dataclass(frozen=True)
+class WorldChecks:
+    """What a protocol asks of a world, besides the published audits and screening."""
+
+    #: No blind policy wins, and no answer leaks.
+    shortcuts: bool
+    #: A reviewer finds that a coded world needs the capability.
+    review: bool
+    #: The world has a second set of cases, to validate a change on.
+    validation: bool
+    #: How many episodes its difficulty is judged by.
+    screening: int = SCREENING_EPISODES
+    #: A coded world is built from the agent's prompt and tools, must offer those tools, and may ask a model.
+    faithful: bool = False
+    #: A task that allows it gets generated cases, in place of a tuned or coded world.
+    generates: bool = False
+
+
+@dataclass(frozen=True)
+class WorldRequest:
+    """The task, capability and harness that one world is built for."""
+
     context: Context
     address: Address
-    request: WorldRequest
-    memory: CreatorMemory
-    #: Cases of the gate and test pools, which no world may show.
-    sealed: Set[str]
     checks: WorldChecks
-    #: The most episodes that its screenings may take together.
-    spare: float = math.inf
-    attempts: list[Attempt] = field(default_factory=list)
-    _workspace: Workspace | None = None
+    node: str
+    capability: Capability | None
+    task: Task
+    harness: Harness
+    #: Episodes that show how the agent plays now, the lost ones first.
+    episodes: list[Episode]
+    #: The agent's own system prompt.
+    prompt: str
+    #: The ids of all gate and test cases, which no world may contain.
+    sealed: Set[str]
 
     @property
-    def screened(self) -> int:
-        """The episodes that screening has taken."""
-        return self.checks.screening * sum(attempt.world is not None for attempt in self.attempts)
+    def driver(self) -> Environment:
+        return self.context.environments.of(self.task)
 
-    async def build(self) -> Attempt:
-        """Draft and repair a world until it passes, and return that attempt. Raises NoWorld."""
-        if not (most := self.context.project.training.world_attempts):
-            raise NoWorld("world_attempts is 0")
-        if self.request.task.has_own_agent:
-            raise NoWorld("the user's own agent cannot play in a built world")
-        draft = await self._first_draft()
+    @property
+    def action_schema(self) -> JsonObject:
+        """The schema of the real task's first step, with its tools."""
+        real = (each.steps[0].action_schema for each in self.episodes if each.steps and each.pool == "practice")
+        return next(filter(None, real), {})
+
+    async def render(self, template: str, **values: object) -> str:
+        """Fill a prompt about this world. Raises TechnicalFailure if the driver's `build_contract` fails."""
+        project = self.context.project
+        contract = await self.driver.build_contract() if project.author_codes else ""
+        shared = {"request": self, "project": project, "checks": self.checks, "contract": contract[:_CONTRACT_CHARS]}
+        return render(__package__, template, **shared | values)
+
+    async def ask(self, address: Address, prompt: str, wanted: ReplyFormat[T], what: str, **options: Any) -> T:
+        """Ask the author for `what`. Raises NoWorld if it gives no usable answer."""
+        if (answer := await self.context.authors.ask(address, "author", prompt, wanted, **options)) is None:
+            raise NoWorld(f"the author gave no usable {what}")
+        return answer
+
+
+class WorldSummary(NamedTuple):
+    kind: Literal["cases", "tuned", "coded"]
+    name: str
+    idea: str
+    #: How many episodes building it has taken.
+    episodes: int
+    #: How many generated cases each audit refused.
+    refused: dict[str, int]
+
+
+class BuiltWorld(NamedTuple):
+    cases: list[EpisodeSpec]
+    #: The reviewer's solutions of generated cases.
+    examples: list[SolvedCase]
+    #: The episodes that the agent has already played there.
+    screening: list[Episode]
+
+
+class Creator(ABC, Generic[D, V]):
+    """Builds one world. `D` is a draft as the author wrote it, and `V` the stored version with its audits."""
+
+    #: The kind of event that stores a version, and its type.
+    event: str
+    stored_as: type[V]
+
+    def __init__(self, request: WorldRequest, memory: CreatorMemory) -> None:
+        self.request, self.context, self.memory = request, request.context, memory
+        self.versions: list[V] = []
+
+    async def build(self) -> BuiltWorld:
+        """Draft and audit versions until one passes. Raises NoWorld, and TechnicalFailure if the driver fails."""
         while True:
-            address = self._address_of(len(self.attempts) + 1)
-            attempt = await self.context.journal.once("world", address, Attempt, partial(self._try, address, draft))
-            self.attempts.append(attempt)
-            if attempt.problem is None:
-                return attempt
-            refused = f"attempt {len(self.attempts)}, {attempt.label}, is refused"
-            self.context.progress.say(f"{attempt.task}: {refused}: {clip(attempt.problem, 200)}")
-            if len(self.attempts) == most or self.screened + self.checks.screening > self.spare:
-                raise NoWorld(f"after {len(self.attempts)} attempts, {attempt.problem}")
-            draft = await self._repair(draft)
+            number = len(self.versions) + 1
+            address = self.request.address.at(world=number)
+            audit = partial(self._audit, address, await self._draft(address))
+            self.versions.append(version := await self.context.journal.once(self.event, address, self.stored_as, audit))
+            if version.problem is None:
+                return await self._finish(address)
+            refused = f"attempt {number}, {self.summary().name}, is refused"
+            self.context.progress.say(f"{version.task}: {refused}: {clip(version.problem, 200)}")
+            if number == self.context.project.training.world_attempts or not self._can_afford_repair():
+                raise NoWorld(f"after {counted(number, 'attempt')}, {version.problem}")
 
-    async def play(self, address: Address, world: Attempt, cases: Sequence[Case], harness: Harness) -> list[Episode]:
-        return await evaluate(self.context, address, harness, self.specs(world, cases))
+    @abstractmethod
+    def summary(self) -> WorldSummary:
+        """Describe what was built, whether or not it passed."""
 
-    def specs(self, world: Attempt, cases: Sequence[Case]) -> list[EpisodeSpec]:
-        environment = self._environment(world.program)
-        return [EpisodeSpec(self.request.task, "world", case, world.world, environment) for case in cases]
+    @abstractmethod
+    async def _draft(self, address: Address) -> D:
+        """Return the first draft, or a repair of the last version."""
 
-    async def last_screening(self) -> list[Episode]:
-        return await self._screening(self._address_of(len(self.attempts)), self.attempts[-1])
+    @abstractmethod
+    async def _audit(self, address: Address, draft: D) -> V: ...
 
-    async def learnt(self, outcome: str) -> CreatorMemory:
-        """Return what to remember of this world for later ones, including its `outcome`."""
-        if not self.attempts:
-            return CreatorMemory()
-        last = self.attempts[-1]
-        world = f"{last.label} ({clip(last.program.idea, 300)})" if last.program else last.label
-        summary = WorldOutcome(task=last.task, coded=last.program is not None, world=world, text=clip(outcome, 300))
-        own = await self._workspace.learnt(None if last.problem else last) if self._workspace else CreatorMemory()
-        return own + CreatorMemory(outcomes=(summary,))
+    @abstractmethod
+    def _can_afford_repair(self) -> bool: ...
 
-    def _address_of(self, attempt: int) -> Address:
-        return self.address.at(world=attempt)
-
-    def _environment(self, program: WorldProgram | None) -> Playable:
-        driver = self.context.environments.of(self.request.task)
-        return CodedWorld(program.source, self.context.sandbox) if program else driver
-
-    async def _first_draft(self) -> Draft:
-        plan = await evolve(self.context, self.address, self.request, self.memory, self.checks)
-        if not isinstance(plan, Blueprint):
-            return Draft(plan)
-        self._workspace = Workspace(self.context, self.request, plan, self.memory, self.checks)
-        return await self._workspace.write(self._address_of(1), plan.design)
-
-    async def _repair(self, draft: Draft) -> Draft:
-        """Return the next draft: a new difficulty after a failed screening, or new code after a failed audit."""
-        last, address = self.attempts[-1], self._address_of(len(self.attempts) + 1)
-        evidence = Evidence(
-            await self.last_screening(), self.context.project.authoring.evidence_chars // 4, exact=True
-        ).text
-        if (self._workspace is None or not last.failed) and (
-            design := await self._move(address, draft.design, evidence)
-        ):
-            return replace(draft, design=design)
-        if self._workspace is None:
-            raise NoWorld(f"{last.problem}, and no setting is left to try")
-        return await self._workspace.write(address, draft.design, self.attempts, evidence)
-
-    async def _move(self, address: Address, design: Design, screening: str) -> Design | None:
-        """Choose an untried design that differs from this one on a single axis. Return None if there is none."""
-        last = self.attempts[-1]
-        same_code = [attempt for attempt in self.attempts if attempt.program == last.program]
-        tried = [attempt.design for attempt in same_code]
-        all_won = last.screening_wins == len(last.cases[: self.checks.screening])
-        directions: list[Direction] = ["easier"] if last.screening_wins == 0 else ["harder"] if all_won else _EITHER
-        moves = {
-            move.change_from(design): move
-            for direction in directions
-            for move in design.moves(direction)
-            # The easiest design is left out, since it has no easier one as its control.
-            if move.settings not in tried and move.moves("easier")
-        }
-        if len(moves) < 2:
-            return next(iter(moves.values()), None)
-        prompt = render(__package__, "move", attempts=same_code, axes=design.axes, screening=screening, moves=moves)
-        if (answer := await self.context.authors.ask(address, "author", prompt, MovePick.within(moves=moves))) is None:
-            raise NoWorld("the author gave no usable repair")
-        return moves[answer.move]
-
-    async def _try(self, address: Address, draft: Draft) -> Attempt:
-        attempt = await self._audit(draft)
-        if attempt.problem is None:
-            try:
-                attempt = await self._screen(address, attempt)
-            except TechnicalFailure as failure:
-                attempt = attempt.with_audits(Audit(name="runs", problem=str(failure)))
-        if attempt.problem is None and self._workspace and self.checks.review:
-            review = await self._workspace.review(address, attempt, await self._screening(address, attempt))
-            attempt = attempt.with_audits(review)
-        if attempt.problem and draft.program and draft.program.trial.strip():
-            printed = await CodedWorld(draft.program.source, self.context.sandbox).trial(draft.program.trial)
-            attempt = attempt.model_copy(update={"printed": clip(printed, _PRINTED_CHARS)})
-        return attempt
-
-    async def _audit(self, draft: Draft) -> Attempt:
-        # One seed for all attempts, so that a repair meets the very instances that failed.
-        seed = seed_for(self.context.project.seed, self.address)
-        driver = self.context.environments.of(self.request.task)
-        found = await Auditor(self._environment(draft.program), driver, seed, self.checks.shortcuts).audit(draft.design)
-        attempt = Attempt(node=self.request.node, task=self.request.task.id, design=draft.design.settings, audits=())
-        if draft.program is None:
-            return attempt.with_audits(*found.audits)
-        attempt = attempt.model_copy(
-            update={"program": draft.program, "plays": found.plays, "openings": found.openings}
-        )
-        learnt = await audit_rules(self.memory.rules, attempt, self.context.sandbox) if found.plays else []
-        tools = audit_tools(self.request.action_schema, found.plays) if self.checks.faithful else []
-        return attempt.with_audits(*found.audits, *tools, *audit_scope(self.attempts, attempt), *learnt)
-
-    async def _screen(self, address: Address, attempt: Attempt) -> Attempt:
-        environment = self._environment(attempt.program)
-        world = await environment.materialize(attempt.design)
-        cases = await self._cases(environment, world, seed_for(self.context.project.seed, address))
-        if len(cases) <= SCREENING_EPISODES:
-            return attempt.model_copy(update={"problem": "it has too few instances outside the gate and test pools"})
-        attempt = attempt.model_copy(update={"world": world, "cases": cases})
-        episodes = await self._screening(address, attempt)
-        if broken := [episode.reason for episode in episodes if not episode.scored]:
-            raise TechnicalFailure(broken[0])
-        wins = sum(episode.won for episode in episodes)
-        too = {0: "hard", len(episodes): "easy"}.get(wins)
-        problem = too and f"it is too {too}: the agent won {wins} of {len(episodes)} in screening"
-        return attempt.model_copy(update={"screening_wins": wins, "problem": problem})
-
-    async def _screening(self, address: Address, attempt: Attempt) -> list[Episode]:
-        return await self.play(address, attempt, attempt.cases[: self.checks.screening], self.request.harness)
-
-    async def _cases(self, environment: Playable, world: JsonObject, seed: int) -> tuple[Case, ...]:
-        wanted = self.checks.screening + self.context.project.training.episodes * (1 + self.checks.validation)
-        found: dict[str, Case] = {}
-        for instance in await environment.manifest(world, 5 * wanted, seed):
-            case = await environment.case(world, instance)
-            if case.id not in self.sealed:
-                found.setdefault(case.id, case)
-            if len(found) == wanted:
-                break
-        return tuple(found.values())
+    @abstractmethod
+    async def _finish(self, address: Address) -> BuiltWorld:
+        """Return the world of the last version, which has passed."""

@@ -2,29 +2,30 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from trinity.core.data import JsonObject, compact
 from trinity.core.driver import Axis
-from trinity.core.errors import TechnicalFailure
 from trinity.core.files import PLAIN_NAME
-from trinity.core.model import Address
-from trinity.core.prompts import render
+from trinity.ledger.records.training import WorldProgram
 from trinity.models.structured import AuthorReply, choice_for_each, sized
-from trinity.runtime.context import Context
 from trinity.stages.evidence import Evidence
-from trinity.stages.train.worlds.request import SHOWN, CreatorMemory, NoWorld, WorldChecks, WorldRequest
+from trinity.stages.train.worlds.creator import NoWorld, WorldRequest
+from trinity.stages.train.worlds.memory import SHOWN, CreatorMemory
 
 Direction = Literal["easier", "harder"]
+IDEA_CHARS = 2000
 
 
 @dataclass(frozen=True)
 class Design:
+    """One level on each of a world's axes of difficulty."""
+
     axes: Sequence[Axis]
     settings: JsonObject
 
     def moves(self, direction: Direction) -> list["Design"]:
-        """Every design that differs from this one on a single axis, in the given direction, the nearest first."""
+        """Return every design that differs from this one on a single axis, in this direction, the nearest first."""
         found = []
         for axis in self.axes:
             here = self._place(axis)
@@ -33,6 +34,7 @@ class Design:
         return [design for _, design in sorted(found, key=lambda move: move[0])]
 
     def neighbour(self, axis: Axis) -> "Design":
+        """Return the design that is one level easier on this axis, or one level harder if none is easier."""
         here = self._place(axis)
         return self._with(axis, axis.levels[here - 1 if here else 1])
 
@@ -45,9 +47,6 @@ class Design:
 
     def _with(self, axis: Axis, level: int | float | str | bool) -> "Design":
         return Design(self.axes, self.settings | {axis.name: level})
-
-
-IDEA_CHARS, CONTRACT_CHARS = 2000, 4000
 
 
 class WorldKind(AuthorReply):
@@ -67,83 +66,52 @@ class WorldDesign(AuthorReply):
     axes: Annotated[list[DesignedAxis], sized(1, 3)]
 
 
-@dataclass(frozen=True)
-class Blueprint:
-    """The design of a world that is still to be written."""
-
-    name: str
-    idea: str
+class Draft(NamedTuple):
     design: Design
-    #: The driver's `build_contract`.
-    contract: str
+    #: None for a tuned world. The Evolver leaves its source empty, for the Creator to write.
+    program: WorldProgram | None = None
 
 
-async def evolve(
-    context: Context, address: Address, request: WorldRequest, memory: CreatorMemory, checks: WorldChecks
-) -> Design | Blueprint:
+async def evolve(request: WorldRequest, memory: CreatorMemory) -> Draft:
     """Choose levels on the driver's own axes, or design a new world to be coded. Raises NoWorld."""
-    wanted, driver = context.project.training.worlds, context.environments.of(request.task)
-    can_code = context.project.author_codes and wanted != "tuned"
-    try:
-        axes = await driver.axes() if request.task.replayable and wanted != "coded" else []
-        contract = (await driver.build_contract())[:CONTRACT_CHARS] if can_code else ""
-    except TechnicalFailure as failure:
-        raise NoWorld(str(failure)) from None
-    if not axes and not can_code:
-        replays = request.task.replayable
-        raise NoWorld("the driver has no difficulty axes" if replays else "the task does not replay, so has no audit")
-    if axes and not (can_code and await _prefers_code(context, address, request, axes, memory)):
-        return await _tune(context, address, request, axes, memory)
-    return await _design_coded(context, address, request, contract, memory, checks)
+    project = request.context.project
+    can_code = project.author_codes and project.training.worlds != "tuned"
+    axes = await request.driver.axes() if request.task.replayable and project.training.worlds != "coded" else []
+    if axes and not (can_code and await _prefers_code(request, axes, memory)):
+        return await _design_tuned(request, axes, memory)
+    if can_code:
+        return await _design_coded(request, memory)
+    if not request.task.replayable:
+        raise NoWorld("the task does not replay, so has no audit")
+    raise NoWorld("the driver has no difficulty axes")
 
 
-async def _prefers_code(
-    context: Context, address: Address, request: WorldRequest, axes: list[Axis], memory: CreatorMemory
-) -> bool:
-    prompt = render(__package__, "kind", order=request, axes=axes, outcomes=memory.outcomes[-SHOWN:])
-    answer = await context.authors.ask(address.at(step="kind"), "author", prompt, WorldKind.within())
+async def _prefers_code(request: WorldRequest, axes: list[Axis], memory: CreatorMemory) -> bool:
+    prompt = await request.render("kind", axes=axes, outcomes=memory.outcomes[-SHOWN:])
+    answer = await request.context.authors.ask(request.address.at(step="kind"), "author", prompt, WorldKind.within())
     return answer is not None and answer.world == "coded"
 
 
-async def _tune(
-    context: Context, address: Address, request: WorldRequest, axes: list[Axis], memory: CreatorMemory
-) -> Design:
-    own = [each for each in memory.outcomes if each.task == request.task.id and not each.coded]
-    prompt = render(__package__, "tune", order=request, axes=axes, outcomes=own[-SHOWN:])
+async def _design_tuned(request: WorldRequest, axes: list[Axis], memory: CreatorMemory) -> Draft:
+    own = [each for each in memory.outcomes if each.attempt.task == request.task.id and not each.attempt.program]
+    prompt = await request.render("tune", axes=axes, outcomes=own[-SHOWN:])
     # The easiest design has no easier one as its control. With one axis, the schema itself can rule it out.
-    wanted = choice_for_each({axis.name: axis.levels[len(axes) == 1 :] for axis in axes})
-    if (settings := await context.authors.ask(address.at(world=1), "author", prompt, wanted)) is None:
-        raise NoWorld("the author gave no usable design")
-    return Design(axes, settings)
+    wanted = choice_for_each({axis.name: axis.levels[1:] if len(axes) == 1 else axis.levels for axis in axes})
+    return Draft(Design(axes, await request.ask(request.address.at(step="design"), prompt, wanted, "design")))
 
 
-async def _design_coded(
-    context: Context, address: Address, request: WorldRequest, contract: str, memory: CreatorMemory, checks: WorldChecks
-) -> Blueprint:
-    project = context.project
-    evidence = Evidence(
-        request.episodes, project.authoring.evidence_chars // 2, exact=True, images=project.images_for("author")
-    )
-    prompt = render(
-        __package__,
-        "design",
-        order=request,
-        actor=project.actor_label,
-        contract=contract,
-        evidence=evidence.text,
-        outcomes=memory.outcomes[-SHOWN:],
-        skills=memory.skills[-SHOWN:],
-        idea_chars=IDEA_CHARS,
-        checks=checks,
-    )
-    wanted = WorldDesign.within().then(lambda answer: _blueprint(answer, contract))
-    blueprint = await context.authors.ask(address.at(step="design"), "author", prompt, wanted, images=evidence.images)
-    if blueprint is None:
-        raise NoWorld("the author gave no usable design")
-    return blueprint
+async def _design_coded(request: WorldRequest, memory: CreatorMemory) -> Draft:
+    project = request.context.project
+    chars = project.authoring.evidence_chars // 2
+    evidence = Evidence(request.episodes, chars, exact=True, images=project.images_for("author"))
+    learnt = {"outcomes": memory.outcomes[-SHOWN:], "skills": memory.skills[-SHOWN:]}
+    prompt = await request.render("design", evidence=evidence.text, idea_chars=IDEA_CHARS, **learnt)
+    wanted = WorldDesign.within().then(_checked)
+    return await request.ask(request.address.at(step="design"), prompt, wanted, "design", images=evidence.images)
 
 
-def _blueprint(answer: WorldDesign, contract: str) -> Blueprint:
+def _checked(answer: WorldDesign) -> Draft:
+    """Raise ValueError for a fault that the schema cannot rule out, so that the author is asked again."""
     names = [axis.name for axis in answer.axes]
     if not all(map(PLAIN_NAME.fullmatch, [answer.name, *names])) or len(set(names)) < len(names):
         raise ValueError("the names must differ, start with a letter, and hold only a-z, 0-9 and _")
@@ -153,5 +121,5 @@ def _blueprint(answer: WorldDesign, contract: str) -> Blueprint:
     axes = [Axis(name=axis.name, levels=axis.levels, description=axis.description) for axis in answer.axes]
     design = Design(axes, {axis.name: axis.start for axis in answer.axes})
     if not design.moves("easier"):
-        raise ValueError("one axis at least must start above its first level, so that an easier control exists")
-    return Blueprint(answer.name, answer.idea, design, contract)
+        raise ValueError("at least one axis must start above its first level, so that an easier control exists")
+    return Draft(design, WorldProgram(name=answer.name, idea=answer.idea, source=""))

@@ -1,4 +1,4 @@
-"""Playing a world with no model: along a route, or by a blind policy."""
+"""Playing a world with no model: along its routes, and in ways that should not win, such as guessing or copying."""
 
 import random
 import re
@@ -16,6 +16,14 @@ from trinity.core.schemas import violation
 from trinity.core.text import clip
 from trinity.ledger.records.training import Play, RouteStep
 
+#: A policy that chooses an action from the action schema alone.
+BlindPolicy = Callable[[JsonObject], JsonValue]
+
+#: A blind policy plays this many instances, and may win about a third of them.
+BLIND_INSTANCES, MOST_BLIND_WINS = 32, 11
+#: A place leaks if it holds the right action at this share of the steps.
+_LEAKING = 0.9
+
 
 class IllegalRoute(TechnicalFailure):
     """A route holds an action that the actor could not take."""
@@ -30,6 +38,7 @@ class Traced(Record):
 
 
 async def follow(environment: Playable, world: JsonObject, instance: JsonObject, route: Route) -> Traced:
+    """Play a route until it or the episode ends. Raises IllegalRoute."""
     steps: list[RouteStep] = []
     won = False
     async with environment.session(world, instance) as session:
@@ -50,11 +59,7 @@ async def follow(environment: Playable, world: JsonObject, instance: JsonObject,
     return Traced(play=play, opening=digest(trace[0]), trace=digest(trace))
 
 
-#: A policy that sees only the action schema.
-BlindPolicy = Callable[[JsonObject], JsonValue]
-
-
-async def wins_blind(
+async def _wins_blind(
     environment: Playable, world: JsonObject, instance: JsonObject, policy: BlindPolicy, most: int
 ) -> bool:
     async with environment.session(world, instance) as session:
@@ -66,12 +71,6 @@ async def wins_blind(
     return False
 
 
-#: A blind policy plays this many instances, and may win about a third of them.
-BLIND_INSTANCES, MOST_BLIND_WINS = 32, 11
-#: The share of the steps at which one place has to hold the right action, to be a leak.
-_LEAKING = 0.9
-
-
 def random_policies(seed: int) -> dict[str, BlindPolicy]:
     return {"acting at random": partial(example_of, chance=random.Random(seed))}
 
@@ -81,20 +80,20 @@ def constant_policies(solutions: Sequence[Play]) -> dict[str, BlindPolicy]:
     steps = [step for play in solutions for step in play.steps]
     common = [parse_json(text) for text, _ in Counter(canonical(step.action) for step in steps).most_common(3)]
     policies: dict[str, BlindPolicy] = {
-        f"always answering {clip(compact(action), 60)}": partial(_same, action) for action in common
+        f"always answering {clip(compact(action), 60)}": partial(_always, action) for action in common
     }
     if len({canonical(step.action_schema.get("enum")) for step in steps}) > 1:
         policies |= {
-            f"always taking the {end} choice": partial(_listed, at) for end, at in (("first", 0), ("last", -1))
+            f"always taking the {end} choice": partial(_choice_at, at) for end, at in (("first", 0), ("last", -1))
         }
     return policies
 
 
-def _same(action: JsonValue, _: JsonObject) -> JsonValue:
+def _always(action: JsonValue, _: JsonObject) -> JsonValue:
     return action
 
 
-def _listed(place: int, schema: JsonObject) -> JsonValue:
+def _choice_at(place: int, schema: JsonObject) -> JsonValue:
     return choices[place] if isinstance(choices := schema.get("enum"), list) and choices else None
 
 
@@ -102,15 +101,15 @@ async def blind_winner(
     environment: Playable,
     world: JsonObject,
     instances: Sequence[JsonObject],
-    policies: dict[str, BlindPolicy],
     most: int,
+    policies: dict[str, BlindPolicy],
 ) -> str | None:
     """Describe a policy that wins too often within `most` actions, or return None."""
     allowed = len(instances) * MOST_BLIND_WINS // BLIND_INSTANCES
     for name, policy in policies.items():
         wins = 0
         for played, instance in enumerate(instances, 1):
-            wins += await wins_blind(environment, world, instance, policy, most)
+            wins += await _wins_blind(environment, world, instance, policy, most)
             if wins > allowed:
                 return f"{name} won {wins} of the first {played} instances"
             if wins + len(instances) - played <= allowed:
@@ -119,9 +118,9 @@ async def blind_winner(
 
 
 def leak(solutions: Sequence[Play]) -> str | None:
-    """Names a place from which the right action can be copied.
+    """Name a place from which the right action can be copied, if there is one.
 
-    An answer may well stand in the text, as the largest of a list does. It leaks when it always stands in one place.
+    The answer may rightly appear in the text, as the largest of a list does. It leaks if it is always in one place.
     """
     steps = [step for play in solutions for step in play.steps]
     if len({canonical(step.action) for step in steps}) < 2:

@@ -1,4 +1,4 @@
-"""A task's real cases, in the form in which the Creator writes new ones."""
+"""Comparing generated cases with a task's real ones: they must have the same form, and must not be copies."""
 
 import contextlib
 import io
@@ -14,13 +14,19 @@ from trinity.adapters.environment import Environment
 from trinity.core.data import JsonObject, canonical, leaves
 from trinity.core.driver import STRATUM, image_in, is_data_url
 from trinity.core.text import clip, column_name
-from trinity.harness.examples import TfIdfIndex
+from trinity.harness.examples import SolvedCase, TfIdfIndex
 from trinity.ledger.records.discovery import Pools
+
+_MOST_PRACTICE, _MOST_UNASSIGNED = 200, 5000
+_KINDS = {bool: "true or false", int: "a number", float: "a number", str: "a text", list: "a list", dict: "an object"}
+#: Cosine similarities. The limit is higher for practice cases than for sealed ones, since variations are wanted.
+_COPIED, _REPEATED, _SAME_PICTURE = 0.8, 0.95, 0.97
+_TEXT_CHARS, _LEAST_WORDS, _THUMBNAIL = 4000, 4, (32, 32)
 
 
 @dataclass(frozen=True, eq=False)
 class Likeness:
-    """What is compared of a case."""
+    """The parts of a case that are compared, to tell whether another is a near copy of it."""
 
     whole: str
     #: Its values that are long enough to identify it alone, such as its question.
@@ -39,30 +45,30 @@ class Likeness:
         )
 
 
-_MOST_PRACTICE, _MOST_UNASSIGNED = 200, 5000
-_KINDS = {bool: "true or false", int: "a number", float: "a number", str: "a text", list: "a list", dict: "an object"}
-
-
 @dataclass(frozen=True)
-class CaseForm:
-    """What a case of the task looks like. It is learnt from practice cases alone, since the Creator reads it."""
+class RealCases:
+    """A task's real cases. Their form is learnt from practice cases alone, since the Creator reads it."""
 
+    environment: Environment
+    pools: Pools
+    #: The practice cases that have a reference answer.
+    solved: Sequence[SolvedCase]
+    #: Practice cases in the form in which the Creator writes new ones.
     samples: Sequence[JsonObject]
     #: The keys by which the run splits its cases, which the Creator neither sees nor writes.
     bookkeeping: JsonObject
 
     @classmethod
-    async def of(cls, environment: Environment, pools: Pools) -> "CaseForm":
-        """Raises TechnicalFailure."""
+    async def of(cls, environment: Environment, pools: Pools, solved: Sequence[SolvedCase]) -> "RealCases":
         whole = [await environment.full_instance(case.instance) for case in pools.practice[:_MOST_PRACTICE]]
         split = environment.task.split
         hidden = {column_name(STRATUM), *([column_name(split)] if isinstance(split, str) else [])}
         bookkeeping = {key: value for key, value in whole[0].items() if column_name(key) in hidden}
-        return cls([_without(each, bookkeeping) for each in whole], bookkeeping)
+        return cls(environment, pools, solved, [_without(each, bookkeeping) for each in whole], bookkeeping)
 
     @property
     def is_writable(self) -> bool:
-        """False for instances that only name their cases, by a seed, a row or an id."""
+        """Whether the instances hold their cases. One that is only a seed, a row or an id leaves nothing to write."""
         values = [[*leaves(each)] for each in self.samples]
         return any(len(own) > 2 or any(" " in str(each) or is_data_url(each) for each in own) for own in values)
 
@@ -78,17 +84,17 @@ class CaseForm:
                 return f"its {key!r} is {_kind(value)}, and must be {' or '.join(sorted(kinds))}"
         return None
 
-
-async def held_out(environment: Environment, pools: Pools, form: CaseForm) -> list[Likeness]:
-    """The gate and test cases, and those in no pool, which a larger test would draw. Raises TechnicalFailure."""
-    listed = await environment.manifest(environment.task.options, _MOST_UNASSIGNED, 0)
-    instances = {canonical(each): each for each in [*listed, *(case.instance for case in pools.gate + pools.test)]}
-    practised = {canonical(case.instance) for case in pools.practice}
-    return [
-        Likeness.of(_without(await environment.full_instance(instance), form.bookkeeping))
-        for key, instance in instances.items()
-        if key not in practised
-    ]
+    async def held_out(self) -> list[Likeness]:
+        """Return the gate and test cases, and those in no pool, which a larger test would draw."""
+        environment, pools = self.environment, self.pools
+        listed = await environment.manifest(environment.task.options, _MOST_UNASSIGNED, 0)
+        instances = {canonical(each): each for each in [*listed, *(case.instance for case in pools.gate + pools.test)]}
+        practised = {canonical(case.instance) for case in pools.practice}
+        return [
+            Likeness.of(_without(await environment.full_instance(instance), self.bookkeeping))
+            for key, instance in instances.items()
+            if key not in practised
+        ]
 
 
 def _without(case: JsonObject, keys: JsonObject) -> JsonObject:
@@ -97,11 +103,6 @@ def _without(case: JsonObject, keys: JsonObject) -> JsonObject:
 
 def _kind(value: JsonValue) -> str:
     return _KINDS.get(type(value), "null")
-
-
-#: Cosines. A case may come closer to a practice case than to a sealed one, since variations of those are wanted.
-_COPIED, _REPEATED, _SAME_PICTURE = 0.8, 0.95, 0.97
-_TEXT_CHARS, _LEAST_WORDS, _THUMBNAIL = 4000, 4, (32, 32)
 
 
 def near_copies(new: Sequence[Likeness], sealed: Sequence[Likeness], practice: Sequence[Likeness]) -> list[bool]:
