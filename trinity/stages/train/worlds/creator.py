@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-from jinja2 import Environment
-
+from trinity.adapters.environment import Environment
 from trinity.config.task import Task
 from trinity.core.data import JsonObject
 from trinity.core.model import Address

@@ -6,6 +6,7 @@ import contextlib
 import pytest
 
 from tests.support.author import DOTS, WORLD
+from tests.support.one_stage import Unsandboxed
 from tests.support.projects import DRIVER, TASKS
 from trinity import Axis
 from trinity.adapters.coded import CodedWorld
@@ -130,12 +131,16 @@ def failed(tmp_path_factory):
             drivers[driver] = await stack.enter_async_context(contextlib.aclosing(Environments(folder, 10)))
         real = drivers[driver].of(Task(driver="./driver.py", **TASKS[0]))
         axes = [Axis(name="top", levels=[20, 40])] if source else await real.axes()
-        sandbox = hasty if "while 1" in (source or "") else patient
-        auditor = Auditor(CodedWorld(source, sandbox) if source else real, real, 0, not published)
-        found = await auditor.audit(Design(axes, {axis.name: axis.levels[level] for axis in axes}))
-        return [each.name for each in found.audits if each.problem]
+        world = CodedWorld(source, sandboxes.get(source, Unsandboxed())) if source else real
+        design = Design(axes, {axis.name: axis.levels[level] for axis in axes})
+        return [
+            each.name for each in (await Auditor(world, real, 0, not published).audit(design)).audits if each.problem
+        ]
 
     drivers, stack, hasty, patient = {}, contextlib.AsyncExitStack(), LocalSandbox(1), LocalSandbox(30)
+    # Only the faults that the sandbox itself has to catch need the real one.
+    sandboxes = {FAULTY[name][0]: patient for name in ("no Python", "exhausts memory", "reads a file", "NaN cost")}
+    sandboxes[FAULTY["hanging"][0]] = hasty
     stack.push_async_callback(hasty.close)
     stack.push_async_callback(patient.close)
     with asyncio.Runner() as loop:
@@ -184,7 +189,7 @@ def member(text):
     ids=lambda value: value[-20:],
 )
 def test_a_faulty_tuned_world_is_refused_by_a_named_audit(failed, driver, audit):
-    assert audit in failed(None, driver)
+    assert audit in failed(None, driver, published=audit != "no leak")
 
 
 def test_a_sound_tuned_world_passes_but_the_easiest_has_no_control(failed):
