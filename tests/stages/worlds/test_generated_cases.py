@@ -1,4 +1,4 @@
-"""Generated cases in whole runs, with a scripted Creator and reviewer."""
+"""Generated cases, with a scripted Creator and reviewer."""
 
 import asyncio
 import base64
@@ -14,6 +14,7 @@ from PIL import Image
 import trinity
 from tests.support import shop_agents as agents
 from tests.support.author import in_turn, prompt_of
+from tests.support.one_stage import in_stage, world_request
 from tests.support.projects import rows, run
 from tests.support.reader import Reader, draft, move, search_project
 from tests.support.server import ModelServer, follower, last_text, schema_of
@@ -23,9 +24,15 @@ from trinity.core.progress import Progress
 from trinity.ledger.run import verified
 from trinity.reports.metrics import measure
 from trinity.reports.page.page import page_of
+from trinity.stages.discover.register import Register
+from trinity.stages.discover.splits import Quotas, split_task
 from trinity.stages.pipeline.exports import export_of
 from trinity.stages.pipeline.replay import replay
 from trinity.stages.pipeline.stages import WHOLE_RUN
+from trinity.stages.train.worlds.case_creator import CaseCreator
+from trinity.stages.train.worlds.creator import NoWorld, WorldChecks
+from trinity.stages.train.worlds.memory import CreatorMemory
+from trinity.stages.train.worlds.real_cases import RealCases
 
 TRAINING = WHOLE_RUN[:4]
 SUM = re.compile(r"(\d+) (?:\+|plus) (\d+)")
@@ -107,6 +114,21 @@ def worlds_of(out):
     return json.loads((out / "train/training-complete.json").read_bytes())["search"].get("worlds", [])
 
 
+def create(project):
+    """Have the Creator write one world, outside any run. Returns its cases, refusals and problem, as a run does."""
+
+    async def work(context):
+        request = await world_request(context, WorldChecks(shortcuts=True, review=True, validation=False))
+        pools, _ = await split_task(context.project, request.driver, Register(context.project), Quotas(6, 6, 6, 0))
+        creator = CaseCreator(request, CreatorMemory(), await RealCases.of(request.driver, pools, []), 0)
+        try:
+            return {"cases": len((await creator.build()).cases), "refused": creator.summary().refused}
+        except NoWorld as problem:
+            return {"problem": str(problem)}
+
+    return in_stage(project, work)
+
+
 def team():
     programs = [program(*PLANTED), program(start=1000)]
     return Team(programs, move(modules=[NARROW]), move(base="1", modules=[WIDE]))
@@ -172,8 +194,8 @@ def test_a_refusal_is_the_same_whether_or_not_a_case_was_near_a_test_case(server
         cases = [{"question": f"What is {a} + 1?", "answer": a + 1, "split": "train"} for a in range(12)]
         cases += [{"question": each, "answer": 1788, "split": "test"} for each in (question, "Name the year.")]
         server.policy = scripted = Team([program("near copy", "wrong label", sound="[]"), program()])
-        out = run(data_project(tmp_path / name, server.url, cases), tmp_path / f"{name}-run", TRAINING)
-        return scripted.created[1], worlds_of(out)[0]["refused"]
+        refused = create(data_project(tmp_path / name, server.url, cases))["refused"]
+        return scripted.created[1], refused
 
     (near, refused), (far, other) = refusal("near", SECRET), refusal("far", "When was the colony founded?")
     assert "no near copy" in refused and "no near copy" not in other
@@ -216,8 +238,7 @@ def test_generated_examples_are_labelled_and_a_leader_gets_the_new_ones(server, 
 @pytest.mark.parametrize(
     ("source", "problem"),
     [
-        ("def cases(): return 1 / 0", "the program .*ZeroDivisionError"),
-        ("def cases(): return [3]", "something else than cases"),
+        ("def cases(): return [3]", "something other than cases"),
         ("import time\ndef cases(): return [{'aspect': str(time.time_ns()), 'case': {}}]", "run again"),
         ("def cases(): return [{'aspect': 'a', 'case': {'question': 'x' * 10**6}}]", "larger than 500,000 bytes"),
         (program(sound=SOUND.replace("'aspect': word", "'aspect': 'one'"))["source"], "3 aspects or more"),
@@ -228,11 +249,17 @@ def test_generated_examples_are_labelled_and_a_leader_gets_the_new_ones(server, 
         ("", "the author wrote no cases"),
     ],
 )
-def test_a_set_that_cannot_be_used_is_named_and_the_search_goes_on(server, tmp_path, source, problem):
-    server.policy = Team([program() | {"source": source}], move(modules=[NARROW]))
+def test_a_set_that_cannot_be_used_is_refused_with_its_reason(server, tmp_path, source, problem):
+    server.policy = Team([program() | {"source": source}])
+    assert re.search(problem, create(data_project(tmp_path / "p", server.url))["problem"])
+
+
+def test_the_search_goes_on_after_a_refused_set(server, tmp_path):
+    server.policy = Team([program() | {"source": "def cases(): return 1 / 0"}], move(modules=[NARROW]))
     project = data_project(tmp_path / "p", server.url, training={"world_attempts": 1, "max_episodes": 50})
     [world] = worlds_of(out := run(project, tmp_path / "run", TRAINING))
-    assert re.search(problem, world["problem"]) and export_of(out).routing.candidates[-1].harness.label == "adder"
+    assert re.search("the program .*ZeroDivisionError", world["problem"])
+    assert export_of(out).routing.candidates[-1].harness.label == "adder"
 
 
 def test_a_task_that_may_act_on_a_live_back_end_gets_no_generated_cases(server, tmp_path):
@@ -323,10 +350,10 @@ def test_a_driver_with_tools_gets_cases_that_the_reviewer_plays_step_by_step(ser
         server.url,
         tasks=[task],
         model={"native_tools": False},
-        training={"world_attempts": 1, "worlds": "cases"},
+        training={"world_attempts": 1},
         authoring={"max_tokens": 4000},
     )
-    [world] = worlds_of(run(project, tmp_path / "run", TRAINING))
+    world = create(project)
     assert (world["cases"], world["refused"], len(scripted.reviewed)) == (11, {"answer confirmed": 1}, 3)
     assert "get_order" in scripted.created[0] and "Look an order up." in prompt_of(scripted.reviewed[0])
 
