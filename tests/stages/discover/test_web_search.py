@@ -1,6 +1,7 @@
 """The search over HTTP: SearXNG, and Anthropic's tool through the SDK."""
 
 import pytest
+from tenacity import wait_none
 
 from tests.support.commands import trinity
 from tests.support.projects import rows, run
@@ -15,7 +16,7 @@ SEARCH = ["discover"]
 
 @pytest.fixture(autouse=True)
 def no_waits(monkeypatch):
-    monkeypatch.setattr("trinity.stages.discover.sources.WAITS", (0, 0))
+    monkeypatch.setattr("trinity.stages.discover.sources.WAIT", wait_none())
 
 
 @pytest.fixture

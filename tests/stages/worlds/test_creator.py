@@ -18,9 +18,8 @@ from trinity.reports.metrics import measure
 from trinity.runtime.watchdog import Halted
 from trinity.stages.pipeline.exports import export_of
 from trinity.stages.pipeline.stages import WHOLE_RUN
-from trinity.stages.train.worlds.creator import NoWorld, WorldChecks
+from trinity.stages.train.worlds.creator import CreatorMemory, NoWorld, WorldChecks
 from trinity.stages.train.worlds.design_creator import DesignCreator
-from trinity.stages.train.worlds.memory import CreatorMemory
 
 CHECKS = WorldChecks(shortcuts=True, review=True, validation=False)
 ALWAYS_WON = WORLD.replace("action == state", "True")

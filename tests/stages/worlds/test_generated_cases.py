@@ -29,10 +29,9 @@ from trinity.stages.discover.splits import Quotas, split_task
 from trinity.stages.pipeline.exports import export_of
 from trinity.stages.pipeline.replay import replay
 from trinity.stages.pipeline.stages import WHOLE_RUN
+from trinity.stages.train.worlds.case_audits import RealCases
 from trinity.stages.train.worlds.case_creator import CaseCreator
-from trinity.stages.train.worlds.creator import NoWorld, WorldChecks
-from trinity.stages.train.worlds.memory import CreatorMemory
-from trinity.stages.train.worlds.real_cases import RealCases
+from trinity.stages.train.worlds.creator import CreatorMemory, NoWorld, WorldChecks
 
 TRAINING = WHOLE_RUN[:4]
 SUM = re.compile(r"(\d+) (?:\+|plus) (\d+)")

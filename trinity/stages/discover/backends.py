@@ -13,7 +13,7 @@ from trinity.config.tables import Discover
 from trinity.core.data import Record, legible, parse_json
 from trinity.core.errors import BadInput, TechnicalFailure, TrinityError
 from trinity.core.messages import Message, ProviderBlock
-from trinity.core.model import Reply, Request
+from trinity.core.model import Address, Reply, Request
 from trinity.core.prompts import render
 from trinity.core.text import clip
 from trinity.stages.discover.documents.fetch import read_body, too_large
@@ -34,7 +34,7 @@ _MAX_TOKENS, _MOST_TURNS = 2048, 4
 _QUERY_ERRORS = ("invalid_tool_input", "query_too_long", "request_too_large", "max_uses_exceeded")
 
 #: Sends a request, as the given turn of the search at the given address.
-Searcher = Callable[[Request, str, int], Awaitable[Reply]]
+Searcher = Callable[[Request, Address, int], Awaitable[Reply]]
 
 
 class SearchResults(Record):
@@ -51,11 +51,11 @@ class SearchDown(Exception):
 
 
 class SearchBackend(Protocol):
-    async def search(self, query: str, address: str) -> SearchResults:
+    async def search(self, query: str, address: Address) -> SearchResults:
         """Make one attempt. Raises SearchDown, and TrinityError for a problem that only the user can fix."""
 
 
-def web_places(urls: list[object]) -> tuple[str, ...]:
+def _web_places(urls: list[object]) -> tuple[str, ...]:
     """Return the distinct URLs in a service's results, without their fragments."""
     pages = (url.partition("#")[0] for url in urls if isinstance(url, str) and len(url) <= MAX_PLACE_CHARS)
     return tuple(dict.fromkeys(filter(None, pages)))
@@ -85,7 +85,7 @@ class FolderSearch:
         self._skipped: dict[str, str] = {}
         self._indexing = asyncio.Lock()
 
-    async def search(self, query: str, address: str) -> SearchResults:
+    async def search(self, query: str, address: Address) -> SearchResults:
         async with self._indexing:
             self._index = self._index or await self._read_all()
         return SearchResults(places=self._index.sources(query, self._config.results), skipped=self._skipped)
@@ -122,7 +122,7 @@ class SearXNG:
     def __init__(self, url: str, seconds: float) -> None:
         self._url, self._seconds = url.rstrip("/").removesuffix("/search"), seconds
 
-    async def search(self, query: str, address: str) -> SearchResults:
+    async def search(self, query: str, address: Address) -> SearchResults:
         # A leading ! or : would choose an engine or a language, and !! would redirect to another site.
         words = " ".join(word.lstrip("!:") for word in query.split())
         try:
@@ -140,7 +140,7 @@ class SearXNG:
             return SearchResults(problem="the instance refused the query")
         try:
             answer = parse_json(body)
-            places = web_places([result.get("url") for result in answer["results"]])
+            places = _web_places([result.get("url") for result in answer["results"]])
         except (ValueError, LookupError, TypeError, AttributeError):
             raise TrinityError(
                 f"discover.url: {self._url} answered HTTP {status} without SearXNG's JSON. Check the address, and that "
@@ -157,7 +157,7 @@ class AnthropicSearch:
     def __init__(self, searcher: Searcher) -> None:
         self._searcher = searcher
 
-    async def search(self, query: str, address: str) -> SearchResults:
+    async def search(self, query: str, address: Address) -> SearchResults:
         try:
             blocks = await self._whole_turn(query, address)
         except TechnicalFailure as failure:
@@ -166,22 +166,21 @@ class AnthropicSearch:
         outcomes = [block.get("content") for block in blocks if block["type"] == "web_search_tool_result"]
         lists = [outcome for outcome in outcomes if isinstance(outcome, list)]
         errors = [outcome.get("error_code") for outcome in outcomes if isinstance(outcome, dict)]
-        places = web_places([result.get("url") for results in lists for result in results])
+        places = _web_places([result.get("url") for results in lists for result in results])
         if not places and (faults := [code for code in errors if code not in _QUERY_ERRORS]):
             raise SearchDown(f"the web search tool said {faults[0]}")
         if lists:
             return SearchResults(places=places)
         return SearchResults(problem=f"the web search tool said {errors[0]}" if errors else "the model did not search")
 
-    async def _whole_turn(self, query: str, address: str) -> list[Any]:
+    async def _whole_turn(self, query: str, address: Address) -> list[Any]:
         """Return the blocks of the model's turn, sending it back each time that the service pauses it."""
         asked = Message.user(render(__package__, "search", query=legible(query)))
         blocks: list[Any] = []
         for turn in range(1, _MOST_TURNS + 1):
-            so_far = (
-                [Message(role="assistant", parts=tuple(ProviderBlock(block=each) for each in blocks))] if blocks else []
-            )
-            request = Request(system="", messages=(asked, *so_far), max_tokens=_MAX_TOKENS, searches=1)
+            so_far = Message(role="assistant", parts=tuple(ProviderBlock(block=each) for each in blocks))
+            messages = (asked, so_far) if blocks else (asked,)
+            request = Request(system="", messages=messages, max_tokens=_MAX_TOKENS, searches=1)
             reply = await self._searcher(request, address, turn)
             blocks += reply.thinking
             if reply.stop != "pause":

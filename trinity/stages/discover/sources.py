@@ -3,8 +3,11 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
+from typing import TypeVar
+
+from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_chain, wait_fixed
 
 from trinity.config.tables import Discover
 from trinity.core.concurrency import together
@@ -26,9 +29,10 @@ from trinity.stages.discover.documents.fetch import Fetcher
 from trinity.stages.discover.documents.passages import Passage, PassageIndex, passages_of
 from trinity.stages.discover.documents.reader import TextReader, Unreadable
 
-#: Seconds to wait before the second and the third try of a search.
-WAITS = (2.0, 10.0)
-_AT_ONCE = 4
+R = TypeVar("R", bound=Record)
+
+_ATTEMPTS, _AT_ONCE = 3, 4
+WAIT = wait_chain(wait_fixed(2), wait_fixed(10))
 
 
 class Capture(Record):
@@ -107,25 +111,32 @@ class Sources:
             text = self._journal.artifacts.get(capture.text).decode()
             self.index.add(passages_of(capture.text, capture.place, text, self._config.passage_chars))
 
-    async def _results(self, address: Address, query: str) -> SearchResults:
+    async def _once(self, kind: str, address: Address, shape: type[R], work: Callable[[], Awaitable[R]]) -> R:
+        """Return the recorded result, or else do the work. A replay has only what was recorded."""
+        if self._journal.replaying and not self._journal.find(kind, address):
+            raise Unrecorded(address)
         async with self._slots:
-            return await self._journal.once("search", address, SearchResults, partial(self._search, address, query))
+            return await self._journal.once(kind, address, shape, work)
+
+    async def _results(self, address: Address, query: str) -> SearchResults:
+        """Search with retries. An outage stops the run, so that no query is skipped. A resume tries again."""
+        retrying = AsyncRetrying(
+            retry=retry_if_exception_type(SearchDown), stop=stop_after_attempt(_ATTEMPTS), wait=WAIT, reraise=True
+        )
+        try:
+            return await self._once("search", address, SearchResults, partial(retrying, self._search, address, query))
+        except SearchDown as down:
+            raise self._context.budget.stop(Outage(f"The search does not work: {down}.")) from None
 
     async def _search(self, address: Address, query: str) -> SearchResults:
-        """Search with retries. An outage stops the run, so that no query is skipped. A resume tries again."""
-        if self._journal.replaying:
-            raise Unrecorded(address)
         attempts = (address.at(attempt=number) for number in itertools.count(1))
-        untried = (each for each in attempts if not self._journal.find("search-failed", each))
-        for seconds, attempt in zip((0, *WAITS), untried, strict=False):
-            await asyncio.sleep(seconds)
-            await self._count(attempt, query)
-            try:
-                return await self._backend.search(query, attempt)
-            except SearchDown as down:
-                problem = str(down)
-                await self._journal.record("search-failed", attempt, {"problem": problem})
-        raise self._context.budget.stop(Outage(f"The search does not work: {problem}."))
+        attempt = next(each for each in attempts if not self._journal.find("search-failed", each))
+        await self._count(attempt, query)
+        try:
+            return await self._backend.search(query, attempt)
+        except SearchDown as down:
+            await self._journal.record("search-failed", attempt, {"problem": str(down)})
+            raise
 
     async def _count(self, address: Address, query: str | None) -> None:
         """Count one attempt against the budget of searches, unless an earlier run has counted it."""
@@ -136,8 +147,8 @@ class Sources:
             self._searches += 1
             await self._journal.record("searching", address, {"query": query})
 
-    async def _ask_searcher(self, request: Request, address: str, turn: int) -> Reply:
-        here = Address(address).at(role="searcher", turn=turn)
+    async def _ask_searcher(self, request: Request, address: Address, turn: int) -> Reply:
+        here = address.at(role="searcher", turn=turn)
         if turn > 1:
             await self._count(here, None)  # A paused turn that goes on may search again.
         return await self._context.models.complete(request.at(here, "searcher"))
@@ -148,15 +159,12 @@ class Sources:
         if failed := self._journal.find("unreadable", address):
             return str(failed["problem"])
         try:
-            async with self._slots:
-                return await self._journal.once("capture", address, Capture, partial(self._capture, address, place))
+            return await self._once("capture", address, Capture, partial(self._capture, place))
         except Unreadable as problem:
             await self._journal.record("unreadable", address, {"place": place, "problem": str(problem)})
             return str(problem)
 
-    async def _capture(self, address: Address, place: str) -> Capture:
-        if self._journal.replaying:
-            raise Unrecorded(address)
+    async def _capture(self, place: str) -> Capture:
         self._context.budget.require_running()
         document, put = await self._fetch(place), self._journal.artifacts.put
         read = await self._reader.read(document)

@@ -6,42 +6,31 @@ To add one, give it a row in `PROTOCOLS` and its name to `TrainingConfig.protoco
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
+
 from trinity.config.project import Project
 from trinity.ledger.records.discovery import Handoff
-from trinity.ledger.records.episodes import Analysis
-from trinity.ledger.records.episodes import Exploration
+from trinity.ledger.records.episodes import Analysis, Exploration
 from trinity.ledger.records.training import Training
 from trinity.runtime.context import Context
-from trinity.stages.analyse import CHARS_PER_TOKEN
-from trinity.stages.analyse import Effort
-from trinity.stages.analyse import fixed_effort
-from trinity.stages.analyse import scaled_effort
-from trinity.stages.discover.splits import Quotas
-from trinity.stages.discover.splits import small_gate
+from trinity.stages.analyse import CHARS_PER_TOKEN, Effort, fixed_effort, scaled_effort
+from trinity.stages.discover.splits import Quotas, small_gate
 from trinity.stages.route.parts import RoutingParts
-from trinity.stages.route.skills import CheckedSkills
-from trinity.stages.route.skills import Skills
+from trinity.stages.route.skills import CheckedSkills, Skills
 from trinity.stages.train.gate import pairs_needed
 from trinity.stages.train.legs import default_episodes
 from trinity.stages.train.loop import TrainingMethod
-from trinity.stages.train.practice import PROPOSALS_A_WORLD
-from trinity.stages.train.practice import SearchPractice
-from trinity.stages.train.proposers.author import MOST_TURNS
-from trinity.stages.train.proposers.author import ask_author
+from trinity.stages.train.practice import PROPOSALS_A_WORLD, SearchPractice
+from trinity.stages.train.proposers.author import MOST_TURNS, ask_author
 from trinity.stages.train.proposers.interface import Proposer
 from trinity.stages.train.proposers.own import ask_own_proposer
 from trinity.stages.train.proposers.picker import pick_starter
-from trinity.stages.train.racing import RacingRule
-from trinity.stages.train.racing import default_proposals
+from trinity.stages.train.racing import RacingRule, default_proposals
 from trinity.stages.train.stage import train
-from trinity.stages.train.turn_practice import PublishedPractice
-from trinity.stages.train.turn_practice import SequentialPractice
-from trinity.stages.train.turns import GateRule
-from trinity.stages.train.turns import PublishedRule
+from trinity.stages.train.turn_practice import PublishedPractice, SequentialPractice
+from trinity.stages.train.turns import GateRule, PublishedRule
 from trinity.stages.train.worlds.case_creator import MOST_VERSIONS
-from trinity.stages.train.worlds.creator import WorldChecks
-from trinity.stages.train.worlds.request import SCREENING_EPISODES
-from typing import NamedTuple
+from trinity.stages.train.worlds.creator import SCREENING_EPISODES, WorldChecks
 
 #: A search that soon finds nothing more to propose ends after about this many episodes a task, or half its budget.
 _SHORT_SEARCH = 100

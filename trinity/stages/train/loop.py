@@ -17,7 +17,7 @@ from trinity.stages.train.archive import TrainingCandidate
 from trinity.stages.train.proposers.interface import ProposalRequest, Proposer
 from trinity.stages.train.screening import Screen
 from trinity.stages.train.state import NodeBudget, NodeState, PlayedEpisode
-from trinity.stages.train.worlds.request import WorldChecks
+from trinity.stages.train.worlds.creator import WorldChecks
 
 
 class AcceptanceRule(ABC):

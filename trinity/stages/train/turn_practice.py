@@ -16,7 +16,7 @@ from trinity.stages.train.archive import TrainingCandidate
 from trinity.stages.train.loop import Practice
 from trinity.stages.train.proposers.picker import StarterOption, untried_starters, usable_starters
 from trinity.stages.train.state import NodeState, PlayedEpisode
-from trinity.stages.train.worlds.request import SCREENING_EPISODES
+from trinity.stages.train.worlds.creator import SCREENING_EPISODES
 
 _LOGS_READ = 20
 

@@ -22,7 +22,7 @@ from trinity.stages.train.loop import AcceptanceRule
 from trinity.stages.train.screening import Screen
 from trinity.stages.train.state import Match, NodeState
 from trinity.stages.train.turn_practice import current_practice
-from trinity.stages.train.worlds.request import SCREENING_EPISODES
+from trinity.stages.train.worlds.creator import SCREENING_EPISODES
 
 #: As published, a parent's module is compared on this many cases of each task.
 _PUBLISHED_PAIRS = 5

@@ -12,11 +12,10 @@ from trinity.ledger.records.episodes import Analysis, Episode, Exploration, Node
 from trinity.ledger.records.training import Attempt, WorldAccount
 from trinity.runtime.context import Context
 from trinity.stages.train.archive import Archive, TrainingCandidate, World
+from trinity.stages.train.worlds.case_audits import RealCases
 from trinity.stages.train.worlds.case_creator import FEWEST_ASKED, MOST_VERSIONS, CaseCreator
-from trinity.stages.train.worlds.creator import BuiltWorld, NoWorld, WorldChecks, WorldRequest
+from trinity.stages.train.worlds.creator import BuiltWorld, CreatorMemory, NoWorld, WorldChecks, WorldRequest
 from trinity.stages.train.worlds.design_creator import DesignCreator
-from trinity.stages.train.worlds.memory import CreatorMemory
-from trinity.stages.train.worlds.real_cases import RealCases
 
 #: A task with fewer practice and gate cases than this gets generated ones from the start.
 PLENTY = 80

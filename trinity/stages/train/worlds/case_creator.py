@@ -22,12 +22,11 @@ from trinity.stages.train.worlds.case_audits import (
     LEAST_CASES,
     UNTOLD,
     CaseAuditor,
+    RealCases,
     WrittenCase,
     coverage_problem,
 )
-from trinity.stages.train.worlds.creator import BuiltWorld, Creator, NoWorld, WorldRequest, WorldSummary
-from trinity.stages.train.worlds.memory import CreatorMemory
-from trinity.stages.train.worlds.real_cases import RealCases
+from trinity.stages.train.worlds.creator import BuiltWorld, Creator, CreatorMemory, NoWorld, WorldRequest, WorldSummary
 from trinity.stages.train.worlds.solving import BlindSolver
 
 MOST_VERSIONS, FEWEST_ASKED, MOST_ASKED = 2, 16, 240

@@ -20,14 +20,17 @@ from trinity.stages.evidence import Evidence
 from trinity.stages.train.worlds.audits import Auditor, audit_scope, audit_tools, scope_of
 from trinity.stages.train.worlds.creator import (
     SCREENING_EPISODES,
+    SHOWN,
     BuiltWorld,
     Creator,
+    CreatorMemory,
     NoWorld,
+    RuleCheck,
+    WorldOutcome,
     WorldRequest,
     WorldSummary,
 )
 from trinity.stages.train.worlds.evolver import IDEA_CHARS, Design, Direction, Draft, evolve
-from trinity.stages.train.worlds.memory import SHOWN, CreatorMemory, RuleCheck, WorldOutcome
 from trinity.stages.train.worlds.plays import BLIND_INSTANCES, MOST_BLIND_WINS
 
 _SCRIPT_CHARS, _SKILL_CHARS, _RULE_CHARS, _REASON_CHARS, _PRINTED_CHARS = 4000, 400, 100, 600, 3000

@@ -10,8 +10,7 @@ from trinity.core.files import PLAIN_NAME
 from trinity.ledger.records.training import WorldProgram
 from trinity.models.structured import AuthorReply, choice_for_each, sized
 from trinity.stages.evidence import Evidence
-from trinity.stages.train.worlds.creator import NoWorld, WorldRequest
-from trinity.stages.train.worlds.memory import SHOWN, CreatorMemory
+from trinity.stages.train.worlds.creator import SHOWN, CreatorMemory, NoWorld, WorldRequest
 
 Direction = Literal["easier", "harder"]
 IDEA_CHARS = 2000
