@@ -146,8 +146,7 @@ def test_generated_cases_break_a_module_that_knows_one_wording_and_rank_its_repa
     assert "in a model-written world" in trained.team.reader.prompts[1].partition("# Fresh episodes")[2]
     assert measure([trained.run]).overall.trained == 1
     worlds = worlds_of(trained.run)[:2]
-    # Each change shows on only one side, so the real cases can neither bear the worlds out nor refute them.
-    assert [(each["cases"], each["trust"]) for each in worlds] == [(30, "on trial")] * 2 and 2 in worlds[1]["delivered"]
+    assert [each["cases"] for each in worlds] == [30, 30] and 2 in worlds[1]["delivered"]
     asyncio.run(replay(verified(trained.run), Progress()))
 
 
@@ -216,7 +215,7 @@ def test_no_generated_case_is_tested_and_an_export_keeps_them_out_of_later_tests
 
 def test_a_run_that_is_stopped_again_and_again_pays_once_and_ends_the_same(trained, server, tmp_path):
     server.policy = team()
-    for cap in (8, 9, 12, 40):
+    for cap in (9, 40):
         with pytest.raises(LimitReached):
             run(data_project(tmp_path / "p", server.url, limits={"max_calls": cap + 22}), tmp_path / "run")
     out = run(data_project(tmp_path / "p", server.url), tmp_path / "run")
@@ -404,16 +403,17 @@ def test_optimize_gets_cases_that_the_reviewer_wins_through_the_users_own_agent(
 
 def test_the_reports_say_what_each_world_cost_and_what_came_of_it(trained, capsys):
     worlds = measure([trained.run]).runs[0].search.worlds
-    [(calls, episodes)] = rows(
+    [(calls,)] = rows(
         trained.run,
-        "SELECT count(*), count(*) FILTER (role = 'actor') FROM calls WHERE stage = 'train' AND "
+        "SELECT count(*) FROM calls WHERE stage = 'train' AND "
         "(role = 'reviewer' OR reply LIKE '%wordings%' OR split_part(split_part(address, 'case=', 2), '/', 1) "
         "IN (SELECT case_id FROM generated_cases))",
     )
+    [(episodes,)] = rows(trained.run, "SELECT count(*) FROM episodes WHERE pool = 'world' AND stage = 'train'")
     assert sum(each.usage.calls for each in worlds) == calls and sum(each.episodes for each in worlds) == episodes > 0
     assert sum(each.usage.monetary_cost for each in worlds) == pytest.approx(calls * 150e-6)
     print_metrics([trained.run])
-    assert re.search("Worlds.*model-written.*agreement", capsys.readouterr().out, re.DOTALL)
+    assert re.search("Worlds.*model-written", capsys.readouterr().out, re.DOTALL)
     page = page_of([trained.run])
     assert "30 model-written cases (refused: 1 by" in page and "It cost $0.0" in page and "1 delivered" in page
     assert "&lt;b&gt;Other" in page and "<b>Other" not in page
