@@ -15,7 +15,7 @@ from benchmarks.public.store import read_points
 from trinity.config.loading import project_from
 from trinity.core.data import Record
 from trinity.core.files import write_atomically
-from trinity.ledger.records.results import Outcome
+from trinity.ledger.records.results import TeamOutcome
 from trinity.runtime.host import open_host
 from trinity.stages.pipeline.run import open_run, run_pending
 
@@ -36,8 +36,8 @@ class TeamPoint(Record):
 
 
 class _Tested(Record, extra="ignore"):
-    members: dict[str, list[Outcome]]
-    leaders: dict[str, list[Outcome]]
+    members: dict[str, list[TeamOutcome]]
+    leaders: dict[str, list[TeamOutcome]]
 
 
 _POINTS = TypeAdapter(list[TeamPoint])

@@ -9,7 +9,7 @@ import pytest
 from trinity.config.project import Project
 from trinity.harness.agent import Decision
 from trinity.harness.module import BARE, Harness
-from trinity.ledger.records.episodes import Seen, Step
+from trinity.ledger.records.episodes import Step, StoredObservation
 from trinity.ledger.records.results import Pair, Results, TaskResult
 from trinity.ledger.records.training import BUDGET_SPENT, SearchSummary, Training
 from trinity.ledger.scores import main_comparison, task_scores
@@ -22,7 +22,9 @@ from trinity.reports.usage import Totals, UsageTotals
 RACED = RacedCandidate.model_construct(summary="Be `polite`.", problem=None, episodes=8, lead=0.01, error=0.1)
 CRASHED = RacedCandidate.model_construct(problem="NameError: re", lead=None)
 ANSWER = Step.model_construct(
-    observation=Seen(text="2 + 2?", images=(), data=None), decision=Decision.model_construct(action=4), feedback=None
+    observation=StoredObservation(text="2 + 2?", images=(), data=None),
+    decision=Decision.model_construct(action=4),
+    feedback=None,
 )
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from trinity.adapters.playable import Case
 from trinity.harness.agent import Decision
-from trinity.ledger.records.episodes import Episode, Seen, Step
+from trinity.ledger.records.episodes import Episode, Step, StoredObservation
 from trinity.stages.analyse import build_tree
 from trinity.stages.discover.splits import Splitter
 from trinity.stages.evidence import Evidence
@@ -101,7 +101,9 @@ def test_the_gate_keeps_changes_at_the_documented_rates(effect, low, high):
 
 def episode(steps, length, pool="practice"):
     step = Step(
-        observation=Seen(text="x" * length, images=(), data=None), action_schema=None, decision=Decision(action=1)
+        observation=StoredObservation(text="x" * length, images=(), data=None),
+        action_schema=None,
+        decision=Decision(action=1),
     )
     known = {"address": "a", "task": "t", "harness": "bare", "reason": "", "case": Case(id="c", instance={})}
     return Episode(**known, pool=pool, outcome="lost", steps=(step,) * steps)

@@ -11,8 +11,8 @@ from trinity.core.data import CamelCaseRecord
 from trinity.ledger.records.results import (
     HINDSIGHT,
     PROMPTED,
-    Outcome,
     Profile,
+    TeamOutcome,
     TeamResults,
     mean_usd,
     oracle,
@@ -156,7 +156,7 @@ def _test(results: TeamResults) -> TeamTest:
     )
 
 
-def _figures(name: str, outcomes: Sequence[Outcome]) -> TeamFigures:
+def _figures(name: str, outcomes: Sequence[TeamOutcome]) -> TeamFigures:
     sizes = Counter(each.task for each in outcomes)
     # Tasks weigh the same, so tasks of unequal sizes are worth fewer cases than they have.
     effective_cases = len(sizes) ** 2 / sum(1 / size for size in sizes.values())
@@ -170,7 +170,7 @@ def _figures(name: str, outcomes: Sequence[Outcome]) -> TeamFigures:
     )
 
 
-def _against(base: Sequence[Outcome], other: Sequence[Outcome], left_out: Sequence[str], looks: int) -> Score:
+def _against(base: Sequence[TeamOutcome], other: Sequence[TeamOutcome], left_out: Sequence[str], looks: int) -> Score:
     pairs: dict[str, list[tuple[float | None, float | None]]] = {}
     for task in left_out:
         pairs.setdefault(task, []).append((None, None))
@@ -179,11 +179,11 @@ def _against(base: Sequence[Outcome], other: Sequence[Outcome], left_out: Sequen
     return score_of([*pairs.values()], looks)
 
 
-def _reward(outcomes: Sequence[Outcome]) -> float:
+def _reward(outcomes: Sequence[TeamOutcome]) -> float:
     return fmean(0 if each.malformed else 1 if each.won else 0.5 for each in outcomes)
 
 
-def _difficulty(level: int, outcomes: Sequence[Outcome]) -> Difficulty:
+def _difficulty(level: int, outcomes: Sequence[TeamOutcome]) -> Difficulty:
     steps = [[member for member, part in each.turns if part != "conductor"] for each in outcomes]
     alone = Counter(members[0] for members in steps if len(set(members)) == 1)
     return Difficulty(

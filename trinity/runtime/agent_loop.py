@@ -21,7 +21,7 @@ from trinity.harness.conversations import Answered, Conversations
 from trinity.harness.endpoint import Refusal, new_key, serving
 from trinity.harness.formats import actions_in
 from trinity.harness.runner import ModuleFault
-from trinity.ledger.records.episodes import AgentFault, Seen, Step
+from trinity.ledger.records.episodes import AgentFault, Step, StoredObservation
 from trinity.models.wire import DIALECTS
 from trinity.models.wire.dialect import BOOKKEEPING
 from trinity.runtime.setup import EpisodeSetup, HostLink
@@ -54,7 +54,7 @@ async def run_agent_episode(
     silent = {"reason": "the agent never called the model", "fault": "silent"}
     return (
         result
-        | {"last": Seen.of(receipt.observation, link.put)}
+        | {"last": StoredObservation.of(receipt.observation, link.put)}
         | ({"reason": "the agent returned"} if calls.steps else silent)
     )
 
@@ -164,7 +164,7 @@ class _AgentCalls:
         decided.append((turn.observation, Decision(action=actions[0], turn=whole).with_log(exchange.log)))
         return [
             Step(
-                observation=Seen.of(seen, self._link.put),
+                observation=StoredObservation.of(seen, self._link.put),
                 action_schema=turn.action_schema,
                 system=request.system,
                 decision=decision,

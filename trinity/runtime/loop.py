@@ -15,7 +15,7 @@ from trinity.core.prompts import render
 from trinity.core.schemas import definitions_of, object_of
 from trinity.harness.agent import Agent
 from trinity.harness.runner import ModuleFault, running
-from trinity.ledger.records.episodes import Seen, Step
+from trinity.ledger.records.episodes import Step, StoredObservation
 from trinity.models.structured import ReplyFormat, ask_for
 from trinity.runtime.agent_loop import run_agent_episode
 from trinity.runtime.setup import EpisodeSetup, HostLink
@@ -36,7 +36,7 @@ async def run_episode(
         agent = Agent(setup.agent, runner, link.complete, setup.traits, setup.scope)
         result = await _steps(agent, session, setup, link)
         counts = {"calls": agent.actor.calls, "tokens": agent.actor.tokens, "environment_calls": asker.calls}
-        return result | counts | {"last": Seen.of(session.observation, link.put)}
+        return result | counts | {"last": StoredObservation.of(session.observation, link.put)}
 
 
 async def _steps(agent: Agent, session: PlayableSession, setup: EpisodeSetup, link: HostLink) -> dict[str, object]:
@@ -51,7 +51,7 @@ async def _steps(agent: Agent, session: PlayableSession, setup: EpisodeSetup, li
         except ModuleFault as fault:
             grade, reason = 0.0, str(fault)
             break
-        seen = Seen.of(session.observation, link.put)
+        seen = StoredObservation.of(session.observation, link.put)
         step = Step(observation=seen, action_schema=schema if changed else None, decision=decision)
         if decision.problem is not None:
             steps.append(step)

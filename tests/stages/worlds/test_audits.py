@@ -13,7 +13,7 @@ from trinity.adapters.coded import CodedWorld
 from trinity.adapters.environment import Environments
 from trinity.config.task import Task
 from trinity.core.tools import with_tools
-from trinity.ledger.records.training import Play, RouteStep
+from trinity.ledger.records.training import PlayedRoute, RouteStep
 from trinity.sandbox.cells import LocalSandbox
 from trinity.stages.train.worlds.audits import Auditor, audit_tools
 from trinity.stages.train.worlds.evolver import Design
@@ -208,5 +208,5 @@ def test_a_world_for_a_task_with_tools_offers_some_of_them_and_no_others(offered
         return with_tools({"type": "string"}, [{"name": name} for name in names])
 
     step = RouteStep(text="", data=None, images=0, action_schema=schema(offered), action="")
-    [audit] = audit_tools(schema(["look", "pay"]), [Play(kind="solution", instance={}, steps=[step], won=True)])
+    [audit] = audit_tools(schema(["look", "pay"]), [PlayedRoute(kind="solution", instance={}, steps=[step], won=True)])
     assert (audit.problem is None) == passes

@@ -136,7 +136,7 @@ class Library(Record):
 BUDGET = ("turns", "searches", "rounds")
 
 
-class Terms(Record):
+class SearchTerms(Record):
     """The budget of a search for tasks, and how its tasks are to be split."""
 
     turns: int
@@ -169,7 +169,7 @@ class SearchStatus:
     """How far a search for tasks has come, as its ledger tells."""
 
     stage: Inspection
-    terms: Terms
+    terms: SearchTerms
     turns: int
     searches: int
     #: Rounds begun, whether complete or not.
@@ -190,7 +190,7 @@ def search_status_of(stage: Inspection | None) -> SearchStatus | None:
         searches, rounds = (len([*ledger.payloads(kind, stage.begun_at)]) for kind in ("searching", "round"))
         by_round = {each["address"]: each["library"] for each in ledger.payloads("library", stage.begun_at)}
         library = Library.model_validate_json(ledger.artifact([*by_round.values()][-1])) if by_round else None
-    latest = Terms.model_validate({name: terms[-1][name] for name in Terms.model_fields})
+    latest = SearchTerms.model_validate({name: terms[-1][name] for name in SearchTerms.model_fields})
     return SearchStatus(stage, latest, turns, searches, rounds, library)
 
 

@@ -22,7 +22,7 @@ Pool = Literal["practice", "gate", "test", "world"]
 AgentFault = Literal["crashed", "hung", "silent"]
 
 
-class Seen(Record):
+class StoredObservation(Record):
     """An observation, with its images by their hashes."""
 
     text: str
@@ -37,7 +37,7 @@ class Seen(Record):
 class Step(Record):
     """What the agent saw, what it did, and what the driver said of that."""
 
-    observation: Seen
+    observation: StoredObservation
     #: Given at the first step, and where it changes.
     action_schema: JsonObject | None
     decision: Decision
@@ -58,7 +58,7 @@ class Episode(Record):
     outcome: Literal["won", "lost", "failed"]
     reason: str
     steps: tuple[Step, ...] = ()
-    last: Seen | None = None
+    last: StoredObservation | None = None
     calls: int = 0
     #: Left out when 0, so that episodes recorded without it still compare equal.
     environment_calls: int = Field(default=0, exclude_if=lambda count: not count)

@@ -146,7 +146,7 @@ def setup_of(
     return digest([tasks, played, agents, models, project.evaluation.instances, *filter(None, [own_agent])])[:16]
 
 
-class Outcome(Record):
+class TeamOutcome(Record):
     """The result of one episode of a team or a member, priced as if nothing had been cached."""
 
     task: str
@@ -165,7 +165,7 @@ class Profile(StageOutput):
     """How each member of a pool did alone on the training cases."""
 
     #: By member, the strongest first. Each has the same cases, in the same order.
-    outcomes: dict[str, tuple[Outcome, ...]]
+    outcomes: dict[str, tuple[TeamOutcome, ...]]
     #: The first observation of each case.
     openings: dict[str, str]
     #: By the hash of the request, so that training does not pay for them again.
@@ -175,18 +175,18 @@ class Profile(StageOutput):
         return {"profile.json": self.model_dump_json(indent=1, exclude={"replies"}).encode() + b"\n"}
 
 
-def oracle(outcomes: Mapping[str, Sequence[Outcome]]) -> list[Outcome]:
+def oracle(outcomes: Mapping[str, Sequence[TeamOutcome]]) -> list[TeamOutcome]:
     """For each case, the cheapest member that won it, or else the cheapest."""
     return [min(row, key=lambda each: (not each.won, each.usd or 0)) for row in zip(*outcomes.values(), strict=True)]
 
 
-def success(outcomes: Sequence[Outcome]) -> float:
+def success(outcomes: Sequence[TeamOutcome]) -> float:
     """Return the share of wins, with every task weighted equally."""
     tasks = dict.fromkeys(each.task for each in outcomes)
     return fmean(fmean(bool(each.won) for each in outcomes if each.task == task) for task in tasks)
 
 
-def mean_usd(outcomes: Sequence[Outcome]) -> float | None:
+def mean_usd(outcomes: Sequence[TeamOutcome]) -> float | None:
     return mean_if_known([each.usd for each in outcomes])
 
 
@@ -202,8 +202,8 @@ class TeamResults(StageOutput):
     team: SavedTeam
     weights: bytes | None
     #: Both have the same cases, in the same order. The first leader is the team's.
-    members: dict[str, tuple[Outcome, ...]]
-    leaders: dict[str, tuple[Outcome, ...]]
+    members: dict[str, tuple[TeamOutcome, ...]]
+    leaders: dict[str, tuple[TeamOutcome, ...]]
     left_out: int
     #: The task of each case that was left out.
     left_out_of: tuple[str, ...] = Field(default=(), exclude_if=lambda tasks: not tasks)

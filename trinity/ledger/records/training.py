@@ -32,7 +32,7 @@ class RouteStep(Record):
     action: JsonValue
 
 
-class Play(Record):
+class PlayedRoute(Record):
     """A route that an audit played through a coded world."""
 
     kind: str
@@ -51,7 +51,7 @@ class WorldProgram(Record):
     trial: str = ""
 
 
-class Attempt(Record):
+class WorldAttempt(Record):
     """One try at building a tuned or a coded world, with its audits."""
 
     node: str
@@ -60,7 +60,7 @@ class Attempt(Record):
     program: WorldProgram | None = None
     audits: tuple[Audit, ...]
     #: For a coded world: the audits' routes, a hash of their first observations, and what its script printed.
-    plays: tuple[Play, ...] = ()
+    plays: tuple[PlayedRoute, ...] = ()
     openings: str | None = None
     printed: str = ""
     world: JsonObject | None = None
@@ -78,12 +78,12 @@ class Attempt(Record):
     def label(self) -> str:
         return f"{self.program.name} {compact(self.design)}" if self.program else compact(self.design)
 
-    def with_audits(self, *audits: Audit) -> "Attempt":
+    def with_audits(self, *audits: Audit) -> "WorldAttempt":
         failed = [f"the audit '{each.name}' failed: {each.problem}" for each in self.audits + audits if each.problem]
         return self.model_copy(update={"audits": self.audits + audits, "problem": "; ".join(failed) or None})
 
 
-class Rule(Record):
+class CreatorRule(Record):
     """An audit of coded worlds that the Creator wrote. It can only refuse a world, never waive a check."""
 
     description: str
@@ -145,7 +145,7 @@ class Proposal(Record):
     evidence: tuple[Quote, ...] = ()
 
 
-class Vetted(Record):
+class ScreenedProposal(Record):
     """A proposed module, and the outcome of the checks before the gate."""
 
     proposal: Proposal
@@ -284,7 +284,7 @@ class Training(StageOutput):
     #: The coded worlds that were trained in, and what the Creator learnt.
     worlds: tuple[WorldProgram, ...] = ()
     skills: tuple[str, ...] = ()
-    rules: tuple[Rule, ...] = ()
+    rules: tuple[CreatorRule, ...] = ()
     #: None under a protocol with a gate, which lists its `changes`.
     search: SearchSummary | None = Field(default=None, exclude_if=lambda summary: summary is None)
     #: The `shown` hashes of the episodes that the user's own agent played in exploration and training.

@@ -14,7 +14,7 @@ from trinity.harness.module import BARE, SKILL, Harness, Module
 from trinity.harness.patches import SYSTEM_PROMPT, TOOL, changed_parts, parts_of, text_of_part
 from trinity.ledger.reader import reading
 from trinity.ledger.records.episodes import Episode, Quote, own_prompt_of
-from trinity.ledger.records.training import CandidateReport, Change, Vetted
+from trinity.ledger.records.training import CandidateReport, Change, ScreenedProposal
 from trinity.reports.training import SearchFigures
 from trinity.reports.verified import VerifiedRun
 from trinity.reports.words import points
@@ -141,7 +141,7 @@ def _tried_modules(run: VerifiedRun) -> list[TriedChange]:
     """Each proposal with its result at the gate, and then the modules that were inherited and not proposed."""
     tried: list[TriedChange] = []
     latest: dict[str | None, Module] = {}
-    for _, vetted in run.training_events("proposal", Vetted):
+    for _, vetted in run.training_events("proposal", ScreenedProposal):
         module, change = vetted.proposal.module, vetted.proposal.change
         diff = _diff(_text_of(latest.get(module.id) or latest.get(module.forked_from)), _text_of(module))
         latest[module.id] = module

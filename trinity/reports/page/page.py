@@ -17,7 +17,7 @@ from trinity import __version__
 from trinity.core.data import Record, legible
 from trinity.core.notices import PythonWording, Resource
 from trinity.core.text import clip, counted
-from trinity.ledger.records.training import Attempt, CandidateReport, CaseBatch, without_images
+from trinity.ledger.records.training import CandidateReport, CaseBatch, WorldAttempt, without_images
 from trinity.reports import tables, words
 from trinity.reports.diagnosis import diagnose
 from trinity.reports.metrics import metrics_of
@@ -51,7 +51,7 @@ class WorldCard:
     idea: str
     problem: str | None
     #: A tuned or a coded world has attempts, and generated cases come in batches.
-    attempts: Sequence[Attempt] = ()
+    attempts: Sequence[WorldAttempt] = ()
     batches: Sequence[CaseBatch] = ()
     #: Only a search that is sealed has them.
     figures: WorldFigures | None = None
@@ -141,7 +141,7 @@ def _title(run: VerifiedRun) -> str:
 
 def _world_cards(run: VerifiedRun, worlds: Sequence[WorldFigures]) -> list[WorldCard]:
     """A card for each of `worlds`. A run that has no such figures gets its cards from the tries at building them."""
-    attempts, batches = _by_world(run, "world", Attempt), _by_world(run, "cases", CaseBatch)
+    attempts, batches = _by_world(run, "world", WorldAttempt), _by_world(run, "cases", CaseBatch)
     cards = []
     for each in worlds:
         built = attempts[str(each.number)], batches[str(each.number)]

@@ -15,7 +15,7 @@ from trinity.core.driver import AgentTurn
 from trinity.core.errors import blaming_task
 from trinity.harness.agent import Decision
 from trinity.ledger.records.discovery import Logs, Pools
-from trinity.ledger.records.episodes import Episode, Seen, Step
+from trinity.ledger.records.episodes import Episode, Step, StoredObservation
 from trinity.runtime.context import Context
 from trinity.stages.discover.register import Register, logged_case, opens_with
 
@@ -80,7 +80,7 @@ def _turn(action: JsonValue, said: str) -> AgentTurn | None:
 
 
 def _episode(context: Context, task: Task, number: int, transcript: Transcript) -> Episode:
-    seen = partial(Seen.of, put=context.journal.artifacts.put)
+    seen = partial(StoredObservation.of, put=context.journal.artifacts.put)
     steps = [
         Step(
             observation=seen(observation),

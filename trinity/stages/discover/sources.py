@@ -14,7 +14,7 @@ from trinity.core.concurrency import together
 from trinity.core.data import Record, digest
 from trinity.core.errors import Outage
 from trinity.core.model import Address, Reply, Request
-from trinity.ledger.records.discovery import SourceQuote, Terms
+from trinity.ledger.records.discovery import SearchTerms, SourceQuote
 from trinity.runtime.calls import Unrecorded
 from trinity.runtime.context import Context
 from trinity.stages.discover.backends import (
@@ -49,7 +49,9 @@ class Capture(Record):
 class Sources:
     """All that the search has captured so far, with an index of its passages."""
 
-    def __init__(self, context: Context, config: Discover, terms: Terms, fetcher: Fetcher, reader: TextReader) -> None:
+    def __init__(
+        self, context: Context, config: Discover, terms: SearchTerms, fetcher: Fetcher, reader: TextReader
+    ) -> None:
         self._context, self._journal, self._config, self._terms = context, context.journal, config, terms
         self._reader, self._slots = reader, asyncio.Semaphore(_AT_ONCE)
         self._searches = len([*self._journal.entries("searching")])
@@ -173,7 +175,7 @@ class Sources:
 
 
 @contextlib.asynccontextmanager
-async def open_sources(context: Context, config: Discover, terms: Terms) -> AsyncIterator[Sources]:
+async def open_sources(context: Context, config: Discover, terms: SearchTerms) -> AsyncIterator[Sources]:
     async with (
         contextlib.aclosing(Fetcher(config)) as fetcher,
         contextlib.aclosing(TextReader(config.pdf_pages)) as reader,

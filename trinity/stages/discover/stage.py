@@ -8,7 +8,7 @@ from trinity.config.task import Task
 from trinity.core.data import JsonObject, readable
 from trinity.core.errors import BadInput, LimitReached
 from trinity.core.notices import PROJECT, THIS_RUN, Command, Notice
-from trinity.ledger.records.discovery import Handoff, Library, Pools, Terms
+from trinity.ledger.records.discovery import Handoff, Library, Pools, SearchTerms
 from trinity.runtime.context import Context
 from trinity.stages.discover.arrange import Arranger, place_tasks, split
 from trinity.stages.discover.logs import import_logs
@@ -56,7 +56,7 @@ async def _find_tasks(context: Context, config: Discover) -> Library:
     """Search within the budget, and return the library. Raises LimitReached if the budget ends or gaps remain."""
     offers, code = await offers_of(context.environments, config)
     await _record_code(context, code)
-    terms = Terms.of(config, context.journal.find("orders", context.address))
+    terms = SearchTerms.of(config, context.journal.find("orders", context.address))
     await context.journal.record("terms", context.address, terms.as_json())
     context.budget.stop_at(terms.turns, str(terms.spent("turns")))
     async with open_sources(context, config, terms) as sources:
@@ -72,7 +72,7 @@ async def _find_tasks(context: Context, config: Discover) -> Library:
 
 
 async def _search_in_rounds(
-    context: Context, config: Discover, terms: Terms, sources: Sources, matcher: Matcher
+    context: Context, config: Discover, terms: SearchTerms, sources: Sources, matcher: Matcher
 ) -> Library | None:
     """Plan, sweep, specify, arrange, match and split, in each round. Return the library after the last one."""
     sweeper, specifier, library = Sweeper(context, config, sources), Specifier(context, config, sources), None
@@ -103,7 +103,7 @@ async def _search_in_rounds(
     return library
 
 
-async def _next_round(context: Context, terms: Terms, library: Library | None) -> list[str] | None:
+async def _next_round(context: Context, terms: SearchTerms, library: Library | None) -> list[str] | None:
     """Return the gaps for the next round to fill, or None to stop. A resumed round keeps its recorded gaps."""
     journal, done = context.journal, library.rounds if library else 0
     address = context.address.at(round=done + 1)

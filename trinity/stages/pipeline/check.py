@@ -14,7 +14,7 @@ from trinity.core.errors import BadInput, TechnicalFailure, TrinityError, blamin
 from trinity.core.model import Role
 from trinity.ledger.budget import Budget
 from trinity.ledger.journal import Artifacts, Journal
-from trinity.ledger.records.discovery import Pools, Terms
+from trinity.ledger.records.discovery import Pools, SearchTerms
 from trinity.ledger.spending import SpendHistory
 from trinity.ledger.writer import Writer
 from trinity.runtime.calls import PROBE
@@ -112,7 +112,7 @@ async def test_connection(host: Host) -> AsyncIterator[str]:
                 except TechnicalFailure as failure:
                     raise TrinityError(f"models.{name}: {failure}") from None
                 yield f"models.{name} answers"
-            async with open_sources(context, config, Terms.of(config, {"searches": 10})) as sources:
+            async with open_sources(context, config, SearchTerms.of(config, {"searches": 10})) as sources:
                 await sources.gather(context.address, [config.topic])
                 if not sources.captures:
                     raise TrinityError(f"The {config.search} search for the topic led to no document that can be read.")

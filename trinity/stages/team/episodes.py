@@ -18,7 +18,7 @@ from trinity.harness.module import Harness
 from trinity.harness.teams.conductor import QUESTION_CHARS
 from trinity.harness.teams.crew import Leader
 from trinity.ledger.records.episodes import Episode, Pool
-from trinity.ledger.records.results import Outcome
+from trinity.ledger.records.results import TeamOutcome
 from trinity.models.pool import identity_of
 from trinity.models.providers import Adapter
 from trinity.runtime.context import Context
@@ -29,7 +29,7 @@ TaskCase = tuple[Task, Case]
 
 
 class Played(Record):
-    outcome: Outcome
+    outcome: TeamOutcome
     #: The episode's first observation.
     opening: str
     #: Who did what, for each time that the team was asked.
@@ -97,11 +97,11 @@ class TeamEpisodes:
         return tuple(Teamwork(contributions=each["contributions"], trace=each["trace"]) for each in found)
 
 
-def _outcome(episode: Episode, answers: tuple[Teamwork, ...], roster: Roster) -> Outcome:
+def _outcome(episode: Episode, answers: tuple[Teamwork, ...], roster: Roster) -> TeamOutcome:
     turns = [turn for answer in answers for turn in answer.contributions]
     bills = [usage and bill(roster.models[turn.model], usage) for turn in turns for usage in turn.usage]
     known = [usd for usd in bills if usd is not None]
-    return Outcome(
+    return TeamOutcome(
         task=episode.task,
         case=episode.case.id,
         won=episode.won if episode.scored else None,

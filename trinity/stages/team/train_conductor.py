@@ -17,7 +17,7 @@ from trinity.core.prompts import render
 from trinity.core.text import clip
 from trinity.harness.teams.conductor import Workflow, conduct
 from trinity.ledger.records.discovery import Handoff
-from trinity.ledger.records.results import PROMPTED, Outcome, Profile, TeamResults
+from trinity.ledger.records.results import PROMPTED, Profile, TeamOutcome, TeamResults
 from trinity.models.providers import Adapter
 from trinity.models.structured import AuthorReply, sized
 from trinity.runtime.context import Context
@@ -29,7 +29,7 @@ TRAINED_MODEL = "trained conductor"
 _OPENING_CHARS = 300
 
 #: Workflows that were played, each with the outcome of its episode.
-WorkflowOutcomes = list[tuple[Workflow, Outcome]]
+WorkflowOutcomes = list[tuple[Workflow, TeamOutcome]]
 
 
 class WrittenAdvice(AuthorReply):

@@ -19,7 +19,7 @@ from trinity.core.notices import Command
 from trinity.harness.teams.coordinator import PARTS, Array, CoordinatorHead, Move, MoveOptions, coordinate
 from trinity.harness.teams.crew import Crew, Leader
 from trinity.ledger.records.discovery import Handoff
-from trinity.ledger.records.results import Outcome, Profile, TeamResults
+from trinity.ledger.records.results import Profile, TeamOutcome, TeamResults
 from trinity.runtime.context import Context
 from trinity.stages.team.episodes import TaskCase
 from trinity.stages.team.training import Lineup, Reward, TeamTraining
@@ -210,7 +210,7 @@ class MoveNode:
     state: Array | None = None
     options: MoveOptions = field(default_factory=dict)
     children: dict[Move, "MoveNode"] = field(default_factory=dict)
-    outcome: Outcome | None = None
+    outcome: TeamOutcome | None = None
 
     def after(self, move: Move) -> "MoveNode":
         if move not in self.children:

@@ -13,7 +13,15 @@ from trinity.core.errors import BadInput, TrinityError
 from trinity.core.notices import Command, Notice
 from trinity.harness.teams.crew import Leader, alone, at_random, majority
 from trinity.ledger.records.discovery import Handoff
-from trinity.ledger.records.results import Outcome, Profile, SealedTestUse, TeamResults, mean_usd, setup_of, solo_arm
+from trinity.ledger.records.results import (
+    Profile,
+    SealedTestUse,
+    TeamOutcome,
+    TeamResults,
+    mean_usd,
+    setup_of,
+    solo_arm,
+)
 from trinity.models.providers import Adapter
 from trinity.runtime.context import Context
 from trinity.runtime.watchdog import Halted
@@ -29,7 +37,7 @@ class Reward:
 
     per_usd: float = 0
 
-    def __call__(self, outcome: Outcome) -> float:
+    def __call__(self, outcome: TeamOutcome) -> float:
         """Return the outcome's reward, or NaN for a technical failure."""
         return float("nan") if outcome.won is None else outcome.won - self.per_usd * (outcome.usd or 0)
 
@@ -100,7 +108,7 @@ class TeamTraining:
             looks=looks,
         )
 
-    async def _play_arm(self, label: str, arm: Lineup, cases: list[TaskCase]) -> list[Outcome]:
+    async def _play_arm(self, label: str, arm: Lineup, cases: list[TaskCase]) -> list[TeamOutcome]:
         episodes = (self.episodes.play(label, arm.roster, arm.leader, case, "test", arm.adapters) for case in cases)
         played = await self.context.tracker.task(label, partial(together, episodes))
         self.context.progress.advance()

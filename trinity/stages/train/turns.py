@@ -12,7 +12,7 @@ from trinity.harness.examples import ExampleBank
 from trinity.harness.module import Module
 from trinity.harness.runner import failed_example
 from trinity.ledger.records.episodes import Episode
-from trinity.ledger.records.training import Change, ChangeKind, GateResult, Proposal, Vetted
+from trinity.ledger.records.training import Change, ChangeKind, GateResult, Proposal, ScreenedProposal
 from trinity.runtime.evaluate import ignored_rise, total
 from trinity.runtime.player import EpisodeSpec
 from trinity.stages.evidence import failures
@@ -84,7 +84,7 @@ class TurnRule(AcceptanceRule):
             return
         context, proposal = self.node.context, _proposal_of(candidate)
         problem = candidate.problem or await self._problem(candidate)
-        vetted = Vetted(proposal=proposal, problem=problem and clip(problem, _REASON_CHARS))
+        vetted = ScreenedProposal(proposal=proposal, problem=problem and clip(problem, _REASON_CHARS))
         await context.journal.record("proposal", self._address(candidate), vetted.as_json())
         if vetted.problem:
             self._attempts_left -= 1

@@ -13,7 +13,7 @@ from trinity.core.data import JsonObject, Record, canonical, digest, legible
 from trinity.core.errors import TechnicalFailure
 from trinity.core.text import clip
 from trinity.core.tools import tools_in
-from trinity.ledger.records.training import Attempt, Audit, Play
+from trinity.ledger.records.training import Audit, PlayedRoute, WorldAttempt
 from trinity.stages.train.worlds.evolver import Design
 from trinity.stages.train.worlds.plays import (
     BLIND_INSTANCES,
@@ -39,7 +39,7 @@ _KEEP_SOLUTIONS = "Each seed must keep the same solution as before."
 
 class Findings(Record):
     audits: tuple[Audit, ...]
-    plays: tuple[Play, ...] = ()
+    plays: tuple[PlayedRoute, ...] = ()
     #: A hash of the routes' first observations, which shows what a repair has changed.
     openings: str | None = None
 
@@ -86,7 +86,7 @@ class Auditor:
     def _coded(self) -> bool:
         return isinstance(self.environment, CodedWorld)
 
-    def _judge(self, plays: Sequence[Play]) -> dict[str, str | None]:
+    def _judge(self, plays: Sequence[PlayedRoute]) -> dict[str, str | None]:
         return judge_routes(plays, self.driver.task.action_budget, needs_detour=self._coded)
 
     async def _routes(self, world: JsonObject, count: int = _INSTANCES, kind: str | None = None) -> list[Traced]:
@@ -135,7 +135,7 @@ class Auditor:
         return problems | {"no leak": leak(solutions)}
 
 
-def judge_routes(plays: Sequence[Play], action_budget: int, *, needs_detour: bool) -> dict[str, str | None]:
+def judge_routes(plays: Sequence[PlayedRoute], action_budget: int, *, needs_detour: bool) -> dict[str, str | None]:
     """Check that solutions and detours win and wrong routes lose. Return each audit's problem, or None."""
     solutions, wrong, detours = (
         [each for each in plays if each.kind == kind] for kind in ("solution", "wrong", "detour")
@@ -156,7 +156,7 @@ def judge_routes(plays: Sequence[Play], action_budget: int, *, needs_detour: boo
     return problems
 
 
-def audit_tools(real: JsonObject, plays: Sequence[Play]) -> list[Audit]:
+def audit_tools(real: JsonObject, plays: Sequence[PlayedRoute]) -> list[Audit]:
     """Check that a world for a task with tools offers some of them, and no others."""
     if not (names := {tool.name for tool in tools_in(real)[0]}) or not plays:
         return []
@@ -165,14 +165,14 @@ def audit_tools(real: JsonObject, plays: Sequence[Play]) -> list[Audit]:
     return [Audit(name="the task's tools", problem=None if offered and offered <= names else problem)]
 
 
-def _describe_first(plays: Sequence[Play], what: str) -> str | None:
+def _describe_first(plays: Sequence[PlayedRoute], what: str) -> str | None:
     if not plays:
         return None
     actions = clip(legible([step.action for step in plays[0].steps]), 200)
     return f"the {plays[0].kind} route {actions} on {clip(legible(plays[0].instance), 100)} {what}"
 
 
-def scope_of(earlier: Sequence[Attempt]) -> tuple[Attempt, str] | None:
+def scope_of(earlier: Sequence[WorldAttempt]) -> tuple[WorldAttempt, str] | None:
     """Return the version that is being repaired and what its repair must keep, or None if anything may change."""
     base = next((attempt for attempt in reversed(earlier) if attempt.openings and _SCOPE not in attempt.failed), None)
     if base is None or not base.failed:
@@ -182,7 +182,7 @@ def scope_of(earlier: Sequence[Attempt]) -> tuple[Attempt, str] | None:
     return (base, _KEEP_SOLUTIONS) if base.failed == {"no leak"} else None
 
 
-def audit_scope(earlier: Sequence[Attempt], repair: Attempt) -> list[Audit]:
+def audit_scope(earlier: Sequence[WorldAttempt], repair: WorldAttempt) -> list[Audit]:
     """Check that a repair fixes what failed, and does not avoid an audit by becoming a different world."""
     if repair.openings is None or (scope := scope_of(earlier)) is None:
         return []
@@ -191,5 +191,5 @@ def audit_scope(earlier: Sequence[Attempt], repair: Attempt) -> list[Audit]:
     return [Audit(name=_SCOPE, problem=None if kept else f"it changed more than had failed. {rule}".removesuffix("."))]
 
 
-def _solutions(attempt: Attempt) -> list[list[JsonValue]]:
+def _solutions(attempt: WorldAttempt) -> list[list[JsonValue]]:
     return [[step.action for step in play.steps] for play in attempt.plays if play.kind == "solution"]

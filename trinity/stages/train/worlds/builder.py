@@ -9,7 +9,7 @@ from trinity.harness.agent import DEFAULT_SYSTEM_PROMPT
 from trinity.harness.examples import SolvedCase
 from trinity.ledger.records.discovery import Handoff
 from trinity.ledger.records.episodes import Analysis, Episode, Exploration, Node, own_prompt_of
-from trinity.ledger.records.training import Attempt, WorldAccount
+from trinity.ledger.records.training import WorldAccount, WorldAttempt
 from trinity.runtime.context import Context
 from trinity.stages.train.archive import Archive, TrainingCandidate, World
 from trinity.stages.train.worlds.case_audits import RealCases
@@ -34,7 +34,7 @@ class WorldBuilder:
     #: One for each world that was begun, whether it was built or given up.
     accounts: list[WorldAccount] = field(default_factory=list)
     #: Every version of every tuned or coded world.
-    attempts: list[Attempt] = field(default_factory=list)
+    attempts: list[WorldAttempt] = field(default_factory=list)
     memory: CreatorMemory = field(default_factory=CreatorMemory)
     _real_cases: dict[str, RealCases | None] = field(default_factory=dict)
 
@@ -101,7 +101,7 @@ class WorldBuilder:
             await context.journal.record("no-world", request.address, {"task": task, "reason": problem})
         kind, name, idea, played, refused = creator.summary()
         self.archive.in_worlds += played - len(world.screening)
-        self.attempts += [each for each in creator.versions if isinstance(each, Attempt)]
+        self.attempts += [each for each in creator.versions if isinstance(each, WorldAttempt)]
         self.accounts.append(
             WorldAccount(
                 number=number,

@@ -16,7 +16,7 @@ from trinity.core.text import clip, counted
 from trinity.harness.examples import SolvedCase
 from trinity.harness.module import Harness
 from trinity.ledger.records.episodes import Capability, Episode
-from trinity.ledger.records.training import Attempt, Audit, CaseBatch, Rule
+from trinity.ledger.records.training import Audit, CaseBatch, CreatorRule, WorldAttempt
 from trinity.models.structured import ReplyFormat
 from trinity.runtime.context import Context
 from trinity.runtime.player import EpisodeSpec
@@ -24,7 +24,7 @@ from trinity.sandbox.cells import Sandbox, SandboxFault
 
 T = TypeVar("T")
 D = TypeVar("D")
-V = TypeVar("V", Attempt, CaseBatch)
+V = TypeVar("V", WorldAttempt, CaseBatch)
 
 SCREENING_EPISODES = 3
 _CONTRACT_CHARS = 4000
@@ -33,13 +33,13 @@ SHOWN = 6
 
 
 class WorldOutcome(NamedTuple):
-    attempt: Attempt
+    attempt: WorldAttempt
     #: What became of it.
     text: str
 
 
 class RuleCheck(Record):
-    rule: Rule
+    rule: CreatorRule
     #: Why the rule was not kept. None if it was.
     problem: str | None
 
@@ -49,13 +49,13 @@ class CreatorMemory:
     """What the Creator keeps from one world to the next."""
 
     skills: list[str] = field(default_factory=list)
-    rules: list[Rule] = field(default_factory=list)
+    rules: list[CreatorRule] = field(default_factory=list)
     #: The last attempt of each tuned or coded world.
     outcomes: list[WorldOutcome] = field(default_factory=list)
     #: The generated cases of the worlds that passed.
     batches: list[CaseBatch] = field(default_factory=list)
 
-    async def audit(self, attempt: Attempt, sandbox: Sandbox) -> list[Audit]:
+    async def audit(self, attempt: WorldAttempt, sandbox: Sandbox) -> list[Audit]:
         """Apply every rule to a coded world. A rule that crashes was written for other worlds, and is ignored."""
         audits = []
         for rule in self.rules:
@@ -63,7 +63,7 @@ class CreatorMemory:
                 audits.append(Audit(name=f"learnt: {rule.description}", problem=await _apply(rule, attempt, sandbox)))
         return audits
 
-    async def check_rule(self, rule: Rule, faulty: Attempt, sandbox: Sandbox) -> RuleCheck:
+    async def check_rule(self, rule: CreatorRule, faulty: WorldAttempt, sandbox: Sandbox) -> RuleCheck:
         """Check that a new rule refuses the version that it was written for, and none of the latest sound worlds."""
         sound = [attempt for attempt, _ in self.outcomes if attempt.program and attempt.problem is None]
         try:
@@ -77,7 +77,7 @@ class CreatorMemory:
         return RuleCheck(rule=rule, problem=None)
 
 
-async def _apply(rule: Rule, attempt: Attempt, sandbox: Sandbox) -> str | None:
+async def _apply(rule: CreatorRule, attempt: WorldAttempt, sandbox: Sandbox) -> str | None:
     """Return the rule's reason to refuse a coded world, or None. Raises SandboxFault."""
     assert attempt.program is not None
     inputs: JsonObject = {"source": attempt.program.source, "settings": attempt.design}

@@ -12,7 +12,7 @@ from trinity.core.errors import TechnicalFailure
 from trinity.core.model import Address
 from trinity.core.text import clip
 from trinity.ledger.records.episodes import Episode
-from trinity.ledger.records.training import Attempt, Audit, Rule, WorldProgram
+from trinity.ledger.records.training import Audit, CreatorRule, WorldAttempt, WorldProgram
 from trinity.models.structured import AuthorReply, chosen, sized
 from trinity.runtime.evaluate import evaluate
 from trinity.runtime.player import EpisodeSpec
@@ -57,8 +57,8 @@ class WorldReview(AuthorReply):
     needs_capability: bool
 
 
-class DesignCreator(Creator[Draft, Attempt]):
-    event, stored_as = "world", Attempt
+class DesignCreator(Creator[Draft, WorldAttempt]):
+    event, stored_as = "world", WorldAttempt
 
     def __init__(self, request: WorldRequest, memory: CreatorMemory, most_episodes: float) -> None:
         """`most_episodes` limits the screenings of all attempts together. The first one is always played."""
@@ -66,7 +66,7 @@ class DesignCreator(Creator[Draft, Attempt]):
         self._project, self._checks, self._most_episodes = self.context.project, request.checks, most_episodes
         self._axes: Sequence[Axis] = ()
         #: The rules that came with repairs, each with the repair's address and the version that it should refuse.
-        self._offered_rules: list[tuple[Address, Rule, Attempt]] = []
+        self._offered_rules: list[tuple[Address, CreatorRule, WorldAttempt]] = []
 
     async def build(self) -> BuiltWorld:
         if not self._project.training.world_attempts:
@@ -131,7 +131,7 @@ class DesignCreator(Creator[Draft, Attempt]):
             if (skill := answer.skill.strip()) and skill not in self.memory.skills:
                 self.memory.skills.append(skill)
             if answer.rule_source.strip():
-                rule = Rule(description=answer.rule_description.strip() or "a rule", source=answer.rule_source)
+                rule = CreatorRule(description=answer.rule_description.strip() or "a rule", source=answer.rule_source)
                 self._offered_rules.append((address, rule, self.versions[-1]))
         return WorldProgram(name=program.name, idea=idea, source=answer.source, trial=answer.trial)
 
@@ -156,7 +156,7 @@ class DesignCreator(Creator[Draft, Attempt]):
         )
         return moves[(await self.request.ask(address, prompt, MovePick.within(moves=moves), "repair")).move]
 
-    async def _audit(self, address: Address, draft: Draft) -> Attempt:
+    async def _audit(self, address: Address, draft: Draft) -> WorldAttempt:
         """Play the routes, screen the world with the agent, and have it reviewed. Stop at the first that fails."""
         attempt, program = await self._play_routes(draft), draft.program
         if attempt.problem is None:
@@ -171,12 +171,14 @@ class DesignCreator(Creator[Draft, Attempt]):
             attempt = attempt.model_copy(update={"printed": clip(printed, _PRINTED_CHARS)})
         return attempt
 
-    async def _play_routes(self, draft: Draft) -> Attempt:
+    async def _play_routes(self, draft: Draft) -> WorldAttempt:
         request, (design, program) = self.request, draft
         # All attempts share a seed, so that a repair meets the same instances that failed.
         seed = seed_for(self._project.seed, request.address)
         found = await Auditor(self._environment(program), request.driver, seed, self._checks.shortcuts).audit(design)
-        attempt = Attempt(node=request.node, task=request.task.id, design=design.settings, program=program, audits=())
+        attempt = WorldAttempt(
+            node=request.node, task=request.task.id, design=design.settings, program=program, audits=()
+        )
         if program is None:
             return attempt.with_audits(*found.audits)
         attempt = attempt.model_copy(update={"plays": found.plays, "openings": found.openings})
@@ -184,7 +186,7 @@ class DesignCreator(Creator[Draft, Attempt]):
         tools = audit_tools(request.action_schema, found.plays) if self._checks.faithful else []
         return attempt.with_audits(*found.audits, *tools, *audit_scope(self.versions, attempt), *learnt)
 
-    async def _screen(self, address: Address, attempt: Attempt) -> Attempt:
+    async def _screen(self, address: Address, attempt: WorldAttempt) -> WorldAttempt:
         """Draw the world's cases, and refuse it if the agent wins none or all of the first few."""
         environment, cases = self._environment(attempt.program), dict[str, Case]()
         world = await environment.materialize(attempt.design)
@@ -203,7 +205,7 @@ class DesignCreator(Creator[Draft, Attempt]):
         problem = too and f"it is too {too}: the agent won {wins} of {len(episodes)} in screening"
         return attempt.model_copy(update={"screening_wins": wins, "problem": problem})
 
-    async def _review(self, address: Address, attempt: Attempt) -> Audit:
+    async def _review(self, address: Address, attempt: WorldAttempt) -> Audit:
         """Ask a reviewer, who took no part in building the world, whether it needs the capability."""
         chars, images = self._project.authoring.evidence_chars // 2, self._project.images_for("reviewer")
         evidence = Evidence(await self._screening(address, attempt), chars, exact=True, images=images)
@@ -228,13 +230,13 @@ class DesignCreator(Creator[Draft, Attempt]):
                 self.memory.rules.append(rule)
         return BuiltWorld(self._specs(world), [], await self._screening(address, world))
 
-    async def _screening(self, address: Address, attempt: Attempt) -> list[Episode]:
+    async def _screening(self, address: Address, attempt: WorldAttempt) -> list[Episode]:
         """Play the screening episodes, or return them from the journal if they were played before."""
         return await evaluate(
             self.context, address, self.request.harness, self._specs(attempt)[: self._checks.screening]
         )
 
-    def _specs(self, attempt: Attempt) -> list[EpisodeSpec]:
+    def _specs(self, attempt: WorldAttempt) -> list[EpisodeSpec]:
         environment = self._environment(attempt.program)
         return [EpisodeSpec(self.request.task, "world", case, attempt.world, environment) for case in attempt.cases]
 

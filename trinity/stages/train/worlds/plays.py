@@ -14,7 +14,7 @@ from trinity.core.driver import Route
 from trinity.core.errors import TechnicalFailure
 from trinity.core.schemas import violation
 from trinity.core.text import clip
-from trinity.ledger.records.training import Play, RouteStep
+from trinity.ledger.records.training import PlayedRoute, RouteStep
 
 #: A policy that chooses an action from the action schema alone.
 BlindPolicy = Callable[[JsonObject], JsonValue]
@@ -32,7 +32,7 @@ class IllegalRoute(TechnicalFailure):
 class Traced(Record):
     """A play, with hashes of its first observation and of all that came back, images included."""
 
-    play: Play
+    play: PlayedRoute
     opening: str
     trace: str
 
@@ -55,7 +55,7 @@ async def follow(environment: Playable, world: JsonObject, instance: JsonObject,
             won = receipt.success
             if receipt.done:
                 break
-    play = Play(kind=route.kind, instance=instance, steps=tuple(steps), won=won)
+    play = PlayedRoute(kind=route.kind, instance=instance, steps=tuple(steps), won=won)
     return Traced(play=play, opening=digest(trace[0]), trace=digest(trace))
 
 
@@ -75,7 +75,7 @@ def random_policies(seed: int) -> dict[str, BlindPolicy]:
     return {"acting at random": partial(example_of, chance=random.Random(seed))}
 
 
-def constant_policies(solutions: Sequence[Play]) -> dict[str, BlindPolicy]:
+def constant_policies(solutions: Sequence[PlayedRoute]) -> dict[str, BlindPolicy]:
     """Return policies that repeat a common action or, if the choices vary, always take the first or the last."""
     steps = [step for play in solutions for step in play.steps]
     common = [parse_json(text) for text, _ in Counter(canonical(step.action) for step in steps).most_common(3)]
@@ -117,7 +117,7 @@ async def blind_winner(
     return None
 
 
-def leak(solutions: Sequence[Play]) -> str | None:
+def leak(solutions: Sequence[PlayedRoute]) -> str | None:
     """Name a place from which the right action can be copied, if there is one.
 
     The answer may rightly appear in the text, as the largest of a list does. It leaks if it is always in one place.
