@@ -90,3 +90,7 @@ def test_the_commands_run_in_the_order_shown(page, commands, reference, server, 
             shutil.rmtree(here / words[1])
             search_project(here / words[1], server.url)
             server.policy = Researcher()
+        elif words[0] == "init":
+            # One episode at a time spares the start of a worker process for each.
+            file = here / words[1] / "trinity.toml"
+            file.write_text(file.read_text().replace("[limits]", "[limits]\nconcurrency = 1"))

@@ -47,8 +47,9 @@ def test_the_tutorial_leads_from_an_agent_to_a_served_gain(server, tmp_path):
     for program, *words in map(shlex.split, "".join(blocks(page, "sh")).splitlines()):
         if program == "cd":
             here /= words[0]
-            with (here / "trinity.toml").open("a") as file:
-                file.write(STAND_IN.format(server.url))
+            # One episode at a time, since each further worker process would import the agent's SDK again.
+            settings = (here / "trinity.toml").read_text().replace("[limits]", "[limits]\nconcurrency = 1")
+            (here / "trinity.toml").write_text(settings + STAND_IN.format(server.url))
         elif program == "trinity" and words[0] == "proxy":
             break
         elif program == "trinity":
