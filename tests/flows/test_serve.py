@@ -53,7 +53,7 @@ def ui(tmp_path_factory, reference):
     """It asks for `reference` first, since no other event loop can run in this thread beside the browser's."""
     folder = tmp_path_factory.mktemp("ui")
     with ModelServer() as model:
-        write_project(folder / "p", model.url, tasks=[TASKS[0] | {"id": HOSTILE}])
+        write_project(folder / "p", model.url, tasks=[TASKS[0] | {"id": HOSTILE}, *TASKS[1:]])
         with (
             serving(folder, "p", "--port", "0", TRINITY_PASSWORD=PASSWORD) as served,
             browser_page(http_credentials={"username": "anyone", "password": PASSWORD}) as page,
