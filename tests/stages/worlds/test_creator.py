@@ -13,7 +13,7 @@ from PIL import Image
 from tests.support.author import AXIS, DOTS, WORLD, Author, coding_project, in_turn, world
 from tests.support.one_stage import in_stage, world_request
 from tests.support.projects import DRIVER, PLAIN_DRIVER, SEQUENTIAL, TASKS, rows, run, trinity
-from tests.support.server import nonsense
+from tests.support.server import follower, schema_of
 from trinity.reports.metrics import measure
 from trinity.runtime.watchdog import Halted
 from trinity.stages.pipeline.exports import export_of
@@ -174,8 +174,8 @@ def test_a_design_with_no_control_is_asked_for_again(server, tmp_path):
 
 
 def test_an_author_that_never_writes_a_usable_module_halts_training(server, tmp_path):
-    server.policy = nonsense
-    project = coding_project(tmp_path / "p", server.url, tasks=TASKS, training=SEQUENTIAL)
-    with pytest.raises(Halted, match="the id must start with a letter"):
+    server.policy = lambda body: "No." if "looks" in schema_of(body)["properties"] else follower(body)
+    project = coding_project(tmp_path / "p", server.url, training=SEQUENTIAL | {"world_attempts": 0})
+    with pytest.raises(Halted, match="asked to change the harness"):
         run(project, tmp_path / "run")
     assert measure([tmp_path / "run"]).overall is None

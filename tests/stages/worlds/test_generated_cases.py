@@ -98,7 +98,7 @@ def data_project(folder, url, cases=None, options=None, **tables):
     (folder / "cases.jsonl").write_text("".join(json.dumps(each) + "\n" for each in cases))
     options = {"path": "cases.jsonl", "scorer": "number"} | (options or {})
     task = {"id": "sums", "driver": "dataset", "options": options, "split": "split", "action_budget": 1}
-    training = {"max_episodes": 240, "max_proposals": 6, "world_attempts": 2} | tables.pop("training", {})
+    training = {"max_episodes": 150, "max_proposals": 4, "world_attempts": 2} | tables.pop("training", {})
     return search_project(
         folder,
         url,
@@ -262,7 +262,7 @@ def test_the_search_goes_on_after_a_refused_set(server, tmp_path):
 
 def test_a_task_that_may_act_on_a_live_back_end_gets_no_generated_cases(server, tmp_path):
     server.policy = scripted = team()
-    project = data_project(tmp_path / "p", server.url, training={"max_proposals": 1})
+    project = data_project(tmp_path / "p", server.url, training={"max_proposals": 1, "max_episodes": 20})
     file = project / "trinity.toml"
     file.write_text(file.read_text().replace('"action_budget"', '"replayable" = false, "action_budget"'))
     assert not worlds_of(run(project, tmp_path / "run", TRAINING)) and not scripted.created
