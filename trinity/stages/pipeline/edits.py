@@ -20,7 +20,7 @@ from trinity.runtime.host import Host
 from trinity.stages.pipeline.edit_check import changed_stage
 from trinity.stages.pipeline.settings import changes_to, require_unchanged
 from trinity.stages.pipeline.stages import before
-from trinity.stages.train.legs import is_raised
+from trinity.stages.train.periods import is_raised
 
 
 async def without_stale(

@@ -27,17 +27,18 @@ class Amount:
 
 
 def test_episodes(project: Project, cases: int, candidates: int) -> int:
-    """The most that one task plays in the route stage, if its harness has two modules."""
+    """The most episodes that one task plays in the route stage. Ablations are counted for a harness of two modules."""
     arms = set(project.evaluation.arms)
-    others = candidates - 2 if arms & {"random", "oracle"} else 0
-    extra = max(others, 0) if "oracle" in arms else "random" in arms
+    # The candidates besides the bare and the routed one are played, and need skills, only for these arms.
+    others = max(candidates - 2, 0) if arms & {"random", "oracle"} else 0
+    extra = others if "oracle" in arms else "random" in arms
     extra += len(arms & {"skills-only", "modules-only"}) + 2 * len(arms & {"ablations", "equal-tokens"})
     skills = protocol_of(project).routing.prepares_skills(project)
-    return cases * (2 + extra) + skills * (1 + max(others, 0)) * (3 * PREPARATION_WORLDS + 1)
+    return cases * (2 + extra) + skills * (1 + others) * (3 * PREPARATION_WORLDS + 1)
 
 
 def test_calls(project: Project, handoff: Handoff, exploration: Exploration, analysis: Analysis) -> int:
-    """About what the route stage will need, with each episode as long as the longest that was explored."""
+    """About how many calls the route stage will need, with each episode as long as the longest that was explored."""
     longest = max(episode.calls for episode in exploration.episodes)
     candidates, total = 1 + sum(bool(node.ending) for node in analysis.nodes), 0
     for task in project.tasks:
@@ -96,6 +97,7 @@ def parts_of_run(project: Project, played: Callable[[Task, float], Amount], *, h
 
 
 def _acting(project: Project, task: Task, episodes: float, opening: float, *, high: bool) -> Amount:
+    """Price the actor's calls in a number of episodes. `opening` is the size of the first turn, in tokens."""
     agent, steps = project.agent_for(task), task.action_budget if high else 1
     reply = min(agent.max_tokens or math.inf, 1000 if high else 10)
     # The whole episode stays in the context.

@@ -15,11 +15,10 @@ from trinity.ledger.records.training import Training
 from trinity.runtime.context import Context
 from trinity.stages.analyse import CHARS_PER_TOKEN, Effort, fixed_effort, scaled_effort
 from trinity.stages.discover.splits import Quotas, small_gate
-from trinity.stages.route.parts import RoutingParts
-from trinity.stages.route.skills import CheckedSkills, Skills
+from trinity.stages.route.stage import RoutingMethod
 from trinity.stages.train.gate import pairs_needed
-from trinity.stages.train.legs import default_episodes
 from trinity.stages.train.loop import TrainingMethod
+from trinity.stages.train.periods import default_episodes
 from trinity.stages.train.practice import PROPOSALS_A_WORLD, SearchPractice
 from trinity.stages.train.proposers.author import MOST_TURNS, ask_author
 from trinity.stages.train.proposers.interface import Proposer
@@ -54,7 +53,7 @@ class ProtocolRow:
     quotas: Callable[[Project], Quotas]
     analysis: Callable[[Project], Effort]
     training: TrainingMethod
-    routing: RoutingParts
+    routing: RoutingMethod
     #: The low end of the estimate, or with True its high end.
     workload: Callable[[Project, bool], Workload]
     #: What the project's owner should know before training, if anything.
@@ -162,7 +161,7 @@ PROTOCOLS = {
             ),
             takes_turns=False,
         ),
-        routing=RoutingParts(CheckedSkills, skills_by_default=lambda _: False, prunes=True, forfeits=False),
+        routing=RoutingMethod(skills_by_default=lambda _: False),
         workload=_search_workload,
     ),
     "sequential": ProtocolRow(
@@ -175,9 +174,7 @@ PROTOCOLS = {
             world_checks=WorldChecks(shortcuts=True, review=True, validation=False),
             takes_turns=True,
         ),
-        routing=RoutingParts(
-            CheckedSkills, skills_by_default=lambda each: each.author_codes, prunes=True, forfeits=False
-        ),
+        routing=RoutingMethod(skills_by_default=lambda project: project.author_codes),
         workload=partial(_turn_workload, has_gate=True),
     ),
     "paper": ProtocolRow(
@@ -191,7 +188,7 @@ PROTOCOLS = {
             takes_turns=True,
             offers_bare=False,
         ),
-        routing=RoutingParts(Skills, skills_by_default=lambda _: True, prunes=False, forfeits=True),
+        routing=RoutingMethod(skills_by_default=lambda _: True, as_published=True),
         workload=partial(_turn_workload, has_gate=False),
         caveat=_departures_from_paper,
     ),

@@ -15,7 +15,7 @@ from trinity.stages.pipeline.estimate import Amount, test_episodes
 from trinity.stages.pipeline.preflight import author_reservations, unpriced
 from trinity.stages.pipeline.protocols import protocol_of
 from trinity.stages.pipeline.run import open_run, run_pending
-from trinity.stages.train.legs import default_episodes
+from trinity.stages.train.periods import default_episodes
 from trinity.stages.train.racing import default_proposals
 
 #: The trial's own cap. It is raised if it would not hold this many reservations of the author.

@@ -18,20 +18,15 @@ from trinity.runtime.context import Context
 from trinity.runtime.dry_run import DryRun
 from trinity.runtime.evaluate import case_scores, total
 from trinity.runtime.player import EpisodeSpec
-from trinity.stages.route.plans import TaskPlan
+from trinity.stages.route.plans import FrozenTask
 
 
 @dataclass
-class Arms:
+class FurtherArms:
+    """The arms of one task. An arm that is the same agent as a main arm takes that arm's episodes."""
+
     context: Context
-    task_plan: TaskPlan
-    #: The chosen harness, without its skill.
-    harness: Harness
-    skill: str
-    #: Every candidate with its skill, if an arm needs them.
-    candidates: list[Harness]
-    #: The harness that the base arm played.
-    baseline: Harness
+    task: FrozenTask
     #: The base arm's and the routed arm's, in the order of the plan's `test_specs`.
     bare: list[Episode]
     routed: list[Episode]
@@ -40,18 +35,20 @@ class Arms:
     _silent: dict[str, bool] = field(default_factory=dict)
 
     async def play(self) -> list[ArmResult]:
+        """Play the arms that the project asks for. Return their results, after those of the two main arms."""
+        chosen = self.task.chosen.harness
         wanted, arms = self.context.project.evaluation.arms, {BARE_ARM: self.bare, ROUTED: self.routed}
         if "oracle" in wanted:
-            played = [await self._play_all(harness) for harness in self.candidates]
-            arms |= {HINDSIGHT: max(played, key=total), HELD_OUT: held_out(played, self.task_plan.task.trials)}
+            played = [await self._play_all(harness) for harness in self.task.candidates]
+            arms |= {HINDSIGHT: max(played, key=total), HELD_OUT: held_out(played, self.task.plan.task.trials)}
         if "random" in wanted:
             arms["random routing"] = await self._play_each([self._random_candidate(each.case) for each in self.bare])
         if "skills-only" in wanted:
-            arms["skills only"] = await self._play_all(Harness().with_skill(self.skill))
+            arms["skills only"] = await self._play_all(Harness().with_skill(self.task.skill))
         if "modules-only" in wanted:
-            arms["modules only"] = await self._play_all(self.harness)
-        for module in self.harness.modules if "ablations" in wanted else ():
-            arms[WITHOUT + module.id] = await self._play_all(self.harness.without(module).with_skill(self.skill))
+            arms["modules only"] = await self._play_all(chosen)
+        for module in chosen.modules if "ablations" in wanted else ():
+            arms[WITHOUT + module.id] = await self._play_all(chosen.without(module).with_skill(self.task.skill))
         if "equal-tokens" in wanted and (equal := await self._equal_tokens()):
             arms["bare at equal tokens"] = equal
         bills = defaultdict[str | None, list[float | None]](list)
@@ -61,8 +58,8 @@ class Arms:
         return [_result(name, episodes, bills) for name, episodes in arms.items()]
 
     def _random_candidate(self, case: Case) -> Harness:
-        seed = seed_for(self.context.project.seed, self.task_plan.task.id, case.id)
-        return random.Random(seed).choice(self.candidates)
+        seed = seed_for(self.context.project.seed, self.task.plan.task.id, case.id)
+        return random.Random(seed).choice(self.task.candidates)
 
     async def _play_all(self, harness: Harness) -> list[Episode]:
         return await self._play_each([harness] * len(self.bare))
@@ -72,9 +69,9 @@ class Arms:
         dry_run = DryRun(self.context.sandbox, self.context.journal.artifacts)
         for harness in harnesses:
             if harness.id not in self._silent:
-                may_be_base = self.baseline.is_bare and harness.id != self.routed[0].harness
+                may_be_base = self.task.baseline.is_bare and harness.id != self.routed[0].harness
                 self._silent[harness.id] = may_be_base and await dry_run.is_silent(harness, self.bare)
-        return await together(map(self._play_one, self.task_plan.test_specs(), self.bare, self.routed, harnesses))
+        return await together(map(self._play_one, self.task.plan.test_specs(), self.bare, self.routed, harnesses))
 
     async def _play_one(self, spec: EpisodeSpec, bare: Episode, routed: Episode, harness: Harness) -> Episode:
         """Play one case, or reuse the bare or routed episode if this is the same agent."""
@@ -95,9 +92,9 @@ class Arms:
             if not bare.scored or (bare.tokens or 0) >= (routed.tokens or 0):
                 return bare
             spec = replace(spec, call_budget=None, step_tokens=(routed.tokens or 0) / max(len(bare.steps), 1))
-            return await self.context.player.play(address, self.baseline, spec, retry_failed=True)
+            return await self.context.player.play(address, self.task.baseline, spec, retry_failed=True)
 
-        return await together(map(play, self.task_plan.test_specs(), self.bare, self.routed))
+        return await together(map(play, self.task.plan.test_specs(), self.bare, self.routed))
 
 
 def held_out(played: Sequence[list[Episode]], trials: int = 1) -> list[Episode]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from trinity.adapters.playable import Case
 from trinity.config.plan import PREPARATION_WORLDS, Plan, PlannedTask, PreparationWorld, skill_file
@@ -12,6 +13,7 @@ from trinity.core.errors import BadInput, blaming_task
 from trinity.core.notices import Detail, OptionName
 from trinity.harness.hooks import ASKS_PER_STEP, TOOL_CALLS_PER_STEP
 from trinity.harness.host_calls import MODULE_ASKS_PER_STEP
+from trinity.harness.module import Harness
 from trinity.harness.router import NONE, Candidate, Routing
 from trinity.ledger.records.discovery import Handoff, Pools
 from trinity.ledger.records.episodes import Pool
@@ -21,9 +23,10 @@ from trinity.stages.discover.register import Register
 from trinity.stages.discover.splits import split_cases
 
 
-class Variant(Task):
+class TaskVariant(Task):
     """A planned task: one of the project's, perhaps in another world, under another name or budget."""
 
+    #: The id of the project's task.
     origin: str
 
     @property
@@ -35,7 +38,7 @@ class Variant(Task):
 class TaskPlan:
     """A planned task, ready to be played."""
 
-    task: Variant
+    task: TaskVariant
     call_budget: int
     candidates: tuple[Candidate, ...]
     #: Preparation cases, each with its world. The router and the author of skills may see these.
@@ -53,6 +56,28 @@ class TaskPlan:
         """Every trial of every test case, case by case."""
         trials = range(1, self.task.trials + 1)
         return [replace(spec, trial=trial) for spec in self.specs("test", self.test) for trial in trials]
+
+
+@dataclass(frozen=True)
+class FrozenTask:
+    """All that is fixed about a task before its test."""
+
+    plan: TaskPlan
+    #: The router's choice, and the hash under which that was recorded.
+    chosen: Candidate
+    choice_hash: str
+    #: The router gave no usable choice, and under the published protocol that loses every case.
+    forfeit: bool
+    skill: str
+    #: Every candidate with its skill, if an arm needs them.
+    candidates: list[Harness]
+    #: What the user runs today.
+    baseline: Harness
+
+    @cached_property
+    def routed(self) -> Harness:
+        """The harness that is tested against the baseline."""
+        return self.chosen.harness.with_skill(self.skill)
 
 
 def plans_of(project: Project, routing: Routing) -> tuple[Plan, ...]:
@@ -106,10 +131,10 @@ def _candidates(plan: Plan, routing: Routing) -> tuple[Candidate, ...]:
     return tuple({known[name].harness.id: known[name] for name in plan.candidates}.values())
 
 
-def variant_of(project: Project, planned: PlannedTask) -> Variant:
+def variant_of(project: Project, planned: PlannedTask) -> TaskVariant:
     origin = project.task(planned.benchmark_id)
     own = {"id": planned.task_id, "options": planned.world, "description": planned.public_task, "origin": origin.id}
-    return Variant.model_validate(origin.model_dump() | own | {"action_budget": min(planned.budget, 100_000)})
+    return TaskVariant.model_validate(origin.model_dump() | own | {"action_budget": min(planned.budget, 100_000)})
 
 
 async def task_plans_of(
@@ -133,6 +158,7 @@ async def _task_plan(
     register: Register,
     gate_cases: int,
 ) -> TaskPlan:
+    """Choose a task's cases to prepare on, to check a skill on, and to test on. No test case has been seen."""
     project, origin = context.project, context.project.task(planned.benchmark_id)
     task = variant_of(project, planned)
     environment = context.environments.of(task)
@@ -143,6 +169,7 @@ async def _task_plan(
     pools = await split_cases(environment, project.seed, quotas, register, earlier) if earlier.disjoint else earlier
     if not pools.test:
         raise BadInput(f"tasks[{task.id}]: it has no instance that training has not seen.")
+    # Discovery has already warned of a task that could not even fill its first test pool.
     if (
         len(earlier.test) == handoff.instances
         and len(pools.test) < quotas["test"]
@@ -175,8 +202,9 @@ async def _task_plan(
 
 
 async def _planned_case(
-    context: Context, task: Variant, planned: PreparationWorld, register: Register
+    context: Context, task: TaskVariant, planned: PreparationWorld, register: Register
 ) -> tuple[JsonObject, Case]:
+    """Open a preparation case that the user's plan names, and register it as seen. Raises BadInput for a test case."""
     world = task.options if planned.world is None else planned.world
     environment = context.environments.of(task.model_copy(update={"options": world}))
     case = await environment.case(world, planned.instance)

@@ -1,77 +1,78 @@
-"""The route stage: freeze the plan, then every choice and skill, and only then play the sealed test."""
+"""The route stage: freeze the plan, then each task's harness and skill, and only then play the sealed test."""
 
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from functools import partial
 
-from trinity.config.plan import Plan, skill_file
+from trinity.config.plan import PREPARATION_WORLDS, Plan, skill_file
+from trinity.config.project import Project
 from trinity.core.concurrency import together
-from trinity.core.notices import Command, Detail
+from trinity.core.data import compact, digest
+from trinity.core.errors import TechnicalFailure
 from trinity.harness.export import Export, baseline_of
 from trinity.harness.module import SKILL, Harness
-from trinity.harness.router import Routing
+from trinity.harness.router import NONE, Candidate, Choice, PublicTask, RouterSettings, Routing, choose
 from trinity.ledger.records.discovery import Handoff
-from trinity.ledger.records.episodes import Episode, Pool
-from trinity.ledger.records.results import (
-    ROUTED,
-    Pair,
-    Repeats,
-    Results,
-    SealedTestUse,
-    TaskResult,
-    setup_of,
-    training_of,
-)
+from trinity.ledger.records.episodes import Pool
+from trinity.ledger.records.results import Results
 from trinity.ledger.records.training import Training
 from trinity.runtime.context import Context
-from trinity.runtime.evaluate import case_scores, require_some_scored, run_batch, trials_by_case
 from trinity.stages.discover.register import register_after
-from trinity.stages.route.arms import Arms
-from trinity.stages.route.choices import Prediction, predict
-from trinity.stages.route.independence import independent_cases
-from trinity.stages.route.parts import RoutingParts
-from trinity.stages.route.plans import TaskPlan, plans_of, task_plans_of
+from trinity.stages.route.plans import FrozenTask, TaskPlan, plans_of, task_plans_of
+from trinity.stages.route.sealed_test import play_sealed_test
 from trinity.stages.route.skills import Skills
-from trinity.stages.route.test_uses import record_test_use
+
+#: The router sees the first observations of this many preparation cases.
+_OPENINGS = 3
 
 
 @dataclass(frozen=True)
-class FrozenTask:
-    """All that is fixed about a task before its test."""
+class RoutingMethod:
+    """The parts of routing that a protocol picks."""
 
-    task_plan: TaskPlan
-    prediction: Prediction
-    skill: str
-    #: Every candidate with its skill, if an arm needs them.
-    candidates: list[Harness]
-    #: What the user runs today.
-    baseline: Harness
+    #: Whether skills are written when the project does not say.
+    skills_by_default: Callable[[Project], bool]
+    #: As published, skills are used unchecked, the router is offered even candidates that practice has clearly beaten,
+    #: and a task for which it gives no usable choice loses every case instead of running bare.
+    as_published: bool = False
+
+    def prepares_skills(self, project: Project) -> bool:
+        return self.skills_by_default(project) if project.evaluation.skills is None else project.evaluation.skills
+
+    def router_settings(self, project: Project) -> RouterSettings:
+        limits = project.authoring
+        return RouterSettings(
+            max_tokens=limits.max_tokens, opening_chars=limits.evidence_chars // 4, prunes=not self.as_published
+        )
 
 
-async def route(parts: RoutingParts, context: Context, handoff: Handoff, training: Training) -> Results:
-    given, prepare = context.project.given.plan, parts.prepares_skills(context.project)
-    plans, task_plans = await _freeze(
-        context, training.routing, handoff, training.seen(), prepare * parts.skills.gate_cases
-    )
+async def route(method: RoutingMethod, context: Context, handoff: Handoff, training: Training) -> Results:
+    given, routing = context.project.given.plan, training.routing
+    writes, checks = method.prepares_skills(context.project), not method.as_published
+    gate_cases = PREPARATION_WORLDS if writes and checks else 0
+    plans, task_plans = await _freeze_plans(context, routing, handoff, training.seen(), gate_cases)
     supplied = _skills_of_today(context, task_plans) | (given.skills if given else {})
-    skills = parts.skills(context, task_plans, supplied, prepare=prepare)
-    tasks = await together(_choose(parts, context, each, training.routing, skills) for each in task_plans)
-    return await _test(context, training.routing, plans, tasks, training.own_agent)
+    skills = Skills(context, task_plans, supplied, writes=writes, checks=checks)
+    tasks = await together(_freeze_task(method, context, each, routing, skills) for each in task_plans)
+    return await play_sealed_test(context, routing, plans, tasks, training.own_agent)
 
 
-async def evaluate_export(parts: RoutingParts, context: Context, handoff: Handoff) -> Results:
+async def evaluate_export(method: RoutingMethod, context: Context, handoff: Handoff) -> Results:
     """Test an export as it is deployed: with its frozen choices and skills, and no training."""
     export = Export.model_validate(context.project.given.export)
-    plans, task_plans = await _freeze(context, export.routing, handoff, {}, 0)
+    plans, task_plans = await _freeze_plans(context, export.routing, handoff, {}, 0)
     supplied = {skill_file(name, task.harness): task.skill for name, task in export.tasks.items() if task.harness}
-    skills = Skills(context, task_plans, supplied, prepare=False)
-    tasks = await together(_choose(parts, context, each, export.routing, skills, export) for each in task_plans)
-    return await _test(context, export.routing, plans, tasks, None)
+    skills = Skills(context, task_plans, supplied)
+    chosen = {each.task.id: routed[0] for each in task_plans if (routed := export.routed(each.task.id))}
+    tasks = await together(
+        _freeze_task(method, context, each, export.routing, skills, chosen.get(each.task.id)) for each in task_plans
+    )
+    return await play_sealed_test(context, export.routing, plans, tasks, None)
 
 
 def _skills_of_today(context: Context, task_plans: Sequence[TaskPlan]) -> dict[str, str]:
-    """A harness that training left as it is served today keeps its skill, so that it is the same agent."""
+    """A harness that training left as it is served today keeps its skill, so that it stays the same agent."""
     served = {each.task.benchmark: baseline_of(context.project, each.task.benchmark) for each in task_plans}
     return {
         skill_file(task, harness.without_skill().id): skill.prompt
@@ -80,9 +81,10 @@ def _skills_of_today(context: Context, task_plans: Sequence[TaskPlan]) -> dict[s
     }
 
 
-async def _freeze(
+async def _freeze_plans(
     context: Context, routing: Routing, handoff: Handoff, trained_on: Mapping[str, Pool], gate_cases: int
 ) -> tuple[tuple[Plan, ...], list[TaskPlan]]:
+    """Choose every task's cases, and record the plans with the cases that preparing them will show to a model."""
     plans, register = plans_of(context.project, routing), await register_after(handoff, context)
     register.enter(trained_on)
     known = dict(register.pools)
@@ -95,114 +97,61 @@ async def _freeze(
     return plans, task_plans
 
 
-async def _record_use(
-    context: Context, routing: Routing, plans: Sequence[Plan], tasks: Sequence[FrozenTask], own_agent: str | None
-) -> int:
-    """Record this use of the test cases, and return which look it is. It is the last step before they are played."""
-    context.watchdog.require_answers()
-    played = {frozen.task_plan.task.id: _main_arms(frozen)[-1].id for frozen in tasks}
-    cases = tuple(sorted({case.id for frozen in tasks for case in frozen.task_plan.test}))
-    setup = setup_of(context.project, plans, played, own_agent)
-    return await record_test_use(context, SealedTestUse(training=training_of(routing), setup=setup, cases=cases))
-
-
-async def _choose(
-    parts: RoutingParts,
+async def _freeze_task(
+    method: RoutingMethod,
     context: Context,
     task_plan: TaskPlan,
     routing: Routing,
     skills: Skills,
-    export: Export | None = None,
+    exported: Candidate | None = None,
 ) -> FrozenTask:
-    exported = export and export.routed(task_plan.task.id)
-    prediction = await predict(parts, context, task_plan, routing, exported[0] if exported else None)
-    others = task_plan.candidates if {"random", "oracle"} & {*context.project.evaluation.arms} else ()
-    harnesses = [each.harness for each in (prediction.candidate, *others)]
-    skill, *texts = await together(skills.of(task_plan, harness) for harness in harnesses)
-    candidates = [*map(Harness.with_skill, harnesses[1:], texts)]
-    return FrozenTask(task_plan, prediction, skill, candidates, baseline_of(context.project, task_plan.task.benchmark))
+    """Choose the task's harness, unless an export has, and record the choice with its hash. Then get the skills."""
+    task, address = task_plan.task, context.address.at(task=task_plan.task.id)
+    if (recorded := context.journal.find("choice", address)) is None:
+        choice = Choice(candidate=exported) if exported else await _ask_router(method, context, task_plan, routing)
+        harness = choice.candidate.harness.id
+        recorded = {"task": task.id, "name": choice.candidate.name, "harness": harness, "fallback": choice.fallback}
+        recorded["hash"] = digest([task.id, harness, choice.fallback, [case.id for case in task_plan.test]])
+        await context.journal.record("choice", address, recorded)
+    context.progress.advance()
 
-
-async def _test(
-    context: Context, routing: Routing, plans: tuple[Plan, ...], tasks: list[FrozenTask], own_agent: str | None
-) -> Results:
-    looks = await _record_use(context, routing, plans, tasks, own_agent)
-    episodes = sum(len(frozen.task_plan.test_specs()) * len(_main_arms(frozen)) for frozen in tasks)
-    context.progress.begin("test", episodes)
-    played = await together(_play(context, frozen) for frozen in tasks)
-    require_some_scored("test case", [[each for arms in played for each in arms[side]] for side in (0, 1)])
-    if context.finish:
-        await context.journal.record("finish", context.address, {})
-    finishing = context.finish or (context.journal.replaying and context.journal.find("finish", context.address))
-    for frozen, arms in zip(tasks, played, strict=True) if not finishing else ():
-        finish = Command("evaluate" if context.address == "evaluate" else "run", finish=True)
-        remedy = Detail("project", " ", finish, " seals the test as it is, and reads this task at its worst.")
-        require_some_scored(f"test case of {frozen.task_plan.task.id}", arms, remedy)
-    context.watchdog.require_answers()
-    if context.project.evaluation.arms:
-        context.progress.begin("arms", len(tasks))
-    results = await together(_result(context, frozen, *both) for frozen, both in zip(tasks, played, strict=True))
-    return Results(tasks=tuple(results), plans=plans, looks=looks)
-
-
-def _main_arms(frozen: FrozenTask) -> list[Harness]:
-    """Return the baseline and the routed harness, or just one if they are the same: two would only measure noise."""
-    routed = frozen.prediction.candidate.harness.with_skill(frozen.skill)
-    return [routed] if routed.id == frozen.baseline.id else [frozen.baseline, routed]
-
-
-async def _play(context: Context, frozen: FrozenTask) -> tuple[list[Episode], list[Episode]]:
-    arms = _main_arms(frozen)
-    table = await run_batch(context, f"test {frozen.task_plan.task.id}", arms, frozen.task_plan.test_specs())
-    return table[arms[0]], table[arms[-1]]
-
-
-async def _result(context: Context, frozen: FrozenTask, bare: list[Episode], routed: list[Episode]) -> TaskResult:
-    task, chosen = frozen.task_plan.task, frozen.prediction.candidate
-    arms = Arms(
-        context, frozen.task_plan, chosen.harness, frozen.skill, frozen.candidates, frozen.baseline, bare, routed
-    )
-    if context.project.evaluation.arms:
-        results = await context.tracker.task(f"arms {task.id}", arms.play)
-        context.progress.advance()
-    else:
-        results = await arms.play()
-    base, trained = case_scores(bare), case_scores(routed)
-    trained = dict.fromkeys(trained, False) if frozen.prediction.forfeit else trained
-    groups, practised = await independent_cases(context, frozen.task_plan, [*bare, *routed])
-    base, trained = _without(base, practised), _without(trained, practised)
-    results = [
-        arm.model_copy(update={"won": trained if arm.name == ROUTED else _without(arm.won, practised)})
-        for arm in results
-    ]
-    pairs = {case: Pair(case=case, base=base[case], trained=trained[case]) for case in base if case in trained}
-    spoke = Counter(module for episode in routed if episode.case.id in pairs for module in episode.speakers)
-    return TaskResult(
-        task=task.id,
-        benchmark=task.benchmark,
-        cohort=task.cohort,
-        harness=chosen.name,
-        harness_id=chosen.harness.id,
-        prediction=frozen.prediction.hash,
-        skill=frozen.skill,
-        played=routed[0].harness,
-        spoke=dict(sorted(spoke.items())),
-        pairs=tuple(pairs.values()),
-        left_out=len(frozen.task_plan.test) - len(practised) - len(pairs),
-        arms=tuple(results),
-        score_range=task.graded_range,
-        repeats=_repeats(frozen, pairs, bare, routed) if task.trials > 1 and pairs else None,
-        baseline=frozen.baseline.id,
-        groups=groups,
+    chosen = next(each for each in [*task_plan.candidates, NONE] if each.harness.id == recorded["harness"])
+    needs_all = {"random", "oracle"} & {*context.project.evaluation.arms}
+    others = [each.harness for each in task_plan.candidates if needs_all]
+    skill, *other_skills = await together(skills.of(task_plan, harness) for harness in [chosen.harness, *others])
+    return FrozenTask(
+        plan=task_plan,
+        chosen=chosen,
+        choice_hash=recorded["hash"],
+        forfeit=recorded["fallback"] and method.as_published,
+        skill=skill,
+        candidates=[*map(Harness.with_skill, others, other_skills)],
+        baseline=baseline_of(context.project, task.benchmark),
     )
 
 
-def _without(scores: Mapping[str, float], cases: Collection[str]) -> dict[str, float]:
-    return {case: score for case, score in scores.items() if case not in cases}
+async def _ask_router(method: RoutingMethod, context: Context, task_plan: TaskPlan, routing: Routing) -> Choice:
+    address = context.address.at(task=task_plan.task.id)
+    ask = partial(context.authors.ask, address, "author", may_miss=True)
+    public = await _public_task(context, task_plan)
+    routing = routing.model_copy(update={"candidates": task_plan.candidates})
+    choice = await choose(public, routing, method.router_settings(context.project), context.sandbox, ask)
+    if choice.fallback:
+        consequence = "it counts as lost, as published" if method.as_published else "it runs bare"
+        await context.warn(address, f"The router gave no usable choice for {task_plan.task.id}, so {consequence}.")
+    return choice
 
 
-def _repeats(frozen: FrozenTask, cases: Collection[str], *arms: list[Episode]) -> Repeats:
-    base, trained = (
-        fmean(all(each.won for each in trials[case]) for case in cases) for trials in map(trials_by_case, arms)
-    )
-    return Repeats(trials=frozen.task_plan.task.trials, base=base, trained=0 if frozen.prediction.forfeit else trained)
+async def _public_task(context: Context, task_plan: TaskPlan) -> PublicTask:
+    """Return what the router sees of a task. It is recorded, since a live environment could differ on a resume."""
+    task, address = task_plan.task, context.address.at(task=task_plan.task.id)
+    if recorded := context.journal.find("public-task", address):
+        return PublicTask.model_validate_json(compact(recorded["task"]))
+    openings = []
+    for world, case in task_plan.preparation[:_OPENINGS]:
+        with contextlib.suppress(TechnicalFailure):
+            async with context.environments.of(task).session(world, case.instance) as session:
+                openings.append((session.observation, session.action_schema))
+    public = PublicTask(id=task.id, description=task.description, openings=tuple(openings))
+    await context.journal.record("public-task", address, {"task": public.as_json()})
+    return public

@@ -166,7 +166,7 @@ class NodeTrainer:
             examples=examples,
             screen=self.rule.screen(examples),
         )
-        with node.training.leg.step() as address:
+        with node.training.period.step() as address:
             change = await self._propose(node.context, address.at(node=node.id), request)
         if change is None:
             return None

@@ -57,7 +57,7 @@ class RacingRule(AcceptanceRule):
 
     async def goes_on(self, idle_rounds: int) -> bool:
         node, budget = self.node, self.node.budget
-        allowance, most = await node.training.leg.allowance(), node.project.training.max_proposals
+        allowance, most = await node.training.period.allowance(), node.project.training.max_proposals
         budget.episodes = round(budget.share * (allowance - budget.start))
         if most is None:
             budget.proposals = default_proposals(budget.episodes)

@@ -17,8 +17,8 @@ from trinity.ledger.records.episodes import Analysis, Exploration
 from trinity.ledger.records.training import SearchSummary, Training, WorldAccount
 from trinity.runtime.context import Context
 from trinity.stages.train.archive import Archive, TrainingCandidate
-from trinity.stages.train.legs import legs
 from trinity.stages.train.loop import NodeTrainer, TrainingMethod
+from trinity.stages.train.periods import budget_periods
 from trinity.stages.train.practice import SOLVED_CHARS
 from trinity.stages.train.state import NodeState, TrainingState
 from trinity.stages.train.worlds.builder import WorldBuilder
@@ -38,13 +38,13 @@ async def train(
         context.calls.close()
         context.watchdog.awake = False
 
-    for leg in legs(context, archive):
-        state.leg = leg
-        with leg.running():
+    for period in budget_periods(context, archive):
+        state.period = period
+        with period.running():
             await _train_nodes(method, state, [*dict.fromkeys(trainers.values())])
-    if finished_early := leg.end.stopped_at is not None:
+    if finished_early := period.end.stopped_at is not None:
         await context.warn(
-            leg.address,
+            period.address,
             "Training was ended ",
             Detail("folder", "by ", OptionName("finish"), otherwise="early on request"),
             "; the test covers the best harness until then.",
@@ -86,7 +86,7 @@ async def _train_nodes(method: TrainingMethod, state: TrainingState, trainers: S
         context.progress.begin("train", iterations * len(trainers))
     else:
         iterations = 1
-        context.progress.begin("train", max(await state.leg.allowance() - state.archive.episodes, 0))
+        context.progress.begin("train", max(await state.period.allowance() - state.archive.episodes, 0))
     for iteration in range(1, iterations + 1):
         state.iteration = iteration
         for place, trainer in enumerate(trainers):

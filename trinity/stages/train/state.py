@@ -21,7 +21,7 @@ from trinity.runtime.context import Context
 from trinity.runtime.dry_run import DryRun
 from trinity.runtime.player import EpisodeSpec
 from trinity.stages.train.archive import Archive, TrainingCandidate, World
-from trinity.stages.train.legs import Leg
+from trinity.stages.train.periods import BudgetPeriod
 from trinity.stages.train.screening import Screen, Screened
 from trinity.stages.train.standings import Standings
 from trinity.stages.train.worlds.builder import WorldBuilder
@@ -57,7 +57,7 @@ class TrainingState:
     #: By task, how many cases the gates have taken from its gate pool.
     gate_cases_used: Counter[str] = field(default_factory=Counter)
     #: Where the stage has got to.
-    leg: Leg = field(init=False)
+    period: BudgetPeriod = field(init=False)
     iteration: int = field(init=False)
 
 
@@ -191,7 +191,7 @@ class NodeState:
 
     async def play(self, matches: Sequence[Match], **scopes: object) -> list[Episode]:
         """Play the matches side by side, and enter them in the archive. `scopes` are added to their addresses."""
-        with self.training.leg.step():
+        with self.training.period.step():
             episodes = await together([self._play_one(candidate, spec, scopes) for candidate, spec in matches])
         for (candidate, _), episode in zip(matches, episodes, strict=True):
             self.archive.enter(candidate, [episode])
@@ -211,7 +211,7 @@ class NodeState:
     ) -> World | None:
         """Have the Creator build a world in which the leader loses. It may play `spare` episodes at most."""
         before = len(self.archive.worlds)
-        with self.training.leg.step() as address:
+        with self.training.period.step() as address:
             await self.training.builder.build(
                 address.at(node=self.id), self.tree_node, task, leader, evidence, spare, left_for_worlds
             )

@@ -125,7 +125,7 @@ class PublishedPractice(Practice):
 
     def _end_training(self, task: Task) -> NoReturn:
         training = self.node.training
-        with training.leg.step() as address:
+        with training.period.step() as address:
             # Under --finish calls are closed, and this step then ends training as one that needed a call would.
             if training.context.calls.is_closed:
                 raise Unrecorded(address)

@@ -1,4 +1,4 @@
-"""The record of which test cases were used. A test that is repeated after any change is no longer sealed."""
+"""Counting looks at the test cases. A test that is repeated after any change is a further look, and proves less."""
 
 import contextlib
 from functools import partial
@@ -8,10 +8,8 @@ from trinity.harness.export import Export
 from trinity.ledger.records.results import SealedTestUse, training_of
 from trinity.runtime.context import Context
 
-#: In the project's folder, since separate runs know nothing of each other.
+#: It lies in the project's folder, since separate runs know nothing of each other.
 FILE_NAME = "test-looks.jsonl"
-
-
 _FRESH_CASES = "Only a test on fresh cases settles it."
 
 
@@ -38,7 +36,8 @@ async def record_test_use(context: Context, test_use: SealedTestUse) -> int:
     return test_use.looks
 
 
-async def _compare(context: Context, test_use: SealedTestUse) -> SealedTestUse:
+async def _earlier_uses(context: Context, test_use: SealedTestUse) -> list[SealedTestUse]:
+    """Read the uses that the project's file and its export know of, and add this one to the file."""
     file, earlier = context.environments.folder / FILE_NAME, []
     if given := context.project.given.export:
         export = Export.model_validate(given)
@@ -58,6 +57,12 @@ async def _compare(context: Context, test_use: SealedTestUse) -> SealedTestUse:
             Detail("folder", unwritten, otherwise="The record of used test cases could not be kept"),
             f" ({error.strerror}), so a second look would go unnoticed.",
         )
+    return earlier
+
+
+async def _compare(context: Context, test_use: SealedTestUse) -> SealedTestUse:
+    """Fill in how many of the cases were used before, and in how many different tests."""
+    earlier = await _earlier_uses(context, test_use)
     # An evaluation is meant for new cases, so there even an identical test gets a warning.
     seen = {case for each in earlier if each.setup is None or context.address == "evaluate" for case in each.cases}
     otherwise = {case for each in earlier if each.differs_from(test_use) for case in each.cases}

@@ -1,4 +1,8 @@
-"""A search's budget of episodes. Each time that it is raised after the search has ended, a new leg begins."""
+"""Training's budget of episodes, and how `--finish` ends training.
+
+A period is training under one budget. Raising `max_episodes` after training has ended begins the next period. The
+ledger calls a period a "leg".
+"""
 
 import contextlib
 import itertools
@@ -23,15 +27,15 @@ class Allowance(Record):
     episodes: int
 
 
-class LegEnd(Record):
-    #: The setting as it was then.
+class PeriodEnd(Record):
+    #: The setting when the period ended.
     max_episodes: int | None
-    #: The step in which `--finish` ended the leg.
+    #: The step in which `--finish` ended the period.
     stopped_at: int | None
 
 
 class _Stopped(Exception):
-    pass
+    """A resume has reached the step at which `--finish` ended the period."""
 
 
 def default_episodes(project: Project) -> int:
@@ -43,19 +47,23 @@ def is_raised(max_episodes: int | None, earlier: int | None, played: int) -> boo
     return max_episodes is not None and max_episodes > max(played, earlier or 0)
 
 
-class Leg:
-    """Decisions that rest on the settings or the cap are recorded, so a resume retraces them after either changed."""
+class BudgetPeriod:
+    """A period is a series of numbered steps.
+
+    Each allowance of episodes is recorded, and so is the step at which the period ended. A resume therefore repeats
+    the same steps even after the settings or the cap have changed.
+    """
 
     def __init__(self, context: Context, archive: Archive, number: int) -> None:
         self._context, self._archive, self.number = context, archive, number
         self.address = context.address.at(leg=number)
         recorded = context.journal.find("leg", self.address)
-        self.end = recorded and LegEnd(max_episodes=recorded["max_episodes"], stopped_at=recorded["stopped_at"])
+        self.end = recorded and PeriodEnd(max_episodes=recorded["max_episodes"], stopped_at=recorded["stopped_at"])
         self._step = 0
 
     @contextlib.contextmanager
     def step(self) -> Iterator[Address]:
-        """A piece of work that may need calls. The one that `--finish` cut short is retraced as far as it got."""
+        """Wrap work that may need calls. Steps do not nest. One that `--finish` cut short repeats as far as it got."""
         self._step += 1
         address = self.address.at(step=self._step)
         if self.end is None or self.end.stopped_at != self._step:
@@ -66,13 +74,14 @@ class Leg:
         raise _Stopped
 
     async def allowance(self) -> int:
+        """How many episodes exploration and training may play in all, as things stand now."""
         with self.step() as address:
             allowed = await self._context.journal.once("allowance", address, Allowance, partial(self._allow, address))
         return allowed.episodes
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Under `--finish`, end the leg where its recorded replies end."""
+        """Under `--finish`, end the period where its recorded replies end."""
         stopped_at = None
         try:
             yield
@@ -82,7 +91,9 @@ class Leg:
             if not self._context.finish:
                 raise
             stopped_at = self._step
-        self.end = self.end or LegEnd(max_episodes=self._context.project.training.max_episodes, stopped_at=stopped_at)
+        self.end = self.end or PeriodEnd(
+            max_episodes=self._context.project.training.max_episodes, stopped_at=stopped_at
+        )
         self._context.journal.record_soon("leg", self.address, self.end.as_json())
 
     async def _allow(self, address: Address) -> Allowance:
@@ -96,13 +107,13 @@ class Leg:
         return Allowance(episodes=min(played + int(_CAP_SHARE * headroom * played), _MOST_EPISODES))
 
 
-def legs(context: Context, archive: Archive) -> Iterator[Leg]:
-    """Yield the legs that are on record, and one more if `max_episodes` was raised since the last."""
+def budget_periods(context: Context, archive: Archive) -> Iterator[BudgetPeriod]:
+    """Yield the periods that are on record, and one more if `max_episodes` was raised since the last."""
     wanted, last = context.project.training.max_episodes, None
     for number in itertools.count(1):
-        leg = Leg(context, archive, number)
-        begun = leg.end or context.journal.find("allowance", leg.address.at(step=1))
+        period = BudgetPeriod(context, archive, number)
+        begun = period.end or context.journal.find("allowance", period.address.at(step=1))
         if last and not begun and (context.finish or not is_raised(wanted, last.max_episodes, archive.episodes)):
             return
-        yield leg
-        last = leg.end
+        yield period
+        last = period.end

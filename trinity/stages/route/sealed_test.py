@@ -1,0 +1,155 @@
+"""The sealed test: play each task's frozen harness against what the user runs today, and pair the results."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from statistics import fmean
+
+from trinity.config.plan import Plan
+from trinity.core.concurrency import together
+from trinity.core.grouping import clusters
+from trinity.core.notices import Command, Detail
+from trinity.harness.module import Harness
+from trinity.harness.router import Routing
+from trinity.ledger.records.episodes import Episode
+from trinity.ledger.records.results import (
+    ROUTED,
+    Pair,
+    Repeats,
+    Results,
+    SealedTestUse,
+    TaskResult,
+    setup_of,
+    training_of,
+)
+from trinity.runtime.context import Context
+from trinity.runtime.evaluate import case_scores, require_some_scored, run_batch, trials_by_case
+from trinity.stages.discover.register import group_of
+from trinity.stages.route.arms import FurtherArms
+from trinity.stages.route.looks import record_test_use
+from trinity.stages.route.plans import FrozenTask, TaskPlan
+
+#: A task's episodes in the base arm and in the routed arm.
+_MainArms = tuple[list[Episode], list[Episode]]
+
+
+async def play_sealed_test(
+    context: Context, routing: Routing, plans: tuple[Plan, ...], tasks: Sequence[FrozenTask], own_agent: str | None
+) -> Results:
+    """`own_agent` is the hash that stands for the prompts of the user's own agent, if there is one."""
+    # A stage that has to halt must do so before its test cases count as looked at.
+    context.watchdog.require_answers()
+    setup = setup_of(context.project, plans, {each.plan.task.id: each.routed.id for each in tasks}, own_agent)
+    cases = tuple(sorted({case.id for each in tasks for case in each.plan.test}))
+    looks = await record_test_use(context, SealedTestUse(training=training_of(routing), setup=setup, cases=cases))
+
+    context.progress.begin("test", sum(len(each.plan.test_specs()) * len(_harnesses(each)) for each in tasks))
+    played = await together(_play(context, each) for each in tasks)
+    await _require_scores(context, tasks, played)
+    context.watchdog.require_answers()
+
+    if context.project.evaluation.arms:
+        context.progress.begin("arms", len(tasks))
+    results = await together(_result(context, each, *arms) for each, arms in zip(tasks, played, strict=True))
+    return Results(tasks=tuple(results), plans=plans, looks=looks)
+
+
+def _harnesses(task: FrozenTask) -> list[Harness]:
+    """The baseline and the routed harness, or just one if they are the same: two would only measure noise."""
+    return [task.routed] if task.routed.id == task.baseline.id else [task.baseline, task.routed]
+
+
+async def _play(context: Context, task: FrozenTask) -> _MainArms:
+    table = await run_batch(context, f"test {task.plan.task.id}", _harnesses(task), task.plan.test_specs())
+    return table[task.baseline], table[task.routed]
+
+
+async def _require_scores(context: Context, tasks: Sequence[FrozenTask], played: Sequence[_MainArms]) -> None:
+    """Keep the stage open while failures leave a task with no scored case, unless the user asked to finish."""
+    require_some_scored("test case", [[each for arms in played for each in arms[side]] for side in (0, 1)])
+    if context.finish:
+        await context.journal.record("finish", context.address, {})
+    if context.finish or (context.journal.replaying and context.journal.find("finish", context.address)):
+        return
+    finish = Command("evaluate" if context.address == "evaluate" else "run", finish=True)
+    remedy = Detail("project", " ", finish, " seals the test as it is, and reads this task at its worst.")
+    for task, arms in zip(tasks, played, strict=True):
+        require_some_scored(f"test case of {task.plan.task.id}", arms, remedy)
+
+
+async def _result(context: Context, frozen: FrozenTask, base: list[Episode], routed: list[Episode]) -> TaskResult:
+    task, further = frozen.plan.task, FurtherArms(context, frozen, base, routed)
+    if context.project.evaluation.arms:
+        arms = await context.tracker.task(f"arms {task.id}", further.play)
+        context.progress.advance()
+    else:
+        arms = await further.play()
+    groups, practised = await _dependent_cases(context, frozen.plan, [*base, *routed])
+    before, after = _without(case_scores(base), practised), _without(case_scores(routed), practised)
+    after = dict.fromkeys(after, False) if frozen.forfeit else after
+    pairs = {case: Pair(case=case, base=before[case], trained=after[case]) for case in before if case in after}
+    spoke = Counter(module for episode in routed if episode.case.id in pairs for module in episode.speakers)
+    return TaskResult(
+        task=task.id,
+        benchmark=task.benchmark,
+        cohort=task.cohort,
+        harness=frozen.chosen.name,
+        harness_id=frozen.chosen.harness.id,
+        prediction=frozen.choice_hash,
+        skill=frozen.skill,
+        played=frozen.routed.id,
+        spoke=dict(sorted(spoke.items())),
+        pairs=tuple(pairs.values()),
+        left_out=len(frozen.plan.test) - len(practised) - len(pairs),
+        arms=tuple(
+            arm.model_copy(update={"won": after if arm.name == ROUTED else _without(arm.won, practised)})
+            for arm in arms
+        ),
+        score_range=task.graded_range,
+        repeats=_repeats(frozen, pairs, base, routed) if task.trials > 1 and pairs else None,
+        baseline=frozen.baseline.id,
+        groups=groups,
+    )
+
+
+async def _dependent_cases(
+    context: Context, plan: TaskPlan, episodes: Sequence[Episode]
+) -> tuple[dict[str, str], set[str]]:
+    """Find the test cases that are not independent evidence, by their groups and by what the model was really shown.
+
+    The split goes by a case's fields, so it misses repeats that only the agent's requests reveal. `episodes` must hold
+    both arms, so that whether a case counts does not depend on which arm did better.
+
+    Returns the first case of its group for each case that has one, and the cases that showed the model the same as a
+    training case did. Those are not scored.
+    """
+    task, cases = plan.task, [case.id for case in plan.test]
+    links = [(each.case.id, each.shown) for each in episodes if each.shown]
+    trained_on = plan.trained_on | context.player.shown
+    practised = {case for case, shown in links if shown in trained_on}
+    links += [(case.id, group) for case in plan.test if (group := group_of(task, case))]
+    is_all = len(practised) == len(cases)
+    if practised:
+        await context.warn(
+            context.address.at(task=task.id, cases="repeated"),
+            f"{len(practised)} of the {len(cases)} test cases of {task.id} showed the model the same as a training "
+            f"case, so they {'count as one' if is_all else 'are left out'}. To keep such cases in one pool, name a "
+            "field that they share as the task's `group`.",
+        )
+    if is_all:
+        # A test with no case would have no figures. One case gives them, and can prove nothing.
+        links, practised = [*links, *((case, "practised") for case in cases)], set()
+    first = clusters([case for case in cases if case not in practised], links)
+    sizes = Counter(first.values())
+    return {case: group for case, group in first.items() if sizes[group] > 1}, practised
+
+
+def _without(scores: Mapping[str, float], cases: Collection[str]) -> dict[str, float]:
+    return {case: score for case, score in scores.items() if case not in cases}
+
+
+def _repeats(frozen: FrozenTask, cases: Collection[str], *arms: list[Episode]) -> Repeats:
+    """For each main arm, the share of the cases that it won in all their trials."""
+    base, trained = (
+        fmean(all(each.won for each in trials[case]) for case in cases) for trials in map(trials_by_case, arms)
+    )
+    return Repeats(trials=frozen.plan.task.trials, base=base, trained=0 if frozen.forfeit else trained)
