@@ -3,13 +3,17 @@
 import re
 from types import SimpleNamespace
 
-from tests.support.projects import run
+from tests.support.projects import TASKS, run
 from tests.support.reader import ANSWERED, Reader, draft, move, replays, search_project
 from tests.support.server import ModelServer
 from trinity.reports.metrics import measure
 from trinity.reports.page.page import page_of
+from trinity.stages.pipeline.stages import WHOLE_RUN
 from trinity.stages.train.proposers.lookups import Lookups
 
+TRAINING = WHOLE_RUN[:4]
+#: Enough for one proposal and a short race.
+BRIEF = {"max_episodes": 18}
 #: It learns what the answers are to the two terms, from the solved cases.
 LEARNER = """
 import re, numpy
@@ -46,28 +50,33 @@ def test_an_act_module_is_scored_on_solved_cases_for_free_and_its_harness_needs_
     assert measure([out]).runs[0].overall.trained == 1 and "adder" in str(page_of([out])) and replays(out)
 
 
-def test_a_slow_rehearsal_is_cut_short_and_a_replay_reads_what_it_said(tmp_path, monkeypatch):
+def test_a_slow_trial_is_cut_short_and_a_replay_reads_what_it_said(tmp_path, monkeypatch):
     modules = [draft("def run(inputs, carry):\n    return 1, None", hook="act")]
     author = Reader(move("try", modules=modules), move(modules=modules))
     with ModelServer(author) as server, monkeypatch.context() as patch:
         patch.setattr("trinity.stages.train.proposers.trials.MOST_SECONDS", 0)
-        out = run(search_project(tmp_path / "p", server.url, driver=ANSWERED), tmp_path / "run")
+        out = run(
+            search_project(tmp_path / "p", server.url, driver=ANSWERED, training=BRIEF), tmp_path / "run", TRAINING
+        )
     assert "Of 1 solved" in author.prompts[1] and "too few for all 20" in author.prompts[1] and replays(out)
 
 
-def test_a_module_that_fits_is_rehearsed_beside_the_drafts_other_modules_and_then_delivered(tmp_path):
+def test_a_module_that_fits_is_tried_beside_the_drafts_other_modules_and_then_delivered(tmp_path):
     learner = draft(LEARNER, id="learner", hook="act", inputs=["observation", "fitted"])
     author = Reader(move("try", modules=[learner, draft()]), move(modules=[learner]))
     with ModelServer(author) as server:
-        out = run(search_project(tmp_path / "p", server.url, driver=ANSWERED), tmp_path / "run")
-    assert "exactly the known answer in 20." in author.prompts[1]
+        tasks = [TASKS[0] | {"split": {"practice": 8, "gate": 6, "test": 2}}]
+        out = run(
+            search_project(tmp_path / "p", server.url, driver=ANSWERED, tasks=tasks, training=BRIEF), tmp_path / "run"
+        )
+    assert "exactly the known answer in 8." in author.prompts[1]
     assert "adder acts in" in author.prompts[1] and "learner acts in" not in author.prompts[1]
     assert measure([out]).runs[0].overall.trained == 1 and replays(out)
 
 
 def test_the_listed_losses_are_those_that_remain_and_count_each_case_once():
     leader, other = object(), object()
-    played = [(other, "mended", 0), (leader, "mended", 1), (other, "mended", 0), (other, "unplayed", 0)]
+    played = [(other, "fixed", 0), (leader, "fixed", 1), (other, "fixed", 0), (other, "unplayed", 0)]
     played += [(leader, "still", 0), (leader, "still", 0), (other, "still", 1)]
     episodes = [
         (by, SimpleNamespace(address=n, task="t", case=SimpleNamespace(id=case), value=value, steps=(), reason=case))

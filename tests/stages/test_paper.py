@@ -30,7 +30,8 @@ def project(tmp_path, server, author, iterations=4, **tables):
 
 def test_the_numbers_are_the_published_ones_and_a_harmful_change_stays(server, tmp_path):
     author = Author(hook=serial_modules(error=-1))
-    folder = run(project(tmp_path, server, author), tmp_path / "run")
+    tasks = [TASKS[0] | {"split": {"practice": 5, "gate": 0, "test": 1}}]
+    folder = run(project(tmp_path, server, author, tasks=tasks, evaluation={"skills": False}), tmp_path / "run")
     phases = "SELECT regexp_extract(address, 'world=|phase=training|phase=validation'), count(*) FROM episodes"
     assert dict(rows(folder, f"{phases} WHERE pool = 'world' GROUP BY 1")) == {
         "world=": 4 * 3,

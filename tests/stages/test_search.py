@@ -9,7 +9,7 @@ import pytest
 
 import trinity
 from tests.support.author import ADDER, WORLD, Author, two_levels, world
-from tests.support.projects import TASKS, Heard, rows, run, write_project
+from tests.support.projects import SEARCH, TASKS, Heard, rows, run, write_project
 from tests.support.projects import trinity as command
 from tests.support.reader import ANSWERED, Reader, draft, look, move, replays, search_project
 from tests.support.server import ModelServer, follower, last_text, schema_of
@@ -52,7 +52,7 @@ def delivered(out):
 
 @pytest.fixture(scope="module")
 def searched(tmp_path_factory):
-    """A run whose author uses every tool, mends a draft, and then revises its module. Tests must not change it."""
+    """A run whose author uses every tool, fixes a draft, and then revises its module. Tests must not change it."""
     folder = tmp_path_factory.mktemp("searched")
     author = Reader(
         look(("agent", "sums"), ("episode", "1"), ("find", "Card"), ("examples", "Card What is"), ("episode", "999")),
@@ -109,7 +109,7 @@ def test_good_changes_of_two_lines_are_merged(server, tmp_path):
         )
 
     server.policy = Reader(adds("low", (0, 1)), adds("high", (2, 3, 4)))
-    out = run(search_project(tmp_path / "p", server.url, training={"max_episodes": 200}), tmp_path / "run")
+    out = run(search_project(tmp_path / "p", server.url, training={"max_episodes": 200}), tmp_path / "run", TRAINING)
     assert rows(out, "SELECT count(*) FROM candidates WHERE origin = 'merge'") == [(1,)]
     assert sorted(delivered(out)[0].split(" + ")) == ["high", "low"]
 
@@ -133,7 +133,8 @@ def test_the_reports_show_the_candidates_as_text(searched, capsys):
 def test_an_export_with_a_prompt_examples_and_an_ask_sends_what_its_run_sent(server, tmp_path):
     examples = [{"id": "similar_examples", "parameters": ""}]
     server.policy = Reader(move(system_prompt="Own.", modules=[ASKER | {"id": "z"}], starters=examples), actor=worker)
-    out = run(search_project(tmp_path / "p", server.url, driver=ANSWERED), tmp_path / "run")
+    project = search_project(tmp_path / "p", server.url, driver=ANSWERED, training={"max_episodes": 30})
+    out = run(project, tmp_path / "run")
     write_export(export_of(out), tmp_path / "export")
     tested = "SELECT trajectory->0 FROM episodes WHERE pool = 'test' AND harness <> 'bare' ORDER BY address LIMIT 1"
     step, in_run = json.loads(rows(out, tested)[0][0]), set(server.bodies)
@@ -146,7 +147,7 @@ def test_an_export_with_a_prompt_examples_and_an_ask_sends_what_its_run_sent(ser
 def test_a_modules_ask_is_capped_resumed_replayed_and_matched_by_the_equal_tokens_arm(server, tmp_path):
     def project(**limits):
         evaluation = {"instances": 12, "arms": ["equal-tokens"]}
-        return search_project(tmp_path / "p", server.url, evaluation=evaluation, limits=limits)
+        return search_project(tmp_path / "p", server.url, training=SEARCH, evaluation=evaluation, limits=limits)
 
     server.policy, out = Reader(move(modules=[ASKER]), actor=worker), tmp_path / "run"
     run(project(), out, TRAINING)
@@ -169,7 +170,7 @@ def test_a_module_that_asks_without_end_is_stopped_and_loses(server, tmp_path):
     # It ends in the dry run, so that it gets as far as the real actor.
     sly = ENDLESS | {"source": ENDLESS["source"].replace("(answered)", STAND_IN)}
     server.policy = author = Reader(move(modules=[ENDLESS]), move(modules=[sly]), actor=worker)
-    out = run(search_project(tmp_path / "p", server.url), tmp_path / "run", TRAINING)
+    out = run(search_project(tmp_path / "p", server.url, training=SEARCH), tmp_path / "run", TRAINING)
     assert "may ask the actor 8 times a step" in author.prompts[1]
     [(outcome, reason, calls)] = rows(
         out, "SELECT DISTINCT outcome, reason, calls FROM episodes WHERE harness <> 'bare'"
@@ -291,11 +292,14 @@ def test_a_sealed_search_goes_on_with_more_budget_and_pays_for_no_episode_twice(
 def test_a_gain_too_small_to_prove_is_delivered_and_called_unproven(server, tmp_path, capsys):
     server.policy = Reader(move(modules=[draft(HALF)]))
     tasks = [TASKS[0] | {"split": {"practice": 20, "gate": 20, "test": 4}}]
-    print_metrics([out := run(search_project(tmp_path / "p", server.url, tasks=tasks), tmp_path / "run")])
+    print_metrics(
+        [out := run(search_project(tmp_path / "p", server.url, tasks=tasks, training=SEARCH), tmp_path / "run")]
+    )
     assert re.search("The gain is not proven: .*\n.* delivered but unproven", capsys.readouterr().out)
     assert export_of(out).routed("sums")[0].harness.label == "adder"
 
 
+OWN = SEARCH | {"proposer": "./mine.py:propose"}
 PROPOSER = """
 import pathlib
 
@@ -312,7 +316,7 @@ def test_the_users_proposer_is_raced_and_never_asked_twice(server, tmp_path):
         return json.dumps({"answer": sum(map(int, terms))}) if "Add up." in str(body) else follower(body)
 
     server.policy = actor
-    project = search_project(tmp_path / "p", server.url, training={"proposer": "./mine.py:propose"})
+    project = search_project(tmp_path / "p", server.url, training=OWN)
     (project / "mine.py").write_text(PROPOSER)
     out = run(project, tmp_path / "run")
     asked = (project / "asked").read_text()
@@ -333,14 +337,14 @@ def test_the_users_proposer_is_raced_and_never_asked_twice(server, tmp_path):
         ("def propose(harness, episodes): return harness.model_copy(update={'prompt': ''})", "raised .*prompt", True),
     ],
 )
-def test_a_broken_proposer_is_named_and_the_run_goes_on_once_it_is_mended(server, tmp_path, source, message, spends):
-    project = search_project(tmp_path / "p", server.url, training={"proposer": "./mine.py:propose"})
+def test_a_broken_proposer_is_named_and_the_run_goes_on_once_it_is_fixed(server, tmp_path, source, message, spends):
+    project = search_project(tmp_path / "p", server.url, training=OWN)
     (project / "mine.py").write_text(source)
     with pytest.raises(BadInput, match=message):
         run(project, tmp_path / "run")
     assert bool(server.requests) == spends
     (project / "mine.py").write_text("def propose(harness, episodes): return None")
-    assert delivered(run(project, tmp_path / "run")) == ["bare"]
+    assert delivered(run(project, tmp_path / "run", TRAINING)) == ["bare"]
 
 
 def test_doctor_brackets_a_searchs_calls_and_says_what_a_gain_needs(searched):
@@ -351,7 +355,7 @@ def test_doctor_brackets_a_searchs_calls_and_says_what_a_gain_needs(searched):
 
 
 def test_the_manuals_proposer_runs(server, tmp_path):
-    project = search_project(tmp_path / "p", server.url, training={"proposer": "./mine.py:propose", "max_proposals": 1})
+    project = search_project(tmp_path / "p", server.url, training=OWN)
     manual = Path(trinity.__file__).parents[1] / "docs/search.md"
     (project / "mine.py").write_text(re.search("```python\n(.*?)```", manual.read_text(), re.DOTALL)[1])
     assert rows(run(project, tmp_path / "run", TRAINING), "SELECT summary, problem FROM candidates") == [

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.support.projects import DRIVER, SEQUENTIAL, TASKS, rows, run, write_project
-from tests.support.server import follower, last_text, schema_of
+from tests.support.server import ModelServer, follower, last_text, schema_of
 from trinity.core.errors import LimitReached
 from trinity.reports.metrics import measure
 from trinity.stages.pipeline.stages import WHOLE_RUN
@@ -68,10 +68,17 @@ def branching_tree():
     )
 
 
-def test_finishing_tests_what_a_parent_kept_before_any_child_inherited_it(server, tmp_path):
+@pytest.fixture(scope="module")
+def branched(tmp_path_factory):
+    """Training on the branching tree. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("branched")
+    with ModelServer(branching_tree()) as server:
+        return run(sequential(folder / "p", server.url), folder / "run", TRAIN)
+
+
+def test_finishing_tests_what_a_parent_kept_before_any_child_inherited_it(branched, server, tmp_path):
     server.policy, project = branching_tree(), sequential(tmp_path / "p", server.url)
-    run(project, tmp_path / "whole", TRAIN)
-    [(before_child,)] = rows(tmp_path / "whole", "SELECT count(*) FROM calls WHERE address NOT LIKE '%>own%'")
+    [(before_child,)] = rows(branched, "SELECT count(*) FROM calls WHERE address NOT LIKE '%>own%'")
     with pytest.raises(LimitReached):
         run(sequential(project, server.url, limits={"max_calls": before_child + 3 * (2 + 2 * 12)}), tmp_path / "run")
     run(project, tmp_path / "run", finish=True)
@@ -79,12 +86,10 @@ def test_finishing_tests_what_a_parent_kept_before_any_child_inherited_it(server
     assert measure([tmp_path / "run"]).overall.verdict == "better"
 
 
-def test_a_child_inherits_through_the_gate_and_only_what_speaks_to_its_tasks(server, tmp_path):
-    server.policy = branching_tree()
-    run(sequential(tmp_path / "p", server.url), tmp_path / "run", TRAIN)
-    gates = rows(tmp_path / "run", "SELECT node, change, module, kept FROM gates ORDER BY node")
+def test_a_child_inherits_through_the_gate_and_only_what_speaks_to_its_tasks(branched):
+    gates = rows(branched, "SELECT node, change, module, kept FROM gates ORDER BY node")
     assert gates == [("root>all", "install", "calculator", True), ("root>all>own", "inherit", "calculator", True)]
-    blocks = rows(tmp_path / "run", "SELECT count(*), count(DISTINCT case_id) FROM episodes WHERE pool = 'gate'")
+    blocks = rows(branched, "SELECT count(*), count(DISTINCT case_id) FROM episodes WHERE pool = 'gate'")
     assert blocks[0][0] == 2 * blocks[0][1], "each gate takes fresh cases"
 
 

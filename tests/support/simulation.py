@@ -125,7 +125,7 @@ class Memory(Journal):
         return shape(training="", cases=()) if kind == "look" else await super().once(kind, address, shape, work)
 
 
-def simulate(seed, protocol, effect, instances, offers=100):
+def simulate(seed, protocol, effect, instances, offers=100, **training):
     """Gives the overall verdict, whether any change was kept, and whether the planted one was.
 
     The planted module is worth `effect` on every task, and is among the author's first `offers` proposals.
@@ -135,7 +135,7 @@ def simulate(seed, protocol, effect, instances, offers=100):
             "seed": seed,
             "models": {"coin": {"provider": "openai", "model": "coin"}},
             "authoring": {"behaviours": 1, "capabilities": 1, "proposers": 1, "review_rounds": 0},
-            "training": {"protocol": protocol, "starters": False, "worlds": "tuned"},
+            "training": {"protocol": protocol, "starters": False, "worlds": "tuned"} | training,
             "evaluation": {"instances": instances},
             "tasks": [
                 {"id": name, "driver": "coins", "action_budget": 1, "cohort": cohort}
