@@ -1,18 +1,24 @@
 """`trinity run` as a user runs it, with the Prefect server that it starts for itself."""
 
+import asyncio
+import contextlib
 import os
 import re
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import httpx2
+import pytest
 
 from tests.support.commands import real_command
 from tests.support.holding import HeldModel, assert_every_call_is_recorded, tally
 from tests.support.processes import marked
 from tests.support.projects import RESULTS
 from tests.support.server import ModelServer
+from trinity.core.errors import TrinityError
+from trinity.flows.server import PrefectServer
 
 
 def private_server(mark):
@@ -56,3 +62,11 @@ def test_a_run_stops_clearly_if_its_server_dies_and_then_completes_quietly_behin
     assert len(connections) == len(proxy.requests) > 0
     assert tally(server.requests + proxy.requests) == tally(reference.requests)
     assert all((out / file).read_text() == (reference.run / file).read_text() for file in RESULTS)
+
+
+def test_a_server_that_does_not_start_is_reported_with_its_last_words(monkeypatch, tmp_path):
+    (python := tmp_path / "python").write_text("#!/bin/sh\necho No module named prefect >&2\n")
+    python.chmod(0o700)
+    monkeypatch.setattr(sys, "executable", str(python))
+    with contextlib.closing(PrefectServer()) as server, pytest.raises(TrinityError, match="not start: No module named"):
+        asyncio.run(server.ready())

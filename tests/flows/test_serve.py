@@ -345,17 +345,17 @@ def test_deleting_a_launch_or_its_running_stage_stops_it(ui, held):
         held.let_it_stop()
 
 
-def test_a_command_that_shows_in_the_ui_is_stopped_by_sigterm_and_from_there(ui, held, tmp_path):
+def test_a_command_that_shows_in_the_ui_is_stopped_by_a_signal_and_from_there(ui, held, tmp_path):
     theirs = {"PREFECT_API_URL": f"{ui.url}/api", "PREFECT_API_AUTH_STRING": PASSWORD, "PREFECT_HOME": str(tmp_path)}
     arguments = real_command("run", held.project, "--out", held.out)
     variables = os.environ | theirs | {"MARK": str(ui.folder)}
-    for how in ("sigterm", "pause", "delete"):
+    for how in (signal.SIGINT, signal.SIGTERM, "pause", "delete"):
         with subprocess.Popen(arguments, env=variables, stderr=subprocess.PIPE, text=True) as process:
             try:
                 held.wait_for_a_call()
                 flow_run = ui.api.running()["run"]
-                if how == "sigterm":
-                    process.send_signal(signal.SIGTERM)
+                if isinstance(how, signal.Signals):
+                    process.send_signal(how)
                 elif how == "pause":
                     pause(ui.api, flow_run)
                 else:

@@ -72,9 +72,9 @@ def doctor(
     live: Annotated[bool, typer.Option("--live", help="Try the models for real, and estimate from that.")] = False,
 ) -> None:
     """Check the sandbox, models, keys and drivers, and estimate the cost. Spends nothing without --live."""
-    from trinity.cli.doctor import diagnose
+    from trinity.cli.doctor import run_doctor
 
-    diagnose(project, gain, live=live)
+    run_doctor(project, gain, live=live)
 
 
 @app.command()

@@ -65,7 +65,7 @@ def check_drivers(path: Path) -> None:
         raise TrinityError(f"{checklist.failures} of {len(reports)} tasks fail the check.")
 
 
-def diagnose(path: Path | None, gain: float | None = None, *, live: bool = False) -> None:
+def run_doctor(path: Path | None, gain: float | None = None, *, live: bool = False) -> None:
     """Check the sandbox, the models and the project, and estimate a run."""
     if gain is not None and not 0.5 <= gain <= 50:
         raise BadInput("--gain is in points of success, from 0.5 to 50. For five points, give 5.")
@@ -81,14 +81,14 @@ def diagnose(path: Path | None, gain: float | None = None, *, live: bool = False
             if config.base_url or config.provider in ("vllm", "ollama"):
                 require_reachable(str(url_of(config)))
     if project:
-        asyncio.run(_diagnose_project(checklist, project, folder, live=live))
+        asyncio.run(_check_project(checklist, project, folder, live=live))
     if gain or (project and not checklist.failures):
         print_cases_needed(gain)
     if checklist.failures:
         raise TrinityError(f"Checks that failed: {checklist.failures}.")
 
 
-async def _diagnose_project(checklist: Checklist, project: Project, folder: Path, *, live: bool) -> None:
+async def _check_project(checklist: Checklist, project: Project, folder: Path, *, live: bool) -> None:
     openings = None
     with checklist.check("drivers and export load" if project.training.start_from else "drivers load"):
         async with open_host(project, folder) as host:
