@@ -26,7 +26,7 @@ from trinity.models.providers import Adapter
 from trinity.runtime.context import Context
 from trinity.runtime.watchdog import Halted
 from trinity.stages.discover.register import register_after
-from trinity.stages.route.looks import record_test_use
+from trinity.stages.route.sealed_test import record_test_use
 from trinity.stages.team.episodes import TaskCase, TeamEpisodes
 from trinity.stages.team.profile import roster_of, team_of, training_cases
 

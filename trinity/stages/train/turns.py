@@ -98,9 +98,10 @@ class TurnRule(AcceptanceRule):
         self.node.context.progress.advance()
 
     def _may_inherit(self, module: Module) -> bool:
-        """Whether the leader has neither this module nor a fork of it."""
-        own = self._leader.harness.modules
-        return all(each.behaviour != module.behaviour and each.forked_from != module.id for each in own)
+        """Whether the leader has neither this module nor this node's own fork of it."""
+        if (held := self._leader.harness.find(module.id)) is None:
+            return True
+        return held.behaviour != module.behaviour and not (held.forked_from and held.node == self.node.id)
 
     async def _problem(self, candidate: TrainingCandidate) -> str | None:
         """Say why a proposal that passed the screen is not worth testing, if so."""

@@ -15,7 +15,6 @@ from trinity.harness.module import BasicInput, Input
 from trinity.runtime.context import Context
 from trinity.stages.analyse import CHARS_PER_TOKEN
 from trinity.stages.train.proposers.interface import ProposalRequest, ProposedChange
-from trinity.stages.train.proposers.lookups import Lookups
 from trinity.stages.train.proposers.moves import (
     LEAST_EXAMPLES,
     MOST_MODULE_EXAMPLES,
@@ -25,7 +24,7 @@ from trinity.stages.train.proposers.moves import (
     ModuleMove,
 )
 from trinity.stages.train.proposers.picker import MOST_QUOTES, usable_starters
-from trinity.stages.train.proposers.trials import DraftTrials
+from trinity.stages.train.proposers.tools import DraftTrials, Lookups
 
 MOST_TURNS = 8
 _CANDIDATES_LISTED = 40

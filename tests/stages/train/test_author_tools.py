@@ -9,7 +9,7 @@ from tests.support.server import ModelServer
 from trinity.reports.metrics import measure
 from trinity.reports.page.page import page_of
 from trinity.stages.pipeline.stages import WHOLE_RUN
-from trinity.stages.train.proposers.lookups import Lookups
+from trinity.stages.train.proposers.tools import Lookups
 
 TRAINING = WHOLE_RUN[:4]
 #: Enough for one proposal and a short race.
@@ -54,7 +54,7 @@ def test_a_slow_trial_is_cut_short_and_a_replay_reads_what_it_said(tmp_path, mon
     modules = [draft("def run(inputs, carry):\n    return 1, None", hook="act")]
     author = Reader(move("try", modules=modules), move(modules=modules))
     with ModelServer(author) as server, monkeypatch.context() as patch:
-        patch.setattr("trinity.stages.train.proposers.trials.MOST_SECONDS", 0)
+        patch.setattr("trinity.stages.train.proposers.tools.MOST_SECONDS", 0)
         out = run(
             search_project(tmp_path / "p", server.url, driver=ANSWERED, training=BRIEF), tmp_path / "run", TRAINING
         )
