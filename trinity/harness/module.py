@@ -160,12 +160,9 @@ class Harness(HashedRecord):
     def find(self, module_id: str) -> Module | None:
         return next((module for module in self.modules if module.id == module_id), None)
 
-    def replaced_by(self, module: Module) -> list[Module]:
-        """The modules that `module` would replace: its earlier version, and the one it was forked from."""
-        return [each for each in self.modules if each.id in (module.id, module.forked_from)]
-
     def with_module(self, module: Module) -> "Harness":
-        others = [each for each in self.modules if each not in self.replaced_by(module)]
+        """Add a module. It replaces its own earlier version, and the module that it was forked from."""
+        others = [each for each in self.modules if each.id not in (module.id, module.forked_from)]
         return self.model_copy(update={"modules": sorted([*others, module], key=lambda each: each.id)})
 
     def with_skill(self, text: str) -> "Harness":

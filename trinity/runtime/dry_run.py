@@ -1,4 +1,4 @@
-"""Running a module over recorded episodes as if it had been installed. This needs a sandbox but no model."""
+"""Runs a module over recorded episodes, to see what it would have said. This needs a sandbox but no model."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,9 +7,8 @@ from typing import Any
 from trinity.core.data import JsonObject, compact, legible
 from trinity.core.driver import Observation
 from trinity.core.text import clip
-from trinity.harness.agent import Decision
 from trinity.harness.examples import ExampleBank
-from trinity.harness.hooks import PHASES, Phase
+from trinity.harness.hooks import PHASES
 from trinity.harness.host_calls import Fit
 from trinity.harness.module import Harness, Module
 from trinity.harness.runner import ModuleFault, running
@@ -17,23 +16,23 @@ from trinity.ledger.journal import Artifacts
 from trinity.ledger.records.episodes import Episode
 from trinity.sandbox.cells import Sandbox
 
-#: What a module would have said at each step of an episode; "" for nothing.
+#: What a module would have said at each step of an episode, with "" where it says nothing.
 Remarks = tuple[str, ...]
 
 
 class DryRun:
-    """A module's `ask` gets a stand-in's answers, so a module that asks is never taken for silent."""
+    """A module's `ask` gets placeholder answers here, so a module that asks never counts as silent."""
 
     def __init__(self, sandbox: Sandbox, artifacts: Artifacts, examples: ExampleBank | None = None) -> None:
         self._sandbox, self._artifacts, self._examples = sandbox, artifacts, examples
-        self._known: dict[tuple[str, str], Remarks] = {}
+        self._cache: dict[tuple[str, str], Remarks] = {}
 
     async def remarks(self, module: Module | None, episodes: Sequence[Episode]) -> Remarks:
         """Return the module's output at each step. An episode in which it would have crashed counts as silent."""
         said: Remarks = ()
         for episode in episodes:
             try:
-                said += await self._once(module, episode) if module else ("",) * len(episode.steps)
+                said += await self._cached(module, episode) if module else ("",) * len(episode.steps)
             except ModuleFault:
                 said += ("",) * len(episode.steps)
         return said
@@ -44,7 +43,7 @@ class DryRun:
             return False
         try:
             for module, episode in itertools.product(harness.modules, episodes):
-                if module.always_shows or module.asks or any(await self._once(module, episode)):
+                if module.always_shows or module.asks or any(await self._cached(module, episode)):
                     return False
         except ModuleFault:
             return False
@@ -54,7 +53,7 @@ class DryRun:
         """Describe a crash or non-deterministic output, which would break resume and replay. None if neither occurs."""
         for episode in episodes:
             try:
-                said = await self._once(module, episode)
+                said = await self._cached(module, episode)
                 if "fitted" in module.inputs and episode is episodes[0]:
                     Fit(module.source, module.parameters, self._examples, episode.case.id).forget()
                 if said != await self._run(module, episode):
@@ -63,42 +62,33 @@ class DryRun:
                 return str(fault)
         return None
 
-    async def _once(self, module: Module, episode: Episode) -> Remarks:
-        if (key := (module.behaviour, episode.address)) not in self._known:
-            self._known[key] = await self._run(module, episode)
-        return self._known[key]
+    async def _cached(self, module: Module, episode: Episode) -> Remarks:
+        if (key := (module.behaviour, episode.address)) not in self._cache:
+            self._cache[key] = await self._run(module, episode)
+        return self._cache[key]
 
     async def _run(self, module: Module, episode: Episode) -> Remarks:
         said: list[str] = []
         schema: JsonObject = {}
         messages: list[dict[str, str]] = []
-        async with running(
-            Harness(modules=(module,), examples=self._examples), self._sandbox, episode.case.id
-        ) as runner:
+        harness = Harness(modules=(module,), examples=self._examples)
+        async with running(harness, self._sandbox, episode.case.id) as runner:
             for step in episode.steps:
-                seen, decision = step.observation, step.decision
+                seen, action, problem = step.observation, step.decision.action, step.decision.problem
                 schema = schema if step.action_schema is None else step.action_schema
                 images = [*map(self._artifacts.get, seen.images)]
-                reply = decision.reply if decision.problem else compact({"answer": decision.action})
+                reply = step.decision.reply if problem else compact({"answer": action})
                 messages.append({"role": "user", "text": seen.text})
-                recorded: dict[str, Any] = {
-                    "messages": messages,
-                    "proposal": decision.action,
-                    "reply": reply,
-                    "problem": decision.problem,
-                }
+                inputs: dict[str, Any] = {"messages": messages, "proposal": action, "reply": reply, "problem": problem}
+                # `begin_step` runs the first phase. No step called a new tool, and an invalid reply proposes nothing.
+                skipped = ("observation", "query", "never", "proposal" if problem else None)
                 try:
                     notes = await runner.begin_step(Observation(text=seen.text, data=seen.data, images=images), schema)
-                    if _can_replay(module.when, decision):
-                        notes += await runner.run(module.when, **{name: recorded[name] for name in PHASES[module.when]})
+                    if module.when not in skipped:
+                        notes += await runner.run(module.when, **{name: inputs[name] for name in PHASES[module.when]})
                 except ModuleFault as fault:
                     raise ModuleFault(f"{fault}, on the text {legible(clip(seen.text, 300))}") from None
-                runner.end_step(decision.action)
+                runner.end_step(action)
                 messages = [*(runner.state.messages or messages), {"role": "assistant", "text": reply}]
                 said.append(" ".join(note.text for note in notes))
         return tuple(said)
-
-
-def _can_replay(phase: Phase, decision: Decision) -> bool:
-    """Whether a recorded step went through this phase after its observation. It has no query for a new module."""
-    return phase not in ("observation", "query", "never") and not (phase == "proposal" and decision.problem)
