@@ -14,9 +14,9 @@ from trinity.harness.examples import ExampleBank, SolvedCase
 from trinity.harness.formats import JsonFormat
 from trinity.harness.hooks import ASKS_PER_STEP
 from trinity.harness.host_calls import (
+    MAX_EXAMPLES,
     MODULE_ASKS_PER_STEP,
     MOST_ASK_TOKENS,
-    MOST_EXAMPLES,
     SEARCHES_PER_CALL,
     ModuleServices,
     chat_of,
@@ -52,7 +52,7 @@ def code_background(bench: Bench) -> str:
         "calls": MODULE_ASKS_PER_STEP + ASKS_PER_STEP,
         "tokens": MOST_ASK_TOKENS,
         "searches": SEARCHES_PER_CALL,
-        "examples": MOST_EXAMPLES,
+        "examples": MAX_EXAMPLES,
         "seconds": SANDBOX_SECONDS,
     }
     return render(__package__, "code", bench=bench, limits=limits)

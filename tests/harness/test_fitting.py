@@ -15,7 +15,7 @@ from trinity.harness.module import Module
 from trinity.harness.runner import ModuleFault, Runner, running
 from trinity.runtime.dry_run import DryRun
 
-BANK = ExampleBank(cases=[SolvedCase(case=f"c{n}", text=f"case {n}", answer=n) for n in range(40)])
+BANK = ExampleBank(cases=[SolvedCase(case=f"c{n}", text=f"case {n}", answer=n) for n in range(16)])
 ANSWERS = "[each['answer'] for each in examples]"
 
 
@@ -48,8 +48,8 @@ def actions(harness, cases, at_once=False):
 
 def test_a_solved_case_gets_a_fit_without_itself_and_any_other_case_gets_all():
     *solved, new, deployed = actions(fitting(ANSWERS), [*(each.case for each in BANK.cases), "new", None])
-    assert all(n not in seen and len(seen) > 20 for n, seen in enumerate(solved))
-    assert len({*map(tuple, solved)}) == 5 and new == deployed == [*range(40)]
+    assert all(n not in seen and len(seen) > 8 for n, seen in enumerate(solved))
+    assert len({*map(tuple, solved)}) == 5 and new == deployed == [*range(16)]
 
 
 def test_the_manuals_example_works():
@@ -68,7 +68,7 @@ def test_episodes_at_once_and_later_ones_share_one_fit():
 def test_other_parameters_or_examples_are_fitted_anew_and_make_another_harness():
     result, fewer = "[parameters['k'], len(examples)]", ExampleBank(cases=BANK.cases[:3])
     harnesses = [fitting(result, k=1), fitting(result, k=2), fitting(result, bank=fewer, k=2)]
-    assert [actions(each, [None])[0] for each in harnesses] == [[1, 40], [2, 40], [2, 3]]
+    assert [actions(each, [None])[0] for each in harnesses] == [[1, 16], [2, 16], [2, 3]]
     assert len({each.id for each in harnesses}) == 3
 
 

@@ -5,13 +5,14 @@ import json
 import numpy as np
 import pytest
 import safetensors.numpy
+import tokenizers
 import torch
 import transformers
 
 from tests.support.projects import run
 from tests.support.server import ModelServer
 from tests.support.teams import pool, write_team_project
-from trinity.config.team import SMALLEST_MODEL, Grpo, read_team
+from trinity.config.team import Grpo, read_team
 from trinity.core.messages import Message
 from trinity.core.model import Request
 from trinity.harness.teams.coordinator import CoordinatorHead
@@ -19,14 +20,25 @@ from trinity.models.local import weights
 from trinity.models.local.engine import HiddenStates
 from trinity.reports.metrics import measure
 
+CHAT = (
+    "{% for message in messages %}<start>{{ message.role }}: {{ message.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<start>assistant: {% endif %}"
+)
+
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    """A Llama of two narrow layers, with random weights and a real tokenizer."""
+    """A Llama of two narrow layers, with random weights and one token for each byte."""
     folder = tmp_path_factory.mktemp("tiny")
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMALLEST_MODEL)
+    tokens = ["<pad>", "<start>", "<end>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    by_byte = tokenizers.Tokenizer(tokenizers.models.BPE({token: n for n, token in enumerate(tokens)}, []))
+    by_byte.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    by_byte.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=by_byte, pad_token="<pad>", bos_token="<start>", eos_token="<end>", chat_template=CHAT
+    )
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=len(tokenizer), initializer_range=0.3, eos_token_id=2, **sizes)
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
@@ -57,7 +69,9 @@ def test_grpo_raises_what_is_rewarded_in_the_model_that_the_provider_loads(tiny)
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
     rewarded = (transformers.AutoModelForCausalLM.from_pretrained(tiny).lm_head.weight[:, 0] > 0).nonzero()[:, 0]
-    words = set(tokenizer.batch_decode(rewarded[:, None]))
+    # Only an ASCII character can be told from its decoded text.
+    rewarded = [token for token in rewarded.tolist() if token > 2 and tokenizer.decode([token]).isascii()]
+    words = {tokenizer.decode([token]) for token in rewarded}
 
     def score(_, texts):
         return [float(text in words) for text in texts]
@@ -79,9 +93,9 @@ def test_grpo_raises_what_is_rewarded_in_the_model_that_the_provider_loads(tiny)
 def test_a_coordinator_with_offsets_and_a_conductor_with_grpo_are_saved_as_safetensors(tiny, tmp_path):
     tables = {
         "team": {"instances": 2, "aside_chars": 10},
-        "coordinator": {"reader": tiny, "offsets": 2, "generations": 2, "population": 4},
+        "coordinator": {"reader": tiny, "offsets": 2, "generations": 2, "population": 4, "turns": 2},
         "conductor": {"rounds": 0, "grpo": {"base": tiny, "warm_up": 2, "steps": 2, "group": 2, "max_tokens": 8}},
-        "evaluation": {"instances": 2},
+        "evaluation": {"instances": 1},
     }
     with ModelServer(pool) as server:
         project = write_team_project(tmp_path / "p", server.url, **tables)

@@ -1,4 +1,4 @@
-"""An export: trained harnesses, and all that is needed to route among them, in a folder of their own."""
+"""An export is a folder with a run's trained harnesses, and all that is needed to choose among them."""
 
 from pathlib import Path
 from typing import Literal
@@ -28,6 +28,8 @@ class SealedOutcome(Record):
 
 
 class KnownTask(Record):
+    """A task that the export was trained or tested on."""
+
     description: str
     agent: AgentConfig
     #: The hash of the harness that the router chose. None if the run was not routed.
@@ -45,7 +47,7 @@ class LoggedCase(Record):
     text: str
     images: tuple[str, ...]
     instance: JsonObject
-    #: If the log is private: a hash of its instance, of which only the keys are then kept. Its text is empty.
+    #: For a private log, a hash of its instance. Its text is then empty, and the instance keeps only its keys.
     hash: str | None = Field(default=None, exclude_if=lambda name: name is None)
 
     def names(self, instance: JsonObject) -> bool:
@@ -69,7 +71,7 @@ class Export(Record):
     release: str
     #: The actor that it was trained with. Loading the export does not start this model.
     actor: JsonObject
-    #: For a task that is not in `tasks`.
+    #: The agent's settings for a task that is not in `tasks`.
     agent: AgentConfig
     routing: Routing
     tasks: dict[str, KnownTask]
@@ -78,19 +80,19 @@ class Export(Record):
     tested_on: tuple[str, ...]
     #: The logs that authors could read. None in format 1, which does not say.
     logged: tuple[LoggedCase, ...] | None = Field(default=None, exclude_if=lambda logs: logs is None)
-    #: None is the defaults, as in format 1.
+    #: None means the defaults, as in format 1.
     router: RouterSettings | None = Field(default=None, exclude_if=lambda settings: settings is None)
     #: Over all tasks. None if it was not tested, and before format 3.
     tested: SealedOutcome | None = Field(default=None, exclude_if=lambda outcome: outcome is None)
 
     def routed(self, task_id: str) -> tuple[Candidate, str] | None:
-        """The frozen choice for a task, and its skill."""
+        """Return the harness that the run's router chose for a task, and its skill. None if it was not routed."""
         known = self.tasks.get(task_id)
         chosen = [each for each in [*self.routing.candidates, NONE] if known and each.harness.id == known.harness]
         return (chosen[0], known.skill) if known and chosen else None
 
     def served(self, task_id: str) -> Harness:
-        """The harness that the export has chosen for one of its tasks, with its skill. Bare if it has chosen none."""
+        """Return the harness for one of the export's tasks, with its skill. It is bare if none was chosen."""
         settled = (each for each in self.routing.candidates if each.harness.id == self.routing.settled.get(task_id))
         chosen, skill = self.routed(task_id) or (next(settled, NONE), "")
         return chosen.harness.with_skill(skill)
@@ -116,12 +118,12 @@ class Export(Record):
             )
 
     def untested_with(self, model: str | None) -> str | None:
-        """A warning, unless `model` is the actor that it was tested with."""
+        """Return a warning, unless `model` is the actor that the export was tested with."""
         tested = self.actor.get("model")
         return None if model == tested else f"The harness was tested with {tested}, and not with {model}."
 
     def modules(self) -> list[Module]:
-        """The latest version of each module, marked as belonging to the export and not to a node."""
+        """Return the latest version of each module, marked as belonging to the export and not to a node."""
         every = [module for candidate in self.routing.candidates for module in candidate.harness.modules]
         latest = {module.id: module for module in sorted(every, key=lambda each: each.version)}
         return [module.model_copy(update={"node": "export"}) for module in latest.values()]
@@ -146,7 +148,7 @@ def read_export(folder: Path) -> Export:
         )
     export = read_versioned(file, Export, "Export the run again.")
     for name, source in export.files().items():
-        # An edit of the readable copy would otherwise be ignored in silence.
+        # An edit of the readable copy would otherwise be silently ignored.
         if (folder / name).exists() and read_text_file(folder / name).splitlines() != source.decode().splitlines():
             raise BadInput(
                 f"{folder / name} is not the module that was trained. Undo the edit, or export the run again."
@@ -157,7 +159,7 @@ def read_export(folder: Path) -> Export:
 
 
 def starting_from(project: Project, export: Export) -> Project:
-    """Return the project with the export to start from, and with what that serves each task. Raises BadInput."""
+    """Give the project an export to start from, whose harnesses become its tasks' baselines. Raises BadInput."""
     # A harness that tested worse is not served.
     served = {task: export.served(task) for task in export.tasks if not export.is_worse(task)}
     if len(export.tasks) == len(project.tasks) == 1:  # The one task may have a new name.
@@ -173,4 +175,5 @@ def starting_from(project: Project, export: Export) -> Project:
 
 
 def baseline_of(project: Project, task_id: str) -> Harness:
+    """Return what the user runs today, which the sealed test compares with. Without `start_from` it is bare."""
     return Harness.model_validate((project.given.baselines or {}).get(task_id, {}))

@@ -24,11 +24,11 @@ from trinity.sandbox.cells import Cell, SandboxFault
 
 #: How often all of a harness's modules together may ask the model in one step.
 MODULE_ASKS_PER_STEP = 8
-SEARCHES_PER_CALL, MOST_EXAMPLES, MOST_ASK_TOKENS = 16, 5000, 4096
-FOLDS, MOST_FITTED_MB = 5, 16
+SEARCHES_PER_CALL, MAX_EXAMPLES, MOST_ASK_TOKENS = 16, 5000, 4096
+FOLDS, MAX_FITTED_MB = 5, 16
 _MAX_CHAT_TURNS = 201
 #: A fit's result is base64 text. It leaves the sandbox in pieces, each within the limit on one call's output.
-_MAX_FIT_CHARS, _PIECE_CHARS, _FIT_CACHE_CHARS = MOST_FITTED_MB * 1_000_000 * 4 // 3, 900_000, 256_000_000
+_MAX_FIT_CHARS, _PIECE_CHARS, _FIT_CACHE_CHARS = MAX_FITTED_MB * 1_000_000 * 4 // 3, 900_000, 256_000_000
 _GUEST = Path(__file__).with_name("guest.py").read_text()
 _PromptText = Annotated[str, Field(max_length=100_000)]
 
@@ -79,7 +79,7 @@ class ExampleQuery(Record):
     """The arguments of a module's call of `examples`."""
 
     text: str
-    most: Annotated[int, Field(ge=1, le=MOST_EXAMPLES)]
+    most: Annotated[int, Field(ge=1, le=MAX_EXAMPLES)]
 
 
 async def _placeholder_answer(question: ModuleQuestion) -> JsonValue:
@@ -161,7 +161,7 @@ class Fit:
         except SandboxFault as fault:
             raise type(fault)(f"{fault}, in its fit") from None
         if not isinstance(size, int) or size > _MAX_FIT_CHARS:
-            raise SandboxFault(f"was stopped: what its fit returns may take {MOST_FITTED_MB} MB")
+            raise SandboxFault(f"was stopped: what its fit returns may take {MAX_FITTED_MB} MB")
         return "".join([await _fetch_piece(cell, start) for start in range(0, size, _PIECE_CHARS)])
 
     def _remember(self, result: str) -> str:

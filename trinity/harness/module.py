@@ -14,8 +14,10 @@ from trinity.harness.hooks import HOOKS, Hook, Phase
 
 #: The id of the empty harness, and the id of the module that holds a skill.
 BARE, SKILL = "bare", "(skill)"
+#: The name of the part that is the system prompt, and the prefix of the name of a tool's description.
+SYSTEM_PROMPT, TOOL = "system prompt", "tool "
 #: How a harness's label names its parts other than modules.
-REWORDINGS = ("system prompt", "tool descriptions")
+REWORDINGS = (SYSTEM_PROMPT, "tool descriptions")
 
 Kind = Literal["perception", "memory", "inference", "planning", "orchestration", "loop"]
 #: The inputs of the paper.
@@ -195,3 +197,55 @@ def module_files(harnesses: Iterable[Harness]) -> dict[str, bytes]:
     """Map a relative file path to the source of each module."""
     modules = [module for harness in harnesses for module in harness.modules if module.source]
     return {f"modules/{module.id}-{module.behaviour[:8]}.py": module.source.encode() for module in modules}
+
+
+#: A harness can be taken apart into named parts, so that one candidate's change can be applied to another, or undone.
+HarnessParts = dict[str, str | Module]
+
+
+def parts_of(harness: Harness) -> HarnessParts:
+    """Name each part. A module is named by its id, which holds no space and so cannot clash with the other names."""
+    parts: HarnessParts = {} if harness.system_prompt is None else {SYSTEM_PROMPT: harness.system_prompt}
+    parts |= {TOOL + name: text for name, text in harness.tool_descriptions.items()}
+    return parts | {module.id: module for module in harness.modules}
+
+
+def harness_of(parts: Mapping[str, str | Module | None], examples: ExampleBank | None) -> Harness:
+    """Assemble a harness. It gets the examples only if a module reads them."""
+    modules = sorted((each for each in parts.values() if isinstance(each, Module)), key=lambda each: each.id)
+    texts = {name: text for name, text in sorted(parts.items()) if isinstance(text, str)}
+    return Harness(
+        modules=tuple(modules),
+        system_prompt=texts.pop(SYSTEM_PROMPT, None),
+        tool_descriptions={name.removeprefix(TOOL): text for name, text in texts.items()},
+        examples=examples if any(module.reads_examples for module in modules) else None,
+    )
+
+
+def changed_parts(old: Harness, new: Harness) -> list[str]:
+    before, after = parts_of(old), parts_of(new)
+    return [name for name in before | after if _effect(before.get(name)) != _effect(after.get(name))]
+
+
+def patched(target: Harness, old: Harness, new: Harness) -> Harness | None:
+    """Make the change from `old` to `new` in `target`. Return None if `target` has changed one of the same parts."""
+    changed = changed_parts(old, new)
+    if {*changed} & {*changed_parts(old, target)}:
+        return None
+    return harness_of(
+        parts_of(target) | {name: parts_of(new).get(name) for name in changed}, target.examples or new.examples
+    )
+
+
+def describe_change(old: Harness, new: Harness) -> str:
+    before, after = parts_of(old), parts_of(new)
+    verbs = {name: "remove" if name not in after else "revise" if name in before else "add" for name in before | after}
+    return ", ".join(f"{verbs[name]} {name}" for name in changed_parts(old, new))
+
+
+def text_of_part(part: str | Module | None) -> str:
+    return f"{part.prompt}\n{part.source}".strip() if isinstance(part, Module) else part or ""
+
+
+def _effect(part: str | Module | None) -> str | None:
+    return part.behaviour if isinstance(part, Module) else part

@@ -10,8 +10,17 @@ from trinity.core.data import compact
 from trinity.core.text import counted
 from trinity.core.tools import descriptions_in
 from trinity.harness.agent import DEFAULT_SYSTEM_PROMPT
-from trinity.harness.module import BARE, SKILL, Harness, Module
-from trinity.harness.patches import SYSTEM_PROMPT, TOOL, changed_parts, parts_of, text_of_part
+from trinity.harness.module import (
+    BARE,
+    SKILL,
+    SYSTEM_PROMPT,
+    TOOL,
+    Harness,
+    Module,
+    changed_parts,
+    parts_of,
+    text_of_part,
+)
 from trinity.ledger.reader import reading
 from trinity.ledger.records.episodes import Episode, Quote, own_prompt_of
 from trinity.ledger.records.training import CandidateReport, Change, ScreenedProposal

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from trinity.config.project import Project
 from trinity.harness.examples import ExampleBank
-from trinity.harness.patches import describe_change
+from trinity.harness.module import describe_change
 from trinity.ledger.records.episodes import Episode
 from trinity.ledger.records.training import Change, Delivery
 from trinity.stages.train.archive import TrainingCandidate

@@ -6,7 +6,7 @@ from typing import Literal
 
 from trinity.core.text import counted
 from trinity.harness.examples import ExampleBank, SolvedCase
-from trinity.harness.patches import changed_parts
+from trinity.harness.module import changed_parts
 from trinity.ledger.records.episodes import Episode
 from trinity.stages.train.archive import TrainingCandidate
 from trinity.stages.train.loop import Practice

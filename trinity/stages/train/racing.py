@@ -6,8 +6,7 @@ from trinity.core.data import seed_for
 from trinity.core.grouping import interleave
 from trinity.core.text import clip, counted
 from trinity.harness.export import baseline_of
-from trinity.harness.module import Harness
-from trinity.harness.patches import describe_change, patched
+from trinity.harness.module import Harness, describe_change, patched
 from trinity.ledger.records.training import BUDGET_SPENT, CandidateReport, Delivery, Origin
 from trinity.stages.train.archive import TrainingCandidate
 from trinity.stages.train.loop import AcceptanceRule

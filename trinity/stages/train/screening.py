@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from trinity.core.data import JsonObject
 from trinity.core.tools import descriptions_in
-from trinity.harness.module import Harness, Module
-from trinity.harness.patches import SYSTEM_PROMPT, changed_parts, parts_of, text_of_part
+from trinity.harness.module import SYSTEM_PROMPT, Harness, Module, changed_parts, parts_of, text_of_part
 from trinity.ledger.records.episodes import Episode
 from trinity.ledger.records.training import NO_EXAMPLES
 from trinity.runtime.dry_run import DryRun

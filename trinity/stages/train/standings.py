@@ -9,7 +9,7 @@ from statistics import fmean
 
 import numpy as np
 
-from trinity.harness.patches import parts_of, text_of_part
+from trinity.harness.module import parts_of, text_of_part
 from trinity.runtime.player import EpisodeSpec
 from trinity.stages.train.archive import Archive, EpisodeScore, TrainingCandidate, World
 from trinity.stages.train.ranking import Estimate, Ranking

@@ -10,7 +10,7 @@ from trinity.core.model import Address, Reply
 from trinity.core.prompts import render
 from trinity.core.text import clip
 from trinity.harness.hooks import HOOKS, BasicHook
-from trinity.harness.host_calls import FOLDS, MODULE_ASKS_PER_STEP, MOST_EXAMPLES, MOST_FITTED_MB, SEARCHES_PER_CALL
+from trinity.harness.host_calls import FOLDS, MAX_EXAMPLES, MAX_FITTED_MB, MODULE_ASKS_PER_STEP, SEARCHES_PER_CALL
 from trinity.harness.module import BasicInput, Input
 from trinity.runtime.context import Context
 from trinity.stages.analyse import CHARS_PER_TOKEN
@@ -32,10 +32,10 @@ _CANDIDATES_LISTED = 40
 _LIMITS = {
     "turns": MOST_TURNS,
     "asks": MODULE_ASKS_PER_STEP,
-    "found_examples": MOST_EXAMPLES,
+    "found_examples": MAX_EXAMPLES,
     "searches": SEARCHES_PER_CALL,
     "folds": FOLDS,
-    "fitted_mb": MOST_FITTED_MB,
+    "fitted_mb": MAX_FITTED_MB,
     "quotes": MOST_QUOTES,
     "least_examples": LEAST_EXAMPLES,
     "most_examples": MOST_MODULE_EXAMPLES,

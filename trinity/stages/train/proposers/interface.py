@@ -11,8 +11,7 @@ from dataclasses import dataclass, field
 from trinity.config.task import Task
 from trinity.core.model import Address
 from trinity.harness.examples import ExampleBank
-from trinity.harness.module import Harness, Module
-from trinity.harness.patches import changed_parts, harness_of, parts_of
+from trinity.harness.module import Harness, Module, changed_parts, harness_of, parts_of
 from trinity.ledger.records.episodes import Analysis, Episode, Node, Quote
 from trinity.runtime.context import Context
 from trinity.stages.train.archive import TrainingCandidate

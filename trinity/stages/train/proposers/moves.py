@@ -8,8 +8,18 @@ from trinity.core.files import PLAIN_NAME
 from trinity.core.text import clip
 from trinity.harness.agent import DEFAULT_SYSTEM_PROMPT
 from trinity.harness.hooks import MAX_NOTE_CHARS, Hook
-from trinity.harness.module import BasicInput, Example, Harness, Input, Kind, Module
-from trinity.harness.patches import SYSTEM_PROMPT, TOOL, harness_of, parts_of
+from trinity.harness.module import (
+    SYSTEM_PROMPT,
+    TOOL,
+    BasicInput,
+    Example,
+    Harness,
+    Input,
+    Kind,
+    Module,
+    harness_of,
+    parts_of,
+)
 from trinity.harness.starters import Starter
 from trinity.ledger.records.episodes import Episode, Quote
 from trinity.models.structured import AuthorReply, chosen, sized
