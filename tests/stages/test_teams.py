@@ -25,6 +25,7 @@ from trinity.stages.pipeline.exports import export_of
 from trinity.stages.pipeline.replay import replay
 
 PROFILE = ["discover", "profile"]
+TEAM = {"instances": 3, "price_weight": 0.3}
 COORDINATOR = {"turns": 3, "generations": 25, "population": 16, "directions": 4}
 #: For tests in which it does not matter what a leader learns.
 SMALL = {
@@ -50,7 +51,7 @@ def server():
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("teams")
     with ModelServer(pool) as server:
-        project = write_team_project(folder / "project", server.url, team={"instances": 3, "price_weight": 0.3})
+        project = write_team_project(folder / "project", server.url, team=TEAM)
         out = run(project, folder / "run", [*PROFILE, "coordinator", "conductor"])
         return SimpleNamespace(run=out, metrics=measure([out]), requests=server.requests)
 
@@ -81,15 +82,12 @@ def test_both_leaders_learn_whom_to_ask_and_give_easy_cases_to_the_cheap_member(
     assert f"conductor,{trained.run},prompted conductor,total,,gapClosed,1.0" in as_csv(trained.metrics)
 
 
-def test_the_benchmarks_baselines_learn_too_and_training_itself_only_warns_of_them(server, tmp_path):
+def test_the_benchmarks_baselines_learn_too(server, tmp_path):
     tables = SMALL | {"coordinator": COORDINATOR | {"turns": 1, "baselines": [*BASELINES]}}
     project, stages = write_team_project(tmp_path / "p", server.url, **tables), [*PROFILE, "coordinator"]
     with with_baselines():
         compared = measure([run(project, tmp_path / "compared", stages)]).runs[0].teams[0].arms
     assert [(arm.name, arm.success) for arm in compared[1:5]] == [(name, 1) for name, _ in BASELINES.values()]
-    plain = measure([run(project, tmp_path / "plain", stages)])
-    assert [arm.name for arm in plain.runs[0].teams[0].arms[:2]] == ["coordinator", "random choice"]
-    assert any("coordinator.baselines is ignored" in each for each in plain.warnings)
 
 
 @pytest.mark.parametrize("kind", ["coordinator", "conductor"])
@@ -151,8 +149,9 @@ def test_a_conductor_that_lives_on_its_stand_in_is_reported(trained, server, tmp
 
 def test_the_advice_on_a_teams_run_speaks_of_teams(trained, server, tmp_path):
     copy = shutil.copytree(trained.run, tmp_path / "run")
+    changed = write_team_project(tmp_path / "p", server.url, team=TEAM, coordinator={"turns": 2})
     with pytest.raises(BadInput, match="trinity coordinator train PROJECT --from"):
-        run(write_team_project(tmp_path / "p", server.url), copy, [*PROFILE, "coordinator"])
+        run(changed, copy, [*PROFILE, "coordinator"])
     with pytest.raises(BadInput, match="trained a team, which needs no export"):
         export_of(copy)
     assert "no test" not in trinity("verify", copy).stdout
@@ -168,18 +167,29 @@ def test_a_team_with_a_damaged_harness_or_changed_weights_is_refused(trained, tm
         load_project(project)
 
 
-def test_training_that_was_capped_goes_on_to_the_same_team_pays_nothing_twice_and_replays(server, tmp_path):
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    """A small coordinator's run, from a project that still names a baseline."""
+    folder, coordinator = tmp_path_factory.mktemp("small"), SMALL["coordinator"] | {"baselines": ["imitation"]}
+    with ModelServer(pool) as server:
+        project = write_team_project(folder / "p", server.url, **SMALL | {"coordinator": coordinator})
+        return run(project, folder / "run", [*PROFILE, "coordinator"])
+
+
+def test_baselines_in_a_project_are_ignored_with_a_warning(small):
+    metrics = measure([small])
+    assert [arm.name for arm in metrics.runs[0].teams[0].arms[:2]] == ["coordinator", "random choice"]
+    assert any("coordinator.baselines is ignored" in each for each in metrics.warnings)
+
+
+def test_training_that_was_capped_goes_on_to_the_same_team_pays_nothing_twice_and_replays(small, server, tmp_path):
     stages = [*PROFILE, "coordinator"]
-    run(write_team_project(tmp_path / "p", server.url, **SMALL), tmp_path / "whole", stages)
-    [(in_profile,)] = rows(tmp_path / "whole", "SELECT count(*) FROM calls WHERE stage = 'profile'")
-    server.requests.clear()
+    [(in_profile,)] = rows(small, "SELECT count(*) FROM calls WHERE stage = 'profile'")
     with pytest.raises(LimitReached):
         capped = write_team_project(tmp_path / "p", server.url, limits={"max_calls": in_profile + 1}, **SMALL)
         run(capped, tmp_path / "run", stages)
     out = run(write_team_project(tmp_path / "p", server.url, **SMALL), tmp_path / "run", stages)
-    assert (
-        len({(each / "coordinator/team/weights.safetensors").read_bytes() for each in (tmp_path / "whole", out)}) == 1
-    )
+    assert len({(each / "coordinator/team/weights.safetensors").read_bytes() for each in (small, out)}) == 1
     assert len({json.dumps(body) for body in server.requests}) == len(server.requests) > in_profile + 1
     asyncio.run(replay(verified(run(tmp_path / "p", out, [*stages, "conductor"])), Progress()))
 

@@ -5,39 +5,29 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from trinity.core.data import JsonObject
-from trinity.core.data import Record
-from trinity.core.data import legible
+from typing import Annotated
+
+from trinity.core.data import JsonObject, Record, legible
 from trinity.core.model import Address
-from trinity.core.text import clip
-from trinity.core.text import explain
-from trinity.harness.module import parts_of
-from trinity.harness.module import text_of_part
-from trinity.ledger.records.training import AuditedCase
-from trinity.ledger.records.training import CaseBatch
-from trinity.ledger.records.training import without_images
-from trinity.models.structured import AuthorReply
-from trinity.models.structured import sized
+from trinity.core.text import clip, explain
+from trinity.harness.module import parts_of, text_of_part
+from trinity.ledger.records.training import AuditedCase, CaseBatch, without_images
+from trinity.models.structured import AuthorReply, sized
 from trinity.runtime.player import EpisodeSpec
-from trinity.sandbox.cells import Sandbox
-from trinity.sandbox.cells import SandboxFault
+from trinity.sandbox.cells import Sandbox, SandboxFault
 from trinity.stages.analyse import CHARS_PER_TOKEN
 from trinity.stages.evidence import Evidence
-from trinity.stages.train.worlds.case_audits import CaseAuditor
-from trinity.stages.train.worlds.case_audits import LEAST_ASPECTS
-from trinity.stages.train.worlds.case_audits import LEAST_CASES
-from trinity.stages.train.worlds.case_audits import RealCases
-from trinity.stages.train.worlds.case_audits import UNTOLD
-from trinity.stages.train.worlds.case_audits import WrittenCase
-from trinity.stages.train.worlds.case_audits import coverage_problem
-from trinity.stages.train.worlds.creator import BuiltWorld
-from trinity.stages.train.worlds.creator import Creator
-from trinity.stages.train.worlds.creator import CreatorMemory
-from trinity.stages.train.worlds.creator import NoWorld
-from trinity.stages.train.worlds.creator import WorldRequest
-from trinity.stages.train.worlds.creator import WorldSummary
+from trinity.stages.train.worlds.case_audits import (
+    LEAST_ASPECTS,
+    LEAST_CASES,
+    UNTOLD,
+    CaseAuditor,
+    RealCases,
+    WrittenCase,
+    coverage_problem,
+)
+from trinity.stages.train.worlds.creator import BuiltWorld, Creator, CreatorMemory, NoWorld, WorldRequest, WorldSummary
 from trinity.stages.train.worlds.solving import BlindSolver
-from typing import Annotated
 
 MOST_VERSIONS, FEWEST_ASKED, MOST_ASKED = 2, 16, 240
 _CASE_BYTES, _IMAGE_CHARS, _REFUSALS_SHOWN, _IDEA_CHARS, _SHOWN_CHARS = 500_000, 3000, 12, 600, 600
