@@ -84,7 +84,7 @@ def test_grpo_raises_what_is_rewarded_in_the_model_that_the_provider_loads(tiny)
         weights._merge(network, safetensors.torch.load(adapter))
         return float(network(**prompt).logits[0, -1].softmax(0)[rewarded].sum())
 
-    settings = Grpo(base=tiny, steps=8, group=16, prompts=2, learning_rate=0.05, max_tokens=1)
+    settings = Grpo(base=tiny, steps=16, group=16, prompts=2, learning_rate=0.05, max_tokens=1)
     request = Request(system="Go.", messages=(Message(role="user", text="Now."),), max_tokens=1)
     before, after = train_adapter(settings, 0, [request], [], score, lambda: None)
     assert chance(after) > chance(before) + 0.1
