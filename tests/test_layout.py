@@ -25,5 +25,7 @@ def test_a_type_name_means_one_thing():
 
 
 def test_a_team_and_its_training_have_no_file_name_in_common():
-    at_work, in_training = ({file.name for file in (PACKAGE / name).glob("*.py")} for name in ("teams", "stages/team"))
+    at_work, in_training = (
+        {file.name for file in (PACKAGE / name).glob("*.py")} for name in ("harness/teams", "stages/team")
+    )
     assert at_work & in_training == {"__init__.py"}

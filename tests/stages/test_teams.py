@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 import trinity as package
-from benchmarks.coordinator_baselines import BASELINES, with_baselines
+from benchmarks import coordinator_baselines
+from benchmarks.coordinator_baselines import BASELINES
 from tests.support.projects import SEQUENTIAL, Heard, rows, run, trinity, write_project
 from tests.support.server import ModelServer, Refusal, last_text, schema_of
 from tests.support.teams import DRIVER, TASKS, models, pool, word_counts_as_states, write_team_project
@@ -84,9 +85,9 @@ def test_both_leaders_learn_whom_to_ask_and_give_easy_cases_to_the_cheap_member(
 
 def test_the_benchmarks_baselines_learn_too(server, tmp_path):
     tables = SMALL | {"coordinator": COORDINATOR | {"turns": 1, "baselines": [*BASELINES]}}
-    project, stages = write_team_project(tmp_path / "p", server.url, **tables), [*PROFILE, "coordinator"]
-    with with_baselines():
-        compared = measure([run(project, tmp_path / "compared", stages)]).runs[0].teams[0].arms
+    project = write_team_project(tmp_path / "p", server.url, **tables)
+    asyncio.run(coordinator_baselines.main(project, tmp_path / "run", []))
+    compared = measure([tmp_path / "run"]).runs[0].teams[0].arms
     assert [(arm.name, arm.success) for arm in compared[1:5]] == [(name, 1) for name, _ in BASELINES.values()]
 
 

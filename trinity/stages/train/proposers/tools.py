@@ -15,8 +15,7 @@ from trinity.core.prompts import render
 from trinity.core.text import clip, one_line
 from trinity.harness.agent import DEFAULT_SYSTEM_PROMPT
 from trinity.harness.examples import SolvedCase
-from trinity.harness.module import Harness, Module, lines_of
-from trinity.harness.patches import changed_parts
+from trinity.harness.module import Harness, Module, changed_parts, lines_of
 from trinity.harness.runner import ModuleFault, running
 from trinity.harness.starters import Starter
 from trinity.ledger.records.episodes import Episode
