@@ -109,10 +109,10 @@ def test_a_reader_that_hangs_is_replaced(read, monkeypatch):
 
 
 def test_a_long_pdf_is_not_held_in_memory(tmp_path):
-    pages = [[(50, 0, f"This is page {number} of a long and heavy report on cards.")] for number in range(1, 41)]
+    pages = [[(50, 0, f"This is page {number} of a long and heavy report on cards.")] for number in range(1, 121)]
     (file := tmp_path / "long.pdf").write_bytes(pdf(*pages, picture=400))
     tracemalloc.start()
     text, _ = read_pdf(file, 1000, 1_000_000)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert "page 40 of" in text.split("\f")[39] and peak < file.stat().st_size / 2
+    assert "page 120 of" in text.split("\f")[119] and peak < file.stat().st_size / 2
