@@ -14,9 +14,9 @@ from trinity.harness.examples import ExampleBank, SolvedCase
 from trinity.harness.formats import JsonFormat
 from trinity.harness.hooks import ASKS_PER_STEP
 from trinity.harness.host_calls import (
+    MAX_ASK_TOKENS,
     MAX_EXAMPLES,
     MODULE_ASKS_PER_STEP,
-    MOST_ASK_TOKENS,
     SEARCHES_PER_CALL,
     ModuleServices,
     chat_of,
@@ -50,7 +50,7 @@ def code_background(bench: Bench) -> str:
     """All that the author is told of the task and of the interface."""
     limits = {
         "calls": MODULE_ASKS_PER_STEP + ASKS_PER_STEP,
-        "tokens": MOST_ASK_TOKENS,
+        "tokens": MAX_ASK_TOKENS,
         "searches": SEARCHES_PER_CALL,
         "examples": MAX_EXAMPLES,
         "seconds": SANDBOX_SECONDS,

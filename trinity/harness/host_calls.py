@@ -24,7 +24,7 @@ from trinity.sandbox.cells import Cell, SandboxFault
 
 #: How often all of a harness's modules together may ask the model in one step.
 MODULE_ASKS_PER_STEP = 8
-SEARCHES_PER_CALL, MAX_EXAMPLES, MOST_ASK_TOKENS = 16, 5000, 4096
+SEARCHES_PER_CALL, MAX_EXAMPLES, MAX_ASK_TOKENS = 16, 5000, 4096
 FOLDS, MAX_FITTED_MB = 5, 16
 _MAX_CHAT_TURNS = 201
 #: A fit's result is base64 text. It leaves the sandbox in pieces, each within the limit on one call's output.
@@ -43,7 +43,7 @@ class ModuleQuestion(Record):
     prompt: _PromptText | Annotated[list[_PromptText], Field(max_length=_MAX_CHAT_TURNS)]
     reply_schema: JsonObject | None
     #: None means the agent's own limit.
-    max_tokens: int | None = Field(ge=1, le=MOST_ASK_TOKENS)
+    max_tokens: int | None = Field(ge=1, le=MAX_ASK_TOKENS)
     #: Whether to leave out the episode so far.
     fresh: bool
     system: _PromptText = ""
