@@ -15,8 +15,10 @@ from trinity.cli.doctor import try_sandbox
 from trinity.config.model import SERVICES
 from trinity.core.errors import TrinityError
 
-#: Where the files that take longest are: those with servers, browsers, containers or a real model.
-LONG = ("flows/", "test_", "sandbox/", "adapters/", "harness/teams/", "stages/", "agents/", "reports/")
+#: The tests that take longest: those with servers, browsers, containers or a real model, and then whole runs.
+LONG = [f"tests/{start}" for start in ("flows/", "reports/", "test_", "sandbox/", "adapters/", "stages/", "agents/")]
+#: Folders whose files share expensive session fixtures. Elsewhere only the tests of one file stay together.
+SHARING = ("tests/reports/", "tests/sandbox/")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
@@ -51,13 +53,13 @@ def pytest_sessionstart():
         pytest.exit(str(error), returncode=1)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Put the long files first, so that no worker is left alone with one at the end."""
-
-    def place(item):
-        return next((place for place, start in enumerate(LONG) if item.nodeid.startswith(f"tests/{start}")), len(LONG))
-
-    items.sort(key=place)
+    """Keep tests that share fixtures on one worker. Put the long ones first, so that all workers end together."""
+    for item in items:
+        file = item.nodeid.partition("::")[0]
+        item.add_marker(pytest.mark.xdist_group(next(filter(file.startswith, SHARING), file)))
+    items.sort(key=lambda item: next((n for n, start in enumerate(LONG) if item.nodeid.startswith(start)), len(LONG)))
     # Or else the garbage collector would search the imported libraries again and again.
     gc.freeze()
     gc.set_threshold(20_000)

@@ -158,7 +158,9 @@ def test_a_priced_run_names_its_default_cap_and_its_cost_early_and_resumes_from_
 def test_the_default_cap_leaves_a_free_or_unpriced_model_alone(optimize, server, capsys, price):
     assert optimize(asking(web_search_options={}), {"usd_per_mtok": price}).base == 1
     assert not any("max_tokens" in body for body in server.requests if body["model"] == "m")
-    assert re.findall(r"\w+ cap\b", capsys.readouterr().err) == ["No cap"] * (price is None)
+    said = capsys.readouterr().err
+    assert re.findall(r"\w+ cap\b", said) == ["No cap"] * (price is None)
+    assert ("No cap holds models.actor" in said.partition("explore")[0]) == (price is None)
 
 
 def test_an_unlisted_model_that_states_its_cost_is_held_to_the_default_cap(optimize, tmp_path):

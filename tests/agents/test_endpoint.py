@@ -319,6 +319,7 @@ def test_an_oversized_request_is_refused_before_its_body_is_sent(serve):
         head = f"POST /v1/messages HTTP/1.1\r\nhost: x\r\nx-api-key: {llm.api_key}\r\ncontent-length: 40000000\r\n\r\n"
         line.sendall(head.encode())
         assert line.recv(12) == b"HTTP/1.1 413"
+        line.sendall(bytes(40_000_000))  # Or else the server waits ten seconds for it.
 
 
 def test_the_key_is_needed_except_for_the_health_check(shop, serve, exporting):

@@ -28,23 +28,23 @@ def agent(case, llm):
             return "the tool failed" if sys.argv[2] == "hides" else 1 / 0
     return "yes"
 
-def main():
+def train(model):
     cases = [case | {"split": part} for part in ("train", "test") for case in questions(6, part)]
     arguments = {"propose": proposing(system_prompt=CAREFUL), "settings": {"task": {"split": "split"}}}
-    print(trinity.optimize(agent, cases, model=json.loads(sys.argv[1]), max_episodes=12, **arguments).base)
+    return trinity.optimize(agent, cases, model=model, max_episodes=12, **arguments)
 
-signal.signal(signal.SIGINT, signal.default_int_handler)
-if sys.argv[3] == "main":
-    main()
-else:
+if __name__ == "__main__" and sys.argv[3] == "main":
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    train(json.loads(sys.argv[1]))
+elif __name__ == "__main__":
     signal.signal(signal.SIGINT, lambda *_: None)
-    (thread := threading.Thread(target=main)).start()
+    (thread := threading.Thread(target=train, args=[json.loads(sys.argv[1])])).start()
     thread.join()
 """
 
 
 @pytest.mark.parametrize(("error", "thread"), [("raises", "main"), ("hides", "main"), ("hides", "another")])
-def test_an_episode_whose_tool_ctrl_c_killed_is_played_again(shop, tmp_path, error, thread):
+def test_an_episode_whose_tool_ctrl_c_killed_is_played_again(shop, tmp_path, monkeypatch, error, thread):
     def policy(body):
         if "test 0" in json.dumps(body) and careful_model(body) == "yes":
             released.wait(60)  # A call in flight, which the run waits for while the tools die.
@@ -52,14 +52,8 @@ def test_an_episode_whose_tool_ctrl_c_killed_is_played_again(shop, tmp_path, err
 
     released, shop.policy = threading.Event(), policy
     (tmp_path / "slow").touch()
-    command = [
-        sys.executable,
-        "-c",
-        SCRIPT,
-        json.dumps(shop.table(usd_per_mtok={"input": 0, "output": 0})),
-        error,
-        thread,
-    ]
+    model = shop.table(usd_per_mtok={"input": 0, "output": 0})
+    command = [sys.executable, "-c", SCRIPT, json.dumps(model), error, thread]
     where = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}}
     with subprocess.Popen(command, **where, start_new_session=True) as first:
         while len([*tmp_path.glob("busy-*")]) < 6 and first.poll() is None:
@@ -68,4 +62,6 @@ def test_an_episode_whose_tool_ctrl_c_killed_is_played_again(shop, tmp_path, err
         time.sleep(1)
         released.set()
     (tmp_path / "slow").unlink()
-    assert subprocess.run(command, **where, capture_output=True, text=True, timeout=200).stdout == "1.0\n"
+    monkeypatch.chdir(tmp_path)
+    exec(SCRIPT, script := {"__name__": "again"})
+    assert script["train"](model).base == 1

@@ -25,6 +25,7 @@ from trinity.ledger.run import verified
 from trinity.reports.metrics import measure
 
 SMALL = {"exploration": {"episodes": 3}, "evaluation": {"instances": 8}}
+TWO_AT_ONCE = {"limits": {"concurrency": 2}}
 
 
 @pytest.fixture
@@ -141,14 +142,14 @@ def test_an_agent_that_hangs_crashes_or_never_calls_is_named(optimize):
 
 def test_a_run_halts_if_the_agent_never_works_and_goes_on_once_it_does(optimize):
     def agent(case, llm):
-        return agents.with_openai(case, llm) if mended else "0"
+        return agents.with_openai(case, llm) if fixed else "0"
 
-    mended = False
+    fixed = False
     with pytest.raises(
         trinity.TrinityError, match="worked in none of its 3 episodes: the agent never called the model"
     ):
         optimize(agent)
-    mended = True
+    fixed = True
     assert optimize(agent).verdict == "better"
 
 
@@ -175,16 +176,14 @@ import json, sys, trinity
 from tests.support import shop_agents as agents
 from tests.support.shop_model import CASES
 
-result = trinity.optimize(
-    agents.with_openai, CASES, model=json.loads(sys.argv[1]), out=sys.argv[2], max_episodes=20,
-    propose=agents.add_the_rule, settings={"limits": {"concurrency": 2}},
-)
-print(result.gain)
+model, settings = map(json.loads, sys.argv[1:])
+arguments = {"max_episodes": 20, "propose": agents.add_the_rule}
+trinity.optimize(agents.with_openai, CASES, model=model, settings=settings, **arguments)
 """
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
-def test_after_a_kill_the_same_call_pays_again_only_for_calls_in_flight(shop, tmp_path, how):
+def test_after_a_kill_the_same_call_pays_again_only_for_calls_in_flight(optimize, shop, tmp_path, how):
     def policy(body):
         if len(shop.requests) >= 25 and not stopped.is_set():
             with one_at_a_time:
@@ -197,10 +196,10 @@ def test_after_a_kill_the_same_call_pays_again_only_for_calls_in_flight(shop, tm
 
     stopped, one_at_a_time, shop.policy = threading.Event(), threading.Lock(), policy
     where = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}}
-    command = [sys.executable, "-c", SCRIPT, json.dumps(shop.table()), tmp_path / "run"]
+    command = [sys.executable, "-c", SCRIPT, json.dumps(shop.table()), json.dumps(SMALL | TWO_AT_ONCE)]
     first = subprocess.Popen(command, **where, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     assert first.wait(200) == -how
-    assert subprocess.run(command, **where, capture_output=True, text=True, timeout=200).stdout == "1.0\n"
+    assert optimize(settings=TWO_AT_ONCE).gain == 1
     [(answered, needed)] = rows(tmp_path / "run", "SELECT count(reply), count(DISTINCT address) FROM calls")
     assert answered == needed and len(shop.requests) - needed in ((1, 2) if how == signal.SIGKILL else (0,))
 

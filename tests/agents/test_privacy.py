@@ -85,17 +85,20 @@ def test_the_author_gets_only_the_fields_that_the_model_or_the_scorer_read(train
     assert [word in sent for word in ("question ", "GOLD", "SSN-1", "BORN-1")] == [True, True, False, False]
 
 
-@pytest.mark.parametrize("variable", ["OPENAI_API_KEY", "STRIPE_SECRET_KEY"])
-def test_a_key_in_an_agents_message_is_not_stored_exported_or_shown(train, shop, server, author, monkeypatch, variable):
-    monkeypatch.setenv(variable, key := "sk-made-up-for-a-test-0123456789")
-    shop.policy = lambda body: f"You said {key}"
+def test_a_key_in_an_agents_message_is_not_stored_exported_or_shown(train, shop, server, author, monkeypatch):
+    keys = {"OPENAI_API_KEY": "sk-made-up-for-a-test-0123456789", "STRIPE_SECRET_KEY": "sk-also-made-up-9876543210"}
+    for variable, key in keys.items():
+        monkeypatch.setenv(variable, key)
+    both = " and ".join(keys.values())
+    shop.policy = lambda body: f"You said {both}"
 
     def agent(case, llm):
-        return chat(llm, f"Answer with {key}.", f"{case['q']}\nSettings: {key}")
+        return chat(llm, f"Answer with {both}.", f"{case['q']}\nSettings: {both}")
 
     train(agent, **author).export("export")
-    assert key.encode() not in stored(".") and f"[{variable}]" in json.dumps(server.requests)
-    assert key not in json.dumps(server.requests)
+    sent = json.dumps(server.requests)
+    for variable, key in keys.items():
+        assert key.encode() not in stored(".") and key not in sent and f"[{variable}]" in sent
     paid = len(shop.requests)
     train(agent, **author)
     assert len(shop.requests) == paid

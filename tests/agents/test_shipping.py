@@ -62,12 +62,12 @@ def test_a_harness_that_answers_for_the_model_is_served_to_another_model_only_by
 
 
 @pytest.fixture
-def round_two(train, shop):
+def round_two(train, shop, exporting):
     """Trains again, from an export that handles refunds, on cases of which a quarter are about seats."""
     shop.policy = lambda body: "yes" if f"Handle {body['messages'][-1]['content'][:5]}" in json.dumps(body) else "no"
-    train(cases=questions(topic="refunds"), propose=proposing(system_prompt="Handle refunds.")).export("live")
+    live = exporting(own_prompt="Answer.", system_prompt="Handle refunds.")
     cases = questions(30, "refunds again") + questions(30, "seats")
-    settings = {"training": {"start_from": "live"}}
+    settings = {"training": {"start_from": str(live)}}
     return lambda **arguments: train(cases=cases, out="two", settings=settings, **{"max_episodes": 60} | arguments)
 
 
@@ -124,8 +124,3 @@ def test_a_prompt_that_the_harness_does_not_recognise_is_passed_on_with_one_warn
 def test_an_edited_agent_on_the_same_cases_is_a_second_look_although_the_harness_is_the_same(train):
     results = [train(lambda case, llm, text=text: chat(llm, text, case["q"])) for text in ("Answer.", "Reply.")]
     assert ["allows for 2 looks" in str(each) for each in results] == [False, True]
-
-
-def test_a_model_that_no_cap_holds_is_named_at_the_start(train, shop, capsys):
-    train(model={key: value for key, value in shop.table().items() if key != "usd_per_mtok"})
-    assert "No cap holds models.actor" in capsys.readouterr().err.partition("explore")[0]

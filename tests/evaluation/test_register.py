@@ -13,7 +13,7 @@ from trinity.stages.pipeline.exports import export_of
 from trinity.stages.pipeline.stages import WHOLE_RUN
 
 QUESTIONS = [f"Who keeps the key of room {number}?" for number in range(120)]
-TRAINING = {"iterations": 1, "gate_pairs": 6, "world_attempts": 0}
+TRAINING = {"max_episodes": 10, "starters": False, "world_attempts": 0}
 
 
 def quiz(folder, server, instances, seed=0, repeats=1, tasks=({},)):
@@ -99,7 +99,7 @@ def test_repeated_rows_are_one_case_where_the_task_does_not_replay(server, tmp_p
 def test_a_live_task_that_hides_what_tells_its_cases_apart_keeps_them_all(server, tmp_path):
     driver = DRIVER.replace('f"Card #{tag}: {text}"', '"Hello."').replace("state=a + b", "state=object()")
     tasks = [TASKS[0] | {"replayable": False, "logs": "logs.jsonl"}]
-    project = write_project(tmp_path / "p", server.url, driver=driver, tasks=tasks, training={"iterations": 0})
+    project = write_project(tmp_path / "p", server.url, driver=driver, tasks=tasks, training=TRAINING)
     messages = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": "1"}]
     (project / "logs.jsonl").write_text(json.dumps({"messages": messages, "success": False}))
     metrics = measure([run(project, tmp_path / "run")])

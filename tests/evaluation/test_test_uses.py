@@ -10,6 +10,8 @@ from trinity.config.plan import load_plan
 from trinity.reports.metrics import measure
 from trinity.stages.pipeline.exports import export_of
 
+BRIEF = {"max_episodes": 10, "starters": False}
+
 
 @pytest.fixture
 def looked(reference, project):
@@ -36,7 +38,7 @@ def test_the_very_same_test_is_no_second_look(reference, looked, tmp_path):
 
 
 def test_other_training_is_one(reference, looked, server, tmp_path):
-    write_project(looked, server.url, training={"iterations": 0})
+    write_project(looked, server.url, training=BRIEF)
     more = run(looked, tmp_path / "more", ["train", "route"], source=reference.run)
     assert "36 of the 36 test cases were looked at before" in measure([more]).warnings[0]
     assert any("on 36 of the same cases" in warning for warning in measure([reference.run, more]).warnings)
@@ -66,6 +68,6 @@ def test_a_longer_test_is_one(reference, looked, server, tmp_path):
 
 @pytest.mark.parametrize("stages", [["discover", "explore", "analyse", "train", "route"], ["discover", "evaluate"]])
 def test_another_prompt_is_one(reference, looked, server, tmp_path, stages):
-    write_project(looked, server.url, agent={"max_tokens": 20, "system_prompt": "Be careful."})
+    write_project(looked, server.url, agent={"max_tokens": 20, "system_prompt": "Be careful."}, training=BRIEF)
     given = {"export": export_of(reference.run).as_json()} if "evaluate" in stages else {}
     assert is_second_look(run(looked, tmp_path / "run", stages, given=given), reference.run) == (True, True)

@@ -97,10 +97,11 @@ def test_stages_one_by_one_in_separate_folders_give_the_same_results_and_are_cou
 
 
 @pytest.mark.parametrize("name", ["route", "explore-unseen"])
-def test_unseen_tasks_wait_for_sealed_training(project, tmp_path, name):
-    run(project, tmp_path / "run", WHOLE_RUN[:3])
+def test_unseen_tasks_wait_for_sealed_training(finished, project, name):
+    for stage in ("route", "train"):
+        shutil.rmtree(finished / stage)
     with pytest.raises(BadInput, match="needs a sealed train stage"):
-        run(project, tmp_path / "run", [name])
+        run(project, finished, [name])
 
 
 def test_a_longer_test_keeps_the_first_cases_and_adds_unused_ones(finished, server, tmp_path):
@@ -128,7 +129,7 @@ def test_a_single_stage_refuses_a_changed_project_by_name(finished, server, tmp_
     assert server.requests == [] and measure([finished]).overall
 
 
-def test_a_mistake_that_cost_nothing_can_be_mended_in_place(server, tmp_path):
+def test_a_mistake_that_cost_nothing_can_be_fixed_in_place(server, tmp_path):
     def policy(body):
         if body["model"] == "typo":
             raise Refusal(404, "no such model")
@@ -136,12 +137,13 @@ def test_a_mistake_that_cost_nothing_can_be_mended_in_place(server, tmp_path):
 
     server.policy = policy
     with pytest.raises(TrinityError, match="no such model"):
-        run(write_project(tmp_path / "p", server.url, model={"model": "typo"}), tmp_path / "run")
-    assert measure([run(write_project(tmp_path / "p", server.url), tmp_path / "run")]).overall.verdict == "better"
+        run(write_project(tmp_path / "p", server.url, tasks=TASKS[:1], model={"model": "typo"}), tmp_path / "run")
+    out = run(write_project(tmp_path / "p", server.url, tasks=TASKS[:1]), tmp_path / "run")
+    assert measure([out]).overall.verdict == "better"
 
 
 def test_a_moved_run_replays_without_its_project_or_its_model(server, tmp_path):
-    project = write_project(tmp_path / "p", server.url, driver="from quiz import *")
+    project = write_project(tmp_path / "p", server.url, driver="from quiz import *", tasks=TASKS[::2])
     (project / "quiz.py").write_text(DRIVER)
     moved = shutil.move(run(project, tmp_path / "run"), tmp_path / "elsewhere")
     shutil.rmtree(project)
