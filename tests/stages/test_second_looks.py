@@ -10,7 +10,7 @@ from trinity.config.plan import load_plan
 from trinity.reports.metrics import measure
 from trinity.stages.pipeline.exports import export_of
 
-BRIEF = {"max_episodes": 10, "starters": False}
+BRIEF = {"max_episodes": 10}
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.support.projects import DRIVER, TASKS, rows, run, write_project
+from tests.support.projects import DRIVER, SEQUENTIAL, TASKS, rows, run, write_project
 from tests.support.server import follower, last_text
 from trinity.harness.export import read_export, write_export
 from trinity.reports.metrics import measure
@@ -13,7 +13,8 @@ from trinity.stages.pipeline.exports import export_of
 from trinity.stages.pipeline.stages import WHOLE_RUN
 
 QUESTIONS = [f"Who keeps the key of room {number}?" for number in range(120)]
-TRAINING = {"max_episodes": 10, "starters": False, "world_attempts": 0}
+#: Its pools are small. The search would take every case, and leave none for a longer test.
+TRAINING = SEQUENTIAL | {"gate_pairs": 6, "world_attempts": 0}
 
 
 def quiz(folder, server, instances, seed=0, repeats=1, tasks=({},)):
@@ -108,7 +109,8 @@ def test_a_live_task_that_hides_what_tells_its_cases_apart_keeps_them_all(server
 
 def test_the_cases_of_a_refused_world_are_on_record(server, tmp_path):
     server.policy = lambda body: '{"answer": 0}' if last_text(body).startswith("Reply with only") else follower(body)
-    folder = run(write_project(tmp_path / "p", server.url, tasks=TASKS[:1]), tmp_path / "run", WHOLE_RUN[:4])
+    project = write_project(tmp_path / "p", server.url, tasks=TASKS[:1], training=SEQUENTIAL | {"worlds_first": True})
+    folder = run(project, tmp_path / "run", WHOLE_RUN[:4])
     screened = {case for (case,) in rows(folder, "SELECT case_id FROM episodes WHERE pool = 'world'")}
     assert rows(folder, "SELECT count(*) > 0 FROM worlds WHERE screening_wins = 0") == [(True,)]
     assert screened <= set(json.loads((folder / "train/training-complete.json").read_text())["world_cases"])

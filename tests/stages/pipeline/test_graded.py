@@ -110,7 +110,7 @@ def test_a_test_in_which_every_case_lost_a_trial_to_a_fault_stays_open(server, t
             assert self.seen.count(session.observation.text) == 1
 """
     step = "    def step(self, session, action):\n"
-    tables = {"tasks": [TASKS[0] | {"trials": 2}], "training": {"max_episodes": 5, "starters": False}}
+    tables = {"tasks": [TASKS[0] | {"trials": 2}], "training": {"max_episodes": 5}}
     project = write_project(tmp_path / "p", server.url, driver=PLAIN_DRIVER.replace(step, step + twice), **tables)
     run(project, tmp_path / "run", ["discover", "explore", "analyse", "train"])
     (project / "flaky").touch()

@@ -1,12 +1,14 @@
 """For drivers and data sets too, a verdict is for the task as it is now, on new cases, against what is served."""
 
 import json
+import shutil
 
 import pytest
 
 import trinity
 from tests.support.projects import PLAIN_DRIVER, TASKS, run, write_project
 from tests.support.reader import Reader, draft, move, search_project
+from tests.support.server import ModelServer
 from trinity.cli.ledgers import export_run
 from trinity.core.errors import BadInput, Outage
 from trinity.harness.export import read_export
@@ -17,13 +19,25 @@ EVALUATION = ["discover", "evaluate"]
 WITH_A_FILE = PLAIN_DRIVER.replace("action == session.state", 'action == session.state + int(open("offset").read())')
 
 
-@pytest.fixture
-def trained(server, tmp_path):
+def with_a_file(folder, server):
     server.policy = Reader(move(modules=[draft()]))
-    project = search_project(tmp_path / "p", server.url, driver=WITH_A_FILE, training={"max_episodes": 20})
+    project = search_project(folder / "p", server.url, driver=WITH_A_FILE, training={"max_episodes": 20})
     (project / "offset").write_text("0")
-    assert measure([run(project, tmp_path / "run")]).overall.verdict == "better"
     return project
+
+
+@pytest.fixture(scope="module")
+def sealed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sealed")
+    with ModelServer() as server:
+        assert measure([run(with_a_file(folder, server), folder / "run")]).overall.verdict == "better"
+    return folder
+
+
+@pytest.fixture
+def trained(sealed, server, tmp_path):
+    """A project, whose finished run is in `tmp_path / "run"`."""
+    return with_a_file(shutil.copytree(sealed, tmp_path, dirs_exist_ok=True), server)
 
 
 def test_an_edit_to_a_file_that_a_driver_reads_is_noticed(trained, tmp_path):
