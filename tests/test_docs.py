@@ -13,8 +13,8 @@ from tests.support.projects import TASKS, rows, run, write_project
 from trinity import __version__
 from trinity.adapters.builtin import agent, gym, items, program, web
 from trinity.cli.app import app, discover_app
+from trinity.config import Section
 from trinity.config.loading import load_project
-from trinity.config.section import Section
 from trinity.harness.export import write_export
 from trinity.harness.starters import starters
 from trinity.stages.pipeline.exports import export_of

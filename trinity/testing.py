@@ -11,7 +11,7 @@ import pytest
 
 from trinity.config.loading import load_project
 from trinity.config.project import Project
-from trinity.stages.pipeline.check import examine
+from trinity.stages.pipeline.preflight import examine
 
 __all__ = ["check_driver", "check_project"]
 

@@ -5,7 +5,7 @@ import json
 
 from tests.support.projects import write_project
 from trinity.config.loading import load_project
-from trinity.stages.pipeline.check import examine
+from trinity.stages.pipeline.preflight import examine
 
 AGENT = "def agent(case, llm):\n    open('ran', 'w')\n"
 SIZES = {"practice": 2, "gate": 2, "test": 2}

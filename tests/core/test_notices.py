@@ -16,8 +16,8 @@ from trinity.core.notices import (
     PageSection,
     PythonWording,
 )
-from trinity.flows.wording import for_forms
-from trinity.ledger.records.warnings import StoredWarning
+from trinity.flows.display import for_forms
+from trinity.ledger.records import StoredWarning
 from trinity.reports.page.page import PageWording
 
 PACKAGE = Path(__file__).parents[2] / "trinity"

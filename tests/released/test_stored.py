@@ -13,7 +13,7 @@ import pytest
 import trinity
 from tests.support import teams
 from tests.support.projects import Heard, rows, run
-from trinity.cli.ledgers import print_query
+from trinity.cli.report import print_query
 from trinity.core.errors import BadInput
 from trinity.harness.export import read_export
 from trinity.ledger.run import verified

@@ -9,7 +9,7 @@ import pytest
 from tests.support.projects import rows, run, write_project
 from trinity.cli.doctor import check_drivers
 from trinity.ledger.run import Tampered, verified
-from trinity.stages.pipeline import check
+from trinity.stages.pipeline import preflight as check
 
 PAGES = """
 import io, os, random

@@ -12,7 +12,7 @@ from pydantic import Field, JsonValue, ValidationError
 from trinity.adapters.playable import Asker, Case, stand_in
 from trinity.adapters.pool import PLAY, InProcess, Worker, WorkerPool, driver_failure
 from trinity.adapters.scorer_trial import ScorerTrial
-from trinity.config.section import Count, Name
+from trinity.config import Count, Name
 from trinity.config.task import Task
 from trinity.core.data import JsonObject, Record, compact, digest, parse_json
 from trinity.core.driver import AgentTurn, Axis, Driver, ModelAccess, Observation, Receipt, Route

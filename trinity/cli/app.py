@@ -163,7 +163,7 @@ def export(
     force: Annotated[bool, typer.Option("--force", help="Also if it tested worse, or holds private cases.")] = False,
 ) -> None:
     """Write a run's trained harnesses, for use without the pipeline."""
-    from trinity.cli.ledgers import export_run
+    from trinity.cli.report import export_run
 
     export_run(run, out, force=force)
 
@@ -236,7 +236,7 @@ def verify(
     ] = False,
 ) -> None:
     """Check every hash of a run."""
-    from trinity.cli.ledgers import verify_run
+    from trinity.cli.report import verify_run
 
     verify_run(run, replay=replay, by_address=by_address)
 
@@ -244,7 +244,7 @@ def verify(
 @app.command()
 def sql(run: RunPath, query: Annotated[str, typer.Argument(metavar="QUERY")], as_json: JsonFlag = False) -> None:
     """Query a run: events, calls, prompts, episodes, worlds, candidates, proposals, gates, choices, teamwork."""
-    from trinity.cli.ledgers import print_query
+    from trinity.cli.report import print_query
 
     print_query(run, query, as_json=as_json)
 

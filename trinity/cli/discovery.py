@@ -15,14 +15,14 @@ from trinity.core.files import write_new
 from trinity.core.progress import ProgressDisplay
 from trinity.core.text import printable
 from trinity.ledger import run as runs
-from trinity.ledger.folders import is_stage
+from trinity.ledger.query import snapshot
 from trinity.ledger.records.discovery import BUDGET, Library, SearchStatus, require_search_status
-from trinity.ledger.snapshot import snapshot
+from trinity.ledger.run import is_stage
 from trinity.reports.metrics import discovery_of
 from trinity.runtime.host import open_host
 from trinity.stages.discover.exports import library_files, scaffold, write_library
 from trinity.stages.pipeline import controls
-from trinity.stages.pipeline.check import test_connection
+from trinity.stages.pipeline.preflight import test_connection
 
 
 def set_search_aside(path: Path, out: Path) -> None:

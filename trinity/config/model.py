@@ -6,7 +6,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, StrictBool, field_validator, model_validator
 
-from trinity.config.section import Dollars, Seconds, Section, plain_url
+from trinity.config import Dollars, Seconds, Section, plain_url
 from trinity.core.data import JsonObject
 
 

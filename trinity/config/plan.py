@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from pydantic import Field, ValidationError, model_validator
 
-from trinity.config.section import Name, PathText
+from trinity.config import Name, PathText
 from trinity.core.data import CamelCaseRecord, JsonObject, Record, parse_json
 from trinity.core.errors import BadInput
 from trinity.core.files import read_text_file

@@ -5,9 +5,9 @@ from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from trinity.config import Name, Section
 from trinity.config.model import UNNAMED, ModelConfig
 from trinity.config.plan import GivenPlan
-from trinity.config.section import Name, Section
 from trinity.config.tables import (
     Authoring,
     Dask,

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, StrictBool, field_validator, model_validator
 
-from trinity.config.section import Count, PathText, Seconds, Section, plain_url
+from trinity.config import Count, PathText, Seconds, Section, plain_url
 from trinity.config.task import Task
 from trinity.core.data import JsonObject
 

@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 from pydantic import Field, StrictBool, StrictFloat, ValidatorFunctionWrapHandler, field_validator, model_validator
 
-from trinity.config.section import Count, Name, Section
+from trinity.config import Count, Name, Section
 from trinity.core.data import JsonObject, canonical
 from trinity.core.driver import STRATUM
 

@@ -6,8 +6,8 @@ from typing import Literal, Self
 
 from pydantic import Field, StrictBool, field_validator, model_validator
 
+from trinity.config import Count, Name, PathText, Section
 from trinity.config.model import ModelConfig
-from trinity.config.section import Count, Name, PathText, Section
 from trinity.core.data import JsonObject, Record, differences, digest, sha256
 from trinity.core.errors import BadInput
 from trinity.core.files import read_versioned

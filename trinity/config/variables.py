@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from trinity.config import plain_url
 from trinity.config.model import CLOUDS, SERVICES, ModelConfig, split_name
-from trinity.config.section import plain_url
 from trinity.core.errors import BadInput
 from trinity.core.files import read_toml
 from trinity.core.secrets import protect_keys

@@ -1,4 +1,4 @@
-"""What the Prefect UI shows of a launch: its log, a card for each stage, the spend, and the run's reports."""
+"""What the Prefect UI shows of a launch: its log and advice, a card for each stage, the spend and the reports."""
 
 import asyncio
 import contextlib
@@ -16,17 +16,50 @@ from prefect.runtime import flow_run
 from prefect.settings import get_current_settings
 
 from trinity.core.files import write_atomically
-from trinity.core.notices import Notice
+from trinity.core.notices import Command, Notice, Placeholder, PythonWording, Resource
 from trinity.core.progress import Progress
 from trinity.core.text import counted, dollars, printable, spend_so_far
 from trinity.flows.server import REPORTS_PATH, REPORTS_VARIABLE
-from trinity.flows.wording import FormWording, for_forms
 from trinity.reports.diagnosis import diagnose
 from trinity.reports.markdown import documents_of
 from trinity.reports.metrics import metrics_of
 from trinity.reports.page.page import page_of
 from trinity.reports.verified import verified_runs
 from trinity.reports.words import team_claim
+
+#: For each command that has a form: the fields that its arguments fill, and those that its options fill.
+_FORMS = {
+    "run": (("project",), ("out", "finish")),
+    "discover": (("project",), ("out",)),
+    "explore": (("project",), ("out", "source", "cohort")),
+    "analyse": (("project",), ("out", "source")),
+    "train": (("project",), ("out", "source")),
+    "route": (("project",), ("out", "source", "plan")),
+    "evaluate": (("export", "project"), ("out",)),
+    "metrics": (("run",), ()),
+}
+
+
+class FormWording(PythonWording):
+    at_hand: tuple[Resource, ...] = ("folder", "project", "ui")
+    again = "launch the same form"
+
+    def command(self, command: Command) -> str:
+        """Name the form and how to fill it in. A command that no form can give is said to need a terminal."""
+        arguments, options = _FORMS.get(command.command, ((), ()))
+        if not arguments or not command.options.keys() <= {*options}:
+            return super().command(command)
+        settings = []
+        for field, value in [*zip(arguments, command.arguments, strict=False), *command.options.items()]:
+            if value is True:
+                settings.append(f"with `{field}` on")
+            elif text := value.meaning if isinstance(value, Placeholder) else str(value):
+                settings.append(f"`{field}`: {text}")
+        return f"the `{command.command}` form" + (f" ({', '.join(settings)})" if settings else "")
+
+
+for_forms = FormWording().of
+
 
 _REFRESH_SECONDS, _BAR_CHARS = 5, 16
 _TAG_SUFFIX = " spent"

@@ -17,11 +17,9 @@ from pydantic import Field
 from trinity.core import lifeline
 from trinity.core.errors import BadInput, Interrupted, TrinityError
 from trinity.core.text import clip, explain, printable
-from trinity.flows.display import FlowProgress, publish_report
+from trinity.flows.display import FlowProgress, for_forms, publish_report
 from trinity.flows.launch import Launch, Stopper
-from trinity.flows.pipeline import run_stages, state_of
-from trinity.flows.watching import exit_if_paused_or_deleted, watched
-from trinity.flows.wording import for_forms
+from trinity.flows.pipeline import exit_if_paused_or_deleted, run_stages, state_of, watched
 
 #: How long a launch that was told to stop may wait for its calls in flight, before it is killed.
 DRAIN_SECONDS = 900

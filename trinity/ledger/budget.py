@@ -16,7 +16,7 @@ from trinity.core.errors import LimitReached, TrinityError
 from trinity.core.notices import AGAIN, Command, Detail, Notice, NoticePart
 from trinity.core.progress import Progress
 from trinity.core.text import counted
-from trinity.ledger.records.warnings import OVERRUN_MARGIN, overrun_warning
+from trinity.ledger.records import OVERRUN_MARGIN, overrun_warning
 from trinity.ledger.spending import Billing, Spend, SpendHistory
 from trinity.models.bounds import Bound, MaxCost
 

@@ -1,17 +1,20 @@
-"""A run: a folder of stages, each bound to the stages that it read."""
+"""A run: a folder of stages, each bound to the stages that it read.
+
+Only Trinity's own files in it are ever changed, moved or removed.
+"""
 
 import contextlib
 import itertools
 import os
 import re
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from trinity.core.errors import BadInput, TrinityError
-from trinity.core.files import locked_folder
+from trinity.core.files import locked_folder, replacing
 from trinity.core.notices import Detail, Notice, OptionName
-from trinity.ledger import folders
-from trinity.ledger.chain import FILE_NAME, HEAD_FILE, LOG_NAME
+from trinity.ledger.chain import FILE_NAME, HEAD_FILE, IMAGES, LOG_NAME, PARTIAL_NAMES, read_head
 from trinity.ledger.reader import open_for_writing, reading
 from trinity.ledger.verify import Inspection, inspect
 
@@ -34,7 +37,7 @@ class Tampered(TrinityError):
 
 
 def stages_in(run: Path) -> list[str]:
-    return [stage for stage in STAGES if folders.is_stage(run / stage)]
+    return [stage for stage in STAGES if is_stage(run / stage)]
 
 
 def require_run(run: Path) -> None:
@@ -73,22 +76,22 @@ def output_of(stage: Inspection) -> bytes:
 def adopt(stage: Inspection, run: Path) -> None:
     """Copy a stage of another run, so that this one stands alone and can be moved. After a kill, this completes it."""
     source, target = stage.folder, run / stage.folder.name
-    if not folders.is_stage(target):
-        folders.prepare(target, folders.images_in(source), source)
-        folders.copy_missing([LOG_NAME, FILE_NAME], source, target)
+    if not is_stage(target):
+        _prepare_for_ledger(target, images_in(source), source)
+        _copy_missing([LOG_NAME, FILE_NAME], source, target)
     elif not target.samefile(source) and inspect(target).head != stage.head:
         raise BadInput(f"{target} differs from {source}. Choose a new folder for ", OptionName("out"), ".")
-    folders.copy_missing(reversed(_beside_ledger(stage)), source, target)
+    _copy_missing(reversed(_beside_ledger(stage)), source, target)
 
 
 def discard(stage: Inspection) -> None:
     """Remove a stage's own files. Until its ledger goes, what is left is a stage that a kill could have left too."""
-    folders.remove([*_beside_ledger(stage), LOG_NAME, FILE_NAME, *folders.images_in(stage.folder)], stage.folder)
+    _remove([*_beside_ledger(stage), LOG_NAME, FILE_NAME, *images_in(stage.folder)], stage.folder)
 
 
 def unseal(stage: Inspection) -> None:
     """Let a stage go on. Every step leaves a state that a kill while sealing could have left too."""
-    folders.remove(_beside_ledger(stage), stage.folder)
+    _remove(_beside_ledger(stage), stage.folder)
     # Closing the ledger also takes its log into it.
     with open_for_writing(stage.folder / FILE_NAME) as connection:
         connection.execute("DELETE FROM events WHERE kind = 'seal'")
@@ -144,7 +147,7 @@ def locked(run: Path) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         try:
             for stage in STAGES:
-                folders.require_own(run / stage)
+                require_own(run / stage)
             cancel = Detail("ui", ", or choose Cancel on its page, and then launch again")
             busy = Notice(f"{run} is being written by another trinity process. Wait for it to end", cancel, ".")
             stack.enter_context(locked_folder(run, busy))
@@ -153,3 +156,70 @@ def locked(run: Path) -> Iterator[None]:
                 f"{run}: cannot be a run's folder ({error.strerror}). Choose another ", OptionName("out"), "."
             ) from None
         yield
+
+
+#: Marks a folder as a stage's while it has no ledger, since the user's files may keep it from being removed.
+_MARK = ".trinity-stage"
+
+
+def is_stage(folder: Path) -> bool:
+    """A head file counts too, so that verification can say that its ledger was removed."""
+    return (folder / FILE_NAME).is_file() or read_head(folder) is not None
+
+
+def require_own(folder: Path) -> None:
+    """Raise BadInput unless the folder is a stage's, or can become one."""
+    if folder.is_symlink():
+        problem = "is a link, through which Trinity would change files outside the run"
+    elif not folder.exists() or is_stage(folder) or (folder.is_dir() and _awaits_a_ledger(folder)):
+        return
+    else:
+        problem = "was not written by Trinity, which needs that name for a stage"
+    raise BadInput(f"{folder} {problem}. It is left as it is. Move it, or choose another ", OptionName("out"), ".")
+
+
+def _awaits_a_ledger(folder: Path) -> bool:
+    names = {entry.name for entry in folder.iterdir()}
+    return names <= {*PARTIAL_NAMES} or (_MARK in names and HEAD_FILE not in names)
+
+
+def images_in(folder: Path) -> list[str]:
+    """The paths, within the folder, of the images that its ledger keeps as files."""
+    with reading(folder) as ledger:
+        return [f"{IMAGES}/{name}" for name in ledger.image_files()]
+
+
+def _mark(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _MARK).touch()
+
+
+def _prepare_for_ledger(folder: Path, images: Iterable[str], source: Path) -> None:
+    """Make a folder ready for the ledger of `source`. An image never changes, so copies on one disk share it."""
+    _mark(folder)
+    (folder / LOG_NAME).unlink(missing_ok=True)
+    for name in images:
+        try:
+            (folder / IMAGES).mkdir(exist_ok=True)
+            (folder / name).hardlink_to(source / name)
+        except OSError:
+            _copy_missing([name], source, folder)
+
+
+def _copy_missing(names: Iterable[str], source: Path, folder: Path) -> None:
+    for name in names:
+        if (source / name).exists() and not os.path.lexists(folder / name):
+            with replacing(folder / name) as partial:
+                shutil.copy2(source / name, partial)
+
+
+def _remove(names: Iterable[str], folder: Path) -> None:
+    """Remove these files in order, and the folders that this leaves empty."""
+    _mark(folder)
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            (folder / name).parent.rmdir()
+    if [entry.name for entry in folder.iterdir()] == [_MARK]:
+        (folder / _MARK).unlink()
+        folder.rmdir()

@@ -16,8 +16,8 @@ from trinity.harness.module import BARE
 from trinity.ledger import query
 from trinity.ledger.query import with_memory_limit
 from trinity.ledger.reader import reading
+from trinity.ledger.records import StoredWarning
 from trinity.ledger.records.discovery import SearchStatus, search_status_of
-from trinity.ledger.records.warnings import StoredWarning
 from trinity.ledger.scores import Arm, Score, TaskScore, arms, main_comparison, task_scores
 from trinity.ledger.verify import Inspection
 from trinity.reports.teams import Duty, MemberProfile, TeamTest, duties, member_profile, team_tests, team_warnings

@@ -12,8 +12,8 @@ from trinity.core.notices import Detail, Notice
 from trinity.core.text import counted
 from trinity.ledger import query
 from trinity.ledger.query import with_memory_limit
+from trinity.ledger.records import overrun_warning
 from trinity.ledger.records.results import mean_if_known
-from trinity.ledger.records.warnings import overrun_warning
 from trinity.reports.verified import VerifiedRun
 
 R = TypeVar("R", bound=CamelCaseRecord)

@@ -15,12 +15,11 @@ from trinity.harness.export import Export
 from trinity.harness.module import BARE
 from trinity.harness.router import Routing
 from trinity.ledger import run as runs
-from trinity.ledger.query import with_memory_limit
+from trinity.ledger.query import snapshot, with_memory_limit
 from trinity.ledger.reader import reading
 from trinity.ledger.records.episodes import Analysis
 from trinity.ledger.records.results import Results, SealedTestUse, setup_of, training_of
 from trinity.ledger.records.training import Training
-from trinity.ledger.snapshot import snapshot
 from trinity.ledger.verify import Inspection
 
 R = TypeVar("R", bound=Record)

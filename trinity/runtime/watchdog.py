@@ -13,8 +13,8 @@ from trinity.core.notices import Notice
 from trinity.core.text import counted
 from trinity.ledger.budget import Budget
 from trinity.ledger.journal import Journal
+from trinity.ledger.records import StoredWarning
 from trinity.ledger.records.episodes import Episode
-from trinity.ledger.records.warnings import StoredWarning
 
 _FAILED_REQUESTS, _UNFINISHED_EPISODES = 3, 16
 _AUTHOR_REMEDY = "You may change its model and [authoring]; what else was paid for is kept."

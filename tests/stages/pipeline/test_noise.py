@@ -2,7 +2,7 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from trinity.stages.pipeline.rerun import is_noise
+from trinity.stages.pipeline.edit_check import is_noise
 
 FORMS = ["%Y-%m-%d", "%Y-%m-%dT%H:%M:%S.%f", "%A, %B %d, %Y", "%d %b %Y at %I:%M %p", "%m/%d/%Y", "%A", "%H:%M", "%s"]
 

@@ -9,7 +9,7 @@ import trinity
 from tests.support.projects import PLAIN_DRIVER, TASKS, run, write_project
 from tests.support.reader import Reader, draft, move, search_project
 from tests.support.server import ModelServer
-from trinity.cli.ledgers import export_run
+from trinity.cli.report import export_run
 from trinity.core.errors import BadInput, Outage
 from trinity.harness.export import read_export
 from trinity.reports.metrics import measure

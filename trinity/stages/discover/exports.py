@@ -8,7 +8,7 @@ from typing import Literal
 import tomli_w
 
 from trinity.adapters.loading import installed_drivers
-from trinity.config.section import PathText
+from trinity.config import PathText
 from trinity.core.data import Record, readable, sha256
 from trinity.core.errors import BadInput
 from trinity.core.files import write_atomically

@@ -1,26 +1,41 @@
-"""The checks that can refuse a run before it spends anything."""
+"""Checks before anything is spent: those that refuse a run, and those of `trinity check` and `doctor`."""
 
+import asyncio
+import contextlib
 import math
-from collections.abc import Container, Sequence
+import tempfile
+from collections.abc import AsyncIterator, Callable, Container, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from trinity.config.prices import price_of
+from trinity.adapters.check import DriverAdvice, check_scorer, check_tasks, show_case
 from trinity.config.project import Project
-from trinity.core.errors import BadInput, require_extra
+from trinity.config.task import Task
+from trinity.core.errors import BadInput, TechnicalFailure, TrinityError, blaming_task, require_extra
+from trinity.core.model import Role
 from trinity.core.notices import Command, OptionName
 from trinity.ledger import run as runs
+from trinity.ledger.budget import Budget
+from trinity.ledger.journal import Artifacts, Journal
+from trinity.ledger.records.discovery import Pools, SearchTerms
+from trinity.ledger.spending import SpendHistory
 from trinity.ledger.verify import Inspection
+from trinity.ledger.writer import Writer
 from trinity.models.bounds import Bound, bound_of
 from trinity.models.pool import ThinkingAllowance
 from trinity.models.providers import require_usable
 from trinity.models.structured import author_request
-from trinity.runtime.host import Host
+from trinity.runtime.calls import PROBE
+from trinity.runtime.context import Context
+from trinity.runtime.host import Host, open_host
 from trinity.stages.discover.backends import documents_in
+from trinity.stages.discover.logs import nameless_warning, screen_logs
+from trinity.stages.discover.register import Register, open_register
+from trinity.stages.discover.sources import open_sources
+from trinity.stages.discover.splits import split_task
+from trinity.stages.pipeline.estimate import unpriced
+from trinity.stages.pipeline.protocols import protocol_of
 from trinity.stages.pipeline.stages import STAGES, before
-
-
-def unpriced(project: Project) -> list[str]:
-    return [name for name, config in project.models_in_use().items() if price_of(config) is None]
 
 
 def cap_warning(project: Project) -> str | None:
@@ -113,3 +128,95 @@ async def require_ready(host: Host, names: Sequence[str], begun: Container[str])
     if {"train", *runs.TESTS} & set(names) or host.project.given.member_exports:
         async with host.sandbox.cell():
             pass
+
+
+PROGRESS_SECONDS = 5.0
+
+
+@dataclass
+class Report:
+    task: str
+    #: What would stop a run.
+    problem: str | None
+    warnings: list[str] = field(default_factory=list)
+    facts: list[str] = field(default_factory=list)
+    test_cases: int = 0
+    #: One case, as the actor will see it, and what was proved of the scorer.
+    shown: list[str] = field(default_factory=list)
+
+    def lines(self) -> list[str]:
+        first = f"FAIL  {self.task}: {self.problem}" if self.problem else f"ok    {self.task}: {'; '.join(self.facts)}"
+        return [
+            first,
+            *(f"      {line}" for line in self.shown),
+            *(f"warn  {self.task}: {text}" for text in self.warnings),
+        ]
+
+
+async def examine(project: Project, folder: Path, say: Callable[[str], None] = lambda text: None) -> list[Report]:
+    """`say` hears how far it is, every few seconds."""
+    async with open_host(project, folder) as host, contextlib.AsyncExitStack() as stack:
+        register = open_register(host.project, folder)
+        stack.callback(asyncio.create_task(_tell_progress(register, say)).cancel)
+        problems = await check_tasks(host.environments, project.tasks)
+        reports, pools = [Report(task.id, problems[task.id]) for task in project.tasks], dict[str, Pools]()
+        # Logs are screened against every task's pools, so those come first.
+        for check in (_check_pools, _check_logs):
+            for task, report in zip(project.tasks, reports, strict=True):
+                if report.problem is None:
+                    try:
+                        await check(host, task, register, pools, report)
+                    except BadInput as error:
+                        report.problem = str(error).removeprefix(f"tasks[{task.id}]: ")
+        return reports
+
+
+async def _tell_progress(register: Register, say: Callable[[str], None]) -> None:
+    while True:
+        await asyncio.sleep(PROGRESS_SECONDS)
+        say(f"Checking: {len(register.pools):,} cases read so far" if register.pools else "Checking the drivers")
+
+
+async def _check_pools(host: Host, task: Task, register: Register, pools: dict[str, Pools], report: Report) -> None:
+    environment = host.environments.of(task)
+    report.warnings += await (advice := DriverAdvice(environment)).gather()
+    quotas = protocol_of(host.project).quotas(host.project)
+    pools[task.id], warnings = await split_task(host.project, environment, register, quotas)
+    report.warnings += [f"it {text.removeprefix(f'{task.id} ')}" for text in warnings.values()]
+    report.test_cases = len(pools[task.id].test)
+    report.facts += [f"cases: {pools[task.id].sizes}", f"{advice.step_seconds * 1000:.3g} ms a step"]
+    if task.driver in ("dataset", "agent") and (cases := pools[task.id].practice or pools[task.id].test):
+        with blaming_task(task.id):
+            report.shown = [] if task.has_own_agent else await show_case(environment, cases[0].instance)
+            proof, doubts = await check_scorer(environment, [case.instance for case in cases])
+        report.shown += [proof]
+        report.warnings += doubts
+
+
+async def _check_logs(host: Host, task: Task, register: Register, pools: dict[str, Pools], report: Report) -> None:
+    if task.logs:
+        usable, withheld, nameless = await screen_logs(host.project, host.environments, task, pools, register)
+        report.facts.append(f"{len(usable)} logs are usable, and {withheld} are of sealed cases")
+        report.warnings += [nameless_warning(task, nameless)] if nameless else []
+
+
+async def test_connection(host: Host) -> AsyncIterator[str]:
+    """Make one real request of each kind that a search makes, and say how each went. Raises at the first that fails."""
+    project, config = host.project, host.project.discover
+    assert config is not None
+    with tempfile.TemporaryDirectory(prefix="trinity-connect-") as scratch:
+        async with contextlib.aclosing(Writer.open(Path(scratch))) as ledger:
+            budget = Budget(project.limits, SpendHistory(), host.progress, priced=not unpriced(project))
+            context = Context("discover", host, Journal((), Artifacts((), ledger), ledger), budget)
+            roles: tuple[Role, ...] = ("reviewer", "author")
+            for name, role in {project.model_name(role): role for role in roles}.items():
+                try:
+                    await context.models.complete(PROBE.at(context.address.at(role=role), role))
+                except TechnicalFailure as failure:
+                    raise TrinityError(f"models.{name}: {failure}") from None
+                yield f"models.{name} answers"
+            async with open_sources(context, config, SearchTerms.of(config, {"searches": 10})) as sources:
+                await sources.gather(context.address, [config.topic])
+                if not sources.captures:
+                    raise TrinityError(f"The {config.search} search for the topic led to no document that can be read.")
+                yield f"the {config.search} search led to {len(sources.captures)} documents that can be read"

@@ -26,7 +26,9 @@ from trinity.ledger.writer import Writer, export
 from trinity.runtime.context import Context
 from trinity.runtime.host import Host
 from trinity.runtime.watchdog import Halted
-from trinity.stages.pipeline import edits, forecast, preflight
+from trinity.stages.pipeline import edits, preflight
+from trinity.stages.pipeline import estimate as forecast
+from trinity.stages.pipeline.estimate import unpriced
 from trinity.stages.pipeline.preflight import require_ready
 from trinity.stages.pipeline.settings import (
     changed_author_settings,
@@ -121,7 +123,7 @@ async def _run_stage(host: Host, pending: Pending, name: str) -> None:
     project = edits.as_first_split(project, folder) if name == "discover" else project
     inputs = [output_of(need, found[need]) for need in STAGES[name].needs]
     history = history_of_run(pending.out)
-    host.budget = Budget(project.limits, history, host.progress, priced=not preflight.unpriced(project))
+    host.budget = Budget(project.limits, history, host.progress, priced=not unpriced(project))
     seal = found[name].seal if name in found else None
     async with contextlib.aclosing(Writer.open(folder)) as ledger:
         if seal is None and (begin := _beginning(pending, name)):

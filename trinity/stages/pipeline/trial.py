@@ -11,8 +11,8 @@ from trinity.core.errors import LimitReached
 from trinity.core.progress import Progress
 from trinity.ledger import query
 from trinity.runtime.host import open_host
-from trinity.stages.pipeline.estimate import Amount, test_episodes
-from trinity.stages.pipeline.preflight import author_reservations, unpriced
+from trinity.stages.pipeline.estimate import Amount, test_episodes, unpriced
+from trinity.stages.pipeline.preflight import author_reservations
 from trinity.stages.pipeline.protocols import protocol_of
 from trinity.stages.pipeline.run import open_run, run_pending
 from trinity.stages.train.periods import default_episodes

@@ -21,9 +21,8 @@ from trinity.ledger.records.episodes import Episode, Pool
 from trinity.ledger.records.results import TeamOutcome
 from trinity.models.pool import identity_of
 from trinity.models.providers import Adapter
-from trinity.runtime.context import Context
+from trinity.runtime.context import Context, Teamwork
 from trinity.runtime.player import EpisodeSpec
-from trinity.runtime.stage_models import Teamwork
 
 TaskCase = tuple[Task, Case]
 
