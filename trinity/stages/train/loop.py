@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from trinity.config.project import Project
 from trinity.harness.examples import ExampleBank
-from trinity.harness.patches import describe_change
+from trinity.harness.module import describe_change
 from trinity.ledger.records.episodes import Episode
 from trinity.ledger.records.training import Change, Delivery
 from trinity.stages.train.archive import TrainingCandidate
@@ -166,7 +166,7 @@ class NodeTrainer:
             examples=examples,
             screen=self.rule.screen(examples),
         )
-        with node.training.leg.step() as address:
+        with node.training.period.step() as address:
             change = await self._propose(node.context, address.at(node=node.id), request)
         if change is None:
             return None

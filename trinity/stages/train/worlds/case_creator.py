@@ -10,7 +10,7 @@ from typing import Annotated
 from trinity.core.data import JsonObject, Record, legible
 from trinity.core.model import Address
 from trinity.core.text import clip, explain
-from trinity.harness.patches import parts_of, text_of_part
+from trinity.harness.module import parts_of, text_of_part
 from trinity.ledger.records.training import AuditedCase, CaseBatch, without_images
 from trinity.models.structured import AuthorReply, sized
 from trinity.runtime.player import EpisodeSpec
