@@ -53,8 +53,8 @@ def test_a_dry_run_gives_each_hook_what_it_would_have_seen(hook, output, said):
 
 
 def test_the_trained_prompt_is_worked_out_once_for_a_request_of_several_calls(monkeypatch):
-    prompts, system_for = [], Harness.system_for
-    monkeypatch.setattr(Harness, "system_for", lambda self, own: prompts.append(own) or system_for(self, own))
+    prompts, edited = [], Harness.edited_prompt
+    monkeypatch.setattr(Harness, "edited_prompt", lambda self, own: prompts.append(own) or edited(self, own))
     veto = written("veto", ["proposal"], "return 'No.' if inputs['proposal'] == 1 else None, None")
     _, requests = play(Harness(system_prompt="Yours.", modules=[veto]), ["a"], [1, 2])
     assert [each.system for each in requests] == ["Yours."] * 2 and prompts == ["Mine."]

@@ -65,7 +65,7 @@ class Middleware:
         self.log = StepLog()
         #: The step that the last request is for.
         self.turn: Turn | None = None
-        #: Whether the last request's system prompt was left as it is, because it is not the one that was trained.
+        #: Whether the request passed unchanged, because an edit no longer applies to its system prompt.
         self.prompt_unrecognised = False
 
     async def complete(self, request: Request) -> Reply:
@@ -76,8 +76,12 @@ class Middleware:
         self.turn = turn = request.turn or turn_of(request)
         if turn is None or self._harness.is_bare:
             return await self._model(request)
+        if (edited := self._harness.edited_prompt(request.system)) is None:
+            # The other parts were tested only together with the edits.
+            self.prompt_unrecognised = True
+            return await self._model(request)
         format_ = self._format_of(request)
-        outgoing = partial(self._outgoing, request, self._system_prompt(request.system, format_), format_)
+        outgoing = partial(self._outgoing, request, self._system_prompt(edited, format_), format_)
         self._runner.services.ask = lambda question: self._ask(question, outgoing(), turn.action_schema, format_)
         await self._read_new_messages(request, turn)
         while True:
@@ -113,9 +117,7 @@ class Middleware:
             return AgentFormat(request, descriptions, self._tools)
         return format_for(reworded(request.turn.action_schema, descriptions), self._tools, native=bool(request.tools))
 
-    def _system_prompt(self, agents_own: str, format_: Format) -> str:
-        trained = self._harness.system_for(agents_own)
-        self.prompt_unrecognised = trained == agents_own and self._harness.system_prompt not in (None, agents_own)
+    def _system_prompt(self, trained: str, format_: Format) -> str:
         prompts = [module.prompt for module in self._harness.modules if module.prompt]
         tools = {} if format_.tools else self._tools
         return render(__package__, "system", own=trained, prompts=prompts, tools=tools, most=TOOL_CALLS_PER_STEP)

@@ -1,6 +1,6 @@
 """What a harness is made of: modules, a system prompt, tool descriptions and solved examples."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from itertools import compress
 from typing import Any, Literal, Self
@@ -8,9 +8,9 @@ from typing import Any, Literal, Self
 from pydantic import Field, JsonValue
 
 from trinity.core.data import JsonObject, Record, digest
-from trinity.core.text import MOMENT
 from trinity.harness.examples import ExampleBank
 from trinity.harness.hooks import HOOKS, Hook, Phase
+from trinity.harness.templates import PromptChange, Template
 
 #: The id of the empty harness, and the id of the module that holds a skill.
 BARE, SKILL = "bare", "(skill)"
@@ -101,8 +101,8 @@ class Harness(HashedRecord):
     modules: tuple[Module, ...] = ()
     #: Replaces the agent's own system prompt, unless it is None.
     system_prompt: str | None = Field(default=None, exclude_if=lambda text: text is None)
-    #: For the user's own agent: the lines of its prompt that were the same in every training case, and which
-    #: `system_prompt` replaces. All harnesses of one search have the same, so it is not part of the id.
+    #: For the user's own agent: the text of its prompt's template, of which `system_prompt` is an edited copy. All
+    #: harnesses of one search have the same, so it is not part of the id.
     own_prompt: str | None = Field(default=None, exclude_if=lambda text: text is None)
     #: New descriptions, by "tool" or "tool.argument".
     tool_descriptions: dict[str, str] = Field(default_factory=dict, exclude_if=lambda texts: not texts)
@@ -138,22 +138,22 @@ class Harness(HashedRecord):
         texts = compress(REWORDINGS, [self.system_prompt is not None, self.tool_descriptions])
         return " + ".join([*texts, *(module.id for module in self.modules)]) or BARE
 
-    def system_for(self, own: str) -> str:
-        """Return the system prompt to send in place of the agent's `own`.
-
-        Lines that vary from case to case are kept, after the trained text. A prompt that is mostly not the one that was
-        trained, such as a sub-agent's, is returned unchanged.
-        """
+    @cached_property
+    def prompt_change(self) -> PromptChange | None:
+        """The edits to the prompt of the user's own agent. None if there are none, or the prompt is replaced whole."""
         if self.system_prompt is None or self.own_prompt is None:
-            return own if self.system_prompt is None else self.system_prompt
-        lines = lines_of(own)
-        fixed = {*lines_of(_with_current_dates(self.own_prompt, self.own_prompt, lines))}
-        if 2 * sum(map(len, fixed & {*lines})) < sum(map(len, fixed)):
-            return own
-        # If the agent has dropped one of its fixed lines since training, drop it from the trained text too.
-        dropped, trained = fixed - {*lines}, _with_current_dates(self.system_prompt, self.own_prompt, lines)
-        kept = [line for line in trained.split("\n") if line.rstrip() not in dropped]
-        return "\n".join([*kept, *(line for line in lines if line not in fixed)])
+            return None
+        return PromptChange(Template(text=self.own_prompt or "{{variable 1}}"), self.system_prompt)
+
+    def edited_prompt(self, own: str) -> str | None:
+        """Return the agent's `own` system prompt with this harness's change, or None if an edit no longer applies."""
+        if self.prompt_change:
+            return self.prompt_change.apply(own)
+        return own if self.system_prompt is None else self.system_prompt
+
+    def system_for(self, own: str) -> str:
+        """Return the system prompt that the model gets in place of the agent's `own`, before any module adds to it."""
+        return own if (edited := self.edited_prompt(own)) is None else edited
 
     def modules_at(self, *phases: Phase) -> list[Module]:
         """Return the modules that run in any of these phases."""
@@ -177,20 +177,6 @@ class Harness(HashedRecord):
 
     def without(self, module: Module) -> "Harness":
         return self.model_copy(update={"modules": [each for each in self.modules if each != module]})
-
-
-def lines_of(prompt: str) -> list[str]:
-    return [line.rstrip() for line in prompt.strip().splitlines() if line.strip()]
-
-
-def _with_current_dates(text: str, tested: str, lines: Sequence[str]) -> str:
-    """Update the dates and times in `text` that have changed between the prompt `tested` and the agent's `lines`."""
-    if not (outdated := [line for line in lines_of(tested) if line not in lines and MOMENT.search(line)]):
-        return text
-    current, replacements = {MOMENT.sub("", line): MOMENT.findall(line) for line in lines}, dict[str, str]()
-    for line in outdated:
-        replacements |= dict(zip(MOMENT.findall(line), current.get(MOMENT.sub("", line), ()), strict=False))
-    return MOMENT.sub(lambda found: replacements.get(found[0], found[0]), text)
 
 
 def module_files(harnesses: Iterable[Harness]) -> dict[str, bytes]:

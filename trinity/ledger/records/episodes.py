@@ -14,7 +14,7 @@ from trinity.core.driver import Observation
 from trinity.core.model import REJECTED
 from trinity.core.text import clip
 from trinity.harness.agent import Decision
-from trinity.harness.module import lines_of
+from trinity.harness.templates import Template
 
 #: A task's three pools, and the instances of a built world.
 Pool = Literal["practice", "gate", "test", "world"]
@@ -106,18 +106,11 @@ class Episode(Record):
 def own_prompt_of(project: Project, task: Task, episodes: Sequence[Episode]) -> str | None:
     """The system prompt that the agent has without a harness, or None for the built-in agent's default one.
 
-    No setting holds the prompt of the user's own agent, so that is taken to be the lines that most episodes share.
+    No setting holds the prompt of the user's own agent, so it is the text of the template that the episodes show.
     """
     if not task.has_own_agent:
         return project.agent_for(task).system_prompt
-    if not (prompts := [_main_prompt(each) for each in episodes if each.steps and each.steps[0].system is not None]):
-        return ""
-    counts = Counter(line for prompt in prompts for line in {*lines_of(prompt)})
-    shared = {line for line, count in counts.items() if 2 * count > len(prompts)}
-    typical = max(prompts, key=lambda prompt: len(shared & {*lines_of(prompt)}))
-    return "\n".join(
-        line for line in typical.strip().splitlines() if line.rstrip() in shared or not line.strip()
-    ).strip()
+    return Template.of(_main_prompt(each) for each in episodes if each.steps and each.steps[0].system is not None).text
 
 
 def _main_prompt(episode: Episode) -> str:

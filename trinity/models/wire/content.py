@@ -2,7 +2,9 @@
 
 import base64
 import binascii
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
+from difflib import SequenceMatcher
 from typing import Any, NamedTuple
 
 from trinity.core.driver import media_type
@@ -46,6 +48,46 @@ class TextField(NamedTuple):
         for block in content if isinstance(content, list) else ():
             if block["type"] not in _TEXT_TYPES:
                 yield _image(block) or ProviderBlock(block=block)
+
+
+def write_across(fields: Sequence[TextField], text: str) -> None:
+    """Write an edited copy of the fields' joined texts back, so that each block gets its own part of it.
+
+    A block that is left with no text is removed, since services refuse one. Its cache point moves to the block before.
+    """
+    blocks: list[tuple[Body, str]] = []
+    for item, key, _ in fields:
+        is_list = isinstance(item.get(key), list)
+        blocks += [(each, "text") for each in _text_blocks(item[key])] if is_list else [(item, key)]
+    texts, lines, last = [block.get(key) or "" for block, key in blocks], text.split("\n"), None
+    cuts = [0, *_cuts(texts, lines), len(lines)]
+    for (block, key), old, (start, end) in zip(blocks, texts, itertools.pairwise(cuts), strict=True):
+        if (new := "\n".join(lines[start:end]).strip()) != old.strip():
+            block[key] = new and old[: len(old) - len(old.lstrip())] + new + old[len(old.rstrip()) :]
+        if key == "text" and new:
+            last = block
+        elif last is not None and key == "text" and "cache_control" in block:
+            last.setdefault("cache_control", block["cache_control"])
+    for item, key, _ in fields:
+        if isinstance(item.get(key), list):
+            item[key] = [each for each in item[key] if each["type"] not in _TEXT_TYPES or each["text"]]
+
+
+def _cuts(blocks: Sequence[str], lines: Sequence[str]) -> Iterator[int]:
+    """The line at which each block but the first begins after an edit. Lines added between two join the earlier."""
+    if len(blocks) < 2:
+        return
+    # Blank lines are left out, since they would line up by chance.
+    old = [[*filter(None, map(str.strip, block.split("\n")))] for block in blocks]
+    places = [place for place, line in enumerate(lines) if line.strip()]
+    changes = SequenceMatcher(None, [*itertools.chain(*old)], [lines[at].strip() for at in places]).get_opcodes()
+    for cut in itertools.accumulate(map(len, old[:-1])):
+        index = len(places)
+        if change := next((each for each in changes if each[2] > cut), None):
+            tag, i, j, k, m = change
+            # Of new lines that replace some on both sides of the cut, the later side gets at most as many as it had.
+            index = k + cut - i if tag == "equal" or i == cut else max(m - (j - cut), min(k + 1, m))
+        yield places[index] if index < len(places) else len(lines)
 
 
 #: A part of a message, and for a part with text, where that stands.

@@ -10,7 +10,7 @@ from trinity.core.data import JsonObject, compact, digest, legible
 from trinity.core.messages import Content, Message
 from trinity.core.model import Reply, Request, Sampling, Usage, Wire, WireProtocol
 from trinity.core.tools import Tool
-from trinity.models.wire.content import Body, Located, TextField
+from trinity.models.wire.content import Body, Located, TextField, write_across
 
 #: Stands for an agent's `max_tokens` where it gives none and a number is needed.
 ASSUMED_MAX_TOKENS = 4096
@@ -219,15 +219,19 @@ class Dialect(ABC):
         return "\n\n".join(field.text for field in self.system_fields(envelope))
 
     def _write_system(self, body: Body, text: str) -> None:
-        """Set the system prompt. One that was only extended keeps its blocks, so that prompt caches still hold."""
+        """Set the system prompt. Each change goes into the block that it falls in, so roles and cache points stay."""
         if text.strip() == (old := self._system(body).strip()):
             return
         body |= copy.deepcopy({key: body[key] for key in (self.items_key, "system") if key in body})
-        if old and text.strip().startswith(old):
-            last = self.system_fields(body)[-1]
-            last.write(last.text + text.strip()[len(old) :])
-        else:
+        if not text.strip() or not old:
             self.replace_system(body, text)
+            return
+        write_across(fields := self.system_fields(body), text)
+        for field in (each for each in fields if not each.text):
+            if field.item is body:
+                del body[field.key]
+            else:
+                body[self.items_key] = [item for item in body[self.items_key] if item is not field.item]
 
     def _write_tools(self, body: Body, tools: Sequence[Tool]) -> None:
         earlier = [(each, self.read_tool(each)) for each in body.get("tools") or ()]

@@ -15,9 +15,10 @@ from trinity.core.prompts import render
 from trinity.core.text import clip, one_line
 from trinity.harness.agent import DEFAULT_SYSTEM_PROMPT
 from trinity.harness.examples import SolvedCase
-from trinity.harness.module import Harness, Module, changed_parts, lines_of
+from trinity.harness.module import Harness, Module, changed_parts
 from trinity.harness.runner import ModuleFault, running
 from trinity.harness.starters import Starter
+from trinity.harness.templates import Template
 from trinity.ledger.records.episodes import Episode
 from trinity.runtime.context import Context
 from trinity.stages.evidence import attach, exact_text
@@ -75,10 +76,10 @@ class Lookups:
         """A whole episode, step by step."""
         self._request.show([episode])
         known_schema, lines = self._schema(episode.task), [f"{self.heading(episode)}, of the task {episode.task}:"]
-        known_prompt = lines_of(self._request.prompts.get(episode.task) or "")
+        template = Template(text=self._request.prompts.get(episode.task) or "")
         for number, step in enumerate(episode.steps, 1):
-            if other := [each for each in lines_of(step.system or "") if each not in known_prompt]:
-                lines.append(f"    From here, its system prompt has these other lines: {legible(other)}")
+            if step.system is not None and (values := template.values(step.system)) != {}:
+                lines.append(f"    From here, its system prompt has: {legible(values or step.system)}")
             is_known = number == 1 and compact(step.action_schema) == known_schema
             text = exact_text(step.model_copy(update={"action_schema": None}) if is_known else step)
             lines.append(f"[{number}] {text}{attach(step, self._images, self._project.images_for('author'))}")
