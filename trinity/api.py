@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -100,6 +100,7 @@ def optimize(
     max_calls: int | None = None,
     max_episodes: int | None = None,
     propose: Callable[..., Any] | None = None,
+    sites: Sequence[str] | None = None,
     group: str | None = None,
     examples: bool = False,
     settings: Mapping[str, Mapping[str, Any]] | None = None,
@@ -111,6 +112,9 @@ def optimize(
     and shown in other requests, only if `examples` is true. `settings` holds further tables of a project file, and
     under "task" the settings of its one task.
 
+    An agent may make several kinds of call. `sites` holds texts, each found in the prompt of one kind to train. By
+    default only the kind that is plainly the agent's is trained.
+
     The same call again resumes the run in `out`. Raises TrinityError.
     """
     _require_callable("agent", agent, "case", "llm")
@@ -120,7 +124,7 @@ def optimize(
     driver = OwnAgent(agent, listed, score, [_fingerprint(agent), _fingerprint(score)])
     models = {"actor": model} | ({} if author is None else {"author": author})
     tables: dict[str, dict[str, Any]] = {
-        "task": {"group": group, "examples": examples or None},
+        "task": {"sites": sites, "group": group, "examples": examples or None},
         "limits": {"max_usd": max_usd, "max_calls": max_calls},
         "training": {
             "max_episodes": max_episodes,

@@ -60,6 +60,8 @@ class Task(Section):
     group: str | None = Field(default=None, min_length=1, exclude_if=lambda name: name is None)
     #: May a harness hold its cases, and show them in other requests? None is true, but not for the user's own agent.
     examples: StrictBool | None = Field(default=None, exclude_if=lambda allowed: allowed is None)
+    #: Texts, each found in the prompt of a call site to train. None trains the one that is plainly the agent's.
+    sites: tuple[str, ...] | None = Field(default=None, exclude_if=lambda texts: texts is None)
 
     @field_validator("split", mode="before")
     @classmethod
@@ -70,6 +72,14 @@ class Task(Section):
             raise ValueError(
                 "must name a key of the instances, or be like { practice = 10, gate = 20, test = 30 }"
             ) from None
+
+    @field_validator("sites", mode="before")
+    @classmethod
+    def _list_of_texts(cls, texts: object) -> object:
+        is_list = isinstance(texts, list | tuple) and texts
+        if texts is None or (is_list and all(isinstance(text, str) and text.strip() for text in is_list)):
+            return texts
+        raise ValueError('must be a list of texts, each from one prompt, such as ["You are a support agent"]')
 
     @field_validator("options")
     @classmethod
@@ -90,6 +100,12 @@ class Task(Section):
     def _range_has_a_use(self) -> Self:
         if self.score_range != (0, 1) and self.objective is None:
             raise ValueError('has a score_range, and no objective; add objective = "score"')
+        return self
+
+    @model_validator(mode="after")
+    def _sites_have_a_use(self) -> Self:
+        if self.sites and not self.has_own_agent:
+            raise ValueError('has sites, which only your own agent has (driver = "agent")')
         return self
 
     @property

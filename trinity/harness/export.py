@@ -67,7 +67,7 @@ def _labels_hash(instance: JsonObject) -> str:
 
 
 class Export(Record):
-    version: Literal[1, 2, 3] = 3
+    version: Literal[1, 2, 3, 4] = 4
     release: str
     #: The actor that it was trained with. Loading the export does not start this model.
     actor: JsonObject
@@ -125,7 +125,7 @@ class Export(Record):
     def modules(self) -> list[Module]:
         """Return the latest version of each module, marked as belonging to the export and not to a node."""
         every = [module for candidate in self.routing.candidates for module in candidate.harness.modules]
-        latest = {module.id: module for module in sorted(every, key=lambda each: each.version)}
+        latest = {module.name: module for module in sorted(every, key=lambda each: each.version)}
         return [module.model_copy(update={"node": "export"}) for module in latest.values()]
 
     def files(self) -> dict[str, bytes]:

@@ -1,16 +1,19 @@
 """What a harness is made of: modules, a system prompt, tool descriptions and solved examples."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import compress
 from typing import Any, Literal, Self
 
 from pydantic import Field, JsonValue
 
-from trinity.core.data import JsonObject, Record, digest
+from trinity.core.data import JsonObject, Record, digest, legible
+from trinity.core.text import clip, one_line
 from trinity.harness.examples import ExampleBank
 from trinity.harness.hooks import HOOKS, Hook, Phase
-from trinity.harness.templates import PromptChange, Template
+from trinity.harness.templates import VARIABLE, PromptChange, Template
 
 #: The id of the empty harness, and the id of the module that holds a skill.
 BARE, SKILL = "bare", "(skill)"
@@ -33,6 +36,47 @@ class HashedRecord(Record):
         return type(self).model_validate(
             {name: getattr(self, name) for name in type(self).model_fields} | {**(update or {})}
         )
+
+
+class Site(Record):
+    """One kind of call that the user's own agent makes: a model, a prompt template and a set of tools."""
+
+    #: From 1, with the trained sites first.
+    number: int = 1
+    trained: bool = False
+    template: Template
+    #: It has no system prompt, so the template is that of its first message.
+    in_message: bool = False
+    #: Its prompt has too little fixed text to be known by, so it takes any prompt that no other site has.
+    any_prompt: bool = False
+    #: The model names that it asks for. With none, any.
+    models: tuple[str, ...] = ()
+    #: Whether the actor answered it in training.
+    uses_actor: bool = True
+    #: The names of its tools. None if they change wholly from case to case.
+    tools: tuple[str, ...] | None = ()
+
+    @cached_property
+    def fixed_chars(self) -> int:
+        return len(VARIABLE.sub("", self.template.text).strip())
+
+    @property
+    def label(self) -> str:
+        tools = (
+            "varying tools" if self.tools is None else f"tools {', '.join(self.tools)}" if self.tools else "no tools"
+        )
+        text = legible(clip(one_line(self.template.text), 120))
+        prompt = f"no system prompt, first message {text}" if self.in_message else f"prompt {text}"
+        return f"model {' or '.join(self.models) or 'unknown'}, {clip(tools, 80)}, {prompt}"
+
+    def allows_tools(self, names: Sequence[str]) -> bool:
+        """An agent may offer more or fewer tools from call to call, so one in common is enough."""
+        return self.tools is None or not (self.tools or names) or bool({*self.tools} & {*names})
+
+
+def listing(sites: Iterable[Site]) -> str:
+    """A line for each site, each after a line break."""
+    return "".join(f"\n  {site.number}. {site.label}{' (trained)' * site.trained}" for site in sites)
 
 
 class Example(Record):
@@ -65,11 +109,18 @@ class Module(HashedRecord):
     #: Handed to the function as `inputs["parameters"]`.
     parameters: JsonObject = Field(default_factory=dict)
     examples: tuple[Example, ...] = ()
+    #: The number of the call site that it belongs to.
+    site: int = Field(default=1, exclude_if=lambda number: number == 1)
+
+    @property
+    def name(self) -> str:
+        """Its name among a harness's parts. Two sites may each have a module of one id."""
+        return _name_at(self.site, self.id)
 
     @cached_property
     def behaviour(self) -> str:
         """A hash of the fields that decide what the module does. Only a tool's description reaches the model."""
-        deciding = {"id", "kind", "hook", "prompt", "inputs", "source", "parameters"}
+        deciding = {"id", "kind", "hook", "prompt", "inputs", "source", "parameters", "site"}
         return digest(self.model_dump(include=deciding | {"description"} if self.when == "query" else deciding))
 
     @property
@@ -96,7 +147,10 @@ class Module(HashedRecord):
 
 
 class Harness(HashedRecord):
-    """What stands between an agent and its model. The empty harness changes no request."""
+    """What stands between an agent and its model. The empty harness changes no request.
+
+    Each module names its call site. The prompt and the tool descriptions here are those of site 1.
+    """
 
     modules: tuple[Module, ...] = ()
     #: Replaces the agent's own system prompt, unless it is None.
@@ -108,11 +162,17 @@ class Harness(HashedRecord):
     tool_descriptions: dict[str, str] = Field(default_factory=dict, exclude_if=lambda texts: not texts)
     #: What a module's `examples` searches, and its `fit` learns from.
     examples: ExampleBank | None = Field(default=None, exclude_if=lambda bank: bank is None, repr=False)
+    #: The prompts and tool descriptions of further sites, by their number.
+    site_texts: dict[int, "Harness"] = Field(default_factory=dict, exclude_if=lambda texts: not texts)
+    #: For the user's own agent: all its call sites. With none, every call is of site 1. All harnesses of one search
+    #: have the same, so they are not part of the id.
+    sites: tuple[Site, ...] = Field(default=(), exclude_if=lambda sites: not sites, repr=False)
 
     @cached_property
     def id(self) -> str:
         parts: list[object] = [module.behaviour for module in self.modules]
-        parts += [[self.system_prompt, self.tool_descriptions]] if self.rewords else []
+        parts += [[self.system_prompt, self.tool_descriptions]] if self._rewords_first_site else []
+        parts += [[number, texts.id] for number, texts in sorted(self.site_texts.items())]
         parts += [self.examples.id] if self.examples and self.searches_examples else []
         return digest(parts)[:12] if parts else BARE
 
@@ -123,6 +183,10 @@ class Harness(HashedRecord):
     @property
     def rewords(self) -> bool:
         """Whether it changes the agent's own prompt or tools."""
+        return self._rewords_first_site or bool(self.site_texts)
+
+    @property
+    def _rewords_first_site(self) -> bool:
         return self.system_prompt is not None or bool(self.tool_descriptions)
 
     @property
@@ -136,7 +200,29 @@ class Harness(HashedRecord):
     @property
     def label(self) -> str:
         texts = compress(REWORDINGS, [self.system_prompt is not None, self.tool_descriptions])
-        return " + ".join([*texts, *(module.id for module in self.modules)]) or BARE
+        further = (_name_at(number, each.label) for number, each in self.site_texts.items())
+        return " + ".join([*texts, *further, *(module.name for module in self.modules)]) or BARE
+
+    @property
+    def site_numbers(self) -> list[int]:
+        """The sites that have a part."""
+        return sorted({*[1] * self._rewords_first_site, *self.site_texts, *(module.site for module in self.modules)})
+
+    def at_site(self, number: int) -> "Harness":
+        """Return one site's parts, as a harness of their own."""
+        if number == 1 and self.site_numbers in ([], [1]):
+            return self
+        texts = self if number == 1 else self.site_texts.get(number, Harness())
+        modules = [each.model_copy(update={"site": 1}) for each in self.modules if each.site == number]
+        examples = self.examples if any(module.reads_examples for module in modules) else None
+        return texts.model_copy(update={"modules": modules, "examples": examples, "site_texts": {}, "sites": ()})
+
+    def with_site(self, number: int, own: "Harness") -> "Harness":
+        """Undo `at_site`: put the parts of `own` in place of one site's."""
+        parts = {name: part for name, part in parts_of(self).items() if _site_in(name)[0] != number}
+        for name, part in parts_of(own.at_site(1)).items():
+            parts[_name_at(number, name)] = part if isinstance(part, str) else part.model_copy(update={"site": number})
+        return harness_of(parts, own.examples or self.examples)
 
     @cached_property
     def prompt_change(self) -> PromptChange | None:
@@ -159,13 +245,14 @@ class Harness(HashedRecord):
         """Return the modules that run in any of these phases."""
         return [module for module in self.modules if module.when in phases]
 
-    def find(self, module_id: str) -> Module | None:
-        return next((module for module in self.modules if module.id == module_id), None)
+    def find(self, name: str) -> Module | None:
+        return next((module for module in self.modules if module.name == name), None)
 
     def with_module(self, module: Module) -> "Harness":
         """Add a module. It replaces its own earlier version, and the module that it was forked from."""
-        others = [each for each in self.modules if each.id not in (module.id, module.forked_from)]
-        return self.model_copy(update={"modules": sorted([*others, module], key=lambda each: each.id)})
+        replaced = (module.id, module.forked_from)
+        others = [each for each in self.modules if each.site != module.site or each.id not in replaced]
+        return self.model_copy(update={"modules": sorted([*others, module], key=lambda each: each.name)})
 
     def with_skill(self, text: str) -> "Harness":
         """Add a skill (notes on using a harness at one task) as a prompt module, under an id that no author can use."""
@@ -189,22 +276,38 @@ def module_files(harnesses: Iterable[Harness]) -> dict[str, bytes]:
 HarnessParts = dict[str, str | Module]
 
 
+def _name_at(site: int, name: str) -> str:
+    return name if site == 1 else f"{name} at site {site}"
+
+
+def _site_in(name: str) -> tuple[int, str]:
+    """Undo `_name_at`."""
+    found = re.fullmatch(r"(.*) at site (\d+)", name)
+    return (int(found[2]), found[1]) if found else (1, name)
+
+
 def parts_of(harness: Harness) -> HarnessParts:
     """Name each part. A module is named by its id, which holds no space and so cannot clash with the other names."""
     parts: HarnessParts = {} if harness.system_prompt is None else {SYSTEM_PROMPT: harness.system_prompt}
     parts |= {TOOL + name: text for name, text in harness.tool_descriptions.items()}
-    return parts | {module.id: module for module in harness.modules}
+    for number, texts in harness.site_texts.items():
+        parts |= {_name_at(number, name): text for name, text in parts_of(texts).items()}
+    return parts | {module.name: module for module in harness.modules}
 
 
 def harness_of(parts: Mapping[str, str | Module | None], examples: ExampleBank | None) -> Harness:
     """Assemble a harness. It gets the examples only if a module reads them."""
-    modules = sorted((each for each in parts.values() if isinstance(each, Module)), key=lambda each: each.id)
-    texts = {name: text for name, text in sorted(parts.items()) if isinstance(text, str)}
+    modules = sorted((each for each in parts.values() if isinstance(each, Module)), key=lambda each: each.name)
+    by_site = defaultdict[int, dict[str, str]](dict)
+    for (number, name), text in sorted((_site_in(name), text) for name, text in parts.items() if isinstance(text, str)):
+        by_site[number][name] = text
+    texts = by_site.pop(1, {})
     return Harness(
         modules=tuple(modules),
         system_prompt=texts.pop(SYSTEM_PROMPT, None),
         tool_descriptions={name.removeprefix(TOOL): text for name, text in texts.items()},
         examples=examples if any(module.reads_examples for module in modules) else None,
+        site_texts={number: harness_of(own, None) for number, own in by_site.items()},
     )
 
 

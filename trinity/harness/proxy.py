@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 from collections.abc import AsyncIterator, Awaitable
-from functools import cache, partial
 
 from pydantic import JsonValue
 
@@ -14,16 +13,13 @@ from trinity.core.errors import BadInput, TrinityError
 from trinity.core.model import Listener, Reply, Request
 from trinity.core.text import printable
 from trinity.harness.clients import UserModels
-from trinity.harness.conversations import Conversations
 from trinity.harness.endpoint import log, serving
 from trinity.harness.module import Harness
 from trinity.harness.runner import ModuleFault
+from trinity.harness.sites import SiteConversations
 from trinity.models.pool import until_long_enough
 
-_UNRECOGNISED = (
-    "A request's system prompt is not the one that was trained, and is passed on unchanged. That is right for a "
-    "sub-agent. If you have rewritten your agent's prompt, train again."
-)
+_UNRECOGNISED = "its prompt, model or set of tools is not the one that was trained"
 
 
 @contextlib.asynccontextmanager
@@ -44,8 +40,8 @@ async def proxy(
     def model(request: Request) -> Awaitable[Reply]:
         return until_long_enough(models.single["actor"].complete, request.at(f"request={next(numbers)}"))
 
-    warn_once = cache(partial(log.warning, _UNRECOGNISED))
-    conversations = Conversations(harness, sandbox, model, traits)
+    unrecognised = itertools.count(1)
+    conversations = SiteConversations(harness, sandbox, model, traits)
 
     async def answer(request: Request, listener: Listener | None) -> tuple[Reply, JsonObject]:
         try:
@@ -54,7 +50,10 @@ async def proxy(
             log.warning("A request went through unchanged: %s", printable(str(fault)))
             return await conversations.unchanged(request, listener), {"unchanged": str(fault)}
         if exchange.prompt_unrecognised:
-            warn_once()
+            if str(count := next(unrecognised)).rstrip("0") == "1":  # At 1, 10, 100 and so on.
+                advice = "If you have changed your agent, train again."
+                log.warning("A request went through unchanged (%d so far): %s. %s", count, _UNRECOGNISED, advice)
+            return exchange.reply, {"unchanged": _UNRECOGNISED, "count": count}
         for veto in exchange.log.overruled:
             log.warning("A reply stands against the veto of %s: %s", veto.module, printable(veto.text))
         overruled: JsonValue = [{"module": veto.module, "text": veto.text} for veto in exchange.log.overruled]

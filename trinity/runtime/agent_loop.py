@@ -17,10 +17,11 @@ from trinity.core.messages import ToolResult
 from trinity.core.model import REJECTED, Address, Listener, ProviderError, Reply, Request, Wire
 from trinity.core.text import counted
 from trinity.harness.agent import Decision, OutOfCalls
-from trinity.harness.conversations import Answered, Conversations
+from trinity.harness.conversations import Answered
 from trinity.harness.endpoint import Refusal, new_key, serving
 from trinity.harness.formats import actions_in
 from trinity.harness.runner import ModuleFault
+from trinity.harness.sites import Call, SiteConversations
 from trinity.ledger.records.episodes import AgentFault, Step, StoredObservation
 from trinity.models.wire import DIALECTS
 from trinity.models.wire.dialect import BOOKKEEPING
@@ -62,7 +63,7 @@ async def run_agent_episode(
 class _AgentCalls:
     def __init__(self, setup: EpisodeSetup, sandbox: Sandbox, link: HostLink) -> None:
         self._setup, self._link = setup, link
-        self._conversations = Conversations(setup.harness, sandbox, self._call, setup.traits, setup.case.id)
+        self._conversations = SiteConversations(setup.harness, sandbox, self._call, setup.traits, setup.case.id)
         #: For each of the agent's requests, in the order in which they came.
         self.steps: list[list[Step]] = []
         self.requests = AgentRequests()
@@ -167,6 +168,8 @@ class _AgentCalls:
                 observation=StoredObservation.of(seen, self._link.put),
                 action_schema=turn.action_schema,
                 system=request.system,
+                call=Call.of(request),
+                site=self._conversations.number_of(request),
                 decision=decision,
             )
             for seen, decision in decided

@@ -23,7 +23,11 @@ Remarks = tuple[str, ...]
 class DryRun:
     """A module's `ask` gets placeholder answers here, so a module that asks never counts as silent."""
 
-    def __init__(self, sandbox: Sandbox, artifacts: Artifacts, examples: ExampleBank | None = None) -> None:
+    def __init__(
+        self, sandbox: Sandbox, artifacts: Artifacts, examples: ExampleBank | None = None, site: int = 1
+    ) -> None:
+        """`site` is the call site of a module that does not name a further one, as a proposer's draft does not."""
+        self.site = site
         self._sandbox, self._artifacts, self._examples = sandbox, artifacts, examples
         self._cache: dict[tuple[str, str], Remarks] = {}
 
@@ -39,7 +43,7 @@ class DryRun:
 
     async def is_silent(self, harness: Harness, episodes: Sequence[Episode]) -> bool:
         """Whether this harness would have left the actor's input unchanged, with no module crashing."""
-        if harness.rewords or harness.searches_examples:
+        if harness.rewords or harness.searches_examples or len(harness.sites) > 1:
             return False
         try:
             for module, episode in itertools.product(harness.modules, episodes):
@@ -74,8 +78,11 @@ class DryRun:
         harness = Harness(modules=(module,), examples=self._examples)
         async with running(harness, self._sandbox, episode.case.id) as runner:
             for step in episode.steps:
-                seen, action, problem = step.observation, step.decision.action, step.decision.problem
                 schema = schema if step.action_schema is None else step.action_schema
+                if step.site != max(self.site, module.site):
+                    said.append("")
+                    continue
+                seen, action, problem = step.observation, step.decision.action, step.decision.problem
                 images = [*map(self._artifacts.get, seen.images)]
                 reply = step.decision.reply if problem else compact({"answer": action})
                 messages.append({"role": "user", "text": seen.text})

@@ -147,7 +147,7 @@ class Player:
             scope=scope,
             world=spec.task.options if spec.world is None else spec.world,
             case=spec.case,
-            harness=harness,
+            harness=harness if spec.task.has_own_agent else harness.at_site(1),
             agent=self._project.agent_for(spec.task),
             traits=ActorTraits(
                 native_tools=spec.team is None and actor.calls_tools,

@@ -1,6 +1,5 @@
 """Episodes, and what the explore and analyse stages make of them: behaviours, capabilities and their tree."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Literal, Self
 
@@ -13,7 +12,10 @@ from trinity.core.data import JsonObject, Record, readable
 from trinity.core.driver import Observation
 from trinity.core.model import REJECTED
 from trinity.core.text import clip
+from trinity.core.tools import tools_in
 from trinity.harness.agent import Decision
+from trinity.harness.module import Site
+from trinity.harness.sites import UNKNOWN, Call, site_of
 from trinity.harness.templates import Template
 
 #: A task's three pools, and the instances of a built world.
@@ -44,6 +46,16 @@ class Step(Record):
     feedback: str | None = None
     #: The system prompt of the user's own agent: at the first step, and where it changes.
     system: str | None = Field(default=None, exclude_if=lambda text: text is None)
+    #: For the user's own agent: the model that it asked for, and what else tells its call sites apart.
+    call: Call | None = Field(default=None, exclude_if=lambda call: call is None)
+    #: The number of its call site, or 0 for an unknown one. An episode that was played with no harness gets its
+    #: numbers only when a stage reads it, from `Episode.with_sites`.
+    site: int = Field(default=1, exclude_if=lambda number: number == 1)
+
+    @property
+    def call_or_guess(self) -> Call:
+        """Earlier releases recorded no `call`. There, the schema of a whole step shows its tools."""
+        return self.call or Call(tools=tuple(sorted(tool.name for tool in tools_in(self.action_schema or {})[0])))
 
 
 class Episode(Record):
@@ -102,23 +114,39 @@ class Episode(Record):
         """The ids of the modules that said or changed anything."""
         return {note.module for step in self.steps for note in step.decision.remarks}
 
+    def whole_steps(self) -> list[Step]:
+        """Return the steps, each with its schema and its system prompt even where they did not change."""
+        steps: list[Step] = []
+        for step in self.steps:
+            kept = [name for name in ("action_schema", "system") if steps and getattr(step, name) is None]
+            steps.append(step.model_copy(update={name: getattr(steps[-1], name) for name in kept}))
+        return steps
 
-def own_prompt_of(project: Project, task: Task, episodes: Sequence[Episode]) -> str | None:
+    def with_sites(self, sites: Sequence[Site]) -> "Episode":
+        """Number each step by its site."""
+        if not sites:
+            return self
+        found = (site_of(sites, step.system or "", step.call_or_guess) for step in self.whole_steps())
+        numbers = (site.number if site else UNKNOWN for site in found)
+        steps = (step.model_copy(update={"site": number}) for step, number in zip(self.steps, numbers, strict=True))
+        return self.model_copy(update={"steps": tuple(steps)})
+
+    def at_site(self, number: int) -> "Episode":
+        """Return the episode with only one site's steps."""
+        if all(step.site == number for step in self.steps):
+            return self
+        return self.model_copy(update={"steps": tuple(step for step in self.whole_steps() if step.site == number)})
+
+
+def own_prompt_of(project: Project, task: Task, episodes: Sequence[Episode], site: int = 1) -> str | None:
     """The system prompt that the agent has without a harness, or None for the built-in agent's default one.
 
     No setting holds the prompt of the user's own agent, so it is the text of the template that the episodes show.
     """
     if not task.has_own_agent:
         return project.agent_for(task).system_prompt
-    return Template.of(_main_prompt(each) for each in episodes if each.steps and each.steps[0].system is not None).text
-
-
-def _main_prompt(episode: Episode) -> str:
-    """The prompt under which the agent took the most steps, and of those the longest. The others are sub-agents'."""
-    steps, prompt = Counter[str](), ""
-    for step in episode.steps:
-        steps[prompt := prompt if step.system is None else step.system] += 1
-    return max(steps, key=lambda each: (steps[each], len(each)))
+    steps = (step for each in episodes for step in each.at_site(site).steps)
+    return Template.of(step.system for step in steps if step.system is not None).text
 
 
 class StageOutput(Record):
@@ -146,6 +174,8 @@ class Exploration(StageOutput):
     episodes: tuple[Episode, ...]
     #: From the tasks' own logs. They can be read, but not played again.
     logged: tuple[Episode, ...] = ()
+    #: By task, the call sites of the user's own agent.
+    sites: dict[str, tuple[Site, ...]] = Field(default_factory=dict, exclude_if=lambda sites: not sites)
 
     def files(self) -> dict[str, bytes]:
         return {"runs.json": readable(self)}

@@ -72,9 +72,8 @@ def _conversation(episode: Any, harness: Harness, *, own_agent: bool) -> dict[st
     turns, speaker = [], "user" if own_agent else "environment"
     for step in episode["steps"]:
         decision = step["decision"]
-        turns += (
-            [_turn("system", prompt)] if "system" in step and (prompt := harness.system_for(step["system"])) else []
-        )
+        if "system" in step and (prompt := harness.at_site(step.get("site", 1)).system_for(step["system"])):
+            turns.append(_turn("system", prompt))
         turns += [_seen(speaker, step["observation"]), *_notes(decision, "notes", "vetoes")]
         if (whole := decision.get("turn")) and whole["text"] and not whole["index"]:
             turns.append(_turn("agent", whole["text"]))

@@ -56,7 +56,7 @@ def settings_of(name: str, project: Project, drivers: Mapping[str, str]) -> Json
     match name:
         case "discover":
             tasks: JsonObject = {
-                task.id: task.model_dump(mode="json", exclude={"id", "agent", "concurrency", "trials"})
+                task.id: task.model_dump(mode="json", exclude={"id", "agent", "concurrency", "trials", "sites"})
                 | {"driver code": drivers[task.id]}
                 for task in project.tasks
             }
@@ -67,6 +67,8 @@ def settings_of(name: str, project: Project, drivers: Mapping[str, str]) -> Json
             return listed | authoring | reviewing | {"discover": project.discover.identity(), "searcher": searcher}
         case "explore":
             acting |= {"agent of discovered tasks": project.agent.as_json()} if project.discover else {}
+            sites: JsonObject = {task.id: [*task.sites] for task in project.tasks if task.sites}
+            acting |= {"sites": sites} if sites else {}
             return acting | {"exploration": project.exploration.as_json()}
         case "analyse":
             return authoring | reviewing

@@ -44,11 +44,11 @@ class FurtherArms:
         if "random" in wanted:
             arms["random routing"] = await self._play_each([self._random_candidate(each.case) for each in self.bare])
         if "skills-only" in wanted:
-            arms["skills only"] = await self._play_all(Harness().with_skill(self.task.skill))
+            arms["skills only"] = await self._play_all(Harness(sites=chosen.sites).with_skill(self.task.skill))
         if "modules-only" in wanted:
             arms["modules only"] = await self._play_all(chosen)
         for module in chosen.modules if "ablations" in wanted else ():
-            arms[WITHOUT + module.id] = await self._play_all(chosen.without(module).with_skill(self.task.skill))
+            arms[WITHOUT + module.name] = await self._play_all(chosen.without(module).with_skill(self.task.skill))
         if "equal-tokens" in wanted and (equal := await self._equal_tokens()):
             arms["bare at equal tokens"] = equal
         bills = defaultdict[str | None, list[float | None]](list)

@@ -1,10 +1,10 @@
 """The archive holds every candidate harness of a training run, and every episode that a candidate played."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from trinity.harness.examples import SolvedCase
-from trinity.harness.module import Harness
+from trinity.harness.module import Harness, Site
 from trinity.ledger.records.episodes import Episode, Quote
 from trinity.ledger.records.training import Origin
 from trinity.runtime.player import EpisodeSpec
@@ -64,6 +64,8 @@ class EpisodeScore:
 
 @dataclass
 class Archive:
+    #: By task, the call sites by which the steps of readable episodes are numbered.
+    sites: Mapping[str, Sequence[Site]] = field(default_factory=dict)
     candidates: list[TrainingCandidate] = field(default_factory=lambda: [TrainingCandidate(0, Harness(), "bare", "")])
     scores: list[EpisodeScore] = field(default_factory=list)
     #: Practice and world episodes. Gate episodes are not kept whole, so no proposer can be shown one.
@@ -109,4 +111,4 @@ class Archive:
                 EpisodeScore(candidate, each.task, each.case.id, score, each.calls, each.tokens, each.cost, world)
             )
             if each.pool != "gate" and each.scored:
-                self.readable.append((candidate, each))
+                self.readable.append((candidate, each.with_sites(self.sites.get(each.task, ()))))

@@ -4,9 +4,11 @@ In each round the best candidate so far, the *leader*, practises. A *proposer* r
 candidate, the screen checks that without a model, and the *rule of acceptance* decides whether it takes the lead.
 """
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 
 from trinity.config.project import Project
 from trinity.harness.examples import ExampleBank
@@ -55,8 +57,8 @@ class AcceptanceRule(ABC):
     def result_of(self, candidate: TrainingCandidate) -> str:
         """Say in a sentence how a candidate that passed the screen did. This is all that is told of gate cases."""
 
-    def screen(self, examples: ExampleBank | None) -> Screen:
-        return self.node.screen(self.bases(), examples)
+    def screen(self, examples: ExampleBank | None, site: int = 1) -> Screen:
+        return self.node.screen(self.bases(), examples, site)
 
     @abstractmethod
     async def judge(self, candidate: TrainingCandidate, leader: TrainingCandidate) -> None:
@@ -128,6 +130,7 @@ class NodeTrainer:
         self.node = node
         self.rule: AcceptanceRule = method.acceptance(node, parent.rule if parent else None)
         self._practice, self._propose = method.practice(node), method.proposer(node.project)
+        self._sites = itertools.cycle(node.prompts)
 
     async def train(self, share: float) -> None:
         """Play rounds until the rule stops. A search may spend `share` of the episodes that are left."""
@@ -148,31 +151,42 @@ class NodeTrainer:
         await self.rule.finish()
 
     async def _proposed(self, leader: TrainingCandidate, fresh: Sequence[Episode]) -> TrainingCandidate | None:
-        """Ask the proposer for a change, and screen it."""
-        if not fresh:
-            return None
+        """Ask the proposer for a change to each call site in turn, until it has one."""
+        for site in itertools.islice(self._sites, len(self.node.prompts) if fresh else 0):
+            if candidate := await self._proposed_at(site, leader, fresh):
+                return candidate
+        return None
+
+    async def _proposed_at(
+        self, site: int, leader: TrainingCandidate, fresh: Sequence[Episode]
+    ) -> TrainingCandidate | None:
+        """Ask for a change to one site, and screen it. The proposer sees each candidate with only that site's parts."""
         node, examples = self.node, self._practice.examples()
+        at_site = cache(lambda candidate: replace(candidate, harness=candidate.harness.at_site(site)))
+        whole, bases = node.archive.candidates, [*map(at_site, self.rule.bases())]
         request = ProposalRequest(
             node=node.tree_node,
             tasks=node.tasks,
-            prompts=node.prompts,
+            site=site,
+            prompts=node.prompts[site],
             analysis=node.training.analysis,
-            leader=leader,
-            bases=self.rule.bases(),
-            history=self.rule.history(),
-            result_of=self.rule.result_of,
+            leader=at_site(leader),
+            bases=bases,
+            history=[*map(at_site, self.rule.history())],
+            result_of=lambda candidate: self.rule.result_of(whole[candidate.number]),
             fresh=fresh,
-            episodes=self._practice.readable(),
+            episodes=[(at_site(by), episode) for by, episode in self._practice.readable()],
             examples=examples,
-            screen=self.rule.screen(examples),
+            screen=replace(self.rule.screen(examples, site), known=bases),
         )
         with node.training.period.step() as address:
             change = await self._propose(node.context, address.at(node=node.id), request)
         if change is None:
             return None
-        old = change.base.harness
+        old, base = change.base.harness, whole[change.base.number]
         new = request.with_examples(old, change.harness)
-        summary, screened = change.summary or describe_change(old, new), await request.screen(old, new)
+        harness, screened = base.harness.with_site(site, new), await request.screen(old, new)
+        summary = change.summary or describe_change(base.harness, harness)
         return node.add_candidate(
-            change.base, new, "proposal", summary, screened, read=request.shown, evidence=change.evidence
+            base, harness, "proposal", summary, screened, read=request.shown, evidence=change.evidence
         )

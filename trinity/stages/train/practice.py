@@ -74,7 +74,7 @@ class SearchPractice(Practice):
         if node.is_private:
             return ExampleBank(cases=())
         solved = {each.case: each for task in node.tasks for each in node.training.references[task.id]}
-        for _, episode in node.episodes("practice"):
+        for episode in (each.at_site(1) for _, each in node.episodes("practice")):
             if episode.won and episode.steps and episode.case.id not in solved:
                 *before, last = (step.decision.action for step in episode.steps)
                 text = episode.steps[0].observation.text[:SOLVED_CHARS]

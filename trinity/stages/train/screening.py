@@ -62,7 +62,8 @@ class Screen:
             return f"it is the same as candidate {same[0].number}"
         if SYSTEM_PROMPT in changed and new.system_prompt is not None and len({*self.prompts.values()}) > 1:
             return "these tasks have different system prompts, which one text cannot replace; add a prompt module"
-        described = {name for schema in schemas_in(self.episodes) for name in descriptions_in(schema)}
+        schemas = schemas_in([each.at_site(self.dry_run.site) for each in self.episodes])
+        described = {name for schema in schemas for name in descriptions_in(schema)}
         if unknown := [name for name in new.tool_descriptions if f"tool {name}" in changed and name not in described]:
             return f"there is no tool or argument {unknown[0]!r}; there are: {', '.join(sorted(described)) or 'none'}"
         if unfit := [each.id for each in new.modules if (each.when == "never") == bool(each.source.strip())]:

@@ -16,6 +16,7 @@ from trinity.ledger.records.discovery import Handoff
 from trinity.ledger.records.episodes import Analysis, Exploration
 from trinity.ledger.records.training import SearchSummary, Training, WorldAccount
 from trinity.runtime.context import Context
+from trinity.stages.explore import with_sites
 from trinity.stages.train.archive import Archive, TrainingCandidate
 from trinity.stages.train.loop import NodeTrainer, TrainingMethod
 from trinity.stages.train.periods import budget_periods
@@ -27,7 +28,8 @@ from trinity.stages.train.worlds.builder import WorldBuilder
 async def train(
     method: TrainingMethod, context: Context, handoff: Handoff, exploration: Exploration, analysis: Analysis
 ) -> Training:
-    project, archive = context.project, Archive()
+    exploration = with_sites(context, exploration)  # That of an earlier release has none yet.
+    project, archive = context.project, Archive(exploration.sites)
     archive.enter(archive.bare, exploration.episodes)
     references = {task.id: await _reference_answers(context, task, handoff) for task in project.cohort("train")}
     builder = WorldBuilder(context, handoff, exploration, analysis, archive, references, method.world_checks)

@@ -12,7 +12,7 @@ from trinity.core.concurrency import together
 from trinity.core.grouping import interleave
 from trinity.core.text import clip
 from trinity.harness.examples import ExampleBank, SolvedCase
-from trinity.harness.export import Export
+from trinity.harness.export import Export, baseline_of
 from trinity.harness.module import Harness
 from trinity.ledger.records.discovery import Handoff
 from trinity.ledger.records.episodes import Analysis, Episode, Exploration, Node, Quote, own_prompt_of
@@ -113,8 +113,12 @@ class NodeState:
         self.address = self.context.address.at(node=self.id)
         self.tasks = [*map(project.task, tree_node.tasks)]
         self.task_ids = frozenset(tree_node.tasks)
-        #: By task, the agent's own system prompt. None stands for the default one.
-        self.prompts = {each.id: own_prompt_of(project, each, training.exploration.of(each.id)) for each in self.tasks}
+        sites = (site for task in self.task_ids for site in training.exploration.sites.get(task, ()))
+        #: By the number of each call site to train and by task, the agent's own system prompt. None is the default one.
+        self.prompts = {
+            site: {task.id: own_prompt_of(project, task, training.exploration.of(task.id), site) for task in self.tasks}
+            for site in sorted({1, *(site.number for site in sites if site.trained)})
+        }
         self.is_private = any(task.is_private for task in self.tasks)
         self.practice_cases = self._cases("practice")
         # In a tiny task the gate pool is the practice pool again, and each case must be listed once.
@@ -147,10 +151,10 @@ class NodeState:
         played = [*self.episodes("world"), *self.episodes("practice")]
         return sorted((each for _, each in reversed(played)), key=lambda each: each.value)
 
-    def screen(self, known: Sequence[TrainingCandidate], examples: ExampleBank | None = None) -> Screen:
+    def screen(self, known: Sequence[TrainingCandidate], examples: ExampleBank | None = None, site: int = 1) -> Screen:
         """The checks for a new harness, which must differ from the `known` candidates."""
-        prompts = {task: prompt or "" for task, prompt in self.prompts.items()}
-        dry_run = DryRun(self.context.sandbox, self.context.journal.artifacts, examples)
+        prompts = {task: prompt or "" for task, prompt in self.prompts[site].items()}
+        dry_run = DryRun(self.context.sandbox, self.context.journal.artifacts, examples, site)
         return Screen(dry_run, prompts, self.losses_first(), known, self.is_private)
 
     def add_candidate(
@@ -167,10 +171,9 @@ class NodeState:
     ) -> TrainingCandidate:
         """Add a candidate to the archive. `toggled` are the changes of other candidates that it gains or loses."""
         number = len(self.archive.candidates)
-        # An inherited harness has to stay the one that is served today, even where its prompt no longer applies.
-        is_served = origin == "inherit" and harness.own_prompt is not None
-        if harness.system_prompt is not None and self.tasks[0].has_own_agent and not is_served:
-            harness = harness.model_copy(update={"own_prompt": self.prompts[self.tasks[0].id]})
+        served = (baseline_of(self.project, task.id).without_skill() for task in self.tasks if origin == "inherit")
+        # An inherited harness has to stay the one that is served today, even where it no longer applies.
+        harness = next((each for each in served if each.id == harness.id), None) or self._for_this_agent(harness)
         candidate = TrainingCandidate(
             number=number,
             harness=harness,
@@ -216,6 +219,18 @@ class NodeState:
                 address.at(node=self.id), self.tree_node, task, leader, evidence, spare, left_for_worlds
             )
         return next(iter(self.archive.worlds[before:]), None)
+
+    def _for_this_agent(self, harness: Harness) -> Harness:
+        """Add the agent's call sites, and to each trained prompt the one that it replaces."""
+
+        def with_own_prompt(number: int, texts: Harness) -> Harness:
+            if texts.system_prompt is None or not self.tasks[0].has_own_agent or number not in self.prompts:
+                return texts
+            return texts.model_copy(update={"own_prompt": self.prompts[number][self.tasks[0].id]})
+
+        sites = dict.fromkeys(site for own in self.training.exploration.sites.values() for site in own)
+        further = {number: with_own_prompt(number, texts) for number, texts in harness.site_texts.items()}
+        return with_own_prompt(1, harness).model_copy(update={"sites": [*sites], "site_texts": further})
 
     def _play_one(
         self, candidate: TrainingCandidate, spec: EpisodeSpec, scopes: Mapping[str, object]

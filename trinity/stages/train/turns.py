@@ -49,8 +49,8 @@ class TurnRule(AcceptanceRule):
 
     def begin(self) -> None:
         project, export = self.node.project, self.node.training.export
-        inherited = {module.id: module for module in self.parent.delivered().harness.modules} if self.parent else {}
-        exported = [module for module in export.modules() if module.id not in inherited] if export else []
+        inherited = {each.name: each for each in self.parent.delivered().harness.modules} if self.parent else {}
+        exported = [module for module in export.modules() if module.name not in inherited] if export else []
         self._inheritable = [*inherited.values(), *exported]
         self._attempts_left = project.training.module_attempts if project.author_codes else 1
 
@@ -99,7 +99,7 @@ class TurnRule(AcceptanceRule):
 
     def _may_inherit(self, module: Module) -> bool:
         """Whether the leader has neither this module nor this node's own fork of it."""
-        if (held := self._leader.harness.find(module.id)) is None:
+        if (held := self._leader.harness.find(module.name)) is None:
             return True
         return held.behaviour != module.behaviour and not (held.forked_from and held.node == self.node.id)
 
@@ -195,8 +195,8 @@ class GateRule(TurnRule):
 class PublishedRule(TurnRule):
     """`paper`: an inherited module must win more of five pairs a task. A proposed one need only pass its examples."""
 
-    def screen(self, examples: ExampleBank | None) -> Screen:
-        return replace(super().screen(examples), uses_episodes=False)
+    def screen(self, examples: ExampleBank | None, site: int = 1) -> Screen:
+        return replace(super().screen(examples, site), uses_episodes=False)
 
     async def _test_inherited(self, candidate: TrainingCandidate) -> GateResult:
         return await self._gate.fixed_test(candidate, self.node.tasks, _PUBLISHED_PAIRS)
@@ -213,7 +213,7 @@ def _proposal_of(candidate: TrainingCandidate) -> Proposal:
     assert candidate.parent is not None
     before = candidate.parent.harness
     module = next(each for each in candidate.harness.modules if each not in before.modules)
-    earlier = before.find(module.id)
+    earlier = before.find(module.name)
     change: ChangeKind = "install" if earlier is None else "revise" if earlier.node == candidate.node else "fork"
     return Proposal(
         change="inherit" if candidate.origin == "inherit" else change, module=module, evidence=candidate.evidence

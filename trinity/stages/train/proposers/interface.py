@@ -24,7 +24,9 @@ class ProposalRequest:
 
     node: Node
     tasks: Sequence[Task]
-    #: By task, the agent's own system prompt. None stands for the default one.
+    #: The number of the call site to change. Every harness here holds only that site's parts; episodes are whole.
+    site: int
+    #: By task, the site's own system prompt. None stands for the default one.
     prompts: Mapping[str, str | None]
     analysis: Analysis
     #: The best candidate so far, and all candidates that a change may be made from.

@@ -29,9 +29,11 @@ async def ask_own_proposer(context: Context, address: Address, request: Proposal
 async def _call(context: Context, address: Address, request: ProposalRequest) -> OwnProposal:
     if context.calls.is_closed:
         raise Unrecorded(address)
-    propose, given = context.own_proposer(), request.leader.harness.model_copy(update={"examples": None})
+    task, propose = request.tasks[0], context.own_proposer()
+    own = {"own_prompt": request.prompts[task.id]} if task.has_own_agent else {}
+    given = request.leader.harness.model_copy(update={"examples": None, "sites": ()} | own)
     try:
-        answer = await asyncio.to_thread(propose, given, [*map(_as_given, request.fresh)])
+        answer = await asyncio.to_thread(propose, given, [_as_given(each, request.site) for each in request.fresh])
         answer = await answer if inspect.isawaitable(answer) else answer
     except Exception as error:
         raise BadInput(f"training.proposer raised {explain(error)}", FIX_AND_GO_ON) from None
@@ -40,13 +42,18 @@ async def _call(context: Context, address: Address, request: ProposalRequest) ->
             f"training.proposer must return a trinity.Harness or None, and gave a {type(answer).__name__}.",
             FIX_AND_GO_ON,
         )
+    if answer and answer.site_numbers not in ([], [1]):
+        raise BadInput("training.proposer is asked for each site in turn, so its parts name no site.", FIX_AND_GO_ON)
     return OwnProposal(harness=answer and answer.model_copy(update={"examples": None}))
 
 
-def _as_given(episode: Episode) -> JsonObject:
-    """An episode in the documented form."""
+def _as_given(episode: Episode, site: int) -> JsonObject:
+    """An episode in the documented form. It has one site's steps, of which the last gets the scorer's feedback."""
+    steps = [*episode.at_site(site).steps]
+    steps[-1:] = [step.model_copy(update={"feedback": episode.steps[-1].feedback}) for step in steps[-1:]]
     return {
         "task": episode.task,
+        "site": site,
         "instance": episode.case.as_json()["instance"],
         "score": float(episode.value),
         "ending": episode.reason,
@@ -57,6 +64,6 @@ def _as_given(episode: Episode) -> JsonObject:
                 "action": step.decision.as_json()["action"],
                 "feedback": step.feedback,
             }
-            for step in episode.steps
+            for step in steps
         ],
     }
