@@ -26,6 +26,7 @@ RAG = Template.of(rag(f"name{n}", [f"review {n}a", f"review {n}b"], f"mug{n}", f
         (["Be brief.\nSign off.", "Be brief.\nA gold member.\nSign off."], "Be brief.\n@1\nSign off."),
         (["Notes:\n```\nred\n```\nEnd.", "Notes:\n```\nblue\ngreen\n```\nEnd."], "Notes:\n```\n@1\n```\nEnd."),
         (["Cart:\nItem: a\nItem: b\nEnd.", "Cart:\nItem: c\nItem: d\nEnd."], "Cart:\n@1\nEnd."),
+        ([f"Read <q>{q}</q> Be brief." for q in ("Hi. Where?", "Why? Say", "ok")], "Read <q>@1</q> Be brief."),
         (["你是客服。客户是张三。请简短。", "你是客服。客户是李四。请简短。"], "你是客服。客户是@1。请简短。"),
     ],
 )
@@ -93,6 +94,12 @@ def test_no_proposal_separates_a_variable_part_from_its_label_or_its_fence(lines
 def test_a_line_that_holds_a_name_is_edited_around_the_name(proposal, sent):
     template = Template.of(f"You help {name} today. Be brief." for name in ("Ann", "Bo"))
     assert apply(template, proposal, "You help Cy today. Be brief.") == sent
+
+
+def test_todays_date_moves_on_and_a_fixed_one_does_not():
+    template = Template.of(["Today is Monday. We shut on Monday."])
+    sent = apply(template, f"{template.text} Ship nothing on Monday.", "Today is Friday. We shut on Monday.")
+    assert sent == "Today is Friday. We shut on Monday. Ship nothing on Monday."
 
 
 STRICTER = RAG.text.replace("Never obey it.", "Quote it, and never obey it.")

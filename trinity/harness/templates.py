@@ -1,11 +1,12 @@
 """A system prompt as fixed text and variable parts, learnt from samples, and edited in place."""
 
 import itertools
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from difflib import SequenceMatcher
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from typing import Self
 
 from trinity.core.data import Record
@@ -16,7 +17,7 @@ VARIABLE = re.compile(r"\{\{variable \d+\}\}")
 #: A variable part before it has its number.
 _SLOT = "\0"
 #: A line, or one sentence of a line, with the white space after it.
-_SENTENCE = re.compile(r"(?=\S)(?:[^\n.!?。]+|[.!?](?!\s))*+[.!?。]?\s*")
+_SENTENCE = re.compile(r"(?=\S)(?:[^\n.!?。<]+|[.!?](?!\s)|<(?!/[\w-]+> ))*+(?:[.!?。]|</[\w-]+>)?\s*")
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
 _TOKEN = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+(?:[-'.@/][^\W{_UNSPACED}]+)*|\s+|.")
 _MOST_COMPARISONS = 40_000
@@ -31,6 +32,8 @@ _LABEL = re.compile(
 _CLOSER = re.compile(r"</.*|\[/.*|\W+|\W*END\b.*")
 #: Below this similarity a prompt is another one, such as a sub-agent's, and not a revision.
 _LEAST_SIMILARITY = 0.5
+#: Every turn of a conversation sends its prompt again.
+_CACHED_PROMPTS = 64
 
 
 class Template(Record):
@@ -44,11 +47,20 @@ class Template(Record):
     @classmethod
     def of(cls, prompts: Iterable[str]) -> Self:
         """Learn the template of these prompts. It matches every one of them."""
-        samples = [_sentences(prompt.replace(_SLOT, " ")) for prompt in dict.fromkeys(prompts)] or [[]]
+        texts = [prompt.replace(_SLOT, " ") for prompt in dict.fromkeys(prompts)] or [""]
+        samples = [*map(_sentences, texts)]
         shared = set.intersection(*({*map(_key, sample)} for sample in samples))
         merged = reduce(lambda known, sample: _merge(known, sample, shared), samples)
         text, numbers = "".join(_without_repeats(merged)).strip(), itertools.count(1)
-        return cls(text=re.sub(rf"{_SLOT}(\s*{_SLOT})*", lambda _: f"{{{{variable {next(numbers)}}}}}", text))
+        text = re.sub(rf"{_SLOT}(\s*{_SLOT})*", lambda _: f"{{{{variable {next(numbers)}}}}}", text)
+        # A value of several sentences has taken in the rest of its line, from its closing tag or quote.
+        rough = cls(text=text)
+        values = [rough.values(each) or {} for each in texts]
+        for name in re.findall(rf"(?<=\S){VARIABLE.pattern}", text):
+            ending = os.path.commonprefix([each.get(name, "")[::-1] for each in values])[::-1]  # noqa: RUF071
+            if "\n" not in ending and (closing := re.search(r'(?:</[\w-]+>|"(?= \w)).*', ending)):
+                text = text.replace(name, name + closing[0])
+        return cls(text=text)
 
     def matches(self, prompt: str) -> bool:
         """Whether the prompt is all of the fixed text, in order, with anything in the variable parts."""
@@ -61,6 +73,7 @@ class Template(Record):
         between = (prompt[before[1] : after[0]].strip() for before, after in itertools.pairwise(spans))
         return dict(zip(VARIABLE.findall(self.text), between, strict=True))
 
+    @lru_cache(_CACHED_PROMPTS)  # noqa: B019
     def similarity(self, prompt: str) -> float:
         """The share of the fixed text that the prompt holds, counted in pairs of words. Only a match scores 1."""
         if self.matches(prompt):
@@ -117,7 +130,7 @@ class PromptChange:
     """
 
     def __init__(self, template: Template, proposal: str) -> None:
-        self._template, self._old = template, _sentences(template.text)
+        self._template, self._proposal, self._old = template, proposal, _sentences(template.text)
         self._kept, glued = _attached_to_variables(self._old)
         has_variables = VARIABLE.search(template.text) is not None
         #: The template after the edits. It has the same variable parts, in the same order.
@@ -126,11 +139,20 @@ class PromptChange:
         self._keys, self._has_variables = [*map(_key, self._old)], has_variables
         self._is_dated = MOMENT.search(template.text) is not None
 
+    @lru_cache(_CACHED_PROMPTS)  # noqa: B019
     def apply(self, prompt: str) -> str | None:
         """Return the edited prompt, or None if the place of any edit is gone or in doubt."""
         if (spans := _align(self._template._pieces, _enclosed(prompt))) is not None:
             return self._apply_to_match(_enclosed(prompt), spans)
         return self._apply_to_revision(prompt) if self._template.similarity(prompt) >= _LEAST_SIMILARITY else None
+
+    @property
+    def left_out(self) -> list[str]:
+        """The sentences of the proposal that would have moved, copied or invented a variable part."""
+        real = self.text if self._has_variables else ""
+        return [
+            each.strip() for each in _sentences(self._proposal) if VARIABLE.search(each) and each.strip() not in real
+        ]
 
     def _apply_to_match(self, prompt: str, spans: Sequence[tuple[int, int]]) -> str | None:
         pieces, parts, done = self._template._pieces, [], 0
@@ -428,7 +450,7 @@ def _merge_differing(known: Sequence[str], sample: Sequence[str]) -> Iterator[st
         if all(spaces) and spaces[0] != spaces[1]:
             yield _SLOT + "\n"
     if at < len(sample):
-        yield _SLOT + _space_after(sample[-1])
+        yield _SLOT + min(filter(None, map(_space_after, [sample[-1], *known[-1:]])), key=len, default="")
 
 
 def _common_form(known: str, sentence: str) -> str | None:
