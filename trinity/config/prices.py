@@ -129,6 +129,8 @@ def _list_prices(config: ModelConfig, input_tokens: int, tier: str | None) -> di
         if rate is not None:
             reached = [each.price for each in getattr(rate, "tiers", ()) if input_tokens > each.start]
             rates[key] = float(reached[-1] if reached else getattr(rate, "base", rate))
+    if "embed" in listed.id:
+        rates.setdefault("output_mtok", 0)
     return rates if rates.keys() >= {"input_mtok", "output_mtok"} else {}
 
 

@@ -63,6 +63,11 @@ class TechnicalFailure(Exception):
 class Rejected(TechnicalFailure):
     """A working model rejected the actor's request, for example as too long. The episode counts as a loss."""
 
+    def __init__(self, problem: str, response: object = None) -> None:
+        """`response` is the service's `HttpReply` as JSON, for the user's own agent, which may recover from it."""
+        super().__init__(problem)
+        self.response = response
+
 
 @contextlib.contextmanager
 def blaming_task(task_id: str) -> Iterator[None]:

@@ -1,10 +1,12 @@
 """The interface between Trinity and a model."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Annotated, Any, Literal, Protocol, Self
-from urllib.parse import quote
+import re
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Annotated, Any, Literal, Protocol, Self, runtime_checkable
+from urllib.parse import quote, unquote
 
-from pydantic import Field, JsonValue
+from pydantic import ConfigDict, Field, JsonValue, field_validator
 
 from trinity.core.data import JsonObject, Record, legible
 from trinity.core.driver import Observation
@@ -18,8 +20,6 @@ TokenCount = Annotated[int, Field(ge=0, le=10**12)]
 #: Left out of JSON while it is 0, so that replies that were recorded without it keep their hashes.
 RareCount = Annotated[TokenCount, Field(exclude_if=lambda count: not count)]
 WireProtocol = Literal["chat", "responses", "messages"]
-#: Gets the bytes of a streamed reply as they come.
-Listener = Callable[[bytes], Awaitable[None]]
 #: Why a request got no complete reply.
 REFUSED, CUT_OFF, REJECTED = "the model refused", "the reply was cut off at max_tokens", "the request was rejected"
 
@@ -59,8 +59,68 @@ class Sampling(Record):
     parallel_calls: bool = True
 
 
+@runtime_checkable
+class Listener(Protocol):
+    """An agent that waits for a stream."""
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether it has been sent a status of 200, so that no other can follow."""
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether it has been sent a part of a reply that will not be completed."""
+
+    def attempt(self) -> AbstractContextManager[None]:
+        """Enclose one attempt at the model. If an earlier one has sent events, this one's are dropped."""
+
+    def send(self, events: bytes, headers: Mapping[str, str], *, are_last: bool = False) -> None:
+        """Pass on whole server-sent events. The last ones wait until the reply is recorded."""
+
+
+class HttpReply(Record):
+    """What a service answered, without the key and without the headers of the connection."""
+
+    status: int
+    headers: dict[str, str]
+    body: bytes
+    #: It answers a request in the agent's own protocol, so the agent can be sent it as it is.
+    is_relayed: bool = False
+
+
+class Route(Record):
+    """An agent's call that no harness reads, such as one for embeddings."""
+
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    method: str
+    #: From the API's root, and escaped as in a URL.
+    path: str
+    query: str = ""
+    headers: dict[str, str] = Field(default_factory=dict)
+    body: bytes = b""
+    listener: Listener | None = Field(default=None, exclude=True)
+
+    @property
+    def target(self) -> str:
+        return f"{self.path}?{self.query}" if self.query else self.path
+
+    @field_validator("path")
+    @classmethod
+    def _stays_under_the_root(cls, path: str) -> str:
+        """The model's key goes along, so no server may read this as a path outside its base URL."""
+        segments = unquote(path).split("/")[1:]
+        if not re.fullmatch(r"(/[\w.~:@+=,%-]+)+", path, re.ASCII) or not all(
+            re.fullmatch(r"[\w.~:@+=, -]+", each, re.ASCII) and each.strip(". ") for each in segments
+        ):
+            raise ValueError("must be plain names under the base URL")
+        return path
+
+
 class Wire(Record):
     """The HTTP form of an agent's request, kept so that it can be passed on unchanged."""
+
+    model_config = ConfigDict(arbitrary_types_allowed=True)
 
     protocol: WireProtocol
     #: Its body, without the conversation.
@@ -68,7 +128,10 @@ class Wire(Record):
     headers: dict[str, str]
     #: Names what translation to another protocol would lose.
     uncarried: tuple[str, ...]
+    query: str = Field(default="", exclude_if=lambda query: not query)
     listener: Listener | None = Field(default=None, exclude=True)
+    #: A stream has to count its tokens, even if the agent did not ask for that.
+    is_metered: bool = Field(default=False, exclude=True)
     #: The limit on the reply's tokens that a cap in dollars adds to a request that has none.
     added_limit: int | None = Field(default=None, exclude=True)
 
@@ -95,6 +158,8 @@ class Request(Record):
     #: These two are for the user's own agent.
     sampling: Sampling | None = Field(default=None, exclude_if=lambda sampling: sampling is None)
     wire: Wire | None = Field(default=None, exclude_if=lambda wire: wire is None)
+    #: If it is set, this is all that is sent.
+    route: Route | None = Field(default=None, exclude_if=lambda route: route is None)
     #: `max_tokens` is that agent's own, so no allowance for thinking is added to it.
     fixed_limit: bool = Field(default=False, exclude_if=lambda fixed: not fixed)
 
@@ -149,6 +214,8 @@ class Reply(Content):
     stop: Literal["end", "max_tokens", "refusal", "pause"] = "end"
     #: None when the server did not say.
     usage: Usage | None = None
+    #: The service's response headers, if the request was an agent's and was relayed.
+    headers: dict[str, str] = Field(default_factory=dict, exclude_if=lambda headers: not headers, repr=False)
 
     @classmethod
     def of(cls, text: str) -> Self:
@@ -209,6 +276,8 @@ class ProviderError(Exception):
         self.maybe_billed = maybe_billed
         self.retry_after = retry_after
         self.status, self.body, self.usage = status, "", usage
+        #: What the service sent, if anything.
+        self.response: HttpReply | None = None
 
 
 #: Answers a request: a model, or a wrapper around one.

@@ -149,7 +149,8 @@ class DaskCluster:
             try:
                 return {"answer": await sent.answer(question)}
             except TechnicalFailure as failure:
-                return {"failure": str(failure), "rejected": isinstance(failure, Rejected)}
+                rejection = {"response": failure.response} if isinstance(failure, Rejected) else {}
+                return {"failure": str(failure)} | rejection
             except Exception as error:
                 sent.fail(error)
                 return {}

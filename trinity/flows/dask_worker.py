@@ -67,7 +67,8 @@ class WorkerChannel:
             message = compact({"job": number, "from": self._name, "question": question}).encode()
             await on_loop_of(self._client, lambda: self._to_host.put(message))
             if "failure" in (reply := await waiting):
-                raise (Rejected if reply["rejected"] else TechnicalFailure)(reply["failure"])
+                problem = reply["failure"]
+                raise Rejected(problem, reply["response"]) if "response" in reply else TechnicalFailure(problem)
             if "answer" not in reply:
                 raise JobDismissed
             return reply["answer"]

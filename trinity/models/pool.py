@@ -15,6 +15,7 @@ from trinity.core.model import Complete, Model, ProviderError, Reply, Request, R
 from trinity.core.text import counted
 from trinity.models.limiter import LONGEST_RETRY_AFTER, AdaptiveLimiter
 from trinity.models.providers import Adapter, open_model
+from trinity.models.relay import RouteRelay
 
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 30.0
 #: The allowances for thinking that are tried in turn.
@@ -85,6 +86,10 @@ class NamedModel:
         """Make one attempt. If thinking crowds out the answer, allow more and raise a "starved" ProviderError."""
         sent = self.thinking.added_to(request)
         await self.limiter.pace()
+        if request.route:
+            if (name := f"{self.name} routes") not in self._providers.opened:
+                self._providers.opened[name] = RouteRelay(self.config)
+            return await self._providers.opened[name].complete(request)
         try:
             reply = await self.provider().complete(sent)
         except ProviderError as error:

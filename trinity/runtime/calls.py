@@ -14,6 +14,7 @@ from functools import cache
 
 from cachetools import LRUCache
 
+from trinity.config.model import ModelConfig
 from trinity.config.prices import bill, price_of
 from trinity.core.data import JsonObject
 from trinity.core.errors import Outage, Rejected, TechnicalFailure
@@ -24,8 +25,9 @@ from trinity.core.schemas import object_of, one_of
 from trinity.ledger.budget import Budget, Reservation
 from trinity.ledger.journal import Journal
 from trinity.ledger.replies import CallKey, FoundReply, RequestShapes
-from trinity.models.bounds import bound_of
+from trinity.models.bounds import Bound, bound_of
 from trinity.models.pool import NamedModel, Retrying
+from trinity.models.relay import bound_of_route, priced_as
 from trinity.models.wire.demands import stored_in
 
 _IDS_KEPT = 65_536
@@ -92,7 +94,8 @@ class Journaled:
 
     async def complete(self, request: Request) -> Reply:
         """Raises TechnicalFailure if this one request cannot be answered, and TrinityError if the run must stop."""
-        shape = self._calls.shapes.of(request, self._model.identity)
+        named = {"model": _config_for(request, self._model).model} if request.route else {}
+        shape = self._calls.shapes.of(request, self._model.identity | named)
         call, began = CallKey.of(request.address, shape), time.monotonic()
         while not (found := self._find(call)) and (other := self._same_request_in_flight(call)):
             await other.wait()
@@ -115,7 +118,7 @@ class Journaled:
         if not (found and found.is_own) and (rejection := self._journal.find("rejected", call.address)):
             rejected = self._journal.find("call", call.address)["request"]
             if self._calls.by_address or CallKey.of(call.address, rejected) == call:
-                raise Rejected(rejection["problem"])
+                raise Rejected(rejection["problem"], rejection.get("response"))
         return found if found and (found.is_own or not self._calls.is_retracing) else None
 
     def _same_request_in_flight(self, call: CallKey) -> asyncio.Event | None:
@@ -127,7 +130,7 @@ class Journaled:
         """Record the reply with the price and the time that it had, so that reports show what this episode costs."""
         address, paid = request.address, found.payload
         if not found.is_shared:
-            self._calls.budget.reuse(self._model.config.model, paid["usd"])
+            self._calls.budget.reuse(_config_for(request, self._model).model, paid["usd"])
         attempt = (self._journal.find("call", address) or {"attempt": 0})["attempt"] + 1
         sent = {"attempt": attempt, "role": request.role, "reserved_usd": paid["reserved_usd"], "request": shape}
         sent |= {"reused": True, "origin": found.origin} | ({"shared": True} if found.is_shared else {})
@@ -159,8 +162,9 @@ class Journaled:
             problem = f"the {request.role} model failed: {error}"
             if error.kind == "transient" or request.role != "actor":
                 return TechnicalFailure(problem)
-            await self._journal.record("rejected", request.address, {"problem": problem})
-            return Rejected(problem)
+            response: JsonObject = {"response": error.response.as_json()} if error.response and request.sampling else {}
+            await self._journal.record("rejected", request.address, {"problem": problem} | response)
+            return Rejected(problem, response.get("response"))
         url = self._model.config.base_url
         where = f"\nIt was asked as the {request.role}." + (f" Its base_url is {url}." if url else "")
         return self._calls.budget.stop(Outage(f"models.{self._model.name} does not answer: {error}{where}"))
@@ -185,7 +189,7 @@ class Metered:
     async def complete(self, request: Request) -> Reply:
         if self._calls.is_closed:
             raise Unrecorded(request.address)
-        model, config = self._model, self._model.config
+        model, config = self._model, _config_for(request, self._model)
         model.provider()  # A model that cannot be opened must not leave a call on record.
         last = self._journal.find("call", request.address) or {"attempt": 0, "request": None}
         failed = last["attempt"] and self._journal.find("error", request.address)
@@ -195,7 +199,7 @@ class Metered:
             return await self._send(request, last, Reservation(0))
         cut_at = last.get("added_limit", 0) if failed and failed["message"] == _OUTGROWN else 0
         # The allowance for thinking may grow while this call waits for its reservation.
-        bound = cache(lambda _: bound_of(model.thinking.added_to(request), config, self._calls.stored))
+        bound = cache(lambda _: self._bound(model.thinking.added_to(request), config))
         async with self._calls.budget.reserving(config.model, lambda: bound(model.thinking.tokens), cut_at) as held:
             reserved = request.model_copy(update={"thinking_tokens": model.thinking.tokens})
             sent: JsonObject = {"attempt": last["attempt"] + 1, "role": request.role}
@@ -206,10 +210,16 @@ class Metered:
                 return await self._send(reserved, sent, held)
         return await self._send(reserved, sent, Reservation(0))
 
+    def _bound(self, request: Request, config: ModelConfig) -> Bound:
+        return bound_of_route(request.route, config) if request.route else bound_of(request, config, self._calls.stored)
+
     async def _send(self, request: Request, sent: JsonObject, held: Reservation) -> Reply:
         def book(usage: Usage) -> None:
-            held.billed, held.written = bill(self._model.config, usage), usage.output_tokens * (request.role == "actor")
+            held.billed = bill(_config_for(request, self._model), usage)
+            held.written = usage.output_tokens * (request.role == "actor")
 
+        if request.wire:
+            request = request.model_copy(update={"wire": request.wire.model_copy(update={"is_metered": True})})
         began, limit = time.monotonic(), held.added_limit
         try:
             reply = await (self._with_added_limit(request, limit) if limit else self._model.complete(request))
@@ -249,6 +259,11 @@ class Metered:
         if cut_off and (reply.usage is None or reply.usage.output_tokens > limit // 2):
             raise ProviderError("starved", _OUTGROWN, maybe_billed=True, usage=reply.usage)
         return reply
+
+
+def _config_for(request: Request, model: NamedModel) -> ModelConfig:
+    """The settings by which a request is priced."""
+    return priced_as(request.route, model.config) if request.route else model.config
 
 
 def with_lasting_failures(journal: Journal, model: Complete) -> Complete:
