@@ -146,18 +146,7 @@ def test_a_proxy_that_saw_no_earlier_request_sends_the_same(shop, serve, protoco
     assert shop.requests[1] == shop.requests[2] != own[1]
 
 
-def test_vetoes_and_their_signed_thinking_stay_in_the_models_history_and_cache_marks_move(shop, serve):
-    shop.policy = lambda body: "Which?" if "Not yet." in json.dumps(body) else shopkeeper(body)
-    llm, first = serve("anthropic", modules=[VETO]), [{"role": "user", "content": [ASKED | CACHED]}]
-    reply = post(llm, "messages", PLAIN["messages"] | {"messages": first}).json()
-    more = [{"role": "assistant", "content": reply["content"]}, {"role": "user", "content": "Both."}]
-    post(llm, "messages", PLAIN["messages"] | {"messages": [{"role": "user", "content": [ASKED]}, *more]})
-    _, second, third = map(items, shop.requests)
-    assert second[1]["content"][0]["signature"] == "after 1" and reply["content"][0]["signature"] == "after 3"
-    assert third == [{"role": "user", "content": [ASKED]}, *second[1:], *more]
-
-
-def test_thinking_that_was_signed_after_a_forgotten_veto_is_dropped_if_the_model_refuses_it(shop, serve):
+def test_thinking_that_was_signed_after_another_history_is_dropped_if_the_model_refuses_it(shop, serve):
     def strict(body):
         if "signature" in json.dumps(body):
             raise Refusal(400, "invalid signature")
@@ -190,8 +179,8 @@ def test_modules_as_tools_asks_and_repairs_are_hidden_from_the_agent(shop, serve
     shop.policy = policy
     llm = serve(PROVIDERS[protocol], modules=[rules, module(repair, "repair", ["proposal", "ask"])])
     assert play(protocol, llm) == f"{CASE['answer']} A fee."
-    # The agent sends the reply back in its own way, so its last item is compared no further.
-    assert len(shop.requests) == 4 and extends(shop.requests[2], shop.requests[1])
+    # The module is called again for the second reply, since its first answer was for one request only.
+    assert len(shop.requests) == 5 and extends(shop.requests[2], shop.requests[0])
 
 
 @pytest.mark.parametrize("hook", ["advise", "veto"])

@@ -9,11 +9,11 @@ import pytest
 
 from tests.support.harnesses import with_sandbox
 from trinity import Harness, Observation
-from trinity.harness.conversations import BorrowedCell, CellLender
 from trinity.harness.examples import ExampleBank, SolvedCase
 from trinity.harness.module import Module
 from trinity.harness.runner import ModuleFault, Runner, running
 from trinity.runtime.dry_run import DryRun
+from trinity.sandbox.lender import BorrowedCell, CellLender
 
 BANK = ExampleBank(cases=[SolvedCase(case=f"c{n}", text=f"case {n}", answer=n) for n in range(16)])
 ANSWERS = "[each['answer'] for each in examples]"
@@ -104,7 +104,7 @@ def test_the_screen_notices_a_fit_that_varies():
 
 
 def test_requests_that_hold_every_cell_do_not_starve_the_one_that_fits(monkeypatch):
-    monkeypatch.setattr("trinity.harness.conversations._MAX_CELLS", 1)
+    monkeypatch.setattr("trinity.sandbox.lender._MAX_CELLS", 1)
     harness = fitting("'served'")
 
     async def served(sandbox):

@@ -189,7 +189,7 @@ def turn_of(request: Request) -> Turn | None:
     taken: dict[int, JsonValue] = {}
     for message in request.messages:
         if message.role == "user":
-            seen += _observations(message)
+            seen += observations_in(message)
         else:
             taken |= dict(enumerate(actions_in(message, request), len(seen) - 1))
     if not seen:
@@ -212,7 +212,7 @@ def actions_in(reply: Content, request: Request) -> list[JsonValue]:
     return [reply.text.strip()]
 
 
-def _observations(message: Message) -> Iterator[Observation]:
+def observations_in(message: Message) -> Iterator[Observation]:
     """Yield one observation for each tool result. The message's other text and images are added to the last."""
     parts = [([result.text], [*result.images]) for result in message.only(ToolResult)]
     parts = parts or [([], []) for _ in message.only(Text)[:1]]

@@ -68,6 +68,9 @@ class ModuleQuestion(Record):
         return self.fresh or isinstance(self.prompt, list)
 
 
+Ask = Callable[[ModuleQuestion], Awaitable[JsonValue]]
+
+
 def chat_of(turns: Sequence[str]) -> tuple[Message, ...]:
     """Build messages from the user's and the model's turns in alternation."""
     return tuple(
@@ -93,7 +96,7 @@ class ModuleServices:
         """`case` is the id of the case being played. Its own answer is never shown to a module."""
         self._bank, self._case = bank, case
         #: The middleware connects this to the model. Where there is none, as in a dry run, answers are placeholders.
-        self.ask: Callable[[ModuleQuestion], Awaitable[JsonValue]] = _placeholder_answer
+        self.ask: Ask = _placeholder_answer
         self.asks_in_step = 0
 
     async def run(self, cell: Cell, source: str, inputs: JsonObject, carry: JsonValue) -> tuple[JsonValue, JsonValue]:

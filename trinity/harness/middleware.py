@@ -4,19 +4,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
-from typing import NamedTuple
 
 from pydantic import JsonValue
 
-from trinity.core.data import JsonObject, compact
+from trinity.core.data import compact
 from trinity.core.messages import Message, Text, ToolResult
 from trinity.core.model import Complete, Reply, Request, Turn
 from trinity.core.prompts import render, render_unstripped
 from trinity.core.tools import reworded
-from trinity.harness.formats import AgentFormat, Format, JsonFormat, Query, format_for, turn_of, wants_json
+from trinity.harness.formats import Format, JsonFormat, Query, format_for, wants_json
 from trinity.harness.hooks import ASKS_PER_STEP, TOOL_CALLS_PER_STEP
 from trinity.harness.host_calls import ModuleQuestion, chat_of
-from trinity.harness.runner import Note, Runner, RunnerMemory
+from trinity.harness.runner import Note, Runner
 
 _TRIMMED = "(trimmed)"
 _NOT_RUN = "This call was not run, since it came with a call of a module. Make it again if you still want it."
@@ -38,84 +37,47 @@ class StepLog:
     proposals: int = 0
 
 
-class Checkpoint(NamedTuple):
-    """All that a harness has added to a conversation, up to its last reply."""
-
-    #: Each entry is a message that the harness added, or the texts of one of the agent's as the model saw them.
-    history: tuple[Message | list[str], ...]
-    #: How many messages at the start have lost their signed thinking to a trim.
-    unsigned: int
-    steps: int
-    memory: RunnerMemory
-
-
 class Middleware:
-    """Applies a harness to one conversation. Each request must extend the one before. The empty harness changes none.
+    """Applies a harness to one episode of the built-in agent, which describes each step in `request.turn`.
 
-    The model sees a longer history than the agent does: it also holds the modules' notes, calls and vetoes.
+    Each request must extend the one before. The model sees a longer history than the agent does: it also holds the
+    modules' notes, calls and vetoes. The empty harness changes no request.
     """
 
     def __init__(self, runner: Runner, model: Complete) -> None:
         self._runner, self._model, self._harness = runner, model, runner.harness
         self._tools = {module.id: module for module in self._harness.modules_at("query")}
         self._history: list[Message] = []
-        #: The positions in the history of the messages that the agent never sees.
-        self._hidden: set[int] = set()
-        self._messages_read = self._steps_read = self._refusals_read = self._unsigned = 0
+        self._messages_read = self._steps_read = self._refusals_read = 0
         self.log = StepLog()
-        #: The step that the last request is for.
-        self.turn: Turn | None = None
         #: Whether the request passed unchanged, because an edit no longer applies to its system prompt.
         self.prompt_unrecognised = False
 
     async def complete(self, request: Request) -> Reply:
-        """Answer the agent's request through the harness. Raises ModuleFault, and whatever the model raises.
-
-        The built-in agent describes each step in `request.turn`. For any other agent it is read from the messages.
-        """
-        self.turn = turn = request.turn or turn_of(request)
-        if turn is None or self._harness.is_bare:
+        """Answer the agent's request through the harness. Raises ModuleFault, and whatever the model raises."""
+        if self._harness.is_bare or (format_ := self._format_of(request)) is None:
             return await self._model(request)
         if (edited := self._harness.edited_prompt(request.system)) is None:
             # The other parts were tested only together with the edits.
             self.prompt_unrecognised = True
             return await self._model(request)
-        format_ = self._format_of(request)
         outgoing = partial(self._outgoing, request, self._system_prompt(edited, format_), format_)
-        self._runner.services.ask = lambda question: self._ask(question, outgoing(), turn.action_schema, format_)
-        await self._read_new_messages(request, turn)
+        self._runner.services.ask = lambda question: self._ask(question, outgoing(), format_)
+        await self._read_new_messages(request)
         while True:
-            reply = await self._decide_without_model(turn, format_) or await self._model(outgoing())
+            reply = await self._decide_without_model(format_) or await self._model(outgoing())
             if self._harness.modules_at("reply"):
                 reply = await self._repair(reply, format_)
             if not self._harness.modules_at("query", "proposal") or not (answer := await self._review(reply, format_)):
                 return reply
-            self._hidden |= {len(self._history), len(self._history) + 1}
             self._history += [Message.assistant(reply), answer]
 
-    def checkpoint(self) -> Checkpoint:
-        history = (each if index in self._hidden else each.texts for index, each in enumerate(self._history))
-        return Checkpoint(tuple(history), self._unsigned, self._steps_read, self._runner.memory())
-
-    def restore(self, checkpoint: Checkpoint, messages: Sequence[Message]) -> None:
-        """Continue from a checkpoint. `messages` are the agent's as it sends them now, with any cache marks moved."""
-        from_agent = iter(messages)
-        for index, saved in enumerate(checkpoint.history):
-            if isinstance(saved, Message):
-                self._hidden.add(index)
-                message = saved
-            elif (message := next(from_agent)).texts != saved:
-                message = message.with_texts(saved)
-            self._history.append(message.unsigned() if index < checkpoint.unsigned else message)
-        self._messages_read = len(self._history) - len(self._hidden)
-        self._unsigned, self._steps_read = checkpoint.unsigned, checkpoint.steps
-        self._runner.restore(checkpoint.memory)
-
-    def _format_of(self, request: Request) -> Format:
-        descriptions = self._harness.tool_descriptions
+    def _format_of(self, request: Request) -> Format | None:
+        """Return None if the request is not for a step, so that the harness has nothing to act on."""
         if request.turn is None:
-            return AgentFormat(request, descriptions, self._tools)
-        return format_for(reworded(request.turn.action_schema, descriptions), self._tools, native=bool(request.tools))
+            return None
+        schema = reworded(request.turn.action_schema, self._harness.tool_descriptions)
+        return format_for(schema, self._tools, native=bool(request.tools))
 
     def _system_prompt(self, trained: str, format_: Format) -> str:
         prompts = [module.prompt for module in self._harness.modules if module.prompt]
@@ -136,18 +98,18 @@ class Middleware:
         }
         return request.model_copy(update=changes)
 
-    async def _read_new_messages(self, request: Request, turn: Turn) -> None:
+    async def _read_new_messages(self, request: Request) -> None:
         """Add the agent's new messages to the history. If they begin a step, run the phases that prepare it."""
-        new = [*request.messages[self._messages_read :]]
-        self._history += self._reword_schemas(new, turn) if request.turn else new
+        turn, new = request.turn, [*request.messages[self._messages_read :]]
+        assert turn is not None
+        self._history += self._reword_schemas(new, turn)
         if turn.step > self._steps_read:
             self.log, self._refusals_read = StepLog(), 0
             advice = [await self._begin_step(turn, index) for index in range(self._steps_read, turn.step)]
             # The last message holds one step, or one for each tool result. Only those steps are still undecided.
             self.log.notes += chain(*advice[-max(len(new[-1].only(ToolResult)), 1) :])
-            self._history[-len(new) :] = _with_advice(self._history[-len(new) :], advice)
-            if self._harness.modules_at("context"):
-                await self._edit_context()
+            self._history[-len(new) :] = with_advice(self._history[-len(new) :], advice)
+            await self._edit_context()
         self.log.refusals += turn.refusals[self._refusals_read :]
         self._messages_read, self._steps_read = len(request.messages), turn.step
         self._refusals_read = len(turn.refusals)
@@ -168,20 +130,22 @@ class Middleware:
         return await self._runner.begin_step(step.observation, step.action_schema, is_past=step is not turn)
 
     async def _edit_context(self) -> None:
+        if not self._harness.modules_at("context"):
+            return
         messages = [{"role": message.role, "text": text} for message in self._history for text in message.texts]
         if notes := await self._runner.run("context", messages=messages):
             self.log.edits += notes
             texts = (each["text"] if each["text"].strip() else _TRIMMED for each in self._runner.state.messages)
             self._history = [message.unsigned().with_texts(texts) for message in self._history]
-            self._unsigned = len(self._history)
 
-    async def _decide_without_model(self, turn: Turn, format_: Format) -> Reply | None:
+    async def _decide_without_model(self, format_: Format) -> Reply | None:
         """Return a module's action as the reply, if one gives any. After a refusal or a call, the model decides."""
         if self.log.refusals or self._tool_calls_left < TOOL_CALLS_PER_STEP:
             return None
         self.log.edits += (notes := await self._runner.run("decision"))
         # A tool call's id is derived from the reply that it replaces, and must differ from step to step.
-        return format_.rewritten(Reply.of(f"step {turn.step}"), [self._runner.state.proposal]) if notes else None
+        replaced = f"step {self._steps_read}"
+        return format_.rewritten(Reply.of(replaced), [self._runner.state.proposal]) if notes else None
 
     async def _repair(self, reply: Reply, format_: Format) -> Reply:
         """Let the modules replace each of a reply's actions, or supply one if the reply is invalid."""
@@ -232,14 +196,14 @@ class Middleware:
         self.log.refusals += reasons
         return Message.answering(reply, render(__package__, "again", reasons=reasons, json=wants_json(format_)))
 
-    async def _ask(self, question: ModuleQuestion, step: Request, actions: JsonObject, format_: Format) -> JsonValue:
+    async def _ask(self, question: ModuleQuestion, step: Request, format_: Format) -> JsonValue:
         """Put a module's question to the model. The exchange does not enter the history.
 
-        `step` is the request for this step's action, and `actions` its schema. Returns text if the question has no
-        schema, and otherwise a value that fits the schema, or None.
+        `step` is the request for this step's action. Returns text if the question has no schema, and otherwise a value
+        that fits the schema, or None.
         """
         schema = question.reply_schema
-        asks_for_action = not question.stands_alone and schema == actions
+        asks_for_action = not question.stands_alone and schema == self._runner.state.action_schema
         reader = format_ if asks_for_action else None if schema is None else JsonFormat(schema, {})
         changes = {
             "messages": _question_messages(question, step, asks_for_action=asks_for_action),
@@ -277,7 +241,7 @@ def _question_messages(question: ModuleQuestion, step: Request, *, asks_for_acti
     return (*earlier, last.with_texts([*last.texts[:-1], f"{last.texts[-1].rstrip()}\n\n{prompt}"]))
 
 
-def _with_advice(messages: Sequence[Message], advice: Sequence[Sequence[Note]]) -> list[Message]:
+def with_advice(messages: Sequence[Message], advice: Sequence[Sequence[Note]]) -> list[Message]:
     """Append the advice for each step to the message that shows that step's observation."""
     texts = (render_unstripped(__package__, "notes", notes=[note.text for note in notes]) for notes in advice)
     if sum(each.role == "user" and bool(each.texts) for each in messages) > len(advice):

@@ -22,6 +22,10 @@ class ModuleFault(Exception):
     """A module crashed or broke a limit. That counts against its harness."""
 
 
+class Unanswered(Exception):
+    """Raised by `ask` to stop a module quietly. The module then gives no output, and its carry stays as it was."""
+
+
 class Note(Record):
     """What a module said or did."""
 
@@ -32,11 +36,13 @@ class Note(Record):
 
 
 class RunnerMemory(NamedTuple):
-    """What a runner knows at the end of a step, before it is told which action was taken."""
+    """What a runner knows once it has observed a step, before any action is chosen."""
 
     carries: dict[str, JsonValue]
     history: tuple[JsonValue, ...]
-    observation_text: JsonValue
+    observation: JsonObject
+    images: Iterable[bytes]
+    last_action: JsonValue
 
 
 class Runner:
@@ -49,19 +55,25 @@ class Runner:
         self.state = StepState()
         self._carries: dict[str, JsonValue] = {}
         self._images: Iterable[bytes] = ()
+        #: The ids of the modules that have called `ask` in this step.
+        self.asked: set[str] = set()
 
     async def begin_step(self, observation: Observation, schema: JsonObject, *, is_past: bool = False) -> list[Note]:
         """Start a step, and return the notes of its observation phase. Raises ModuleFault.
 
         In a past step, modules that ask the model are skipped, since their answers could no longer change the action.
         """
+        self._observe(observation, schema)
+        modules = [module for module in self.harness.modules_at("observation") if not (is_past and module.asks)]
+        return await self.run("observation", modules)
+
+    def _observe(self, observation: Observation, schema: JsonObject) -> None:
+        """Start a step, and run no module yet."""
         # Hashes are enough to tell two images apart. Only a module that declares `images` is sent the pixels.
         hashes: list[JsonValue] = [*map(sha256, observation.images)] if self._cell else []
         seen: JsonObject = {"text": observation.text, "data": observation.data, "images": hashes}
         self.state = replace(self.state, observation=seen, action_schema=schema, proposal=None, query=None)
-        self._images, self.services.asks_in_step = observation.images, 0
-        modules = [module for module in self.harness.modules_at("observation") if not (is_past and module.asks)]
-        return await self.run("observation", modules)
+        self._images, self.services.asks_in_step, self.asked = observation.images, 0, set()
 
     async def run(self, phase: Phase, modules: Iterable[Module] | None = None, **inputs: Any) -> list[Note]:
         """Run a phase's modules in turn, or only `modules`, and return their notes. Raises ModuleFault.
@@ -81,26 +93,47 @@ class Runner:
                 break
         return notes
 
+    async def as_first_step(self, modules: Iterable[Module], observation: Observation) -> list[Note]:
+        """Run advising modules as if the episode began now. No carry changes, and asks count towards this step's."""
+        first = Runner(self.harness, self._cell)
+        first._observe(observation, self.state.action_schema)
+        first.services = self.services
+        return await first.run("observation", modules)
+
+    async def update_carries(self, phase: Phase, **inputs: Any) -> None:
+        """Run a phase's memory modules for a step that is already decided. Their outputs are ignored."""
+        for module in self.harness.modules_at(phase):
+            if module.kind == "memory":
+                self.state = replace(self.state, **inputs)
+                await self._call(module)
+
     def end_step(self, action: JsonValue) -> None:
         self.state.last_action = action
         self.state.history.append({"text": self.state.observation.get("text", ""), "action": action})
 
     def memory(self) -> RunnerMemory:
-        return RunnerMemory({**self._carries}, (*self.state.history,), self.state.observation.get("text", ""))
+        state = self.state
+        return RunnerMemory({**self._carries}, (*state.history,), state.observation, self._images, state.last_action)
 
-    def restore(self, memory: RunnerMemory) -> None:
-        """Continue from another runner's memory. The next call must be `end_step`."""
-        self._carries = {**memory.carries}
-        self.state = StepState(observation={"text": memory.observation_text}, history=[*memory.history])
+    def restore(self, memory: RunnerMemory, schema: JsonObject) -> None:
+        """Continue from a runner's memory. `schema` is that of the step's action."""
+        self._carries, self._images = {**memory.carries}, memory.images
+        self.state = StepState(memory.observation, schema, memory.last_action, [*memory.history])
 
     async def _call(self, module: Module) -> JsonValue:
         assert self._cell is not None
         run = partial(self.services.run, self._cell) if module.calls_host else self._cell.run
-        inputs = _declared_inputs(module, vars(self.state), self._images)
+        inputs, asks_before = _declared_inputs(module, vars(self.state), self._images), self.services.asks_in_step
         try:
             output, carry = await run(module.source, inputs, self._carries.get(module.id))
         except SandboxFault as fault:
             raise ModuleFault(f"the module {module.id} {fault}") from None
+        except Unanswered:
+            self.services.asks_in_step = asks_before
+            self.asked.add(module.id)
+            return None
+        if self.services.asks_in_step > asks_before:
+            self.asked.add(module.id)
         if module.kind == "memory":
             self._carries[module.id] = carry
         return output
