@@ -158,9 +158,9 @@ class StatelessMiddleware(Middleware):
     module asked in the first step, such as a plan. That is asked for again whenever the module has nothing newer.
     """
 
-    def __init__(self, runner: Runner, model: Complete, checkpoints: CheckpointCache) -> None:
+    def __init__(self, runner: Runner, model: Complete, checkpoints: CheckpointCache | None = None) -> None:
         super().__init__(runner, model)
-        self._checkpoints = checkpoints
+        self._checkpoints = checkpoints or CheckpointCache(self._harness)
         self._planners: frozenset[str] = frozenset()
         #: The actions of the last reply that was read, for which no observation has been read yet.
         self._actions: list[JsonValue] = []
@@ -169,15 +169,10 @@ class StatelessMiddleware(Middleware):
         self._current = 0
 
     async def complete(self, request: Request) -> Reply:
-        if not _binds_thinking(request):
-            return await super().complete(request)
-        if any(module.asks for module in self._harness.modules_at("observation", "context")):
-            # Earlier thinking was signed after notes or trims that are gone now.
-            request = _unsigned(request)
         reply = await super().complete(request)
         had_exchanges = self.log.refusals or any(note.query is not None for note in self.log.notes)
         # Those exchanges will be gone in the next request, so thinking that was signed after them would be refused.
-        return _unsigned_reply(reply) if had_exchanges and _is_signed(reply) else reply
+        return _unsigned_reply(reply) if had_exchanges and _is_signed(reply) and _binds_thinking(request) else reply
 
     def _format_of(self, request: Request) -> Format | None:
         for self._current in reversed(range(len(request.messages))):
@@ -187,6 +182,8 @@ class StatelessMiddleware(Middleware):
 
     async def _read_new_messages(self, request: Request) -> None:
         """Replay the earlier messages, from the latest checkpoint on, and then prepare the current step."""
+        if _binds_thinking(request) and any(each.asks for each in self._harness.modules_at("observation", "context")):
+            request = _unsigned(request)  # It was signed after notes or trims that are gone now.
         messages, current = request.messages, self._current
         if not self._harness.has_code:
             self._history = [*messages]

@@ -15,6 +15,7 @@ from trinity.core.errors import Rejected, TechnicalFailure
 from trinity.core.messages import Message, ProviderBlock
 from trinity.core.model import REFUSED, Address, Complete, ProviderError, Reply, Request, Usage
 from trinity.harness.agent import ActorTraits, LimitedActor
+from trinity.harness.conversations import StatelessMiddleware
 from trinity.harness.middleware import Middleware
 from trinity.harness.module import Harness
 from trinity.harness.runner import ModuleFault, running
@@ -76,7 +77,8 @@ class Crew:
             # Nothing is kept between requests, so the modules first catch up on the earlier steps.
             async with running(Harness.model_validate(seat.harness), self._sandbox) as runner:
                 actor = LimitedActor(send, AgentConfig(), ActorTraits())
-                return await Middleware(runner, actor.complete).complete(request)
+                harness = Middleware if request.turn else StatelessMiddleware
+                return await harness(runner, actor.complete).complete(request)
 
         reply: Reply | None = await self.take_turn(place, member, seat.model, "worker", answer)
         return reply
