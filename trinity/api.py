@@ -15,6 +15,7 @@ from trinity.adapters.builtin.agent import AgentFunction, OwnAgent, Scorer
 from trinity.adapters.builtin.cases import AnySpelling, cases_in, read_cases
 from trinity.adapters.repeats import wording_hashes
 from trinity.config.loading import project_from
+from trinity.config.model import ModelConfig
 from trinity.config.project import Project
 from trinity.config.task import Task
 from trinity.core.concurrency import Background
@@ -24,7 +25,7 @@ from trinity.core.notices import PythonWording
 from trinity.core.progress import ProgressDisplay
 from trinity.core.statistics import Verdict
 from trinity.core.text import printable
-from trinity.harness.clients import ModelChoice, config_of
+from trinity.harness.clients import ModelChoice, ModelChoices, config_of, tables_of
 from trinity.harness.export import FILE_NAME
 from trinity.harness.module import Harness
 from trinity.ledger.chain import read_head
@@ -94,6 +95,8 @@ def optimize(
     score: Scorer | None = None,
     model: ModelChoice = None,
     author: ModelChoice = None,
+    environment: ModelChoice = None,
+    models: ModelChoices = (),
     out: str | os.PathLike[str] = "run",
     seed: int = 0,
     max_usd: float | Literal["unlimited"] | None = None,
@@ -115,6 +118,9 @@ def optimize(
     An agent may make several kinds of call. `sites` holds texts, each found in the prompt of one kind to train. By
     default only the kind that is plainly the agent's is trained.
 
+    `llm.environment` has the same three, for a simulated user or a judge. The model `environment` answers it, or else
+    `model`. `models` holds further models that the agent names, where `model`'s service or the list prices lack them.
+
     The same call again resumes the run in `out`. Raises TrinityError.
     """
     _require_callable("agent", agent, "case", "llm")
@@ -122,7 +128,8 @@ def optimize(
     _require_callable("propose", propose or agent, "harness", "episodes")
     listed = read_cases(Path(cases)) if isinstance(cases, str | os.PathLike) else cases_in(cases)
     driver = OwnAgent(agent, listed, score, [_fingerprint(agent), _fingerprint(score)])
-    models = {"actor": model} | ({} if author is None else {"author": author})
+    optional = {"author": author, "environment": environment}
+    roles = {"actor": model} | {role: each for role, each in optional.items() if each is not None}
     tables: dict[str, dict[str, Any]] = {
         "task": {"sites": sites, "group": group, "examples": examples or None},
         "limits": {"max_usd": max_usd, "max_calls": max_calls},
@@ -131,14 +138,14 @@ def optimize(
             "proposer": propose and f"function {digest(_fingerprint(propose))[:12]}",
         },
     }
-    project, run = _project_for(listed, models, seed, tables, settings or {}), Path(out).resolve()
+    project, run = _project_for(listed, roles, tables_of(models), seed, tables, settings or {}), Path(out).resolve()
 
     async def work(started: Future[Host]) -> None:
         with ProgressDisplay(PythonWording()) as progress:
             async with open_host(project, Path.cwd(), progress) as host:
                 host.environments.adopt(project.tasks[0], driver)
                 host.propose = propose
-                host.providers.opened |= {name: FunctionModel(each) for name, each in models.items() if callable(each)}
+                host.providers.opened |= {name: FunctionModel(each) for name, each in roles.items() if callable(each)}
                 started.set_result(host)
                 async with open_run(host, WHOLE_RUN, run) as pending:
                     await run_pending(host, pending)
@@ -176,7 +183,8 @@ def _run_in_background(work: Callable[[Future[Host]], Any]) -> None:
 
 def _project_for(
     cases: list[JsonObject],
-    models: Mapping[str, ModelChoice],
+    roles: Mapping[str, ModelChoice],
+    named: Mapping[str, ModelConfig],
     seed: int,
     arguments: Mapping[str, Mapping[str, Any]],
     settings: Mapping[str, Mapping[str, Any]],
@@ -186,16 +194,19 @@ def _project_for(
         if name in _RESERVED_TABLES or not isinstance(table, Mapping):
             example = '{"limits": {"concurrency": 4}}'
             raise BadInput(f"settings: {name} cannot be set here. Give tables, as in {example}.")
-    configs = {name: _FUNCTION_MODEL if callable(each) else config_of(each).as_json() for name, each in models.items()}
+    configs = {name: _FUNCTION_MODEL if callable(each) else config_of(each).as_json() for name, each in roles.items()}
+    if taken := sorted(named.keys() & configs.keys()):
+        raise BadInput(f"models: {taken[0]} is the name of a role. Choose another.")
     tables: dict[str, dict[str, Any]] = {
         "task": {"action_budget": 50, "objective": "score"},
         "limits": {"driver_seconds": 300},
-        "authoring": _EMBEDDED_AUTHORING if [*configs.values()][-1]["provider"] == "local" else {},
+        "authoring": _EMBEDDED_AUTHORING if configs.get("author", configs["actor"])["provider"] == "local" else {},
     }
     for name, table in [*settings.items(), *arguments.items()]:
         tables[name] = tables.get(name, {}) | {key: value for key, value in table.items() if value is not None}
     task = tables.pop("task") | {"id": _TASK_ID, "driver": "agent"}
-    fixed = {"seed": seed, "models": configs, "roles": {name: name for name in configs}, "tasks": [task]}
+    models = {name: config.as_json() for name, config in named.items()} | configs
+    fixed = {"seed": seed, "models": models, "roles": {name: name for name in configs}, "tasks": [task]}
     project = project_from(tables | fixed, "trinity.optimize")
     if "instances" in project.evaluation.model_fields_set:
         return project

@@ -114,8 +114,10 @@ class DriverServer:
     def close(self, driver: Driver, handle: int) -> None:
         driver.close(self._sessions.pop(handle).session)
 
-    def play(self, driver: Any, handle: int, access: list[str]) -> None:
-        driver.play(self._sessions[handle].session, ModelAccess(*access))
+    def play(self, driver: Any, handle: int, access: list[Any]) -> None:
+        base_url, key, model, environment = access
+        llm = ModelAccess(base_url, key, model, environment and ModelAccess(*environment))
+        driver.play(self._sessions[handle].session, llm)
 
     def try_scorer(self, driver: Any, instance: JsonObject, other: JsonObject) -> object:
         return driver.try_scorer(instance, other).as_json()

@@ -51,9 +51,10 @@ def serve_export(
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stopped.set())
     export = export.resolve()
+    tables = {name: each.as_json() for name, each in loaded.models.items()} if loaded else {}
     with (
         contextlib.chdir(folder),  # The paths in a model's table start there.
-        load(export, config.as_json(), force=force) as trained,
+        load(export, config.as_json(), models=tables, force=force) as trained,
         trained.serve(task, host=host, port=port, api_key=key) as llm,
     ):
         about_key = f"The agent's API key is the value of {_PROXY_KEY}" if key else "It accepts any API key"

@@ -229,7 +229,19 @@ class ModelConfig(Section):
     def reads_images(self) -> bool:
         return (self.provider != "local" or "vlm" in self.model.lower()) if self.vision is None else self.vision
 
+    def at_same_service(self, model: str) -> "ModelConfig":
+        """Return the table of another model with this one's address and key. Only a price of 0 holds for both."""
+        own = dict.fromkeys(["effort", "thinking", "thinking_tokens", "temperature", "vision", "context_tokens"])
+        is_free = self.usd_per_mtok is not None and not any(self.usd_per_mtok.model_dump().values())
+        return self.model_copy(update=own | {"model": model, "usd_per_mtok": self.usd_per_mtok if is_free else None})
+
     def identity(self) -> JsonObject:
         """Return the settings that decide the replies. Others, such as the URL or the price, may change in a run."""
         deciding = {"provider", "model", "effort", "thinking", "temperature", "plain", "native_tools", "vision"}
         return self.model_dump(mode="json", include=deciding, exclude_none=True)
+
+
+def table_named(name: str, tables: Mapping[str, ModelConfig]) -> str | None:
+    """Find the table that an agent means by a model's name: the one of that name, or else the first of that model."""
+    single = {key: config for key, config in tables.items() if config.provider != "team"}
+    return name if name in single else next((key for key, config in single.items() if config.model == name), None)

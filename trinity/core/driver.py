@@ -147,6 +147,8 @@ class ModelAccess:
     base_url: str
     api_key: str = dataclasses.field(repr=False)
     model: str
+    #: The same three for a simulated user or a judge, whose calls no harness changes. It has none of its own.
+    environment: "ModelAccess | None" = None
 
 
 class Driver:

@@ -1,14 +1,17 @@
 """The models that the user's own program names. They have the same wrappers as in a run, but no journal and no cap."""
 
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 from trinity.config.loading import model_from_variables
-from trinity.config.model import ModelConfig
+from trinity.config.model import SERVICES, ModelConfig, table_named
 from trinity.config.tables import Limits
 from trinity.config.team import SavedTeam, read_team
+from trinity.core.data import Record
 from trinity.core.errors import BadInput, TechnicalFailure, TrinityError
 from trinity.core.model import Complete, ProviderError, Reply, Request
 from trinity.core.text import explain
@@ -22,6 +25,49 @@ from trinity.models.providers import Adapter
 from trinity.sandbox.cells import LocalSandbox
 
 ModelChoice = str | Mapping[str, Any] | Function | None
+#: Further models that an agent may name. In a mapping, each also goes by its key.
+ModelChoices = Sequence[str | Mapping[str, Any]] | Mapping[str, str | Mapping[str, Any]]
+#: Each name that a served agent asks for keeps a client open, so there has to be a limit.
+_MOST_NAMES = 256
+
+
+class ModelNames(Record):
+    """Decides which model answers each name that an agent asks for. A run and the proxy both use it."""
+
+    actor: ActorTraits
+    #: The agent's own names for the actor.
+    aliases: tuple[str, ...] = ()
+    #: The other models that have a table, under each name that finds it.
+    tables: dict[str, ActorTraits] = Field(default_factory=dict)
+    #: Whether any other name can be asked of the actor's service. A function or an embedded model has none.
+    has_service: bool = False
+
+    @classmethod
+    def of(cls, actor: ModelConfig, tables: Mapping[str, ModelConfig], aliases: Iterable[str] = ()) -> "ModelNames":
+        names = [*tables, *(config.model for config in tables.values())]
+        found = {name: tables[key] for name in names if (key := table_named(name, tables))}
+        return cls(
+            actor=ActorTraits.of(actor),
+            aliases=(*aliases, *(name for name, config in found.items() if config == actor)),
+            tables={name: ActorTraits.of(config) for name, config in found.items()},
+            has_service=actor.provider in SERVICES,
+        )
+
+    def is_actor(self, name: str) -> bool:
+        return name in ("", self.actor.model, *self.aliases) or not (self.has_service or name in self.tables)
+
+    def routed(self, request: Request) -> Request:
+        """Set `request.model` to the name that it asks for, unless that is the actor's."""
+        return request if self.is_actor(name := name_asked(request)) else request.model_copy(update={"model": name})
+
+    def traits_for(self, request: Request) -> ActorTraits:
+        """The traits of the model that answers a routed request. The actor's service has the actor's."""
+        return self.tables.get(request.model, self.actor)
+
+
+def name_asked(request: Request) -> str:
+    """The model's name as an agent wrote it, or "" if it gave none."""
+    return str(request.wire.envelope.get("model") or "") if request.wire else ""
 
 
 class UserModels:
@@ -36,6 +82,9 @@ class UserModels:
         self.traits: dict[str, ActorTraits] = {}
         #: Those that are not teams.
         self.single: dict[str, NamedModel] = {}
+        #: Further models that a served agent may name. Each is opened on first use.
+        self.tables: dict[str, ModelConfig] = {}
+        self._asked: dict[str, NamedModel] = {}
 
     def add(self, name: str, choice: ModelChoice) -> None:
         """Raises BadInput for a model that cannot be used."""
@@ -62,6 +111,16 @@ class UserModels:
             saved.roster, team.leader(), ModelPool(members).complete, self.sandbox, report
         ).complete
         self.traits[name] = ActorTraits(is_team=True)
+
+    def named(self, name: str) -> NamedModel:
+        """The model for a name that is not the actor's: its table, or else the actor's service under that name."""
+        if name not in self._asked:
+            if len(self._asked) >= _MOST_NAMES:
+                raise ProviderError("rejected", f"This proxy serves at most {_MOST_NAMES} model names.", status=400)
+            key = table_named(name, self.tables)
+            config = self.tables[key] if key else self.single["actor"].config.at_same_service(name)
+            self._asked[name] = self._providers.named(f"named {key or name}", config)
+        return self._asked[name]
 
     async def complete(self, request: Request) -> Reply:
         """Raises TrinityError if there is no answer."""
@@ -91,3 +150,17 @@ def config_of(choice: str | Mapping[str, Any] | None) -> ModelConfig:
         return ModelConfig(**choice) if isinstance(choice, Mapping) else model_from_variables(choice)
     except ValueError as error:
         raise BadInput(f"The model's table is not valid: {explain(error)}.") from None
+
+
+def tables_of(choices: ModelChoices) -> dict[str, ModelConfig]:
+    """Read the argument `models`. In a list, each goes by its model's name."""
+    if isinstance(choices, str) or not isinstance(choices, Sequence | Mapping):
+        raise BadInput('models must be a list of models, such as ["openai:gpt-5-mini"], or a dict of them by name.')
+    listed = [*choices.values()] if isinstance(choices, Mapping) else choices
+    if not all(isinstance(each, str | Mapping) for each in listed):
+        raise BadInput("Each of models must be a name, or a dict like a [models] table.")
+    configs = [*map(config_of, listed)]
+    names = [*choices] if isinstance(choices, Mapping) else [config.model for config in configs]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise BadInput(f"models: {twice} is given twice. To tell them apart, give a dict of models by name.")
+    return dict(zip(names, configs, strict=True))

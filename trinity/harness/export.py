@@ -35,6 +35,10 @@ class KnownTask(Record):
     #: The hash of the harness that the router chose. None if the run was not routed.
     harness: str | None = None
     skill: str = ""
+    #: The model names of the user's own agent that mean the actor. None if they are unknown, and then all do.
+    actor_names: tuple[str, ...] | None = Field(default=None, exclude_if=lambda names: names is None)
+    #: Its names that had a table which the actor's service cannot stand in for, each with that table's model.
+    other_models: dict[str, str] = Field(default_factory=dict, exclude_if=lambda models: not models)
     #: None if it was not tested, and before format 3.
     tested: SealedOutcome | None = Field(default=None, exclude_if=lambda outcome: outcome is None)
 

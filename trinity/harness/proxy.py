@@ -4,16 +4,22 @@ import asyncio
 import contextlib
 import itertools
 from collections.abc import AsyncIterator, Awaitable
+from dataclasses import replace
+from functools import cache, partial
 
 from pydantic import JsonValue
 
+from trinity.config.model import table_named
 from trinity.core.data import JsonObject
 from trinity.core.driver import ModelAccess
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.model import Listener, Reply, Request
 from trinity.core.text import printable
-from trinity.harness.clients import UserModels
-from trinity.harness.endpoint import log, serving
+from trinity.harness.agent import ActorTraits
+from trinity.harness.clients import ModelNames, UserModels
+from trinity.harness.conversations import Conversations
+from trinity.harness.endpoint import log, new_key, serving
+from trinity.harness.export import KnownTask
 from trinity.harness.module import Harness
 from trinity.harness.runner import ModuleFault
 from trinity.harness.sites import SiteConversations
@@ -24,12 +30,13 @@ _UNRECOGNISED = "its prompt, model or set of tools is not the one that was train
 
 @contextlib.asynccontextmanager
 async def proxy(
-    harness: Harness, models: UserModels, key: str | None, host: str, port: int
+    harness: Harness, models: UserModels, task: KnownTask, key: str | None, host: str, port: int
 ) -> AsyncIterator[ModelAccess]:
     """Serve a harness. Each request is one attempt at the model, since the agent has retries of its own."""
-    sandbox, traits = models.sandbox, models.traits["actor"]
-    if "actor" not in models.single:
+    environment = "environment" if "environment" in models.traits else "actor"
+    if not {"actor", environment} <= models.single.keys():
         raise BadInput("A team cannot answer an agent's own requests. Name a single model.")
+    sandbox, names, stack = models.sandbox, _names_for(task, models), contextlib.AsyncExitStack()
     if harness.has_code:
         async with sandbox.cell():  # Fail now if there is no sandbox, or every request would pass unchanged.
             pass
@@ -37,13 +44,19 @@ async def proxy(
         await asyncio.to_thread(harness.examples.index)  # Built on first use, it would block all requests.
     numbers = itertools.count(1)
 
-    def model(request: Request) -> Awaitable[Reply]:
-        return until_long_enough(models.single["actor"].complete, request.at(f"request={next(numbers)}"))
+    def model(request: Request, default: str = "actor") -> Awaitable[Reply]:
+        named = models.named(request.model) if request.model else models.single[default]
+        return until_long_enough(named.complete, request.at(f"request={next(numbers)}"))
+
+    @cache
+    def conversations_for(traits: ActorTraits) -> SiteConversations:
+        stack.push_async_callback((made := SiteConversations(harness, sandbox, model, traits)).aclose)
+        return made
 
     unrecognised = itertools.count(1)
-    conversations = SiteConversations(harness, sandbox, model, traits)
 
     async def answer(request: Request, listener: Listener | None) -> tuple[Reply, JsonObject]:
+        conversations = conversations_for(names.traits_for(request := names.routed(request)))
         try:
             exchange = await conversations.answer(request, listener)
         except (ModuleFault, TrinityError) as fault:
@@ -59,5 +72,30 @@ async def proxy(
         overruled: JsonValue = [{"module": veto.module, "text": veto.text} for veto in exchange.log.overruled]
         return exchange.reply, {"overruled": overruled} if overruled else {}
 
-    async with contextlib.aclosing(conversations), serving(answer, traits.model, key, host, port) as access:
-        yield access
+    own = models.traits[environment]
+    untouched = Conversations(Harness(), sandbox, partial(model, default=environment), own)
+
+    async def answer_environment(request: Request, listener: Listener | None) -> tuple[Reply, JsonObject]:
+        return await untouched.unchanged(request, listener), {}
+
+    async with (
+        stack,
+        serving(answer, names.actor.model, key, host, port) as access,
+        serving(answer_environment, own.model, new_key()) as for_environment,
+    ):
+        yield replace(access, environment=for_environment)
+
+
+def _names_for(task: KnownTask, models: UserModels) -> ModelNames:
+    """Route the agent's model names as its test did. Raises BadInput if a model that it called there is missing."""
+    if task.actor_names is None:
+        return ModelNames(actor=models.traits["actor"])
+    for name, tested in task.other_models.items():
+        if table_named(name, models.tables) is None:
+            raise BadInput(
+                f"In its test, the agent's calls to {name} went to a table of their own, for the model {tested}. Give "
+                "that model in the argument models of trinity.load, or serve with --project."
+            )
+        models.named(name).provider()  # So that a missing key is refused now.
+    names = ModelNames.of(models.single["actor"].config, models.tables, task.actor_names)
+    return names.model_copy(update={"actor": models.traits["actor"]})

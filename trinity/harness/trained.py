@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from trinity.config.model import ModelConfig
 from trinity.core.concurrency import Background, Closing
 from trinity.core.data import JsonObject
 from trinity.core.driver import AgentTurn, ModelAccess, Observation
@@ -19,7 +20,7 @@ from trinity.core.text import printable
 from trinity.core.tools import with_tools
 from trinity.harness import router as routes
 from trinity.harness.agent import Agent
-from trinity.harness.clients import ModelChoice, UserModels, config_of
+from trinity.harness.clients import ModelChoice, ModelChoices, UserModels, config_of, tables_of
 from trinity.harness.endpoint import new_key
 from trinity.harness.export import Export, read_export
 from trinity.harness.module import Harness
@@ -29,12 +30,21 @@ from trinity.models.structured import ReplyFormat, UnusableReply, ask_for, autho
 
 
 def load(
-    folder: str | os.PathLike[str], model: ModelChoice = None, *, router: ModelChoice = None, force: bool = False
+    folder: str | os.PathLike[str],
+    model: ModelChoice = None,
+    *,
+    models: ModelChoices = (),
+    environment: ModelChoice = None,
+    router: ModelChoice = None,
+    force: bool = False,
 ) -> "TrainedAgent":
     """Open an export. `router` chooses a harness for tasks that the run did not route, and defaults to `model`.
 
     A model is a table like those under [models], a name as for TRINITY_MODEL, or a function from a request to its
     reply. With None, the TRINITY_* variables choose.
+
+    For `serve`, `models` holds further models that the agent may name, and `environment` answers `llm.environment`
+    in place of `model`.
 
     Without `force`, it refuses a harness that tested worse, and one that would answer in place of an untested model.
     """
@@ -46,15 +56,20 @@ def load(
         # Logged, since `warnings` would stop a program that treats them as errors.
         advice = "It can harm another model; `trinity evaluate` tests it."
         logging.getLogger("trinity").warning("Warning: %s %s", printable(problem), advice)
-    return TrainedAgent(export, model, router, force=force)
+    return TrainedAgent(export, partial(_Resources, model, tables_of(models), environment, router), force=force)
 
 
 class _Resources:
     """What one process holds for an export: clients, sandboxes, and the event loop that they run on."""
 
-    def __init__(self, model: ModelChoice, router: ModelChoice) -> None:
+    def __init__(
+        self, model: ModelChoice, tables: Mapping[str, ModelConfig], environment: ModelChoice, router: ModelChoice
+    ) -> None:
         self.models = UserModels()
         self.models.add("actor", model)
+        self.models.tables |= tables
+        if environment is not None:
+            self.models.add("environment", environment)
         #: The name of the model that routes.
         self.router = "actor" if router is None else "router"
         if router is not None:
@@ -72,8 +87,8 @@ def _stop_all(opened: dict[int, _Resources]) -> None:
 class TrainedAgent(Closing):
     """Made by `load`. It may be used from several threads, and after a fork. Close it, or use it in a `with`."""
 
-    def __init__(self, export: Export, model: ModelChoice, router: ModelChoice, *, force: bool) -> None:
-        self._export, self._force, self._open = export, force, partial(_Resources, model, router)
+    def __init__(self, export: Export, open_here: Callable[[], _Resources], *, force: bool) -> None:
+        self._export, self._force, self._open = export, force, open_here
         self._settings = export.router or routes.RouterSettings()
         self._numbers = itertools.count(1)
         self._routed: dict[str, routes.Candidate] = {}
@@ -120,6 +135,7 @@ class TrainedAgent(Closing):
             served = proxy(
                 await self._harness_of(task),
                 here.models,
+                self._export.tasks[task],
                 new_key() if api_key is None else api_key,
                 host,
                 port,
@@ -179,6 +195,8 @@ class ServedAgent(Closing):
     def __init__(self, owner: TrainedAgent, access: ModelAccess, stop: Callable[[], None]) -> None:
         self._owner = owner  # Which would close once nothing refers to it.
         self.base_url, self.api_key, self.model = access.base_url, access.api_key, access.model
+        #: The same three for a simulated user or a judge. No harness changes its calls.
+        self.environment = access.environment
         super().__init__(stop)
 
 

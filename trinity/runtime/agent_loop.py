@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 from trinity.adapters.environment import DriverSession, Environment
@@ -14,19 +16,24 @@ from trinity.core.data import JsonObject, canonical, digest, sha256
 from trinity.core.driver import AgentTurn
 from trinity.core.errors import Interrupted, Rejected, TechnicalFailure, TrinityError
 from trinity.core.messages import ToolResult
-from trinity.core.model import REJECTED, Address, Listener, ProviderError, Reply, Request, Wire
+from trinity.core.model import REJECTED, Address, Listener, ProviderError, Reply, Request, Role, Wire
 from trinity.core.text import counted
-from trinity.harness.agent import Decision, OutOfCalls
+from trinity.harness.agent import ActorTraits, Decision, OutOfCalls
+from trinity.harness.clients import ModelNames, name_asked
 from trinity.harness.conversations import Answered
 from trinity.harness.endpoint import Refusal, new_key, serving
 from trinity.harness.formats import actions_in
 from trinity.harness.runner import ModuleFault
 from trinity.harness.sites import Call, SiteConversations
 from trinity.ledger.records.episodes import AgentFault, Step, StoredObservation
+from trinity.models.translation import complete_for_agent
 from trinity.models.wire import DIALECTS
 from trinity.models.wire.dialect import BOOKKEEPING
 from trinity.runtime.setup import EpisodeSetup, HostLink
 from trinity.sandbox.cells import Sandbox
+
+#: No budget of the agent's holds calls to `llm.environment`, so this ends a simulated user that never stops.
+_ENVIRONMENT_CALLS_A_STEP = 10
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,7 @@ async def run_agent_episode(
         loss = await calls.play(session)
         steps = [step for own in calls.steps for step in own]
         result: dict[str, object] = {"calls": calls.count, "tokens": calls.tokens, "cost": len(calls.steps)}
-        result |= calls.requests.hashes()
+        result |= calls.requests.hashes() | calls.names.asked() | {"environment_calls": calls.environment_calls}
         if loss:
             lost = {"outcome": "lost", "reason": loss.reason, "fault": loss.fault, "steps": steps}
             return result | lost | ({"grade": 0.0} if setup.score_range else {})
@@ -60,16 +67,46 @@ async def run_agent_episode(
     )
 
 
+class _AskedNames:
+    """The model names that the agent asks for in one episode, and the rule that routes them."""
+
+    def __init__(self, setup: EpisodeSetup) -> None:
+        self._known = self.rule = setup.names or ModelNames(actor=setup.traits)
+        self._may_be_one = setup.may_use_one_name
+        self._names: set[str] = set()
+
+    def add(self, request: Request) -> bool:
+        """Return False if an earlier name was taken for the agent's only one, and should have had another model."""
+        self._names |= {name_asked(request)} - {""}
+        if self._may_be_one and len(self._names) == 1 and not all(map(self.rule.is_actor, self._names)):
+            self.rule = self.rule.model_copy(update={"aliases": (*self.rule.aliases, *self._names)})
+        return self.rule is self._known or len(self._names) == 1
+
+    def asked(self) -> dict[str, object]:
+        """The episode's `actor_names` and `other_names`."""
+        own = {name for name in self._names if self.rule.is_actor(name)}
+        return {"actor_names": sorted(own), "other_names": sorted(self._names - own)}
+
+
 class _AgentCalls:
     def __init__(self, setup: EpisodeSetup, sandbox: Sandbox, link: HostLink) -> None:
         self._setup, self._link = setup, link
-        self._conversations = SiteConversations(setup.harness, sandbox, self._call, setup.traits, setup.case.id)
+        self.names, self._open = _AskedNames(setup), contextlib.AsyncExitStack()
+
+        @cache
+        def conversations_for(traits: ActorTraits) -> SiteConversations:
+            made = SiteConversations(setup.harness, sandbox, self._call, traits, setup.case.id)
+            self._open.push_async_callback(made.aclose)
+            return made
+
+        self._conversations_for = conversations_for
         #: For each of the agent's requests, in the order in which they came.
         self.steps: list[list[Step]] = []
         self.requests = AgentRequests()
-        self.count = self._in_flight = 0
+        self.count = self.environment_calls = self._in_flight = 0
         self.tokens: int | None = 0
         self._repeats: Counter[str] = Counter()
+        self._environment_repeats: Counter[str] = Counter()
         self._heard = time.monotonic()
         self._idle = asyncio.Event()
         self._idle.set()
@@ -80,9 +117,11 @@ class _AgentCalls:
     async def play(self, session: DriverSession) -> _Loss | None:
         """Run the agent until it returns or is stopped, and then wait for its calls, which are paid for."""
         async with (
-            contextlib.aclosing(self._conversations),
+            self._open,
             serving(self._answer, self._setup.traits.model, new_key()) as access,
+            serving(self._answer_environment, self._setup.environment_traits.model, new_key()) as environment,
         ):
+            access = replace(access, environment=environment)
             agent, patience = asyncio.create_task(session.play(access)), self._setup.agent_seconds
             endings: list[asyncio.Future[Any]] = [agent, self._end]
             try:
@@ -108,19 +147,46 @@ class _AgentCalls:
         """A reply is recorded whole before the agent sees any of it, so a stream comes all at once."""
         if len(self.steps) >= (most := self._setup.action_budget):
             self._stop(_Loss(f"the action budget ran out: the agent may make {counted(most, 'call')}"))
+        if not self.names.add(request):
+            self._stop(_Loss("the agent asked for a second model, after the actor had answered for its first"))
+        with self._answering():
+            self.steps.append(steps := [])
+            self.requests.add(request := self.names.rule.routed(request))
+            try:
+                exchange = await self._conversations_for(self.names.rule.traits_for(request)).answer(request)
+            except (Rejected, ProviderError) as rejection:
+                self._rejection = f"{REJECTED}: {rejection}"
+                raise Refusal(400, str(rejection)) from None
+            steps += self._steps_of(request, exchange)
+            return exchange.reply, {}
+
+    async def _answer_environment(self, request: Request, _: Listener | None) -> tuple[Reply, JsonObject]:
+        """Answer a simulated user or a judge, whatever model it names. Its failure is not the agent's loss."""
+        traits, most = self._setup.environment_traits, _ENVIRONMENT_CALLS_A_STEP * self._setup.action_budget
+
+        def call(outgoing: Request) -> Awaitable[Reply]:
+            return self._link.complete(self._addressed(outgoing, "environment", self._environment_repeats))
+
+        with self._answering():
+            self.environment_calls += 1
+            if self.environment_calls > most:
+                raise TechnicalFailure(f"llm.environment got more than {most} calls; raise the task's action_budget")
+            try:
+                return await complete_for_agent(call, request, traits.protocols, traits.native_tools), {}
+            except (Rejected, ProviderError) as rejection:
+                raise TechnicalFailure(f"the environment model failed: {rejection}") from None
+
+    @contextlib.contextmanager
+    def _answering(self) -> Iterator[None]:
+        """Count a request as in flight. Any error but a Refusal ends the episode."""
         if self._end.done():
             raise Refusal(403, "This episode is over.")
-        self.steps.append(steps := [])
-        self.requests.add(request)
         self._in_flight += 1
         self._idle.clear()
         try:
-            exchange = await self._conversations.answer(request)
-            steps += self._steps_of(request, exchange)
-            return exchange.reply, {}
-        except (Rejected, ProviderError) as rejection:
-            self._rejection = f"{REJECTED}: {rejection}"
-            raise Refusal(400, str(rejection)) from None
+            yield
+        except Refusal:
+            raise
         except Exception as error:
             self._stop(_Loss(str(error)) if isinstance(error, ModuleFault | OutOfCalls) else error)
             known = isinstance(error, ModuleFault | OutOfCalls | TechnicalFailure | TrinityError)
@@ -131,21 +197,23 @@ class _AgentCalls:
                 self._idle.set()
 
     async def _call(self, request: Request) -> Reply:
-        """A call's address is its content, since an agent's calls may come in any order. Equal ones are counted."""
         if self._setup.traits.call_budget is not None and self._repeats.total() >= self._setup.traits.call_budget:
             raise OutOfCalls
+        reply = await self._link.complete(self._addressed(request, "actor", self._repeats))
+        self.count += 1
+        used = reply.usage.input_tokens + reply.usage.output_tokens if reply.usage else None
+        self.tokens = None if self.tokens is None or used is None else self.tokens + used
+        return reply
+
+    def _addressed(self, request: Request, role: Role, repeats: Counter[str]) -> Request:
+        """A call's address is its content, since an agent's calls may come in any order. Equal ones are counted."""
         content = request.as_json()
         if wire := request.wire:
             content["wire"] = [wire.protocol, deciding_fields(wire)]
             metered = wire.model_copy(update={"envelope": DIALECTS[wire.protocol].metered(wire.envelope)})
             request = request.model_copy(update={"wire": metered})
-        self._repeats[name := digest(content)[:16]] += 1
-        address = Address(self._setup.scope).at(role="actor", request=name, ask=self._repeats[name])
-        reply = await self._link.complete(request.at(address))
-        self.count += 1
-        used = reply.usage.input_tokens + reply.usage.output_tokens if reply.usage else None
-        self.tokens = None if self.tokens is None or used is None else self.tokens + used
-        return reply
+        repeats[name := digest(content)[:16]] += 1
+        return request.at(Address(self._setup.scope).at(role=role, request=name, ask=repeats[name]), role)
 
     def _stop(self, why: _Loss | Exception) -> None:
         if not self._end.done():
@@ -169,7 +237,7 @@ class _AgentCalls:
                 action_schema=turn.action_schema,
                 system=request.system,
                 call=Call.of(request),
-                site=self._conversations.number_of(request),
+                site=self._conversations_for(self.names.rule.traits_for(request)).number_of(request),
                 decision=decision,
             )
             for seen, decision in decided

@@ -1,13 +1,14 @@
 """What a stage is given to work with."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from functools import partial
 from typing import TypeVar, get_args
 
-from trinity.config.model import ModelConfig
+from trinity.config.model import ModelConfig, table_named
+from trinity.config.prices import price_of
 from trinity.config.team import Roster
 from trinity.core.data import JsonObject, Record, legible
-from trinity.core.errors import TechnicalFailure
+from trinity.core.errors import BadInput, TechnicalFailure
 from trinity.core.messages import Message
 from trinity.core.model import Address, Complete, Reply, Request, Role
 from trinity.core.notices import Notice, NoticePart
@@ -42,8 +43,16 @@ class StageModels:
             name: self._saved_team(name) if name in project.given.teams else self._journaled(name, config)
             for name, config in project.models.items()
         }
-        #: Raises TechnicalFailure if only this request fails, and TrinityError if the run must stop.
-        self.complete = ModelPool(models, {role: project.model_name(role) for role in get_args(Role)}).complete
+        self._pool = ModelPool(models, {role: project.model_name(role) for role in get_args(Role)})
+        self._asked: dict[str, Complete] = {}
+
+    def complete(self, request: Request) -> Awaitable[Reply]:
+        """Raises TechnicalFailure if only this request fails, and TrinityError if the run must stop."""
+        if not (name := request.model):
+            return self._pool.complete(request)
+        if name not in self._asked:
+            self._asked[name] = self._named(name)
+        return self._asked[name](request)
 
     def member(self, name: str, config: ModelConfig, adapter: Adapter | None = None) -> Complete:
         """A model that works in a team. The team goes on if it fails, so a resume has to see the same failure."""
@@ -53,6 +62,21 @@ class StageModels:
         """A team whose work on each answer is recorded."""
         # Members' modules run on this machine. On a cluster they could deadlock with the worker that awaits them.
         return Team(roster, leader, members, self._host.sandbox, self._record).complete
+
+    def _named(self, name: str) -> Complete:
+        """The model that an agent names: its table, or else the actor's service under that name."""
+        project, limits = self._host.project, self._host.project.limits
+        key = table_named(name, project.models)
+        config = project.models[key] if key else project.model_for("actor").at_same_service(name)
+        if price_of(config) is None and limits.usd_cap is not None and not self._calls.journal.replaying:
+            problem = (
+                f"The agent calls {name}, whose price is unknown, so limits.max_usd cannot cap it. Give it a table "
+                "with usd_per_mtok, under [models] or in the argument models of trinity.optimize"
+            )
+            if limits.chosen_usd_cap is not None and limits.max_calls is None:
+                raise self._calls.budget.stop(BadInput(f"{problem}, or set limits.max_calls."))
+            self._host.progress.warn(f"{problem}.")
+        return self._journaled(key or f"{project.model_name('actor')}:{name}", config)
 
     def _journaled(self, name: str, config: ModelConfig, adapter: Adapter | None = None) -> Complete:
         return Journaled(self._host.providers.named(name, config, adapter), self._calls).complete

@@ -96,14 +96,26 @@ async def run_batch(
     Only the first `kept` cases are returned. The others are recorded, and then take no memory.
     """
 
-    async def play(place: int, harness: Harness) -> Episode | None:
+    async def play(place: int, harness: Harness, is_first: bool) -> Episode | None:
         episode = await context.player.play(context.address, harness, cases[place], retry_failed=True)
-        context.watchdog.played(episode)
-        context.progress.advance()
+        if is_first:
+            context.watchdog.played(episode)
+            context.progress.advance()
         return episode if kept is None or place < kept else None
 
-    work = (play(place, harness) for place in range(len(cases)) for harness in harnesses)
-    return _table(harnesses, [*filter(None, await context.tracker.task(name, lambda: together(work)))])
+    async def play_all(is_first: bool = True) -> list[Episode | None]:
+        episodes = await together(play(place, each, is_first) for place in range(len(cases)) for each in harnesses)
+        # An agent may show a second model name late. The episodes that gave its first to the actor are then void.
+        return await play_all(False) if cases and context.player.agents.settle(cases[0].task) else episodes
+
+    table = _table(harnesses, [*filter(None, await context.tracker.task(name, play_all))])
+    if cases and (merged := context.player.agents.merged_names(cases[0].task)):
+        await context.warn(
+            context.address.at(task=cases[0].task.id, about="names"),
+            f"The agent asks for {', '.join(merged)}, and the actor answers them all, since it has no service at which "
+            "to ask for another model. To keep them apart, give each of the others a table of its own.",
+        )
+    return table
 
 
 def _table(harnesses: Sequence[Harness], episodes: list[Episode]) -> ScoreTable:

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import itertools
 import time
-from collections.abc import Awaitable, Callable
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
@@ -14,10 +15,12 @@ from trinity.adapters.playable import Case, Playable
 from trinity.config.project import Project
 from trinity.config.task import Task
 from trinity.core.data import JsonObject, digest
-from trinity.core.errors import TechnicalFailure, TrinityError
+from trinity.core.errors import BadInput, TechnicalFailure, TrinityError
 from trinity.core.model import Address, Complete, Reply, Request, Role
+from trinity.core.notices import AGAIN, Notice
 from trinity.core.secrets import record_without_keys
 from trinity.harness.agent import ActorTraits
+from trinity.harness.clients import ModelNames
 from trinity.harness.module import Harness
 from trinity.ledger.budget import Budget
 from trinity.ledger.journal import Journal
@@ -26,6 +29,14 @@ from trinity.runtime.remote import MOST_LOSSES, TOO_MANY_LOSSES, WorkerLost
 from trinity.runtime.setup import EpisodeSetup, HostLink
 
 TRIES = 2
+_CACHED = Notice(
+    "The agent answered a case without calling its model, though it called it for that case before. Such an episode "
+    "says nothing of a harness. The likely cause is a cache of replies in the agent or its framework: turn that off "
+    "while it is trained. Or one client serves all episodes, and sent the call to another: make it inside the agent. "
+    "Then ",
+    AGAIN,
+    " to go on. If the agent skips its model at random, set replayable = false for the task.",
+)
 
 #: Runs the episode loop somewhere.
 Executor = Callable[[EpisodeSetup, Playable, HostLink], Awaitable[dict[str, object]]]
@@ -53,6 +64,81 @@ class EpisodeSpec:
     played_by: Role = "actor"
 
 
+class KnownAgents:
+    """What episodes have shown of the user's own agents: their names for the actor, and the cases that need a model.
+
+    An agent with a single model name gets the actor, and one with several gets what it names. A task's first batch of
+    episodes shows which it is, whatever the order of its calls. From then on the rule is fixed.
+    """
+
+    def __init__(self, project: Project) -> None:
+        self._project = project
+        #: Names that mean the actor in every task: those of an export that is being evaluated.
+        self.aliases: tuple[str, ...] = ()
+        #: By task, once its rule is fixed: the names that mean the actor.
+        self.actor_names: dict[str, tuple[str, ...]] = {}
+        #: By task, until its first batch ends: each name that was asked for, and whether the actor answered it.
+        self._asked: dict[str, set[tuple[str, bool]]] = defaultdict(set)
+        self._settled: set[str] = set()
+        self._called: set[tuple[str, str]] = set()
+
+    def recall(self, explored: Iterable[Episode]) -> None:
+        """Take up what exploration showed."""
+        for episode in explored:
+            self._note_calls(episode)
+            if episode.actor_names or episode.other_names:
+                known = {*self.actor_names.get(episode.task, ()), *episode.actor_names}
+                self.actor_names[episode.task] = tuple(sorted(known))
+
+    def is_fixed(self, task: Task) -> bool:
+        return task.benchmark in self.actor_names
+
+    def names_for(self, task: Task, role: Role = "actor") -> ModelNames:
+        aliases = (*self.aliases, *self.actor_names.get(task.benchmark, ()))
+        return ModelNames.of(self._project.model_for(role), self._project.models, aliases)
+
+    def accepts(self, spec: EpisodeSpec, episode: Episode) -> bool:
+        """Learn from an episode. It is void if the actor answered a name that has turned out to mean another model."""
+        self._note_calls(episode)
+        if not episode.actor_names and not episode.other_names:
+            return True
+        asked = self._asked[spec.task.benchmark]
+        asked |= {(name, name in episode.actor_names) for name in episode.actor_names + episode.other_names}
+        if len(dict(asked)) > 1:
+            self.actor_names.setdefault(spec.task.benchmark, ())
+        names = self.names_for(spec.task, spec.played_by)
+        return not self.is_fixed(spec.task) or all(map(names.is_actor, episode.actor_names))
+
+    def settle(self, task: Task) -> bool:
+        """Fix a task's rule after its first batch, and return whether that made any episode void. Raises BadInput."""
+        if task.benchmark in self._settled or not (asked := self._asked[task.benchmark]):
+            return False
+        self._settled.add(task.benchmark)
+        self.actor_names.setdefault(task.benchmark, tuple(dict(asked)))
+        names = self.names_for(task)
+        if not any(names.is_actor(name) for name, _ in asked):
+            raise BadInput(
+                f"The agent of {task.id} asks for {', '.join(sorted(dict(asked)))}, and none of them is the actor, "
+                f"{names.actor.model}. Ask for llm.model in the calls to train, or make one of those the actor."
+            )
+        return any(by_actor and not names.is_actor(name) for name, by_actor in asked)
+
+    def merged_names(self, task: Task) -> list[str]:
+        """The agent's several names, if the actor answers them all since it has no service to ask for the others."""
+        names = self.names_for(task)
+        merged = sorted({name for name, _ in self._asked[task.benchmark] if names.is_actor(name)})
+        return merged if len(merged) > 1 and not names.has_service else []
+
+    def looks_cached(self, spec: EpisodeSpec, episode: Episode) -> bool:
+        """Whether the agent made no call on a case for which it made one before. No harness can have caused that."""
+        is_silent = episode.fault == "silent" and not episode.environment_calls  # A simulated user may leave at once.
+        return spec.task.replayable and is_silent and (episode.task, episode.case.id) in self._called
+
+    def _note_calls(self, episode: Episode) -> None:
+        if episode.shown:
+            self._called.add((episode.task, episode.case.id))
+
+
 class Player:
     def __init__(
         self,
@@ -69,6 +155,7 @@ class Player:
         most = project.limits.concurrency
         #: The `shown` hashes of all its episodes outside the test.
         self.shown: set[str] = set()
+        self.agents = KnownAgents(project)
         self._slots = asyncio.Semaphore(most)
         self._task_slots = {task.id: asyncio.Semaphore(task.concurrency or most) for task in project.tasks}
 
@@ -89,12 +176,13 @@ class Player:
         async with self._turns.setdefault(address, asyncio.Lock()):
             if recorded := self._journal.find("episode", address):
                 episode = Episode.model_validate(recorded)
-                if episode.scored or not retry_failed or self._journal.replaying:
+                is_final = episode.scored or not retry_failed or self._journal.replaying
+                if is_final and self._accepts(address, spec, episode):
                     return episode
             async with self._task_slots[spec.task.benchmark], self._slots:
                 self._budget.require_running()
                 started = time.monotonic()
-                episode = await self._with_retries(address, harness, spec)
+                episode = await self._until_valid(address, harness, spec)
             if episode.fault == "crashed" or not episode.scored:
                 self._budget.require_running()  # The signal that stopped the run may also have ended its process.
             if spec.pool == "test":
@@ -102,6 +190,26 @@ class Player:
                 self._journal.record_soon("duration", address, {"seconds": round(time.monotonic() - started, 4)})
             await self._journal.record("episode", address, episode.as_json())
         return episode
+
+    async def _until_valid(self, address: Address, harness: Harness, spec: EpisodeSpec) -> Episode:
+        """Play, and play again if the user's own agent got the wrong model, or seems to have answered from a cache."""
+        if spec.task.has_own_agent and self._journal.find("several-names", _task_in_stage(address, spec.task)):
+            self.agents.actor_names.setdefault(spec.task.benchmark, ())
+        for _ in range(TRIES):
+            episode = await self._with_retries(address, harness, spec)
+            if not self._accepts(address, spec, episode):
+                episode = await self._with_retries(address, harness, spec)
+                self._accepts(address, spec, episode)
+            if not self.agents.looks_cached(spec, episode):
+                return episode
+        raise self._budget.stop(TrinityError(_CACHED))
+
+    def _accepts(self, address: Address, spec: EpisodeSpec, episode: Episode) -> bool:
+        was_fixed, is_valid = self.agents.is_fixed(spec.task), self.agents.accepts(spec, episode)
+        if self.agents.is_fixed(spec.task) and not was_fixed:
+            # A replay may play the episodes in another order, so it has to know this from the start.
+            self._journal.record_soon("several-names", _task_in_stage(address, spec.task), {})
+        return is_valid
 
     async def _with_retries(self, address: Address, harness: Harness, spec: EpisodeSpec) -> Episode:
         known = {"address": address, "task": spec.task.id, "pool": spec.pool, "harness": harness.id}
@@ -142,7 +250,7 @@ class Player:
         return fresh
 
     def _setup(self, scope: Address, harness: Harness, spec: EpisodeSpec) -> EpisodeSetup:
-        actor = self._project.model_for(spec.played_by)
+        actor, is_own = self._project.model_for(spec.played_by), spec.task.has_own_agent
         return EpisodeSetup(
             scope=scope,
             world=spec.task.options if spec.world is None else spec.world,
@@ -159,9 +267,16 @@ class Player:
             ),
             action_budget=spec.task.action_budget,
             agent_seconds=self._project.limits.driver_seconds,
+            names=self.agents.names_for(spec.task, spec.played_by) if is_own else None,
+            environment_traits=ActorTraits.of(self._project.model_for("environment")) if is_own else ActorTraits(),
+            may_use_one_name=is_own and not self.agents.is_fixed(spec.task),
             # A coded world knows only wins.
             score_range=None if isinstance(spec.environment, CodedWorld) else spec.task.graded_range,
         )
+
+
+def _task_in_stage(address: Address, task: Task) -> Address:
+    return Address(address.partition("/")[0]).at(task=task.benchmark)
 
 
 def with_settled_steps(journal: Journal, episode: Episode) -> Episode:

@@ -8,6 +8,7 @@ from trinity.config.task import AgentConfig
 from trinity.core.data import JsonObject, Record
 from trinity.core.model import Complete
 from trinity.harness.agent import ActorTraits
+from trinity.harness.clients import ModelNames
 from trinity.harness.module import Harness
 
 
@@ -24,6 +25,11 @@ class EpisodeSetup(Record):
     action_budget: int
     #: How long the user's own agent may do nothing.
     agent_seconds: float = 60
+    #: For the user's own agent: where its model names go, and the model behind `llm.environment`.
+    names: ModelNames | None = None
+    environment_traits: ActorTraits = ActorTraits()
+    #: It is not yet known whether that agent uses several names. Until it does, its one name gets the actor.
+    may_use_one_name: bool = False
     #: None if only a win counts.
     score_range: tuple[float, float] | None
 

@@ -145,7 +145,8 @@ def _read_score(result: Any) -> tuple[float, str | None]:
 
 
 def _sdk_variables(access: ModelAccess) -> dict[str, str]:
-    """The environment variables that point the OpenAI and Anthropic SDKs at `access`."""
+    """The environment variables that point the OpenAI and Anthropic SDKs at `access`, and that hold the rest of it."""
+    environment = access.environment or access
     unproxied = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"]))
     return {
         "OPENAI_BASE_URL": access.base_url,
@@ -153,6 +154,10 @@ def _sdk_variables(access: ModelAccess) -> dict[str, str]:
         "OPENAI_API_KEY": access.api_key,
         "ANTHROPIC_BASE_URL": access.base_url.removesuffix("/v1"),
         "ANTHROPIC_API_KEY": access.api_key,
+        "TRINITY_AGENT_MODEL": access.model,
+        "TRINITY_ENVIRONMENT_BASE_URL": environment.base_url,
+        "TRINITY_ENVIRONMENT_API_KEY": environment.api_key,
+        "TRINITY_ENVIRONMENT_MODEL": environment.model,
         # The OpenAI Agents SDK would upload each episode.
         "OPENAI_AGENTS_DISABLE_TRACING": "1",
         "no_proxy": ",".join(dict.fromkeys(unproxied.split(","))),

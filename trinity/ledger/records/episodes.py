@@ -85,6 +85,9 @@ class Episode(Record):
     shown: str | None = Field(default=None, exclude_if=lambda name: name is None)
     #: For the user's own agent: a hash of its requests' settings, such as the temperature.
     settings: str | None = Field(default=None, exclude_if=lambda name: name is None)
+    #: For the user's own agent: the model names that it asked for, by whether the actor answered them.
+    actor_names: tuple[str, ...] = Field(default=(), exclude_if=lambda names: not names)
+    other_names: tuple[str, ...] = Field(default=(), exclude_if=lambda names: not names)
 
     @property
     def value(self) -> float:

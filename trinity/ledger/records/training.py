@@ -291,6 +291,8 @@ class Training(StageOutput):
     shown: tuple[str, ...] = Field(default=(), exclude_if=lambda hashes: not hashes)
     #: A hash of what that agent asked in exploration. No setting holds its prompts, so this stands for them.
     own_agent: str | None = Field(default=None, exclude_if=lambda name: name is None)
+    #: By task, the model names of that agent that mean the actor.
+    actor_names: dict[str, tuple[str, ...]] = Field(default_factory=dict, exclude_if=lambda names: not names)
 
     def seen(self) -> dict[str, Pool]:
         """What training saw beyond its pools, for the register."""

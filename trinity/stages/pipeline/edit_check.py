@@ -37,7 +37,7 @@ from trinity.ledger.spending import SpendHistory
 from trinity.ledger.verify import Inspection
 from trinity.runtime.calls import Unrecorded
 from trinity.runtime.host import Host
-from trinity.runtime.player import EpisodeSpec, Player
+from trinity.runtime.player import EpisodeSpec, KnownAgents, Player
 from trinity.stages.route.plans import variant_of
 
 #: How a part's name begins if it is a message with a tool's result.
@@ -249,6 +249,11 @@ class _Check:
     is_test: bool
     _changes: list[str] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        # Earlier releases gave every model name to the actor, and recorded none. That was right only for an agent
+        # with a single name, which shows across its episodes.
+        self._unnamed = KnownAgents(self.host.project)
+
     async def first_change(self, episodes: Sequence[_Recorded]) -> str | None:
         """The user's tools run again, so it stops at the first change, which an edit most often shows at once."""
         slots = asyncio.Semaphore(min([self.host.project.limits.concurrency, *self._task_limits()]))
@@ -284,6 +289,10 @@ class _Check:
         player = Player(
             host.project, Journal((), Artifacts()), rerun.complete, budget, host.environments, host.play_here
         )
+        if then.actor_names or then.other_names:
+            player.agents.actor_names[recorded.spec.task.benchmark] = then.actor_names
+        else:
+            player.agents = self._unnamed
         try:
             now = await player.play(Address(then.address.rpartition("/task=")[0]), recorded.harness, recorded.spec)
             if not now.scored:

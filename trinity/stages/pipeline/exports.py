@@ -1,10 +1,12 @@
 """Making an export from a run."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from trinity import __version__
+from trinity.config.model import table_named
 from trinity.config.project import Project
 from trinity.core.errors import BadInput
 from trinity.core.notices import Command
@@ -91,13 +93,17 @@ def run_export(run: Path, inspected: Mapping[str, Inspection] | None = None) -> 
     scores = main_comparison(results)
     logged = [log.hashed() if log.task in private else log for log in register.logged]
     tested_on = {pair.case for task in results.tasks for pair in task.pairs}
+    tasks = _known_tasks(project, routing, results, scores.tasks if scores else {})
+    if any(task.has_own_agent for task in project.tasks):
+        played = [stage for stage in (stages.get("explore"), test) if stage]
+        tasks |= {name: tasks[name].model_copy(update=own) for name, own in _model_names(project, played).items()}
     export = {
         "release": __version__,
         "actor": project.model_for("actor").identity(),
         "agent": project.agent,
         "routing": _without_cases(routing, private),
         "router": router,
-        "tasks": _known_tasks(project, routing, results, scores.tasks if scores else {}),
+        "tasks": tasks,
         "tested": _outcome(scores.overall if scores else None),
         "trained_on": {case: pool for case, pool in register.pools.items() if pool != "test"},
         "tested_on": sorted(tested_on.union(earlier.tested_on if earlier else ())),
@@ -123,6 +129,30 @@ def _known_tasks(
         )
         for result in results.tasks
     }
+
+
+def _model_names(project: Project, stages: Sequence[Inspection]) -> dict[str, dict[str, object]]:
+    """By task, the fields of `KnownTask` that say where the agent's model names went in these stages."""
+    latest = {}
+    for stage in stages:
+        with reading(stage.folder) as ledger:
+            for each in ledger.payloads("episode"):
+                latest[each["address"]] = each["task"], each.get("actor_names", ()), each.get("other_names", ())
+    to_actor, to_others = defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
+    for task, actor_names, other_names in latest.values():
+        to_actor[task].update(actor_names)
+        to_others[task].update(other_names)
+    actor, found = project.model_for("actor"), dict[str, dict[str, object]]()
+    for task in (task for task in to_actor if to_actor[task] or to_others[task]):
+        keys = {name: table_named(name, project.models) for name in sorted(to_others[task])}
+        tables = {name: project.models[key] for name, key in keys.items() if key}
+        others = {
+            name: table.model
+            for name, table in tables.items()
+            if (table.provider, table.base_url, table.model) != (actor.provider, actor.base_url, name)
+        }
+        found[task] = {"actor_names": tuple(sorted(to_actor[task])), "other_models": others}
+    return found
 
 
 def _outcome(score: Score | None) -> SealedOutcome | None:

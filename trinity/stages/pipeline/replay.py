@@ -30,7 +30,7 @@ from trinity.stages.pipeline.stages import STAGES
 _GIVEN = (
     *("call", "reply", "unanswered", "rejected", "move", "state", "workflows", "adapter", "own-proposal"),
     *("orders", "round", "search", "capture", "unreadable", "logs", "public-task"),
-    *("finish", "allowance", "leg", "step-order", "rehearsal", "look"),
+    *("finish", "allowance", "leg", "step-order", "rehearsal", "look", "several-names"),
 )
 #: What has to come out the same, besides each stage's result.
 #: With each, the fields that hold no wording of Trinity's own.

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from trinity.core.data import digest
+from trinity.harness.export import Export
 from trinity.ledger.records.discovery import Handoff
 from trinity.ledger.records.episodes import Analysis, Exploration, StageOutput
 from trinity.ledger.records.results import Profile, Results, TeamResults
@@ -38,15 +39,24 @@ async def _analyse(context: Context, exploration: Exploration) -> Analysis:
 
 async def _train(context: Context, handoff: Handoff, exploration: Exploration, analysis: Analysis) -> Training:
     context.budget.reserve_for_test(test_calls(context.project, handoff, exploration, analysis))
+    context.player.agents.recall(exploration.episodes)
     training = await protocol_of(context.project).train(context, handoff, exploration, analysis)
     explored = [episode for episode in exploration.episodes if episode.shown]
     shown = context.player.shown | {str(episode.shown) for episode in explored}
     own_agent = digest([[episode.shown, episode.settings] for episode in explored])[:16] if explored else None
-    return training.model_copy(update={"shown": tuple(sorted(shown)), "own_agent": own_agent})
+    seen = {"shown": tuple(sorted(shown)), "own_agent": own_agent, "actor_names": context.player.agents.actor_names}
+    return training.model_copy(update=seen)
 
 
-def _routing(stage: Callable[..., Awaitable[Results]]) -> Callable[..., Awaitable[Results]]:
-    return lambda context, *inputs: stage(protocol_of(context.project).routing, context, *inputs)
+async def _route(context: Context, handoff: Handoff, training: Training) -> Results:
+    context.player.agents.actor_names |= training.actor_names
+    return await route(protocol_of(context.project).routing, context, handoff, training)
+
+
+async def _evaluate(context: Context, handoff: Handoff) -> Results:
+    tasks = Export.model_validate(context.project.given.export).tasks.values() if context.project.given.export else ()
+    context.player.agents.aliases = tuple(name for task in tasks for name in task.actor_names or ())
+    return await evaluate_export(protocol_of(context.project).routing, context, handoff)
 
 
 STAGES = {
@@ -55,8 +65,8 @@ STAGES = {
     "analyse": Stage(_analyse, ("explore",), Analysis),
     "train": Stage(_train, ("discover", "explore", "analyse"), Training),
     "explore-unseen": Stage(explore_unseen, ("discover", "train"), Exploration),
-    "route": Stage(_routing(route), ("discover", "train"), Results),
-    "evaluate": Stage(_routing(evaluate_export), ("discover",), Results),
+    "route": Stage(_route, ("discover", "train"), Results),
+    "evaluate": Stage(_evaluate, ("discover",), Results),
     "profile": Stage(profile, ("discover",), Profile),
     "coordinator": Stage(train_coordinator, ("discover", "profile"), TeamResults),
     "conductor": Stage(train_conductor, ("discover", "profile"), TeamResults),
