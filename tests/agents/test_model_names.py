@@ -177,7 +177,7 @@ import json, os
 from urllib.request import Request, urlopen
 
 def ask(prefix, model):
-    body = json.dumps({"model": model, "messages": [{"role": "user", "content": case}]}).encode()
+    body = json.dumps({"model": model, "messages": [{"role": "user", "content": f"For {model}: {case}"}]}).encode()
     key = {"x-api-key": os.environ[f"{prefix}_API_KEY"]}
     urlopen(Request(os.environ[f"{prefix}_BASE_URL"] + "/chat/completions", body, key)).read()
 
@@ -189,7 +189,10 @@ ask("OPENAI", os.environ["TRINITY_AGENT_MODEL"])
 
 
 def test_a_command_finds_all_of_llm_in_variables_and_its_run_replays(shop, tmp_path):
-    task = TASK | {"options": {"cases": "cases.json", "command": [sys.executable, "-S", "agent.py"]}}
+    task = TASK | {
+        "sites": ["For m:"],
+        "options": {"cases": "cases.json", "command": [sys.executable, "-S", "agent.py"]},
+    }
     tables = {"exploration": {"episodes": 2}, "evaluation": {"instances": 2}, "limits": {"concurrency": 1}}
     project = write_project(tmp_path / "project", shop.url, tasks=[task], **tables)
     (project / "agent.py").write_text(COMMAND)
