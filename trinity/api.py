@@ -27,7 +27,7 @@ from trinity.core.statistics import Verdict
 from trinity.core.text import printable
 from trinity.harness.clients import ModelChoice, ModelChoices, config_of, tables_of
 from trinity.harness.export import FILE_NAME
-from trinity.harness.module import Harness
+from trinity.harness.module import Harness, listing
 from trinity.ledger.chain import read_head
 from trinity.models.command import FunctionModel
 from trinity.reports import words
@@ -252,10 +252,12 @@ def _result_of(run: Path) -> Optimized:
     with verified_runs([run]) as [source]:
         metrics = metrics_of([source])
         diagnosis, costs = diagnose(source, metrics), episode_costs(source)
+        sites = source.sites.get(_TASK_ID, ())
     assert source.test is not None and metrics.overall is not None and diagnosis is not None
     score, export = metrics.overall, run_export(run, source.stages)
     lines = [
         *diagnosis.lines(),
+        *([f"The agent makes {len(sites)} kinds of call:{listing(sites)}"] if len(sites) > 1 else []),
         *([words.episode_change(*costs, metrics.runs[0].baseline)] if costs and not score.same_agent else []),
         f"Cost of the run: {words.cost(metrics.model_usage)}. For the report: trinity metrics {run} --html report.html",
         *(f"Warning: {PythonWording().of(warning)}" for warning in metrics.notices),

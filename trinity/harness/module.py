@@ -115,7 +115,7 @@ class Module(HashedRecord):
     @property
     def name(self) -> str:
         """Its name among a harness's parts. Two sites may each have a module of one id."""
-        return _name_at(self.site, self.id)
+        return name_at(self.site, self.id)
 
     @cached_property
     def behaviour(self) -> str:
@@ -200,7 +200,7 @@ class Harness(HashedRecord):
     @property
     def label(self) -> str:
         texts = compress(REWORDINGS, [self.system_prompt is not None, self.tool_descriptions])
-        further = (_name_at(number, each.label) for number, each in self.site_texts.items())
+        further = (name_at(number, each.label) for number, each in self.site_texts.items())
         return " + ".join([*texts, *further, *(module.name for module in self.modules)]) or BARE
 
     @property
@@ -219,9 +219,9 @@ class Harness(HashedRecord):
 
     def with_site(self, number: int, own: "Harness") -> "Harness":
         """Undo `at_site`: put the parts of `own` in place of one site's."""
-        parts = {name: part for name, part in parts_of(self).items() if _site_in(name)[0] != number}
+        parts = {name: part for name, part in parts_of(self).items() if site_in(name)[0] != number}
         for name, part in parts_of(own.at_site(1)).items():
-            parts[_name_at(number, name)] = part if isinstance(part, str) else part.model_copy(update={"site": number})
+            parts[name_at(number, name)] = part if isinstance(part, str) else part.model_copy(update={"site": number})
         return harness_of(parts, own.examples or self.examples)
 
     @cached_property
@@ -276,12 +276,13 @@ def module_files(harnesses: Iterable[Harness]) -> dict[str, bytes]:
 HarnessParts = dict[str, str | Module]
 
 
-def _name_at(site: int, name: str) -> str:
+def name_at(site: int, name: str) -> str:
+    """The name of a site's part among those of the whole harness."""
     return name if site == 1 else f"{name} at site {site}"
 
 
-def _site_in(name: str) -> tuple[int, str]:
-    """Undo `_name_at`."""
+def site_in(name: str) -> tuple[int, str]:
+    """Undo `name_at`."""
     found = re.fullmatch(r"(.*) at site (\d+)", name)
     return (int(found[2]), found[1]) if found else (1, name)
 
@@ -291,7 +292,7 @@ def parts_of(harness: Harness) -> HarnessParts:
     parts: HarnessParts = {} if harness.system_prompt is None else {SYSTEM_PROMPT: harness.system_prompt}
     parts |= {TOOL + name: text for name, text in harness.tool_descriptions.items()}
     for number, texts in harness.site_texts.items():
-        parts |= {_name_at(number, name): text for name, text in parts_of(texts).items()}
+        parts |= {name_at(number, name): text for name, text in parts_of(texts).items()}
     return parts | {module.name: module for module in harness.modules}
 
 
@@ -299,7 +300,7 @@ def harness_of(parts: Mapping[str, str | Module | None], examples: ExampleBank |
     """Assemble a harness. It gets the examples only if a module reads them."""
     modules = sorted((each for each in parts.values() if isinstance(each, Module)), key=lambda each: each.name)
     by_site = defaultdict[int, dict[str, str]](dict)
-    for (number, name), text in sorted((_site_in(name), text) for name, text in parts.items() if isinstance(text, str)):
+    for (number, name), text in sorted((site_in(name), text) for name, text in parts.items() if isinstance(text, str)):
         by_site[number][name] = text
     texts = by_site.pop(1, {})
     return Harness(

@@ -101,7 +101,7 @@ class SiteConversations:
     def site_of(self, request: Request) -> Site | None:
         if not self._sites:
             return None
-        return site_of(self._sites, request.system, Call.of(request), to_actor=request.model in ("", "actor"))
+        return site_of(self._sites, request.system, Call.of(request), to_actor=not request.model)
 
     def number_of(self, request: Request) -> int:
         return site.number if (site := self.site_of(request)) else UNKNOWN if self._sites else 1

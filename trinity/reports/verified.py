@@ -12,12 +12,12 @@ from duckdb import DuckDBPyConnection
 from trinity.config.project import Project
 from trinity.core.data import Record
 from trinity.harness.export import Export
-from trinity.harness.module import BARE
+from trinity.harness.module import BARE, Site
 from trinity.harness.router import Routing
 from trinity.ledger import run as runs
 from trinity.ledger.query import snapshot, with_memory_limit
 from trinity.ledger.reader import reading
-from trinity.ledger.records.episodes import Analysis
+from trinity.ledger.records.episodes import Analysis, Exploration
 from trinity.ledger.records.results import Results, SealedTestUse, setup_of, training_of
 from trinity.ledger.records.training import Training
 from trinity.ledger.verify import Inspection
@@ -59,6 +59,13 @@ class VerifiedRun:
     @cached_property
     def training(self) -> Training | None:
         return self.output("train", Training)
+
+    @cached_property
+    def sites(self) -> dict[str, tuple[Site, ...]]:
+        """By task, the call sites of the user's own agent."""
+        has_own_agent = self.project and any(task.has_own_agent for task in self.project.tasks)
+        exploration = self.output("explore", Exploration) if has_own_agent else None
+        return exploration.sites if exploration else {}
 
     @cached_property
     def analysis(self) -> Analysis | None:

@@ -91,7 +91,7 @@ def with_sites(context: Context, exploration: Exploration) -> Exploration:
         if task.has_own_agent and task.id not in found:
             found[task.id] = sites = sites_of(task, exploration.of(task.id), context.project.model_for("actor").model)
             if len(sites) > 1:
-                context.progress.say(f"The agent of {task.id} has {len(sites)} call sites:{listing(sites)}")
+                context.progress.say(f"{task.id} makes {len(sites)} kinds of call:{listing(sites)}")
     episodes = tuple(each.with_sites(found.get(each.task, ())) for each in exploration.episodes)
     return exploration.model_copy(update={"episodes": episodes, "sites": found})
 

@@ -18,7 +18,9 @@ from trinity.harness.module import (
     Harness,
     Module,
     changed_parts,
+    name_at,
     parts_of,
+    site_in,
     text_of_part,
 )
 from trinity.ledger.reader import reading
@@ -117,6 +119,10 @@ class DeliveredPart:
     examples: int
     tasks: list[str] = field(default_factory=list)
 
+    @property
+    def site_and_name(self) -> tuple[int, str]:
+        return site_in(self.name)
+
 
 def tried_changes(
     run: VerifiedRun, search: SearchFigures | None, candidates: Candidates, own: OwnParts
@@ -132,7 +138,8 @@ def _tried_candidates(
     fates |= dict.fromkeys(search.lineage, "built on") | {each.candidate: "delivered" for each in search.deliveries}
     for each in candidates.values():
         old = candidates[each.parent].harness if each.parent else Harness()
-        before, after = ({**own.get(first_task[each.node], {}), **parts_of(one)} for one in (old, each.harness))
+        texts = {**own.get(first_task[each.node], {}), **_own_prompts(old), **_own_prompts(each.harness)}
+        before, after = (texts | parts_of(one) for one in (old, each.harness))
         changed = changed_parts(old, each.harness)
         diffs = {name: _diff(_text_of(before.get(name)), _text_of(after.get(name))) for name in changed}
         outcome = f"It was rejected before it played: {each.problem}"
@@ -187,11 +194,21 @@ def own_parts_of(run: VerifiedRun, candidates: Candidates) -> OwnParts:
                     own.append(Episode.model_validate(each))
     found = {}
     for task in run.project.tasks:
-        prompt = own_prompt_of(run.project, task, episodes := played.get(task.id, []))
-        schemas = (step.action_schema for each in episodes for step in each.steps if step.action_schema)
-        tools = {TOOL + name: text for schema in schemas for name, text in descriptions_in(schema).items()}
-        found[task.id] = {SYSTEM_PROMPT: DEFAULT_SYSTEM_PROMPT if prompt is None else prompt} | tools
+        episodes = [each.with_sites(run.sites.get(task.id, ())) for each in played.get(task.id, [])]
+        prompt = own_prompt_of(run.project, task, episodes)
+        found[task.id] = {SYSTEM_PROMPT: DEFAULT_SYSTEM_PROMPT if prompt is None else prompt} | {
+            name_at(step.site, TOOL + name): text
+            for each in episodes
+            for step in each.whole_steps()
+            for name, text in descriptions_in(step.action_schema or {}).items()
+        }
     return found
+
+
+def _own_prompts(harness: Harness) -> dict[str, str]:
+    """The prompts of the user's own agent that the harness edits, named as its parts are."""
+    prompts = {name_at(site, SYSTEM_PROMPT): harness.at_site(site).own_prompt for site in harness.site_numbers}
+    return {name: prompt for name, prompt in prompts.items() if prompt is not None}
 
 
 def delivered_parts(
@@ -203,8 +220,7 @@ def delivered_parts(
     for task, benchmark, harness in delivered(run):
         for name, part in parts_of(harness).items():
             module = part if isinstance(part, Module) else None
-            before = "" if module else own.get(benchmark, {}).get(name, "")
-            before = harness.own_prompt if name == SYSTEM_PROMPT and harness.own_prompt is not None else before
+            before = "" if module else {**own.get(benchmark, {}), **_own_prompts(harness)}.get(name, "")
             if (key := (name, before, text := _text_of(part))) not in found:
                 authors = [by_number[each.number] for each in _authors(name, harness, candidates)]
                 made_by = authors or [each for each in tried if (each.module, each.fate) == (name, "kept")]

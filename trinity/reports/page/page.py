@@ -111,6 +111,7 @@ def _part(run: VerifiedRun, front_end: FrontEnd) -> dict[str, object]:
         "run": measured,
         "diagnosis": diagnose(run, metrics, front_end),
         "costs": episode_costs(run),
+        "sites": {task: sites for task, sites in run.sites.items() if len(sites) > 1},
         "changes": delivered_parts(run, own, candidates, tried),
         "has_own_proposer": bool(run.project and run.project.training.proposer),
         "heads": {name: stage.head for name, stage in run.stages.items()},
