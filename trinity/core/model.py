@@ -167,6 +167,12 @@ class Request(Record):
         """The same request, with where in the run it is made, and for which role."""
         return self.model_copy(update={"address": address, "role": role})
 
+    def streamed_to(self, listener: Listener | None) -> "Request":
+        """The same request of an agent, whose stream goes to `listener` as it comes."""
+        if self.wire is None or listener is None:
+            return self
+        return self.model_copy(update={"wire": self.wire.model_copy(update={"listener": listener})})
+
     def after(self, reply: "Reply", text: str) -> "Request":
         """Continue the conversation with `reply`, and with `text` as the answer to it."""
         messages = (*self.messages, Message.assistant(reply), Message.answering(reply, text))

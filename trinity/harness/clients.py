@@ -11,7 +11,7 @@ from trinity.config.loading import model_from_variables
 from trinity.config.model import SERVICES, ModelConfig, table_named
 from trinity.config.tables import Limits
 from trinity.config.team import SavedTeam, read_team
-from trinity.core.data import Record
+from trinity.core.data import Record, compact
 from trinity.core.errors import BadInput, TechnicalFailure, TrinityError
 from trinity.core.model import Complete, ProviderError, Reply, Request
 from trinity.core.text import explain
@@ -22,6 +22,7 @@ from trinity.harness.teams.saved import OpenTeam
 from trinity.models.command import Function, FunctionModel
 from trinity.models.pool import ModelPool, NamedModel, Providers, Retrying
 from trinity.models.providers import Adapter
+from trinity.models.relay import COUNTING_PATHS, fields_of
 from trinity.sandbox.cells import LocalSandbox
 
 ModelChoice = str | Mapping[str, Any] | Function | None
@@ -59,6 +60,24 @@ class ModelNames(Record):
     def routed(self, request: Request) -> Request:
         """Set `request.model` to the name that it asks for, unless that is the actor's."""
         return request if self.is_actor(name := name_asked(request)) else request.model_copy(update={"model": name})
+
+    def relayed(self, request: Request) -> Request:
+        """Route a call to another route. It goes to the actor's service, unless the model that it names has a table."""
+        route = request.route
+        assert route is not None
+        fields = fields_of(route.body)
+        name = str(fields.get("model") or "")
+        if self.is_actor(name):
+            # Tokens are counted for the model that will answer. An embedding model is never the actor.
+            model = self.actor.model if name and route.path in COUNTING_PATHS else name
+        elif (table := self.tables.get(name)) and table.protocols:
+            model, request = table.model, request.model_copy(update={"model": name})
+        else:
+            return request
+        if model == name:
+            return request
+        renamed = route.model_copy(update={"body": compact(fields | {"model": model}).encode()})
+        return request.model_copy(update={"route": renamed})
 
     def traits_for(self, request: Request) -> ActorTraits:
         """The traits of the model that answers a routed request. The actor's service has the actor's."""

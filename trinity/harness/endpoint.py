@@ -237,7 +237,9 @@ class _Routes:
         if stream.ending is not None:
             comment = f": trinity {_as_header(remarks)}\n\n".encode() if remarks else b""
             return await stream.end(comment + stream.ending, headers)
-        response = dialect.response_for(reply, self.model) | ({"trinity": remarks} if remarks else {})
+        response = dialect.response_for(reply, str(envelope.get("model") or self.model)) | (
+            {"trinity": remarks} if remarks else {}
+        )
         return (
             await stream.end(dialect.stream(response, envelope), headers) if streams else _json(200, response, headers)
         )

@@ -78,10 +78,13 @@ async def proxy(
     async def answer_environment(request: Request, listener: Listener | None) -> tuple[Reply, JsonObject]:
         return await untouched.unchanged(request, listener), {}
 
+    relay = (lambda request: model(names.relayed(request))) if names.actor.protocols else None
+    relay_environment = partial(model, default=environment) if own.protocols else None
+    serve = partial(serving, ends_with_client=True)
     async with (
         stack,
-        serving(answer, names.actor.model, key, host, port) as access,
-        serving(answer_environment, own.model, new_key()) as for_environment,
+        serve(answer, names.actor.model, key, host, port, relay=relay) as access,
+        serve(answer_environment, own.model, new_key(), relay=relay_environment) as for_environment,
     ):
         yield replace(access, environment=for_environment)
 

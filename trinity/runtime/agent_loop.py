@@ -5,15 +5,16 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import Awaitable, Iterator
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from trinity.adapters.environment import DriverSession, Environment
 from trinity.adapters.playable import grade_of
 from trinity.adapters.repeats import tokens_of
 from trinity.core.data import JsonObject, canonical, digest, sha256
-from trinity.core.driver import AgentTurn
+from trinity.core.driver import AgentTurn, ModelAccess
 from trinity.core.errors import Interrupted, Rejected, TechnicalFailure, TrinityError
 from trinity.core.messages import ToolResult
 from trinity.core.model import REJECTED, Address, Listener, ProviderError, Reply, Request, Role, Wire
@@ -21,19 +22,22 @@ from trinity.core.text import counted
 from trinity.harness.agent import ActorTraits, Decision, OutOfCalls
 from trinity.harness.clients import ModelNames, name_asked
 from trinity.harness.conversations import Answered
-from trinity.harness.endpoint import Refusal, new_key, serving
+from trinity.harness.endpoint import Answerer, Refusal, new_key, serving
 from trinity.harness.formats import actions_in
 from trinity.harness.runner import ModuleFault
 from trinity.harness.sites import Call, SiteConversations
 from trinity.ledger.records.episodes import AgentFault, Step, StoredObservation
+from trinity.models.relay import is_stateless
 from trinity.models.translation import complete_for_agent
-from trinity.models.wire import DIALECTS
 from trinity.models.wire.dialect import BOOKKEEPING
 from trinity.runtime.setup import EpisodeSetup, HostLink
 from trinity.sandbox.cells import Sandbox
 
 #: No budget of the agent's holds calls to `llm.environment`, so this ends a simulated user that never stops.
 _ENVIRONMENT_CALLS_A_STEP = 10
+#: Likewise for the calls to other routes, of which an agent that embeds documents one by one makes many.
+_MOST_RELAYED = 10_000
+_SPOILT = "the agent's stream began, and could not be ended as the model's reply was"
 
 
 @dataclass(frozen=True)
@@ -107,6 +111,7 @@ class _AgentCalls:
         self.tokens: int | None = 0
         self._repeats: Counter[str] = Counter()
         self._environment_repeats: Counter[str] = Counter()
+        self._relayed: Counter[str] = Counter()
         self._heard = time.monotonic()
         self._idle = asyncio.Event()
         self._idle.set()
@@ -118,8 +123,8 @@ class _AgentCalls:
         """Run the agent until it returns or is stopped, and then wait for its calls, which are paid for."""
         async with (
             self._open,
-            serving(self._answer, self._setup.traits.model, new_key()) as access,
-            serving(self._answer_environment, self._setup.environment_traits.model, new_key()) as environment,
+            self._serving(self._answer, self._setup.traits, "actor") as access,
+            self._serving(self._answer_environment, self._setup.environment_traits, "environment") as environment,
         ):
             access = replace(access, environment=environment)
             agent, patience = asyncio.create_task(session.play(access)), self._setup.agent_seconds
@@ -143,49 +148,78 @@ class _AgentCalls:
             return end
         return _Loss(self._rejection or f"the agent crashed: {crash}", "crashed")
 
-    async def _answer(self, request: Request, _: Listener | None) -> tuple[Reply, JsonObject]:
-        """A reply is recorded whole before the agent sees any of it, so a stream comes all at once."""
+    def _serving(self, answer: Answerer, traits: ActorTraits, role: Role) -> AbstractAsyncContextManager[ModelAccess]:
+        relay = partial(self._relay, role=role) if traits.protocols and not traits.is_team else None
+        return serving(answer, traits.model, new_key(), relay=relay)
+
+    async def _answer(self, request: Request, listener: Listener | None) -> tuple[Reply, JsonObject]:
         if len(self.steps) >= (most := self._setup.action_budget):
             self._stop(_Loss(f"the action budget ran out: the agent may make {counted(most, 'call')}"))
         if not self.names.add(request):
             self._stop(_Loss("the agent asked for a second model, after the actor had answered for its first"))
-        with self._answering():
+        with self._answering(listener):
             self.steps.append(steps := [])
             self.requests.add(request := self.names.rule.routed(request))
             try:
-                exchange = await self._conversations_for(self.names.rule.traits_for(request)).answer(request)
+                exchange = await self._conversations_for(self.names.rule.traits_for(request)).answer(request, listener)
             except (Rejected, ProviderError) as rejection:
                 self._rejection = f"{REJECTED}: {rejection}"
-                raise Refusal(400, str(rejection)) from None
+                raise
             steps += self._steps_of(request, exchange)
             return exchange.reply, {}
 
-    async def _answer_environment(self, request: Request, _: Listener | None) -> tuple[Reply, JsonObject]:
+    async def _answer_environment(self, request: Request, listener: Listener | None) -> tuple[Reply, JsonObject]:
         """Answer a simulated user or a judge, whatever model it names. Its failure is not the agent's loss."""
         traits, most = self._setup.environment_traits, _ENVIRONMENT_CALLS_A_STEP * self._setup.action_budget
 
         def call(outgoing: Request) -> Awaitable[Reply]:
             return self._link.complete(self._addressed(outgoing, "environment", self._environment_repeats))
 
-        with self._answering():
+        with self._answering(listener):
             self.environment_calls += 1
             if self.environment_calls > most:
                 raise TechnicalFailure(f"llm.environment got more than {most} calls; raise the task's action_budget")
             try:
-                return await complete_for_agent(call, request, traits.protocols, traits.native_tools), {}
+                return await complete_for_agent(
+                    call, request.streamed_to(listener), traits.protocols, traits.native_tools
+                ), {}
             except (Rejected, ProviderError) as rejection:
                 raise TechnicalFailure(f"the environment model failed: {rejection}") from None
 
+    async def _relay(self, request: Request, role: Role) -> Reply:
+        """Pass on a call to another route. It is capped and recorded, but is no step."""
+        route = request.route
+        assert route is not None
+        if self._relayed.total() >= _MOST_RELAYED:
+            self._stop(_Loss(f"the agent made more than {_MOST_RELAYED:,} calls to other routes"))
+        # Two harnesses must not share a call that makes or reads something at the service, such as a conversation.
+        name = digest([request.messages[0].text, None if is_stateless(route) else self._setup.scope])[:16]
+        with self._answering(route.listener):
+            self._relayed[name] += 1
+            address = Address(self._setup.scope).at(role=role, request=name, ask=self._relayed[name])
+            if role == "actor":
+                return self._counted(await self._link.complete(self.names.rule.relayed(request).at(address)))
+            self.environment_calls += 1
+            return await self._link.complete(request.at(address, role))
+
     @contextlib.contextmanager
-    def _answering(self) -> Iterator[None]:
-        """Count a request as in flight. Any error but a Refusal ends the episode."""
+    def _answering(self, listener: Listener | None) -> Iterator[None]:
+        """Count a request as in flight. Any error but a rejection, which the agent may get over, ends the episode.
+
+        So does a stream that cannot show what was recorded, such as a reply that took a second attempt. That is
+        nobody's loss: the episode is played again, and then gets the record at once.
+        """
         if self._end.done():
             raise Refusal(403, "This episode is over.")
         self._in_flight += 1
         self._idle.clear()
         try:
             yield
-        except Refusal:
+            if listener and listener.is_cut_off:
+                raise TechnicalFailure(_SPOILT)
+        except (Rejected, ProviderError):
+            if listener and listener.has_begun:
+                self._stop(TechnicalFailure(_SPOILT))
             raise
         except Exception as error:
             self._stop(_Loss(str(error)) if isinstance(error, ModuleFault | OutOfCalls) else error)
@@ -199,7 +233,9 @@ class _AgentCalls:
     async def _call(self, request: Request) -> Reply:
         if self._setup.traits.call_budget is not None and self._repeats.total() >= self._setup.traits.call_budget:
             raise OutOfCalls
-        reply = await self._link.complete(self._addressed(request, "actor", self._repeats))
+        return self._counted(await self._link.complete(self._addressed(request, "actor", self._repeats)))
+
+    def _counted(self, reply: Reply) -> Reply:
         self.count += 1
         used = reply.usage.input_tokens + reply.usage.output_tokens if reply.usage else None
         self.tokens = None if self.tokens is None or used is None else self.tokens + used
@@ -210,8 +246,6 @@ class _AgentCalls:
         content = request.as_json()
         if wire := request.wire:
             content["wire"] = [wire.protocol, deciding_fields(wire)]
-            metered = wire.model_copy(update={"envelope": DIALECTS[wire.protocol].metered(wire.envelope)})
-            request = request.model_copy(update={"wire": metered})
         repeats[name := digest(content)[:16]] += 1
         return request.at(Address(self._setup.scope).at(role=role, request=name, ask=repeats[name]), role)
 

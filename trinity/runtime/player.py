@@ -231,7 +231,8 @@ class Player:
         models = spec.team or self._models
 
         def in_actors_place(request: Request) -> Awaitable[Reply]:
-            return models(request.at(request.address, spec.played_by) if request.role == "actor" else request)
+            replaced = request.role == "actor" and request.route is None
+            return models(request.at(request.address, spec.played_by) if replaced else request)
 
         link = HostLink(models if spec.played_by == "actor" else in_actors_place, self._journal.artifacts.put)
         for _ in range(MOST_LOSSES):

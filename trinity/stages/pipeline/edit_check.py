@@ -59,13 +59,15 @@ class Recording:
 
         def read(kind: str, key: str) -> dict[str, Any]:
             payloads = ledger.payloads(kind) if episodes else ()
-            return {each["address"]: each[key] for each in payloads if episode_of(each["address"]) in episodes}
+            return {each["address"]: each.get(key) for each in payloads if episode_of(each["address"]) in episodes}
 
         self._artifact = cache(ledger.artifact)
         #: By the addresses of the episode and of the call.
         self.calls: dict[str | None, dict[str, RecordedCall]] = defaultdict(dict)
         shapes = read("call", "request")
-        for address, answer in (read("rejected", "problem") | read("reply", "reply")).items():
+        responses = read("rejected", "response")
+        rejections = {at: Rejected(problem, responses[at]) for at, problem in read("rejected", "problem").items()}
+        for address, answer in (rejections | read("reply", "reply")).items():
             if "/probe=" not in address:
                 self.calls[episode_of(address)][address] = RecordedCall(shapes[address], answer)
 
@@ -108,8 +110,8 @@ class Rerun:
         for name in (name for name in then | now if then.get(name) != now.get(name)):
             self.differences[served, name] = then.get(name, ""), now.get(name, "")
         self._used.add(served)
-        if isinstance(answer := calls[served].answer, str):
-            raise Rejected(answer)
+        if isinstance(answer := calls[served].answer, Rejected):
+            raise answer
         return Reply.model_validate(answer)
 
     def _most_similar(self, calls: Mapping[str, RecordedCall], now: dict[str, str]) -> str:
