@@ -51,13 +51,15 @@ async def serve(latency):
                 self.size = end + 4 + (int(found[1]) if (found := _LENGTH.search(self.data, 0, end)) else 0)
             if self.size is None or len(self.data) < self.size:
                 return
-            head, body = self.data[:4], self.data[:100_000]
+            head, body = self.data[:30], self.data[:100_000]
             self.data, self.size = bytearray(), None
             if head.startswith(b"POST"):
                 arrivals.append(time.monotonic())
                 if streamed := _STREAMED.search(body):
                     self.transport.write(_BEGINNING)
                 asyncio.get_running_loop().call_later(latency, self.transport.write, _REST if streamed else reply)
+            elif b"/tally" not in head:
+                self.transport.write(b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n")
             else:
                 self.transport.write(_response([len(arrivals), arrivals[-1] + latency - arrivals[0], arrivals[0]]))
                 arrivals.clear()
