@@ -4,8 +4,15 @@ import pytest
 
 import trinity
 from tests.support.exports import export_harness
+from tests.support.one_stage import in_stage
 from tests.support.plain_agents import CAREFUL, careful_model, plain, proposing, questions
+from tests.support.projects import write_project
 from tests.support.shop_model import ShopModel
+from trinity.adapters.builtin.agent import OwnAgent
+from trinity.adapters.playable import Case
+from trinity.harness.module import Harness
+from trinity.runtime.evaluate import run_batch
+from trinity.runtime.player import EpisodeSpec
 
 
 @pytest.fixture
@@ -43,3 +50,31 @@ def train(shop, tmp_path, monkeypatch):
         return trinity.optimize(agent, cases or questions(), **usual | arguments)
 
     return call
+
+
+@pytest.fixture
+def batch(shop, tmp_path):
+    """Plays an agent on some cases as exploration does, and returns the last harness's episodes.
+
+    Each reply is the model's name, and each episode's feedback is the agent's output.
+    """
+    shop.policy = lambda body: body["model"]
+
+    def play(agent, count=4, harnesses=None, **tables):
+        cases, harnesses = questions(count), harnesses or [Harness()]
+
+        async def work(context):
+            [task], play.heard = context.project.tasks, context.progress
+            context.environments.adopt(task, OwnAgent(agent, cases, lambda case, output: (0, output), None))
+            specs = [EpisodeSpec(task, "practice", Case(id=each["q"], instance=each)) for each in cases]
+            return (await run_batch(context, "explore", harnesses, specs))[harnesses[-1]]
+
+        tables = {"models": {"own": shop.table()}, "roles": {"actor": "own"}} | tables
+        return in_stage(
+            write_project(
+                tmp_path / "project", shop.url, tasks=[{"id": "t", "driver": "agent", "action_budget": 3}], **tables
+            ),
+            work,
+        )
+
+    return play

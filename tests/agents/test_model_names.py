@@ -8,51 +8,20 @@ from urllib.error import HTTPError
 import pytest
 
 import trinity
-from tests.support.one_stage import in_stage
-from tests.support.plain_agents import CAREFUL, chat, questions
+from tests.support.plain_agents import CAREFUL, chat, outputs, questions
 from tests.support.projects import rows, run, write_project
 from tests.support.server import Refusal
 from tests.support.shop_model import ShopModel
-from trinity.adapters.builtin.agent import OwnAgent
-from trinity.adapters.playable import Case
-from trinity.core.errors import BadInput, TrinityError
+from trinity.core.driver import ModelAccess
+from trinity.core.errors import BadInput
 from trinity.core.progress import Progress
 from trinity.harness.module import Harness
 from trinity.ledger.run import verified
-from trinity.runtime.evaluate import run_batch
-from trinity.runtime.player import EpisodeSpec
 from trinity.stages.pipeline.replay import replay
-
-BARE = Harness()
-TASK = {"id": "t", "driver": "agent", "action_budget": 3}
-
-
-@pytest.fixture
-def batch(shop, tmp_path):
-    """Plays an agent on some cases as exploration does, and returns the episodes. Each reply is the model's name."""
-    shop.policy = lambda body: body["model"]
-
-    def play(agent, count=4, harnesses=(BARE,), **tables):
-        cases = questions(count)
-
-        async def work(context):
-            [task], play.heard = context.project.tasks, context.progress
-            context.environments.adopt(task, OwnAgent(agent, cases, lambda case, output: (0, output), None))
-            specs = [EpisodeSpec(task, "practice", Case(id=each["q"], instance=each)) for each in cases]
-            return (await run_batch(context, "explore", harnesses, specs))[harnesses[-1]]
-
-        tables = {"models": {"own": shop.table()}, "roles": {"actor": "own"}} | tables
-        return in_stage(write_project(tmp_path / "project", shop.url, tasks=[TASK], **tables), work)
-
-    return play
 
 
 def asking(*names):
     return lambda case, llm: " ".join(chat(llm, "Answer.", f"{case['q']} {name}", model=name) for name in names)
-
-
-def outputs(episodes):
-    return [episode.steps[-1].feedback for episode in episodes]
 
 
 @pytest.mark.parametrize(
@@ -133,20 +102,6 @@ def test_an_environment_that_fails_or_never_stops_is_no_loss_of_the_agent(batch,
     assert not episode.scored and "the environment model failed" in episode.reason
 
 
-def test_a_cache_of_replies_stops_the_run_and_a_case_that_needs_no_model_does_not(batch):
-    cache, arms = {}, [Harness(), Harness(system_prompt=CAREFUL)]
-
-    def cached(case, llm):
-        return cache.get(case["q"]) or cache.setdefault(case["q"], asking("m")(case, llm))
-
-    def by_rule(case, llm):
-        return "rule" if case["q"].endswith("0") else asking("m")(case, llm)
-
-    with pytest.raises(TrinityError, match="a cache of replies"):
-        batch(cached, 1, arms, limits={"concurrency": 1})
-    assert [each.fault for each in batch(by_rule, 2, arms, limits={"concurrency": 1})] == ["silent", None]
-
-
 def test_each_model_is_priced_as_itself_and_production_routes_as_the_test_did(train, shop):
     def agent(case, llm):
         chat(llm.environment, "You play a customer.", case["q"])
@@ -169,7 +124,7 @@ def test_each_model_is_priced_as_itself_and_production_routes_as_the_test_did(tr
         assert asking("cheap", "m", llm.model, "nano")({"q": ""}, llm) == "mini new new nano"
         assert chat(llm.environment, "", "Hello.", model="any") == "u"
         with pytest.raises(HTTPError, match="401"):
-            chat(trinity.core.driver.ModelAccess(llm.environment.base_url, llm.api_key, "u"), "", "Hello.")
+            chat(ModelAccess(llm.environment.base_url, llm.api_key, "u"), "", "Hello.")
 
 
 COMMAND = """
@@ -189,7 +144,7 @@ ask("OPENAI", os.environ["TRINITY_AGENT_MODEL"])
 
 
 def test_a_command_finds_all_of_llm_in_variables_and_its_run_replays(shop, tmp_path):
-    task = TASK | {
+    task = {"id": "t", "driver": "agent"} | {
         "sites": ["For m:"],
         "options": {"cases": "cases.json", "command": [sys.executable, "-S", "agent.py"]},
     }

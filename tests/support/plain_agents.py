@@ -36,3 +36,8 @@ def proposing(**parts):
 def module(hook, body, inputs=("observation",)):
     source = f"def run(inputs, carry):\n    return {body}, None\n"
     return {"id": "m", "kind": "inference", "hook": hook, "description": "", "inputs": inputs, "source": source}
+
+
+def outputs(episodes):
+    """What the agent returned in each episode of the fixture `batch`."""
+    return [episode.steps[-1].feedback for episode in episodes]

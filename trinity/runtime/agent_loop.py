@@ -10,12 +10,13 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
 
+from trinity.adapters.builtin.shared_state import WRONG_EPISODE
 from trinity.adapters.environment import DriverSession, Environment
 from trinity.adapters.playable import grade_of
 from trinity.adapters.repeats import tokens_of
 from trinity.core.data import JsonObject, canonical, digest, sha256
 from trinity.core.driver import AgentTurn, ModelAccess
-from trinity.core.errors import Interrupted, Rejected, TechnicalFailure, TrinityError
+from trinity.core.errors import FIX_AND_GO_ON, Interrupted, Rejected, TechnicalFailure, TrinityError
 from trinity.core.messages import ToolResult
 from trinity.core.model import REJECTED, Address, Listener, ProviderError, Reply, Request, Role, Wire
 from trinity.core.text import counted
@@ -144,6 +145,8 @@ class _AgentCalls:
             raise end
         if isinstance(crash, Interrupted):
             raise crash
+        if str(crash) == WRONG_EPISODE:
+            raise TrinityError(WRONG_EPISODE, FIX_AND_GO_ON)
         if end or crash is None:
             return end
         return _Loss(self._rejection or f"the agent crashed: {crash}", "crashed")

@@ -21,7 +21,10 @@ _AUTHOR_REMEDY = "You may change its model and [authoring]; what else was paid f
 _ACTOR_REMEDY = (
     "Until exploration is sealed you may change its model and [agent], such as max_tokens or thinking_tokens."
 )
-_AGENT_REMEDY = "It must make its client with the base URL and the key that each episode gives it."
+_AGENT_REMEDY = (
+    "Its client must use llm.base_url and llm.api_key; set them on one that is made at import. Any cache of replies "
+    "must be off."
+)
 
 
 class Halted(TrinityError):

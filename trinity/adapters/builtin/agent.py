@@ -1,6 +1,7 @@
 """The driver for the user's own agent: a function or a command, with its cases and its score function."""
 
 import asyncio
+import contextlib
 import inspect
 import numbers
 import os
@@ -11,13 +12,14 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
 from trinity.adapters.builtin.cases import AnySpelling, WatchedCase, copy_of_case, read_cases
 from trinity.adapters.builtin.program import hashes_of_files
 from trinity.adapters.builtin.scorers import is_same
+from trinity.adapters.builtin.shared_state import AT_IMPORT, playing, turn_off_caches
 from trinity.adapters.loading import load_user_function, read_options, user_sources
 from trinity.adapters.scorer_trial import InvalidScore, ScorerTrial, try_agent_scorer
 from trinity.core.data import JsonObject, Record, digest, legible
@@ -54,7 +56,12 @@ class OwnAgent(Driver):
     """`play` runs the agent, which reaches its model over HTTP. Then one `step` scores its output."""
 
     def __init__(
-        self, agent: AgentFunction, cases: Sequence[JsonObject], score: Scorer | None, identity: object
+        self,
+        agent: AgentFunction,
+        cases: Sequence[JsonObject],
+        score: Scorer | None,
+        identity: object,
+        runs_in: Literal["threads", "worker", "command"] = "threads",
     ) -> None:
         """`identity` is any JSON value that changes when the code of `agent` or `score` does."""
         super().__init__()
@@ -63,7 +70,7 @@ class OwnAgent(Driver):
             raise BadInput(f'the case {clip(legible(bad), 100)} has no "answer"; give it one, or name a score function')
         self._agent, self._cases, self._score, self._identity = agent, cases, score or _same_as_answer, identity
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._starting = threading.Lock()
+        self._starting, self._runs_in, self._caches = threading.Lock(), runs_in, contextlib.ExitStack()
 
     def fingerprint(self) -> str:
         return digest([self._cases, self._identity])
@@ -81,7 +88,11 @@ class OwnAgent(Driver):
 
     def play(self, session: Session, access: ModelAccess) -> None:
         attempt: _Attempt = session.state
-        attempt.outputs.append(self._resolve(self._agent(copy_of_case(attempt.case), access), attempt))
+        with self._starting:
+            turn_off_caches(self._caches)
+        is_alone = self._runs_in == "worker"
+        with contextlib.nullcontext() if self._runs_in == "command" else playing(access, is_alone=is_alone):
+            attempt.outputs.append(self._resolve(self._agent(copy_of_case(attempt.case), access), attempt))
 
     def step(self, session: Session, action: Any) -> Receipt:
         attempt: _Attempt = session.state
@@ -118,6 +129,7 @@ class OwnAgent(Driver):
         return attempt.awaited.result()
 
     def shut_down(self) -> None:
+        self._caches.close()
         if self._loop is not None:
             self._loop.call_soon_threadsafe(self._loop.stop)
 
@@ -200,6 +212,7 @@ def create_driver(options: Mapping[str, Any]) -> Driver:
         agent = _command_as_agent(given.command)
     elif given.function is not None and not given.command:
         hint = 'options.function must name a function, such as "./agent.py:agent"'
+        os.environ.update({name: value for name, value in _sdk_variables(AT_IMPORT).items() if value})
         agent = _with_variables(load_user_function(given.function, hint))
     else:
         raise BadInput('options: name either function = "./agent.py:agent" or command = ["node", "agent.js"]')
@@ -207,4 +220,6 @@ def create_driver(options: Mapping[str, Any]) -> Driver:
     score = load_user_function(given.score, hint) if given.score else None
     sources = [user_sources(name, Path()) for name in (given.function, given.score) if name]
     cases = read_cases(Path(given.cases), records=given.records, columns=given.columns)
-    return OwnAgent(agent, cases, score, [sources, hashes_of_files(given.command or ())])
+    return OwnAgent(
+        agent, cases, score, [sources, hashes_of_files(given.command or ())], "command" if given.command else "worker"
+    )
