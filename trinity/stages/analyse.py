@@ -121,10 +121,9 @@ async def _find_behaviours(effort: Effort, context: Context, task: Task, episode
         return []
     project, address, whole = context.project, context.address.at(task=task.id), effort.whole_chars > 0
     limits = project.authoring
-    evidence = Evidence(
-        lost, effort.whole_chars or limits.evidence_chars, exact=whole, images=project.images_for("author")
-    )
     own_prompt = own_prompt_of(project, task, episodes) if whole else None
+    chars = effort.whole_chars or limits.evidence_chars
+    evidence = Evidence(lost, chars, exact=whole, images=project.images_for("author"), prompt=own_prompt)
     shown = {"task": task, "own_prompt": own_prompt, "evidence": evidence.text, "limits": limits, "whole": whole}
 
     prompt = render(__package__, "analyse/behaviours", **shown)

@@ -21,9 +21,10 @@ from trinity.harness.module import (
     parts_of,
 )
 from trinity.harness.starters import Starter
+from trinity.harness.templates import PromptChange, Template
 from trinity.ledger.records.episodes import Episode, Quote
 from trinity.models.structured import AuthorReply, chosen, sized
-from trinity.stages.evidence import exact_text
+from trinity.stages.evidence import transcript
 from trinity.stages.train.proposers.interface import ProposalRequest, ProposedChange
 from trinity.stages.train.proposers.picker import MOST_QUOTES
 
@@ -141,7 +142,8 @@ class HarnessMove(AuthorMove):
         if self.system_prompt or self.prompt_edits:
             own = request.prompts[request.tasks[0].id]
             current = str(parts.get(SYSTEM_PROMPT, DEFAULT_SYSTEM_PROMPT if own is None else own))
-            parts[SYSTEM_PROMPT] = _edited(self.system_prompt or current, self.prompt_edits)
+            text = _edited(self.system_prompt or current, self.prompt_edits)
+            parts[SYSTEM_PROMPT] = _in_place(own, text) if own and request.tasks[0].has_own_agent else text
         parts |= {TOOL + each.name: each.description for each in self.tool_descriptions}
         harness = harness_of(parts, base.harness.examples)
         modules = [each.as_module(offered) for each in self.starters]
@@ -164,7 +166,13 @@ class ModuleMove(AuthorMove):
         leader = request.leader
         module = self.starters[0].as_module(offered) if self.starters else self._with_examples(request)
         evidence = tuple(
-            Quote(episode=episode.address, step=number, text=clip(exact_text(episode.steps[number - 1]), _QUOTE_CHARS))
+            Quote(
+                episode=episode.address,
+                step=number,
+                text=clip(
+                    transcript(episode, request.site, request.prompts.get(episode.task))[number - 1], _QUOTE_CHARS
+                ),
+            )
             for episode, number in (_cited(request, step) for step in dict.fromkeys(self.steps))
         )
         return ProposedChange(leader, request.with_module(leader.harness, module), self.summary, evidence)
@@ -185,6 +193,17 @@ def _edited(prompt: str, edits: Sequence[PromptEdit]) -> str:
     return prompt
 
 
+def _in_place(template: str, proposal: str) -> str:
+    """Return the prompt that will be sent, so that the author's next edits start from that."""
+    change = PromptChange(Template(text=template), proposal)
+    if change.left_out:
+        raise ValueError(
+            f"{change.left_out[0][:80]!r} would move, copy or relabel a variable part; keep the words next to it as "
+            "they are, and put your text in a sentence of its own"
+        )
+    return change.text
+
+
 def _cited(request: ProposalRequest, reference: str) -> tuple[Episode, int]:
     """Resolve a reference such as "3.1" to episode 3 and the step number 1. The host quotes it, so none is invented."""
     episodes = {str(number): each for number, (_, each) in enumerate(request.episodes, 1)}
@@ -197,11 +216,11 @@ def _cited(request: ProposalRequest, reference: str) -> tuple[Episode, int]:
 
 def _inputs_at(episode: Episode, number: int) -> JsonObject:
     """What a module would have been given at one step of an episode."""
-    *before, step = episode.steps[:number]
+    *before, step = (each for each in episode.whole_steps()[:number] if each.site == episode.steps[number - 1].site)
     return {
         "observation": step.observation.as_json(),
         "images": [*step.observation.images],
-        "action_schema": [each.action_schema for each in [*before, step] if each.action_schema is not None][-1],
+        "action_schema": step.action_schema,
         "history": [{"text": each.observation.text, "action": each.decision.action} for each in before],
         "last_action": before[-1].decision.action if before else None,
         "proposal": step.decision.action,

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -18,16 +18,15 @@ from trinity.harness.examples import SolvedCase
 from trinity.harness.module import Harness, Module, changed_parts
 from trinity.harness.runner import ModuleFault, running
 from trinity.harness.starters import Starter
-from trinity.harness.templates import Template
 from trinity.ledger.records.episodes import Episode
 from trinity.runtime.context import Context
-from trinity.stages.evidence import attach, exact_text
+from trinity.stages.evidence import attach, definitions_of_tools, transcript
 from trinity.stages.train.archive import TrainingCandidate
 from trinity.stages.train.proposers.interface import ProposalRequest, ProposedChange
 from trinity.stages.train.proposers.moves import Look
 from trinity.stages.train.screening import schemas_in
 
-_LINE_CHARS = 300
+_LINE_CHARS, _TOOL_EPISODES = 300, 5
 _PAGE_CHARS, _MOST_FOUND, _MOST_KINDS_OF_LOSS = 24_000, 12, 12
 #: Act modules are scored on this many solved cases, or on as many as fit in this time.
 MOST_CASES, MOST_SECONDS = 600, 60
@@ -45,6 +44,7 @@ class Lookups:
         self._project, self._request, self._starters = project, request, starters
         self._numbers = {episode.address: number for number, (_, episode) in enumerate(request.episodes, 1)}
         self._images: list[str] = []
+        self._tools_by_task: dict[str, list[str]] = {}
 
     def answer(self, look: Look) -> str:
         """Answer one look. A long answer comes in pages, which are chosen by "page N" at the end of the argument."""
@@ -75,13 +75,10 @@ class Lookups:
     def trace(self, episode: Episode) -> str:
         """A whole episode, step by step."""
         self._request.show([episode])
-        known_schema, lines = self._schema(episode.task), [f"{self.heading(episode)}, of the task {episode.task}:"]
-        template = Template(text=self._request.prompts.get(episode.task) or "")
-        for number, step in enumerate(episode.steps, 1):
-            if step.system is not None and (values := template.values(step.system)) != {}:
-                lines.append(f"    From here, its system prompt has: {legible(values or step.system)}")
-            is_known = number == 1 and compact(step.action_schema) == known_schema
-            text = exact_text(step.model_copy(update={"action_schema": None}) if is_known else step)
+        lines = [f"{self.heading(episode)}, of the task {episode.task}:"]
+        known = self._tools(episode.task)
+        lines += [each for each in definitions_of_tools([episode], self._request.site) if each not in known]
+        for number, (step, text) in enumerate(zip(episode.steps, self._transcript(episode), strict=True), 1):
             lines.append(f"[{number}] {text}{attach(step, self._images, self._project.images_for('author'))}")
             if step.decision.problem:
                 lines.append(f"    Its reply was {legible(step.decision.reply)}: {step.decision.problem}")
@@ -127,13 +124,21 @@ class Lookups:
     def _agent(self, task_id: str) -> str:
         task, prompt = {each.id: each for each in self._request.tasks}[task_id], self._request.prompts[task_id]
         prompt = DEFAULT_SYSTEM_PROMPT if prompt is None else prompt
-        return render(__package__, "agent", task=task, prompt=prompt, schema=self._schema(task_id))
+        schema, tools = self._schema(task_id), self._tools(task_id)
+        return render(
+            __package__,
+            "agent",
+            task=task,
+            prompt=prompt,
+            schema="unknown" if schema is None else compact(schema),
+            tools=tools,
+        )
 
     def _find(self, text: str) -> str:
         hits = []
         for _, episode in reversed(self._request.episodes):
-            for number, step in enumerate(episode.steps, 1):
-                line = exact_text(step.model_copy(update={"action_schema": None}))
+            schemas = {legible(step.action_schema): "" for step in episode.steps}
+            for number, line in enumerate(self._transcript(episode, schemas), 1):
                 if (at := line.lower().find(text.lower())) >= 0:
                     hits.append((episode, number, line[max(at - _LINE_CHARS // 2, 0) :][:_LINE_CHARS]))
         self._request.show(episode for episode, _, _ in hits[:_MOST_FOUND])
@@ -154,9 +159,26 @@ class Lookups:
         module = {each.module.id: each.module for each in self._starters}[name]
         return render(__package__, "harness", harness=Harness(modules=(module,)))
 
-    def _schema(self, task_id: str) -> str:
-        real = [each for _, each in self._request.episodes if each.task == task_id and each.pool == "practice"]
-        return next(map(compact, schemas_in(real)), "unknown")
+    def _transcript(self, episode: Episode, known: Mapping[str, str] | None = None) -> list[str]:
+        if known is None:
+            # Where the schema changes during an episode, a step without one would seem to keep the changed one.
+            is_steady = len(schemas_in([episode])) < 2
+            known = {legible(self._schema(episode.task)): "" if is_steady else "(the agent's usual one)"}
+        return transcript(episode, self._request.site, self._request.prompts.get(episode.task), known)
+
+    def _practice(self, task_id: str) -> list[Episode]:
+        return [each for _, each in self._request.episodes if each.task == task_id and each.pool == "practice"]
+
+    def _schema(self, task_id: str) -> JsonObject | None:
+        return next(iter(schemas_in(self._practice(task_id))), None)
+
+    def _tools(self, task_id: str) -> list[str]:
+        """The site's tools as the first few episodes define them. Any other is given with its episode."""
+        if task_id not in self._tools_by_task:
+            self._tools_by_task[task_id] = definitions_of_tools(
+                self._practice(task_id)[:_TOOL_EPISODES], self._request.site
+            )
+        return self._tools_by_task[task_id]
 
 
 class SolvedCasesReport(Record):
@@ -212,7 +234,8 @@ class DraftTrials:
 
     def _shared_schema(self) -> JsonObject | None:
         """A solved case holds only its text, so it can be played again only if all else is the same in every case."""
-        played = [each for _, each in self._request.episodes if each.pool == "practice" and each.steps]
+        at_site = (each.at_site(self._request.site) for _, each in self._request.episodes if each.pool == "practice")
+        played = [each for each in at_site if each.steps]
         schemas, openings = schemas_in(played), [each.steps[0].observation for each in played]
         is_text = all(each.data is None and not each.images for each in openings)
         return schemas[0] if is_text and len({*map(compact, schemas)}) == 1 else None
