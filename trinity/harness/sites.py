@@ -75,13 +75,6 @@ def _similarity(site: Site, system: str, call: Call) -> float:
     return site.template.similarity(call.opening if site.in_message else system)
 
 
-def _looks_like(site: Site, system: str, call: Call) -> bool:
-    """Whether a call of no known site may be this one, after its prompt, its tools or its model was changed."""
-    has_its_model = call.model in site.models or site.uses_actor
-    has_its_text = bool(site.fixed_chars) and _similarity(site, system, call) >= _REWRITTEN
-    return has_its_text or (has_its_model and site.allows_tools(call.tools))
-
-
 class SiteConversations:
     """Applies each site's parts of a harness to that site's conversations. Every other call passes unchanged.
 
@@ -110,12 +103,21 @@ class SiteConversations:
         """Answer as `Conversations.answer` does. A call that only looks like a trained site's is unrecognised."""
         if not self._sites:
             return await self._trained.get(1, self._untouched).answer(request, listener)
-        if site := self.site_of(request):
-            own = self._trained.get(site.number) if site.trained else None
-            return await (own or self._untouched).answer(request, listener)
-        changed = (each for each in self._sites if each.trained and each.number in self._trained)
-        is_missed = any(_looks_like(each, request.system, Call.of(request)) for each in changed)
-        return replace(await self._untouched.answer(request, listener), prompt_unrecognised=is_missed)
+        if (site := self.site_of(request)) and site.trained:
+            return await self._trained.get(site.number, self._untouched).answer(request, listener)
+        answered = await self._untouched.answer(request, listener)
+        return replace(answered, prompt_unrecognised=self._may_be_rewritten(request, site))
+
+    def _may_be_rewritten(self, request: Request, site: Site | None) -> bool:
+        """Whether a call of no trained site may be one all the same, whose prompt, tools or model have changed."""
+        call = Call.of(request)
+        if site and site.fixed_chars and _similarity(site, request.system, call) >= _SAME:
+            return False
+        trained = [each for each in self._sites if each.trained and each.number in self._trained]
+        if any(each.fixed_chars and _similarity(each, request.system, call) >= _REWRITTEN for each in trained):
+            return True
+        same_model = (each for each in trained if call.model in each.models or (each.uses_actor and not request.model))
+        return site is None and any(each.allows_tools(call.tools) for each in same_model)
 
     def unchanged(self, request: Request, listener: Listener | None = None) -> Awaitable[Reply]:
         """Send a request to the model without the harness."""

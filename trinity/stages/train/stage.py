@@ -8,10 +8,12 @@ from trinity.config.task import Task
 from trinity.core.concurrency import together
 from trinity.core.errors import blaming_task
 from trinity.core.notices import Detail, OptionName
+from trinity.core.text import counted
 from trinity.harness.examples import SolvedCase
 from trinity.harness.export import Export, baseline_of
 from trinity.harness.module import Harness
 from trinity.harness.router import PastRecord, Routing, named_candidates
+from trinity.harness.sites import UNKNOWN
 from trinity.ledger.records.discovery import Handoff
 from trinity.ledger.records.episodes import Analysis, Exploration
 from trinity.ledger.records.training import SearchSummary, Training, WorldAccount
@@ -50,6 +52,12 @@ async def train(
             "Training was ended ",
             Detail("folder", "by ", OptionName("finish"), otherwise="early on request"),
             "; the test covers the best harness until then.",
+        )
+    if unknown := sum(step.site == UNKNOWN for _, episode in archive.readable for step in episode.steps):
+        await context.warn(
+            context.address.at(site=UNKNOWN),
+            f"In practice, the agent made {counted(unknown, 'call')} of a kind that exploration did not see, which no "
+            "harness reaches. To have that kind found, raise exploration.episodes.",
         )
     if reused := sum(change.reused for each in trainers.values() for change in each.rule.gated_changes):
         await context.warn(context.address.at(pool="gate"), f"A gate pool ran out, so {reused} pairs reused its cases.")
