@@ -135,7 +135,8 @@ def scripted(body):
 
 
 def received(shop):
-    return {json.dumps(body, sort_keys=True) for body in shop.requests}
+    """The agent's requests as the model got them. A run also makes some of its own."""
+    return {json.dumps(body, sort_keys=True) for body in shop.requests if "x_vendor" in body}
 
 
 def both_ends(agent, case, llm, shop):
