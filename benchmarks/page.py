@@ -14,7 +14,7 @@ from pathlib import Path
 from tests.support.browser import browser_page
 from tests.support.projects import rows, run, write_project
 from tests.support.server import ModelServer
-from trinity.reports.page.page import page_of
+from trinity.reports.page import page_of
 
 DRIVER = """
 import io, random

@@ -7,7 +7,7 @@ from benchmarks.public.plan import ActorPlan
 from benchmarks.public.store import Store
 from trinity.core.data import compact, sha256
 from trinity.core.model import Reply, Request, Usage
-from trinity.models.local.model import Batcher
+from trinity.models.local import Batcher
 from trinity.models.mailbox import MailboxModel
 
 #: Room for the prompts of all arms at once. For SmolLM2-1.7B it takes up to 4.8 GB.

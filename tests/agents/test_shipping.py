@@ -10,7 +10,7 @@ import trinity
 from tests.support.plain_agents import CAREFUL, chat, module, plain, proposing, questions
 from trinity.core.errors import BadInput
 from trinity.reports.metrics import measure
-from trinity.reports.page.page import page_of
+from trinity.reports.page import page_of
 from trinity.stages.pipeline.exports import export_of
 
 

@@ -18,7 +18,7 @@ from trinity.core.notices import (
 )
 from trinity.flows.display import for_forms
 from trinity.ledger.records import StoredWarning
-from trinity.reports.page.page import PageWording
+from trinity.reports.page import PageWording
 
 PACKAGE = Path(__file__).parents[2] / "trinity"
 WORDINGS = [str, PythonWording().of, for_forms, PageWording().of]

@@ -13,7 +13,7 @@ from trinity.config.task import Task
 from trinity.core.errors import TechnicalFailure
 from trinity.core.secrets import protect_keys, without_keys
 from trinity.reports.metrics import measure
-from trinity.reports.page.page import page_of
+from trinity.reports.page import page_of
 from trinity.reports.spreadsheet import as_csv
 
 KEY = "sk-4f9a1c7e2b8d5036aa91fe07c3"

@@ -19,7 +19,7 @@ from trinity.harness.export import read_export
 from trinity.ledger.run import verified
 from trinity.ledger.spending import history_of_run
 from trinity.reports.metrics import measure
-from trinity.reports.page.page import page_of
+from trinity.reports.page import page_of
 from trinity.stages.pipeline.exports import export_of
 from trinity.stages.pipeline.run import output_of
 

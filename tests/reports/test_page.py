@@ -15,7 +15,7 @@ from tests.support.server import ModelServer
 from tests.support.shop_model import RULE
 from trinity.reports.diagnosis import diagnose
 from trinity.reports.metrics import metrics_of
-from trinity.reports.page.page import page_of
+from trinity.reports.page import page_of
 from trinity.reports.verified import verified_runs
 
 MARKUP = """</script><img src=x onerror="window.hit=1"><b id=hit>&amp; {{ 7 * 7 }}<!--"""

@@ -11,8 +11,7 @@ from difflib import SequenceMatcher
 from itertools import combinations
 from typing import NamedTuple
 
-from trinity.core.data import JsonObject, canonical, digest, leaves
-from trinity.core.grouping import clusters
+from trinity.core.data import JsonObject, canonical, clusters, digest, leaves
 from trinity.core.text import column_name
 
 #: A number, a run of letters, or a symbol. A sentence's punctuation is left out.

@@ -49,7 +49,7 @@ def report_on(runs: Sequence[Path], by: str, *, as_json: bool, csv: bool, html: 
 
 
 def write_page(runs: Sequence[Path], file: Path) -> None:
-    from trinity.reports.page.page import page_of
+    from trinity.reports.page import page_of
 
     if file.suffix.lower() not in (".html", ".htm") or file.is_dir():
         raise BadInput(f"{file}: --html takes the name of the file to write, such as report.html.")

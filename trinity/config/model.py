@@ -32,7 +32,7 @@ PROVIDERS = {
         "trinity.models.anthropic:AnthropicModel", (*_HTTP, "api_version", "thinking"), protocols=("messages",)
     ),
     "openai": Provider("trinity.models.openai:OpenAIModel", (*_HTTP, "temperature"), protocols=("chat", "responses")),
-    "local": Provider("trinity.models.local.model:LocalModel", ("vision",)),
+    "local": Provider("trinity.models.local:LocalModel", ("vision",)),
     "command": Provider(
         "trinity.models.command:CommandModel",
         ("command", "plain"),

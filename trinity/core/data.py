@@ -1,10 +1,11 @@
-"""Writing, hashing, parsing and comparing JSON, and the base class of Trinity's immutable records."""
+"""Plain data: writing, hashing, parsing and comparing JSON, grouping items, and the base class of records."""
 
 import hashlib
+import itertools
 import json
 import math
-from collections.abc import Iterator
-from typing import Any, TypeAlias
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 from pydantic import BaseModel, ConfigDict, JsonValue
 from pydantic.alias_generators import to_camel
@@ -114,3 +115,27 @@ def differences(old: object, new: object, path: str = "") -> list[str]:
     start = first - 20 if clip(texts[0], 60) == clip(texts[1], 60) else 0
     then, now = (f"... {text[start : start + 56]}" if start > 0 else clip(text, 60) for text in texts)
     return [f"{path or 'the value'} was {then} and is now {now}"]
+
+
+T = TypeVar("T")
+H = TypeVar("H", bound=Hashable)
+
+
+def clusters(items: Sequence[H], links: Iterable[tuple[Hashable, Hashable]]) -> dict[H, H]:
+    """Map each item to the first item of its connected component. A link may also end outside `items`."""
+    parents: dict[Hashable, Hashable] = {}
+
+    def root(node: Hashable) -> Hashable:
+        while (parent := parents.get(node, node)) != node:
+            parents[node] = node = parents.get(parent, parent)
+        return node
+
+    for one, other in links:
+        parents[root(one)] = root(other)
+    firsts: dict[Hashable, H] = {}
+    return {item: firsts.setdefault(root(item), item) for item in items}
+
+
+def interleave(*groups: Iterable[T]) -> list[T]:
+    """Take one item from each group in turn, so that truncating the result is fair to all groups."""
+    return [each for row in itertools.zip_longest(*groups) for each in row if each is not None]

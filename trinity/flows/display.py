@@ -23,7 +23,7 @@ from trinity.flows.server import REPORTS_PATH, REPORTS_VARIABLE
 from trinity.reports.diagnosis import diagnose
 from trinity.reports.markdown import documents_of
 from trinity.reports.metrics import metrics_of
-from trinity.reports.page.page import page_of
+from trinity.reports.page import page_of
 from trinity.reports.verified import verified_runs
 from trinity.reports.words import team_claim
 

@@ -13,9 +13,9 @@ from trinity.core.errors import BadInput, TechnicalFailure, TrinityError
 from trinity.core.model import Complete, ProviderError, Reply, Request
 from trinity.core.text import explain
 from trinity.harness.agent import ActorTraits
+from trinity.harness.teams import OpenTeam
 from trinity.harness.teams.coordinator import Readers
 from trinity.harness.teams.crew import Crew, Team
-from trinity.harness.teams.saved import OpenTeam
 from trinity.models.command import Function, FunctionModel
 from trinity.models.pool import ModelPool, NamedModel, Providers, Retrying
 from trinity.models.providers import Adapter

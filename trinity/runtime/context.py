@@ -12,9 +12,9 @@ from trinity.core.messages import Message
 from trinity.core.model import Address, Complete, Reply, Request, Role
 from trinity.core.notices import Notice, NoticePart
 from trinity.core.text import clip
+from trinity.harness.teams import OpenTeam
 from trinity.harness.teams.coordinator import Decide, Move, MoveOptions
 from trinity.harness.teams.crew import Contribution, Crew, Leader, Team
-from trinity.harness.teams.saved import OpenTeam
 from trinity.ledger.budget import Budget
 from trinity.ledger.journal import Journal
 from trinity.ledger.records import StoredWarning

@@ -11,7 +11,7 @@ from typing import Annotated, get_args
 from trinity.config.project import Project
 from trinity.config.task import Task
 from trinity.core.concurrency import together
-from trinity.core.grouping import interleave
+from trinity.core.data import interleave
 from trinity.core.model import Address
 from trinity.core.notices import Detail, PageSection
 from trinity.core.prompts import render

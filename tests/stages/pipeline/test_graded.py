@@ -13,7 +13,7 @@ from trinity.core.progress import Progress
 from trinity.ledger.run import verified
 from trinity.reports.markdown import documents_of
 from trinity.reports.metrics import measure
-from trinity.reports.page.page import page_of
+from trinity.reports.page import page_of
 from trinity.reports.spreadsheet import as_csv
 from trinity.stages.pipeline.replay import replay
 

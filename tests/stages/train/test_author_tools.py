@@ -7,7 +7,7 @@ from tests.support.projects import TASKS, run
 from tests.support.reader import ANSWERED, Reader, draft, move, replays, search_project
 from tests.support.server import ModelServer
 from trinity.reports.metrics import measure
-from trinity.reports.page.page import page_of
+from trinity.reports.page import page_of
 from trinity.stages.pipeline.stages import WHOLE_RUN
 from trinity.stages.train.proposers.tools import Lookups
 

@@ -19,7 +19,7 @@ from trinity.core.errors import BadInput, LimitReached
 from trinity.core.statistics import cases_needed
 from trinity.harness.export import write_export
 from trinity.reports.metrics import measure
-from trinity.reports.page.page import page_of
+from trinity.reports.page import page_of
 from trinity.stages.pipeline.exports import export_of
 from trinity.stages.pipeline.stages import WHOLE_RUN
 

@@ -23,7 +23,7 @@ from trinity.core.errors import LimitReached
 from trinity.core.progress import Progress
 from trinity.ledger.run import verified
 from trinity.reports.metrics import measure
-from trinity.reports.page.page import page_of
+from trinity.reports.page import page_of
 from trinity.stages.discover.register import Register
 from trinity.stages.discover.splits import Quotas, split_task
 from trinity.stages.pipeline.exports import export_of

@@ -18,7 +18,7 @@ from trinity.core.prompts import render
 from trinity.core.schemas import object_of, text_of
 from trinity.core.text import clip
 from trinity.harness.teams.crew import Crew, TeamRole
-from trinity.models.local.model import LocalReader
+from trinity.models.local import LocalReader
 
 PARTS: tuple[TeamRole, ...] = ("thinker", "worker", "verifier")
 _REQUEST_CHARS, _TURN_CHARS = 2000, 300

@@ -7,8 +7,7 @@ from typing import Annotated, NamedTuple, TypeVar
 
 from trinity.config.tables import Discover
 from trinity.core.concurrency import together
-from trinity.core.data import digest, seed_for
-from trinity.core.grouping import clusters
+from trinity.core.data import clusters, digest, seed_for
 from trinity.core.model import Role
 from trinity.core.prompts import render
 from trinity.core.text import one_line

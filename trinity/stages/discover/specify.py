@@ -7,8 +7,7 @@ from typing import Annotated, Literal
 
 from trinity.config.tables import Discover
 from trinity.core.concurrency import together
-from trinity.core.data import legible
-from trinity.core.grouping import interleave
+from trinity.core.data import interleave, legible
 from trinity.core.model import Address
 from trinity.core.prompts import render
 from trinity.core.text import clip, one_line

@@ -9,7 +9,7 @@ from typing import Annotated, NamedTuple
 
 from trinity.config.tables import Discover
 from trinity.core.concurrency import together
-from trinity.core.grouping import interleave
+from trinity.core.data import interleave
 from trinity.core.model import Address
 from trinity.core.prompts import render
 from trinity.core.text import one_line

@@ -20,8 +20,8 @@ from trinity.stages.train.gate import pairs_needed
 from trinity.stages.train.loop import TrainingMethod
 from trinity.stages.train.periods import default_episodes
 from trinity.stages.train.practice import PROPOSALS_A_WORLD, SearchPractice
+from trinity.stages.train.proposers import Proposer
 from trinity.stages.train.proposers.author import MOST_TURNS, ask_author
-from trinity.stages.train.proposers.interface import Proposer
 from trinity.stages.train.proposers.own import ask_own_proposer
 from trinity.stages.train.proposers.picker import pick_starter
 from trinity.stages.train.racing import RacingRule, default_proposals

@@ -11,7 +11,7 @@ from statistics import fmean
 
 from trinity.config.plan import Plan
 from trinity.core.concurrency import together
-from trinity.core.grouping import clusters
+from trinity.core.data import clusters
 from trinity.core.notices import Command, Detail
 from trinity.harness.export import Export
 from trinity.harness.module import Harness

@@ -6,9 +6,8 @@ from trinity.config.prices import price_of
 from trinity.config.project import Project
 from trinity.config.task import Task
 from trinity.config.team import CONDUCTOR, Roster, Seat, TeamConfig
-from trinity.core.data import JsonObject
+from trinity.core.data import JsonObject, interleave
 from trinity.core.errors import BadInput
-from trinity.core.grouping import interleave
 from trinity.core.notices import Command, Notice
 from trinity.harness.export import Export
 from trinity.harness.teams.crew import alone

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from trinity.adapters.playable import Case
 from trinity.config.project import Project
 from trinity.config.task import Task
-from trinity.core.data import seed_for
-from trinity.core.grouping import interleave
+from trinity.core.data import interleave, seed_for
 from trinity.harness.module import Harness
 from trinity.ledger.records.episodes import Episode
 from trinity.ledger.records.training import GateResult

@@ -14,7 +14,7 @@ from trinity.harness.module import describe_change
 from trinity.ledger.records.episodes import Episode
 from trinity.ledger.records.training import Change, Delivery
 from trinity.stages.train.archive import TrainingCandidate
-from trinity.stages.train.proposers.interface import ProposalRequest, Proposer
+from trinity.stages.train.proposers import ProposalRequest, Proposer
 from trinity.stages.train.screening import Screen
 from trinity.stages.train.state import NodeBudget, NodeState, PlayedEpisode
 from trinity.stages.train.worlds.creator import WorldChecks

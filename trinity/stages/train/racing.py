@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from trinity.core.data import seed_for
-from trinity.core.grouping import interleave
+from trinity.core.data import interleave, seed_for
 from trinity.core.text import clip, counted
 from trinity.harness.export import baseline_of
 from trinity.harness.module import Harness, describe_change, patched

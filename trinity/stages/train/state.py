@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from trinity.core.concurrency import together
-from trinity.core.grouping import interleave
+from trinity.core.data import interleave
 from trinity.core.text import clip
 from trinity.harness.examples import ExampleBank, SolvedCase
 from trinity.harness.export import Export

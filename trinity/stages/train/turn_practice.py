@@ -6,8 +6,8 @@ from statistics import fmean
 from typing import NoReturn
 
 from trinity.config.task import Task
+from trinity.core.data import interleave
 from trinity.core.errors import TrinityError
-from trinity.core.grouping import interleave
 from trinity.core.notices import NEW_FOLDER, PROJECT, THIS_RUN, Command
 from trinity.ledger.records.episodes import Episode
 from trinity.runtime.calls import Unrecorded

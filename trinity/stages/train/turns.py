@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from trinity.config.task import Task
-from trinity.core.grouping import interleave
+from trinity.core.data import interleave
 from trinity.core.model import Address
 from trinity.core.text import clip
 from trinity.harness.examples import ExampleBank

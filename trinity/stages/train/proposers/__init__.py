@@ -1,1 +1,82 @@
-"""Proposers read a leader's losses and make a new candidate. `interface.py` says how to add one."""
+"""What a proposer is given, and what it returns.
+
+To add a proposer, write an async function of the type `Proposer` in a new file here, and choose it in
+`stages/pipeline/protocols.py`. It has to give the same answer on a resume, so it either asks models through
+`context.authors.ask` or records its answer with `context.journal.once`. `own.py` is the shortest example.
+"""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from trinity.config.task import Task
+from trinity.core.model import Address
+from trinity.harness.examples import ExampleBank
+from trinity.harness.module import Harness, Module, changed_parts, harness_of, parts_of
+from trinity.ledger.records.episodes import Analysis, Episode, Node, Quote
+from trinity.runtime.context import Context
+from trinity.stages.train.archive import TrainingCandidate
+from trinity.stages.train.screening import Screen
+
+
+@dataclass(frozen=True)
+class ProposalRequest:
+    """All that a proposer may know. Of gate cases it holds only what `result_of` says."""
+
+    node: Node
+    tasks: Sequence[Task]
+    #: By task, the agent's own system prompt. None stands for the default one.
+    prompts: Mapping[str, str | None]
+    analysis: Analysis
+    #: The best candidate so far, and all candidates that a change may be made from.
+    leader: TrainingCandidate
+    bases: Sequence[TrainingCandidate]
+    #: The earlier candidates, rejected ones included, and a sentence on how one that passed the screen did.
+    history: Sequence[TrainingCandidate]
+    result_of: Callable[[TrainingCandidate], str]
+    #: A few episodes to start from, the losses first.
+    fresh: Sequence[Episode]
+    #: Every episode that may be read, with the candidate that played it.
+    episodes: Sequence[tuple[TrainingCandidate, Episode]]
+    #: The solved cases that modules may search.
+    examples: ExampleBank
+    #: The checks that the change will have to pass. A proposer may run them on its drafts.
+    screen: Screen
+    #: The ids of the cases that the proposer has read. Its candidate is not judged on them.
+    shown: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        played = [*self.fresh, *(episode for _, episode in self.episodes)]
+        assert all(episode.pool in ("practice", "world") for episode in played), "only practice may be shown"
+
+    def show(self, episodes: Iterable[Episode]) -> None:
+        """A proposer must call this for every episode that it reads."""
+        self.shown.update(episode.case.id for episode in episodes)
+
+    def with_module(self, harness: Harness, module: Module) -> Harness:
+        """Add a module as this node's own. If it replaces a module of another node, it is a fork of that one."""
+        own: dict[str, object] = {"node": self.node.id}
+        if earlier := harness.find(module.id):
+            own["version"] = earlier.version + 1
+            own["forked_from"] = earlier.forked_from if earlier.node == self.node.id else earlier.id
+        return harness.with_module(module.model_copy(update=own))
+
+    def with_examples(self, old: Harness, new: Harness) -> Harness:
+        """Give `new` the latest examples if a module that reads them has changed, and else the examples of `old`."""
+        changed = (new.find(name) for name in changed_parts(old, new))
+        is_renewed = any(module and module.reads_examples for module in changed)
+        return harness_of(parts_of(new), self.examples if is_renewed else old.examples)
+
+
+@dataclass(frozen=True)
+class ProposedChange:
+    #: One of the request's `bases`, and the harness that the change makes of it.
+    base: TrainingCandidate
+    harness: Harness
+    #: With "", the change is described by the parts that it touches.
+    summary: str = ""
+    #: The steps that show the need for it.
+    evidence: tuple[Quote, ...] = ()
+
+
+#: The address is for the proposer's calls and records. It returns None if it has nothing to propose.
+Proposer = Callable[[Context, Address, ProposalRequest], Awaitable[ProposedChange | None]]

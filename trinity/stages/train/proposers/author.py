@@ -14,7 +14,7 @@ from trinity.harness.host_calls import FOLDS, MAX_EXAMPLES, MAX_FITTED_MB, MODUL
 from trinity.harness.module import BasicInput, Input
 from trinity.runtime.context import Context
 from trinity.stages.analyse import CHARS_PER_TOKEN
-from trinity.stages.train.proposers.interface import ProposalRequest, ProposedChange
+from trinity.stages.train.proposers import ProposalRequest, ProposedChange
 from trinity.stages.train.proposers.moves import (
     LEAST_EXAMPLES,
     MOST_MODULE_EXAMPLES,

@@ -24,7 +24,7 @@ from trinity.harness.starters import Starter
 from trinity.ledger.records.episodes import Episode, Quote
 from trinity.models.structured import AuthorReply, chosen, sized
 from trinity.stages.evidence import exact_text
-from trinity.stages.train.proposers.interface import ProposalRequest, ProposedChange
+from trinity.stages.train.proposers import ProposalRequest, ProposedChange
 from trinity.stages.train.proposers.picker import MOST_QUOTES
 
 LEAST_EXAMPLES, MOST_MODULE_EXAMPLES = 2, 6

@@ -12,7 +12,7 @@ from trinity.harness.module import Harness
 from trinity.ledger.records.episodes import Episode
 from trinity.runtime.calls import Unrecorded
 from trinity.runtime.context import Context
-from trinity.stages.train.proposers.interface import ProposalRequest, ProposedChange
+from trinity.stages.train.proposers import ProposalRequest, ProposedChange
 
 
 class OwnProposal(Record):

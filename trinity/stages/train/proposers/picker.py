@@ -17,7 +17,7 @@ from trinity.runtime.context import Context
 from trinity.runtime.dry_run import DryRun
 from trinity.stages.evidence import Evidence, failures
 from trinity.stages.train.archive import TrainingCandidate
-from trinity.stages.train.proposers.interface import ProposalRequest, ProposedChange
+from trinity.stages.train.proposers import ProposalRequest, ProposedChange
 
 MOST_QUOTES = 12
 #: Starters are run over at most this many lost episodes.

@@ -22,7 +22,7 @@ from trinity.ledger.records.episodes import Episode
 from trinity.runtime.context import Context
 from trinity.stages.evidence import attach, exact_text
 from trinity.stages.train.archive import TrainingCandidate
-from trinity.stages.train.proposers.interface import ProposalRequest, ProposedChange
+from trinity.stages.train.proposers import ProposalRequest, ProposedChange
 from trinity.stages.train.proposers.moves import Look
 from trinity.stages.train.screening import schemas_in
 
