@@ -53,7 +53,6 @@ def pytest_sessionstart():
         pytest.exit(str(error), returncode=1)
 
 
-@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Keep tests that share fixtures on one worker. Put the long ones first, so that all workers end together."""
     for item in items:

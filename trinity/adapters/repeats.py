@@ -9,7 +9,10 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from difflib import SequenceMatcher
 from itertools import combinations
+from threading import Lock
 from typing import NamedTuple
+
+from cachetools import LRUCache, cached
 
 from trinity.core.data import JsonObject, canonical, clusters, digest, leaves
 from trinity.core.text import column_name
@@ -43,6 +46,8 @@ def tokens_of(text: str) -> list[str]:
     return _TOKEN.findall(unicodedata.normalize("NFKC", text).casefold())
 
 
+# One `optimize` asks three times about the same cases, which takes seconds for a long list.
+@cached(LRUCache(2), key=lambda cases, ignored=(), group=None: digest([cases, sorted(ignored), group]), lock=Lock())
 def wording_hashes(
     cases: Sequence[JsonObject], ignored: Collection[str] = (), group: str | None = None
 ) -> list[list[str]]:
