@@ -17,7 +17,7 @@ from pathlib import Path
 import tomli_w
 from markdown_it import MarkdownIt
 
-from tests.support.projects import command, trinity
+from tests.support.commands import real_command
 from tests.support.server import ModelServer
 from tests.support.site import Site
 from tests.support.web_search import query_of, result, turn, use
@@ -56,7 +56,7 @@ def web_search(find):
 
 
 def measure(folder, backend):
-    trinity("init", folder, "--template", "discover", check=True)
+    subprocess.check_output(real_command("init", folder, "--template", "discover"))
     table = tomllib.loads((file := folder / "trinity.toml").read_text())
     with Site() as site, ModelServer() as searcher:
         site.search_with(find := publish(site, folder / "documents"))
@@ -72,8 +72,8 @@ def measure(folder, backend):
             table["roles"] = {"actor": "small", "searcher": "web"}
         file.write_text(tomli_w.dumps(table))
         began = time.monotonic()
-        subprocess.run(command("run", folder, "--out", folder / "run"), check=True, stdout=sys.stderr)
-    metrics = json.loads(trinity("metrics", folder / "run", "--json", check=True).stdout)
+        subprocess.run(real_command("run", folder, "--out", folder / "run"), check=True, stdout=sys.stderr)
+    metrics = json.loads(subprocess.check_output(real_command("metrics", folder / "run", "--json")))
     minutes = round((time.monotonic() - began) / 60, 1)
     return metrics["runs"][0]["discovery"] | {"overall": metrics["overall"], "minutes": minutes}
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.support.projects import command
+from tests.support.commands import real_command
 from trinity.cli.init import make_project
 from trinity.config.variables import DEFAULT_MODELS
 from trinity.reports.metrics import measure
@@ -22,10 +22,10 @@ def main(out):
         with (project / "trinity.toml").open("a") as file:
             file.write(MODEL)
         said = subprocess.run(
-            command("doctor", project, "--live"), check=True, stdout=subprocess.PIPE, text=True
+            real_command("doctor", project, "--live"), check=True, stdout=subprocess.PIPE, text=True
         ).stdout
         (project / "doctor.txt").write_text(said)
-        subprocess.run(command("run", project, "--out", project / "run"), check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(real_command("run", project, "--out", project / "run"), check=True, stdout=subprocess.DEVNULL)
         calls, usd = re.search(r"A whole run: about ([\d,]+) calls; \$([\d.]+\d)", said).groups()
         real = measure([project / "run"])
         print(f"| {template} | {calls} | {real.model_usage.calls} | ${usd} | ${real.monetary_cost:.4f} |", flush=True)

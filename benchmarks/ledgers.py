@@ -17,7 +17,8 @@ from pathlib import Path
 
 from benchmarks.corridor import STEPS, sight
 from benchmarks.throughput import AT_ONCE, corridor, quick_server
-from tests.support.projects import close_loop, command, rows, run
+from tests.support.commands import real_command
+from tests.support.projects import close_loop, rows, run
 from trinity.core.data import sha256
 from trinity.core.errors import LimitReached
 from trinity.ledger.chain import FILE_NAME
@@ -85,11 +86,11 @@ def measure(folder: Path, url: str, events: int) -> str:
     subprocess.run([sys.executable, "-m", __spec__.name, "prepare", folder, url, str(episodes)], check=True)
     figures = {
         "bare read": timed([sys.executable, "-c", BARE_READ, *map(str, out.glob(f"*/{FILE_NAME}"))]),
-        "verify": timed(command("verify", out), status=3),
-        "metrics": timed(command("metrics", out)),
-        "resume": timed(command("explore", corridor(folder, url, episodes), "--out", out)),
-        "verify, sealed": timed(command("verify", out)),
-        "metrics, sealed": timed(command("metrics", out)),
+        "verify": timed(real_command("verify", out), status=3),
+        "metrics": timed(real_command("metrics", out)),
+        "resume": timed(real_command("explore", corridor(folder, url, episodes), "--out", out)),
+        "verify, sealed": timed(real_command("verify", out)),
+        "metrics, sealed": timed(real_command("metrics", out)),
     }
     [(count,)] = rows(out, "SELECT count(*) FROM events")
     return f"{count} events\n" + "\n".join(f"  {name}: {s:.1f} s, {mb:.0f} MB" for name, (s, mb) in figures.items())

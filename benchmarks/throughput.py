@@ -20,7 +20,8 @@ import aiohttp
 import httpx2
 
 from benchmarks.corridor import STEPS
-from tests.support.projects import command, rows, write_project
+from tests.support.commands import real_command
+from tests.support.projects import rows, write_project
 
 HERE = Path(__file__).parent
 AT_ONCE, FEW, MANY = 64, 64, 384
@@ -57,7 +58,7 @@ def measured(arguments: list[str], url: str, episodes: int) -> tuple[float, floa
 
 
 def trinity(folder: Path, url: str, episodes: int) -> tuple[float, float]:
-    figures = measured(command("explore", corridor(folder, url, episodes), "--out", folder / "run"), url, episodes)
+    figures = measured(real_command("explore", corridor(folder, url, episodes), "--out", folder / "run"), url, episodes)
     assert rows(folder / "run", "SELECT count(*) FROM calls WHERE outcome = 'replied'") == [(episodes * STEPS,)]
     return figures
 
@@ -66,7 +67,7 @@ def first_call(folder: Path) -> float:
     """Seconds from `trinity run` to its first model call, which is all that its cap allows."""
     with quick_server(0) as url:
         arguments, began = (
-            command("run", corridor(folder, url, 1, max_calls=1), "--out", folder / "run"),
+            real_command("run", corridor(folder, url, 1, max_calls=1), "--out", folder / "run"),
             time.monotonic(),
         )
         subprocess.run(arguments, capture_output=True)

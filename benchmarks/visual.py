@@ -11,7 +11,8 @@ import sys
 from pathlib import Path
 
 from benchmarks.throughput import quick_server
-from tests.support.projects import command, rows, write_project
+from tests.support.commands import real_command
+from tests.support.projects import rows, write_project
 
 DRIVER = """
 import io, random
@@ -43,7 +44,7 @@ def create_driver(options):
 
 
 def peak(*arguments):
-    with subprocess.Popen(command(*arguments), stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen(real_command(*arguments), stdout=subprocess.DEVNULL) as process:
         _, status, used = os.wait4(process.pid, 0)
     assert status == 0, arguments
     print(f"{arguments[0]}: {used.ru_maxrss / 1000:.0f} MB", flush=True)
