@@ -8,7 +8,7 @@ from tests.support.projects import TASKS, rows, run, write_project
 from tests.support.server import Refusal, follower
 from trinity.core.model import ProviderError
 from trinity.models import pool
-from trinity.models.limiter import AdaptiveLimiter
+from trinity.models.pool import AdaptiveLimiter
 from trinity.reports.metrics import measure
 
 
