@@ -14,7 +14,7 @@ from trinity.harness.module import Harness, Site, harness_of, parts_of, patched
 from trinity.harness.sites import Call, site_of
 from trinity.harness.templates import Template
 from trinity.ledger.records.episodes import Episode
-from trinity.reports.page.page import page_of
+from trinity.reports.page import page_of
 from trinity.stages.explore import sites_of
 
 SUPPORT = "You are Acme's support agent. Follow the refund policy."

@@ -9,10 +9,12 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from difflib import SequenceMatcher
 from itertools import combinations
+from threading import Lock
 from typing import NamedTuple
 
-from trinity.core.data import JsonObject, canonical, digest, leaves
-from trinity.core.grouping import clusters
+from cachetools import LRUCache, cached
+
+from trinity.core.data import JsonObject, canonical, clusters, digest, leaves
 from trinity.core.text import column_name
 
 #: A number, a run of letters, or a symbol. A sentence's punctuation is left out.
@@ -44,6 +46,8 @@ def tokens_of(text: str) -> list[str]:
     return _TOKEN.findall(unicodedata.normalize("NFKC", text).casefold())
 
 
+# One `optimize` asks three times about the same cases, which takes seconds for a long list.
+@cached(LRUCache(2), key=lambda cases, ignored=(), group=None: digest([cases, sorted(ignored), group]), lock=Lock())
 def wording_hashes(
     cases: Sequence[JsonObject], ignored: Collection[str] = (), group: str | None = None
 ) -> list[list[str]]:

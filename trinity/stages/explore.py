@@ -10,9 +10,8 @@ from statistics import fmean, median
 
 from trinity.config.task import Cohort, Task
 from trinity.core.concurrency import together
-from trinity.core.data import legible
+from trinity.core.data import clusters, legible
 from trinity.core.errors import BadInput
-from trinity.core.grouping import clusters
 from trinity.core.notices import AGAIN, Detail
 from trinity.core.text import one_line
 from trinity.harness.module import Harness, Site, listing
