@@ -15,6 +15,7 @@ from tests.support.shop_model import ShopModel
 from trinity.core.driver import ModelAccess
 from trinity.core.errors import BadInput
 from trinity.core.progress import Progress
+from trinity.harness.export import read_export
 from trinity.harness.module import Harness
 from trinity.ledger.run import verified
 from trinity.stages.pipeline.replay import replay
@@ -43,6 +44,19 @@ def test_a_second_name_that_only_the_last_case_shows_holds_for_all(batch, concur
         return asking(llm.model if case["q"].endswith("3") else "mini")(case, llm)
 
     assert outputs(batch(agent, limits={"concurrency": concurrency})) == ["mini", "mini", "mini", "m"]
+
+
+def test_the_test_and_the_export_correct_a_name_that_exploration_took_for_the_only_one(train, shop):
+    explored = []
+
+    def agent(case, llm):
+        explored.extend([case["q"]] * (len(explored) < 2))
+        return asking(*["mini", llm.model][: 1 if case["q"] in explored else 2])(case, llm)
+
+    result = train(agent, propose=lambda harness, _: None, max_episodes=2, settings={"exploration": {"episodes": 2}})
+    models = "SELECT DISTINCT stage, model FROM calls WHERE stage IN ('explore', 'route') ORDER BY ALL"
+    assert rows(result.run, models) == [("explore", "m"), ("route", "m"), ("route", "mini")]
+    assert read_export(result.export("export")).tasks["agent"].actor_names == ("m",)
 
 
 def test_a_name_finds_its_table_on_any_protocol_unless_it_is_the_only_name(batch, shop):

@@ -68,7 +68,8 @@ class KnownAgents:
     """What episodes have shown of the user's own agents: their names for the actor, and the cases that need a model.
 
     An agent with a single model name gets the actor, and one with several gets what it names. A task's first batch of
-    episodes shows which it is, whatever the order of its calls. From then on the rule is fixed.
+    episodes shows which it is, whatever the order of its calls. That rule holds for the whole of training. If the
+    agent later asks for the actor by name too, its first name was another model's after all, and is so in the test.
     """
 
     def __init__(self, project: Project) -> None:
@@ -77,7 +78,7 @@ class KnownAgents:
         self.aliases: tuple[str, ...] = ()
         #: By task, once its rule is fixed: the names that mean the actor.
         self.actor_names: dict[str, tuple[str, ...]] = {}
-        #: By task, until its first batch ends: each name that was asked for, and whether the actor answered it.
+        #: By task, each name that was asked for, and whether the actor answered it.
         self._asked: dict[str, set[tuple[str, bool]]] = defaultdict(set)
         self._settled: set[str] = set()
         self._called: set[tuple[str, str]] = set()
@@ -106,6 +107,8 @@ class KnownAgents:
         asked |= {(name, name in episode.actor_names) for name in episode.actor_names + episode.other_names}
         if len(dict(asked)) > 1:
             self.actor_names.setdefault(spec.task.benchmark, ())
+        if spec.pool == "test" and self.mistaken_names(spec.task):
+            self.actor_names[spec.task.benchmark] = ()
         names = self.names_for(spec.task, spec.played_by)
         return not self.is_fixed(spec.task) or all(map(names.is_actor, episode.actor_names))
 
@@ -122,6 +125,12 @@ class KnownAgents:
                 f"{names.actor.model}. Ask for llm.model in the calls to train, or make one of those the actor."
             )
         return any(by_actor and not names.is_actor(name) for name, by_actor in asked)
+
+    def mistaken_names(self, task: Task) -> list[str]:
+        """The name that was taken for the agent's only one, if it has since asked for the actor by another."""
+        plain = ModelNames.of(self._project.model_for("actor"), self._project.models, self.aliases)
+        taken = [name for name in self.actor_names.get(task.benchmark, ()) if not plain.is_actor(name)]
+        return taken if any(plain.is_actor(name) for name, _ in self._asked[task.benchmark]) else []
 
     def merged_names(self, task: Task) -> list[str]:
         """The agent's several names, if the actor answers them all since it has no service to ask for the others."""
@@ -194,7 +203,7 @@ class Player:
     async def _until_valid(self, address: Address, harness: Harness, spec: EpisodeSpec) -> Episode:
         """Play, and play again if the user's own agent got the wrong model, or seems to have answered from a cache."""
         if spec.task.has_own_agent and self._journal.find("several-names", _task_in_stage(address, spec.task)):
-            self.agents.actor_names.setdefault(spec.task.benchmark, ())
+            self.agents.actor_names[spec.task.benchmark] = ()
         for _ in range(TRIES):
             episode = await self._with_retries(address, harness, spec)
             if not self._accepts(address, spec, episode):
@@ -205,8 +214,8 @@ class Player:
         raise self._budget.stop(TrinityError(_CACHED))
 
     def _accepts(self, address: Address, spec: EpisodeSpec, episode: Episode) -> bool:
-        was_fixed, is_valid = self.agents.is_fixed(spec.task), self.agents.accepts(spec, episode)
-        if self.agents.is_fixed(spec.task) and not was_fixed:
+        before, is_valid = self.agents.actor_names.get(spec.task.benchmark), self.agents.accepts(spec, episode)
+        if self.agents.actor_names.get(spec.task.benchmark) != before:
             # A replay may play the episodes in another order, so it has to know this from the start.
             self._journal.record_soon("several-names", _task_in_stage(address, spec.task), {})
         return is_valid

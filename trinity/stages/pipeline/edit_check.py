@@ -292,7 +292,7 @@ class _Check:
             host.project, Journal((), Artifacts()), rerun.complete, budget, host.environments, host.play_here
         )
         if then.actor_names or then.other_names:
-            player.agents.actor_names[recorded.spec.task.benchmark] = then.actor_names
+            player.agents.aliases = player.agents.actor_names[recorded.spec.task.benchmark] = then.actor_names
         else:
             player.agents = self._unnamed
         try:

@@ -142,6 +142,8 @@ def _model_names(project: Project, stages: Sequence[Inspection]) -> dict[str, di
     for task, actor_names, other_names in latest.values():
         to_actor[task].update(actor_names)
         to_others[task].update(other_names)
+    for task, names in to_others.items():
+        to_actor[task] -= names  # The test found that a name of exploration's is not the actor's.
     actor, found = project.model_for("actor"), dict[str, dict[str, object]]()
     for task in (task for task in to_actor if to_actor[task] or to_others[task]):
         keys = {name: table_named(name, project.models) for name in sorted(to_others[task])}

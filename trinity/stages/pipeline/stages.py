@@ -44,6 +44,15 @@ async def _train(context: Context, handoff: Handoff, exploration: Exploration, a
     explored = [episode for episode in exploration.episodes if episode.shown]
     shown = context.player.shown | {str(episode.shown) for episode in explored}
     own_agent = digest([[episode.shown, episode.settings] for episode in explored])[:16] if explored else None
+    for task in context.project.tasks:
+        if mistaken := context.player.agents.mistaken_names(task):
+            context.player.agents.actor_names[task.id] = ()
+            await context.warn(
+                context.address.at(task=task.id, about="names"),
+                f"In exploration the agent asked only for {mistaken[0]}, so the actor answered that during training. "
+                f"It has since asked for the actor too, so the test sends {mistaken[0]} to its own model. To train on "
+                "that model, raise exploration.episodes.",
+            )
     seen = {"shown": tuple(sorted(shown)), "own_agent": own_agent, "actor_names": context.player.agents.actor_names}
     return training.model_copy(update=seen)
 
