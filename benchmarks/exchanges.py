@@ -32,8 +32,10 @@ import aiohttp
 import yaml
 from aiohttp import web
 
+from trinity.config.task import AgentConfig
 from trinity.core.model import ProviderError
 from trinity.harness.clients import UserModels
+from trinity.harness.export import KnownTask
 from trinity.harness.module import Harness, Module
 from trinity.harness.proxy import proxy
 from trinity.models.wire import DIALECTS
@@ -42,6 +44,7 @@ from trinity.models.wire.dialect import MISSHAPEN
 PATHS = {"/chat/completions": "chat", "/responses": "responses", "/messages": "messages"}
 HOSTS = {"anthropic": "anthropic", "deepseek": "deepseek", "groq": "groq", "mistral": "mistral", "google": "gemini"}
 HOSTS |= {"openrouter": "openrouter"}
+TASK = KnownTask(description="Recorded exchanges.", agent=AgentConfig())
 MARK, NEXT, FILLER = "by-the-module", "And now?", "Understood."
 
 LEGAL_CALL = f"""
@@ -327,7 +330,7 @@ def filler(protocol, number, *, calls_module):
 
 def whole(protocol, text):
     """A response as an SDK hands it to the agent."""
-    return json.loads(text) if text.startswith("{") else DIALECTS[protocol].assemble(events_in(text))
+    return json.loads(text) if text.startswith("{") else DIALECTS[protocol].assemble(events_in(text), is_done=True)
 
 
 @dataclass
@@ -445,7 +448,9 @@ async def judge(exchange, hook, service, post, outcomes):
     if is_marked:
         yield "marked", ""
     elif hook.startswith(("repair", "act")):
-        if not (MARK in text or said(protocol, text)[1]):
+        words, calls = said(protocol, text)
+        is_call = calls and not hook.endswith("text") and all({*given.values()} <= {MARK, 7} for _, given in calls)
+        if not (is_call or (words, calls) == (MARK, [])) or (hook == "act" and service.accepted):
             yield "skipped", "the reply is not the module's"
     elif hook != "empty" and MARK not in json.dumps(service.accepted):
         yield "skipped", "nothing of the module's reached the model"
@@ -491,7 +496,7 @@ async def replay(exchanges, hook):
         watch(models.single["actor"].provider())
         async with (
             contextlib.aclosing(models),
-            proxy(harness, models, None, "127.0.0.1", 0) as llm,
+            proxy(harness, models, TASK, None, "127.0.0.1", 0) as llm,
             aiohttp.ClientSession() as http,
         ):
             for exchange in (each for each in exchanges if each.provider == provider):

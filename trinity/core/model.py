@@ -57,6 +57,22 @@ class Sampling(Record):
     #: The tool that is required, if not any.
     tool: str | None = None
     parallel_calls: bool = True
+    #: How hard to think. It is read only for a request that is translated.
+    effort: str | None = Field(default=None, exclude_if=lambda effort: effort is None)
+
+
+class Translation(Record):
+    """What a request keeps of the protocol that it came in. It is no part of the request's hash."""
+
+    #: Each setting that was left out or changed, in words for the user.
+    adapted: tuple[str, ...] = ()
+    strict_tools: tuple[str, ...] = ()
+    #: The reasoning that the model wants back, by the position of its message.
+    reasoning: dict[int, list[JsonObject]] = Field(default_factory=dict)
+    #: The agent set no limit on tokens, so `max_tokens` is not sent.
+    is_unlimited: bool = False
+    #: The limit that a cap in dollars then adds.
+    added_limit: int | None = None
 
 
 @runtime_checkable
@@ -126,8 +142,8 @@ class Wire(Record):
     #: Its body, without the conversation.
     envelope: dict[str, Any]
     headers: dict[str, str]
-    #: Names what translation to another protocol would lose.
-    uncarried: tuple[str, ...]
+    #: It continues an earlier response, and does not resend the conversation.
+    is_chained: bool = Field(default=False, exclude=True)
     query: str = Field(default="", exclude_if=lambda query: not query)
     listener: Listener | None = Field(default=None, exclude=True)
     #: A stream has to count its tokens, even if the agent did not ask for that.
@@ -158,6 +174,8 @@ class Request(Record):
     #: These two are for the user's own agent.
     sampling: Sampling | None = Field(default=None, exclude_if=lambda sampling: sampling is None)
     wire: Wire | None = Field(default=None, exclude_if=lambda wire: wire is None)
+    #: Takes the place of `wire` for a model of another protocol.
+    translation: Translation | None = Field(default=None, exclude_if=lambda translation: translation is None)
     #: If it is set, this is all that is sent.
     route: Route | None = Field(default=None, exclude_if=lambda route: route is None)
     #: `max_tokens` is that agent's own, so no allowance for thinking is added to it.
@@ -172,6 +190,11 @@ class Request(Record):
         if self.wire is None or listener is None:
             return self
         return self.model_copy(update={"wire": self.wire.model_copy(update={"listener": listener})})
+
+    def with_added_limit(self, limit: int) -> "Request":
+        """The same request of an agent that set no limit on tokens, with the limit that a cap in dollars needs."""
+        name, form = ("wire", self.wire) if self.wire else ("translation", self.translation or Translation())
+        return self.model_copy(update={name: form.model_copy(update={"added_limit": limit})})
 
     def after(self, reply: "Reply", text: str) -> "Request":
         """Continue the conversation with `reply`, and with `text` as the answer to it."""
@@ -222,10 +245,24 @@ class Reply(Content):
     usage: Usage | None = None
     #: The service's response headers, if the request was an agent's and was relayed.
     headers: dict[str, str] = Field(default_factory=dict, exclude_if=lambda headers: not headers, repr=False)
+    #: Each setting of an agent's request that was left out or changed for this model.
+    adapted: tuple[str, ...] = Field(default=(), exclude_if=lambda adapted: not adapted)
+    #: Why the modules were not applied to it.
+    unchanged: str | None = Field(default=None, exclude=True)
 
     @classmethod
     def of(cls, text: str) -> Self:
         return cls(parts=(Text(text=text),))
+
+    def noting(self, *adapted: str) -> Self:
+        """Return it with these added to `adapted`."""
+        return self.model_copy(update={"adapted": tuple(dict.fromkeys((*adapted, *self.adapted)))}) if adapted else self
+
+    @property
+    def remarks(self) -> JsonObject:
+        """What the agent is told beside it."""
+        remarks: JsonObject = {"adapted": [*self.adapted], "unchanged": self.unchanged}
+        return {name: remark for name, remark in remarks.items() if remark}
 
     @property
     def as_written(self) -> str:

@@ -233,13 +233,12 @@ class _Routes:
         reply, remarks = await (stream.during(answer, quiet) if streams else answer)
         if stream.is_cut_off:
             raise Refusal(502, "The model's stream broke off.")
-        headers = reply.headers | _marks(remarks)
+        headers = reply.headers | _marks(remarks := reply.remarks | remarks)
         if stream.ending is not None:
             comment = f": trinity {_as_header(remarks)}\n\n".encode() if remarks else b""
             return await stream.end(comment + stream.ending, headers)
-        response = dialect.response_for(reply, str(envelope.get("model") or self.model)) | (
-            {"trinity": remarks} if remarks else {}
-        )
+        response = dialect.response_for(reply, str(envelope.get("model") or self.model), request)
+        response = response | ({"trinity": remarks} if remarks else {})
         return (
             await stream.end(dialect.stream(response, envelope), headers) if streams else _json(200, response, headers)
         )

@@ -16,7 +16,9 @@ from trinity.core.model import PastStep, Reply, Request, Turn
 from trinity.core.schemas import definitions_of, object_of, one_of, read_object, validated, violation
 from trinity.core.text import clip
 from trinity.core.tools import Tool, action_of_call, reworded_tool, schema_of_calls, tools_in
-from trinity.harness.module import Module
+from trinity.harness.module import Harness, Module
+from trinity.models.wire import DIALECTS
+from trinity.models.wire.ids import MODULE_CALL
 
 _QUERY: JsonObject = {"type": "string"}
 
@@ -118,11 +120,13 @@ class NativeFormat:
         return validated(text, self._other)
 
     def rewritten(self, reply: Reply, actions: Sequence[JsonValue]) -> Reply:
-        calls = [each for each in actions if isinstance(each, dict) and each.get("tool") in self._own]
+        # A reply may also call a tool that has no schema here, such as Claude's bash. That call stays as it is.
+        tools = [*self._own, *(call.name for call in reply.tool_calls if action_of_call(call) in actions)]
+        calls = [each for each in actions if isinstance(each, dict) and each.get("tool") in tools]
         if not calls:
             text = actions[0] if isinstance(actions[0], str) else legible(actions[0])
             return self._json.rewritten(reply, actions) if self._json else _with_content(reply, [Text(text=text)])
-        ids = [*(call.id for call in reply.tool_calls), f"repaired_{digest(reply.as_json())[:16]}"]
+        ids = [*(call.id for call in reply.tool_calls), MODULE_CALL + digest(_identity(reply))[:16]]
         made = [
             ToolCall(id=name, name=str(call["tool"]), arguments=compact(call["arguments"]))
             for name, call in zip(ids, calls, strict=False)
@@ -160,7 +164,21 @@ class AgentFormat(NativeFormat):
 
     def __init__(self, request: Request, descriptions: Mapping[str, str], modules: Mapping[str, Module]) -> None:
         self._offer([reworded_tool(tool, descriptions) for tool in request.tools], modules)
-        self._schema, self._json, self.stated = request.reply_schema, None, None
+        self._schema, self._json, self.stated, self._wire = request.reply_schema, None, None, request.wire
+
+    def rewritten(self, reply: Reply, actions: Sequence[JsonValue]) -> Reply:
+        if self._wire is None:
+            return super().rewritten(reply, actions)
+        if (
+            (previous := self._wire.envelope.get("previous_response_id"))
+            and reply.usage is None
+            and not reply.tool_calls
+        ):
+            # Such a request does not show its step, and a new call's id must differ from all in the stored history.
+            reply = reply.with_parts([*reply.parts, Text(text=str(previous))])
+        made = super().rewritten(reply, actions)
+        said = (part for part in made.parts if not isinstance(part, ProviderBlock))
+        return made.with_parts([*DIALECTS[self._wire.protocol].state_of(reply), *said])
 
     def reply_schema(self, *, may_call_modules: bool = False) -> JsonObject | None:
         return self._schema
@@ -175,7 +193,29 @@ class AgentFormat(NativeFormat):
 
 def _with_content(reply: Reply, parts: Sequence[Part]) -> Reply:
     """Return a whole reply with these parts, after the thinking of `reply`, which a provider may require."""
-    return Reply(parts=(*reply.only(ProviderBlock), *parts), usage=reply.usage)
+    parts = (*reply.only(ProviderBlock), *parts)
+    return Reply(parts=parts, usage=reply.usage, headers=reply.headers, adapted=reply.adapted)
+
+
+def _identity(reply: Reply) -> JsonObject:
+    return reply.model_dump(mode="json", exclude={"headers", "adapted"})
+
+
+def why_unsuited(request: Request, harness: Harness) -> str | None:
+    """Say why a harness cannot be applied to an agent's request."""
+    envelope = request.wire.envelope if request.wire else {}
+    if envelope.get("functions") and harness.modules_at("query"):
+        return "a module cannot be offered as a tool beside the field functions"
+    if envelope.get("conversation") and (
+        harness.modules_at("decision", "reply") or any(m.asks for m in harness.modules)
+    ):
+        return "the service stores this conversation, so modules can neither write its replies nor ask beside it"
+    return None
+
+
+def why_opaque(request: Request, reply: Reply) -> str | None:
+    """Say why modules cannot read the model's reply to an agent's request."""
+    return DIALECTS[request.wire.protocol].why_opaque(reply.origin) if request.wire and reply.origin else None
 
 
 def turn_of(request: Request) -> Turn | None:

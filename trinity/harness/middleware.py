@@ -12,7 +12,7 @@ from trinity.core.messages import Message, Text, ToolResult
 from trinity.core.model import Complete, Reply, Request, Turn
 from trinity.core.prompts import render, render_unstripped
 from trinity.core.tools import reworded
-from trinity.harness.formats import Format, JsonFormat, Query, format_for, wants_json
+from trinity.harness.formats import Format, JsonFormat, Query, format_for, wants_json, why_opaque, why_unsuited
 from trinity.harness.hooks import ASKS_PER_STEP, TOOL_CALLS_PER_STEP
 from trinity.harness.host_calls import ModuleQuestion, chat_of
 from trinity.harness.runner import Note, Runner
@@ -57,6 +57,8 @@ class Middleware:
         """Answer the agent's request through the harness. Raises ModuleFault, and whatever the model raises."""
         if self._harness.is_bare or (format_ := self._format_of(request)) is None:
             return await self._model(request)
+        if reason := why_unsuited(request, self._harness):
+            return (await self._model(request)).model_copy(update={"unchanged": reason})
         if (edited := self._harness.edited_prompt(request.system)) is None:
             # The other parts were tested only together with the edits.
             self.prompt_unrecognised = True
@@ -66,6 +68,8 @@ class Middleware:
         await self._read_new_messages(request)
         while True:
             reply = await self._decide_without_model(format_) or await self._model(outgoing())
+            if self._harness.modules_at("reply", "query", "proposal") and (reason := why_opaque(request, reply)):
+                return reply.model_copy(update={"unchanged": reason})
             if self._harness.modules_at("reply"):
                 reply = await self._repair(reply, format_)
             if not self._harness.modules_at("query", "proposal") or not (answer := await self._review(reply, format_)):

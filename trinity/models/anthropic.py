@@ -1,6 +1,7 @@
 """Claude, at Anthropic, on Bedrock and on Vertex, and any server that speaks the Messages API."""
 
 import asyncio
+import math
 import os
 import re
 from collections.abc import AsyncIterable, Iterator
@@ -10,24 +11,30 @@ from typing import Any, cast
 import anthropic
 import httpx2
 from cachetools import LRUCache
+from pydantic_core import to_json
 
 from trinity.config.model import CLOUDS, SERVICES, ModelConfig
 from trinity.config.variables import api_key, at_own_host, same_origin, url_of, uses_bearer
 from trinity.core.data import compact, digest, parse_json
 from trinity.core.errors import BadInput, require_extra
-from trinity.core.messages import Part, ProviderBlock
-from trinity.core.model import ProviderError, Reply, Request
+from trinity.core.messages import Message, Part, ProviderBlock
+from trinity.core.model import ProviderError, Reply, Request, Translation
 from trinity.models.providers import ProviderContext
-from trinity.models.translation import with_schema_in_prompt
+from trinity.models.translation import SCHEMA_IN_PROMPT, RefusedSettings, with_schema_in_prompt
 from trinity.models.transport import Transport, broken_reply, failed_reply, redact, status_error, transport_error
 from trinity.models.wire.content import Body
-from trinity.models.wire.dialect import MISSHAPEN, THINKING_TYPES, FailedReply
+from trinity.models.wire.dialect import MISSHAPEN, THINKING_TYPES, FailedReply, blocks_of_type
+from trinity.models.wire.ids import MODULE_CALL
 from trinity.models.wire.messages import MESSAGES, supported_schema
 
 _API_VERSION = "2023-06-01"
 _CACHE_POINT = {"type": "ephemeral"}
 _ABOUT_THINKING = re.compile(r"signature|thinking\W+block", re.I)
 _ABOUT_SCHEMA = re.compile(r"output_config\.format|output.format|schema|grammar", re.I)
+_LACKS_THINKING = re.compile(r"expected \W*thinking|start with a thinking block", re.I)
+_BELOW_LOW = ("none", "minimal")
+#: For an agent that sets no limit on tokens: what a model of unknown maximum is asked for first, and the least.
+_UNKNOWN_MAXIMUM, _LEAST_MAXIMUM = 128_000, 1024
 
 
 class AnthropicModel:
@@ -47,31 +54,60 @@ class AnthropicModel:
             raise BadInput(f"The model {config.model} cannot be used: {error}") from None
         #: The hashes of the schemas and the thinking blocks that the service has refused.
         self._refused: LRUCache[str, bool] = LRUCache(100_000)
+        self._settings = RefusedSettings()
 
     async def complete(self, request: Request) -> Reply:
-        if request.wire is not None:
-            version = self._config.api_version or _API_VERSION
-            return await self._transport.relay(request, "max_tokens", {"anthropic-version": version})
-        while True:
-            body = self._body(request)
-            try:
-                return await self._send(body, searching=request.searches > 0)
-            except ProviderError as error:
-                # A refused request costs nothing, so it is sent again at once, without what was refused.
-                if error.kind != "rejected" or not (refused := _what_was_refused(error.body, body, request)):
-                    raise
-                self._refused.update(dict.fromkeys(refused, True))
+        return await (self._relay(request) if request.wire else self._settings.complete(self._send_own, request))
 
     async def close(self) -> None:
         await self._client.close()
         await self._transport.close()
+
+    async def _relay(self, request: Request) -> Reply:
+        """With a budget for thinking, a turn must begin with thinking. One that a module wrote or trimmed has none."""
+        wire, headers = request.wire, {"anthropic-version": self._config.api_version or _API_VERSION}
+        assert wire is not None
+        try:
+            return await self._transport.relay(request, "max_tokens", headers)
+        except ProviderError as error:
+            has_budget = b'"budget_tokens"' in to_json(wire.envelope.get("thinking"))
+            if not (has_budget and _LACKS_THINKING.search(error.body) and any(map(_lost_thinking, request.messages))):
+                raise
+        envelope = {key: value for key, value in wire.envelope.items() if key != "thinking"}
+        messages = tuple(
+            each.unsigned() if blocks_of_type(each, *THINKING_TYPES) else each for each in request.messages
+        )
+        changes = {"wire": wire.model_copy(update={"envelope": envelope}), "messages": messages}
+        reply = await self._transport.relay(request.model_copy(update=changes), "max_tokens", headers)
+        return reply.noting("left out the field thinking, as a module changed this turn")
+
+    async def _send_own(self, request: Request) -> Reply:
+        """A refused request costs nothing, so it is sent again at once, without what was refused."""
+        translation = request.translation or Translation()
+        most = _max_output_tokens(self._config.model) or (_UNKNOWN_MAXIMUM if translation.is_unlimited else math.inf)
+        limit = int(min((translation.added_limit or most) if translation.is_unlimited else request.max_tokens, most))
+        while True:
+            body = self._body(request) | {"max_tokens": limit}
+            try:
+                reply = await self._send(body, searching=request.searches > 0)
+                return reply.noting(*_adapted(request, body))
+            except ProviderError as error:
+                if error.kind != "rejected":
+                    raise
+                if refused := _what_was_refused(error.body, body, request):
+                    self._refused.update(dict.fromkeys(refused, True))
+                elif translation.is_unlimited and "max_tokens" in error.body and limit // 2 >= _LEAST_MAXIMUM:
+                    limit //= 2
+                else:
+                    raise
 
     def _body(self, request: Request) -> Body:
         config, schema = self._config, request.reply_schema
         if schema is not None and (digest(schema) in self._refused or supported_schema(schema) is None):
             request = with_schema_in_prompt(request)
         body = MESSAGES.compose(request, config.model, config.effort)
-        body["max_tokens"] = min(request.max_tokens, _max_output_tokens(config.model) or request.max_tokens)
+        if body.get("output_config", {}).get("effort") in _BELOW_LOW:
+            body["output_config"]["effort"] = "low"
         if config.thinking is not None:
             body["thinking"] = {"type": "adaptive" if config.thinking else "disabled"}
         # There are two cache points. The system prompt serves every episode, and the last turn the next step.
@@ -130,6 +166,29 @@ def _max_output_tokens(model: str) -> int | None:
 
     # On Bedrock a region and a maker stand before the name.
     return cast(AnthropicModelProfile, anthropic_model_profile(model[start:])).get("anthropic_max_output_tokens")
+
+
+def _adapted(request: Request, body: Body) -> Iterator[str]:
+    """Say how a body differs from the agent's request that it was translated from."""
+    if (translation := request.translation) is None:
+        return
+    if translation.is_unlimited and not translation.added_limit:
+        yield f"set max_tokens to {body['max_tokens']:,}, the most that the model takes, as it needs a limit"
+    elif not translation.is_unlimited and body["max_tokens"] < request.max_tokens:
+        yield f"lowered max_tokens to {body['max_tokens']:,}, the most that the model takes"
+    if request.reply_schema is not None and MESSAGES.read_schema(body) is None:
+        yield SCHEMA_IN_PROMPT
+    if request.sampling and request.sampling.effort in _BELOW_LOW:
+        yield "raised the effort to low, the least that the model takes"
+
+
+def _lost_thinking(message: Message) -> bool:
+    """Whether a module made the message's tool call, or a harness took its thinking away."""
+    if message.role != "assistant" or blocks_of_type(message, *THINKING_TYPES):
+        return False
+    return any(call.id.startswith(MODULE_CALL) for call in message.tool_calls) or b'thinking"' in to_json(
+        message.origin
+    )
 
 
 def _what_was_refused(refusal: str, body: Body, request: Request) -> list[str]:

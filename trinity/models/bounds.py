@@ -98,7 +98,13 @@ def _own_demands(request: Request) -> Demands:
         tokens += _PART_TOKENS * len(message.parts) + len(message.text.encode())
         if not message.is_plain:
             tokens += len(compact([message.thinking, [call.as_json() for call in message.tool_calls]]))
-    return Demands(tokens=tokens, limit=request.max_tokens, tool_uses=request.searches, searches=request.searches)
+    limit: int | None = request.max_tokens
+    if translation := request.translation:
+        tokens, limit = (
+            tokens + len(translation.model_dump_json().encode()),
+            None if translation.is_unlimited else limit,
+        )
+    return Demands(tokens=tokens, limit=limit, tool_uses=request.searches, searches=request.searches)
 
 
 def _what_fills_the_context(demands: Demands, config: ModelConfig) -> str:

@@ -5,6 +5,7 @@ address. So when a server refuses a form, the next one is tried, and is remember
 """
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cache
@@ -13,14 +14,17 @@ from cachetools import LRUCache
 
 from trinity.config.model import SERVICES, ModelConfig
 from trinity.config.variables import api_key, url_of
-from trinity.core.data import digest
+from trinity.core.data import digest, legible, parse_json
+from trinity.core.messages import ToolCall
 from trinity.core.model import ProviderError, Reply, Request
 from trinity.core.schemas import is_closed
 from trinity.models.providers import ProviderContext
-from trinity.models.translation import with_schema_in_prompt, without_wire
+from trinity.models.translation import SCHEMA_IN_PROMPT, RefusedSettings, for_agent, with_schema_in_prompt, without_wire
 from trinity.models.transport import Transport
 from trinity.models.wire.chat import CHAT
 from trinity.models.wire.content import Body
+from trinity.models.wire.dialect import MISSHAPEN
+from trinity.models.wire.ids import MODULE_CALL
 from trinity.models.wire.responses import RESPONSES
 
 _NO_SUCH_ROUTE = (404, 405, 501)
@@ -37,6 +41,14 @@ _TOO_MANY_TOKENS = re.compile(
     re.I,
 )
 _BEYOND_CONTEXT = re.compile(r"context.(length|window|size|limit)|max_new_tokens|max_model_len", re.I)
+#: Services with rules of their own for earlier tool calls, each with the words by which it refuses.
+_CALL_RULES = {
+    "mistral": re.compile(r"length of 9|role 'user' after role 'tool'"),
+    "gemini": re.compile(r"thought.signature"),
+    "deepseek": re.compile(r"reasoning_content\W.*passed back|missing \W*reasoning_content", re.I),
+}
+#: Google's documented signature for a call that its model did not make.
+_UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 _NEEDS_LIMIT = 'the cap in dollars needs a limit on tokens: set one in the agent, or set limits.max_usd = "unlimited"'
 
 
@@ -75,14 +87,49 @@ class OpenAIModel:
         self._schema_modes: LRUCache[str, _SchemaMode] = LRUCache(1024)
         #: Whether the server has the Responses API. None until an agent's request has shown it.
         self._has_responses: bool | None = None
+        #: The service whose rules for earlier tool calls the server has.
+        self._rules = config.provider
+        self._settings = RefusedSettings()
 
     async def complete(self, request: Request) -> Reply:
-        if request.wire is None:
-            return await self._send_own(request)
-        return await (self._relay_or_translate if request.wire.protocol == "responses" else self._relay)(request)
+        rules = self._rules
+        try:
+            return await self._complete(request)
+        except ProviderError as error:
+            refusing = next((name for name, words in _CALL_RULES.items() if words.search(error.body)), rules)
+            if error.kind != "rejected" or refusing == rules or (request.wire and not _has_module_call(request)):
+                raise
+        self._rules = refusing
+        return await self._complete(request)
 
     async def close(self) -> None:
         await self._transport.close()
+
+    async def _complete(self, request: Request) -> Reply:
+        if request.wire is None:
+            return await self._settings.complete(self._send_own, request)
+        if request.wire.protocol == "responses":
+            return await self._relay_or_translate(request)
+        if self._rules in _CALL_RULES and _has_module_call(request):
+            fitted = (_fitted(CHAT.items_of(each), self._rules, only=MODULE_CALL) for each in request.messages)
+            messages = (each.model_copy(update={"origin": next(fitted)}) for each in request.messages)
+            request = request.model_copy(update={"messages": tuple(messages)})
+        try:
+            return await self._relay(request)
+        except ProviderError as error:
+            assert request.wire is not None
+            if request.wire.envelope.get("tools") or not (request.tools and _WANTS_RESPONSES.search(error.body)):
+                raise
+        # The only tools are the harness's, and this model takes tools only in the Responses API.
+        return (await self._translate(request)).noting("used the Responses API, as the model needs it for tool modules")
+
+    async def _translate(self, request: Request) -> Reply:
+        assert request.wire is not None
+        plain = without_wire(request)
+        plain = plain.with_added_limit(limit) if (limit := request.wire.added_limit) else plain
+        assert plain.translation is not None
+        reply = await self._settings.complete(self._send_own, plain)
+        return for_agent(reply, request).noting(*plain.translation.adapted)
 
     async def _relay(self, request: Request) -> Reply:
         """Relay an agent's request. A limit that the cap added must not be why it is refused, which would be a loss."""
@@ -116,9 +163,7 @@ class OpenAIModel:
             except ProviderError as error:
                 if self._has_responses or error.status not in _NO_SUCH_ROUTE:
                     raise
-        assert request.wire is not None
-        limit = request.wire.added_limit or request.max_tokens
-        reply = await self._send_own(without_wire(request).model_copy(update={"max_tokens": limit}))
+        reply = await self._translate(request)
         self._has_responses = False
         return reply
 
@@ -127,6 +172,9 @@ class OpenAIModel:
         name = digest(request.reply_schema)
         best = _SchemaMode.STRICT if self._knows_strict and is_closed(request.reply_schema) else _SchemaMode.LOOSE
         form = replace(self._form, schema=self._schema_modes.get(name, best))
+        if (translation := request.translation) and translation.is_unlimited:
+            form = replace(form, limited=translation.added_limit is not None)
+            request = request.model_copy(update={"max_tokens": translation.added_limit or request.max_tokens})
         if request.sampling and request.sampling.stop:
             form = replace(form, responses=False)  # That API has no stop sequences.
         while True:
@@ -135,13 +183,15 @@ class OpenAIModel:
             except ProviderError as error:
                 if error.kind == "rejected" and _NO_VISIBLE_TOKEN.search(error.body):
                     error.kind = "starved"
+                if call := _failed_call(error):
+                    return Reply(parts=(call,))
                 if (other := _next_form(form, request, error)) is None:
                     raise
                 form = other
             else:
                 self._form = replace(form, limited=True, responses=form.responses or self._form.responses)
                 self._schema_modes[name] = form.schema
-                return reply
+                return reply.noting(*_adapted(request, form))
 
     def _body(self, request: Request, form: _Form) -> Body:
         config = self._config
@@ -156,6 +206,7 @@ class OpenAIModel:
         if config.temperature is not None:
             body.setdefault("temperature", config.temperature)
         if not form.responses:
+            body["messages"] = _fitted(body["messages"], self._rules)
             body |= {"response_format": {"type": "json_object"}} if any_json else {}
             return body | ({form.limit_key: request.max_tokens} if form.limited else {})
         # Nothing is stored at the service, so reasoning can be sent back only if it comes encrypted. Another server
@@ -172,6 +223,53 @@ def _encrypts_reasoning(model: str) -> bool:
     from pydantic_ai.profiles.openai import openai_model_profile
 
     return bool(openai_model_profile(model).get("openai_supports_encrypted_reasoning_content"))
+
+
+def _adapted(request: Request, form: _Form) -> Iterator[str]:
+    """Say how a form differs from the agent's request that was translated to it."""
+    if request.translation and request.reply_schema is not None and form.schema >= _SchemaMode.ANY_JSON:
+        yield SCHEMA_IN_PROMPT
+    if request.translation and not (form.limited or request.translation.is_unlimited):
+        yield "left out the limit on tokens, which is above the most that the model takes"
+
+
+def _has_module_call(request: Request) -> bool:
+    return any(call.id.startswith(MODULE_CALL) for message in request.messages for call in message.tool_calls)
+
+
+def _fitted(items: list[Body], service: str, only: str = "") -> list[Body]:
+    """Return chat messages whose tool calls keep the service's rules. It touches calls whose ids begin with `only`."""
+
+    def short(name: str) -> str:
+        return name if re.fullmatch("[a-zA-Z0-9]{9}", name) or not name.startswith(only) else digest(name)[:9]
+
+    fitted: list[Body] = []
+    for item in items:
+        calls = item.get("tool_calls") or []
+        is_ours = calls and str(calls[0].get("id")).startswith(only)
+        if service == "gemini" and is_ours:
+            item = item | {"tool_calls": [{"extra_content": _UNSIGNED} | calls[0], *calls[1:]]}
+        elif service == "deepseek" and is_ours:
+            item = {"reasoning_content": ""} | item
+        elif service == "mistral" and calls:
+            item = item | {"tool_calls": [call | {"id": short(call.get("id") or "")} for call in calls]}
+        elif service == "mistral" and item["role"] == "tool":
+            item = item | {"tool_call_id": short(item["tool_call_id"])}
+        elif service == "mistral" and item["role"] == "user" and fitted and fitted[-1]["role"] == "tool":
+            fitted.append({"role": "assistant", "content": "OK"})
+        fitted.append(item)
+    return fitted
+
+
+def _failed_call(error: ProviderError) -> ToolCall | None:
+    """Groq answers 400 when the model's tool call does not fit its schema. That is a reply, to be told as invalid."""
+    if "tool_use_failed" not in error.body:
+        return None
+    try:
+        call = parse_json(parse_json(error.body)["error"]["failed_generation"])
+        return ToolCall(id=f"failed_{digest(call)[:16]}", name=call["name"], arguments=legible(call["arguments"]))
+    except MISSHAPEN:
+        raise ProviderError("transient", str(error), maybe_billed=True) from None
 
 
 def _next_form(form: _Form, request: Request, error: ProviderError) -> _Form | None:

@@ -9,13 +9,14 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from cachetools import LRUCache
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception
 
 from trinity.config.model import ModelConfig
 from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput
 from trinity.core.model import Complete, Model, ProviderError, Reply, Request, Role
-from trinity.core.text import counted
+from trinity.core.text import counted, printable
 from trinity.models.providers import Adapter, open_model
 from trinity.models.relay import RouteRelay
 
@@ -139,6 +140,7 @@ class NamedModel:
         self.thinking, self.limiter = ThinkingAllowance(config), AdaptiveLimiter(providers.most_at_once)
         self.identity = identity_of(config, adapter)
         self._quiet_until = 0.0
+        self._told: LRUCache[str, bool] = LRUCache(1024)
 
     def provider(self) -> Model:
         """Its provider is opened on first use, which in a replay is never."""
@@ -156,6 +158,14 @@ class NamedModel:
             slower = f", with {counted(self.limiter.width, 'call')} at once" * (error.kind == "throttled")
             self._providers.say(f"models.{self.name}: {error}; trying again in {seconds:.1f} s{slower}")
 
+    def with_adapted(self, request: Request, reply: Reply) -> Reply:
+        """Return the reply with all that was adapted in an agent's request. The user is told of each thing once."""
+        reply = reply.noting(*request.translation.adapted) if request.translation else reply
+        if new := [each for each in reply.adapted if each not in self._told]:
+            self._told.update(dict.fromkeys(new, True))
+            self._providers.say(f"Adapted the agent's requests to {self.config.model}: {printable('; '.join(new))}.")
+        return reply
+
     async def complete(self, request: Request) -> Reply:
         """Make one attempt. If thinking crowds out the answer, allow more and raise a "starved" ProviderError."""
         sent = self.thinking.added_to(request)
@@ -165,7 +175,7 @@ class NamedModel:
                 self._providers.opened[name] = RouteRelay(self.config)
             return await self._providers.opened[name].complete(request)
         try:
-            reply = await self.provider().complete(sent)
+            reply = self.with_adapted(request, await self.provider().complete(sent))
         except ProviderError as error:
             if error.kind == "starved" and not self.thinking.grow(request, sent):
                 error.kind = "rejected"

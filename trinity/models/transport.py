@@ -233,7 +233,8 @@ def _payload(body: Body) -> tuple[bytes | AsyncIterator[bytes], int]:
 def reply_in(dialect: Dialect, data: bytes, key: str | None, *, streamed: bool = False) -> tuple[Reply, Body]:
     """Return the reply in the bytes that a server sent, and the whole response as JSON. Raises ProviderError."""
     try:
-        response = dialect.assemble(read_events(data)) if streamed else parse_json(data)
+        is_done = data[-32:].rstrip().endswith(b"[DONE]")
+        response = dialect.assemble(read_events(data), is_done=is_done) if streamed else parse_json(data)
         return dialect.read_reply(response), response
     except FailedReply as failure:
         raise failed_reply(failure, key) from None

@@ -246,7 +246,7 @@ class _AgentCalls:
 
     def _addressed(self, request: Request, role: Role, repeats: Counter[str]) -> Request:
         """A call's address is its content, since an agent's calls may come in any order. Equal ones are counted."""
-        content = request.as_json()
+        content = request.model_dump(mode="json", exclude={"translation"})
         if wire := request.wire:
             content["wire"] = [wire.protocol, deciding_fields(wire)]
         repeats[name := digest(content)[:16]] += 1

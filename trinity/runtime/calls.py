@@ -243,12 +243,11 @@ class Metered:
 
     async def _with_added_limit(self, request: Request, limit: int) -> Reply:
         """Send an agent's request with the cap's limit on tokens. The agent never sees a reply that the limit cut."""
-        assert request.wire is not None
         self._calls.tell_of_limit(limit)
-        limited = request.model_copy(update={"wire": request.wire.model_copy(update={"added_limit": limit})})
+        limited = request.with_added_limit(limit)
         try:
             await self._model.limiter.pace()
-            reply = await self._model.provider().complete(limited)
+            reply = self._model.with_adapted(request, await self._model.provider().complete(limited))
         except ProviderError as error:
             if error.kind == "starved":
                 raise ProviderError("starved", _OUTGROWN, maybe_billed=True) from None

@@ -7,14 +7,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from trinity.core.data import JsonObject, legible
-from trinity.core.messages import Message, ProviderBlock, Text, ToolCall, ToolResult
+from trinity.core.messages import Content, Message, ProviderBlock, Text, ToolCall, ToolResult
 from trinity.core.model import Reply, Request, Usage
 from trinity.core.tools import Tool
 from trinity.models.wire.content import Body, DataUrl, Located, TextField, parts_in, result_in
-from trinity.models.wire.dialect import STANDARD_TIERS, Dialect, FailedReply, without_nulls, write_events
+from trinity.models.wire.dialect import EMPTY, STANDARD_TIERS, Dialect, FailedReply, without_nulls, write_events
 
 #: The fields that a stream repeats, where it sends all others in pieces.
-_REPEATED = ("role", "id", "type", "name", "finish_reason", "format")
+_REPEATED = ("role", "id", "type", "name", "finish_reason", "native_finish_reason", "format", "channel")
+_OPAQUE = ("function_call", "audio")
 _FAILED = ("error", "insufficient_system_resource")
 #: The fields of a message that hold reasoning, which its service wants back.
 _SENT_BACK = ("reasoning_content", "reasoning_details", "extra_content")
@@ -28,14 +29,17 @@ _TICKS_PER_DOLLAR = 10**10
 class ChatCompletions(Dialect):
     name, path, reply_name = "chat", "/chat/completions", "a chat completion"
     limit_keys = ("max_completion_tokens", "max_tokens")
-    translatable = ("response_format", "stop", "n", "seed")
+    translatable, effort_key = ("response_format", "stop"), "reasoning_effort"
 
     def metered(self, envelope: Body) -> Body:
         options = (envelope.get("stream_options") or {}) | {"include_usage": True}
         return envelope | {"stream_options": options} if envelope.get("stream") else envelope
 
-    def unsupported(self, body: Body) -> Iterator[str]:
-        yield from ["n above 1"] * (body.get("n") not in (None, 1))
+    def why_opaque(self, response: Body) -> str | None:
+        first, *others = response["choices"]
+        if others:
+            return "the reply has several choices"
+        return next((f"the reply has the field {key}" for key in _OPAQUE if first["message"].get(key)), None)
 
     def walk(self, item: Body) -> Iterator[Located]:
         field = TextField(item, "content")
@@ -55,10 +59,7 @@ class ChatCompletions(Dialect):
             rest = images + [{"type": "text", "text": part.text} for part in message.only(Text)]
             return [*turns, {"role": "user", "content": rest}] if rest else [*turns]
         content = [*images, {"type": "text", "text": message.text}] if images else message.text
-        kept: Any = next((block for block in message.thinking if "chat" in block), {})
-        calls = [_call(call) | kept.get("calls", {}).get(call.id, {}) for call in message.tool_calls]
-        item = {"role": message.role, "content": content, **kept.get("chat", {})}
-        return [item | {"tool_calls": calls} if calls else item]
+        return [{"role": message.role, "content": content} | _calls_and_reasoning(message)]
 
     def system_fields(self, envelope: Body) -> list[TextField]:
         return [TextField(item, "content") for item in envelope["messages"]]
@@ -113,8 +114,8 @@ class ChatCompletions(Dialect):
         )
 
     def write_reply(self, reply: Reply, model: str, name: str) -> Body:
-        calls = {"tool_calls": [*map(_call, reply.tool_calls)]} if reply.tool_calls else {}
-        message = {"role": "assistant", "content": reply.text or (None if calls else ""), **calls}
+        calls = reply.tool_calls
+        message = {"role": "assistant", "content": reply.text or (None if calls else "")} | _calls_and_reasoning(reply)
         reason = _FINISH_REASONS.get(reply.stop, "tool_calls" if calls else "stop")
         response = {"id": f"chatcmpl-{name}", "object": "chat.completion", "created": int(time.time()), "model": model}
         response["choices"] = [{"index": 0, "message": message, "finish_reason": reason}]
@@ -130,20 +131,32 @@ class ChatCompletions(Dialect):
 
     def items_in(self, response: Body) -> list[Body]:
         message = response["choices"][0]["message"]
-        return [{"role": "assistant", "content": ""} | {key: value for key, value in message.items() if value}]
+        calls = [
+            _call(_tool_call(number, call)) | without_nulls({"extra_content": call.get("extra_content")})
+            if call.get("function")
+            else call
+            for number, call in enumerate(message.get("tool_calls") or (), 1)
+        ]
+        item = {"role": "assistant", "content": message.get("content") or ("" if calls else EMPTY)}
+        # Some services refuse fields of their own replies, so only those that are known to be wanted go back.
+        item |= {key: message.get(key) for key in (*_SENT_BACK, "reasoning")}
+        return [without_nulls(item | {"tool_calls": calls or None})]
 
-    def assemble(self, events: list[Body]) -> Body:
+    def assemble(self, events: list[Body], *, is_done: bool = False) -> Body:
         response: Body = {"choices": []}
         for event in events:
             response |= {key: value for key, value in event.items() if key != "choices" and value is not None}
             _merge(response, {"choices": [{"index": 0} | choice for choice in event.get("choices") or ()]})
-        if "error" in response or not response["choices"][0].get("finish_reason"):
-            problem = response.get("error", "it has no finish_reason")
-            raise FailedReply(f"the stream broke off: {problem}", openai_usage(response))
+        if "error" in response:
+            raise FailedReply(response["error"], openai_usage(response))
+        if not response["choices"][0].get("finish_reason") and not is_done:
+            raise FailedReply("the stream broke off: it has no finish_reason", openai_usage(response))
         for choice in response["choices"]:
             choice["message"] = {"role": "assistant", "content": None} | choice.pop("delta", {})
             for call in choice["message"].get("tool_calls") or ():
                 call.pop("index", None)
+            if not choice.get("finish_reason"):
+                choice["finish_reason"] = "tool_calls" if choice["message"].get("tool_calls") else "stop"
         return response | {"object": "chat.completion"}
 
     def stream(self, response: Body, envelope: Body) -> bytes:
@@ -179,7 +192,9 @@ def _merge(whole: Body, piece: Body) -> None:
     """Add one chunk of a stream to those before it."""
     for key, value in piece.items():
         old = whole.get(key)
-        if isinstance(value, dict) and isinstance(old, dict):
+        if key == "content" and old and list in (type(old), type(value)):
+            whole[key] = _joined_blocks(old, value)
+        elif isinstance(value, dict) and isinstance(old, dict):
             _merge(old, value)
         elif isinstance(value, list):
             whole[key] = old = old or []
@@ -192,12 +207,30 @@ def _merge(whole: Body, piece: Body) -> None:
             whole[key] = value
 
 
+def _joined_blocks(*contents: Any) -> list[Body]:
+    """Join contents of which some are lists of blocks and some plain text, as Mistral streams them."""
+    joined: list[Body] = []
+    for content in filter(None, contents):
+        for block in [{"type": "text", "text": content}] if isinstance(content, str) else content:
+            if joined and joined[-1]["type"] == block["type"] in ("text", "thinking"):
+                _merge(joined[-1], block)
+            else:
+                joined.append(block)
+    return joined
+
+
 def _index(entry: Any) -> Any:
     return entry.get("index") if isinstance(entry, dict) else None
 
 
 def _call(call: ToolCall) -> Body:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _calls_and_reasoning(said: Content) -> Body:
+    kept: Any = next((block for block in said.thinking if "chat" in block), {})
+    calls = [_call(call) | kept.get("calls", {}).get(call.id, {}) for call in said.tool_calls]
+    return {**kept.get("chat", {}), **({"tool_calls": calls} if calls else {})}
 
 
 def _tool_call(number: int, call: Body) -> ToolCall:
@@ -223,7 +256,7 @@ def _reasoning(message: Body, calls: list[ToolCall]) -> list[ProviderBlock]:
 
 def openai_usage(response: Body) -> Usage | None:
     """Read the usage in either of OpenAI's protocols. Return None if the response counts no tokens."""
-    usage = response.get("usage") or {}
+    usage = response.get("usage") or (response.get("x_groq") or {}).get("usage") or {}
     sent, made = ("prompt", "completion") if "prompt_tokens" in usage else ("input", "output")
     read, written = usage.get(f"{sent}_tokens"), usage.get(f"{made}_tokens")
     if read is None or written is None:
@@ -231,11 +264,12 @@ def openai_usage(response: Body) -> Usage | None:
     of_input, of_output = (usage.get(f"{side}_tokens_details") or {} for side in (sent, made))
     # Some services bill reasoning that shows only in the total or the details.
     thinking = of_output.get("reasoning_tokens") or 0
-    uncounted = max((usage.get("total_tokens") or 0) - read - written, thinking if thinking > written else 0)
+    usd, tier = _stated_cost(usage), response.get("service_tier") or None
+    apart = thinking if thinking > written and usd is None else 0
+    uncounted = max((usage.get("total_tokens") or 0) - read - written, apart)
     calls = Counter(map(_kind_of, response.get("output") or ()))
     stated_searches = ((response.get("tool_usage") or {}).get("web_search") or {}).get("num_requests")
     searches = stated_searches or (usage.get("server_tool_use_details") or {}).get("web_search_requests")
-    usd, tier = _stated_cost(usage), response.get("service_tier")
     return Usage(
         input_tokens=read,
         output_tokens=written + uncounted,

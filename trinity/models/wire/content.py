@@ -12,6 +12,7 @@ from trinity.core.messages import Image, Part, ProviderBlock, Text, ToolResult
 
 Body = dict[str, Any]
 _TEXT_TYPES = ("text", "input_text", "output_text")
+_UNMIXED_TYPES = ("tool_reference", "search_result")
 
 
 class TextField(NamedTuple):
@@ -26,6 +27,15 @@ class TextField(NamedTuple):
     def text(self) -> str:
         content = self.item.get(self.key) or ""
         return content if isinstance(content, str) else "\n".join(block["text"] for block in _text_blocks(content))
+
+    @property
+    def takes_text(self) -> bool:
+        """False where a service refuses any text: in an item that only lists tools, or beside certain blocks."""
+        content = self.item.get(self.key)
+        is_closed = isinstance(content, list) and any(block["type"] in _UNMIXED_TYPES for block in content)
+        return self.item.get("type") != "additional_tools" and not (
+            is_closed and self.item.get("type") == "tool_result"
+        )
 
     def write(self, text: str) -> None:
         """Change the text, and keep all else. Text that was only extended keeps its blocks, for prompt caches."""

@@ -7,18 +7,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from trinity.core.data import JsonObject, compact, digest, legible
-from trinity.core.messages import Content, Message
-from trinity.core.model import Reply, Request, Sampling, Usage, Wire, WireProtocol
+from trinity.core.messages import Content, Message, ProviderBlock
+from trinity.core.model import Reply, Request, Sampling, Translation, Usage, Wire, WireProtocol
 from trinity.core.tools import Tool
 from trinity.models.wire.content import Body, Located, TextField, write_across
 
-#: Stands for an agent's `max_tokens` where it gives none and a number is needed.
+#: Stands for an agent's `max_tokens` where it gives none. Only a model that cannot do without a limit is sent it.
 ASSUMED_MAX_TOKENS = 4096
 #: Fields that decide no reply. Some differ each time that an agent runs.
 BOOKKEEPING = ("metadata", "user", "safety_identifier", "prompt_cache_key", "prompt_cache_retention", "store")
-#: The fields of any protocol that translation to another protocol carries, or may safely drop.
-_TRANSLATABLE = {*BOOKKEEPING, "model", "stream", "stream_options", "service_tier", "cache_control"}
-_TRANSLATABLE |= {"tools", "tool_choice", "parallel_tool_calls", "temperature", "top_p"}
+#: Stands for a turn that says nothing, which services refuse.
+EMPTY = "(empty)"
 #: The names of the ordinary tier of service.
 STANDARD_TIERS = (None, "auto", "default", "standard", "standard_only", "on_demand", "scale")
 THINKING_TYPES = ("thinking", "redacted_thinking", "reasoning")
@@ -30,9 +29,9 @@ class FailedReply(ValueError):
     """A response that says it failed, although its HTTP status is 200."""
 
     def __init__(self, problem: object, usage: Usage | None = None) -> None:
-        code = problem.get("code") if isinstance(problem, dict) else None
-        super().__init__(legible(problem))
-        self.status, self.usage = code if type(code) is int and code >= 400 else None, usage
+        codes = [problem.get("code"), problem.get("status_code")] if isinstance(problem, dict) else []
+        self.status, self.usage = next((code for code in codes if type(code) is int and code >= 400), None), usage
+        super().__init__(legible({"error": problem} if self.status else problem))
 
 
 class Dialect(ABC):
@@ -48,6 +47,10 @@ class Dialect(ABC):
     limit_keys: ClassVar[tuple[str, ...]]
     #: Its own fields that translation to another protocol carries.
     translatable: ClassVar[tuple[str, ...]]
+    #: The field that says how hard to think. A dot leads into an object.
+    effort_key: ClassVar[str]
+    #: The types of its blocks of thinking, which an agent sends back.
+    thinking_types: ClassVar[tuple[str, ...]] = ()
 
     def read(self, body: Body, headers: Mapping[str, str]) -> Request:
         """Read an agent's request. Raises one of MISSHAPEN."""
@@ -61,7 +64,6 @@ class Dialect(ABC):
         limit = next((body[key] for key in self.limit_keys if body.get(key) is not None), ASSUMED_MAX_TOKENS)
         if type(limit) is not int or not 0 < limit < 10**9:
             raise ValueError("the limit on tokens must be a whole number above 0")
-        uncarried = (*self._uncarried(body, messages), *["a tool that is not a function"] * (None in tools))
         return Request(
             system=self._system(envelope),
             messages=messages,
@@ -70,7 +72,12 @@ class Dialect(ABC):
             fixed_limit=True,
             tools=tuple(filter(None, tools)),
             sampling=self.read_sampling(body),
-            wire=Wire(protocol=self.name, envelope=envelope, headers=dict(headers), uncarried=uncarried),
+            wire=Wire(
+                protocol=self.name,
+                envelope=envelope,
+                headers=dict(headers),
+                is_chained=bool(body.get("previous_response_id")),
+            ),
         )
 
     def write(self, request: Request, model: str) -> Body:
@@ -85,22 +92,68 @@ class Dialect(ABC):
         key = next((key for key in self.limit_keys if body.get(key) is not None), self.limit_keys[0])
         if request.max_tokens != (body.get(key) or ASSUMED_MAX_TOKENS):
             body[key] = request.max_tokens + (body.get("thinking") or {}).get("budget_tokens", 0)
-        return self.join(body, [item for message in request.messages for item in self._items(message)])
+        return self.join(body, [item for message in self.unsent(request) for item in self.items_of(message)])
 
     def compose(self, request: Request, model: str, effort: str | None, *, strict: bool = False) -> Body:
         """Return the body for a request that did not come in this protocol. The provider adds the limit on tokens."""
+        translation = request.translation or Translation()
+        effort = (request.sampling and request.sampling.effort) or effort
         body: Body = {"model": model, self.items_key: []} | self.write_settings(request, effort)
         if request.system:
             self.replace_system(body, request.system)
         self._write_tools(body, request.tools)
+        for tool, written in zip(request.tools, body.get("tools", ()), strict=False):
+            if tool.name in translation.strict_tools:
+                written.get("function", written)["strict"] = True
         if request.reply_schema is not None:
             self.write_schema(body, request.reply_schema, strict=strict)
-        return self.join(body, [item for message in request.messages for item in self.write_message(message)])
+        messages = [*request.messages]
+        for place, blocks in translation.reasoning.items():
+            thought = (ProviderBlock(block=block) for block in blocks)
+            messages[place] = messages[place].with_parts([*thought, *messages[place].parts])
+        return self.join(body, [item for message in messages for item in self.write_message(message)])
 
-    def response_for(self, reply: Reply, model: str) -> Body:
-        """Return the body to send an agent: the model's own, if it spoke this protocol and the reply is unchanged."""
+    def response_for(self, reply: Reply, model: str, request: Request) -> Body:
+        """Return the body that answers an agent's request: the model's own, if it is unchanged and in this protocol."""
         # A resumed agent must see the same ids, since it may send them back.
         return reply.origin or self.write_reply(reply, model, digest(reply.as_json())[:24])
+
+    def items_of(self, message: Message) -> list[Body]:
+        """Return the items that a message came as, with its texts as they are now."""
+        if message.origin is None:
+            return self.write_message(message)
+        own = copy.deepcopy(self.items_in(message.origin) if isinstance(message.origin, dict) else message.origin)
+        # If the message has lost its thinking, that was signed for another history and must not be sent.
+        items: list[Body] = own if message.thinking else self.without_thinking(own)
+        fields = [field for _, field in self._walk_all(items) if field]
+        changed = [(field, text) for field, text in zip(fields, message.texts, strict=False) if text != field.text]
+        for field, text in sorted(changed, key=lambda each: not each[0].takes_text):
+            if field.takes_text:
+                field.write(text)
+            elif added := text.removeprefix(field.text).strip():
+                self.add_text(items, added)
+        return items
+
+    def add_text(self, items: list[Body], text: str) -> None:
+        """Add a text after the items of a user's turn."""
+        items += self.write_message(Message.user(text))
+
+    def unsent(self, request: Request) -> Sequence[Message]:
+        """Return the messages that the service has not stored."""
+        return request.messages
+
+    def state_of(self, reply: Reply) -> list[ProviderBlock]:
+        """Return what a reply has to keep when a module replaces its text and tool calls."""
+        return reply.only(ProviderBlock)
+
+    def why_opaque(self, response: Body) -> str | None:
+        """Say why a response is not one finished turn of text and function calls, which is all that modules read."""
+        return None
+
+    def with_functions(self, request: Request) -> tuple[Request, list[Body]]:
+        """Express as functions all the tools that the agent runs itself. Also return every tool's definition."""
+        assert request.wire is not None
+        return request, request.wire.envelope.get("tools") or []
 
     def split(self, body: Body) -> tuple[Body, list[Body]]:
         """Return the envelope, which keeps any leading system items, and the other items."""
@@ -140,10 +193,6 @@ class Dialect(ABC):
 
     def error_event(self, status: int, message: str) -> Body:
         return self.error(status, message)
-
-    def unsupported(self, body: Body) -> Iterator[str]:
-        """Name the values, in translatable fields, that only this protocol can express."""
-        yield from ()
 
     def without_thinking(self, items: list[Body]) -> list[Body]:
         return items
@@ -190,11 +239,14 @@ class Dialect(ABC):
 
     @abstractmethod
     def items_in(self, response: Body) -> list[Body]:
-        """Return a response as the items that continue its conversation."""
+        """Return a response as the items that continue its conversation, in the form that a request may hold."""
 
     @abstractmethod
-    def assemble(self, events: list[Body]) -> Body:
-        """Return the response that a stream adds up to. Raises one of MISSHAPEN, also if it broke off."""
+    def assemble(self, events: list[Body], *, is_done: bool = False) -> Body:
+        """Return the response that a stream adds up to. Raises one of MISSHAPEN, also if it broke off.
+
+        `is_done` says that the stream ended with [DONE], which is the only ending that some services send.
+        """
 
     @abstractmethod
     def stream(self, response: Body, envelope: Body) -> bytes:
@@ -202,18 +254,6 @@ class Dialect(ABC):
 
     def _walk_all(self, items: Sequence[Body]) -> Iterator[Located]:
         return itertools.chain.from_iterable(map(self.walk, items))
-
-    def _items(self, message: Message) -> list[Body]:
-        """Return the items that a message came as, with its texts as they are now."""
-        if message.origin is None:
-            return self.write_message(message)
-        own = copy.deepcopy(self.items_in(message.origin) if isinstance(message.origin, dict) else message.origin)
-        # If the message has lost its thinking, that was signed for another history and must not be sent.
-        items: list[Body] = own if message.thinking else self.without_thinking(own)
-        fields = [field for _, field in self._walk_all(items) if field]
-        for field, text in zip(fields, message.texts, strict=False):
-            field.write(text)
-        return items
 
     def _system(self, envelope: Body) -> str:
         return "\n\n".join(field.text for field in self.system_fields(envelope))
@@ -226,7 +266,7 @@ class Dialect(ABC):
         if not text.strip() or not old:
             self.replace_system(body, text)
             return
-        write_across(fields := self.system_fields(body), text)
+        write_across(fields := [each for each in self.system_fields(body) if each.takes_text], text)
         for field in (each for each in fields if not each.text):
             if field.item is body:
                 del body[field.key]
@@ -247,15 +287,6 @@ class Dialect(ABC):
             for each, tool in earlier
         ]
         body["tools"] += [self.write_tool(tool, {}) for tool in new.values()]
-
-    def _uncarried(self, body: Body, messages: Sequence[Message]) -> Iterator[str]:
-        """Name everything in a request that translation to another protocol would lose."""
-        known = {*_TRANSLATABLE, *self.translatable, *self.limit_keys, self.items_key}
-        yield from (f"the field {key}" for key, value in body.items() if key not in known and value)
-        yield from self.unsupported(body)
-        kinds = dict.fromkeys(str(block.get("type")) for message in messages for block in message.thinking)
-        for kind in (kind for kind in kinds if kind not in THINKING_TYPES):
-            yield "an image that is not an inline PNG or JPEG file" if "image" in kind else f"content of type {kind}"
 
 
 def blocks_of_type(content: Content, *types: str) -> list[Body]:

@@ -7,13 +7,13 @@ from typing import Any
 
 from trinity.core.data import JsonObject, legible, parse_json
 from trinity.core.driver import media_type
-from trinity.core.messages import Image, Message, Part, ProviderBlock, Text, ToolCall, ToolResult
+from trinity.core.messages import Content, Image, Message, Part, ProviderBlock, Text, ToolCall, ToolResult
 from trinity.core.model import Reply, Request, Sampling, Usage
 from trinity.core.tools import Tool
 from trinity.models.wire.content import Body, Located, TextField, result_in
 from trinity.models.wire.dialect import (
+    EMPTY,
     STANDARD_TIERS,
-    THINKING_TYPES,
     Dialect,
     FailedReply,
     blocks_of_type,
@@ -30,7 +30,8 @@ _CHOICES: Body = {"any": "required", "tool": "required", "none": "none"}
 class AnthropicMessages(Dialect):
     name, path, reply_name = "messages", "/messages", "a message"
     limit_keys = ("max_tokens",)
-    translatable = ("system", "stop_sequences", "output_config", "output_format", "thinking")
+    translatable = ("system", "stop_sequences", "output_config.format", "output_format")
+    effort_key, thinking_types = "output_config.effort", _THINKING
 
     def read_sampling(self, body: Body) -> Sampling:
         choice = body.get("tool_choice") or {}
@@ -58,9 +59,14 @@ class AnthropicMessages(Dialect):
         kind = _ERRORS.get(status, super().error(status, message)["error"]["type"])
         return {"type": "error", "error": {"type": kind, "message": message}}
 
-    def unsupported(self, body: Body) -> Iterator[str]:
-        yield from ["the field thinking"] * ((body.get("thinking") or {}).get("type", "disabled") != "disabled")
-        yield from (f"the field output_config.{key}" for key in body.get("output_config") or {} if key != "format")
+    def add_text(self, items: list[Body], text: str) -> None:
+        if isinstance(content := items[-1]["content"], list):
+            content.append({"type": "text", "text": text})
+        else:
+            items[-1]["content"] += f"\n{text}"
+
+    def why_opaque(self, response: Body) -> str | None:
+        return "the service paused the turn" if response.get("stop_reason") in ("pause_turn", "compaction") else None
 
     def without_thinking(self, items: list[Body]) -> list[Body]:
         for item in (item for item in items if isinstance(item["content"], list)):
@@ -79,11 +85,13 @@ class AnthropicMessages(Dialect):
         yield from ((_tool_call(block), None) for block in blocks if block["type"] == "tool_use")
 
     def write_message(self, message: Message) -> list[Body]:
-        if any(block.get("type") not in (*THINKING_TYPES, None) for block in message.thinking):
-            return [{"role": message.role, "content": [*message.thinking]}]  # A turn with searches, as it came.
+        own = _own_blocks(message)
+        is_paused = not (message.text or message.tool_calls) and any(each["type"] not in _THINKING for each in own)
+        if is_paused or blocks_of_type(message, "text", "tool_use"):
+            return [{"role": message.role, "content": own}]  # A turn with searches, as it came.
         # The API refuses a blank text block, and a turn that says nothing.
         parts = [part for part in message.parts if not isinstance(part, Text) or part.text.strip()]
-        parts = [part for part in parts if not isinstance(part, ProviderBlock) or part.block.get("type") in _THINKING]
+        parts = [part for part in parts if not isinstance(part, ProviderBlock) or part.block in own]
         silent = all(isinstance(part, ProviderBlock | Image) for part in parts)
         return [{"role": message.role, "content": [*map(_block, parts + [Text(text="")] * silent)]}]
 
@@ -121,7 +129,7 @@ class AnthropicMessages(Dialect):
         reason, usage = response.get("stop_reason"), _usage_in(response)
         if reason == "schema_enforcement_failed":
             raise FailedReply(f"it stopped with {reason}", usage)
-        parts = tuple(part for part, _ in self.walk(self.items_in(response)[0]))
+        parts = tuple(part for part, _ in self.walk({"role": "assistant", "content": response["content"]}))
         return Reply(parts=parts, stop=_STOPS.get(reason or "", "end"), usage=usage)
 
     def write_reply(self, reply: Reply, model: str, name: str) -> Body:
@@ -133,7 +141,7 @@ class AnthropicMessages(Dialect):
             "type": "message",
             "role": "assistant",
             "model": model,
-            "content": [*blocks_of_type(reply, *_THINKING), *said, *map(_block, reply.tool_calls)],
+            "content": [*_own_blocks(reply), *said, *map(_block, reply.tool_calls)],
             "stop_reason": ended if reply.stop == "end" else reply.stop,
             "stop_sequence": None,
             "usage": {
@@ -145,9 +153,11 @@ class AnthropicMessages(Dialect):
         }
 
     def items_in(self, response: Body) -> list[Body]:
-        return [{"role": "assistant", "content": response["content"]}]
+        content = [block for block in response["content"] if block.get("text", EMPTY).strip()]
+        is_silent = all(block["type"] in _THINKING for block in content)
+        return [{"role": "assistant", "content": content + [{"type": "text", "text": EMPTY}] * is_silent}]
 
-    def assemble(self, events: list[Body]) -> Body:
+    def assemble(self, events: list[Body], *, is_done: bool = False) -> Body:
         if not any(event["type"] == "message_stop" for event in events):
             raise ValueError("the stream ended before message_stop")
         response: Body = {}
@@ -206,10 +216,15 @@ def _has_open_object(schema: object) -> bool:
     )
 
 
+def _own_blocks(said: Content) -> list[Body]:
+    """Return its thinking and its uses of server tools, without the reasoning of other protocols."""
+    return [block for block in said.thinking if block.get("type") not in ("reasoning", None)]
+
+
 def _block(part: Part) -> Body:
     match part:
         case Text():
-            return {"type": "text", "text": part.text if part.text.strip() else "(empty)"}
+            return {"type": "text", "text": part.text if part.text.strip() else EMPTY}
         case Image():
             data = base64.b64encode(part.data).decode()
             return {"type": "image", "source": {"type": "base64", "media_type": media_type(part.data), "data": data}}
