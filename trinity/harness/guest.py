@@ -1,6 +1,6 @@
 """The sandbox's side of `ask`, `examples` and `fitted`. `host_calls.py` sends this file's text to the sandbox.
 
-It runs where Trinity is not installed, so it imports only the standard library.
+It runs where Trinity is not installed, so it imports only the standard library and the sandbox's worker.
 """
 
 import base64
@@ -8,6 +8,8 @@ import contextlib
 import pickle
 import sys
 from typing import Any
+
+from trinity.sandbox.guest import compiled
 
 
 class _Unanswered(BaseException):
@@ -64,5 +66,5 @@ def _fit(source: str, examples: list[Any], parameters: Any) -> int:
 
 def _load(source: str) -> dict[str, Any]:
     module: dict[str, Any] = {"__name__": "module"}
-    exec(compile(source, "module", "exec"), module)
+    exec(compiled(source), module)
     return module

@@ -5,6 +5,7 @@ import contextlib
 import os
 import signal
 import sys
+from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from typing import Protocol
 
@@ -15,7 +16,7 @@ from trinity.core.errors import BadInput, TrinityError
 from trinity.core.pipe import Pipe, PipeBroken
 from trinity.core.secrets import without_keys
 from trinity.core.text import clip
-from trinity.sandbox import bubblewrap
+from trinity.sandbox import bubblewrap, guest
 
 MAX_OUTPUT_BYTES = 1_000_000
 _BACK_ENDS = ("bubblewrap", "docker")
@@ -71,15 +72,18 @@ class LocalSandbox:
     def __init__(self, seconds: float, preload: Sequence[str] = ()) -> None:
         """`seconds` limits each call. `preload` names packages that a worker imports once, for all its cells."""
         self._seconds, self._preload = seconds, preload
-        self._idle: list[Pipe] = []
+        #: The worker that has been idle longest goes first, since the latest may still be forking its next cell.
+        self._idle: deque[Pipe] = deque()
+        #: Sources that each new worker compiles once, for all its cells.
+        self.precompiled: set[str] = set()
         #: The back end, once a worker has started.
         self.kind: str | None = None
 
     @contextlib.asynccontextmanager
     async def cell(self) -> AsyncIterator[LocalCell]:
-        while self._idle and not self._idle[-1].running:
-            await self._idle.pop().close()
-        worker = self._idle.pop() if self._idle else await self._start()
+        while self._idle and not self._idle[0].running:
+            await self._idle.popleft().close()
+        worker = self._idle.popleft() if self._idle else await self._start()
         try:
             yield LocalCell(worker, self._seconds)
         finally:
@@ -111,6 +115,8 @@ class LocalSandbox:
         else:
             # --die-with-parent follows the starting thread. This one runs the event loop, and outlives every worker.
             worker, seconds = await Pipe.start(bubblewrap.command(self._preload), {}, MAX_OUTPUT_BYTES), _START_SECONDS
+        sources = compact(sorted(self.precompiled))
+        worker.send(f"{len(sources) + 1:0{guest.LENGTH_DIGITS}}{sources}")
         if await _end_cell(worker, seconds):
             return worker
         await worker.close()
@@ -152,7 +158,8 @@ async def _end_cell(worker: Pipe, seconds: float) -> bool:
     try:
         if await worker.exchange(None, seconds) != {"ended": 0}:
             return False
-        await asyncio.wait_for(worker.stderr.readuntil(b"ended\n"), seconds)
+        async with asyncio.timeout(seconds):
+            await worker.stderr.readuntil(b"ended\n")
     except (PipeBroken, TimeoutError, asyncio.IncompleteReadError):
         return False
     return True

@@ -2,11 +2,15 @@
 
 The worker forks one child for each cell, so no state passes from one cell to the next. The child answers calls on
 standard input and output. The worker reports each child's end on standard error too, which no child can write to.
+Whatever the worker can do once, without running untrusted code or seeing any input, it does before it forks.
 """
 
+import ast
 import base64
 import contextlib
 import ctypes
+import functools
+import gc
 import importlib
 import io
 import json
@@ -18,7 +22,9 @@ import signal
 import struct
 import sys
 import traceback
+import warnings
 from collections.abc import Sequence
+from types import CodeType
 from typing import Any
 
 VARIABLES = {"PYTHONHASHSEED": "0", "OPENBLAS_NUM_THREADS": "1", "LC_ALL": "C.UTF-8"}
@@ -33,7 +39,9 @@ _DENIED = {
 }
 _SET_DUMPABLE, _SET_SECCOMP, _SECCOMP_FILTER = 4, 22, 2
 # The worker imports these once, so that no cell spends time on that.
-_COMMON = ("ast", "collections", "fractions", "hashlib", "heapq", "itertools", "math", "random", "string")
+_COMMON = ("collections", "fractions", "hashlib", "heapq", "itertools", "math", "pickle", "random", "string")
+#: The worker's input begins with this many digits: the length of a line that lists the sources to compile.
+LENGTH_DIGITS = 10
 _libc = ctypes.CDLL(None)
 
 
@@ -53,10 +61,34 @@ def without_addresses(text: str) -> str:
     return re.sub(r" at 0x[0-9A-Fa-f]+", "", text)
 
 
-def _filter_system_calls() -> None:
-    """Install a seccomp program that fails the calls in `_DENIED`, and all calls of another architecture."""
+@functools.cache
+def compiled(source: str) -> CodeType:
+    return compile(source, "module", "exec")
+
+
+def _precompile(source: str) -> None:
+    """Compile a source, and the literal patterns that it gives to `re`, which caches them. None of it is run."""
+    compiled(source)
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Call(ast.Attribute(ast.Name("re")), [ast.Constant(str(pattern)), *_]):
+                with contextlib.suppress(re.error):
+                    re.compile(pattern)
+
+
+def _read_exactly(count: int) -> bytes:
+    """Read from standard input with no buffer, since all that follows is for a child."""
+    data = b""
+    while len(data) < count:
+        data += os.read(0, count - len(data)) or sys.exit()
+    return data
+
+
+@functools.cache
+def _system_call_filter() -> tuple[bytes, object] | None:
+    """A seccomp program that fails the calls in `_DENIED`, and all of another architecture: its header and its code."""
     if os.uname().machine not in _DENIED:
-        return
+        return None
     architecture, numbers = _DENIED[os.uname().machine]
     load, equal, at_least, give = 0x20, 0x15, 0x35, 0x06
     deny, allow = (give, 0, 0, 0x50001), (give, 0, 0, 0x7FFF0000)
@@ -64,26 +96,22 @@ def _filter_system_calls() -> None:
     for number in numbers:
         program += [(equal, 0, 1, number), deny]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in [*program, allow]))
-    header = struct.pack("HP", len(program) + 1, ctypes.addressof(code))
-    if _libc.prctl(_SET_SECCOMP, _SECCOMP_FILTER, header, 0, 0):
-        raise OSError("the kernel refused the system call filter")
+    return struct.pack("HP", len(program) + 1, ctypes.addressof(code)), code
 
 
 def _confine(memory: int) -> None:
     limits = {resource.RLIMIT_AS: memory, resource.RLIMIT_NOFILE: 64, resource.RLIMIT_NPROC: 0, resource.RLIMIT_CORE: 0}
     for limit, value in (limits | {resource.RLIMIT_MSGQUEUE: 0}).items():
         resource.setrlimit(limit, (value, value))
-    _filter_system_calls()
+    if (program := _system_call_filter()) and _libc.prctl(_SET_SECCOMP, _SECCOMP_FILTER, program[0], 0, 0):
+        raise OSError("the kernel refused the system call filter")
 
 
-def _call(request: dict[str, Any], compiled: dict[str, Any]) -> str:
+def _call(request: dict[str, Any]) -> str:
     try:
-        source = request["source"]
-        if source not in compiled:
-            compiled[source] = compile(source, "module", "exec")
         # A new namespace for every call: the carry is the only memory that a module has.
         namespace: dict[str, Any] = {"__name__": "module"}
-        exec(compiled[source], namespace)
+        exec(compiled(request["source"]), namespace)
         inputs = request["inputs"]
         if "images" in inputs:
             inputs["images"] = [_open_image(text) for text in inputs["images"]]
@@ -110,17 +138,17 @@ def _plain(value: Any) -> Any:
 
 
 def _serve_cell(memory: int) -> None:
-    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w")
+    requests, replies = open(os.dup(0), "rb"), open(os.dup(1), "wb")  # noqa: SIM115
     nowhere = os.open(os.devnull, os.O_RDWR)
     for descriptor in (0, 1, 2):
         os.dup2(nowhere, descriptor)
     _confine(memory)
-    compiled: dict[str, Any] = {}
     for line in requests:
         request = json.loads(line)
         if request is None:
             os._exit(0)
-        print(_call(request, compiled), file=replies, flush=True)
+        replies.write(_call(request).encode() + b"\n")
+        replies.flush()
 
 
 def _wait(child: int) -> int:
@@ -152,6 +180,11 @@ def main(search_path: str, *preload: str) -> None:
     for name in [*_COMMON, *preload]:
         with contextlib.redirect_stdout(None), contextlib.redirect_stderr(None):
             importlib.import_module(name)
+    for source in json.loads(_read_exactly(int(_read_exactly(LENGTH_DIGITS)))):
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):  # A cell reports it.
+            _precompile(source)
+    _system_call_filter()
+    gc.freeze()  # Otherwise a collection in a child would write to, and so copy, every page of objects.
     _libc.prctl(_SET_DUMPABLE, 0, 0, 0, 0)  # Keeps children out of this process's memory.
     signal.signal(signal.SIGCHLD, lambda *_: None)
     status = 0
