@@ -1,5 +1,6 @@
 """One suite, for both sandboxes."""
 
+import asyncio
 import os
 import socket
 from unittest import mock
@@ -7,7 +8,7 @@ from unittest import mock
 import pytest
 
 from tests.support.cells import in_cells
-from trinity.sandbox.cells import SandboxFault
+from trinity.sandbox.cells import LocalSandbox, SandboxFault
 
 
 @pytest.fixture(autouse=True, scope="module", params=["bubblewrap", "docker"])
@@ -78,3 +79,22 @@ def test_a_worker_stays_warm_and_keeps_nothing_between_cells():
     body = "import os, sys\nseen = hasattr(sys, 'mark')\nsys.mark = 1\nreturn [seen, os.getpid()], 0"
     (first_seen, first_child), (second_seen, second_child) = in_cells(body, body)
     assert (first_seen, second_seen, second_child) == (False, False, first_child + 1)
+
+
+def test_a_precompiled_source_runs_only_in_cells_and_shares_nothing_between_them():
+    source = """import re, sys, numpy
+sys.loads = getattr(sys, "loads", 0) + 1
+def run(inputs, carry):
+    numpy.seen = [*getattr(numpy, "seen", []), re.sub("a", "b", inputs["text"])]
+    return [sys.loads, numpy.seen], None"""
+
+    async def outputs():
+        sandbox, found = LocalSandbox(20), []
+        sandbox.precompiled |= {source, "not Python (", "import re; re.compile('(')", "while True: pass"}
+        for text in ("a1", "a2"):
+            async with sandbox.cell() as cell:
+                found.append((await cell.run(source, {"text": text}, None))[0])
+        await sandbox.close()
+        return found
+
+    assert asyncio.run(outputs()) == [[1, ["b1"]], [1, ["b2"]]]

@@ -29,7 +29,7 @@ FOLDS, MAX_FITTED_MB = 5, 16
 _MAX_CHAT_TURNS = 201
 #: A fit's result is base64 text. It leaves the sandbox in pieces, each within the limit on one call's output.
 _MAX_FIT_CHARS, _PIECE_CHARS, _FIT_CACHE_CHARS = MAX_FITTED_MB * 1_000_000 * 4 // 3, 900_000, 256_000_000
-_GUEST = Path(__file__).with_name("guest.py").read_text()
+GUEST_SOURCE = Path(__file__).with_name("guest.py").read_text()
 _PromptText = Annotated[str, Field(max_length=100_000)]
 
 _fit_cache: dict[str, str] = {}
@@ -106,7 +106,7 @@ class ModuleServices:
         if "fitted" in inputs:
             inputs = inputs | {"fitted": await Fit(source, inputs["parameters"], self._bank, self._case).result(cell)}
         while True:
-            result, new_carry = await cell.run(_GUEST, inputs | {"(source)": source, "(answers)": answers}, carry)
+            result, new_carry = await cell.run(GUEST_SOURCE, inputs | {"(source)": source, "(answers)": answers}, carry)
             if not isinstance(result, dict):
                 raise SandboxFault("gave no output")
             if "output" in result:
@@ -160,7 +160,7 @@ class Fit:
         cases: list[JsonValue] = [each.shown() for each in self._bank.cases if _fold_of(each.case) != self._fold]
         job: JsonObject = {"(source)": self._source, "examples": cases, "parameters": self._parameters}
         try:
-            size, _ = await cell.run(_GUEST, job, None)
+            size, _ = await cell.run(GUEST_SOURCE, job, None)
         except SandboxFault as fault:
             raise type(fault)(f"{fault}, in its fit") from None
         if not isinstance(size, int) or size > _MAX_FIT_CHARS:
@@ -178,7 +178,7 @@ class Fit:
 
 
 async def _fetch_piece(cell: Cell, start: int) -> str:
-    piece, _ = await cell.run(_GUEST, {"start": start, "end": start + _PIECE_CHARS}, None)
+    piece, _ = await cell.run(GUEST_SOURCE, {"start": start, "end": start + _PIECE_CHARS}, None)
     return str(piece)
 
 

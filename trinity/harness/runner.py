@@ -13,7 +13,7 @@ from trinity.core.data import JsonObject, Record, legible, sha256
 from trinity.core.driver import Observation
 from trinity.core.text import clip
 from trinity.harness.hooks import HOOKS, Phase, StepState, note_text
-from trinity.harness.host_calls import ModuleServices
+from trinity.harness.host_calls import GUEST_SOURCE, ModuleServices
 from trinity.harness.module import Harness, Module
 from trinity.sandbox.cells import Cell, Sandbox, SandboxFault
 
@@ -145,6 +145,12 @@ def _declared_inputs(module: Module, available: Mapping[str, Any], images: Itera
     if "images" in inputs:
         inputs["images"] = [base64.b64encode(image).decode() for image in images]
     return inputs | {"parameters": module.parameters}
+
+
+def sources_of(harness: Harness) -> set[str]:
+    """Return all the code that running this harness sends to the sandbox."""
+    own = {module.source for module in harness.modules if module.source}
+    return own | {GUEST_SOURCE for module in harness.modules if module.calls_host}
 
 
 @contextlib.asynccontextmanager

@@ -40,8 +40,11 @@ _DENIED = {
 _SET_DUMPABLE, _SET_SECCOMP, _SECCOMP_FILTER = 4, 22, 2
 # The worker imports these once, so that no cell spends time on that.
 _COMMON = ("collections", "fractions", "hashlib", "heapq", "itertools", "math", "pickle", "random", "string")
+# It imports these only for a source that does, since each makes forking slower.
+_ON_DEMAND = ("numpy", "dataclasses", "datetime", "difflib", "statistics", "textwrap", "unicodedata")
 #: The worker's input begins with this many digits: the length of a line that lists the sources to compile.
 LENGTH_DIGITS = 10
+_ADDRESS = re.compile(r" at 0x[0-9A-Fa-f]+")
 _libc = ctypes.CDLL(None)
 
 
@@ -58,7 +61,7 @@ def describe_error(error: BaseException, *files: str) -> tuple[str, tuple[int, s
 
 def without_addresses(text: str) -> str:
     """Remove memory addresses, which would differ in a replay."""
-    return re.sub(r" at 0x[0-9A-Fa-f]+", "", text)
+    return _ADDRESS.sub("", text)
 
 
 @functools.cache
@@ -67,13 +70,15 @@ def compiled(source: str) -> CodeType:
 
 
 def _precompile(source: str) -> None:
-    """Compile a source, and the literal patterns that it gives to `re`, which caches them. None of it is run."""
+    """Compile a source and its literal patterns, which `re` caches, and import its libraries. None of it is run."""
     compiled(source)
     for node in ast.walk(ast.parse(source)):
         match node:
             case ast.Call(ast.Attribute(ast.Name("re")), [ast.Constant(str(pattern)), *_]):
                 with contextlib.suppress(re.error):
                     re.compile(pattern)
+            case ast.alias(name=name) | ast.ImportFrom(module=name) if name in _ON_DEMAND:
+                importlib.import_module(str(name))
 
 
 def _read_exactly(count: int) -> bytes:
@@ -138,7 +143,7 @@ def _plain(value: Any) -> Any:
 
 
 def _serve_cell(memory: int) -> None:
-    requests, replies = open(os.dup(0), "rb"), open(os.dup(1), "wb")  # noqa: SIM115
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     nowhere = os.open(os.devnull, os.O_RDWR)
     for descriptor in (0, 1, 2):
         os.dup2(nowhere, descriptor)

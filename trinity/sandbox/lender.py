@@ -23,7 +23,8 @@ class Loan(NamedTuple):
 class CellLender:
     """Lends sandbox cells to requests only while their modules run, so that a slow model does not tie any up.
 
-    No cell serves two requests. Loading the modules takes some 5 ms, so up to `spare` fresh cells are kept ready.
+    No cell serves two requests. Forking and loading the modules take milliseconds, so up to `spare` fresh cells are
+    kept ready.
     """
 
     def __init__(self, sandbox: Sandbox, spare: int = 0) -> None:
