@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -57,6 +58,8 @@ def serve_export(
         load(export, config.as_json(), models=tables, force=force) as trained,
         trained.serve(task, host=host, port=port, api_key=key) as llm,
     ):
+        # A full collection would otherwise walk every imported module, and stall all requests meanwhile.
+        gc.freeze()
         about_key = f"The agent's API key is the value of {_PROXY_KEY}" if key else "It accepts any API key"
         print(printable(f"Serving {llm.model} at {llm.base_url}\n{about_key}. Ctrl-C stops it."), flush=True)
         stopped.wait()
