@@ -1,7 +1,10 @@
 """An export is a folder with a run's trained harnesses, and all that is needed to choose among them."""
 
+from collections.abc import Iterator
+from difflib import unified_diff
 from pathlib import Path
 from typing import Literal
+from urllib.parse import quote
 
 from pydantic import Field
 
@@ -11,11 +14,13 @@ from trinity.core.data import JsonObject, Record, digest, readable
 from trinity.core.errors import BadInput
 from trinity.core.files import read_text_file, read_versioned, write_atomically
 from trinity.core.notices import THIS_RUN, Command
+from trinity.core.prompts import render
 from trinity.core.text import column_name
+from trinity.harness.agent import DEFAULT_SYSTEM_PROMPT
 from trinity.harness.module import Harness, Module, module_files
 from trinity.harness.router import NONE, Candidate, RouterSettings, Routing
 
-FILE_NAME = "export.json"
+FILE_NAME, DIFF_NAME = "export.json", "changes.diff"
 HOW_TO_INSIST = "To go on all the same, pass force=True, or --force on the command line."
 
 
@@ -39,6 +44,8 @@ class KnownTask(Record):
     actor_names: tuple[str, ...] | None = Field(default=None, exclude_if=lambda names: names is None)
     #: Its names that had a table which the actor's service cannot stand in for, each with that table's model.
     other_models: dict[str, str] = Field(default_factory=dict, exclude_if=lambda models: not models)
+    #: By site, the agent's own descriptions of the tools and arguments that its harness rewords.
+    own_descriptions: dict[int, dict[str, str]] = Field(default_factory=dict, exclude_if=lambda texts: not texts)
     #: None if it was not tested, and before format 3.
     tested: SealedOutcome | None = Field(default=None, exclude_if=lambda outcome: outcome is None)
 
@@ -136,10 +143,43 @@ class Export(Record):
         return module_files(candidate.harness for candidate in self.routing.candidates)
 
 
+def changes_diff(export: Export) -> str:
+    """The export's changes to prompts and tool descriptions as a unified diff, with a file for each text."""
+    code = sorted({each.name for task in export.tasks for each in export.served(task).modules if each.source})
+    lines = [
+        f"These modules run code, so merging this diff does not give the tested harness: {', '.join(code)}.\n"
+        if code
+        else "The harness is only text. With this diff merged, the agent needs no proxy.\n"
+    ]
+    for task in export.tasks:
+        folder = f"{quote(task, safe='')}/" if len(export.tasks) > 1 else ""
+        for name, old, new in _changed_texts(export.served(task), export.tasks[task]):
+            before, after = ([f"{line}\n" for line in text.split("\n")] if text else [] for text in (old, new))
+            lines += unified_diff(before, after, f"a/{folder}{name}" if old else "/dev/null", f"b/{folder}{name}")
+    return "".join(lines)
+
+
+def _changed_texts(harness: Harness, task: KnownTask) -> Iterator[tuple[str, str, str]]:
+    """Each text's file name, the text as the agent sends it, and the text as the model gets it."""
+    templates = {site.number: "" if site.in_message else site.template.text for site in harness.sites}
+    configured = DEFAULT_SYSTEM_PROMPT if task.agent.system_prompt is None else task.agent.system_prompt
+    for number in harness.site_numbers:
+        site = harness.at_site(number)
+        own = templates.get(number, configured) if site.own_prompt is None else site.own_prompt
+        prompts = [module.prompt for module in site.modules if module.prompt]
+        sent = render(__package__, "system", own=site.system_for(own), prompts=prompts, tools={})
+        yield f"site-{number}/system_prompt.txt", own, own if sent == own.strip() else sent
+        for name, text in site.tool_descriptions.items():
+            old = task.own_descriptions.get(number, {}).get(name, "")
+            yield f"site-{number}/tools/{quote(name, safe='')}.txt", old, text
+
+
 def write_export(export: Export, folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise BadInput(f"{folder} already exists, and is left as it is. Choose a new folder.")
-    for name, data in (export.files() | {FILE_NAME: readable(export)}).items():
+    for name, data in (
+        export.files() | {DIFF_NAME: changes_diff(export).encode(), FILE_NAME: readable(export)}
+    ).items():
         write_atomically(folder / name, data)
 
 

@@ -10,6 +10,7 @@ from trinity.config.model import table_named
 from trinity.config.project import Project
 from trinity.core.errors import BadInput
 from trinity.core.notices import Command
+from trinity.core.tools import descriptions_in
 from trinity.harness.export import (
     FILE_NAME,
     HOW_TO_INSIST,
@@ -23,7 +24,7 @@ from trinity.harness.router import Routing
 from trinity.ledger import run as runs
 from trinity.ledger.reader import reading
 from trinity.ledger.records.discovery import Handoff
-from trinity.ledger.records.episodes import Pool
+from trinity.ledger.records.episodes import Exploration, Pool
 from trinity.ledger.records.results import Results
 from trinity.ledger.records.training import Training
 from trinity.ledger.scores import Score, main_comparison
@@ -109,7 +110,29 @@ def run_export(run: Path, inspected: Mapping[str, Inspection] | None = None) -> 
         "tested_on": sorted(tested_on.union(earlier.tested_on if earlier else ())),
         "logged": logged if register.knows_all_logs or logged else None,
     }
-    return RunExport(Export.model_validate(export), private)
+    return RunExport(_with_own_descriptions(Export.model_validate(export), stages.get("explore"), earlier), private)
+
+
+def _with_own_descriptions(export: Export, explored: Inspection | None, earlier: Export | None) -> Export:
+    """Add the tool descriptions that the harnesses replace. One that varies may hold a case's data, and is left out."""
+    if not any(candidate.harness.rewords for candidate in export.routing.candidates):
+        return export
+    episodes = Exploration.model_validate_json(runs.output_of(explored)).episodes if explored else ()
+    seen = defaultdict[tuple[str, int, str], set[str]](set)
+    for episode in episodes:
+        for step in episode.whole_steps():
+            for name, text in descriptions_in(step.action_schema or {}).items():
+                seen[episode.task, step.site, name].add(text)
+    tasks = {}
+    for task, known in export.tasks.items():
+        harness, own = export.served(task), defaultdict[int, dict[str, str]](dict)
+        inherited = earlier.tasks[task].own_descriptions if earlier and task in earlier.tasks else {}
+        for site in harness.site_numbers:
+            for name in harness.at_site(site).tool_descriptions:
+                if len(texts := seen[task, site, name] or {inherited.get(site, {}).get(name, "")}) == 1:
+                    own[site][name] = min(texts)
+        tasks[task] = known.model_copy(update={"own_descriptions": dict(own)})
+    return export.model_copy(update={"tasks": tasks})
 
 
 def _known_tasks(
