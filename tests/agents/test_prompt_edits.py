@@ -29,7 +29,8 @@ def test_merging_an_exports_diff_gives_what_the_proxy_sends(train, shop, tmp_pat
         parts = {"tool_descriptions": {"find": "Finds\nan order."}, "modules": [NOTE]}
         return harness.model_copy(update=parts | {"system_prompt": CAREFUL})
 
-    train(agent, propose=propose).export("export")
+    (result := train(agent, propose=propose)).export("export")
+    assert result.harness.system_prompt == TEMPLATE.replace("You sell.", CAREFUL).removesuffix("\nBe brief.")
     prompt, tool = tmp_path / "site-1/system_prompt.txt", tmp_path / "site-1/tools/find.txt"
     tool.parent.mkdir(parents=True)
     prompt.write_text(TEMPLATE + "\n")

@@ -73,6 +73,14 @@ class Template(Record):
         between = (prompt[before[1] : after[0]].strip() for before, after in itertools.pairwise(spans))
         return dict(zip(VARIABLE.findall(self.text), between, strict=True))
 
+    def without_values(self, text: str, prompts: Iterable[str]) -> str:
+        """Put a variable part's name back wherever `text` has copied its lines from one of these prompts."""
+        for prompt in prompts:
+            for name, value in (self.values(prompt) or {}).items():
+                if value and name not in text and value not in self.text:
+                    text = f"\n{text}\n".replace(f"\n{value}\n", f"\n{name}\n", 1)[1:-1]
+        return text
+
     @lru_cache(_CACHED_PROMPTS)  # noqa: B019
     def similarity(self, prompt: str) -> float:
         """The share of the fixed text that the prompt holds, counted in pairs of words. Only a match scores 1."""

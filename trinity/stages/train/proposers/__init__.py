@@ -12,6 +12,7 @@ from trinity.config.task import Task
 from trinity.core.model import Address
 from trinity.harness.examples import ExampleBank
 from trinity.harness.module import Harness, Module, changed_parts, harness_of, parts_of
+from trinity.harness.templates import VARIABLE, PromptChange, Template
 from trinity.ledger.records.episodes import Analysis, Episode, Node, Quote
 from trinity.runtime.context import Context
 from trinity.stages.train.archive import TrainingCandidate
@@ -53,6 +54,14 @@ class ProposalRequest:
     def show(self, episodes: Iterable[Episode]) -> None:
         """A proposer must call this for every episode that it reads."""
         self.shown.update(episode.case.id for episode in episodes)
+
+    def in_place(self, proposal: str) -> PromptChange | None:
+        """Return a proposed system prompt as edits of the agent's template, or None if nothing in that varies."""
+        template = Template(text=self.prompts[self.tasks[0].id] or "")
+        if not (self.tasks[0].has_own_agent and VARIABLE.search(template.text)):
+            return None
+        seen = (step.system for _, each in self.episodes for step in each.at_site(self.site).steps if step.system)
+        return PromptChange(template, template.without_values(proposal, seen))
 
     def with_module(self, harness: Harness, module: Module) -> Harness:
         """Add a module as this node's own. If it replaces a module of another node, it is a fork of that one."""

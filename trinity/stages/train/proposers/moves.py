@@ -21,7 +21,6 @@ from trinity.harness.module import (
     parts_of,
 )
 from trinity.harness.starters import Starter
-from trinity.harness.templates import PromptChange, Template
 from trinity.ledger.records.episodes import Episode, Quote
 from trinity.models.structured import AuthorReply, chosen, sized
 from trinity.stages.evidence import transcript
@@ -143,7 +142,7 @@ class HarnessMove(AuthorMove):
             own = request.prompts[request.tasks[0].id]
             current = str(parts.get(SYSTEM_PROMPT, DEFAULT_SYSTEM_PROMPT if own is None else own))
             text = _edited(self.system_prompt or current, self.prompt_edits)
-            parts[SYSTEM_PROMPT] = _in_place(own, text) if own and request.tasks[0].has_own_agent else text
+            parts[SYSTEM_PROMPT] = _in_place(request, text)
         parts |= {TOOL + each.name: each.description for each in self.tool_descriptions}
         harness = harness_of(parts, base.harness.examples)
         modules = [each.as_module(offered) for each in self.starters]
@@ -193,9 +192,10 @@ def _edited(prompt: str, edits: Sequence[PromptEdit]) -> str:
     return prompt
 
 
-def _in_place(template: str, proposal: str) -> str:
+def _in_place(request: ProposalRequest, proposal: str) -> str:
     """Return the prompt that will be sent, so that the author's next edits start from that."""
-    change = PromptChange(Template(text=template), proposal)
+    if (change := request.in_place(proposal)) is None:
+        return proposal
     if change.left_out:
         raise ValueError(
             f"{change.left_out[0][:80]!r} would move, copy or relabel a variable part; keep the words next to it as "

@@ -44,6 +44,10 @@ async def _call(context: Context, address: Address, request: ProposalRequest) ->
         )
     if answer and answer.site_numbers not in ([], [1]):
         raise BadInput("training.proposer is asked for each site in turn, so its parts name no site.", FIX_AND_GO_ON)
+    proposed = answer.system_prompt if answer and answer.system_prompt != given.system_prompt else None
+    if answer and proposed is not None and (change := request.in_place(proposed)):
+        # Reports, and the next proposal, must start from the text that is sent.
+        answer = answer.model_copy(update={"system_prompt": change.text})
     return OwnProposal(harness=answer and answer.model_copy(update={"examples": None}))
 
 
