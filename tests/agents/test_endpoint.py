@@ -113,7 +113,7 @@ def test_a_harness_changes_only_its_own_parts(shop, serve, protocol):
         PROVIDERS[protocol], system_prompt="Be kind.", modules=[COUNTER], tool_descriptions={"price.item": "Its id."}
     )
     post(llm, protocol, PLAIN[protocol] | EXTRA)
-    expected = json.dumps({"model": "m"} | PLAIN[protocol] | EXTRA).replace(" Sell. ", "Be kind.")
+    expected = json.dumps({"model": "m"} | PLAIN[protocol] | EXTRA).replace("Sell.", "Be kind.")
     expected = expected.replace("cost?", f"cost?\\nNote: Step 0. {RULE}\\n")
     assert shop.requests == [json.loads(expected.replace('"string"}', '"string", "description": "Its id."}'))]
 

@@ -15,7 +15,7 @@ from trinity.runtime.dry_run import DryRun
 
 def dry_run(module, *decisions):
     seen = SimpleNamespace(text="Seen.", data=None, images=())
-    steps = [SimpleNamespace(observation=seen, action_schema={}, decision=decision) for decision in decisions]
+    steps = [SimpleNamespace(observation=seen, action_schema={}, decision=decision, site=1) for decision in decisions]
     episode = SimpleNamespace(address="a", case=SimpleNamespace(id="c"), steps=steps)
     return with_sandbox(lambda sandbox: DryRun(sandbox, SimpleNamespace(get=None)).remarks(module, [episode]))
 
