@@ -5,8 +5,10 @@ import contextlib
 import gzip
 import http.client
 import json
+import socket
 import threading
 import zlib
+from functools import partial
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
@@ -25,12 +27,13 @@ from trinity.core.errors import LimitReached, TechnicalFailure
 from trinity.core.model import Route
 from trinity.core.progress import Progress
 from trinity.harness.agent import ActorTraits
+from trinity.harness.clients import ModelNames
 from trinity.harness.module import Harness
 from trinity.ledger.budget import Budget
 from trinity.ledger.journal import Artifacts, Journal
 from trinity.ledger.spending import SpendHistory
 from trinity.models.pool import Providers
-from trinity.models.relay import bound_of_route, priced_as
+from trinity.models.relay import bound_of_route, priced_as, request_for
 from trinity.runtime.agent_loop import _AgentCalls
 from trinity.runtime.calls import Calls, Journaled
 from trinity.runtime.setup import EpisodeSetup, HostLink
@@ -143,6 +146,18 @@ def test_a_model_that_lacks_those_routes_is_listed_and_its_tokens_are_estimated(
     assert "no HTTP API" in send(function, "/embeddings", EMBED).text
 
 
+def test_a_model_with_a_table_is_called_at_its_own_service_and_under_its_own_name(service):
+    actor, other = (ModelConfig(**service.table | {"model": name}) for name in ("m", "embedder"))
+    names = ModelNames.of(actor, {"small": other}, aliases=["mine"])
+
+    def sent(path, name):
+        request = names.relayed(request_for(Route(method="POST", path=path, body=json.dumps({"model": name}).encode())))
+        return request.model, json.loads(request.route.body)["model"]
+
+    assert [sent("/embeddings", name) for name in ("small", "new")] == [("small", "embedder"), ("", "new")]
+    assert sent("/messages/count_tokens", "mine") == ("", "m")
+
+
 def test_the_anthropic_sdk_counts_tokens_at_its_service(service, serve):
     service.policy = lambda _: (200, {}, {"input_tokens": 17})
     client = shop_agents.anthropic_client(serve(service.table | {"provider": "anthropic"}))
@@ -251,7 +266,7 @@ class Run:
         budget = Budget(Limits(**{"max_usd": "unlimited"} | limits), SpendHistory(), Progress(), priced=True)
         self.calls = Calls(self.journal, budget, Progress(), 8)
 
-    def play(self, *agents, first=0):
+    def play(self, *agents, around=lambda model, request: model(request)):
         """Play each agent at once, under a harness of its own on the same case. Return what each returned."""
 
         async def episode(number, agent, model):
@@ -272,9 +287,9 @@ class Run:
 
         async def go():
             providers = Providers(say=lambda _: None)
-            model = Journaled(providers.named("actor", self.config), self.calls).complete
+            model = partial(around, Journaled(providers.named("actor", self.config), self.calls).complete)
             try:
-                return await together(episode(*each, model) for each in enumerate(agents, first))
+                return await together(episode(*each, model) for each in enumerate(agents))
             finally:
                 await providers.close()
 
@@ -336,6 +351,40 @@ def test_in_a_run_a_reply_whose_agent_left_is_recorded(service):
     assert run.bills() == [150e-6]
 
 
+@pytest.mark.parametrize("held", [True, False])
+def test_in_a_run_a_timeout_is_the_agents_own_unless_the_run_kept_its_call_waiting(service, held):
+    def agent(llm):
+        with contextlib.closing(begin(llm, "/chat/completions", ASKED)) as line:
+            asked.wait(30)
+            line.sock.shutdown(socket.SHUT_WR)
+            line.sock.recv(1)  # The endpoint has seen it leave.
+        left.set()
+
+    async def slow(model, request):
+        reply = await model(request)
+        assert reply.held_seconds > 0
+        return reply.model_copy(update={"held_seconds": 1000 * held})
+
+    asked, left, run = threading.Event(), threading.Event(), Run(service)
+    service.policy = lambda call: asked.set() or (left.wait(30) and usual(call))
+    with pytest.raises(TechnicalFailure, match="kept waiting") if held else contextlib.nullcontext():
+        run.play(agent, around=slow)
+    assert run.bills() == [150e-6]
+
+
+def test_in_a_run_a_stream_that_the_caps_limit_cut_never_ends_for_the_agent(service):
+    def policy(call):
+        status, headers, text = usual(call)
+        cut = text.replace('"stop"', '"length"').replace(": 10,", f": {call.body['max_tokens']},")
+        return status, headers, text if len(service.calls) > 1 else cut
+
+    service.policy, run, seen = policy, Run(service, max_usd=10), []
+    with pytest.raises(TechnicalFailure, match="stream"):
+        run.play(lambda llm: seen.append(send(llm, "/chat/completions", STREAMED).text))
+    [(_, _, whole)] = run.play(asking("/chat/completions", STREAMED))
+    assert "[DONE]" not in "".join(seen) and '"stop"' in whole and len(service.calls) == 2
+
+
 def test_in_a_run_a_broken_stream_is_not_continued_and_is_nobodys_loss(service):
     service.policy, run, seen = lambda call: in_two_parts(call, lambda: len(service.calls) > 1), Run(service), []
 
@@ -344,9 +393,8 @@ def test_in_a_run_a_broken_stream_is_not_continued_and_is_nobodys_loss(service):
 
     with pytest.raises(TechnicalFailure, match="stream"):
         run.play(agent)
-    run.play(agent)
-    broken, whole = seen
-    assert (broken.count('"role"'), "[DONE]" in broken, '"error"' in broken) == (1, False, True)
+    broken, [(_, _, whole)] = "".join(seen), run.play(asking("/chat/completions", STREAMED))
+    assert broken.count('"role"') == 1 and "[DONE]" not in broken
     assert '"content":"yes"' in whole and len(service.calls) == 2
 
 

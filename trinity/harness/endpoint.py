@@ -39,7 +39,7 @@ from trinity.models.wire.messages import MESSAGES
 
 T = TypeVar("T")
 
-MAX_REQUEST_BYTES, MAX_ITEMS, _READ_SECONDS, _DRAIN_SECONDS = 32 << 20, 10_000, 60, 30
+MAX_REQUEST_BYTES, MAX_ITEMS, _READ_SECONDS, DRAIN_SECONDS = 32 << 20, 10_000, 60, 30
 _HEADER_CHARS, _BYTES_A_TOKEN = 4000, 4
 #: One SDK adds /v1 to its base URL, and another expects it there. Azure's adds /openai, and the model's name.
 _PATH = re.compile(r"(?:/v1){0,2}(?:/openai(?:/v1|/deployments/(?P<deployment>[^/]+)(?=/.))?)?(?P<path>/.*?|)/?")
@@ -73,18 +73,16 @@ async def serving(
     port: int = 0,
     *,
     relay: Complete | None = None,
-    ends_with_client: bool = False,
 ) -> AsyncIterator[ModelAccess]:
     """Serve until the block ends, and then let requests in progress finish. Raises BadInput.
 
-    `relay` answers the requests that have a `route`. With `ends_with_client`, a call is cancelled when its client
-    leaves. A run goes without that, since it records every reply that it pays for.
+    `relay` answers the requests that have a `route`. Both it and `answer` are cancelled if the client leaves.
     """
     if not key and not is_loopback(host):
         raise BadInput(f"Whoever reaches this endpoint spends your money, so listening on {host!r} needs a key.")
     routes = _Routes(answer, relay, model, key)
-    server = web.Server(routes, access_log=None, auto_decompress=False, handler_cancellation=ends_with_client)
-    runner = web.ServerRunner(server, shutdown_timeout=_DRAIN_SECONDS)
+    server = web.Server(routes, access_log=None, auto_decompress=False, handler_cancellation=True)
+    runner = web.ServerRunner(server, shutdown_timeout=DRAIN_SECONDS)
     await runner.setup()
     try:
         try:

@@ -80,11 +80,10 @@ async def proxy(
 
     relay = (lambda request: model(names.relayed(request))) if names.actor.protocols else None
     relay_environment = partial(model, default=environment) if own.protocols else None
-    serve = partial(serving, ends_with_client=True)
     async with (
         stack,
-        serve(answer, names.actor.model, key, host, port, relay=relay) as access,
-        serve(answer_environment, own.model, new_key(), relay=relay_environment) as for_environment,
+        serving(answer, names.actor.model, key, host, port, relay=relay) as access,
+        serving(answer_environment, own.model, new_key(), relay=relay_environment) as for_environment,
     ):
         yield replace(access, environment=for_environment)
 

@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections import Counter
-from collections.abc import Awaitable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Iterator
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
-from typing import Any
+from functools import cache
+from typing import Any, TypeVar
 
 from trinity.adapters.builtin.shared_state import WRONG_EPISODE
 from trinity.adapters.environment import DriverSession, Environment
@@ -23,7 +24,7 @@ from trinity.core.text import counted
 from trinity.harness.agent import ActorTraits, Decision, OutOfCalls
 from trinity.harness.clients import ModelNames, name_asked
 from trinity.harness.conversations import Answered
-from trinity.harness.endpoint import Answerer, Refusal, new_key, serving
+from trinity.harness.endpoint import DRAIN_SECONDS, Answerer, Refusal, new_key, serving
 from trinity.harness.formats import actions_in
 from trinity.harness.runner import ModuleFault
 from trinity.harness.sites import Call, SiteConversations
@@ -34,10 +35,14 @@ from trinity.models.wire.dialect import BOOKKEEPING
 from trinity.runtime.setup import EpisodeSetup, HostLink
 from trinity.sandbox.cells import Sandbox
 
+T = TypeVar("T")
+
 #: No budget of the agent's holds calls to `llm.environment`, so this ends a simulated user that never stops.
 _ENVIRONMENT_CALLS_A_STEP = 10
 #: Likewise for the calls to other routes, of which an agent that embeds documents one by one makes many.
 _MOST_RELAYED = 10_000
+#: A shorter wait, as for a write to the ledger, is not why an agent timed out.
+_NOTICEABLE_SECONDS = 0.25
 _SPOILT = "the agent's stream began, and could not be ended as the model's reply was"
 
 
@@ -113,6 +118,9 @@ class _AgentCalls:
         self._repeats: Counter[str] = Counter()
         self._environment_repeats: Counter[str] = Counter()
         self._relayed: Counter[str] = Counter()
+        self._unfinished: set[asyncio.Task[Any]] = set()
+        #: The sum of the replies' `held_seconds`.
+        self._held = 0.0
         self._heard = time.monotonic()
         self._idle = asyncio.Event()
         self._idle.set()
@@ -124,6 +132,7 @@ class _AgentCalls:
         """Run the agent until it returns or is stopped, and then wait for its calls, which are paid for."""
         async with (
             self._open,
+            self._finishing_calls(),
             self._serving(self._answer, self._setup.traits, "actor") as access,
             self._serving(self._answer_environment, self._setup.environment_traits, "environment") as environment,
         ):
@@ -152,8 +161,48 @@ class _AgentCalls:
         return _Loss(self._rejection or f"the agent crashed: {crash}", "crashed")
 
     def _serving(self, answer: Answerer, traits: ActorTraits, role: Role) -> AbstractAsyncContextManager[ModelAccess]:
-        relay = partial(self._relay, role=role) if traits.protocols and not traits.is_team else None
-        return serving(answer, traits.model, new_key(), relay=relay)
+        def kept_answer(request: Request, listener: Listener | None) -> Awaitable[tuple[Reply, JsonObject]]:
+            return self._outliving_agent(answer(request, listener), listener)
+
+        def kept_relay(request: Request) -> Awaitable[Reply]:
+            return self._outliving_agent(self._relay(request, role), request.route and request.route.listener)
+
+        has_routes = traits.protocols and not traits.is_team
+        return serving(kept_answer, traits.model, new_key(), relay=kept_relay if has_routes else None)
+
+    @contextlib.asynccontextmanager
+    async def _finishing_calls(self) -> AsyncIterator[None]:
+        """If the episode is cancelled, give the calls that its agent has left some time to be recorded."""
+        try:
+            yield
+        finally:
+            if self._unfinished:
+                await asyncio.wait(self._unfinished, timeout=DRAIN_SECONDS)
+            for task in self._unfinished:
+                task.cancel()
+
+    async def _outliving_agent(self, work: Awaitable[T], listener: Listener | None) -> T:
+        """Finish a call even if the agent hangs up, since it is paid for.
+
+        If the reply would have been in time but for the run's own waits, the agent's timeout is nobody's loss.
+        """
+        held_before, left_at = self._held, -math.inf
+
+        async def finish() -> T:
+            result, held = await work, self._held - held_before
+            if held > _NOTICEABLE_SECONDS and time.monotonic() - held < left_at:
+                self._stop(TechnicalFailure("the agent gave up on a call that the run had kept waiting"))
+            return result
+
+        self._unfinished.add(task := asyncio.create_task(finish()))
+        task.add_done_callback(self._unfinished.discard)
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            if not (listener and listener.has_begun):
+                left_at = time.monotonic()
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())  # Nobody is left to tell.
+            raise
 
     async def _answer(self, request: Request, listener: Listener | None) -> tuple[Reply, JsonObject]:
         if len(self.steps) >= (most := self._setup.action_budget):
@@ -176,7 +225,7 @@ class _AgentCalls:
         traits, most = self._setup.environment_traits, _ENVIRONMENT_CALLS_A_STEP * self._setup.action_budget
 
         def call(outgoing: Request) -> Awaitable[Reply]:
-            return self._link.complete(self._addressed(outgoing, "environment", self._environment_repeats))
+            return self._complete(self._addressed(outgoing, "environment", self._environment_repeats))
 
         with self._answering(listener):
             self.environment_calls += 1
@@ -201,9 +250,9 @@ class _AgentCalls:
             self._relayed[name] += 1
             address = Address(self._setup.scope).at(role=role, request=name, ask=self._relayed[name])
             if role == "actor":
-                return self._counted(await self._link.complete(self.names.rule.relayed(request).at(address)))
+                return self._counted(await self._complete(self.names.rule.relayed(request).at(address)))
             self.environment_calls += 1
-            return await self._link.complete(request.at(address, role))
+            return await self._complete(request.at(address, role))
 
     @contextlib.contextmanager
     def _answering(self, listener: Listener | None) -> Iterator[None]:
@@ -236,7 +285,12 @@ class _AgentCalls:
     async def _call(self, request: Request) -> Reply:
         if self._setup.traits.call_budget is not None and self._repeats.total() >= self._setup.traits.call_budget:
             raise OutOfCalls
-        return self._counted(await self._link.complete(self._addressed(request, "actor", self._repeats)))
+        return self._counted(await self._complete(self._addressed(request, "actor", self._repeats)))
+
+    async def _complete(self, request: Request) -> Reply:
+        reply = await self._link.complete(request)
+        self._held += reply.held_seconds
+        return reply
 
     def _counted(self, reply: Reply) -> Reply:
         self.count += 1

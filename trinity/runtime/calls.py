@@ -101,6 +101,9 @@ class Journaled:
             await other.wait()
         if found is None:
             reply = await self._pay(call, shape, request)
+            if request.sampling or request.route:
+                held = time.monotonic() - began - self._journal.find("reply", request.address)["seconds"]
+                reply = reply.model_copy(update={"held_seconds": held})
         else:
             if not found.is_own:
                 self._record_reuse(request, shape, found, waited=time.monotonic() - began)
