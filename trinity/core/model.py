@@ -1,33 +1,18 @@
 """The interface between Trinity and a model."""
 
-from collections.abc import Awaitable
-from collections.abc import Callable
-from collections.abc import Mapping
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from pydantic import ConfigDict
-from pydantic import Field
-from pydantic import JsonValue
-from pydantic import field_validator
-from trinity.core.data import JsonObject
-from trinity.core.data import Record
-from trinity.core.data import legible
-from trinity.core.driver import Observation
-from trinity.core.messages import Content
-from trinity.core.messages import Message
-from trinity.core.messages import Text
-from trinity.core.schemas import objects_in
-from trinity.core.schemas import read_object
-from trinity.core.tools import Tool
-from typing import Annotated
-from typing import Any
-from typing import Literal
-from typing import Protocol
-from typing import Self
-from typing import runtime_checkable
-from urllib.parse import quote
-from urllib.parse import unquote
 import re
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Annotated, Any, Literal, Protocol, Self, runtime_checkable
+from urllib.parse import quote, unquote
+
+from pydantic import ConfigDict, Field, JsonValue, field_validator
+
+from trinity.core.data import JsonObject, Record, legible
+from trinity.core.driver import Observation
+from trinity.core.messages import Content, Message, Text
+from trinity.core.schemas import objects_in, read_object
+from trinity.core.tools import Tool
 
 Role = Literal["actor", "author", "reviewer", "searcher", "environment"]
 #: A token count that a server reports. It is bounded so that sums cannot overflow.

@@ -66,7 +66,7 @@ class Conversations:
         `listener` gets the model's stream as it comes, unless a module has to read the whole reply first.
         """
         turn = None if self._case is None else turn_of(request)
-        request = _with_listener(request, None if self._reads_replies else listener)
+        request = request.streamed_to(None if self._reads_replies else listener)
         if self._harness.is_bare:
             return Answered(await self._send(request), turn)
         cell = BorrowedCell(self._cells)
@@ -84,7 +84,7 @@ class Conversations:
 
     def unchanged(self, request: Request, listener: Listener | None = None) -> Awaitable[Reply]:
         """Send a request to the model without the harness, which may have changed the conversation's earlier ones."""
-        return self._send_changed(_with_listener(request, listener))
+        return self._send_changed(request.streamed_to(listener))
 
     async def aclose(self) -> None:
         await self._cells.aclose()
@@ -271,12 +271,6 @@ class StatelessMiddleware(Middleware):
 
 async def _leave_unanswered(_: ModuleQuestion) -> NoReturn:
     raise Unanswered
-
-
-def _with_listener(request: Request, listener: Listener | None) -> Request:
-    if request.wire is None or listener is None:
-        return request
-    return request.model_copy(update={"wire": request.wire.model_copy(update={"listener": listener})})
 
 
 def _binds_thinking(request: Request) -> bool:
