@@ -1,6 +1,6 @@
 """Replays exchanges that were recorded with real services through the proxy, with no harness and with each hook.
 
-    python benchmarks/exchanges.py FOLDER [--only TEXT]
+    python -m benchmarks.exchanges FOLDER [--only TEXT]
 
 FOLDER holds VCR cassettes, as in the tests of pydantic-ai. A server on loopback stands for the service: it gives the
 recorded reply, and refuses any request that breaks a rule in RULES. After each reply the agent plays one more turn.
