@@ -218,3 +218,8 @@ def test_a_pool_sends_a_request_to_the_model_that_it_names_or_else_to_its_roles(
     assert [asyncio.run(pool.complete(request)).text for request in named] == ["10", "1"]
     with pytest.raises(BadInput, match=r"no model named 'tiny'.*big, small"):
         pool.complete(call().model_copy(update={"model": "tiny"}))
+
+
+def test_the_message_at_the_cap_counts_the_bills_of_the_calls_in_flight():
+    with pytest.raises(LimitReached, match=r"after 3 calls and \$3\.0000"):
+        Stage(Numbered(), max_calls=3).ask(*(call(case=case) for case in "abcd"))

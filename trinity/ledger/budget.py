@@ -146,7 +146,8 @@ class Budget:
             too_many = cap is not None and usd > 0 and billing.in_flight > billing.replies
             if short is None and not too_many:
                 break
-            if short == "max_calls" or (short and not self._reserved):
+            # Even at max_calls it waits for the calls in flight, so that the message counts their bills.
+            if short and not self._reserved:
                 raise self.stop(LimitReached(self._why_stopped(short, usd, most.why)))
             await self._next_settlement()  # Calls in flight will release most of their reservations.
         self._calls += 1
@@ -205,7 +206,9 @@ class Budget:
                 text += f" A further ${self._unsettled:.4f} is reserved for calls whose cost is unknown."
             text += f" The next call would have to reserve ${next_usd:.4f}{why and f', since {why}'}."
         if self._test.calls:
-            text += f" Training leaves about {self._amount(self._test)} for the sealed test."
+            text += f" Training leaves about {self._amount(self._test)} for the sealed test"
+            needed = f", so it goes on only under a cap above {self._calls + self._test.calls:,}"
+            text += f"{needed}." if limit == "max_calls" else "."
         advice: list[NoticePart] = [" Raise the cap and ", AGAIN, " to go on; nothing is paid twice."]
         if limit == "max_usd" and self._limits.max_usd is None:
             advice.append(f" {HOW_TO_SET}")

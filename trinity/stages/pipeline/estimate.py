@@ -89,8 +89,11 @@ def parts_of_run(project: Project, played: Callable[[Task, float], Amount], *, h
     for task in train:
         episodes[task.id] += project.exploration.episodes + training.episodes / len(train)
 
-    analysed = len(train) + limits.proposers + behaviours * max(rounds, 1) + rounds
-    written, reviewed = analysed + len(project.tasks) + training.written, len(train) + 4 * rounds + training.reviewed
+    effort = protocol_of(project).analysis(project)
+    named = len(train) * effort.names_behaviours
+    arranged = (limits.proposers + behaviours * max(rounds, 1) + rounds) * effort.builds_tree
+    written = named + arranged + len(project.tasks) + training.written
+    reviewed = named + 4 * rounds * effort.builds_tree + training.reviewed
     read = training.prompt_chars / _CHARS_PER_TOKEN / (1 if high else 8)
     answered = limits.max_tokens / (4 if high else 64)
     return [

@@ -162,7 +162,7 @@ class RacingRule(AcceptanceRule):
         if budget.spare <= 0 or len(leaders) >= budget.proposals:
             return BUDGET_SPENT
         if idle_rounds >= _MOST_IDLE_ROUNDS:
-            return "nothing more is lost in practice, or proposed"
+            return "practice shows no new loss, or nothing new was proposed"
         if (
             len(leaders) >= _PATIENCE
             and self.node.standings.lead(self.leader(), leaders[-_PATIENCE]).mean < _WORTH_GOING_ON
