@@ -24,7 +24,7 @@ from trinity.config.model import ModelConfig
 from trinity.config.tables import Limits
 from trinity.core.concurrency import together
 from trinity.core.errors import LimitReached, TechnicalFailure
-from trinity.core.model import Route
+from trinity.core.model import RouteCall
 from trinity.core.progress import Progress
 from trinity.harness.agent import ActorTraits
 from trinity.harness.clients import ModelNames
@@ -151,7 +151,9 @@ def test_a_model_with_a_table_is_called_at_its_own_service_and_under_its_own_nam
     names = ModelNames.of(actor, {"small": other}, aliases=["mine"])
 
     def sent(path, name):
-        request = names.relayed(request_for(Route(method="POST", path=path, body=json.dumps({"model": name}).encode())))
+        request = names.relayed(
+            request_for(RouteCall(method="POST", path=path, body=json.dumps({"model": name}).encode()))
+        )
         return request.model, json.loads(request.route.body)["model"]
 
     assert [sent("/embeddings", name) for name in ("small", "new")] == [("small", "embedder"), ("", "new")]
@@ -247,7 +249,7 @@ def test_an_agent_is_kept_waiting_while_a_module_holds_its_stream(service, serve
 
 def test_a_route_is_priced_as_the_model_that_it_names():
     def bound(path, config, **fields):
-        route = Route(method="POST", path=path, body=json.dumps(fields).encode())
+        route = RouteCall(method="POST", path=path, body=json.dumps(fields).encode())
         return bound_of_route(route, priced_as(route, config)).usd
 
     listed = ModelConfig(provider="openai", model="gpt-4o")

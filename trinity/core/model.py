@@ -104,7 +104,7 @@ class HttpReply(Record):
     is_relayed: bool = False
 
 
-class Route(Record):
+class RouteCall(Record):
     """An agent's call that no harness reads, such as one for embeddings."""
 
     model_config = ConfigDict(arbitrary_types_allowed=True)
@@ -177,7 +177,7 @@ class Request(Record):
     #: Takes the place of `wire` for a model of another protocol.
     translation: Translation | None = Field(default=None, exclude_if=lambda translation: translation is None)
     #: If it is set, this is all that is sent.
-    route: Route | None = Field(default=None, exclude_if=lambda route: route is None)
+    route: RouteCall | None = Field(default=None, exclude_if=lambda route: route is None)
     #: `max_tokens` is that agent's own, so no allowance for thinking is added to it.
     fixed_limit: bool = Field(default=False, exclude_if=lambda fixed: not fixed)
 

@@ -26,7 +26,7 @@ from pydantic_core import to_json
 from trinity.core.data import JsonObject, compact, parse_json
 from trinity.core.driver import ModelAccess
 from trinity.core.errors import BadInput, Rejected, TrinityError
-from trinity.core.model import Complete, HttpReply, Listener, ProviderError, Reply, Request, Route
+from trinity.core.model import Complete, HttpReply, Listener, ProviderError, Reply, Request, RouteCall
 from trinity.core.secrets import without_secrets
 from trinity.core.text import clip, explain, is_loopback
 from trinity.models.relay import COUNTING_PATHS, fields_of, request_for
@@ -206,7 +206,7 @@ class _Routes:
         if not any(hmac.compare_digest(each.encode(errors="replace"), self.key.encode()) for each in offered):
             raise Refusal(401, "The API key is not this endpoint's. Use the key that came with its base URL.")
 
-    def _route(self, http: web.BaseRequest, path: str, body: bytes, deployment: str) -> Route:
+    def _route(self, http: web.BaseRequest, path: str, body: bytes, deployment: str) -> RouteCall:
         """Return a call as it would be made of an API that is not Azure's, and without this endpoint's key."""
         if deployment and (fields := fields_of(body)):
             body = to_json(fields | {"model": deployment})
@@ -218,7 +218,7 @@ class _Routes:
         )
         headers = passed_headers(http.headers, self.key)
         try:
-            return Route(method=http.method, path=path, query=query, headers=headers, body=body)
+            return RouteCall(method=http.method, path=path, query=query, headers=headers, body=body)
         except ValidationError:
             raise Refusal(404, "There is no such route. A path must be plain names under the base URL.") from None
 
@@ -241,7 +241,9 @@ class _Routes:
             await stream.end(dialect.stream(response, envelope), headers) if streams else _json(200, response, headers)
         )
 
-    async def _relay(self, route: Route, stream: _AgentStream, remarks: JsonObject | None = None) -> web.StreamResponse:
+    async def _relay(
+        self, route: RouteCall, stream: _AgentStream, remarks: JsonObject | None = None
+    ) -> web.StreamResponse:
         if self.relay is None:
             if own := self._own_answer(route):
                 return own
@@ -257,7 +259,7 @@ class _Routes:
             return own
         return web.Response(status=response.status, headers=response.headers | _marks(remarks), body=response.body)
 
-    def _own_answer(self, route: Route) -> web.Response | None:
+    def _own_answer(self, route: RouteCall) -> web.Response | None:
         """Answer the calls that frameworks make of any model, for one that lacks their routes."""
         if route.path == "/models":
             listed = {"id": self.model, "object": "model", "type": "model", "created": 0, "owned_by": "trinity"}
@@ -302,7 +304,7 @@ def _decompressed(data: bytes, encoding: str) -> bytes:
     raise Refusal(415, f"The content encoding {clip(encoding, 40)!r} is not supported. Use gzip, zstd or deflate.")
 
 
-def _read(dialect: Dialect, route: Route) -> Request | None:
+def _read(dialect: Dialect, route: RouteCall) -> Request | None:
     """Return None for a request whose reply is fetched later, by another call."""
     try:
         if not isinstance(body := parse_json(route.body), dict):

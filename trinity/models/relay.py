@@ -9,7 +9,7 @@ from trinity.config.prices import is_paid, price_of, rates_of
 from trinity.config.variables import api_key, url_of, uses_bearer
 from trinity.core.data import parse_json, sha256
 from trinity.core.messages import Message
-from trinity.core.model import Reply, Request, Route, Usage
+from trinity.core.model import Reply, Request, RouteCall, Usage
 from trinity.models.bounds import Bound
 from trinity.models.transport import Transport, read_events, status_error
 from trinity.models.wire.chat import openai_usage
@@ -27,7 +27,7 @@ _ADDED_TOKENS, _COMPLETION_TOKENS = 16, 16
 _NO_ANSWER = (401, 408, 429)
 
 
-def request_for(route: Route) -> Request:
+def request_for(route: RouteCall) -> Request:
     """Wrap a route as a request, so that pools, the journal and the cap treat it like any other.
 
     Its one message is what the ledger records, and what tells it from other requests.
@@ -43,7 +43,7 @@ def request_for(route: Route) -> Request:
     return Request(system="", messages=(message,), max_tokens=0, fixed_limit=True, route=route)
 
 
-def is_stateless(route: Route) -> bool:
+def is_stateless(route: RouteCall) -> bool:
     return route.path in _STATELESS
 
 
@@ -80,7 +80,7 @@ class RouteRelay:
         await self._transport.close()
 
 
-def priced_as(route: Route, config: ModelConfig) -> ModelConfig:
+def priced_as(route: RouteCall, config: ModelConfig) -> ModelConfig:
     """The model that a route names, at its list price. One that is not listed gets the price of `config`."""
     name = fields_of(route.body).get("model")
     if _is_free(route) or not name or not isinstance(name, str) or name == config.model:
@@ -89,7 +89,7 @@ def priced_as(route: Route, config: ModelConfig) -> ModelConfig:
     return named if price_of(named) else named.model_copy(update={"usd_per_mtok": price_of(config)})
 
 
-def bound_of_route(route: Route, config: ModelConfig) -> Bound:
+def bound_of_route(route: RouteCall, config: ModelConfig) -> Bound:
     if _is_free(route) or not is_paid(config):
         return Bound(0)
     fields = fields_of(route.body)
@@ -106,13 +106,13 @@ def bound_of_route(route: Route, config: ModelConfig) -> Bound:
     return Bound((read * rates.input + written * rates.output) / 1e6)
 
 
-def _is_free(route: Route) -> bool:
+def _is_free(route: RouteCall) -> bool:
     return (
         route.method in ("GET", "HEAD", "DELETE") or route.path in COUNTING_PATHS or bool(_FREE.fullmatch(route.path))
     )
 
 
-def _usage_in(body: bytes, route: Route) -> Usage | None:
+def _usage_in(body: bytes, route: RouteCall) -> Usage | None:
     """Other routes may count tokens too, but images and audio are not billed at the rates of text."""
     with contextlib.suppress(*MISSHAPEN):
         if route.path in _BILLED_BY_TOKENS:

@@ -24,7 +24,7 @@ from yarl import URL
 from trinity.config.model import ModelConfig
 from trinity.core.data import parse_json
 from trinity.core.errors import TrinityError
-from trinity.core.model import HttpReply, Listener, ProviderError, Reply, Request, Route
+from trinity.core.model import HttpReply, Listener, ProviderError, Reply, Request, RouteCall
 from trinity.core.secrets import without_secrets
 from trinity.core.text import clip, one_line
 from trinity.models.wire import DIALECTS
@@ -89,7 +89,7 @@ class Transport:
         body = dialect.write(request, self._config.model)
         body |= {limit_key: wire.added_limit} if limit_key and wire.added_limit else {}
         headers = {**(headers or {}), **wire.headers}
-        route = Route(method="POST", path=dialect.path, query=wire.query, headers=headers, listener=wire.listener)
+        route = RouteCall(method="POST", path=dialect.path, query=wire.query, headers=headers, listener=wire.listener)
         if wire.is_metered and self._counts_on_request and (metered := dialect.metered(body)) != body:
             try:
                 return await self._relay(dialect, metered, route, hide_usage=True)
@@ -101,14 +101,14 @@ class Transport:
 
     async def post(self, dialect: Dialect, body: Body, headers: Mapping[str, str] | None = None) -> tuple[Reply, Body]:
         """Make one attempt. Raises ProviderError."""
-        route = Route(method="POST", path=dialect.path, headers={**(headers or {})})
+        route = RouteCall(method="POST", path=dialect.path, headers={**(headers or {})})
         return self._read(dialect, await self._exchange(route, *_payload(body), streams=bool(body.get("stream"))))
 
-    async def forward(self, route: Route) -> HttpReply:
+    async def forward(self, route: RouteCall) -> HttpReply:
         """Send a call as it came, and return the response, whatever its status. Raises ProviderError."""
         return await self._exchange(route, route.body, len(route.body), streams=True)
 
-    async def _relay(self, dialect: Dialect, body: Body, route: Route, *, hide_usage: bool = False) -> Reply:
+    async def _relay(self, dialect: Dialect, body: Body, route: RouteCall, *, hide_usage: bool = False) -> Reply:
         streams = bool(body.get("stream"))
         response = await self._exchange(route, *_payload(body), streams=streams, hide_usage=hide_usage)
         try:
@@ -126,7 +126,13 @@ class Transport:
         return reply_in(dialect, response.body, self._key, streamed=streamed)
 
     async def _exchange(
-        self, route: Route, payload: bytes | AsyncIterator[bytes], size: int, *, streams: bool, hide_usage: bool = False
+        self,
+        route: RouteCall,
+        payload: bytes | AsyncIterator[bytes],
+        size: int,
+        *,
+        streams: bool,
+        hide_usage: bool = False,
     ) -> HttpReply:
         seconds, data = self._config.timeout_seconds, bytearray()
         timeout = aiohttp.ClientTimeout(None if streams else seconds, connect=seconds / 2, sock_read=seconds)
