@@ -22,9 +22,11 @@ NAMES = ["Ann", "Bob", "Cleo", "Dara", "Emil"]
 RULES = "Be brief. Never name a price above the list. Say deal when you agree. Stay polite at all times."
 
 
-def step(system, seen, reply, model="m", tools=(), first=None):
+def step(system, seen, reply, model="m", tools=(), first=None, chained=False):
     first = first or seen
-    call = Call(model=model, tools=tools, opening="" if system else first, conversation=digest(first)[:8])
+    call = Call(
+        model=model, tools=tools, opening="" if system else first, conversation=digest(first)[:8], chained=chained
+    )
     observation = {"text": seen, "images": (), "data": None}
     return {
         "observation": observation,
@@ -132,11 +134,17 @@ def haggling(name):
     return step(buyer, name, "Five"), step(seller, "Five", "Nine"), step(buyer, "Nine", "Deal", first=name), "Deal"
 
 
+def persona_is_the_output(name):
+    return step(SUPPORT, name, "Hello"), step(f"You are {name}, an angry customer.", "Hello", "Bye"), "Bye"
+
+
 def output_from_elsewhere(name):
     return step("Plan.", name, "a plan"), step(SUPPORT, name, "an answer"), "None"
 
 
-@pytest.mark.parametrize("agent", [judge_is_the_output, unnamed_judge, haggling, output_from_elsewhere])
+@pytest.mark.parametrize(
+    "agent", [judge_is_the_output, unnamed_judge, haggling, persona_is_the_output, output_from_elsewhere]
+)
 def test_where_that_is_unclear_the_sites_are_listed_and_none_is_guessed(agent):
     with pytest.raises(BadInput, match=r"(?s)unclear.*\n  1\. model m, no tools, prompt.*\n  2\. .*sites = "):
         found(agent)
@@ -151,6 +159,8 @@ ONE_SITE = {
     "tools that vary wholly": lambda name: [step(SUPPORT, "q", "x", tools=(name,))],
     "a counter": lambda name: [step(f"{SUPPORT} Step {n} of 3.", f"page {n}", "x") for n in range(3)],
     "a state": lambda name: [step(f"{RULES} It is {each}.", each, "x", first=name) for each in ("open", "paid up")],
+    "stored history": lambda name: [step(SUPPORT, name, "x", tools=("t",)), step("", "Sure?", "x", chained=True)],
+    "a line added later": lambda name: [step("Help." + "\nTime: 10:00" * (name == "Zoe"), name, "x")],
     "a judge alone": lambda name: [step("You are a strict grader.", name, "x")],
 }
 

@@ -3,11 +3,14 @@
 from collections.abc import Awaitable, Sequence
 from dataclasses import replace
 
+from pydantic import Field
+
 from trinity.core.data import Record, digest
 from trinity.core.model import Complete, Listener, Reply, Request
 from trinity.harness.agent import ActorTraits
 from trinity.harness.conversations import Answered, Conversations
 from trinity.harness.module import Harness, Site
+from trinity.harness.templates import Template
 from trinity.sandbox.cells import Sandbox
 
 #: The number that stands for a call of no known site.
@@ -29,6 +32,8 @@ class Call(Record):
     opening: str = ""
     #: A hash of its first message, which the requests of one conversation share.
     conversation: str = ""
+    #: It continues a conversation that the service stores, so it shows neither how that began nor what was called.
+    chained: bool = Field(default=False, exclude_if=lambda chained: not chained)
 
     @classmethod
     def of(cls, request: Request) -> "Call":
@@ -39,6 +44,7 @@ class Call(Record):
             tools=tuple(sorted({tool.name for tool in request.tools} or {*called})),
             opening="" if request.system else first[:_OPENING_CHARS],
             conversation=digest(first)[:8],
+            chained=bool(request.wire and request.wire.is_chained),
         )
 
 
@@ -52,9 +58,11 @@ def site_of(sites: Sequence[Site], system: str, call: Call, *, to_actor: bool = 
         site
         for site in sites
         if (call.model in site.models or not site.models or (is_new_name and site.uses_actor))
-        and site.allows_tools(call.tools)
+        and (site.allows_tools(call.tools) or (call.chained and not call.tools))
         and not (site.in_message and system)
     ]
+    if call.chained and not system:
+        return possible[0] if len(possible) == 1 else None
     scores = [
         (site, similarity if (similarity := _similarity(site, system, call)) >= _SAME else 0) for site in possible
     ]
@@ -72,7 +80,11 @@ def site_of(sites: Sequence[Site], system: str, call: Call, *, to_actor: bool = 
 
 
 def _similarity(site: Site, system: str, call: Call) -> float:
-    return site.template.similarity(call.opening if site.in_message else system)
+    """A prompt that only adds to the end of the template belongs to the site, however short that template is."""
+    prompt = call.opening if site.in_message else system
+    if (similarity := site.template.similarity(prompt)) >= _SAME or not site.fixed_chars:
+        return similarity
+    return _SAME if Template(text=site.template.text + "{{variable 0}}").matches(prompt) else similarity
 
 
 class SiteConversations:

@@ -16,7 +16,7 @@ from trinity.core.notices import AGAIN, Detail
 from trinity.core.text import one_line
 from trinity.harness.module import Harness, Site, listing
 from trinity.harness.sites import Call, site_of
-from trinity.harness.templates import Template
+from trinity.harness.templates import VARIABLE, Template
 from trinity.ledger.records.discovery import Handoff
 from trinity.ledger.records.episodes import Episode, Exploration, StageOutput, Step
 from trinity.runtime.context import Context
@@ -35,7 +35,9 @@ _LITTLE_CHARS, _LITTLE_SHARE = 30, 0.25
 _ROLE_CHARS = 200
 _OTHER_ROLE = re.compile(
     r"\b(you play|you are playing|pretend|role-?play|simulat|impersonat|rubric|judge|grader|evaluator|critic\b"
-    r"|(you are|you're|act as|acting as) (an?|the) (\w+ )?(customer|user|client|caller|shopper|patient|examiner)\b"
+    r"|referee|play (an?|the)\b|(you are|you're) (an?|the) (\w+ )?reviewer"
+    r"|(you are|you're|act(ing)? (as|like)) ((?!(to|with|for|of|who|that|helps?|\w+ing)\b)\w+,? ){1,4}"
+    r"(customer|user|client|caller|shopper|patient|examiner)\b"
     r"(?![ -](service|support|care|success|facing|experience|assistant|agent))"
     r"|(grade|evaluate|score|rate|assess) (\w+ ){0,3}(answer|reply|response|conversation|transcript|output))",
     re.IGNORECASE,
@@ -168,7 +170,9 @@ class _FoundSite:
 
 def _find(calls: Sequence[_SeenCall], texts: Sequence[str], actor: str) -> list[_FoundSite]:
     """Group the calls into sites, and then give each site the calls that it will be given in a run."""
-    groups = _Grouping(calls, texts).groups()
+    # A chained call with no prompt of its own shows nothing of its site.
+    telling = [each for each in calls if each.system or not each.call.chained]
+    groups = _Grouping(telling, texts).groups()
     is_single_name = len({each.call.model for each in calls}) == 1
     has_others = len({each.episode for each in calls}) > 1
     is_rare = [has_others and len({each.episode for each in group}) == 1 for group in groups]
@@ -267,6 +271,8 @@ def _holds(call: _SeenCall, text: str) -> bool:
 
 
 def _share_tools(one: Call, other: Call) -> bool:
+    if any(each.chained and not each.tools for each in (one, other)):
+        return True
     return one.tools == other.tools or bool({*one.tools} & {*other.tools})
 
 
@@ -381,7 +387,7 @@ def _may_be_another_role(one: _FoundSite, found: Sequence[_FoundSite], actor: st
 
 
 def _names_another_role(found: _FoundSite) -> bool:
-    return _OTHER_ROLE.search(found.site.template.text[:_ROLE_CHARS]) is not None
+    return _OTHER_ROLE.search(VARIABLE.sub("X", found.site.template.text)[:_ROLE_CHARS]) is not None
 
 
 def _reads(reader: _FoundSite, writer: _FoundSite) -> bool:

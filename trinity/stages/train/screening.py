@@ -66,6 +66,8 @@ class Screen:
         described = {name for schema in schemas for name in descriptions_in(schema)}
         if unknown := [name for name in new.tool_descriptions if f"tool {name}" in changed and name not in described]:
             return f"there is no tool or argument {unknown[0]!r}; there are: {', '.join(sorted(described)) or 'none'}"
+        if self.dry_run.site != 1 and new.searches_examples:
+            return "the solved examples are those of site 1, so no module of another site may read them"
         if unfit := [each.id for each in new.modules if (each.when == "never") == bool(each.source.strip())]:
             return f'{unfit[0]}: the hook "prompt" takes no source, and every other hook needs one'
         return None
