@@ -165,7 +165,7 @@ class _AgentCalls:
             return self._outliving_agent(answer(request, listener), listener)
 
         def kept_relay(request: Request) -> Awaitable[Reply]:
-            return self._outliving_agent(self._relay(request, role), request.route and request.route.listener)
+            return self._outliving_agent(self._relay(request, role), request.route.listener if request.route else None)
 
         has_routes = traits.protocols and not traits.is_team
         return serving(kept_answer, traits.model, new_key(), relay=kept_relay if has_routes else None)
