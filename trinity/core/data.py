@@ -88,7 +88,8 @@ def _require_storable(value: object, depth: int) -> None:
         if depth == 0:
             raise ValueError(f"nested more than {MAX_DEPTH} deep")
         for item in ["".join(value), *value.values()] if isinstance(value, dict) else value:
-            _require_storable(item, depth - 1)
+            if type(item) is not str or not item.isascii():  # Most items are ASCII text, which needs no call.
+                _require_storable(item, depth - 1)
     elif isinstance(value, float) and not math.isfinite(value):
         raise ValueError("holds a number that is not finite")
 

@@ -149,6 +149,11 @@ def _parts_in(flat: dict[str, Any]) -> list[dict[str, Any]]:
 class Message(Content):
     role: Literal["user", "assistant"]
 
+    @cached_property
+    def written(self) -> dict[str, tuple[Any, Any]]:
+        """By protocol: its origin, and the JSON that was written from that. Each turn resends all earlier messages."""
+        return {}
+
     @classmethod
     def user(cls, text: str, images: Iterable[bytes] = ()) -> Self:
         return cls(role="user", parts=(*(Image(data=image) for image in images), Text(text=text)))

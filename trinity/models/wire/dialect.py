@@ -60,6 +60,8 @@ class Dialect(ABC):
             for role, group in itertools.groupby(items, self.role_of)
             if (own := [*group])
         )
+        for message in messages:
+            message.written[self.name] = message.origin, message.origin
         tools = [*map(self.read_tool, body.get("tools") or ())]
         limit = next((body[key] for key in self.limit_keys if body.get(key) is not None), ASSUMED_MAX_TOKENS)
         if type(limit) is not int or not 0 < limit < 10**9:
@@ -119,9 +121,15 @@ class Dialect(ABC):
         return reply.origin or self.write_reply(reply, model, digest(reply.as_json())[:24])
 
     def items_of(self, message: Message) -> list[Body]:
-        """Return the items that a message came as, with its texts as they are now."""
+        """Return the items that a message came as, with its texts as they are now. They must not be modified."""
         if message.origin is None:
             return self.write_message(message)
+        origin, items = message.written.get(self.name, (None, []))
+        if origin is not message.origin:
+            message.written[self.name] = message.origin, (items := self._edited_items(message))
+        return items
+
+    def _edited_items(self, message: Message) -> list[Body]:
         own = copy.deepcopy(self.items_in(message.origin) if isinstance(message.origin, dict) else message.origin)
         # If the message has lost its thinking, that was signed for another history and must not be sent.
         items: list[Body] = own if message.thinking else self.without_thinking(own)
