@@ -87,8 +87,8 @@ def converse(modules, texts, replicas=None, case=None, **fields):
             messages = [*unmarked(messages), {"role": "user", "content": [*others, last | MARK]}]
             tools = TOOLS + [TOOLS[0] | {"name": "more"}] * ("more" in text)
             body = {"max_tokens": 9, "tools": tools, "messages": messages} | fields
-            reply = (await served[name].answer(MESSAGES.read(body, {}))).reply
-            messages.append({"role": "assistant", "content": MESSAGES.response_for(reply, "m")["content"]})
+            reply = (await served[name].answer(request := MESSAGES.read(body, {}))).reply
+            messages.append({"role": "assistant", "content": MESSAGES.response_for(reply, "m", request)["content"]})
             calls = [block for block in messages[-1]["content"] if block["type"] == "tool_use"]
         for each in served.values():
             await each.aclose()

@@ -21,7 +21,7 @@ from trinity.harness.conversations import Conversations
 from trinity.harness.endpoint import log, new_key, serving
 from trinity.harness.export import KnownTask
 from trinity.harness.module import Harness
-from trinity.harness.runner import ModuleFault
+from trinity.harness.runner import ModuleFault, sources_of
 from trinity.harness.sites import SiteConversations
 from trinity.models.pool import until_long_enough
 
@@ -38,6 +38,7 @@ async def proxy(
         raise BadInput("A team cannot answer an agent's own requests. Name a single model.")
     sandbox, names, stack = models.sandbox, _names_for(task, models), contextlib.AsyncExitStack()
     if harness.has_code:
+        sandbox.precompiled |= sources_of(harness)
         async with sandbox.cell():  # Fail now if there is no sandbox, or every request would pass unchanged.
             pass
     if harness.examples:
