@@ -28,7 +28,7 @@ from trinity.harness.hooks import Phase
 from trinity.harness.host_calls import Ask, ModuleQuestion
 from trinity.harness.middleware import Middleware, StepLog, with_advice
 from trinity.harness.module import Harness
-from trinity.harness.runner import Note, Runner, RunnerMemory, Unanswered
+from trinity.harness.runner import AskSkipped, Note, Runner, RunnerMemory
 from trinity.models.translation import complete_for_agent
 from trinity.sandbox.cells import Sandbox
 from trinity.sandbox.lender import BorrowedCell, CellLender
@@ -270,7 +270,7 @@ class StatelessMiddleware(Middleware):
 
 
 async def _leave_unanswered(_: ModuleQuestion) -> NoReturn:
-    raise Unanswered
+    raise AskSkipped
 
 
 def _binds_thinking(request: Request) -> bool:

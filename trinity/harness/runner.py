@@ -22,7 +22,7 @@ class ModuleFault(Exception):
     """A module crashed or broke a limit. That counts against its harness."""
 
 
-class Unanswered(Exception):
+class AskSkipped(Exception):
     """Raised by `ask` to stop a module quietly. The module then gives no output, and its carry stays as it was."""
 
 
@@ -128,7 +128,7 @@ class Runner:
             output, carry = await run(module.source, inputs, self._carries.get(module.id))
         except SandboxFault as fault:
             raise ModuleFault(f"the module {module.id} {fault}") from None
-        except Unanswered:
+        except AskSkipped:
             self.services.asks_in_step = asks_before
             self.asked.add(module.id)
             return None
