@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import trinity
-from tests.support.projects import DRIVER, TASKS, rows, run, write_project
+from tests.support.projects import DRIVER, SEQUENTIAL, TASKS, rows, run, write_project
 from tests.support.server import calling, follower, last_text
 from trinity.config.task import AgentConfig
 from trinity.core.errors import BadInput, LimitReached
@@ -141,7 +141,7 @@ def test_logs_are_evidence_but_never_played_and_never_of_a_sealed_case(reference
         log(f"Hello!  {sealed}", success=False, feedback="LEAK"),
         log("LEAK", success=False, instance=gated),
     ]
-    project = write_project(tmp_path / "p", server.url, tasks=[TASKS[0] | {"logs": "logs.jsonl"}])
+    project = write_project(tmp_path / "p", server.url, tasks=[TASKS[0] | {"logs": "logs.jsonl"}], training=SEQUENTIAL)
     (project / "logs.jsonl").write_text("\n".join(map(json.dumps, [logs[0], log("No outcome")])))
     with pytest.raises(BadInput, match="line 2: has no outcome"):
         run(project, tmp_path / "run")

@@ -4,7 +4,7 @@ import itertools
 import random
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from trinity.adapters.playable import Case
@@ -110,6 +110,7 @@ def episode(steps, length, pool="practice"):
 
 
 @given(st.lists(st.tuples(st.integers(1, 200), st.integers(0, 5000)), min_size=1, max_size=8), st.integers(200, 5000))
+@example([(40, 0)], 360)
 def test_evidence_stays_near_its_size_and_offers_only_what_it_shows(shapes, chars):
     evidence = Evidence([episode(*shape) for shape in shapes], chars)
     assert "1.1" in evidence.quotes and len(evidence.text) <= 1.6 * chars + 100

@@ -55,7 +55,7 @@ class Evidence:
     def _episode_lines(self, number: int, episode: Episode, chars: int, images: int) -> list[str]:
         steps = (step if self._schemas else step.model_copy(update={"action_schema": None}) for step in episode.steps)
         texts = {index: (exact_text if self._exact else _step_text)(step) for index, step in enumerate(steps, 1)}
-        if sum(map(len, texts.values())) > chars:
+        if sum(len(f"[{number}.{index}] {text}") for index, text in texts.items()) > chars:
             most = max(chars // _LEAST_STEP_CHARS, 2)
             shown = [index for index in texts if index <= (most + 1) // 2 or index > len(texts) - most // 2]
             share = _fair_share([len(texts[index]) for index in shown], chars)
