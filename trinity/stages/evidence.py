@@ -88,7 +88,7 @@ class Evidence:
             share = max(_fair_share([*map(len, tools)], self._chars // 4), _LEAST_STEP_CHARS)
             tools = [clip(each, share) for each in tools]
         texts = dict(enumerate(self._step_texts(episode), 1))
-        if sum(map(len, texts.values())) > chars:
+        if sum(len(f"[{number}.{index}] {text}") for index, text in texts.items()) > chars:
             most = max(chars // _LEAST_STEP_CHARS, 2)
             shown = [index for index in texts if index <= (most + 1) // 2 or index > len(texts) - most // 2]
             share = _fair_share([len(texts[index]) for index in shown], chars)
