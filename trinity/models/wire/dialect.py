@@ -94,7 +94,7 @@ class Dialect(ABC):
         key = next((key for key in self.limit_keys if body.get(key) is not None), self.limit_keys[0])
         if request.max_tokens != (body.get(key) or ASSUMED_MAX_TOKENS):
             body[key] = request.max_tokens + (body.get("thinking") or {}).get("budget_tokens", 0)
-        return self.join(body, [item for message in self.unsent(request) for item in self.items_of(message)])
+        return self.join(body, [item for message in request.messages for item in self.items_of(message)])
 
     def compose(self, request: Request, model: str, effort: str | None, *, strict: bool = False) -> Body:
         """Return the body for a request that did not come in this protocol. The provider adds the limit on tokens."""
@@ -145,10 +145,6 @@ class Dialect(ABC):
     def add_text(self, items: list[Body], text: str) -> None:
         """Add a text after the items of a user's turn."""
         items += self.write_message(Message.user(text))
-
-    def unsent(self, request: Request) -> Sequence[Message]:
-        """Return the messages that the service has not stored."""
-        return request.messages
 
     def state_of(self, reply: Reply) -> list[ProviderBlock]:
         """Return what a reply has to keep when a module replaces its text and tool calls."""

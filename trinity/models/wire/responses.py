@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import chain, pairwise
 from typing import Any
@@ -71,12 +71,13 @@ class Responses(Dialect):
         ]
         return response
 
-    def unsent(self, request: Request) -> Sequence[Message]:
-        """In a `conversation` the service stores each reply with its input, also a reply that was then vetoed."""
-        if not (request.wire and request.wire.envelope.get("conversation")):
-            return request.messages
+    def write(self, request: Request, model: str) -> Body:
+        """In a `conversation` the service has stored a reply that was then vetoed, and all the input before it."""
+        body = super().write(request, model)
         replies = [place for place, each in enumerate(request.messages) if isinstance(each.origin, dict)]
-        return request.messages[max(replies, default=-1) + 1 :]
+        if not (replies and body.get("conversation")):
+            return body
+        return body | {"input": [item for each in request.messages[replies[-1] + 1 :] for item in self.items_of(each)]}
 
     def state_of(self, reply: Reply) -> list[ProviderBlock]:
         """The service takes its reasoning back only before the item that followed it, so that item's id is kept."""
