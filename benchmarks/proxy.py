@@ -30,9 +30,9 @@ from trinity.harness.starters import starters
 from trinity.models.wire import DIALECTS
 
 #: Conversations of `STEPS` requests for each proxy, by the seconds that the model takes.
-CONVERSATIONS = {0: 100, 0.02: 20}
+CONVERSATIONS = {0: 60, 0.02: 15}
 STEPS, LONG_STEPS, LAST_STEPS, LONG_CONVERSATIONS = 5, 200, 20, 2
-STREAMS, REQUESTS, STREAM_SECONDS = 200, 4000, 1.0
+STREAMS, REQUESTS, STREAM_SECONDS = 200, 3000, 1.0
 PROMPT = "Serve the customer by the shop's policy. " * 50
 SYSTEM, REPLY, KEY = {"role": "system", "content": PROMPT}, '{"answer":"walk"}', "sk-benchmark-on-loopback"
 TEXT = {"own_prompt": PROMPT, "system_prompt": f"Be brief. {PROMPT}"}

@@ -150,7 +150,7 @@ class Message(Content):
     role: Literal["user", "assistant"]
 
     @cached_property
-    def written(self) -> dict[str, tuple[Any, Any]]:
+    def written(self) -> dict[str, tuple[Any, list[dict[str, Any]]]]:
         """By protocol: its origin, and the JSON that was written from that. Each turn resends all earlier messages."""
         return {}
 
