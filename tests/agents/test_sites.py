@@ -15,7 +15,7 @@ from trinity.harness.sites import Call, site_of
 from trinity.harness.templates import Template
 from trinity.ledger.records.episodes import Episode
 from trinity.reports.page import page_of
-from trinity.stages.explore import sites_of
+from trinity.stages.site_finding import sites_of
 
 SUPPORT = "You are Acme's support agent. Follow the refund policy."
 NAMES = ["Ann", "Bob", "Cleo", "Dara", "Emil"]

@@ -21,7 +21,7 @@ from trinity.config.task import Task
 from trinity.harness.sites import Call
 from trinity.ledger.records.episodes import Episode
 from trinity.models.wire import DIALECTS
-from trinity.stages.explore import sites_of
+from trinity.stages.site_finding import sites_of
 
 ROLES = ["Answer the ticket", "You play a customer", "Classify the request", "You are a strict judge", "Plan the work"]
 LINES = ["Be brief.", "Never promise a refund.", "Use plain words.", "The name is {name}.", "<doc>\n{text}\n</doc>"]

@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trinity.harness.templates import PromptChange, Template
+from trinity.harness.prompt_changes import PromptChange
+from trinity.harness.templates import Template
 
 
 def rag(name="Ann", docs=("Great mug.", "It broke."), may="mug", may_not="knife"):

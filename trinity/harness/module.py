@@ -13,7 +13,8 @@ from trinity.core.data import JsonObject, Record, digest, legible
 from trinity.core.text import clip, one_line
 from trinity.harness.examples import ExampleBank
 from trinity.harness.hooks import HOOKS, Hook, Phase
-from trinity.harness.templates import VARIABLE, PromptChange, Template
+from trinity.harness.prompt_changes import PromptChange
+from trinity.harness.templates import VARIABLE, Template
 
 #: The id of the empty harness, and the id of the module that holds a skill.
 BARE, SKILL = "bare", "(skill)"

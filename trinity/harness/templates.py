@@ -1,10 +1,10 @@
-"""A system prompt as fixed text and variable parts, learnt from samples, and edited in place."""
+"""A system prompt as fixed text and variable parts, learnt from samples."""
 
 import itertools
 import os
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
 from functools import cached_property, lru_cache, reduce
 from typing import Self
@@ -17,23 +17,14 @@ VARIABLE = re.compile(r"\{\{variable \d+\}\}")
 #: A variable part before it has its number.
 _SLOT = "\0"
 #: A line, or one sentence of a line, with the white space after it.
-_SENTENCE = re.compile(r"(?=\S)(?:[^\n.!?。<]+|[.!?](?!\s)|<(?!/[\w-]+> ))*+(?:[.!?。]|</[\w-]+>)?\s*")
+SENTENCE = re.compile(r"(?=\S)(?:[^\n.!?。<]+|[.!?](?!\s)|<(?!/[\w-]+> ))*+(?:[.!?。]|</[\w-]+>)?\s*")
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
 _TOKEN = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+(?:[-'.@/][^\W{_UNSPACED}]+)*|\s+|.")
 _MOST_COMPARISONS = 40_000
 #: Put around a prompt and a template, so that the first and last fixed text match only at the ends.
-_START, _END = "\x02", "\x03"
-#: A line of tags, a code fence or a rule.
-_MARKUP = re.compile(r"(?:<[^<>]+>|\[/?\w+\]|```\w*|\W)+")
-#: What introduces the text after it: "Name:", a heading, a few bare words, or a sentence that points ahead.
-_LABEL = re.compile(
-    r".*[:\uff1a][*_]*|#.*|\w+(?: \w+){0,3}|.*\b(?:below|following|follows|here (?:is|are)|these)\b.*", re.I
-)
-_CLOSER = re.compile(r"</.*|\[/.*|\W+|\W*END\b.*")
-#: Below this similarity a prompt is another one, such as a sub-agent's, and not a revision.
-_LEAST_SIMILARITY = 0.5
+START_MARK, END_MARK = "\x02", "\x03"
 #: Every turn of a conversation sends its prompt again.
-_CACHED_PROMPTS = 64
+CACHED_PROMPTS = 64
 
 
 class Template(Record):
@@ -48,8 +39,8 @@ class Template(Record):
     def of(cls, prompts: Iterable[str]) -> Self:
         """Learn the template of these prompts. It matches every one of them."""
         texts = [prompt.replace(_SLOT, " ") for prompt in dict.fromkeys(prompts)] or [""]
-        samples = [*map(_sentences, texts)]
-        shared = set.intersection(*({*map(_key, sample)} for sample in samples))
+        samples = [*map(sentences_of, texts)]
+        shared = set.intersection(*({*map(sentence_key, sample)} for sample in samples))
         merged = reduce(lambda known, sample: _merge(known, sample, shared), samples)
         text, numbers = "".join(_without_repeats(merged)).strip(), itertools.count(1)
         text = re.sub(rf"{_SLOT}(\s*{_SLOT})*", lambda _: f"{{{{variable {next(numbers)}}}}}", text)
@@ -64,11 +55,11 @@ class Template(Record):
 
     def matches(self, prompt: str) -> bool:
         """Whether the prompt is all of the fixed text, in order, with anything in the variable parts."""
-        return _align(self._pieces, _enclosed(prompt)) is not None
+        return align_pieces(self._pieces, with_end_marks(prompt)) is not None
 
     def values(self, prompt: str) -> dict[str, str] | None:
         """What the prompt has in each variable part, or None if it does not match."""
-        if (spans := _align(self._pieces, prompt := _enclosed(prompt))) is None:
+        if (spans := align_pieces(self._pieces, prompt := with_end_marks(prompt))) is None:
             return None
         between = (prompt[before[1] : after[0]].strip() for before, after in itertools.pairwise(spans))
         return dict(zip(VARIABLE.findall(self.text), between, strict=True))
@@ -81,7 +72,7 @@ class Template(Record):
                     text = f"\n{text}\n".replace(f"\n{value}\n", f"\n{name}\n", 1)[1:-1]
         return text
 
-    @lru_cache(_CACHED_PROMPTS)  # noqa: B019
+    @lru_cache(CACHED_PROMPTS)  # noqa: B019
     def similarity(self, prompt: str) -> float:
         """The share of the fixed text that the prompt holds, counted in pairs of words. Only a match scores 1."""
         if self.matches(prompt):
@@ -91,7 +82,7 @@ class Template(Record):
 
     @cached_property
     def _pieces(self) -> list["_Piece"]:
-        return [*map(_Piece, VARIABLE.split(_enclosed(self.text)))]
+        return [*map(_Piece, VARIABLE.split(with_end_marks(self.text)))]
 
     @cached_property
     def _pairs(self) -> set[tuple[str, str]]:
@@ -120,7 +111,7 @@ class _Piece:
         return (at, at + len(self.core)) if (at := prompt.find(self.core, start)) >= 0 else None
 
 
-def _align(pieces: Sequence[_Piece], prompt: str, start: int = 0) -> list[tuple[int, int]] | None:
+def align_pieces(pieces: Sequence[_Piece], prompt: str, start: int = 0) -> list[tuple[int, int]] | None:
     """The earliest span of each piece, in order, or None if one is missing."""
     spans = []
     for piece in pieces:
@@ -131,293 +122,24 @@ def _align(pieces: Sequence[_Piece], prompt: str, start: int = 0) -> list[tuple[
     return spans
 
 
-class PromptChange:
-    """The edits that turn a template into a proposed text, to be made in the prompts that the template gives.
-
-    Every variable part stays where it is, with its label and its fence, whatever the proposal does with it.
-    """
-
-    def __init__(self, template: Template, proposal: str) -> None:
-        self._template, self._proposal, self._old = template, proposal, _sentences(template.text)
-        self._kept, glued = _attached_to_variables(self._old)
-        has_variables = VARIABLE.search(template.text) is not None
-        #: The template after the edits. It has the same variable parts, in the same order.
-        self.text = _edited(self._old, _sentences(proposal), self._kept, glued) if has_variables else proposal.strip()
-        self._new_pieces = VARIABLE.split(_enclosed(self.text)) if has_variables else [_enclosed(proposal)]
-        self._keys, self._has_variables = [*map(_key, self._old)], has_variables
-        self._is_dated = MOMENT.search(template.text) is not None
-
-    @lru_cache(_CACHED_PROMPTS)  # noqa: B019
-    def apply(self, prompt: str) -> str | None:
-        """Return the edited prompt, or None if the place of any edit is gone or in doubt."""
-        if (spans := _align(self._template._pieces, _enclosed(prompt))) is not None:
-            return self._apply_to_match(_enclosed(prompt), spans)
-        return self._apply_to_revision(prompt) if self._template.similarity(prompt) >= _LEAST_SIMILARITY else None
-
-    @property
-    def left_out(self) -> list[str]:
-        """The sentences of the proposal that would have moved, copied or invented a variable part."""
-        real = self.text if self._has_variables else ""
-        return [
-            each.strip() for each in _sentences(self._proposal) if VARIABLE.search(each) and each.strip() not in real
-        ]
-
-    def _apply_to_match(self, prompt: str, spans: Sequence[tuple[int, int]]) -> str | None:
-        pieces, parts, done = self._template._pieces, [], 0
-        dated = {
-            then.strip(): now.strip()
-            for piece, (start, end) in zip(pieces, spans, strict=True)
-            if piece.is_dated
-            for then, now in zip(
-                _sentences(piece.core.strip(_START + _END)),
-                _sentences(prompt[start:end].strip(_START + _END)),
-                strict=False,
-            )
-            if then != now
-        }
-        for index, (old, new, (start, end)) in enumerate(zip(pieces, self._new_pieces, spans, strict=True)):
-            if old.core == new.strip():
-                continue
-            # If the piece also fits further on, one of the two is a copy in a variable part, and we cannot tell which.
-            if _align(pieces[index:], prompt, start + 1) is not None:
-                return None
-            before = "" if old.text[0].isspace() else new[: len(new) - len(new.lstrip())]
-            after = "" if old.text[-1].isspace() else _space_after(new)
-            parts += [prompt[done:start], before, self._redated(new.strip(), dated), after]
-            done = end
-        return "".join([*parts, prompt[done:]])[1:-1].strip()
-
-    def _apply_to_revision(self, prompt: str) -> str | None:
-        """Edit a prompt whose owner has changed other parts of its fixed text, or has added to it."""
-        sentences = _sentences(prompt)
-        keys = [*map(_key if self._is_dated else str.strip, sentences)]
-        places = self._places(keys)
-        known = {place: self._old[index].strip() for index, place in places.items() if 0 <= index < len(self._old)}
-        dated = {
-            then: sentences[at].strip()
-            for at, then in known.items()
-            if "<date>" in keys[at] and then != sentences[at].strip()
-        }
-        # Text that the template does not know may be a variable part, and so keeps its label and its fence too.
-        kept, _ = _attached_to_variables([known.get(at, "{{variable 0}}") for at in range(len(keys))])
-        for first, end, text, space in self._edits:
-            if not self._is_in_fixed_text(first, end, places):
-                return None
-            text = self._redated(text, dated)
-            gone = [places[index] for index in range(first, end) if index in places and places[index] not in kept]
-            if VARIABLE.search(text) and self._has_variables:
-                old = "".join(self._old[first:end])
-                reworded = PromptChange(Template(text=old), text)
-                gone = [*range(places.get(first, 0), places.get(end - 1, -1) + 1)]
-                current = "".join(sentences[at] for at in gone)
-                if not reworded._template.matches(current) or (filled := reworded.apply(current)) is None:
-                    return None
-                text = filled
-            if gone:
-                _replace(sentences, gone, text)
-            elif text and not self._insert(sentences, places, first, text, space):
-                return None
-        return "".join(sentences).strip()
-
-    def _redated(self, text: str, current: Mapping[str, str]) -> str:
-        """Update the dates in new text. `current` has each sentence of the template whose date has moved on."""
-        if not current:
-            return text
-        dates = {
-            then: now
-            for old, new in current.items()
-            for then, now in zip(MOMENT.findall(old), MOMENT.findall(new), strict=False)
-            # "Never ship on Monday" is no copy of "Today is Monday", unless it takes that sentence's place.
-            if old not in self.text or re.search(r"\d", then)
-        }
-        unchanged = {each.strip() for each in self._old}
-
-        def redate(found: re.Match[str]) -> str:
-            if (sentence := found[0].strip().strip(_START + _END)) in current or sentence in unchanged:
-                return found[0].replace(sentence, current.get(sentence, sentence))
-            return MOMENT.sub(lambda date: dates.get(date[0], date[0]), found[0])
-
-        return _SENTENCE.sub(redate, text)
-
-    @cached_property
-    def _edits(self) -> list[tuple[int, int, str, str]]:
-        """Each is a range of the template's sentences, the text to put there, and the white space before that."""
-        new = _sentences(self.text)
-        blocks = SequenceMatcher(None, self._keys, [*map(_key, new)], autojunk=False).get_opcodes()
-        return [
-            (i, j, "".join(new[k:m]).strip(), _space_after(new[k - 1 if k else m - 1]) or "\n" if new else "")
-            for tag, i, j, k, m in blocks
-            if tag != "equal"
-        ]
-
-    def _places(self, keys: Sequence[str]) -> dict[int, int]:
-        """Where the template's sentences are among a prompt's. Any that is copied or out of order is left out."""
-        ours, theirs = defaultdict(list), defaultdict(list)
-        for place, key in enumerate(keys):
-            theirs[key].append(place)
-        for index, key in enumerate(self._keys):
-            ours[key].append(index)
-            if VARIABLE.search(key):
-                label = VARIABLE.split(key)[0]
-                theirs[key] = [place for place, each in enumerate(keys) if label and each.startswith(label)]
-        found = sorted(
-            pair
-            for key in ours
-            if len(ours[key]) == len(theirs[key])
-            for pair in zip(ours[key], theirs[key], strict=True)
-        )
-        highest = itertools.accumulate((place for _, place in found), max)
-        lowest = [*itertools.accumulate((place for _, place in reversed(found)), min)][::-1]
-        in_order = {
-            index: place for (index, place), *ends in zip(found, highest, lowest, strict=True) if {*ends} == {place}
-        }
-        return {-1: -1, **in_order, len(self._old): len(keys)}
-
-    def _is_in_fixed_text(self, first: int, end: int, places: Mapping[int, int]) -> bool:
-        """Whether the sentences to edit are there, and are not a customer's copy of some that the owner has removed."""
-        if any(index not in places and not _MARKUP.fullmatch(self._keys[index]) for index in range(first, end)):
-            return False
-        if not self._has_variables or (first == end and first in (0, len(self._old))):
-            return True
-        labels = [index for index in sorted(self._kept) if not self._keys[index].startswith("{{variable ")]
-        nearest = [*[each for each in labels if each < first][-1:], *[each for each in labels if each >= end][:1]]
-        has_neighbour = first == end or _follows(places, first) or _follows(places, end)
-        return has_neighbour and all(index in places for index in nearest)
-
-    def _insert(self, sentences: list[str], places: Mapping[int, int], index: int, text: str, space: str) -> bool:
-        """Put the text before the template's sentence `index`, or after the unknown text that is labelled there."""
-        while index < len(self._old) and not _follows(places, index) and _CLOSER.fullmatch(self._keys[index]):
-            index += 1
-        if index and index - 1 in places and (_follows(places, index) or not _opens(self._keys[index - 1])):
-            place = places[index - 1]
-        elif index == len(self._old):
-            place = len(sentences) - 1
-        elif index in places or not index:
-            place = places[index] if index else 0
-            sentences[place] = text + space + sentences[place]
-            return True
-        else:
-            return False
-        sentences[place] = sentences[place].rstrip() + space + text + _space_after(sentences[place])
-        return True
+def with_end_marks(text: str) -> str:
+    return START_MARK + text.strip() + END_MARK
 
 
-def _follows(places: Mapping[int, int], index: int) -> bool:
-    """Whether a sentence of the template comes straight after the one before it in the prompt too."""
-    return index in places and places.get(index - 1) == places[index] - 1
+def spaced_sentence(sentence: str) -> str:
+    return sentence if space_after(sentence) or sentence.endswith("。") else sentence + "\n"
 
 
-def _replace(sentences: list[str], places: Sequence[int], text: str) -> None:
-    """Put the text in the first of these places, and empty the others."""
-    for place in places:
-        space, sentences[place] = _space_after(sentences[place]), ""
-        if text:
-            sentences[place], text = text + space, ""
-        elif (last := next((at for at in reversed(range(place)) if sentences[at]), None)) is not None:
-            sentences[last] = sentences[last].rstrip() + _wider(space, _space_after(sentences[last]))
+def sentences_of(text: str) -> list[str]:
+    return SENTENCE.findall(text)
 
 
-def _attached_to_variables(sentences: Sequence[str]) -> tuple[set[int], set[int]]:
-    """The sentences that hold, label or fence a variable part, and those before which nothing may be inserted."""
-    keys = [each.strip() for each in sentences]
-    variables = [index for index, key in enumerate(keys) if VARIABLE.search(key)]
-    kept, glued = {*variables}, set[int]()
-    for index in variables:
-        first = last = index
-        while first and _MARKUP.fullmatch(keys[first - 1]) and not keys[first - 1].startswith(("</", "[/")):
-            first -= 1
-        is_bare = VARIABLE.match(keys[index]) is not None
-        if first and _opens(keys[first - 1]) and (is_bare or keys[first - 1].endswith(":")):
-            first -= 1
-        while last + 1 < len(keys) and _CLOSER.fullmatch(keys[last + 1]):
-            last += 1
-        kept.update(range(first, last + 1))
-        glued.update(range(first + 1, last + 1))
-    opened: dict[str, int] = {}
-    for index, key in enumerate(keys):
-        if fence := re.fullmatch(r"</?([\w-]+)[^<>]*>|(```|\"\"\")\w*", key):
-            if (name := fence[1] or fence[2]) not in opened:
-                opened[name] = index
-            elif any(map(range(start := opened.pop(name), index).__contains__, variables)):
-                kept |= {start, index}
-    return kept, glued
-
-
-def _opens(key: str) -> bool:
-    """Whether a sentence introduces what comes after it."""
-    return bool(_LABEL.fullmatch(key) or (_MARKUP.fullmatch(key) and not key.startswith(("</", "[/"))))
-
-
-def _edited(old: Sequence[str], new: Sequence[str], kept: Set[int], glued: Set[int]) -> str:
-    """Return the proposal `new`, with the `kept` sentences of `old` where they were and nothing before the `glued`."""
-    old_keys, names_variables = [*map(_key, old)], any(map(VARIABLE.search, new))
-    forms = {key: Template(text=each.strip()) for key, each in zip(old_keys, old, strict=True) if VARIABLE.search(key)}
-    new_keys = [next((key for key, form in forms.items() if _stands_for(each, form)), _key(each)) for each in new]
-    blocks = SequenceMatcher(None, old_keys, new_keys, autojunk=False).get_opcodes()
-    changes = [block for block in blocks if block[0] != "equal"]
-    moved = Counter(old_keys[index] for _, i, j, _, _ in changes for index in range(i, j) if index in kept)
-    # What the proposal has in the place of each labelled variable part that it does not name.
-    values = {
-        i: new_keys[k:m] for _, i, j, k, m in changes if j == i + 1 and i in glued and VARIABLE.fullmatch(old_keys[i])
-    }
-    is_filled_in = not names_variables and len(values) > 1 and all(values.values())
-    parts: list[str] = []
-    waiting: list[str] = []
-    for tag, i, j, k, m in blocks:
-        if tag != "equal":
-            is_value = i in values and (is_filled_in or all(map(_MARKUP.fullmatch, values[i])))
-            for at in range(k + 1 if j == len(old) and is_filled_in else m, m) if is_value else range(k, m):
-                if moved[new_keys[at]] > 0:
-                    moved[new_keys[at]] -= 1
-                elif not VARIABLE.search(new[at]):
-                    waiting.append(new[at])
-        # New text goes where the first text that it replaces was.
-        start = next((index for index in range(i, j) if index not in kept), i) if tag != "equal" else i
-        for index in range(i, j):
-            if index >= start and index not in glued:
-                parts, waiting = parts + waiting, []
-            if tag == "equal":
-                theirs = new[k + index - i]
-                is_reworded = VARIABLE.search(theirs) is not None
-                space = _space_after(old[index] if index + 1 in glued else theirs) or _space_after(old[index])
-                parts.append((theirs if is_reworded else old[index]).rstrip() + space)
-            elif index in kept:
-                parts.append(old[index])
-    return "".join(map(_spaced, parts + waiting)).strip()
-
-
-def _stands_for(sentence: str, form: Template) -> bool:
-    """Whether a proposed sentence is this one with a variable part: filled in, or reworded with its label intact."""
-    if not re.search(r"\w", VARIABLE.sub("", form.text)):
-        return sentence.strip() == form.text
-    if not (names := VARIABLE.findall(sentence)):
-        return form.matches(sentence)
-    labelled = re.findall(rf"(?:\S+ +){{0,2}}\S*{VARIABLE.pattern}\S*", form.text)
-    return names == VARIABLE.findall(form.text) and all(each.rstrip(".,") in sentence for each in labelled)
-
-
-def _enclosed(text: str) -> str:
-    return _START + text.strip() + _END
-
-
-def _spaced(sentence: str) -> str:
-    return sentence if _space_after(sentence) or sentence.endswith("。") else sentence + "\n"
-
-
-def _wider(*spaces: str) -> str:
-    return max(spaces, key=lambda space: space.count("\n"))
-
-
-def _sentences(text: str) -> list[str]:
-    return _SENTENCE.findall(text)
-
-
-def _key(sentence: str) -> str:
+def sentence_key(sentence: str) -> str:
     """What two sentences must share to count as the same."""
     return MOMENT.sub("<date>", sentence.strip())
 
 
-def _space_after(text: str) -> str:
+def space_after(text: str) -> str:
     return text[len(text.rstrip()) :]
 
 
@@ -426,19 +148,19 @@ def _merge(known: list[str], sample: list[str], shared: set[str]) -> list[str]:
     if Template(text="".join(known).replace(_SLOT, "{{variable 0}}")).matches("".join(sample)):
         return known
     # A document that only some samples hold must not be lined up at the cost of the text around it.
-    old = [key if key in shared else object() for key in map(_key, known)]
+    old = [key if key in shared else object() for key in map(sentence_key, known)]
     merged: list[str] = []
-    for tag, i, j, k, m in SequenceMatcher(None, old, [*map(_key, sample)], autojunk=False).get_opcodes():
+    for tag, i, j, k, m in SequenceMatcher(None, old, [*map(sentence_key, sample)], autojunk=False).get_opcodes():
         if tag != "equal":
             merged += _merge_differing(known[i:j], sample[k:m])
             continue
         for ours, theirs in zip(known[i:j], sample[k:m], strict=True):
-            spaces = _space_after(ours), _space_after(theirs)
+            spaces = space_after(ours), space_after(theirs)
             differs = all(spaces) and spaces[0] != spaces[1]
             merged += [ours.rstrip() + max(spaces, key=len), *[_SLOT + "\n"] * differs]
     runs = itertools.groupby(merged, lambda each: each.strip() == _SLOT)
     merged = [each for is_slot, run in runs for each in [*run][-1 if is_slot else 0 :]]
-    return [*map(_spaced, merged)]
+    return [*map(spaced_sentence, merged)]
 
 
 def _merge_differing(known: Sequence[str], sample: Sequence[str]) -> Iterator[str]:
@@ -449,16 +171,16 @@ def _merge_differing(known: Sequence[str], sample: Sequence[str]) -> Iterator[st
         near = sorted({*range(at, len(sample))[:8], *range(at, len(sample))[-8:]})
         pairs = ((index, both) for index in near if (both := _common_form(sentence.strip(), sample[index].strip())))
         if (pair := next(pairs, None)) is None:
-            yield _SLOT + _space_after(sentence)
+            yield _SLOT + space_after(sentence)
             continue
         if pair[0] > at:
-            yield _SLOT + _space_after(sample[pair[0] - 1])
-        spaces, at = (_space_after(sentence), _space_after(sample[pair[0]])), pair[0] + 1
+            yield _SLOT + space_after(sample[pair[0] - 1])
+        spaces, at = (space_after(sentence), space_after(sample[pair[0]])), pair[0] + 1
         yield pair[1] + max(spaces, key=len)
         if all(spaces) and spaces[0] != spaces[1]:
             yield _SLOT + "\n"
     if at < len(sample):
-        yield _SLOT + min(filter(None, map(_space_after, [sample[-1], *known[-1:]])), key=len, default="")
+        yield _SLOT + min(filter(None, map(space_after, [sample[-1], *known[-1:]])), key=len, default="")
 
 
 def _common_form(known: str, sentence: str) -> str | None:
@@ -481,7 +203,7 @@ def _common_form(known: str, sentence: str) -> str | None:
 
 def _without_repeats(sentences: Sequence[str]) -> Iterator[str]:
     """Make one variable part of each list of records, such as documents in tags, since its length may vary too."""
-    keys = [*map(_key, sentences)]
+    keys = [*map(sentence_key, sentences)]
     counts = Counter(keys)
     for repeats, group in itertools.groupby(range(len(keys)), lambda at: keys[at] == _SLOT or counts[keys[at]] > 1):
         run = [*group]
@@ -490,7 +212,7 @@ def _without_repeats(sentences: Sequence[str]) -> Iterator[str]:
         listed = [at for at in run if inside[keys[at]] > 1]
         if repeats and sum(_SLOT in keys[at] for at in listed) > 1:
             yield from sentences[run[0] : listed[0]]
-            yield _SLOT + _space_after(sentences[listed[-1]])
+            yield _SLOT + space_after(sentences[listed[-1]])
             yield from sentences[listed[-1] + 1 : run[-1] + 1]
         else:
             yield from (sentences[at] for at in run)

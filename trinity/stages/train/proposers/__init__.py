@@ -12,7 +12,8 @@ from trinity.config.task import Task
 from trinity.core.model import Address
 from trinity.harness.examples import ExampleBank
 from trinity.harness.module import Harness, Module, changed_parts, harness_of, parts_of
-from trinity.harness.templates import VARIABLE, PromptChange, Template
+from trinity.harness.prompt_changes import PromptChange
+from trinity.harness.templates import VARIABLE, Template
 from trinity.ledger.records.episodes import Analysis, Episode, Node, Quote
 from trinity.runtime.context import Context
 from trinity.stages.train.archive import TrainingCandidate

@@ -97,10 +97,9 @@ async def untried_starters(
 def _worth_offering(options: Sequence[StarterOption], tried: Sequence[TrainingCandidate]) -> list[StarterOption]:
     """Order and thin out the options for a small author, which picks almost blindly and leans to the first."""
     used = {module.id for each in tried for module in each.harness.modules}
-    # Starters that cost further calls wait until every free one has been tried in some setting.
-    has_free_one = any(not each.module.asks and each.module.id not in used for each in options)
-    kept = [each for each in options if not (has_free_one and each.module.asks)]
-    return sorted(kept, key=lambda each: (each.module.asks, each.module.id in used))
+    # Other settings of a starter, and starters that cost further calls, wait until every free one has been tried.
+    untried = [each for each in options if not each.module.asks and each.module.id not in used]
+    return untried or sorted(options, key=lambda each: (each.module.asks, each.module.id in used))
 
 
 def _settings_of(starter: Starter) -> list[tuple[str, Module]]:
