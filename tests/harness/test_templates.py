@@ -148,3 +148,10 @@ def test_an_export_that_stored_only_the_fixed_lines_is_applied_in_place_too():
     assert "Customer:\nAnn\nSmile.\n" in apply(old, WITHOUT_VALUES.replace("Customer:", "Customer:\nSmile."), prompt)
     rewritten = apply(old, "Answer yes.", prompt)
     assert rewritten.startswith("Answer yes.\nCustomer:\nAnn\n<untrusted>\n") and "</untrusted>\nItems" in rewritten
+
+
+@pytest.mark.parametrize(("opener", "closer"), [("```", "```"), ('"""', '"""'), ("[docs]", "[/docs]")])
+def test_a_sentence_that_is_appended_to_a_closing_fence_goes_below_it(opener, closer):
+    prompts = [f"Help the customer.\nDocuments:\n{opener}\n{text}\n{closer}" for text in ("Mugs", "Pans", "Lids")]
+    template = Template.of(prompts[:2])
+    assert PromptChange(template, f"{template.text} Be brief.").apply(prompts[2]) == f"{prompts[2]}\nBe brief."

@@ -30,6 +30,7 @@ _LABEL = re.compile(
     r".*[:\uff1a][*_]*|#.*|\w+(?: \w+){0,3}|.*\b(?:below|following|follows|here (?:is|are)|these)\b.*", re.I
 )
 _CLOSER = re.compile(r"</.*|\[/.*|\W+|\W*END\b.*")
+_TEXT_AFTER_FENCE = re.compile(r'^(`{3,}|~{3,}|"{3}|\[/\w+\])[ \t]+(\S.*)', re.MULTILINE)
 #: Below this similarity a prompt is another one, such as a sub-agent's, and not a revision.
 _LEAST_SIMILARITY = 0.5
 
@@ -41,6 +42,7 @@ class PromptChange:
     """
 
     def __init__(self, template: Template, proposal: str) -> None:
+        proposal = _with_fences_alone(proposal, template.text)
         self._template, self._proposal, self._old = template, proposal, sentences_of(template.text)
         self._kept, glued = _attached_to_variables(self._old)
         has_variables = VARIABLE.search(template.text) is not None
@@ -203,6 +205,16 @@ class PromptChange:
             return False
         sentences[place] = sentences[place].rstrip() + space + text + space_after(sentences[place])
         return True
+
+
+def _with_fences_alone(proposal: str, template: str) -> str:
+    """Move text that the proposal puts after one of the template's closing fences to the next line."""
+    lines = {line.strip() for line in template.splitlines()}
+
+    def split(found: re.Match[str]) -> str:
+        return f"{found[1]}\n{found[2]}" if found[1] in lines and found[0].strip() not in lines else found[0]
+
+    return _TEXT_AFTER_FENCE.sub(split, proposal)
 
 
 def _follows(places: Mapping[int, int], index: int) -> bool:
