@@ -9,6 +9,7 @@ import pytest
 
 from trinity.adapters.builtin import agent, dataset
 from trinity.adapters.builtin.cases import read_cases
+from trinity.adapters.builtin.shared_state import AT_IMPORT
 from trinity.core.errors import BadInput
 
 BODY = "Who refunds?,billing\nWho ships?,post\n"
@@ -71,7 +72,7 @@ def test_an_agent_finds_a_field_as_written_or_as_code_would_spell_it(saved, head
         return case.get("expected_answer")
 
     driver = agent.OwnAgent(own, read_cases(saved(f"{header}\nWho?,me,me\n")), None, "")
-    driver.play(session := driver.reset({}), None)
+    driver.play(session := driver.reset({}), AT_IMPORT)
     assert driver.step(session, None).success
 
 

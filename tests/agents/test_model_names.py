@@ -8,7 +8,7 @@ from urllib.error import HTTPError
 import pytest
 
 import trinity
-from tests.support.plain_agents import CAREFUL, chat, outputs, questions
+from tests.support.plain_agents import CAREFUL, chat, outputs, proposing, questions
 from tests.support.projects import rows, run, write_project
 from tests.support.server import Refusal
 from tests.support.shop_model import ShopModel
@@ -139,6 +139,17 @@ def test_each_model_is_priced_as_itself_and_production_routes_as_the_test_did(tr
         assert chat(llm.environment, "", "Hello.", model="any") == "u"
         with pytest.raises(HTTPError, match="401"):
             chat(ModelAccess(llm.environment.base_url, llm.api_key, "u"), "", "Hello.")
+
+
+def test_an_agent_tested_with_one_name_keeps_the_actor_under_another_but_for_a_new_kind_of_call(train, shop):
+    prompt = "You answer customers' questions about their parcels. Be brief."
+    result = train(
+        lambda case, llm: chat(llm, prompt, case["q"]), propose=proposing(system_prompt=f"{prompt} {CAREFUL}")
+    )
+    shop.policy = lambda body: f"{body['model']} {CAREFUL in str(body)}"
+    with trinity.load(result.export("export"), shop.table()) as trained, trained.serve() as llm:
+        assert chat(llm, prompt, "Hello.", model="renamed") == "m True"
+        assert chat(llm, "Classify the ticket by its topic.", "Hello.", model="nano") == "nano False"
 
 
 COMMAND = """

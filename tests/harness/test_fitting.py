@@ -92,7 +92,7 @@ def test_a_fit_that_fails_counts_against_its_module(harness, message):
 
 def test_the_screen_notices_a_fit_that_varies():
     seen = SimpleNamespace(text="x", data=None, images=())
-    step = SimpleNamespace(observation=seen, action_schema={}, decision=SimpleNamespace(action=1, problem=None))
+    step = SimpleNamespace(observation=seen, site=1, action_schema={}, decision=SimpleNamespace(action=1, problem=None))
     episodes = [SimpleNamespace(address="a", case=SimpleNamespace(id="c1"), steps=[step])]
 
     async def faults(sandbox):

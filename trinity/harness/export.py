@@ -44,6 +44,8 @@ class KnownTask(Record):
     actor_names: tuple[str, ...] | None = Field(default=None, exclude_if=lambda names: names is None)
     #: Its names that had a table which the actor's service cannot stand in for, each with that table's model.
     other_models: dict[str, str] = Field(default_factory=dict, exclude_if=lambda models: not models)
+    #: Whether the agent asked only for the actor in its test. Its trained calls then get the actor under any name.
+    only_actor: bool = Field(default=False, exclude_if=lambda only: not only)
     #: By site, the agent's own descriptions of the tools and arguments that its harness rewords.
     own_descriptions: dict[int, dict[str, str]] = Field(default_factory=dict, exclude_if=lambda texts: not texts)
     #: None if it was not tested, and before format 3.

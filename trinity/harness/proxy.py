@@ -56,8 +56,16 @@ async def proxy(
 
     unrecognised = itertools.count(1)
 
+    def routed(request: Request) -> Request:
+        """An agent tested with one model name keeps the actor under any other, unless the call is of a new kind."""
+        named = names.routed(request)
+        if named.model and task.only_actor and named.model not in names.tables:
+            site = conversations_for(names.actor).site_of(request)
+            return request if site or not harness.sites else named
+        return named
+
     async def answer(request: Request, listener: Listener | None) -> tuple[Reply, JsonObject]:
-        conversations = conversations_for(names.traits_for(request := names.routed(request)))
+        conversations = conversations_for(names.traits_for(request := routed(request)))
         try:
             exchange = await conversations.answer(request, listener)
         except (ModuleFault, TrinityError) as fault:

@@ -177,6 +177,7 @@ def _model_names(project: Project, stages: Sequence[Inspection]) -> dict[str, di
             if (table.provider, table.base_url, table.model) != (actor.provider, actor.base_url, name)
         }
         found[task] = {"actor_names": tuple(sorted(to_actor[task])), "other_models": others}
+        found[task]["only_actor"] = not to_others[task]
     return found
 
 
