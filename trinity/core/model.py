@@ -1,5 +1,6 @@
 """The interface between Trinity and a model."""
 
+import functools
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -123,6 +124,7 @@ class RouteCall(Record):
 
     @field_validator("path")
     @classmethod
+    @functools.lru_cache(256)
     def _stays_under_the_root(cls, path: str) -> str:
         """The model's key goes along, so no server may read this as a path outside its base URL."""
         segments = unquote(path).split("/")[1:]

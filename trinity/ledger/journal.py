@@ -2,8 +2,6 @@
 
 import json
 import re
-import sqlite3
-import weakref
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -15,6 +13,7 @@ from trinity.core.secrets import without_keys
 from trinity.ledger.chain import Event
 from trinity.ledger.reader import Reader, reading
 from trinity.ledger.replies import ReplyIndex
+from trinity.ledger.scratch import ScratchTable, marks
 from trinity.ledger.writer import Writer
 
 R = TypeVar("R", bound=Record)
@@ -28,7 +27,8 @@ _OF_REPLIES = ("call", "reply", "halt")
 _EPISODE = re.compile(".*/harness=[^/]*(?=/)")
 #: An address is escaped as in a URL, so it holds no quote. `record` writes it first.
 _ADDRESS = re.compile(r'\{"address":"([^"\\]*)"')
-_TABLE = "PRAGMA journal_mode = OFF; CREATE TABLE events (kind, address, text, PRIMARY KEY (kind, address))"
+_TABLE = "CREATE TABLE events (kind, address, text, PRIMARY KEY (kind, address))"
+_FIND = "SELECT text FROM events WHERE kind = ? AND address = ?"
 
 
 def episode_of(address: str) -> str | None:
@@ -80,12 +80,7 @@ class Journal:
         self.artifacts, self._ledger = artifacts, ledger
         #: The stage is only being repeated, so no model may be called.
         self.replaying = replaying
-        # A ledger can outgrow memory, and DuckDB needs a millisecond to find one row. So lookups go to a nameless
-        # SQLite database, which spills to a temporary file that no other process can open.
-        self._database = sqlite3.connect("", check_same_thread=False)
-        weakref.finalize(self, self._database.close)
-        self._database.executescript(_TABLE)
-        self.replies = ReplyIndex(self._database)
+        self._events, self.replies = ScratchTable("events", _TABLE), ReplyIndex()
         for _, kind, text, _, _ in known:
             if kind == "begin":
                 self._begin_again()
@@ -106,8 +101,8 @@ class Journal:
 
     def entries(self, *kinds: str) -> Iterator[tuple[str, Any]]:
         """The kind and the payload of each event of these kinds."""
-        query = f"SELECT kind, text FROM events WHERE kind IN ({_marks(kinds)}) ORDER BY rowid"
-        return ((kind, json.loads(text)) for kind, text in self._database.execute(query, kinds))
+        query = f"SELECT kind, text FROM events WHERE kind IN ({marks(kinds)}) ORDER BY rowid"
+        return ((kind, json.loads(text)) for kind, text in self._events.execute(query, kinds))
 
     async def once(self, kind: str, address: Address, shape: type[R], work: Callable[[], Awaitable[R]]) -> R:
         """The recorded result of some work, or else a new one. For work that might come out otherwise a second time."""
@@ -124,29 +119,26 @@ class Journal:
         if self._ledger is not None:
             await self._ledger.commit()
 
-    def record_soon(self, kind: str, address: str, payload: JsonObject) -> None:
-        """Record without waiting. The event is durable within moments, and before any later one is."""
+    def record_soon(self, kind: str, address: str, payload: JsonObject) -> str:
+        """Record without waiting, and return the text. It is durable within moments, and before any later event is."""
         text = without_keys(compact({"address": str(address)} | payload).encode()).decode()
         if self._text(kind, address) != text:
             self._keep(kind, address, text)
             if self._ledger is not None:
                 self._ledger.append_text(kind, text)
                 self._ledger.commit_soon()
+        return text
 
     def _text(self, kind: str, address: str) -> str | None:
-        query = "SELECT text FROM events WHERE kind = ? AND address = ?"
-        row = self._database.execute(query, (kind, str(address))).fetchone()
+        key = kind, str(address)
+        row = self._events.execute(_FIND, key).fetchone() if self._events.may_hold(key) else None
         return None if row is None else str(row[0])
 
     def _keep(self, kind: str, address: str, text: str) -> None:
-        self._database.execute("INSERT OR REPLACE INTO events VALUES (?, ?, ?)", (kind, str(address), text))
+        self._events.put((kind, str(address)), (kind, str(address), text))
 
     def _begin_again(self) -> None:
         """Forget what a halt blamed, and every decision, since it may rest on what was blamed."""
-        blamed = [key for _, halt in self.entries("halt") for key in halt["blamed"]]
-        self._database.executemany("DELETE FROM events WHERE kind = ? AND address = ?", blamed)
-        self._database.execute(f"DELETE FROM events WHERE kind NOT IN ({_marks(_LASTING)})", _LASTING)
-
-
-def _marks(values: Sequence[str]) -> str:
-    return ", ".join("?" * len(values))
+        for blamed in [key for _, halt in self.entries("halt") for key in halt["blamed"]]:
+            self._events.execute("DELETE FROM events WHERE kind = ? AND address = ?", blamed)
+        self._events.execute(f"DELETE FROM events WHERE kind NOT IN ({marks(_LASTING)})", _LASTING)

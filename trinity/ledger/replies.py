@@ -5,7 +5,6 @@ This one lookup serves a resume, an edit, more budget, an upgrade, a replay, and
 
 import json
 import re
-import sqlite3
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from trinity.core.data import JsonObject, canonical, compact, digest
 from trinity.core.messages import Message
 from trinity.core.model import Request
 from trinity.ledger.chain import Event
+from trinity.ledger.scratch import ScratchTable
 
 _TURNS_KEPT = 4096
 _EPISODE = re.compile(r"(?P<case>(?:/trial=\d+)?/task=[^/]*/case=[^/]*)/harness=(?P<harness>[^/]*)/")
@@ -23,6 +23,7 @@ _TABLE = """
 CREATE TABLE replies (key, address, harness, origin, is_earlier, text, PRIMARY KEY (key, address));
 CREATE INDEX replies_by_address ON replies (address)
 """
+_FORGET = "DELETE FROM replies WHERE (key, origin) IN (SELECT key, origin FROM replies WHERE address = ?)"
 _OWN_FIRST = """
 SELECT address, harness, origin, is_earlier, rowid FROM replies WHERE key = ? ORDER BY address <> ?, rowid
 """
@@ -97,9 +98,8 @@ class ReplyIndex:
     another address, is always an independent draw from the model.
     """
 
-    def __init__(self, database: sqlite3.Connection) -> None:
-        self._database = database
-        database.executescript(_TABLE)
+    def __init__(self) -> None:
+        self._table = ScratchTable("replies", _TABLE)
 
     def read(self, events: Iterable[Event], *, is_earlier: bool) -> None:
         """Enter a ledger's `call` and `reply` events, and drop the replies that a `halt` blamed."""
@@ -110,25 +110,27 @@ class ReplyIndex:
                 sent[payload["address"]] = payload
             elif event.kind == "reply":
                 call = sent.pop(address := payload["address"])
-                payload.setdefault("reserved_usd", call["reserved_usd"])
-                self.add(CallKey.of(address, call["request"]), payload, call.get("origin"), is_earlier=is_earlier)
+                text = event.payload
+                if "reserved_usd" not in payload:  # Earlier releases have it only in the call.
+                    text = compact(payload | {"reserved_usd": call["reserved_usd"]})
+                self.add(CallKey.of(address, call["request"]), text, call.get("origin"), is_earlier=is_earlier)
             else:
-                self._database.executemany(
-                    "DELETE FROM replies WHERE (key, origin) IN (SELECT key, origin FROM replies WHERE address = ?)",
-                    [(address,) for kind, address in payload["blamed"] if kind == "reply"],
-                )
+                for address in (address for kind, address in payload["blamed"] if kind == "reply"):
+                    self._table.execute(_FORGET, (address,))
 
-    def add(self, call: CallKey, payload: JsonObject, origin: str | None = None, *, is_earlier: bool = False) -> None:
-        row = (*call, origin or call.address, is_earlier, compact(payload))
-        self._database.execute("INSERT OR REPLACE INTO replies VALUES (?, ?, ?, ?, ?, ?)", row)
+    def add(self, call: CallKey, text: str, origin: str | None = None, *, is_earlier: bool = False) -> None:
+        """`text` is the payload of the call's `reply` event."""
+        self._table.put(call.key, (*call, origin or call.address, is_earlier, text))
 
     def find(self, call: CallKey) -> FoundReply | None:
         """The reply that this call had, or else one to the same request that its harness has not been given."""
-        rows = self._database.execute(_OWN_FIRST, (call.key, call.address)).fetchall()
+        if not self._table.may_hold(call.key):
+            return None
+        rows = self._table.execute(_OWN_FIRST, (call.key, call.address)).fetchall()
         given = {(harness, origin) for _, harness, origin, is_earlier, _ in rows if not is_earlier}
         for address, _, origin, is_earlier, row in rows:
             is_own = address == call.address and not is_earlier
             if is_own or (call.harness, origin) not in given:
-                [text] = self._database.execute("SELECT text FROM replies WHERE rowid = ?", (row,)).fetchone()
+                [text] = self._table.execute("SELECT text FROM replies WHERE rowid = ?", (row,)).fetchone()
                 return FoundReply(json.loads(text), origin, is_own, any(origin == other for _, other in given))
         return None

@@ -207,8 +207,19 @@ class Retrying:
 
     async def complete(self, request: Request) -> Reply:
         policy = _RetryPolicy(self._model, self._model.limiter.answered)
+        try:
+            return await self._once(request)
+        except ProviderError as error:
+            first = [error]
+
+        # Most calls need no retry, and setting one up would add a twentieth to their CPU time.
+        async def from_first_failure() -> Reply:
+            if first:
+                raise first.pop()
+            return await self._once(request)
+
         reply: Reply = await AsyncRetrying(retry=retry_if_exception(policy.allows), wait=policy.wait)(
-            self._once, request
+            from_first_failure
         )
         return reply
 

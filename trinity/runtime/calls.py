@@ -139,9 +139,9 @@ class Journaled:
         sent |= {"reused": True, "origin": found.origin} | ({"shared": True} if found.is_shared else {})
         sent |= {"saved_seconds": round(paid["seconds"] - waited, 4)} if "seconds" in paid else {}
         self._journal.record_soon("call", address, sent)
-        again = {key: paid[key] for key in ("usd", "seconds", "reply") if key in paid}
-        self._journal.record_soon("reply", address, {"attempt": attempt} | again)
-        self._journal.replies.add(CallKey.of(address, shape), paid, found.origin)
+        again = {key: paid[key] for key in ("reserved_usd", "usd", "seconds", "reply") if key in paid}
+        text = self._journal.record_soon("reply", address, {"attempt": attempt} | again)
+        self._journal.replies.add(CallKey.of(address, shape), text, found.origin)
 
     async def _pay(self, call: CallKey, shape: JsonObject, request: Request) -> Reply:
         flying = self._calls.in_flight[call.key]
@@ -238,10 +238,9 @@ class Metered:
         held.answered = True
         if reply.usage:
             book(reply.usage)
-        paid: JsonObject = {"attempt": sent["attempt"], "usd": held.billed}
+        paid: JsonObject = {"attempt": sent["attempt"], "reserved_usd": sent["reserved_usd"], "usd": held.billed}
         paid |= {"seconds": round(time.monotonic() - began, 4), "reply": reply.as_json()}
-        self._journal.record_soon("reply", request.address, paid)
-        self._journal.replies.add(self._call, paid | {"reserved_usd": sent["reserved_usd"]})
+        self._journal.replies.add(self._call, self._journal.record_soon("reply", request.address, paid))
         return reply
 
     async def _with_added_limit(self, request: Request, limit: int) -> Reply:
