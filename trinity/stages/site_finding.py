@@ -283,15 +283,18 @@ def _uses_tools(found: _FoundSite) -> bool:
 
 
 def _output_score(found: _FoundSite, episodes: Sequence[Episode]) -> int:
-    """2 if the site's last reply is mostly the agent's output, 1 if one mostly holds the other, and otherwise 0."""
-    scores = []
-    for number, call in {each.episode: each for each in found.calls}.items():
+    """2 if a last reply of the site is mostly the agent's output, 1 if one mostly holds the other, and otherwise 0.
+
+    The last reply of each of its conversations counts, since those that run side by side end in any order.
+    """
+    best: dict[int, int] = {}
+    for (number, _), call in {(each.episode, each.call.conversation): each for each in found.calls}.items():
         if last := episodes[number].last:
             output, action = one_line(last.text.partition(": ")[2]), call.step.decision.action
             replies = [call.reply] if isinstance(action, str) else [*map(one_line, _texts_in(action)), call.reply]
             overlaps = output and any(each and (each in output or output in each) for each in replies)
-            scores.append(2 if output == call.reply else int(bool(overlaps)))
-    return sorted(scores)[len(scores) // 2] if scores else 0
+            best[number] = max(best.get(number, 0), 2 if output == call.reply else int(bool(overlaps)))
+    return sorted(best.values())[len(best) // 2] if best else 0
 
 
 def _texts_in(value: object) -> list[str]:
