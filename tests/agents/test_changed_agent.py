@@ -104,3 +104,13 @@ def test_a_live_tool_that_now_answers_otherwise_repeats_the_test_but_not_the_tra
     weather, proposals, paid = "Icy: drive carefully.", len(asked), len(shop.requests)
     assert train(agent, propose=propose).base == 1
     assert (len(asked), len(shop.requests) - paid) == (proposals, 2 * 9)
+
+
+def test_a_time_that_the_trained_prompt_replaces_keeps_the_gain_and_is_no_edit(train, shop):
+    def agent(case, llm):
+        return chat(llm, f"Answer.\nRequest {now + (len(shop.requests) > 12)}", case["q"])
+
+    now = int(time.time())
+    first, paid = train(agent), len(shop.requests)
+    now += 1
+    assert first.trained == 1 and train(agent) == first and len(shop.requests) == paid

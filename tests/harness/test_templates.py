@@ -155,3 +155,9 @@ def test_a_sentence_that_is_appended_to_a_closing_fence_goes_below_it(opener, cl
     prompts = [f"Help the customer.\nDocuments:\n{opener}\n{text}\n{closer}" for text in ("Mugs", "Pans", "Lids")]
     template = Template.of(prompts[:2])
     assert PromptChange(template, f"{template.text} Be brief.").apply(prompts[2]) == f"{prompts[2]}\nBe brief."
+
+
+def test_unix_time_may_move_on_though_every_sample_had_the_same():
+    template = Template.of(["Answer.\nRequest 1798900000"] * 3)
+    change = PromptChange(template, "Think carefully.")
+    assert template.matches("Answer.\nRequest 1798900007") and change.apply("Answer.\nRequest 1798900007")

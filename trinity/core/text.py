@@ -18,6 +18,7 @@ _DAY, _NAME = r"\d{1,2}(?:st|nd|rd|th)?", rf"(?:{CALENDAR_NAMES})\b"
 _PART = (
     r"\d{4}-\d\d-\d\d(?:T[\d:.]*\d(?:Z|[+-]\d\d:\d\d)?)?|\d{1,4}[./]\d{1,2}[./]\d{2,4}"
     rf"|(?:{_DAY} (?:of )?)?{_NAME}(?: {_DAY}\b)?(?:,? \d{{4}}\b)?|\d{{1,2}}:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[AP]M)?"
+    r"|1[7-9]\d{8}(?:\d{3}|\.\d+)?\b"  # Unix time, in seconds or milliseconds.
 )
 #: A weekday, a date or a time, or several of them in a row.
 MOMENT = re.compile(rf"\b(?:{_PART})(?:,? (?:at )?(?:{_PART}))*")

@@ -304,7 +304,8 @@ class _Check:
             outcomes |= {"hash of the requests' settings": (then.settings, now.settings or "")} if then.settings else {}
         except Unrecorded:
             outcomes = {"number of calls": (str(then.calls), "more")}
-        found = rerun.differences
+        # The hash in an address also covers text that the harness replaced, such as a date. `settings` is exact.
+        found = {key: texts for key, texts in rerun.differences.items() if key[1] != "request" or not then.settings}
         # Live tools answer otherwise from day to day. That calls for a new test, but is no reason to train again.
         if not self.is_test and any(name.startswith(TOOL_RESULT) for _, name in found):
             return {key: texts for key, texts in found.items() if not key[1].startswith(TOOL_RESULT)}
