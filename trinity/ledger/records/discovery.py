@@ -11,7 +11,7 @@ from trinity.adapters.environment import CatalogueTask
 from trinity.adapters.playable import Case
 from trinity.config.tables import Discover
 from trinity.config.task import Cohort, Task
-from trinity.core.data import Record, readable
+from trinity.core.data import JsonObject, Record, readable
 from trinity.core.errors import BadInput, LimitReached
 from trinity.core.notices import AGAIN, PROJECT, THIS_RUN, Command
 from trinity.core.prompts import render
@@ -45,6 +45,34 @@ class Claim(Record):
     quote: SourceQuote
 
 
+class WrittenCode(Record):
+    """What the author wrote to make a task runnable, and what the host found when it tried that."""
+
+    #: The source of each part that it wrote. All of them run only in the sandbox.
+    code: dict[Literal["converter", "scorer", "driver"], str]
+    #: The `dataset` options that it chose.
+    options: JsonObject = Field(default_factory=dict)
+    #: The package that its driver imports.
+    package: str | None = None
+    #: The hash of each data file that the converter read, by its path or URL.
+    files: dict[str, str] = Field(default_factory=dict)
+    #: The hash of the converted cases, how many there are, and how many were left out as unusable.
+    data: str | None = None
+    cases: int = 0
+    left_out: int = 0
+    #: One converted case, as the reviewer saw it. It is in no pool.
+    example: str | None = None
+    #: What the check showed, or else why the task cannot be run.
+    proof: str | None = None
+    problem: str | None = None
+
+    @property
+    def label(self) -> str:
+        """Such as "model-written options and converter"."""
+        *first, last = ["options"] * bool(self.options) + [*self.code]
+        return f"model-written {', '.join(first)}{' and ' * bool(first)}{last}"
+
+
 class Specification(Record):
     """A task as its sources describe it."""
 
@@ -55,6 +83,7 @@ class Specification(Record):
     claims: dict[str, Claim]
     #: The reviewer found that its sources present it as part of a public benchmark or environment.
     published: bool = False
+    written: WrittenCode | None = Field(default=None, exclude_if=lambda written: written is None)
 
 
 class RejectedTask(Record):
