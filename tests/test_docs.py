@@ -7,21 +7,15 @@ import tomllib
 from pathlib import Path
 
 import pytest
-import typer
 
 from tests.support.projects import TASKS, rows, run, write_project
 from trinity import __version__
-from trinity.adapters.builtin import agent, gym, items, program, web
-from trinity.cli.app import app, discover_app
-from trinity.config import Section
 from trinity.config.loading import load_project
 from trinity.harness.export import write_export
-from trinity.harness.starters import starters
 from trinity.stages.pipeline.exports import export_of
 from trinity.testing import check_project
 
 ROOT = Path(__file__).parents[1]
-OPTIONS = [agent.AgentOptions, items.DataSetOptions, gym.GymOptions, program.ProgramOptions, web.WebOptions]
 MANUAL = "\n".join(page.read_text() for page in ROOT.glob("docs/*.md"))
 
 
@@ -129,13 +123,3 @@ def test_the_example_queries_run(reference):
 def test_every_shipped_project_loads(file):
     project, _ = load_project(file)
     assert project.cohort("train") or project.discover
-
-
-def test_every_command_setting_and_starter_is_documented():
-    names = [f"trinity {command.callback.__name__}" for command in app.registered_commands]
-    names += [f"trinity discover {name}" for name in typer.main.get_command(discover_app).commands]
-    names += [field for section in Section.__subclasses__() for field in section.model_fields if field != "given"]
-    names += [field for options in OPTIONS for field in options.model_fields]
-    names += [starter.module.id for starter in starters()]
-    quoted = " ".join(re.findall("`[^`\n]+`", MANUAL))
-    assert [name for name in names if not re.search(rf"\b{name}\b", quoted)] == []

@@ -6,7 +6,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-import typer
 
 from tests.support.commands import trinity
 from tests.support.projects import TASKS, write_project
@@ -14,7 +13,6 @@ from tests.support.recordings import call
 from tests.support.researcher import Researcher, search_project
 from tests.support.server import follower
 from tests.support.teams import pool, write_team_project
-from trinity.cli.app import app
 from trinity.harness.export import write_export
 from trinity.harness.recording import LiveTrial, Recorder
 from trinity.stages.pipeline.exports import export_of
@@ -25,34 +23,6 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob(
 ELSEWHERE = ("results.md", "dask.md", "prefect.md", "tutorial.md")
 VALUES = {"RUN...": "RUN", "QUERY": "FROM gates", "TEAM": "RUN", "QUESTION": "Say zero.", "TASK": "flat-maze"}
 VALUES |= {"VERSION...": "EXPORT"}
-
-
-def quoted(page):
-    text = page.read_text()
-    return [each.partition(" #")[0] for each in re.findall(r"(?m)(?:^|`| )trinity ((?!import)[a-z][^`\n]*)", text)]
-
-
-def leaves(command, path=()):
-    below = getattr(command, "commands", {})
-    return {name: leaf for key, each in below.items() for name, leaf in leaves(each, (*path, key)).items()} or {
-        " ".join(path): {flag for each in command.params if not each.hidden for flag in each.opts if flag[0] == "-"}
-    }
-
-
-def test_the_manual_shows_every_command_and_option_and_none_that_does_not_exist():
-    known = leaves(typer.main.get_command(app))
-    shown = {name.replace("coordinator", "conductor"): set() for name in known}
-    for line in (line for page in PAGES for line in quoted(page)):
-        first, second, *_ = [*line.replace("coordinator", "conductor").split(), ""]
-        name = (
-            f"{first} {second}" if f"{first} {second}" in known else {"discover": "discover search"}.get(first, first)
-        )
-        if line not in ("coordinator", "conductor"):
-            shown[name] |= {*re.findall(r"(?<![\w-])--[a-z-]+", line)}
-    # One paragraph covers this option for all stages.
-    assert {name: flags - {"--from"} for name, flags in shown.items()} == {
-        name: known[name] - {"--from"} for name in shown
-    }
 
 
 def sessions():

@@ -24,7 +24,7 @@ FromOption = Annotated[
 ]
 
 TrainingRun = Annotated[Path | None, typer.Option(metavar="RUN", help="The run that holds the sealed training.")]
-GoalOption = Annotated[Literal["score", "cost"] | None, typer.Option(help="In place of training.goal.")]
+GoalOption = Annotated[Literal["score", "cost"] | None, typer.Option(help="Overrides training.goal.")]
 MarginOption = Annotated[
     float | None, typer.Option(metavar="SHARE", help="The loss of score that a saving may cost. Default: 0.02.")
 ]
@@ -35,7 +35,8 @@ NewTotal = Annotated[int | None, typer.Option(metavar="N", min=0, max=1_000_000,
 
 app = typer.Typer(
     help="Make a frozen model better at your tasks, and prove by how much.",
-    epilog="Exit status: 0 complete, 1 failed, 2 bad input, 3 stopped and resumable, 4 a version is worse.",
+    epilog="Exit status: 0 complete, 1 failed, 2 bad input, 3 stopped and resumable, 4 a version is worse, "
+    "130 interrupted.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -58,7 +59,7 @@ def _options(
 
 @app.command()
 def init(
-    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to make it. Nothing is overwritten.")],
     template: Annotated[
         str, typer.Option(metavar="NAME", help="quickstart, agent, driver, gymnasium, dataset or discover.")
     ] = "quickstart",
@@ -71,7 +72,7 @@ def init(
 
 @app.command()
 def doctor(
-    project: Annotated[Path | None, typer.Argument(metavar="[PROJECT]")] = None,
+    project: Annotated[Path | None, typer.Argument(metavar="[PROJECT]", help="A trinity.toml, or its folder.")] = None,
     gain: Annotated[float | None, typer.Option(help="Say how many test cases this gain, in points, needs.")] = None,
     live: Annotated[bool, typer.Option("--live", help="Try the models for real, and estimate from that.")] = False,
     goal: GoalOption = None,
@@ -168,7 +169,9 @@ def route(
 def export(
     run: RunPath,
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")],
-    force: Annotated[bool, typer.Option("--force", help="Also if it tested worse, or holds private cases.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Export even if it tested worse, or holds private cases.")
+    ] = False,
 ) -> None:
     """Write a run's trained harnesses, for use without the pipeline."""
     from trinity.cli.report import export_run
@@ -182,7 +185,7 @@ def evaluate(
     project: ProjectPath,
     out: OutOption,
     finish: Annotated[bool, typer.Option("--finish", help="Seal the test although a task dropped out of it.")] = False,
-    fail_if_worse: Annotated[bool, typer.Option("--fail-if-worse", help="Then exit with status 4.")] = False,
+    fail_if_worse: Annotated[bool, typer.Option("--fail-if-worse", help="Exit with status 4 if it is worse.")] = False,
 ) -> None:
     """Test an export on a project's tasks and actor, with no training."""
     _launch(project, "evaluate", out, export=export, finish=finish, is_gate=fail_if_worse)
@@ -190,9 +193,11 @@ def evaluate(
 
 @app.command()
 def compare(
-    versions: Annotated[list[str], typer.Argument(metavar="VERSION...", help="[NAME=]PART[,PART...]")],
+    versions: Annotated[list[str], typer.Argument(metavar="VERSION...", help="Each is [NAME=]PART[,PART...].")],
     out: OutOption = Path("compare"),
-    margin: Annotated[float | None, typer.Option(help="Say cheaper if a loss beyond this is ruled out.")] = None,
+    margin: Annotated[
+        float | None, typer.Option(help="A version is cheaper if it saves money, and a larger loss is ruled out.")
+    ] = None,
 ) -> None:
     """Test versions against the first, on all its cases. Exits with status 4 if one is worse.
 
@@ -207,21 +212,27 @@ def compare(
 
 @app.command()
 def proxy(
-    export: Annotated[Path | None, typer.Argument(metavar="[EXPORT]", help="Without one, nothing is changed.")] = None,
+    export: Annotated[
+        Path | None, typer.Argument(metavar="[EXPORT]", help="An export. Without one, calls pass unchanged.")
+    ] = None,
     project: Annotated[
         Path | None, typer.Option("--project", metavar="PROJECT", help="Use this project's actor.")
     ] = None,
-    model: Annotated[str | None, typer.Option(metavar="NAME", help="As for TRINITY_MODEL.")] = None,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="The agent's model, as provider:name.")] = None,
     models: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="A further model that the harness calls. Repeat it for each."),
     ] = None,
-    task: Annotated[str | None, typer.Option(metavar="ID", help="Needed if the export has several.")] = None,
+    task: Annotated[str | None, typer.Option(metavar="ID", help="The task, if the export has several.")] = None,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Beyond loopback, set TRINITY_PROXY_KEY.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(metavar="N", min=0, max=65_535, help="0 is any free one.")] = 4300,
-    force: Annotated[bool, typer.Option("--force", help="Also if it tested worse, or with another model.")] = False,
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65_535, help="The port. 0 is any free one.")] = 4300,
+    force: Annotated[
+        bool, typer.Option("--force", help="Serve even if it tested worse, or with another model.")
+    ] = False,
     record: Annotated[Path | None, typer.Option(metavar="DIR", help="Write calls and feedback here.")] = None,
-    record_mb: Annotated[float, typer.Option(metavar="N", help="Beyond this size, the oldest are deleted.")] = 1024,
+    record_mb: Annotated[
+        float, typer.Option(metavar="N", help="Beyond this size, the oldest calls are deleted.")
+    ] = 1024,
     trial: Annotated[Path | None, typer.Option(metavar="EXPORT", help="Try this export live. Needs --record.")] = None,
     share: Annotated[float, typer.Option(metavar="X", help="The share of conversations that the trial gets.")] = 0.1,
 ) -> None:
@@ -234,7 +245,9 @@ def proxy(
 @app.command()
 def trial(
     recording: Annotated[Path, typer.Argument(metavar="DIR", help="The folder that the proxies record in.")],
-    action: Annotated[Literal["promote", "withdraw"], typer.Argument(metavar="promote|withdraw")],
+    action: Annotated[
+        Literal["promote", "withdraw"], typer.Argument(metavar="promote|withdraw", help="Your decision.")
+    ],
 ) -> None:
     """End the latest live trial on every replica: its export gets all traffic, or none."""
     from trinity.cli.report import end_trial
@@ -244,11 +257,11 @@ def trial(
 
 @app.command()
 def serve(
-    project: Annotated[Path | None, typer.Argument(metavar="[PROJECT]", help="Fills in the forms.")] = None,
+    project: Annotated[Path | None, typer.Argument(metavar="[PROJECT]", help="A project to fill in the forms.")] = None,
     host: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Default: 127.0.0.1. Beyond loopback, set TRINITY_PASSWORD.")
     ] = None,
-    port: Annotated[int | None, typer.Option(metavar="N", min=0, max=65_535, help="Default: 4200.")] = None,
+    port: Annotated[int | None, typer.Option(metavar="N", min=0, max=65_535, help="The port. Default: 4200.")] = None,
 ) -> None:
     """Start the Prefect server and UI, with a form for each stage."""
     from trinity.cli.servers import serve
@@ -258,7 +271,7 @@ def serve(
 
 @app.command()
 def metrics(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...")],
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Runs, or one recording.")],
     as_json: JsonFlag = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report as one page.")] = None,
@@ -277,7 +290,7 @@ def verify(
         bool, typer.Option("--replay", help="Also run it again from recorded replies. This runs its drivers' code.")
     ] = False,
     by_address: Annotated[
-        bool, typer.Option("--by-address", help="In the replay, let a reply serve its address even if reworded.")
+        bool, typer.Option("--by-address", help="In the replay, reuse replies even if prompts were reworded.")
     ] = False,
 ) -> None:
     """Check every hash of a run."""
@@ -287,7 +300,11 @@ def verify(
 
 
 @app.command()
-def sql(run: RunPath, query: Annotated[str, typer.Argument(metavar="QUERY")], as_json: JsonFlag = False) -> None:
+def sql(
+    run: RunPath,
+    query: Annotated[str, typer.Argument(metavar="QUERY", help="One SQL statement that only reads.")],
+    as_json: JsonFlag = False,
+) -> None:
     """Query a run: events, calls, prompts, episodes, worlds, candidates, proposals, gates, choices, teamwork."""
     from trinity.cli.report import print_query
 
@@ -357,7 +374,9 @@ def split(
     project: ProjectPath,
     out: OutOption,
     source: FromOption = None,
-    unseen_fraction: Annotated[float | None, typer.Option(metavar="F", help="Between 0 and 1.")] = None,
+    unseen_fraction: Annotated[
+        float | None, typer.Option(metavar="F", help="The share of tasks to keep out of training.")
+    ] = None,
     accept_gaps: Annotated[bool, typer.Option("--accept-gaps", help="Seal it even with too few unseen tasks.")] = False,
 ) -> None:
     """Match the tasks found so far to drivers, and split them again. Searches no further."""
@@ -371,7 +390,7 @@ def split(
 def export_tasks(
     run: RunPath,
     out: HiddenOut = None,
-    to: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: RUN/library.")] = None,
+    to: Annotated[Path | None, typer.Option(metavar="DIR", help="Where to write. Default: RUN/library.")] = None,
 ) -> None:
     """Write the task tree, a dated handoff, and the runnable tasks as TOML."""
     from trinity.cli.discovery import export_library
@@ -408,7 +427,7 @@ def _team_commands(kind: str, about: str) -> typer.Typer:
     @group.command()
     def ask(
         team: Annotated[Path, typer.Argument(metavar="TEAM", help="A team's folder, or the run that trained it.")],
-        question: Annotated[str, typer.Argument(metavar="QUESTION", help="Or - to read standard input.")],
+        question: Annotated[str, typer.Argument(metavar="QUESTION", help="The text, or - to read standard input.")],
         schema: Annotated[str, typer.Option(metavar="JSON", help="The answer's JSON Schema.")] = '{"type":"string"}',
         project: Annotated[
             Path | None,

@@ -137,34 +137,58 @@ class Price(Section):
     """Dollars per million tokens. See `rates_of` for a cache rate that is left out."""
 
     input: Dollars
+    """For a million tokens read."""
     output: Dollars
+    """For a million tokens written."""
     cache_read: Dollars | None = None
+    """For a million read from the cache."""
     cache_write: Dollars | None = None
+    """For a million written to the cache."""
 
 
 class ModelConfig(Section):
-    """One model's settings, which docs/providers.md explains."""
+    """One model's settings."""
 
     provider: str
+    """The service or kind of model, unless `model` is `"provider:name"`."""
     model: str = Field(min_length=1)
+    """The model's name. For `command` and `mailbox` it is an optional label."""
     command: tuple[Annotated[str, Field(pattern=r"^[^\x00]*$")], ...] | None = Field(default=None, min_length=1)
+    """For `command`: the program and its arguments, as a list."""
     plain: StrictBool | None = None
+    """For `command`: exchange text and not JSON."""
     folder: str | None = Field(default=None, pattern=r"^[^\x00]+$")
+    """The folder of a `mailbox`, or of a trained `team`."""
     base_url: str | None = None
+    """Another address than the service's own. For `openai`, include `/v1`."""
     api_key_env: str | None = None
+    """The environment variable that holds the key."""
     auth: Literal["x-api-key", "bearer"] | None = None
+    """How the key is sent, if not in the service's usual way."""
     api_version: str | None = None
+    """The `anthropic-version` header."""
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    """The effort of reasoning."""
     thinking: StrictBool | None = None
+    """Turns Claude's adaptive thinking on or off."""
     thinking_tokens: int | None = Field(default=None, strict=True, ge=0, le=10**6, exclude_if=lambda n: n is None)
+    """Tokens allowed for thinking, on top of the answer. By default the allowance grows as needed."""
     native_tools: StrictBool | None = None
+    """False for a server that cannot call tools."""
     vision: StrictBool | None = None
+    """Whether it is shown images as author or reviewer. By default, all but text-only `local` models are."""
     temperature: float | None = Field(default=None, strict=True, ge=0, le=2)
+    """For OpenAI's API only."""
     usd_per_mtok: Price | None = None
+    """The price in dollars, in place of the list price."""
     usd_per_search: Dollars | None = None
+    """The price of one web search."""
     context_tokens: int | None = Field(default=None, strict=True, ge=1, le=10**9, exclude_if=lambda n: n is None)
+    """The size of its context, if that is not listed."""
     timeout_seconds: Seconds = 300
+    """The longest wait for a reply."""
     retries: int = Field(default=6, strict=True, ge=0, le=100)
+    """How often a failed call is tried again."""
 
     @model_validator(mode="before")
     @classmethod

@@ -54,23 +54,42 @@ class Given(Record):
 
 
 class Project(Section):
+    """A project is a `trinity.toml` with `[[tasks]]` or `[discover]`. Its paths start from its own folder."""
+
     version: Literal[1] = 1
+    """The file's format."""
     seed: int = Field(default=0, strict=True)
+    """Chooses all instances, and divides them into pools."""
     models: dict[Name, ModelConfig] = Field(min_length=1)
+    """A table for each model. For a single one, `model = "provider:name"` at the top of the file is enough."""
     roles: RolesConfig = RolesConfig()
+    """Each role names a table under `[models]`. A table with no role is a further model that a harness may call."""
     agent: AgentConfig = AgentConfig()
+    """The built-in agent, which plays a driver's tasks. It is the baseline, so describe the agent that you run
+    today."""
     limits: Limits = Limits()
+    """These may change when a run resumes."""
     exploration: ExplorationConfig = ExplorationConfig()
+    """The bare agent's first episodes."""
     authoring: Authoring = Authoring()
+    """How much the author reads and writes."""
     training: TrainingConfig = TrainingConfig()
+    """How changes are searched for. Each protocol refuses the settings of the others."""
     evaluation: Evaluation = Evaluation()
+    """The sealed test."""
     discover: Discover | None = None
+    """A search for tasks on a topic."""
     team: TeamConfig | None = None
+    """A team of models."""
     coordinator: Coordinator = Coordinator()
+    """A team's evolved leader."""
     conductor: Conductor = Conductor()
-    #: It is not sealed, since results do not depend on where the work is done.
+    """A team's leader that writes workflows."""
+    # It is not sealed, since results do not depend on where the work is done.
     dask: Dask | None = Field(default=None, exclude=True)
+    """A cluster that plays the episodes."""
     tasks: tuple[Task, ...] = Field(default=(), max_length=1000)
+    """One table for each task."""
     given: Given = Field(default_factory=Given)
 
     @field_validator("models")

@@ -19,48 +19,66 @@ class AgentConfig(Section):
     """The settings of the built-in agent. Each one that a task sets overrides the project's."""
 
     system_prompt: str | None = None
-    #: Read when the project is loaded; its text becomes `system_prompt`.
+    """The default is "Solve the task"."""
     system_prompt_file: str | None = None
+    """A file that holds the system prompt."""
     max_tokens: Count | None = None
+    """The longest answer, not counting thinking. By default 4,096."""
     max_images: Count | None = None
+    """Beyond this many, by default 16, the oldest images leave the context."""
     context_chars: int | None = Field(default=None, strict=True, ge=1000, exclude_if=lambda chars: chars is None)
+    """Beyond this length, the oldest observations leave the context."""
 
 
 class PoolSizes(Section):
     practice: Count
+    """The number of practice cases."""
     gate: int = Field(strict=True, ge=0, le=100_000)
+    """The number of gate cases."""
     test: Count
+    """The number of test cases."""
 
 
 class Task(Section):
     id: Name
+    """The task's name."""
     driver: str = Field(min_length=1)
+    """A built-in driver, a file such as `"./driver.py"`, or a module."""
     options: JsonObject = Field(default_factory=dict)
+    """The driver's options. They are stored in the ledger, so keep secrets out."""
     cohort: Cohort = "train"
+    """An unseen task is tested, but never trained on."""
     action_budget: Count = 20
+    """The most steps in an episode. Running out is a loss."""
     description: str = ""
+    """For the author and the router. The actor never sees it."""
     domain: str | None = None
+    """Groups tasks in the capability tree. By default, the driver's name."""
     replayable: StrictBool = True
+    """False if the same case can play differently each time, as in a live system."""
     concurrency: Count | None = None
+    """The most episodes of this task at once."""
     agent: AgentConfig = AgentConfig()
-    #: The key under which each instance names its pool, or the size of each pool.
+    """Overrides `[agent]` for this task."""
     split: Name | PoolSizes | None = None
+    """The pools' sizes, or a field in which each case says `train`, `validation` or `test`."""
     logs: str | None = Field(default=None, pattern=r"^[^\x00]+$")
+    """A file of past conversations with their outcomes, for the author to read."""
     # These are left out at their defaults, so that the settings of runs that began without them still compare equal.
-    #: The logs' own names for these fields.
     log_fields: dict[LogField, str] = Field(default_factory=dict, exclude_if=lambda names: not names)
-    #: None counts wins, as "success" does, and warns when that hides a rise in scores.
+    """The logs' own names for fields, as in `{ success = "resolved" }`."""
     objective: Literal["success", "score"] | None = Field(default=None, exclude_if=lambda name: name is None)
-    #: The lowest and the highest score.
+    """By default only wins count. `"score"` trains and tests on a graded score."""
     score_range: tuple[StrictFloat, StrictFloat] = Field(default=(0, 1), exclude_if=lambda ends: ends == (0, 1))
-    #: How often each case is played in the sealed test.
+    """The lowest and the highest score."""
     trials: int = Field(default=1, strict=True, ge=1, le=100, exclude_if=lambda count: count == 1)
-    #: A key of the instances. Cases that share its value stay in one pool, and count once in the test.
+    """How often each test case is played. A case counts once, with its mean."""
     group: str | None = Field(default=None, min_length=1, exclude_if=lambda name: name is None)
-    #: May a harness hold its cases, and show them in other requests? None is true, but not for the user's own agent.
+    """A field of the cases. Those that share its value stay in one pool, and count once in the test."""
     examples: StrictBool | None = Field(default=None, exclude_if=lambda allowed: allowed is None)
-    #: Texts, each found in the prompt of a call site to train. None trains the one that is plainly the agent's.
+    """Whether a harness and its export may hold cases. By default they may, but not those of your own agent."""
     sites: tuple[str, ...] | None = Field(default=None, exclude_if=lambda texts: texts is None)
+    """For your own agent: texts, each found in the prompt of a kind of call to train."""
 
     @model_validator(mode="before")
     @classmethod

@@ -21,9 +21,11 @@ MAX_WEIGHT_BYTES = 1 << 30
 
 class Member(Section):
     model: Name
+    """A table under `[models]`."""
     export: PathText | None = None
-    #: One of the export's harnesses or tasks, by name.
+    """An export whose harness the model works with."""
     harness: str | None = None
+    """Which harness, if the export has several."""
 
     @model_validator(mode="after")
     def _harness_has_a_source(self) -> Self:
@@ -33,30 +35,40 @@ class Member(Section):
 
 
 class TeamConfig(Section):
-    #: None means one member for each table under [models].
     members: dict[Name, Member] | None = Field(default=None, max_length=32)
+    """The members. By default, every model is one."""
     instances: int = Field(default=32, strict=True, ge=2, le=100_000)
+    """The most practice cases, and gate cases, of each task."""
     price_weight: float = Field(default=0, strict=True, ge=0, le=10)
+    """What the most expensive member's price counts for, if a win counts 1."""
     self_verify: StrictBool = False
+    """Whether a model may check its own work."""
     aside_chars: int = Field(default=1000, strict=True, ge=10, le=100_000)
+    """The longest plan or subtask."""
     max_tokens: Count = 4096
+    """The longest reply that holds one."""
 
     def lineup_of(self, seats: Iterable["Seat"]) -> "Lineup":
         return Lineup(seats=tuple(seats), **self.model_dump(include={"self_verify", "aside_chars", "max_tokens"}))
 
 
 class Coordinator(Section):
-    #: None means that the head reads the request's words.
     reader: str | None = Field(default=None, min_length=1)
+    """A small local model that reads the request for the head. By default the head reads its words."""
     turns: int = Field(default=5, strict=True, ge=1, le=10)
+    """The most turns for one answer."""
     directions: int = Field(default=16, strict=True, ge=0, le=1024)
+    """How many principal directions of the reader's state the head sees. With 0, it sees all."""
     offsets: int = Field(default=0, strict=True, ge=0, le=4096)
+    """How many singular values of the reader are evolved too."""
     generations: int = Field(default=60, strict=True, ge=1, le=10_000)
+    """Generations of evolution."""
     population: int = Field(default=32, strict=True, ge=4, le=1024)
-    #: None means all the training cases.
+    """Heads in each generation."""
     episodes: Count | None = None
-    #: Nothing acts on this, but project files and stored runs may name it.
+    """Cases for each generation. By default, all."""
     baselines: tuple[Literal["random-search", "imitation", "reinforce", "unpriced"], ...] = ()
+    """Ignored. Older project files may name it."""
 
     @model_validator(mode="before")
     @classmethod
@@ -66,23 +78,34 @@ class Coordinator(Section):
 
 class Grpo(Section):
     base: str = Field(default=SMALLEST_MODEL, min_length=1)
+    """The model that gets a LoRA adapter."""
     warm_up: int = Field(default=60, strict=True, ge=0, le=10_000)
+    """Supervised steps that teach only the format."""
     steps: Count = 100
+    """Steps of GRPO."""
     group: int = Field(default=8, strict=True, ge=2, le=256)
+    """Workflows sampled for each case."""
     prompts: int = Field(default=4, strict=True, ge=1, le=256)
+    """Cases in each step."""
     learning_rate: float = Field(default=5e-4, strict=True, gt=0, le=1)
-    #: How many of the last layers get an adapter. None means all.
+    """It falls to 0 over the steps."""
     layers: Count | None = None
+    """How many of the last layers are adapted. By default, all."""
     max_tokens: Count = 128
+    """The longest workflow."""
 
 
 class Conductor(Section):
-    #: None means the author's model.
     model: Name | None = None
+    """The model that writes workflows. By default, the author."""
     recursion: int = Field(default=1, strict=True, ge=0, le=3)
+    """How deep it may hand work to itself."""
     notes: int = Field(default=8, strict=True, ge=1, le=100)
+    """How many tasks' notes its prompt shows."""
     rounds: int = Field(default=2, strict=True, ge=0, le=100)
+    """Rounds of improving those notes."""
     grpo: Grpo | None = None
+    """Trains a local conductor by GRPO. It needs the `grpo` extra."""
 
 
 class Seat(Record):

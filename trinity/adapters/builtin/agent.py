@@ -35,12 +35,20 @@ _OPENING = "The agent makes its own requests."
 
 
 class AgentOptions(Record):
+    """Your own agent, with its cases and its scorer."""
+
     cases: str
+    """A data file."""
     records: str | None = None
+    """Which list or sheet of that file holds the rows."""
     columns: tuple[str, ...] | None = Field(default=None, min_length=1)
+    """The columns' names, if it has no header."""
     function: str | None = None
+    """The agent, such as `"./agent.py:agent"`."""
     command: tuple[str, ...] | None = Field(default=None, min_length=1)
+    """In place of `function`, a program that reads a case as one line of JSON and prints its output."""
     score: str | None = None
+    """The scorer, such as `"./agent.py:score"`. By default the output must equal the case's `answer`."""
 
 
 @dataclass

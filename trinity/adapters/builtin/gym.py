@@ -22,16 +22,22 @@ _PROBE_STEPS, _MAX_NUMBERS = 20, 2000
 
 
 class GymOptions(Record):
-    """The driver's own options. Any others are passed to `gymnasium.make`."""
+    """A Gymnasium environment with discrete actions. Further options are passed to `gymnasium.make`."""
 
     model_config = ConfigDict(extra="allow")
 
     env_id: str
+    """Its id. With `"package:Env-v0"`, that package is imported first."""
     instructions: str = ""
+    """Tells the agent what the task is."""
     actions: tuple[str, ...] | None = None
+    """A name for each action, in order."""
     repeat: int = Field(default=1, ge=1, le=10_000)
+    """Steps of the environment for one action."""
     success_threshold: float | None = None
+    """The least return that wins. By default, the environment's `reward_threshold`."""
     observe: Literal["text", "image", "both"] = "text"
+    """What the agent is shown."""
 
 
 @dataclass

@@ -29,25 +29,42 @@ _WORKED_SOLUTION = re.compile(r"(?s).*\n#### *(\S[^\n]*)")
 
 
 class DataSetOptions(Record):
+    """A data file in which each row is a question. A field is a column, or a path such as `answers.text`."""
+
     path: str
+    """The file."""
     records: str | None = None
+    """Which list or sheet of the file holds the rows."""
     columns: tuple[str, ...] | None = Field(default=None, min_length=1)
+    """The columns' names, if it has no header."""
     scorer: str = "exact"
-    #: A field, or a template over several.
+    """A built-in scorer, or your own, such as `"./score.py:score"`."""
     question: str = "question"
+    """A field, or a template such as `"Into {language}: {phrase}"`."""
     answer: str = "answer"
+    """A field. A list there holds several accepted answers."""
     answer_pattern: str | None = None
+    """A regular expression whose last match is the answer."""
     answer_list: StrictBool | None = None
+    """True if a cell's text lists accepted answers. False if a list is itself the answer."""
     answer_as: Literal["text", "letter", "index", "number"] | None = None
+    """How the answer names its choice. An index counts from 0, and a number from 1."""
     images: str | None = None
-    #: A field that holds them all, a field for each, or true for every answer in the file.
+    """A field of paths, data URLs or bytes."""
     choices: str | tuple[str, ...] | Literal[True] | None = None
+    """A field that lists them, a list of fields, or true to offer every answer in the file."""
     stratify: str | None = None
+    """A field whose values each pool gets in proportion."""
     instructions: str = ""
+    """Shown before each question."""
     rubric: str | None = None
+    """For the scorer `rubric`: what a good reply does."""
     reply: Literal["json", "free"] = "json"
+    """A free reply may reason before its answer, which suits a capable model."""
     tolerance: float = Field(default=0, ge=0)
+    """For the scorer `number`: the largest error that wins."""
     decimal: Literal[".", ","] | None = None
+    """The decimal mark, which is needed for answers such as `1,200`."""
 
     @field_validator("answer_pattern")
     @classmethod

@@ -18,9 +18,12 @@ VERSION, MAX_LINE_BYTES = 1, 48 << 20
 
 
 class ProgramOptions(Record):
+    """A driver in any language. Further options are passed to it."""
+
     model_config = ConfigDict(extra="allow")
 
     command: tuple[str, ...] = Field(min_length=1)
+    """The program and its arguments, as a list."""
 
 
 class Program(Driver):

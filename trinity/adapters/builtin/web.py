@@ -49,8 +49,12 @@ _MAX_USES = 30
 
 
 class WebOptions(Record):
+    """A MiniWoB++ task in Chromium, without dragging or clicking by position. It needs the `web` extra."""
+
     task: str
+    """Its name, such as `"click-button"`."""
     observe: Literal["text", "image", "both"] = "text"
+    """What the agent is shown."""
 
 
 @dataclass

@@ -27,8 +27,12 @@ _ROUND = re.compile(r"round-(\d+)")
 
 
 class TrafficOptions(Record):
+    """Recorded calls, each of which is replayed as a case."""
+
     path: str
+    """A recording, or a file or folder of logs or traces."""
     score: str | None = None
+    """A scorer such as `"./score.py:score"`, in place of the recorded feedback."""
 
 
 def next_round_in(folder: Path) -> Path:
