@@ -11,7 +11,6 @@ from PIL import Image
 
 from trinity.adapters.environment import DriverSession, Environment, Environments
 from trinity.adapters.playable import example_of, grade_of
-from trinity.adapters.scorer_trial import ScorerTrial, judge_trials
 from trinity.config.task import Task
 from trinity.core.data import JsonObject, compact, differences, legible, sha256
 from trinity.core.driver import FREE_TEXT, Observation, Route
@@ -24,9 +23,10 @@ INSTANCES, _STEPS = 3, 8
 #: The advice looks at a sample of this many instances, and plays this many episodes.
 _SAMPLE, _EPISODES = 20, 3
 SLOW_SECONDS = 1.0
-_SCORER_TRIALS, _SHOWN_CHARS, _MAX_EXACT_CHARS = 8, 600, 200
+_SHOWN_CHARS = 600
 #: How to fix a failure, by the first pattern that its message matches.
 _FIXES = {
+    r"\(line \d+, in ": "Fix that line of its source.",
     "no answer within": "Look for an endless loop or a wait for input, or raise limits.driver_seconds.",
     "process died": "Look for exit(), a crash in native code, or too much memory. Run it by hand to see it.",
     "sent more than": "Make its observation smaller.",
@@ -48,7 +48,7 @@ class ContractViolation(Exception):
     """A driver broke the contract. The message says what is wrong, and how to fix it."""
 
 
-def _with_fix(failure: TechnicalFailure) -> str:
+def with_fix(failure: TechnicalFailure) -> str:
     fix = next((advice for pattern, advice in _FIXES.items() if re.search(pattern, str(failure))), "")
     return f"{str(failure).rstrip('.')}. {fix}".rstrip()
 
@@ -72,7 +72,7 @@ async def _check(first: Environment, second: Environment) -> str | None:
         if first.task.replayable:
             await _require_replay(first, second, instances, traces)
     except TechnicalFailure as failure:
-        return _with_fix(failure)
+        return with_fix(failure)
     except ContractViolation as error:
         return str(error)
     return None
@@ -167,7 +167,7 @@ class DriverAdvice:
             try:
                 found += [text async for text in part(instances)]
             except TechnicalFailure as failure:
-                found.append(_with_fix(failure))
+                found.append(with_fix(failure))
             except ContractViolation as error:
                 found.append(str(error))
         return found
@@ -186,7 +186,7 @@ class DriverAdvice:
         if not (seen.text.strip() or seen.images or seen.data is not None):
             yield "its first observation is empty, so the agent does not know its task. Say it in Observation.text."
         if session.close_failure:
-            yield _with_fix(session.close_failure)
+            yield with_fix(session.close_failure)
         before, began = await self._environment.open_resources(), time.monotonic()
         traces = [await _walk(self._environment, instances[number % len(instances)]) for number in range(_EPISODES)]
         self.step_seconds = (time.monotonic() - began) / sum(map(len, traces))
@@ -202,7 +202,7 @@ class DriverAdvice:
         environment, axes = self._environment, await self._environment.axes()
         routes = await environment.routes(self._world, instances[0])
         for route in routes:
-            if problem := await self._route_problem(route, instances[0]):
+            if problem := await route_problem(environment, route, instances[0]):
                 yield f"the {route.kind} route of creator_audit_plan() {problem}. Fix it, or no tuned world passes."
         if axes and not routes:
             yield "it has axes but no routes, so no tuned world can pass its audit. Define creator_audit_plan()."
@@ -217,17 +217,19 @@ class DriverAdvice:
                 if easy == hard:
                     yield f"the axis {axis.name} changes nothing. Let materialize() put the design into the world."
 
-    async def _route_problem(self, route: Route, instance: JsonObject) -> str | None:
-        won = False
-        async with self._environment.session(self._world, instance) as session:
-            for action in route.actions:
-                if problem := violation(action, session.action_schema):
-                    return f"holds the illegal action {compact(action)[:60]} ({problem})"
-                receipt = await session.step(action)
-                if receipt.done:
-                    won = receipt.success
-                    break
-        return None if won == (route.kind != "wrong") else "wins" if won else "does not win"
+
+async def route_problem(environment: Environment, route: Route, instance: JsonObject) -> str | None:
+    """Play a route, and say what is wrong with it, such as "does not win"."""
+    won = False
+    async with environment.session(environment.task.options, instance) as session:
+        for action in route.actions:
+            if problem := violation(action, session.action_schema):
+                return f"holds the illegal action {compact(action)[:60]} ({problem})"
+            receipt = await session.step(action)
+            if receipt.done:
+                won = receipt.success
+                break
+    return None if won == (route.kind != "wrong") else "wins" if won else "does not win"
 
 
 async def show_case(environment: Environment, instance: JsonObject) -> list[str]:
@@ -240,27 +242,3 @@ async def show_case(environment: Environment, instance: JsonObject) -> list[str]
         *[f"  | (and {len(seen.images)} images)"] * bool(seen.images),
         "It replies freely." if schema == FREE_TEXT else f"It replies in JSON: {clip(legible(schema), 200)}",
     ]
-
-
-async def check_scorer(environment: Environment, instances: list[JsonObject]) -> tuple[str, list[str]]:
-    """Try the scorer on a few cases. Returns a summary and warnings, and raises BadInput if it is plainly broken."""
-    instances, task = instances[:_SCORER_TRIALS], environment.task
-    trials = []
-    for instance, other in zip(instances, [*instances[1:], instances[0]], strict=True):
-        try:
-            trials.append(await environment.try_scorer(instance, other))
-        except TechnicalFailure as failure:
-            if not task.has_own_agent:
-                raise
-            # The scorer may be waiting for something that only the agent does.
-            trials.append(ScorerTrial(obstacle=str(failure)))
-        if not trials[-1].replies:
-            break
-    proof, warnings = judge_trials(trials, task.has_own_agent)
-    if not task.has_own_agent and task.options.get("scorer", "exact") in ("exact", "contains"):
-        answers = [await environment.reference_answer(each) for each in instances]
-        if sum(len(str(each)) > _MAX_EXACT_CHARS for each in answers) > len(answers) / 2:
-            warnings += [
-                'no reply will match such long answers. Set options.answer_pattern, or scorer = "judge" or "f1".'
-            ]
-    return proof, warnings

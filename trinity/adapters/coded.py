@@ -53,14 +53,15 @@ class CodedSession:
 class CodedWorld:
     """A `Playable`, whose worlds are its settings: one level for each axis."""
 
-    def __init__(self, source: str, sandbox: Sandbox) -> None:
-        self.source, self._sandbox = source, sandbox
+    def __init__(self, source: str, sandbox: Sandbox, *, live: bool = False) -> None:
+        """The state of a `live` world may be any object, since it stays in the episode's cell."""
+        self.source, self._sandbox, self._live = source, sandbox, live
 
     @contextlib.asynccontextmanager
     async def session(
         self, world: JsonObject, instance: JsonObject, asker: Asker = stand_in
     ) -> AsyncIterator[CodedSession]:
-        inputs: JsonObject = {"source": self.source, "settings": world}
+        inputs: JsonObject = {"source": self.source, "settings": world, "live": self._live}
         async with self._sandbox.cell() as cell:
             opened = await _call(cell, inputs | {"call": "reset", "seed": instance["seed"]}, None, asker)
             yield CodedSession(cell, inputs, asker, *opened)
@@ -84,9 +85,9 @@ class CodedWorld:
         return design
 
     async def routes(self, world: JsonObject, instance: JsonObject) -> list[Route]:
-        inputs: JsonObject = {"source": self.source, "settings": world, "call": "routes", "seed": instance["seed"]}
+        inputs: JsonObject = {"source": self.source, "settings": world, "live": self._live}
         async with self._sandbox.cell() as cell:
-            result, _ = await _call(cell, inputs)
+            result, _ = await _call(cell, inputs | {"call": "routes", "seed": instance["seed"]})
         with _validating("routes"):
             return [Route.model_validate({"kind": kind, "actions": route}) for kind, route in result.items() if route]
 

@@ -3,6 +3,8 @@
 import base64
 import contextlib
 import io
+import sys
+from types import ModuleType
 from typing import Any
 
 from trinity.sandbox.guest import describe_error, without_addresses
@@ -18,6 +20,8 @@ def run(inputs: dict[str, Any], carry: Any) -> tuple[Any, Any]:
     """The carry is the episode's state."""
     if inputs["call"] == "trial":
         return _trial(inputs["source"], inputs["script"]), None
+    if inputs.get("live"):
+        return _call_live(inputs), None
     answers = [*inputs.get("answers", ())]
 
     def ask(prompt: str, system: str = "", schema: Any = None) -> Any:
@@ -27,21 +31,35 @@ def run(inputs: dict[str, Any], carry: Any) -> tuple[Any, Any]:
             )
         return answers.pop(0)
 
-    world: dict[str, Any] = {"__name__": "world", "ask": ask}
     try:
-        exec(compile(inputs["source"], "world", "exec"), world)
-        if missing := [name for name in _FUNCTIONS if not callable(world.get(name))]:
-            return {"raised": f"the source defines no function {missing[0]}"}, None
-        arguments = [carry, inputs["action"]] if inputs["call"] == "step" else [inputs["seed"]]
-        result = world[inputs["call"]](inputs["settings"], *arguments)
+        return _call({"__name__": "world", "ask": ask}, inputs, carry)
     except _QuestionAsked as question:
         return {"asks": question.args[0]}, None
+
+
+def _call_live(inputs: dict[str, Any]) -> Any:
+    """Keep the world and its state in a module, which lasts as long as the cell. No call is repeated, so none asks."""
+    if pygame := sys.modules.get("pygame"):
+        pygame.time.Clock = lambda: None  # Gymnasium makes one whenever it draws, and a real one needs a thread.
+    world = vars(sys.modules.setdefault("world", ModuleType("world")))
+    output, world["__state__"] = _call(world, inputs, world.get("__state__"))
+    return output
+
+
+def _call(world: dict[str, Any], inputs: dict[str, Any], state: Any) -> tuple[Any, Any]:
+    try:
+        if "reset" not in world:
+            exec(compile(inputs["source"], "world", "exec"), world)
+        if missing := [name for name in _FUNCTIONS if not callable(world.get(name))]:
+            return {"raised": f"the source defines no function {missing[0]}"}, None
+        arguments = [state, inputs["action"]] if inputs["call"] == "step" else [inputs["seed"]]
+        result = world[inputs["call"]](inputs["settings"], *arguments)
     except Exception as error:
         return {"raised": _describe(error)}, None
     if not isinstance(result, dict):
         return {"result": None}, None
     result = {name: _as_json(name, value) for name, value in result.items()}
-    return {"result": result}, result.pop("state", carry)
+    return {"result": result}, result.pop("state", state)
 
 
 def _as_json(name: str, value: Any) -> Any:
@@ -52,6 +70,10 @@ def _as_json(name: str, value: Any) -> Any:
 
 
 def _png(image: Any) -> str | None:
+    if hasattr(image, "dtype"):
+        from PIL import Image  # It is slow to import, and most worlds have no images.
+
+        image = Image.fromarray(image)
     if not hasattr(image, "save"):
         return None
     image.save(file := io.BytesIO(), "PNG")

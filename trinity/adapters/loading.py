@@ -27,6 +27,7 @@ BUILT_IN: dict[str, tuple[str, tuple[str, ...]]] = {
     "miniwob": ("web:MiniWoB", ("miniwob", "playwright")),
     "gymnasium": ("gym:Gymnasium", ()),
     "dataset": ("dataset:DataSet", ()),
+    "written": ("written:WrittenDriver", ()),
     "command": ("program:Program", ()),
     "agent": ("agent:create_driver", ()),
 }

@@ -10,9 +10,12 @@ from pydantic import JsonValue
 from trinity.core.data import JsonObject, Record
 from trinity.core.driver import AgentTurn, Observation, Question, Receipt, Route
 from trinity.core.errors import TechnicalFailure
+from trinity.core.schemas import violation
 
 #: Answers a driver's `self.ask`.
 Asker = Callable[[Question], Awaitable[JsonValue]]
+#: A policy that chooses an action from the action schema alone.
+BlindPolicy = Callable[[JsonObject], JsonValue]
 
 
 class Case(Record):
@@ -72,6 +75,19 @@ STAND_IN = "(No model was asked.)"
 async def stand_in(question: Question) -> JsonValue:
     """Answer a driver's `self.ask` with a placeholder. It is used outside recorded episodes, which pay for nothing."""
     return STAND_IN if question.reply_schema is None else example_of(question.reply_schema, random.Random(0))
+
+
+async def wins_blind(
+    environment: Playable, world: JsonObject, instance: JsonObject, policy: BlindPolicy, most: int
+) -> bool:
+    """Whether the policy wins within `most` actions."""
+    async with environment.session(world, instance) as session:
+        for _ in range(most):
+            if violation(action := policy(session.action_schema), session.action_schema):
+                return False
+            if (receipt := await session.step(action)).done:
+                return receipt.success
+    return False
 
 
 def example_of(schema: Any, chance: random.Random, root: Any = None, depth: int = 12) -> JsonValue:

@@ -6,11 +6,12 @@ import socket
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
+from trinity.config.task import Task
 from trinity.core.data import JsonObject, Record, legible
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.text import clip, explain, matching_key
 
-ReplyKind = Literal["right", "made up", "empty", "another's"]
+ReplyKind = Literal["right", "reworded", "made up", "empty", "another's"]
 MADE_UP = "Zqx vbnk."
 _ANSWER_FIELDS = ("answer", "expected", "expected output", "expected answer", "reference", "target", "label")
 
@@ -57,6 +58,12 @@ def _wrong_like(value: Any) -> Any:
         case str() if value.replace(".", "", 1).removeprefix("-").isdecimal():
             return f"987654{value.removeprefix('-')}"
     return MADE_UP
+
+
+def rewordings(reply: str) -> list[str]:
+    """The same reply in other forms. No scorer need accept them all, but one that accepts none is too brittle."""
+    forms = [f"Here it is:\n{reply}", f"```\n{reply}\n```", f"{reply}.", reply.swapcase()]
+    return [each for each in forms if each != reply]
 
 
 def is_constant(scorer: Callable[..., Any]) -> bool:
@@ -114,15 +121,28 @@ def _offline() -> Iterator[Any]:
         yield refuse
 
 
-def judge_trials(trials: list[ScorerTrial], has_own_agent: bool) -> tuple[str, list[str]]:
-    """Return a summary of the trials, and warnings. Raises BadInput if they show that the scorer is broken."""
-    option = "options.score" if has_own_agent else "options.scorer"
+def judge_trials(trials: list[ScorerTrial], task: Task, *, strict: bool) -> tuple[str, list[str]]:
+    """Return a summary of the trials, and warnings. Raises BadInput if they show that the scorer is broken.
+
+    With `strict`, every row's own answer must win.
+    """
+    has_own_agent = task.has_own_agent
+    option = (
+        "options.score" if has_own_agent else "options.scorer_source" if task.is_model_written else "options.scorer"
+    )
     if invalid := next((trial.invalid_score for trial in trials if trial.invalid_score), None):
         raise BadInput(f"{invalid}. Fix {option}.")
     replies, first = [reply for trial in trials for reply in trial.replies], trials[0]
-    right, wrong = ([each for each in replies if (each.kind == "right") == wanted] for wanted in (True, False))
-    lost = [each for each in right if not each.won]
-    if lost and first.answer_must_win:
+    right, reworded, others = (
+        [each for each in replies if each.kind == kind] for kind in ("right", "reworded", "another's")
+    )
+    wrong, lost = (
+        [each for each in replies if each.kind not in ("right", "reworded")],
+        [each for each in right if not each.won],
+    )
+    if lost and task.is_model_written:
+        raise BadInput(f"the reference reply {lost[0].shown} loses. Fix score() or reference() in {option}.")
+    if lost and (strict or first.answer_must_win):
         raise BadInput(
             f"the file's own answer {lost[0].shown} loses. Fix {option}, or take the answer out of its cell with "
             "options.answer_pattern."
@@ -146,9 +166,12 @@ def judge_trials(trials: list[ScorerTrial], has_own_agent: bool) -> tuple[str, l
     ][:1]
     if right and len(lost) == len(right) and not has_own_agent:
         warnings += [f"each case's own answer loses, such as {lost[0].shown}. Look at {option}, unless that is meant."]
+    if not has_own_agent and 2 * sum(each.won for each in others) > max(len(others), 2):
+        warnings += [f"most rows are won by another row's answer. Let {option} compare a reply with its own row's."]
     if won := [each for each in right if each.won]:
-        has_others = any(each.kind == "another's" and not each.won for each in wrong)
-        loser = "another row's" if has_others else "a wrong one"
+        if reworded and not any(each.won for each in reworded):
+            warnings += [f"only the answer's exact text wins, and {reworded[0].shown} does not. Make {option} lenient."]
+        loser = "a wrong one" if all(each.won for each in others) else "another row's"
         return f"The answer {won[0].shown} wins, and {loser} loses.", warnings
     loser = next(each.shown for each in non_empty if not each.won)
     return f"The wrong reply {loser} loses. No reply was seen to win.", warnings

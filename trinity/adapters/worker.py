@@ -27,7 +27,7 @@ from trinity.adapters.repeats import wording_hashes
 from trinity.core import lifeline
 from trinity.core.data import JsonObject, canonical, compact, digest
 from trinity.core.driver import AgentTurn, Axis, Driver, ModelAccess, Observation, Question, Receipt, Route, Session
-from trinity.core.errors import TrinityError
+from trinity.core.errors import TechnicalFailure, TrinityError
 from trinity.core.text import explain
 
 T = TypeVar("T")
@@ -173,7 +173,7 @@ def _expect(value: Any, kind: type[T], source: str) -> T:
 
 def _describe(error: BaseException) -> str:
     """The error in one line, with the last place in the user's code that it passed through."""
-    if isinstance(error, TrinityError):
+    if isinstance(error, TrinityError | TechnicalFailure):
         return str(error)
     libraries = (str(Path(__file__).parents[1]), sys.prefix, sys.base_prefix, "<")
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]

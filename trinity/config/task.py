@@ -5,7 +5,15 @@ import math
 from pathlib import PurePosixPath
 from typing import Literal, Self
 
-from pydantic import Field, StrictBool, StrictFloat, ValidatorFunctionWrapHandler, field_validator, model_validator
+from pydantic import (
+    Field,
+    JsonValue,
+    StrictBool,
+    StrictFloat,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 from trinity.config import Count, Name, Section
 from trinity.core.data import JsonObject, canonical
@@ -139,6 +147,15 @@ class Task(Section):
     def has_own_agent(self) -> bool:
         """Whether the user's own agent, or its recorded requests, play it in place of the built-in loop."""
         return self.driver in ("agent", "traffic")
+
+    @property
+    def written_source(self) -> JsonValue:
+        """The source of its model-written driver or scorer, or None."""
+        return self.options.get({"written": "source", "dataset": "scorer_source"}.get(self.driver, ""))
+
+    @property
+    def is_model_written(self) -> bool:
+        return self.written_source is not None
 
     @property
     def is_private(self) -> bool:

@@ -22,7 +22,7 @@ ADVICE = """Trinity runs every module in a sandbox, and never without one. Start
 def command(preload: Sequence[str]) -> list[str]:
     """Build the command. With nothing to preload, the code sees Python, numpy and Pillow, and can write nowhere.
 
-    To preload a package it gets all installed packages and a small scratch folder. That is for scorers, not modules.
+    To preload a package it gets all installed packages and a small scratch folder. A module never gets those.
     """
     bwrap = shutil.which("bwrap")
     if bwrap is None:
@@ -63,9 +63,14 @@ def _module_packages() -> tuple[list[str], list[str]]:
     return words, ["/packages"]
 
 
-def _all_packages() -> tuple[list[str], list[str]]:
+def package_folders() -> list[str]:
+    """Where packages are installed."""
     listed = [path for path in sys.path if Path(path).name in ("site-packages", "dist-packages")]
-    folders = list(dict.fromkeys([sysconfig.get_path("purelib"), *listed]))
+    return list(dict.fromkeys([sysconfig.get_path("purelib"), *listed]))
+
+
+def _all_packages() -> tuple[list[str], list[str]]:
+    folders = package_folders()
     inside = [f"/packages/{index}" for index in range(len(folders))]
     words = [word for pair in zip(folders, inside, strict=True) for word in ("--ro-bind-try", *pair)]
     return [*words, "--size", str(guest.SCRATCH_BYTES), "--tmpfs", guest.SCRATCH], inside

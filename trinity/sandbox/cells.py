@@ -127,8 +127,8 @@ class LocalSandbox:
 class SandboxedFunction:
     """A blocking call of `source`'s `run` in a new cell each time, for scorers that evaluate a model's text."""
 
-    def __init__(self, source: str, package: str, seconds: float) -> None:
-        self._source, self._loop, self._sandbox = source, asyncio.Runner(), LocalSandbox(seconds, preload=[package])
+    def __init__(self, source: str, sandbox: LocalSandbox) -> None:
+        self._source, self._loop, self._sandbox = source, asyncio.Runner(), sandbox
 
     def __call__(self, inputs: JsonObject) -> JsonValue:
         """Return its output. Raises SandboxFault."""

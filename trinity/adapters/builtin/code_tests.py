@@ -12,7 +12,7 @@ from typing import Any
 from trinity.core.data import legible, parse_json
 from trinity.core.errors import BadInput
 from trinity.core.text import clip
-from trinity.sandbox.cells import SandboxedFunction, SandboxFault
+from trinity.sandbox.cells import LocalSandbox, SandboxedFunction, SandboxFault
 
 #: Columns, by `column_name`. Setup runs after the reply, since MBPP's builds objects of the reply's classes.
 _SETUP = ("test imports", "test setup code", "test setup", "setup code")
@@ -159,7 +159,8 @@ def _free_names(tree: ast.Module) -> set[str]:
 
 class CodeScorer:
     def __init__(self, seconds: float) -> None:
-        self._run = SandboxedFunction(files(__package__).joinpath("code_tests_guest.py").read_text(), "pytest", seconds)
+        guest = files(__package__).joinpath("code_tests_guest.py").read_text()
+        self._run = SandboxedFunction(guest, LocalSandbox(seconds, preload=["pytest"]))
         #: The tests that were seen to fail without a solution.
         self._sound: set[tuple[str, str]] = set()
 

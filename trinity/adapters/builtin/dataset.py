@@ -8,7 +8,14 @@ from string import ascii_uppercase
 from typing import Any
 
 from trinity.adapters.builtin.code_tests import SOLUTIONS, CodeScorer
-from trinity.adapters.builtin.items import WHOLE_REPLY_SCORERS, DataSetOptions, Item, Items, open_image
+from trinity.adapters.builtin.items import (
+    BUILT_IN_SCORERS,
+    WHOLE_REPLY_SCORERS,
+    DataSetOptions,
+    Item,
+    Items,
+    open_image,
+)
 from trinity.adapters.builtin.scorers import (
     TEXT_SCORERS,
     final_choice,
@@ -18,8 +25,9 @@ from trinity.adapters.builtin.scorers import (
     marked_answer,
     possible_answers,
 )
+from trinity.adapters.builtin.written import WrittenScorer, source_fingerprint
 from trinity.adapters.loading import load_user_function, read_options
-from trinity.adapters.scorer_trial import MADE_UP, ReplyKind, ScorerTrial, TriedReply, is_constant
+from trinity.adapters.scorer_trial import MADE_UP, ReplyKind, ScorerTrial, TriedReply, is_constant, rewordings
 from trinity.core.data import digest, parse_json
 from trinity.core.driver import (
     FREE_TEXT,
@@ -37,9 +45,8 @@ from trinity.core.errors import BadInput, require_extra
 from trinity.core.prompts import render
 from trinity.core.schemas import object_of, violation
 from trinity.core.text import clip, column_name
-from trinity.sandbox.cells import SandboxedFunction, SandboxFault
+from trinity.sandbox.cells import LocalSandbox, SandboxedFunction, SandboxFault
 
-_BUILT_IN_SCORERS = (*TEXT_SCORERS, "number", "math", "tests", "judge", "rubric")
 #: How the feedback on a loss introduces the row's answer, where "The answer is" does not fit.
 _FEEDBACK_LEADS = {"tests": "The tests were:", "rubric": "The reference is:"}
 _BEST_GRADE = 4
@@ -64,20 +71,25 @@ class DataSet(Driver):
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__(options)
-        given = self._options = read_options(DataSetOptions, options)
+        implied = {"scorer": "written"} if options.get("scorer_source") else {}
+        given = self._options = read_options(DataSetOptions, {**implied, **options})
+        if (given.scorer == "written") != bool(given.scorer_source) or (given.scorer_source and given.choices):
+            raise BadInput("options.scorer_source holds a written scorer's code; give no `scorer` or `choices` with it")
         if given.rubric and given.scorer != "rubric":
             raise BadInput('options.rubric needs scorer = "rubric"')
         if given.scorer == "math":
             require_extra('scorer = "math"', "math")
         self._user_scorer, self._scorer_source = _load_user_scorer(given.scorer)
-        self._math = SandboxedFunction(_MATH_SCORER, "math_verify", _SANDBOX_SECONDS)
+        self._written = WrittenScorer(given.scorer_source) if given.scorer_source else None
+        self._math = SandboxedFunction(_MATH_SCORER, LocalSandbox(_SANDBOX_SECONDS, preload=["math_verify"]))
         self._code = CodeScorer(_SANDBOX_SECONDS) if given.scorer == "tests" else None
         self._file = Items(given)
         self._items, self._free = self._file.items, given.reply == "free"
 
     def fingerprint(self) -> str:
         """Hash the content, so that saving the file in another format changes nothing."""
-        return digest([[item.as_json() for item in self._items], self._scorer_source, "driver 1"])
+        scorer = source_fingerprint(source) if (source := self._options.scorer_source) else self._scorer_source
+        return digest([[item.as_json() for item in self._items], scorer, "driver 1"])
 
     def load_benchmark(self, world: dict[str, Any]) -> list[dict[str, Any]]:
         return [item.labels | {"row": number} for number, item in enumerate(self._items, 1)]
@@ -106,10 +118,12 @@ class DataSet(Driver):
         item = self._item(instance)
         full = {"question": item.question, "answer": item.answers[0] if len(item.answers) == 1 else [*item.answers]}
         full |= {"choices": [*item.choices]} if item.choices != self._file.shared_choices else {}
-        return full | ({"images": [*map(data_url, self._images(instance))]} if item.images else {})
+        return full | item.scored_by | ({"images": [*map(data_url, self._images(instance))]} if item.images else {})
 
     def reference_answer(self, world: dict[str, Any], instance: dict[str, Any]) -> Any:
         item, scorer = self._item(instance), self._options.scorer
+        if self._written:
+            return self._written.reference(item.scored_by)
         if not item.choices and scorer in ("regex", "tests", "rubric"):
             return None
         answer = item.answers[0]
@@ -137,7 +151,8 @@ class DataSet(Driver):
     def step(self, session: Session, action: Any) -> Receipt:
         score, why = self._score(session.state, str(action))
         lead = _FEEDBACK_LEADS.get(self._options.scorer, "The answer is")
-        feedback = f"{why or ''} {lead} {' or '.join(session.state.answers)}.".strip()
+        answers = " or ".join(session.state.answers)
+        feedback = f"{why or ''} {answers and f'{lead} {answers}.'}".strip()
         return Receipt(
             observation=Observation(text="Correct." if score >= 1 else "Wrong."),
             done=True,
@@ -163,6 +178,8 @@ class DataSet(Driver):
             replies += [("made up", "x = 1"), ("right", self._solution(instance))]
         else:
             replies += [("made up", MADE_UP), ("empty", "")]
+        if right is not None and not item.choices and (self._written or self._user_scorer):
+            replies += [("reworded", each) for each in rewordings(right)]
         legal = [(kind, reply) for kind, reply in replies if reply is not None and not violation(reply, schema)]
         return ScorerTrial(
             replies=tuple(TriedReply.of(kind, reply, self._score(item, str(reply))[0] >= 1) for kind, reply in legal),
@@ -196,6 +213,8 @@ class DataSet(Driver):
         if item.choices:
             chosen = final_choice(reply, item.choices, lettered=self._is_lettered(item)) if self._free else reply
             return float(chosen in item.answers), None
+        if self._written:
+            return self._written.score(item.scored_by, reply)
         if options.scorer == "number":
             number = final_number(reply, options.decimal) if self._free else Fraction(reply)
             errors = [] if number is None else [abs(number - Fraction(answer)) for answer in item.answers]
@@ -233,9 +252,9 @@ class DataSet(Driver):
 
 def _load_user_scorer(name: str) -> tuple[Callable[[str, str], Any] | None, str]:
     """Return the user's scorer and the source of its file, or None and "" for a built-in scorer."""
-    if name in _BUILT_IN_SCORERS:
+    if name in BUILT_IN_SCORERS:
         return None, ""
-    hint = f'options.scorer must be {", ".join(_BUILT_IN_SCORERS)}, or like "./score.py:score"'
+    hint = f'options.scorer must be {", ".join(BUILT_IN_SCORERS)}, or like "./score.py:score"'
     function = load_user_function(name, hint)
     return function, inspect.getsource(inspect.getmodule(function) or function)
 

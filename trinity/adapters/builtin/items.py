@@ -13,15 +13,16 @@ from typing import Any, Literal
 from pydantic import Field, StrictBool, field_validator
 
 from trinity.adapters.builtin.code_tests import complete_tests, runs_in, starter_of, unnamed_call
-from trinity.adapters.builtin.scorers import bare, folded, read_number
+from trinity.adapters.builtin.scorers import TEXT_SCORERS, bare, folded, read_number
 from trinity.adapters.builtin.tables import Row, json_value, read_rows, require_no_summary
-from trinity.core.data import Record, digest, legible, parse_json, sha256
+from trinity.core.data import JsonObject, Record, digest, legible, parse_json, sha256
 from trinity.core.driver import STRATUM, image_in, is_data_url
 from trinity.core.errors import BadInput
 from trinity.core.text import clip, column_name
 
 #: These scorers read the whole reply and the whole answer, and extract no short answer from either.
-WHOLE_REPLY_SCORERS = ("tests", "judge", "rubric")
+WHOLE_REPLY_SCORERS = ("tests", "judge", "rubric", "written")
+BUILT_IN_SCORERS = (*TEXT_SCORERS, "number", "math", *WHOLE_REPLY_SCORERS)
 _MAX_LABEL_CHARS, _MAX_LABELS = 100, 1000
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _CHOICE_COLUMN = re.compile(r"(?:choice|option|ending)s?[ _]?(?:\d|[a-j])|[a-d]")
@@ -39,6 +40,8 @@ class DataSetOptions(Record):
     """The columns' names, if it has no header."""
     scorer: str = "exact"
     """A built-in scorer, or your own, such as `"./score.py:score"`."""
+    scorer_source: str | None = None
+    """In place of `scorer`: model-written Python that defines `score(reply, answer, row)`, and runs in the sandbox."""
     question: str = "question"
     """A field, or a template such as `"Into {language}: {phrase}"`."""
     answer: str = "answer"
@@ -98,6 +101,8 @@ class Item(Record):
     labels: dict[str, str]
     #: For tests: the code that a reply continues, unless that is the question itself.
     starter: str = Field(default="", exclude_if=lambda code: not code)
+    #: For a written scorer: the `answer` as the file has it, and the row's `fields`.
+    scored_by: JsonObject = Field(default_factory=dict, exclude_if=lambda parts: not parts)
 
     @property
     def case(self) -> str:
@@ -133,7 +138,8 @@ class Items:
         if self._options.scorer == "tests" and not choices and not runs_in(answers[0]):
             answers = [*complete_tests(answers, _text(case["question"]), {})]
         images = tuple(sha256(image_in(each)) for each in case.get("images", ()))
-        return Item(question=_text(case["question"]), answers=tuple(answers), choices=choices, images=images, labels={})
+        item = Item(question=_text(case["question"]), answers=tuple(answers), choices=choices, images=images, labels={})
+        return _scored_by(item, case["answer"], case["fields"]) if self._options.scorer_source else item
 
     def images(self, row: Row) -> list[bytes]:
         """The bytes of the row's images, which it may hold as paths, data URLs or Parquet's bytes."""
@@ -160,7 +166,7 @@ class Items:
         if self._options.scorer == "tests" and not offered:
             question, answers, starter = self._coding_task(row, question)
         else:
-            answers = self._answers(row, offered)
+            answers = () if self._options.scorer_source else self._answers(row, offered)
         others = {name: _text(cell) for name, cell in row.cells.items() if isinstance(cell, str | int | float)}
         short = {name: text for name, text in others.items() if len(text) <= _MAX_LABEL_CHARS}
         labels = {name: text for name, text in short.items() if name not in self._used}
@@ -168,7 +174,12 @@ class Items:
             labels[STRATUM] = digest(_text(_field(row, self._options.stratify)))[:8]
         images = tuple(map(sha256, self.images(row)))
         choices = offered if self._classes else tuple(dict.fromkeys(offered))
-        return Item(question=question, answers=answers, choices=choices, images=images, labels=labels, starter=starter)
+        item = Item(question=question, answers=answers, choices=choices, images=images, labels=labels, starter=starter)
+        if not self._options.scorer_source:
+            return item
+        shown = column_name(self._options.images or "")
+        fields = {name: cell for name, cell in row.written.items() if column_name(name) != shown}
+        return _scored_by(item, *parse_json(_as_json(row, [_find(row, self._options.answer), fields])))
 
     def _answers(self, row: Row, offered: Sequence[str]) -> tuple[str, ...]:
         answers = []
@@ -304,6 +315,13 @@ class Items:
                 if apart:
                     fix += f' Or, if {apart[0]} belongs to it, set options.question = "{{{apart[0]}}}: {asked}".'
                 raise BadInput(f"{row.place}: asks the same as {earlier.place}, with another answer. {fix}")
+
+
+def _scored_by(item: Item, answer: Any, fields: JsonObject) -> Item:
+    """The item with what a written scorer reads. Its answer may have any form, and even be missing."""
+    text = legible(answer) if isinstance(answer, list | dict) else _text(answer)
+    answers = () if answer is None else (text,)
+    return item.model_copy(update={"answers": answers, "scored_by": {"answer": answer, "fields": fields}})
 
 
 def open_image(data: bytes) -> Any:

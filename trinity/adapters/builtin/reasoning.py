@@ -13,7 +13,7 @@ from reasoning_gym.factory import DATASETS, create_curriculum, has_curriculum
 from trinity.adapters.loading import docstring_summary
 from trinity.core.driver import Axis, Driver, Observation, Receipt, Route, Session
 from trinity.core.errors import BadInput
-from trinity.sandbox.cells import SandboxedFunction, SandboxFault
+from trinity.sandbox.cells import LocalSandbox, SandboxedFunction, SandboxFault
 
 #: Data sets whose every answer is a whole number. Their actions are integers; all others' are text.
 INTEGER_ANSWERS = frozenset(
@@ -41,7 +41,7 @@ class ReasoningGym(Driver):
         known = {field.name for field in dataclasses.fields(DATASETS[self._name][1])} - {"seed", "size"}
         if unknown := sorted(options.keys() - known - {"dataset"}):
             raise BadInput(f"options.{unknown[0]} is not a setting of {self._name}; use {', '.join(sorted(known))}")
-        self._sandboxed_scorer = SandboxedFunction(_SCORER, "reasoning_gym", seconds=20)
+        self._sandboxed_scorer = SandboxedFunction(_SCORER, LocalSandbox(20, preload=["reasoning_gym"]))
 
     def fingerprint(self) -> str:
         return f"reasoning-gym {version('reasoning-gym')}, driver 1"

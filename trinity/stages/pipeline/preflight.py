@@ -8,7 +8,8 @@ from collections.abc import AsyncIterator, Callable, Container, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trinity.adapters.check import DriverAdvice, check_scorer, check_tasks, show_case
+from trinity.adapters.check import DriverAdvice, check_tasks, show_case
+from trinity.adapters.proof import prove
 from trinity.config.prices import is_paid, price_of
 from trinity.config.project import Project
 from trinity.config.task import Task
@@ -206,12 +207,13 @@ async def _check_pools(host: Host, task: Task, register: Register, pools: dict[s
     report.warnings += [f"it {text.removeprefix(f'{task.id} ')}" for text in warnings.values()]
     report.test_cases = len(pools[task.id].test)
     report.facts += [f"cases: {pools[task.id].sizes}", f"{advice.step_seconds * 1000:.3g} ms a step"]
-    if task.driver in ("dataset", "agent") and (cases := pools[task.id].practice or pools[task.id].test):
+    report.facts += ["its code is model-written, and runs in the sandbox"] * task.is_model_written
+    if task.driver in ("dataset", "agent", "written") and (cases := pools[task.id].practice or pools[task.id].test):
         with blaming_task(task.id):
             report.shown = [] if task.has_own_agent else await show_case(environment, cases[0].instance)
-            proof, doubts = await check_scorer(environment, [case.instance for case in cases])
-        report.shown += [proof]
-        report.warnings += doubts
+            proof = await prove(environment, [case.instance for case in cases], strict=task.is_model_written)
+        report.shown += [proof.summary]
+        report.warnings += proof.warnings
 
 
 async def _check_logs(host: Host, task: Task, register: Register, pools: dict[str, Pools], report: Report) -> None:

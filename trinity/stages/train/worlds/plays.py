@@ -3,21 +3,18 @@
 import random
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from pydantic import JsonValue
 
-from trinity.adapters.playable import Playable, example_of
+from trinity.adapters.playable import BlindPolicy, Playable, example_of, wins_blind
 from trinity.core.data import JsonObject, Record, canonical, compact, digest, leaves, parse_json
 from trinity.core.driver import Route
 from trinity.core.errors import TechnicalFailure
 from trinity.core.schemas import violation
 from trinity.core.text import clip
 from trinity.ledger.records.training import PlayedRoute, RouteStep
-
-#: A policy that chooses an action from the action schema alone.
-BlindPolicy = Callable[[JsonObject], JsonValue]
 
 #: A blind policy plays this many instances, and may win about a third of them.
 BLIND_INSTANCES, MOST_BLIND_WINS = 32, 11
@@ -59,18 +56,6 @@ async def follow(environment: Playable, world: JsonObject, instance: JsonObject,
     return Traced(play=play, opening=digest(trace[0]), trace=digest(trace))
 
 
-async def _wins_blind(
-    environment: Playable, world: JsonObject, instance: JsonObject, policy: BlindPolicy, most: int
-) -> bool:
-    async with environment.session(world, instance) as session:
-        for _ in range(most):
-            if violation(action := policy(session.action_schema), session.action_schema):
-                return False
-            if (receipt := await session.step(action)).done:
-                return receipt.success
-    return False
-
-
 def random_policies(seed: int) -> dict[str, BlindPolicy]:
     return {"acting at random": partial(example_of, chance=random.Random(seed))}
 
@@ -109,7 +94,7 @@ async def blind_winner(
     for name, policy in policies.items():
         wins = 0
         for played, instance in enumerate(instances, 1):
-            wins += await _wins_blind(environment, world, instance, policy, most)
+            wins += await wins_blind(environment, world, instance, policy, most)
             if wins > allowed:
                 return f"{name} won {wins} of the first {played} instances"
             if wins + len(instances) - played <= allowed:
