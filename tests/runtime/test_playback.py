@@ -195,5 +195,13 @@ def test_a_test_with_copies_stops_goes_on_replays_and_charges_each_arm_in_full(s
     with verified_runs([out]) as [tested]:
         base, trained = episode_costs(tested)
     assert (trained.calls, trained.tokens, trained.usd) == (1, base.tokens, base.usd) and base.usd
-    assert trained.seconds >= base.seconds > 0
+    assert trained.seconds > base.seconds > 0
+    # Whichever arm was the copy, the two differ by the time of the module's code.
+    by_harness = (
+        "SELECT sum((payload->>'seconds')::DOUBLE) FROM events WHERE kind = 'duration' GROUP BY {0} ORDER BY {0}"
+    )
+    [(with_module,), (bare,)] = rows(out, by_harness.format("ends_with(payload->>'address', '=bare')"))
+    times = rows(out, "SELECT payload->>'seconds' FROM events WHERE kind = 'module-time'")
+    taken = sum(sum(json.loads(each).values()) for (each,) in times)
+    assert len(times) == 12 and with_module - bare == pytest.approx(taken, abs=0.002)
     asyncio.run(replay(verified(out), Progress()))

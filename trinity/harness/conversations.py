@@ -6,7 +6,7 @@ replay cannot rebuild lasts for one request: the answers to `ask`, and the excha
 """
 
 import hashlib
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, product
 from typing import NamedTuple, NoReturn
@@ -44,13 +44,15 @@ TraitsFor = Callable[[Request], ActorTraits]
 
 @dataclass(frozen=True)
 class Answered:
-    """One request's reply, and what the harness did for it. The last two fields are as in `Middleware`."""
+    """One request's reply, and what the harness did for it. `log` and `prompt_unrecognised` are `Middleware`'s."""
 
     reply: Reply
     #: The request read as steps, for a run to record. It is None in production.
     turn: Turn | None = None
     log: StepLog = field(default_factory=StepLog)
     prompt_unrecognised: bool = False
+    #: As in `Runner`.
+    module_ns: Mapping[str, int] = field(default_factory=dict)
 
 
 class Conversations:
@@ -81,7 +83,8 @@ class Conversations:
         runner = Runner(self._harness, cell if self._harness.has_code else None, self._case)
         harness = StatelessMiddleware(runner, model, self._checkpoints)
         try:
-            return Answered(await harness.complete(request), turn, harness.log, harness.prompt_unrecognised)
+            reply = await harness.complete(request)
+            return Answered(reply, turn, harness.log, harness.prompt_unrecognised, runner.module_ns)
         finally:
             cell.release()
 

@@ -6,6 +6,7 @@ again from the start with one more answer.
 
 import asyncio
 import random
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Self
@@ -101,6 +102,8 @@ class ModuleServices:
         #: The middleware connects this to the model. Where there is none, as in a dry run, answers are placeholders.
         self.ask: Ask = _placeholder_answer
         self.asks_in_step = 0
+        #: How long modules have waited for the model's answers.
+        self.waited_ns = 0
 
     async def run(
         self, cell: Cell, source: str, inputs: JsonObject, carry: JsonValue, models: Sequence[str] = ()
@@ -122,7 +125,9 @@ class ModuleServices:
                 self.asks_in_step += 1
                 if self.asks_in_step > MODULE_ASKS_PER_STEP:
                     raise SandboxFault(f"was stopped: modules may ask the actor {MODULE_ASKS_PER_STEP} times a step")
+                began = time.monotonic_ns()
                 answers.append(await self.ask(call))
+                self.waited_ns += time.monotonic_ns() - began
             elif (searches := searches + 1) > SEARCHES_PER_CALL:
                 raise SandboxFault(f"was stopped: it may search the examples {SEARCHES_PER_CALL} times a call")
             else:

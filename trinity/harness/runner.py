@@ -2,6 +2,8 @@
 
 import base64
 import contextlib
+import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -57,6 +59,8 @@ class Runner:
         self._images: Iterable[bytes] = ()
         #: The ids of the modules that have called `ask` in this step.
         self.asked: set[str] = set()
+        #: By module, the time that its code has taken, without its waits for the model.
+        self.module_ns = Counter[str]()
 
     async def begin_step(self, observation: Observation, schema: JsonObject, *, is_past: bool = False) -> list[Note]:
         """Start a step, and return the notes of its observation phase. Raises ModuleFault.
@@ -97,7 +101,7 @@ class Runner:
         """Run advising modules as if the episode began now. No carry changes, and asks count towards this step's."""
         first = Runner(self.harness, self._cell)
         first._observe(observation, self.state.action_schema)
-        first.services = self.services
+        first.services, first.module_ns = self.services, self.module_ns
         return await first.run("observation", modules)
 
     async def update_carries(self, phase: Phase, **inputs: Any) -> None:
@@ -124,6 +128,7 @@ class Runner:
         assert self._cell is not None
         run = partial(self.services.run, self._cell, models=module.models) if module.calls_host else self._cell.run
         inputs, asks_before = _declared_inputs(module, vars(self.state), self._images), self.services.asks_in_step
+        began = time.monotonic_ns() - self.services.waited_ns
         try:
             output, carry = await run(module.source, inputs, self._carries.get(module.id))
             if module.when == "choice":
@@ -134,6 +139,8 @@ class Runner:
             self.services.asks_in_step = asks_before
             self.asked.add(module.id)
             return None
+        finally:
+            self.module_ns[module.id] += time.monotonic_ns() - self.services.waited_ns - began
         if self.services.asks_in_step > asks_before:
             self.asked.add(module.id)
         if module.kind == "memory":

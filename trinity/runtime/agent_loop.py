@@ -325,6 +325,7 @@ class _AgentCalls:
 
     def _steps_of(self, request: Request, exchange: Answered) -> list[Step]:
         """One step for the reply, after one for each further result that the request brought."""
+        self._link.module_ns.update(exchange.module_ns)
         if (turn := exchange.turn) is None:
             return []
         reply, actions = exchange.reply, actions_in(exchange.reply, request)

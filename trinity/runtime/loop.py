@@ -38,6 +38,7 @@ async def run_episode(
     ):
         agent = Agent(setup.agent, runner, link.complete, setup.traits, setup.scope)
         result = await _steps(agent, session, setup, link)
+        link.module_ns.update(runner.module_ns)
         counts = {"calls": agent.actor.calls, "tokens": agent.actor.tokens, "environment_calls": asker.calls}
         return result | counts | {"last": StoredObservation.of(session.observation, link.put)}
 

@@ -5,8 +5,7 @@ If the model gets the same requests, and the agent or the driver the same replie
 
 import asyncio
 import contextlib
-import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Mapping
 from typing import Literal
 
@@ -14,7 +13,7 @@ from pydantic import Field
 
 from trinity.core.data import JsonObject, Record, compact, digest, sha256
 from trinity.core.driver import Observation
-from trinity.core.model import Complete, ProviderError, Reply, Request
+from trinity.core.model import ProviderError, Reply, Request
 from trinity.core.secrets import without_keys
 from trinity.harness.agent import Agent, Decision, OutOfCalls
 from trinity.harness.members import OWN
@@ -114,11 +113,21 @@ class Playbacks:
                 continue
             tried = await self._try(setup, original := Episode.model_validate(recorded), playback)
             if tried and self._share_calls(playback, address, setup.scope):
-                steps, seconds = tried
+                steps, module_ns = tried
                 self._journal.record_soon("playback", setup.scope, {"same_as": address})
-                seconds += (self._journal.find("duration", address) or {"seconds": 0})["seconds"]
+                seconds = 0.0
+                if timed := self._journal.find("duration", address):
+                    # The copy is charged for its own modules in place of the original's.
+                    theirs = (self._journal.find("module-time", address) or {"seconds": {}})["seconds"]
+                    seconds = max(timed["seconds"] - sum(theirs.values()), 0) + module_ns.total() / 1e9
+                    self.record_module_time(setup.scope, module_ns)
                 return original.model_copy(update={"steps": tuple(steps), "same_as": address}), seconds
         return None
+
+    def record_module_time(self, address: str, module_ns: Mapping[str, int]) -> None:
+        """Record how much of a test episode's duration each module's code took."""
+        if seconds := {name: round(taken / 1e9, 6) for name, taken in module_ns.items()}:
+            self._journal.record_soon("module-time", address, {"seconds": {**seconds}})
 
     def _enter(self, address: str) -> None:
         self._played.put(case := case_of(address), (case, str(address)))
@@ -128,8 +137,10 @@ class Playbacks:
         payload.pop("address", None)
         return Playback.model_validate(payload) if payload.get("version") == 1 else None
 
-    async def _try(self, setup: EpisodeSetup, episode: Episode, playback: Playback) -> tuple[list[Step], float] | None:
-        """The steps with this harness's own notes, and the seconds that it took. None at the first difference."""
+    async def _try(
+        self, setup: EpisodeSetup, episode: Episode, playback: Playback
+    ) -> tuple[list[Step], Counter[str]] | None:
+        """The steps with this harness's own notes, and each module's nanoseconds. None at the first difference."""
         if not _may_agree(_wording(setup.harness), playback.wording):
             return None
         unasked, setup = dict(playback.calls), setup.model_copy(update={"scope": episode.address})
@@ -142,23 +153,23 @@ class Playbacks:
             return Reply.model_validate(paid["reply"])
 
         async with self._slots:
-            began, steps = time.monotonic(), None
+            link, steps = HostLink(complete, _hash_only), None
             with contextlib.suppress(Unrecorded, ModuleFault, OutOfCalls, ProviderError):
                 if playback.exchanges:
                     exchanges = playback.exchanges.read(self._journal.artifacts.get)
-                    steps = await steps_if_unchanged(setup, exchanges, self._sandbox, HostLink(complete, _hash_only))
+                    steps = await steps_if_unchanged(setup, exchanges, self._sandbox, link)
                 else:
-                    steps = await self._driver_steps(setup, episode, complete)
+                    steps = await self._driver_steps(setup, episode, link)
         if not steps or unasked:
             return None
         steps[-1] = steps[-1].model_copy(update={"feedback": episode.steps[-1].feedback})
-        return steps, time.monotonic() - began
+        return steps, link.module_ns
 
-    async def _driver_steps(self, setup: EpisodeSetup, episode: Episode, complete: Complete) -> list[Step] | None:
+    async def _driver_steps(self, setup: EpisodeSetup, episode: Episode, link: HostLink) -> list[Step] | None:
         steps: list[Step] = []
         schema: JsonObject = {}
         async with running(setup.harness, self._sandbox, setup.case.id) as runner:
-            agent = Agent(setup.agent, runner, complete, setup.traits, setup.scope)
+            agent = Agent(setup.agent, runner, link.complete, setup.traits, setup.scope)
             for step in episode.steps:
                 seen, schema = step.observation, schema if step.action_schema is None else step.action_schema
                 images = [*map(self._journal.artifacts.get, seen.images)]
@@ -166,6 +177,7 @@ class Playbacks:
                 if _effect(decision) != _effect(step.decision):
                     return None
                 steps.append(step.model_copy(update={"decision": decision}))
+        link.module_ns.update(runner.module_ns)
         return steps
 
     def _share_calls(self, playback: Playback, original: str, copy: str) -> bool:

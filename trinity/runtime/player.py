@@ -205,6 +205,8 @@ class Player:
             self._playbacks.forget(address)
             with contextlib.suppress(WorkerLost), self._calls.watching(address) as made:
                 result = await self._executor(setup, environment, link)
+                if spec.pool == "test":
+                    self._playbacks.record_module_time(address, link.module_ns)
                 exchanges = result.pop("exchanges", None)
                 if result.pop("is_whole", False) and self._may_share(spec):
                     self._playbacks.keep(setup, _conditions(setup, spec), made, exchanges)

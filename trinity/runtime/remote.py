@@ -93,6 +93,7 @@ class Remote:
 
         fields = {"setup": setup, "environment": await self._named(environment)}
         result: dict[str, Any] = await self._cluster.run(self._job.model_copy(update=fields), answer)
+        link.module_ns.update(result.pop("module_ns"))
         for image in result.pop("images"):
             link.put(base64.b64decode(image))
         return result

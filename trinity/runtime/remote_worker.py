@@ -57,8 +57,8 @@ class RemoteWorker:
             environment: Playable = CodedWorld(job.environment, self._sandbox)
         else:
             environment = await self._driver(job.environment, ask)
-        result = await run_episode(job.setup, environment, self._sandbox, HostLink(complete, put))
-        return to_jsonable_python(result | {"images": [*images.values()]})
+        result = await run_episode(job.setup, environment, self._sandbox, link := HostLink(complete, put))
+        return to_jsonable_python(result | {"images": [*images.values()], "module_ns": link.module_ns})
 
     async def _cell(self, ask: AskHost) -> None:
         said: dict[str, Any] = {}

@@ -1,7 +1,8 @@
 """What an episode is given, in the host or on a Dask worker."""
 
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from trinity.adapters.playable import Case
 from trinity.config.task import AgentConfig
@@ -41,3 +42,5 @@ class HostLink:
     complete: Complete
     #: Stores an image, and gives its hash.
     put: Callable[[bytes], str]
+    #: The episode adds to this the time that each module's code takes.
+    module_ns: Counter[str] = field(default_factory=Counter)
