@@ -89,8 +89,9 @@ def test_models_and_exports_are_versions_and_more_of_them_widen_the_interval(com
         assert page.locator("h1").inner_text() == "A new version is worse"
         assert page.locator("#run1-versions tbody th").all_inner_texts() == ["today", "small", "<b>=trained"]
         page.get_by_text("See the cases").click()
+        page.wait_for_selector("output:text('1 of 12')")
         assert page.locator(".sides h3").all_inner_texts() == ["today won", "small lost"]
-        assert page.locator("output").inner_text() == "1 of 12"
+        assert page.locator(".groups button").all_inner_texts() == ["a new wrong answer\n12"]
         assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
 
 

@@ -8,25 +8,12 @@ import pytest
 import trinity
 from benchmarks.production import first_claim
 from tests.support import commands
-from tests.support.recordings import call, feedback
-from trinity.harness.recording import LiveTrial, Recorder
-
-TRIAL = LiveTrial(current="old", new="new", share=0.5)
-
-
-def record(folder, scores, **of_new):
-    """Write 40 conversations of two calls for each harness."""
-    calls, given = Recorder(folder), Recorder(folder)
-    for harness, score in scores.items():
-        for n in range(80):
-            fields = {"conversation": str(n // 2), "harness": harness, "trial": TRIAL, "time": n}
-            calls.write(call(f"{harness}{n}", **fields | (of_new if harness == "new" else {})))
-            given.write(feedback(f"{harness}{n}", time=100, score=score))
-    given.write(feedback("mistyped", score=1))
+from tests.support.recordings import TRIAL, call, feedback, record_trial
+from trinity.harness.recording import Recorder
 
 
 def test_a_trial_is_reported_as_text_json_and_a_page(tmp_path):
-    record(tmp_path, {"old": 0.2, "new": 0.9}, usd=0.003)
+    record_trial(tmp_path, {"old": 0.2, "new": 0.9}, usd=0.003)
     found = json.loads(commands.trinity("metrics", tmp_path, "--json").stdout)
     [trial] = found["trials"]
     assert [each["conversations"] for each in found["harnesses"]] == [40, 40] and found["unmatchedFeedback"] == 1
@@ -41,7 +28,7 @@ def test_a_trial_is_reported_as_text_json_and_a_page(tmp_path):
 
 
 def test_a_harness_whose_calls_fail_is_worse_although_nobody_scores_them(tmp_path):
-    record(tmp_path, {"old": 1})
+    record_trial(tmp_path, {"old": 1})
     recorder = Recorder(tmp_path)
     for n in range(30):
         recorder.write(call(None, conversation=str(n), harness="new", trial=TRIAL, response=None, usd=None))

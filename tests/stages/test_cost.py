@@ -168,6 +168,7 @@ def test_a_whole_run_cuts_the_bill_with_no_author_and_draws_score_against_cost(t
             today, delivered = (page.locator(f".frontier {each} circle").first for each in (".dropped", ".kept"))
             assert delivered.bounding_box()["x"] < today.bounding_box()["x"]
             assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        assert page.inner_text("h1") == "The agent is cheaper" and "cascade" in page.inner_text(".change h3")
         assert MARKUP in page.inner_text("#run1-cost") and page.locator("#hit").count() == 0
 
 

@@ -1,6 +1,8 @@
 """Entries for a recording, without a proxy."""
 
-from trinity.harness.recording import Feedback, ServedCall
+from trinity.harness.recording import Feedback, LiveTrial, Recorder, ServedCall
+
+TRIAL = LiveTrial(current="old", new="new", share=0.5)
 
 
 def call(id, question="Where is my order?", reply="On its way.", **fields):
@@ -20,6 +22,17 @@ def call(id, question="Where is my order?", reply="On its way.", **fields):
 
 def feedback(id, time=0, **fields):
     return Feedback(id=id, time=time, **fields)
+
+
+def record_trial(folder, scores, **of_new):
+    """Write 40 conversations of two calls for each harness."""
+    calls, given = Recorder(folder), Recorder(folder)
+    for harness, score in scores.items():
+        for n in range(80):
+            fields = {"conversation": str(n // 2), "harness": harness, "trial": TRIAL, "time": n}
+            calls.write(call(f"{harness}{n}", **fields | (of_new if harness == "new" else {})))
+            given.write(feedback(f"{harness}{n}", time=100, score=score))
+    given.write(feedback("mistyped", score=1))
 
 
 STOCK_TOOLS = [{"type": "function", "function": {"name": "stock", "parameters": {"type": "object"}}}]

@@ -17,14 +17,17 @@ from trinity import __version__
 from trinity.core.data import Record, legible
 from trinity.core.notices import PythonWording, Resource
 from trinity.core.text import clip, counted
-from trinity.ledger.records.training import CandidateReport, CaseBatch, WorldAttempt, without_images
+from trinity.ledger.records.discovery import search_status_of
+from trinity.ledger.records.results import TaskResult
+from trinity.ledger.records.training import CandidateReport, CaseBatch, WorldAttempt
 from trinity.reports import live, tables, words
 from trinity.reports.diagnosis import diagnose
 from trinity.reports.metrics import metrics_of
 from trinity.reports.page.changes import delivered_parts, own_parts_of, tried_changes
 from trinity.reports.page.chart import chart_of
-from trinity.reports.page.episodes import viewer_of
+from trinity.reports.page.episodes import viewer_of, world_samples
 from trinity.reports.page.frontier import frontier_of
+from trinity.reports.page.tree import failures_at, places_of
 from trinity.reports.steps import FrontEnd
 from trinity.reports.training import WorldFigures
 from trinity.reports.usage import episode_costs
@@ -33,7 +36,6 @@ from trinity.reports.verified import VerifiedRun, made_by_optimize, verified_run
 R = TypeVar("R", bound=Record)
 
 _TASKS_NAMED, _NAME_CHARS = 3, 40
-_CASES_SHOWN, _CASE_CHARS = 20, 400
 
 
 class PageWording(PythonWording):
@@ -46,6 +48,8 @@ class PageWording(PythonWording):
 class WorldCard:
     #: From 1. Links to it go by this.
     number: int
+    #: The text that the addresses of its episodes hold.
+    scope: str
     node: str
     task: str
     name: str
@@ -56,17 +60,6 @@ class WorldCard:
     batches: Sequence[CaseBatch] = ()
     #: Only a search that is sealed has them.
     figures: WorldFigures | None = None
-
-    def cases(self, *, refused: bool) -> list[tuple[str, str]]:
-        """A sample of the cases that were kept, each with its aspect, or of those refused, each with the reason."""
-        found = [each for batch in self.batches for each in batch.cases if bool(each.refused_by) == refused]
-        return [
-            (
-                clip(legible(without_images(each.instance)), _CASE_CHARS),
-                f"{each.refused_by}: {each.problem}" if refused else each.aspect,
-            )
-            for each in found[:: len(found) // _CASES_SHOWN + 1]
-        ]
 
 
 def page_of(folders: Sequence[Path], front_end: FrontEnd = "terminal") -> str:
@@ -105,8 +98,8 @@ def _templates() -> Environment:
         lstrip_blocks=True,
     )
     templates.globals |= {"words": words, "tables": tables, "counted": counted, "worded": PageWording().of}
-    templates.globals["frontier_of"] = frontier_of
-    templates.filters["count"] = "{:,}".format
+    templates.globals |= {"frontier_of": frontier_of, "places_of": places_of, "failures_at": failures_at}
+    templates.filters |= {"count": "{:,}".format, "legible": legible}
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return templates
 
@@ -117,6 +110,8 @@ def _part(run: VerifiedRun, front_end: FrontEnd) -> dict[str, object]:
     candidates = {each.number: each for _, each in run.training_events("candidate", CandidateReport)}
     [measured], own = metrics.runs, own_parts_of(run, candidates)
     tried = tried_changes(run, measured.search, candidates, own)
+    worlds = _world_cards(run, measured.search.worlds if measured.search else [])
+    search = search_status_of(run.stages.get("discover"))
     deciding = measured.deciding_version
     begun = [datetime.fromisoformat(stage.begin.at) for stage in run.stages.values() if stage.begin]
     return {
@@ -134,9 +129,14 @@ def _part(run: VerifiedRun, front_end: FrontEnd) -> dict[str, object]:
         "team_tables": [*tables.team_tables(measured)],
         "analysis": run.analysis,
         "nodes": {node.id: node for node in run.analysis.nodes} if run.analysis else {},
+        "harnesses": run.training.harnesses if run.training else {},
         "chart": chart_of(run, measured, candidates),
         "tried": tried,
-        "worlds": _world_cards(run, measured.search.worlds if measured.search else []),
+        "worlds": worlds,
+        "world_samples": world_samples(run, {each.scope: each.task for each in worlds if not each.problem}),
+        "routing": run.routing,
+        "routed": _routed(run),
+        "discovered": search.library.tasks if search and search.library else (),
         "viewer": viewer_of(run),
     }
 
@@ -158,26 +158,32 @@ def _title(run: VerifiedRun) -> str:
     return f"{subject}, with {f'a team of {len(project.members)}' if is_team else project.actor_label}"
 
 
+def _routed(run: VerifiedRun) -> list[TaskResult]:
+    """The tested tasks for which the router had a choice, the unseen ones first."""
+    if run.training is None or len(run.training.routing.candidates) < 2:
+        return []
+    unsettled = (task for task in run.results.tasks if task.task not in run.training.routing.settled)
+    return sorted(unsettled, key=lambda task: task.cohort != "unseen")
+
+
 def _world_cards(run: VerifiedRun, worlds: Sequence[WorldFigures]) -> list[WorldCard]:
     """A card for each of `worlds`. A run that has no such figures gets its cards from the tries at building them."""
     attempts, batches = _by_world(run, "world", WorldAttempt), _by_world(run, "cases", CaseBatch)
     cards = []
     for each in worlds:
-        built = attempts[str(each.number)], batches[str(each.number)]
-        cards.append(
-            WorldCard(each.number, each.node, each.task, each.name or each.kind, each.idea, each.problem, *built, each)
-        )
+        scope = f"/built={each.number}/"
+        about = each.node, each.task, each.name or each.kind, each.idea, each.problem
+        cards.append(WorldCard(each.number, scope, *about, attempts[scope], batches[scope], each))
     if cards:
         return cards
-    for own in attempts.values():
+    for scope, own in attempts.items():
         last = own[-1]
         name, idea = (last.program.name, last.program.idea) if last.program else ("tuned", "")
-        cards.append(WorldCard(len(cards) + 1, last.node, last.task, name, idea, last.problem, attempts=own))
-    for versions in batches.values():
+        cards.append(WorldCard(len(cards) + 1, scope, last.node, last.task, name, idea, last.problem, attempts=own))
+    for scope, versions in batches.items():
         batch = versions[-1]
-        cards.append(
-            WorldCard(len(cards) + 1, batch.node, batch.task, batch.name, batch.idea, batch.problem, (), versions)
-        )
+        about = batch.node, batch.task, batch.name, batch.idea, batch.problem
+        cards.append(WorldCard(len(cards) + 1, scope, *about, batches=versions))
     return cards
 
 
@@ -185,6 +191,6 @@ def _by_world(run: VerifiedRun, kind: str, shape: type[R]) -> dict[str, list[R]]
     """Group events by their world's number, or where it has none, by the address that its attempts share."""
     found = defaultdict[str, list[R]](list)
     for address, event in run.training_events(kind, shape):
-        number = re.search(r"/built=(\d+)/", address)
-        found[number[1] if number else address.rpartition("/")[0]].append(event)
+        number = re.search(r"/built=\d+/", address)
+        found[number[0] if number else address.rpartition("/")[0] + "/"].append(event)
     return found

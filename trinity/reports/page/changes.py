@@ -21,7 +21,6 @@ from trinity.harness.module import (
     name_at,
     parts_of,
     site_in,
-    text_of_part,
 )
 from trinity.ledger.reader import reading
 from trinity.ledger.records.episodes import Episode, Quote, own_prompt_of
@@ -54,12 +53,16 @@ class DiffLine(NamedTuple):
     kind: Literal["same", "removed", "added", "gap"]
     #: Each piece of text, with whether it is marked.
     pieces: list[tuple[str, bool]]
+    #: Its number in the new text, if it is there.
+    number: int | None = None
 
 
 def _text_of(part: str | Module | None) -> str:
-    """A part of a harness as the text that is compared."""
-    parameters = f"parameters: {compact(part.parameters)}\n" if isinstance(part, Module) and part.parameters else ""
-    return parameters + text_of_part(part)
+    """A part of a harness as the text that is compared. Code comes first, so that its lines keep their numbers."""
+    if not isinstance(part, Module):
+        return part or ""
+    parameters = f"parameters: {compact(part.parameters)}" if part.parameters else ""
+    return "\n".join(filter(None, [part.source.rstrip(), part.prompt, parameters]))
 
 
 def _diff(before: str, after: str) -> list[DiffLine]:
@@ -68,13 +71,13 @@ def _diff(before: str, after: str) -> list[DiffLine]:
         lines += [DiffLine("gap", [])] * (group[0][1] > 0)
         for tag, start, end, new_start, new_end in group:
             if tag == "equal":
-                lines += [DiffLine("same", [(line, False)]) for line in old[start:end]]
+                lines += [DiffLine("same", [(new[at], False)], at + 1) for at in range(new_start, new_end)]
             else:
-                lines += _replaced(old[start:end], new[new_start:new_end])
+                lines += _replaced(old[start:end], new[new_start:new_end], new_start + 1)
     return lines
 
 
-def _replaced(old: list[str], new: list[str]) -> Iterator[DiffLine]:
+def _replaced(old: list[str], new: list[str], first: int) -> Iterator[DiffLine]:
     removed, added = ([[(line, False)] for line in lines] for lines in (old, new))
     for place, pair in enumerate(zip(old, new, strict=False)):
         was, now = (re.findall(r"\w+|\W", line) for line in pair)
@@ -83,7 +86,7 @@ def _replaced(old: list[str], new: list[str]) -> Iterator[DiffLine]:
             removed[place] = [("".join(was[start:end]), tag != "equal") for tag, start, end, _, _ in edits]
             added[place] = [("".join(now[start:end]), tag != "equal") for tag, _, _, start, end in edits]
     yield from (DiffLine("removed", pieces) for pieces in removed)
-    yield from (DiffLine("added", pieces) for pieces in added)
+    yield from (DiffLine("added", pieces, number) for number, pieces in enumerate(added, first))
 
 
 @dataclass
@@ -103,6 +106,8 @@ class TriedChange:
     #: For a module: its id, and the steps that its author cited.
     module: str | None = None
     evidence: tuple[Quote, ...] = ()
+    #: For a harness or a module that the node did not write: the node that it was offered from.
+    offered_by: str | None = None
 
 
 @dataclass
@@ -151,9 +156,13 @@ def _tried_candidates(
         if (gain := gains.get(each.number)) is not None:
             outcome += f" When the search ended, its estimate was {points(gain)} over the bare agent."
         fate = fates.get(each.number, "dropped" if search.deliveries else "tried")
-        yield TriedChange(
-            each.number, each.node, each.summary, fate, outcome, diffs, (_ORIGINS[each.origin], each.parent)
-        )
+        origin = _ORIGINS[each.origin], each.parent
+        source = _parent_of(each.node) if each.origin == "inherit" else None
+        yield TriedChange(each.number, each.node, each.summary, fate, outcome, diffs, origin, offered_by=source)
+
+
+def _parent_of(node: str) -> str:
+    return node.rpartition(">")[0]
 
 
 def _tried_modules(run: VerifiedRun) -> list[TriedChange]:
@@ -176,6 +185,7 @@ def _tried_modules(run: VerifiedRun) -> list[TriedChange]:
             found = TriedChange(
                 len(tried) + 1, gate.node, f"{gate.change} {gate.module}", "", "", {}, module=gate.module
             )
+            found.offered_by = _parent_of(gate.node) if gate.change == "inherit" else None
             tried.append(found)
         found.fate, found.evidence = "kept" if gate.kept else "dropped", gate.evidence
         found.outcome = (

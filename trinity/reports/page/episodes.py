@@ -1,10 +1,12 @@
-"""The test's episodes as data for the viewer, in pieces that it parses only when they are asked for."""
+"""Episodes as data for the page's script: the test's, in pieces that it parses only when asked, and the worlds'."""
 
 import base64
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from statistics import median
 from typing import Any
 from urllib.parse import unquote
 
@@ -22,16 +24,23 @@ from trinity.reports.verified import VerifiedRun
 #: Beyond these, a page would be too heavy to open. The ledger has everything.
 _TEXT_CHARS, _IMAGE_BYTES = 4000, 30 << 20
 _LABEL_CHARS = 120
+#: How many of a world's episodes are shown, each beside a real one.
+_SAMPLES = 3
+#: How an episode ends when the agent has given its answer.
+_ANSWERED = ("the agent returned", "the environment ended it")
 
 
 @dataclass(frozen=True)
 class Viewer:
-    #: For each task its cases, to list and filter: the id, both arms' values, a label and the modules that spoke.
+    #: For each task its cases, to list and filter: the id, both arms' values, a label, the groups that a loss
+    #: falls in, and the modules that spoke.
     index: dict[str, list[list[Any]]]
     #: In the same order, each case's instance and its episodes of the first trial: bare, and trained if that differs.
     tasks: dict[str, list[dict[str, Any]]]
     #: Data URLs, by hash.
     images: dict[str, str]
+    #: By module, the median time that its code took in the test episodes in which it ran.
+    module_seconds: dict[str, float]
 
     @property
     def modules(self) -> list[str]:
@@ -65,9 +74,72 @@ def viewer_of(run: VerifiedRun) -> Viewer | None:
                 ]
                 instance = clip(legible(both[0]["case"]["instance"]), _TEXT_CHARS)
                 spoke = sorted({turn["module"] for turn in shown[-1]["turns"] if "module" in turn})
-                index[name].append([pair.case, float(pair.base), float(pair.trained), _label(both[0]), spoke])
+                loss = _groups_of_loss(both[0], both[-1]) if pair.trained < 1 else {}
+                index[name].append([pair.case, float(pair.base), float(pair.trained), _label(both[0]), loss, spoke])
                 tasks[name].append({"instance": instance, "episodes": shown})
-        return Viewer(index, tasks, _images(ledger, tasks))
+        # If not all images fit, every task's first cases get theirs.
+        by_place = itertools.chain.from_iterable(itertools.zip_longest(*tasks.values()))
+        in_order = (each for case in by_place if case for each in case["episodes"])
+        return Viewer(index, tasks, data_urls(ledger, _images_in(in_order)), _module_seconds(ledger))
+
+
+def world_samples(run: VerifiedRun, tasks: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+    """For each world, a few of its episodes, as many real ones of its task, and their images.
+
+    `tasks` gives each world's task, by the text that the addresses of the world's episodes hold.
+    """
+    found: dict[str, dict[str, Any]] = {scope: {"images": {}} for scope in tasks}
+    own = {task.id for task in run.project.tasks if task.has_own_agent} if run.project else set()
+    for side, stage in (("world", "train"), ("real", "explore")) if tasks else ():
+        with reading(run.stages[stage].folder) as ledger:
+            played = defaultdict[str, dict[str, Any]](dict)
+            for each in ledger.payloads("episode"):
+                for scope, task in tasks.items():
+                    in_world = each["pool"] == "world" and scope in each["address"]
+                    if each["steps"] and (in_world if side == "world" else each["task"] == task):
+                        played[scope].setdefault(each["case"]["id"], each)
+            for scope, task in tasks.items():
+                # Losses come first, and of those the latest, since early ones may be of a design that was replaced.
+                few = sorted(played[scope].values(), key=lambda each: each["outcome"] == "lost")[::-1][:_SAMPLES]
+                found[scope][side] = [_conversation(each, None, own_agent=task in own) for each in few]
+                found[scope]["images"] |= data_urls(ledger, _images_in(found[scope][side]))
+    return found
+
+
+def _module_seconds(ledger: Reader) -> dict[str, float]:
+    taken = defaultdict[str, list[float]](list)
+    for each in ledger.payloads("module-time"):
+        for module, seconds in each["seconds"].items():
+            taken[module].append(seconds)
+    return {module: median(seconds) for module, seconds in taken.items()}
+
+
+def _groups_of_loss(base: Any, lost: Any) -> dict[str, str]:
+    """How the trained agent lost a case, what it answered, and the right answer or else what the scorer said."""
+    last = lost["steps"][-1] if lost["steps"] else {"feedback": None, "decision": {}}
+    given, right = _answer(lost), _plain(lost["case"]["instance"].get("answer", last["feedback"]))
+    right = re.sub(r"^The answer is (.*)\.$", r"\1", right)
+    if lost["reason"] not in _ANSWERED:
+        mode, given = lost["reason"].partition(":")[0], ""
+    elif right and re.search(rf"(?<![\w.-]){re.escape(right)}(?!\.?\w)", given, re.IGNORECASE):
+        mode = "the right answer is in the reply"
+    elif given == _answer(base):
+        mode = "a wrong answer" if base is lost else "the same wrong answer as before"
+    else:
+        mode = "a wrong answer from a module" if last["decision"].get("edits") else "a new wrong answer"
+    groups = {"mode": mode, "right": right or "(not known)", "given": given or "(none)"}
+    return {by: clip(name, _LABEL_CHARS) for by, name in groups.items()}
+
+
+def _answer(episode: Any) -> str:
+    """What the user's own agent returned, or else the last action."""
+    if episode["reason"] == "the agent returned" and episode["last"]:
+        return _plain(episode["last"]["text"].removeprefix("The agent returned: "))
+    return _plain(episode["steps"][-1]["decision"]["action"]) if episode["steps"] else ""
+
+
+def _plain(value: Any) -> str:
+    return "" if value is None else one_line(value if isinstance(value, str) else legible(value))
 
 
 def _tested(run: VerifiedRun, project: Project, played: Iterable[tuple[str, ...]]) -> Iterator[_Listing]:
@@ -97,12 +169,15 @@ def _label(episode: Any) -> str:
     return clip(one_line(episode["steps"][0]["observation"]["text"]), _LABEL_CHARS) if episode["steps"] else ""
 
 
-def _conversation(episode: Any, harness: Harness, *, own_agent: bool) -> dict[str, Any]:
-    """Retell a stored episode as turns, each with who spoke. It stays JSON, since validating thousands is slow."""
+def _conversation(episode: Any, harness: Harness | None, *, own_agent: bool) -> dict[str, Any]:
+    """Retell a stored episode as turns, each with who spoke. It stays JSON, since validating thousands is slow.
+
+    The system prompt depends on the harness, so without one it is left out.
+    """
     turns, speaker = [], "user" if own_agent else "environment"
     for step in episode["steps"]:
         decision = step["decision"]
-        if "system" in step and (prompt := harness.at_site(step.get("site", 1)).system_for(step["system"])):
+        if harness and "system" in step and (prompt := harness.at_site(step.get("site", 1)).system_for(step["system"])):
             turns.append(_turn("system", prompt))
         turns += [_seen(speaker, step["observation"]), *_notes(decision, "notes", "vetoes")]
         if (whole := decision.get("turn")) and whole["text"] and not whole["index"]:
@@ -144,13 +219,15 @@ def _turn(who: str, text: str) -> dict[str, Any]:
     return {"who": who, "text": clip(text, _TEXT_CHARS)}
 
 
-def _images(ledger: Reader, tasks: dict[str, list[dict[str, Any]]]) -> dict[str, str]:
-    """Return data URLs for as many images as fit, starting with the first pairs of every task."""
-    places = sorted((place, task) for task, pairs in tasks.items() for place in range(len(pairs)))
-    turns = (turn for place, task in places for each in tasks[task][place]["episodes"] for turn in each["turns"])
-    wanted = dict.fromkeys(name for turn in turns for name in turn.get("images", ()))
+def _images_in(conversations: Iterable[dict[str, Any]]) -> Iterator[str]:
+    return (name for each in conversations for turn in each["turns"] for name in turn.get("images", ()))
+
+
+def data_urls(ledger: Reader, images: Iterable[str]) -> dict[str, str]:
+    """Return data URLs for as many of these images as fit, from the first on."""
+    wanted = dict.fromkeys(images)
     sizes = {each["hash"]: each["bytes"] for each in ledger.payloads("artifact")} if wanted else {}
-    totals = itertools.accumulate(sizes[name] for name in wanted)
+    totals = itertools.accumulate(sizes.get(name, 0) for name in wanted)
     fitting = {name for name, total in zip(wanted, totals, strict=True) if total <= _IMAGE_BYTES}
     stored = ledger.artifacts() if fitting else ()
     return {
