@@ -17,6 +17,7 @@ from trinity import __version__
 from trinity.core.data import Record, legible
 from trinity.core.notices import PythonWording, Resource
 from trinity.core.text import clip, counted
+from trinity.ledger.reader import reading
 from trinity.ledger.records.discovery import search_status_of
 from trinity.ledger.records.results import TaskResult
 from trinity.ledger.records.training import CandidateReport, CaseBatch, WorldAttempt
@@ -25,7 +26,7 @@ from trinity.reports.diagnosis import diagnose
 from trinity.reports.metrics import metrics_of
 from trinity.reports.page.changes import delivered_parts, own_parts_of, tried_changes
 from trinity.reports.page.chart import chart_of
-from trinity.reports.page.episodes import viewer_of, world_samples
+from trinity.reports.page.episodes import data_urls, viewer_of, world_samples
 from trinity.reports.page.frontier import frontier_of
 from trinity.reports.page.tree import failures_at, places_of
 from trinity.reports.steps import FrontEnd
@@ -136,6 +137,7 @@ def _part(run: VerifiedRun, front_end: FrontEnd) -> dict[str, object]:
         "world_samples": world_samples(run, {each.scope: each.task for each in worlds if not each.problem}),
         "routing": run.routing,
         "routed": _routed(run),
+        "router_images": _router_images(run),
         "discovered": search.library.tasks if search and search.library else (),
         "viewer": viewer_of(run),
     }
@@ -164,6 +166,14 @@ def _routed(run: VerifiedRun) -> list[TaskResult]:
         return []
     unsettled = (task for task in run.results.tasks if task.task not in run.training.routing.settled)
     return sorted(unsettled, key=lambda task: task.cohort != "unseen")
+
+
+def _router_images(run: VerifiedRun) -> dict[str, str]:
+    if run.test is None:
+        return {}
+    with reading(run.test.folder) as ledger:
+        shown = (getattr(task, "routing", None) for task in run.results.tasks)
+        return data_urls(ledger, (name for each in shown if each for name in each.images))
 
 
 def _world_cards(run: VerifiedRun, worlds: Sequence[WorldFigures]) -> list[WorldCard]:
