@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 import re
 from types import SimpleNamespace
 
@@ -26,7 +27,7 @@ from trinity.ledger.records.results import BARE_ARM, ROUTED, ArmResult, Pair, Re
 from trinity.ledger.scores import main_comparison
 from trinity.reports.page import page_of
 from trinity.runtime.watchdog import Halted
-from trinity.stages.cost.cascades import fit_cascades
+from trinity.stages.cost.cascades import _THRESHOLDS, _cascade, _fit_rule, _Shape, _simulate, fit_cascades
 from trinity.stages.cost.profile import PoolProfile
 from trinity.stages.cost.stage import measure_members, train_for_cost
 
@@ -72,6 +73,29 @@ def test_a_fitted_cascade_takes_what_two_cheap_models_agree_on_and_otherwise_ask
     assert cascade.members == ("a", "b", OWN)
     assert cascade.decide([ReplySummary("yes", 3)] * 2) == (2, 1)
     assert cascade.decide([ReplySummary("nay", 3), ReplySummary("nix", 3)]) is None
+
+
+@pytest.mark.parametrize("voters", [0, 1, 2])
+def test_fitting_expects_the_score_and_the_cost_that_the_served_cascade_has(voters):
+    chance, cheap, prices = random.Random(voters), ("a", "b", "c"), {"a": 1, "b": 2, "c": 4, OWN: 8}
+    answers = {name: chance.choices(["yes", "no", "nay", None], [5, 2, 1, 1], k=60) for name in prices}
+    replies = {name: [ReplySummary(each, chance.randrange(99)) for each in own] for name, own in answers.items()}
+    profile = PoolProfile(
+        cases=[],
+        openings=[],
+        scores={name: np.array([each == "yes" for each in own], float) for name, own in answers.items()},
+        usd={name: np.full(60, price) for name, price in prices.items()},
+        replies={name: [[each] for each in own] for name, own in replies.items()},
+    )
+    shape, rules = _Shape(cheap, voters, OWN), {cheap[:size]: _fit_rule(profile, cheap[:size]) for size in (1, 2, 3)}
+    scores, usd = _simulate(profile, shape, rules)
+    for row, threshold in enumerate(_THRESHOLDS):
+        cascade = _cascade(shape, rules, threshold)
+        for case in range(60):
+            asked, taken = cascade.decide([replies[name][case] for name in cheap]) or (4, 3)
+            assert scores[row, case] == profile.scores[cascade.members[taken]][case]
+            assert usd[row, case] == sum(prices[name] for name in cascade.members[:asked])
+    assert len(np.unique(usd)) == 4 - voters  # It stopped at each step that can stop.
 
 
 @pytest.mark.parametrize(("count", "is_trusted"), [(100, False), (10_000, True)])

@@ -1,6 +1,7 @@
 """A cascade asks cheap members first, and a more expensive one only while it does not trust the replies so far.
 
-`Cascade.decide` is a pure function of what the replies show. Serving and fitting both call it.
+`Cascade.decide` is a pure function of what the replies show. Fitting (`stages/cost/cascades.py`) repeats its rule on
+arrays, to try all thresholds at once, so a change to one needs the same change to the other.
 """
 
 import math
