@@ -113,6 +113,11 @@ class Journal:
         query = f"SELECT kind, text FROM events WHERE kind IN ({marks(kinds)}) ORDER BY rowid"
         return ((kind, json.loads(text)) for kind, text in self._events.execute(query, kinds))
 
+    def below(self, kind: str, address: str) -> Iterator[Any]:
+        """The payload of each event of this kind whose address goes on from `address`."""
+        query = "SELECT text FROM events WHERE kind = ? AND address GLOB ?"  # An escaped address holds no wildcard.
+        return (json.loads(text) for (text,) in self._events.execute(query, (kind, f"{address}/*")))
+
     async def once(self, kind: str, address: Address, shape: type[R], work: Callable[[], Awaitable[R]]) -> R:
         """The recorded result of some work, or else a new one. For work that might come out otherwise a second time."""
         if recorded := self.find(kind, address):

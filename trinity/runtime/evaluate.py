@@ -13,7 +13,6 @@ from trinity.core.notices import NoticePart
 from trinity.harness.module import Harness
 from trinity.ledger.journal import Journal
 from trinity.ledger.records.episodes import Episode
-from trinity.ledger.replies import episode_of
 from trinity.runtime.context import Context
 from trinity.runtime.player import EpisodeSpec
 
@@ -56,13 +55,10 @@ def case_scores(episodes: Iterable[Episode]) -> dict[str, float]:
     }
 
 
-def episode_bills(journal: Journal) -> Mapping[str | None, float | None]:
-    """By address, what each episode's replies cost, shared ones included. None if a price is unknown."""
-    prices = defaultdict(list)
-    for _, reply in journal.entries("reply"):
-        if "/role=environment" not in reply["address"]:
-            prices[episode_of(reply["address"])].append(reply["usd"])
-    return defaultdict(float, {episode: None if None in own else math.fsum(own) for episode, own in prices.items()})
+def episode_bill(journal: Journal, episode: str) -> float | None:
+    """What the replies of the episode at this address cost, shared ones included. None if a price is unknown."""
+    prices = [reply["usd"] for reply in journal.below("reply", episode) if "/role=environment" not in reply["address"]]
+    return None if None in prices else math.fsum(prices)
 
 
 def difference(pair: EpisodePair) -> float | None:

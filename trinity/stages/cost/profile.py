@@ -19,7 +19,7 @@ from trinity.harness.teams.crew import Teamwork, opening_of
 from trinity.ledger.records.episodes import Exploration, Measurement
 from trinity.runtime.calls import Unrecorded
 from trinity.runtime.context import Context
-from trinity.runtime.evaluate import episode_bills
+from trinity.runtime.evaluate import episode_bill
 from trinity.runtime.player import EpisodeSpec
 
 Floats = NDArray[np.float64]
@@ -88,12 +88,12 @@ async def profile(
     work = partial(together, map(play_case, cases))
     played = await (context.tracker.task(title, work) if title else work())
     rows = [row for row in played if len(row) == len(harnesses)]
-    bills = episode_bills(context.journal)
+    bill = partial(episode_bill, context.journal)
     return PoolProfile(
         cases=[case for case, row in zip(cases, played, strict=True) if len(row) == len(harnesses)],
         openings=[next(iter(row.values())).opening for row in rows],
         scores={name: np.array([row[name].score for row in rows], float) for name in harnesses},
-        usd={name: np.array([bills[row[name].address] for row in rows], float) for name in harnesses},
+        usd={name: np.array([bill(row[name].address) for row in rows], float) for name in harnesses},
         replies={name: [row[name].replies for row in rows] for name in harnesses},
         calls={name: [row[name].calls for row in rows] for name in harnesses},
         teamwork={name: [row[name].teamwork for row in rows] for name in harnesses},

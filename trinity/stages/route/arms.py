@@ -1,7 +1,7 @@
 """The test's further arms, such as oracles and ablations. All play the same cases as bare and routed."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
 
@@ -9,11 +9,12 @@ from trinity.adapters.playable import Case
 from trinity.core.concurrency import together
 from trinity.core.data import seed_for
 from trinity.harness.module import Harness
+from trinity.ledger.journal import Journal
 from trinity.ledger.records.episodes import Episode
 from trinity.ledger.records.results import BARE_ARM, HELD_OUT, HINDSIGHT, ROUTED, WITHOUT, ArmResult, mean_if_known
 from trinity.runtime.context import Context
 from trinity.runtime.dry_run import DryRun
-from trinity.runtime.evaluate import case_scores, episode_bills, total
+from trinity.runtime.evaluate import case_scores, episode_bill, total
 from trinity.runtime.player import EpisodeSpec
 from trinity.stages.route.plans import FrozenTask
 
@@ -48,8 +49,7 @@ class FurtherArms:
             arms[WITHOUT + module.name] = await self._play_all(chosen.without(module).with_skill(self.task.skill))
         if "equal-tokens" in wanted and (equal := await self._equal_tokens()):
             arms["bare at equal tokens"] = equal
-        bills = episode_bills(self.context.journal)
-        return [_result(name, episodes, bills) for name, episodes in arms.items()]
+        return [_result(name, episodes, self.context.journal) for name, episodes in arms.items()]
 
     def _random_candidate(self, case: Case) -> Harness:
         seed = seed_for(self.context.project.seed, self.task.plan.task.id, case.id)
@@ -99,8 +99,8 @@ def held_out(played: Sequence[list[Episode]], trials: int = 1) -> list[Episode]:
     return [best[half][place] for place, half in enumerate(halves)]
 
 
-def _result(name: str, episodes: Sequence[Episode], bills: Mapping[str | None, float | None]) -> ArmResult:
+def _result(name: str, episodes: Sequence[Episode], journal: Journal) -> ArmResult:
     scored = [episode for episode in episodes if episode.scored]
-    costs = [bills[each.address] for each in scored]
+    costs = [episode_bill(journal, each.address) for each in scored]
     tokens = mean_if_known([each.tokens for each in scored])
     return ArmResult(name=name, won=case_scores(episodes), tokens=tokens, usd=mean_if_known(costs))
