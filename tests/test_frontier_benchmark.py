@@ -11,7 +11,7 @@ import pytest
 from benchmarks.frontier.__main__ import run
 from benchmarks.frontier.batches import gather
 from benchmarks.frontier.report import report
-from benchmarks.frontier.tasks import PLAN, TaskPlan, facility, finer, formula, read_plan
+from benchmarks.frontier.tasks import PLAN, Plan, TaskPlan, facility, finer, formula
 from trinity.adapters.playable import example_of
 
 
@@ -38,7 +38,7 @@ def test_both_arms_are_scored_through_batches_that_hold_one_harness_and_no_autho
         rows = (json.dumps({"question": f"Price {name} item {n}", "answer": str(2 * n)}) for n in numbers)
         (data / f"{name}.jsonl").write_text("\n".join(rows))
     small = {"training_calls": 30, "tasks": {"formula": TaskPlan(description="", sealed_cases=6)}}
-    plan, out = read_plan(PLAN).model_copy(update=small), tmp_path / "out"
+    plan, out = Plan.read(PLAN).model_copy(update=small), tmp_path / "out"
     with ThreadPoolExecutor() as threads:
         running = threads.submit(run, plan, ["formula"], tmp_path, out)
         while not running.done():

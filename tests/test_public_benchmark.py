@@ -12,7 +12,7 @@ import pytest
 from benchmarks.public.__main__ import main, parse, play
 from benchmarks.public.arms import points_of
 from benchmarks.public.bench import Point
-from benchmarks.public.plan import ARMS, PLAN, read_plan
+from benchmarks.public.plan import ARMS, PLAN, Plan
 from benchmarks.public.report import report, targets
 from benchmarks.public.store import Store
 from benchmarks.public.tasks import load_task
@@ -83,7 +83,7 @@ async def answering(out, work, most=None):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     """One whole run and its transfer, which was killed once on the way."""
-    data, plan, actor = tmp_path_factory.mktemp("public"), read_plan(PLAN), Actor()
+    data, plan, actor = tmp_path_factory.mktemp("public"), Plan.read(PLAN), Actor()
     (data / "banking77").mkdir()
     for name in ("train", "test"):
         rows = [
@@ -195,5 +195,5 @@ def test_a_store_drops_a_line_that_a_kill_cut_short(tmp_path):
 
 
 def test_the_plan_seals_a_hundred_cases_of_each_task():
-    plan = read_plan(PLAN)
+    plan = Plan.read(PLAN)
     assert plan.arms == ARMS and [task.sealed_cases >= 100 for task in plan.tasks.values()] == [True] * 3

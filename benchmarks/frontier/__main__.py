@@ -17,7 +17,7 @@ from pathlib import Path
 from benchmarks.frontier.arms import ONE_SHOT, TRINITY, one_shot_arm, trinity_arm
 from benchmarks.frontier.batches import distribute, gather
 from benchmarks.frontier.report import file_of, report
-from benchmarks.frontier.tasks import PLAN, SCORERS, Plan, load_task, read_plan
+from benchmarks.frontier.tasks import PLAN, SCORERS, Plan, load_task
 from trinity.core.data import compact, digest, readable
 from trinity.core.errors import BadInput, TrinityError
 from trinity.core.files import write_atomically
@@ -79,7 +79,7 @@ def run(plan: Plan, names: list[str], data: Path, out: Path) -> None:
 
 
 def main(options) -> None:
-    plan, out = read_plan(options.plan), options.out.resolve()
+    plan, out = Plan.read(options.plan), options.out.resolve()
     if options.step == "batches":
         print(*gather(out, options.quiet), sep="\n")
         return

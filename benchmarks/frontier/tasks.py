@@ -2,7 +2,6 @@
 
 import json
 import re
-import tomllib
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Literal
 import httpx2
 from pydantic import Field
 
+from benchmarks.plan_file import PlanFile
 from trinity.core.data import Record, digest
 from trinity.core.errors import BadInput
 
@@ -26,20 +26,13 @@ class TaskPlan(Record):
     sealed_cases: int = Field(ge=1)
 
 
-class Plan(Record):
+class Plan(PlanFile):
     seed: int
     training_calls: int = Field(ge=1)
     concurrency: int = Field(ge=1)
     one_shot_rows: int = Field(ge=1)
     target_gain: float
     tasks: dict[Literal["formula", "finer", "facility"], TaskPlan]
-
-
-def read_plan(file: Path) -> Plan:
-    try:
-        return Plan.model_validate(tomllib.loads(file.read_text("utf-8")))
-    except (OSError, ValueError) as error:
-        raise BadInput(f"{file} is not a plan: {error}") from None
 
 
 def formula(case, reply: str) -> bool:

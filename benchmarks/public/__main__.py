@@ -18,7 +18,7 @@ from benchmarks.public.agent_code import SANDBOX_SECONDS
 from benchmarks.public.arms import run_again, run_arms, run_transfer
 from benchmarks.public.bench import Bench, OneAtATime
 from benchmarks.public.models import embedded_actor, token_counter
-from benchmarks.public.plan import ARMS, PLAN, read_plan
+from benchmarks.public.plan import ARMS, PLAN, Plan
 from benchmarks.public.report import report
 from benchmarks.public.speed import measure
 from benchmarks.public.tasks import SOURCES, load_task
@@ -82,7 +82,7 @@ async def play(options, plan, actor, count) -> None:
 
 
 def main(options) -> None:
-    plan = read_plan(options.plan)
+    plan = Plan.read(options.plan)
     if options.step != "report":
         asyncio.run(play(options, plan, embedded_actor(plan.actor), token_counter(plan.actor)))
     elif not any(options.out.glob("*/points*")):

@@ -1,13 +1,12 @@
 """The plan file, which fixes tasks, arms, budgets and seeds before any result."""
 
-import tomllib
 from pathlib import Path
 from typing import Literal, get_args
 
 from pydantic import Field
 
+from benchmarks.plan_file import PlanFile
 from trinity.core.data import Record
-from trinity.core.errors import BadInput
 
 PLAN = Path(__file__).with_name("plan.toml")
 Arm = Literal["bare", "one-shot", "gepa-prompt", "gepa-code", "trinity", "bare-equal-tokens", "modules-only"]
@@ -43,7 +42,7 @@ class TaskPlan(Record):
     actor_tokens: int = Field(ge=1)
 
 
-class Plan(Record):
+class Plan(PlanFile):
     seed: int
     arms: tuple[Arm, ...]
     #: Every author reads it, after the task's description.
@@ -52,10 +51,3 @@ class Plan(Record):
     actor: ActorPlan
     search: SearchPlan
     tasks: dict[Literal["banking77", "gsm8k", "bfcl"], TaskPlan]
-
-
-def read_plan(file: Path) -> Plan:
-    try:
-        return Plan.model_validate(tomllib.loads(file.read_text("utf-8")))
-    except (OSError, ValueError) as error:
-        raise BadInput(f"{file} is not a plan: {error}") from None
