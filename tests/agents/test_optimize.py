@@ -156,11 +156,12 @@ def test_a_run_halts_if_the_agent_never_works_and_goes_on_once_it_does(optimize)
 
 def test_the_cap_and_the_action_budget_hold_against_an_agent_that_loops_and_hides_errors(shop, optimize):
     def agent(case, llm):
+        threads.append(threading.current_thread())
         while not over.wait(0.01):
             with contextlib.suppress(Exception):
                 ask(llm, "Again.")
 
-    over = threading.Event()
+    over, threads = threading.Event(), []
     try:
         with pytest.raises(LimitReached):
             optimize(agent, max_calls=10, settings={"task": {"action_budget": 5}})
@@ -169,6 +170,9 @@ def test_the_cap_and_the_action_budget_hold_against_an_agent_that_loops_and_hide
             optimize(agent, max_calls=16, settings={"task": {"action_budget": 5}})
     finally:
         over.set()
+        # Their SDK is still retrying the run's closed port, which the next test's server may get.
+        for thread in threads:
+            thread.join()
     assert len(shop.requests) == 15
 
 
