@@ -151,7 +151,8 @@ class Task(Section):
     @property
     def written_source(self) -> JsonValue:
         """The source of its model-written driver or scorer, or None."""
-        return self.options.get({"written": "source", "dataset": "scorer_source"}.get(self.driver, ""))
+        option = {"written": "source", "dataset": "scorer_source"}.get(self.driver)
+        return (option and self.options.get(option)) or None
 
     @property
     def is_model_written(self) -> bool:
