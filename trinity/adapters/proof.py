@@ -52,7 +52,8 @@ async def prove_task(environments: Environments, task: Task) -> Proof:
 async def prove(environment: Environment, instances: Sequence[JsonObject], *, strict: bool) -> Proof:
     """Try a scorer, or a written driver. Raises BadInput if it is plainly broken, or with `strict` for any doubt."""
     if environment.task.driver == "written":
-        return await _prove_driver(environment, instances[:_CASES])
+        # A small pool would not do: random play may well win a few seeds of a sound task.
+        return await _prove_driver(environment, await environment.manifest(environment.task.options, _CASES, 0))
     proof = await _prove_scorer(environment, instances[: _STRICT_ROWS if strict else _CASES], strict)
     if strict and proof.warnings:
         raise BadInput(proof.warnings[0])
