@@ -26,14 +26,14 @@ from trinity.ledger.records.episodes import (
     Subject,
     own_prompt_of,
 )
-from trinity.models.structured import AuthorReply, Definition, chosen, sized
+from trinity.models.structured import AuthorReply, Definition, choice_for_each, chosen, sized
 from trinity.runtime.context import Context
 from trinity.stages.evidence import Evidence, failures
 
 CHARS_PER_TOKEN = 4
 #: Under a scaled effort, each proposer and each round of reviews needs this many behaviours.
 _BEHAVIOURS_PER_REQUEST = 6
-_NAME_CHARS, _LEAST_QUOTE_CHARS, _MOST_OBJECTIONS = 40, 200, 3
+_NAME_CHARS, _LEAST_QUOTE_CHARS, _MOST_OBJECTIONS, _ASSIGNED_AT_ONCE = 40, 200, 3, 40
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,8 @@ class Effort:
     whole_chars: int = 0
     #: Whether few behaviours get fewer proposers and reviews than the project's settings allow.
     scales: bool = False
+    #: How many behaviours the author files under their capabilities in one request.
+    assigned_at_once: int = 1
 
 
 def fixed_effort(_project: Project) -> Effort:
@@ -62,6 +64,7 @@ def scaled_effort(project: Project) -> Effort:
         builds_tree=len(project.cohort("train")) > 1,
         whole_chars=project.authoring.reading_tokens * CHARS_PER_TOKEN // 8 if project.author_codes else 0,
         scales=True,
+        assigned_at_once=_ASSIGNED_AT_ONCE if project.author_codes else 1,
     )
 
 
@@ -80,10 +83,6 @@ class MistakesReview(AuthorReply):
 
 class NamedCapabilities(AuthorReply):
     capabilities: Annotated[list[Definition], sized(1, "most")]
-
-
-class Assignment(AuthorReply):
-    capability: Annotated[str, chosen("keys")]
 
 
 class Objections(AuthorReply):
@@ -220,17 +219,21 @@ class Induction:
 
     async def _assign(self, number: int, objections: Sequence[str]) -> None:
         """Give each behaviour exactly one capability, or none if the author's answer is unusable."""
-        keys = [each.key for each in self.catalogue]
+        keys, size = [each.key for each in self.catalogue], self._effort.assigned_at_once
 
-        async def assigned(place: int, behaviour: Behaviour) -> Behaviour:
+        async def assigned(first: int) -> list[Behaviour]:
+            own = self.behaviours[first : first + size]
             if len(keys) == 1:
-                return behaviour.model_copy(update={"capability": keys[0]})
-            address = self._context.address.at(step="assign", round=number, behaviour=place)
-            prompt = self._prompt("assign", behaviour=behaviour, objections=objections)
-            answer = await self._context.authors.ask(address, "author", prompt, Assignment.within(keys=keys))
-            return behaviour.model_copy(update={"capability": answer and answer.capability})
+                return [each.model_copy(update={"capability": keys[0]}) for each in own]
+            fields = {"capability" if len(own) == 1 else f"mistake {n}": each for n, each in enumerate(own, 1)}
+            address = self._context.address.at(step="assign", round=number, behaviour=first + 1)
+            prompt = self._prompt("assign", fields=fields, objections=objections)
+            answer = await self._context.authors.ask(
+                address, "author", prompt, choice_for_each(dict.fromkeys(fields, keys))
+            )
+            return [each.model_copy(update={"capability": answer and answer[name]}) for name, each in fields.items()]
 
-        self.behaviours = await together(assigned(place, each) for place, each in enumerate(self.behaviours, 1))
+        self.behaviours = [*chain(*await together(map(assigned, range(0, len(self.behaviours), size))))]
 
     async def _review(self, number: int, subject: Subject) -> Review:
         address = self._context.address.at(review=subject, round=number)
