@@ -84,7 +84,7 @@ def submitting(written, prompt, fields):
     move["base"] = re.search(r"# The best one, candidate (\d+)", prompt)[1]
     if "it is the same as candidate" in prompt:
         return move | {"action": "stop"}
-    drafted = {name: written[name] for name in fields["modules"]["items"]["properties"]}
+    drafted = {name: written[name] for name in fields["modules"]["items"]["properties"] if name in written}
     return move | {"action": "submit", "modules": [drafted], "steps": written["steps"], "examples": written["examples"]}
 
 

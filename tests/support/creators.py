@@ -64,7 +64,7 @@ class SimulatedCreator:
         return {"cases": cases, "more": False}, None
 
 
-def search_with_worlds(make, seed, episodes, kind):
+def search_with_worlds(make, seed, episodes, kind, **training):
     """Search on the landscape `make(seed)`, with a Creator of this kind.
 
     Candidates do on "faithful" cases as on new real ones. The cases may also be "all won" or "all lost", or "refused"
@@ -95,7 +95,7 @@ def search_with_worlds(make, seed, episodes, kind):
         {
             "seed": seed,
             "models": {"creator": {"provider": "openai", "model": "none"}},
-            "training": {"proposer": "simulated", "max_episodes": episodes, "worlds": "cases"},
+            "training": {"proposer": "simulated", "max_episodes": episodes, "worlds": "cases"} | training,
             "tasks": [{"id": "task", "driver": "cases", "action_budget": 1, "split": "split"}],
         }
     )

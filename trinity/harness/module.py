@@ -104,7 +104,7 @@ class Module(HashedRecord):
     #: When the function runs, and what is done with its output. See `hooks.py`.
     hook: Hook
     description: str
-    #: The node of the capability tree at which it was added.
+    #: The node of the capability tree whose capability it serves.
     node: str = ""
     #: For a fork, the id of the inherited module whose place it takes.
     forked_from: str | None = None

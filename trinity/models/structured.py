@@ -64,7 +64,10 @@ def sized(least: int | str, most: int | str, *, choices: str | None = None) -> A
 
 
 def chosen(choices: str) -> Any:
-    """Annotate a field that must be one of the values that `within` gives for the name `choices`."""
+    """Annotate a field that must be one of the values that `within` gives for the name `choices`.
+
+    If it gives none, the field is not offered.
+    """
     return Field(json_schema_extra={"choices": choices})
 
 
@@ -82,15 +85,17 @@ def _with_bounds(node: dict[str, Any], definitions: dict[str, Any], bounds: Mapp
     """Fill the bounds into pydantic's schema, and remove its titles and references, which confuse small models."""
     node = definitions[node["$ref"].rpartition("/")[2]] if "$ref" in node else node
     if (choices := bounds[node["choices"]] if node.get("choices") else node.get("enum")) is not None:
-        return one_of(choices)
+        return one_of(choices) if choices else {}
     if node["type"] == "object":
         fields = {name: _with_bounds(each, definitions, bounds) for name, each in node["properties"].items()}
-        return object_of(**fields) | {"required": node.get("required", [])}
+        return object_of(**{name: each for name, each in fields.items() if each}) | {
+            "required": node.get("required", [])
+        }
     if "length" not in node:
         return {"type": node["type"]}
     least, most = (bounds[end] if isinstance(end, str) else end for end in node["length"])
     if node["type"] == "array":
-        return list_of(_with_bounds(node["items"], definitions, bounds), least, most)
+        return (items := _with_bounds(node["items"], definitions, bounds)) and list_of(items, least, most)
     return text_of(most, least)
 
 

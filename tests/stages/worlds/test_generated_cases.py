@@ -5,10 +5,12 @@ import base64
 import io
 import json
 import re
+import tomllib
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import tomli_w
 from PIL import Image
 
 import trinity
@@ -98,7 +100,8 @@ def data_project(folder, url, cases=None, options=None, **tables):
     (folder / "cases.jsonl").write_text("".join(json.dumps(each) + "\n" for each in cases))
     options = {"path": "cases.jsonl", "scorer": "number"} | (options or {})
     task = {"id": "sums", "driver": "dataset", "options": options, "split": "split", "action_budget": 1}
-    training = {"max_episodes": 150, "max_proposals": 4, "world_attempts": 2} | tables.pop("training", {})
+    training = {"max_episodes": 150, "max_proposals": 4, "world_attempts": 2, "worlds": "cases"}
+    training |= tables.pop("training", {})
     return search_project(
         folder,
         url,
@@ -145,8 +148,8 @@ def trained(tmp_path_factory):
 def test_generated_cases_break_a_module_that_knows_one_wording_and_rank_its_repair(trained):
     assert "in a model-written world" in trained.team.reader.prompts[1].partition("# Fresh episodes")[2]
     assert measure([trained.run]).overall.trained == 1
-    worlds = worlds_of(trained.run)[:2]
-    assert [each["cases"] for each in worlds] == [30, 30] and 2 in worlds[1]["delivered"]
+    worlds = worlds_of(trained.run)
+    assert [each["cases"] for each in worlds] == [30, 30] and worlds[0]["delivered"] == [2]
     asyncio.run(replay(verified(trained.run), Progress()))
 
 
@@ -154,6 +157,42 @@ def test_without_worlds_that_module_is_delivered_as_it_was(server, tmp_path):
     server.policy = scripted = team()
     out = run(data_project(tmp_path / "p", server.url, training={"world_attempts": 0}), tmp_path / "run")
     assert measure([out]).overall.trained == 0 and not scripted.created
+
+
+def test_a_change_for_a_world_is_judged_on_cases_of_it_that_its_author_never_saw(trained):
+    played = "SELECT trajectory->>'$[0].observation.text' FROM episodes WHERE address LIKE '%built=1%' AND harness = "
+    [(harness,)] = rows(trained.run, "SELECT harness FROM candidates WHERE number = 2")
+    texts = {text for (text,) in rows(trained.run, f"{played} '{harness}'")}
+    unread = [text for text in texts if not any(f'{text}"' in prompt for prompt in trained.team.reader.prompts)]
+    assert (len(texts), len(unread)) == (30, 15)
+
+
+def test_a_change_that_wins_a_world_and_loses_real_cases_is_rejected(server, tmp_path):
+    only_new_wording = draft(NARROW["source"].replace(r"\+", "plus"))
+    server.policy = Team([program()], move(modules=[NARROW]), move(base="1", modules=[only_new_wording]))
+    out = run(data_project(tmp_path / "p", server.url), tmp_path / "run", TRAINING)
+    assert "does worse than its parent on" in rows(out, "SELECT problem FROM candidates WHERE number = 2")[0][0]
+    assert export_of(out).routing.candidates[-1].harness.modules[0].source == NARROW["source"]
+
+
+def test_by_default_a_small_run_on_text_cannot_afford_a_world(server, tmp_path):
+    server.policy = scripted = team()
+    out = run(data_project(tmp_path / "p", server.url, training={"worlds": "any"}), tmp_path / "run", TRAINING)
+    assert export_of(out).routing.candidates[-1].harness.label == "adder" and not scripted.created
+
+
+def test_by_default_pictures_get_a_world_and_the_text_beside_them_none(server, tmp_path):
+    server.policy = Team([program() | {"source": ""}])
+    project = data_project(tmp_path / "p", server.url, training={"worlds": "any"})
+    with (project / "pictures.jsonl").open("w") as file:
+        for shade in range(30):
+            Image.new("RGB", (2, 2), (8 * shade, 0, 0)).save(project / f"{shade}.png")
+            print(json.dumps({"question": "How red?", "answer": 1000 + shade, "image": f"{shade}.png"}), file=file)
+    tables = tomllib.loads((project / "trinity.toml").read_text())
+    options = {"path": "pictures.jsonl", "images": "image", "scorer": "number"}
+    tables["tasks"].append({"id": "pictures", "driver": "dataset", "options": options, "action_budget": 1})
+    (project / "trinity.toml").write_text(tomli_w.dumps(tables))
+    assert [each["task"] for each in worlds_of(run(project, tmp_path / "run", TRAINING))] == ["pictures"]
 
 
 def test_each_planted_case_is_refused_by_a_named_audit(trained):
@@ -200,11 +239,9 @@ def test_a_refusal_is_the_same_whether_or_not_a_case_was_near_a_test_case(server
     assert near == far and "failed 'answer confirmed'" in near and "the audit 'coverage' failed" in near
 
 
-def test_after_a_kept_change_the_creator_aims_at_what_is_still_lost(trained):
-    aimed = trained.team.created[1].partition("# How the agent plays now")[2]
-    assert NARROW["source"].strip() in aimed and "Episode 1, of a practice world" in aimed
-    assert "of the task sums" not in re.sub(r"Episode.*\n.*adder said.*", "", aimed)  # None of the bare agent's.
-    assert worlds_of(trained.run)[1]["cases"] == 30
+def test_once_a_world_is_mastered_the_creator_aims_at_the_harness_that_mastered_it(trained):
+    first, second = (each.partition("# How the agent plays now")[2] for each in trained.team.created)
+    assert NARROW["source"].strip() in first and WIDE["source"].strip() in second
 
 
 def test_no_generated_case_is_tested_and_an_export_keeps_them_out_of_later_tests(trained):
@@ -233,7 +270,7 @@ def test_generated_examples_are_labelled_and_a_leader_gets_the_new_ones(server, 
     examples = export_of(out).routing.candidates[-1].harness.examples.cases
     assert {each.model_written for each in examples if "plus" in each.text} == {True}
     assert {each.model_written for each in examples if "+" in each.text} == {False}
-    [(summary,)] = rows(out, "SELECT summary FROM candidates WHERE origin = 'examples'")
+    [_, (summary,)] = rows(out, "SELECT summary FROM candidates WHERE origin = 'examples' ORDER BY number")
     assert "60 model-written" in summary and worlds_of(out)[0]["examples"] == 30
 
 
@@ -402,7 +439,7 @@ def test_optimize_gets_cases_that_the_reviewer_wins_through_the_users_own_agent(
     cases = [{"question": f"What is {a} + 4?", "answer": str(a + 4), "part": "train"} for a in range(12)]
     cases += [{"question": each, "answer": add_up(each), "part": "test"} for each in (SECRET, "And 70 + 3?")]
     weak, strong = ({"provider": "openai", "model": name, "base_url": server.url} for name in ("weak", "strong"))
-    settings = {"task": {"split": "part"}, "training": IN_TURN | {"max_proposals": 1, "worlds": "cases"}}
+    settings = {"task": {"split": "part"}, "training": IN_TURN | {"max_proposals": 1, "worlds_first": True}}
     result = trinity.optimize(own_agent, cases, model=weak, author=strong, max_episodes=70, settings=settings)
     [world] = worlds_of(result.run)
     assert (world["cases"], world["refused"], result.trained) == (12, {"answer confirmed": 1, "no near copy": 1}, 1)

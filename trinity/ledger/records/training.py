@@ -207,6 +207,8 @@ class CandidateReport(Record):
     #: The best candidate afterwards, and its estimated gain over the bare agent.
     leader: int
     leader_gain: float
+    #: The node of another branch whose modules it takes over, if it does.
+    learnt_at: str | None = Field(default=None, exclude_if=lambda node: node is None)
 
 
 class Change(GateResult):

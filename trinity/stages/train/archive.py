@@ -1,7 +1,7 @@
 """The archive holds every candidate harness of a training run, and every episode that a candidate played."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -38,6 +38,8 @@ class TrainingCandidate:
     problem: str | None = None
     #: What its own change is expected to be worth before it has played, as a share of success.
     expected: float = 0
+    #: The node of another branch whose modules it takes over, if it does.
+    learnt_at: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +51,10 @@ class World:
     cases: Sequence[EpisodeSpec]
     #: For generated cases: each with its confirmed answer.
     examples: Sequence[SolvedCase] = ()
+    #: The ids of the cases that no proposer is shown. A change that was made for this world is judged on them.
+    held_out: frozenset[str] = frozenset()
+    #: What it is meant to try, in the Creator's words.
+    about: str = ""
 
 
 class Slot(NamedTuple):
@@ -80,7 +86,7 @@ class EpisodeScore:
     is_copy: bool
     #: It was played to be set against the parent's episode in the same slot, and counts only as that difference.
     is_paired: bool
-    #: None for a gate case, so that no proposer can be shown one.
+    #: None for a gate case or a world's held-out one, so that no proposer can be shown one.
     episode: Episode | None
 
 
@@ -120,6 +126,10 @@ class Archive:
         self.worlds.append(world)
         self._world_by_case |= {(world.task, spec.case.id): world for spec in world.cases}
 
+    def worlds_among(self, cases: Set[str]) -> list[World]:
+        """The worlds that any of these cases belong to."""
+        return [world for world in self.worlds if any(spec.case.id in cases for spec in world.cases)]
+
     def world_of(self, spec: EpisodeSpec) -> World | None:
         return self._world_by_case[spec.task.id, spec.case.id] if spec.pool == "world" else None
 
@@ -148,7 +158,8 @@ class Archive:
     def enter(self, candidate: TrainingCandidate, episodes: Iterable[Episode], *, paired: bool = False) -> None:
         for each in episodes:
             self.pay_for(each)
-            slot, is_readable = slot_of(each), each.pool != "gate" and each.scored
+            slot, world = slot_of(each), self._world_by_case[each.task, each.case.id] if each.pool == "world" else None
+            is_readable = each.scored and each.pool != "gate" and not (world and slot.case in world.held_out)
             whole = each.with_sites(self.sites.get(each.task, ())) if is_readable else None
             score = EpisodeScore(
                 candidate=candidate,
@@ -161,7 +172,7 @@ class Archive:
                 tokens=each.tokens,
                 cost=each.cost,
                 actions=digest([step.decision.action for step in each.steps])[:12],
-                world=self._world_by_case[each.task, each.case.id] if each.pool == "world" else None,
+                world=world,
                 is_copy=each.same_as is not None,
                 is_paired=paired,
                 episode=whole,

@@ -243,6 +243,7 @@ class NodeTrainer:
             examples=examples,
             screen=replace(self.rule.screen(examples, site), known=bases),
             trials=OwnTrials(node, leader.harness, site, terms.allowance),
+            worlds=[each.about for each in node.worlds if each.held_out and each.about],
             draft=draft,
             price=terms.price,
         )

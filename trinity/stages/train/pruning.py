@@ -79,7 +79,7 @@ class Pruning:
 
     def _is_useless(self, best: TrainingCandidate, name: str, removal: TrainingCandidate) -> bool:
         node, module = self._node, best.harness.find(name)
-        pairs = node.standings.pairs(removal, in_worlds=node.budget.practice_is_won)
+        pairs = node.standings.pairs(removal)
         if removal in node.archive.disqualified:
             return False
         is_silent = pairs.is_narrow and not pairs.touches_any

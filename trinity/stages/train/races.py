@@ -10,7 +10,7 @@ from trinity.core.data import Record, interleave, seed_for
 from trinity.core.text import counted
 from trinity.runtime.player import EpisodeSpec
 from trinity.stages.train.archive import Slot, TrainingCandidate
-from trinity.stages.train.pairs import TouchedPairs
+from trinity.stages.train.pairs import TouchedPairs, mean_lead
 from trinity.stages.train.standings import MOST_TRIALS
 from trinity.stages.train.state import Match, NodeState
 
@@ -22,12 +22,16 @@ _CHEAP, _CHEAP_GROWTH = 0.25, 4
 #: To find this many episodes that a narrow change touches, its parent may play this share of the spare episodes. Every
 #: later narrow change uses them too. The search for them ends if this many episodes in a row are not touched.
 _WANTED_PAIRS, _SHARE_FOR_FINDING, _MOST_UNTOUCHED = 8, 0.25, 100
+#: A change that was made for a world plays this many of its held-out cases, and as many real ones.
+WORLD_PAIRS = 16
 
 # The remaining constants are leads, in standard errors.
 #: A race ends at these. They are lenient, because later episodes keep testing every change and can still undo it.
 _AHEAD, _BEHIND = 0.5, -0.3
 #: Later episodes say next to nothing of a narrow change, so its race asks for more. So does one that costs little.
 _NARROW_DECIDED, _CHEAP_DECIDED = 1.3, 2.5
+#: A change that was made for a world is out if it is this far behind on real cases. One loss in 16 is not enough.
+_HARMS = -1
 
 
 class Touched(Record):
@@ -62,7 +66,7 @@ class Races:
             self._archive.inherit(
                 candidate, {slot: mark == "1" for slot, mark in zip(slots, touched.marks, strict=True)}
             )
-        return node.standings.pairs(candidate, in_worlds=node.budget.practice_is_won)
+        return node.standings.pairs(candidate)
 
     async def race(self, candidate: TrainingCandidate, rival: TrainingCandidate, planned: int, *, blind: bool) -> None:
         """Play batches until one of the two is likely ahead, or the race has had its share of the budget."""
@@ -80,6 +84,26 @@ class Races:
                 return
             size = self.batch_size(planned) * (_CHEAP_GROWTH if is_cheap else 1)
 
+    async def race_in_worlds(self, candidate: TrainingCandidate) -> None:
+        """Judge a change on held-out cases of the worlds that its proposer read, and guard it on real cases."""
+        assert candidate.parent is not None
+        node, archive, parent = self._node, self._archive, candidate.parent
+        worlds = [each for each in reversed(archive.worlds_among(candidate.read)) if each.task in node.task_ids]
+        held_out = interleave(*([spec for spec in each.cases if spec.case.id in each.held_out] for each in worlds))
+        cases = [spec for spec in held_out if spec.case.id not in candidate.read][:WORLD_PAIRS]
+        unplayed = [spec for spec in cases if not archive.has_had(parent.harness, Slot(spec.task.id, spec.case.id, 1))]
+        await node.play_within_budget([(parent, spec) for spec in unplayed])
+
+        touched, ids = self._unplayed(candidate, await self.check(candidate)), {spec.case.id for spec in cases}
+        real = [slot for slot in touched if archive.results[parent][slot].world is None]
+        random.Random(self._seed()).shuffle(real)
+        slots = interleave([slot for slot in touched if slot.case in ids], real[:WORLD_PAIRS])
+        await self._play([(candidate, node.spec_of(slot)) for slot in slots], paired=True)
+
+        guard = [pair for pair in node.standings.pairs(candidate).played if pair[0].world is None]
+        if mean_lead(guard).z <= _HARMS:
+            archive.disqualified[candidate] = f"it does worse than its parent on {counted(len(guard), 'real case')}"
+
     async def halve(self, drafts: Sequence[TrainingCandidate], rival: TrainingCandidate, planned: int) -> None:
         """Let all drafts play the same cases, drop the worse half, and so on. Each round has the same budget."""
         node, left = self._node, [*drafts]
@@ -96,14 +120,10 @@ class Races:
         self, candidates: Sequence[TrainingCandidate], rival: TrainingCandidate, size: int, *, blind: bool
     ) -> int:
         """Let the candidates play `size` cases on which they can differ from the rival. Returns the episodes played."""
-        node, standings = self._node, self._node.standings
+        standings = self._node.standings
         if not (candidates := [each for each in candidates if each not in self._archive.disqualified]):
             return 0
-        draw = partial(standings.cases_to_race, candidates, rival, size, self._seed(), blind=blind)
-        cases = draw()
-        if node.budget.needs_worlds:
-            most = min(size, node.budget.left_for_worlds // (len(candidates) + 1))
-            cases += interleave(*(draw(world=each) for each in node.worlds))[:most]
+        cases = standings.cases_to_race(candidates, rival, size, self._seed(), blind=blind)
         # The rival's earlier results stand in for it, unless it has fewer of them or nobody has played the case.
         has_fewer = standings.episodes(rival) < standings.episodes(candidates[0])
         matches: list[Match] = []

@@ -6,22 +6,23 @@ from statistics import NormalDist
 
 from trinity.core.text import clip, counted
 from trinity.harness.export import baseline_of
-from trinity.harness.module import Harness, changed_parts, describe_change, parts_of, patched
+from trinity.harness.module import Harness, Module, changed_parts, describe_change, harness_of, parts_of, patched
 from trinity.ledger.records.training import BUDGET_SPENT, CandidateReport, Delivery, Origin
 from trinity.stages.train.archive import TrainingCandidate
 from trinity.stages.train.loop import AcceptanceRule, ProposalTerms
 from trinity.stages.train.pruning import PAIRS_A_PART, Pruning
 from trinity.stages.train.races import Races
 from trinity.stages.train.screening import Screened
+from trinity.stages.train.solved import solved_cases
 from trinity.stages.train.state import NodeState
 from trinity.stages.train.stopping import likely_gain, price_of
+from trinity.stages.train.world_choice import task_due_a_world
 
 #: By default there is one proposal for this many episodes, up to a limit.
 EPISODES_A_PROPOSAL, MOST_PROPOSALS = 18, 200
 _MOST_IDLE_ROUNDS, _MOST_RIVALS = 3, 8
-#: The episodes that one race is planned for, at most. A race for more examples is short: they seldom harm, and no
-#: race could afford to show how little they add.
-_RACE_EPISODES, _EXAMPLES_RACE_EPISODES = 100, 6
+#: The episodes that one race is planned for, at most.
+_RACE_EPISODES = 100
 #: A race may cost this share of what writing the candidate did, but no more than the other share of the spare episodes.
 _SHARE_OF_WRITING, _MOST_OF_SPARE = 0.5, 0.12
 #: An author's trials of one proposal may pay for this many episodes.
@@ -52,10 +53,11 @@ class RacingRule(AcceptanceRule):
         self._served = {task: baseline_of(node.project, task).without_skill().id for task in node.task_ids}
         self._races = Races(node)
         self._inheritable: list[Harness] = []
+        #: By the node of another branch, its modules that serve a capability on this node's path.
+        self._borrowable: dict[str, list[Module]] = {}
         #: The proposals of this run of rounds, and the leader at the time of each that was not a draft.
         self._proposals = 0
         self._leaders: list[TrainingCandidate] = []
-        self._surplus_is_set = False
         self._ending = BUDGET_SPENT
         self._pruned: TrainingCandidate | None = None
 
@@ -63,7 +65,8 @@ class RacingRule(AcceptanceRule):
         export = self.node.training.export
         self._inheritable = [each.harness for each in export.routing.candidates] if export else []
         self._inheritable += [self.parent.delivered().harness] if self.parent else []
-        self._proposals, self._leaders, self._surplus_is_set, self._pruned = 0, [], False, None
+        self._borrowable = self._learnt_elsewhere()
+        self._proposals, self._leaders, self._pruned = 0, [], None
 
     async def goes_on(self, idle_rounds: int) -> bool:
         node, budget = self.node, self.node.budget
@@ -74,18 +77,14 @@ class RacingRule(AcceptanceRule):
             budget.proposals = default_proposals(budget.episodes, node.project.drafts)
         else:
             budget.proposals = max(round(most * budget.episodes / max(allowance.episodes, 1)), 1)
-        if ending := self._reason_to_end(idle_rounds):
+        if ending := await self._reason_to_end(idle_rounds):
             self._ending = ending
-            return False
-        # All the rounds that lead up to one proposal share its surplus.
-        if not self._surplus_is_set:
-            budget.surplus, self._surplus_is_set = self._episodes_a_proposal() - len(node.race_cases), True
-        return True
+        return not ending
 
     def terms(self) -> ProposalTerms:
-        """The search opens with drafts, unless it has inherited something to refine."""
+        """The search opens with drafts, unless it has inherited something that only needs refining."""
         node, allowance = self.node, min(_MOST_TRIED, self._planned() // 2)
-        if self.leader() is node.archive.bare and not node.budget.asked and not self._has_proposed():
+        if not node.budget.asked and not self._has_proposed() and self._is_far_from_done():
             return ProposalTerms(drafts=min(node.project.drafts, node.budget.proposals), allowance=allowance)
         return ProposalTerms(price=100 * self._price_of_proposal(), allowance=allowance)
 
@@ -93,7 +92,7 @@ class RacingRule(AcceptanceRule):
         return self.node.standings.ranked()[0]
 
     async def reused_candidate(self, leader: TrainingCandidate) -> TrainingCandidate | None:
-        return await self._inherited() or self._recombined(leader)
+        return await self._inherited() or await self._borrowed(leader) or self._recombined(leader)
 
     def bases(self) -> Sequence[TrainingCandidate]:
         return [each for each in self.node.standings.candidates if each not in self.node.archive.disqualified]
@@ -119,19 +118,22 @@ class RacingRule(AcceptanceRule):
         # from another parent would only lose there, so it races that parent, on cases drawn without looking.
         is_branch = candidate.origin == "proposal" and candidate.parent is not leader
         rival = candidate.parent if is_branch else leader
-        if not candidate.problem:
-            most = _EXAMPLES_RACE_EPISODES if candidate.origin == "examples" else _RACE_EPISODES
-            await self._races.race(candidate, rival, min(self._planned(), most), blind=is_branch)
+        if not candidate.problem and self.node.archive.worlds_among(candidate.read):
+            await self._races.race_in_worlds(candidate)
+        elif not candidate.problem:
+            await self._races.race(candidate, rival, self._planned(), blind=is_branch)
         await self._record(candidate, rival)
         if candidate.origin == "proposal":
             self._leaders.append(leader)
-            self._proposals, self._surplus_is_set = self._proposals + 1, False
+            self._proposals += 1
 
     async def judge_drafts(self, drafts: Sequence[TrainingCandidate], leader: TrainingCandidate) -> None:
         """Narrow drafts may be merged, so each has a race of its own. The others compete, in halving rounds."""
         planned, broad = self._planned(), []
         for each in (each for each in drafts if not each.problem):
-            if (await self._races.check(each)).is_narrow:
+            if self.node.archive.worlds_among(each.read):
+                await self._races.race_in_worlds(each)
+            elif (await self._races.check(each)).is_narrow:
                 await self._races.race(each, leader, planned, blind=True)
             else:
                 broad.append(each)
@@ -142,7 +144,7 @@ class RacingRule(AcceptanceRule):
             await self._races.race(best, leader, planned, blind=True)
         for each in drafts:
             await self._record(each, leader)
-        self._proposals, self._surplus_is_set = self._proposals + len(drafts), False
+        self._proposals += len(drafts)
 
     async def finish(self) -> None:
         """Make surer of the choice, and then take out the parts that do not earn their place."""
@@ -153,7 +155,7 @@ class RacingRule(AcceptanceRule):
         parts = [name for name in changed_parts(incumbent.harness, best.harness) if name in parts_of(best.harness)]
         while len(parts_of(best.harness)) > 1 and (smaller := await pruning.without_one_part(best, parts)):
             self._pruned = best = smaller
-        self._pruned = best
+        self._pruned, node.training.learnt[node.id] = best, best.harness
 
     def delivered(self) -> TrainingCandidate:
         """The best candidate that is likely to beat the incumbent, or else the incumbent."""
@@ -189,7 +191,7 @@ class RacingRule(AcceptanceRule):
         own = [each.number for each in self.node.standings.candidates if each.node == self.node.id]
         return dict(zip(own, self.node.standings.ranking.gains(own), strict=True))
 
-    def _reason_to_end(self, idle_rounds: int) -> str | None:
+    async def _reason_to_end(self, idle_rounds: int) -> str | None:
         budget, standings, leader = self.node.budget, self.node.standings, self.leader()
         if budget.stopped:
             return budget.stopped
@@ -200,14 +202,26 @@ class RacingRule(AcceptanceRule):
             return "practice shows no new loss, or nothing new was proposed"
         if not self._proposals or self._recombination(leader):
             return None
+        if await task_due_a_world(self.node, leader, stuck=idle_rounds > 0):
+            return None
         gains = [standings.lead(new, old).mean for old, new in pairwise([*self._leaders, leader])]
-        # Worlds may yet break a leader that looks finished, and real cases cannot say how often.
-        looks_finished = budget.practice_is_won or not standings.has_lost(leader)
+        # More practice or a world may yet break a leader that looks finished, and its results cannot say how often.
+        looks_finished = self.node.wins_practice(leader) or not standings.has_lost(leader)
         lost = 1 - standings.success(self.node.archive.bare if looks_finished else leader)
-        likely, price = likely_gain(gains, lost, has_kept=leader is not self._incumbent()), self._price_of_proposal()
+        likely = max(
+            likely_gain(gains, lost, has_kept=leader is not self._incumbent()),
+            likely_gain(gains, standings.lost_in_worlds(leader), has_kept=False),
+        )
+        price = self._price_of_proposal()
         if likely >= price:
             return None
         return f"another proposal would likely gain {100 * likely:.2g} points, and has to gain {100 * price:.2g} to pay"
+
+    def _is_far_from_done(self) -> bool:
+        """Whether the leader is bare, or came from other nodes and fixes under half of the bare agent's losses here."""
+        standings, leader, bare = self.node.standings, self.leader(), self.node.archive.bare
+        fixes_little = 2 * (1 - standings.success(leader)) > 1 - standings.success(bare)
+        return leader is bare or (self.node.training.export is None and fixes_little)
 
     def _has_proposed(self) -> bool:
         return any(each.origin == "proposal" for each in self.node.own_candidates)
@@ -269,6 +283,27 @@ class RacingRule(AcceptanceRule):
                 return self.node.add_candidate(bare, harness, "inherit", harness.label, screened)
         return None
 
+    def _learnt_elsewhere(self) -> dict[str, list[Module]]:
+        node, path = self.node, self.node.tree_nodes[-1].id.split(">")[1:]
+        return {
+            source: [each for each in harness.modules if each.node.rpartition(">")[2] in path]
+            for source, harness in node.training.learnt.items()
+            if not f"{node.id}>".startswith(f"{source}>")
+            and all(each.learnt_at != source for each in node.own_candidates)
+        }
+
+    async def _borrowed(self, leader: TrainingCandidate) -> TrainingCandidate | None:
+        """Add to the leader what the next other branch learnt for this node's capabilities."""
+        node, own = self.node, parts_of(leader.harness)
+        while self._borrowable:
+            modules = self._borrowable.pop(source := next(iter(self._borrowable)))
+            if new := {each.name: each for each in modules if each.name not in own}:
+                harness = harness_of(own | new, leader.harness.examples or solved_cases(node))
+                screened = await self.screen(harness.examples)(leader.harness, harness)
+                summary = f"{describe_change(leader.harness, harness)}, from {source}"
+                return node.add_candidate(leader, harness, "inherit", summary, screened, learnt_at=source)
+        return None
+
     def _recombination(self, leader: TrainingCandidate) -> tuple[TrainingCandidate, Origin, Harness] | None:
         """A promising change of another line to merge into the leader, or one to prune that is not worth its price."""
         standings = self.node.standings
@@ -312,6 +347,7 @@ class RacingRule(AcceptanceRule):
             harness_id=candidate.harness.id,
             problem=candidate.problem or self.node.archive.disqualified.get(candidate),
             episodes=sum(each.candidate is candidate for each in standings.results(candidate)),
+            learnt_at=candidate.learnt_at,
             leader=leader.number,
             leader_gain=standings.ranking.lead(leader.number, 0).mean,
         )

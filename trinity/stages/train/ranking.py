@@ -5,10 +5,10 @@ A candidate is a set of changes, and shares most of them with its relatives. The
     score = level + case's difficulty + sum over changes of (worth + effect on this case) + noise
 
 So an episode of a child also tests its parent's changes, and no two candidates need to have played the same cases.
-Each task has a level for its real cases, and one for each of its worlds, which are meant to be harder.
+Each task has its own level.
 
 A change that touches few episodes would drown in that noise. It is measured against its parent on just those episodes,
-and the measured difference enters the same model.
+and the measured difference enters the same model. So is a change that was made for a world.
 """
 
 import itertools
@@ -33,6 +33,8 @@ _PRIOR_SQUARES, _PRIOR_PAIRS = {0: 0.2, 1: 0.22, 4: 0.28}, 4
 #: Candidates that are further apart count as this far. Each result is paired with at most this many earlier ones.
 _FARTHEST, _PAIRS_A_RESULT = 6, 8
 _CASE_VARIANCE, _LEAST_NOISE, _LEAST_EFFECT = 0.12, 0.01, 0.005
+#: A change that wins many cases makes results differ too, and would otherwise be taken for one that reshuffles them.
+_MOST_EFFECT = 0.4
 #: The noise is fitted again whenever the number of results has grown by this factor.
 _REFIT_GROWTH = 1.3
 #: Estimates are rounded, so that no decision depends on the machine's floating point.
@@ -48,27 +50,21 @@ class Estimate(NamedTuple):
         return self.mean / self.error if self.error else 0
 
 
-class _Level(NamedTuple):
-    task: str
-    #: None stands for the real cases.
-    world: int | None
-
-
 class Ranking:
     """A change has the number of the candidate that made it. Candidate 0 is the bare agent, and has no change."""
 
     def __init__(self, tasks: Sequence[str]) -> None:
         self._tasks = [*tasks]
-        #: The model's unknowns are the levels and the changes' worths. Each has a column.
-        self._columns: dict[_Level | int, int] = {}
+        #: The model's unknowns are the tasks' levels and the changes' worths. Each has a column.
+        self._columns: dict[str | int, int] = {}
         self._kinds: list[str] = []
         self._expected: list[float] = []
         #: For each task and column, whether that change affects the task.
         self._reach = np.zeros((len(tasks), 0))
         #: By candidate, the columns of its changes.
         self._changes: dict[int, list[int]] = {0: []}
-        #: By level and case, each candidate that played it with its score.
-        self._results: dict[tuple[_Level, str], list[tuple[int, float]]] = defaultdict(list)
+        #: By task and case, each candidate that played it with its score.
+        self._results: dict[tuple[str, str], list[tuple[int, float]]] = defaultdict(list)
         #: By candidate: its parent, and its measured lead over that on the tasks where they differ.
         self._differences: dict[int, tuple[int, Estimate]] = {}
         self._noise, self._effect, self._spread = 0.1, 0.02, _SPREADS[0]
@@ -77,7 +73,7 @@ class Ranking:
         self._precision, self._evidence = np.zeros((0, 0)), np.zeros(0)
         self._posterior: tuple[np.ndarray, np.ndarray] | None = None
         for task in tasks:
-            self._add_column(_Level(task, None), "level")
+            self._add_column(task, "level")
 
     def add(self, number: int, changes: Set[int], reach: Collection[str], *, is_new: bool, expected: float = 0) -> None:
         """Add a candidate. `changes` includes its own, which affects only the tasks in `reach`."""
@@ -88,12 +84,10 @@ class Ranking:
         """Take all that paired episodes say of a candidate's lead over its parent, in place of any earlier."""
         self._differences[number], self._posterior = (parent, lead), None
 
-    def observe(self, number: int, task: str, world: int | None, case: str, score: float) -> None:
-        if (level := _Level(task, world)) not in self._columns:
-            self._add_column(level, "level")
-        results = self._results[level, case]
+    def observe(self, number: int, task: str, case: str, score: float) -> None:
+        results = self._results[task, case]
         results.append((number, float(score)))
-        self._absorb(level, results, first=len(results) - 1)
+        self._absorb(task, results, first=len(results) - 1)
         self._count, self._posterior = self._count + 1, None
 
     def gains(self, numbers: Sequence[int]) -> list[float]:
@@ -113,7 +107,7 @@ class Ranking:
 
     def _add_column(
         self,
-        key: _Level | int,
+        key: str | int,
         kind: Literal["level", "new", "recombined"],
         reach: Collection[str] = (),
         expected: float = _LEVEL,
@@ -142,15 +136,15 @@ class Ranking:
         own, others = self._holds([number, other])
         return np.asarray(own - others)
 
-    def _active_changes(self, level: _Level, results: Sequence[tuple[int, float]]) -> np.ndarray:
+    def _active_changes(self, task: str, results: Sequence[tuple[int, float]]) -> np.ndarray:
         """A row for each result, with a 1 for each change that its candidate holds and that affects the task."""
-        return np.asarray(self._holds([number for number, _ in results]) * self._reach[self._tasks.index(level.task)])
+        return np.asarray(self._holds([number for number, _ in results]) * self._reach[self._tasks.index(task)])
 
-    def _absorb(self, level: _Level, results: Sequence[tuple[int, float]], first: int) -> None:
+    def _absorb(self, task: str, results: Sequence[tuple[int, float]], first: int) -> None:
         """Add one case's results from `first` on, each for what it says beyond the results before it."""
-        rows = self._active_changes(level, results)
+        rows = self._active_changes(task, results)
         covariance = _CASE_VARIANCE + self._effect * rows @ rows.T + self._noise * np.eye(len(results))
-        rows[:, self._columns[level]] = 1
+        rows[:, self._columns[task]] = 1
         whitening = np.linalg.inv(np.linalg.cholesky(covariance))[first:]
         whitened = whitening @ rows
         self._precision += whitened.T @ whitened
@@ -205,16 +199,16 @@ class Ranking:
         """Learn the noise, and how much a change reshuffles cases, from how the results on one case differ."""
         distances: list[float] = [*_PRIOR_SQUARES] * _PRIOR_PAIRS
         squares = [*_PRIOR_SQUARES.values()] * _PRIOR_PAIRS
-        for (level, _), results in self._results.items():
-            rows, scores = self._active_changes(level, results), np.array([score for _, score in results])
+        for (task, _), results in self._results.items():
+            rows, scores = self._active_changes(task, results), np.array([score for _, score in results])
             for gap in range(1, min(len(results), _PAIRS_A_RESULT + 1)):
                 distances += [*abs(rows[gap:] - rows[:-gap]).sum(axis=1).clip(max=_FARTHEST)]
                 squares += [*(scores[gap:] - scores[:-gap]) ** 2]
         slope, intercept = np.polyfit(distances, squares, 1).round(_DIGITS)
-        self._noise, self._effect = max(intercept / 2, _LEAST_NOISE), max(slope, _LEAST_EFFECT)
+        self._noise, self._effect = max(intercept / 2, _LEAST_NOISE), min(max(slope, _LEAST_EFFECT), _MOST_EFFECT)
         self._precision[:], self._evidence[:] = 0, 0
-        for (level, _), results in self._results.items():
-            self._absorb(level, results, first=0)
+        for (task, _), results in self._results.items():
+            self._absorb(task, results, first=0)
         # A wider spread has to explain the results clearly better.
         fits = [round(self._solve(self._spreads(each))[2], 3) - 2 * place for place, each in enumerate(_SPREADS)]
         self._spread = _SPREADS[fits.index(max(fits))]

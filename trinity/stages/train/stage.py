@@ -22,7 +22,7 @@ from trinity.stages.explore import with_sites
 from trinity.stages.train.archive import Archive, TrainingCandidate
 from trinity.stages.train.loop import NodeTrainer, TrainingMethod
 from trinity.stages.train.periods import budget_periods
-from trinity.stages.train.practice import SOLVED_CHARS
+from trinity.stages.train.solved import SOLVED_CHARS
 from trinity.stages.train.state import NodeState, TrainingState
 from trinity.stages.train.worlds.builder import WorldBuilder
 
@@ -84,6 +84,7 @@ def _trainers(method: TrainingMethod, state: TrainingState) -> dict[str, NodeTra
         # Two searches over the same tasks would only split one budget.
         if parent and parent.node.task_ids == {*node.tasks} and not method.takes_turns:
             trainers[node.id] = parent
+            parent.node.tree_nodes.append(node)
         else:
             trainers[node.id] = NodeTrainer(method, NodeState(state, node), parent)
     return trainers

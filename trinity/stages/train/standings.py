@@ -11,7 +11,7 @@ import numpy as np
 
 from trinity.harness.module import parts_of, text_of_part
 from trinity.runtime.player import EpisodeSpec
-from trinity.stages.train.archive import Archive, EpisodeScore, Slot, TrainingCandidate, World
+from trinity.stages.train.archive import Archive, EpisodeScore, Slot, TrainingCandidate
 from trinity.stages.train.pairs import TouchedPairs
 from trinity.stages.train.ranking import Estimate, Ranking
 
@@ -40,7 +40,7 @@ class Standings:
         self.ranking = Ranking(tasks)
         #: Those that passed the screen.
         self.candidates = [archive.bare]
-        self._draws: dict[World | None, _CaseDraw] = {None: _CaseDraw(cases)}
+        self._draw = _CaseDraw(cases)
         self._narrow: set[int] = set()
         self._costs: dict[TrainingCandidate, float] = {}
         self._prices: dict[TrainingCandidate, float] = {}
@@ -49,7 +49,6 @@ class Standings:
     def update(self) -> None:
         """Take in what the archive has gained."""
         archive = self._archive
-        self._draws |= {world: _CaseDraw(world.cases) for world in archive.worlds if world not in self._draws}
         for each in archive.candidates[self._candidates_read :]:
             if each.problem is None and each.tasks >= {*self._tasks}:
                 self.candidates.append(each)
@@ -73,10 +72,10 @@ class Standings:
         net = {each: round(gain - self.price(each), 6) for each, gain in zip(able, gains, strict=True)}
         return sorted(able, key=lambda each: -net[each])
 
-    def pairs(self, candidate: TrainingCandidate, *, in_worlds: bool = False) -> TouchedPairs:
+    def pairs(self, candidate: TrainingCandidate) -> TouchedPairs:
         assert candidate.parent is not None
         tasks = self.ranking.differs_on(candidate.number, candidate.parent.number)
-        return TouchedPairs(self._archive, candidate, tasks, in_worlds=in_worlds)
+        return TouchedPairs(self._archive, candidate, tasks)
 
     def reached_narrowly(self, candidate: TrainingCandidate) -> set[str]:
         """The cases that a narrow one of its changes is known to touch."""
@@ -94,6 +93,8 @@ class Standings:
         The ranking expects a change to move few cases. A large gain moves many, so the draw of cases adds to its error.
         """
         mean, error = self.ranking.lead(candidate.number, 0)
+        if self._archive.worlds_among(candidate.seen):  # A gain in a world cannot add to real cases that are all won.
+            mean = round(min(mean, 1 - self.success(self._archive.bare)), 6)
         cases, size = max(min(map(self.episodes, (candidate, self._archive.bare))), 1), min(abs(mean), 1)
         return Estimate(mean, round((error**2 + size * (1 - size) / cases) ** 0.5, 6))
 
@@ -137,12 +138,17 @@ class Standings:
         bare = [each.score for each in self.results(self._archive.bare) if each.score is not None]
         return min(fmean(bare or [0]) + self.ranking.lead(candidate.number, 0).mean, 1)
 
+    def lost_in_worlds(self, candidate: TrainingCandidate) -> float:
+        """The share of its episodes in this node's worlds that it lost."""
+        held = (each for each in self._archive.results[candidate].values() if each.slot.task in self._tasks)
+        return fmean([1 - (each.score or 0) for each in held if each.world] or [0])
+
     def has_lost(self, candidate: TrainingCandidate) -> bool:
         return any(each.score is not None and each.score < 1 for each in self.results(candidate))
 
     def has_result(self, spec: EpisodeSpec) -> bool:
         """Whether any candidate has a result on this case."""
-        return self._draws[self._archive.world_of(spec)].has_result(spec)
+        return self._draw.has_result(spec)
 
     def cases_to_race(
         self,
@@ -152,15 +158,14 @@ class Standings:
         seed: int,
         *,
         blind: bool,
-        world: World | None = None,
     ) -> list[EpisodeSpec]:
-        """Draw real cases, or the cases of a world, on which the candidates can act otherwise than the rival.
+        """Draw real cases on which the candidates can act otherwise than the rival.
 
         A case that the proposer of any of them has read is left out.
         """
         tasks = {task for each in candidates for task in self.ranking.differs_on(each.number, rival.number)}
         seen, results = rival.seen.union(*(each.seen for each in candidates)), self._archive.results
-        order = self._draws[world].order(results[candidates[0]], results[rival], seed, blind=blind)
+        order = self._draw.order(results[candidates[0]], results[rival], seed, blind=blind)
         fair = (spec for spec in order if spec.task.id in tasks and (spec.pool == "gate" or spec.case.id not in seen))
         return [*itertools.islice(fair, count)]
 
@@ -186,9 +191,10 @@ class Standings:
 
     def _enter(self, score: EpisodeScore) -> None:
         candidate, (task, case, _) = score.candidate, score.slot
-        if score.score is not None and case not in candidate.seen and not (score.is_copy or score.is_paired):
-            self._draws[score.world].enter(task, case, score.score)
-            self.ranking.observe(candidate.number, task, score.world.number if score.world else None, case, score.score)
+        is_evidence = score.world is None and case not in candidate.seen and not (score.is_copy or score.is_paired)
+        if score.score is not None and is_evidence:
+            self._draw.enter(task, case, score.score)
+            self.ranking.observe(candidate.number, task, case, score.score)
 
     def _revise(self, candidate: TrainingCandidate) -> None:
         self._costs.pop(candidate, None)

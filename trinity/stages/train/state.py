@@ -34,8 +34,6 @@ _RACED_PRACTICE = 100
 _SUMMARY_CHARS = 400
 #: The share of a node's budget that is kept for confirming its best candidate, up to a limit.
 _RESERVED_SHARE, _MOST_RESERVED = 0.1, 400
-#: The share of a node's budget that worlds may take, and the larger one once the leader wins every practice case.
-_WORLD_SHARE, _NEEDED_WORLD_SHARE, _LEAST_FOR_WORLDS = 0.04, 0.12, 16
 
 #: A candidate and a case for it to play.
 Match = tuple[TrainingCandidate, EpisodeSpec]
@@ -59,6 +57,8 @@ class TrainingState:
     export: Export | None
     #: By task, how many cases the gates have taken from its gate pool.
     gate_cases_used: Counter[str] = field(default_factory=Counter)
+    #: By node, what it delivered. Nodes of other branches are offered the modules that serve their capabilities.
+    learnt: dict[str, Harness] = field(default_factory=dict)
     #: Where the stage has got to.
     period: BudgetPeriod = field(init=False)
     iteration: int = field(init=False)
@@ -77,11 +77,6 @@ class NodeBudget:
     proposals: int = 0
     #: How many episodes may be played at once.
     concurrency: int = 1
-    spent_in_worlds: int = 0
-    #: The next proposal's part of what would be left over even if each coming proposal played every real case.
-    surplus: int = 0
-    #: The leader wins every practice case, so only worlds can show what is left to fix.
-    practice_is_won: bool = False
     #: How often a proposer has been asked, and the authors' tokens that this took.
     asked: int = 0
     author_tokens: int = 0
@@ -101,17 +96,6 @@ class NodeBudget:
     def spare(self) -> int:
         return self.left - self.reserve
 
-    @property
-    def needs_worlds(self) -> bool:
-        """Whether the real cases have run short. Only then do candidates race in worlds."""
-        return self.practice_is_won or self.surplus > 0
-
-    @property
-    def left_for_worlds(self) -> int:
-        share = _NEEDED_WORLD_SHARE if self.practice_is_won else _WORLD_SHARE
-        allowed = max(round(share * self.episodes), _LEAST_FOR_WORLDS)
-        return min(max(allowed - self.spent_in_worlds, self.surplus, 0), self.left)
-
 
 class NodeState:
     """One node of the capability tree in training: its tasks, its cases, and its view of the archive."""
@@ -120,6 +104,8 @@ class NodeState:
         self.training, self.context, self.archive = training, training.context, training.archive
         self.project = project = training.context.project
         self.tree_node, self.id = tree_node, tree_node.id
+        #: The tree's nodes that it trains for: its own, and those below that have the same tasks.
+        self.tree_nodes = [tree_node]
         self.address = self.context.address.at(node=self.id)
         self.tasks = [*map(project.task, tree_node.tasks)]
         self.task_ids = frozenset(tree_node.tasks)
@@ -163,6 +149,11 @@ class NodeState:
         wanted = (each for each in held if each.task in self.task_ids and each.pool in pools)
         return [*{(each.task, each.case.id): each for each in wanted}.values()]
 
+    def wins_practice(self, candidate: TrainingCandidate) -> bool:
+        """Whether it has played every practice case, and won them all."""
+        latest = self.latest(candidate, "practice")
+        return len(latest) == len(self.practice_cases) and all(each.value >= 1 for each in latest)
+
     def spec_of(self, slot: Slot) -> EpisodeSpec:
         """The case of a slot in which an episode has been played, in that trial."""
         if (slot.task, slot.case) not in self._specs:
@@ -200,6 +191,7 @@ class NodeState:
         evidence: tuple[Quote, ...] = (),
         toggled: Set[int] = frozenset(),
         expected: float = 0,
+        learnt_at: str | None = None,
     ) -> TrainingCandidate:
         """Add a candidate to the archive. `toggled` are the changes of other candidates that it gains or loses."""
         number = len(self.archive.candidates)
@@ -221,6 +213,7 @@ class NodeState:
             evidence=evidence,
             problem=screened.problem,
             expected=expected,
+            learnt_at=learnt_at,
         )
         self.archive.candidates.append(candidate)
         return candidate
@@ -256,9 +249,6 @@ class NodeState:
         """Play as many of the matches as the node's budget allows if none of their calls is shared."""
         before = self.archive.paid
         episodes = await self.play(matches[: self.budget.left], paired=paired)
-        in_worlds = sum(episode.pool == "world" for episode in episodes)
-        self.budget.spent_in_worlds += in_worlds
-        self.budget.surplus -= in_worlds
         self.show_progress(before)
         return episodes
 
@@ -273,14 +263,17 @@ class NodeState:
             self.context.progress.advance()
 
     async def build_world(
-        self, task: str, leader: TrainingCandidate, evidence: Sequence[Episode], spare: int, left_for_worlds: int
+        self, task: str, leader: TrainingCandidate, evidence: Sequence[Episode], spare: int
     ) -> World | None:
-        """Have the Creator build a world in which the leader loses. It may play `spare` episodes at most."""
+        """Have the Creator build a world in which the leader loses. It may play `spare` episodes at most.
+
+        It is aimed at the capability, of those trained here, that the task was seen to lack most often.
+        """
+        lacked = Counter(each.capability for each in self.training.analysis.behaviours if each.task == task)
+        weakest = max(self.tree_nodes, key=lambda each: lacked[each.capability])
         before = len(self.archive.worlds)
         with self.training.period.step() as address:
-            await self.training.builder.build(
-                address.at(node=self.id), self.tree_node, task, leader, evidence, spare, left_for_worlds
-            )
+            await self.training.builder.build(address.at(node=self.id), weakest, task, leader, evidence, spare)
         return next(iter(self.archive.worlds[before:]), None)
 
     def for_this_agent(self, harness: Harness) -> Harness:

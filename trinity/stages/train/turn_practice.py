@@ -34,7 +34,7 @@ def current_practice(node: NodeState, leader: TrainingCandidate, task: Task) -> 
 async def _train_in_new_world(node: NodeState, leader: TrainingCandidate, task: Task) -> list[Episode] | None:
     """Build a world for the task, and return the leader's training episodes there. None if none could be built."""
     evidence = sorted(current_practice(node, leader, task), key=lambda each: each.value)
-    if (world := await node.build_world(task.id, leader, evidence, sys.maxsize, sys.maxsize)) is None:
+    if (world := await node.build_world(task.id, leader, evidence, sys.maxsize)) is None:
         return None
     cases = world.cases[SCREENING_EPISODES:][: node.project.training.episodes]
     return await node.play([(leader, spec) for spec in cases], phase="training")

@@ -54,6 +54,8 @@ class ProposalRequest:
     screen: Screen
     #: Lets a proposer see what its change does to recorded episodes, within a small allowance of paid ones.
     trials: OwnTrials
+    #: What each world of these tasks is meant to try.
+    worlds: Sequence[str] = ()
     #: Which of the opening's independent drafts of a whole harness this is, from 1. With 0 it is a refinement.
     draft: int = 0
     #: The points that the proposal has to gain to be worth its cost. 0 is no price.
@@ -83,12 +85,21 @@ class ProposalRequest:
         seen = (step.system for _, each in self.episodes for step in each.at_site(self.site).steps if step.system)
         return PromptChange(template, template.without_values(proposal, seen))
 
-    def with_module(self, harness: Harness, module: Module) -> Harness:
-        """Add a module as this node's own. If it replaces a module of another node, it is a fork of that one."""
-        own: dict[str, object] = {"node": self.node.id}
+    @property
+    def nodes_by_capability(self) -> dict[str, str]:
+        """Each capability that any of these tasks lacks, with the first node for it on their paths."""
+        nodes = (each for each in reversed(self.analysis.nodes) if {*each.tasks} & {*self.node.tasks})
+        return {each.capability: each.id for each in nodes if each.capability}
+
+    def with_module(self, harness: Harness, module: Module, capability: str = "") -> Harness:
+        """Add a module, under the node of the capability that it serves or else under this one.
+
+        If it replaces a module of another node, it is a fork of that one.
+        """
+        own: dict[str, object] = {"node": (home := self.nodes_by_capability.get(capability, self.node.id))}
         if earlier := harness.find(module.id):
             own["version"] = earlier.version + 1
-            own["forked_from"] = earlier.forked_from if earlier.node == self.node.id else earlier.id
+            own["forked_from"] = earlier.forked_from if earlier.node == home else earlier.id
         return harness.with_module(module.model_copy(update=own))
 
     def with_examples(self, old: Harness, new: Harness) -> Harness:

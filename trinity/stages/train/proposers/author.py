@@ -27,7 +27,6 @@ from trinity.stages.train.proposers.moves import (
     AuthorMove,
     HarnessMove,
     ModuleMove,
-    PoolMove,
 )
 from trinity.stages.train.proposers.picker import MOST_QUOTES, usable_starters
 from trinity.stages.train.proposers.reading import AuthorReading
@@ -73,12 +72,18 @@ def form_of_change(
 
 
 def move_format(
-    project: Project, bases: Sequence[int], members: MemberRecords | None = None, *, one_module: bool = False
+    project: Project,
+    bases: Sequence[int],
+    members: MemberRecords | None = None,
+    capabilities: Sequence[str] = (),
+    *,
+    one_module: bool = False,
 ) -> ReplyFormat[AuthorMove]:
-    return (ModuleMove if one_module else PoolMove if members else HarnessMove).within(
+    return (ModuleMove if one_module else HarnessMove).within(
         bases=[*map(str, bases)],
         hooks=_hooks(members, one_module=one_module),
-        models=[OWN, *project.pool],
+        models=[OWN, *project.pool] if members else [],
+        capabilities=capabilities if len(capabilities) > 1 else [],
         inputs=get_args(BasicInput if one_module else Input),
         code_chars=project.authoring.code_chars,
     )
@@ -96,7 +101,10 @@ class _Conversation:
         measured = {} if one_module else request.analysis.members
         self._members = {task.id: measured[task.id] for task in request.tasks if measured.get(task.id)}
         bases = [each.number for each in request.bases]
-        self._format = move_format(context.project, bases, self._members, one_module=one_module)
+        lacked = [request.node.capability] if one_module else request.nodes_by_capability
+        self._capabilities = [each for each in request.analysis.capabilities if each.key in lacked]
+        keys = [each.key for each in self._capabilities]
+        self._format = move_format(context.project, bases, self._members, keys, one_module=one_module)
         self._reading = AuthorReading(context.project, request)
         self._turns = DRAFT_TURNS if request.draft else MOST_TURNS
         self._messages: list[Message] = []
@@ -174,7 +182,7 @@ class _Conversation:
             form=form_of_change(project, self._starters, examples, self._members, one_module=self._one_module),
             agents=agents[:listed],
             unlisted=tasks[listed:],
-            capability=request.analysis.capability_of(request.node),
+            capabilities=self._capabilities,
             behaviours=[each for each in request.analysis.behaviours if each.accepted and each.task in tasks],
             candidates=[*map(reading.candidate_line, request.history[-_CANDIDATES_LISTED:])],
             harness=request.leader.harness,

@@ -1,7 +1,6 @@
 """The author's replies. Each is one move, which may hold a change as the author writes it down."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Annotated, Any, Literal, get_args
 
 from trinity.core.data import JsonObject, parse_json
@@ -52,6 +51,8 @@ class DraftModule(AuthorReply):
     prompt: Annotated[str, sized(0, _TEXT_CHARS)] = ""
     inputs: Annotated[tuple[Annotated[Input, chosen("inputs")], ...], sized(0, len(get_args(Input)))] = ()
     source: Annotated[str, sized(0, "code_chars")] = ""
+    models: Annotated[tuple[Annotated[str, chosen("models")], ...], sized(0, 20)] = ()
+    capability: Annotated[str, chosen("capabilities")] = ""
 
     def as_module(self, base: Harness) -> Module:
         if not PLAIN_NAME.fullmatch(self.id):
@@ -62,12 +63,14 @@ class DraftModule(AuthorReply):
             raise ValueError(f'{self.id}: the hook "prompt" needs a prompt')
         earlier = base.find(self.id)
         tidied = {"inputs": sorted({*self.inputs}), "source": self.source if self.source.strip() else ""}
-        return Module.model_validate(self.model_dump() | tidied | {"parameters": earlier.parameters if earlier else {}})
+        written = self.model_dump(exclude={"capability"})
+        return Module.model_validate(written | tidied | {"parameters": earlier.parameters if earlier else {}})
 
 
 class StarterUse(AuthorReply):
     id: Annotated[str, sized(1, 40)]
     parameters: Annotated[str, sized(0, 400)] = ""
+    capability: Annotated[str, chosen("capabilities")] = ""
 
     def as_module(self, offered: Sequence[Starter]) -> Module:
         if (module := next((each.module for each in offered if each.module.id == self.id), None)) is None:
@@ -135,6 +138,8 @@ class HarnessMove(AuthorMove):
     starters: Annotated[tuple[StarterUse, ...], sized(0, 5)] = ()
     modules: Annotated[tuple[DraftModule, ...], sized(0, 5)] = ()
     remove: Annotated[tuple[Annotated[str, sized(1, 200)], ...], sized(0, 20)] = ()
+    #: The member of the pool that answers in place of the agent's own model.
+    model: Annotated[str, chosen("models")] = ""
 
     def change(self, request: ProposalRequest, offered: Sequence[Starter]) -> ProposedChange:
         base = next((each for each in request.bases if str(each.number) == self.base), request.leader)
@@ -150,28 +155,13 @@ class HarnessMove(AuthorMove):
             parts[SYSTEM_PROMPT] = _in_place(request, text)
         parts |= {TOOL + each.name: each.description for each in self.tool_descriptions}
         harness = harness_of(parts, base.harness.examples)
-        modules = [each.as_module(offered) for each in self.starters]
-        for module in [*modules, *(each.as_module(base.harness) for each in self.modules)]:
-            harness = request.with_module(harness, module)
+        for starter in self.starters:
+            harness = request.with_module(harness, starter.as_module(offered), starter.capability)
+        for draft in self.modules:
+            harness = request.with_module(harness, draft.as_module(base.harness), draft.capability)
+        if self.model:
+            harness = harness.with_policy(None if self.model == OWN else SingleMember(member=self.model))
         return ProposedChange(base, harness, self.summary)
-
-
-class PoolModule(DraftModule):
-    models: Annotated[tuple[Annotated[str, chosen("models")], ...], sized(0, 20)] = ()
-
-
-class PoolMove(HarnessMove):
-    """A move whose change may also call the members of a pool."""
-
-    modules: Annotated[tuple[PoolModule, ...], sized(0, 5)] = ()
-    model: Annotated[str, chosen("models")] = ""
-
-    def change(self, request: ProposalRequest, offered: Sequence[Starter]) -> ProposedChange:
-        change, policy = (
-            super().change(request, offered),
-            None if self.model == OWN else SingleMember(member=self.model),
-        )
-        return replace(change, harness=change.harness.with_policy(policy)) if self.model else change
 
 
 class ModuleMove(AuthorMove):

@@ -13,12 +13,12 @@ from trinity.ledger.records.training import WorldAccount, WorldAttempt
 from trinity.runtime.context import Context
 from trinity.stages.train.archive import Archive, TrainingCandidate, World
 from trinity.stages.train.worlds.case_audits import RealCases
-from trinity.stages.train.worlds.case_creator import FEWEST_ASKED, MOST_VERSIONS, CaseCreator
+from trinity.stages.train.worlds.case_creator import MOST_VERSIONS, CaseCreator
 from trinity.stages.train.worlds.creator import BuiltWorld, CreatorMemory, NoWorld, WorldChecks, WorldRequest
 from trinity.stages.train.worlds.design_creator import DesignCreator
 
-#: A task with fewer practice and gate cases than this gets generated ones from the start.
-PLENTY = 80
+#: If the reviewer has to play generated cases through the user's own agent, a version has this many at most.
+_MOST_PLAYED = 32
 
 
 @dataclass
@@ -38,22 +38,9 @@ class WorldBuilder:
     memory: CreatorMemory = field(default_factory=CreatorMemory)
     _real_cases: dict[str, RealCases | None] = field(default_factory=dict)
 
-    def tried(self, task: str) -> int:
-        """Count the worlds that were begun for a task."""
-        return sum(each.task == task for each in self.accounts)
-
-    def is_wanted(self, *, stuck: bool) -> bool:
-        """Whether a task with plenty of cases gets a world. `stuck` says that practice shows no loss."""
-        settings = self.context.project.training
-        # A user who brings a proposer does not expect requests to the author, unless they chose a kind of world.
-        may_ask_author = settings.proposer is None or settings.worlds != "any"
-        return bool(settings.world_attempts) and (settings.worlds_first or (stuck and may_ask_author))
-
-    async def is_short(self, task: str) -> bool:
-        """Whether a task has few real cases, and can be given more."""
-        pools = self.handoff.pools[task]
-        is_few = len({case.id for case in pools.practice + pools.gate}) < PLENTY
-        return is_few and self.is_wanted(stuck=True) and await self._to_imitate(task) is not None
+    async def generates_cases(self, task: str) -> bool:
+        """Whether the task's worlds are generated cases."""
+        return await self._to_imitate(task) is not None
 
     async def build(
         self,
@@ -63,17 +50,13 @@ class WorldBuilder:
         leader: TrainingCandidate,
         episodes: Sequence[Episode],
         spare: int,
-        world_budget: int,
     ) -> None:
         """Build a world for the leader's weaknesses, and add it to the archive if it passes.
 
-        Building may take `spare` episodes at most. `world_budget` is how many episodes all worlds together have left.
+        Building may take `spare` episodes at most.
         """
-        context, number, settings = self.context, len(self.accounts) + 1, self.context.project.training
+        context, number = self.context, len(self.accounts) + 1
         own, real = context.project.task(task), await self._to_imitate(task)
-        # An own agent can play only generated cases. Only a user who asked for worlds is told that there are none.
-        if real is None and own.has_own_agent and settings.worlds == "any" and not settings.worlds_first:
-            return
         prompt = own_prompt_of(context.project, own, self.exploration.of(task))
         request = WorldRequest(
             context=context,
@@ -88,13 +71,15 @@ class WorldBuilder:
             sealed={case.id for pools in self.handoff.pools.values() for case in pools.gate + pools.test},
         )
         creator = (
-            CaseCreator(request, self.memory, real, min(max(world_budget // 2, FEWEST_ASKED), spare // MOST_VERSIONS))
+            CaseCreator(request, self.memory, real, min(_MOST_PLAYED, spare // MOST_VERSIONS))
             if real
             else DesignCreator(request, self.memory, spare)
         )
         try:
             world, problem = await creator.build(), None
-            self.archive.add_world(World(number, task, world.cases, world.examples))
+            later_half = world.cases[max(len(world.cases) // 2, len(world.screening)) :]
+            held_out = frozenset(spec.case.id for spec in later_half if self.checks.holds_out)
+            self.archive.add_world(World(number, task, world.cases, world.examples, held_out, creator.summary().idea))
             self.archive.enter(leader, world.screening)
         except (NoWorld, TechnicalFailure) as reason:
             world, problem = BuiltWorld([], [], []), str(reason)

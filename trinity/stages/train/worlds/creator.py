@@ -106,6 +106,8 @@ class WorldChecks:
     faithful: bool = False
     #: A task that allows it gets generated cases, in place of a tuned or coded world.
     generates: bool = False
+    #: Half of a world's cases are kept from proposers, to judge their changes on.
+    holds_out: bool = False
 
 
 @dataclass(frozen=True)

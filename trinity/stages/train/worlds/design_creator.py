@@ -191,6 +191,7 @@ class DesignCreator(Creator[Draft, WorldAttempt]):
         environment, cases = self._environment(attempt.program), dict[str, Case]()
         world = await environment.materialize(attempt.design)
         wanted = self._checks.screening + self._project.training.episodes * (2 if self._checks.validation else 1)
+        wanted *= 2 if self._checks.holds_out else 1
         for instance in await environment.manifest(world, 5 * wanted, seed_for(self._project.seed, address)):
             if len(cases) < wanted and (case := await environment.case(world, instance)).id not in self.request.sealed:
                 cases.setdefault(case.id, case)
