@@ -1,12 +1,9 @@
-"""Worlds against no worlds at equal total tokens, with 30 real training cases and a strong author.
+"""Worlds against no worlds, on pictures whose test is drawn in another style, with a strong author.
 
-    python -m benchmarks.worlds DATA OUT intents desk --seeds 0 1 2
-    python -m benchmarks.worlds DATA OUT circles --seeds 0
+    python -m benchmarks.worlds OUT circles bars --seeds 0 1 2
 
-DATA holds banking77/train.csv and test.csv. Each run's author answers in OUT/FAMILY-SEED/ARM/mailbox, and each family's
-reviewer in OUT/reviewer-FAMILY. The same command resumes. The design was developed on seeds from 100 up.
-
-The arm without worlds gets more episodes until it has spent at least the other's tokens, or has nothing left to try.
+Each run's author answers in OUT/FAMILY-SEED/author, and each family's reviewer in OUT/reviewer-FAMILY. Both arms of a
+run have one author's mailbox, so they share their drafts and differ from the first world on. The same command resumes.
 """
 
 import argparse
@@ -19,11 +16,10 @@ from scipy.stats import t
 from transformers import AutoTokenizer
 
 from benchmarks.printed import Printed
-from benchmarks.worlds.families import FAMILIES, TEXT_ACTOR, write_project
+from benchmarks.worlds.families import ACTOR, FAMILIES, write_project
 from trinity.config.loading import load_project
 from trinity.core.data import digest
 from trinity.core.model import Usage
-from trinity.core.statistics import gain, interval
 from trinity.ledger import query
 from trinity.models.command import as_text
 from trinity.models.mailbox import MailboxModel
@@ -67,18 +63,14 @@ class CountedMailbox(MailboxModel):
         )
 
 
-async def run(folder, stages, actors, episodes=None):
+async def run(folder, actors):
     project, _ = load_project(folder)
-    if episodes:
-        project = project.model_copy(
-            update={"training": project.training.model_copy(update={"max_episodes": episodes})}
-        )
     async with open_host(project, folder, progress := Printed(f"{folder.parent.name}/{folder.name}")) as host:
         config = project.models["actor"]
         host.providers.opened["actor"] = actors[config.model] = actors.get(config.model) or SharedActor(config)
         for role in ("author", "reviewer"):
             host.providers.opened[role] = CountedMailbox(folder / project.models[role].folder, progress.say)
-        async with open_run(host, stages, folder / "run") as pending:
+        async with open_run(host, WHOLE_RUN, folder / "run") as pending:
             await run_pending(host, pending)
 
 
@@ -92,24 +84,11 @@ def search_of(folder):
     return json.loads((folder / "run/train/training-complete.json").read_bytes())["search"]
 
 
-async def pair(data, home, family, seed, actors):
-    worlds, none = (home / arm for arm in ARMS)
-    for folder in (worlds, none):
-        write_project(data, folder, family, seed, worlds=folder is worlds)
-    note = none / "episodes"
-    episodes = int(note.read_text()) if note.exists() else FAMILIES[family][2]
-
-    async def with_worlds():
-        await run(worlds, TRAINING, actors)
-        (worlds / "mailbox/done").touch()
-
-    await asyncio.gather(with_worlds(), run(none, TRAINING, actors, episodes))
-    while tokens(none) < tokens(worlds) and search_of(none)["deliveries"][0]["ending"] == "the budget is spent":
-        note.write_text(str(episodes := episodes + FAMILIES[family][2] // 4))
-        await run(none, TRAINING, actors, episodes)
-    (none / "mailbox/done").touch()
-    await run(worlds, WHOLE_RUN, actors)
-    await run(none, WHOLE_RUN, actors, episodes)
+async def pair(home, family, seed, actors):
+    # The arm without worlds ends first, so that its author has seen no world.
+    for arm in reversed(ARMS):
+        write_project(home / arm, family, seed, worlds=arm == "worlds")
+        await run(home / arm, actors)
 
 
 def outcomes(folder, arm="trained"):
@@ -128,22 +107,19 @@ def report(homes):
         own = tokens(worlds, "address LIKE '%/built=%'")
         kept = sum(each["cases"] for each in search_of(worlds).get("worlds", ()))
         print(f"| {home.name} | {' | '.join(shares)} | {tokens(none):,} | {tokens(worlds):,} | {own:,} | {kept} |")
-    low, high = interval(leads)
-    print(
-        f"\nWorlds add {100 * gain(leads):+.1f} points ({100 * low:+.1f} to {100 * high:+.1f}, over the paired cases)."
-    )
+    print(f"\nWorlds add {100 * fmean(map(fmean, leads)):+.1f} points.")
     if len(means := [100 * fmean(each) for each in leads]) > 1:
         half = t.ppf(0.975, len(means) - 1) * stdev(means) / len(means) ** 0.5
-        print(f"Over runs, with the authors' luck: {fmean(means) - half:+.1f} to {fmean(means) + half:+.1f}.")
+        print(f"Its 95% interval, over the runs: {fmean(means) - half:+.1f} to {fmean(means) + half:+.1f}.")
 
 
 async def main(given):
-    CountedMailbox.tokenizer, actors = AutoTokenizer.from_pretrained(TEXT_ACTOR), {}
+    CountedMailbox.tokenizer, actors = AutoTokenizer.from_pretrained(ACTOR), {}
     homes = {
         given.out.resolve() / f"{family}-{seed}": (family, seed) for family in given.families for seed in given.seeds
     }
     try:
-        await asyncio.gather(*(pair(given.data, home, *homes[home], actors) for home in homes))
+        await asyncio.gather(*(pair(home, *homes[home], actors) for home in homes))
     finally:
         for actor in actors.values():
             await actor.model.close()
@@ -152,7 +128,6 @@ async def main(given):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("families", nargs="+", choices=FAMILIES)
     parser.add_argument("--seeds", nargs="+", type=int, required=True)
