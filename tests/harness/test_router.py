@@ -1,4 +1,7 @@
+import io
+
 import pytest
+from PIL import Image
 
 from tests.support.harnesses import with_sandbox
 from trinity import Observation
@@ -31,7 +34,7 @@ def record(candidate, wins, task="new", opening=""):
 
 
 def route(public, letter, records=()):
-    async def ask(prompt, wanted):
+    async def ask(prompt, wanted, images):
         return wanted.parse({"harness": letter})
 
     routing, settings = Routing(candidates=CANDIDATES, records=records), RouterSettings(prunes=False)
@@ -70,3 +73,16 @@ def test_the_router_is_not_offered_a_harness_that_practice_on_the_task_has_clear
     ]
     assert [each.name for each in contenders("t", candidates, records)] == (left or ["bare", "helped", "untried"])
     assert contenders("another", candidates, records) == candidates
+
+
+@pytest.mark.parametrize(("most", "sent"), [(0, 0), (2, 2), (4, 3)])
+def test_the_router_sees_the_tasks_images_if_it_reads_any_and_its_reason_is_kept(most, sent):
+    Image.new("RGB", (2, 2)).save(picture := io.BytesIO(), "PNG")
+    public = PublicTask(id="new", description="", openings=[(Observation(images=[picture.getvalue()]), {})] * 3)
+
+    async def ask(prompt, wanted, images):
+        return wanted.parse({"harness": "A", "reason": f"{len(images)} {'images are' in prompt}"})
+
+    routing = Routing(candidates=CANDIDATES, records=())
+    choice = with_sandbox(lambda sandbox: choose(public, routing, RouterSettings(), sandbox, ask, most))
+    assert choice.reason == f"{sent} {sent > 0}" and len(choice.offers) == 3

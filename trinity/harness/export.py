@@ -110,8 +110,7 @@ class Export(Record):
 
     def served(self, task_id: str) -> Harness:
         """Return the harness for one of the export's tasks, with its skill. It is bare if none was chosen."""
-        settled = (each for each in self.routing.candidates if each.harness.id == self.routing.settled.get(task_id))
-        chosen, skill = self.routed(task_id) or (next(settled, NONE), "")
+        chosen, skill = self.routed(task_id) or (self.routing.settled_for(task_id) or NONE, "")
         return chosen.harness.with_skill(skill)
 
     def is_worse(self, task_id: str | None = None) -> bool:

@@ -13,10 +13,10 @@ from trinity.core.prompts import render
 from trinity.core.text import clip, likeness
 from trinity.harness.module import BARE, Harness
 from trinity.harness.runner import ModuleFault, running
-from trinity.models.structured import AuthorReply, ReplyFormat, chosen
+from trinity.models.structured import AuthorReply, ReplyFormat, chosen, sized
 from trinity.sandbox.cells import Sandbox
 
-_MAX_RECORDS, _MAX_OFFERS = 10, 20
+_MAX_RECORDS, _MAX_OFFERS, _REASON_CHARS = 10, 20, 300
 #: A harness is not offered if its success in practice is this far behind the best, over at least this many episodes.
 _CLEAR_LEAD, _MIN_EPISODES = 0.55, 4
 
@@ -39,7 +39,7 @@ def named_candidates(harnesses: Sequence[Harness]) -> tuple[Candidate, ...]:
 
 
 class PastRecord(Record):
-    """How a harness did on a training task, outside the test."""
+    """How a harness did on a task, outside the test."""
 
     task: str
     #: One of the task's first observations.
@@ -60,6 +60,9 @@ class Routing(Record):
     #: By task: the hash of the harness that a search chose for it. The router is asked only about other tasks.
     settled: dict[str, str] = Field(default_factory=dict, exclude_if=lambda choices: not choices)
 
+    def settled_for(self, task: str) -> Candidate | None:
+        return next((each for each in self.candidates if each.harness.id == self.settled.get(task)), None)
+
 
 class PublicTask(Record):
     """What the router may see of a task."""
@@ -72,6 +75,10 @@ class PublicTask(Record):
     @property
     def opening(self) -> str:
         return self.openings[0][0].text if self.openings else ""
+
+    @property
+    def images(self) -> list[bytes]:
+        return [image for observation, _ in self.openings for image in observation.images]
 
 
 class Offer(Record):
@@ -87,6 +94,9 @@ class Choice(Record):
     candidate: Candidate
     #: Whether the router's answer was unusable, so that the bare agent is used.
     fallback: bool = False
+    #: Why, in the router's words if it was asked, and what it was shown. Both are empty where training has chosen.
+    reason: str = ""
+    offers: tuple[Offer, ...] = ()
 
 
 class RouterSettings(Record):
@@ -101,38 +111,42 @@ class RouterSettings(Record):
 
 class HarnessPick(AuthorReply):
     harness: Annotated[str, chosen("letters")]
+    reason: Annotated[str, sized(0, _REASON_CHARS)] = ""
 
 
-#: Sends a prompt to a model, as for an author, and returns its answer or None.
-AskRouter = Callable[[str, ReplyFormat[HarnessPick]], Awaitable[HarnessPick | None]]
+#: Sends a prompt and images to a model, as for an author, and returns its answer or None.
+AskRouter = Callable[[str, ReplyFormat[HarnessPick], Sequence[bytes]], Awaitable[HarnessPick | None]]
 
 
 async def choose(
-    task: PublicTask, routing: Routing, settings: RouterSettings, sandbox: Sandbox, ask: AskRouter
+    task: PublicTask, routing: Routing, settings: RouterSettings, sandbox: Sandbox, ask: AskRouter, most_images: int = 0
 ) -> Choice:
     """Choose a harness for the task. The model is asked only if training has not settled it, and there is a choice."""
-    if settled := [each for each in routing.candidates if each.harness.id == routing.settled.get(task.id)]:
-        return Choice(candidate=settled[0])
-    records = routing.records
-    candidates = contenders(task.id, routing.candidates, records) if settings.prunes else routing.candidates
-    if len(candidates) == 1:
-        return Choice(candidate=candidates[0])
-    similar = similar_records(task, records)
+    if settled := routing.settled_for(task.id):
+        return Choice(candidate=settled)
+    if len(routing.candidates) == 1:
+        return Choice(candidate=routing.candidates[0])
+    records, similar = routing.records, similar_records(task, routing.records)
     offers = [
         Offer(
             candidate=candidate,
             remarks=await _remarks(candidate.harness, task, sandbox),
             records=tuple(record for record in similar if record.harness == candidate.harness.id),
         )
-        for candidate in candidates
+        for candidate in routing.candidates
     ]
+    left = contenders(task.id, routing.candidates, records) if settings.prunes else routing.candidates
+    if len(left) == 1:
+        reason = "Every other harness did clearly worse in practice, so the router was not asked."
+        return Choice(candidate=left[0], reason=reason, offers=tuple(_ranked(task, offers)))
     # The offers get letters, because a small model picks whichever name is shortest.
-    lettered = dict(zip(string.ascii_uppercase, _ranked(task, offers), strict=False))
-    prompt = render(
-        __package__, "route", task=task, opening=clip(task.opening, settings.opening_chars), offers=lettered
-    )
-    answer = await ask(prompt, HarnessPick.within(letters=lettered))
-    return Choice(candidate=lettered[answer.harness].candidate) if answer else Choice(candidate=NONE, fallback=True)
+    shown = _ranked(task, [each for each in offers if each.candidate in left])
+    lettered, images = dict(zip(string.ascii_uppercase, shown, strict=False)), task.images[:most_images]
+    opening = clip(task.opening, settings.opening_chars)
+    prompt = render(__package__, "route", task=task, opening=opening, images=len(images), offers=lettered)
+    if (answer := await ask(prompt, HarnessPick.within(letters=lettered), images)) is None:
+        return Choice(candidate=NONE, fallback=True, reason="The router gave no usable choice.", offers=tuple(shown))
+    return Choice(candidate=lettered[answer.harness].candidate, reason=answer.reason, offers=tuple(shown))
 
 
 def contenders(task: str, candidates: Sequence[Candidate], records: Sequence[PastRecord]) -> list[Candidate]:
@@ -145,9 +159,9 @@ def contenders(task: str, candidates: Sequence[Candidate], records: Sequence[Pas
 
 
 def similar_records(task: PublicTask, records: Sequence[PastRecord]) -> list[PastRecord]:
-    """Return the task's own records, or if it has none, those whose openings are most like its own."""
-    own = [record for record in records if record.task == task.id]
-    return (own or sorted(records, key=lambda record: -likeness(task.opening, record.opening)))[:_MAX_RECORDS]
+    """Return the task's own records, and then those of other tasks whose openings are most like its own."""
+    own, others = ([each for each in records if (each.task == task.id) == is_own] for is_own in (True, False))
+    return own + sorted(others, key=lambda record: -likeness(task.opening, record.opening))[:_MAX_RECORDS]
 
 
 def _ranked(task: PublicTask, offers: Sequence[Offer]) -> list[Offer]:

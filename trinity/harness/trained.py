@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from trinity.config.model import ModelConfig
+from trinity.config.tables import Authoring
 from trinity.config.task import AgentConfig
 from trinity.core.concurrency import Background, Closing
 from trinity.core.data import JsonObject
@@ -224,7 +225,9 @@ class TrainedAgent(Closing):
             known = export.tasks.get(task)
             about = known.description if known else ""
             public = routes.PublicTask(id=task, description=about, openings=openings)
-            choice = await routes.choose(public, export.routing, self._settings, self._here.sandbox, self._ask_router)
+            here, router = self._here, self._here.models.single.get(self._here.router)
+            images = Authoring().images if router and router.config.reads_images else 0
+            choice = await routes.choose(public, export.routing, self._settings, here.sandbox, self._ask_router, images)
             if choice.fallback:
                 warnings.warn(
                     f"The router gave no usable choice for the new task {task!r}, so it runs bare.", stacklevel=1
@@ -233,8 +236,10 @@ class TrainedAgent(Closing):
             self._routed[key] = choice.candidate
         return self._routed[key]
 
-    async def _ask_router(self, prompt: str, wanted: ReplyFormat[routes.HarnessPick]) -> routes.HarnessPick | None:
-        request = author_request(prompt, self._settings.max_tokens)
+    async def _ask_router(
+        self, prompt: str, wanted: ReplyFormat[routes.HarnessPick], images: Sequence[bytes]
+    ) -> routes.HarnessPick | None:
+        request = author_request(prompt, self._settings.max_tokens, images)
         request = request.model_copy(update={"model": self._here.router, "address": "route"})
         with contextlib.suppress(UnusableReply):
             return await ask_for(wanted, self._here.models.complete, request)

@@ -14,7 +14,7 @@ from trinity.config.team import TEAM_FILE, WEIGHTS_FILE, SavedTeam
 from trinity.core.data import Record, digest, readable
 from trinity.core.model import Reply
 from trinity.harness.module import BARE, Harness, Site
-from trinity.harness.router import Candidate, Routing
+from trinity.harness.router import Candidate, PastRecord, Routing
 from trinity.harness.teams.crew import TeamRole
 from trinity.ledger.records.episodes import StageOutput
 
@@ -54,6 +54,28 @@ class Repeats(Record):
     trained: float
 
 
+class OfferEvidence(Record):
+    """A harness that the router was offered, and what it was told of it."""
+
+    name: str
+    harness: str
+    #: Those that name the routed task are from practice episodes on it. The others are from similar tasks.
+    records: tuple[PastRecord, ...]
+    #: What its modules say as the task begins.
+    remark: str = ""
+
+
+class RoutingEvidence(Record):
+    """Why a task got its harness."""
+
+    #: Model-written, unless the router was not asked or gave no answer.
+    reason: str
+    #: How the task begins. Images are given by their hashes.
+    opening: str
+    images: tuple[str, ...]
+    offers: tuple[OfferEvidence, ...]
+
+
 class TaskResult(Record):
     """One task's sealed test."""
 
@@ -81,6 +103,8 @@ class TaskResult(Record):
     baseline: str = Field(default=BARE, exclude_if=lambda harness: harness == BARE)
     #: For each case that is not independent of some others, a name that they share. Together they count as one case.
     groups: dict[str, str] = Field(default_factory=dict, exclude_if=lambda groups: not groups)
+    #: None where there was no choice to make, or training made it.
+    routing: RoutingEvidence | None = Field(default=None, exclude_if=lambda evidence: evidence is None)
 
 
 class Results(StageOutput):

@@ -31,15 +31,18 @@ class Amount:
     usd: float | None
 
 
-def test_episodes(project: Project, cases: int, candidates: int) -> int:
+def test_episodes(project: Project, task: Task, cases: int, candidates: int) -> int:
     """The most episodes that one task plays in the route stage. Ablations are counted for a harness of two modules."""
     arms = set(project.evaluation.arms)
     # The candidates besides the bare and the routed one are played, and need skills, only for these arms.
     others = max(candidates - 2, 0) if arms & {"random", "oracle"} else 0
     extra = others if "oracle" in arms else "random" in arms
     extra += len(arms & {"skills-only", "modules-only"}) + 2 * len(arms & {"ablations", "equal-tokens"})
-    skills = protocol_of(project).routing.prepares_skills(project)
-    return cases * (2 + extra) + skills * (1 + others) * (3 * PREPARATION_WORLDS + 1)
+    routing = protocol_of(project).routing
+    tryouts = routing.tryouts * candidates * (task.cohort == "unseen")
+    return (
+        cases * (2 + extra) + tryouts + routing.prepares_skills(project) * (1 + others) * (3 * PREPARATION_WORLDS + 1)
+    )
 
 
 def test_calls(project: Project, handoff: Handoff, exploration: Exploration, analysis: Analysis) -> int:
@@ -53,7 +56,7 @@ def test_calls(project: Project, handoff: Handoff, exploration: Exploration, ana
         # A task that could not fill its other pools has no further test cases either.
         more = len(pools.practice) >= project.exploration.episodes
         cases = project.evaluation.instances if more else min(project.evaluation.instances, len(pools.test))
-        total += 2 + calls * test_episodes(project, cases * task.trials, candidates)
+        total += 2 + calls * test_episodes(project, task, cases * task.trials, candidates)
     return math.ceil(total * project.calls_per_answer("actor"))
 
 
@@ -85,14 +88,18 @@ def parts_of_run(project: Project, played: Callable[[Task, float], Amount], *, h
     behaviours = len(train) * (limits.behaviours if high else 1)
     rounds = limits.review_rounds if high else min(limits.review_rounds, 1)
 
-    tested = {task.id: project.evaluation.instances * task.trials for task in project.tasks}
-    episodes = {task: float(test_episodes(project, n, len(train) + 1) if high else n) for task, n in tested.items()}
+    episodes: dict[str, float] = {}
+    for task in project.tasks:
+        cases = project.evaluation.instances * task.trials
+        episodes[task.id] = test_episodes(project, task, cases, len(train) + 1) if high else cases
     for task in train:
         episodes[task.id] += project.exploration.episodes + training.episodes / len(train)
 
     effort = protocol_of(project).analysis(project)
     named = len(train) * effort.builds_tree
-    arranged = (limits.proposers + behaviours * max(rounds, 1) + rounds) * effort.builds_tree
+    arranged = (
+        limits.proposers + math.ceil(behaviours / effort.assigned_at_once) * max(rounds, 1) + rounds
+    ) * effort.builds_tree
     written = named + arranged + len(project.tasks) + training.written
     reviewed = named + 4 * rounds * effort.builds_tree + training.reviewed
     read = training.prompt_chars / _CHARS_PER_TOKEN / (1 if high else 8)

@@ -17,10 +17,11 @@ from trinity.stages.analyse import CHARS_PER_TOKEN, Effort, fixed_effort, scaled
 from trinity.stages.cost.stage import FINALISTS, train_for_cost
 from trinity.stages.discover.splits import Quotas, small_gate
 from trinity.stages.route.stage import RoutingMethod
+from trinity.stages.route.tryouts import TRYOUTS
 from trinity.stages.train.gate import pairs_needed
 from trinity.stages.train.loop import TrainingMethod
 from trinity.stages.train.periods import default_episodes
-from trinity.stages.train.practice import PROPOSALS_A_WORLD, SearchPractice, opening_episodes
+from trinity.stages.train.practice import SearchPractice, opening_episodes
 from trinity.stages.train.proposers import Proposer
 from trinity.stages.train.proposers.author import MOST_TURNS, ask_author
 from trinity.stages.train.proposers.own import ask_own_proposer
@@ -29,6 +30,7 @@ from trinity.stages.train.racing import RacingRule, default_proposals
 from trinity.stages.train.stage import train
 from trinity.stages.train.turn_practice import PublishedPractice, SequentialPractice
 from trinity.stages.train.turns import GateRule, PublishedRule
+from trinity.stages.train.world_choice import MOST_WORLDS
 from trinity.stages.train.worlds.case_creator import MOST_VERSIONS
 from trinity.stages.train.worlds.creator import SCREENING_EPISODES, WorldChecks
 
@@ -117,7 +119,7 @@ def _search_workload(project: Project, high: bool) -> Workload:
     episodes = max(played - tasks * project.exploration.episodes, 0)
     proposals = 0 if settings.proposer else _search_proposals(project, episodes, high)
     coded_versions = tasks * settings.world_attempts * high * project.author_codes
-    sets_of_cases = (tasks + proposals // PROPOSALS_A_WORLD) * min(settings.world_attempts, MOST_VERSIONS)
+    sets_of_cases = tasks * MOST_WORLDS * min(settings.world_attempts, MOST_VERSIONS)
     sets_of_cases *= bool(coded_versions)
     # The reviewer takes each step of all generated cases together. What it plays of an own agent is in the budget.
     steps = max((task.action_budget for task in project.cohort("train") if not task.has_own_agent), default=0)
@@ -185,11 +187,17 @@ PROTOCOLS = {
             acceptance=RacingRule,
             practice=SearchPractice,
             world_checks=WorldChecks(
-                shortcuts=True, review=True, validation=False, screening=12, faithful=True, generates=True
+                shortcuts=True,
+                review=True,
+                validation=False,
+                screening=12,
+                faithful=True,
+                generates=True,
+                holds_out=True,
             ),
             takes_turns=False,
         ),
-        routing=RoutingMethod(skills_by_default=lambda _: False),
+        routing=RoutingMethod(skills_by_default=lambda _: False, tryouts=TRYOUTS),
         workload=_search_workload,
     ),
     "sequential": ProtocolRow(

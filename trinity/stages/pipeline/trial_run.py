@@ -116,7 +116,7 @@ def _scaled(
     else:
         low, high = (protocol_of(project).workload(project, end) for end in (False, True))
         raced, proposals = math.sqrt(low.episodes * high.episodes), math.sqrt(low.written * high.written)
-    tested = sum(test_episodes(project, project.evaluation.instances * task.trials, 2) for task in project.tasks)
+    tested = sum(test_episodes(project, task, project.evaluation.instances * task.trials, 2) for task in project.tasks)
     return {
         "exploration": episodes(explored),
         "analysis": amount(train / len(small.tasks), ("analyse", False)),

@@ -17,6 +17,7 @@ from trinity.harness.module import Harness
 from trinity.harness.router import NONE, Candidate, Routing
 from trinity.ledger.records.discovery import Handoff, Pools
 from trinity.ledger.records.episodes import Pool
+from trinity.ledger.records.results import RoutingEvidence
 from trinity.runtime.context import Context
 from trinity.runtime.player import EpisodeSpec
 from trinity.stages.discover.register import Register
@@ -43,6 +44,8 @@ class TaskPlan:
     candidates: tuple[Candidate, ...]
     #: Preparation cases, each with its world. The router and the author of skills may see these.
     preparation: tuple[tuple[JsonObject, Case], ...]
+    #: The practice cases on which the candidates are tried before the router chooses.
+    tryouts: tuple[Case, ...]
     #: The cases that a skill is judged on, which no author sees.
     gate: tuple[Case, ...]
     test: tuple[Case, ...]
@@ -73,6 +76,7 @@ class FrozenTask:
     candidates: list[Harness]
     #: What the user runs today.
     baseline: Harness
+    routing: RoutingEvidence | None = None
 
     @cached_property
     def routed(self) -> Harness:
@@ -138,15 +142,21 @@ def variant_of(project: Project, planned: PlannedTask) -> TaskVariant:
 
 
 async def task_plans_of(
-    context: Context, plans: Sequence[Plan], routing: Routing, handoff: Handoff, register: Register, gate_cases: int
+    context: Context,
+    plans: Sequence[Plan],
+    routing: Routing,
+    handoff: Handoff,
+    register: Register,
+    gate_cases: int,
+    tryouts: int,
 ) -> list[TaskPlan]:
     task_plans = []
     for plan in plans:
         for planned in plan.tasks:
             with blaming_task(planned.task_id):
-                task_plans.append(
-                    await _task_plan(context, planned, _candidates(plan, routing), handoff, register, gate_cases)
-                )
+                candidates = _candidates(plan, routing)
+                wanted = tryouts * (len(candidates) > 1 and planned.task_id not in routing.settled)
+                task_plans.append(await _task_plan(context, planned, candidates, handoff, register, gate_cases, wanted))
     return task_plans
 
 
@@ -157,6 +167,7 @@ async def _task_plan(
     handoff: Handoff,
     register: Register,
     gate_cases: int,
+    tryouts: int,
 ) -> TaskPlan:
     """Choose a task's cases to prepare on, to check a skill on, and to test on. No test case has been seen."""
     project, origin = context.project, context.project.task(planned.benchmark_id)
@@ -166,10 +177,12 @@ async def _task_plan(
         # No skill is written. A router sees only how the first cases open, as it does in production.
         cases = handoff.pools[origin.id].test
         openings = tuple((task.options, case) for case in cases[:PREPARATION_WORLDS])
-        return TaskPlan(task, planned.model_call_budget, candidates, openings, (), cases, _trained_on(task, register))
+        return TaskPlan(
+            task, planned.model_call_budget, candidates, openings, (), (), cases, _trained_on(task, register)
+        )
     earlier = handoff.pools[origin.id] if planned.world == origin.options else Pools(practice=(), gate=(), test=())
     quotas: dict[Pool, int] = {"test": project.evaluation.instances}
-    quotas |= {} if earlier.practice else {"practice": PREPARATION_WORLDS}
+    quotas |= {} if earlier.practice else {"practice": max(PREPARATION_WORLDS, tryouts)}
     # The owner of a task with a single case has been told that its test is not sealed.
     pools = await split_cases(environment, project.seed, quotas, register, earlier) if earlier.disjoint else earlier
     if not pools.test:
@@ -201,7 +214,8 @@ async def _task_plan(
         spare = await split_cases(environment, project.seed, {"gate": gate_cases}, register, earlier)
         gate = tuple(case for case in spare.gate if case.id not in prepared)[:gate_cases]
     seen = _trained_on(task, register)
-    return TaskPlan(task, planned.model_call_budget, candidates, tuple(prepared.values()), gate, pools.test, seen)
+    tried = (earlier.practice or pools.practice)[:tryouts] if earlier.disjoint else ()
+    return TaskPlan(task, planned.model_call_budget, candidates, (*prepared.values(),), tried, gate, pools.test, seen)
 
 
 def _trained_on(task: Task, register: Register) -> frozenset[str]:

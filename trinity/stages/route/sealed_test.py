@@ -149,6 +149,7 @@ async def _result(context: Context, frozen: FrozenTask, base: list[Episode], rou
         repeats=_repeats(frozen, pairs, base, routed) if task.trials > 1 and pairs else None,
         baseline=frozen.baseline.id,
         groups=groups,
+        routing=frozen.routing,
     )
 
 
