@@ -19,6 +19,10 @@ def sentence(name, aspect):
     return f"The {aspect} of {name} are set out in this sentence."
 
 
+def claims(name):
+    return {each: {"quote": sentence(name, each), "claim": f"Its {each}."} for each in ASPECTS}
+
+
 def document(area):
     tasks = (f"# {name}\n\n" + " ".join(sentence(name, aspect) for aspect in ASPECTS) for name in DOCUMENTS[area])
     return f"These are the {area} of CardBench.\n\n" + "\n\n".join(tasks) + "\n"
@@ -30,15 +34,20 @@ def web_page(area):
 
 
 class Researcher:
-    """Searches for sums and mazes, and in a later round for keys. `twist` may change any answer."""
+    """Searches for sums and mazes, and in a later round for keys. `twist` may change any answer.
 
-    def __init__(self, twist=lambda step, prompt, answer: answer):
-        self._twist = twist
+    `code` holds what it adds to the draft of each task.
+    """
+
+    def __init__(self, twist=lambda step, prompt, answer: answer, code=()):
+        self._twist, self._code = twist, dict(code)
 
     def __call__(self, body):
         fields, prompt = schema_of(body)["properties"], last_text(body)
         step = next(iter(fields))
-        step = "assign" if prompt.startswith("Directions:") else "match" if "Installed drivers" in prompt else step
+        step = (
+            "assign" if prompt.startswith("Directions:") else "match" if "Installed drivers offer" in prompt else step
+        )
         if not hasattr(self, step):
             return follower(body)
         return json.dumps(self._twist(step, prompt, getattr(self, step)(prompt, fields)))
@@ -55,17 +64,17 @@ class Researcher:
             "tasks": [{"name": name, "benchmark": "CardBench"} for name in re.findall(r"The inputs of (\w+)", prompt)]
         }
 
-    def outcome(self, prompt, _):
-        name = re.search(r'Specify the task "(.*?)"', prompt)[1]
-        return {"outcome": "specified"} | {
-            each: {"quote": sentence(name, each), "claim": f"Its {each}."} for each in ASPECTS
-        }
+    def drafts(self, prompt, _):
+        named = re.findall(r'(?m)^- ([\w-]+): "(.*)"$', prompt.partition("\nSpecify ")[2])
+        drafts = [{"id": task, "outcome": "specified"} | claims(name) for task, name in named]
+        return {"drafts": [draft | self._code.get(draft["id"], {}) for draft in drafts]}
 
     def inputs(self, _, fields):
         return {each: {"quote": fields[each]["properties"]["quote"]["enum"][0], "claim": "So."} for each in ASPECTS}
 
-    def accept(self, *_):
-        return {"accept": True, "published": True, "reason": ""}
+    def reviews(self, _, fields):
+        ids = fields["reviews"]["items"]["properties"]["id"]["enum"]
+        return {"reviews": [{"id": task, "accept": True, "published": True, "reason": ""} for task in ids]}
 
     def gaps(self, *_):
         return {"gaps": []}
@@ -81,8 +90,9 @@ class Researcher:
         return {"groups": []}
 
     def match(self, prompt, fields):
-        name = re.match(r'The task "(.*?)"', prompt)[1]
-        return {"answer": next((key for key in fields["answer"]["enum"] if key.endswith(name)), "none")}
+        names = dict(re.findall(r'(?m)^([\w-]+): the task "(.*?)"', prompt))
+        offered = {task: [key for key in own["enum"] if key.endswith(names[task])] for task, own in fields.items()}
+        return {task: [*keys, "none"][0] for task, keys in offered.items()}
 
 
 def search_project(folder, url, discover=(), *, code=True, **tables):

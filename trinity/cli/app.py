@@ -398,18 +398,6 @@ def export_tasks(
     export_library(out or run, to)
 
 
-@discover_app.command()
-def scaffold(
-    run: RunPath,
-    task: Annotated[str, typer.Argument(metavar="TASK", help="Its id, as `status` shows it.")],
-    to: Annotated[Path | None, typer.Option(metavar="FILE", help="A new file. Default: TASK.py.")] = None,
-) -> None:
-    """Write the beginning of a driver for a task that has none."""
-    from trinity.cli.discovery import write_scaffold
-
-    write_scaffold(run, task, to)
-
-
 def _team_commands(kind: str, about: str) -> typer.Typer:
     """`trinity coordinator` and `trinity conductor` have the same commands."""
     group = typer.Typer(help=about, no_args_is_help=True, rich_markup_mode=None)

@@ -11,16 +11,15 @@ from trinity.config.loading import load_project
 from trinity.config.project import Project
 from trinity.core.data import JsonObject
 from trinity.core.errors import BadInput, LimitReached
-from trinity.core.files import write_new
 from trinity.core.progress import ProgressDisplay
 from trinity.core.text import printable
 from trinity.ledger import run as runs
 from trinity.ledger.query import snapshot
-from trinity.ledger.records.discovery import BUDGET, Library, SearchStatus, require_search_status
+from trinity.ledger.records.discovery import BUDGET, Library, LibraryTask, SearchStatus, require_search_status
 from trinity.ledger.run import is_stage
 from trinity.reports.metrics import discovery_of
 from trinity.runtime.host import open_host
-from trinity.stages.discover.exports import library_files, scaffold, write_library
+from trinity.stages.discover.exports import library_files, write_library
 from trinity.stages.pipeline import controls
 from trinity.stages.pipeline.preflight import test_connection
 
@@ -95,21 +94,21 @@ def print_status(run: Path, *, as_json: bool = False) -> None:
 
 def _print_library(library: Library) -> None:
     tasks = sorted(library.tasks, key=lambda task: (task.direction, task.id))
-    rows = [
-        [task.direction, task.id, task.cohort, task.group, task.status, task.offer.key if task.offer else ""]
-        for task in tasks
-    ]
+    rows = [[task.direction, task.id, task.cohort, task.group, task.status, _runner(task)] for task in tasks]
     print_table(["direction", "task", "cohort", "source group", "status", "driver"], rows)
-    lines = [f"Not handed on: {task.id}: {task.problem}" for task in tasks if task.problem]
+    lines = [f"{task.id}: {task.written.evidence}" for task in tasks if task.written and task.written.proof]
+    lines += [f"Not handed on: {task.id}: {task.problem}" for task in tasks if task.problem]
     lines += [f"Rejected: {each.name}: {each.reason}" for each in library.rejected]
     lines += [f"Skipped: {place} {reason}." for place, reason in library.skipped.items()]
     lines += [f"Not covered: {gap}" for gap in library.coverage_gaps]
     lines += [f"Gap in the split: {gap}" for gap in library.shortfalls()]
     lines += [f"{library.waiting} more tasks were named, and wait for another round."] * bool(library.waiting)
-    if any(task.status == "needs-driver" for task in tasks):
-        lines.append("`trinity discover scaffold RUN TASK` begins a driver for a task that needs one.")
     for line in lines:
         print(printable(line))
+
+
+def _runner(task: LibraryTask) -> str:
+    return task.written.label if task.written else task.offer.key if task.offer else ""
 
 
 def export_library(run: Path, folder: Path | None) -> None:
@@ -123,13 +122,6 @@ def export_library(run: Path, folder: Path | None) -> None:
         print(printable(f"Wrote {folder / name}"))
     if not status.stage.sealed:
         raise LimitReached("The search is not sealed, so there is no handoff yet. `trinity discover status` says more.")
-
-
-def write_scaffold(run: Path, task: str, file: Path | None) -> None:
-    with _open_status(run) as status:
-        source = scaffold(_library(status), task)
-    write_new(file := file or Path(f"{task}.py"), source.encode(), "--to")
-    print(printable(f"Wrote {file}. Its first lines say what to do."))
 
 
 def _library(status: SearchStatus) -> Library:

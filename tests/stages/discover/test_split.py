@@ -45,6 +45,8 @@ def test_every_direction_trains_and_has_its_share_or_a_gap(library, fraction, se
     tasks, gaps = outcome(*library, fraction, seed)
     sizes = Counter(task.group for task in tasks)
     for direction, size in Counter(task.direction for task in tasks).items():
+        if size == 1:
+            continue
         own = [task for task in tasks if task.direction == direction]
         unseen, wanted = {task.id for task in own if task.cohort == "unseen"}, max(1, round(size * fraction))
         free = {task.id for task in own if may_be_unseen(task) and sizes[task.group] == 1}
@@ -54,6 +56,18 @@ def test_every_direction_trains_and_has_its_share_or_a_gap(library, fraction, se
         assert not runnable or runnable - unseen
         named = [(gap.found, gap.wanted) for gap in gaps if gap.direction == direction]
         assert named == [(len(unseen), wanted)] * (len(unseen) < wanted)
+
+
+@given(st.lists(st.sampled_from("abcdef"), min_size=12, max_size=12), SEEDS)
+def test_a_dozen_unrelated_tasks_give_at_least_four_unseen_ones(directions, seed):
+    kinds = {f"t{number}": KINDS[0] | {"direction": each} for number, each in enumerate(directions)}
+    assert 4 <= sum(task.cohort == "unseen" for task in outcome(kinds, [], 18 / 46, seed)[0]) <= 6
+
+
+@given(SEEDS)
+def test_tasks_that_cannot_be_run_do_not_take_the_unseen_places_of_those_that_can(seed):
+    tasks, _ = outcome({f"t{number}": KINDS[number >= 5] for number in range(20)}, [], 0.4, seed)
+    assert sum(task.cohort == "unseen" and task.status == "runnable" for task in tasks) == 2
 
 
 @given(libraries(), FRACTIONS, SEEDS, st.randoms(use_true_random=True))

@@ -15,13 +15,14 @@ from trinity.core.data import JsonObject, Record, readable
 from trinity.core.errors import BadInput, LimitReached
 from trinity.core.notices import AGAIN, PROJECT, THIS_RUN, Command
 from trinity.core.prompts import render
-from trinity.core.text import one_line
+from trinity.core.text import one_line, printable
 from trinity.harness.export import LoggedCase
 from trinity.ledger.reader import reading
 from trinity.ledger.records.episodes import Episode, Pool, StageOutput
 from trinity.ledger.verify import Inspection
 
 ASPECTS = ("inputs", "outputs", "actions", "success")
+DATA_FOLDER = "discovered-data"
 
 
 class SourceQuote(Record):
@@ -52,12 +53,16 @@ class WrittenCode(Record):
     code: dict[Literal["converter", "scorer", "driver"], str]
     #: The `dataset` options that it chose.
     options: JsonObject = Field(default_factory=dict)
-    #: The package that its driver imports.
-    package: str | None = None
+    #: What it passes to a converter that several tasks share.
+    part: str = ""
+    #: The most steps of an episode.
+    steps: int = 1
+    #: Its driver imports a package that is not installed, so it could not be tried.
+    lacks_package: bool = False
     #: The hash of each data file that the converter read, by its path or URL.
     files: dict[str, str] = Field(default_factory=dict)
     #: The hash of the converted cases, how many there are, and how many were left out as unusable.
-    data: str | None = None
+    data: str | None = Field(default=None, pattern="^[0-9a-f]{64}$")
     cases: int = 0
     left_out: int = 0
     #: One converted case, as the reviewer saw it. It is in no pool.
@@ -65,6 +70,16 @@ class WrittenCode(Record):
     #: What the check showed, or else why the task cannot be run.
     proof: str | None = None
     problem: str | None = None
+
+    @property
+    def path(self) -> str:
+        """Where the converted cases are written, from the project's folder."""
+        return f"{DATA_FOLDER}/{str(self.data)[:16]}.jsonl"
+
+    @property
+    def evidence(self) -> str:
+        data = f"{self.cases:,} cases from {', '.join(self.files)}; {self.left_out:,} unusable. " if self.files else ""
+        return f"{data}{self.proof or 'It has not passed the check.'}"
 
     @property
     def label(self) -> str:
@@ -320,7 +335,7 @@ class Handoff(StageOutput):
 
 def tree_text(library: Library) -> str:
     """The library as an outline in Markdown."""
-    return render(__package__, "tree", library=library, plain=_plain) + "\n"
+    return render(__package__, "tree", library=library, plain=_plain, printable=printable) + "\n"
 
 
 def _plain(text: object) -> str:

@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 from trinity.config.tables import Discover
 from trinity.core.concurrency import together
@@ -61,14 +61,22 @@ class Arranger:
     async def arrange(self) -> Arrangement:
         if not self._tasks:
             return Arrangement((), (), {}, [], audited=False)
-        gaps, directions = await self._audit_coverage(), await self._name_directions()
-        batches = (self._tasks[at : at + _BATCH] for at in range(0, len(self._tasks), _BATCH))
+        results: list[Any] = await together([self._audit_coverage(), self._sort(), self._group()])
+        gaps, (used, direction_of), (links, missed) = results
+        return Arrangement(gaps, used, direction_of, links + (missed or []), audited=missed is not None)
+
+    async def _sort(self) -> tuple[tuple[TaskDirection, ...], dict[str, str]]:
+        """Return the directions that have tasks, and the name of each task's."""
+        directions, size = await self._name_directions(), _BATCH * (5 if self._context.project.author_codes else 1)
+        batches = (self._tasks[at : at + size] for at in range(0, len(self._tasks), size))
         parts = await together(self._assign(number, batch, directions) for number, batch in enumerate(batches, 1))
         direction_of = {task: name for part in parts for task, name in part.items()}
         used = {each.name: each for each in [UNSORTED, *directions] if each.name in direction_of.values()}
+        return (*used.values(),), direction_of
+
+    async def _group(self) -> tuple[list[list[str]], list[list[str]] | None]:
         links = await self._link("author", []) or []
-        missed = await self._link("reviewer", links)
-        return Arrangement(gaps, (*used.values(),), direction_of, links + (missed or []), audited=missed is not None)
+        return links, await self._link("reviewer", links)
 
     async def _audit_coverage(self) -> tuple[str, ...]:
         wanted = CoverageGaps.within(chars=self._chars)
@@ -121,8 +129,7 @@ def place_tasks(
     groups = source_groups(matches, [*arrangement.links, *relatives.values()])
     return [
         LibraryTask(
-            **dict(task),
-            **matches[task.id]._asdict(),
+            **dict(task) | matches[task.id]._asdict(),
             direction=arrangement.direction_of[task.id],
             group=groups[task.id],
             audited=arrangement.audited,
@@ -140,24 +147,31 @@ def source_groups(ids: Iterable[str], links: Iterable[Sequence[str]]) -> dict[st
 def split(tasks: Sequence[LibraryTask], fraction: float, seed: int) -> tuple[tuple[LibraryTask, ...], tuple[Gap, ...]]:
     """Make `fraction` of each direction's tasks unseen. Return the tasks, and a gap for each direction that is short.
 
-    The choice does not depend on the order of `tasks`.
+    Tasks that are alone in their directions are split among themselves. The choice does not depend on their order.
     """
-    sizes = Counter(task.group for task in tasks)
-    unseen, gaps = set[str](), []
-    for direction in sorted({task.direction for task in tasks}):
-        own = [task for task in tasks if task.direction == direction]
-        own.sort(key=lambda task: (seed_for(seed, task.id), task.id))
-        wanted = min(len(own) - 1, max(1, round(len(own) * fraction)))
+    sizes, directions = Counter(task.group for task in tasks), Counter(task.direction for task in tasks)
+    unseen, gaps, parts = set[str](), [], defaultdict(list)
+    for task in sorted(tasks, key=lambda task: (seed_for(seed, task.id), task.id)):
+        parts[task.direction if directions[task.direction] > 1 else ""].append(task)
+
+    def share(count: int) -> int:
+        return max(0, min(count - 1, max(1, round(count * fraction))))
+
+    for direction, own in sorted(parts.items()):
+        wanted, runnable = share(len(own)), [task.id for task in own if task.status == "runnable"]
         eligible = [
             task.id
             for task in own
             if task.audited and task.published and task.status != "listed" and sizes[task.group] == 1
         ]
         # Training needs a task that can be run.
-        if (runnable := [task.id for task in own if task.status == "runnable"]) and {*runnable} <= {*eligible}:
+        if runnable and {*runnable} <= {*eligible}:
             eligible.remove(runnable[-1])
+        # The tasks that can be run get their own share, since only they are tested.
+        first = [task for task in eligible if task in runnable][: share(len(runnable))]
+        eligible.sort(key=lambda task: (task not in first, task in runnable))
         unseen.update(eligible[:wanted])
-        if len(eligible) < wanted:
+        if direction and len(eligible) < wanted:
             gaps.append(Gap(direction=direction, tasks=len(own), wanted=wanted, found=len(eligible)))
     placed = (task.model_copy(update={"cohort": "unseen" if task.id in unseen else "train"}) for task in tasks)
     return tuple(placed), tuple(gaps)

@@ -1,8 +1,9 @@
 """The search back ends: a folder of documents, a SearXNG instance, and Anthropic's web search tool."""
 
 import asyncio
+import itertools
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -27,7 +28,7 @@ LABELS = {
     **dict.fromkeys((".html", ".htm", ".xhtml"), "text/html"),
     **dict.fromkeys((".md", ".markdown", ".rst", ".txt"), "text/plain"),
 }
-MAX_FILES = 20_000
+MAX_FILES, _MOST_READMES = 20_000, 60
 _SEARXNG_BYTES = 4_000_000
 _MAX_TOKENS, _MOST_TURNS = 2048, 4
 #: The errors that are caused by the query, not by the service.
@@ -40,6 +41,8 @@ Searcher = Callable[[Request, Address, int], Awaitable[Reply]]
 class SearchResults(Record):
     #: URLs, or paths from the folder, best first.
     places: tuple[str, ...] = ()
+    #: A folder's READMEs, the shallowest first. Data files in plain text can push them out of the best results.
+    readmes: tuple[str, ...] = ()
     #: Places that could not be searched, each with the reason.
     skipped: dict[str, str] = Field(default_factory=dict)
     #: Why nothing was found, if the cause is this query and not the back end.
@@ -61,15 +64,17 @@ def _web_places(urls: list[object]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(filter(None, pages)))
 
 
-def documents_in(folder: Path) -> list[str]:
-    """Return the documents' relative paths. Hidden files are left out, and links to folders are not followed."""
-    found: list[str] = []
+def files_in(folder: Path) -> Iterator[str]:
+    """Yield the files' relative paths. Hidden files are left out, and links to folders are not followed."""
     for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        files = [Path(parent, name) for name in names if not name.startswith(".")]
-        found += [file.relative_to(folder).as_posix() for file in files if file.suffix.lower() in LABELS]
-        if len(found) > MAX_FILES:
-            raise BadInput(f"discover.folder: {folder} holds more than {MAX_FILES:,} documents. Name a smaller one.")
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        yield from (Path(parent, name).relative_to(folder).as_posix() for name in sorted(names) if name[0] != ".")
+
+
+def documents_in(folder: Path) -> list[str]:
+    documents = (file for file in files_in(folder) if Path(file).suffix.lower() in LABELS)
+    if len(found := [*itertools.islice(documents, MAX_FILES + 1)]) > MAX_FILES:
+        raise BadInput(f"discover.folder: {folder} holds more than {MAX_FILES:,} documents. Name a smaller one.")
     if not found:
         problem = f"holds no document ({', '.join(LABELS)})" if folder.is_dir() else "is not a folder"
         raise BadInput(f"discover.folder: {folder} {problem}. Put the documents there, or name another folder.")
@@ -83,12 +88,14 @@ class FolderSearch:
         self._folder, self._config, self._reader, self._say = folder, config, reader, say
         self._index: PassageIndex | None = None
         self._skipped: dict[str, str] = {}
+        self._readmes: tuple[str, ...] = ()
         self._indexing = asyncio.Lock()
 
     async def search(self, query: str, address: Address) -> SearchResults:
         async with self._indexing:
             self._index = self._index or await self._read_all()
-        return SearchResults(places=self._index.sources(query, self._config.results), skipped=self._skipped)
+        places = self._index.sources(query, self._config.results)
+        return SearchResults(places=places, readmes=self._readmes, skipped=self._skipped)
 
     async def fetch(self, place: str) -> Document:
         file, most = self._folder / place, self._config.source_bytes
@@ -113,6 +120,8 @@ class FolderSearch:
                 index.add(passages_of(place, place, text.text, self._config.passage_chars))
             except Unreadable as problem:
                 self._skipped[place] = str(problem)
+        readmes = (place for place in places if Path(place).stem.lower() == "readme" and place.isprintable())
+        self._readmes = (*sorted(readmes, key=lambda place: place.count("/"))[:_MOST_READMES],)
         return index
 
 

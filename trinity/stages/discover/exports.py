@@ -1,4 +1,4 @@
-"""Files made from a library for use outside its run: the tree, a dated handoff, TOML tasks and a driver stub."""
+"""Files made from a library for use outside its run: the tree, a dated handoff, and TOML tasks with their data."""
 
 import os
 from datetime import date
@@ -7,13 +7,12 @@ from typing import Literal
 
 import tomli_w
 
-from trinity.adapters.loading import installed_drivers
 from trinity.config import PathText
 from trinity.core.data import Record, readable, sha256
 from trinity.core.errors import BadInput
 from trinity.core.files import write_atomically
-from trinity.core.prompts import render
 from trinity.ledger import run as runs
+from trinity.ledger.reader import reading
 from trinity.ledger.records.discovery import Handoff, Library, tree_text
 from trinity.ledger.verify import Inspection
 
@@ -39,8 +38,12 @@ def library_files(library: Library, stage: Inspection, run: Path, folder: Path) 
         back = os.path.relpath(run.resolve(), folder.resolve())
         dated = DatedHandoff(date=date.today(), run=back, head=stage.head, handoff=handoff)
         tasks = [task.model_dump(mode="json", exclude_defaults=True) for task in handoff.tasks]
-        listed = "\n".join(f"[[tasks]]\n{_toml_table(task)}" for task in tasks)
+        labels = {task.id: f"# With {task.written.label}.\n" for task in library.tasks if task.written}
+        listed = "\n".join(f"{labels.get(task['id'], '')}[[tasks]]\n{_toml_table(task)}" for task in tasks)
         files |= {f"handoff-{dated.date}.json": readable(dated), "tasks.toml": listed.encode()}
+        with reading(stage.folder) as ledger:
+            written = (task.written for task in library.runnable if task.written)
+            files |= {each.path: ledger.artifact(each.data) for each in written if each.data}
     return files
 
 
@@ -77,11 +80,3 @@ def run_behind(file: Path) -> Path | None:
             f"{file} was edited. To choose tasks by hand, list them in the project; see tasks.toml beside it."
         )
     return run
-
-
-def scaffold(library: Library, task_id: str) -> str:
-    """Return the source of a driver stub for a task. Text from web pages appears only in string literals."""
-    if (task := next((each for each in library.tasks if each.id == task_id), None)) is None:
-        waiting = ", ".join(each.id for each in library.tasks if each.status != "runnable") or "none"
-        raise BadInput(f"The library has no task {task_id!r}. Those without a driver: {waiting}.")
-    return render(__package__, "scaffold", task=task, literal=ascii, installed=installed_drivers()) + "\n"

@@ -1,8 +1,7 @@
-"""Matching each specified task to a driver. Options come from a driver's catalogue, never from a page."""
+"""Matching each specified task to a driver. It is run by what the author wrote, or by a catalogue's entry."""
 
-import difflib
 from collections.abc import Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from trinity.adapters.check import check_tasks
 from trinity.adapters.environment import CatalogueTask, Environments
@@ -13,17 +12,15 @@ from trinity.core.concurrency import together
 from trinity.core.data import digest
 from trinity.core.errors import BadInput, TechnicalFailure
 from trinity.core.prompts import render
-from trinity.ledger.records.discovery import Specification
-from trinity.models.structured import AuthorReply, chosen
+from trinity.ledger.records.discovery import Specification, WrittenCode
+from trinity.models.structured import choice_for_each
 from trinity.runtime.context import Context
-from trinity.stages.discover.sweep import name_key
+from trinity.stages.discover.documents.passages import packed
+from trinity.stages.discover.runnable import check_written, offer_of
+from trinity.stages.discover.sweep import name_key, words_of
 
-_SHORTLIST, _LEAST_SIMILARITY = 6, 0.6
+_SHORTLIST, _AT_ONCE = 6, 40
 _NONE = "none"
-
-
-class DriverPick(AuthorReply):
-    answer: Annotated[str, chosen("keys")]
 
 
 class DriverMatch(NamedTuple):
@@ -32,6 +29,8 @@ class DriverMatch(NamedTuple):
     status: str
     offer: CatalogueTask | None = None
     problem: str | None = None
+    #: None where a catalogue's entry runs the task, even if the author wrote code for it.
+    written: WrittenCode | None = None
 
 
 def task_of(task_id: str, offer: CatalogueTask, config: Discover, **settings: Any) -> Task:
@@ -46,28 +45,33 @@ def task_of(task_id: str, offer: CatalogueTask, config: Discover, **settings: An
     )
 
 
-def _similarly_named(name: str, offers: Sequence[CatalogueTask], least: float) -> list[CatalogueTask]:
-    """Return the catalogue tasks with a similar name, most similar first."""
-
-    def similarity(offer: CatalogueTask) -> float:
-        matchers = (
-            difflib.SequenceMatcher(None, name_key(name), name_key(each)) for each in (offer.name, *offer.aliases)
-        )
-        return max(matcher.ratio() for matcher in matchers)
-
-    scored = sorted(((similarity(offer), offer) for offer in offers), key=lambda pair: (-pair[0], len(pair[1].name)))
-    return [offer for score, offer in scored[:_SHORTLIST] if score >= least]
-
-
 class Matcher:
     def __init__(self, context: Context, config: Discover, offers: Sequence[CatalogueTask]) -> None:
         self._context, self._config, self._offers = context, config, offers
         #: Why each catalogue entry that was checked fails the check, or None if it passes.
         self._problems: dict[str, str | None] = {}
+        self._picks: dict[str, CatalogueTask | None] = {}
+
+    def offers_for(self, name: str) -> list[CatalogueTask]:
+        """Return the catalogue entries of this name, and then those whose name holds it as whole words or is held."""
+        own, same, related = f" {' '.join(words_of(name))} ", [], []
+        for offer in self._offers:
+            names = (offer.name, *offer.aliases)
+            theirs = (f" {' '.join(words_of(each))} " for each in names)
+            if name_key(name) in map(name_key, names):
+                same.append(offer)
+            # A small model picks the first of whatever it is shown.
+            elif self._context.project.author_codes and any(own in each or each in own for each in theirs):
+                related.append(offer)
+        return [*same, *sorted(related, key=lambda offer: abs(len(offer.name) - len(name)))][:_SHORTLIST]
 
     async def match(self, tasks: Sequence[Specification]) -> dict[str, DriverMatch]:
-        """Have the author pick a catalogue entry for each task, and check the picks. Return the matches by task."""
-        picks = await together(map(self._choose, tasks))
+        """Have the author pick a catalogue entry for each task with no working code of its own, and check the picks."""
+        unwritten = [task for task in tasks if not (task.written and task.written.proof)]
+        new = [task for task in unwritten if task.id not in self._picks and self.offers_for(task.name)]
+        size = _AT_ONCE if self._context.project.author_codes else 1
+        await together(map(self._choose, packed(new, lambda _: 1, size)))
+        picks = [self._picks.get(task.id) for task in tasks]
         untried = {offer.key: offer for offer in picks if offer and offer.key not in self._problems}
         if trials := [task_of(key[:100], offer, self._config) for key, offer in untried.items()]:
             findings = await check_tasks(self._context.environments, trials)
@@ -82,7 +86,9 @@ class Matcher:
         taken: dict[str, str] = {}
         matches = {}
         for task, offer in zip(tasks, picks, strict=True):
-            if offer is None:
+            if offer is None and task.written:
+                matches[task.id] = await self._as_written(task, task.written, taken)
+            elif offer is None:
                 matches[task.id] = DriverMatch("needs-driver")
             elif problem := self._problems[offer.key]:
                 matches[task.id] = DriverMatch("fails-check", offer, problem)
@@ -92,16 +98,26 @@ class Matcher:
                 matches[task.id], taken[offer.key] = DriverMatch("runnable", offer), task.id
         return matches
 
-    async def _choose(self, task: Specification) -> CatalogueTask | None:
-        """Ask the author to pick a catalogue task. A small model picks the first, so it sees only exact matches."""
-        least = _LEAST_SIMILARITY if self._context.project.author_codes else 1
-        if not (offers := {offer.key: offer for offer in _similarly_named(task.name, self._offers, least)}):
-            return None
-        prompt = render(__package__, "match", task=task, offers=offers, nothing=_NONE)
+    async def _as_written(self, task: Specification, written: WrittenCode, taken: dict[str, str]) -> DriverMatch:
+        if written.lacks_package:  # The user may have installed it since.
+            written = await check_written(self._context.environments, task.id, written)
+        offer = offer_of(task.id, written, task.claims["outputs"].text)
+        if written.problem:
+            return DriverMatch(
+                "needs-driver" if written.lacks_package else "fails-check", None, written.problem, written
+            )
+        if (other := taken.setdefault(written.data or digest(offer.options), task.id)) != task.id:
+            return DriverMatch("listed", offer, f"it is run as {other}.", written)
+        return DriverMatch("runnable", offer, None, written)
+
+    async def _choose(self, tasks: Sequence[Specification]) -> None:
+        offers = {task.id: {offer.key: offer for offer in self.offers_for(task.name)} for task in tasks}
+        prompt = render(__package__, "match", tasks=tasks, offers=offers, nothing=_NONE)
         # The address includes the prompt's hash, so the question is asked again if a driver is added later.
-        address = self._context.address.at(found=task.id, match=digest(prompt)[:12])
-        answer = await self._context.authors.ask(address, "author", prompt, DriverPick.within(keys=[*offers, _NONE]))
-        return offers.get(answer.answer) if answer else None
+        address = self._context.address.at(found=tasks[0].id, match=digest(prompt)[:12])
+        wanted = choice_for_each({task: [*own, _NONE] for task, own in offers.items()})
+        answer = await self._context.authors.ask(address, "author", prompt, wanted) or {}
+        self._picks |= {task: own.get(str(answer.get(task))) for task, own in offers.items()}
 
 
 def _is_same_task(task: Task, offer: CatalogueTask) -> bool:

@@ -53,16 +53,18 @@ class Sources:
         self, context: Context, config: Discover, terms: SearchTerms, fetcher: Fetcher, reader: TextReader
     ) -> None:
         self._context, self._journal, self._config, self._terms = context, context.journal, config, terms
-        self._reader, self._slots = reader, asyncio.Semaphore(_AT_ONCE)
+        self.fetcher, self.reader, self._slots = fetcher, reader, asyncio.Semaphore(_AT_ONCE)
         self._searches = len([*self._journal.entries("searching")])
         self._backend: SearchBackend
         self._fetch = fetcher.fetch
+        #: The folder that is searched, or None for the web.
+        self.folder = context.environments.folder / config.folder if config.search == "folder" else None
         if config.url is not None:
             self._backend = SearXNG(config.url, config.fetch_seconds)
-        elif config.search == "anthropic":
+        elif self.folder is None:
             self._backend = AnthropicSearch(self._ask_searcher)
         else:
-            folder = FolderSearch(context.environments.folder / config.folder, config, reader, context.progress.say)
+            folder = FolderSearch(self.folder, config, reader, context.progress.say)
             self._backend, self._fetch = folder, folder.fetch
         self.index = PassageIndex()
         #: By the place that the search gave, before any redirect.
@@ -72,9 +74,13 @@ class Sources:
         self.skipped: dict[str, str] = {}
 
     async def gather(self, address: Address, queries: Sequence[str]) -> list[set[str]]:
-        """Search, then capture and index what is new. Return the hashes of the texts that each query found."""
+        """Search, then capture and index what is new. Return the hashes of the texts that each query found.
+
+        One more set follows, with those of a folder's READMEs if the author is strong enough to read them all.
+        """
         results = await together(self._results(address.at(query=digest(query)[:12]), query) for query in queries)
         places = [found.places[: self._config.results] for found in results]
+        places.append(results[0].readmes if self._context.project.author_codes else ())
         for query, found in zip(queries, results, strict=True):
             self._skip(found.skipped | ({f"The query {query!r}": f"failed: {found.problem}"} if found.problem else {}))
         new = [place for place in dict.fromkeys(itertools.chain(*places)) if place not in self.captures]
@@ -84,6 +90,11 @@ class Sources:
             else:
                 self._keep(place, capture)
         return [{self.captures[place].text for place in own if place in self.captures} for own in places]
+
+    def page(self, source: str) -> tuple[str, str]:
+        """Return the place of a captured text, and its file with the links that the text has lost."""
+        capture = self._by_text[source]
+        return capture.place, self._journal.artifacts.get(capture.file).decode(errors="replace")
 
     def quote(self, passage: Passage, start: int, end: int) -> SourceQuote:
         """Return a span of a passage, with its position in the stored capture."""
@@ -113,7 +124,7 @@ class Sources:
             text = self._journal.artifacts.get(capture.text).decode()
             self.index.add(passages_of(capture.text, capture.place, text, self._config.passage_chars))
 
-    async def _once(self, kind: str, address: Address, shape: type[R], work: Callable[[], Awaitable[R]]) -> R:
+    async def once(self, kind: str, address: Address, shape: type[R], work: Callable[[], Awaitable[R]]) -> R:
         """Return the recorded result, or else do the work. A replay has only what was recorded."""
         if self._journal.replaying and not self._journal.find(kind, address):
             raise Unrecorded(address)
@@ -126,7 +137,7 @@ class Sources:
             retry=retry_if_exception_type(SearchDown), stop=stop_after_attempt(_ATTEMPTS), wait=WAIT, reraise=True
         )
         try:
-            return await self._once("search", address, SearchResults, partial(retrying, self._search, address, query))
+            return await self.once("search", address, SearchResults, partial(retrying, self._search, address, query))
         except SearchDown as down:
             raise self._context.budget.stop(Outage(f"The search does not work: {down}.")) from None
 
@@ -161,7 +172,7 @@ class Sources:
         if failed := self._journal.find("unreadable", address):
             return str(failed["problem"])
         try:
-            return await self._once("capture", address, Capture, partial(self._capture, place))
+            return await self.once("capture", address, Capture, partial(self._capture, place))
         except Unreadable as problem:
             await self._journal.record("unreadable", address, {"place": place, "problem": str(problem)})
             return str(problem)
@@ -169,7 +180,7 @@ class Sources:
     async def _capture(self, place: str) -> Capture:
         self._context.budget.require_running()
         document, put = await self._fetch(place), self._journal.artifacts.put
-        read = await self._reader.read(document)
+        read = await self.reader.read(document)
         file, text = put(document.data), put(read.text.encode())
         return Capture(place=document.place, file=file, text=text, kind=read.kind, note=read.note)
 

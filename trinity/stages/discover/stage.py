@@ -14,6 +14,7 @@ from trinity.stages.discover.arrange import Arranger, place_tasks, split
 from trinity.stages.discover.logs import import_logs
 from trinity.stages.discover.matching import Matcher, offers_of, task_of
 from trinity.stages.discover.register import Register, open_register
+from trinity.stages.discover.runnable import restore_data
 from trinity.stages.discover.sources import Sources, open_sources
 from trinity.stages.discover.specify import Specifier
 from trinity.stages.discover.splits import Quotas, split_task
@@ -42,6 +43,7 @@ async def discover(context: Context, quotas: Quotas) -> Handoff:
 
     library = await _find_tasks(context, project.discover)
     context.progress.begin("discover", len(library.runnable))
+    restore_data(library.runnable, context.journal.artifacts.get, environments.folder)
     tasks = []
     for found in library.runnable:
         assert found.offer is not None
@@ -78,7 +80,7 @@ async def _search_in_rounds(
     context: Context, config: Discover, terms: SearchTerms, sources: Sources, matcher: Matcher
 ) -> Library | None:
     """Plan, sweep, specify, arrange, match and split, in each round. Return the library after the last one."""
-    sweeper, specifier, library = Sweeper(context, config, sources), Specifier(context, config, sources), None
+    sweeper, specifier, library = Sweeper(context, config, sources), Specifier(context, config, sources, matcher), None
     while (gaps := await _next_round(context, terms, library)) is not None:
         number = library.rounds + 1 if library else 1
         address = context.address.at(round=number)

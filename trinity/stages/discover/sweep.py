@@ -14,13 +14,15 @@ from trinity.core.model import Address
 from trinity.core.prompts import render
 from trinity.core.text import one_line
 from trinity.ledger.records.discovery import Specification
-from trinity.models.structured import AuthorReply, sized
+from trinity.models.structured import AuthorReply, ReplyFormat, sized
 from trinity.runtime.context import Context
-from trinity.stages.discover.documents.passages import Passage
+from trinity.stages.discover.documents.passages import Passage, packed
 from trinity.stages.discover.sources import Sources
 
 NAME_CHARS = 80
 _QUERY_CHARS, _SHORT_LINES = 120, 3
+#: How many requests' worth of passages a strong author reads in a round, and how many tasks it may name in each.
+_SWEEPS, _MOST_NAMED = 2, 100
 
 
 class SearchArea(AuthorReply):
@@ -38,7 +40,16 @@ class NamedTask(AuthorReply):
 
 
 class NamedTasks(AuthorReply):
-    tasks: Annotated[list[NamedTask], sized("least", "most")]
+    tasks: Annotated[list[NamedTask], sized(1, "most")]
+
+
+class LocatedTask(NamedTask):
+    #: The number of the passage that describes it. Another benchmark's documents may name it too.
+    passage: int = 0
+
+
+class LocatedTasks(AuthorReply):
+    tasks: Annotated[list[LocatedTask], sized(0, _MOST_NAMED)]
 
 
 class TaskMention(NamedTuple):
@@ -77,45 +88,61 @@ class Sweeper:
 
     async def sweep(self, address: Address, queries: Sequence[str]) -> list[TaskMention]:
         """Run the queries and return their mentions, interleaved so that truncating the list is fair to all areas."""
-        readings = []
-        for query, texts in zip(queries, await self._sources.gather(address, queries), strict=True):
-            unread = (each for each in self._sources.index.ranked(query, texts) if each not in self._read)
+        index, readings, taken = self._sources.index, [], {*self._read}
+        *found, readmes = await self._sources.gather(address, queries)
+        for query, texts in zip(queries, found, strict=True):
+            unread = (each for each in index.ranked(query, texts) if each not in taken)
             readings.append(passages := [*itertools.islice(unread, self._config.passages)])
-            self._read.update(passages)
+            taken.update(passages)
+        if self._context.project.author_codes:
+            # A strong author reads the results of many queries in one request.
+            wanted = interleave(interleave(*map(index.whole, sorted(readmes))), interleave(*readings))
+            unread = (each for each in dict.fromkeys(wanted) if each not in self._read)
+            read = packed(unread, lambda each: len(each.text), _SWEEPS * reading_chars(self._context))[:1]
+            in_order = sorted(itertools.chain(*read), key=lambda each: (each.place, each.start))
+            readings = packed(in_order, lambda each: len(each.text), reading_chars(self._context) * 11 // 10)
+        self._read.update(*readings)
         mentions = await together(
-            self._context.tracker.task(
-                f"sweep {query}", partial(self._name_tasks, address.at(sweep=number), query, own)
-            )
-            for number, (query, own) in enumerate(zip(queries, readings, strict=True), 1)
+            self._context.tracker.task(f"sweep {number}", partial(self._name_tasks, address.at(sweep=number), own))
+            for number, own in enumerate(readings, 1)
             if own
         )
         return interleave(*mentions)
 
-    async def _name_tasks(self, address: Address, query: str, passages: list[Passage]) -> list[TaskMention]:
+    async def _name_tasks(self, address: Address, passages: list[Passage]) -> list[TaskMention]:
         """Ask the author which tasks the passages describe, and drop any name that no passage holds."""
-        most = self._config.tasks_per_round
-        if self._context.project.author_codes:
-            wanted = NamedTasks.within(least=0, most=most, titles=None, benchmark_chars=NAME_CHARS)
+        most, strong = _MOST_NAMED, self._context.project.author_codes
+        wanted: ReplyFormat[NamedTasks | LocatedTasks]
+        if strong:
+            wanted = LocatedTasks.within(titles=None, benchmark_chars=NAME_CHARS)
         elif most := len(titles := _titles(passages)):
             # A small model cannot copy a name exactly, so it picks from the passages' titles.
-            wanted = NamedTasks.within(least=1, most=most, titles=titles, benchmark_chars=NAME_CHARS // 2)
+            wanted = NamedTasks.within(most=most, titles=titles, benchmark_chars=NAME_CHARS // 2)
         else:
             return []
-        prompt = render(__package__, "sweep", topic=self._config.topic, query=query, passages=passages, most=most)
+        prompt = render(__package__, "sweep", topic=self._config.topic, passages=passages, most=most, strong=strong)
         answer = await self._context.authors.ask(address, "author", prompt, wanted)
-        named = [(one_line(task.name), one_line(task.benchmark)) for task in answer.tasks] if answer else []
         return [
-            TaskMention(name, benchmark, passage)
-            for name, benchmark in named
-            if (passage := _introducing_passage(name, passages))
+            TaskMention(name, one_line(task.benchmark), passage)
+            for task in (answer.tasks if answer else [])
+            if (passage := _introducing_passage(name := one_line(task.name), passages, getattr(task, "passage", 0)))
         ]
 
 
-def _introducing_passage(name: str, passages: list[Passage]) -> Passage | None:
+def reading_chars(context: Context) -> int:
+    """Return how much a strong author reads in one request."""
+    return 3 * context.project.authoring.reading_tokens
+
+
+def _introducing_passage(name: str, passages: list[Passage], number: int) -> Passage | None:
     """Return the passage that introduces a name. None if no passage has it, which means the model invented it."""
-    naming = [each for each in passages if name_key(name) and name_key(name) in name_key(each.text)]
-    titled = (each for each in naming if name_key(name) in map(name_key, _titles([each])))
-    return next(itertools.chain(titled, naming), None)
+    said = {each.source for each in passages[number - 1 : number]}
+    naming = [each for each in passages if name_key(name) and name_key(name) in name_key(each.place + each.text)]
+    return min(
+        naming,
+        key=lambda each: (each.source not in said, name_key(name) not in map(name_key, _titles([each]))),
+        default=None,
+    )
 
 
 def _titles(passages: list[Passage]) -> list[str]:
@@ -127,6 +154,10 @@ def _titles(passages: list[Passage]) -> list[str]:
         short = re.findall(r"^[\d. ]*([^\W\d_][^.:\n]{2,40})$", passage.text, re.MULTILINE)
         titles += [title for marks, title in headings if marks == top] or short[:_SHORT_LINES]
     return [title for title, count in Counter(map(one_line, titles)).items() if count == 1 and len(title) <= NAME_CHARS]
+
+
+def words_of(name: str) -> list[str]:
+    return re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
 def name_key(name: str) -> str:

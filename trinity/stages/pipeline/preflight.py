@@ -103,11 +103,9 @@ def require_one_purpose(names: Sequence[str], out: Path) -> None:
 def require_something_to_train(name: str, project: Project, run: Path) -> None:
     if name not in runs.COMPARISONS and not project.cohort("train"):
         raise BadInput(
-            "No training task that the search found has a driver. ",
+            "No training task that the search found can be run. ",
             Command("discover status", run),
-            " lists them, and ",
-            Command("discover scaffold", run, "TASK"),
-            " starts one.",
+            " says what each one lacks.",
         )
 
 

@@ -30,7 +30,7 @@ from trinity.stages.traffic.rounds import take_traffic
 #: Events that came from outside and cannot be recomputed.
 _GIVEN = (
     *("call", "reply", "unanswered", "rejected", "state", "workflows", "adapter", "own-proposal"),
-    *("orders", "round", "search", "capture", "unreadable", "logs", "public-task"),
+    *("orders", "round", "search", "capture", "unreadable", "listing", "trial", "logs", "public-task"),
     *("finish", "allowance", "leg", "step-order", "rehearsal", "look", "several-names", "playback"),
 )
 #: What has to come out the same, besides each stage's result.

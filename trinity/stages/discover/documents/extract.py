@@ -1,4 +1,4 @@
-"""The child process that turns a PDF, a web page or a text file into text."""
+"""The child process that turns a PDF, a web page, a text file or a data file into text."""
 
 import codecs
 import contextlib
@@ -17,7 +17,8 @@ from pypdf.errors import DependencyError
 from trinity.core import lifeline
 from trinity.core.data import compact
 from trinity.core.text import clip, one_line
-from trinity.stages.discover.documents.reader import DocumentText, Unreadable
+from trinity.stages.discover.documents.reader import ROWS_LABEL, DocumentText, Unreadable
+from trinity.stages.discover.documents.rows import rows_as_text
 
 MEMORY_BYTES, MAX_CHARS = 1 << 30, 5_000_000
 _HTML = re.compile(r"\s*(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)*<(!doctype\s+html|html|head|body)\b", re.I | re.S)
@@ -32,6 +33,8 @@ _LEAST_PAGE_CHARS = 40
 
 def extract(file: Path, label: str, pdf_pages: int) -> DocumentText:
     """Return a file's text, or raise Unreadable. Its bytes tell its format, and the Content-Type is only a hint."""
+    if label.startswith(ROWS_LABEL):
+        return DocumentText(text=rows_as_text(file, label.removeprefix(ROWS_LABEL)), kind="rows")
     with file.open("rb") as stream:
         start = stream.read(1024)
     note = None

@@ -4,8 +4,10 @@ import itertools
 import re
 import sqlite3
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 #: Where a text may be cut, from the best place to the worst.
 _CUTS = [
@@ -72,6 +74,16 @@ def joined(passages: Iterable[Passage]) -> list[Passage]:
     return [passage for _, passage in sorted(whole)]
 
 
+def packed(items: Iterable[T], size: Callable[[T], int], most: int) -> list[list[T]]:
+    """Divide the items, in order, into lists whose sizes sum to at most `most`. A larger item stands alone."""
+    packs: list[list[T]] = []
+    for item in items:
+        if not packs or sum(map(size, packs[-1])) + size(item) > most:
+            packs.append([])
+        packs[-1].append(item)
+    return packs
+
+
 def _searchable(text: str) -> str:
     """Undo ligatures and hyphenation, and append the separate words of camel-case names such as GoToObj."""
     text = re.sub(r"(?<=\w)[-\xad]\n(?=[a-z])", "", unicodedata.normalize("NFKC", text))
@@ -107,6 +119,10 @@ class PassageIndex:
             if len(found) == most:
                 break
         return tuple(found)
+
+    def whole(self, source: str) -> list[Passage]:
+        found = f"SELECT {', '.join(Passage._fields)} FROM passages WHERE source = ? ORDER BY start"
+        return [*map(Passage._make, self._table.execute(found, [source]))]
 
     def around(self, passage: Passage) -> list[Passage]:
         """Return the next passage and the previous one, where they exist."""

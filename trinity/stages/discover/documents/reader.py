@@ -11,6 +11,10 @@ from trinity.core.pipe import Pipe, PipeBroken
 
 SECONDS = 300
 _MAX_LINE = 64 << 20
+#: A document whose label is this and then a suffix is read as a data file, of which so many bytes are used.
+ROWS_LABEL, ROWS_BYTES = "rows\n", 24_000_000
+#: The formats of data that cannot be read in part.
+WHOLE_FORMATS = (".parquet", ".xlsx")
 
 
 class Document(Record):
