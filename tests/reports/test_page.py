@@ -467,6 +467,7 @@ def test_a_discovered_tasks_code_is_labelled_as_model_written_beside_its_evidenc
     found = SimpleNamespace(library=SimpleNamespace(tasks=[task]))
     monkeypatch.setattr("trinity.reports.page.search_status_of", lambda _: found)
     page = show("harm")
+    page.goto("about:blank")
     page.set_content(page_of([reports("harm")[0]]))
     section = follow(page, ".scores a.written")
     section.get_by_text("model-written options and scorer").click()

@@ -172,8 +172,7 @@ def _router_images(run: VerifiedRun) -> dict[str, str]:
     if run.test is None:
         return {}
     with reading(run.test.folder) as ledger:
-        shown = (getattr(task, "routing", None) for task in run.results.tasks)
-        return data_urls(ledger, (name for each in shown if each for name in each.images))
+        return data_urls(ledger, (name for task in run.results.tasks if task.routing for name in task.routing.images))
 
 
 def _world_cards(run: VerifiedRun, worlds: Sequence[WorldFigures]) -> list[WorldCard]:

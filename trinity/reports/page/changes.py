@@ -157,7 +157,7 @@ def _tried_candidates(
             outcome += f" When the search ended, its estimate was {points(gain)} over the bare agent."
         fate = fates.get(each.number, "dropped" if search.deliveries else "tried")
         origin = _ORIGINS[each.origin], each.parent
-        source = (getattr(each, "learnt_at", None) or _parent_of(each.node)) if each.origin == "inherit" else None
+        source = (each.learnt_at or _parent_of(each.node)) if each.origin == "inherit" else None
         yield TriedChange(each.number, each.node, each.summary, fate, outcome, diffs, origin, offered_by=source)
 
 
