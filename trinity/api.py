@@ -31,6 +31,7 @@ from trinity.harness.export import FILE_NAME
 from trinity.harness.module import Harness, listing
 from trinity.ledger.chain import read_head
 from trinity.ledger.records.discovery import Judge
+from trinity.ledger.run import WHOLE_RUN
 from trinity.models.command import FunctionModel
 from trinity.reports import words
 from trinity.reports.diagnosis import diagnose
@@ -41,7 +42,6 @@ from trinity.reports.versions import VersionScore
 from trinity.runtime.host import Host, open_host
 from trinity.stages.pipeline.exports import RunExport, run_export
 from trinity.stages.pipeline.run import open_run, run_pending
-from trinity.stages.pipeline.stages import WHOLE_RUN
 from trinity.stages.pipeline.versions import comparison_of, cost_goal, version_of
 
 _TASK_ID = "agent"

@@ -21,12 +21,12 @@ from trinity.config.loading import load_project
 from trinity.core.data import digest
 from trinity.core.model import Usage
 from trinity.ledger import query
+from trinity.ledger.run import WHOLE_RUN
 from trinity.models.command import as_text
 from trinity.models.mailbox import MailboxModel
 from trinity.models.providers import open_model
 from trinity.runtime.host import open_host
 from trinity.stages.pipeline.run import open_run, run_pending
-from trinity.stages.pipeline.stages import WHOLE_RUN
 
 TRAINING, ARMS = WHOLE_RUN[:4], ("worlds", "none")
 #: What an image is taken to cost an author.

@@ -117,7 +117,7 @@ def test_it_resumes_at_its_cap_and_notices_an_edit_outside_the_function(compare,
     again = partial(compare, {"edit": {"agent": lambda case, llm: chat(llm, prompt.read_text(), case["q"])}})
     with pytest.raises(LimitReached):
         again(max_calls=7)
-    assert len(shop.requests) == 7 and "No verdict yet" in page_of([tmp_path / "compare"])
+    assert len(shop.requests) == 7 and "The run stopped at its cap" in page_of([tmp_path / "compare"])
     assert [again()["edit"].gain, again()["edit"].gain, len(shop.requests)] == [-1, -1, 24]
     prompt.write_text("Answer carefully.")
     assert (again()["edit"].gain, len(shop.requests)) == (0, 36)

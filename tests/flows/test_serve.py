@@ -10,6 +10,7 @@ import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from types import SimpleNamespace
 
 import httpx2
@@ -22,12 +23,14 @@ from tests.support.browser import CHROMIUM, DESKTOP, PHONE, browser_page
 from tests.support.commands import real_command
 from tests.support.holding import HeldModel, assert_every_call_is_recorded, tally
 from tests.support.processes import marked, wait_until
-from tests.support.projects import TASKS, write_project
-from tests.support.server import ModelServer
+from tests.support.projects import TASKS, run, write_project
+from tests.support.server import ModelServer, Refusal
 from tests.support.serving import PATIENCE, ServerApi, choose, fill_in, serving, submit
+from trinity.core.errors import LimitReached
 from trinity.core.text import dollars
 from trinity.reports.diagnosis import diagnose
 from trinity.reports.metrics import measure, metrics_of
+from trinity.reports.page import page_of
 from trinity.reports.verified import verified_runs
 
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not installed")
@@ -49,8 +52,22 @@ KEEPS_TO_ITS_COLUMN = """() => {
 
 
 @pytest.fixture(scope="module")
-def ui(tmp_path_factory, reference):
-    """It asks for `reference` first, since no other event loop can run in this thread beside the browser's."""
+def priced(tmp_path_factory):
+    """The report of a run at its cap, whose author's call reserves ten times what its test then really costs."""
+    folder = tmp_path_factory.mktemp("priced")
+    authoring = {"max_tokens": 8000, "proposers": 1, "review_rounds": 0, "code": False}
+    with ModelServer() as model:
+        project = partial(write_project, folder / "p", model.url, tasks=TASKS[:1], authoring=authoring)
+        for cap in ({"max_calls": 43}, {"max_usd": 0.049}):
+            with pytest.raises(LimitReached):
+                run(project(limits=cap), folder / "run")
+        report, usage = page_of([folder / "run"]), measure([run(project(), folder / "run")]).model_usage
+    return SimpleNamespace(report=report, test_usd=usage.by_stage["route"].monetary_cost)
+
+
+@pytest.fixture(scope="module")
+def ui(tmp_path_factory, reference, priced):
+    """It asks for the runs first, since no other event loop can run in this thread beside the browser's."""
     folder = tmp_path_factory.mktemp("ui")
     with ModelServer() as model:
         write_project(folder / "p", model.url, tasks=[TASKS[0] | {"id": HOSTILE}, *TASKS[1:]])
@@ -62,7 +79,7 @@ def ui(tmp_path_factory, reference):
             page.set_default_timeout(PATIENCE)
             page.add_init_script(SETTINGS)
             page.goto(f"{served.url}/v2/deployments")
-            page.locator("[type=password]").fill(PASSWORD)
+            page.get_by_placeholder("The value of TRINITY_PASSWORD").fill(PASSWORD)
             page.keyboard.press("Enter")
             expect(page.get_by_text(re.compile(r"\d+ Deployments"))).to_be_visible()
             log, idle = folder / "serve.log", set(marked(folder, ""))
@@ -123,8 +140,8 @@ class HeldRun(HeldModel):
 
 @pytest.fixture
 def held(ui, server, tmp_path):
-    yield (run := HeldRun(ui, server, tmp_path))
-    run.release()
+    yield (held := HeldRun(ui, server, tmp_path))
+    held.release()
 
 
 def each_width(page):
@@ -145,6 +162,32 @@ def open_form(page, ui, name, /, **fields):
 def newest_lines(page, ui, launched):
     page.goto(f"{ui.url}/v2/runs/flow-run/{launched}")
     return page.get_by_role("log").get_by_role("listitem")
+
+
+def shot(page, name):
+    """Keep a picture, if SCREENSHOTS names a folder for them."""
+    if folder := os.environ.get("SCREENSHOTS"):
+        page.screenshot(path=f"{folder}/{name}.png")
+
+
+def first_screen(page, ui, launched, name, *texts):
+    """Open a launch's page, which must say these things about its ending with no scrolling. Returns that box."""
+    page.goto(f"{ui.url}/v2/runs/flow-run/{launched}")
+    ending = page.get_by_role("region", name="How it ended")
+    for text in texts:
+        expect(ending).to_contain_text(text)
+    for size in each_width(page):
+        expect(ending).to_be_in_viewport(ratio=1)
+        shot(page, f"{name}-{size['width']}")
+    return ending
+
+
+def report_of(ending, name):
+    """Follow the link in a launch's ending, and return the text of the report's head."""
+    ending.get_by_role("link", name="Open the full report").click()
+    expect(ending.page.get_by_role("list", name="What to do next")).to_be_visible()
+    shot(ending.page, f"{name}-report")
+    return ending.page.locator("header").first.inner_text()
 
 
 def pause(api, launched, name="Suspended"):
@@ -196,12 +239,31 @@ def test_the_log_ends_with_the_verdict_and_printed_links_open_the_new_ui(ui, pag
     lines = page.get_by_role("log").get_by_role("listitem")
     with verified_runs([ui.folder / "p/run"]) as [source]:
         diagnosis = diagnose(source, metrics_of([source]), "form")
-    expect(lines.first).to_contain_text(f"Finished in state Completed('{diagnosis.verdict}')")
+    expect(lines.first).to_contain_text(f"Finished in state Completed('{diagnosis.verdict} Next: ship it.")
     expect(lines.nth(1)).to_contain_text("\n".join(diagnosis.lines()).replace(f"{ui.folder}/", ""))
     expect(lines.nth(2).get_by_role("link")).to_have_attribute("href", f"{ui.url}/reports/{whole}")
     for _ in each_width(page):
         wait_until(lambda: lines.nth(1).get_by_text(diagnosis.verdict).bounding_box()["width"] > 200 and fits(page))
     assert "The run's folder is p/run" in ui.api.post("/logs/filter").text
+
+
+def test_the_first_screen_has_the_verdict_the_next_step_and_the_report(ui, page, whole):
+    ending = first_screen(page, ui, whole, "better", "The trained agent is better: +", "Next: ship it.")
+    page.get_by_role("link", name="Runs", exact=True).last.click()
+    expect(ending).to_have_count(0)
+    page.go_back()
+    head = report_of(ending, "better")
+    assert "Next: ship it." in head and "fresh cases" not in head
+
+
+def test_evaluate_works_as_it_is_filled_in_and_a_win_on_used_cases_is_not_to_be_shipped(ui, page, whole):
+    open_form(page, ui, "evaluate")
+    launched = submit(page)
+    page.goto("about:blank")
+    assert ui.api.ending(launched)["type"] == "COMPLETED"
+    ending = first_screen(page, ui, launched, "used", "The trained agent is better", "Next: test it on 12 fresh")
+    head = report_of(ending, "used")
+    assert "Only a test on fresh cases settles it" in head and "ship it" not in head.lower()
 
 
 def test_each_stage_is_a_flow_with_named_tasks(ui, whole):
@@ -220,7 +282,11 @@ def test_the_artifacts_keep_to_their_column_and_the_report_cannot_reach_the_ui(u
     card = page.get_by_role("link").filter(has_text="PROGRESS").filter(has_text="explore")
     expect(card).to_contain_text(re.compile(r"█{16} 100%\s*(\d+) of \1 done"))
     for key, part, text in (
-        ("spend", page.get_by_role("row").last, re.compile(rf"total\s*\S+\s*{len(ui.model.requests)}")),
+        (
+            "spend",
+            page.get_by_role("row").last,
+            re.compile(rf"total\s*\S+\s*{measure([ui.folder / 'p/run']).model_usage.calls}"),
+        ),
         ("scores", shown, re.compile(r"agent is better.*What to do next\s*Ship it", re.DOTALL)),
         ("tree", shown.locator("li li"), [HOSTILE]),
     ):
@@ -232,8 +298,7 @@ def test_the_artifacts_keep_to_their_column_and_the_report_cannot_reach_the_ui(u
             wait_until(lambda: fits(page))
         page.go_back()
 
-    open_artifact("report")
-    shown.get_by_role("link", name="Open the full report").click()
+    page.get_by_role("link", name="Open the full report").click()
     expect(page).to_have_url(f"{ui.url}/reports/{whole}")
     expect(page.get_by_text("The trained agent is better").first).to_be_visible()
     assert HOSTILE in page.locator("body").inner_text() and page.locator("img[src=x]").count() == 0
@@ -259,7 +324,7 @@ def test_other_origins_and_wrong_passwords_are_refused_and_no_file_but_a_report_
         assert status(path) == 404
 
 
-def test_a_form_stops_at_the_cap_goes_on_with_its_spend_in_view_and_is_cancelled(ui, page, held):
+def test_a_form_stops_at_the_cap_goes_on_with_its_spend_in_view_is_cancelled_and_is_retried(ui, page, held):
     held.write(max_calls=2)
     held.release()
     open_form(page, ui, "run", name="First-Try {out}", **held.fields)
@@ -271,6 +336,8 @@ def test_a_form_stops_at_the_cap_goes_on_with_its_spend_in_view_and_is_cancelled
     expect(error).to_contain_text("launch the same form to go on")
     expect(page.get_by_title("First-Try {out}")).to_be_visible()
     assert not re.search("same command|`trinity |Ctrl-C", page.get_by_role("log").inner_text())
+    head = report_of(first_screen(page, ui, capped, "capped", "Stopped at limits.max_calls = 2"), "capped")
+    assert "The run stopped at its cap" in head and "Next: raise the cap." in head
 
     held.write()
     held.hold()
@@ -314,6 +381,19 @@ def test_a_form_stops_at_the_cap_goes_on_with_its_spend_in_view_and_is_cancelled
         choose(page, ui.url, launched, "Cancel", "Cancel Flow Run")
     held.let_it_stop()
     assert ui.api.ending(launched)["type"] == "CANCELLED"
+    ending = first_screen(page, ui, launched, "cancelled", "Cancelled.", "To go on, choose Retry")
+    assert "The run was stopped" in report_of(ending, "cancelled")
+
+    # Retry goes on, and meets a key that is no longer valid.
+    def refuse(body):
+        raise Refusal(401, "invalid key")
+
+    held.server.policy = refuse
+    choose(page, ui.url, launched, "Retry", "Retry")
+    assert ui.api.ending(launched)["type"] == "FAILED"
+    head = report_of(first_screen(page, ui, launched, "401", "401", "Fix that, then launch the same form"), "401")
+    assert "The run was halted" in head and "401" in head and "Next: fix the cause." in head
+    assert not re.search("let it go on|same command", head)
 
 
 def test_a_paused_launch_goes_on_when_resumed_even_before_it_has_stopped_and_pays_once(ui, page, held, reference):
@@ -335,6 +415,15 @@ def test_a_paused_launch_goes_on_when_resumed_even_before_it_has_stopped_and_pay
     assert ui.api.ending(launched)["type"] == "COMPLETED"
     assert (held.out / "explore/runs.json").read_text() == (reference.run / "explore/runs.json").read_text()
     assert tally(held.server.requests) == tally(reference.requests[: len(held.server.requests)])
+    first_screen(page, ui, launched, "stage", "Next: go on with analyse. Launch the analyse form with out = ")
+
+
+def test_the_caps_message_prices_the_test_at_about_its_cost(page, priced):
+    page.set_content(priced.report)
+    shot(page, "price-report")
+    said = page.locator("header").first.inner_text()
+    price, reserve = map(float, re.search(r"about \d+ calls and \$(\S+)\. .* leaves \$(\S+)\.", said).groups())
+    assert price == pytest.approx(priced.test_usd, rel=0.2) and reserve > 10 * priced.test_usd
 
 
 def test_deleting_a_launch_or_its_running_stage_stops_it(ui, held):
@@ -371,7 +460,7 @@ def test_a_command_that_shows_in_the_ui_is_stopped_by_a_signal_and_from_there(ui
         assert how == "delete" or ui.api.state(flow_run)["type"] == "CANCELLED"
 
 
-def test_the_users_own_server_gets_the_forms_and_a_mistake_is_one_message(ui, finished, tmp_path):
+def test_the_users_own_server_gets_the_forms_and_a_mistake_is_one_message(ui, page, finished, tmp_path):
     theirs = {"PREFECT_API_URL": f"{ui.url}/api", "PREFECT_HOME": str(tmp_path)}
     refused = subprocess.run(real_command("serve"), env=os.environ | theirs, capture_output=True, text=True)
     assert refused.returncode == 1 and "PREFECT_API_AUTH_STRING" in refused.stderr
@@ -380,9 +469,11 @@ def test_the_users_own_server_gets_the_forms_and_a_mistake_is_one_message(ui, fi
     (tmp_path / "p").symlink_to(ui.folder / "p")
     with serving(tmp_path, "p", PREFECT_API_AUTH_STRING=PASSWORD, **theirs):
         good = ui.api.launch("metrics", run=str(finished))
-        bad = ui.api.launch("explore", project=str(tmp_path / "nowhere"), out=str(tmp_path / "run"))
+        bad = ui.api.launch("explore", project="nowhere", out=str(tmp_path / "run"))
         assert ui.api.ending(good)["type"] == "COMPLETED"
         assert ui.api.ending(bad)["type"] == "FAILED" and "nowhere" in ui.api.ending(bad)["message"]
+    ending = first_screen(page, ui, bad, "path", "Correct the field project.", f"Paths start from {tmp_path},")
+    assert "trinity init" not in ending.inner_text() and ending.get_by_role("link").count() == 0
     artifacts = ui.api.post("/artifacts/filter", json={"artifacts": {"flow_run_id": {"any_": [good]}}}).json()
     assert {each["key"] for each in artifacts} >= {"tree", "scores", "spend"}
     logs = ui.api.post("/logs/filter", json={"logs": {"flow_run_id": {"any_": [good, bad]}}}).text

@@ -20,11 +20,11 @@ from trinity.cli.servers import serve
 from trinity.core.errors import BadInput
 from trinity.core.files import write_atomically
 from trinity.ledger import run as runs
+from trinity.ledger.run import WHOLE_RUN
 from trinity.ledger.verify import inspect
 from trinity.ledger.writer import Writer
 from trinity.reports.metrics import measure
 from trinity.stages.pipeline import controls
-from trinity.stages.pipeline.stages import WHOLE_RUN
 
 #: In every kind of place that Trinity writes to, and under names like its own.
 MINE = (

@@ -9,6 +9,7 @@ import pytest
 from trinity.config.project import Project
 from trinity.harness.agent import Decision
 from trinity.harness.module import BARE, Harness
+from trinity.ledger.records import Stop
 from trinity.ledger.records.episodes import Step, StoredObservation
 from trinity.ledger.records.results import Pair, Results, TaskResult
 from trinity.ledger.records.training import BUDGET_SPENT, SearchSummary, Training
@@ -64,7 +65,8 @@ def facts(better=0, worse=0, *, cases=20, candidates=(RACED,), changes=(), endin
         usage=UsageTotals.model_construct(by_stage={"train": spent, "route": spent}, by_role={}),
         outcomes=[TaskOutcomes("sums", 100, won=40)],
         reasons={},
-        halt="",
+        stop=None,
+        next_stage=None,
         looked_at=0,
         lost_in_practice=10,
         supplies={"sums": "generated"},
@@ -90,7 +92,7 @@ FAILING = {"outcomes": ended(failed=60), "reasons": {"failed": "the driver faile
     ("given", "headline", "cause", "titles"),
     [
         (facts(12), "The trained agent is better", "kept `system prompt`. The harness made 12 test", ["Ship"]),
-        (facts(12, looked_at=4), "The trained agent is better", "had used 4 of its cases", ["Test it on 20", "Ship"]),
+        (facts(12, looked_at=4), "The trained agent is better", "had used 4 of its cases", ["Test it on 20"]),
         (facts(0, 12), "The trained agent is worse", "no test case better and 12 worse", ["Keep", "Train again"]),
         (facts(0, 12, training=None), "The trained agent is worse", "12 worse", ["Keep", "Train on these"]),
         (facts(3), "The gain is not proven", "Chance alone", ["Test it on", "Search for longer"]),
@@ -113,7 +115,10 @@ FAILING = {"outcomes": ended(failed=60), "reasons": {"failed": "the driver faile
         ),
         (facts(outcomes=ended(lowest=0, highest=5)), "The scores are not counted", "from 0 to 5", ["Train on the"]),
         (untested(), "No sealed test yet", "still running", ["Let it go on", "Or test what it has"]),
-        (untested(halt="No usable answer."), "The run was halted", "`No usable answer.`", ["Fix the cause"]),
+        (untested(stop=Stop(text="No answer.")), "The run was halted", "`No answer.`", ["Fix the cause"]),
+        (untested(stop=Stop(cause="cap", text="At 5.")), "The run stopped at its cap", "`At 5.`", ["Raise", "Or test"]),
+        (untested(stop=Stop(cause="user")), "The run was stopped", "cancelled", ["Go on", "Or test what it has"]),
+        (untested(next_stage="route"), "No sealed test yet", "before `route` are done", ["Go on with route"]),
         (
             untested(project=project(task={"driver": "dataset"}), **FAILING),
             *("The scorer fails", "because of `KeyError`", ["Fix the scorer"]),

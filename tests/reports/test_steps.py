@@ -131,7 +131,7 @@ def test_the_facts_hold_the_halt_the_scores_the_losses_and_a_driver_that_has_run
     with verified_runs([tmp_path / "run"]) as [verified]:
         facts = facts_of(verified, verified.project, metrics_of([verified]))
     [outcomes] = facts.outcomes
-    assert "gave no usable answer" in facts.halt and facts.supplies == {"sums": "scarce"}
+    assert "gave no usable answer" in facts.stop.text and facts.supplies == {"sums": "scarce"}
     assert (outcomes.won, outcomes.lowest, outcomes.highest) == (0, 0, 5)
     assert facts.lost_in_practice == outcomes.episodes > 0 and "What is" in facts.sample.observation.text
 

@@ -11,10 +11,9 @@ from tests.support.projects import PLAIN_DRIVER, TASKS, rows, run, write_project
 from tests.support.server import Refusal, follower, last_text, schema_of
 from trinity.core.errors import TrinityError
 from trinity.core.progress import Progress
-from trinity.ledger.run import verified
+from trinity.ledger.run import WHOLE_RUN, verified
 from trinity.reports.metrics import measure
 from trinity.stages.pipeline.replay import replay
-from trinity.stages.pipeline.stages import WHOLE_RUN
 
 STEP = "    def step(self, session, action):\n"
 TOO_LONG = Refusal(400, "the prompt is longer than the context")

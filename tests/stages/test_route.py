@@ -10,8 +10,8 @@ from tests.support.projects import DRIVER, TASKS, rows, run, trinity, write_proj
 from tests.support.server import INPUT_TOKENS, Raw, completion, follower, schema_of
 from trinity.config.plan import load_plan
 from trinity.core.errors import BadInput
+from trinity.ledger.run import WHOLE_RUN
 from trinity.reports.metrics import measure
-from trinity.stages.pipeline.stages import WHOLE_RUN
 from trinity.stages.route.arms import held_out
 
 ALL_ARMS = ["random", "oracle", "skills-only", "modules-only", "ablations", "equal-tokens"]

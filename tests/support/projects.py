@@ -11,11 +11,10 @@ from trinity.adapters.check import check_tasks
 from trinity.config.loading import load_project
 from trinity.core.progress import Progress
 from trinity.ledger import query
-from trinity.ledger.run import stages_in
+from trinity.ledger.run import WHOLE_RUN, stages_in
 from trinity.runtime.host import open_host
 from trinity.sandbox.cells import LocalSandbox
 from trinity.stages.pipeline.run import open_run, run_pending
-from trinity.stages.pipeline.stages import WHOLE_RUN
 
 #: Sums that a calculator helps with and riddles that nothing helps with, on one difficulty axis.
 DRIVER = """

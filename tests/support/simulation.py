@@ -16,12 +16,13 @@ from trinity.core.model import Reply
 from trinity.core.progress import Progress
 from trinity.ledger.budget import Budget
 from trinity.ledger.journal import Artifacts, Journal
+from trinity.ledger.run import WHOLE_RUN
 from trinity.ledger.scores import main_comparison
 from trinity.ledger.spending import SpendHistory
 from trinity.models.pool import Providers
 from trinity.runtime.context import Context
 from trinity.runtime.host import Host
-from trinity.stages.pipeline.stages import STAGES, WHOLE_RUN
+from trinity.stages.pipeline.stages import STAGES
 from trinity.stages.train.turn_practice import NoWorldToTrainIn
 
 BASE_RATE, PLANTED = 0.5, "Planted."

@@ -3,12 +3,14 @@
 import os
 import shlex
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 from trinity.cli.discovery import print_status
 from trinity.cli.report import print_metrics
 from trinity.config.loading import load_project
 from trinity.core.errors import BadInput
+from trinity.core.notices import PROJECT, Command, Notice
 from trinity.core.progress import ProgressDisplay
 from trinity.core.text import printable
 from trinity.flows.launch import TEAM_STAGES, Launch
@@ -41,6 +43,8 @@ def run_launch(launch: Launch) -> None:
         print(f"The run is sealed in {out}. For its report as a page, run `{page}`.")
     else:
         print(f"{last} is sealed in {out / last}")
+        if following := dict(pairwise(runs.WHOLE_RUN)).get(last):
+            print(printable(str(Notice("Next: ", Command(following, PROJECT, out=out)))))
     launch.require_passed()
 
 

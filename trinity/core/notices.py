@@ -9,8 +9,10 @@ from ever being read as advice. The other parts are advice, which a wording puts
 This module uses only the standard library, so that `trinity --help` stays quick.
 """
 
+import re
 import shlex
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Literal, TypeAlias
 
@@ -109,6 +111,13 @@ class Notice:
 
     def __str__(self) -> str:
         return TerminalWording().of(self)
+
+    @property
+    def before_advice(self) -> str:
+        """Its sentences up to the first that holds advice. They are true for every reader."""
+        plain = [*takewhile(lambda part: isinstance(part, str), self.parts)]
+        found = re.match(r"(?s).*\.(?=\s)", "".join(map(str, plain)))
+        return found[0] if found and len(plain) < len(self.parts) else str(self)
 
 
 class TerminalWording:

@@ -63,6 +63,7 @@ for_forms = FormWording().of
 
 _REFRESH_SECONDS, _BAR_CHARS = 5, 16
 _TAG_SUFFIX = " spent"
+_AFTER_PROFILE = "No team is tested yet. Next: launch the `team` form with the `stage` coordinator or conductor."
 _ARTIFACT_DESCRIPTIONS = {
     "tree": "The capabilities that the tasks need.",
     "scores": "The verdict, and what to do next.",
@@ -172,27 +173,25 @@ async def publish_artifacts(run: Path) -> None:
 
 
 async def publish_report(run: Path) -> str | None:
-    """Publish the artifacts and the HTML report, and end the log with the verdict. Returns that, if there is one."""
+    """Publish the artifacts and the HTML report, and end the log with the verdict. Returns it with the next step."""
     await publish_artifacts(run)
     if folder := os.environ.get(REPORTS_VARIABLE):
         file, link = Path(folder, f"{flow_run.id}.html"), f"{REPORTS_PATH}{flow_run.id}"
         await asyncio.to_thread(lambda: write_atomically(file, page_of([run], "form").encode()))
-        text = (
-            f"# [Open the full report]({link})\n\nIt shows what changed, the scores and the episodes, as they were "
-            "when this launch ended. If the browser asks, give the server's password with any user name."
-        )
-        await acreate_markdown_artifact(text, key="report", description="A link to the full HTML report.")
         get_run_logger().info("The full report: %s", urljoin(get_current_settings().ui_url or "", link))
-    if lines := await asyncio.to_thread(_closing_lines, run):
+    summary, lines = await asyncio.to_thread(_closing_words, run)
+    if lines:
         get_run_logger().info("%s", printable("\n\n".join(lines)))
-    return next(iter(lines), None)
+    return printable(summary) or None
 
 
-def _closing_lines(run: Path) -> list[str]:
-    """The verdict, its cause and the next steps, if the run has come that far."""
+def _closing_words(run: Path) -> tuple[str, list[str]]:
+    """How the run stands and what to do next: in short for the launch's state, and in full for its log."""
     with verified_runs([run]) as [source]:
         metrics = metrics_of([source])
         diagnosis = diagnose(source, metrics, "form")
     if diagnosis is None:
-        return [f"{team_claim(test)}." for test in metrics.runs[0].teams]
-    return [] if diagnosis.outcome == "unfinished" else diagnosis.lines()
+        claims = [f"{team_claim(test)}." for test in metrics.runs[0].teams]
+        return " ".join(claims) or _AFTER_PROFILE * ("profile" in source.stages), claims
+    step = diagnosis.steps[0]
+    return f"{diagnosis.verdict} Next: {step.title[0].lower()}{step.title[1:]}. {step.how}", diagnosis.lines()

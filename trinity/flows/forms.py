@@ -1,10 +1,11 @@
 """The flows that `trinity serve` deploys. Prefect makes each one's form from its signature, and shows its docstring."""
 
 import asyncio
+import logging
 import os
 import signal
 import time
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -15,13 +16,18 @@ from prefect.logging.handlers import APILogHandler
 from prefect.states import Completed
 from pydantic import Field
 
+from trinity.config.loading import FILE_NAME as PROJECT_FILE
 from trinity.config.loading import load_project
 from trinity.core import lifeline
 from trinity.core.errors import BadInput, Interrupted, TrinityError
+from trinity.core.notices import Notice
 from trinity.core.text import clip, explain, printable
 from trinity.flows.display import FlowProgress, for_forms, publish_report
 from trinity.flows.launch import Launch, Stopper
 from trinity.flows.pipeline import exit_if_paused_or_deleted, run_stages, state_of, watched
+from trinity.harness.export import FILE_NAME as EXPORT_FILE
+from trinity.ledger.run import stages_in
+from trinity.stages.pipeline.versions import read_versions
 from trinity.stages.traffic.rounds import next_round_in
 from trinity.stages.traffic.sample import TooLittleTraffic
 
@@ -66,6 +72,15 @@ TodayField = Annotated[str, Field(min_length=1, description="The project that yo
 OthersField = Annotated[Sequence[str], Field(description="Further versions, each written as `new` is.")]
 RunField = Annotated[str, Field(min_length=1, description="A run's folder. It may still be running.")]
 
+#: For each field that names something that must exist: what that is, and how to tell.
+_EXPECTED: dict[str, tuple[str, Callable[[Path], object]]] = {
+    "project": ("project", lambda path: path.is_file() or (path / PROJECT_FILE).is_file()),
+    "export": ("export or trained run", lambda path: (path / EXPORT_FILE).is_file() or stages_in(path)),
+    "plan": ("file", Path.is_file),
+    "run": ("run", stages_in),
+    **dict.fromkeys(("source", "out"), ("run with the earlier stages", stages_in)),
+}
+
 form = flow(name="trinity", persist_result=False)
 
 
@@ -94,10 +109,10 @@ async def next_round(project: ProjectField, rounds: RoundsField) -> State[Any]:
     """
 
     async def launch() -> str | None:
-        if load_project(_path(project))[0].traffic_task is None:
+        if load_project(_existing("project", project))[0].traffic_task is None:
             raise BadInput(f'{project}: rounds need a task with driver = "traffic".')
         try:
-            return await _launch("run", project, str(next_round_in(_path(rounds))))
+            return await _launch("run", project, str(next_round_in(_path("rounds", rounds))))
         except TooLittleTraffic as shortage:
             return f"No round was begun. {shortage}"
 
@@ -149,7 +164,12 @@ async def compare(today: TodayField, new: VersionField, out: OutField, others: O
     """Test an edit, another model or an export against what you run today, on all the cases. It may end as Worse."""
 
     async def launch() -> str | None:
-        return await _run(Launch.comparing([each.strip() for each in (today, new, *others)], _path(out)))
+        for field, text in [("today", today), ("new", new), *(("others", each) for each in others)]:
+            try:
+                read_versions([today.strip(), text.strip()])
+            except BadInput as error:
+                raise _mistake_in(field, error.notice) from None
+        return await _run(Launch.comparing([each.strip() for each in (today, new, *others)], _path("out", out)))
 
     return await _final_state(launch())
 
@@ -167,7 +187,7 @@ async def metrics(run: RunField) -> State[Any]:
     """Show the report, tree, scores and spend of a run, which may still be going. This spends nothing."""
 
     async def report() -> str | None:
-        return await publish_report(_path(run))
+        return await publish_report(_existing("run", run))
 
     return await _final_state(report())
 
@@ -178,8 +198,13 @@ FORMS = (run, next_round, discover, explore, analyse, train, route, evaluate, co
 async def _launch(
     command: str, project: str, out: str, source: str = "", *, plan: str = "", export: str = "", **options: Any
 ) -> str | None:
-    options |= {"plan": _optional_path(plan), "export": _path(export) if export else None}
-    return await _run(Launch.of(_path(project), command, _path(out), _optional_path(source), **options))
+    path, folder = _existing("project", project), _path("out", out)
+    earlier = _existing("source", source) if source.strip() else None
+    if earlier is None and command in ("analyse", "train", "route", "explore-unseen"):
+        _existing("out", out)  # It has to hold the earlier stages.
+    options["plan"] = _existing("plan", plan) if plan.strip() else None
+    options["export"] = _existing("export", export) if export else None
+    return await _run(Launch.of(path, command, folder, earlier, **options))
 
 
 async def _run(launch: Launch) -> str | None:
@@ -213,9 +238,9 @@ async def _final_state(work: Awaitable[str | None]) -> State[Any]:
     try:
         return Completed(message=await work)
     except (TrinityError, OSError) as error:
-        if not isinstance(error, Interrupted):
-            message = error.notice if isinstance(error, TrinityError) else str(error)
-            get_run_logger().error("%s", printable(for_forms(message)))
+        message = error.notice if isinstance(error, TrinityError) else str(error)
+        level = logging.INFO if isinstance(error, Interrupted) else logging.ERROR
+        get_run_logger().log(level, "%s", printable(for_forms(message)))
         return state_of(error)
     finally:
         # An open page stops asking for the log when the state changes, so the last lines must be there before that.
@@ -223,14 +248,20 @@ async def _final_state(work: Awaitable[str | None]) -> State[Any]:
         await exit_if_paused_or_deleted()
 
 
-def _path(text: str) -> Path:
-    if not (path := _optional_path(text)):
-        raise BadInput("A path that is needed was left blank. Fill it in, and launch again.")
+def _path(field: str, text: str) -> Path:
+    """Read a path from a form. No shell has seen it, so spaces are stripped and ~ is expanded here."""
+    if not text.strip() or "\0" in text:
+        raise _mistake_in(field, "It holds a null character." if text.strip() else "It was left blank.")
+    return Path(os.path.expanduser(text.strip()))  # noqa: PTH111 (must not raise)
+
+
+def _existing(field: str, text: str) -> Path:
+    what, holds_one = _EXPECTED[field]
+    if not holds_one(path := _path(field, text)):
+        raise _mistake_in(field, f"There is no {what} at {path}.")
     return path
 
 
-def _optional_path(text: str) -> Path | None:
-    """Read a path from a form. No shell has seen it, so spaces are stripped and ~ is expanded here."""
-    if "\0" in text:
-        raise BadInput("A path cannot hold a null character.")
-    return Path(os.path.expanduser(text.strip())) if text.strip() else None  # noqa: PTH111 (must not raise)
+def _mistake_in(field: str, problem: str | Notice) -> BadInput:
+    where = f" Paths start from {Path.cwd()}, the folder in which the server was started."
+    return BadInput(f"Correct the field `{field}`. ", problem, where)

@@ -19,12 +19,13 @@ from trinity.core.progress import Progress
 from trinity.flows.server import PrefectServer, prefect_server
 from trinity.harness.export import with_members
 from trinity.ledger import run as runs
+from trinity.ledger.run import WHOLE_RUN
 from trinity.reports.metrics import measure
 from trinity.runtime.host import Host, open_host
 from trinity.runtime.remote import Remote
 from trinity.stages.pipeline.exports import export_in
 from trinity.stages.pipeline.run import Pending, open_run, run_pending
-from trinity.stages.pipeline.stages import WHOLE_RUN, before
+from trinity.stages.pipeline.stages import before
 from trinity.stages.pipeline.versions import comparison_of, read_versions
 
 TEAM_STAGES = ("profile", *runs.TEAMS)

@@ -113,12 +113,13 @@ class ServerFront:
             return await retrying(client.send, copy)
 
 
-def _add_style(index: Path) -> None:
-    """Put Trinity's stylesheet into the copy of the UI that Prefect has made, in place of an earlier start's."""
-    style = files("trinity.flows").joinpath("ui.css").read_text("utf-8")
+def _extend_ui(index: Path) -> None:
+    """Put Trinity's style and script into the copy of the UI that Prefect has made, in place of an earlier start's."""
+    style, script = (files("trinity.flows").joinpath(name).read_text("utf-8") for name in ("ui.css", "ui.js"))
+    own = f'<style id="trinity">{style}</style><script>{script}</script>'
     with contextlib.suppress(OSError):
-        plain = re.sub('(?s)<style id="trinity">.*?</style>', "", index.read_text("utf-8"))
-        index.write_text(plain.replace("</head>", f'<style id="trinity">{style}</style></head>'), "utf-8")
+        plain = re.sub('(?s)<style id="trinity">.*(?=</head>)', "", index.read_text("utf-8"))
+        index.write_text(plain.replace("</head>", f"{own}</head>"), "utf-8")
 
 
 def _serve(listener: int, parent: int) -> None:
@@ -130,7 +131,7 @@ def _serve(listener: int, parent: int) -> None:
 
     app = ServerFront(create_app(ephemeral=private, final=True), os.environ.get("PREFECT_SERVER_API_AUTH_STRING"))
     if not private:
-        _add_style(Path(os.environ["PREFECT_UI_STATIC_DIRECTORY"], "v2", "index.html"))
+        _extend_ui(Path(os.environ["PREFECT_UI_STATIC_DIRECTORY"], "v2", "index.html"))
     uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="on")).run([socket.socket(fileno=listener)])
 
 

@@ -45,16 +45,17 @@ class Budget:
         self._billing = defaultdict(Billing, {model: replace(each) for model, each in history.billing.items()})
         self._reserved: list[float] = []
         self._settled = asyncio.Event()
-        self._test = self._bare_test = Spend()
+        self._test = self._bare_test = self._likely_test = Spend()
         self._warned = False
         self._stop: TrinityError | None = None
         self._stage_cap: tuple[int, str] | None = None
         self._show()
 
-    def reserve_for_test(self, actor_calls: int) -> None:
-        """Reserve budget for this many calls of the sealed test, with a margin since notes lengthen its prompts."""
-        usd = 1.5 * actor_calls * self._history.mean_actor_usd + self._history.largest_reservation
-        self._test = self._bare_test = Spend(calls=actor_calls, usd=usd)
+    def reserve_for_test(self, most_calls: int, likely_calls: int) -> None:
+        """Reserve budget for the most calls of the sealed test, with a margin since notes lengthen its prompts."""
+        usd = 1.5 * most_calls * self._history.mean_actor_usd + self._history.largest_reservation
+        self._test = self._bare_test = Spend(calls=most_calls, usd=usd)
+        self._likely_test = Spend(calls=likely_calls, usd=likely_calls * self._history.mean_actor_usd)
 
     def scale_test_reserve(self, factor: float) -> None:
         """Multiply the budget reserved for the test by `factor`, for a harness that costs more than the bare agent."""
@@ -176,12 +177,16 @@ class Budget:
             and (short := self._short_of(self._test.calls * 2, self._test.usd * 2))
         ):
             self._warned = True
-            near = (
-                f"limits.{short} is near. The sealed test needs about {self._amount(self._test)}, and training will "
-                "stop while that is left. Then raise the cap"
-            )
+            near = f"limits.{short} is near. {self._price_of_test(short)} When training stops, raise the cap"
             finish = Detail("project", ", or test what was kept with ", Command("run", finish=True))
             self._progress.warn(Notice(near, finish, "."))
+
+    def _price_of_test(self, limit: str) -> str:
+        """The reserve covers the worst case, so on its own it would read as many times the test's price."""
+        factor = self._test.calls / self._bare_test.calls
+        likely = Spend(calls=round(factor * self._likely_test.calls), usd=factor * self._likely_test.usd)
+        held = f"${self._test.usd:.4f}" if limit == "max_usd" else counted(self._test.calls, "call")
+        return f"The sealed test should take about {self._amount(likely)}. For the worst case, training leaves {held}."
 
     def _why_refused(self, model: str, most: MaxCost) -> Notice:
         return Notice(
@@ -206,9 +211,8 @@ class Budget:
                 text += f" A further ${self._unsettled:.4f} is reserved for calls whose cost is unknown."
             text += f" The next call would have to reserve ${next_usd:.4f}{why and f', since {why}'}."
         if self._test.calls:
-            text += f" Training leaves about {self._amount(self._test)} for the sealed test"
-            needed = f", so it goes on only under a cap above {self._calls + self._test.calls:,}"
-            text += f"{needed}." if limit == "max_calls" else "."
+            text += f" {self._price_of_test(limit)}"
+            text += f" It goes on only under a cap above {self._calls + self._test.calls:,}." * (limit == "max_calls")
         advice: list[NoticePart] = [" Raise the cap and ", AGAIN, " to go on; nothing is paid twice."]
         if limit == "max_usd" and self._limits.max_usd is None:
             advice.append(f" {HOW_TO_SET}")

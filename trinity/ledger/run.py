@@ -23,6 +23,7 @@ TEAMS = ("coordinator", "conductor")
 #: The stages that train nothing, and test on all the cases.
 COMPARISONS = ("evaluate", "compare")
 STAGES = ("discover", "explore", "analyse", "train", "explore-unseen", "route", *COMPARISONS, "profile", *TEAMS)
+WHOLE_RUN = ("discover", "explore", "analyse", "train", "route")
 #: The stages that take a sealed test.
 TESTS = ("route", "evaluate")
 _MOST_PROBLEMS = 20

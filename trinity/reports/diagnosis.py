@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -12,6 +12,7 @@ from trinity.core.statistics import cases_for_margin, cases_to_confirm
 from trinity.core.text import counted
 from trinity.harness.export import baseline_of
 from trinity.harness.module import BARE
+from trinity.ledger.records import Stop
 from trinity.ledger.records.results import TODAY
 from trinity.ledger.records.training import BUDGET_SPENT, NO_EXAMPLES
 from trinity.ledger.run import TEAMS
@@ -58,11 +59,11 @@ class RunDiagnosis:
 
 
 def diagnose(run: VerifiedRun, metrics: Metrics, front_end: FrontEnd = "terminal") -> RunDiagnosis | None:
-    """Explain a run, whose own `metrics` these are. None for a team's run, and for one with no sealed stage."""
+    """Explain a run, whose own `metrics` these are. None for a team's run or a first stage, unless it stopped."""
     if run.project is None or (metrics.overall is None and {"profile", *TEAMS} & run.stages.keys()):
-        return None
+        return _stopped(run.stop, _launch_again) if run.stop else None
     if run.project.given.versions:
-        found = _of_comparison(metrics.runs[0])
+        found = _of_comparison(metrics.runs[0], run.stop)
     else:
         found = diagnosis_from(facts_of(run, run.project, metrics), front_end)
     if run.judge is None or found.outcome == "unfinished":
@@ -94,10 +95,9 @@ def diagnosis_from(facts: RunFacts, front_end: FrontEnd = "terminal") -> RunDiag
     return replace(found, cause=cause, steps=steps, result=result(score), caution=caution)
 
 
-def _of_comparison(run: RunMetrics) -> RunDiagnosis:
+def _of_comparison(run: RunMetrics, stop: Stop | None) -> RunDiagnosis:
     if (version := run.deciding_version) is None:
-        step = NextStep("Let it go on", "Launch it again, with a higher cap if it met that.", "No reply is paid twice")
-        return RunDiagnosis("unfinished", "No verdict yet", "It is still running, or it has stopped.", [step])
+        return _stopped(stop, _launch_again)
     if run.scored_nothing:
         step = NextStep(
             "Check the scorer", "Read some answers on the page, then compare again.", "No reply is paid twice"
@@ -126,7 +126,7 @@ def _of_saving(facts: RunFacts, score: Score, margin: float, advisor: Advisor) -
     saving = f"With {chosen or 'the harness'}, an episode costs {share} of what it does today."
     never_fails = facts.total("won") == facts.total("episodes")
     doubt = "Every model won every episode, so check that the scorer can fail an answer." * never_fails
-    cause = sentences(saving, _cases_moved(facts), worst, doubt)
+    cause = sentences(saving, _cases_moved(facts), worst, doubt, _earlier_looks(facts))
     # After a headline on cost, bare points would read as the saving.
     figures = "its score changed by " * (not score.same_agent) + result(score)
     if score.verdict == "cheaper":
@@ -150,14 +150,16 @@ def _of_saving(facts: RunFacts, score: Score, margin: float, advisor: Advisor) -
 
 
 def _better(facts: RunFacts, advisor: Advisor) -> RunDiagnosis:
-    cause, steps = _cases_moved(facts), [advisor.ship()]
+    cause = sentences(_cases_moved(facts), _earlier_looks(facts))
     if harmed := [each.task_id for each in facts.metrics.scores if each.verdict == "worse"]:
         cause += f" It harms {named(harmed)}, which should keep the bare agent."
-    if facts.looked_at:
-        cause += f" But an earlier test had used {facts.looked_at:,} of its cases, so the gain may be overstated."
-        cause += f" The interval allows for {facts.results.looks} looks." * (facts.results.looks > 1)
-        steps.insert(0, advisor.prove(facts.test_size))
-    return RunDiagnosis("better", "The trained agent is better", cause, steps)
+    return RunDiagnosis("better", "The trained agent is better", cause, [advisor.ship()])
+
+
+def _earlier_looks(facts: RunFacts) -> str:
+    used = f"But an earlier test had used {facts.looked_at:,} of its cases, so the result may be overstated."
+    allowed = f"The interval allows for {facts.results.looks} looks." * (facts.results.looks > 1)
+    return sentences(used, allowed) if facts.looked_at else ""
 
 
 def _worse(facts: RunFacts, advisor: Advisor) -> RunDiagnosis:
@@ -243,16 +245,36 @@ def _broken(facts: RunFacts, advisor: Advisor) -> RunDiagnosis | None:
 
 
 def _unfinished(facts: RunFacts, advisor: Advisor) -> RunDiagnosis:
-    if facts.halt:
-        step = advisor.resume("Fix the cause", "Fix what that message names.")
-        return RunDiagnosis("broken", "The run was halted", f"It stopped with {code(facts.halt, 300)}", [step])
+    if facts.stop and facts.stop.cause == "error":
+        return _stopped(facts.stop, advisor.resume)
     if any(2 * each.failed > each.episodes for each in facts.outcomes):
         part, cause = _failures(facts)
         return RunDiagnosis("broken", f"The {part} fails", cause, [advisor.resume(f"Fix the {part}", _REMOVE_CAUSE)])
-    steps = [advisor.resume("Let it go on", "If it has stopped at its cap, raise that."), *advisor.finish()]
-    return RunDiagnosis(
-        "unfinished", "No sealed test yet", "It is still running, or it stopped before the test.", steps
-    )
+    if stage := facts.next_stage:
+        cause = f"The stages before `{stage}` are done."
+        return RunDiagnosis("unfinished", "No sealed test yet", cause, [advisor.run_stage(stage)])
+    found = _stopped(facts.stop, advisor.resume)
+    return replace(found, steps=[*found.steps, *advisor.finish()])
+
+
+def _stopped(stop: Stop | None, resume: Callable[[str, str], NextStep]) -> RunDiagnosis:
+    """Explain a stage that has no seal. `resume` makes the step, from its title and what to do first."""
+    if stop is None:
+        step = resume("Let it go on", "If it was killed, nothing is lost.")
+        return RunDiagnosis("unfinished", "No sealed test yet", "It is still running, or it was killed.", [step])
+    said = f"It stopped with {code(stop.text, 600)}"
+    if stop.cause == "error":
+        step = resume("Fix the cause", "Fix what that message names.")
+        return RunDiagnosis("broken", "The run was halted", said, [step])
+    if stop.cause == "cap":
+        step = resume("Raise the cap", "Raise the limit that the message names.")
+        return RunDiagnosis("unfinished", "The run stopped at its cap", said, [step])
+    cause = "It was cancelled, paused or interrupted, and nothing is lost."
+    return RunDiagnosis("unfinished", "The run was stopped", cause, [resume("Go on", "Leave its folder as it is.")])
+
+
+def _launch_again(title: str, first: str) -> NextStep:
+    return NextStep(title, f"{first} Then launch it again.", "No reply is paid for twice")
 
 
 def _failures(facts: RunFacts) -> tuple[str, str]:

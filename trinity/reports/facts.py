@@ -13,11 +13,12 @@ from trinity.core.data import leaves, legible
 from trinity.harness.examples import ExampleBank, SolvedCase
 from trinity.ledger import query
 from trinity.ledger.query import with_memory_limit
+from trinity.ledger.records import Stop
 from trinity.ledger.records.discovery import Handoff
 from trinity.ledger.records.episodes import Episode, Exploration, Step
 from trinity.ledger.records.results import Results
 from trinity.ledger.records.training import Training
-from trinity.ledger.run import TESTS
+from trinity.ledger.run import TESTS, WHOLE_RUN
 from trinity.reports.metrics import Metrics, RunMetrics
 from trinity.reports.usage import UsageTotals
 from trinity.reports.verified import VerifiedRun
@@ -38,9 +39,9 @@ _REASONS = f"""
 SELECT outcome, reason FROM episodes WHERE pool <> 'world' AND outcome <> 'won' AND reason NOT IN {_ANSWERED}
 GROUP BY ALL ORDER BY count(*), reason
 """
-_HALT_AND_LOOKS = """
-SELECT coalesce(last(payload->>'text') FILTER (kind = 'halt'), ''), coalesce(max((payload->>'retrained')::INTEGER), 0)
-FROM latest WHERE kind IN ('halt', 'look')
+_LOOKED_AT = """
+SELECT coalesce(max(greatest((payload->>'retrained')::INTEGER, (payload->>'repeated')::INTEGER)), 0)
+FROM latest WHERE kind = 'look'
 """
 _LOST_IN_PRACTICE = """
 SELECT count(*) FROM logged WHERE kind = 'episode' AND (payload->>'pool') IN ('practice', 'world')
@@ -84,9 +85,10 @@ class RunFacts:
     outcomes: Sequence[TaskOutcomes]
     #: The commonest reason for an episode that ended without an answer, by its outcome: "failed" or "lost".
     reasons: Mapping[str, str]
-    #: Why the run was halted, or "".
-    halt: str
-    #: How many test cases an earlier test had used, with another harness or set-up.
+    stop: Stop | None
+    #: The stage of training that comes next, if all that have begun are sealed.
+    next_stage: str | None
+    #: How many test cases an earlier test had used.
     looked_at: int
     #: How many losses the author could be shown.
     lost_in_practice: int
@@ -114,12 +116,13 @@ def facts_of(run: VerifiedRun, project: Project, metrics: Metrics) -> RunFacts:
     with query.over(run.folders("explore", "analyse", "train", *TESTS)) as connection:
         outcomes = [TaskOutcomes(*row) for row in with_memory_limit(connection, _BY_TASK)]
         reasons = dict(with_memory_limit(connection, _REASONS))
-        [(halt, looked_at)] = with_memory_limit(connection, _HALT_AND_LOOKS)
+        [(looked_at,)] = with_memory_limit(connection, _LOOKED_AT)
         [(lost_in_practice,)] = with_memory_limit(connection, _LOST_IN_PRACTICE)
     handoff = run.output("discover", Handoff)
     split = [(task, handoff.pools[task.id]) for task in project.tasks if handoff and task.id in handoff.pools]
     tells_apart = any(0 < each.won < each.episodes - each.failed for each in outcomes)
     exploration = None if tells_apart else run.output("explore", Exploration)
+    is_between = all(stage.sealed for stage in run.stages.values()) and not project.given.only_tests
     return RunFacts(
         folder=Path(run.name),
         project=project,
@@ -130,7 +133,8 @@ def facts_of(run: VerifiedRun, project: Project, metrics: Metrics) -> RunFacts:
         usage=metrics.model_usage,
         outcomes=outcomes,
         reasons=reasons,
-        halt=halt,
+        stop=run.stop,
+        next_stage=next((name for name in WHOLE_RUN if name not in run.stages), None) if is_between else None,
         looked_at=looked_at,
         lost_in_practice=lost_in_practice,
         supplies={task.id: _supply(project, task, pools.test) for task, pools in split},

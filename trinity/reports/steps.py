@@ -66,6 +66,9 @@ class Advisor:
         self._next_run = folder.parent / (f"{numbered[1]}-{int(numbered[2]) + 1}" if numbered else f"{folder.name}-2")
 
     def ship(self) -> NextStep:
+        """The step after a win. A win on cases that were tested before has to be proven first."""
+        if self._facts.looked_at:
+            return self.prove(self._facts.test_size)
         command = code(Command("export", self._facts.folder, out=self._export).line)
         how = {
             "python": f'Call `result.export("{self._export}")`, and serve it with `trinity.load` or `trinity proxy`.',
@@ -81,7 +84,8 @@ class Advisor:
             return self.train(f"Train again, and test {fresh}", cases=cases)
         cost, (preparation, edits) = self._cost(0, cases), self._fresh_cases(cases)
         export = self._facts.folder if self._facts.training else Placeholder("EXPORT")
-        fields = f"{code(f'export = {export}')} and {code(f'out = {self._next_run}')}"
+        field = code(f"export = {export}") if self._facts.training else "the same `export`"
+        fields = f"{field} and {code(f'out = {self._next_run}')}"
         launch = self._launch(Command("evaluate", export, PROJECT, out=self._next_run), fields)
         how = sentences(preparation, self._in_project_file(edits | self._raised_caps(cost)), launch)
         return NextStep(f"Test it {fresh}", how, f"{cost}, with no training")
@@ -141,6 +145,14 @@ class Advisor:
         else:
             again = self._launch(Command("run", PROJECT, out=self._run), "the same `out`")
         return NextStep(title, f"{first} {again}", "No reply is paid for twice")
+
+    def run_stage(self, name: str) -> NextStep:
+        how = {
+            "python": "Make the same `optimize` call again.",
+            "terminal": f"Run {code(Command(name, PROJECT, out=self._run).line)}, or `trinity run` for all the rest.",
+            "form": f"Launch the `{name}` form with {code(f'out = {self._run}')}, or `run` for all the rest.",
+        }
+        return NextStep(f"Go on with {name}", how[self._front_end], "No reply is paid for twice")
 
     def finish(self) -> list[NextStep]:
         """The step that ends training early, if training is under way and the front end can end it."""

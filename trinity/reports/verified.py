@@ -17,6 +17,7 @@ from trinity.harness.router import Routing
 from trinity.ledger import run as runs
 from trinity.ledger.query import snapshot, with_memory_limit
 from trinity.ledger.reader import reading
+from trinity.ledger.records import Stop
 from trinity.ledger.records.discovery import Handoff, Judge
 from trinity.ledger.records.episodes import Analysis, Exploration
 from trinity.ledger.records.results import Results, SealedTestUse, setup_of, training_of
@@ -52,6 +53,15 @@ class VerifiedRun:
     def test(self) -> Inspection | None:
         """The stage that took the sealed test, once it is sealed."""
         return next((stage for name, stage in self.stages.items() if name in runs.TESTS and stage.sealed), None)
+
+    @cached_property
+    def stop(self) -> Stop | None:
+        """Why its unfinished stage ended. None if it has none, or that is still running or was killed."""
+        for stage in (stage for stage in self.stages.values() if not stage.sealed):
+            with reading(stage.folder) as ledger:
+                for last in (each for kind in ("stop", "halt") for each in ledger.payloads(kind, stage.events - 1)):
+                    return Stop(cause=last.get("cause", "error"), text=last["text"])
+        return None
 
     @cached_property
     def results(self) -> Results:

@@ -8,9 +8,9 @@ import pytest
 from tests.support.projects import DRIVER, SEQUENTIAL, TASKS, rows, run, write_project
 from tests.support.server import follower, last_text
 from trinity.harness.export import read_export, write_export
+from trinity.ledger.run import WHOLE_RUN
 from trinity.reports.metrics import measure
 from trinity.stages.pipeline.exports import export_of
-from trinity.stages.pipeline.stages import WHOLE_RUN
 
 QUESTIONS = [f"Who keeps the key of room {number}?" for number in range(120)]
 #: Its pools are small. The search would take every case, and leave none for a longer test.

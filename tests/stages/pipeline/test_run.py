@@ -7,8 +7,8 @@ import pytest
 from tests.support.projects import COUNTDOWN, DRIVER, SEQUENTIAL, TASKS, rows, run, trinity, write_project
 from tests.support.server import INPUT_TOKENS, Refusal, follower, nonsense, schema_of
 from trinity.core.errors import BadInput, LimitReached, TrinityError
+from trinity.ledger.run import WHOLE_RUN
 from trinity.reports.metrics import measure
-from trinity.stages.pipeline.stages import WHOLE_RUN
 
 
 def tags(texts):

@@ -6,8 +6,8 @@ import re
 from tests.support.projects import run
 from tests.support.reader import Reader, draft, move, replays, search_project
 from tests.support.server import ModelServer
+from trinity.ledger.run import WHOLE_RUN
 from trinity.stages.pipeline.exports import export_of
-from trinity.stages.pipeline.stages import WHOLE_RUN
 
 CHOOSER = draft("def run(inputs, carry):\n    return 'big', None", hook="choose")
 

@@ -10,7 +10,7 @@ from tests.support.projects import rows, run
 from tests.support.reader import ANSWERED, Reader, draft, look, move, replays, search_project
 from tests.support.server import ModelServer, follower, schema_of
 from trinity.harness.examples import ExampleBank, SolvedCase
-from trinity.stages.pipeline.stages import WHOLE_RUN
+from trinity.ledger.run import WHOLE_RUN
 from trinity.stages.train.proposers.tools import PRINTED_CHARS, _quoted_cases
 
 TRAINING = WHOLE_RUN[:4]

@@ -19,12 +19,12 @@ from trinity.config.loading import load_project
 from trinity.core.errors import BadInput, LimitReached
 from trinity.core.statistics import cases_needed
 from trinity.harness.export import write_export
+from trinity.ledger.run import WHOLE_RUN
 from trinity.reports.metrics import measure
 from trinity.reports.page import page_of
 from trinity.stages.pipeline.estimate import estimate
 from trinity.stages.pipeline.exports import export_of
 from trinity.stages.pipeline.protocols import protocol_of
-from trinity.stages.pipeline.stages import WHOLE_RUN
 from trinity.stages.train.proposers.author import DRAFT_TURNS
 
 TRAINING = WHOLE_RUN[:4]

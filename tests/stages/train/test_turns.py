@@ -8,8 +8,8 @@ import pytest
 from tests.support.projects import DRIVER, SEQUENTIAL, TASKS, rows, run, write_project
 from tests.support.server import ModelServer, follower, last_text, schema_of
 from trinity.core.errors import LimitReached
+from trinity.ledger.run import WHOLE_RUN
 from trinity.reports.metrics import measure
-from trinity.stages.pipeline.stages import WHOLE_RUN
 
 TRAIN = WHOLE_RUN[:4]
 AXES = '[Axis(name="top", levels=[2, 8, 50])]'

@@ -24,8 +24,8 @@ from tests.support.projects import SEQUENTIAL, rows, run
 from tests.support.reader import Reader, replays
 from tests.support.server import schema_of
 from trinity.core.errors import LimitReached
+from trinity.ledger.run import WHOLE_RUN
 from trinity.reports.metrics import measure
-from trinity.stages.pipeline.stages import WHOLE_RUN
 
 TRAIN = WHOLE_RUN[:4]
 BEGIN = "def run(inputs, carry):\n"

@@ -14,10 +14,10 @@ from tests.support.author import AXIS, DOTS, WORLD, Author, coding_project, in_t
 from tests.support.one_stage import in_stage, world_request
 from tests.support.projects import DRIVER, PLAIN_DRIVER, SEQUENTIAL, TASKS, rows, run, trinity
 from tests.support.server import follower, schema_of
+from trinity.ledger.run import WHOLE_RUN
 from trinity.reports.metrics import measure
 from trinity.runtime.watchdog import Halted
 from trinity.stages.pipeline.exports import export_of
-from trinity.stages.pipeline.stages import WHOLE_RUN
 from trinity.stages.train.worlds.creator import CreatorMemory, NoWorld, WorldChecks
 from trinity.stages.train.worlds.design_creator import DesignCreator
 

@@ -23,14 +23,13 @@ from tests.support.server import ModelServer, follower, last_text, schema_of
 from trinity.cli.report import print_metrics
 from trinity.core.errors import LimitReached
 from trinity.core.progress import Progress
-from trinity.ledger.run import verified
+from trinity.ledger.run import WHOLE_RUN, verified
 from trinity.reports.metrics import measure
 from trinity.reports.page import page_of
 from trinity.stages.discover.register import Register
 from trinity.stages.discover.splits import Quotas, split_task
 from trinity.stages.pipeline.exports import export_of
 from trinity.stages.pipeline.replay import replay
-from trinity.stages.pipeline.stages import WHOLE_RUN
 from trinity.stages.train.worlds.case_audits import RealCases
 from trinity.stages.train.worlds.case_creator import CaseCreator
 from trinity.stages.train.worlds.creator import CreatorMemory, NoWorld, WorldChecks

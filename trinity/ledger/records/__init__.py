@@ -3,7 +3,7 @@
 The ledgers of every release must still load. So no field is renamed or removed, and a new one has a default.
 """
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field
 
@@ -25,6 +25,13 @@ class StoredWarning(Record):
     @property
     def notice(self) -> Notice:
         return Notice(*self.parts or [self.text])
+
+
+class Stop(Record):
+    """Why a stage ended without its seal. It holds for as long as it is the last event of the ledger."""
+
+    cause: Literal["error", "cap", "user"] = "error"
+    text: str = ""
 
 
 #: Once a model has billed more than was reserved, each of its calls reserves this many times that bill.

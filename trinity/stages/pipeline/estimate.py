@@ -1,14 +1,14 @@
 """Estimating a run's calls and cost: before it starts, and again from what exploration cost."""
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-
 from trinity.config.model import ModelConfig
 from trinity.config.plan import PREPARATION_WORLDS
-from trinity.config.prices import is_paid, price_of
+from trinity.config.prices import is_paid
+from trinity.config.prices import price_of
 from trinity.config.project import Project
 from trinity.config.task import Task
 from trinity.core.data import compact
@@ -16,10 +16,12 @@ from trinity.core.model import Role
 from trinity.ledger import query
 from trinity.ledger.budget import HOW_TO_SET
 from trinity.ledger.records.discovery import Handoff
-from trinity.ledger.records.episodes import Analysis, Exploration
+from trinity.ledger.records.episodes import Analysis
+from trinity.ledger.records.episodes import Exploration
 from trinity.ledger.spending import history_of_run
 from trinity.runtime.host import Host
 from trinity.stages.pipeline.protocols import protocol_of
+import math
 
 _CHARS_PER_TOKEN, _IMAGE_TOKENS, _FRAME_TOKENS = 3.5, 1500, 50
 
@@ -45,19 +47,21 @@ def test_episodes(project: Project, task: Task, cases: int, candidates: int) -> 
     )
 
 
-def test_calls(project: Project, handoff: Handoff, exploration: Exploration, analysis: Analysis) -> int:
-    """About how many calls the route stage will need, with each episode as long as the longest that was explored."""
+def test_calls(project: Project, handoff: Handoff, exploration: Exploration, analysis: Analysis) -> tuple[int, int]:
+    """The route stage's calls if its episodes are as long as the longest that was explored, and as the mean."""
     longest = max(episode.calls for episode in exploration.episodes)
-    candidates, total = 1 + sum(bool(node.ending) for node in analysis.nodes), 0
+    candidates, most, likely = 1 + sum(bool(node.ending) for node in analysis.nodes), 0, 0.0
     for task in project.tasks:
         played = exploration.of(task.id)
-        calls = max((each.calls + each.environment_calls for each in played), default=min(longest, task.action_budget))
+        calls = [each.calls + each.environment_calls for each in played] or [min(longest, task.action_budget)]
         pools = handoff.pools[task.id]
         # A task that could not fill its other pools has no further test cases either.
         more = len(pools.practice) >= project.exploration.episodes
         cases = project.evaluation.instances if more else min(project.evaluation.instances, len(pools.test))
-        total += 2 + calls * test_episodes(project, task, cases * task.trials, candidates)
-    return math.ceil(total * project.calls_per_answer("actor"))
+        most += 2 + max(calls) * test_episodes(project, task, cases * task.trials, candidates)
+        likely += fmean(calls) * test_episodes(project, task, min(cases, len(pools.test)) * task.trials, candidates)
+    an_answer = project.calls_per_answer("actor")
+    return math.ceil(most * an_answer), math.ceil(likely * an_answer)
 
 
 async def opening_tokens(host: Host) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """Running stages in a run's folder: open the ledger, bind its inputs, do the work, seal it."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,15 +12,17 @@ import duckdb
 
 from trinity import __version__
 from trinity.core.data import JsonObject, differences, readable
-from trinity.core.errors import Outage
-from trinity.core.text import clip
+from trinity.core.errors import Interrupted, LimitReached, Outage, TrinityError
+from trinity.core.text import clip, explain
 from trinity.ledger import run as runs
 from trinity.ledger.budget import Budget
 from trinity.ledger.chain import Begin, Head, Seal, StageInput, write_head
 from trinity.ledger.journal import Artifacts, Journal
+from trinity.ledger.records import Stop
 from trinity.ledger.records.discovery import Handoff
 from trinity.ledger.records.episodes import StageOutput
 from trinity.ledger.records.training import Training
+from trinity.ledger.run import WHOLE_RUN
 from trinity.ledger.spending import history_of_run
 from trinity.ledger.verify import Inspection, inspect
 from trinity.ledger.writer import Writer, export
@@ -38,7 +41,7 @@ from trinity.stages.pipeline.settings import (
     settings_of_versions,
     take_discovered,
 )
-from trinity.stages.pipeline.stages import SHARED_STAGE, STAGES, WHOLE_RUN, before
+from trinity.stages.pipeline.stages import SHARED_STAGE, STAGES, before
 from trinity.stages.route.plans import plans_of
 from trinity.stages.traffic.rounds import take_traffic
 
@@ -150,11 +153,21 @@ async def _run_stage(host: Host, pending: Pending, name: str) -> None:
             except Halted as halted:
                 await context.watchdog.record(context.address, halted)
                 raise
+            except (Exception, asyncio.CancelledError) as error:
+                await journal.record("stop", context.address.at(after=ledger.head[0]), _stop_by(error).as_json())
+                raise
             finally:
                 mark_head(folder, ledger, sealed=False)
             seal = await _seal(ledger, output, project.as_json())
         export(folder, ledger, seal)
         mark_head(folder, ledger, sealed=True)
+
+
+def _stop_by(error: Exception | asyncio.CancelledError) -> Stop:
+    if isinstance(error, Interrupted | asyncio.CancelledError):
+        return Stop(cause="user")
+    text = error.notice.before_advice if isinstance(error, TrinityError) else explain(error)
+    return Stop(cause="cap" if isinstance(error, LimitReached) else "error", text=text)
 
 
 def _beginning(pending: Pending, name: str) -> Begin | None:

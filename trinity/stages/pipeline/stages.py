@@ -44,7 +44,7 @@ async def _analyse(context: Context, handoff: Handoff, exploration: Exploration)
 
 
 async def _train(context: Context, handoff: Handoff, exploration: Exploration, analysis: Analysis) -> Training:
-    context.budget.reserve_for_test(test_calls(context.project, handoff, exploration, analysis))
+    context.budget.reserve_for_test(*test_calls(context.project, handoff, exploration, analysis))
     context.player.agents.recall(exploration.episodes)
     training = await protocol_of(context.project).train(context, handoff, exploration, analysis)
     explored = [episode for episode in exploration.episodes if episode.shown]
@@ -91,7 +91,6 @@ STAGES = {
 }
 #: By stage, the earlier one whose replies and episodes it shares.
 SHARED_STAGE = {"train": "explore", "coordinator": "profile", "conductor": "profile"}
-WHOLE_RUN = ("discover", "explore", "analyse", "train", "route")
 
 
 def before(name: str) -> list[str]:
