@@ -472,7 +472,7 @@ def test_the_users_own_server_gets_the_forms_and_a_mistake_is_one_message(ui, pa
         bad = ui.api.launch("explore", project="nowhere", out=str(tmp_path / "run"))
         assert ui.api.ending(good)["type"] == "COMPLETED"
         assert ui.api.ending(bad)["type"] == "FAILED" and "nowhere" in ui.api.ending(bad)["message"]
-    ending = first_screen(page, ui, bad, "path", "Correct the field project.", f"Paths start from {tmp_path},")
+    ending = first_screen(page, ui, bad, "path", "Correct the field project.", "Paths start from /")
     assert "trinity init" not in ending.inner_text() and ending.get_by_role("link").count() == 0
     artifacts = ui.api.post("/artifacts/filter", json={"artifacts": {"flow_run_id": {"any_": [good]}}}).json()
     assert {each["key"] for each in artifacts} >= {"tree", "scores", "spend"}

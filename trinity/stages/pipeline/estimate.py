@@ -1,14 +1,14 @@
 """Estimating a run's calls and cost: before it starts, and again from what exploration cost."""
 
-from collections.abc import Callable
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
+
 from trinity.config.model import ModelConfig
 from trinity.config.plan import PREPARATION_WORLDS
-from trinity.config.prices import is_paid
-from trinity.config.prices import price_of
+from trinity.config.prices import is_paid, price_of
 from trinity.config.project import Project
 from trinity.config.task import Task
 from trinity.core.data import compact
@@ -16,12 +16,10 @@ from trinity.core.model import Role
 from trinity.ledger import query
 from trinity.ledger.budget import HOW_TO_SET
 from trinity.ledger.records.discovery import Handoff
-from trinity.ledger.records.episodes import Analysis
-from trinity.ledger.records.episodes import Exploration
+from trinity.ledger.records.episodes import Analysis, Exploration
 from trinity.ledger.spending import history_of_run
 from trinity.runtime.host import Host
 from trinity.stages.pipeline.protocols import protocol_of
-import math
 
 _CHARS_PER_TOKEN, _IMAGE_TOKENS, _FRAME_TOKENS = 3.5, 1500, 50
 
