@@ -448,6 +448,16 @@ def test_a_worlds_episodes_stand_beside_real_ones_with_their_pictures(show):
     assert real.locator("img").first.evaluate("image => image.decode().then(() => image.naturalWidth)") == 2
 
 
+def test_the_router_gives_its_reason_with_the_picture_and_the_counts_that_it_saw(show, reports):
+    with verified_runs([reports("gated")[0]]) as [source]:
+        [seen] = (task.routing for task in source.results.tasks if task.task == "big sums")
+    card = show("gated").locator("#run1-routing details").first
+    assert f"Why: {seen.reason}" in card.inner_text() and MARKUP in card.locator("q").inner_text()
+    counts = [f"{each.wins} of {each.episodes} on {each.task}" for offer in seen.offers for each in offer.records]
+    assert counts and card.locator(".chip").all_text_contents() == counts
+    assert card.locator("img").first.evaluate("image => image.decode().then(() => image.naturalWidth)") == 2
+
+
 def test_an_older_run_shows_the_routers_choice_and_the_counts_that_it_had(show):
     card = show("branched").locator("#run1-routing details").first
     assert "unseen" in card.locator("summary").inner_text() and "did not record" in card.inner_text()
