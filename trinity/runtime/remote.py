@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import functools
 import io
 import os
 import zipfile
@@ -81,13 +82,15 @@ class Remote:
             key_variables=tuple(project.key_variables()),
         )
         mailboxes = [folder / model.folder for model in project.models_in_use().values() if model.folder]
-        self._archive = base64.b64encode(pack(folder, mailboxes)).decode()
+        self._archive = functools.cache(lambda: base64.b64encode(pack(folder, mailboxes)).decode())
+        if project.discover is None:  # A search for tasks has yet to write their data into the folder.
+            self._archive()
         self._fingerprints: dict[str, asyncio.Task[str]] = {}
 
     async def __call__(self, setup: EpisodeSetup, environment: Playable, link: HostLink) -> dict[str, object]:
         async def answer(question: dict[str, Any]) -> object:
             if "archive" in question:
-                return self._archive
+                return self._archive()
             request = Request.model_validate_json(compact(question["request"]))
             return (await link.complete(request)).as_json()
 
