@@ -35,7 +35,7 @@ _GUEST = files(__package__).joinpath("converter_guest.py").read_text()
 #: Every case is scored once here, so there are fewer where the scorer runs in the sandbox.
 _LEAST_CASES, _MOST_CASES, _MOST_SLOW_CASES = 20, 2000, 500
 _MOST_BYTES, _EXAMPLE_CHARS, _MOST_UNUSABLE = 64_000_000, 1500, 0.2
-_Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=500_000)]
+_FilledText = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=500_000)]
 
 
 class ConvertedCase(Record):
@@ -43,9 +43,9 @@ class ConvertedCase(Record):
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
-    question: _Text
+    question: _FilledText
     answer: JsonValue
-    choices: tuple[_Text, ...] = ()
+    choices: tuple[_FilledText, ...] = ()
     images: tuple[str, ...] = ()
     solution: str | None = None
 
