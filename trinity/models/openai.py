@@ -238,7 +238,11 @@ def _has_module_call(request: Request) -> bool:
 
 
 def _fitted(items: list[Body], service: str, only: str = "") -> list[Body]:
-    """Return chat messages whose tool calls keep the service's rules. It touches calls whose ids begin with `only`."""
+    """Return chat messages whose tool calls keep the service's rules. It touches calls whose ids begin with `only`.
+
+    A call that a module or another model made lacks what a service's own calls have. Gemini wants a thought signature,
+    DeepSeek wants `reasoning_content`, and Mistral wants ids of nine characters.
+    """
 
     def short(name: str) -> str:
         return name if re.fullmatch("[a-zA-Z0-9]{9}", name) or not name.startswith(only) else digest(name)[:9]

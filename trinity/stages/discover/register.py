@@ -22,7 +22,8 @@ from trinity.stages.traffic.transcripts import Transcript, read_transcripts
 
 #: How many instances are sampled to find what a task's cases have in common.
 _SAMPLE = 30
-#: If the sample has fewer distinct initial states, the state is not used to identify the task's cases.
+#: If the sample has fewer distinct initial states, the state is not used to identify the task's cases. It probably
+#: hides what tells them apart, and would make them all one case.
 _LEAST_STATES = 5
 #: A shorter text could occur inside another by chance.
 _LEAST_MATCH_CHARS = 15
