@@ -1,4 +1,4 @@
-"""Trains tau-bench's retail agent as the manual attaches it, and checks the gain with the customer outside the proxy.
+"""Trains tau-bench's retail agent as tau_agent.py attaches it, and checks the gain with the customer outside.
 
     python -m benchmarks.tau_retail CHECKOUT [--tasks N]
 
@@ -13,7 +13,6 @@ import argparse
 import contextlib
 import json
 import os
-import re
 import sys
 import tempfile
 from pathlib import Path
@@ -24,7 +23,6 @@ import trinity
 from tests.support.projects import rows
 from tests.support.shop_model import ShopModel
 
-MANUAL = Path(__file__).parents[1] / "docs/your-own-agent.md"
 RULE, MORE = "Collect every request before the conversation ends.", "Anything else?"
 MODULE = {"id": "collect", "kind": "planning", "hook": "prompt", "description": "Misses no request.", "prompt": RULE}
 CHANGES = ("cancel", "exchange", "modify", "return")
@@ -59,21 +57,15 @@ def clerk(body):
     return " ".join(["Done.", *requests[0]["say"], MORE if asks else "Goodbye."])
 
 
-def attachment():
-    """The manual's program, and the names that it defines before its call of `optimize`."""
-    [program] = [each for each in re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL) if "tau_" in each]
-    exec(program.partition("result = ")[0], names := {})
-    return program, names
-
-
 def main(checkout, count):
     os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "true"  # Or LiteLLM downloads its prices.
     sys.path.insert(0, str(checkout.resolve()))
     from tau_bench.envs.retail.tasks_test import TASKS_TEST
 
-    program, names = attachment()
-    names["litellm"].suppress_debug_info = True
-    agent, cases = names["agent"], [{"task": number, "answer": 1.0} for number in range(count)]
+    from benchmarks.tau_agent import agent, litellm
+
+    litellm.suppress_debug_info = True
+    cases = [{"task": number, "answer": 1.0} for number in range(count)]
     with (
         ShopModel(clerk) as model,
         ShopModel(customer_of(TASKS_TEST)) as customer,
@@ -99,7 +91,7 @@ def main(checkout, count):
         with trinity.load(result.export("export"), model.table(model="clerk")) as trained, trained.serve() as served:
             today, shipped = score(model.url, "none"), score(served.base_url, served.api_key)
     reached = sum(RULE in json.dumps(body) for body in customer.requests)
-    print(f"\nThe attachment has {len(program.splitlines())} lines. {len(tested)} of {count} tasks were sealed.")
+    print(f"\n{len(tested)} of {count} tasks were sealed.")
     print(f"The sealed test:                  {result.base:.1%} to {result.trained:.1%}")
     print(f"The customer outside the proxy:   {today:.1%} to {shipped:.1%}")
     print(f"The harness reached {reached} of the customer's {len(customer.requests)} calls.")

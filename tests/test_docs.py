@@ -1,50 +1,130 @@
-"""The manual's examples work, and it leaves nothing out."""
+"""Every code block of the manual works, and what the manual names exists."""
 
-import json
 import re
+import shlex
+import shutil
 import sys
 import tomllib
-from pathlib import Path
 
 import pytest
+import typer
 
-from tests.support.projects import TASKS, rows, run, write_project
-from trinity import __version__
+from scripts.reference import commands_of
+from tests.support.manual import ROOT, TRINITY, Reader, blocks_of, cashier
+from tests.support.projects import TASKS, write_project
+from tests.support.recordings import call, feedback
+from tests.support.researcher import Researcher, search_project
+from tests.support.server import ModelServer
+from trinity.cli.app import app
 from trinity.config.loading import load_project
-from trinity.harness.export import write_export
-from trinity.stages.pipeline.exports import export_of
+from trinity.harness.recording import Recorder
+from trinity.harness.starters import starters
 from trinity.testing import check_project
 
-ROOT = Path(__file__).parents[1]
-MANUAL = "\n".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*MANUAL, ROOT / "CHANGELOG.md", *ROOT.glob("examples/*/README.md"), *ROOT.glob("benchmarks/*/README.md")]
+#: The commands in results.md are benchmarks, which take hours.
+GUIDES = [page for page in MANUAL if blocks_of(page) and page.name not in ("tutorial.md", "results.md")]
 
 
-def block(page, language, number=0):
-    return re.findall(f"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[number]
+def installed_clone(folder, server):
+    """A clone whose environment is this one. Its quickstart project exists already, and is a small one."""
+    shutil.copytree(ROOT / "scripts", folder / "scripts")
+    (folder / "examples").symlink_to(ROOT / "examples")
+    (programs := folder / ".venv/bin").mkdir(parents=True)
+    for name in ("pyproject.toml", ".venv/.installed-envs", ".venv/.installed-local,envs"):
+        shutil.copy(ROOT / "pyproject.toml", folder / name)
+    for name, command in {"python": [sys.executable], "trinity": TRINITY}.items():
+        (programs / name).write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+        (programs / name).chmod(0o755)
+    write_project(folder / "quickstart", server.url, tasks=TASKS[:1])
 
 
-def test_the_example_project_file_loads(tmp_path):
-    (tmp_path / "trinity.toml").write_text(block("project-file.md", "toml"))
-    assert load_project(tmp_path)[0].model_name("reviewer") == "server"
+def recorded_traffic(folder, _):
+    recorder = Recorder(folder / "traffic")
+    for number in range(40):
+        recorder.write(call(f"c{number}", f"What is {number} * 37 + 12?", "The total is 1."))
+        recorder.write(feedback(f"c{number}", score=0, answer=f"The total is {number * 37 + 12}."))
 
 
-def test_the_example_driver_runs_through_all_stages(server, tmp_path):
-    project = write_project(
-        tmp_path / "p", server.url, driver=block("writing-a-driver.md", "python"), tasks=[{"id": "t"}]
-    )
-    assert rows(run(project, tmp_path / "run"), "SELECT count(DISTINCT case_id) FROM episodes WHERE pool = 'test'") == [
-        (12,)
-    ]
+def documents(folder, server):
+    """The scripted author knows only its own documents, and their driver."""
+    server.policy = Researcher()
+    tables = tomllib.loads((search_project(folder / "mine", server.url) / "trinity.toml").read_text())
+    return {name: tables[name] for name in ("discover", "authoring", "exploration", "evaluation")}
 
 
-@pytest.mark.parametrize("number", [0, 2])
-def test_the_guides_drivers_pass_the_guides_test(tmp_path, monkeypatch, number):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "driver.py").write_text(block("writing-a-driver.md", "python", number))
-    (tmp_path / "trinity.toml").write_text(block("writing-a-driver.md", "toml"))
-    assert load_project(tmp_path)[0].tasks[0].driver == "./driver.py"
-    exec(block("writing-a-driver.md", "python", 1), names := {})
-    names["test_the_driver_keeps_the_contract"]()
+#: What a page's reader has beside the tutorial's folder. Each may return settings that go with it.
+BROUGHT = {"README.md": installed_clone, "traffic.md": recorded_traffic, "discover.md": documents}
+
+
+@pytest.fixture(scope="module")
+def tutorial(tmp_path_factory):
+    with ModelServer(cashier) as server:
+        # With fewer test cases than its own, `doctor` would say something else.
+        return Reader(tmp_path_factory.mktemp("tutorial"), server, settings={"evaluation": {}}).follow(
+            ROOT / "docs/tutorial.md"
+        )
+
+
+def test_the_tutorial_leads_from_an_agent_to_a_served_gain(tutorial):
+    assert tutorial.printed.endswith("The total is 2565.\n")
+
+
+@pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
+def test_a_guide_works_as_written(page, tutorial, server, tmp_path):
+    server.policy, folder = cashier, shutil.copytree(tutorial.folder, tmp_path / "till")
+    settings = BROUGHT[page.name](folder, server) if page.name in BROUGHT else None
+    Reader(folder, server, tutorial.printed, settings).follow(page)
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        "```yaml\nrun: trinity\n```",
+        "```\ntrinity --version\n```",
+        "```toml\nseed = 1\n```",
+        "```python\n# unused.py\nprint(1)\n```",
+        "```python\nassert 1 > 2\n```",
+        "```sh\ntrinity doctor --dead\n```",
+        "```sh\npip install something\n```",
+        "```text\nAll is well.\n```",
+    ],
+)
+def test_a_block_that_is_wrong_or_that_nothing_runs_fails(block, server, tmp_path):
+    (page := tmp_path / "page.md").write_text(f"Some text.\n\n{block}\n")
+    with pytest.raises(AssertionError):
+        Reader(tmp_path, server).follow(page)
+
+
+def test_every_command_and_flag_in_the_text_exists():
+    known = dict(commands_of(typer.main.get_command(app), "trinity"))
+    known["trinity discover"] = known["trinity discover search"]
+    known["trinity conductor"] = known["trinity conductor train"]
+    quoted = [each for page in MANUAL for each in re.findall(r"`(trinity [a-z][^`\n]*)`", page.read_text())]
+    assert quoted
+    for line in quoted:
+        command = known.get(" ".join(line.split()[:3])) or known[" ".join(line.split()[:2])]
+        assert {*re.findall(r"--[a-z-]+", line)} <= {flag for each in command.params for flag in each.opts}, line
+
+
+def test_every_link_leads_somewhere():
+    broken = []
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor and target.exists() else [""]
+            anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+            if not target.exists() or anchor not in anchors:
+                broken.append(f"{page.relative_to(ROOT)}: {file}#{anchor}")
+    assert broken == []
+
+
+def test_every_extra_and_starter_is_named():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    install, modules = ((ROOT / "docs" / name).read_text() for name in ("install.md", "modules.md"))
+    assert [extra for extra in extras if f"`{extra}`" not in install] == ["dev"]
+    assert [each.module.id for each in starters() if f"`{each.module.id}`" not in modules] == []
 
 
 @pytest.mark.parametrize(
@@ -57,62 +137,6 @@ def test_the_guides_drivers_pass_the_guides_test(tmp_path, monkeypatch, number):
 )
 def test_the_shipped_drivers_and_options_pass_the_check(folder):
     check_project(ROOT / folder, strict=True)
-
-
-def test_the_example_agent_plays_through_the_command_provider(tmp_path):
-    models = {"mine": {"provider": "command", "command": [sys.executable, "agent.py"]}}
-    project = write_project(tmp_path / "p", "", models=models, tasks=TASKS[:1])
-    (project / "agent.py").write_text(block("providers.md", "python"))
-    played = rows(run(project, tmp_path / "run", ["discover", "explore"]), "SELECT trajectory->0 FROM episodes")
-    steps = [json.loads(step) for (step,) in played]
-    assert len(steps) == 5 and all(
-        each["observation"]["text"].endswith(f" {each['decision']['action']}?") for each in steps
-    )
-
-
-def test_the_example_program_acts_with_an_export(reference, server, tmp_path, monkeypatch):
-    write_export(export_of(reference.run), tmp_path / "export")
-    monkeypatch.chdir(tmp_path)
-    exec(block("exports.md", "python"), names := {"URL": server.url})
-    assert names["action"] == 42
-
-
-def test_the_readmes_agent_is_optimized_and_served(server, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    server.policy = lambda _: "Hello."
-    cases = [{"question": f"Greet guest {number}.", "answer": "Hello."} for number in range(30)]
-    model = {"provider": "openai", "model": "m", "base_url": server.url, "usd_per_mtok": {"input": 1, "output": 1}}
-    program = block("../README.md", "python") + block("../README.md", "python", 1)
-    for _ in range(2):
-        exec(program, names := {"CASES": cases, "MODEL": model})
-    assert (names["result"].base, names["answer"]) == (1, "Hello.")
-    names |= {"edited": lambda case, llm: names["agent"](case, llm).lower()}
-    names |= {"CHEAPER": [model | {"model": "small", "usd_per_mtok": {"input": 0.1, "output": 0.1}}]}
-    exec(block("../README.md", "python", 2) + block("../README.md", "python", 3), names)
-    assert names["found"]["edit"].verdict == "worse" and names["result"].cost_ratio <= 1
-
-
-def test_the_install_page_names_this_releases_wheel_and_every_extra():
-    page, project = (ROOT / "docs/install.md").read_text(), tomllib.loads((ROOT / "pyproject.toml").read_text())
-    assert f"dist/trinity_rsi-{__version__}-py3-none-any.whl" in page
-    assert [extra for extra in project["project"]["optional-dependencies"] if f"`{extra}`" not in page] == ["dev"]
-
-
-def test_every_link_leads_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]:
-        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / file if file else page
-            assert target.exists(), (page.name, file)
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
-            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], (
-                page.name,
-                anchor,
-            )
-
-
-def test_the_example_queries_run(reference):
-    queries = re.findall(r'trinity sql RUN "(.*)"', MANUAL)
-    assert queries and all(rows(reference.run, query) for query in queries)
 
 
 @pytest.mark.parametrize(

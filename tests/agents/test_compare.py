@@ -3,7 +3,6 @@
 import json
 import re
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -64,12 +63,6 @@ def test_a_prompt_that_is_50_points_worse_reads_so_and_pays_only_for_what_it_cha
     assert edit.interval[0] < -0.5 < edit.interval[1] < -0.25 and (found["today"].score, edit.score) == (1, 0.5)
     assert len(shop.requests) == 45 == measure([found.run]).model_usage.calls and edit.seconds > 0
     assert "`edit` is worse than `today`: -50 points" in repr(found)
-
-
-def test_the_guides_example_runs(compare, shop):
-    [program] = re.findall("```python\n(.*?)```", (Path(__file__).parents[2] / "docs/compare.md").read_text(), re.S)
-    exec(program, names := {"agent": plain, "edited": careful, "MODEL": shop.table(), "CASES": questions(6)})
-    assert names["found"]["edit"].verdict == "better"
 
 
 def test_models_and_exports_are_versions_and_more_of_them_widen_the_interval(compare, shop, exporting):

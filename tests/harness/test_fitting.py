@@ -1,8 +1,6 @@
 """A module's `fit`: it runs once, never sees the case in play, and has limits."""
 
 import asyncio
-import re
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -50,14 +48,6 @@ def test_a_solved_case_gets_a_fit_without_itself_and_any_other_case_gets_all():
     *solved, new, deployed = actions(fitting(ANSWERS), [*(each.case for each in BANK.cases), "new", None])
     assert all(n not in seen and len(seen) > 8 for n, seen in enumerate(solved))
     assert len({*map(tuple, solved)}) == 5 and new == deployed == [*range(16)]
-
-
-def test_the_manuals_example_works():
-    manual = (Path(__file__).parents[2] / "docs/modules.md").read_text()
-    [module] = fitting("").modules
-    module = module.model_copy(update={"source": re.search(r"```python\n(.*?)```", manual, re.S)[1]})
-    bank = ExampleBank(cases=[SolvedCase(case=str(n), text="x", answer=answer) for n, answer in enumerate("aba")])
-    assert actions(Harness(modules=[module], examples=bank), [None])[0].endswith("[('a', 2), ('b', 1)]")
 
 
 def test_episodes_at_once_and_later_ones_share_one_fit():

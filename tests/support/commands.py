@@ -24,7 +24,7 @@ def _run_without_prefect(launch, progress):
     asyncio.run(run())
 
 
-def _main_without_prefect(arguments):
+def main_without_prefect(arguments):
     with mock.patch.object(Launch, "run_as_flow", _run_without_prefect):
         main(arguments)
 
@@ -39,7 +39,7 @@ def trinity(*arguments, cwd=".", env=None, stdin=""):
         contextlib.chdir(cwd),
     ):
         try:
-            _main_without_prefect(arguments)
+            main_without_prefect(arguments)
         except SystemExit as ended:
             status = ended.code or 0
     return subprocess.CompletedProcess(arguments, status, *(each.buffer.getvalue().decode() for each in (out, err)))
@@ -54,4 +54,4 @@ def real_command(*arguments):
 
 
 if __name__ == "__main__":
-    _main_without_prefect(sys.argv[1:])
+    main_without_prefect(sys.argv[1:])

@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -375,15 +374,6 @@ def test_the_estimate_brackets_a_search_that_its_drafts_end(server, tmp_path, ep
     [(written,)] = rows(out, "SELECT count(*) FROM calls WHERE stage = 'train' AND role = 'author'")
     assert low.written <= written == 3 * turns <= high.written
     assert estimate(loaded, {}, high=False).calls <= len(server.requests) <= estimate(loaded, {}, high=True).calls
-
-
-def test_the_manuals_proposer_runs(server, tmp_path):
-    project = search_project(tmp_path / "p", server.url, training=OWN)
-    manual = Path(trinity.__file__).parents[1] / "docs/search.md"
-    (project / "mine.py").write_text(re.search("```python\n(.*?)```", manual.read_text(), re.DOTALL)[1])
-    assert rows(run(project, tmp_path / "run", TRAINING), "SELECT summary, problem FROM candidates") == [
-        ("add system prompt", None)
-    ]
 
 
 @pytest.mark.parametrize(
