@@ -2,9 +2,20 @@
 
     python -m benchmarks.recorded FOLDER [--tasks NAME...] [--arms NAME...] [--seeds N...] [--jobs N]
 
-FOLDER holds function_calls.jsonl.gz, knowledge.jsonl.gz and maths.jsonl.gz; docs/results.md says where they are from.
+FOLDER holds three files of replies and their grades:
+
+- function_calls.jsonl.gz, 1,240 cases of Berkeley's BFCL: HuanzhiMao/BFCL-Result at b4adfc9, folder 2024-08-11, and
+  ShishirPatil/gorilla at de8307b.
+- knowledge.jsonl.gz, 2,000 of MMLU-Pro (Wang et al.): a sample of eval_results in TIGER-AI-Lab/MMLU-Pro at f418b11.
+- maths.jsonl.gz, 721 of ZeroEval (Lin et al.): result_dirs/math-l5 in WildEval/ZeroEval at 8c1485e, with questions from
+  MATH (Hendrycks et al.).
+
+A row has `messages`, perhaps `tools`, and for each model under `replies` its `text`, `tool_calls`, `correct`,
+`input_tokens`, `output_tokens` and `usd`. The last two files count four characters as a token, at list prices.
+
 Today's model is the one that is best on the whole file. A seed splits the cases into 20% practice, 40% gate and 40%
-test, the same for every arm. Seeds 0 to 4 are for the published figures. Develop on seeds from 100.
+test, the same for every arm. Seeds 0 to 4 are for the published figures. Develop on seeds from 100. Both
+baselines take their cheapest setting within a point in cross-validation. Trinity's arm takes half an hour of CPU.
 """
 
 import argparse
