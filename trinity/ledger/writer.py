@@ -50,6 +50,8 @@ class Writer(Reader):
         self._stored = {name for (name,) in connection.execute("SELECT hash FROM artifacts").fetchall()}
         self._events: list[Event] = []
         self._artifacts: list[tuple[str, bytes]] = []
+        #: The artifacts that are queued or being written. The journal already shows the events that name them.
+        self._unwritten: dict[str, bytes] = {}
         self._groups: SimpleQueue[_Group] = SimpleQueue()
         self._failure: TrinityError | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -78,8 +80,15 @@ class Writer(Reader):
         if name not in self._stored:
             self._stored.add(name)
             self._artifacts.append((name, data))
+            self._unwritten[name] = data
             self.append("artifact", {"hash": name, "bytes": len(data)})
         return name
+
+    def holds(self, name: str) -> bool:
+        return name in self._stored
+
+    def artifact(self, name: str) -> bytes:
+        return super().artifact(name) if (data := self._unwritten.get(name)) is None else data
 
     async def commit(self) -> None:
         if self.head != self._tip:
@@ -114,7 +123,9 @@ class Writer(Reader):
             return
         try:
             if (events := [event for group in groups for event in group.events]) and self._failure is None:
-                self._insert(events, [artifact for group in groups for artifact in group.artifacts])
+                self._insert(events, artifacts := [artifact for group in groups for artifact in group.artifacts])
+                for name, _ in artifacts:
+                    del self._unwritten[name]
                 self.head = events[-1].seq, events[-1].hash
         except Exception as error:
             self._failure = Outage(f"The ledger cannot be written: {clip(str(error), 300)}")
