@@ -19,8 +19,10 @@ from trinity.config.loading import load_project
 from trinity.core.progress import Progress
 from trinity.ledger.records.discovery import Handoff
 from trinity.ledger.run import verified
+from trinity.runtime.host import open_host
 from trinity.stages.discover.documents import rows
 from trinity.stages.pipeline.replay import replay
+from trinity.stages.pipeline.run import take_handoff
 
 SUMS = [{"size": size, "text": f"What is {top + n} + 1?"} for size, top in (("s", 100), ("b", 700)) for n in range(30)]
 CONVERTER = """
@@ -124,6 +126,17 @@ def test_the_status_and_the_export_label_what_a_model_wrote(found, tmp_path, cap
     tasks = load_project(tmp_path / "tasks.toml")[0].tasks
     assert tasks == found.handoff.tasks
     assert all((tmp_path / task.options["path"]).is_file() for task in tasks if task.driver == "dataset")
+
+
+def test_a_later_stage_gets_the_data_back_from_the_ledger(found):
+    async def take():
+        async with open_host(*load_project(found.project)) as host:
+            await take_handoff(host, verified(found.run)["discover"])
+
+    before = cases_of(found, "big-sums")
+    shutil.rmtree(found.project / "discovered-data")
+    asyncio.run(take())
+    assert cases_of(found, "big-sums") == before
 
 
 def test_it_replays_from_the_ledger_alone(found, tmp_path):

@@ -90,7 +90,7 @@ async def prepare(host: Host, source: Path, file: Path) -> None:
     for name in before("train"):
         require_unchanged(found[name], settings_of(name, project, drivers))
     handoff = Handoff.model_validate_json(runs.output_of(found["discover"]))
-    await take_discovered(host, handoff)
+    await take_discovered(host, handoff, found["discover"])
     tasks = host.project.cohort("train")
     configuration = TrainingConfiguration(
         inputs={name: stage.head for name, stage in found.items()},

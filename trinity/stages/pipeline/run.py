@@ -119,7 +119,7 @@ def output_of(name: str, stage: Inspection) -> StageOutput:
 
 async def take_handoff(host: Host, discover: Inspection) -> None:
     if host.project.discover is not None:
-        await take_discovered(host, Handoff.model_validate_json(runs.output_of(discover)))
+        await take_discovered(host, Handoff.model_validate_json(runs.output_of(discover)), discover)
 
 
 async def _run_stage_or_outage(host: Host, pending: Pending, name: str) -> None:

@@ -9,9 +9,11 @@ from trinity.core.data import JsonObject, differences, digest
 from trinity.core.errors import BadInput, TechnicalFailure
 from trinity.core.notices import NEW_FOLDER, PROJECT, THIS_RUN, Command, NoticePart, OptionName
 from trinity.ledger import run as runs
+from trinity.ledger.journal import Artifacts
 from trinity.ledger.records.discovery import Handoff
 from trinity.ledger.verify import Inspection
 from trinity.runtime.host import Host
+from trinity.stages.discover.runnable import restore_data
 from trinity.stages.pipeline.stages import STAGES, before
 from trinity.stages.team.roster import roster_of, team_of
 from trinity.stages.team.train_conductor import prompted_model
@@ -28,8 +30,10 @@ async def fingerprints(host: Host) -> dict[str, str]:
     return found
 
 
-async def take_discovered(host: Host, handoff: Handoff) -> None:
-    """Add the discovered tasks to the host's project, and check that their drivers are unchanged."""
+async def take_discovered(host: Host, handoff: Handoff, stage: Inspection) -> None:
+    """Add the discovered tasks and their data to the host's project, and check that their drivers are unchanged."""
+    if handoff.library:
+        restore_data(handoff.library.runnable, Artifacts([stage.folder]).get, host.environments.folder)
     new = tuple(task for task in handoff.tasks if task not in host.project.tasks)
     host.project = host.project.model_copy(update={"tasks": host.project.tasks + new})
     now = await fingerprints(host) if new else {}
