@@ -184,11 +184,12 @@ def test_a_later_project_starts_from_an_export_through_the_gate(exported, server
     assert read_export(exported).trained_on.keys() < export_of(folder).trained_on.keys()
 
 
-def test_an_exports_router_is_asked_as_its_runs_was(reference, exported, server):
-    [in_run] = [each for each in reference.requests if "Task: big sums" in last_text(each)]
+def test_an_exports_router_is_asked_as_its_runs_author_was(reference, exported, server):
+    in_run = next(each for each in reference.requests if "You are the analyst" in last_text(each))
     server.policy = lambda body: "Hm." if len(body["messages"]) == 2 and len(server.requests) == 1 else follower(body)
     with trinity.load(exported, {"provider": "openai", "model": "m", "base_url": server.url}) as agent:
         assert agent.start("other sums").act("What is 1 + 2?", {"type": "integer"}) == 3
     first, again = server.requests[:2]
-    assert first["messages"][0] == in_run["messages"][0] and first | {"messages": 0} == in_run | {"messages": 0}
+    own = {"messages": 0, "response_format": 0}
+    assert first["messages"][0] == in_run["messages"][0] and first | own == in_run | own
     assert last_text(again).startswith("That reply was not used")

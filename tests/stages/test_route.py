@@ -35,7 +35,10 @@ def test_a_planned_task_may_have_a_world_and_a_description_of_its_own(reference,
     task = {"taskId": "huge", "world": {"kind": "sum", "top": 10**6}, "publicTask": "Huge sums."}
     folder = with_plan(reference, project, tmp_path, task)
     assert [(score.task_id, score.instances, score.trained) for score in measure([folder]).scores] == [("huge", 12, 1)]
-    assert "Huge sums." in str(server.requests[0]) and '"maximum":1999998' in prompt_of(server.requests[-1])
+    assert rows(folder, "SELECT count(*) FROM events WHERE kind = 'public-task' AND payload LIKE '%Huge sums.%'") == [
+        (1,)
+    ]
+    assert '"maximum":1999998' in prompt_of(server.requests[-1])
     assert trinity("verify", folder, "--replay").returncode == 0
 
 
@@ -164,8 +167,8 @@ def test_every_arm_plays_the_same_cases_and_none_is_paid_for_twice(reference, se
     # The reference's server counts the same tokens for every call.
     assert metrics.overall.cost_ratio > 1
     assert metrics.overall.model_copy(update={"cost_ratio": 1}) == measure([reference.run]).overall
-    # The router, the two main arms, and one second thought in each episode at equal tokens with its first answer.
-    assert len(server.requests) == 1 + 5 * 12 + 2 * 12 * 2
+    # Both candidates' tryouts, the two main arms, and a second thought at equal tokens with its first answer.
+    assert len(server.requests) == 2 * 5 + 5 * 12 + 2 * 12 * 2
     assert "bare at equal tokens" in trinity("metrics", folder).stdout
     assert trinity("verify", folder, "--replay").returncode == 0
 
