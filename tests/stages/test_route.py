@@ -168,7 +168,7 @@ def test_every_arm_plays_the_same_cases_and_none_is_paid_for_twice(reference, se
     assert metrics.overall.cost_ratio > 1
     assert metrics.overall.model_copy(update={"cost_ratio": 1}) == measure([reference.run]).overall
     # Both candidates' tryouts, the two main arms, and a second thought at equal tokens with its first answer.
-    assert len(server.requests) == 2 * 5 + 5 * 12 + 2 * 12 * 2
+    assert len(server.requests) == 2 * 12 + 5 * 12 + 2 * 12 * 2
     assert "bare at equal tokens" in trinity("metrics", folder).stdout
     assert trinity("verify", folder, "--replay").returncode == 0
 
