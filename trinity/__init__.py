@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from trinity.harness.trained import load
     from trinity.reports.live import live_metrics
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 __all__ = [
     "Axis",
     "Driver",
