@@ -121,7 +121,7 @@ class Sweeper:
         else:
             return []
         prompt = render(__package__, "sweep", topic=self._config.topic, passages=passages, most=most, strong=strong)
-        answer = await self._context.authors.ask(address, "author", prompt, wanted)
+        answer: NamedTasks | LocatedTasks | None = await self._context.authors.ask(address, "author", prompt, wanted)
         return [
             TaskMention(name, one_line(task.benchmark), passage)
             for task in (answer.tasks if answer else [])
