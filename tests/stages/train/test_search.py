@@ -119,6 +119,13 @@ def test_good_changes_of_two_lines_are_merged(server, tmp_path):
     assert sorted(delivered(out)[0].split(" + ")) == ["high", "low"]
 
 
+def test_nothing_is_merged_into_a_leader_that_has_lost_nothing(server, tmp_path):
+    server.policy = Reader(move(modules=[draft(HALF, id="half")]), move(modules=[draft()]))
+    out = run(search_project(tmp_path / "p", server.url, training={"max_episodes": 200}), tmp_path / "run", TRAINING)
+    assert delivered(out) == ["adder"]
+    assert rows(out, "SELECT origin, count(*) FROM candidates GROUP BY 1") == [("proposal", 2)]
+
+
 def test_a_single_task_needs_no_analyst(searched):
     assert rows(searched.run, "SELECT count(*) FROM calls WHERE stage = 'analyse'") == [(0,)]
 

@@ -307,7 +307,7 @@ class RacingRule(AcceptanceRule):
     def _recombination(self, leader: TrainingCandidate) -> tuple[TrainingCandidate, Origin, Harness] | None:
         """A promising change of another line to merge into the leader, or one to prune that is not worth its price."""
         standings = self.node.standings
-        known = {each.harness.id for each in standings.candidates}
+        known, can_gain = {each.harness.id for each in standings.candidates}, not standings.has_won_all(leader)
         for each in self.bases():
             if each.parent is None or each.origin not in ("proposal", "inherit") or not self.node.archive.results[each]:
                 continue
@@ -316,7 +316,7 @@ class RacingRule(AcceptanceRule):
             origin: Origin
             if each.number in leader.changes and net <= 0:
                 origin, harness = "prune", patched(leader.harness, each.harness, each.parent.harness)
-            elif each.number not in leader.changes and net > _PROMISING * worth.error > 0:
+            elif can_gain and each.number not in leader.changes and net > _PROMISING * worth.error > 0:
                 origin, harness = "merge", patched(leader.harness, each.parent.harness, each.harness)
             else:
                 continue
@@ -357,8 +357,9 @@ class RacingRule(AcceptanceRule):
             report = report.model_copy(update={"rival": rival.number, "lead": lead, "error": error})
             # A short race gives a timid estimate, which would misstate a large gain. Counts cannot.
             differences = standings.differences(candidate, rival)
+            place = "level with" if differences and not any(differences) else "ahead of" if lead > 0 else "behind"
             outcome = (
-                f"is {'ahead of' if lead > 0 else 'behind'} candidate {rival.number}, with "
+                f"is {place} candidate {rival.number}, with "
                 f"{sum(each > 0 for each in differences)} better and {sum(each < 0 for each in differences)} worse of "
                 f"{counted(len(differences), 'case')}"
             )

@@ -146,6 +146,11 @@ class Standings:
     def has_lost(self, candidate: TrainingCandidate) -> bool:
         return any(each.score is not None and each.score < 1 for each in self.results(candidate))
 
+    def has_won_all(self, candidate: TrainingCandidate) -> bool:
+        """Whether it has played every task, and lost nothing there or in a world."""
+        played = {each.slot.task for each in self.results(candidate)}
+        return played == {*self._tasks} and not (self.has_lost(candidate) or self.lost_in_worlds(candidate))
+
     def has_result(self, spec: EpisodeSpec) -> bool:
         """Whether any candidate has a result on this case."""
         return self._draw.has_result(spec)
