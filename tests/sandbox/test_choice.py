@@ -6,6 +6,7 @@ import sys
 from importlib.metadata import version
 
 import pytest
+from docker.errors import DockerException
 
 from tests.support.cells import in_cells
 from tests.support.processes import marked, wait_until
@@ -61,6 +62,11 @@ def test_no_container_outlives_a_kill_in_mid_loop(engine, tmp_path, relay_too):
         for process in marked(tmp_path, "python") if relay_too else [host.pid]:
             os.kill(process, 9)
     wait_until(lambda: not engine.api.containers(all=True))
+
+
+def test_no_package_that_a_model_named_is_installed_in_the_image():
+    with pytest.raises(DockerException, match=r"set TRINITY_SANDBOX_IMAGE to an image that has gymnasium$"):
+        recipe(["numpy", "gymnasium"])
 
 
 def test_the_image_has_the_hosts_own_releases():

@@ -22,11 +22,16 @@ from trinity.core.text import clip, one_line
 from trinity.sandbox import guest
 
 LABEL = "trinity.sandbox.host"
+#: What Trinity's own scorers preload. Any other name comes from model-written code, and on the package index it may
+#: belong to someone other than the author of the package that the user installed.
+_OWN_PACKAGES = {"numpy", "PIL", "math_verify", "pytest", "reasoning_gym"}
 _NOBODY, _MAX_PROCESSES, _WORKER_BYTES = "65534:65534", 16, 256 << 20
 
 
 def recipe(preload: Sequence[str]) -> str:
     """Return the Dockerfile. It pins the host's versions, so that a module gives the same output in either sandbox."""
+    if others := sorted({*preload} - _OWN_PACKAGES):
+        raise DockerException(f"set TRINITY_SANDBOX_IMAGE to an image that has {', '.join(others)}")
     names = ["numpy", "pillow", *(packages_distributions()[module][0] for module in preload)]
     pins = " ".join(f"{name}=={version(name)}" for name in names)
     return (
