@@ -17,7 +17,7 @@ from tests.support.site import Site
 from trinity.cli.discovery import export_library, print_status
 from trinity.config.loading import load_project
 from trinity.core.progress import Progress
-from trinity.ledger.records.discovery import Handoff
+from trinity.ledger.records.discovery import ASPECTS, Handoff
 from trinity.ledger.run import verified
 from trinity.runtime.host import open_host
 from trinity.stages.discover.documents import rows
@@ -162,6 +162,23 @@ def test_data_and_images_that_a_page_links_to_are_fetched_and_no_other_address(s
         out = run(search_project(tmp_path / "p", server.url, table), tmp_path / "run", ["discover"])
     [task] = handoff_of(out).library.runnable
     assert (task.written.cases, task.written.left_out, [*task.written.files]) == (23, 1, [data])
+
+
+def test_a_task_that_only_a_data_file_names_is_found_and_an_invented_one_is_not(server, tmp_path):
+    def twist(step, prompt, answer):
+        if step == "tasks":
+            names = [*re.findall(r'(?m)^- "data/(\w+)\.tsv"$', prompt), "invented"]
+            return {"tasks": [{"name": name, "benchmark": "CardBench", "passage": 1} for name in names]}
+        for draft in answer.get("drafts", ()):
+            quote = re.search(r"(?m)^> (The inputs of .*?\.)", prompt)[1]
+            draft |= {aspect: {"quote": quote, "claim": "So."} for aspect in ASPECTS}
+        return answer
+
+    server.policy = Researcher(twist, {"sides": {"files": ["data/sides.tsv"], "converter": PICTURES}})
+    project = search_project(tmp_path / "p", server.url, {"drivers": [], "accept_gaps": True, "rounds": 1})
+    write_data(project / "documents/data")
+    library = handoff_of(run(project, tmp_path / "run", ["discover"])).library
+    assert [(task.id, task.status) for task in library.tasks] == [("sides", "runnable")] and not library.rejected
 
 
 def test_a_rejected_task_is_tried_again_only_when_new_evidence_comes(server, tmp_path):

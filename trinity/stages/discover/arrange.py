@@ -15,7 +15,8 @@ from trinity.ledger.records.discovery import Gap, LibraryTask, Specification, Ta
 from trinity.models.structured import AuthorReply, Definition, ReplyFormat, choice_for_each, chosen, sized
 from trinity.runtime.context import Context
 from trinity.stages.discover.matching import DriverMatch
-from trinity.stages.discover.sweep import NAME_CHARS, name_key
+from trinity.stages.discover.names import name_key
+from trinity.stages.discover.sweep import NAME_CHARS
 
 T = TypeVar("T")
 _MOST_GAPS, _BATCH = 3, 20

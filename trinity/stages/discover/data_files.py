@@ -13,14 +13,14 @@ from urllib.parse import urljoin
 
 from pydantic import Field
 
-from trinity.core.data import Record, compact, digest, legible, parse_json, sha256
+from trinity.core.data import Record, compact, digest, interleave, legible, parse_json, sha256
 from trinity.core.text import clip
 from trinity.ledger.records.discovery import DATA_FOLDER
 from trinity.stages.discover.backends import MAX_PLACE_CHARS, files_in
 from trinity.stages.discover.documents.passages import Passage
 from trinity.stages.discover.documents.reader import ROWS_BYTES, ROWS_LABEL, WHOLE_FORMATS, Document, Unreadable
+from trinity.stages.discover.names import name_key
 from trinity.stages.discover.sources import Sources
-from trinity.stages.discover.sweep import name_key
 
 _SUFFIX = re.compile(r"\.((jsonl?|ndjson|csv|tsv|txt|lst|labels?|xml)(\.gz)?|parquet|xlsx)$", re.I)
 _IMAGE = re.compile(r"\.(png|jpe?g|gif|webp|bmp)$", re.I)
@@ -83,6 +83,14 @@ class DataFiles:
                     shown += [digest(rows[key]) for key in _sample_keys(rows) if len(compact(rows[key])) > _FEW_VALUES]
         images = {_pattern_of(place): place for place in near if _IMAGE.search(place)}
         return DataListing(files=files, images=(*images.values(),)[:_SAMPLED], shown=(*shown,))
+
+    async def names_near(self, passages: Sequence[Passage]) -> DataListing:
+        """List the files without their rows, from each folder in turn. A file may be all that names its task."""
+        homes, by_kind = [passage.place for passage in passages], defaultdict(list)
+        for place in filter(_SUFFIX.search, self._near("", homes) if self._folder else self._linked(passages)):
+            by_kind[_pattern_of(place)].append(place)
+        places = interleave(*(own for own in by_kind.values() if len(own) < _VERY_MANY))[: 2 * _LISTED]
+        return DataListing(files={place: [] for place in sorted(places)})
 
     async def unseen_rows(self, place: str, listing: DataListing) -> tuple[str, RowsByKey]:
         """Return the hash of a file or pattern, and its rows without any that a listing shows. Raises Unreadable."""

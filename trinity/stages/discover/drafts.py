@@ -32,7 +32,7 @@ class TaskDraft(AuthorReply):
 
 class _DraftOutcome(AuthorReply):
     id: Annotated[str, chosen("ids")]
-    outcome: Literal["specified", "needs audio", "not a task", "too little evidence"]
+    outcome: Literal["specified", "needs audio", "not a task", "off the topic", "too little evidence"]
     like: Annotated[str, chosen("others")] = ""
 
 

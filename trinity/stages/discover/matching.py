@@ -16,8 +16,8 @@ from trinity.ledger.records.discovery import Specification, WrittenCode
 from trinity.models.structured import choice_for_each
 from trinity.runtime.context import Context
 from trinity.stages.discover.documents.passages import packed
+from trinity.stages.discover.names import name_key, words_of
 from trinity.stages.discover.runnable import check_written, offer_of
-from trinity.stages.discover.sweep import name_key, words_of
 
 _SHORTLIST, _AT_ONCE = 6, 40
 _NONE = "none"

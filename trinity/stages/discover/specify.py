@@ -20,9 +20,10 @@ from trinity.stages.discover.data_files import DataFiles, DataListing
 from trinity.stages.discover.documents.passages import Passage, joined, locate, packed
 from trinity.stages.discover.drafts import LEAST_QUOTE_CHARS, MOST_QUOTE_CHARS, CodedDraft, TaskDraft, drafts_format
 from trinity.stages.discover.matching import Matcher
+from trinity.stages.discover.names import name_key, words_of
 from trinity.stages.discover.runnable import Trials
 from trinity.stages.discover.sources import Sources
-from trinity.stages.discover.sweep import TaskMention, name_key, reading_chars, words_of
+from trinity.stages.discover.sweep import TaskMention, reading_chars
 
 _SHORT_QUOTE_CHARS, _MOST_CHOICES, _MOST_RELATIVES = 200, 24, 30
 #: Search words for the rules that a benchmark states once for all its tasks.
@@ -57,12 +58,12 @@ class TaskInProgress:
 class Specifier:
     """Specifies the tasks that each round names, and keeps the results of all rounds."""
 
-    def __init__(self, context: Context, config: Discover, sources: Sources, matcher: Matcher) -> None:
+    def __init__(self, context: Context, config: Discover, sources: Sources, data: DataFiles, matcher: Matcher) -> None:
         self._context, self._config, self._sources, self._matcher = context, config, sources, matcher
         #: A small model writes no code, takes one task at a time, and picks its quotes from a list of sentences.
         self._is_strong = context.project.author_codes
         self._chars = context.project.authoring.text_chars
-        self._data = DataFiles(sources)
+        self._data = data
         self._trials = Trials(context, sources, self._data)
         self._ids = {task.id for task in context.project.tasks}
         self._tasks: list[TaskInProgress] = []

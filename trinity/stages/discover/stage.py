@@ -11,6 +11,7 @@ from trinity.core.notices import PROJECT, THIS_RUN, Command, Notice
 from trinity.ledger.records.discovery import Handoff, Library, Pools, SearchTerms
 from trinity.runtime.context import Context
 from trinity.stages.discover.arrange import Arranger, place_tasks, split
+from trinity.stages.discover.data_files import DataFiles
 from trinity.stages.discover.logs import import_logs
 from trinity.stages.discover.matching import Matcher, offers_of, task_of
 from trinity.stages.discover.register import Register, open_register
@@ -80,7 +81,8 @@ async def _search_in_rounds(
     context: Context, config: Discover, terms: SearchTerms, sources: Sources, matcher: Matcher
 ) -> Library | None:
     """Plan, sweep, specify, arrange, match and split, in each round. Return the library after the last one."""
-    sweeper, specifier, library = Sweeper(context, config, sources), Specifier(context, config, sources, matcher), None
+    data, library = DataFiles(sources), None
+    sweeper, specifier = Sweeper(context, config, sources, data), Specifier(context, config, sources, data, matcher)
     while (gaps := await _next_round(context, terms, library)) is not None:
         number = library.rounds + 1 if library else 1
         address = context.address.at(round=number)

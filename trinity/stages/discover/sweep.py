@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Annotated, NamedTuple
 
@@ -16,7 +16,9 @@ from trinity.core.text import one_line
 from trinity.ledger.records.discovery import Specification
 from trinity.models.structured import AuthorReply, ReplyFormat, sized
 from trinity.runtime.context import Context
+from trinity.stages.discover.data_files import DataFiles, DataListing
 from trinity.stages.discover.documents.passages import Passage, packed
+from trinity.stages.discover.names import name_key
 from trinity.stages.discover.sources import Sources
 
 NAME_CHARS = 80
@@ -68,8 +70,8 @@ class TaskMention(NamedTuple):
 class Sweeper:
     """Remembers the queries and the passages of earlier rounds, so that each round reads something new."""
 
-    def __init__(self, context: Context, config: Discover, sources: Sources) -> None:
-        self._context, self._config, self._sources = context, config, sources
+    def __init__(self, context: Context, config: Discover, sources: Sources, data: DataFiles) -> None:
+        self._context, self._config, self._sources, self._data = context, config, sources, data
         self._asked: list[str] = []
         self._read: set[Passage] = set()
 
@@ -110,22 +112,25 @@ class Sweeper:
         return interleave(*mentions)
 
     async def _name_tasks(self, address: Address, passages: list[Passage]) -> list[TaskMention]:
-        """Ask the author which tasks the passages describe, and drop any name that no passage holds."""
-        most, strong = _MOST_NAMED, self._context.project.author_codes
+        """Ask the author which tasks the passages describe, and drop any name that no passage or data file has."""
+        most, strong, near = _MOST_NAMED, self._context.project.author_codes, DataListing()
         wanted: ReplyFormat[NamedTasks | LocatedTasks]
         if strong:
             wanted = LocatedTasks.within(titles=None, benchmark_chars=NAME_CHARS)
+            near = await self._sources.once("listing", address, DataListing, partial(self._data.names_near, passages))
         elif most := len(titles := _titles(passages)):
             # A small model cannot copy a name exactly, so it picks from the passages' titles.
             wanted = NamedTasks.within(most=most, titles=titles, benchmark_chars=NAME_CHARS // 2)
         else:
             return []
-        prompt = render(__package__, "sweep", topic=self._config.topic, passages=passages, most=most, strong=strong)
+        shown = {"topic": self._config.topic, "passages": passages, "files": near.files}
+        prompt = render(__package__, "sweep", most=most, strong=strong, **shown)
         answer: NamedTasks | LocatedTasks | None = await self._context.authors.ask(address, "author", prompt, wanted)
+        named = ((one_line(task.name), task) for task in (answer.tasks if answer else []))
         return [
             TaskMention(name, one_line(task.benchmark), passage)
-            for task in (answer.tasks if answer else [])
-            if (passage := _introducing_passage(name := one_line(task.name), passages, getattr(task, "passage", 0)))
+            for name, task in named
+            if (passage := _introducing_passage(name, passages, getattr(task, "passage", 0), near.files))
         ]
 
 
@@ -134,10 +139,15 @@ def reading_chars(context: Context) -> int:
     return 3 * context.project.authoring.reading_tokens
 
 
-def _introducing_passage(name: str, passages: list[Passage], number: int) -> Passage | None:
-    """Return the passage that introduces a name. None if no passage has it, which means the model invented it."""
-    said = {each.source for each in passages[number - 1 : number]}
-    naming = [each for each in passages if name_key(name) and name_key(name) in name_key(each.place + each.text)]
+def _introducing_passage(name: str, passages: list[Passage], number: int, files: Iterable[str]) -> Passage | None:
+    """Return the passage that introduces a name. None if no passage or file has it, so that the model invented it."""
+    if not name_key(name):
+        return None
+    chosen = passages[number - 1 : number]
+    said = {each.source for each in chosen}
+    naming = [each for each in passages if name_key(name) in name_key(each.place + each.text)]
+    if any(name_key(name) in name_key(file) for file in files):
+        naming += chosen
     return min(
         naming,
         key=lambda each: (each.source not in said, name_key(name) not in map(name_key, _titles([each]))),
@@ -154,12 +164,3 @@ def _titles(passages: list[Passage]) -> list[str]:
         short = re.findall(r"^[\d. ]*([^\W\d_][^.:\n]{2,40})$", passage.text, re.MULTILINE)
         titles += [title for marks, title in headings if marks == top] or short[:_SHORT_LINES]
     return [title for title, count in Counter(map(one_line, titles)).items() if count == 1 and len(title) <= NAME_CHARS]
-
-
-def words_of(name: str) -> list[str]:
-    return re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-
-
-def name_key(name: str) -> str:
-    """Return a key for comparing names, which is the same for "Go To Obj", "go_to_obj" and "GoToObj"."""
-    return re.sub(r"[\W_]+", "", name.casefold())
