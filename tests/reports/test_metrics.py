@@ -30,9 +30,10 @@ def test_each_grouping_adds_up(reference):
     for groups in (usage.by_role, usage.by_stage, usage.by_model):
         assert sum(each.input_tokens for each in groups.values()) == usage.input_tokens
     assert sum(each.calls for each in usage.by_node.values()) == usage.by_stage["train"].calls
-    assert usage.by_task["big sums"].calls == 1 + 2 * 12 and episodes.by_task["big sums"].cost == 2 * 12
+    # Both candidates play 12 tryouts, which settle the choice, and 12 test cases.
+    assert usage.by_task["big sums"].calls == episodes.by_task["big sums"].cost == 48
     assert sum(each.episodes for each in episodes.by_stage.values()) == episodes.episodes
-    assert re.search(r"\nbig sums +\$0\.003\d +25 +0 +2500 ", trinity("metrics", reference.run, "--by", "task").stdout)
+    assert re.search(r"\nbig sums +\$0\.007\d +48 +0 +4800 ", trinity("metrics", reference.run, "--by", "task").stdout)
 
 
 def test_a_shared_reply_counts_in_what_an_episode_costs_and_not_in_what_was_paid(server, tmp_path):

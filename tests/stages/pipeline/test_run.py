@@ -47,8 +47,8 @@ def test_authors_and_the_router_read_no_gate_or_test_instance(reference):
 def test_every_choice_is_recorded_before_any_test_episode_is_paid_for(reference):
     [(last_choice, first_call)] = rows(
         reference.run,
-        "SELECT max(seq) FILTER (kind = 'choice'), min(seq) FILTER (kind = 'call' AND (payload->>'role') = 'actor') "
-        "FROM events WHERE stage = 'route'",
+        "SELECT max(seq) FILTER (kind = 'choice'), min(seq) FILTER (kind = 'call' AND (payload->>'role') = 'actor' "
+        "AND (payload->>'address') NOT LIKE '%/tryout=%') FROM events WHERE stage = 'route'",
     )
     assert last_choice < first_call
 
@@ -79,8 +79,9 @@ def test_valid_nonsense_completes_the_run_and_no_gain_is_claimed(server, tmp_pat
 
 
 def test_an_invalid_choice_falls_back_to_the_bare_agent(finished, project, server, tmp_path):
+    # An actor that is always wrong lets no tryout settle the choice.
     server.policy = lambda body: (
-        '{"harness": "magic"}' if "harness" in schema_of(body)["properties"] else follower(body)
+        '{"harness": "magic"}' if "harness" in schema_of(body)["properties"] else '{"answer": 0}'
     )
     metrics = measure([run(project, tmp_path / "new", ["route"], source=finished)])
     # Practice has settled `sums`, so the router is not asked about it.

@@ -181,8 +181,12 @@ async def _task_plan(
             task, planned.model_call_budget, candidates, openings, (), (), cases, _trained_on(task, register)
         )
     earlier = handoff.pools[origin.id] if planned.world == origin.options else Pools(practice=(), gate=(), test=())
+    if earlier.disjoint and 0 < len(earlier.practice) < tryouts:
+        # These are drawn before a longer test's further cases, so that no test takes one that a router has seen.
+        more = await split_cases(environment, project.seed, {"practice": tryouts}, register, earlier)
+        earlier = earlier.model_copy(update={"practice": more.practice})
     quotas: dict[Pool, int] = {"test": project.evaluation.instances}
-    quotas |= {} if len(earlier.practice) >= max(tryouts, 1) else {"practice": max(PREPARATION_WORLDS, tryouts)}
+    quotas |= {} if earlier.practice else {"practice": max(PREPARATION_WORLDS, tryouts)}
     # The owner of a task with a single case has been told that its test is not sealed.
     pools = await split_cases(environment, project.seed, quotas, register, earlier) if earlier.disjoint else earlier
     if not pools.test:
@@ -214,7 +218,7 @@ async def _task_plan(
         spare = await split_cases(environment, project.seed, {"gate": gate_cases}, register, earlier)
         gate = tuple(case for case in spare.gate if case.id not in prepared)[:gate_cases]
     seen = _trained_on(task, register)
-    tried = (pools.practice or earlier.practice)[:tryouts] if earlier.disjoint else ()
+    tried = (earlier.practice or pools.practice)[:tryouts] if earlier.disjoint else ()
     return TaskPlan(task, planned.model_call_budget, candidates, (*prepared.values(),), tried, gate, pools.test, seen)
 
 
