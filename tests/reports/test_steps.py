@@ -97,8 +97,9 @@ def test_a_gain_from_a_second_look_is_tested_on_fresh_cases_and_then_shipped(ser
     printed = do_as_told(project, found.steps[0].how)
     assert "The trained agent is better" in printed and "Warning" not in printed
     assert measure([tmp_path / "a run-2"]).model_usage.calls == int(re.search(r"(\d+) calls", found.steps[0].price)[1])
-    do_as_told(project, found.steps[1].how, cwd=tmp_path)
-    assert (tmp_path / "export/export.json").is_file()
+    assert len(found.steps) == 1
+    do_as_told(project, diagnosis_of(tmp_path / "a run-2").steps[0].how, cwd=tmp_path)
+    assert (tmp_path / "export-2/export.json").is_file()
 
 
 def test_a_list_of_cases_is_tested_again_only_on_rows_that_are_new(server, tmp_path):

@@ -27,6 +27,7 @@ from trinity.reports.words import code, named, percent, points, result, sentence
 #: A gain that takes more test cases than this to prove is better made larger first.
 _MOST_CASES = 5000
 _QUOTED_CHARS = 130
+_SET_UP = "set-up"
 _REMOVE_CAUSE = "Remove the cause of that error."
 _USED_UP = (
     "This run's test cases are used up, so a new claim needs fresh ones. Testing on them again is marked as a second "
@@ -245,11 +246,15 @@ def _broken(facts: RunFacts, advisor: Advisor) -> RunDiagnosis | None:
 
 
 def _unfinished(facts: RunFacts, advisor: Advisor) -> RunDiagnosis:
-    if facts.stop and facts.stop.cause == "error":
-        return _stopped(facts.stop, advisor.resume)
+    is_halted = facts.stop is not None and facts.stop.cause == "error"
     if any(2 * each.failed > each.episodes for each in facts.outcomes):
         part, cause = _failures(facts)
-        return RunDiagnosis("broken", f"The {part} fails", cause, [advisor.resume(f"Fix the {part}", _REMOVE_CAUSE)])
+        # Unless the user's own code is to blame, the error that halted the run says more.
+        if part != _SET_UP or not is_halted:
+            step = advisor.resume(f"Fix the {part}", _REMOVE_CAUSE)
+            return RunDiagnosis("broken", f"The {part} fails", cause, [step])
+    if is_halted:
+        return _stopped(facts.stop, advisor.resume)
     if stage := facts.next_stage:
         cause = f"The stages before `{stage}` are done."
         return RunDiagnosis("unfinished", "No sealed test yet", cause, [advisor.run_stage(stage)])
@@ -283,7 +288,7 @@ def _failures(facts: RunFacts) -> tuple[str, str]:
     # All that these two drivers do in a step is to score an answer.
     only_scores = all(task.has_own_agent or task.driver == "dataset" for task in facts.project.tasks)
     error = reason.removeprefix("the driver failed in step: ") if only_scores else reason
-    part = "scorer" if error != reason else "driver" if error.startswith("the driver") else "set-up"
+    part = "scorer" if error != reason else "driver" if error.startswith("the driver") else _SET_UP
     counts = f"{facts.total('failed'):,} of {facts.total('episodes'):,} episodes"
     return part, f"{counts} could not be scored, most often because of {code(error, 2 * _QUOTED_CHARS)}."
 
