@@ -355,20 +355,24 @@ class RacingRule(AcceptanceRule):
         if not report.problem:
             lead, error = standings.lead(candidate, rival := rival or candidate.parent)
             report = report.model_copy(update={"rival": rival.number, "lead": lead, "error": error})
-            # A short race gives a timid estimate, which would misstate a large gain. Counts cannot.
-            differences = standings.differences(candidate, rival)
-            place = "level with" if differences and not any(differences) else "ahead of" if lead > 0 else "behind"
-            outcome = (
-                f"is {place} candidate {rival.number}, with "
-                f"{sum(each > 0 for each in differences)} better and {sum(each < 0 for each in differences)} worse of "
-                f"{counted(len(differences), 'case')}"
-            )
+            outcome = _outcome(standings.differences(candidate, rival), lead, rival.number)
         # The test plays the bare agent and the leader equally often, so it costs the mean of the two.
         context.budget.scale_test_reserve((1 + standings.cost(leader)) / 2)
         context.progress.say(
             f"{self.node.id}: candidate {candidate.number} ({clip(candidate.summary, 80)}) {clip(outcome, 200)}"
         )
         await context.journal.record("candidate", context.address.at(candidate=candidate.number), report.as_json())
+
+
+def _outcome(differences: Sequence[float], lead: float, rival: int) -> str:
+    """A short race gives a timid estimate, which would misstate a large gain. Counts cannot."""
+    if not differences:
+        return f"has played no case beside candidate {rival}"
+    better, worse = sum(each > 0 for each in differences), sum(each < 0 for each in differences)
+    place = "level with" if not (better or worse) else "ahead of" if lead > 0 else "behind"
+    return (
+        f"is {place} candidate {rival}, with {better} better and {worse} worse of {counted(len(differences), 'case')}"
+    )
 
 
 def _regret(lead: float, error: float) -> float:
