@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 import trinity
-from tests.support.plain_agents import careful_model, chat, module, plain, proposing, questions
+from tests.support.plain_agents import CAREFUL, careful_model, chat, module, plain, proposing, questions
 from tests.support.reader import Reader, move
 from trinity.core.errors import BadInput
+from trinity.stages.train import world_choice
 
 CARDS = [{"q": f"Please refund me. My card is 4000-1234-5678-{n:04}", "answer": "yes"} for n in range(60)]
 SHOWS_EXAMPLES = module(
@@ -111,7 +112,10 @@ def test_a_module_is_not_shown_a_key_that_the_model_is_sent(serve, shop, monkeyp
 
 
 @pytest.mark.parametrize(("training", "asked"), [({}, False), ({"worlds": "cases"}, True)])
-def test_cases_are_invented_for_an_own_agent_only_when_asked_for(train, server, author, training, asked):
+def test_cases_are_invented_for_an_own_agent_only_when_asked_for(train, server, author, monkeypatch, training, asked):
+    # A world is then due: no loss is left, and its tokens are no objection.
+    server.policy = Reader(move(system_prompt=CAREFUL))
+    monkeypatch.setattr(world_choice, "_TEXT_SHARE", 1000)
     cases = questions(topic="a question about the account")
     train(cases=cases, max_episodes=80, settings={"training": training}, **author)
     assert any('"idea"' in json.dumps(body.get("response_format")) for body in server.requests) == asked

@@ -76,7 +76,7 @@ def searched_run(folder):
     cases += [endings.case(100 + number, 7 if number % 4 else 1, split="train") for number in range(24)]
     with ModelServer(author) as server:
         table = {"provider": "openai", "model": "a", "base_url": server.url, "usd_per_mtok": {"input": 1, "output": 1}}
-        training = IN_TURN | {"max_proposals": 3, "token_price": 0, "worlds": "cases"}
+        training = IN_TURN | {"max_proposals": 3, "token_price": 0}
         settings = {"task": {"split": "split"}, "training": training}
         arguments = {"propose": None, "author": table, "max_episodes": 60, "settings": settings}
         return endings.Call(cases, arguments=arguments).make(folder).run
@@ -183,7 +183,7 @@ def test_the_first_screen_has_a_title_the_verdict_the_gain_and_the_cost(show):
     assert all(is_on_screen(page, each) for each in (".eyebrow", "h1", ".gain", ".cost", ".episode", ".steps li"))
     assert "+53 points" in page.inner_text(".gain") and re.search(r"\$0\.0\d+\s+in \d+ calls", page.inner_text(".cost"))
     assert page.locator("h2").all_inner_texts() == [
-        *("What changed", "Scores", "Test cases", "Training", "Capability tree", "Worlds", "Spend")
+        *("What changed", "Scores", "Test cases", "Training", "Capability tree", "Spend")
     ]
 
 
