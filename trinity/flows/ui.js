@@ -56,4 +56,6 @@
     return response;
   };
   new MutationObserver(draw).observe(document.documentElement, { childList: true, subtree: true });
+  // Going back before the next page has loaded changes the address and nothing else.
+  addEventListener("popstate", draw);
 }
