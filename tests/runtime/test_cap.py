@@ -78,7 +78,8 @@ def test_a_reservation_is_not_called_money_spent(server, tmp_path):
 
 def test_training_warns_and_leaves_enough_to_test_what_it_kept(reference, server, tmp_path):
     [(before_test,)] = rows(reference.run, "SELECT count(*) FROM calls WHERE stage <> 'route'")
-    cap = before_test - 2 + 3 * (2 + 2 * 12)
+    # Each of three tasks may need the router and both arms. The unseen one has its tryouts too.
+    cap = before_test - 2 + 3 * (2 + 2 * 12) + 2 * 12
     project, heard = write_project(tmp_path / "p", server.url, limits={"max_calls": cap}), Heard()
     with pytest.raises(LimitReached, match="--finish"):
         run(project, tmp_path / "run", progress=heard)

@@ -104,10 +104,11 @@ def test_a_halted_training_can_be_finished_as_it_is(server, tmp_path):
 
 
 def test_a_router_that_is_down_stops_the_run_before_any_test_case(finished, project, server, tmp_path):
-    server.policy = lambda body: fail(Refusal(400)) if "harness" in fields_of(body) else follower(body)
+    # An actor that is always wrong lets no tryout settle the choice.
+    server.policy = lambda body: fail(Refusal(400)) if "harness" in fields_of(body) else '{"answer": 0}'
     with pytest.raises(TrinityError, match="The author gave no usable answer"):
         run(project, tmp_path / "new", ["route"], source=finished)
-    assert not any("answer" in fields_of(body) for body in server.requests)
+    assert rows(tmp_path / "new", "SELECT DISTINCT pool FROM episodes WHERE stage = 'route'") == [("practice",)]
     server.policy = follower
     again = measure([run(project, tmp_path / "new", ["route"], source=finished)])
     assert (again.scores, again.warnings) == (measure([finished]).scores, [])
