@@ -147,6 +147,21 @@ def test_it_replays_from_the_ledger_alone(found, tmp_path):
         shutil.move(tmp_path / "away", found.project)
 
 
+def test_no_task_trains_on_a_row_that_another_task_is_tested_on(server, tmp_path):
+    converter = 'def convert(key, row):\n    return {"question": PART + row["text"], "answer": row["size"] + PART}'
+    both = {"files": ["data/sums.jsonl"], "converter": converter}
+    server.policy = Researcher(code={"small-sums": both | {"part": "A: "}, "big-sums": both | {"part": "B: "}})
+    project = search_project(tmp_path / "p", server.url, {"drivers": [], "accept_gaps": True, "rounds": 1})
+    write_data(project / "documents/data")
+    handoff = handoff_of(run(project, tmp_path / "run", ["discover"]))
+    tested, trained = set(), set()
+    for task in handoff.tasks:
+        rows, pools = (project / task.options["path"]).read_text().splitlines(), handoff.pools[task.id]
+        for asked, cases in ((tested, pools.test), (trained, pools.practice + pools.gate)):
+            asked |= {json.loads(rows[case.instance["row"] - 1])["question"][3:] for case in cases}
+    assert len(handoff.tasks) == 2 and tested and trained and not tested & trained
+
+
 def test_data_and_images_that_a_page_links_to_are_fetched_and_no_other_address(server, tmp_path):
     converter = PICTURES.replace("[row[0]]", '["secret.png" if key == 9 else row[0]]')
     with Site() as site:

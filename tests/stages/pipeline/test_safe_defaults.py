@@ -76,8 +76,8 @@ def test_an_evaluation_with_another_model_is_exported_for_that_model(trained, se
     assert caplog.text == ""
 
 
-def pools_of(server, tmp_path, rows, **task):
-    task |= {"id": "t", "driver": "dataset", "options": {"path": "rows.jsonl"}}
+def pools_of(server, tmp_path, rows, options=(), **task):
+    task |= {"id": "t", "driver": "dataset", "options": {"path": "rows.jsonl", **dict(options)}}
     project = write_project(tmp_path / "p", server.url, tasks=[task], training={})
     (project / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     handoff = json.loads((run(project, tmp_path / "run", ["discover"]) / "discover/handoff.json").read_text())
@@ -88,6 +88,16 @@ def test_retyped_rows_of_a_data_set_are_used_once(server, tmp_path):
     forms = ["What is {} and 4 in all?", "what is {} and 4 in all", "Hello, what is {} and 4 in all?"]
     rows = [{"question": form.format(number), "answer": number + 4} for number in range(30) for form in forms]
     assert sorted(row["answer"] for pool in pools_of(server, tmp_path, rows) for row in pool) == [*range(4, 34)]
+
+
+@pytest.mark.parametrize(("question", "cases"), [("Which is word {}?", 30), ("Which word is the longest?", 60)])
+def test_other_wrong_choices_make_a_new_case_only_if_the_choices_are_the_question(server, tmp_path, question, cases):
+    rows = [
+        {"question": question.format(number), "answer": f"word {number}", "choices": choices}
+        for number in range(30)
+        for choices in ([f"word {number}", "a"], ["a", f"word {number}"], [f"word {number}", "b"])
+    ]
+    assert sum(map(len, pools_of(server, tmp_path, rows, {"choices": "choices"}))) == cases
 
 
 def test_a_data_sets_group_stays_in_one_pool(server, tmp_path):

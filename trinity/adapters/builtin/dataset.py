@@ -109,9 +109,13 @@ class DataSet(Driver):
         return self._item(instance).case
 
     def _contents(self, cases: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Other wrong choices do not make a question a new case, unless its answer changes with them."""
+        items = [*map(self._item, cases)]
+        answers = Counter(asked for asked, _ in {((item.question, item.images), item.answers) for item in items})
         return [
-            {"question": item.question, "choices": [*item.choices], "images": [*item.images], "answer": [*item.answers]}
-            for item in map(self._item, cases)
+            {"question": item.question, "images": [*item.images], "answer": [*item.answers]}
+            | ({"choices": sorted(item.choices)} if answers[item.question, item.images] > 1 else {})
+            for item in items
         ]
 
     def full_instance(self, world: dict[str, Any], instance: dict[str, Any]) -> dict[str, Any]:

@@ -40,6 +40,7 @@ def task_of(task_id: str, offer: CatalogueTask, config: Discover, **settings: An
         driver=offer.driver,
         options=offer.options,
         description=offer.description,
+        group="origin" if offer.driver == "dataset" else None,
         action_budget=min(offer.action_budget, config.action_budget or offer.action_budget),
         **settings,
     )

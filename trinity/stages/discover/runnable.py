@@ -39,7 +39,7 @@ _FilledText = Annotated[str, StringConstraints(strip_whitespace=True, min_length
 
 
 class ConvertedCase(Record):
-    """What a converter returns for a row. It becomes one line of the stored file."""
+    """What a converter returns for a row, and where that came from. It becomes one line of the stored file."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
@@ -48,6 +48,8 @@ class ConvertedCase(Record):
     choices: tuple[_FilledText, ...] = ()
     images: tuple[str, ...] = ()
     solution: str | None = None
+    #: A hash of the source's row. It is the case's group, so no task trains on a row that another is tested on.
+    origin: str = ""
 
 
 def offer_of(task_id: str, written: WrittenCode, description: str = "") -> CatalogueTask:
@@ -134,7 +136,7 @@ class Trials:
         )
         if written.problem:
             raise ValueError(written.problem)
-        shown = example.model_dump(exclude_defaults=True) | {"images": len(example.images)}
+        shown = example.model_dump(exclude_defaults=True, exclude={"origin"}) | {"images": len(example.images)}
         found = {"files": {place: name for place, (name, _) in read.items()}, "left_out": faults.total()}
         found |= {"data": self._context.journal.artifacts.put(file.read_bytes()), "cases": len(cases)}
         return written.model_copy(update=found | {"example": clip(legible(shown), _EXAMPLE_CHARS)})
@@ -157,10 +159,11 @@ class Trials:
     ) -> list[ConvertedCase]:
         """Return the distinct, well-formed cases with their images inside them. The others are counted in `faults`."""
         cases, size = dict[str, list[ConvertedCase]](), 0
-        for each in made:
+        for origin, each in made:
             try:
                 case = _well_formed(ConvertedCase.model_validate(each), written.options.get("scorer"))
-                case = case.model_copy(update={"images": (*[await self._image(name, place) for name in case.images],)})
+                images = [await self._image(name, place) for name in case.images]
+                case = case.model_copy(update={"images": tuple(images), "origin": origin})
             except ValueError as error:
                 faults[explain(error) if isinstance(error, ValidationError) else str(error)] += 1
                 continue
