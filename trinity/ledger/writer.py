@@ -114,7 +114,8 @@ class Writer(Reader):
         """Close the ledger, after any commit that is still running because its callers were cancelled."""
         if self._timer is not None:
             self._send()
-        await asyncio.to_thread(self._thread.shutdown)
+        # This blocks, since a second cancellation would otherwise leave the file open until the process ends.
+        self._thread.shutdown()
         self._closing.close()
 
     def _write_queued(self) -> None:
