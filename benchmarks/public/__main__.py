@@ -16,7 +16,7 @@ from pathlib import Path
 
 from benchmarks.public.agent_code import SANDBOX_SECONDS
 from benchmarks.public.arms import run_again, run_arms, run_transfer
-from benchmarks.public.bench import Bench, OneAtATime
+from benchmarks.public.bench import Bench, OneAtATime, side_by_side
 from benchmarks.public.models import embedded_actor, token_counter
 from benchmarks.public.plan import ARMS, PLAN, Plan
 from benchmarks.public.report import report
@@ -72,13 +72,13 @@ async def play(options, plan, actor, count) -> None:
             for bench in benches:
                 print(await measure(bench, actor, _TIMED_CASES), flush=True)
         elif options.step == "warm":
-            await asyncio.gather(*(warm(bench, options.cases) for bench in benches))
+            await side_by_side(warm(bench, options.cases) for bench in benches)
         elif options.step == "again":
-            await asyncio.gather(*map(run_again, benches))
+            await side_by_side(map(run_again, benches))
         elif options.step == "transfer":
             await run_transfer(*benches)
         else:
-            await asyncio.gather(*(run_arms(bench, options.arms or plan.arms) for bench in benches))
+            await side_by_side(run_arms(bench, options.arms or plan.arms) for bench in benches)
 
 
 def main(options) -> None:

@@ -1,13 +1,12 @@
 """Running a task's arms side by side, and the transfer of Trinity's export to a strong actor."""
 
-import asyncio
 from functools import partial
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
 from benchmarks.public import controls, gepa_arms
-from benchmarks.public.bench import Bench, Point
+from benchmarks.public.bench import Bench, Point, side_by_side
 from benchmarks.public.one_shot import one_shot_points
 from benchmarks.public.plan import AGAIN, BARE, EQUAL_TOKENS, GEPA_CODE, GEPA_PROMPT, MODULES_ONLY, ONE_SHOT, TRINITY
 from benchmarks.public.store import read_points
@@ -47,8 +46,7 @@ async def run_arms(bench: Bench, arms) -> None:
         GEPA_CODE: partial(gepa_arms.code_points, bench),
     }
     lines = [_once(bench, arm, work) for arm, work in alone.items() if arm in arms]
-    # A failure ends the run at once. The other arms may be waiting for a mailbox, and have stored all that they paid.
-    await asyncio.gather(*lines, *([trinity_and_controls()] if {*arms} - alone.keys() else []))
+    await side_by_side(lines + ([trinity_and_controls()] if {*arms} - alone.keys() else []))
 
 
 async def run_again(bench: Bench) -> None:
@@ -68,7 +66,7 @@ async def run_transfer(bench: Bench) -> None:
         return [await bench.test(arm, bench.harnessed(harness), bench.mailbox(arm), cases, learnt=harness.label)]
 
     harnesses = {STRONG_BARE: Harness(), STRONG_TRINITY: exported(bench)}
-    await asyncio.gather(*(_once(bench, arm, partial(play, arm, harness)) for arm, harness in harnesses.items()))
+    await side_by_side(_once(bench, arm, partial(play, arm, harness)) for arm, harness in harnesses.items())
 
 
 async def _once(bench: Bench, arm: str, work) -> list[Point]:

@@ -69,6 +69,16 @@ class Point(Record):
     sealed_tokens: dict[str, int]
 
 
+async def side_by_side(work) -> None:
+    """A failure cancels the other work, which may be waiting for a mailbox, and has stored all that it paid for."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for each in work:
+                group.create_task(each)
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+
+
 class OneAtATime:
     """A sandbox whose cells take turns. Its time limit is by the clock, so a crowd would make sound code run out."""
 
