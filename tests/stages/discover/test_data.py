@@ -97,6 +97,11 @@ def test_relatives_become_runnable_in_one_request_and_a_failed_check_is_repaired
     assert len(found.prompts) <= 11
 
 
+def test_tasks_from_one_file_share_an_origin_though_no_model_says_so(found):
+    small, big, maze = (found.tasks[task] for task in ("small-sums", "big-sums", "flat-maze"))
+    assert small.group == big.group != maze.group and small.cohort == big.cohort == "train"
+
+
 def test_a_missing_package_is_reported(found):
     assert found.tasks["huge-sums"].status == "needs-driver" and "no_such_package" in found.tasks["huge-sums"].problem
 

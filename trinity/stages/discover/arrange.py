@@ -121,10 +121,12 @@ def place_tasks(
     tasks: Sequence[Specification], arrangement: Arrangement, matches: Mapping[str, DriverMatch]
 ) -> list[LibraryTask]:
     """Give each task its direction, source group and driver. All are training tasks until `split` is applied."""
-    # Besides the models' links, group tasks that have the same name or the same family in a driver's catalogue.
+    # Besides the models' links, group tasks that have the same name, data file, or family in a driver's catalogue.
     relatives = defaultdict(list)
     for task in tasks:
         relatives["name", name_key(task.name)].append(task.id)
+        if task.written and task.written.files:
+            relatives["file", next(iter(task.written.files.values()))].append(task.id)
         if offer := matches[task.id].offer:
             relatives["family", offer.kin].append(task.id)
     groups = source_groups(matches, [*arrangement.links, *relatives.values()])

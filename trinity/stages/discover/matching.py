@@ -102,7 +102,7 @@ class Matcher:
     async def _as_written(self, task: Specification, written: WrittenCode, taken: dict[str, str]) -> DriverMatch:
         if written.lacks_package:  # The user may have installed it since.
             written = await check_written(self._context.environments, task.id, written)
-        offer = offer_of(task.id, written, task.claims["outputs"].text)
+        offer = offer_of(task.id, written, f"{task.claims['inputs'].text} {task.claims['outputs'].text}")
         if written.problem:
             return DriverMatch(
                 "needs-driver" if written.lacks_package else "fails-check", None, written.problem, written
