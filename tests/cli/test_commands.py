@@ -126,3 +126,9 @@ def test_each_stage_runs_alone_on_what_another_run_sealed_and_a_cap_exits_3(serv
 def test_serving_beyond_loopback_needs_a_password(tmp_path, password, said):
     result = trinity("serve", "--host", "0.0.0.0", cwd=tmp_path, env={"TRINITY_PASSWORD": password})
     assert result.returncode == 2 and said in result.stderr and not [*tmp_path.iterdir()]
+
+
+def test_a_mistyped_discover_command_is_not_taken_for_a_project(tmp_path):
+    assert "Did you mean 'status'?" in trinity("discover", "stauts", "run", cwd=tmp_path).stderr
+    (tmp_path / "stauts").mkdir()
+    assert "Missing option '--out'" in trinity("discover", "stauts", cwd=tmp_path).stderr

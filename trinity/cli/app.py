@@ -5,6 +5,7 @@ import gc
 import io
 import sys
 from collections.abc import Coroutine
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -315,7 +316,10 @@ class _SearchByDefault(TyperGroup):
     """`discover PROJECT` is `discover search PROJECT`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        return super().parse_args(ctx, args if not args or args[0] in [*self.commands, "--help"] else ["search", *args])
+        first = args[0] if args else "--help"
+        is_mistyped = get_close_matches(first, self.commands, cutoff=0.75) and not Path(first).exists()
+        is_command = first in [*self.commands, "--help"] or is_mistyped
+        return super().parse_args(ctx, args if is_command else ["search", *args])
 
 
 discover_app = typer.Typer(
