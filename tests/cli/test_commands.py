@@ -132,3 +132,8 @@ def test_a_mistyped_discover_command_is_not_taken_for_a_project(tmp_path):
     assert "Did you mean 'status'?" in trinity("discover", "stauts", "run", cwd=tmp_path).stderr
     (tmp_path / "stauts").mkdir()
     assert "Missing option '--out'" in trinity("discover", "stauts", cwd=tmp_path).stderr
+
+
+def test_a_command_that_has_imported_pytorchs_compiler_ends_quietly():
+    code = "import gc, torch._dynamo; from trinity.cli.app import main; gc.freeze(); main(['--help'])"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stderr == ""

@@ -458,7 +458,8 @@ def _run(work: Coroutine[Any, Any, None]) -> None:
 def main(arguments: list[str] | None = None) -> None:
     # Imports make many objects and little garbage. Searching them for cycles, also at exit, is a fifth of a start.
     gc.set_threshold(20_000)
-    atexit.register(gc.freeze)
+    # Triton, which PyTorch imports, prints a page about leaks if its objects are not collected.
+    atexit.register(lambda: gc.unfreeze() if "triton" in sys.modules else gc.freeze())
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A task's name may not fit the terminal's encoding.
     try:
